@@ -1,0 +1,34 @@
+"""Cross-entropy with ignored targets, and RWKV's L2Wrap."""
+
+import numpy as np
+
+from oracle.spec.arrays import Array
+from oracle.spec.batch import IGNORED
+
+
+def cross_entropy_forward(logits: Array, targets: Array) -> Array:
+    """logits (..., V), targets (...) -> each position's loss (...), 0 where it is ignored."""
+    return -np.where(_is_target(logits, targets), _log_softmax(logits), 0).sum(axis=-1)
+
+
+def cross_entropy_backward(dlosses: Array | float, logits: Array, targets: Array) -> Array:
+    """dlosses (...), or one weight for all positions -> dlogits."""
+    weight = np.where(targets == IGNORED, 0, dlosses).astype(logits.dtype)
+    return weight[..., None] * (np.exp(_log_softmax(logits)) - _is_target(logits, targets))
+
+
+def l2wrap_backward(weight: float, logits: Array) -> Array:
+    """The gradient of weight/2 · (largest logit)² at every position, ignored ones too.
+
+    L2Wrap keeps logits from drifting. It has no forward: the reported loss leaves it out.
+    """
+    return weight * logits * _is_target(logits, logits.argmax(axis=-1))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def _is_target(logits: Array, targets: Array) -> Array:
+    return targets[..., None] == np.arange(logits.shape[-1])

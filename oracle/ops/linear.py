@@ -1,0 +1,18 @@
+"""A linear layer without bias."""
+
+from oracle.rounding import product
+from oracle.spec.arrays import Array
+
+
+def linear_forward(x: Array, weight: Array) -> Array:
+    """x (..., in), weight (out, in) -> y (..., out)."""
+    return product(_rows(x), weight.T).reshape(*x.shape[:-1], -1)
+
+
+def linear_backward(dy: Array, x: Array, weight: Array) -> tuple[Array, Array]:
+    """-> dx, dweight."""
+    return product(_rows(dy), weight).reshape(x.shape), product(_rows(dy).T, _rows(x))
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])

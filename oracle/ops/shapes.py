@@ -1,0 +1,20 @@
+"""Moving between channels and heads, and undoing a broadcast."""
+
+from oracle.spec.arrays import Array
+from oracle.spec.config import HEAD_SIZE
+
+
+def split_heads(x: Array) -> Array:
+    """(..., C) -> (..., H, N)."""
+    return x.reshape(*x.shape[:-1], -1, HEAD_SIZE)
+
+
+def merge_heads(x: Array) -> Array:
+    """(..., H, N) -> (..., C)."""
+    return x.reshape(*x.shape[:-2], -1)
+
+
+def sum_like(dy: Array, parameter: Array) -> Array:
+    """A parameter that every token shares collects the gradient of every token."""
+    total: Array = dy.reshape(-1, parameter.size).sum(axis=0)
+    return total.reshape(parameter.shape)

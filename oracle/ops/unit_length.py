@@ -1,0 +1,19 @@
+"""Scaling vectors to length 1 along the last axis."""
+
+import numpy as np
+
+from oracle.spec.arrays import Array
+
+SHORTEST = 1e-12
+
+
+def unit_length_forward(x: Array) -> Array:
+    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), SHORTEST)
+
+
+def unit_length_backward(dy: Array, x: Array) -> Array:
+    length = np.linalg.norm(x, axis=-1, keepdims=True)
+    y = unit_length_forward(x)
+    # Growing x along itself changes nothing, unless x is so short that the divisor is constant.
+    along = (dy * y).sum(axis=-1, keepdims=True) * (length > SHORTEST)
+    return (dy - along * y) / np.maximum(length, SHORTEST)

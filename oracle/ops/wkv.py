@@ -1,0 +1,90 @@
+"""WKV, the recurrence at the heart of RWKV-7, one token at a time.
+
+Each head keeps a matrix S[value channel, key channel]. With column vectors, a token does
+
+    u = S a                              recall what is stored under the key a
+    S = S diag(decay) + u bᵀ + v kᵀ      fade, write u back under b, write v under k
+    y = S r                              read
+
+where decay = exp(-exp(w)). The model makes b point against a, so the middle term erases.
+"""
+
+import numpy as np
+
+from oracle.spec.arrays import Array
+
+
+def wkv_forward(
+    r: Array, w: Array, k: Array, v: Array, a: Array, b: Array, state: Array, positions: Array
+) -> tuple[Array, Array]:
+    """r, w, k, v, a, b (B,T,H,N), state (B,H,N,N), positions (B,T) -> y (B,T,H,N), states.
+
+    `states[t]` (B,H,N,N) is the state before token t, so `states[-1]` is the final one.
+    The initial state belongs to a row's first document; later ones start from zero.
+    """
+    T = r.shape[1]
+    decay = np.exp(-np.exp(w))
+    y = np.empty_like(v)
+    states = np.empty((T + 1, *state.shape), state.dtype)
+    states[0] = state
+    for t in range(T):
+        S = _carried(states[t], positions, t)
+        u = _times(S, a[:, t])
+        S = S * decay[:, t, :, None] + _outer(u, b[:, t]) + _outer(v[:, t], k[:, t])
+        y[:, t] = _times(S, r[:, t])
+        states[t + 1] = S
+    return y, states
+
+
+def wkv_backward(
+    dy: Array,
+    dstate: Array,
+    states: Array,
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    positions: Array,
+) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+    """dy, and dstate for the final state -> dr, dw, dk, dv, da, db, dstate for the initial one.
+
+    Time runs backwards, and dS carries everything that later tokens want from the state.
+    """
+    decay = np.exp(-np.exp(w))
+    dr, ddecay, dk, dv, da, db = (np.empty_like(r) for _ in range(6))
+    dS = dstate
+    for t in reversed(range(r.shape[1])):
+        before, after = _carried(states[t], positions, t), states[t + 1]
+        u = _times(before, a[:, t])
+
+        # y = after r
+        dr[:, t] = _times(after.mT, dy[:, t])
+        dS = dS + _outer(dy[:, t], r[:, t])
+
+        # after = before diag(decay) + u bᵀ + v kᵀ
+        ddecay[:, t] = (dS * before).sum(axis=-2)
+        du, db[:, t] = _times(dS, b[:, t]), _times(dS.mT, u)
+        dv[:, t], dk[:, t] = _times(dS, k[:, t]), _times(dS.mT, v[:, t])
+
+        # u = before a
+        da[:, t] = _times(before.mT, du)
+        dS = _carried(dS * decay[:, t, :, None] + _outer(du, a[:, t]), positions, t)
+
+    dw = ddecay * decay * -np.exp(w)
+    return dr, dw, dk, dv, da, db, dS
+
+
+def _carried(S: Array, positions: Array, t: int) -> Array:
+    """Nothing crosses from one document into the next, in either direction."""
+    continues = positions[:, t] > 0
+    return S if t == 0 or continues.all() else S * continues[:, None, None, None]
+
+
+def _times(S: Array, x: Array) -> Array:
+    return (S @ x[..., None])[..., 0]
+
+
+def _outer(x: Array, y: Array) -> Array:
+    return x[..., :, None] * y[..., None, :]

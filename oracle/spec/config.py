@@ -1,0 +1,121 @@
+"""The sizes of a model and the settings of a training step."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from oracle.spec.errors import GradgateError
+
+Precision = Literal["strict", "fast"]
+
+HEAD_SIZE = 64
+L2WRAP_STRENGTH = 1e-4
+
+
+class LowRank(NamedTuple):
+    """Inner widths of the time-mix's four low-rank products."""
+
+    w: int
+    a: int
+    v: int
+    g: int
+
+    @classmethod
+    def for_width(cls, width: int) -> "LowRank":
+        """RWKV-LM's choice for a model of this width."""
+        return cls(*(max(32, 32 * round(f * math.sqrt(width) / 32)) for f in (2.5, 2.5, 1.7, 5)))
+
+
+class Block(NamedTuple):
+    """One block of a model: its kind, its number among that kind, and its names' prefix."""
+
+    kind: Literal["rwkv", "attention"]
+    number: int
+    prefix: str
+
+
+@dataclass(frozen=True)
+class RwkvConfig:
+    """RWKV-7 or, with attention blocks, RWKV-X.
+
+    `top_k` counts the earlier blocks of `chunk` tokens that a query sees besides its own;
+    0 is dense attention.
+    """
+
+    vocab_size: int
+    width: int
+    ffn_width: int
+    low_rank: LowRank
+    rwkv_blocks: int
+    attention_blocks: int = 0
+    chunk: int = 2048
+    top_k: int = 0
+
+    def __post_init__(self) -> None:
+        least = {"vocab_size": 1, "width": 1, "ffn_width": 1, "rwkv_blocks": 1, "chunk": 1}
+        for name, minimum in (least | {"attention_blocks": 0, "top_k": 0}).items():
+            value = getattr(self, name)
+            if not isinstance(value, int) or not minimum <= value < 2**31:
+                raise GradgateError(
+                    f"{name} must be a whole number from {minimum} to 2^31 - 1, not {value!r}."
+                )
+        if min(self.low_rank) < 1:
+            raise GradgateError(f"Low-rank widths must be at least 1, not {self.low_rank}.")
+        if self.width % HEAD_SIZE:
+            raise GradgateError(
+                f"Width {self.width} is not a multiple of {HEAD_SIZE}, the supported head size."
+            )
+        if self.attention_blocks > self.rwkv_blocks:
+            raise GradgateError(
+                f"{self.attention_blocks} attention blocks need at least as many RWKV blocks, "
+                f"not {self.rwkv_blocks}."
+            )
+
+    @property
+    def heads(self) -> int:
+        return self.width // HEAD_SIZE
+
+    @property
+    def prefix(self) -> str:
+        """What stands before RWKV-7's names in a checkpoint."""
+        return "rwkv." if self.attention_blocks else ""
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks in the order they run.
+
+        RWKV-X ends with its last attention block. So where the attention blocks do not divide
+        the RWKV blocks evenly, the remainder never runs, as in the original.
+        """
+        rwkv = [Block("rwkv", i, f"{self.prefix}blocks.{i}.") for i in range(self.rwkv_blocks)]
+        if not self.attention_blocks:
+            return rwkv
+        run = self.rwkv_blocks // self.attention_blocks
+        return [
+            block
+            for j in range(self.attention_blocks)
+            for block in (*rwkv[j * run : (j + 1) * run], Block("attention", j, f"moba.{j}."))
+        ]
+
+
+@dataclass(frozen=True)
+class AdamW:
+    """One update's settings. The defaults are RWKV-LM's."""
+
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.99
+    eps: float = 1e-18
+    weight_decay: float = 0.001
+    max_grad_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "weight_decay"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise GradgateError(f"{name} must be finite and at least 0, not {value}.")
+        for name in ("beta1", "beta2"):
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise GradgateError(f"{name} must be at least 0 and below 1, not {value}.")
+        for name in ("eps", "max_grad_norm"):
+            if not (value := getattr(self, name)) > 0:
+                raise GradgateError(f"{name} must be above 0, not {value}.")

@@ -1,0 +1,56 @@
+"""The protocol through which the trainer drives any model on any back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from oracle.spec.arrays import Array, Grads, Weights
+from oracle.spec.batch import Batch
+from oracle.spec.config import AdamW
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """`grad_norm` is measured before clipping. A step that was not `applied` changed nothing."""
+
+    loss: float
+    grad_norm: float
+    applied: bool
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """AdamW's moments by parameter name, and the number of updates in them."""
+
+    updates: int
+    m: Weights
+    v: Weights
+
+
+class Engine(Protocol):
+    """A model with its weights and optimiser state. Results are copies, by checkpoint name."""
+
+    def logits(self, batch: Batch) -> Array:
+        """(B,T,V)."""
+
+    def loss(self, batch: Batch) -> float:
+        """Mean cross-entropy over the trained targets, or 0 if there are none."""
+
+    def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
+        """The loss and the gradient of every parameter."""
+
+    def step(self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool = False) -> StepReport:
+        """Accumulate gradients over the micro-batches, clip, and update once.
+
+        The loss is divided by the trained targets of all the batches. The update is left out
+        if there are none, or if the loss or a gradient is not finite.
+        """
+
+    def weights(self) -> dict[str, Array]:
+        """The master weights."""
+
+    def optimizer_state(self) -> OptimizerState:
+        """The moments, all zero before the first update."""
+
+    def restore(self, weights: Weights, state: OptimizerState) -> None:
+        """Replace the weights and the optimiser state."""
