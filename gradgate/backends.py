@@ -1,0 +1,83 @@
+"""Choosing where a model runs. `gpu` and `parity` are imported only when they are needed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+from gradgate.terminal import note
+from oracle.spec.config import Precision, RwkvConfig
+from oracle.spec.errors import BackendUnavailableError, GradgateError
+
+if TYPE_CHECKING:
+    from gpu.runtimes import Runtime
+    from oracle.spec.arrays import Weights
+    from oracle.spec.engine import Engine
+
+BackendName = Literal["auto", "cuda", "emulated", "cpu"]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A back end that has started. Without a runtime for the kernels, it is the oracle."""
+
+    precision: Precision
+    runtime: "Runtime | None" = None
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.runtime is None else self.runtime.name
+
+    def __str__(self) -> str:
+        device = "the NumPy oracle" if self.runtime is None else self.runtime.device
+        return f"{self.name} ({device}) in {self.precision} precision"
+
+    def engine(self, config: RwkvConfig, weights: "Weights") -> "Engine":
+        if self.runtime is None:
+            from oracle.engine import OracleEngine
+
+            return OracleEngine(config, weights, self.precision)
+        from gpu.engine import KernelEngine
+
+        return KernelEngine(self.runtime, config, weights, self.precision)
+
+    def gate(
+        self,
+        config: RwkvConfig,
+        shape: tuple[int, int],
+        accumulation_steps: int,
+        say: Callable[[str], None],
+    ) -> None:
+        """On a GPU, hold the kernels of a training step to the oracle, and raise if they fail."""
+        if self.runtime is not None and self.name == "cuda":
+            from parity.preflight import gate_before_training
+
+            gate_before_training(
+                self.runtime,
+                config,
+                self.precision,
+                shape=shape,
+                accumulation_steps=accumulation_steps,
+                say=say,
+            )
+
+
+def open_backend(name: BackendName, precision: Precision) -> Backend:
+    """Only `auto` falls back to the CPU, and it says why."""
+    _check_choice("backend", name, get_args(BackendName))
+    _check_choice("precision", precision, get_args(Precision))
+    if name == "cpu":
+        return Backend(precision)
+    from gpu.runtimes import open_runtime
+
+    if name != "auto":
+        return Backend(precision, open_runtime(name))
+    try:
+        return Backend(precision, open_runtime("cuda"))
+    except BackendUnavailableError as reason:
+        note(f"Using the cpu back end. {reason}")
+        return Backend(precision)
+
+
+def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise GradgateError(f"{what} must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,50 @@
+"""The command line: one module a command, each importing the heavy parts only when it runs."""
+
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from gradgate import __version__
+from gradgate.terminal import note, say
+from oracle.spec.errors import GradgateError
+
+COULD_NOT_RUN = 2
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"gradgate {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _gradgate(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train language models without PyTorch, with gradients that are checked first."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. What the user can mend is one line on stderr."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # its encoding may lack what a model writes
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            return app(arguments or ["--help"], "gradgate", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        note(f"Error: {error.format_message()}")
+    except GradgateError as error:
+        note(f"Error: {error}")
+    except MemoryError:
+        note("Error: This machine ran out of memory; use a smaller model, batch or row length.")
+    return COULD_NOT_RUN

@@ -1,0 +1,33 @@
+"""Opening files so that a failure is one sentence and a half-written file is never seen."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from oracle.spec.errors import GradgateError
+
+
+@contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    """Turn the operating system's refusal into "Cannot <action>: <reason>."."""
+    try:
+        yield
+    except OSError as error:
+        raise GradgateError(f"Cannot {action}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the name `path` only once all of it is on the disk."""
+    partial = path.with_name(f"{path.name}.partial")
+    with trying_to(f"write {path}"):
+        try:
+            with partial.open("w+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The files that gradgate reads and writes, one format a module."""

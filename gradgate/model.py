@@ -1,0 +1,78 @@
+"""The Python interface: load a model, then ask for its logits, loss and gradients."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+
+from numpy.typing import ArrayLike
+
+from gradgate.backends import Backend, BackendName, open_backend
+from gradgate.sources import Source, read_source
+from oracle.spec.arrays import Array, Grads
+from oracle.spec.batch import Batch
+from oracle.spec.config import Precision
+from oracle.spec.errors import GradgateError
+
+
+@dataclass(frozen=True)
+class LossAndGrads:
+    """The mean cross-entropy, and each trainable parameter's gradient by checkpoint name."""
+
+    loss: float
+    grads: Grads = field(repr=False)
+
+
+class Model:
+    """A model on a back end. Get one from `load`."""
+
+    def __init__(self, source: Source, backend: Backend) -> None:
+        self._vocab_size = source.config.vocab_size
+        self._unused = source.unused
+        self._engine = backend.engine(source.config, source.weights)
+
+    def loss_and_grads(
+        self,
+        input_ids: ArrayLike,
+        targets: ArrayLike,
+        *,
+        l2wrap: bool = False,
+        positions: ArrayLike | None = None,
+    ) -> LossAndGrads:
+        """All arrays are integers [B, T]. Targets are already shifted, and -100 is ignored.
+
+        `l2wrap` adds RWKV-LM's pull on the largest logit to the gradients, not to the loss.
+        `positions` count each token's place in its document, so a 0 starts a new one.
+        """
+        batch = Batch.of(self._vocab_size, input_ids, targets, positions)
+        return LossAndGrads(*self._engine.loss_and_grads(batch, l2wrap))
+
+    def logits(self, input_ids: ArrayLike) -> Array:
+        """Integers [B, T] -> [B, T, V]."""
+        return self._engine.logits(Batch.of(self._vocab_size, input_ids))
+
+    def weights(self) -> dict[str, Array]:
+        """A copy of every tensor by checkpoint name, also of those that the model never uses."""
+        return self._engine.weights() | {name: w.copy() for name, w in self._unused.items()}
+
+
+def load(
+    source: str | PathLike[str],
+    adapter: str | PathLike[str] | None = None,
+    quantize: str | None = None,
+    backend: BackendName = "auto",
+    precision: Precision = "fast",
+    chunk: int | None = None,
+    top_k: int | None = None,
+) -> Model:
+    """Load a `.pth` file, a checkpoint, or the newest checkpoint in a run's folder.
+
+    `chunk` and `top_k` set RWKV-X's sparse attention: a query sees its own block of `chunk`
+    tokens and `top_k` earlier ones, or all of them if `top_k` is 0. They default to what a
+    checkpoint stores, and for a `.pth` to dense attention.
+
+    Raises `GradgateError` for bad input and for a back end that cannot start.
+    """
+    if adapter is not None:
+        raise GradgateError("Adapters are not supported yet; leave adapter as None.")
+    if quantize is not None:
+        raise GradgateError("Quantisation is not supported yet; leave quantize as None.")
+    return Model(read_source(source, chunk, top_k), open_backend(backend, precision))
