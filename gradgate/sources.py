@@ -71,7 +71,7 @@ def _read(path: Path) -> Source:
         start = file.read(32)
     if start.startswith(HDF5_MAGIC):
         saved = read_checkpoint(path)
-        return Source(saved.config, saved.weights, saved.tokenizer, saved.settings.get("seq_len"))
+        return Source(saved.config, saved.weights, saved.tokenizer, saved.seq_len)
     if start.startswith(ZIP_MAGIC):
         weights = read_pth(path)
         return Source(infer_config(weights, path), weights)

@@ -9,12 +9,16 @@ from typing import Annotated
 import typer
 
 from gradgate import __version__
+from gradgate.cli.generate import generate
+from gradgate.cli.train import train
 from gradgate.terminal import note, say
 from oracle.spec.errors import GradgateError
 
 COULD_NOT_RUN = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(train)
+app.command()(generate)
 
 
 def _show_version(wanted: bool) -> None:

@@ -31,6 +31,12 @@ class Checkpoint:
     step: int
     settings: Mapping[str, Any]
 
+    @property
+    def seq_len(self) -> int | None:
+        """The length of the rows that it was trained on, if its settings say."""
+        value = self.settings.get("seq_len")
+        return value if isinstance(value, int) and value > 0 else None
+
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerState) -> None:
     config = asdict(checkpoint.config) | {"low_rank": checkpoint.config.low_rank._asdict()}

@@ -104,7 +104,7 @@ def _read_tensors(archive: ZipFile) -> dict[str, Array]:
     sharers: dict[_Storage, list[str]] = {}
     for name, view in views.items():
         sharers.setdefault(view.storage, []).append(name)
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for storage, sharing in sharers.items():
         flat = np.frombuffer(archive.read(f"{root}data/{storage.key}"), _DTYPES[storage.kind])
         if flat.size != storage.size:

@@ -1,0 +1,53 @@
+"""The numbers that steer a run, and its learning-rate schedule."""
+
+import math
+from dataclasses import dataclass
+
+from oracle.spec.config import AdamW
+from oracle.spec.errors import GradgateError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is the flag of the same name. The optimiser's defaults are RWKV-LM's."""
+
+    steps: int
+    batch_size: int
+    seq_len: int
+    lr: float
+    accumulation_steps: int = 1
+    warmup_steps: int = 10
+    weight_decay: float = AdamW.weight_decay
+    seed: int = 0
+    eval_every: int = 100
+    save_every: int = 1000
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            flag = f"--{name.replace('_', '-')}"
+            least = 0 if name in ("warmup_steps", "seed") else 1
+            if name in ("lr", "weight_decay"):
+                if not 0 <= value < math.inf:
+                    raise GradgateError(f"{flag} must be finite and at least 0, not {value}.")
+            elif not least <= value < 2**63:
+                raise GradgateError(f"{flag} must be from {least} to 2^63 - 1, not {value}.")
+        if self.rows_per_step * self.seq_len >= 2**31:
+            raise GradgateError(
+                "--batch-size, --accumulation-steps and --seq-len make a step of "
+                f"{self.rows_per_step * self.seq_len:,} tokens, but the limit is 2^31 - 1."
+            )
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size * self.accumulation_steps
+
+    def lr_at(self, step: int) -> float:
+        """Steps count from 1. A linear warm-up, then half a cosine down to a tenth of `lr`."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return self.lr * (0.01 + 0.99 * done / self.warmup_steps)
+        progress = (done - self.warmup_steps) / max(self.steps - 1 - self.warmup_steps, 1)
+        return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
+
+    def adamw_at(self, step: int) -> AdamW:
+        return AdamW(self.lr_at(step), weight_decay=self.weight_decay)
