@@ -22,12 +22,15 @@ def block_scores(q: Array, k: Array, positions: Array, chunk: int) -> Array:
         for start, end in pairwise([*np.flatnonzero(positions[row] == 0), T]):
             for block, stop in enumerate(range(start + chunk, end, chunk)):
                 mean_key = k[row, stop - chunk : stop].mean(axis=0)
-                scores[row, stop:end, :, block] = np.einsum("thn,hn->th", q[row, stop:end], mean_key)
+                scores[row, stop:end, :, block] = (q[row, stop:end] * mean_key).sum(axis=-1)
     return scores
 
 
 def select_blocks(scores: Array, top_k: int) -> Array:
-    """-> selected (B,T,H,top_k): the best blocks, padded with NO_BLOCK. Ties go to the earlier."""
+    """-> selected (B,T,H,min(top_k, blocks)): the best blocks first, then NO_BLOCK.
+
+    Ties go to the earlier block.
+    """
     best = np.argsort(-scores, axis=-1, kind="stable")[..., :top_k]
     return np.where(np.take_along_axis(scores, best, axis=-1) > -np.inf, best, NO_BLOCK)
 

@@ -63,7 +63,7 @@ def loss_weights(batches: Sequence[Batch], l2wrap: bool) -> tuple[float, float]:
     """The weight of each target and L2Wrap's weight at each position, over a whole step."""
     trained = sum(batch.trained for batch in batches)
     positions = sum(batch.input_ids.size for batch in batches)
-    return 1 / max(trained, 1), L2WRAP_STRENGTH / positions if l2wrap else 0.0
+    return 1 / max(trained, 1), L2WRAP_STRENGTH / max(positions, 1) if l2wrap else 0.0
 
 
 def _integers(name: str, values: ArrayLike) -> Array:

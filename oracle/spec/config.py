@@ -52,15 +52,12 @@ class RwkvConfig:
     top_k: int = 0
 
     def __post_init__(self) -> None:
-        least = {"vocab_size": 1, "width": 1, "ffn_width": 1, "rwkv_blocks": 1, "chunk": 1}
-        for name, minimum in (least | {"attention_blocks": 0, "top_k": 0}).items():
-            value = getattr(self, name)
-            if not isinstance(value, int) or not minimum <= value < 2**31:
-                raise GradgateError(
-                    f"{name} must be a whole number from {minimum} to 2^31 - 1, not {value!r}."
-                )
-        if min(self.low_rank) < 1:
-            raise GradgateError(f"Low-rank widths must be at least 1, not {self.low_rank}.")
+        for name in ("vocab_size", "width", "ffn_width", "rwkv_blocks", "chunk"):
+            _check_size(name, getattr(self, name), least=1)
+        for name in ("attention_blocks", "top_k"):
+            _check_size(name, getattr(self, name), least=0)
+        for name, rank in self.low_rank._asdict().items():
+            _check_size(f"low_rank.{name}", rank, least=1)
         if self.width % HEAD_SIZE:
             raise GradgateError(
                 f"Width {self.width} is not a multiple of {HEAD_SIZE}, the supported head size."
@@ -119,3 +116,10 @@ class AdamW:
         for name in ("eps", "max_grad_norm"):
             if not (value := getattr(self, name)) > 0:
                 raise GradgateError(f"{name} must be above 0, not {value}.")
+
+
+def _check_size(name: str, value: object, least: int) -> None:
+    if type(value) is not int or not least <= value < 2**31:
+        raise GradgateError(
+            f"{name} must be a whole number from {least} to 2^31 - 1, not {value!r}."
+        )
