@@ -1,0 +1,124 @@
+"""The ops that look at one token at a time, or at its predecessor."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from oracle.ops.activations import ACTIVATIONS, sigmoid_forward
+from oracle.ops.bonus import bonus_backward, bonus_forward
+from oracle.ops.embedding import embedding_backward, embedding_forward
+from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from oracle.ops.linear import linear_backward, linear_forward
+from oracle.ops.low_rank import low_rank_backward, low_rank_forward
+from oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
+from oracle.ops.token_shift import token_shift_backward, token_shift_forward
+from oracle.ops.unit_length import SHORTEST, unit_length_backward, unit_length_forward
+from oracle.ops.value_blend import value_blend_backward, value_blend_forward
+from oracle.rounding import rounded_products
+from tests.oracle_.finite_differences import TOLERANCE, check_gradients
+from tests.oracle_.samples import error, normal, packed
+
+C, H, N = 70, 3, 5
+
+
+@pytest.fixture(params=[(1, 1), (2, 17)], ids=["one-token", "ragged"])
+def tokens(request):
+    """(B,T)."""
+    return request.param
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_gradient(rng, tokens, name):
+    forward, backward = ACTIVATIONS[name]
+    inputs = normal(rng, x=(*tokens, C))
+    check_gradients(forward, partial(backward, y=forward(**inputs)), inputs)
+
+
+def test_soft_clamp_gradient(rng, tokens):
+    inputs = normal(rng, u=(*tokens, C))
+    check_gradients(soft_clamp_forward, partial(soft_clamp_backward, **inputs), inputs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_sigmoid_and_soft_clamp_saturate_without_overflow():
+    x = np.array([-1e4, 0, 1e4], np.float32)
+    assert sigmoid_forward(x).tolist() == [0, 0.5, 1]
+    assert soft_clamp_forward(x) == pytest.approx([-1e4 - 0.5, -np.log(2) - 0.5, -0.5])
+    assert soft_clamp_backward(np.ones(3), x).tolist() == [1, 0.5, 0]
+
+
+def test_embedding_gradient(rng, tokens):
+    V = 7  # fewer than the ragged case's tokens, so some repeat
+    ids = rng.integers(V, size=tokens)
+    backward = partial(embedding_backward, ids=ids, vocab_size=V)
+    check_gradients(partial(embedding_forward, ids), backward, normal(rng, table=(V, C)))
+
+
+def test_linear_gradients(rng, tokens):
+    inputs = normal(rng, x=(*tokens, C), weight=(9, C))
+    check_gradients(linear_forward, partial(linear_backward, **inputs), inputs)
+
+
+def test_linear_rounds_operands_and_result_only_when_asked():
+    x, weight = np.array([[2.5, 5.0]]), np.array([[3.9, 1.0]])
+    with rounded_products(lambda z: np.minimum(np.floor(z), 10)):
+        assert linear_forward(x, weight).item() == 10  # 2·3 + 5·1, capped
+        assert linear_forward(x, weight * [1, 0]).item() == 6
+    assert linear_forward(x, weight).item() == pytest.approx(14.75)
+
+
+@pytest.mark.parametrize("activation", ["identity", "sigmoid", "tanh"])
+def test_low_rank_gradients(rng, tokens, activation):
+    inputs = normal(rng, x=(*tokens, C), down=(C, 6), up=(6, C))
+    inputs["down"] /= np.sqrt(C)
+    forward = partial(low_rank_forward, activation=activation)
+    _, hidden = forward(**inputs)
+    backward = partial(low_rank_backward, hidden=hidden, activation=activation, **inputs)
+    check_gradients(lambda **inputs: forward(**inputs)[0], backward, inputs)
+
+
+@pytest.mark.parametrize("channels", [(C,), (H, N)], ids=["whole", "per-head"])
+@pytest.mark.parametrize("eps", [1e-5, 0.5])
+def test_layer_norm_gradients(rng, tokens, channels, eps):
+    inputs = normal(rng, x=(*tokens, *channels), weight=channels, bias=channels)
+    backward = partial(layer_norm_backward, x=inputs["x"], weight=inputs["weight"], eps=eps)
+    check_gradients(partial(layer_norm_forward, eps=eps), backward, inputs)
+
+
+def test_unit_length_gradient(rng, tokens):
+    inputs = normal(rng, x=(*tokens, H, N))
+    check_gradients(unit_length_forward, partial(unit_length_backward, **inputs), inputs)
+
+
+@pytest.mark.parametrize("length", [0, SHORTEST / 2])
+def test_unit_length_gradient_where_the_key_is_all_but_zero(rng, length):
+    x, dy = length * unit_length_forward(rng.normal(size=N)), rng.normal(size=N)
+    step = SHORTEST / 100
+    change = unit_length_forward(x + step * np.eye(N)) - unit_length_forward(x - step * np.eye(N))
+    assert error(unit_length_backward(dy, x), change @ dy / (2 * step)) < TOLERANCE
+    assert np.linalg.norm(unit_length_forward(x)) == pytest.approx(length / SHORTEST)
+
+
+def test_bonus_gradients(rng, tokens):
+    heads = (*tokens, H, N)
+    inputs = normal(rng, r=heads, k=heads, v=heads, r_k=(H, N))
+    check_gradients(bonus_forward, partial(bonus_backward, **inputs), inputs)
+
+
+def test_value_blend_gradients(rng, tokens):
+    shape = (*tokens, C)
+    inputs = normal(rng, v=shape, v_first=shape, gate=shape, bias=(1, 1, C))
+    check_gradients(value_blend_forward, partial(value_blend_backward, **inputs), inputs)
+
+
+def test_token_shift_gradients(rng, positions):
+    inputs = normal(rng, x=(*positions.shape, C), mix=(1, 1, C))
+    backward = partial(token_shift_backward, positions=positions, **inputs)
+    check_gradients(partial(token_shift_forward, positions=positions), backward, inputs)
+
+
+def test_token_shift_restarts_with_each_document():
+    x = np.array([4.0, 8, 12, 16, 20]).reshape(1, 5, 1)
+    y = token_shift_forward(x, np.full((1, 1, 1), 0.25), packed([3, 2]))
+    assert y.ravel().tolist() == [3, 7, 11, 12, 19]
