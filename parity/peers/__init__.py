@@ -1,0 +1,1 @@
+"""Other implementations, timed beside ours by `gradgate bench --peers`."""

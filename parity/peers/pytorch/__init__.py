@@ -1,0 +1,17 @@
+"""The PyTorch baseline: eager, under bfloat16 autocast, with no custom kernels.
+
+It runs in a process of its own, so that gradgate never imports PyTorch:
+
+    python -m parity.peers.pytorch '{"kind": "wkv", "B": 8, "T": 4096, "H": 64, "steps": 5}'
+
+| kind      | sizes        | what is timed                                  |
+|-----------|--------------|------------------------------------------------|
+| wkv       | B, T, H      | the op, forward and backward                   |
+| moba      | B, T, H      | dense causal attention, forward and backward   |
+| gradients | B, T, config | the model, forward and backward                |
+| step      | B, T, config | the same, then clipping and fused AdamW        |
+
+`config` holds the fields of an `RwkvConfig`. Attention is always dense: PyTorch has no MoBA.
+The answer is one line of JSON, `{"ms": median}` or `{"error": sentence}`. A model that fitted
+only by recomputing its blocks in the backward pass adds `"recomputed": true`.
+"""

@@ -1,0 +1,92 @@
+"""Builds a workload on random data, and times it."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, RwkvConfig
+from oracle.spec.parameters import Parameter, parameter_table
+from parity.peers.pytorch.model import attention, model_loss
+from parity.peers.pytorch.wkv import wkv
+
+Spec = Mapping[str, Any]
+Workload = Callable[[], object]
+
+WARM_UPS = 2
+FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+def measure(spec: Spec, device: torch.device) -> dict[str, Any]:
+    """A model first tries to keep its activations, and recomputes them only if they do not fit."""
+    torch.manual_seed(0)
+    build = _op if spec["kind"] in ("wkv", "moba") else _model
+    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+        with suppress(torch.OutOfMemoryError):
+            return {"ms": _median_ms(build(spec, device), spec["steps"], device)}
+        if build is _model:
+            gc.collect()
+            torch.cuda.empty_cache()
+            with suppress(torch.OutOfMemoryError):
+                ms = _median_ms(_model(spec, device, recompute=True), spec["steps"], device)
+                return {"ms": ms, "recomputed": True}
+    return {"error": "PyTorch ran out of GPU memory."}
+
+
+def _median_ms(workload: Workload, steps: int, device: torch.device) -> float:
+    seconds = []
+    for _ in range(WARM_UPS + steps):
+        start = time.perf_counter()
+        workload()
+        torch.get_device_module(device).synchronize()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds[WARM_UPS:])
+
+
+def _op(spec: Spec, device: torch.device) -> Workload:
+    def noise() -> Tensor:
+        shape = spec["B"], spec["T"], spec["H"], HEAD_SIZE
+        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+    op: Callable[..., Tensor]
+    if spec["kind"] == "wkv":
+        key, w = torch.nn.functional.normalize(noise(), dim=-1), -0.5 - noise().abs()
+        op, inputs = wkv, [noise(), w, noise(), noise(), -key, key * noise().sigmoid()]
+    else:
+        op, inputs = attention, [noise(), noise(), noise()]
+    dy, inputs = noise(), [x.requires_grad_() for x in inputs]
+    return lambda: torch.autograd.grad(op(*inputs), inputs, dy)
+
+
+def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workload:
+    config = RwkvConfig(**spec["config"] | {"low_rank": LowRank(*spec["config"]["low_rank"])})
+    weights = {name: _random(p, config, device) for name, p in parameter_table(config).items()}
+    input_ids, targets = torch.randint(config.vocab_size, (2, spec["B"], spec["T"]), device=device)
+    adamw = AdamW(lr=1e-5)
+    settings = adamw.lr, (adamw.beta1, adamw.beta2), adamw.eps, adamw.weight_decay
+    optimizer = torch.optim.AdamW(weights.values(), *settings, fused=True)
+
+    def gradients() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = model_loss(input_ids, targets, weights, config, recompute)
+        loss.backward()
+
+    def step() -> None:
+        gradients()
+        torch.nn.utils.clip_grad_norm_(weights.values(), adamw.max_grad_norm)
+        optimizer.step()
+
+    return {"gradients": gradients, "step": step}[spec["kind"]]
+
+
+def _random(parameter: Parameter, config: RwkvConfig, device: torch.device) -> Tensor:
+    if len(parameter.shape) == 2:
+        return (torch.randn(parameter.shape, device=device) * config.width**-0.5).requires_grad_()
+    return torch.rand(parameter.shape, device=device, requires_grad=True)
