@@ -1,0 +1,53 @@
+.DEFAULT_GOAL := help
+.PHONY: help test parity bench demo lint kernels
+
+# The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
+GPU := $(shell echo $(CUDA) | awk '$$1 >= 13 { print "cuda13" } $$1 == 12 { print "cuda12" }')
+
+ifndef PYTHON
+VENV := .venv-$(or $(GPU),cpu)
+PYTHON := $(VENV)/bin/python
+test parity bench demo lint: $(VENV)/installed
+# Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
+kernels: PYTHON := .venv-compilers/bin/python
+kernels: .venv-compilers/installed
+endif
+
+help:  ## Show this list
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s%s\n", $$1, $$2 }' Makefile
+	@echo
+	@echo 'ARGS="..." is passed on. Each target sets up the virtual environment it needs;'
+	@echo 'PYTHON=python3 uses that interpreter instead and installs nothing.'
+
+test:  ## Run the tests
+	$(PYTHON) -m pytest $(ARGS)
+
+parity:  ## Check the kernels' gradients against the oracle
+	$(PYTHON) -m gradgate parity $(ARGS)
+
+bench:  ## Pass that check, then measure speed and memory
+	$(PYTHON) -m gradgate bench $(ARGS)
+
+demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+demo:  ## Train a tiny model on text that ships with Python, then sample from it
+	$(PYTHON) -m gradgate train --out $(RUN) $(ARGS)
+	$(PYTHON) -m gradgate generate $(RUN)
+
+lint:  ## Check style, formatting, types and the direction of imports
+	$(PYTHON) -m ruff check $(ARGS)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+kernels:  ## Compile every kernel with NVRTC 12 and 13 for each architecture; needs no GPU
+	$(PYTHON) -m scripts.compile_kernels $(ARGS)
+
+.venv-cpu/installed: EXTRAS := dev
+.venv-cuda12/installed: EXTRAS := dev,cuda12
+.venv-cuda13/installed: EXTRAS := dev,cuda13
+.venv-compilers/installed: EXTRAS := compilers
+.venv-%/installed: pyproject.toml
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	@touch $@
