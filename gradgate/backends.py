@@ -9,7 +9,7 @@ from oracle.spec.config import Precision, RwkvConfig
 from oracle.spec.errors import BackendUnavailableError, GradgateError
 
 if TYPE_CHECKING:
-    from gpu.runtimes import Runtime
+    from gpu.runtimes.base import Runtime
     from oracle.spec.arrays import Weights
     from oracle.spec.engine import Engine
 

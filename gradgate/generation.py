@@ -74,7 +74,8 @@ def continuation(
         seen = ids[-window:]
         # The model is causal, so padding on the right changes nothing. It keeps the shapes few.
         row = np.pad(seen, (0, _row_length(len(seen), window) - len(seen)))
-        logits = engine.logits(Batch.of(tokenizer.vocab_size, row[None]))
+        with np.errstate(all="ignore"):  # the sampler says so if anything overflowed
+            logits = engine.logits(Batch.of(tokenizer.vocab_size, row[None]))
         token = sampler.draw(logits[0, len(seen) - 1, : tokenizer.vocab_size], rng)
         if token == tokenizer.end_of_text:
             return

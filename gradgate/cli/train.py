@@ -1,5 +1,6 @@
 """`gradgate train`."""
 
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +17,7 @@ from gradgate.cli.options import (
 )
 from gradgate.formats.run_folder import new_run_folder
 from gradgate.terminal import say
-from gradgate.training.presets import PRESETS
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS
 
 
 def train(
@@ -53,6 +54,11 @@ def train(
     precision: PrecisionOption = "fast",
 ) -> None:
     """Train RWKV-7 or RWKV-X on text. What is not given comes from the preset."""
+    if preset in (None, DEFAULT_PRESET) and model is None and tokenizer is None:
+        # Products this small gain nothing from threads, and on a busy machine they spend most
+        # of their time waiting for each other. NumPy reads this when it is first imported.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
     from gradgate.cli.progress import follow, show_plan
     from gradgate.training.loop import Trainer
     from gradgate.training.plan import plan_run

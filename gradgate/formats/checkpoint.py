@@ -40,8 +40,10 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerState) -> None:
     config = asdict(checkpoint.config) | {"low_rank": checkpoint.config.low_rank._asdict()}
-    # The file format of HDF5 1.10 has checksums on all its own structures.
-    with atomic_write(path) as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+    # HDF5 1.10's layout has checksums on its own structures. A chunk cache would put writes off
+    # until a destructor, where a full disk crashes the process instead of raising.
+    layout = {"libver": ("v110", "v110"), "rdcc_nbytes": 0}
+    with atomic_write(path) as raw, h5py.File(raw, "w", **layout) as file:
         file.attrs.update(
             format=np.bytes_(FORMAT),
             format_version=VERSION,

@@ -20,14 +20,14 @@ HELD_OUT_AT_MOST = 65536
 
 
 def read_tokens(path: Path | None, tokenizer: Tokenizer) -> Array:
-    """A text file as it is, or JSONL rows each with a separator. No path means Python's manual."""
+    """A text file, or JSONL rows each followed by a separator. No path means Python's manual."""
     if path is None:
         from pydoc_data.topics import topics
 
         # Some topics repeat others, and a repeat in the held-out tail would flatter the model.
         return tokenizer.encode("\n".join(dict.fromkeys(topics.values())))
     if path.suffix.lower() not in jsonl.SUFFIXES:
-        return tokenizer.encode(read_text(path))
+        return tokenizer.encode(read_text(path).rstrip("\n") + "\n")  # editors differ in this
 
     end = tokenizer.end_of_text
     separator = tokenizer.encode("\n\n") if end is None else np.array([end], np.int32)

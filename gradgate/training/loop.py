@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
 from gradgate.backends import Backend
 from gradgate.formats.checkpoint import Checkpoint, write_checkpoint
 from gradgate.formats.run_folder import RunFolder
@@ -87,6 +89,7 @@ class Trainer:
         write_checkpoint(path, checkpoint, self._engine.optimizer_state())
 
 
+@np.errstate(all="ignore")  # the result says so if anything overflowed
 def mean_loss(engine: Engine, batches: Iterable[Batch]) -> float | None:
     """Cross-entropy per trained target, or None if there is none."""
     total, targets = 0.0, 0
