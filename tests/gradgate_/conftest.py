@@ -1,0 +1,72 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from gradgate.cli import main
+from oracle.engine import OracleEngine
+from oracle.spec.errors import BackendUnavailableError, GradgateError
+from tests.gradgate_.models import RWKVX, VERSE, random_weights
+from tests.gradgate_.torch_files import write_pth
+
+
+@pytest.fixture
+def pth(tmp_path):
+    return write_pth(tmp_path / "model.pth", random_weights(RWKVX))
+
+
+@pytest.fixture
+def verse(tmp_path):
+    (tmp_path / "verse.txt").write_text(VERSE)
+    return tmp_path / "verse.txt"
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command in `tmp_path`, and returns its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # so that train's default is undone after
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def train(cli, verse):
+    """A very short run into `run`. Later flags override these."""
+    sizes = ("--steps", 2, "--batch-size", 2, "--seq-len", 16)
+    base = ("train", "--backend", "cpu", "--data", verse, "--out", "run", *sizes)
+    return lambda *flags: cli(*base, *flags)
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
+    gpu = SimpleNamespace(present=True, passes=True, log=[])
+
+    def open_runtime(name):
+        if not gpu.present:
+            raise BackendUnavailableError("No driver was found.")
+        return SimpleNamespace(name=name, device="a test card")
+
+    def engine(runtime, config, weights, precision):
+        gpu.log.append(("engine", runtime.name, precision))
+        return OracleEngine(config, weights, precision)
+
+    def gate(runtime, config, precision, shape, accumulation_steps, say):
+        gpu.log.append(("gate", shape, accumulation_steps))
+        if not gpu.passes:
+            raise GradgateError("The gate failed.")
+
+    modules = {
+        "gpu.runtimes": SimpleNamespace(open_runtime=open_runtime),
+        "gpu.engine": SimpleNamespace(KernelEngine=engine),
+        "parity.preflight": SimpleNamespace(gate_before_training=gate),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return gpu
