@@ -29,7 +29,7 @@ class Backend:
 
     def __str__(self) -> str:
         device = "the NumPy oracle" if self.runtime is None else self.runtime.device
-        return f"{self.name} ({device}) in {self.precision} precision"
+        return f"{self.name}, {self.precision} precision: {device}"
 
     def engine(self, config: RwkvConfig, weights: "Weights") -> "Engine":
         if self.runtime is None:
@@ -76,6 +76,21 @@ def open_backend(name: BackendName, precision: Precision) -> Backend:
     except BackendUnavailableError as reason:
         note(f"Using the cpu back end. {reason}")
         return Backend(precision)
+
+
+def open_kernels(name: BackendName) -> "Runtime":
+    """For checks, where `auto` falls back to the emulator, and says why."""
+    from gpu.runtimes import open_runtime
+
+    if name == "cpu":
+        raise GradgateError("The cpu back end is the oracle itself; check cuda or emulated.")
+    if name != "auto":
+        return open_runtime(name)
+    try:
+        return open_runtime("cuda")
+    except BackendUnavailableError as reason:
+        note(f"Using the emulated back end. {reason}")
+        return open_runtime("emulated")
 
 
 def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:

@@ -28,8 +28,9 @@ def show_plan(plan: Plan, backend: Backend) -> None:
     say(f"Data   {corpus.training.size:,} tokens to train on, {corpus.held_out.size:,} held out")
     say(
         f"Steps  {settings.steps:,} of {settings.rows_per_step} x {settings.seq_len} tokens "
-        f"({epochs:.2f} epochs), on {backend}"
+        f"({epochs:.2f} epochs)"
     )
+    say(f"Using  {backend}")
 
 
 def follow(records: Iterable[StepRecord], steps: int, log_every: int) -> None:
