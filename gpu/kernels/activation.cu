@@ -1,0 +1,40 @@
+// An elementwise function, in place. One of TANH, SIGMOID and SQUARED_RELU is defined.
+// The backward needs only the output y. A thread takes 8 of the `count` elements.
+#include "values.cuh"
+
+using Run = Values<8>;
+
+#if defined(TANH)
+DEVICE Run activate(Run x) { return map(x, [](float e) { return tanhf(e); }); }
+DEVICE Run slope(Run y) { return 1 - y * y; }
+#elif defined(SIGMOID)
+DEVICE Run activate(Run x) { return sigmoid(x); }
+DEVICE Run slope(Run y) { return y * (1 - y); }
+#elif defined(SQUARED_RELU)
+DEVICE Run activate(Run x) { return map(x, [](float e) { return e < 0 ? 0 : e * e; }); }
+DEVICE Run slope(Run y) { return map(y, [](float e) { return 2 * sqrtf(e); }); }
+#endif
+
+DEVICE i64 run_start() { return 8 * (i64(blockIdx.x) * blockDim.x + threadIdx.x); }
+
+DEVICE Run read_run(const real* tensor, i64 count) {
+  i64 start = run_start();
+  if (start + 8 <= count) return load<8>(tensor + start);
+  return Run::each([&](int i) { return start + i < count ? get(tensor + start + i) : 0; });
+}
+
+DEVICE void write_run(real* tensor, i64 count, Run x) {
+  i64 start = run_start();
+  if (start + 8 <= count) return store(tensor + start, x);
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    if (start + i < count) put(tensor + start + i, x[i]);
+}
+
+extern "C" __global__ void activation_forward(real* x, i64 count) {
+  write_run(x, count, activate(read_run(x, count)));
+}
+
+extern "C" __global__ void activation_backward(real* dy, const real* y, i64 count) {
+  write_run(dy, count, read_run(dy, count) * slope(read_run(y, count)));
+}

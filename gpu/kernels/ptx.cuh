@@ -1,0 +1,139 @@
+// All inline PTX. Each wrapper stands beside the plain C++ twin that the emulator runs.
+//
+// Warp-wide instructions spread an 8x8 matrix over the lanes: lane 4g + t holds row g,
+// columns 2t and 2t + 1.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+// Rounds two floats to bfloat16, ties to even.
+DEVICE u32 pack_bf16(float low, float high) {
+#ifndef EMULATED
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  auto nearest = [](float x) {
+    u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return nearest(low) | nearest(high) << 16;
+#endif
+}
+
+// d (16x8) += a (16x16) b (16x8), on bfloat16 pairs.
+DEVICE void mma_bf16(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#ifndef EMULATED
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  emulator::mma(d, a, b0, b1, [](u32 x, u32 y) {
+    return low_bf16(x) * low_bf16(y) + high_bf16(x) * high_bf16(y);
+  });
+#endif
+}
+
+// d (16x8) += a (16x8) b (8x8), on tf32: floats whose last 13 bits are not read.
+DEVICE void mma_tf32(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#ifndef EMULATED
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  emulator::mma(d, a, b0, b1, [](u32 x, u32 y) {
+    return __uint_as_float(x & 0xffffe000) * __uint_as_float(y & 0xffffe000);
+  });
+#endif
+}
+
+// Transposes an 8x8 matrix of 16-bit values.
+DEVICE u32 movmatrix(u32 pair) {
+#ifndef EMULATED
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+#else
+  const u32* lanes = emulator::exchange(pair);
+  int g = lane_index() / 4, t = lane_index() % 4;
+  auto element = [&](int row) { return lanes[4 * row + g / 2] >> 16 * (g % 2) & 0xffff; };
+  return element(2 * t) | element(2 * t + 1) << 16;
+#endif
+}
+
+// Loads four 8x8 matrices of 16-bit values from shared memory.
+// Lane 8m + r passes the address of row r of matrix m.
+template <bool TRANSPOSE>
+DEVICE void ldmatrix(u32 (&out)[4], const void* row) {
+#ifndef EMULATED
+  u32 address = __cvta_generic_to_shared(row);
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(address)
+                 : "memory");
+#else
+  auto rows = emulator::exchange(static_cast<const unsigned short*>(row));
+  int g = lane_index() / 4, t = lane_index() % 4;
+  for (int m = 0; m < 4; ++m) {
+    auto element = [&](int column) -> u32 {
+      return TRANSPOSE ? rows[8 * m + column][g] : rows[8 * m + g][column];
+    };
+    out[m] = element(2 * t) | element(2 * t + 1) << 16;
+  }
+#endif
+}
+
+// Starts copying 16 bytes from global to shared memory, or zeros if the source is not `valid`.
+DEVICE void copy_async(void* to, const void* from, bool valid) {
+#ifndef EMULATED
+  u32 address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+#else
+  emulator::thread().copies.push_back({to, valid ? from : nullptr});
+#endif
+}
+
+// Waits for this thread's copies. Other threads see them after the next barrier.
+DEVICE void wait_for_copies() {
+#ifndef EMULATED
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#else
+  for (auto [to, from] : emulator::thread().copies) from ? memcpy(to, from, 16) : memset(to, 0, 16);
+  emulator::thread().copies.clear();
+#endif
+}
+
+// The block's dynamic shared memory. Stops the kernel if the launcher gave too little.
+template <typename Layout>
+DEVICE Layout& dynamic_shared() {
+#ifndef EMULATED
+  extern __shared__ __align__(16) char memory[];
+  u32 bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  if (bytes < sizeof(Layout)) __trap();
+  return *reinterpret_cast<Layout*>(memory);
+#else
+  return *static_cast<Layout*>(emulator::dynamic_shared(sizeof(Layout)));
+#endif
+}

@@ -1,0 +1,42 @@
+// How the per-token kernels divide a (rows, C) tensor, where rows = B T.
+//
+// Block x takes a strip of consecutive rows, and a thread keeps four channels through all of them.
+// So per-channel parameters and their gradients stay in registers. Each strip writes its part of
+// those gradients to `partial` (strips, vectors, C), which sum_strips.cu then adds up.
+#pragma once
+#include "reduce.cuh"
+
+using Vec = Values<4>;
+
+struct Strip {
+  i64 begin, end;
+  int C, channel;
+
+  DEVICE Strip(i64 rows, int C, int strip_rows)
+      : begin(i64(blockIdx.x) * strip_rows),
+        end(min(begin + strip_rows, rows)),
+        C(C),
+        channel(4 * (blockIdx.y * blockDim.x + threadIdx.x)) {}
+
+  // Threads past the last channel only fill up a warp: they read zeros and write nothing.
+  DEVICE bool live() const { return channel < C; }
+
+  template <typename Element>
+  DEVICE Vec read(const Element* tensor, i64 row) const {
+    return live() ? load<4>(tensor + row * C + channel) : Vec{};
+  }
+
+  template <typename Element>
+  DEVICE void write(Element* tensor, i64 row, Vec x) const {
+    if (live()) store(tensor + row * C + channel, x);
+  }
+
+  template <int VECTORS>
+  DEVICE void write_partial(float* partial, const Vec (&gradients)[VECTORS]) const {
+#pragma unroll
+    for (int i = 0; i < VECTORS; ++i) write(partial, i64(blockIdx.x) * VECTORS + i, gradients[i]);
+  }
+};
+
+DEVICE float head_sum(Vec x) { return across_lanes<Sum, N / 4>(sum(x)); }
+DEVICE float head_mean(Vec x) { return head_sum(x) * (1.0f / N); }

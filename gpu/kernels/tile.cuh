@@ -1,0 +1,186 @@
+// 16x16 matrices held by one warp, and their product on tensor cores.
+//
+// A Tile holds float32 results. An Operand is a Tile rounded to `real`, ready to be multiplied.
+// Both have one layout: four 8x8 quarters, left column first, and in each quarter lane 4g + t has
+// row g, columns 2t and 2t + 1. So a result becomes the next operand without leaving its lane.
+#pragma once
+#include "reduce.cuh"
+
+constexpr int TILE = 16;
+constexpr int HEAD_TILES = N / TILE;
+
+using Tile = Values<8>;
+
+// Where this lane's element e of a Tile stands.
+DEVICE int row_of(int e) { return lane_index() / 4 + 8 * (e / 2 % 2); }
+DEVICE int column_of(int e) { return lane_index() % 4 * 2 + e % 2 + 8 * (e / 4); }
+
+struct Transposed;
+
+struct alignas(16) Operand {
+  Pair<real> quarters[4];
+
+  // The transpose. As the right factor of `mma` it is free; anywhere else it moves data.
+  DEVICE Transposed t() const;
+};
+
+DEVICE Pair<bf16> transpose_quarter(Pair<bf16> pair) { return {movmatrix(pair.bits)}; }
+
+DEVICE Pair<float> transpose_quarter(Pair<float> pair) {
+  // An even row has what even lanes need first, and an odd row what odd ones need first.
+  int g = lane_index() / 4, t = lane_index() % 4;
+  bool odd = g % 2;
+  float diagonal = __shfl_sync(ALL_LANES, odd ? pair.y() : pair.x(), 4 * (2 * t + odd) + g / 2);
+  float other = __shfl_sync(ALL_LANES, odd ? pair.x() : pair.y(), 4 * (2 * t + !odd) + g / 2);
+  return odd ? Pair<float>{other, diagonal} : Pair<float>{diagonal, other};
+}
+
+struct Transposed {
+  Operand of;
+
+  DEVICE operator Operand() const {
+    return {transpose_quarter(of.quarters[0]), transpose_quarter(of.quarters[2]),
+            transpose_quarter(of.quarters[1]), transpose_quarter(of.quarters[3])};
+  }
+};
+
+DEVICE Transposed Operand::t() const { return {*this}; }
+
+// b itself, in the form that `mma` wants for its right factor. This moves data, so do it once.
+DEVICE Transposed factor(Operand b) { return {Operand(b.t())}; }
+
+DEVICE Operand rounded(Tile x) {
+  Operand result;
+#pragma unroll
+  for (int q = 0; q < 4; ++q) result.quarters[q] = Pair<real>::of(x[2 * q], x[2 * q + 1]);
+  return result;
+}
+
+DEVICE Tile widened(Operand x) {
+  return Tile::each([&](int e) { return e % 2 ? x.quarters[e / 2].y() : x.quarters[e / 2].x(); });
+}
+
+// ---- Products: sum += a b ----
+
+#if FAST
+
+DEVICE void mma(Tile& sum, Operand a, Transposed b) {
+  const auto &p = a.quarters, &q = b.of.quarters;
+  u32 left[4] = {p[0].bits, p[1].bits, p[2].bits, p[3].bits};
+  mma_bf16(sum.v, left, q[0].bits, q[2].bits);
+  mma_bf16(sum.v + 4, left, q[1].bits, q[3].bits);
+}
+
+#else
+
+// A float as a tf32 high part and the remainder. Three products of these are as good as float32.
+DEVICE u32 high(float x) { return (__float_as_uint(x) + 0x1000) & 0xffffe000; }
+DEVICE u32 low(float x) { return __float_as_uint(x - __uint_as_float(high(x))); }
+
+// The instruction gives a lane inner indices t and t + 4, not 2t and 2t + 1. Both factors are
+// permuted alike, so the sum is the same.
+DEVICE void mma(Tile& sum, Operand a, Transposed b) {
+#pragma unroll
+  for (int inner = 0; inner < 4; inner += 2) {
+    Pair<float> top = a.quarters[inner], bottom = a.quarters[inner + 1];
+    u32 a_high[4] = {high(top.x()), high(bottom.x()), high(top.y()), high(bottom.y())};
+    u32 a_low[4] = {low(top.x()), low(bottom.x()), low(top.y()), low(bottom.y())};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Pair<float> right = b.of.quarters[inner + half];
+      mma_tf32(sum.v + 4 * half, a_low, high(right.x()), high(right.y()));
+      mma_tf32(sum.v + 4 * half, a_high, low(right.x()), low(right.y()));
+      mma_tf32(sum.v + 4 * half, a_high, high(right.x()), high(right.y()));
+    }
+  }
+}
+
+#endif
+
+// ---- Memory. `stride` is the distance between rows. Rows from `rows` on read as zero. ----
+
+template <typename Element>
+DEVICE Pair<Element> read_quarter(const Element* from, i64 stride, int rows, int q) {
+  if (row_of(2 * q) >= rows) return {};
+  return *reinterpret_cast<const Pair<Element>*>(from + row_of(2 * q) * stride + column_of(2 * q));
+}
+
+DEVICE Operand read_operand(const real* from, i64 stride, int rows = TILE) {
+  Operand result;
+#pragma unroll
+  for (int q = 0; q < 4; ++q) result.quarters[q] = read_quarter(from, stride, rows, q);
+  return result;
+}
+
+template <typename Element>
+DEVICE Tile read_tile(const Element* from, i64 stride, int rows = TILE) {
+  return Tile::each([&](int e) {
+    Pair<Element> pair = read_quarter(from, stride, rows, e / 2);
+    return e % 2 ? pair.y() : pair.x();
+  });
+}
+
+template <typename Element>
+DEVICE void write_tile(Element* to, i64 stride, Tile x, int rows = TILE) {
+#pragma unroll
+  for (int e = 0; e < 8; e += 2)
+    if (row_of(e) < rows) store(to + row_of(e) * stride + column_of(e), Values<2>{x[e], x[e + 1]});
+}
+
+// An Operand parked in memory in register order: one wide access per lane, and no bank conflicts.
+struct Parked {
+  Operand lanes[32];
+
+  DEVICE Operand get() const { return lanes[lane_index()]; }
+  DEVICE void set(Operand x) { lanes[lane_index()] = x; }
+};
+
+// ---- Masks and reductions ----
+
+// x where keep(row, column), and `otherwise` elsewhere.
+template <typename F>
+DEVICE Tile where(F keep, Tile x, float otherwise = 0) {
+  return Tile::each([&](int e) { return keep(row_of(e), column_of(e)) ? x[e] : otherwise; });
+}
+
+// One number for each of this lane's two rows.
+using PerRow = Values<2>;
+
+DEVICE Tile along_rows(PerRow x) {
+  return Tile::each([&](int e) { return x[e / 2 % 2]; });
+}
+
+// Every row is from[0..15].
+DEVICE Tile along_columns(const float* from) {
+  return Tile::each([&](int e) { return from[column_of(e)]; });
+}
+
+template <typename Op>
+DEVICE PerRow reduce_rows(Tile x) {
+  return PerRow::each([&](int r) {
+    float own = Op::of(Op::of(x[2 * r], x[2 * r + 1]), Op::of(x[2 * r + 4], x[2 * r + 5]));
+    return across_lanes<Op, 4>(own);
+  });
+}
+
+// Every row is the sum of all rows.
+DEVICE Tile column_sums(Tile x) {
+  Values<4> sums = {x[0] + x[2], x[1] + x[3], x[4] + x[6], x[5] + x[7]};
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2)
+    sums += map(sums, [&](float e) { return __shfl_xor_sync(ALL_LANES, e, distance); });
+  return Tile::each([&](int e) { return sums[e / 4 * 2 + e % 2]; });
+}
+
+// Row t is the sum of rows 0 to t.
+DEVICE Tile running_sums(Tile x) {
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2) {
+    Tile above = map(x, [&](float e) { return __shfl_up_sync(ALL_LANES, e, distance); });
+    if (lane_index() >= distance) x += above;
+  }
+  // The lower eight rows continue from row 7.
+  return Tile::each([&](int e) {
+    return e / 2 % 2 ? x[e] + __shfl_sync(ALL_LANES, x[e - 2], 28 + lane_index() % 4) : x[e];
+  });
+}

@@ -1,0 +1,100 @@
+"""The two things a runtime can run: one of our kernels, or a plain matrix product."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu.sources import Variant, signatures
+from gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, DType, Tensor
+
+Argument = Tensor | int | None
+
+_SCALARS: dict[str, type[np.int32] | type[np.int64]] = {"int": np.int32, "i64": np.int64}
+
+
+@dataclass(frozen=True, eq=False)
+class KernelLaunch:
+    variant: Variant
+    name: str
+    grid: tuple[int, int]
+    block: int
+    shared_bytes: int
+    arguments: dict[str, Argument]
+
+    def __post_init__(self) -> None:
+        """Hold the arguments to the kernel's own signature."""
+        parameters = signatures(self.variant.file)[self.name]
+        if set(self.arguments) != {parameter.name for parameter in parameters}:
+            raise TypeError(f"{self.name} takes {[parameter.name for parameter in parameters]}.")
+        real = BFLOAT16 if ("FAST", 1) in self.variant.defines else FLOAT32
+        dtypes = {"real": real, "float": FLOAT32, "double": FLOAT64, "int": INT32}
+        for name, type_, pointer, _ in parameters:
+            value = self.arguments[name]
+            if not pointer:
+                fits = isinstance(value, int) and 0 <= value <= np.iinfo(_SCALARS[type_]).max
+            else:
+                fits = value is None or (isinstance(value, Tensor) and value.dtype == dtypes[type_])
+            if not fits:
+                raise TypeError(f"{self.name} needs {name} as {type_}{'*' * pointer}, not {value}.")
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Equal for launches that run the same code on the same shapes."""
+        shapes = (x.shape if isinstance(x, Tensor) else x for x in self.arguments.values())
+        return (self.variant, self.name, self.grid, self.block, *shapes)
+
+    def accesses(self) -> list[tuple[Tensor, bool]]:
+        """Each tensor, and whether it is written."""
+        return [
+            (tensor, not parameter.const)
+            for parameter in signatures(self.variant.file)[self.name]
+            if isinstance(tensor := self.arguments[parameter.name], Tensor)
+        ]
+
+    def values(self) -> tuple[np.generic, ...]:
+        """The arguments as the kernel receives them."""
+        values: list[np.generic] = []
+        for name, type_, _, _ in signatures(self.variant.file)[self.name]:
+            value = self.arguments[name]
+            if isinstance(value, int):
+                values.append(_SCALARS[type_](value))
+            else:
+                values.append(np.uint64(0 if value is None else value.address))
+        return tuple(values)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The form of out = a b (+ add) on row-major matrices, in a batch, summed in float32."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    transpose_a: bool
+    transpose_b: bool
+    dtype: DType
+    out_dtype: DType
+    adds: bool
+    in_place: bool
+    alignment: int
+
+
+@dataclass(frozen=True, eq=False)
+class ProductLaunch:
+    form: Product
+    a: Tensor
+    b: Tensor
+    add: Tensor | None
+    out: Tensor
+    workspace: Tensor | None
+
+    name = "matmul"
+
+    def accesses(self) -> list[tuple[Tensor, bool]]:
+        """Each tensor, and whether it is written."""
+        reads = [(x, False) for x in (self.a, self.b, self.add) if x is not None]
+        return reads + [(x, True) for x in (self.out, self.workspace) if x is not None]
+
+
+Launch = KernelLaunch | ProductLaunch

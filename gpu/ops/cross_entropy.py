@@ -1,0 +1,33 @@
+"""Cross-entropy with L2Wrap, whose gradient replaces the logits."""
+
+from gpu.program import Program, op
+from gpu.tensor import FLOAT32, Tensor, expect_shape
+from oracle.spec.errors import GradgateError
+
+MAX_VOCABULARY = 2**24  # a token's number is compared as a float
+
+
+@op
+def cross_entropy(p: Program, logits: Tensor, targets: Tensor, weights: Tensor, V: int) -> Tensor:
+    """logits (rows, V padded to a multiple of 8), weights (2) -> weighted losses (rows,1)."""
+    rows, stride = logits.shape
+    expect_shape((rows,), targets)
+    if V > MAX_VOCABULARY:
+        raise GradgateError(f"The kernels take vocabularies up to {MAX_VOCABULARY}, not {V}.")
+    if stride % 8 or stride < V:
+        raise ValueError(f"{V} logits cannot be padded to {stride}.")
+    losses = p.empty(rows, 1, dtype=FLOAT32)
+    threads = 64 if V <= 1024 else 256 if V <= 16384 else 1024
+    p.launch(
+        p.variant("cross_entropy"),
+        "cross_entropy",
+        rows,
+        threads,
+        logits=logits,
+        targets=targets,
+        weights=weights,
+        losses=losses,
+        V=V,
+        stride=stride,
+    )
+    return losses

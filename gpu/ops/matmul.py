@@ -1,0 +1,46 @@
+"""Plain matrix products, which the runtime hands to cuBLASLt."""
+
+import math
+
+from gpu.launches import Product, ProductLaunch
+from gpu.program import Program, op
+from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+
+
+@op
+def matmul(
+    p: Program,
+    a: Tensor,
+    b: Tensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    add: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """out = a b + add, on matrices or on equally long stacks of them. `add` may be `out`."""
+    *stack, m, k = (*a.shape[:-2], *a.shape[:-3:-1]) if transpose_a else a.shape
+    n = b.shape[-2 if transpose_b else -1]
+    out = p.empty(*stack, m, n) if out is None else out
+    expect_shape((*stack, n, k) if transpose_b else (*stack, k, n), b)
+    expect_shape((*stack, m, n), out, add)
+    if a.dtype != b.dtype or (add is not None and add.dtype != out.dtype):
+        raise TypeError("The factors must share a type, and so must `add` and `out`.")
+
+    offsets = (tensor.offset for tensor in (a, b, add, out) if tensor is not None)
+    product = Product(
+        math.prod(stack),
+        m,
+        n,
+        k,
+        transpose_a,
+        transpose_b,
+        a.dtype,
+        out.dtype,
+        adds=add is not None,
+        in_place=add == out,
+        alignment=math.gcd(256, *offsets),
+    )
+    words = ceil_div(p.runtime.workspace_bytes(product), FLOAT32.itemsize)
+    workspace = p.empty(words, dtype=FLOAT32) if words else None
+    p.add(ProductLaunch(product, a, b, add, out, workspace))
+    return out

@@ -1,0 +1,34 @@
+"""MoBA's block selection."""
+
+from gpu.launches import Argument
+from gpu.ops.attention import Pattern
+from gpu.program import Program, op
+from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
+from oracle.spec.config import HEAD_SIZE
+
+THREADS = 128
+
+
+def attention_pattern(
+    p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: int
+) -> Pattern:
+    """Dense if `top_k` is 0, or if the rows are so short that every block would be selected."""
+    if 0 < top_k < ceil_div(positions.shape[1], chunk) - 1:
+        return Pattern(positions, moba_select(p, qkv, positions, chunk, top_k), chunk)
+    return Pattern(positions)
+
+
+@op
+def moba_select(p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: int) -> Tensor:
+    """qkv (rows,3C) -> selected (B,T,H,top_k). A row holds at least one whole block."""
+    (B, T), H = positions.shape, qkv.shape[1] // (3 * HEAD_SIZE)
+    expect_shape((B * T, 3 * H * HEAD_SIZE), qkv)
+    slots, queries = B * H * (T // chunk), B * H * T
+    means, selected = p.empty(slots, HEAD_SIZE, dtype=FLOAT32), p.empty(B, T, H, top_k, dtype=INT32)
+    kernels = p.variant("moba", TOP_K=top_k)
+    common: dict[str, Argument] = {"qkv": qkv, "positions": positions, "means": means}
+    common |= {"T": T, "H": H, "chunk": chunk}
+    p.launch(kernels, "moba_means", slots, HEAD_SIZE, **common)
+    blocks = ceil_div(queries, THREADS)
+    p.launch(kernels, "moba_select", blocks, THREADS, selected=selected, queries=queries, **common)
+    return selected

@@ -1,0 +1,81 @@
+"""LayerNorm, followed by any number of token shifts."""
+
+from typing import NamedTuple
+
+from gpu.ops.sum_strips import Strips, add_up
+from gpu.program import Program, op
+from gpu.sources import Variant
+from gpu.tensor import FLOAT32, Tensor, expect_shape
+from oracle.spec.errors import GradgateError
+
+MAX_WIDTH = 4096  # one block holds a row
+
+
+class Normed(NamedTuple):
+    y: Tensor
+    stats: Tensor
+
+
+@op
+def norm_shift_forward(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> Normed:
+    """x (rows,C); vectors: weight, bias, then each shift's mix -> y (max(shifts, 1),rows,C)."""
+    strips, kernels, outputs = _plan(p, x, positions, vectors)
+    result = Normed(p.empty(outputs, *x.shape), p.empty(strips.rows, 2, dtype=FLOAT32))
+    p.launch(
+        kernels,
+        "norm_shift_forward",
+        strips.count,
+        strips.row_threads,
+        x=x,
+        positions=positions,
+        vectors=vectors,
+        **result._asdict(),
+        **strips.arguments,
+    )
+    return result
+
+
+@op
+def norm_shift_backward(
+    p: Program,
+    dy: Tensor,
+    dresidual: Tensor | None,
+    x: Tensor,
+    positions: Tensor,
+    vectors: Tensor,
+    stats: Tensor,
+    dvectors: Tensor,
+    accumulate: bool,
+) -> Tensor:
+    """-> dx, to which `dresidual` is added."""
+    strips, kernels, outputs = _plan(p, x, positions, vectors)
+    expect_shape((outputs, *x.shape), dy)
+    expect_shape(x.shape, dresidual)
+    dx, partial = p.empty(*x.shape), strips.partial_sums(p, vectors)
+    p.launch(
+        kernels,
+        "norm_shift_backward",
+        strips.count,
+        strips.row_threads,
+        dy=dy,
+        dresidual=dresidual,
+        x=x,
+        positions=positions,
+        vectors=vectors,
+        stats=stats,
+        dx=dx,
+        partial=partial,
+        **strips.arguments,
+    )
+    add_up(p, partial, dvectors, accumulate)
+    return dx
+
+
+def _plan(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> tuple[Strips, Variant, int]:
+    shifts, C = vectors.shape[0] - 2, vectors.shape[1]
+    if C > MAX_WIDTH:
+        raise GradgateError(f"The kernels take widths up to {MAX_WIDTH}, not {C}.")
+    expect_shape((positions.size, C), x)
+    strips = Strips(positions.size, C)
+    max_threads = next(limit for limit in (256, 512, 1024) if strips.row_threads <= limit)
+    return strips, p.variant("norm_shift", SHIFTS=shifts, MAX_THREADS=max_threads), max(shifts, 1)

@@ -1,0 +1,24 @@
+"""Where programs run: on a GPU, or emulated on the CPU."""
+
+from gpu.runtimes.base import Runtime
+from oracle.spec.errors import BackendUnavailableError, GradgateError
+
+__all__ = ["Runtime", "open_runtime"]
+
+
+def open_runtime(name: str) -> Runtime:
+    """Start `cuda` or `emulated`, or raise BackendUnavailableError with the remedy."""
+    if name == "emulated":
+        from gpu.runtimes.emulated import EmulatedRuntime
+
+        return EmulatedRuntime()
+    if name != "cuda":
+        raise GradgateError(f"Kernels run on the cuda and emulated back ends, not on {name!r}.")
+    try:
+        from gpu.runtimes.cuda import CudaRuntime
+    except ImportError as error:
+        raise BackendUnavailableError(
+            f"The cuda back end cannot import {error.name or 'CuPy'}: install gradgate's extra "
+            "cuda12 or cuda13, whichever fits the NVIDIA driver."
+        ) from error
+    return CudaRuntime()

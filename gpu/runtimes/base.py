@@ -1,0 +1,116 @@
+"""What a runtime does: hold memory, compile kernels, run launches."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpu.launches import Launch, Product
+from gpu.sources import Variant
+from gpu.tensor import Buffer, DType, Memory, Tensor, expect_shape
+from oracle.spec.arrays import Array
+from oracle.spec.errors import GradgateError
+
+# Launches that do not depend on each other are spread over this many streams of a graph.
+STREAMS = 6
+
+
+class Runtime(ABC):
+    """Work is queued in order; `download` waits for it."""
+
+    name: str
+    device: str
+    toolchain: str  # whatever else decides the machine code
+
+    def __init__(self) -> None:
+        self.allocated_bytes = 0
+        self.peak_bytes = 0
+        self._modules: dict[Variant, Any] = {}
+
+    def allocate(self, nbytes: int) -> Memory:
+        memory = self._allocate(nbytes)
+        self._count(nbytes)
+        weakref.finalize(memory, self._count, -nbytes)
+        return memory
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        """A resident tensor: one that keeps its contents between programs."""
+        tensor = Tensor.unplaced(shape, dtype)
+        tensor.buffer.memory = self.allocate(tensor.nbytes)
+        self._fill(tensor.address, 0, tensor.nbytes)
+        return tensor
+
+    def tensor(self, array: ArrayLike, dtype: DType) -> Tensor:
+        """A resident copy."""
+        tensor = self.zeros(np.shape(array), dtype)
+        self.upload(tensor, array)
+        return tensor
+
+    def upload(self, tensor: Tensor, values: ArrayLike) -> None:
+        array = np.asarray(values, tensor.dtype, order="C")
+        if array.shape != tensor.shape:
+            raise ValueError(f"Cannot upload shape {array.shape} into {tensor.shape}.")
+        self._copy(tensor.address, array.ctypes.data, tensor.nbytes)
+
+    def download(self, tensor: Tensor) -> Array:
+        array = np.empty(tensor.shape, tensor.dtype)
+        self._copy(array.ctypes.data, tensor.address, tensor.nbytes)
+        self.synchronize()
+        return array
+
+    def copy(self, to: Tensor, source: Tensor) -> None:
+        expect_shape(to.shape, source)
+        self._copy(to.address, source.address, min(to.nbytes, source.nbytes))
+
+    def poison(self, target: Tensor | Buffer) -> None:
+        """Fill with NaN, so that whatever a kernel fails to write shows."""
+        if isinstance(target, Buffer):
+            target = Tensor(target, (target.nbytes,), np.dtype(np.uint8))
+        self._fill(target.address, 0xFF, target.nbytes)
+
+    def load(self, variants: Iterable[Variant]) -> None:
+        """Compile these, or take them from the cache on disk."""
+        missing = [variant for variant in variants if variant not in self._modules]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self._modules.update(zip(missing, pool.map(self._compile, missing), strict=True))
+
+    @abstractmethod
+    def workspace_bytes(self, product: Product) -> int:
+        """The scratch memory that this matrix product needs."""
+
+    @abstractmethod
+    def run(self, launch: Launch) -> None:
+        """Queue one launch."""
+
+    @abstractmethod
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """Make one graph of the launches. The result queues a replay."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        """Milliseconds per launch, run one at a time."""
+        raise GradgateError(f"The {self.name} back end is for checking, and is never timed.")
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def _copy(self, to: int, source: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _compile(self, variant: Variant) -> Any: ...
+
+    def _count(self, nbytes: int) -> None:
+        self.allocated_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)

@@ -1,0 +1,140 @@
+"""The `cuda` back end: CuPy RawKernels compiled by NVRTC, cuBLASLt, and CUDA graphs."""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime as cudart
+
+from gpu.launches import Launch, Product, ProductLaunch
+from gpu.runtimes.base import STREAMS, Runtime
+from gpu.runtimes.cublas import Cublas
+from gpu.schedule import assign_streams
+from gpu.sources import Variant, signatures
+from gpu.tensor import Memory
+from oracle.spec.errors import BackendUnavailableError, GradgateError
+
+OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+LAUNCHES_AHEAD = 100  # well within what the driver queues without blocking
+LONGEST_HOLD_S = 2
+
+
+class CudaRuntime(Runtime):
+    name = "cuda"
+
+    def __init__(self) -> None:
+        super().__init__()
+        try:
+            self._card = cupy.cuda.Device()
+            properties = cudart.getDeviceProperties(self._card.id)
+            self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+        except cudart.CUDARuntimeError as error:
+            raise BackendUnavailableError(
+                f"No usable NVIDIA GPU was found ({error}): check the driver with nvidia-smi."
+            ) from error
+        self.device = properties["name"].decode()
+        if properties["major"] < 8:
+            raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
+        try:
+            self._cublas, nvrtc = Cublas(), cupy.cuda.nvrtc.getVersion()
+        except Exception as error:  # each library reports a missing file in its own way
+            cause = str(error).partition("\n")[0]
+            raise BackendUnavailableError(
+                f"cuBLASLt or NVRTC did not start ({cause}): reinstall gradgate's extra "
+                "cuda12 or cuda13."
+            ) from error
+        self.toolchain = (
+            f"NVRTC {nvrtc[0]}.{nvrtc[1]}, cuBLASLt {self._cublas.version}, "
+            f"CuPy {cupy.__version__}, driver for CUDA {cudart.driverGetVersion()}"
+        )
+        self._stream = self._streams[0]
+
+    def workspace_bytes(self, product: Product) -> int:
+        return self._cublas.workspace_bytes(product)
+
+    def run(self, launch: Launch) -> None:
+        self._launch(launch, self._stream)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        main, *others = self._streams
+        main.begin_capture()
+        start = main.record(_event())
+        for stream in others:
+            stream.wait_event(start)
+        finished: list[Any] = []
+        for launch, slot in zip(launches, assign_streams(launches, STREAMS), strict=True):
+            stream = self._streams[slot.stream]
+            for index in slot.waits_for:
+                stream.wait_event(finished[index])
+            self._launch(launch, stream)
+            finished.append(stream.record(_event()))
+        for stream in others:
+            main.wait_event(stream.record(_event()))
+        graph = main.end_capture()
+
+        def replay() -> None:
+            graph.launch(main)
+
+        return replay
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        times = []
+        for first in range(0, len(launches), LAUNCHES_AHEAD):
+            # The stream is held until the launches are queued, so it never waits for the host.
+            queued = threading.Event()
+            self._stream.launch_host_func(queued.wait, LONGEST_HOLD_S)
+            try:
+                marks = [self._stream.record()]
+                for launch in launches[first : first + LAUNCHES_AHEAD]:
+                    self.run(launch)
+                    marks.append(self._stream.record())
+            finally:
+                queued.set()
+            self.synchronize()
+            times += [cupy.cuda.get_elapsed_time(start, end) for start, end in pairwise(marks)]
+        return times
+
+    def _launch(self, launch: Launch, stream: Any) -> None:
+        if isinstance(launch, ProductLaunch):
+            self._cublas.multiply(launch, stream.ptr)
+            return
+        kernel = self._modules[launch.variant][launch.name]
+        if launch.shared_bytes and launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+        with stream:
+            kernel(launch.grid, (launch.block,), launch.values(), shared_mem=launch.shared_bytes)
+
+    def _allocate(self, nbytes: int) -> Memory:
+        """Straight from the driver: no pool rounds it up or hides an overrun from memcheck."""
+        try:
+            owner = cupy.cuda.Memory(nbytes)
+        except cudart.CUDARuntimeError as error:
+            if error.status != OUT_OF_MEMORY:
+                raise
+            free, total = (size / 2**30 for size in cudart.memGetInfo())
+            raise GradgateError(
+                f"Too little GPU memory: {nbytes / 2**30:.2f} GiB more were needed with "
+                f"{free:.2f} of {total:.0f} GiB free, so use a smaller batch, row length or model."
+            ) from None
+        return Memory(owner.ptr, nbytes, owner)
+
+    def _copy(self, to: int, source: int, nbytes: int) -> None:
+        # The driver has finished reading pageable memory when this call returns.
+        cudart.memcpyAsync(to, source, nbytes, cudart.memcpyDefault, self._stream.ptr)
+
+    def _fill(self, address: int, byte: int, nbytes: int) -> None:
+        cudart.memsetAsync(address, byte, nbytes, self._stream.ptr)
+
+    def _compile(self, variant: Variant) -> dict[str, Any]:
+        self._card.use()  # this is a worker thread
+        module = cupy.RawModule(code=variant.source(), options=variant.options)
+        return {kernel: module.get_function(kernel) for kernel in signatures(variant.file)}
+
+
+def _event() -> Any:
+    return cupy.cuda.Event(disable_timing=True)

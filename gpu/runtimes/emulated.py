@@ -1,0 +1,144 @@
+"""The `emulated` back end: the same `.cu` files, compiled for the CPU against `emulator.h`."""
+
+import ctypes
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gpu.launches import KernelLaunch, Launch, Product, ProductLaunch
+from gpu.runtimes.base import STREAMS, Runtime
+from gpu.schedule import assign_streams
+from gpu.sources import Variant, cache_folder, digest, signatures
+from gpu.tensor import Memory, Tensor
+from oracle.spec.arrays import Array
+from oracle.spec.errors import BackendUnavailableError
+
+HEADER = Path(__file__).with_name("emulator.h")
+
+# Fortified builds refuse a _longjmp to another stack.
+FLAGS = ("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
+FLAGS_FOR_FIBERS = ("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector")
+
+GUARD_BYTES = 256
+GUARD = b"\xff" * GUARD_BYTES  # NaN, so a stray read shows too
+
+
+class EmulationError(RuntimeError):
+    """A kernel did something that a GPU would not forgive."""
+
+
+class EmulatedRuntime(Runtime):
+    name = "emulated"
+
+    def __init__(self) -> None:
+        super().__init__()
+        compiler = shutil.which(os.environ.get("CXX") or "c++")
+        if compiler is None:
+            raise BackendUnavailableError(
+                "The emulated back end needs a C++ compiler: install g++ or clang++, or set CXX."
+            )
+        self._compiler = compiler
+        self.device = f"emulated on the CPU ({platform.machine()})"
+        self.toolchain = subprocess.check_output([compiler, "--version"], text=True).split("\n")[0]
+
+    def workspace_bytes(self, product: Product) -> int:
+        return 0
+
+    def run(self, launch: Launch) -> None:
+        if isinstance(launch, ProductLaunch):
+            self._multiply(launch)
+        else:
+            self._run_kernel(launch)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """Replays in an order far from the recorded one, so that a missing wait shows."""
+        order = _latest_first(launches)
+
+        def replay() -> None:
+            for launch in order:
+                self.run(launch)
+
+        return replay
+
+    def synchronize(self) -> None:
+        """Launches end before `run` returns."""
+
+    def _allocate(self, nbytes: int) -> Memory:
+        array = np.full(nbytes + 3 * GUARD_BYTES, 0xFF, np.uint8)
+        address = (array.ctypes.data // GUARD_BYTES + 2) * GUARD_BYTES
+        return Memory(address, nbytes, array)
+
+    def _copy(self, to: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(to, source, nbytes)
+
+    def _fill(self, address: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(address, byte, nbytes)
+
+    def _compile(self, variant: Variant) -> ctypes.CDLL:
+        exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
+        source = HEADER.read_text("utf-8") + variant.source() + exports
+        command = [self._compiler, *FLAGS, *FLAGS_FOR_FIBERS, *variant.options, "-x", "c++", "-"]
+        name = f"{variant.file}-{digest(source, self.toolchain, self.device, *command)}.so"
+        library = cache_folder("emulator") / name
+        if library.exists():
+            return ctypes.CDLL(str(library))
+        with tempfile.TemporaryDirectory() as folder:
+            built = str(Path(folder) / name)
+            result = subprocess.run(
+                [*command, "-o", built], input=source.encode(), capture_output=True, check=False
+            )
+            if result.returncode:
+                raise EmulationError(f"{variant.label} did not compile:\n{result.stderr.decode()}")
+            _keep(Path(built), library)
+            return ctypes.CDLL(built)
+
+    def _run_kernel(self, launch: KernelLaunch) -> None:
+        values = [np.array(value) for value in launch.values()]
+        pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+        entry = getattr(self._modules[launch.variant], f"launch_{launch.name}")
+        entry.restype = ctypes.c_char_p
+        if fault := entry(pointers, *launch.grid, launch.block, launch.shared_bytes):
+            raise EmulationError(f"{launch.name}: {fault.decode()}.")
+        for tensor, _ in launch.accesses():
+            begin = tensor.address - tensor.offset
+            for guard in (begin - GUARD_BYTES, begin + tensor.buffer.nbytes):
+                if ctypes.string_at(guard, GUARD_BYTES) != GUARD:
+                    raise EmulationError(f"{launch.name} wrote outside a tensor {tensor.shape}.")
+
+    def _multiply(self, launch: ProductLaunch) -> None:
+        def read(tensor: Tensor, transpose: bool = False) -> Array:
+            array = self.download(tensor).astype(np.float32)
+            return array.mT if transpose else array
+
+        with np.errstate(all="ignore"):
+            out = read(launch.a, launch.form.transpose_a) @ read(launch.b, launch.form.transpose_b)
+            self.upload(launch.out, out if launch.add is None else out + read(launch.add))
+
+
+def _keep(built: Path, library: Path) -> None:
+    """Put a library in the cache, whole or not at all. Without a cache it is only slower."""
+    partial = library.with_suffix(f".{os.getpid()}.partial")
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(built, partial)
+        partial.replace(library)
+    except OSError:
+        return
+
+
+def _latest_first(launches: Sequence[Launch]) -> list[Launch]:
+    """An order that the streams allow: always the ready launch that was recorded last."""
+    slots = assign_streams(launches, STREAMS)
+    queues = [[i for i, slot in enumerate(slots) if slot.stream == s] for s in range(STREAMS)]
+    done: dict[int, Launch] = {}
+    while len(done) < len(launches):
+        ready = [q for q in queues if q and all(i in done for i in slots[q[0]].waits_for)]
+        index = max(ready).pop(0)
+        done[index] = launches[index]
+    return list(done.values())

@@ -1,0 +1,83 @@
+"""The one loader of kernel sources. It also reads each kernel's signature."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+KERNELS = Path(__file__).parent / "kernels"
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\((.*?)\) \{", re.DOTALL)
+_PARAMETER = re.compile(r"\s*(const )?(\w+)(\*?) (\w+)\s*")
+
+
+class KernelParameter(NamedTuple):
+    """A pointer that is not `const` is taken to be written, which orders the launches."""
+
+    name: str
+    type: str
+    pointer: bool
+    const: bool
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A `.cu` file with its macros set: the unit that is compiled, cached and gated."""
+
+    file: str
+    defines: tuple[tuple[str, int], ...]
+
+    @property
+    def label(self) -> str:
+        return f"{self.file}[{' '.join(f'{name}={value}' for name, value in self.defines)}]"
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
+
+    def source(self) -> str:
+        """The text with its headers pasted in, so that compilers' caches notice their changes."""
+        return _expand(f"{self.file}.cu", set())
+
+
+@cache
+def signatures(file: str) -> dict[str, list[KernelParameter]]:
+    """The parameters of each kernel in a `.cu` file."""
+    return {
+        kernel: [_parameter(text) for text in parameters.split(",")]
+        for kernel, parameters in _KERNEL.findall((KERNELS / f"{file}.cu").read_text("utf-8"))
+    }
+
+
+def digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:32]
+
+
+def cache_folder(name: str) -> Path:
+    """Where results that follow from the sources are kept between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradgate" / name
+
+
+def _parameter(text: str) -> KernelParameter:
+    match = _PARAMETER.fullmatch(text)
+    if not match:
+        raise ValueError(f"Cannot read the kernel parameter {text.strip()!r}.")
+    const, type_, star, name = match.groups()
+    return KernelParameter(name, type_, bool(star), bool(const))
+
+
+def _expand(name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate((KERNELS / name).read_text("utf-8").splitlines(), 1):
+        if include := _INCLUDE.fullmatch(line):
+            lines += [_expand(include[1], seen), f'#line {number + 1} "{name}"']
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return "\n".join(lines) + "\n"
