@@ -4,19 +4,26 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gradgate import __version__
+from gradgate.cli.bench import bench
 from gradgate.cli.generate import generate
+from gradgate.cli.parity import parity
 from gradgate.cli.train import train
 from gradgate.terminal import note, say
 from oracle.spec.errors import GradgateError
 
 COULD_NOT_RUN = 2
 
+# Its home differs between Typer's versions.
+UsageError: Any = typer.BadParameter.__base__
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(parity)
+app.command()(bench)
 app.command()(train)
 app.command()(generate)
 
@@ -45,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
             return app(arguments or ["--help"], "gradgate", standalone_mode=False) or 0
-    except typer.TyperException as error:
+    except UsageError as error:
         note(f"Error: {error.format_message()}")
     except GradgateError as error:
         note(f"Error: {error}")

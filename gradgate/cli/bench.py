@@ -1,0 +1,49 @@
+"""`gradgate bench`."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from gradgate.cli.options import BackendOption
+from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
+from oracle.spec.config import Precision
+from oracle.spec.errors import BackendUnavailableError, GradgateError
+
+
+def bench(
+    workload: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Run only this workload; may be repeated.")
+    ] = None,
+    peers: Annotated[bool, Option("--peers", help="Also time a PyTorch baseline.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Show time per phase and kernel.")] = False,
+    backend: BackendOption = "auto",
+    precision: Annotated[
+        Precision | None, Option(help="By default fast, and for rwkvx-small strict too.")
+    ] = None,
+    json: JsonOption = None,
+) -> None:
+    """Pass the gate, then measure speed and memory. Needs a GPU."""
+    from rich.console import Console
+
+    from gpu.runtimes import open_runtime
+    from parity.bench.run import Benchmark
+    from parity.bench.tables import print_report
+    from parity.bench.workloads import WORKLOADS
+
+    workloads = choose("workload", workload or list(WORKLOADS), WORKLOADS)
+    if backend not in ("auto", "cuda"):
+        raise GradgateError(f"Only a GPU is timed, so the {backend} back end has no throughput.")
+    try:
+        runtime = open_runtime("cuda")
+    except BackendUnavailableError as error:
+        reason = str(error)[0].lower() + str(error)[1:]
+        raise GradgateError(f"Without a GPU there is no throughput to report; {reason}") from None
+    prepare_report(json)
+    console = Console()
+    report = Benchmark(runtime, console, peers, profile).run(workloads, precision)
+    print_report(console, report)
+    write_report(json, report.as_json())
+    if not report.gate.passed:
+        raise Exit(FAILED)
+    if missing := [w.case.name for w in workloads if w.case.name in report.not_run]:
+        raise GradgateError(f"{', '.join(missing)} could not run: {report.not_run[missing[0]]}")

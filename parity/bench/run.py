@@ -1,0 +1,150 @@
+"""Gates each workload, then measures it."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rich.console import Console
+
+from gpu.runtimes.base import Runtime
+from oracle.spec.config import Precision
+from oracle.spec.errors import GradgateError
+from parity import results
+from parity.bench import timing
+from parity.bench.workloads import Workload
+from parity.cases import CASES, PRECISIONS
+from parity.gate import GateReport, print_case, run_gate
+from parity.peers.launch import run_peer
+
+PEERS = ("pytorch",)
+
+
+@dataclass
+class Measurement:
+    """`gate_error` is the largest error of any tensor or op in this workload's own checks."""
+
+    name: str
+    precision: Precision
+    ms: float
+    tokens_per_s: float
+    share_of_peak: float
+    peak_gib: float
+    gate_error: float
+    gate_bound: float
+    profile: dict[str, dict[str, float]] | None
+    peers: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class BenchReport:
+    """`gate` holds the standard cases and then the workloads' own."""
+
+    gate: GateReport
+    ceilings: dict[Precision, timing.Ceilings] = field(default_factory=dict)
+    workloads: list[Measurement] = field(default_factory=list)
+    not_run: dict[str, str] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "device": self.gate.runtime.device,
+            "toolchain": self.gate.runtime.toolchain,
+            "passed": self.gate.passed,
+            "ceilings": {precision: c._asdict() for precision, c in self.ceilings.items()},
+            "workloads": [asdict(workload) for workload in self.workloads],
+            "not_run": self.not_run,
+        }
+
+
+class Benchmark:
+    def __init__(self, runtime: Runtime, console: Console, peers: bool, profile: bool) -> None:
+        if runtime.name != "cuda":
+            raise GradgateError("Only a GPU is timed, so there is no throughput to report.")
+        self._runtime, self._console, self._peers, self._profile = runtime, console, peers, profile
+
+    def run(self, workloads: Sequence[Workload], precision: Precision | None) -> BenchReport:
+        """Without `precision`, each workload runs in its usual ones. A failed check ends it all."""
+        report = BenchReport(run_gate(self._runtime, CASES.values(), PRECISIONS, self._console))
+        for workload in workloads:
+            if report.gate.passed:
+                try:
+                    self._run_workload(report, workload, precision)
+                except GradgateError as error:  # a smaller workload may still fit
+                    report.not_run[workload.case.name] = str(error)
+        if not report.gate.passed:
+            report.workloads.clear()
+        return report
+
+    def _run_workload(
+        self, report: BenchReport, workload: Workload, only: Precision | None
+    ) -> None:
+        precisions = (only,) if only else workload.precisions
+        gated_in = PRECISIONS if "fast" in precisions else precisions
+        apart = [case for p in gated_in for case in workload.gate_apart(self._runtime, p)]
+        if apart and not self._accept(report, apart):
+            return
+
+        measured = []
+        for precision in precisions:
+            if precision not in report.ceilings:
+                report.ceilings[precision] = timing.measure_ceilings(self._runtime, precision)
+            if not (measurement := self._measure(report, workload, precision, apart)):
+                return
+            measured.append(measurement)
+        report.workloads += measured
+
+        gc.collect()  # the peers get the whole card
+        case = workload.case
+        spec = workload.peer_spec() | {"B": case.B, "T": case.T, "steps": workload.steps}
+        for peer in PEERS if self._peers else ():
+            answer = run_peer(peer, spec)
+            if "error" in answer:
+                report.not_run[f"{peer} on {case.name}"] = answer["error"]
+                continue
+            for measurement in measured:
+                name = f"{peer} (recomputing)" if answer.get("recomputed") else peer
+                measurement.peers[name] = answer["ms"]
+
+    def _measure(
+        self,
+        report: BenchReport,
+        workload: Workload,
+        precision: Precision,
+        apart: list[results.CaseResult],
+    ) -> Measurement | None:
+        runtime, case = self._runtime, workload.case
+        gc.collect()
+        runtime.peak_bytes = runtime.allocated_bytes
+        gated = workload.gate(runtime, precision)
+        if not self._accept(report, gated.checks):
+            return None
+
+        def step() -> None:
+            if not gated.step():  # it would skip its update, and so look faster
+                raise GradgateError("A timed step was not finite.")
+
+        ms = timing.median_ms(step, workload.steps)
+        work, ceilings = workload.work(gated.program), report.ceilings[precision]
+        floor_ms = 1e3 * max(work.flops / ceilings.flops_per_s, work.bytes / ceilings.bytes_per_s)
+        own = [result for result in apart + gated.checks if result.precision == precision]
+        kinds = (results.MODEL, results.OPS)
+        checks = (
+            check for result in own for kind in kinds for check in result.groups.get(kind, ())
+        )
+        worst = max(checks, key=lambda check: check.error)
+        return Measurement(
+            name=case.name,
+            precision=precision,
+            ms=round(ms, 3),
+            tokens_per_s=round(1e3 * case.B * case.T / ms),
+            share_of_peak=round(floor_ms / ms, 4),
+            peak_gib=round(runtime.peak_bytes / 2**30, 3),
+            gate_error=float(f"{worst.error:.3g}"),
+            gate_bound=float(f"{worst.bound:.3g}"),
+            profile=timing.profile(gated.program)._asdict() if self._profile else None,
+        )
+
+    def _accept(self, report: BenchReport, done: list[results.CaseResult]) -> bool:
+        print_case(self._console, done)
+        report.gate.cases.extend(done)
+        return report.gate.passed

@@ -1,0 +1,53 @@
+"""The benchmark's results on a terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from parity.bench.run import BenchReport, Measurement
+
+
+def print_report(console: Console, report: BenchReport) -> None:
+    if not report.gate.passed:
+        console.print(Text("The gate failed, so no throughput is reported.", "bold red"))
+        return
+    for workload in report.workloads:
+        _print_profile(console, workload)
+
+    table = _table(report.gate.runtime.device, "", "ms", "tokens/s", "of peak", "GiB", "peers, ms")
+    for w in report.workloads:
+        peers = ", ".join(f"{name} {ms:.2f}" for name, ms in w.peers.items())
+        numbers = (
+            f"{w.ms:.2f}",
+            f"{w.tokens_per_s:,}",
+            f"{w.share_of_peak:.0%}",
+            f"{w.peak_gib:.1f}",
+        )
+        table.add_row(w.name, w.precision, *numbers, peers)
+    console.print(table)
+    for precision, ceilings in report.ceilings.items():
+        console.print(
+            Text(
+                f"Measured peak in {precision}: {ceilings.flops_per_s / 1e12:.0f} TFLOP/s, "
+                f"{ceilings.bytes_per_s / 1e12:.2f} TB/s."
+            )
+        )
+    for name, reason in report.not_run.items():
+        console.print(Text(f"Not run: {name}. {reason}", "yellow"))
+
+
+def _print_profile(console: Console, workload: Measurement) -> None:
+    for kind, times in (workload.profile or {}).items():
+        table = _table(f"{workload.name}, {workload.precision}: {kind}", "ms", "share")
+        for name, ms in times.items():
+            table.add_row(name, f"{ms:.3f}", f"{ms / sum(times.values()):.1%}")
+        console.print(table, "")
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column(Text(first), no_wrap=True)
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table

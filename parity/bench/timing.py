@@ -1,0 +1,76 @@
+"""Clocks: a step's wall time, a program's profile, and the card's own ceilings."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu.ops.matmul import matmul
+from gpu.placement import Scratch
+from gpu.program import Program
+from gpu.runtimes.base import Runtime
+from gpu.tensor import FLOAT32
+from oracle.spec.config import Precision
+from parity.samples import spread
+
+WARM_UPS = 3
+
+
+class Ceilings(NamedTuple):
+    flops_per_s: float
+    bytes_per_s: float
+
+
+class Profile(NamedTuple):
+    """Milliseconds, largest first. Launches run one at a time, so they sum to more than a step."""
+
+    phases: dict[str, float]
+    kernels: dict[str, float]
+
+
+def median_ms(step: Callable[[], object], steps: int) -> float:
+    """`step` must wait for the device."""
+    times = []
+    for _ in range(WARM_UPS + steps):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[WARM_UPS:])
+
+
+def profile(program: Program) -> Profile:
+    phases: Counter[str] = Counter()
+    kernels: Counter[str] = Counter()
+    times = iter(program.runtime.time_each(program.launches))
+    for call in program.calls:
+        for launch in call.launches:
+            microseconds = round(1e3 * next(times))
+            phases[call.phase] += microseconds
+            kernels[launch.name] += microseconds
+    return Profile(*({name: us / 1e3 for name, us in c.most_common()} for c in (phases, kernels)))
+
+
+def measure_ceilings(runtime: Runtime, precision: Precision) -> Ceilings:
+    """A large product of random matrices in this precision, and a large copy."""
+    size, repeats = 8192, 4
+    p = Program(runtime, precision)
+    a = runtime.tensor(spread(np.random.default_rng(0), (size, size)), p.real)
+    matmul(p, a, a, transpose_b=True)
+    Scratch(runtime).place(p)
+    source, target = (runtime.zeros((2 * size, size), FLOAT32) for _ in range(2))
+
+    def seconds(action: Callable[[], None]) -> float:
+        def several() -> None:
+            for _ in range(repeats):
+                action()
+            runtime.synchronize()
+
+        return median_ms(several, 3) / 1e3 / repeats
+
+    return Ceilings(
+        flops_per_s=2 * size**3 / seconds(lambda: runtime.run(p.launches[0])),
+        bytes_per_s=2 * source.nbytes / seconds(lambda: runtime.copy(target, source)),
+    )

@@ -1,0 +1,135 @@
+"""What the benchmark times, and how each workload is gated first."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpu.launches import ProductLaunch
+from gpu.program import Program
+from gpu.runtimes.base import Runtime
+from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
+from parity import results
+from parity.large_case import LargeCase
+from parity.model_case import ModelCase
+from parity.op_cases import AttentionCase, WkvCase
+from parity.replay import Replay
+
+
+class Gated(NamedTuple):
+    """A workload after its checks. `step` replays `program`, waits, and says if all was finite."""
+
+    checks: list[results.CaseResult]
+    program: Program
+    step: Callable[[], bool]
+
+
+class Work(NamedTuple):
+    """The least that a step must do, by whichever measure limits it."""
+
+    flops: float = 0
+    bytes: float = 0
+
+
+@dataclass(frozen=True)
+class ModelWorkload:
+    """With `whole`, the whole model is also gated at this size."""
+
+    case: LargeCase
+    steps: int
+    precisions: tuple[Precision, ...] = ("fast",)
+    whole: bool = False
+
+    def gate_apart(self, runtime: Runtime, precision: Precision) -> list[results.CaseResult]:
+        """The checks that need memory of their own."""
+        c = self.case
+        case = ModelCase(f"{c.name}, whole", c.config, c.B, c.T)
+        return [case.run(runtime, precision)] if self.whole else []
+
+    def gate(self, runtime: Runtime, precision: Precision) -> Gated:
+        engine, step = self.case.prepare(runtime, precision)
+        checks = [self.case.check(engine, step)]
+        return Gated(checks, engine.last_program, lambda: bool(np.isfinite(step(AdamW(lr=1e-4)))))
+
+    def work(self, program: Program) -> Work:
+        products = [x.form for x in program.launches if isinstance(x, ProductLaunch)]
+        c, config = self.case, self.case.config
+        attention = _attention_flops(c.B, c.T, config.heads, config.chunk, config.top_k)
+        flops = sum(2 * x.batch * x.m * x.n * x.k for x in products)
+        return Work(flops=flops + config.attention_blocks * attention)
+
+    def peer_spec(self) -> dict[str, Any]:
+        kind = "step" if self.case.updates else "gradients"
+        return {"kind": kind, "config": asdict(self.case.config)}
+
+
+@dataclass(frozen=True)
+class OpWorkload:
+    """One op, forward and backward."""
+
+    case: WkvCase | AttentionCase
+    steps: int
+    precisions: tuple[Precision, ...] = ("fast",)
+
+    def gate_apart(self, runtime: Runtime, precision: Precision) -> list[results.CaseResult]:
+        return []
+
+    def gate(self, runtime: Runtime, precision: Precision) -> Gated:
+        program, replay = self.case.program(runtime, precision), Replay(sampled=True)
+        replay(program)
+        result = results.CaseResult(self.case.name, precision, {results.OPS: replay.checks()})
+        graph = runtime.capture(program.launches)
+
+        def step() -> bool:
+            graph()
+            runtime.synchronize()
+            return True  # the inputs never change, so the results are the checked ones
+
+        return Gated([result], program, step)
+
+    def work(self, program: Program) -> Work:
+        c = self.case
+        if isinstance(c, AttentionCase):
+            return Work(flops=_attention_flops(c.B, c.T, c.H, c.chunk, c.top_k))
+        # Six inputs and y; then those inputs again, dy and six gradients.
+        return Work(bytes=20 * c.B * c.T * c.H * HEAD_SIZE * program.real.itemsize)
+
+    def peer_spec(self) -> dict[str, Any]:
+        c = self.case
+        if isinstance(c, AttentionCase):
+            return {"kind": "moba", "H": c.H, "chunk": c.chunk, "top_k": c.top_k}
+        return {"kind": "wkv", "H": c.H}
+
+
+Workload = ModelWorkload | OpWorkload
+
+
+def _attention_flops(B: int, T: int, H: int, chunk: int, top_k: int) -> float:
+    """Two products forward and four backward, over the pairs of a query and a key it sees."""
+    t = np.arange(T)
+    seen = t % chunk + 1 + np.minimum(t // chunk, top_k) * chunk if top_k else t + 1
+    return 12 * HEAD_SIZE * B * H * float(seen.sum())
+
+
+def _rwkv7(blocks: int, width: int) -> RwkvConfig:
+    return RwkvConfig(65_536, width, 4 * width, LowRank.for_width(width), blocks)
+
+
+SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
+
+_WORKLOADS: list[Workload] = [
+    ModelWorkload(
+        LargeCase("rwkvx-small", SMALL, B=1, T=512, updates=False),
+        steps=30,
+        precisions=("strict", "fast"),
+        whole=True,
+    ),
+    ModelWorkload(LargeCase("rwkv7-0.1b", _rwkv7(12, 768), B=64, T=512), steps=10),
+    ModelWorkload(LargeCase("rwkv7-0.1b-long", _rwkv7(12, 768), B=8, T=4096), steps=10),
+    ModelWorkload(LargeCase("rwkv7-1.5b", _rwkv7(24, 2048), B=4, T=4096), steps=5),
+    OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
+    OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),
+    OpWorkload(AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3), steps=10),
+]
+WORKLOADS = {workload.case.name: workload for workload in _WORKLOADS}

@@ -1,0 +1,43 @@
+"""Every bound of the gate. None is ever widened to make a kernel pass."""
+
+import math
+
+from oracle.spec.config import AdamW
+
+# max|gpu - oracle| / max|oracle|: for the whole model in `strict`, and for each replayed op
+# beyond the rounding of its stored result. Float32 products stay some fifty times below it, and
+# plain tf32 or bfloat16 products do not reach it.
+GATE = 1e-3
+
+# Absolute, for weights up to 1, where float32's own spacing is 1e-7. The settings make a missing
+# weight decay a thousand times larger than this.
+ADAMW = 1e-6
+ADAMW_SETTINGS = AdamW(lr=1e-2, weight_decay=0.1, max_grad_norm=1.0)
+
+# How far a selected block's score may fall short of the best, relative to the largest score.
+# The kernel scores in float32, after a mean over up to a few thousand keys.
+SELECTION = 1e-5
+
+# A graph replay against the same step run op by op. They differ only in the order of the
+# embedding's float32 additions.
+GRAPH = 1e-5
+
+# How much worse than the rounded oracle a kernel may be.
+MARGIN = 3
+
+# A few ill-conditioned tokens dominate a whole model's rounding error, so the rounded oracle runs
+# several times, rounding differently each time.
+COSINE_DRAWS = 4
+COSINE_CEILING = 0.5  # a larger bound would let a gradient point almost anywhere
+
+
+def rounded_op_bound(rounded_oracle_error: float) -> float:
+    """For an op that rounds intermediates, given the error of the oracle rounded alike."""
+    if not math.isfinite(rounded_oracle_error):
+        return GATE
+    return max(GATE, MARGIN * rounded_oracle_error)
+
+
+def cosine_bound(rounded_oracle_distance: float) -> float:
+    """On 1 - cosine, given the rounded oracle's worst. It grows as the angle's square."""
+    return min(MARGIN**2 * rounded_oracle_distance, COSINE_CEILING)

@@ -1,0 +1,155 @@
+"""The gate for a whole model: three steps as graph replays, and the same three op by op."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu.engine import KernelEngine
+from gpu.head import LOGITS_PER_SLICE
+from gpu.runtimes.base import Runtime
+from oracle.spec.arrays import Array, Grads, Weights
+from oracle.spec.batch import Batch
+from oracle.spec.config import AdamW, Precision, RwkvConfig
+from oracle.spec.engine import OptimizerState, StepReport
+from parity import bounds, results, samples
+from parity.adamw_case import check_update
+from parity.metric import Check, compare_all
+from parity.replay import Replay
+from parity.whole_model import Problem, check_directions, check_values
+
+RATES = (1e-2, 2e-3, 5e-3)
+
+# A row of one token has no past: no decay, nothing to erase, and only one key to attend to.
+ZERO_FOR_ONE_TOKEN = (
+    *(
+        "*.att.x_w",
+        "*.att.w[012]",
+        "*.att.k_k",
+        "moba.*.receptance.weight",
+        "moba.*.att.key.weight",
+    ),
+    *("wkv_backward.d[wab]", "attention_backward.out.[qk]", "gates_backward.draw_w"),
+    *("gates_backward.dvectors*", "activation_backward.dy", "matmul.out"),
+    "norm_shift_backward.dvectors*",
+)
+
+
+def structural_zeros(T: int) -> tuple[str, ...]:
+    return ZERO_FOR_ONE_TOKEN if T == 1 else ()
+
+
+class State(NamedTuple):
+    weights: Weights
+    moments: OptimizerState
+
+
+class Step(NamedTuple):
+    batches: list[Batch]
+    adamw: AdamW
+
+
+class Taken(NamedTuple):
+    report: StepReport
+    grads: Grads
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        report = self.report
+        return {"loss": np.array(report.loss), "grad_norm": np.array(report.grad_norm)} | self.grads
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    """Weights are random, except for those in `weights`. `documents` are starts within rows."""
+
+    name: str
+    config: RwkvConfig
+    B: int
+    T: int
+    documents: tuple[tuple[int, ...], ...] = ()
+    ignored: float = 0
+    micro_batches: int = 1
+    l2wrap: bool = False
+    logits_per_slice: int = LOGITS_PER_SLICE
+    weights: Mapping[str, Array] = field(default_factory=dict)
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+        rng = np.random.default_rng(seed)
+        weights = samples.random_weights(rng, self.config) | dict(self.weights)
+        state = State(weights, samples.random_moments(rng, self.config))
+        replay = Replay(zeros=structural_zeros(self.T))
+
+        # The graph's engine is the real thing, and runs on from step to step. The other shares no
+        # memory between temporaries, and starts each step from freshly rounded weights.
+        graph = self.engine(runtime, weights, precision)
+        eager = self.engine(runtime, weights, precision, replay)
+        graph.restore(*state)
+        groups: dict[str, list[Check]] = {}
+        for rate in RATES:
+            step = Step(self._batches(rng), replace(bounds.ADAMW_SETTINGS, lr=rate))
+            eager.restore(*state)
+            checked = self._take(eager, step)
+            if not groups:
+                groups = self._against_oracle(graph, state, step, checked, replay)
+                groups |= {results.OPS: [], results.GRAPH: [], results.ADAMW: []}
+
+            replayed = self._take(graph, step)
+            after = State(graph.weights(), graph.optimizer_state())
+            groups[results.GRAPH] += same_step(replayed.tensors, checked.tensors)
+            groups[results.ADAMW] += check_update(
+                self.config, *state, replayed.grads, step.adamw, after.weights
+            )
+            state = after
+        groups[results.OPS] = replay.checks()
+        return results.CaseResult(self.name, precision, groups)
+
+    def engine(
+        self, runtime: Runtime, weights: Weights, precision: Precision, replay: Replay | None = None
+    ) -> KernelEngine:
+        return KernelEngine(
+            runtime,
+            self.config,
+            weights,
+            precision,
+            inspector=replay,
+            reuse_memory=replay is None,
+            logits_per_slice=self.logits_per_slice,
+        )
+
+    def _batches(self, rng: np.random.Generator) -> list[Batch]:
+        positions = samples.document_positions(self.B, self.T, self.documents)
+        V = self.config.vocab_size
+        return [
+            samples.random_batch(rng, V, positions, self.ignored) for _ in range(self.micro_batches)
+        ]
+
+    def _take(self, engine: KernelEngine, step: Step) -> Taken:
+        poison_gradients(engine)
+        report = engine.step(step.batches, step.adamw, self.l2wrap)
+        return Taken(report, engine.store.read(engine.store.grad))
+
+    def _against_oracle(
+        self, engine: KernelEngine, state: State, step: Step, taken: Taken, replay: Replay
+    ) -> dict[str, list[Check]]:
+        zeros = structural_zeros(self.T)
+        problem = Problem(
+            self.config, state.weights, step.batches, self.l2wrap, replay.selections, zeros
+        )
+        if engine.precision == "fast":
+            return {results.COSINE: check_directions(problem, taken.grads)}
+        logits = engine.logits(step.batches[0])
+        return {results.MODEL: check_values(problem, taken.report.loss, logits, taken.grads)}
+
+
+def poison_gradients(engine: KernelEngine) -> None:
+    for name in engine.store.table:
+        engine.runtime.poison(engine.store.view(engine.store.grad, name))
+
+
+def same_step(replayed: Mapping[str, Array], checked: Mapping[str, Array]) -> list[Check]:
+    """A graph replay against the checked step. Where that gave zeros, so must the graph."""
+    tiny = float(np.finfo(np.float32).tiny)
+    scales = {name: tiny for name, x in checked.items() if not x.any()}
+    return compare_all(replayed, checked, bounds.GRAPH, scales)

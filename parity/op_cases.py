@@ -1,0 +1,121 @@
+"""Ops by themselves, forward and backward, on inputs that no random model makes."""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from gpu.ops.attention import attention_backward, attention_forward
+from gpu.ops.cross_entropy import cross_entropy
+from gpu.ops.moba import attention_pattern
+from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gpu.placement import Scratch
+from gpu.program import Program
+from gpu.runtimes.base import Runtime
+from gpu.tensor import FLOAT32, INT32, Tensor
+from oracle.ops.unit_length import unit_length_forward
+from oracle.spec.arrays import Array
+from oracle.spec.config import HEAD_SIZE, Precision
+from parity import results
+from parity.replay import Replay
+from parity.samples import document_positions, random_batch, spread, uniform
+
+
+@dataclass(frozen=True)
+class OpCase(ABC):
+    name: str
+    B: int
+    T: int
+    H: int = 1
+    documents: tuple[tuple[int, ...], ...] = ()
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+        replay = Replay()
+        replay(self.program(runtime, precision, seed))
+        return results.CaseResult(self.name, precision, {results.OPS: replay.checks()})
+
+    def program(self, runtime: Runtime, precision: Precision, seed: int = 0) -> Program:
+        """Ready to run, on inputs of its own."""
+        p = Program(runtime, precision)
+        positions = runtime.tensor(document_positions(self.B, self.T, self.documents), INT32)
+        self._record(p, positions, np.random.default_rng(seed))
+        Scratch(runtime).place(p)
+        runtime.load(p.variants)
+        return p
+
+    @abstractmethod
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None: ...
+
+    def _upload(self, p: Program, array: Array) -> Tensor:
+        return p.runtime.tensor(array.reshape(self.B * self.T, -1), p.real)
+
+
+@dataclass(frozen=True)
+class WkvCase(OpCase):
+    """`carried` adds a random initial state, and a gradient for the final one.
+
+    The first `strongest` tokens have the strongest decay and the rest the weakest; if that is 0,
+    decays are random.
+    """
+
+    carried: bool = False
+    strongest: int = 0
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        shape = self.B, self.T, self.H, HEAD_SIZE
+        with ThreadPoolExecutor() as pool:
+            r, k, v, dy, key = pool.map(lambda rng: spread(rng, shape), rng.spawn(5))
+        w, key = uniform(rng, shape, -6, -0.5), unit_length_forward(key)
+        if self.strongest:
+            w[:, : self.strongest], w[:, self.strongest :] = -0.5, -12
+        a, b = -key, key * uniform(rng, shape, 0, 1)
+        x = WkvInputs(*(self._upload(p, array) for array in (r, w, k, v, a, b)))
+
+        state, dfinal = None, None
+        if self.carried:
+            states = spread(rng, (2, self.B, self.H, HEAD_SIZE, HEAD_SIZE))
+            state, dfinal = (p.runtime.tensor(array, FLOAT32) for array in states)
+        trace = wkv_forward(p, x, positions, state).trace
+        assert trace is not None
+        p.phase = "backward"
+        wkv_backward(p, self._upload(p, dy), x, positions, trace, state, dfinal)
+
+
+@dataclass(frozen=True)
+class AttentionCase(OpCase):
+    """`sharpness` multiplies the scores. With `tied`, every block holds the same keys."""
+
+    chunk: int = 64
+    top_k: int = 0
+    sharpness: float = 1
+    tied: bool = False
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        values = spread(rng, (self.B, self.T, 3, self.H * HEAD_SIZE))
+        values[:, :, 0] *= self.sharpness
+        if self.tied:
+            values[:, :, 1] = values[:, np.arange(self.T) % self.chunk, 1]
+        qkv, dy = self._upload(p, values), self._upload(p, spread(rng, values[:, :, 0].shape))
+        pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k)
+        attended = attention_forward(p, qkv, pattern)
+        p.phase = "backward"
+        attention_backward(p, dy, qkv, pattern, attended)
+
+
+@dataclass(frozen=True)
+class LossCase(OpCase):
+    """L2Wrap as heavy as the loss: at its usual strength, the gate would not miss it.
+
+    Logits are large, and so coarse that the largest is often tied.
+    """
+
+    V: int = 64
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        logits = np.round(uniform(rng, (self.B, self.T, self.V + -self.V % 64), 60, 120) * 2) / 2
+        batch = random_batch(rng, self.V, document_positions(self.B, self.T), ignored=0.3)
+        targets = p.runtime.tensor(batch.targets.ravel(), INT32)
+        weights = p.runtime.tensor([0.25, 0.002], FLOAT32)
+        cross_entropy(p, self._upload(p, logits), targets, weights, self.V)

@@ -1,0 +1,41 @@
+"""References for clipping and AdamW."""
+
+import numpy as np
+
+from oracle import adamw
+from oracle.spec.arrays import Array
+from oracle.spec.config import AdamW
+from parity import bounds
+from parity.metric import largest
+from parity.references.registry import Expected, Versus, reference
+
+PIECE = 1 << 14  # segments; a large model's gradient is never widened to float64 whole
+
+
+@reference({"verdict": "K"}, internal=("out",), as_stored=True)
+def adamw_decide(grad: Array, loss: Array, settings: Array, updates: Array) -> Expected:
+    norm = adamw.global_norm(grad[first : first + PIECE] for first in range(0, len(grad), PIECE))
+    applied = np.isfinite(norm + loss[0]) and settings[-1] > 0
+    return {"verdict": np.array([norm, applied]), "updates": updates + applied}
+
+
+@reference({"settings": "_", "updates": "_", "verdict": "_", "*": "S _"})
+def adamw_update(
+    weight: Array,
+    m: Array,
+    v: Array,
+    rounded: Array | None,
+    grad: Array,
+    groups: Array,
+    settings: Array,
+    updates: Array,
+    verdict: Array,
+) -> Expected:
+    step = AdamW(*settings[:-1].tolist())
+    clipped = grad * adamw.clip_factor(verdict[0], step.max_grad_norm)
+    weight, m, v = adamw.adamw_update(
+        weight, clipped, m, v, int(updates[0]), step, groups[:, :1], groups[:, 1:]
+    )
+    new = Versus(weight, bounds.ADAMW, scale=max(1, largest(weight)))
+    copies = ("weight",) if rounded is None else ("weight", "rounded")
+    return {"m": m, "v": v, **dict.fromkeys(copies, new)}

@@ -1,0 +1,63 @@
+"""How a reference declares itself."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from oracle.spec.arrays import Array
+
+
+class Versus(NamedTuple):
+    """An expectation with a bound or scale of its own. `got` replaces what the op wrote."""
+
+    expected: Array
+    bound: float
+    scale: float = 0
+    got: Array | None = None
+
+
+Expected = Mapping[str, Array | Versus]
+Axes = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`axes` labels each tensor's axes for `parity.sampling`; "*" stands for the unnamed tensors.
+
+    Two parameter names are special. `rounding` declares that the op rounds intermediates: the
+    reference is called again with it, and applies it at those points. `written` receives the op's
+    actual results. Every result must be expected, but for the `internal` ones: they only serve a
+    later op, whose own reference does without them. A reference that is `as_stored` gets arrays
+    in their own types.
+    """
+
+    function: Callable[..., Expected]
+    axes: Axes | Callable[[Mapping[str, Any]], Axes]
+    internal: tuple[str, ...]
+    as_stored: bool
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.function).parameters)
+
+
+REFERENCES: dict[str, Reference] = {}
+
+F = TypeVar("F", bound=Callable[..., Expected])
+
+
+def reference(
+    axes: Axes | Callable[[Mapping[str, Any]], Axes],
+    internal: tuple[str, ...] = (),
+    as_stored: bool = False,
+) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        REFERENCES[function.__name__] = Reference(function, axes, internal, as_stored)
+        return function
+
+    return register
+
+
+def added(before: Array | None, change: Array, accumulate: bool = True) -> Array:
+    return before + change if accumulate and before is not None else change

@@ -1,0 +1,79 @@
+"""References for WKV. The truth is the oracle's token loop; the chunked form sets the bound."""
+
+import numpy as np
+
+from oracle.ops import wkv
+from oracle.rounding import Rounding
+from oracle.spec.arrays import Array
+from oracle.spec.config import HEAD_SIZE
+from parity.references.registry import Expected, added, reference
+from parity.rounded.wkv import ChunkedWkv
+
+AXES = {"positions": "B _", "*": "BT HN"} | dict.fromkeys(
+    ("state", "final_state", "dstate", "dfinal_state"), "B H _ _"
+)
+
+
+@reference(AXES, internal=("trace",))
+def wkv_forward(
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    positions: Array,
+    state: Array | None,
+    rounding: Rounding | None = None,
+) -> Expected:
+    r, w, k, v, a, b = (_by_head(x, positions) for x in (r, w, k, v, a, b))
+    initial = _state(state, r)
+    if rounding:
+        y, final = ChunkedWkv(r, w, k, v, a, b, positions, rounding).forward(initial)
+    else:
+        y, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
+        final = states[-1].copy()
+    return {"y": y.reshape(positions.size, -1)} | ({} if state is None else {"final_state": final})
+
+
+@reference(AXES)
+def wkv_backward(
+    dy: Array,
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    positions: Array,
+    state: Array | None,
+    dfinal_state: Array | None,
+    dr: Array | None,
+    dk: Array | None,
+    dv: Array | None,
+    rounding: Rounding | None = None,
+) -> Expected:
+    dy, r, w, k, v, a, b = (_by_head(x, positions) for x in (dy, r, w, k, v, a, b))
+    initial, dfinal = _state(state, r), _state(dfinal_state, r)
+    if rounding:
+        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding)
+        chunked.forward(initial)
+        *grads, dstate = chunked.backward(dy, dfinal)
+    else:
+        _, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
+        *grads, dstate = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
+    before = {"dr": dr, "dw": None, "dk": dk, "dv": dv, "da": None, "db": None}
+    expected = {
+        name: added(earlier, grad.reshape(positions.size, -1))
+        for (name, earlier), grad in zip(before.items(), grads, strict=True)
+    }
+    return expected | ({} if state is None else {"dstate": dstate})
+
+
+def _by_head(x: Array, positions: Array) -> Array:
+    return x.reshape(*positions.shape, -1, HEAD_SIZE)
+
+
+def _state(given: Array | None, r: Array) -> Array:
+    B, _, H, N = r.shape
+    return np.zeros((B, H, N, N)) if given is None else given

@@ -1,0 +1,75 @@
+"""Attention a block of keys at a time, with an online softmax, so rows of any length fit.
+
+Rounded are: the probabilities and the scores' gradients where they enter a product, and the
+stored output where the backward reads it.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise, product
+
+import numpy as np
+
+from gpu.ops.attention import PANEL
+from oracle.rounding import Rounding
+from oracle.spec.arrays import Array
+
+Where = tuple[int, Array | slice, int]  # a row, some tokens, a head
+
+
+class BlockwiseAttention:
+    """Takes (B,T,H,N), and `selected` (B,T,H,top_k) unless dense. `backward` follows `forward`."""
+
+    def __init__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        positions: Array,
+        selected: Array | None,
+        chunk: int,
+        rounding: Rounding,
+    ) -> None:
+        self.q, self.k, self.v, self.round = q, k, v, rounding
+        self.positions, self.selected = positions, selected
+        self.chunk = PANEL if selected is None else chunk
+        self.scale = q.shape[-1] ** -0.5
+
+    def forward(self) -> Array:
+        y = np.zeros(self.q.shape)
+        largest, total = np.full((*y.shape[:-1], 1), -np.inf), np.zeros((*y.shape[:-1], 1))
+        for queries, keys, scores in self._blocks():
+            peak = np.maximum(largest[queries], scores.max(axis=-1, keepdims=True))
+            p, rescale = np.exp(scores - peak), np.exp(largest[queries] - peak)
+            y[queries] = y[queries] * rescale + self.round(p) @ self.v[keys]
+            total[queries] = total[queries] * rescale + p.sum(axis=-1, keepdims=True)
+            largest[queries] = peak
+        self.log_total = largest + np.log(total)
+        return y / total
+
+    def backward(self, dy: Array, y: Array) -> tuple[Array, Array, Array]:
+        """-> dq, dk, dv."""
+        dq, dk, dv = (np.zeros(y.shape) for _ in range(3))
+        mean_dp = (dy * self.round(y)).sum(axis=-1, keepdims=True)
+        for queries, keys, scores in self._blocks():
+            p = np.exp(scores - self.log_total[queries])
+            dscores = self.round(p * (dy[queries] @ self.v[keys].T - mean_dp[queries]))
+            dq[queries] += dscores @ self.k[keys] * self.scale
+            dk[keys] = dscores.T @ self.q[queries] * self.scale
+            dv[keys] = self.round(p).T @ dy[queries]
+        return dq, dk, dv
+
+    def _blocks(self) -> Iterator[tuple[Where, Where, Array]]:
+        """For each block of keys: the queries that see it, the keys, and their masked scores."""
+        B, T, H, _ = self.q.shape
+        for row, head in product(range(B), range(H)):
+            for start, end in pairwise([*np.flatnonzero(self.positions[row] == 0), T]):
+                for block, begin in enumerate(range(start, end, self.chunk)):
+                    stop = min(begin + self.chunk, end)
+                    later = np.arange(stop, end)
+                    if self.selected is not None:
+                        later = later[(self.selected[row, stop:end, head] == block).any(axis=-1)]
+                    queries = row, np.concatenate([np.arange(begin, stop), later]), head
+                    keys = row, slice(begin, stop), head
+                    scores = self.q[queries] * self.scale @ self.k[keys].T
+                    scores[: stop - begin][~np.tri(stop - begin, dtype=bool)] = -np.inf
+                    yield queries, keys, scores

@@ -1,0 +1,100 @@
+"""WKV in chunks, in the notation of gpu/kernels/wkv_chunk.cuh.
+
+Rounded are: the absorbed keys R, A, B and K; the token-by-token matrices, the inverse and their
+gradients; X, U and their gradients; and the state wherever it enters a product.
+"""
+
+import numpy as np
+
+from gpu.ops.wkv import CHUNK
+from oracle.rounding import Rounding
+from oracle.spec.arrays import Array
+
+
+class ChunkedWkv:
+    """Takes (B,T,H,N) and works on (chunks,B,H,CHUNK,N). `backward` follows `forward`."""
+
+    def __init__(
+        self,
+        r: Array,
+        w: Array,
+        k: Array,
+        v: Array,
+        a: Array,
+        b: Array,
+        positions: Array,
+        rounding: Rounding,
+    ) -> None:
+        self.T, self.round = r.shape[1], rounding
+        starts = (positions == 0) & (np.arange(self.T) > 0)
+        document = _chunks(starts[..., None, None]).cumsum(axis=-2)
+        self.first, self.last = document == 0, document == document[..., -1:, :]
+        self.whole = self.first[..., -1:, :]
+        self.up_to = (document == document.mT) & np.tri(CHUNK, dtype=bool)
+        self.before = self.up_to & ~np.eye(CHUNK, dtype=bool)
+
+        self.log_decay = _chunks(-np.exp(w))
+        g = self.log_decay.cumsum(axis=-2)
+        self.faded, self.faded_before, self.grown = np.exp([g, g - self.log_decay, -g])
+        self.decay = self.faded[..., -1:, :]
+        self.V = _chunks(v)
+        self.R, self.A = rounding(_chunks(r) * self.faded), rounding(_chunks(a) * self.faded_before)
+        self.B, self.K = rounding(_chunks(b) * self.grown), rounding(_chunks(k) * self.grown)
+
+        self.solve = rounding(np.linalg.inv(np.eye(CHUNK) - self.before * (self.A @ self.B.mT)))
+        self.ak = rounding(self.before * (self.A @ self.K.mT))
+        self.rb = rounding(self.up_to * (self.R @ self.B.mT))
+        self.rk = rounding(self.up_to * (self.R @ self.K.mT))
+
+    def forward(self, state: Array) -> tuple[Array, Array]:
+        """-> y, final state."""
+        self.S, self.U = np.empty((len(self.V), *state.shape)), np.empty_like(self.V)
+        for n, V in enumerate(self.V):
+            self.S[n] = self.round(state)
+            X = self.first[n] * (self.A[n] @ self.S[n].mT) + self.ak[n] @ V
+            U = self.U[n] = self.round(self.solve[n] @ self.round(X))
+            written = (self.last[n] * U).mT @ self.B[n] + (self.last[n] * V).mT @ self.K[n]
+            state = (self.whole[n] * state + written) * self.decay[n]
+        Y = self.first * (self.R @ self.S.mT) + self.rb @ self.U + self.rk @ self.V
+        return self._tokens(Y), state
+
+    def backward(self, dy: Array, dstate: Array) -> list[Array]:
+        """-> dr, dw, dk, dv, da, db, dstate."""
+        R, A, B, K, V, U, S = self.R, self.A, self.B, self.K, self.V, self.U, self.S
+        dY, dS, dX = _chunks(dy), np.empty_like(S), np.empty_like(U)
+        for n in reversed(range(len(V))):
+            dstate = dstate * self.decay[n]
+            dS[n] = self.round(dstate)
+            dU = self.last[n] * (B[n] @ dS[n].mT) + self.rb[n].mT @ dY[n]
+            dX[n] = self.round(self.solve[n].mT @ self.round(dU))
+            read = (self.first[n] * dY[n]).mT @ R[n] + (self.first[n] * dX[n]).mT @ A[n]
+            dstate = self.whole[n] * dstate + read
+        dV = self.last * (K @ dS.mT) + self.ak.mT @ dX + self.rk.mT @ dY
+
+        dab, dak = self.round(self.before * (dX @ U.mT)), self.round(self.before * (dX @ V.mT))
+        drb, drk = self.round(self.up_to * (dY @ U.mT)), self.round(self.up_to * (dY @ V.mT))
+        dB, dK = self.last * (U @ dS), self.last * (V @ dS)
+        handed_on = _total(self.whole * S * dS) + _total(dB * B + dK * K)
+        dR = self.first * (dY @ S) + drb @ B + drk @ K
+        dA = self.first * (dX @ S) + dab @ B + dak @ K
+        dB, dK = dB + dab.mT @ A + drb.mT @ R, dK + dak.mT @ A + drk.mT @ R
+
+        own = dR * R - dB * B - dK * K
+        both = own + dA * A
+        dw = (handed_on + _total(both) - both.cumsum(axis=-2) + own) * self.log_decay
+        grads = dR * self.faded, dw, dK * self.grown, dV, dA * self.faded_before, dB * self.grown
+        return [*map(self._tokens, grads), dstate]
+
+    def _tokens(self, x: Array) -> Array:
+        _, B, H, _, N = x.shape
+        return x.transpose(1, 0, 3, 2, 4).reshape(B, -1, H, N)[:, : self.T]
+
+
+def _chunks(x: Array) -> Array:
+    B, T, H, N = x.shape
+    padded = np.pad(x, ((0, 0), (0, -T % CHUNK), (0, 0), (0, 0)))
+    return np.ascontiguousarray(padded.reshape(B, -1, CHUNK, H, N).transpose(1, 0, 3, 2, 4))
+
+
+def _total(x: Array) -> Array:
+    return x.sum(axis=-2, keepdims=True)
