@@ -90,6 +90,8 @@ class KernelEngine:
         return self.backward(batch, l2wrap), self.store.read(self.store.grad)
 
     def step(self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool = False) -> StepReport:
+        if not batches:
+            return StepReport(0.0, 0.0, applied=False)
         self.runtime.upload(self._loss_weights, loss_weights(batches, l2wrap))
         self.runtime.upload(self._settings, settings_of(adamw, sum(b.trained for b in batches)))
         for index, batch in enumerate(batches):

@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import numpy as np
 import tokenizers
@@ -59,8 +60,9 @@ class JsonTokenizer:
 
     def __init__(self, definition: str, origin: str) -> None:
         try:
-            self._compiled = tokenizers.Tokenizer.from_str(definition).compile()
-        except ValueError as error:
+            parsed = tokenizers.Tokenizer.from_str(definition)
+            self._compiled = parsed.compile() if hasattr(parsed, "compile") else _Before1(parsed)
+        except Exception as error:  # before 1.0 the library raises nothing narrower
             raise GradgateError(f"{origin} is not a valid tokenizer.json ({error}).") from None
         vocabulary = self._compiled.get_vocab()
         if not vocabulary:
@@ -74,13 +76,31 @@ class JsonTokenizer:
             encoded = self._compiled.encode(
                 text, add_special_tokens=False, padding=None, truncation=None
             )
-        except ValueError as error:
+        except Exception as error:
             raise GradgateError(f"The tokenizer cannot encode this text ({error}).") from None
         return np.array(encoded.ids, np.int32)
 
     def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
         stream = self._compiled.decode_stream(prompt)
         return (text for token in ids if (text := stream.step(token)))
+
+
+class _Before1:
+    """Gives a tokenizer of `tokenizers` 0.x the calls of a compiled one."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        self.get_vocab = tokenizer.get_vocab
+
+    def encode(self, text: str, add_special_tokens: bool, padding: None, truncation: None) -> Any:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def decode_stream(self, prompt: Sequence[int]) -> Any:
+        decoders: Any = tokenizers.decoders  # its type stubs describe 1.0
+        stream = decoders.DecodeStream(list(prompt), skip_special_tokens=True)
+        return SimpleNamespace(step=lambda token: stream.step(self._tokenizer, token))
 
 
 def read_tokenizer(choice: str) -> Tokenizer:

@@ -6,6 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpu.runtimes import open_runtime
+from gpu.sources import Variant
+from oracle.spec.errors import BackendUnavailableError
+
 
 @pytest.fixture
 def rng():
@@ -21,3 +25,36 @@ def vectors():
     if not Path(name).is_dir():
         pytest.fail(f"GRADGATE_VECTORS is {name}, which is not a folder", pytrace=False)
     return Path(name)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    return open_runtime("emulated")
+
+
+@pytest.fixture(scope="session", params=["emulated", "cuda"])
+def runtime(request):
+    """Each back end that runs the kernels. Without a GPU, the second is skipped."""
+    if request.param == "emulated":
+        return request.getfixturevalue("emulator")
+    try:
+        return open_runtime("cuda")
+    except BackendUnavailableError:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Edits a kernel's source in memory, and returns an emulator that compiles the edited text."""
+
+    def edit(file, old, new):
+        source = Variant.source
+        assert source(Variant(file, ())).count(old) == 1
+        monkeypatch.setattr(
+            Variant,
+            "source",
+            lambda v: source(v).replace(old, new) if v.file == file else source(v),
+        )
+        return open_runtime("emulated")
+
+    return edit

@@ -33,14 +33,16 @@ enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
 
 struct Thread {
   jmp_buf context;
+  std::vector<char> stack;
   State state;
   unsigned exchanges;
   bool vote;
   std::vector<std::pair<void*, const void*>> copies;  // asynchronous ones, not yet waited for
 };
 
-constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 17;
+constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16;
 static Thread threads[MAX_BLOCK];
+static int started;
 static jmp_buf scheduler;
 static void (*kernel)(void**);
 static void** arguments;
@@ -66,11 +68,12 @@ static void fiber() {
 
 // ucontext only sets up the stacks: its own switch makes a system call, and _longjmp does not.
 static void start_fibers(int count) {
-  static int started = 0;
   static ucontext_t context;
   for (; started < count; ++started) {
+    threads[started].stack.resize(STACK_BYTES);
+    threads[started].copies.clear();
     getcontext(&context);
-    context.uc_stack.ss_sp = malloc(STACK_BYTES);
+    context.uc_stack.ss_sp = threads[started].stack.data();
     context.uc_stack.ss_size = STACK_BYTES;
     makecontext(&context, fiber, 0);
     threadIdx.x = started;
@@ -154,6 +157,7 @@ static const char* launch(void (*entry)(void**), void** values, Index grid, int 
   start_fibers(block);
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block(blockIdx.x % 2);
+  if (fault) started = 0;  // the fibers stopped in mid-kernel
   return fault;
 }
 

@@ -1,0 +1,60 @@
+"""`gradgate parity` and `gradgate bench`."""
+
+import json
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gpu.runtimes.cuda", None)
+
+
+def test_without_a_gpu_the_gate_says_why_and_is_emulated(cli, no_gpu, tmp_path):
+    done = cli("parity", "--case", "moba-tied", "--json", "new/report.json")
+    assert done.status == 0
+    assert done.err.startswith("Using the emulated back end.")
+    assert "Gate passed: 2 of 2 cases, emulated" in done.out
+    report = json.loads((tmp_path / "new/report.json").read_text())
+    assert (report["backend"], report["passed"]) == ("emulated", True)
+    assert [case["precision"] for case in report["cases"]] == ["strict", "fast"]
+    assert 0 < report["cases"][0]["errors"]["op attention_backward.out.k"] < 1e-5
+
+
+def test_a_failed_gate_exits_1_and_shows_each_failing_tensor(cli, plant, tmp_path):
+    plant("attention", "place.write(dqkv, V, c, dv[c]);", "")
+    done = cli("parity", "--backend", "emulated", "--case", "moba-tied", "--json", "report.json")
+    assert done.status == 1
+    assert "FAIL strict op attention_backward.out.v" in done.out
+    case = json.loads((tmp_path / "report.json").read_text())["cases"][0]
+    assert case["errors"]["op attention_backward.out.v"] is None
+    assert "not finite" in case["failures"][0]
+
+
+def test_a_freshly_trained_model_can_be_gated(cli, train, tmp_path):
+    train("--steps", 1, "--lr", 0)  # its output matrices are still zero
+    flags = ("--backend", "emulated", "--precision", "strict", "--top-k", 0)
+    assert cli("parity", "--model", "run", *flags, "--json", "report.json").status == 0
+    (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert 0 < case["errors"]["moba.0.att.key.weight"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["parity", "--case", "nothing"], "choose from rwkvx-dense"),
+        (["parity", "--backend", "cpu"], "the oracle itself"),
+        (["parity", "--backend", "cuda"], "cuda12 or cuda13"),
+        (["parity", "--model", "missing.pth"], "missing.pth"),
+        (["parity", "--top-k", "1"], "need --model"),
+        (["parity", "--json", "verse.txt/report.json"], "Cannot write"),
+        (["bench"], "no throughput"),
+        (["bench", "--backend", "emulated"], "no throughput"),
+        (["bench", "--workload", "nothing"], "choose from rwkvx-small"),
+    ],
+)
+def test_what_cannot_run_exits_2_with_one_line(cli, no_gpu, verse, arguments, cause):
+    done = cli(*arguments)
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert cause in done.err

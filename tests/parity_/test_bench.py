@@ -1,0 +1,83 @@
+"""The benchmark's rules, on the emulator dressed as a GPU. No time is asserted."""
+
+import io
+import json
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from gpu.runtimes import open_runtime
+from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import parameter_table
+from parity.bench import timing
+from parity.bench.run import Benchmark
+from parity.bench.tables import print_report
+from parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
+from parity.cases import CASES, RAGGED
+from parity.large_case import LargeCase
+from parity.op_cases import AttentionCase, WkvCase
+
+CONFIG = replace(RAGGED, width=64, attention_blocks=1)
+TINY = [
+    ModelWorkload(LargeCase("model", CONFIG, B=1, T=5), steps=1, whole=True),
+    OpWorkload(WkvCase("wkv", B=1, T=20), steps=1),
+    OpWorkload(AttentionCase("moba", B=1, T=20, chunk=4, top_k=1), steps=1),
+]
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.setattr("parity.bench.run.CASES", {"adamw": CASES["adamw"]})
+    monkeypatch.setattr(timing, "measure_ceilings", lambda *_: timing.Ceilings(1e9, 1e9))
+
+    def run(runtime, peers=False):
+        runtime.name, runtime.time_each = "cuda", lambda launches: [1.0] * len(launches)
+        console = Console(file=io.StringIO(), width=120)
+        report = Benchmark(runtime, console, peers, profile=True).run(TINY, None)
+        print_report(console, report)
+        return json.loads(json.dumps(report.as_json())), console.file.getvalue()
+
+    return run
+
+
+def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
+    answers = iter([{"ms": 7.0}, {"error": "No memory."}, {"ms": 2.0}])
+    monkeypatch.setattr("parity.bench.run.run_peer", lambda name, spec: next(answers))
+    report, shown = bench(open_runtime("emulated"), peers=True)
+    assert [w["name"] for w in report["workloads"]] == ["model", "wkv", "moba"]
+    assert [w["peers"] for w in report["workloads"]] == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}]
+    assert report["not_run"] == {"pytorch on wkv": "No memory."}
+    assert all(0 < w["gate_error"] < w["gate_bound"] for w in report["workloads"])
+    assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 1}
+    assert "tokens/s" in shown
+
+
+def test_one_failed_check_withholds_all_throughput(bench, plant):
+    report, shown = bench(plant("moba", "score > best[i]", "score < best[i]"))
+    assert (report["passed"], report["workloads"]) == (False, [])
+    assert "FAIL fast op moba_select.out" in shown
+    assert "tokens/s" not in shown
+
+
+def test_the_emulator_is_never_timed(emulator):
+    with pytest.raises(GradgateError, match="no throughput"):
+        Benchmark(emulator, Console(), peers=False, profile=False)
+
+
+def test_the_workloads_have_their_published_sizes():
+    def millions(name):
+        return round(
+            sum(p.size for p in parameter_table(WORKLOADS[name].case.config).values()) / 1e6
+        )
+
+    assert [millions(n) for n in ("rwkvx-small", "rwkv7-0.1b", "rwkv7-1.5b")] == [35, 191, 1531]
+    assert {name: w.case.B * w.case.T for name, w in WORKLOADS.items()} == {
+        "rwkvx-small": 512,
+        "rwkv7-0.1b": 32_768,
+        "rwkv7-0.1b-long": 32_768,
+        "rwkv7-1.5b": 16_384,
+        "wkv7-wide": 32_768,
+        "wkv7-long": 32_768,
+        "moba-64k": 65_536,
+    }

@@ -1,0 +1,84 @@
+"""The restated ops equal the oracle, and the selection check tells wrong from tied."""
+
+import numpy as np
+import pytest
+
+from oracle.ops import attention, moba, wkv
+from oracle.rounding import exact
+from parity import sampling
+from parity.metric import compare
+from parity.references.attention import moba_select
+from parity.rounded.attention import BlockwiseAttention
+from parity.rounded.wkv import ChunkedWkv
+from parity.samples import document_positions
+
+
+def assert_equal(got, expected):
+    for a, b in zip(got, expected, strict=True):
+        assert compare("x", a, b, 1e-11).passed
+
+
+@pytest.mark.parametrize("T", [15, 16, 17, 70])
+def test_chunked_wkv_is_the_token_loop(rng, T):
+    positions = document_positions(3, T, [[t for t in (3, 5, 16, 47) if t < T], [T - 1]])
+    r, k, v, a, b, dy = rng.normal(0, 0.2, (6, 3, T, 2, 64))
+    w = rng.uniform(-4, -0.5, r.shape)
+    state, dfinal = rng.normal(size=(2, 3, 2, 64, 64))
+    y, states = wkv.wkv_forward(r, w, k, v, a, b, state, positions)
+    chunked = ChunkedWkv(r, w, k, v, a, b, positions, exact)
+    assert_equal(chunked.forward(state), (y, states[-1]))
+    expected = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
+    assert_equal(chunked.backward(dy, dfinal), expected)
+
+
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_blockwise_attention_is_the_masked_softmax(rng, top_k):
+    positions = document_positions(2, 150, [[9, 100]])
+    q, k, v, dy = rng.normal(size=(4, 2, 150, 2, 64))
+    selected, visible = None, attention.causal_mask(positions)
+    if top_k:
+        selected = moba.select_blocks(moba.block_scores(q, k, positions, 7), top_k)
+        visible = moba.moba_mask(selected, positions, 7)
+    y, p = attention.attention_forward(q, k, v, visible)
+    blockwise = BlockwiseAttention(q, k, v, positions, selected, 7, exact)
+    assert_equal([blockwise.forward()], [y])
+    assert_equal(blockwise.backward(dy, y), attention.attention_backward(dy, p, q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("token", "choice", "passes"),
+    [
+        (4, [0, 1], True),
+        (4, [2, 0], True),  # a tie, in another order
+        (4, [0, 3], False),  # a worse block
+        (4, [1, 2], False),
+        (4, [0, 0], False),
+        (4, [0, -1], False),
+        (4, [0, 4], False),  # its own block
+        (4, [0, 99], False),
+        (4, [0, -2], False),
+        (1, [0, 1], False),  # there is only one earlier block
+        (1, [0, 0], False),
+        (1, [-1, -1], False),
+    ],
+)
+def test_a_selection_must_be_a_top_k(token, choice, passes):
+    qkv = np.ones((5, 3, 64))
+    qkv[:, 1] *= np.array([3, 2, 2, 1, 9])[:, None]  # each token is a block with this score
+    selected = np.array([[-1, -1], [0, -1], [0, 1], [0, 1], [0, 1]])
+    selected[token] = choice
+    written = {"out": selected.reshape(1, 5, 1, 2)}
+    versus = moba_select(qkv.reshape(5, -1), np.arange(5)[None], 1, 2, written)["out"]
+    assert compare("x", versus.got, versus.expected, versus.bound).passed == passes
+
+
+def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulator):
+    B, T, H = 5, 3, 7
+    row, _, part, head, _ = np.indices((B, T, 3, H, 64))
+    f4 = np.dtype("f4")
+    qkv = emulator.tensor((100 * row + 10 * part + head).reshape(B * T, -1), f4)
+    heads = emulator.tensor((100 * row + head)[:, 0, 0, :, 0], f4)
+    packed = sampling.fetch(emulator, qkv, ["BT", "3HN"], B).reshape(2, T, 3, 2, 64)
+    picked = sampling.fetch(emulator, heads, ["B", "H"], B)
+    assert picked[-1, -1] == 406
+    assert (packed == picked[:, None, None, :, None] + 10 * np.arange(3)[:, None, None]).all()
