@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
 
 import numpy as np
 from numpy.random import Generator
@@ -34,6 +35,12 @@ def random_weight(rng: Generator, parameter: Parameter) -> Array:
         return uniform(rng, shape, -5, 3)
     if leaf in ("k_k", "k_a") or (leaf == "weight" and len(shape) == 1):
         return uniform(rng, shape, 0.5, 1.5)
+    # Keys are as small as RWKV-LM starts them. With large ones, the norm after WKV is nearly
+    # singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
+    if fnmatchcase(parameter.name, "*blocks.*.att.key.weight"):
+        return spread(rng, shape, 0.1 * shape[1] ** -0.5)
+    if leaf == "r_k":
+        return spread(rng, shape)
     if leaf == "weight":
         return spread(rng, shape, 1 if layer == "emb" else shape[1] ** -0.5)
     if leaf[-1] in "12":

@@ -101,7 +101,8 @@ static void run_block(bool reversed) {
   memset(shared.data(), 0xff, shared.size());  // NaN
   for (int i = 0; i < count; ++i) threads[i].state = READY, threads[i].exchanges = 0;
   for (bool running = true; running && !fault;) {
-    for (int i = 0; i < count; i += 32) run_warp(threads + (reversed ? count - 32 - i : i), reversed);
+    for (int i = 0; i < count; i += 32)
+      run_warp(threads + (reversed ? count - 32 - i : i), reversed);
     running = block_vote = false;
     for (Thread* t = threads; t < threads + count; ++t)
       if (t->state == AT_BLOCK_BARRIER) t->state = READY, running = true, block_vote |= t->vote;
