@@ -10,7 +10,7 @@ from gpu.head import LOGITS_PER_SLICE, head_logits, head_loss
 from gpu.layers import Scope
 from gpu.ops.adamw import adamw_decide, adamw_update, settings_of
 from gpu.parameters import ParameterStore
-from gpu.placement import Scratch
+from gpu.placement import REST_CALLS, Scratch
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.rwkv.model import Rwkv
@@ -54,7 +54,7 @@ class KernelEngine:
         precision: Precision,
         *,
         inspector: Callable[[Program], None] | None = None,
-        reuse_memory: bool = True,
+        rest_calls: int | None = REST_CALLS,
         logits_per_slice: int = LOGITS_PER_SLICE,
     ) -> None:
         self.runtime, self.config, self.inspector = runtime, config, inspector
@@ -62,7 +62,7 @@ class KernelEngine:
         self.store = ParameterStore(runtime, parameter_table(config), precision)
         self.store.write_weights(weights)
         self._logits_per_slice = logits_per_slice
-        self._scratch = Scratch(runtime, reuse_memory)
+        self._scratch = Scratch(runtime, rest_calls)
         self._recorded: dict[Job, Recorded] = {}
         # Whatever changes between steps lives on the device, where a graph can see it change.
         self._loss_weights = runtime.zeros((2,), FLOAT32)

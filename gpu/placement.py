@@ -14,11 +14,14 @@ REST_CALLS = 48
 
 
 class Scratch:
-    """Memory for temporaries. Programs never run at the same time, so they all share it."""
+    """Memory for temporaries. Programs never run at the same time, so they all share it.
 
-    def __init__(self, runtime: Runtime, reuse: bool = True) -> None:
+    If `rest_calls` is None, no two temporaries of a program share memory.
+    """
+
+    def __init__(self, runtime: Runtime, rest_calls: int | None = REST_CALLS) -> None:
         self._runtime = runtime
-        self._reuse = reuse
+        self._rest_calls = rest_calls
         self._allocations: WeakSet[Memory] = WeakSet()  # freed with the last program that uses them
 
     def place(self, program: Program) -> None:
@@ -32,8 +35,8 @@ class Scratch:
             for buffer in call.fresh:
                 fitting = free[buffer.nbytes]
                 buffer.memory = fitting.popleft() if fitting else self._allocate(buffer.nbytes)
-                rest = REST_CALLS if buffer.nbytes <= SMALL_BYTES else 0
-                if self._reuse:
+                if self._rest_calls is not None:
+                    rest = self._rest_calls if buffer.nbytes <= SMALL_BYTES else 0
                     freed_after[last_use[buffer] + rest].append(buffer.memory)
             for memory in freed_after.pop(index, []):
                 free[memory.nbytes].append(memory)

@@ -60,7 +60,15 @@ _CASES: list[Case] = [
     ModelCase("rwkvx-dense", DENSE, B=1, T=16),
     ModelCase("rwkvx-sparse", replace(DENSE, top_k=1), B=1, T=16),
     ModelCase("rwkvx-masked", DENSE, B=1, T=16, ignored=0.4, micro_batches=2, l2wrap=True),
-    ModelCase("rwkvx-ragged", RAGGED, B=3, T=139, documents=DOCUMENTS, logits_per_slice=12_000),
+    ModelCase(
+        "rwkvx-ragged",
+        RAGGED,
+        B=3,
+        T=139,
+        documents=DOCUMENTS,
+        logits_per_slice=12_000,
+        rest_calls=0,
+    ),
     ModelCase("rwkvx-one-token", replace(DENSE, rwkv_blocks=2), B=2, T=1),
     ModelCase(
         "rwkv7-wide",  # a row spans several warps, the last of them half empty

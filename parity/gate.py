@@ -21,6 +21,7 @@ KINDS = {
     results.OPS: "ops replayed",
     results.GRAPH: "graph",
     results.ADAMW: "AdamW",
+    results.L2WRAP: "L2Wrap alone",
 }
 
 

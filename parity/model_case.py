@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu.engine import KernelEngine
 from gpu.head import LOGITS_PER_SLICE
+from gpu.placement import REST_CALLS
 from gpu.runtimes.base import Runtime
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch
@@ -17,7 +18,7 @@ from parity import bounds, results, samples
 from parity.adamw_case import check_update
 from parity.metric import Check, compare_all
 from parity.replay import Replay
-from parity.whole_model import Problem, check_directions, check_values
+from parity.whole_model import Problem, check_directions, check_gradients, check_values
 
 RATES = (1e-2, 2e-3, 5e-3)
 
@@ -62,7 +63,10 @@ class Taken(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelCase:
-    """Weights are random, except for those in `weights`. `documents` are starts within rows."""
+    """Weights are random, except for those in `weights`. `documents` are starts within rows.
+
+    With `rest_calls` 0, memory is reused as promptly as in a large model.
+    """
 
     name: str
     config: RwkvConfig
@@ -73,6 +77,7 @@ class ModelCase:
     micro_batches: int = 1
     l2wrap: bool = False
     logits_per_slice: int = LOGITS_PER_SLICE
+    rest_calls: int = REST_CALLS
     weights: Mapping[str, Array] = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
@@ -103,6 +108,8 @@ class ModelCase:
             )
             state = after
         groups[results.OPS] = replay.checks()
+        if self.l2wrap and precision == "strict":
+            groups[results.L2WRAP] = self._l2wrap_alone(graph, state.weights, rng)
         return results.CaseResult(self.name, precision, groups)
 
     def engine(
@@ -114,7 +121,7 @@ class ModelCase:
             weights,
             precision,
             inspector=replay,
-            reuse_memory=replay is None,
+            rest_calls=None if replay else self.rest_calls,
             logits_per_slice=self.logits_per_slice,
         )
 
@@ -141,6 +148,14 @@ class ModelCase:
             return {results.COSINE: check_directions(problem, taken.grads)}
         logits = engine.logits(step.batches[0])
         return {results.MODEL: check_values(problem, taken.report.loss, logits, taken.grads)}
+
+    def _l2wrap_alone(
+        self, engine: KernelEngine, weights: Weights, rng: np.random.Generator
+    ) -> list[Check]:
+        """Beside the loss's gradient it is below the bound, so here no target is trained."""
+        batches = replace(self, ignored=1)._batches(rng)
+        taken = self._take(engine, Step(batches, bounds.ADAMW_SETTINGS))
+        return check_gradients(Problem(self.config, weights, batches, True, (), ()), taken.grads)
 
 
 def poison_gradients(engine: KernelEngine) -> None:

@@ -8,7 +8,7 @@ from oracle.spec.config import Precision
 from parity.metric import Check
 
 # The kinds of check. A report puts a kind's name before its tensors', except for the first.
-MODEL, COSINE, OPS, GRAPH, ADAMW = "model", "cosine", "op", "graph", "adamw"
+MODEL, COSINE, OPS, GRAPH, ADAMW, L2WRAP = "model", "cosine", "op", "graph", "adamw", "l2wrap"
 
 
 @dataclass(frozen=True)

@@ -34,22 +34,27 @@ def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> 
     return compare_all(got, expected, bounds.GATE, _zero_scales(problem, expected))
 
 
+def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
+    return compare_all(grads, _gradients(problem, exact), bounds.GATE)
+
+
 def check_directions(problem: Problem, grads: Grads) -> list[Check]:
     """For `fast`: each gradient may turn only so much further than rounding alone turns any."""
 
-    def gradients(rounding: Rounding) -> Grads:
-        return {n: x for n, x in _oracle(problem, rounding).items() if n not in ("loss", "logits")}
-
     def worst_distance(draw: int) -> float:
         stretch = 1 + draw / 7  # moves the grid of bfloat16 values, and so redraws every error
-        rounded = gradients(lambda x: to_bfloat16(x * stretch) / stretch)
+        rounded = _gradients(problem, lambda x: to_bfloat16(x * stretch) / stretch)
         return max(c.error for c in compare_all(rounded, expected, 1, scales, compare_direction))
 
-    expected = gradients(exact)
+    expected = _gradients(problem, exact)
     scales = _zero_scales(problem, expected)
     with ThreadPoolExecutor() as pool:
         bound = bounds.cosine_bound(max(pool.map(worst_distance, range(bounds.COSINE_DRAWS))))
     return compare_all(grads, expected, bound, scales, compare_direction)
+
+
+def _gradients(problem: Problem, rounding: Rounding) -> Grads:
+    return {n: x for n, x in _oracle(problem, rounding).items() if n not in ("loss", "logits")}
 
 
 def _oracle(problem: Problem, rounding: Rounding) -> dict[str, Array]:

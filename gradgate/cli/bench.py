@@ -40,9 +40,10 @@ def bench(
         raise GradgateError(f"Without a GPU there is no throughput to report; {reason}") from None
     prepare_report(json)
     console = Console()
-    report = Benchmark(runtime, console, peers, profile).run(workloads, precision)
+    report = Benchmark(runtime, console, peers, profile).run(
+        workloads, precision, lambda so_far: write_report(json, so_far.as_json())
+    )
     print_report(console, report)
-    write_report(json, report.as_json())
     if not report.gate.passed:
         raise Exit(FAILED)
     if missing := [w.case.name for w in workloads if w.case.name in report.not_run]:

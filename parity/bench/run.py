@@ -1,7 +1,7 @@
 """Gates each workload, then measures it."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -62,8 +62,16 @@ class Benchmark:
             raise GradgateError("Only a GPU is timed, so there is no throughput to report.")
         self._runtime, self._console, self._peers, self._profile = runtime, console, peers, profile
 
-    def run(self, workloads: Sequence[Workload], precision: Precision | None) -> BenchReport:
-        """Without `precision`, each workload runs in its usual ones. A failed check ends it all."""
+    def run(
+        self,
+        workloads: Sequence[Workload],
+        precision: Precision | None,
+        save: Callable[[BenchReport], None] = lambda report: None,
+    ) -> BenchReport:
+        """Without `precision`, each workload runs in its usual ones. A failed check ends it all.
+
+        `save` gets the report after each workload, so that an interruption loses little.
+        """
         report = BenchReport(run_gate(self._runtime, CASES.values(), PRECISIONS, self._console))
         for workload in workloads:
             if report.gate.passed:
@@ -71,8 +79,9 @@ class Benchmark:
                     self._run_workload(report, workload, precision)
                 except GradgateError as error:  # a smaller workload may still fit
                     report.not_run[workload.case.name] = str(error)
-        if not report.gate.passed:
-            report.workloads.clear()
+            if not report.gate.passed:
+                report.workloads.clear()
+            save(report)
         return report
 
     def _run_workload(

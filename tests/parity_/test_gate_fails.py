@@ -77,9 +77,15 @@ def test_a_frozen_rate(emulator, monkeypatch):
     assert "adamw rwkv.emb.weight" in failures(SMALL.run(emulator, "fast"))
 
 
-def test_memory_that_is_reused_too_soon(emulator, monkeypatch):
-    monkeypatch.setattr("gpu.placement.REST_CALLS", -1)
-    assert "graph grad_norm" in failures(SMALL.run(emulator, "fast"))
+def test_memory_that_is_reused_too_soon(emulator):
+    assert "graph grad_norm" in failures(replace(SMALL, rest_calls=-1).run(emulator, "fast"))
+
+
+def test_l2wrap_that_never_reaches_the_kernel(emulator, monkeypatch):
+    weights_of = gpu.engine.loss_weights
+    monkeypatch.setattr("gpu.engine.loss_weights", lambda batches, _: weights_of(batches, False))
+    case = replace(SMALL, config=replace(CONFIG, top_k=0), l2wrap=True)
+    assert "l2wrap rwkv.head.weight" in failures(case.run(emulator, "strict"))
 
 
 def test_a_missing_wait_between_streams(emulator, monkeypatch):
