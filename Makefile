@@ -32,7 +32,7 @@ bench:  ## Pass that check, then measure speed and memory
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo:  ## Train a tiny model on text that ships with Python, then sample from it
 	$(PYTHON) -m gradgate train --out $(RUN) $(ARGS)
-	$(PYTHON) -m gradgate generate --model $(RUN)
+	$(PYTHON) -m gradgate generate --model $(RUN) --prompt "The value of"
 
 lint:  ## Check style, formatting, types and the direction of imports
 	$(PYTHON) -m ruff check $(ARGS)

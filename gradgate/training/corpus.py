@@ -22,10 +22,7 @@ HELD_OUT_AT_MOST = 65536
 def read_tokens(path: Path | None, tokenizer: Tokenizer) -> Array:
     """A text file, or JSONL rows each followed by a separator. No path means Python's manual."""
     if path is None:
-        from pydoc_data.topics import topics
-
-        # Some topics repeat others, and a repeat in the held-out tail would flatter the model.
-        return tokenizer.encode("\n".join(dict.fromkeys(topics.values())))
+        return tokenizer.encode(_python_manual())
     if path.suffix.lower() not in jsonl.SUFFIXES:
         return tokenizer.encode(read_text(path).rstrip("\n") + "\n")  # editors differ in this
 
@@ -93,3 +90,13 @@ def _row_starts(seed: int, epoch: int, rows: int, seq_len: int) -> Array:
     """Each epoch cuts the stream, closed into a ring, at new places, and shuffles the rows."""
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[epoch]))
     return rng.integers(rows * seq_len) + seq_len * rng.permutation(rows)
+
+
+def _python_manual() -> str:
+    """Without its rules and padding, since a small model that starts such a run never ends it."""
+    from pydoc_data.topics import topics
+
+    # Some topics repeat others, and a repeat in the held-out tail would flatter the model.
+    lines = "\n".join(dict.fromkeys(topics.values())).splitlines()
+    kept = (line for line in lines if not line or any(map(str.isalpha, line)))
+    return "".join(" ".join(line.split()) + "\n" for line in kept)
