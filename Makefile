@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help test parity bench demo lint kernels
+.PHONY: help test parity bench demo figures lint kernels
 
 # The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
@@ -8,7 +8,7 @@ GPU := $(shell echo $(CUDA) | awk '$$1 >= 13 { print "cuda13" } $$1 == 12 { prin
 ifndef PYTHON
 VENV := .venv-$(or $(GPU),cpu)
 PYTHON := $(VENV)/bin/python
-test parity bench demo lint: $(VENV)/installed
+test parity bench demo figures lint: $(VENV)/installed
 # Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
 kernels: PYTHON := .venv-compilers/bin/python
 kernels: .venv-compilers/installed
@@ -33,6 +33,11 @@ demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo:  ## Train a tiny model on text that ships with Python, then sample from it
 	$(PYTHON) -m gradgate train --out $(RUN) $(ARGS)
 	$(PYTHON) -m gradgate generate --model $(RUN) --prompt "The value of"
+
+figures:  ## On a GPU, record both reports and rewrite the docs' tables from them
+	$(PYTHON) -m gradgate parity --backend cuda --json docs/figures/parity.json
+	$(PYTHON) -m gradgate bench --profile --json docs/figures/bench.json $(ARGS)
+	$(PYTHON) -m scripts.doc_tables
 
 lint:  ## Check style, formatting, types and the direction of imports
 	$(PYTHON) -m ruff check $(ARGS)
