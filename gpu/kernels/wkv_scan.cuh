@@ -132,26 +132,26 @@ DEVICE void scan(Keys keys, const real* input, const int* positions, const float
   for (int c = 0; c < HEAD_TILES; ++c)
     state[c] = initial ? read_tile(initial + own_rows + TILE * c, N) : Tile{};
 
-  for (int first = 0; first < chunks; first += GROUP) {
-    // These loads are under way while the chunks are prepared.
-    Operand inputs[GROUP] = {}, earlier[GROUP] = {};
-#pragma unroll
-    for (int i = 0; i < GROUP; ++i) {
-      if (first + i >= chunks) break;
-      inputs[i] = chunk(first + i).read(input, warp_index());
-      if (accumulate) earlier[i] = chunk(first + i).read(output, warp_index());
+  // A chunk's input, and the output to add to, are loaded a step ahead.
+  auto read = [&](const real* tensor, int step) {
+    return tensor && step < chunks ? chunk(step).read(tensor, warp_index()) : Operand{};
+  };
+  const real* addend = accumulate ? output : nullptr;
+  Operand next_input = read(input, 0), next_earlier = read(addend, 0);
+
+#pragma unroll 1
+  for (int step = 0; step < chunks; ++step) {
+    if (step % GROUP == 0) {
+      __syncthreads();  // the last group has been read
+      if (step + warp_index() < chunks)
+        prepare<BACKWARD>(prepared[warp_index()], keys, chunk(step + warp_index()), positions);
+      __syncthreads();
     }
-    if (first + warp_index() < chunks)
-      prepare<BACKWARD>(prepared[warp_index()], keys, chunk(first + warp_index()), positions);
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < GROUP; ++i) {
-      if (first + i >= chunks) break;
-      Trace* trace = traces ? traces + head * chunks + index(first + i) : nullptr;
-      Tile result = advance<BACKWARD>(state, inputs[i], prepared[i], trace);
-      chunk(first + i).write(output, warp_index(), widened(earlier[i]) + result);
-    }
-    __syncthreads();
+    Operand own_input = next_input, earlier = next_earlier;
+    next_input = read(input, step + 1), next_earlier = read(addend, step + 1);
+    Trace* trace = traces ? traces + head * chunks + index(step) : nullptr;
+    Tile result = advance<BACKWARD>(state, own_input, prepared[step % GROUP], trace);
+    chunk(step).write(output, warp_index(), widened(earlier) + result);
   }
 
 #pragma unroll

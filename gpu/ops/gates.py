@@ -74,16 +74,16 @@ def gates_backward(
     raw: Raw,
     vectors: Tensor,
     draw_k: Tensor,
-    draw_v: Tensor,
     dvectors: Tensor,
     accumulate: bool,
 ) -> RawGradients:
     """`dv_later` is what later blocks want of `v_first`. Block 0 adds it to its `draw_v`."""
     strips, kernels = _plan(p, raw, vectors)
     shape = raw.raw_k.shape
-    expect_shape(shape, *d, dv_later, draw_k, draw_v)
+    expect_shape(shape, *d, dv_later, draw_k)
     dv_first, dv_gate = (None if raw.v_first is None else p.empty(*shape) for _ in range(2))
-    result = RawGradients(draw_k, p.empty(*shape), p.empty(*shape), draw_v, dv_first, dv_gate)
+    draw_w, draw_a, draw_v = (p.empty(*shape) for _ in range(3))
+    result = RawGradients(draw_k, draw_w, draw_a, draw_v, dv_first, dv_gate)
     partial = strips.partial_sums(p, vectors)
     p.launch(
         kernels,

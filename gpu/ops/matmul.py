@@ -17,7 +17,11 @@ def matmul(
     add: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """out = a b + add, on matrices or on equally long stacks of them. `add` may be `out`."""
+    """out = a b + add, on matrices or on equally long stacks of them.
+
+    `add` may be `out` only in float32. In place, some of cuBLASLt's kernels round the product to
+    bfloat16 before they add, and that second rounding fails the gate.
+    """
     *stack, m, k = (*a.shape[:-2], *a.shape[:-3:-1]) if transpose_a else a.shape
     n = b.shape[-2 if transpose_b else -1]
     out = p.empty(*stack, m, n) if out is None else out
@@ -25,6 +29,8 @@ def matmul(
     expect_shape((*stack, m, n), out, add)
     if a.dtype != b.dtype or (add is not None and add.dtype != out.dtype):
         raise TypeError("The factors must share a type, and so must `add` and `out`.")
+    if add == out and out.dtype != FLOAT32:
+        raise TypeError("Only float32 can be added to in place.")
 
     offsets = (tensor.offset for tensor in (a, b, add, out) if tensor is not None)
     product = Product(

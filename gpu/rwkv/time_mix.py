@@ -33,18 +33,19 @@ class LowRank:
             activation_forward(self._p, self._hidden, self._activation)
         return self._up.forward(self._hidden)
 
-    def backward(self, dy: Tensor, dx: Tensor, accumulate: bool) -> None:
+    def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
         dhidden = self._up.backward(dy)
         if self._activation:
             activation_backward(self._p, dhidden, self._hidden, self._activation)
-        self._down.backward(dhidden, add=dx if accumulate else None, out=dx)
+        return self._down.backward(dhidden, out=out)
 
 
 class TimeMix:
     def __init__(self, scope: Scope, first_value: FirstValue, is_first: bool) -> None:
         self._scope, self._first_value = scope, first_value
         self._norm = Norm(scope, "ln1", [f"att.x_{c}" for c in SHIFTS])
-        self._rkv = Linear(scope, "att.receptance.weight", "att.key.weight", "att.value.weight")
+        self._rk = Linear(scope, "att.receptance.weight", "att.key.weight")
+        self._v = Linear(scope, "att.value.weight")
         self._low_rank = {c: LowRank(scope, c) for c in ("wag" if is_first else "wavg")}
         gates = ["att.w0", "att.a0", "att.k_k", "att.k_a"]
         self._gates = Vectors(scope, gates if is_first else [*gates, "att.v0"])
@@ -54,33 +55,33 @@ class TimeMix:
     def forward(self, x: Tensor) -> Tensor:
         s, p = self._scope, self._scope.p
         shifted = self._norm.forward(x)
-        rkv = self._rkv.forward(shifted[:3])
+        rk, v = self._rk.forward(shifted[:2]), self._v.forward(shifted[2])
         low = {c: layer.forward(shifted[SHIFTS.index(c)]) for c, layer in self._low_rank.items()}
 
-        self._raw = Raw(rkv[1], low["w"], low["a"], rkv[2], self._first_value.value, low.get("v"))
-        self._first_value.value = self._first_value.value or rkv[2]
+        self._raw = Raw(rk[1], low["w"], low["a"], v, self._first_value.value, low.get("v"))
+        self._first_value.value = self._first_value.value or v
         gated = gates_forward(p, self._raw, self._gates.values)
-        self._wkv_inputs = WkvInputs(rkv[0], *gated)
+        self._wkv_inputs = WkvInputs(rk[0], *gated)
         y, _, self._trace = wkv_forward(p, self._wkv_inputs, s.positions, training=s.training)
 
-        self._readout_inputs = ReadoutInputs(y, rkv[0], gated.k, gated.v, low["g"])
+        self._readout_inputs = ReadoutInputs(y, rk[0], gated.k, gated.v, low["g"])
         out = readout_forward(p, self._readout_inputs, self._readout.values)
         return self._output.forward(out, add=x)
 
     def backward(self, dx: Tensor) -> Tensor:
         s, p = self._scope, self._scope.p
         assert self._trace is not None
-        drkv, dshifted = p.empty(3, *dx.shape), p.empty(len(SHIFTS), *dx.shape)
+        drk, dshifted = p.empty(2, *dx.shape), p.empty(len(SHIFTS), *dx.shape)
         dy, dr, dk, dv, dg = readout_backward(
             p,
             self._output.backward(dx),
             self._readout_inputs,
             self._readout.values,
-            drkv[0],
+            drk[0],
             self._readout.grad,
             s.accumulate,
         )
-        self._low_rank_backward("g", dg, dshifted)
+        self._low_rank["g"].backward(dg, out=dshifted[SHIFTS.index("g")])
         d = wkv_backward(p, dy, self._wkv_inputs, s.positions, self._trace, dr=dr, dk=dk, dv=dv)
         draw = gates_backward(
             p,
@@ -88,20 +89,16 @@ class TimeMix:
             self._first_value.grad,
             self._raw,
             self._gates.values,
-            drkv[1],
-            drkv[2],
+            drk[1],
             self._gates.grad,
             s.accumulate,
         )
         self._first_value.grad = draw.dv_first
 
-        self._rkv.backward(drkv, out=dshifted[:3])
-        self._low_rank_backward("w", draw.draw_w, dshifted)
-        self._low_rank_backward("a", draw.draw_a, dshifted)
-        if draw.dv_gate is not None:
-            self._low_rank_backward("v", draw.dv_gate, dshifted)
+        # The value's shift feeds two projections: the full one and the blend's gate.
+        dgated = None if draw.dv_gate is None else self._low_rank["v"].backward(draw.dv_gate)
+        self._v.backward(draw.draw_v, add=dgated, out=dshifted[2])
+        self._rk.backward(drk, out=dshifted[:2])
+        self._low_rank["w"].backward(draw.draw_w, out=dshifted[SHIFTS.index("w")])
+        self._low_rank["a"].backward(draw.draw_a, out=dshifted[SHIFTS.index("a")])
         return self._norm.backward(dshifted, dresidual=dx)
-
-    def _low_rank_backward(self, c: str, dy: Tensor, dshifted: Tensor) -> None:
-        # The value's shift also feeds the full projection, whose gradient is already there.
-        self._low_rank[c].backward(dy, dshifted[SHIFTS.index(c)], accumulate=c == "v")

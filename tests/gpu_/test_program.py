@@ -36,6 +36,9 @@ def test_launchers_enforce_their_contracts(emulator):
         activation_backward(p, p.empty(8), p.empty(9), "tanh")
     with pytest.raises(ValueError, match="shape"):
         matmul(p, p.empty(2, 3), p.empty(4, 5))
+    with pytest.raises(TypeError, match="in place"):
+        total = p.empty(2, 2)
+        matmul(p, p.empty(2, 3), p.empty(3, 2), add=total, out=total)
     with pytest.raises(TypeError, match="needs C as int"):
         dtable = p.empty(1, dtype=FLOAT32)
         p.launch(p.variant("embedding"), "embedding_clear", 1, 32, dtable=dtable, C=2**31)
