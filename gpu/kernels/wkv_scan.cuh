@@ -47,7 +47,7 @@ template <bool BACKWARD>
 DEVICE void prepare(Prepared& out, Keys keys, Chunk chunk, const int* positions) {
   Documents documents = chunk.documents(positions);
   Tile ab{}, ak{}, rb{}, rk{};
-#pragma unroll
+#pragma unroll(FAST ? HEAD_TILES : 1)  // the split products make long code
   for (int c = 0; c < HEAD_TILES; ++c) {
     Absorbed x(keys, chunk, c);
     mma(ab, x.A, x.B.t());
