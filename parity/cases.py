@@ -1,5 +1,6 @@
 """The cases that the gate always runs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from gpu.runtimes.base import Runtime
 from gpu.sources import Variant
 from oracle.spec.arrays import Weights
 from oracle.spec.config import LowRank, Precision, RwkvConfig
-from oracle.spec.parameters import parameter_table
+from oracle.spec.parameters import parameter_count, parameter_table
 from parity.adamw_case import AdamWCase
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
@@ -87,13 +88,18 @@ _CASES: list[Case] = [
 CASES = {case.name: case for case in _CASES}
 
 
+def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
+    """`fast` passes only if `strict` does, so asking for it runs both."""
+    return PRECISIONS if "fast" in asked else asked
+
+
 def case_for_model(config: RwkvConfig, weights: Weights) -> Case:
     """A user's model. Weights that are still all zero would hide gradients, so they are redrawn."""
     table = parameter_table(config)
     given = {name: np.asarray(weights[name], np.float32) for name in table if weights[name].any()}
     selects = config.attention_blocks and config.top_k
     T = 43 + (config.chunk * (config.top_k + 1) if selects else 0)
-    if sum(parameter.size for parameter in table.values()) > LARGEST_WHOLE_MODEL or T > 1024:
+    if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
         return LargeCase("model", config, B=1, T=T, weights=given)
     return ModelCase("model", config, B=2, T=T, weights=given)
 

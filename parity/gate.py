@@ -12,7 +12,7 @@ from rich.text import Text
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import Precision
 from parity import results
-from parity.cases import Case
+from parity.cases import Case, gated_precisions
 from parity.results import CaseResult
 
 KINDS = {
@@ -51,8 +51,7 @@ def run_gate(
     console: Console,
     seed: int = 0,
 ) -> GateReport:
-    """`fast` passes only if `strict` does, so asking for it runs both."""
-    precisions = ("strict", "fast") if "fast" in precisions else precisions
+    precisions = gated_precisions(precisions)
     report = GateReport(runtime, [])
     for case in cases:
         done = [case.run(runtime, precision, seed) for precision in precisions]

@@ -24,15 +24,17 @@ RATES = (1e-2, 2e-3, 5e-3)
 
 # A row of one token has no past: no decay, nothing to erase, and only one key to attend to.
 ZERO_FOR_ONE_TOKEN = (
-    *(
-        "*.att.x_w",
-        "*.att.w[012]",
-        "*.att.k_k",
-        "moba.*.receptance.weight",
-        "moba.*.att.key.weight",
-    ),
-    *("wkv_backward.d[wab]", "attention_backward.out.[qk]", "gates_backward.draw_w"),
-    *("gates_backward.dvectors*", "activation_backward.dy", "matmul.out"),
+    "*.att.x_w",
+    "*.att.w[012]",
+    "*.att.k_k",
+    "moba.*.receptance.weight",
+    "moba.*.att.key.weight",
+    "wkv_backward.d[wab]",
+    "attention_backward.out.[qk]",
+    "gates_backward.draw_w",
+    "gates_backward.dvectors*",
+    "activation_backward.dy",
+    "matmul.out",
     "norm_shift_backward.dvectors*",
 )
 

@@ -106,7 +106,7 @@ class AttentionCase(OpCase):
 
 @dataclass(frozen=True)
 class LossCase(OpCase):
-    """L2Wrap as heavy as the loss: at its usual strength, the gate would not miss it.
+    """L2Wrap as heavy as the loss: at its usual strength it is below the gate's bound.
 
     Logits are large, and so coarse that the largest is often tied.
     """

@@ -13,7 +13,7 @@ from gpu.runtimes.base import Runtime
 from gpu.sources import cache_folder, digest
 from oracle.spec.config import Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
-from parity.cases import CASES, Case
+from parity.cases import CASES, gated_precisions
 from parity.large_case import LargeCase
 
 
@@ -43,10 +43,8 @@ def gate_before_training(
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
     small = CASES["rwkvx-ragged"]
-    runs: list[tuple[Case, Precision]] = [(small, "strict"), (step, precision)]
-    if precision == "fast":
-        runs.insert(1, (small, "fast"))
-    for case, case_precision in runs:
+    runs = [(small, p) for p in gated_precisions([precision])]
+    for case, case_precision in [*runs, (step, precision)]:
         result = case.run(runtime, case_precision)
         if not result.passed:
             name, check = result.failures[0]

@@ -10,7 +10,7 @@ from gradgate.backends import Backend
 from gradgate.terminal import note, say
 from gradgate.training.loop import StepRecord
 from gradgate.training.plan import Plan
-from oracle.spec.parameters import parameter_table
+from oracle.spec.parameters import parameter_count
 
 
 def show_plan(plan: Plan, backend: Backend) -> None:
@@ -19,7 +19,7 @@ def show_plan(plan: Plan, backend: Backend) -> None:
     if config.attention_blocks:
         reach = f"chunk {config.chunk}, top-k {config.top_k}" if config.top_k else "dense"
         name, attention = "RWKV-X", f" and {config.attention_blocks} attention ({reach})"
-    parameters = sum(p.size for p in parameter_table(config).values())
+    parameters = parameter_count(config)
     epochs = settings.steps * settings.rows_per_step / corpus.rows_per_epoch(settings.seq_len)
     say(
         f"Model  {name}, {parameters:,} parameters: width {config.width}, "

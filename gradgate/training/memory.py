@@ -7,7 +7,7 @@ from pathlib import Path
 from gradgate.training.settings import Settings
 from oracle.spec.config import HEAD_SIZE, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_table
+from oracle.spec.parameters import parameter_count
 
 
 def check_oracle_fits(config: RwkvConfig, settings: Settings, precision: Precision) -> None:
@@ -17,7 +17,7 @@ def check_oracle_fits(config: RwkvConfig, settings: Settings, precision: Precisi
         # For its backward pass, WKV keeps every state and attention every probability.
         kept = HEAD_SIZE * config.width if block.kind == "rwkv" else config.heads * settings.seq_len
         per_token += kept + config.ffn_width + 10 * config.width
-    parameters = sum(p.size for p in parameter_table(config).values())
+    parameters = parameter_count(config)
     floats = 4 * parameters + settings.batch_size * settings.seq_len * per_token
     needed, present = floats * (8 if precision == "strict" else 4), _memory()
     if present and needed > present:

@@ -15,10 +15,6 @@ class Preset:
     fixed_vocabulary: bool = False
 
 
-def _rwkv7(blocks: int, width: int) -> RwkvConfig:
-    return RwkvConfig(65536, width, 4 * width, LowRank.for_width(width), blocks)
-
-
 PRESETS = {
     "rwkvx-tiny": Preset(
         RwkvConfig(
@@ -47,12 +43,12 @@ PRESETS = {
         Settings(steps=600, batch_size=16, seq_len=512, lr=6e-4),
     ),
     "rwkv7-0.1b": Preset(
-        _rwkv7(blocks=12, width=768),
+        RwkvConfig.rwkv7(blocks=12, width=768),
         Settings(steps=10_000, batch_size=16, seq_len=512, lr=6e-4),
         fixed_vocabulary=True,
     ),
     "rwkv7-1.5b": Preset(
-        _rwkv7(blocks=24, width=2048),
+        RwkvConfig.rwkv7(blocks=24, width=2048),
         Settings(steps=10_000, batch_size=1, seq_len=4096, lr=3e-4, accumulation_steps=4),
         fixed_vocabulary=True,
     ),

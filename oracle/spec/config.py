@@ -68,6 +68,11 @@ class RwkvConfig:
                 f"not {self.rwkv_blocks}."
             )
 
+    @classmethod
+    def rwkv7(cls, blocks: int, width: int) -> "RwkvConfig":
+        """RWKV-LM's proportions, with the World vocabulary."""
+        return cls(65_536, width, 4 * width, LowRank.for_width(width), blocks)
+
     @property
     def heads(self) -> int:
         return self.width // HEAD_SIZE

@@ -43,6 +43,10 @@ def parameter_table(config: RwkvConfig) -> dict[str, Parameter]:
     return {name: Parameter(name, shape) for name, shape in shapes.items()}
 
 
+def parameter_count(config: RwkvConfig) -> int:
+    return sum(parameter.size for parameter in parameter_table(config).values())
+
+
 def _norm(name: str, config: RwkvConfig) -> dict[str, Shape]:
     return {f"{name}.weight": (config.width,), f"{name}.bias": (config.width,)}
 

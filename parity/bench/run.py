@@ -13,7 +13,7 @@ from oracle.spec.errors import GradgateError
 from parity import results
 from parity.bench import timing
 from parity.bench.workloads import Workload
-from parity.cases import CASES, PRECISIONS
+from parity.cases import CASES, PRECISIONS, gated_precisions
 from parity.gate import GateReport, print_case, run_gate
 from parity.peers.launch import run_peer
 
@@ -88,7 +88,7 @@ class Benchmark:
         self, report: BenchReport, workload: Workload, only: Precision | None
     ) -> None:
         precisions = (only,) if only else workload.precisions
-        gated_in = PRECISIONS if "fast" in precisions else precisions
+        gated_in = gated_precisions(precisions)
         apart = [case for p in gated_in for case in workload.gate_apart(self._runtime, p)]
         if apart and not self._accept(report, apart):
             return

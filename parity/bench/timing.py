@@ -25,7 +25,7 @@ class Ceilings(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """Milliseconds, largest first. Launches run one at a time, so they sum to more than a step."""
+    """Milliseconds, largest first. Launches run one at a time, so they need not sum to a step."""
 
     phases: dict[str, float]
     kernels: dict[str, float]

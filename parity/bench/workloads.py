@@ -112,10 +112,6 @@ def _attention_flops(B: int, T: int, H: int, chunk: int, top_k: int) -> float:
     return 12 * HEAD_SIZE * B * H * float(seen.sum())
 
 
-def _rwkv7(blocks: int, width: int) -> RwkvConfig:
-    return RwkvConfig(65_536, width, 4 * width, LowRank.for_width(width), blocks)
-
-
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
 
 _WORKLOADS: list[Workload] = [
@@ -125,9 +121,9 @@ _WORKLOADS: list[Workload] = [
         precisions=("strict", "fast"),
         whole=True,
     ),
-    ModelWorkload(LargeCase("rwkv7-0.1b", _rwkv7(12, 768), B=64, T=512), steps=10),
-    ModelWorkload(LargeCase("rwkv7-0.1b-long", _rwkv7(12, 768), B=8, T=4096), steps=10),
-    ModelWorkload(LargeCase("rwkv7-1.5b", _rwkv7(24, 2048), B=4, T=4096), steps=5),
+    ModelWorkload(LargeCase("rwkv7-0.1b", RwkvConfig.rwkv7(12, 768), B=64, T=512), steps=10),
+    ModelWorkload(LargeCase("rwkv7-0.1b-long", RwkvConfig.rwkv7(12, 768), B=8, T=4096), steps=10),
+    ModelWorkload(LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096), steps=5),
     OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
     OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),
     OpWorkload(AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3), steps=10),
