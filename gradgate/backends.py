@@ -67,30 +67,29 @@ def open_backend(name: BackendName, precision: Precision) -> Backend:
     _check_choice("precision", precision, get_args(Precision))
     if name == "cpu":
         return Backend(precision)
-    from gpu.runtimes import open_runtime
-
-    if name != "auto":
-        return Backend(precision, open_runtime(name))
-    try:
-        return Backend(precision, open_runtime("cuda"))
-    except BackendUnavailableError as reason:
-        note(f"Using the cpu back end. {reason}")
-        return Backend(precision)
+    return Backend(precision, _try_cuda(fallback="cpu") if name == "auto" else open_kernels(name))
 
 
 def open_kernels(name: BackendName) -> "Runtime":
-    """For checks, where `auto` falls back to the emulator, and says why."""
+    """Here `auto` falls back to the emulator, as checks need, and says why."""
     from gpu.runtimes import open_runtime
 
     if name == "cpu":
         raise GradgateError("The cpu back end is the oracle itself; check cuda or emulated.")
     if name != "auto":
         return open_runtime(name)
+    return _try_cuda(fallback="emulated") or open_runtime("emulated")
+
+
+def _try_cuda(fallback: BackendName) -> "Runtime | None":
+    """None if it does not start, after a line that says why and names the fallback."""
+    from gpu.runtimes import open_runtime
+
     try:
         return open_runtime("cuda")
     except BackendUnavailableError as reason:
-        note(f"Using the emulated back end. {reason}")
-        return open_runtime("emulated")
+        note(f"Using the {fallback} back end. {reason}")
+        return None
 
 
 def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
