@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from oracle.spec.errors import GradgateError
+from oracle.spec.errors import GradgateError, check_size
+from oracle.spec.transformer import TransformerConfig
 
 Precision = Literal["strict", "fast"]
 
-HEAD_SIZE = 64
+HEAD_SIZE = 64  # RWKV's
 L2WRAP_STRENGTH = 1e-4
 
 
@@ -53,11 +54,11 @@ class RwkvConfig:
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "width", "ffn_width", "rwkv_blocks", "chunk"):
-            _check_size(name, getattr(self, name), least=1)
+            check_size(name, getattr(self, name), least=1)
         for name in ("attention_blocks", "top_k"):
-            _check_size(name, getattr(self, name), least=0)
+            check_size(name, getattr(self, name), least=0)
         for name, rank in self.low_rank._asdict().items():
-            _check_size(f"low_rank.{name}", rank, least=1)
+            check_size(f"low_rank.{name}", rank, least=1)
         if self.width % HEAD_SIZE:
             raise GradgateError(
                 f"Width {self.width} is not a multiple of {HEAD_SIZE}, the supported head size."
@@ -83,6 +84,11 @@ class RwkvConfig:
         return "rwkv." if self.attention_blocks else ""
 
     @property
+    def head(self) -> str:
+        """The name of the matrix that makes the logits."""
+        return f"{self.prefix}head.weight"
+
+    @property
     def blocks(self) -> list[Block]:
         """The blocks in the order they run.
 
@@ -98,6 +104,9 @@ class RwkvConfig:
             for j in range(self.attention_blocks)
             for block in (*rwkv[j * run : (j + 1) * run], Block("attention", j, f"moba.{j}."))
         ]
+
+
+ModelConfig = RwkvConfig | TransformerConfig
 
 
 @dataclass(frozen=True)
@@ -121,10 +130,3 @@ class AdamW:
         for name in ("eps", "max_grad_norm"):
             if not (value := getattr(self, name)) > 0:
                 raise GradgateError(f"{name} must be above 0, not {value}.")
-
-
-def _check_size(name: str, value: object, least: int) -> None:
-    if type(value) is not int or not least <= value < 2**31:
-        raise GradgateError(
-            f"{name} must be a whole number from {least} to 2^31 - 1, not {value!r}."
-        )

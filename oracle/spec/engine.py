@@ -27,6 +27,13 @@ class OptimizerState:
     v: Weights
 
 
+class Decoder(Protocol):
+    """One growing row of a transformer, whose keys and values are kept."""
+
+    def feed(self, ids: Sequence[int]) -> Array:
+        """Append at least one token -> the logits (V,) that follow the last."""
+
+
 class Engine(Protocol):
     """A model with its weights and optimiser state. Results are copies, by checkpoint name."""
 
@@ -37,7 +44,7 @@ class Engine(Protocol):
         """Mean cross-entropy over the trained targets, or 0 if there are none."""
 
     def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
-        """The loss and the gradient of every parameter."""
+        """The loss and the gradient of every trainable parameter."""
 
     def step(self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool = False) -> StepReport:
         """Accumulate gradients over the micro-batches, clip, and update once.
@@ -47,10 +54,16 @@ class Engine(Protocol):
         """
 
     def weights(self) -> dict[str, Array]:
-        """The master weights."""
+        """The master weights of what is trainable."""
+
+    def frozen_weights(self) -> dict[str, Array]:
+        """All the others, as the model computes with them: 4-bit ones are decoded."""
+
+    def decoder(self, capacity: int) -> Decoder:
+        """An empty row with room for this many tokens. Only transformers have one."""
 
     def optimizer_state(self) -> OptimizerState:
         """The moments, all zero before the first update."""
 
     def restore(self, weights: Weights, state: OptimizerState) -> None:
-        """Replace the weights and the optimiser state."""
+        """Replace the trainable weights and the optimiser state."""

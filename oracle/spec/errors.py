@@ -7,3 +7,20 @@ class GradgateError(Exception):
 
 class BackendUnavailableError(GradgateError):
     """A back end cannot start on this machine."""
+
+
+def check_size(name: str, value: object, least: int) -> None:
+    if type(value) is not int or not least <= value < 2**31:
+        raise GradgateError(
+            f"{name} must be a whole number from {least} to 2^31 - 1, not {value!r}."
+        )
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
+        raise GradgateError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise GradgateError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

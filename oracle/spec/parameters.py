@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from oracle.spec.config import HEAD_SIZE, Block, RwkvConfig
+from oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
+from oracle.spec.transformer import EMBEDDING, PROJECTIONS, TransformerConfig, adapter_names
 
 Shape = tuple[int, ...]
 
@@ -13,10 +14,15 @@ SHIFTS = "rkvwag"
 
 @dataclass(frozen=True)
 class Parameter:
-    """A trainable tensor, with its place in RWKV-LM's optimiser groups."""
+    """A tensor of a model, with its place in the optimiser's groups. Only matrices decay.
+
+    One that is not `trainable` has no gradient and no moments, and may be `quantized`.
+    """
 
     name: str
     shape: Shape
+    trainable: bool = True
+    quantized: bool = False
 
     @property
     def size(self) -> int:
@@ -31,20 +37,54 @@ class Parameter:
         return self.name.endswith(".weight") and len(self.shape) == 2
 
 
-def parameter_table(config: RwkvConfig) -> dict[str, Parameter]:
-    """Every parameter that takes part in the forward pass, in the order of use."""
+def parameter_table(config: ModelConfig) -> dict[str, Parameter]:
+    """Every parameter that takes part in the forward pass: in the order of use, adapters last."""
+    parameters = _rwkv(config) if isinstance(config, RwkvConfig) else _transformer(config)
+    return {parameter.name: parameter for parameter in parameters}
+
+
+def trainable_table(config: ModelConfig) -> dict[str, Parameter]:
+    return {name: p for name, p in parameter_table(config).items() if p.trainable}
+
+
+def parameter_count(config: ModelConfig) -> int:
+    return sum(parameter.size for parameter in parameter_table(config).values())
+
+
+def _transformer(config: TransformerConfig) -> list[Parameter]:
+    C, N, lora = config.width, config.head_size, config.lora
+    shapes: dict[str, Shape] = {EMBEDDING: (config.vocab_size, C)}
+    adapter, quantized = [], set()
+    for prefix in config.layer_prefixes:
+        shapes[f"{prefix}input_layernorm.weight"] = (C,)
+        for projection, path in PROJECTIONS.items():
+            module, (outputs, inputs) = prefix + path, config.projection_shape(projection)
+            if projection == "o" and config.qk_norm:
+                shapes |= {f"{prefix}self_attn.{c}_norm.weight": (N,) for c in "qk"}
+            if projection == "gate":
+                shapes[f"{prefix}post_attention_layernorm.weight"] = (C,)
+            shapes[f"{module}.weight"] = (outputs, inputs)
+            if projection in ("q", "k", "v") and config.qkv_bias:
+                shapes[f"{module}.bias"] = (outputs,)
+            if config.quantize and module not in config.unquantized:
+                quantized.add(f"{module}.weight")
+            if lora and projection in lora.targets:
+                a, b = adapter_names(module)
+                adapter += [Parameter(a, (lora.rank, inputs)), Parameter(b, (outputs, lora.rank))]
+    shapes |= {"model.norm.weight": (C,), config.head: (config.vocab_size, C)}
+    base = (Parameter(n, shape, config.trains_base, n in quantized) for n, shape in shapes.items())
+    return [*base, *adapter]
+
+
+def _rwkv(config: RwkvConfig) -> list[Parameter]:
     root, embedding = config.prefix, (config.vocab_size, config.width)
     shapes: dict[str, Shape] = {f"{root}emb.weight": embedding}
     shapes |= _norm(f"{root}blocks.0.ln0", config)
     for block in config.blocks:
         shapes |= {block.prefix + name: shape for name, shape in _block(block, config).items()}
     shapes |= _norm(f"{root}ln_out", config)
-    shapes[f"{root}head.weight"] = embedding
-    return {name: Parameter(name, shape) for name, shape in shapes.items()}
-
-
-def parameter_count(config: RwkvConfig) -> int:
-    return sum(parameter.size for parameter in parameter_table(config).values())
+    shapes[config.head] = embedding
+    return [Parameter(name, shape) for name, shape in shapes.items()]
 
 
 def _norm(name: str, config: RwkvConfig) -> dict[str, Shape]:
