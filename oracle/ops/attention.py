@@ -1,4 +1,4 @@
-"""Softmax attention under an explicit mask."""
+"""Softmax attention under an explicit mask, and the sharing of key/value heads."""
 
 import numpy as np
 
@@ -32,3 +32,13 @@ def attention_backward(
     dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
     dq, dk, dv = product(dscores, k), product(dscores.mT, q), product(p.mT, dy)
     return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)
+
+
+def share_heads_forward(k: Array, group: int) -> Array:
+    """k or v (B,T,G,N) -> (B,T,G·group,N): each head serves `group` neighbouring query heads."""
+    return k.repeat(group, axis=-2)
+
+
+def share_heads_backward(dk: Array, group: int) -> Array:
+    """(B,T,G·group,N) -> (B,T,G,N)."""
+    return dk.reshape(*dk.shape[:-2], -1, group, dk.shape[-1]).sum(axis=-2)

@@ -6,12 +6,17 @@ from oracle.spec.arrays import Array
 
 def linear_forward(x: Array, weight: Array) -> Array:
     """x (..., in), weight (out, in) -> y (..., out)."""
-    return product(_rows(x), weight.T).reshape(*x.shape[:-1], -1)
+    return product(_rows(x), weight.T).reshape(*x.shape[:-1], len(weight))
 
 
 def linear_backward(dy: Array, x: Array, weight: Array) -> tuple[Array, Array]:
     """-> dx, dweight."""
-    return product(_rows(dy), weight).reshape(x.shape), product(_rows(dy).T, _rows(x))
+    return frozen_linear_backward(dy, weight), product(_rows(dy).T, _rows(x))
+
+
+def frozen_linear_backward(dy: Array, weight: Array) -> Array:
+    """-> dx alone."""
+    return linear_forward(dy, weight.T)
 
 
 def _rows(x: Array) -> Array:

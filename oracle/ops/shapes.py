@@ -4,9 +4,9 @@ from oracle.spec.arrays import Array
 from oracle.spec.config import HEAD_SIZE
 
 
-def split_heads(x: Array) -> Array:
+def split_heads(x: Array, N: int = HEAD_SIZE) -> Array:
     """(..., C) -> (..., H, N)."""
-    return x.reshape(*x.shape[:-1], -1, HEAD_SIZE)
+    return x.reshape(*x.shape[:-1], -1, N)
 
 
 def merge_heads(x: Array) -> Array:

@@ -1,0 +1,28 @@
+"""RMSNorm over the last axis. On (B,T,H,N) with a weight (N,) it normalises each head."""
+
+import numpy as np
+
+from oracle.ops.shapes import sum_like
+from oracle.spec.arrays import Array
+
+
+def rms_norm_forward(x: Array, weight: Array, eps: float) -> Array:
+    return x / _rms(x, eps) * weight
+
+
+def rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
+    """-> dx, dweight."""
+    return frozen_rms_norm_backward(dy, x, weight, eps), sum_like(dy * x / _rms(x, eps), weight)
+
+
+def frozen_rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float) -> Array:
+    """-> dx alone."""
+    rms = _rms(x, eps)
+    unit, dunit = x / rms, dy * weight
+    # Stretching x leaves `unit` alone, so that direction gets no gradient.
+    stretch = (dunit * unit).mean(axis=-1, keepdims=True)
+    return (dunit - stretch * unit) / rms
+
+
+def _rms(x: Array, eps: float) -> Array:
+    return np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps)
