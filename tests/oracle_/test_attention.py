@@ -5,7 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 
-from oracle.ops.attention import attention_backward, attention_forward, causal_mask
+from oracle.ops.attention import (
+    attention_backward,
+    attention_forward,
+    causal_mask,
+    share_heads_backward,
+    share_heads_forward,
+)
 from oracle.ops.moba import NO_BLOCK, block_scores, moba_mask, select_blocks
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import error, normal, packed
@@ -33,6 +39,19 @@ def test_gradients(rng, positions, top_k):
     backward = partial(attention_backward, p=forward(**inputs)[1], **inputs)
     zero = {"q", "k"} if positions.shape[1] == 1 else set()  # a softmax of one score is 1
     check_gradients(lambda **inputs: forward(**inputs)[0], backward, inputs, zero)
+
+
+@pytest.mark.parametrize("group", [1, 3])
+def test_gradient_of_shared_heads(rng, group):
+    forward, backward = (
+        partial(f, group=group) for f in (share_heads_forward, share_heads_backward)
+    )
+    check_gradients(forward, backward, normal(rng, k=(4, 7, H, N)))
+
+
+def test_neighbouring_query_heads_share_a_head():
+    k = np.array([4, 7]).reshape(1, 1, 2, 1)
+    assert share_heads_forward(k, 3).ravel().tolist() == [4, 4, 4, 7, 7, 7]
 
 
 def test_zero_keys_average_the_document_so_far():

@@ -11,11 +11,19 @@ from oracle.ops.cross_entropy import cross_entropy_forward
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW
 from oracle.spec.engine import StepReport
-from tests.oracle_.samples import CONFIG, error, packed, random_batch, random_weights, worst_error
+from tests.oracle_.samples import (
+    CONFIG,
+    OBSERVE,
+    error,
+    packed,
+    random_batch,
+    random_weights,
+    rows,
+    snapshot,
+    worst_error,
+)
 
 ADAMW = AdamW(lr=1e-2, weight_decay=0.1)
-# After this step from zero moments, m is the raw gradient and the weights are as they were.
-OBSERVE = AdamW(lr=0, beta1=0, max_grad_norm=math.inf)
 
 
 @pytest.fixture
@@ -36,20 +44,9 @@ def batch(rng):
     return batch
 
 
-def rows(batch):
-    pairs = zip(batch.input_ids, batch.targets, strict=True)
-    return [Batch.of(CONFIG.vocab_size, [ids], [targets]) for ids, targets in pairs]
-
-
 def gradients(engine, batches, l2wrap=False):
     assert engine.step(batches, OBSERVE, l2wrap).applied
     return engine.optimizer_state().m
-
-
-def snapshot(engine):
-    state = engine.optimizer_state()
-    tensors = [*engine.weights().values(), *state.m.values(), *state.v.values()]
-    return state.updates, hash(b"".join(tensor.tobytes() for tensor in tensors))
 
 
 def test_micro_batches_share_one_divisor(engine, batch):

@@ -10,8 +10,11 @@ from oracle.ops.bonus import bonus_backward, bonus_forward
 from oracle.ops.embedding import embedding_backward, embedding_forward
 from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from oracle.ops.linear import linear_backward, linear_forward
+from oracle.ops.lora import lora_backward, lora_forward
 from oracle.ops.low_rank import low_rank_backward, low_rank_forward
+from oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
+from oracle.ops.swiglu import swiglu_backward, swiglu_forward
 from oracle.ops.token_shift import token_shift_backward, token_shift_forward
 from oracle.ops.unit_length import SHORTEST, unit_length_backward, unit_length_forward
 from oracle.ops.value_blend import value_blend_backward, value_blend_forward
@@ -84,6 +87,37 @@ def test_layer_norm_gradients(rng, tokens, channels, eps):
     inputs = normal(rng, x=(*tokens, *channels), weight=channels, bias=channels)
     backward = partial(layer_norm_backward, x=inputs["x"], weight=inputs["weight"], eps=eps)
     check_gradients(partial(layer_norm_forward, eps=eps), backward, inputs)
+
+
+@pytest.mark.parametrize("channels", [(C,), (H, N)], ids=["whole", "per-head"])
+@pytest.mark.parametrize("eps", [1e-6, 0.5])
+def test_rms_norm_gradients(rng, tokens, channels, eps):
+    inputs = normal(rng, x=(*tokens, *channels), weight=channels[-1])
+    backward = partial(rms_norm_backward, eps=eps, **inputs)
+    check_gradients(partial(rms_norm_forward, eps=eps), backward, inputs)
+
+
+def test_rms_norm_adds_eps_under_the_root():
+    x, weight = np.array([[1.0, -7], [0, 0]]), np.array([6.0, 12])
+    assert rms_norm_forward(x, weight, eps=11) == pytest.approx(np.array([[1, -14], [0, 0]]))
+
+
+def test_swiglu_gradients(rng, tokens):
+    inputs = normal(rng, gate=(*tokens, C), up=(*tokens, C))
+    check_gradients(swiglu_forward, partial(swiglu_backward, **inputs), inputs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_swiglu_saturates_without_overflow():
+    gate, up = np.array([-1e4, 0, 1e4], np.float32), np.full(3, 2, np.float32)
+    assert swiglu_forward(gate, up).tolist() == [0, 0, 2e4]
+    assert swiglu_backward(np.ones_like(up), gate, up)[0].tolist() == [0, 1, 2]
+
+
+def test_lora_gradients(rng, tokens):
+    inputs = normal(rng, x=(*tokens, C), a=(4, C), b=(9, 4))
+    backward = partial(lora_backward, scale=1.7, **inputs)
+    check_gradients(partial(lora_forward, scale=1.7), backward, inputs)
 
 
 def test_unit_length_gradient(rng, tokens):
