@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from gradgate.terminal import note
-from oracle.spec.config import Precision, RwkvConfig
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from oracle.spec.config import ModelConfig, Precision
+from oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
 
 if TYPE_CHECKING:
     from gpu.runtimes.base import Runtime
-    from oracle.spec.arrays import Weights
     from oracle.spec.engine import Engine
+    from oracle.spec.nf4 import StoredWeights
 
 BackendName = Literal["auto", "cuda", "emulated", "cpu"]
 
@@ -31,21 +31,25 @@ class Backend:
         device = "the NumPy oracle" if self.runtime is None else self.runtime.device
         return f"{self.name}, {self.precision} precision: {device}"
 
-    def engine(self, config: RwkvConfig, weights: "Weights") -> "Engine":
+    def engine(
+        self, config: ModelConfig, weights: "StoredWeights", recompute: bool = False
+    ) -> "Engine":
+        """`recompute` saves the kernels memory and changes no result, so the oracle has none."""
         if self.runtime is None:
             from oracle.engine import OracleEngine
 
             return OracleEngine(config, weights, self.precision)
         from gpu.engine import KernelEngine
 
-        return KernelEngine(self.runtime, config, weights, self.precision)
+        return KernelEngine(self.runtime, config, weights, self.precision, recompute=recompute)
 
     def gate(
         self,
-        config: RwkvConfig,
+        config: ModelConfig,
         shape: tuple[int, int],
         accumulation_steps: int,
         say: Callable[[str], None],
+        recompute: bool = False,
     ) -> None:
         """On a GPU, hold the kernels of a training step to the oracle, and raise if they fail."""
         if self.runtime is not None and self.name == "cuda":
@@ -58,13 +62,14 @@ class Backend:
                 shape=shape,
                 accumulation_steps=accumulation_steps,
                 say=say,
+                recompute=recompute,
             )
 
 
 def open_backend(name: BackendName, precision: Precision) -> Backend:
     """Only `auto` falls back to the CPU, and it says why."""
-    _check_choice("backend", name, get_args(BackendName))
-    _check_choice("precision", precision, get_args(Precision))
+    check_choice("backend", name, get_args(BackendName))
+    check_choice("precision", precision, get_args(Precision))
     if name == "cpu":
         return Backend(precision)
     return Backend(precision, _try_cuda(fallback="cpu") if name == "auto" else open_kernels(name))
@@ -90,8 +95,3 @@ def _try_cuda(fallback: BackendName) -> "Runtime | None":
     except BackendUnavailableError as reason:
         note(f"Using the {fallback} back end. {reason}")
         return None
-
-
-def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise GradgateError(f"{what} must be one of {', '.join(choices)}, not {value!r}.")

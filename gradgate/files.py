@@ -18,6 +18,14 @@ def trying_to(action: str) -> Iterator[None]:
         raise GradgateError(f"Cannot {action}: {error.strerror or error}.") from error
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    with trying_to(f"read {path}"), path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise GradgateError(f"{path} is only a Git LFS pointer; fetch the file with git lfs pull.")
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the name `path` only once all of it is on the disk."""

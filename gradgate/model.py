@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from os import PathLike
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from gradgate.backends import Backend, BackendName, open_backend
@@ -10,7 +11,6 @@ from gradgate.sources import Source, read_source
 from oracle.spec.arrays import Array, Grads
 from oracle.spec.batch import Batch
 from oracle.spec.config import Precision
-from oracle.spec.errors import GradgateError
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,13 @@ class Model:
         return self._engine.logits(Batch.of(self._vocab_size, input_ids))
 
     def weights(self) -> dict[str, Array]:
-        """A copy of every tensor by checkpoint name, also of those that the model never uses."""
-        return self._engine.weights() | {name: w.copy() for name, w in self._unused.items()}
+        """A copy of every tensor by checkpoint name, in at least float32.
+
+        That includes the adapter's, and those that the model never uses. 4-bit ones are decoded.
+        """
+        unused = {name: tensor.copy() for name, tensor in self._unused.items()}
+        tensors = self._engine.frozen_weights() | self._engine.weights() | unused
+        return {n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in tensors.items()}
 
 
 def load(
@@ -63,7 +68,10 @@ def load(
     chunk: int | None = None,
     top_k: int | None = None,
 ) -> Model:
-    """Load a `.pth` file, a checkpoint, or the newest checkpoint in a run's folder.
+    """Load a Hugging Face folder or name, a `.pth` file, a checkpoint, or a run's newest one.
+
+    `adapter` is a PEFT adapter's folder or name; with one, only it is trainable. `quantize` is
+    "nf4", or "nf4-double" for double quantisation, and freezes the model. RWKV takes neither.
 
     `chunk` and `top_k` set RWKV-X's sparse attention: a query sees its own block of `chunk`
     tokens and `top_k` earlier ones, or all of them if `top_k` is 0. They default to what a
@@ -71,8 +79,5 @@ def load(
 
     Raises `GradgateError` for bad input and for a back end that cannot start.
     """
-    if adapter is not None:
-        raise GradgateError("Adapters are not supported yet; leave adapter as None.")
-    if quantize is not None:
-        raise GradgateError("Quantisation is not supported yet; leave quantize as None.")
-    return Model(read_source(source, chunk, top_k), open_backend(backend, precision))
+    found = read_source(source, chunk, top_k, adapter=adapter, quantize=quantize)
+    return Model(found, open_backend(backend, precision))

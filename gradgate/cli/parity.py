@@ -8,6 +8,7 @@ from gradgate.backends import open_kernels
 from gradgate.cli.options import BackendOption, ChunkOption, PrecisionOption, TopKOption
 from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
 from oracle.spec.errors import GradgateError
+from oracle.spec.transformer import Quantization
 
 
 def parity(
@@ -16,7 +17,17 @@ def parity(
     ] = None,
     model: Annotated[
         str | None,
-        Option(metavar="SOURCE", help="Check this .pth file, checkpoint or run folder instead."),
+        Option(
+            metavar="SOURCE",
+            help="Check this model instead: a Hugging Face folder or name, a .pth file, a "
+            "checkpoint or a run's folder.",
+        ),
+    ] = None,
+    adapter: Annotated[
+        str | None, Option(metavar="FOLDER", help="Check the model with this PEFT adapter.")
+    ] = None,
+    quantize: Annotated[
+        Quantization | None, Option(help="Hold the model's projections in 4 bits.")
     ] = None,
     chunk: ChunkOption = None,
     top_k: TopKOption = None,
@@ -37,10 +48,12 @@ def parity(
 
     cases = choose("case", case or ([] if model else list(CASES)), CASES)
     if model:
-        source = read_source(model, chunk, top_k)
+        source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
         cases.append(case_for_model(source.config, source.weights))
     elif chunk is not None or top_k is not None:
         raise GradgateError("--chunk and --top-k describe a model, so they need --model.")
+    elif adapter is not None or quantize is not None:
+        raise GradgateError("--adapter and --quantize describe a model, so they need --model.")
     prepare_report(json)
     report = run_gate(open_kernels(backend), cases, [precision], Console(), seed)
     write_report(json, report.as_json())

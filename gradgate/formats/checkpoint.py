@@ -3,18 +3,23 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from gradgate.files import atomic_write
-from oracle.spec.arrays import Array, Weights
-from oracle.spec.config import LowRank, RwkvConfig
+from gradgate.files import atomic_write, trying_to
+from gradgate.formats.weights import LazyWeights, check_shapes, finite
+from oracle.spec.arrays import Array
+from oracle.spec.config import LowRank, ModelConfig, RwkvConfig
 from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import StoredWeights
+from oracle.spec.parameters import trainable_table
+from oracle.spec.transformer import Lora, Rope, TransformerConfig
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 FORMAT = "gradgate-checkpoint"
@@ -23,13 +28,20 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model after `step` steps. The moments, twice its size, are read only on request."""
+    """A model after `step` steps. The moments, twice its size, are read only on request.
 
-    config: RwkvConfig
-    weights: Weights
+    With an adapter, `weights` hold only that. The others stay with `base`, which `base_digest`
+    recognises. Both are a `Source`'s, and a model that is trained whole stores neither.
+    """
+
+    config: ModelConfig
+    weights: StoredWeights
     tokenizer: str
     step: int
     settings: Mapping[str, Any]
+    companions: Mapping[str, str] = field(default_factory=dict)
+    base: str | None = None
+    base_digest: str | None = None
 
     @property
     def seq_len(self) -> int | None:
@@ -39,7 +51,9 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerState) -> None:
-    config = asdict(checkpoint.config) | {"low_rank": checkpoint.config.low_rank._asdict()}
+    config, sizes = checkpoint.config, asdict(checkpoint.config)
+    if isinstance(config, RwkvConfig):
+        sizes["low_rank"] = config.low_rank._asdict()
     # HDF5 1.10's layout has checksums on its own structures. A chunk cache would put writes off
     # until a destructor, where a full disk crashes the process instead of raising.
     layout = {"libver": ("v110", "v110"), "rdcc_nbytes": 0}
@@ -47,12 +61,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerSta
         file.attrs.update(
             format=np.bytes_(FORMAT),
             format_version=VERSION,
-            architecture=np.bytes_("rwkv"),
-            config=np.bytes_(json.dumps(config)),
+            architecture=np.bytes_("rwkv" if isinstance(config, RwkvConfig) else "transformer"),
+            config=np.bytes_(json.dumps(sizes)),
             settings=np.bytes_(json.dumps(checkpoint.settings)),
             step=checkpoint.step,
         )
-        _write_arrays(file, {"tokenizer": np.frombuffer(checkpoint.tokenizer.encode(), np.uint8)})
+        if checkpoint.base and isinstance(config, TransformerConfig) and not config.trains_base:
+            base = {"location": checkpoint.base, "digest": checkpoint.base_digest}
+            file.attrs["base"] = np.bytes_(json.dumps(base))
+        _write_texts(file, {"tokenizer": checkpoint.tokenizer})
+        _write_texts(file.create_group("companions"), checkpoint.companions)
         _write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
         _write_arrays(file.create_group("optimizer/m"), optimizer.m)
         _write_arrays(file.create_group("optimizer/v"), optimizer.v)
@@ -60,20 +78,26 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerSta
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """A whole transformer's tensors are read only when they are asked for."""
     with _opened(path) as file:
-        if (architecture := _text(file, "architecture")) != "rwkv":
-            raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
-        sizes = json.loads(_text(file, "config"))
-        config = RwkvConfig(**sizes | {"low_rank": LowRank(**sizes["low_rank"])})
-        weights = _read_floats(file["weights"])
-        if config.rwkv_blocks > len(weights):
+        config, group = _read_config(file, path), file["weights"]
+        if (config.rwkv_blocks if isinstance(config, RwkvConfig) else config.layers) > len(group):
             raise ValueError("more blocks than tensors")
+        base = json.loads(_text(file, "base")) if "base" in file.attrs else {}
+        rwkv = isinstance(config, RwkvConfig)
+        if isinstance(config, TransformerConfig) and config.trains_base == bool(base):
+            raise ValueError("only frozen weights have a base, and they need one")
         return Checkpoint(
             config=config,
-            weights=weights,
-            tokenizer=file["tokenizer"][()].tobytes().decode(),
+            weights=_read_floats(group) if rwkv else _transformer_weights(group, config, path),
+            tokenizer=_read_text(file["tokenizer"]),
             step=int(file.attrs["step"]),
             settings=dict(json.loads(_text(file, "settings"))),
+            companions={
+                name: _read_text(text) for name, text in file.get("companions", {}).items()
+            },
+            base=str(base["location"]) if base else None,
+            base_digest=base.get("digest"),
         )
 
 
@@ -84,23 +108,62 @@ def read_optimizer_state(path: Path) -> OptimizerState:
         return OptimizerState(updates, _read_floats(group["m"]), _read_floats(group["v"]))
 
 
+def _read_config(file: h5py.File, path: Path) -> ModelConfig:
+    architecture, sizes = _text(file, "architecture"), json.loads(_text(file, "config"))
+    if architecture == "rwkv":
+        return RwkvConfig(**sizes | {"low_rank": LowRank(**sizes["low_rank"])})
+    if architecture != "transformer":
+        raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
+    if lora := sizes["lora"]:
+        sizes["lora"] = Lora(**lora | {"targets": tuple(lora["targets"])})
+    parts = {"rope": Rope(**sizes["rope"]), "unquantized": tuple(sizes["unquantized"])}
+    return TransformerConfig(**sizes | parts)
+
+
+def _transformer_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
+    table = trainable_table(config)
+    _check_floats(group)
+    shapes = {name: dataset.shape for name, dataset in group.items()}
+    check_shapes(shapes, {name: p.shape for name, p in table.items()}, path)
+    return LazyWeights({name: partial(_read_weight, path, _version(path), name) for name in table})
+
+
+def _read_weight(path: Path, version: tuple[int, ...], name: str) -> Array:
+    """`_opened` has checked this `version` of the file, which takes too long to repeat."""
+    with trying_to(f"read {path}"):
+        if _version(path) != version:
+            raise GradgateError(f"{path} was replaced while it was being read.")
+    with _blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
+        return finite(file["weights"][name][...], name, path)
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[h5py.File]:
-    """A checkpoint that this version can read and that refers to nothing outside itself."""
+    """A checkpoint that this version can read and that makes HDF5 open no other file."""
+    with _blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
+        if "format" not in file.attrs or _text(file, "format") != FORMAT:
+            raise GradgateError(f"{path} is an HDF5 file, but not a gradgate checkpoint.")
+        if (version := int(file.attrs["format_version"])) > VERSION:
+            raise GradgateError(
+                f"{path} has format version {version}, but this gradgate reads only up to "
+                f"{VERSION}; upgrade it."
+            )
+        if name := file.visititems_links(lambda name, link: _points_away(file, name, link)):
+            raise GradgateError(
+                f"{path} is not self-contained: {name} is a link or keeps its data elsewhere."
+            )
+        yield file
+
+
+@contextmanager
+def _blamed(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as raw, h5py.File(raw) as file:
-            if "format" not in file.attrs or _text(file, "format") != FORMAT:
-                raise GradgateError(f"{path} is an HDF5 file, but not a gradgate checkpoint.")
-            if (version := int(file.attrs["format_version"])) > VERSION:
-                raise GradgateError(
-                    f"{path} has format version {version}, but this gradgate reads only up to "
-                    f"{VERSION}; upgrade it."
-                )
-            if name := file.visititems_links(lambda name, link: _points_away(file, name, link)):
-                raise GradgateError(
-                    f"{path} is not self-contained: {name} is a link or keeps its data elsewhere."
-                )
-            yield file
+        yield
     except GradgateError:
         raise
     except MemoryError:
@@ -122,13 +185,25 @@ def _text(file: h5py.File, attribute: str) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _write_arrays(group: h5py.Group, arrays: Weights) -> None:
+def _write_arrays(group: h5py.Group, arrays: StoredWeights) -> None:
     for name, array in arrays.items():
         group.create_dataset(name, data=array, fletcher32=True)
 
 
-def _read_floats(group: h5py.Group) -> dict[str, Array]:
+def _write_texts(group: h5py.Group, texts: Mapping[str, str]) -> None:
+    _write_arrays(group, {name: np.frombuffer(t.encode(), np.uint8) for name, t in texts.items()})
+
+
+def _read_text(dataset: h5py.Dataset) -> str:
+    return dataset[()].tobytes().decode()
+
+
+def _check_floats(group: h5py.Group) -> None:
     for name, dataset in group.items():
         if dataset.dtype.kind != "f" or not dataset.id.get_storage_size():
             raise ValueError(f"{name} holds no floats")
+
+
+def _read_floats(group: h5py.Group) -> dict[str, Array]:
+    _check_floats(group)
     return {name: dataset[...] for name, dataset in group.items()}

@@ -6,13 +6,19 @@ import pytest
 from gradgate.cli import main
 from oracle.engine import OracleEngine
 from oracle.spec.errors import BackendUnavailableError, GradgateError
-from tests.gradgate_.models import RWKVX, VERSE, random_weights
+from tests.gradgate_.models import RWKVX, VERSE, random_weights, write_model
 from tests.gradgate_.torch_files import write_pth
 
 
 @pytest.fixture
 def pth(tmp_path):
     return write_pth(tmp_path / "model.pth", random_weights(RWKVX))
+
+
+@pytest.fixture
+def qwen3(tmp_path):
+    """A tiny Hugging Face folder."""
+    return write_model(tmp_path / "qwen3")
 
 
 @pytest.fixture
@@ -53,11 +59,11 @@ def fake_gpu(monkeypatch):
             raise BackendUnavailableError("No driver was found.")
         return SimpleNamespace(name=name, device="a test card")
 
-    def engine(runtime, config, weights, precision):
+    def engine(runtime, config, weights, precision, recompute=False):
         gpu.log.append(("engine", runtime.name, precision))
         return OracleEngine(config, weights, precision)
 
-    def gate(runtime, config, precision, shape, accumulation_steps, say):
+    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute=False):
         gpu.log.append(("gate", shape, accumulation_steps))
         if not gpu.passes:
             raise GradgateError("The gate failed.")

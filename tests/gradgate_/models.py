@@ -1,15 +1,30 @@
 """Small models with every weight random, and a small tokenizer."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from oracle.spec.config import LowRank, RwkvConfig
 from oracle.spec.parameters import parameter_table
+from oracle.spec.transformer import TransformerConfig
 
 RWKV7 = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2)
 RWKVX = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2, attention_blocks=1)
 VERSE = "the cat sat on the mat\n" * 60
+
+QWEN3 = TransformerConfig(
+    "qwen3", vocab_size=264, width=32, ffn_width=48, layers=2, heads=4, kv_heads=2, head_size=16
+)
+QWEN2 = replace(QWEN3, family="qwen2")
+LLAMA = replace(QWEN3, family="llama", tied=True)
+
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 256, 257 and 258
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def random_weights(config):
@@ -25,3 +40,67 @@ def write_tokenizer(path, words, **extra):
     definition = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
     path.write_text(json.dumps(definition | extra))
     return path
+
+
+def write_model(folder, config=QWEN3, weights=None, dtype=np.float32, shards=1, **settings):
+    """A Hugging Face folder with a byte tokenizer and ChatML. `settings` go into config.json."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = random_weights(config) if weights is None else weights
+    files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    places = {name: files[i % shards] for i, name in enumerate(weights)}
+    for file in files:
+        tensors = {n: w.astype(dtype or w.dtype) for n, w in weights.items() if places[n] == file}
+        save_file(tensors, folder / (file if shards > 1 else "model.safetensors"), {"format": "pt"})
+    texts = {
+        "config.json": config_json(config) | settings,
+        "tokenizer.json": byte_tokenizer(),
+        "tokenizer_config.json": {"chat_template": CHATML, "eos_token": "<|im_end|>"},
+    }
+    if shards > 1:
+        texts["model.safetensors.index.json"] = {"metadata": {}, "weight_map": places}
+    for name, value in texts.items():
+        (folder / name).write_text(json.dumps(value, indent=1))
+    return folder
+
+
+def config_json(config):
+    """In the old layout, and without RoPE scaling."""
+    return {
+        "model_type": config.family,
+        "architectures": [f"{config.family.title()}ForCausalLM"],
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.ffn_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope.theta,
+        "tie_word_embeddings": config.tied,
+    }
+
+
+def byte_tokenizer():
+    """A tokenizer.json in which a byte's id is its value, and SPECIAL_TOKENS follow."""
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = iter(range(256, 512))
+    vocabulary = {chr(b if b in visible else next(stand_ins)): b for b in range(256)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": 256 + i, "content": token, "special": True} | flags
+            for i, token in enumerate(SPECIAL_TOKENS)
+        ],
+        "pre_tokenizer": level | {"use_regex": True},
+        "decoder": level | {"use_regex": True},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+
+
+def edit_json(path, **changes):
+    """A value of `...` removes its key."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))

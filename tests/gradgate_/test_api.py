@@ -62,12 +62,13 @@ def test_a_token_out_of_range_is_named(pth):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"adapter": "lora"}, "Adapters are not supported"),
-        ({"quantize": "nf4"}, "Quantisation is not supported"),
+        ({"adapter": "lora"}, "The adapter lora does not exist"),
+        ({"quantize": "nf4"}, "is an RWKV model, and only transformers take quantize"),
+        ({"quantize": "int8"}, "quantize must be one of nf4, nf4-double, not 'int8'"),
         ({"backend": "tpu"}, "backend must be one of auto, cuda, emulated, cpu, not 'tpu'"),
         ({"precision": "half"}, "precision must be one of strict, fast"),
         ({"chunk": 0}, "chunk must be a whole number"),
-        ({"source": "Qwen/Qwen3-4B"}, "Qwen/Qwen3-4B does not exist"),
+        ({"source": "qwen3-4b"}, "qwen3-4b does not exist"),
     ],
 )
 def test_a_bad_argument_is_named(pth, arguments, cause):
@@ -79,7 +80,7 @@ def test_folders_without_a_checkpoint_are_named(tmp_path):
     with pytest.raises(GradgateError, match="holds no checkpoint"):
         gradgate.load(tmp_path)
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(GradgateError, match="Hugging Face folder"):
+    with pytest.raises(GradgateError, match="lacks model_type"):
         gradgate.load(tmp_path)
 
 

@@ -1,0 +1,128 @@
+"""LoRA adapters in PEFT's format: `adapter_config.json` and `adapter_model.safetensors`."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save
+
+from gradgate.files import atomic_write, trying_to
+from gradgate.formats.hub import ADAPTER_CONFIG, Folder
+from gradgate.formats.json_file import Fields
+from gradgate.formats.peft_config import read_lora, refuse_features
+from gradgate.formats.safetensors_file import StoredTensor, read_header
+from gradgate.formats.weights import check_shapes
+from oracle.spec.arrays import Array, Weights
+from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import Shape, trainable_table
+from oracle.spec.transformer import PROJECTIONS, TransformerConfig
+
+_WEIGHTS = "adapter_model.safetensors"
+_PICKLED = "adapter_model.bin"
+# A key of the weights' metadata, since peft warns of any that it does not know in its config.
+_QUANTIZE = "gradgate.quantize"
+
+_MATRIX = re.compile(r"base_model\.model\.model\.layers\.(\d{1,9})\.\w+\.(\w+)_proj\.lora_([AB])\.")
+# What each projection's outputs and inputs say about a model.
+_DIMENSIONS = {
+    "q": ("query width", "width"),
+    "k": ("key/value width", "width"),
+    "v": ("key/value width", "width"),
+    "o": ("width", "query width"),
+    "gate": ("feed-forward width", "width"),
+    "up": ("feed-forward width", "width"),
+    "down": ("width", "feed-forward width"),
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """`quantize` is how its base was held in training, if gradgate wrote it."""
+
+    folder: Folder
+    fields: Fields
+    tensors: dict[str, StoredTensor]
+    quantize: str | None
+
+    @property
+    def base(self) -> str | None:
+        return self.fields.get("base_model_name_or_path", str)
+
+    def fitted_to(self, model: TransformerConfig) -> tuple[TransformerConfig, dict[str, Array]]:
+        """The model with this adapter, and the adapter's weights in at least float32."""
+        found = {name: tensor.shape for name, tensor in self.tensors.items()}
+        self._check_dimensions(_dimensions(found), model)
+        config = replace(model, lora=read_lora(self.fields, model))
+        table = trainable_table(config)
+        check_shapes(found, {name: p.shape for name, p in table.items()}, self.folder.name)
+        weights = {name: self.tensors[name].floats() for name in table}
+        return config, {
+            n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in weights.items()
+        }
+
+    def _check_dimensions(self, ours: dict[str, int], model: TransformerConfig) -> None:
+        theirs = {"layers": model.layers}
+        for projection, names in _DIMENSIONS.items():
+            theirs |= zip(names, model.projection_shape(projection), strict=True)
+        if any(size != theirs[name] for name, size in ours.items()):
+            made, given = (", ".join(f"{n} {sizes[n]}" for n in ours) for sizes in (ours, theirs))
+            raise GradgateError(
+                f"The adapter {self.folder.name} was made for a model with {made}, but this one "
+                f"has {given}; use its own base{f', {self.base}' if self.base else ''}."
+            )
+
+
+def read_adapter(folder: Folder) -> Adapter:
+    if ADAPTER_CONFIG not in folder:
+        raise GradgateError(f"{folder.name} is not a PEFT adapter: it lacks {ADAPTER_CONFIG}.")
+    fields = folder.fields(ADAPTER_CONFIG)
+    refuse_features(fields)
+    if _WEIGHTS not in folder and _PICKLED in folder:
+        raise GradgateError(
+            f"{folder.name} has only pickled weights ({_PICKLED}), which can run code; convert "
+            "them to safetensors, as peft's save_pretrained does."
+        )
+    if _WEIGHTS not in folder:
+        raise GradgateError(f"The adapter {folder.name} lacks {_WEIGHTS}.")
+    tensors, metadata = read_header(folder.fetch(_WEIGHTS))
+    return Adapter(folder, fields, tensors, metadata.get(_QUANTIZE))
+
+
+def write_adapter(folder: Path, config: TransformerConfig, weights: Weights, base: str) -> None:
+    """An earlier adapter's two files are replaced only once both new ones are written."""
+    if (lora := config.lora) is None:
+        raise ValueError("The model has no adapter.")
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
+        "use_rslora": lora.rank_stabilized,
+        "target_modules": [f"{name}_proj" for name in PROJECTIONS if name in lora.targets],
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    tensors = {n: np.ascontiguousarray(weights[n], np.float32) for n in trainable_table(config)}
+    metadata = {"format": "pt"} | ({_QUANTIZE: config.quantize} if config.quantize else {})
+    with trying_to(f"make the folder {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with atomic_write(folder / ADAPTER_CONFIG) as description:
+        description.write(f"{json.dumps(settings, indent=2)}\n".encode())
+        description.flush()
+        with atomic_write(folder / _WEIGHTS) as file:
+            file.write(save(tensors, metadata))
+
+
+def _dimensions(shapes: dict[str, Shape]) -> dict[str, int]:
+    """Those sizes of its base that an adapter's shapes give away."""
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if (match := _MATRIX.match(name)) and match[2] in _DIMENSIONS and len(shape) == 2:
+            sizes["layers"] = max(sizes.get("layers", 0), int(match[1]) + 1)
+            axis = "BA".index(match[3])  # B is (outputs, rank) and A is (rank, inputs)
+            sizes.setdefault(_DIMENSIONS[match[2]][axis], shape[axis])
+    return sizes

@@ -1,0 +1,75 @@
+"""Safetensors files, one tensor at a time.
+
+The library checks a file's structure. The bytes are then read directly, because the pages of its
+memory map would count as this process's memory, beside the copy that it returns.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from safetensors import SafetensorError, safe_open
+
+from gradgate.files import refuse_lfs_pointer, trying_to
+from gradgate.formats.weights import finite
+from oracle.spec.arrays import Array
+from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import Shape
+
+_FLOATS: dict[str, Any] = {"BF16": bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies. `dtype` is the format's name for its type, such as BF16."""
+
+    path: Path
+    name: str
+    dtype: str
+    shape: Shape
+    start: int
+    nbytes: int
+
+    def check_floats(self) -> None:
+        if self.dtype not in _FLOATS:
+            raise GradgateError(
+                f"{self.name} in {self.path} is stored as {self.dtype}, but must be bfloat16, "
+                "float16 or float32."
+            )
+
+    def floats(self) -> Array:
+        """In the stored type."""
+        self.check_floats()
+        tensor = self.raw().view(_FLOATS[self.dtype]).reshape(self.shape)
+        return finite(tensor, self.name, self.path)
+
+    def raw(self) -> Array:
+        """uint8 (nbytes,)."""
+        with trying_to(f"read {self.path}"):
+            data = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.start)
+        if data.size < self.nbytes:
+            raise GradgateError(f"{self.path} was cut short while it was being read.")
+        return data
+
+
+def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """The file's tensors by name, and its metadata."""
+    refuse_lfs_pointer(path)
+    with trying_to(f"read {path}"), path.open("rb") as file:
+        try:
+            safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise GradgateError(
+                f"{path} is truncated or damaged ({error}); download or copy it again."
+            ) from None
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = {}
+    for name, entry in header.items():
+        (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
+        tensors[name] = StoredTensor(path, name, entry["dtype"], shape, data + start, end - start)
+    return tensors, metadata
