@@ -1,7 +1,8 @@
 """Text to token ids and back: plain bytes, or a Hugging Face `tokenizer.json`."""
 
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -10,14 +11,15 @@ import numpy as np
 import tokenizers
 
 from gradgate.formats.text import read_text
+from gradgate.formats.tokenizer_config import Companions, named_tokens, stop_ids
 from gradgate.sources import Source
 from oracle.spec.arrays import Array
-from oracle.spec.config import RwkvConfig
+from oracle.spec.config import ModelConfig
 from oracle.spec.errors import GradgateError
 
 BYTES = "bytes"
 
-# A tokenizer.json does not say which token ends a text, so look for the usual spellings.
+# A tokenizer.json does not say which token ends a text. Unless its model does, try the usual ones.
 _END_OF_TEXT = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -32,13 +34,26 @@ _END_OF_TEXT = (
 class Tokenizer(Protocol):
     definition: str  # what a checkpoint stores: "bytes", or the text of a tokenizer.json
     vocab_size: int
+    start_of_text: list[int]  # what the tokenizer puts before a text: its BOS token, or nothing
     end_of_text: int | None
+    stop_ids: frozenset[int]  # end_of_text, and the model's other reasons to stop
+    special: Mapping[str, int]  # the special tokens, by their text
+    byte_level: bool  # whether the vocabulary's alphabet has one letter for each byte
 
     def encode(self, text: str) -> Array:
         """The int32 ids of the text alone, with nothing added and nothing cut off."""
 
+    def encode_batch(self, texts: Sequence[str]) -> list[Array]:
+        """The same for many texts, on all cores."""
+
+    def widths(self, ids: Array) -> Array:
+        """Each token's length in the vocabulary's own alphabet, where "ĠcafÃ©" is 6 long."""
+
     def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
         """The text that follows the prompt, in whole characters, as the ids arrive."""
+
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        """Each token's text, special ones too. A split character goes to its last token."""
 
 
 class ByteTokenizer:
@@ -47,18 +62,34 @@ class ByteTokenizer:
     definition = BYTES
     vocab_size = 256
     end_of_text: int | None = 0
+    stop_ids = frozenset({0})
+    byte_level = True
+
+    def __init__(self) -> None:
+        self.start_of_text: list[int] = []
+        self.special: Mapping[str, int] = {"\0": 0}
 
     def encode(self, text: str) -> Array:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
+    def encode_batch(self, texts: Sequence[str]) -> list[Array]:
+        return [self.encode(text) for text in texts]
+
+    def widths(self, ids: Array) -> Array:
+        return np.ones_like(ids)
+
     def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
         return codecs.iterdecode((bytes([byte]) for byte in ids), "utf-8", "replace")
 
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(bytes([byte])) for byte in ids]
+
 
 class JsonTokenizer:
-    """A `tokenizer.json`. `origin` names it in messages."""
+    """A `tokenizer.json`, with what its model's other files say. `origin` names it in messages."""
 
-    def __init__(self, definition: str, origin: str) -> None:
+    def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
         try:
             parsed = tokenizers.Tokenizer.from_str(definition)
             self._compiled = parsed.compile() if hasattr(parsed, "compile") else _Before1(parsed)
@@ -69,20 +100,53 @@ class JsonTokenizer:
             raise GradgateError(f"{origin} has an empty vocabulary.")
         self.definition = definition
         self.vocab_size = max(vocabulary.values()) + 1  # ids may have gaps
-        self.end_of_text = next((vocabulary[s] for s in _END_OF_TEXT if s in vocabulary), None)
+        self._widths = np.zeros(self.vocab_size, np.int32)
+        self._widths[list(vocabulary.values())] = list(map(len, vocabulary))
+
+        ends = (named_tokens(companions or {}).get("eos_token"), *_END_OF_TEXT)
+        self.end_of_text = next((vocabulary[end] for end in ends if end in vocabulary), None)
+        self.stop_ids = frozenset(
+            token for token in (self.end_of_text, *stop_ids(companions or {})) if token is not None
+        )
+        self.special: Mapping[str, int] = {
+            token.content: number
+            for number, token in self._compiled.added_tokens.items()
+            if token.special
+        }
+        self.start_of_text = self._added_before(min(vocabulary, key=lambda t: not t.isalpha()))
+        self.byte_level = False
+        with suppress(GradgateError):
+            probes = ("a", "é \n", "😀")
+            widths = [self.widths(ids).sum() for ids in self.encode_batch(probes)]
+            self.byte_level = widths == [len(probe.encode()) for probe in probes]
 
     def encode(self, text: str) -> Array:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[Array]:
         try:
-            encoded = self._compiled.encode(
-                text, add_special_tokens=False, padding=None, truncation=None
+            encoded = self._compiled.encode_batch(
+                texts, add_special_tokens=add_special_tokens, padding=None, truncation=None
             )
         except Exception as error:
             raise GradgateError(f"The tokenizer cannot encode this text ({error}).") from None
-        return np.array(encoded.ids, np.int32)
+        return [np.array(each.ids, np.int32) for each in encoded]
+
+    def widths(self, ids: Array) -> Array:
+        return self._widths[ids]
 
     def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        stream = self._compiled.decode_stream(prompt)
+        stream = self._compiled.decode_stream(prompt, skip_special_tokens=True)
         return (text for token in ids if (text := stream.step(token)))
+
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        stream = self._compiled.decode_stream([], skip_special_tokens=False)
+        return [stream.step(int(token)) or "" for token in ids]
+
+    def _added_before(self, word: str) -> list[int]:
+        bare, framed = (self.encode_batch([word], add)[0].tolist() for add in (False, True))
+        starts = (n for n in range(len(framed)) if framed[n : n + len(bare)] == bare)
+        return framed[: next(starts, 0)]
 
 
 class _Before1:
@@ -93,39 +157,44 @@ class _Before1:
         tokenizer.no_truncation()
         self._tokenizer = tokenizer
         self.get_vocab = tokenizer.get_vocab
+        self.added_tokens = tokenizer.get_added_tokens_decoder()
 
-    def encode(self, text: str, add_special_tokens: bool, padding: None, truncation: None) -> Any:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def encode_batch(
+        self, texts: Sequence[str], add_special_tokens: bool, padding: None, truncation: None
+    ) -> Any:
+        return self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
 
-    def decode_stream(self, prompt: Sequence[int]) -> Any:
+    def decode_stream(self, prompt: Sequence[int], skip_special_tokens: bool) -> Any:
         decoders: Any = tokenizers.decoders  # its type stubs describe 1.0
-        stream = decoders.DecodeStream(list(prompt), skip_special_tokens=True)
+        stream = decoders.DecodeStream(list(prompt), skip_special_tokens=skip_special_tokens)
         return SimpleNamespace(step=lambda token: stream.step(self._tokenizer, token))
 
 
-def read_tokenizer(choice: str) -> Tokenizer:
+def read_tokenizer(choice: str, companions: Companions | None = None) -> Tokenizer:
     """`choice` is "bytes" or the path of a tokenizer.json."""
-    return ByteTokenizer() if choice == BYTES else JsonTokenizer(read_text(Path(choice)), choice)
+    if choice == BYTES:
+        return ByteTokenizer()
+    return JsonTokenizer(read_text(Path(choice)), choice, companions)
 
 
 def tokenizer_for(source: Source, choice: str | None) -> Tokenizer:
     """The chosen tokenizer, else the model's own, else bytes if the model can be a byte model."""
     if choice is not None:
-        tokenizer = read_tokenizer(choice)
+        tokenizer = read_tokenizer(choice, source.companions)
     elif source.tokenizer not in (None, BYTES):
-        tokenizer = JsonTokenizer(str(source.tokenizer), "The checkpoint's tokenizer")
+        tokenizer = JsonTokenizer(str(source.tokenizer), "The model's tokenizer", source.companions)
     elif source.tokenizer == BYTES or source.config.vocab_size <= ByteTokenizer.vocab_size:
         tokenizer = ByteTokenizer()
     else:
         raise GradgateError(
-            f"This model has {source.config.vocab_size:,} tokens and a .pth stores no tokenizer; "
+            f"This model has {source.config.vocab_size:,} tokens and comes without a tokenizer; "
             f"give --tokenizer its tokenizer.json, or '{BYTES}'."
         )
     check_fits(tokenizer, source.config)
     return tokenizer
 
 
-def check_fits(tokenizer: Tokenizer, config: RwkvConfig) -> None:
+def check_fits(tokenizer: Tokenizer, config: ModelConfig) -> None:
     if tokenizer.vocab_size > config.vocab_size:
         kind = "byte tokenizer" if tokenizer.definition == BYTES else "tokenizer"
         raise GradgateError(

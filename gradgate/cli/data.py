@@ -1,0 +1,5 @@
+"""`gradgate data`."""
+
+
+def data() -> None:
+    """Show which tokens of a data file will be trained."""

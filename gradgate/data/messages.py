@@ -1,0 +1,134 @@
+"""The turns of a conversation, from the spellings of data sets to the one that templates read."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradgate.formats.jsonl import Object, RowError, excerpt, parse
+
+Message = Object  # role and content, and perhaps tool_calls, reasoning_content, name and the like
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # 0 or false: do not train it
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Object] = field(default_factory=list)
+    variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
+
+    @property
+    def replies(self) -> list[Message]:
+        return [message for message in self.messages if message["role"] == "assistant"]
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and all(message.get(key, 1) for key in _SWITCHES)
+
+
+def string(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise RowError(f"{what} is {excerpt(value)}, not a string")
+    return value
+
+
+def read_messages(value: object, key: str) -> list[Message]:
+    messages = []
+    for number, found in enumerate(_objects(value, f'"{key}"'), 1):
+        try:
+            messages.append(_message(found))
+        except RowError as problem:
+            raise RowError(f'in turn {number} of "{key}", {problem}') from None
+    return messages
+
+
+def read_tools(value: object, wrap: bool) -> list[Object]:
+    """With `wrap`, a bare function gets the envelope that templates were trained with."""
+    tools = _objects(value or [], '"tools"')
+    return [_enveloped(tool) if wrap and "function" not in tool else tool for tool in tools]
+
+
+def _message(found: Object) -> Message:
+    message = {key: value for key, value in found.items() if value is not None}
+    role_key, content_key = ("from", "value") if "from" in message else ("role", "content")
+    if role_key not in message:
+        raise RowError(f'there is no "role" or "from", only {excerpt(list(message))}')
+    speaker = string(message.pop(role_key), f'"{role_key}"').lower()
+    if speaker not in _ROLES:
+        raise RowError(f"the role {excerpt(speaker)} is none of system, user, assistant and tool")
+    role, content = _ROLES[speaker], message.pop(content_key, None)
+
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if speaker == "function_call":
+        calls, content = content, None
+    reasoning = next((message[key] for key in _REASONING if message.get(key)), None)
+    if (calls or reasoning) and role != "assistant":
+        raise RowError(f"a {role} turn has tool calls or reasoning, which only replies can have")
+    if calls:
+        message["tool_calls"] = [_call(call) for call in _objects(calls, "the tool call")]
+    if reasoning:
+        message["reasoning_content"] = message["thinking"] = string(reasoning, "the reasoning")
+    else:
+        message.pop("reasoning_content", None)  # an empty one would hide a <think> in the content
+    if content is None and not (message.get("tool_calls") or reasoning):
+        raise RowError(f'"{content_key}" is missing or null')
+    _check_switches(message)
+    return message | turn(role, "" if content is None else _text(content, content_key, role))
+
+
+def _text(content: object, key: str, role: str) -> str:
+    parts: list[Any] = content if isinstance(content, list) else [None]
+    typed = all(isinstance(part, dict) and "type" in part for part in parts)
+    others = [part["type"] for part in parts if part["type"] != "text"] if typed else []
+    if role == "tool" and not isinstance(content, str) and (others or not typed or not parts):
+        return json.dumps(content, ensure_ascii=False)
+    if others:
+        raise RowError(f'"{key}" has a part of type {excerpt(others[0])}, and only text is trained')
+    if typed:
+        return "".join(string(part.get("text"), 'a part\'s "text"') for part in parts)
+    return string(content, f'"{key}"')
+
+
+def _call(call: Object) -> Object:
+    """Templates expect the arguments as an object, where OpenAI's files hold a string of JSON."""
+    call = call if isinstance(call.get("function"), dict) else _enveloped(call)
+    function = call["function"]
+    name = string(function.get("name"), 'a tool call\'s "name"')
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    if isinstance(arguments, str):
+        arguments = parse(arguments, 'a tool call\'s "arguments"')
+    if not isinstance(arguments, dict):
+        raise RowError(f'a tool call\'s "arguments" is {excerpt(arguments)}, not an object')
+    return call | _enveloped({"name": name, "arguments": arguments})
+
+
+def _enveloped(function: Object) -> Object:
+    return {"type": "function", "function": function}
+
+
+def _objects(value: object, what: str) -> list[Object]:
+    """A list of objects. One alone will do, and so will a string of JSON, as tables store them."""
+    if isinstance(value, str):
+        value = parse(value, what)
+    found = [value] if isinstance(value, dict) else value
+    if not isinstance(found, list) or not all(isinstance(item, dict) for item in found):
+        raise RowError(f"{what} is {excerpt(value)}, not a list of objects")
+    return found
+
+
+def _check_switches(message: Message) -> None:
+    for key in _SWITCHES:
+        if message.get(key, 0) not in (0, 1):
+            raise RowError(f'"{key}" is {excerpt(message[key])}, but it can only be 0 or 1')

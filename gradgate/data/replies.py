@@ -1,0 +1,93 @@
+"""Finding the replies in what a chat template renders, without editing the template.
+
+Rendering ever longer parts of a conversation would not do: Qwen3, for one, writes a reply
+differently once another follows. So a made-up conversation shows which header opens a reply and
+which marker ends it, and the replies are what lies between those in the whole rendering. Where the
+data itself spells a header or marker, they are looked for in a second rendering of the same
+length, in which the data's are defaced.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradgate.data.messages import Conversation, turn
+from gradgate.formats.jsonl import RowError
+
+Span = tuple[int, int]  # the start and end of some characters
+Render = Callable[[Conversation, bool], str]  # with or without the generation prompt
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a template puts around a reply."""
+
+    marker: str | None  # None where only the next turn's header shows that a reply has ended
+    reply: re.Pattern[str]
+    lookalike: re.Pattern[str]  # the first character of a header or marker
+
+    @classmethod
+    def of(cls, render: Render, special: Collection[str]) -> "Frame":
+        words = [f"Xq{n}qX" for n in range(4)]
+        turns = [turn(*pair) for pair in zip(["user", "assistant"] * 2, words, strict=True)]
+        gaps = re.split("|".join(words), render(Conversation(turns), False))
+        if len(gaps) != 5:
+            raise RowError("the chat template does not write each turn once; give --chat-template")
+        _, before, between, _, after = gaps
+        closed, opened = (
+            render(Conversation(turns[:1]), prompt).partition(words[0])[2]
+            for prompt in (False, True)
+        )
+
+        header = _header(before, closed, opened)
+        marker = min((t for t in special if t in after), key=after.find, default=after.strip())
+        ends = [marker] if marker and marker in between else [between.lstrip(), header]
+        if not header.strip() or not ends[0]:
+            raise RowError("the chat template does not mark its replies; give --chat-template")
+        end = "|".join(map(re.escape, ends))
+        keys = "|".join(re.escape(key.strip()) for key in (header, *ends))
+        has_marker = len(ends) == 1
+        ending = end if has_marker else rf"(?={end}|\Z)"
+        return cls(
+            marker if has_marker else None,
+            re.compile(f"{re.escape(header)}(.*?{ending})", re.DOTALL),
+            re.compile(f"(?={keys}).", re.DOTALL),
+        )
+
+    def spans(self, conversation: Conversation, text: str, render: Render) -> list[Span]:
+        """Each reply with its end marker, in `text`, which is the conversation's rendering."""
+        messages = [self._deface(m) | {"role": m["role"]} for m in conversation.messages]
+        tools, variables = self._deface([conversation.tools, conversation.variables])
+        defaced = replace(conversation, messages=messages, tools=tools, variables=variables)
+        searched = text if defaced == conversation else render(defaced, False)
+        found = [match.span(1) for match in self.reply.finditer(searched)]
+        if len(searched) != len(text) or len(found) != len(conversation.replies):
+            raise RowError(
+                "the chat template does not write each of these replies between its usual header "
+                "and end marker; change the turns or give --chat-template"
+            )
+        return found
+
+    def _deface(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.lookalike.sub(lambda first: "^" if first[0] == "~" else "~", value)
+        if isinstance(value, list):
+            return [self._deface(item) for item in value]
+        if isinstance(value, dict):
+            return {self._deface(key): self._deface(item) for key, item in value.items()}
+        return value
+
+
+def _header(before: str, closed: str, opened: str) -> str:
+    """From what follows a question: a reply, nothing at all, and the generation prompt."""
+    question_end = _shared(before, closed)
+    prompted = before[question_end : _shared(before, opened)]
+    # Some templates have no generation prompt, and some end the question with the reply's header.
+    return next((text for text in (prompted, before[question_end:]) if text.strip()), before)
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of their common start."""
+    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))

@@ -1,0 +1,56 @@
+"""What the files beside a tokenizer.json say: special tokens, stop tokens and chat templates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradgate.formats.json_file import Fields
+from oracle.spec.errors import GradgateError
+
+Companions = Mapping[str, str]  # a file's name to its text
+
+
+def named_tokens(companions: Companions) -> dict[str, str]:
+    """Such as {"eos_token": "</s>"}."""
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, token in _settings(companions, file).items():
+            text = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(text, str):
+                named[name] = text
+    return named
+
+
+def stop_ids(companions: Companions) -> list[int]:
+    """The tokens at which the model's makers end a generation."""
+    found: list[Any] = []
+    for file in ("config.json", "generation_config.json"):
+        ids = _settings(companions, file).get("eos_token_id")
+        found += ids if isinstance(ids, list) else [ids]
+    return [token for token in found if type(token) is int]
+
+
+def chat_templates(companions: Companions) -> dict[str, str]:
+    """The model's templates by name, which is "default" where there is only one."""
+    if companions.get("chat_template.jinja", "").strip():
+        return {"default": companions["chat_template.jinja"]}
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        if templates := templates_in(_settings(companions, file), f"The model's {file}"):
+            return templates
+    return {}
+
+
+def templates_in(settings: Mapping[str, Any], origin: str) -> dict[str, str]:
+    found = settings.get("chat_template") or {}
+    if isinstance(found, str):
+        return {"default": found}
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        found = {str(entry.get("name")): entry.get("template") for entry in found}
+    if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
+        raise GradgateError(
+            f'{origin} has a "chat_template" that is neither text nor a list of named templates.'
+        )
+    return found
+
+
+def _settings(companions: Companions, file: str) -> dict[str, Any]:
+    return Fields.parse(companions.get(file, "{}"), f"The model's {file}").values
