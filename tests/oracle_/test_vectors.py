@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -11,10 +12,12 @@ from oracle.adamw import adamw_update, clip_factor, global_norm
 from oracle.engine import OracleEngine
 from oracle.ops.attention import attention_backward, attention_forward
 from oracle.ops.moba import block_scores, moba_mask, select_blocks
+from oracle.ops.nf4 import dequantize, quantize, unnest
 from oracle.ops.wkv import wkv_backward, wkv_forward
 from oracle.rwkv.model import model_forward
 from oracle.spec.batch import Batch
 from oracle.spec.config import AdamW
+from oracle.spec.nf4 import NESTED_VALUES, NF4_VALUES, NestedScales, Nf4
 from tests.oracle_.samples import error, packed
 
 
@@ -42,6 +45,14 @@ def assert_within_tolerance(actual, expected, case):
     assert {name: e for name, e in errors.items() if not e < case["tolerance"]} == {}
 
 
+def assert_model_matches(engine, batch, folder):
+    case, expected = read_case(folder)
+    loss, grads = engine.loss_and_grads(batch)
+    actual = {f"grad.{parameter}": grad for parameter, grad in grads.items()}
+    assert actual.keys() == {key for key in expected if key.startswith("grad.")}
+    assert_within_tolerance(actual | {"loss": loss, "logits": engine.logits(batch)}, expected, case)
+
+
 def visible_blocks(selected, chunk, blocks):
     """(B,T,H,top_k) block numbers -> (B,H,T,blocks) flags, the own block's included."""
     own = np.arange(selected.shape[1])[:, None] // chunk == np.arange(blocks)
@@ -49,14 +60,22 @@ def visible_blocks(selected, chunk, blocks):
 
 
 @pytest.mark.parametrize("name", ["rwkv7", "rwkvx-dense", "rwkvx-sparse"])
-def test_model(vectors, name):
-    case, expected = read_case(vectors / name)
+def test_rwkv(vectors, name):
     config, weights, batch = read_model(vectors / name)
-    engine = OracleEngine(config, weights, "strict")
-    loss, grads = engine.loss_and_grads(batch)
-    actual = {f"grad.{parameter}": grad for parameter, grad in grads.items()}
-    assert actual.keys() == {key for key in expected if key.startswith("grad.")}
-    assert_within_tolerance(actual | {"loss": loss, "logits": engine.logits(batch)}, expected, case)
+    assert_model_matches(OracleEngine(config, weights, "strict"), batch, vectors / name)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3-lora", "qwen3-qlora"])
+def test_transformer(vectors, name):
+    folder = vectors / name
+    case, tensors = read_case(folder)
+    source = read_source(
+        folder / case["model"],
+        adapter=case["adapter"] and folder / case["adapter"],
+        quantize=case["quantisation"] and case["quantisation"]["type"],
+    )
+    batch = Batch.of(source.config.vocab_size, tensors["input_ids"], tensors["targets"])
+    assert_model_matches(OracleEngine(source.config, source.weights, "strict"), batch, folder)
 
 
 def test_l2wrap(vectors):
@@ -95,6 +114,39 @@ def test_moba(vectors):
     y, p = attention_forward(q, k, v, moba_mask(selected, positions, chunk))
     dq, dk, dv = attention_backward(expected["dout"], p, q, k, v)
     assert_within_tolerance({"out": y, "dq": dq, "dk": dk, "dv": dv}, expected, case)
+
+
+@pytest.fixture
+def nf4(vectors):
+    return load_file(vectors / "nf4" / "expected.safetensors")
+
+
+def test_nf4_is_exact(nf4):
+    stored = quantize(nf4["weight"])
+    assert np.array_equal(NF4_VALUES, nf4["code"])
+    assert np.array_equal(stored.packed, nf4["packed"].ravel())
+    assert np.array_equal(stored.scales, nf4["absmax"])
+    assert np.array_equal(dequantize(stored), nf4["dequantised"])
+
+
+def test_nested_scales_decode_exactly(nf4):
+    assert np.array_equal(NESTED_VALUES, nf4["nested.code"])
+    offset = float(nf4["nested.offset"])
+    nested = NestedScales(nf4["nested.absmax_codes"], nf4["nested.absmax2"], offset, NESTED_VALUES)
+    assert np.array_equal(unnest(nested), nf4["nested.absmax"])
+    stored = Nf4(nf4["weight"].shape, nf4["packed"].ravel(), nested)
+    assert np.array_equal(dequantize(stored), nf4["nested.dequantised"])
+
+
+def test_nested_scales_differ_only_where_the_peer_misses_the_nearest_code(vectors, nf4):
+    case, expected = read_case(vectors / "nf4")
+    stored = quantize(nf4["weight"], double=True)
+    assert np.array_equal(stored.packed, nf4["packed"].ravel())
+    distances = np.abs(stored.scales.codes.astype(int) - nf4["nested.absmax_codes"])
+    assert (distances.max(), distances.sum()) == (1, case["nested_codes_not_nearest"])
+    # The peer takes the mean in float32, so its last bit depends on the order of the sum.
+    actual = {"nested.offset": stored.scales.offset, "nested.absmax2": stored.scales.absmax}
+    assert_within_tolerance(actual, expected, case)
 
 
 def test_adamw(vectors):
