@@ -10,6 +10,8 @@ import typer
 
 from gradgate import __version__
 from gradgate.cli.bench import bench
+from gradgate.cli.data import data
+from gradgate.cli.eval import evaluate
 from gradgate.cli.generate import generate
 from gradgate.cli.parity import parity
 from gradgate.cli.train import train
@@ -24,7 +26,9 @@ UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(parity)
 app.command()(bench)
+app.command()(data)
 app.command()(train)
+app.command("eval")(evaluate)
 app.command()(generate)
 
 

@@ -1,54 +1,125 @@
 """`gradgate generate`."""
 
 import sys
-from itertools import chain, islice
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Annotated
 
 from typer import Option
 
 from gradgate.backends import open_backend
 from gradgate.cli.options import (
+    AdapterOption,
     BackendOption,
+    ChatTemplateOption,
     ChunkOption,
+    ModelOption,
     PrecisionOption,
+    QuantizeOption,
     TokenizerOption,
     TopKOption,
 )
 from gradgate.terminal import note, printable
+from oracle.spec.errors import GradgateError
+
+TEXT_TOKENS = 200
+REPLY_TOKENS = 1024
 
 
 def generate(
-    model: Annotated[Path, Option(help="A checkpoint, a run's folder or a .pth file.")],
-    prompt: Annotated[str, Option(help="The text to continue.")] = "",
-    tokens: Annotated[int, Option(min=1, max=sys.maxsize, help="The most to add.")] = 200,
+    model: ModelOption,
+    prompt: Annotated[
+        str | None, Option(help="A user's turn, or text to continue. Without it, chat on stdin.")
+    ] = None,
+    system: Annotated[str | None, Option(help="A chat's system message.")] = None,
+    chat: Annotated[
+        bool | None,
+        Option("--chat/--raw", help="Reply or continue. Default: reply if there is a template."),
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        Option(min=1, max=sys.maxsize, help="The most to add. Default: 200, or 1,024 in a reply."),
+    ] = None,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, Option(help="Sample from the likeliest tokens up to this.")] = 0.95,
     seed: Annotated[int | None, Option(min=0, help="Makes the sample repeatable.")] = None,
     window: Annotated[
-        int | None,
-        Option(min=1, help="Tokens that the model sees. Default: its training rows', or 512."),
+        int | None, Option(min=1, help="Tokens that the model sees. Default: as it was trained.")
     ] = None,
+    adapter: AdapterOption = None,
+    quantize: QuantizeOption = None,
+    chat_template: ChatTemplateOption = None,
     tokenizer: TokenizerOption = None,
     chunk: ChunkOption = None,
     top_k: TopKOption = None,
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
 ) -> None:
-    """Continue a prompt, printing the text as it comes."""
-    from gradgate.generation import DEFAULT_WINDOW, Sampler, continuation, encode_prompt
+    """Chat with a model or continue a text, printing the words as they come."""
+    from gradgate.data.chat import chat_for
+    from gradgate.data.messages import turn
+    from gradgate.generation import Sampler, Writer, check_text, context_for, encode_prompt
+    from gradgate.inference import context_length, frozen_engine
     from gradgate.sources import read_source
     from gradgate.tokenizer import tokenizer_for
+    from gradgate.training.templates import chats
 
     sampler = Sampler(temperature, top_p)
-    source = read_source(model, chunk, top_k)
+    check_text(f"{system}{prompt}")
+    source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
     vocabulary = tokenizer_for(source, tokenizer)
-    ids = encode_prompt(prompt, vocabulary)
-    window = window or source.seq_len or DEFAULT_WINDOW
-    if len(ids) > window:
-        note(f"The model sees only the last {window} of the prompt's tokens; see --window.")
-    engine = open_backend(backend, precision).engine(source.config, source.weights)
+    template = chat_for(source, vocabulary, chat_template)
+    chat = chats(source, template) if chat is None else chat
+    if not chat and (system is not None or chat_template):
+        flag = "--chat-template" if chat_template else "--system"
+        raise GradgateError(f"{flag} is for a chat, but this would continue text; give --chat.")
+    messages = [] if system is None else [turn("system", system)]
+    # In a chat, this finds a broken template before the weights are read.
+    first = [*messages, turn("user", prompt or "")]
+    ids = template.prompt(first) if chat else encode_prompt(prompt or "", vocabulary)
 
-    sampled = islice(continuation(engine, vocabulary, ids, sampler, window, seed), tokens)
-    for text in chain([prompt], vocabulary.decode(sampled, ids), ["\n"]):
-        print(printable(text), end="", flush=True)
+    engine = frozen_engine(source, open_backend(backend, precision))
+    context = context_for(engine, source.config, window or context_length(source))
+    stop_ids = template.stop_ids if chat else vocabulary.stop_ids
+    writer = Writer(context, vocabulary, sampler, stop_ids, seed)
+    if not chat:
+        _print(chain([prompt or ""], writer.text_after(ids, tokens or TEXT_TOKENS)))
+        return
+    for said in _typed_turns() if prompt is None else [prompt]:
+        messages.append(turn("user", said))
+        reply = _print(writer.reply_to(template.prompt(messages), tokens or REPLY_TOKENS))
+        messages.append(turn("assistant", reply))
+        if not (tokens or writer.ended):
+            note(f"The reply was cut off after {REPLY_TOKENS:,} tokens; see --tokens.")
+
+
+def _print(pieces: Iterable[str]) -> str:
+    shown = []
+    for piece in pieces:
+        print(printable(piece), end="", flush=True)
+        shown.append(piece)
+    print(flush=True)
+    return "".join(shown)
+
+
+def _typed_turns() -> Iterator[str]:
+    """Each line of stdin that is not blank."""
+    from gradgate.generation import check_text
+
+    if sys.stdin is None:
+        raise GradgateError("There is no stdin to chat on; give --prompt.")
+    on_terminal = sys.stdin.isatty()
+    if on_terminal:
+        note("Each line is a turn. Ctrl-D ends the chat.")
+    while True:
+        if on_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError:
+            raise GradgateError(f"The input is not valid {sys.stdin.encoding}.") from None
+        if not line:
+            return
+        if line.strip():
+            check_text(line)
+            yield line.rstrip("\r\n")

@@ -1,12 +1,27 @@
 """The options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from gradgate.backends import BackendName
 from oracle.spec.config import Precision
+from oracle.spec.transformer import Quantization
 
+MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
+
+ModelOption = Annotated[str, Option("--model", metavar="SOURCE", help=f"The model: {MODELS}.")]
+AdapterOption = Annotated[
+    str | None, Option("--adapter", metavar="FOLDER", help="A LoRA adapter in PEFT's format.")
+]
+QuantizeOption = Annotated[
+    Quantization | None, Option("--quantize", help="Hold a transformer's projections in 4 bits.")
+]
+ChatTemplateOption = Annotated[
+    Path | None,
+    Option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
+]
 BackendOption = Annotated[
     BackendName,
     Option("--backend", help="A GPU, its kernels emulated on the CPU, or the NumPy oracle."),
@@ -26,6 +41,6 @@ TokenizerOption = Annotated[
     Option(
         "--tokenizer",
         metavar="FILE",
-        help="A tokenizer.json, or 'bytes'. A checkpoint brings its own.",
+        help="A tokenizer.json, or 'bytes'. Default: the model's own.",
     ),
 ]

@@ -1,51 +1,89 @@
-"""What `gradgate train` shows: a live bar on a terminal, and plain lines anywhere else."""
+"""What `train` and `eval` show: a live bar on a terminal, and plain lines anywhere else."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gradgate.backends import Backend
 from gradgate.terminal import note, say
+from gradgate.training.corpus import Corpus
+from gradgate.training.example_set import ExampleSet
 from gradgate.training.loop import StepRecord
 from gradgate.training.plan import Plan
-from oracle.spec.parameters import parameter_count
+from oracle.spec.batch import Batch
+from oracle.spec.config import RwkvConfig
+from oracle.spec.parameters import parameter_count, trainable_table
+from oracle.spec.transformer import TransformerConfig
 
 
 def show_plan(plan: Plan, backend: Backend) -> None:
-    config, corpus, settings = plan.config, plan.corpus, plan.settings
+    config, data, settings = plan.config, plan.data, plan.settings
+    if isinstance(config, RwkvConfig):
+        _show_rwkv(config)
+    else:
+        _show_transformer(config)
+    if isinstance(data, Corpus):
+        say(f"Data   {data.training.size:,} tokens to train on, {data.held_out.size:,} held out")
+    else:
+        say(f"Data   {_sizes(data, 'train on')}")
+    if plan.eval_data:
+        say(f"Eval   {_sizes(plan.eval_data, 'score')}")
+    tokens = f"{'' if isinstance(data, Corpus) else 'up to '}{settings.seq_len} tokens"
+    epochs = settings.steps / data.steps_per_epoch(settings)
+    say(f"Steps  {settings.steps:,} of {settings.rows_per_step} x {tokens} ({epochs:.2f} epochs)")
+    say(f"Using  {backend}")
+
+
+def cuts(data: ExampleSet) -> str:
+    return f"{data.dropped:,} dropped and {data.truncated:,} truncated at --seq-len {data.seq_len}"
+
+
+def _sizes(data: ExampleSet, purpose: str) -> str:
+    sizes = f"{data.trained:,} tokens to {purpose} in {len(data.examples):,} examples"
+    return f"{sizes}; {cuts(data)}" if data.dropped or data.truncated else sizes
+
+
+def _show_rwkv(config: RwkvConfig) -> None:
     name, attention = "RWKV-7", ""
     if config.attention_blocks:
         reach = f"chunk {config.chunk}, top-k {config.top_k}" if config.top_k else "dense"
         name, attention = "RWKV-X", f" and {config.attention_blocks} attention ({reach})"
-    parameters = parameter_count(config)
-    epochs = settings.steps * settings.rows_per_step / corpus.rows_per_epoch(settings.seq_len)
     say(
-        f"Model  {name}, {parameters:,} parameters: width {config.width}, "
+        f"Model  {name}, {parameter_count(config):,} parameters: width {config.width}, "
         f"{config.rwkv_blocks} RWKV blocks{attention}"
     )
-    say(f"Data   {corpus.training.size:,} tokens to train on, {corpus.held_out.size:,} held out")
+
+
+def _show_transformer(config: TransformerConfig) -> None:
+    trained = sum(parameter.size for parameter in trainable_table(config).values())
+    own = parameter_count(config) - trained if config.lora else trained
+    held = f"projections in {config.quantize}" if config.quantize else "frozen"
     say(
-        f"Steps  {settings.steps:,} of {settings.rows_per_step} x {settings.seq_len} tokens "
-        f"({epochs:.2f} epochs)"
+        f"Model  {config.family.title()}, {own:,} parameters: width {config.width}, "
+        f"{config.layers} layers, {held if config.lora else 'all trained'}"
     )
-    say(f"Using  {backend}")
+    if lora := config.lora:
+        stabilized = ", rank-stabilised" if lora.rank_stabilized else ""
+        say(
+            f"LoRA   {trained:,} parameters on {','.join(lora.targets)}: "
+            f"rank {lora.rank}, alpha {lora.alpha:g}{stabilized}"
+        )
+
+
+def counted(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:
+    """The same batches, behind a bar that counts their trained tokens."""
+    with _bar(transient=True) as bar:
+        task = bar.add_task("tokens", total=tokens)
+        for batch in batches:
+            yield batch
+            bar.advance(task, batch.trained)
 
 
 def follow(records: Iterable[StepRecord], steps: int, log_every: int) -> None:
     """Show each step as it is taken."""
-    on_terminal = sys.stdout.isatty()
-    bar = Progress(
-        BarColumn(bar_width=20),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}"),
-        TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(soft_wrap=True),
-        refresh_per_second=4,
-        redirect_stderr=sys.stderr.isatty(),
-        disable=not on_terminal,
-    )
+    on_terminal, bar = sys.stdout.isatty(), _bar()
     task = bar.add_task("", total=steps)
     skipped = 0
     with bar:
@@ -55,7 +93,9 @@ def follow(records: Iterable[StepRecord], steps: int, log_every: int) -> None:
             where = f"step {record.step:>{len(str(steps))}}/{steps}"
             if not on_terminal and (record.step % log_every == 0 or record.step in (1, steps)):
                 say(f"{where}  {status}  lr {record.lr:.2e}  grad norm {record.grad_norm:.3f}")
-            if not record.applied:
+            if not record.tokens:
+                note(f"Step {record.step} was skipped: it has no token to train on.")
+            elif not record.applied:
                 skipped += 1
                 note(f"Step {record.step} was skipped: its loss or gradient is not finite.")
             if record.held_out_loss is not None:
@@ -64,3 +104,17 @@ def follow(records: Iterable[StepRecord], steps: int, log_every: int) -> None:
                 say(f"{where}  saved {record.checkpoint}")
     if skipped:
         note(f"{skipped} of {steps} steps were skipped and changed nothing; try a lower --lr.")
+
+
+def _bar(transient: bool = False) -> Progress:
+    return Progress(
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(soft_wrap=True),
+        refresh_per_second=4,
+        transient=transient,
+        redirect_stderr=sys.stderr.isatty(),
+        disable=not sys.stdout.isatty(),
+    )

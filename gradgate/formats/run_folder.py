@@ -1,17 +1,17 @@
-"""A run's folder: `metrics.jsonl` and one `step-N.h5` for each save."""
+"""A run's folder: `metrics.jsonl`, one `step-N.h5` for each save, and the latest `adapter`."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 from gradgate.files import trying_to
 from oracle.spec.errors import GradgateError
 
 METRICS = "metrics.jsonl"
+ADAPTER = "adapter"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -21,10 +21,13 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 class RunFolder:
-    """Where one run writes. Get one from `new_run_folder`."""
+    """Where one run writes. It is checked at once, but made only when a step has finished."""
 
     def __init__(self, path: Path) -> None:
+        with trying_to(f"use {path} as the run's folder"):
+            _check_free(path)
         self.path = path
+        self.adapter_path = path / ADAPTER
         self._claimed = False
 
     def checkpoint_path(self, step: int) -> Path:
@@ -35,25 +38,25 @@ class RunFolder:
         line = json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()})
         path = self.path / METRICS
         mode = "a" if self._claimed else "x"  # of two runs started together, only one goes on
-        with trying_to(f"write {path}"), path.open(mode) as file:
-            print(line, file=file)
+        with trying_to(f"write {path}"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            with path.open(mode) as file:
+                print(line, file=file)
         self._claimed = True
 
 
-@contextmanager
-def new_run_folder(path: Path) -> Iterator[RunFolder]:
-    """Make the folder unless it holds a run. If nothing is written there, remove it again."""
-    made: list[Path] = []
-    try:
-        with trying_to(f"use {path} as the run's folder"):
-            made = [folder for folder in (path, *path.parents) if not folder.exists()]
-            path.mkdir(parents=True, exist_ok=True)
-            if (path / METRICS).exists() or checkpoints_in(path):
-                raise GradgateError(f"{path} already holds a run; choose another --out.")
-            if not os.access(path, os.W_OK | os.X_OK):
-                raise PermissionError("Permission denied")
-        yield RunFolder(path)
-    finally:
-        for folder in made:
-            with suppress(OSError):  # rmdir refuses a folder that holds anything
-                folder.rmdir()
+def _check_free(path: Path) -> None:
+    nearest = next(folder for folder in (path, *path.parents) if _is_taken(folder))
+    if not nearest.is_dir():
+        raise NotADirectoryError("Not a directory")
+    if nearest == path:
+        if _is_taken(path / METRICS) or _is_taken(path / ADAPTER) or checkpoints_in(path):
+            raise GradgateError(f"{path} already holds a run; choose another --out.")
+        if (path / "config.json").exists() and any(path.glob("*.safetensors")):
+            raise GradgateError(f"{path} holds a model; choose another --out.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PermissionError("Permission denied")
+
+
+def _is_taken(path: Path) -> bool:
+    return path.exists() or path.is_symlink()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gradgate.data.rows import read_documents
 from gradgate.formats import jsonl
 from gradgate.formats.text import read_text
 from gradgate.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ def read_tokens(path: Path | None, tokenizer: Tokenizer) -> Array:
 
     end = tokenizer.end_of_text
     separator = tokenizer.encode("\n\n") if end is None else np.array([end], np.int32)
-    documents = map(tokenizer.encode, jsonl.read_documents(path))
+    documents = map(tokenizer.encode, read_documents(path))
     return np.concatenate([part for document in documents for part in (document, separator)])
 
 
@@ -55,6 +56,12 @@ class Corpus:
 
     def rows_per_epoch(self, seq_len: int) -> int:
         return self.training.size // seq_len
+
+    def steps_per_epoch(self, settings: Settings) -> float:
+        return self.rows_per_epoch(settings.seq_len) / settings.rows_per_step
+
+    def largest_shape(self, settings: Settings) -> tuple[int, int]:
+        return settings.batch_size, settings.seq_len
 
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
         """The micro-batches of a step, counted from 1. No earlier call has any say in them."""

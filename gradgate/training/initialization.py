@@ -1,16 +1,13 @@
-"""RWKV-LM's initial weights.
-
-Every block starts as the identity, since its two output matrices are zero. RWKV-X's attention
-blocks, which the original copies from a trained model, start here by the same rules.
-"""
+"""Initial weights of models and adapters: float32, and the same for the same seed."""
 
 import math
 
 import numpy as np
 
 from oracle.spec.arrays import Array
-from oracle.spec.config import HEAD_SIZE, Block, RwkvConfig
-from oracle.spec.parameters import Shape, parameter_table
+from oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
+from oracle.spec.parameters import Shape, parameter_table, trainable_table
+from oracle.spec.transformer import TransformerConfig
 
 # The gain of each matrix that starts orthogonal, by its name within a block.
 _GAINS = {
@@ -22,9 +19,43 @@ _GAINS = {
 _LOW_RANK_OUTPUTS = ("att.w2", "att.a2", "att.v2", "att.g2")
 
 
-def initial_weights(config: RwkvConfig, seed: int) -> dict[str, Array]:
-    """float32, and the same for the same seed."""
+def initial_weights(config: ModelConfig, seed: int) -> dict[str, Array]:
+    """All that is trainable: with LoRA, only the adapter."""
     rng = np.random.default_rng(seed)
+    if isinstance(config, RwkvConfig):
+        return _rwkv(config, rng)
+    return _adapter(config, rng) if config.lora else _transformer(config, rng)
+
+
+def _adapter(config: TransformerConfig, rng: np.random.Generator) -> dict[str, Array]:
+    """PEFT's: A is uniform within ±1/√inputs, and B is zero, so the model starts unchanged."""
+    weights = {}
+    for name, p in trainable_table(config).items():
+        weights[name] = np.zeros(p.shape, np.float32)
+        if name.endswith("lora_A.weight"):
+            weights[name][...] = rng.uniform(-1, 1, p.shape) / math.sqrt(p.shape[1])
+    return weights
+
+
+def _transformer(config: TransformerConfig, rng: np.random.Generator) -> dict[str, Array]:
+    """GPT-2's: what adds to the residual stream is scaled so that the sum ignores the depth."""
+    weights = {}
+    for name, p in parameter_table(config).items():
+        if len(p.shape) == 1:
+            weights[name] = np.full(p.shape, name.endswith(".weight"), np.float32)
+        else:
+            adds = name.endswith(("o_proj.weight", "down_proj.weight"))
+            spread = 0.02 / math.sqrt(2 * config.layers) if adds else 0.02
+            weights[name] = spread * rng.standard_normal(p.shape, np.float32)
+    return weights
+
+
+def _rwkv(config: RwkvConfig, rng: np.random.Generator) -> dict[str, Array]:
+    """RWKV-LM's: every block starts as the identity, since its two output matrices are zero.
+
+    RWKV-X's attention blocks, which the original copies from a trained model, start here by the
+    same rules.
+    """
     table = parameter_table(config)
     V, C = config.vocab_size, config.width
 

@@ -1,19 +1,18 @@
 """The training loop, the same for every model and back end."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import numpy as np
-
 from gradgate.backends import Backend
+from gradgate.formats.adapter import write_adapter
 from gradgate.formats.checkpoint import Checkpoint, write_checkpoint
 from gradgate.formats.run_folder import RunFolder
+from gradgate.inference import mean_loss
 from gradgate.training.memory import check_oracle_fits
 from gradgate.training.plan import Plan
-from oracle.spec.batch import Batch
-from oracle.spec.engine import Engine
+from oracle.spec.transformer import TransformerConfig
 
 
 @dataclass(frozen=True)
@@ -38,29 +37,27 @@ class Trainer:
     """Making one runs the gate and puts the model on its back end."""
 
     def __init__(self, plan: Plan, backend: Backend, say: Callable[[str], None]) -> None:
-        settings = plan.settings
+        self._plan = plan = plan.without_padding() if backend.name == "cpu" else plan
+        config, settings = plan.config, plan.settings
+        shape = plan.data.largest_shape(settings)
         if backend.name == "cpu":
-            check_oracle_fits(plan.config, settings, backend.precision)
-        shape = (settings.batch_size, settings.seq_len)
-        backend.gate(plan.config, shape, settings.accumulation_steps, say)
-        start = plan.starting_point()
-        self._plan = plan
-        self._unused = start.unused
-        self._engine = backend.engine(plan.config, start.weights)
+            check_oracle_fits(config, backend.precision, shape)
+        backend.gate(config, shape, settings.accumulation_steps, say, plan.recompute)
+        self._engine = backend.engine(config, plan.starting_weights(), plan.recompute)
 
     def run(self, folder: RunFolder) -> Iterator[StepRecord]:
         """Take every step, yielding each once it is on the disk."""
-        settings, corpus = self._plan.settings, self._plan.corpus
+        settings = self._plan.settings
         for step in range(1, settings.steps + 1):
             started = time.perf_counter()
-            batches, adamw = corpus.batches_at(step, settings), settings.adamw_at(step)
-            report = self._engine.step(batches, adamw, l2wrap=True)
+            batches, adamw = self._plan.data.batches_at(step, settings), settings.adamw_at(step)
+            report = self._engine.step(batches, adamw, l2wrap=settings.l2wrap)
             seconds = time.perf_counter() - started
 
             last = step == settings.steps
             evaluates = last or step % settings.eval_every == 0
             saves = last or step % settings.save_every == 0
-            held_out = corpus.held_out_batches(settings) if evaluates else ()
+            held_out = self._plan.held_out_batches() if evaluates else ()
             tokens = sum(batch.trained for batch in batches)
             record = StepRecord(
                 step=step,
@@ -74,26 +71,22 @@ class Trainer:
                 checkpoint=folder.checkpoint_path(step) if saves else None,
             )
             folder.append_metrics(record.metrics())
-            if record.checkpoint:
-                self._save(record.checkpoint, step)
+            if saves:
+                self._save(folder, step)
             yield record
 
-    def _save(self, path: Path, step: int) -> None:
+    def _save(self, folder: RunFolder, step: int) -> None:
+        source, weights = self._plan.source, self._engine.weights()
         checkpoint = Checkpoint(
-            config=self._plan.config,
-            weights=self._engine.weights() | self._unused,
+            config=source.config,
+            weights=weights | source.unused,
             tokenizer=self._plan.tokenizer.definition,
             step=step,
             settings=asdict(self._plan.settings),
+            companions=source.companions,
+            base=source.base,
+            base_digest=source.base_digest,
         )
-        write_checkpoint(path, checkpoint, self._engine.optimizer_state())
-
-
-@np.errstate(all="ignore")  # the result says so if anything overflowed
-def mean_loss(engine: Engine, batches: Iterable[Batch]) -> float | None:
-    """Cross-entropy per trained target, or None if there is none."""
-    total, targets = 0.0, 0
-    for batch in batches:
-        total += engine.loss(batch) * batch.trained
-        targets += batch.trained
-    return total / targets if targets else None
+        write_checkpoint(folder.checkpoint_path(step), checkpoint, self._engine.optimizer_state())
+        if isinstance(source.config, TransformerConfig) and source.config.lora:
+            write_adapter(folder.adapter_path, source.config, weights, str(source.base))

@@ -4,27 +4,36 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from gradgate.training.settings import Settings
-from oracle.spec.config import HEAD_SIZE, Precision, RwkvConfig
+from oracle.spec.config import HEAD_SIZE, ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_count
+from oracle.spec.parameters import parameter_count, trainable_table
 
 
-def check_oracle_fits(config: RwkvConfig, settings: Settings, precision: Precision) -> None:
+def check_oracle_fits(
+    config: ModelConfig, precision: Precision, trained_shape: tuple[int, int] | None = None
+) -> None:
     """Counts only what the oracle is sure to hold at once, so no possible run is refused."""
-    per_token = 2 * config.vocab_size  # the logits and their gradient
-    for block in config.blocks:
-        # For its backward pass, WKV keeps every state and attention every probability.
-        kept = HEAD_SIZE * config.width if block.kind == "rwkv" else config.heads * settings.seq_len
-        per_token += kept + config.ffn_width + 10 * config.width
-    parameters = parameter_count(config)
-    floats = 4 * parameters + settings.batch_size * settings.seq_len * per_token
+    floats, remedy = parameter_count(config), "a GPU or a smaller model"
+    if trained_shape:
+        B, T = trained_shape
+        floats += 3 * sum(p.size for p in trainable_table(config).values())  # gradient, moments
+        floats += B * T * _kept_per_token(config, T)
+        remedy += ", --batch-size or --seq-len"
     needed, present = floats * (8 if precision == "strict" else 4), _memory()
     if present and needed > present:
         raise GradgateError(
             f"On the cpu back end this run needs over {needed / 2**30:,.1f} GiB of memory, and "
-            f"there are {present / 2**30:,.1f}; use a smaller model, --batch-size or --seq-len."
+            f"there are {present / 2**30:,.1f}; use {remedy}."
         )
+
+
+def _kept_per_token(config: ModelConfig, T: int) -> int:
+    """For the backward pass, WKV keeps every state and attention every probability."""
+    C, F = config.width, config.ffn_width
+    if not isinstance(config, RwkvConfig):
+        return config.layers * (config.heads * (T + 4 * config.head_size) + 3 * F + 4 * C)
+    kept = (HEAD_SIZE * C if block.kind == "rwkv" else config.heads * T for block in config.blocks)
+    return sum(floats + F + 10 * C for floats in kept) + 2 * config.vocab_size
 
 
 def _memory() -> int | None:

@@ -1,74 +1,152 @@
 """From what the user asked for to a run that is known to be possible."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gradgate.data.chat import chat_for
+from gradgate.formats.weights import LazyWeights
+from gradgate.inference import is_published, row_length
 from gradgate.sources import Source, read_source, with_attention
 from gradgate.tokenizer import BYTES, Tokenizer, check_fits, read_tokenizer, tokenizer_for
+from gradgate.training.adaptation import LoraFlags
 from gradgate.training.corpus import Corpus, read_tokens
+from gradgate.training.example_set import ExampleSet
 from gradgate.training.initialization import initial_weights
-from gradgate.training.presets import DEFAULT_PRESET, FINE_TUNING, PRESETS, Preset
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS, Preset, fine_tuning, for_examples
+from gradgate.training.reader import Reader
 from gradgate.training.settings import Settings
-from oracle.spec.config import RwkvConfig
+from gradgate.training.templates import companions_after
+from oracle.spec.batch import Batch
+from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import StoredWeights
+from oracle.spec.parameters import trainable_table
+
+LONGEST_WARMUP = 100
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`pretrained` is the model to start from, or None to start from scratch."""
+    """`source` lacks the weights that the run is to draw: a new adapter's, or a preset's all."""
 
-    config: RwkvConfig
-    pretrained: Source | None
+    source: Source
     tokenizer: Tokenizer
-    corpus: Corpus
+    data: Corpus | ExampleSet
     settings: Settings
+    eval_data: ExampleSet | None = None
+    recompute: bool = False
 
-    def starting_point(self) -> Source:
+    @property
+    def config(self) -> ModelConfig:
+        return self.source.config
+
+    def starting_weights(self) -> StoredWeights:
         """Drawing new weights can take a while, so it waits until everything else is checked."""
-        if self.pretrained is not None:
-            return self.pretrained
-        return Source(self.config, initial_weights(self.config, self.settings.seed))
+        stored = self.source.weights
+        if trainable_table(self.config).keys() <= set(stored):
+            return stored
+        return LazyWeights.joined(stored, initial_weights(self.config, self.settings.seed))
+
+    def without_padding(self) -> "Plan":
+        data = self.data if isinstance(self.data, Corpus) else replace(self.data, padded=False)
+        eval_data = self.eval_data and replace(self.eval_data, padded=False)
+        return replace(self, data=data, eval_data=eval_data)
+
+    def held_out_batches(self) -> Iterator[Batch]:
+        if self.eval_data:
+            yield from self.eval_data.each_once(self.settings.batch_size)
+        elif isinstance(self.data, Corpus):
+            yield from self.data.held_out_batches(self.settings)
 
 
-def plan_run(
-    *,
-    data: Path | None = None,
-    preset: str | None = None,
-    model: Path | None = None,
-    tokenizer: str | None = None,
-    chunk: int | None = None,
-    top_k: int | None = None,
-    epochs: float | None = None,
-    held_out_tokens: int | None = None,
-    settings: Mapping[str, Any],
-) -> Plan:
-    """The arguments are `gradgate train`'s flags. `settings` that are None keep their default."""
+@dataclass(frozen=True)
+class ModelFlags:
+    """The flags of `gradgate train` that choose the model and what of it is trained."""
+
+    preset: str | None = None
+    model: str | None = None
+    adapter: str | None = None
+    quantize: str | None = None
+    lora: LoraFlags = LoraFlags()  # noqa: RUF009, as it is frozen
+    tokenizer: str | None = None
+    chunk: int | None = None
+    top_k: int | None = None
+    recompute: bool = False
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    """Those that choose the data, and how much of it is trained on."""
+
+    data: Path | None = None
+    eval_data: Path | None = None
+    chat_template: Path | None = None
+    held_out_tokens: int | None = None
+    epochs: float | None = None
+
+
+def plan_run(model: ModelFlags, flags: DataFlags, settings: Mapping[str, Any]) -> Plan:
+    """`settings` that are None keep their default. No large weight is read."""
     given = {name: value for name, value in settings.items() if value is not None}
-    if preset is not None and model is not None:
-        raise GradgateError("Give either --preset or --model, not both.")
-    if epochs is not None and "steps" in given:
-        raise GradgateError("Give either --steps or --epochs, not both.")
+    _check_flags(model, flags, given)
+    source, tokenizer, defaults = _from_scratch(model) if model.model is None else _trained(model)
+    config = source.config
+    if model.recompute and isinstance(config, RwkvConfig):
+        raise GradgateError("--recompute is for transformers; leave it out for RWKV.")
 
-    if model is None:
-        chosen = _preset(DEFAULT_PRESET if preset is None else preset)
-        pretrained, defaults = None, chosen.settings
-        vocabulary = read_tokenizer(BYTES if tokenizer is None else tokenizer)
-        config = with_attention(_sized_for(vocabulary, chosen), chunk, top_k)
+    chat = chat_for(source, tokenizer, flags.chat_template)
+    reader = Reader(tokenizer, chat, config.vocab_size, is_published(source))
+    data, chosen = _training_data(flags, reader, defaults, given)
+    eval_data = reader.examples(flags.eval_data, chosen.seq_len) if flags.eval_data else None
+    if flags.data and isinstance(data, ExampleSet):
+        companions = companions_after(source, chat, flags.data, flags.chat_template)
+        source = replace(source, companions=companions)
+
+    tunes_transformer = model.model is not None and not isinstance(config, RwkvConfig)
+    sized_by_data = tunes_transformer or isinstance(data, ExampleSet)
+    if flags.epochs is not None or (sized_by_data and "steps" not in given):
+        steps = (flags.epochs or 1) * data.steps_per_epoch(chosen)
+        chosen = replace(chosen, steps=max(math.ceil(round(steps, 6)), 1))
+    if sized_by_data and "warmup_steps" not in given:
+        chosen = replace(chosen, warmup_steps=min(chosen.steps // 20, LONGEST_WARMUP))
+    return Plan(source, tokenizer, data, chosen, eval_data, model.recompute)
+
+
+def _check_flags(model: ModelFlags, flags: DataFlags, given: Mapping[str, Any]) -> None:
+    for one, other, names in (
+        (model.preset, model.model, "--preset or --model"),
+        (given.get("steps"), flags.epochs, "--steps or --epochs"),
+        (flags.held_out_tokens, flags.eval_data, "--held-out-tokens or --eval-data"),
+    ):
+        if one is not None and other is not None:
+            raise GradgateError(f"Give either {names}, not both.")
+    if flags.epochs is not None and not 0 < flags.epochs <= 1e9:
+        raise GradgateError(f"--epochs must be above 0 and at most 1e9, not {flags.epochs}.")
+
+
+def _trained(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+    source = read_source(
+        str(flags.model), flags.chunk, flags.top_k, adapter=flags.adapter, quantize=flags.quantize
+    )
+    source = replace(source, config=flags.lora.applied_to(source.config))
+    defaults = replace(fine_tuning(source.config), seq_len=row_length(source))
+    return source, tokenizer_for(source, flags.tokenizer), defaults
+
+
+def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+    others = {"--adapter": flags.adapter, "--quantize": flags.quantize}
+    if freezing := [flag for flag, value in others.items() if value is not None] + flags.lora.named:
+        raise GradgateError(f"{freezing[0]} adapts a trained model, so it needs --model.")
+    preset = _preset(DEFAULT_PRESET if flags.preset is None else flags.preset)
+    tokenizer = read_tokenizer(BYTES if flags.tokenizer is None else flags.tokenizer)
+    if preset.fixed_vocabulary:
+        check_fits(tokenizer, config := preset.config)
     else:
-        pretrained = read_source(model, chunk, top_k)
-        defaults = replace(FINE_TUNING, seq_len=pretrained.seq_len or FINE_TUNING.seq_len)
-        vocabulary = tokenizer_for(pretrained, tokenizer)
-        config = pretrained.config
-
-    resolved = replace(defaults, **given)
-    tokens = read_tokens(data, vocabulary)
-    corpus = Corpus.split(tokens, held_out_tokens, config.vocab_size, resolved.seq_len)
-    if epochs is not None:
-        resolved = replace(resolved, steps=_steps_for(epochs, corpus, resolved))
-    return Plan(config, pretrained, vocabulary, corpus, resolved)
+        config = replace(preset.config, vocab_size=tokenizer.vocab_size)
+    return Source(with_attention(config, flags.chunk, flags.top_k), {}), tokenizer, preset.settings
 
 
 def _preset(name: str) -> Preset:
@@ -77,14 +155,23 @@ def _preset(name: str) -> Preset:
     return PRESETS[name]
 
 
-def _sized_for(tokenizer: Tokenizer, preset: Preset) -> RwkvConfig:
-    if not preset.fixed_vocabulary:
-        return replace(preset.config, vocab_size=tokenizer.vocab_size)
-    check_fits(tokenizer, preset.config)
-    return preset.config
+def _training_data(
+    flags: DataFlags, reader: Reader, defaults: Settings, given: Mapping[str, Any]
+) -> tuple[Corpus | ExampleSet, Settings]:
+    if flags.data is None or reader.is_stream(flags.data):
+        if flags.chat_template:
+            raise GradgateError("--chat-template renders conversations, but the data is only text.")
+        settings = replace(defaults, **given)
+        tokens = read_tokens(flags.data, reader.tokenizer)
+        tail = 0 if flags.eval_data else flags.held_out_tokens
+        return Corpus.split(tokens, tail, reader.vocab_size, settings.seq_len), settings
 
-
-def _steps_for(epochs: float, corpus: Corpus, settings: Settings) -> int:
-    if not 0 < epochs <= 1e9:
-        raise GradgateError(f"--epochs must be above 0 and at most 1e9, not {epochs}.")
-    return math.ceil(epochs * corpus.rows_per_epoch(settings.seq_len) / settings.rows_per_step)
+    if flags.held_out_tokens:
+        raise GradgateError(
+            f"--held-out-tokens cuts a stream of text, but {flags.data} holds separate examples; "
+            "give --eval-data a file of others."
+        )
+    if "eval_every" in given and not flags.eval_data:
+        raise GradgateError("--eval-every needs --eval-data, since no example is held out.")
+    settings = replace(for_examples(defaults), **given)
+    return reader.examples(flags.data, settings.seq_len), settings

@@ -1,16 +1,23 @@
-"""Named models to train from scratch, each with settings that suit it."""
+"""Named models to train from scratch, and the settings that suit each kind of run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from gradgate.training.settings import Settings
-from oracle.spec.config import LowRank, RwkvConfig
+from oracle.spec.config import LowRank, ModelConfig, RwkvConfig
+from oracle.spec.transformer import Rope, TransformerConfig
+
+DEFAULT_SEQ_LEN = 2048
+
+_transformer_settings = partial(Settings, eps=1e-8, l2wrap=False)
+_pre_training = partial(_transformer_settings, beta2=0.95, weight_decay=0.1)
 
 
 @dataclass(frozen=True)
 class Preset:
     """Unless its vocabulary is fixed, the model takes the tokenizer's."""
 
-    config: RwkvConfig
+    config: ModelConfig
     settings: Settings
     fixed_vocabulary: bool = False
 
@@ -52,8 +59,69 @@ PRESETS = {
         Settings(steps=10_000, batch_size=1, seq_len=4096, lr=3e-4, accumulation_steps=4),
         fixed_vocabulary=True,
     ),
+    "llama-tiny": Preset(
+        TransformerConfig(
+            family="llama",
+            vocab_size=256,
+            width=64,
+            ffn_width=192,
+            layers=2,
+            heads=4,
+            kv_heads=2,
+            head_size=16,
+        ),
+        _pre_training(steps=600, batch_size=8, seq_len=64, lr=6e-3, warmup_steps=30),
+    ),
+    "llama-small": Preset(
+        TransformerConfig(
+            family="llama",
+            vocab_size=256,
+            width=512,
+            ffn_width=1536,
+            layers=8,
+            heads=8,
+            kv_heads=4,
+            head_size=64,
+        ),
+        _pre_training(steps=600, batch_size=16, seq_len=512, lr=1e-3, warmup_steps=60),
+    ),
+    "qwen3-0.6b": Preset(
+        TransformerConfig(
+            family="qwen3",
+            vocab_size=151_936,
+            width=1024,
+            ffn_width=3072,
+            layers=28,
+            heads=16,
+            kv_heads=8,
+            head_size=128,
+            rope=Rope(theta=1e6),
+            tied=True,
+        ),
+        _pre_training(
+            steps=10_000,
+            batch_size=4,
+            seq_len=2048,
+            lr=4e-4,
+            accumulation_steps=8,
+            warmup_steps=200,
+        ),
+        fixed_vocabulary=True,
+    ),
 }
 DEFAULT_PRESET = "rwkvx-tiny"
 
-# For a model that is already trained.
-FINE_TUNING = Settings(steps=500, batch_size=4, seq_len=512, lr=5e-5)
+
+def fine_tuning(config: ModelConfig) -> Settings:
+    """For a model that is already trained. A transformer's steps are counted from its data."""
+    if isinstance(config, RwkvConfig):
+        return Settings(steps=500, batch_size=4, seq_len=512, lr=5e-5)
+    lr = 2e-4 if config.lora else 2e-5
+    return _transformer_settings(
+        steps=1, batch_size=1, seq_len=DEFAULT_SEQ_LEN, lr=lr, beta2=0.999, weight_decay=0.0
+    )
+
+
+def for_examples(settings: Settings) -> Settings:
+    """Rows are only as long as their examples. L2Wrap would also train the padding."""
+    return replace(settings, seq_len=max(settings.seq_len, DEFAULT_SEQ_LEN), l2wrap=False)

@@ -9,7 +9,7 @@ from oracle.spec.errors import GradgateError
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is the flag of the same name. The optimiser's defaults are RWKV-LM's."""
+    """Each field but the last three is the flag of the same name. The defaults are RWKV-LM's."""
 
     steps: int
     batch_size: int
@@ -21,12 +21,15 @@ class Settings:
     seed: int = 0
     eval_every: int = 100
     save_every: int = 1000
+    beta2: float = AdamW.beta2
+    eps: float = AdamW.eps
+    l2wrap: bool = True
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             flag = f"--{name.replace('_', '-')}"
-            least = 0 if name in ("warmup_steps", "seed") else 1
-            if name in ("lr", "weight_decay"):
+            least = 0 if name in ("warmup_steps", "seed", "l2wrap") else 1
+            if name in ("lr", "weight_decay", "beta2", "eps"):
                 if not 0 <= value < math.inf:
                     raise GradgateError(f"{flag} must be finite and at least 0, not {value}.")
             elif not least <= value < 2**63:
@@ -50,4 +53,5 @@ class Settings:
         return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
 
     def adamw_at(self, step: int) -> AdamW:
-        return AdamW(self.lr_at(step), weight_decay=self.weight_decay)
+        lr = self.lr_at(step)
+        return AdamW(lr, beta2=self.beta2, eps=self.eps, weight_decay=self.weight_decay)

@@ -1,0 +1,85 @@
+"""`gradgate eval`."""
+
+import json as jsonlib
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gradgate.backends import open_backend
+from gradgate.cli.options import (
+    AdapterOption,
+    BackendOption,
+    ChatTemplateOption,
+    ChunkOption,
+    ModelOption,
+    PrecisionOption,
+    QuantizeOption,
+    TokenizerOption,
+    TopKOption,
+)
+from gradgate.terminal import note, say
+from gradgate.training.presets import DEFAULT_SEQ_LEN
+from oracle.spec.errors import GradgateError
+
+
+def evaluate(
+    model: ModelOption,
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="The same as --data.")] = None,
+    data: Annotated[Path | None, Option(help="Text or instruction data, as for train.")] = None,
+    adapter: AdapterOption = None,
+    quantize: QuantizeOption = None,
+    seq_len: Annotated[
+        int | None, Option(min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train.")
+    ] = None,
+    batch_size: Annotated[int, Option(min=1, help="Rows at once; the result is the same.")] = 1,
+    limit: Annotated[int | None, Option(min=1, help="Only this many, from the start.")] = None,
+    json: Annotated[bool, Option("--json", help="Print the result as a JSON object.")] = False,
+    chat_template: ChatTemplateOption = None,
+    tokenizer: TokenizerOption = None,
+    chunk: ChunkOption = None,
+    top_k: TopKOption = None,
+    backend: BackendOption = "auto",
+    precision: PrecisionOption = "fast",
+) -> None:
+    """Measure the loss and perplexity of the tokens that train would train."""
+    from gradgate.cli.progress import counted, cuts
+    from gradgate.data.chat import chat_for
+    from gradgate.inference import frozen_engine, is_published, mean_loss, row_length
+    from gradgate.sources import read_source
+    from gradgate.tokenizer import tokenizer_for
+    from gradgate.training.reader import Reader
+
+    if (path := file or data) is None or (file and data):
+        raise GradgateError("Give one data file, as in: gradgate eval --model SOURCE --data FILE.")
+    source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
+    vocabulary = tokenizer_for(source, tokenizer)
+    chat = chat_for(source, vocabulary, chat_template)
+    reader = Reader(vocabulary, chat, source.config.vocab_size, is_published(source))
+    is_stream = reader.is_stream(path)
+    if is_stream and chat_template:
+        raise GradgateError("--chat-template renders conversations, but the data is only text.")
+    seq_len = seq_len or (row_length(source) if is_stream else DEFAULT_SEQ_LEN)
+    found = reader.examples(path, seq_len)
+    if found.dropped or found.truncated:
+        note(f"In {path}, {cuts(found)}.")
+
+    started = open_backend(backend, precision)
+    found = replace(found, examples=found.examples[:limit], padded=started.name != "cpu")
+    batches = counted(found.each_once(batch_size), found.trained)
+    loss = mean_loss(frozen_engine(source, started), batches)
+    if loss is None or not loss < math.log(1e308):
+        raise GradgateError(f"The model's loss on {path} is {loss}; its weights have diverged.")
+    result = {
+        "loss": loss,
+        "perplexity": math.exp(loss),
+        "tokens": found.trained,
+        "rows": len(found.examples),
+        "seq_len": seq_len,
+        "dropped": found.dropped,
+        "truncated": found.truncated,
+    }
+    line = "loss {loss:.4f}  perplexity {perplexity:.5g}  ({tokens:,} tokens in {rows:,} rows)"
+    say(jsonlib.dumps(result) if json else line.format(**result))

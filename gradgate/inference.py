@@ -1,0 +1,55 @@
+"""Running a model without training it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from gradgate.backends import Backend
+from gradgate.formats.hub import CONFIG
+from gradgate.formats.json_file import Fields
+from gradgate.sources import Source
+from gradgate.training.memory import check_oracle_fits
+from gradgate.training.presets import fine_tuning
+from oracle.spec.batch import Batch
+from oracle.spec.engine import Engine
+from oracle.spec.transformer import TransformerConfig
+
+
+def frozen_engine(source: Source, backend: Backend) -> Engine:
+    """A transformer's weights then need neither master copies nor moments."""
+    config = source.config
+    if isinstance(config, TransformerConfig):
+        config = replace(config, frozen=True)
+    if backend.name == "cpu":
+        check_oracle_fits(config, backend.precision)
+    return backend.engine(config, source.weights)
+
+
+@np.errstate(all="ignore")  # the result says so if anything overflowed
+def mean_loss(engine: Engine, batches: Iterable[Batch]) -> float | None:
+    """Cross-entropy per trained target, or None if there is none."""
+    total, targets = 0.0, 0
+    for batch in batches:
+        total += engine.loss(batch) * batch.trained
+        targets += batch.trained
+    return total / targets if targets else None
+
+
+def is_published(source: Source) -> bool:
+    """A Hugging Face model or a run that tuned one. RWKV and the presets' runs are not."""
+    return CONFIG in source.companions
+
+
+def row_length(source: Source) -> int:
+    """For plain text. Tuning on short rows does not make a published model forget long ones."""
+    if source.seq_len and not is_published(source):
+        return source.seq_len
+    return fine_tuning(source.config).seq_len
+
+
+def context_length(source: Source) -> int:
+    """How many tokens the model was made to see at once."""
+    fields = Fields.parse(source.companions.get(CONFIG, "{}"), f"The model's {CONFIG}")
+    stated = fields.get("max_position_embeddings", int, 0)
+    return stated if stated > 0 else row_length(source)

@@ -1,0 +1,32 @@
+"""How a checkpoint remembers the form of the conversations that it was trained on."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from gradgate.data.chat import FALLBACK, Chat, read_templates
+from gradgate.data.rows import Completion, read_rows
+from gradgate.sources import Source
+
+# Under its own name, since a model with a template of its own reads some rows differently.
+_LEARNT_FALLBACK = "fallback_template.jinja"
+
+
+def companions_after(
+    source: Source, chat: Chat, data: Path, template: Path | None
+) -> Mapping[str, str]:
+    """The source's, as they should be once it has been trained on these examples."""
+    if template and (text := read_templates(template).get("default")):
+        return {**source.companions, "chat_template.jinja": text}
+    if not chat.is_own and _has_conversation(data):
+        return {**source.companions, _LEARNT_FALLBACK: FALLBACK}
+    return source.companions
+
+
+def chats(source: Source, chat: Chat) -> bool:
+    return chat.is_own or _LEARNT_FALLBACK in source.companions
+
+
+def _has_conversation(data: Path) -> bool:
+    with warnings.catch_warnings(action="ignore"):  # reading the examples has given them
+        return any(not isinstance(row, str | Completion) for _, row in read_rows(data))
