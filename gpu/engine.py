@@ -1,69 +1,78 @@
 """The `cuda` and `emulated` back ends: the kernels behind the engine protocol."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpu.head import LOGITS_PER_SLICE, head_logits, head_loss
+from gpu.frozen import FrozenStore
+from gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
 from gpu.layers import Scope
+from gpu.layout import Runs
 from gpu.ops.adamw import adamw_decide, adamw_update, settings_of
 from gpu.parameters import ParameterStore
-from gpu.placement import REST_CALLS, Scratch
+from gpu.placement import REST_CALLS
 from gpu.program import Program
+from gpu.programs import Inspector, Programs, Recorded
 from gpu.runtimes.base import Runtime
 from gpu.rwkv.model import Rwkv
-from gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor
+from gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor, real_dtype
+from gpu.transformer.decoder import KernelDecoder
+from gpu.transformer.model import Transformer, check_sizes
+from gpu.transformer.projection import joined_names
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch, loss_weights
-from oracle.spec.config import AdamW, Precision, RwkvConfig
-from oracle.spec.engine import OptimizerState, StepReport
-from oracle.spec.parameters import parameter_table
+from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from oracle.spec.engine import Decoder, OptimizerState, StepReport
+from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import StoredWeights
 
-KEPT_PROGRAMS = 8
+Goal = Literal["logits", "loss", "gradients", "update"]
 
 
 class Job(NamedTuple):
-    """What one program does with a batch of this shape. Each goal includes those before it."""
+    """What one program does with a batch of this shape. Each goal includes those before it.
+
+    The head runs on `picked` rows, or on all if that is 0.
+    """
 
     shape: tuple[int, int]
-    goal: Literal["logits", "loss", "gradients", "update"]
+    goal: Goal
     accumulate: bool = False
-
-
-@dataclass
-class Recorded:
-    program: Program
-    tokens: Tensor  # (3,B,T): input_ids, targets, positions
-    replay: Callable[[], None] | None = None
+    picked: int = 0
 
 
 class KernelEngine:
     """Weights stay on the device. A job is recorded once, and from then on is one graph replay.
 
-    The last three arguments are for the gate. While `inspector` is set, it gets each program
-    instead, and runs it op by op.
+    With `recompute`, a transformer keeps only each layer's input. The last three arguments are for
+    the gate. While `inspector` is set, it gets each program instead, and runs it op by op.
     """
 
     def __init__(
         self,
         runtime: Runtime,
-        config: RwkvConfig,
-        weights: Weights,
+        config: ModelConfig,
+        weights: StoredWeights,
         precision: Precision,
         *,
-        inspector: Callable[[Program], None] | None = None,
+        recompute: bool = False,
+        inspector: Inspector | None = None,
         rest_calls: int | None = REST_CALLS,
         logits_per_slice: int = LOGITS_PER_SLICE,
     ) -> None:
         self.runtime, self.config, self.inspector = runtime, config, inspector
         self.precision: Precision = precision
-        self.store = ParameterStore(runtime, parameter_table(config), precision)
+        runs: Runs = ()
+        if not isinstance(config, RwkvConfig):
+            check_sizes(config)
+            runs = list(joined_names(config))
+        self.store = ParameterStore(runtime, config, precision, runs)
         self.store.write_weights(weights)
-        self._logits_per_slice = logits_per_slice
-        self._scratch = Scratch(runtime, rest_calls)
-        self._recorded: dict[Job, Recorded] = {}
+        self._frozen = FrozenStore(runtime, config, weights, precision, runs, inspector)
+        self._recompute, self._logits_per_slice = recompute, logits_per_slice
+        self._programs = Programs(runtime, rest_calls)
         # Whatever changes between steps lives on the device, where a graph can see it change.
         self._loss_weights = runtime.zeros((2,), FLOAT32)
         self._settings = runtime.tensor(settings_of(AdamW(lr=0), 0), FLOAT64)
@@ -71,20 +80,15 @@ class KernelEngine:
         self._report = runtime.zeros((3,), FLOAT32)  # loss, gradient norm, applied
 
     def logits(self, batch: Batch) -> Array:
-        program = self._run(Job(batch.shape, "logits"), batch)
-        padded = self.runtime.download(program.outputs["logits"]).reshape(*batch.shape, -1)
-        return padded[..., : self.config.vocab_size].astype(np.float32)
+        padded = self.runtime.download(self._run(batch, "logits").outputs["logits"])
+        return padded.reshape(*batch.shape, -1)[..., : self.config.vocab_size].astype(np.float32)
 
     def loss(self, batch: Batch) -> float:
-        self.runtime.upload(self._loss_weights, loss_weights([batch], l2wrap=False))
-        self._run(Job(batch.shape, "loss"), batch)
-        return float(self.runtime.download(self._report)[0])
+        return self._loss(batch, "loss", l2wrap=False)
 
     def backward(self, batch: Batch, l2wrap: bool = False) -> float:
         """The loss. The gradients stay on the device."""
-        self.runtime.upload(self._loss_weights, loss_weights([batch], l2wrap))
-        self._run(Job(batch.shape, "gradients"), batch)
-        return float(self.runtime.download(self._report)[0])
+        return self._loss(batch, "gradients" if self.store.table else "loss", l2wrap)
 
     def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
         return self.backward(batch, l2wrap), self.store.read(self.store.grad)
@@ -93,15 +97,25 @@ class KernelEngine:
         if not batches:
             return StepReport(0.0, 0.0, applied=False)
         self.runtime.upload(self._loss_weights, loss_weights(batches, l2wrap))
-        self.runtime.upload(self._settings, settings_of(adamw, sum(b.trained for b in batches)))
+        trained = sum(batch.trained for batch in batches) if self.store.table else 0
+        self.runtime.upload(self._settings, settings_of(adamw, trained))
         for index, batch in enumerate(batches):
             last = index == len(batches) - 1
-            self._run(Job(batch.shape, "update" if last else "gradients", index > 0), batch)
+            self._run(batch, "update" if last else "gradients", l2wrap, accumulate=index > 0)
         loss, grad_norm, applied = self.runtime.download(self._report).tolist()
         return StepReport(loss, grad_norm, bool(applied))
 
     def weights(self) -> dict[str, Array]:
         return self.store.read(self.store.master)
+
+    def frozen_weights(self) -> dict[str, Array]:
+        return self._frozen.read()
+
+    def decoder(self, capacity: int) -> Decoder:
+        if isinstance(self.config, RwkvConfig):
+            raise GradgateError("Only transformers have a key/value cache.")
+        real = real_dtype(self.precision)
+        return KernelDecoder(self.runtime, self.config, real, capacity, self._scope, self.inspector)
 
     def optimizer_state(self) -> OptimizerState:
         updates, state = int(self.runtime.download(self._updates)[0]), self.store.optimised
@@ -116,24 +130,28 @@ class KernelEngine:
     @property
     def last_program(self) -> Program:
         """The program that ran most recently."""
-        return next(reversed(self._recorded.values())).program
+        return self._programs.last
 
     def record(self, job: Job) -> Recorded:
-        """The job's program, not yet compiled or placed."""
-        p, store = Program(self.runtime, self.precision), self.store
-        tokens = self.runtime.zeros((3, *job.shape), INT32)
-        ids, targets, positions = tokens[0].reshape(-1), tokens[1].reshape(-1), tokens[2]
+        """The job's program, not yet compiled or placed. It takes `_run`'s integers."""
+        rows, store = job.shape[0] * job.shape[1], self.store
+        sizes = [rows, rows, *([job.picked, job.picked, rows] if job.picked else [rows])]
+        integers = self.runtime.zeros((sum(sizes),), INT32)
+        edges = pairwise(np.cumsum([0, *sizes]).tolist())
+        ids, positions, targets, *picked = (integers[begin:end] for begin, end in edges)
+
         training = job.goal in ("gradients", "update")
-        scope = Scope(p, store, positions, self.config.width, training, job.accumulate)
-        model, loss, verdict = Rwkv(scope, self.config), self._report[:1], self._report[1:]
+        scope = self._scope(positions.reshape(*job.shape), training, job.accumulate)
+        p, model, head = scope.p, self._model(scope), Head(scope, self.config)
+        loss, verdict = self._report[:1], self._report[1:]
 
         x = model.forward(ids)
         p.phase = "head"
         if job.goal == "logits":
-            p.outputs["logits"] = head_logits(model.root, x)
-            return Recorded(p, tokens)
-        V = self.config.vocab_size
-        dx = head_loss(model.root, x, targets, V, self._loss_weights, loss, self._logits_per_slice)
+            p.outputs["logits"] = head.logits(x)
+            return Recorded(p, integers)
+        picks = Picks(*picked) if picked else None
+        dx = head.loss(x, targets, picks, self._loss_weights, loss, self._logits_per_slice)
         if training:
             p.phase = "backward"
             model.backward(dx)
@@ -142,23 +160,27 @@ class KernelEngine:
             shared = self._settings, self._updates, verdict
             factors = adamw_decide(p, store.grad, loss, *shared)
             adamw_update(p, store.optimised, store.grad, store.groups, *shared, factors)
-        return Recorded(p, tokens)
+        return Recorded(p, integers)
 
-    def _run(self, job: Job, batch: Batch) -> Program:
-        recorded = self._recorded.pop(job, None)
-        if recorded is None:
-            if len(self._recorded) == KEPT_PROGRAMS:  # forget the one unused for longest
-                self.runtime.synchronize()
-                del self._recorded[next(iter(self._recorded))]
-            recorded = self.record(job)
-            self._scratch.place(recorded.program)
-            self.runtime.load(recorded.program.variants)
-        self._recorded[job] = recorded
+    def _scope(self, positions: Tensor, training: bool = False, accumulate: bool = False) -> Scope:
+        p = Program(self.runtime, self.precision)
+        return Scope(p, self.store, self._frozen, positions, training, accumulate)
 
-        self.runtime.upload(recorded.tokens, (batch.input_ids, batch.targets, batch.positions))
-        if self.inspector:
-            self.inspector(recorded.program)
-        else:
-            recorded.replay = recorded.replay or self.runtime.capture(recorded.program.launches)
-            recorded.replay()
-        return recorded.program
+    def _model(self, scope: Scope) -> Rwkv | Transformer:
+        if isinstance(self.config, RwkvConfig):
+            return Rwkv(scope, self.config)
+        return Transformer(scope, self.config, self._recompute)
+
+    def _loss(self, batch: Batch, goal: Goal, l2wrap: bool) -> float:
+        self.runtime.upload(self._loss_weights, loss_weights([batch], l2wrap))
+        self._run(batch, goal, l2wrap)
+        return float(self.runtime.download(self._report)[0])
+
+    def _run(
+        self, batch: Batch, goal: Goal, l2wrap: bool = False, accumulate: bool = False
+    ) -> Program:
+        targets = batch.targets.ravel()
+        targets, *picks = [targets] if l2wrap or goal == "logits" else pick_trained(targets)
+        job = Job(batch.shape, goal, accumulate, targets.size if picks else 0)
+        integers = batch.input_ids, batch.positions, targets, *picks
+        return self._programs.run(job, lambda: self.record(job), integers, self.inspector)

@@ -1,40 +1,80 @@
-"""The output head and its loss, a slice of rows at a time, so the logits never exist whole."""
+"""The output head and its loss: only on trained positions, and a slice of them at a time."""
 
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from gpu.layers import Linear, Scope
 from gpu.ops.cross_entropy import cross_entropy
+from gpu.ops.embedding import embedding_forward
 from gpu.ops.sum_strips import sum_strips
 from gpu.tensor import Tensor, ceil_div
+from oracle.spec.arrays import Array
+from oracle.spec.batch import IGNORED
+from oracle.spec.config import ModelConfig
 
 LOGITS_PER_SLICE = 1 << 28
+BUCKETS = 4  # of the number of trained positions, since each count needs a graph of its own
 
 
-def head_logits(scope: Scope, x: Tensor) -> Tensor:
-    """x (rows,C) -> logits (rows, V and its padding)."""
-    return Linear(scope, "head.weight").forward(x)
+class Picks(NamedTuple):
+    """Row i of the head is row `forward[i]` of the batch, whose gradient is row `backward[i]`."""
+
+    forward: Tensor
+    backward: Tensor
 
 
-def head_loss(
-    scope: Scope,
-    x: Tensor,
-    targets: Tensor,
-    V: int,
-    weights: Tensor,
-    loss: Tensor,
-    logits_per_slice: int,
-) -> Tensor:
-    """Writes `loss`, or adds to it. In training, also does the head's backward and returns dx."""
-    p, rows = scope.p, x.shape[0]
-    dx = p.empty(*x.shape)
-    height = ceil_div(rows, ceil_div(rows * V, logits_per_slice))
-    height = 16 * ceil_div(height, 16)
-    for first in range(0, rows, height):
-        part = slice(first, first + height)
-        accumulate = scope.accumulate or first > 0
-        head = Linear(replace(scope, accumulate=accumulate), "head.weight")
-        logits = head.forward(x[part])
-        sum_strips(p, cross_entropy(p, logits, targets[part], weights, V), loss, accumulate)
-        if scope.training:
-            head.backward(logits, out=dx[part])
-    return dx
+def bucket_size(rows: int) -> int:
+    return 16 * ceil_div(rows, 16 * BUCKETS)
+
+
+def pick_trained(targets: Array) -> list[Array]:
+    """targets (rows) -> the head's targets, then the two arrays of `Picks` if that saves rows.
+
+    At least one ignored row fills up the bucket. Its gradient is zero, so the rows that were not
+    picked all take theirs from it.
+    """
+    trained, step = np.flatnonzero(targets != IGNORED), bucket_size(targets.size)
+    filler = step - trained.size % step
+    if trained.size + filler >= targets.size:
+        return [targets]
+    backward = np.full(targets.size, trained.size)
+    backward[trained] = np.arange(trained.size)
+    picked = np.pad(targets[trained], (0, filler), constant_values=IGNORED)
+    return [picked, np.pad(trained, (0, filler)), backward]
+
+
+class Head:
+    def __init__(self, scope: Scope, config: ModelConfig) -> None:
+        self._scope, self._name, self._V = scope, config.head, config.vocab_size
+
+    def logits(self, x: Tensor) -> Tensor:
+        """x (rows,C) -> (rows, V and its padding)."""
+        return Linear(self._scope, self._name).forward(x)
+
+    def loss(
+        self,
+        x: Tensor,
+        targets: Tensor,
+        picks: Picks | None,
+        weights: Tensor,
+        loss: Tensor,
+        logits_per_slice: int,
+    ) -> Tensor:
+        """Writes `loss`, or adds to it. In training, also does the backward and returns dx."""
+        scope, p, rows = self._scope, self._scope.p, targets.size
+        x = embedding_forward(p, picks.forward, x) if picks else x
+        dx = p.empty(*x.shape)
+        height = ceil_div(rows, ceil_div(rows * self._V, logits_per_slice))
+        height = 16 * ceil_div(height, 16)
+        for first in range(0, rows, height):
+            part = slice(first, first + height)
+            accumulate = scope.accumulate or first > 0
+            head = Linear(replace(scope, accumulate=accumulate), self._name)
+            logits = head.forward(x[part])
+            losses = cross_entropy(p, logits, targets[part], weights, self._V)
+            sum_strips(p, losses, loss, accumulate)
+            if scope.training:
+                head.backward(logits, out=dx[part])
+        return embedding_forward(p, picks.backward, dx) if picks and scope.training else dx

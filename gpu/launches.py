@@ -1,15 +1,16 @@
 """The two things a runtime can run: one of our kernels, or a plain matrix product."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gpu.sources import Variant, signatures
-from gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, DType, Tensor
+from gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType, Tensor
 
-Argument = Tensor | int | None
+Argument = Tensor | int | float | None
 
-_SCALARS: dict[str, type[np.int32] | type[np.int64]] = {"int": np.int32, "i64": np.int64}
+_SCALARS: dict[str, Any] = {"int": np.int32, "i64": np.int64, "float": np.float32}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +28,15 @@ class KernelLaunch:
         if set(self.arguments) != {parameter.name for parameter in parameters}:
             raise TypeError(f"{self.name} takes {[parameter.name for parameter in parameters]}.")
         real = BFLOAT16 if ("FAST", 1) in self.variant.defines else FLOAT32
-        dtypes = {"real": real, "float": FLOAT32, "double": FLOAT64, "int": INT32}
+        dtypes = {"real": real, "float": FLOAT32, "double": FLOAT64, "int": INT32, "u8": UINT8}
         for name, type_, pointer, _ in parameters:
             value = self.arguments[name]
-            if not pointer:
-                fits = isinstance(value, int) and 0 <= value <= np.iinfo(_SCALARS[type_]).max
-            else:
+            if pointer:
                 fits = value is None or (isinstance(value, Tensor) and value.dtype == dtypes[type_])
+            elif type_ == "float":
+                fits = isinstance(value, int | float)
+            else:
+                fits = isinstance(value, int) and 0 <= value <= np.iinfo(_SCALARS[type_]).max
             if not fits:
                 raise TypeError(f"{self.name} needs {name} as {type_}{'*' * pointer}, not {value}.")
 
@@ -56,7 +59,7 @@ class KernelLaunch:
         values: list[np.generic] = []
         for name, type_, _, _ in signatures(self.variant.file)[self.name]:
             value = self.arguments[name]
-            if isinstance(value, int):
+            if isinstance(value, int | float):
                 values.append(_SCALARS[type_](value))
             else:
                 values.append(np.uint64(0 if value is None else value.address))

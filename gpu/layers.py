@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gpu.frozen import FrozenStore
 from gpu.ops.matmul import matmul
 from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gpu.parameters import ParameterStore
@@ -12,36 +13,54 @@ from gpu.tensor import Tensor
 
 @dataclass(frozen=True)
 class Scope:
-    """What a layer records with. With `accumulate`, gradients are added to, not overwritten."""
+    """What a layer records with. With `accumulate`, gradients are added to, not overwritten.
+
+    Several names stand for neighbouring parameters, joined along their first axis.
+    """
 
     p: Program
     store: ParameterStore
+    frozen: FrozenStore
     positions: Tensor
-    width: int
-    training: bool
-    accumulate: bool
+    training: bool = False
+    accumulate: bool = False
     prefix: str = ""
 
     def under(self, prefix: str) -> "Scope":
         return replace(self, prefix=self.prefix + prefix)
 
-    def view(self, flat: Tensor, names: Sequence[str]) -> Tensor:
-        """A parameter in its own shape, or several neighbours as the rows of one (_,C) matrix."""
-        if len(names) == 1 and names[0] != "head.weight":
-            return self.store.view(flat, self.prefix + names[0])
-        return self.store.joined(flat, [self.prefix + name for name in names], self.width)
+    def matrix(self, *names: str) -> Tensor:
+        """As `real`. Each call decodes a 4-bit matrix anew, so that none is kept for long."""
+        return self._trainable(self.store.real, names) or self._frozen(names)
+
+    def vector(self, *names: str) -> Tensor:
+        """In float32."""
+        return self._trainable(self.store.master, names) or self._frozen(names)
+
+    def grad(self, *names: str) -> Tensor | None:
+        """None if they are frozen."""
+        return self._trainable(self.store.grad, names)
+
+    def _trainable(self, flat: Tensor, names: Sequence[str]) -> Tensor | None:
+        full = [self.prefix + name for name in names]
+        return self.store.layout.joined(flat, full) if full[0] in self.store.table else None
+
+    def _frozen(self, names: Sequence[str]) -> Tensor:
+        return self.frozen.joined(self.p, [self.prefix + name for name in names])
 
 
 class Vectors:
-    """Per-channel parameters, as the rows of one matrix. Kernels read their float32 masters."""
+    """RWKV's per-channel parameters, as the rows of one matrix. They are never frozen."""
 
     def __init__(self, scope: Scope, names: Sequence[str]) -> None:
         self._scope, self._names = scope, names
-        self.values = scope.view(scope.store.master, names)
+        self.values = scope.vector(*names).reshape(len(names), -1)
 
     @property
     def grad(self) -> Tensor:
-        return self._scope.view(self._scope.store.grad, self._names)
+        grad = self._scope.grad(*self._names)
+        assert grad is not None
+        return grad.reshape(*self.values.shape)
 
 
 class Linear:
@@ -53,22 +72,26 @@ class Linear:
     def __init__(self, scope: Scope, *names: str, inputs_first: bool = False) -> None:
         self._scope, self._names, self._inputs_first = scope, names, inputs_first
 
-    def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+    def keep(self, x: Tensor) -> None:
+        """Enough for the backward, where the output is not needed."""
         self._x = x
-        weight = self._matrix(self._scope.store.real)
+
+    def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        self.keep(x)
+        weight = self._stacked(self._scope.matrix(*self._names))
         return matmul(self._scope.p, x, weight, transpose_b=not self._inputs_first, add=add)
 
     def backward(self, dy: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """-> dx (+ add). The weight's gradient comes second, since nothing waits for it."""
-        p, store = self._scope.p, self._scope.store
-        weight, grad = self._matrix(store.real), self._matrix(store.grad)
-        dx = matmul(p, dy, weight, transpose_b=self._inputs_first, add=add, out=out)
-        a, b = (self._x, dy) if self._inputs_first else (dy, self._x)
-        matmul(p, a, b, transpose_a=True, add=grad if self._scope.accumulate else None, out=grad)
+        s, weight = self._scope, self._stacked(self._scope.matrix(*self._names))
+        dx = matmul(s.p, dy, weight, transpose_b=self._inputs_first, add=add, out=out)
+        if grad := s.grad(*self._names):
+            grad = self._stacked(grad)
+            a, b = (self._x, dy) if self._inputs_first else (dy, self._x)
+            matmul(s.p, a, b, transpose_a=True, add=grad if s.accumulate else None, out=grad)
         return dx
 
-    def _matrix(self, flat: Tensor) -> Tensor:
-        matrix = self._scope.view(flat, self._names)
+    def _stacked(self, matrix: Tensor) -> Tensor:
         return matrix.reshape(*self._x.shape[:-2], -1, matrix.shape[-1])
 
 

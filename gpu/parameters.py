@@ -1,38 +1,33 @@
-"""The resident weights, gradients and moments: flat buffers with one layout."""
+"""The trainable weights, their gradients and moments: resident flat buffers with one layout."""
 
-import itertools
 from functools import cached_property
 
 import numpy as np
 
-from gpu.ops.adamw import SEGMENT, Optimised
+from gpu.layout import Layout, Runs
+from gpu.ops.adamw import Optimised
 from gpu.runtimes.base import Runtime
-from gpu.tensor import BFLOAT16, FLOAT32, DType, Tensor, ceil_div
+from gpu.tensor import BFLOAT16, FLOAT32, Tensor
 from oracle.spec.arrays import Array, Weights
-from oracle.spec.config import Precision
-from oracle.spec.parameters import Parameter
+from oracle.spec.config import ModelConfig, Precision
+from oracle.spec.nf4 import StoredWeights
+from oracle.spec.parameters import trainable_table
 
 
 class ParameterStore:
-    """Parameters lie in the table's order, so neighbours can be used as one tensor.
+    """Padding gets no gradient and so stays zero. A run's members share their optimiser group.
 
-    Each is padded with zeros to whole segments, and the head to a multiple of SEGMENT rows, which
-    keeps every row of logits aligned. Padding gets no gradient and so stays zero.
     Gradients and moments take memory only once they are needed.
     """
 
-    def __init__(self, runtime: Runtime, table: dict[str, Parameter], precision: Precision) -> None:
-        self.runtime, self.table = runtime, table
-        self._spans: dict[str, slice] = {}
-        self._segments = 0
-        for name, parameter in table.items():
-            size = parameter.size
-            if name.endswith("head.weight"):
-                size = ceil_div(parameter.shape[0], SEGMENT) * SEGMENT * parameter.shape[1]
-            self._spans[name] = slice(self._segments, self._segments + ceil_div(size, SEGMENT))
-            self._segments = self._spans[name].stop
-        self.master = self._flat(FLOAT32)
-        self.rounded = self._flat(BFLOAT16) if precision == "fast" else None
+    def __init__(
+        self, runtime: Runtime, config: ModelConfig, precision: Precision, runs: Runs = ()
+    ) -> None:
+        self.runtime, self.table = runtime, trainable_table(config)
+        self.layout = Layout({name: p.shape for name, p in self.table.items()}, runs, config.head)
+        self.view = self.layout.view
+        self.master = self.layout.zeros(runtime, FLOAT32)
+        self.rounded = self.layout.zeros(runtime, BFLOAT16) if precision == "fast" else None
 
     @property
     def real(self) -> Tensor:
@@ -41,30 +36,19 @@ class ParameterStore:
 
     @cached_property
     def grad(self) -> Tensor:
-        return self._flat(FLOAT32)
+        return self.layout.zeros(self.runtime, FLOAT32)
 
     @cached_property
     def optimised(self) -> Optimised:
-        return Optimised(self.master, self._flat(FLOAT32), self._flat(FLOAT32), self.rounded)
+        m, v = (self.layout.zeros(self.runtime, FLOAT32) for _ in range(2))
+        return Optimised(self.master, m, v, self.rounded)
 
     @cached_property
     def groups(self) -> Tensor:
-        groups = np.empty((self._segments, 2), np.float32)
+        groups = np.zeros((self.layout.segments, 2), np.float32)
         for name, parameter in self.table.items():
-            groups[self._spans[name]] = parameter.lr_scale, parameter.decays
+            groups[self.layout.segments_of(name)] = parameter.lr_scale, parameter.decays
         return self.runtime.tensor(groups, FLOAT32)
-
-    def view(self, flat: Tensor, name: str) -> Tensor:
-        """One parameter's part of a flat buffer, in its checkpoint shape."""
-        parameter = self.table[name]
-        return flat[self._spans[name]].reshape(-1)[: parameter.size].reshape(*parameter.shape)
-
-    def joined(self, flat: Tensor, names: list[str], columns: int) -> Tensor:
-        """Neighbouring parameters, with their padding, as one matrix."""
-        spans = [self._spans[name] for name in names]
-        if any(span.stop != following.start for span, following in itertools.pairwise(spans)):
-            raise ValueError(f"{names} are not neighbours.")
-        return flat[spans[0].start : spans[-1].stop].reshape(-1, columns)
 
     def read(self, flat: Tensor) -> dict[str, Array]:
         return {name: self.runtime.download(self.view(flat, name)) for name in self.table}
@@ -73,11 +57,10 @@ class ParameterStore:
         for name in self.table:
             self.runtime.upload(self.view(flat, name), tensors[name])
 
-    def write_weights(self, weights: Weights) -> None:
+    def write_weights(self, weights: StoredWeights) -> None:
         for name in self.table:
-            master = np.asarray(weights[name], np.float32)
+            weight = np.asarray(weights[name])
+            if weight.dtype.itemsize > 4:  # the bfloat16 copy is rounded from the master
+                weight = weight.astype(np.float32)
             for flat in filter(None, (self.master, self.rounded)):
-                self.runtime.upload(self.view(flat, name), master)
-
-    def _flat(self, dtype: DType) -> Tensor:
-        return self.runtime.zeros((self._segments, SEGMENT), dtype)
+                self.runtime.upload(self.view(flat, name), weight)

@@ -15,6 +15,7 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT32: DType = np.dtype(np.int32)
+UINT8: DType = np.dtype(np.uint8)
 
 
 def real_dtype(precision: Precision) -> DType:
@@ -28,7 +29,7 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(eq=False)
 class Memory:
-    """One allocation, aligned to 256 bytes. It is freed with its `owner`."""
+    """An allocation or a part of one, aligned to 256 bytes. It is freed with its `owner`."""
 
     address: int
     nbytes: int

@@ -6,22 +6,22 @@ import numpy as np
 
 from gpu.ops.adamw import adamw_decide, adamw_update, settings_of
 from gpu.parameters import ParameterStore
-from gpu.placement import Scratch
 from gpu.program import Program
+from gpu.programs import run_once
 from gpu.runtimes.base import Runtime
 from gpu.tensor import FLOAT32, FLOAT64, INT32
 from oracle import adamw as oracle
 from oracle.spec.arrays import Grads, Weights
-from oracle.spec.config import AdamW, Precision, RwkvConfig
+from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.engine import OptimizerState
-from oracle.spec.parameters import parameter_table
+from oracle.spec.parameters import trainable_table
 from parity import bounds, results, samples
 from parity.metric import Check, compare_all, largest
 from parity.replay import Replay
 
 
 def check_update(
-    config: RwkvConfig,
+    config: ModelConfig,
     weights: Weights,
     moments: OptimizerState,
     grads: Grads,
@@ -31,7 +31,7 @@ def check_update(
     """`updated` against the oracle's update. The bound is absolute for weights up to 1."""
     clip = oracle.clip_factor(oracle.global_norm(grads.values()), adamw.max_grad_norm)
     expected = {}
-    for name, p in parameter_table(config).items():
+    for name, p in trainable_table(config).items():
         w, g, m, v = (x[name].astype(np.float64) for x in (weights, grads, moments.m, moments.v))
         expected[name], _, _ = oracle.adamw_update(
             w, g * clip, m, v, moments.updates + 1, adamw, p.lr_scale, p.decays
@@ -45,15 +45,15 @@ class AdamWCase:
     """One update from random moments, with |w| <= 1 and gradients long enough to be clipped."""
 
     name: str
-    config: RwkvConfig
+    config: ModelConfig
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
-        rng, table = np.random.default_rng(seed), parameter_table(self.config)
+        rng, table = np.random.default_rng(seed), trainable_table(self.config)
         weights = {name: samples.uniform(rng, p.shape, -1, 1) for name, p in table.items()}
         grads = {name: samples.spread(rng, p.shape) for name, p in table.items()}
         moments = samples.random_moments(rng, self.config)
 
-        store = ParameterStore(runtime, table, precision)
+        store = ParameterStore(runtime, self.config, precision)
         store.write_weights(weights)
         store.write(store.grad, grads)
         store.write(store.optimised.m, moments.m)
@@ -64,9 +64,7 @@ class AdamWCase:
         p, replay = Program(runtime, precision), Replay()
         factors = adamw_decide(p, store.grad, runtime.zeros((1,), FLOAT32), *shared)
         adamw_update(p, store.optimised, store.grad, store.groups, *shared, factors)
-        Scratch(runtime).place(p)
-        runtime.load(p.variants)
-        replay(p)
+        run_once(p, replay)
 
         updated = store.read(store.master)
         checks = check_update(self.config, weights, moments, grads, bounds.ADAMW_SETTINGS, updated)

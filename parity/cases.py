@@ -2,22 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Protocol
 
 import numpy as np
 
 from gpu.engine import Job, KernelEngine
+from gpu.ops.attention import Heads
+from gpu.program import Program
 from gpu.runtimes import open_runtime
 from gpu.runtimes.base import Runtime
 from gpu.sources import Variant
-from oracle.spec.arrays import Weights
-from oracle.spec.config import LowRank, Precision, RwkvConfig
-from oracle.spec.parameters import parameter_count, parameter_table
+from oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
+from oracle.spec.nf4 import StoredWeights
+from oracle.spec.parameters import parameter_count
+from oracle.spec.transformer import Lora, Rope, TransformerConfig
 from parity.adamw_case import AdamWCase
+from parity.decode_case import DecodeCase
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
+from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.results import CaseResult
+from parity.samples import random_weights
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 
@@ -54,6 +61,46 @@ RAGGED = RwkvConfig(
     top_k=2,
 )
 
+# Each family has another kind of RoPE, short enough in its lengths that all its bands are in use.
+LLAMA = TransformerConfig(
+    family="llama",
+    vocab_size=75,
+    width=72,
+    ffn_width=70,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    norm_eps=1e-2,  # large enough to be missed
+    rope=Rope(500_000, "llama3", factor=8, original_length=48, many_turns=4),
+    tied=True,
+)
+QWEN2 = replace(
+    LLAMA,
+    family="qwen2",
+    width=264,  # a row spans two warps
+    ffn_width=88,
+    heads=3,
+    kv_heads=1,
+    rope=Rope(kind="linear", factor=3),
+    tied=False,
+)
+QWEN3 = replace(
+    LLAMA,
+    family="qwen3",
+    head_size=128,
+    rope=Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14),
+)
+QWEN3_LORA = replace(QWEN3, heads=2, kv_heads=1, rope=Rope(1e6), tied=False, lora=Lora(4, 8))
+QWEN3_QLORA = replace(QWEN3_LORA, tied=True, lora=Lora(), quantize="nf4-double")
+LLAMA_QLORA = replace(
+    LLAMA,
+    head_size=32,
+    lora=Lora(rank=3, alpha=2, targets=("q", "v", "up"), rank_stabilized=True),
+    quantize="nf4",
+    unquantized=("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"),
+)
+
 # Documents start inside a chunk, twice within one, on a chunk's edge and at the last token.
 DOCUMENTS = ((21, 23, 32), (64, 138))
 
@@ -77,12 +124,23 @@ _CASES: list[Case] = [
         B=1,
         T=17,
     ),
+    ModelCase("llama", LLAMA, B=2, T=37, micro_batches=2, logits_per_slice=3000),
+    ModelCase("qwen2", QWEN2, B=2, T=35, documents=((21, 23),), ignored=0.6, micro_batches=2),
+    ModelCase("qwen3", QWEN3, B=1, T=75, documents=((9,),), micro_batches=2, rest_calls=0),
+    ModelCase("qwen3-lora", QWEN3_LORA, B=2, T=35, ignored=0.6, micro_batches=2),
+    ModelCase("qwen3-qlora", QWEN3_QLORA, B=1, T=67, recompute=True, rest_calls=0),
+    ModelCase("llama-qlora", LLAMA_QLORA, B=3, T=17),
+    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
     AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8),
+    AttentionCase(
+        "attention-grouped", B=2, T=139, H=6, documents=DOCUMENTS, sharpness=4, heads=Heads(128, 3)
+    ),
     AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
+    Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
 ]
 CASES = {case.name: case for case in _CASES}
@@ -93,21 +151,41 @@ def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
     return PRECISIONS if "fast" in asked else asked
 
 
-def case_for_model(config: RwkvConfig, weights: Weights) -> Case:
-    """A user's model. Weights that are still all zero would hide gradients, so they are redrawn."""
-    table = parameter_table(config)
-    given = {name: np.asarray(weights[name], np.float32) for name in table if weights[name].any()}
-    selects = config.attention_blocks and config.top_k
-    T = 43 + (config.chunk * (config.top_k + 1) if selects else 0)
+def case_like(config: ModelConfig) -> Case:
+    """The standard case that is wired most like this model."""
+    if isinstance(config, RwkvConfig):
+        return CASES["rwkvx-ragged"]
+    if config.lora:
+        return CASES["qwen3-qlora" if config.quantize else "qwen3-lora"]
+    return CASES[config.family]
+
+
+def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
+    """A user's model. If none of it is trainable, it gets a random adapter."""
+    T = 43
+    if isinstance(config, RwkvConfig):
+        T += config.chunk * (config.top_k + 1) if config.attention_blocks and config.top_k else 0
+    elif not config.trains_base:
+        config = replace(config, lora=config.lora or Lora())
     if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
-        return LargeCase("model", config, B=1, T=T, weights=given)
-    return ModelCase("model", config, B=2, T=T, weights=given)
+        return LargeCase("model", config, B=1, T=T, weights=weights)
+    return ModelCase("model", config, B=2, T=T, weights=weights)
 
 
 def every_variant() -> list[Variant]:
-    """Every kernel, in both precisions, as a model with all the features launches it."""
-    runtime = open_runtime("emulated")
-    weights = {name: np.zeros(p.shape) for name, p in parameter_table(RAGGED).items()}
-    engines = (KernelEngine(runtime, RAGGED, weights, precision) for precision in PRECISIONS)
-    programs = (engine.record(Job((1, 139), "update")).program for engine in engines)
-    return sorted({v for program in programs for v in program.variants}, key=lambda v: v.label)
+    """Every kernel, in both precisions, as models with all the features launch it."""
+    runtime, variants = open_runtime("emulated"), set[Variant]()
+
+    def note(program: Program) -> None:
+        variants.update(program.variants)
+
+    runtime.load = lambda variants: None  # type: ignore[method-assign]
+    smallest_head = replace(LLAMA, head_size=16)
+    models: list[ModelConfig] = [RAGGED, QWEN2, QWEN3_QLORA, LLAMA_QLORA, smallest_head]
+    for config, precision in product(models, PRECISIONS):
+        weights = random_weights(np.random.default_rng(0), config)
+        engine = KernelEngine(runtime, config, weights, precision, inspector=note)
+        note(engine.record(Job((1, 139), "update")).program)
+        if config != RAGGED:
+            engine.decoder(capacity=1).feed([0])
+    return sorted(variants, key=lambda variant: variant.label)

@@ -1,6 +1,6 @@
 """The gate for a step too large for the oracle: each distinct op, sampled, at its real shape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from gpu.engine import KernelEngine
 from gpu.runtimes.base import Runtime
 from oracle.spec.arrays import Array
-from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW, Precision, RwkvConfig
+from oracle.spec.batch import IGNORED
+from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from oracle.spec.nf4 import StoredWeights
 from parity import bounds, results, samples
 from parity.model_case import poison_gradients, same_step, structural_zeros
 from parity.replay import Replay
@@ -19,15 +20,20 @@ TAIL = 4096  # elements of each gradient in which the graph is compared with the
 
 @dataclass(frozen=True)
 class LargeCase:
-    """Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW."""
+    """Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
+
+    `ignored` counts the targets that each micro-batch leaves out.
+    """
 
     name: str
-    config: RwkvConfig
+    config: ModelConfig
     B: int
     T: int
     micro_batches: int = 1
     updates: bool = True
-    weights: Mapping[str, Array] = field(default_factory=dict)
+    ignored: int = 0
+    recompute: bool = False
+    weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
         return self.check(*self.prepare(runtime, precision, seed))
@@ -35,19 +41,22 @@ class LargeCase:
     def prepare(
         self, runtime: Runtime, precision: Precision, seed: int = 0
     ) -> tuple[KernelEngine, Callable[[AdamW], float]]:
-        """The engine, and a function that takes one step and returns its loss."""
-        rng = np.random.default_rng(seed)
-        weights = samples.random_weights(rng, self.config) | dict(self.weights)
-        engine = KernelEngine(runtime, self.config, weights, precision)
-        positions, V = samples.document_positions(self.B, self.T), self.config.vocab_size
-        batches: list[Batch] = [
-            samples.random_batch(rng, V, positions) for _ in range(self.micro_batches)
-        ]
+        """The engine, its loading already inspected, and a function that steps -> the loss."""
+        rng, config = np.random.default_rng(seed), self.config
+        weights = samples.CaseWeights(rng, config, self.weights)
+        replay = Replay(sampled=True, zeros=structural_zeros(self.T))
+        engine = KernelEngine(
+            runtime, config, weights, precision, recompute=self.recompute, inspector=replay
+        )
+        positions, V = samples.document_positions(self.B, self.T), config.vocab_size
+        batches = [samples.random_batch(rng, V, positions) for _ in range(self.micro_batches)]
+        for batch in batches:
+            batch.targets.flat[rng.choice(positions.size, self.ignored, replace=False)] = IGNORED
 
         def step(adamw: AdamW) -> float:
             if not self.updates:
                 return engine.backward(batches[0])
-            report = engine.step(batches, adamw, l2wrap=True)
+            report = engine.step(batches, adamw, l2wrap=isinstance(config, RwkvConfig))
             return report.loss if report.applied else np.nan
 
         return engine, step
@@ -63,8 +72,10 @@ class LargeCase:
                 n: engine.runtime.download(x) for n, x in tails.items()
             }
 
+        replay, engine.inspector = engine.inspector, None
+        assert isinstance(replay, Replay)
         replayed = take(replace(bounds.ADAMW_SETTINGS, lr=0))  # which leaves the weights alone
-        replay = engine.inspector = Replay(sampled=True, zeros=structural_zeros(self.T))
+        engine.inspector = replay
         checked = take(bounds.ADAMW_SETTINGS)
         engine.inspector = None
         groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}

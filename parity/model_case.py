@@ -10,10 +10,12 @@ from gpu.engine import KernelEngine
 from gpu.head import LOGITS_PER_SLICE
 from gpu.placement import REST_CALLS
 from gpu.runtimes.base import Runtime
+from oracle.models import dense_weights
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW, Precision, RwkvConfig
+from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.engine import OptimizerState, StepReport
+from oracle.spec.nf4 import StoredWeights
 from parity import bounds, results, samples
 from parity.adamw_case import check_update
 from parity.metric import Check, compare_all
@@ -36,6 +38,8 @@ ZERO_FOR_ONE_TOKEN = (
     "activation_backward.dy",
     "matmul.out",
     "norm_shift_backward.dvectors*",
+    "rotary_backward.d*",
+    "crop.out",
 )
 
 
@@ -71,7 +75,7 @@ class ModelCase:
     """
 
     name: str
-    config: RwkvConfig
+    config: ModelConfig
     B: int
     T: int
     documents: tuple[tuple[int, ...], ...] = ()
@@ -80,12 +84,17 @@ class ModelCase:
     l2wrap: bool = False
     logits_per_slice: int = LOGITS_PER_SLICE
     rest_calls: int = REST_CALLS
-    weights: Mapping[str, Array] = field(default_factory=dict)
+    recompute: bool = False
+    weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
         rng = np.random.default_rng(seed)
-        weights = samples.random_weights(rng, self.config) | dict(self.weights)
-        state = State(weights, samples.random_moments(rng, self.config))
+        weights: StoredWeights = samples.random_weights(rng, self.config)
+        if self.weights:
+            weights = dict(samples.CaseWeights(rng, self.config, self.weights))
+        # The kernels quantise for themselves, and the oracle for itself.
+        dense = dense_weights(self.config, weights, np.float32)
+        state = State(dense, samples.random_moments(rng, self.config))
         replay = Replay(zeros=structural_zeros(self.T))
 
         # The graph's engine is the real thing, and runs on from step to step. The other shares no
@@ -103,25 +112,30 @@ class ModelCase:
                 groups |= {results.OPS: [], results.GRAPH: [], results.ADAMW: []}
 
             replayed = self._take(graph, step)
-            after = State(graph.weights(), graph.optimizer_state())
+            after = graph.weights()
             groups[results.GRAPH] += same_step(replayed.tensors, checked.tensors)
             groups[results.ADAMW] += check_update(
-                self.config, *state, replayed.grads, step.adamw, after.weights
+                self.config, *state, replayed.grads, step.adamw, after
             )
-            state = after
+            state = State(dense | after, graph.optimizer_state())
         groups[results.OPS] = replay.checks()
         if self.l2wrap and precision == "strict":
             groups[results.L2WRAP] = self._l2wrap_alone(graph, state.weights, rng)
         return results.CaseResult(self.name, precision, groups)
 
     def engine(
-        self, runtime: Runtime, weights: Weights, precision: Precision, replay: Replay | None = None
+        self,
+        runtime: Runtime,
+        weights: StoredWeights,
+        precision: Precision,
+        replay: Replay | None = None,
     ) -> KernelEngine:
         return KernelEngine(
             runtime,
             self.config,
             weights,
             precision,
+            recompute=self.recompute,
             inspector=replay,
             rest_calls=None if replay else self.rest_calls,
             logits_per_slice=self.logits_per_slice,

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from gpu.ops.attention import attention_backward, attention_forward
+from gpu.ops.attention import RWKV_HEADS, Heads, attention_backward, attention_forward
 from gpu.ops.cross_entropy import cross_entropy
 from gpu.ops.moba import attention_pattern
 from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gpu.placement import Scratch
+from gpu.placement import place_apart
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.tensor import FLOAT32, INT32, Tensor
@@ -21,6 +21,7 @@ from oracle.spec.config import HEAD_SIZE, Precision
 from parity import results
 from parity.replay import Replay
 from parity.samples import document_positions, random_batch, spread, uniform
+from parity.sampling import Geometry
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class OpCase(ABC):
         p = Program(runtime, precision)
         positions = runtime.tensor(document_positions(self.B, self.T, self.documents), INT32)
         self._record(p, positions, np.random.default_rng(seed))
-        Scratch(runtime).place(p)
+        place_apart(p)
         runtime.load(p.variants)
         return p
 
@@ -91,17 +92,20 @@ class AttentionCase(OpCase):
     top_k: int = 0
     sharpness: float = 1
     tied: bool = False
+    heads: Heads = RWKV_HEADS
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        values = spread(rng, (self.B, self.T, 3, self.H * HEAD_SIZE))
-        values[:, :, 0] *= self.sharpness
+        N, group = self.heads
+        values = spread(rng, (self.B, self.T, (self.H + 2 * self.H // group) * N))
+        q, k, _ = Geometry(self.B, N, group).heads_of(values)
+        q *= self.sharpness
         if self.tied:
-            values[:, :, 1] = values[:, np.arange(self.T) % self.chunk, 1]
-        qkv, dy = self._upload(p, values), self._upload(p, spread(rng, values[:, :, 0].shape))
+            k[:] = k[:, np.arange(self.T) % self.chunk]
+        qkv, dy = self._upload(p, values), self._upload(p, spread(rng, q.shape))
         pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k)
-        attended = attention_forward(p, qkv, pattern)
+        attended = attention_forward(p, qkv, pattern, self.heads)
         p.phase = "backward"
-        attention_backward(p, dy, qkv, pattern, attended)
+        attention_backward(p, dy, qkv, pattern, attended, self.heads)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Snapshot:
     inputs: dict[str, Any]
     written: dict[str, Array]
     labels: Callable[[str], list[str]]
+    geometry: sampling.Geometry
 
 
 class Replay:
@@ -72,6 +73,8 @@ class Replay:
         reference, arguments = REFERENCES[call.name], _flatten(call.arguments)
         axes = reference.axes(arguments) if callable(reference.axes) else reference.axes
         batch = arguments["positions"].shape[0] if "positions" in arguments else 1
+        heads = {name: arguments[name] for name in ("N", "group") if name in arguments}
+        geometry = sampling.Geometry(batch, **heads)
 
         def labels(name: str) -> list[str]:
             return axes.get(name, axes.get("*", "")).split()
@@ -80,7 +83,7 @@ class Replay:
             if not isinstance(value, Tensor):
                 return value
             sampled = labels(name) if self._sampled else []
-            return sampling.fetch(program.runtime, value, sampled, batch)
+            return sampling.fetch(program.runtime, value, sampled, geometry)
 
         wanted = [name for name in reference.parameters if name in arguments]
         inputs = {name: fetch(name, arguments[name]) for name in wanted}
@@ -90,7 +93,7 @@ class Replay:
             for name, tensor in _written(call, arguments).items()
             if name not in reference.internal
         }
-        return Snapshot(call.name, place, inputs, written, labels)
+        return Snapshot(call.name, place, inputs, written, labels, geometry)
 
     def _judge(self, snapshot: Snapshot, fast: bool) -> None:
         reference, rounded = REFERENCES[snapshot.op], None
@@ -102,7 +105,10 @@ class Replay:
     def _compare(self, snapshot: Snapshot, rounded: Future[Expected] | None) -> list[Check]:
         def split(results: Mapping[str, Any]) -> dict[str, Any]:
             arrays = {name: x for name, x in results.items() if not isinstance(x, Versus)}
-            pieces = (sampling.parts(name, x, snapshot.labels(name)) for name, x in arrays.items())
+            pieces = (
+                sampling.parts(name, x, snapshot.labels(name), snapshot.geometry)
+                for name, x in arrays.items()
+            )
             return {name: x for name, x in results.items() if name not in arrays} | {
                 name: part for piece in pieces for name, part in piece
             }

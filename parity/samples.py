@@ -1,6 +1,7 @@
 """Random weights and inputs that leave a bug nowhere to hide."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 
@@ -9,15 +10,27 @@ from numpy.random import Generator
 
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import RwkvConfig
+from oracle.spec.config import ModelConfig
 from oracle.spec.engine import OptimizerState
-from oracle.spec.parameters import Parameter, parameter_table
+from oracle.spec.nf4 import Nf4, StoredWeights
+from oracle.spec.parameters import Parameter, parameter_table, trainable_table
+
+DRAWN_AT_ONCE = 1 << 20  # larger tensors are drawn by several threads
 
 
 def uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
-    values = rng.random(shape, np.float32)
-    values *= high - low
-    values += low
+    def fill(rng: Generator, piece: Array) -> None:
+        rng.random(dtype=np.float32, out=piece)
+        piece *= high - low
+        piece += low
+
+    values = np.empty(shape, np.float32)
+    if values.size <= DRAWN_AT_ONCE:
+        fill(rng, values)
+        return values
+    pieces = np.array_split(values.reshape(-1), math.ceil(values.size / DRAWN_AT_ONCE))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, rng.spawn(len(pieces)), pieces))
     return values
 
 
@@ -39,6 +52,8 @@ def random_weight(rng: Generator, parameter: Parameter) -> Array:
     # singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
     if fnmatchcase(parameter.name, "*blocks.*.att.key.weight"):
         return spread(rng, shape, 0.1 * shape[1] ** -0.5)
+    if layer == "lora_B":  # an adapter about as strong as the matrix beside it
+        return spread(rng, shape, 0.4 * shape[1] ** -0.5)
     if leaf == "r_k":
         return spread(rng, shape)
     if leaf == "weight":
@@ -48,13 +63,39 @@ def random_weight(rng: Generator, parameter: Parameter) -> Array:
     return spread(rng, shape, 0.3)
 
 
-def random_weights(rng: Generator, config: RwkvConfig) -> dict[str, Array]:
-    return _per_parameter(rng, config, random_weight)
+def random_weights(rng: Generator, config: ModelConfig) -> dict[str, Array]:
+    return _per_parameter(rng, parameter_table(config), random_weight)
 
 
-def random_moments(rng: Generator, config: RwkvConfig) -> OptimizerState:
-    m = _per_parameter(rng, config, lambda rng, p: spread(rng, p.shape, 1e-3))
-    v = _per_parameter(rng, config, lambda rng, p: uniform(rng, p.shape, 1e-6, 4e-6))
+class CaseWeights(Mapping[str, Array | Nf4]):
+    """The `given` weights, and random ones for the rest, each drawn when it is asked for.
+
+    A given weight that is still all zero would hide gradients, so it is redrawn too.
+    """
+
+    def __init__(self, rng: Generator, config: ModelConfig, given: StoredWeights) -> None:
+        self._table, self._given = parameter_table(config), given
+        self._seeds = dict(
+            zip(self._table, rng.integers(2**63, size=len(self._table)), strict=True)
+        )
+        self._names = set(given)
+
+    def __getitem__(self, name: str) -> Array | Nf4:
+        if name in self._names and (isinstance(given := self._given[name], Nf4) or given.any()):
+            return given
+        return random_weight(np.random.default_rng(self._seeds[name]), self._table[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+
+def random_moments(rng: Generator, config: ModelConfig) -> OptimizerState:
+    table = trainable_table(config)
+    m = _per_parameter(rng, table, lambda rng, p: spread(rng, p.shape, 1e-3))
+    v = _per_parameter(rng, table, lambda rng, p: uniform(rng, p.shape, 1e-6, 4e-6))
     return OptimizerState(updates=6, m=m, v=v)
 
 
@@ -75,8 +116,7 @@ def random_batch(rng: Generator, vocab_size: int, positions: Array, ignored: flo
 
 
 def _per_parameter(
-    rng: Generator, config: RwkvConfig, draw: Callable[[Generator, Parameter], Array]
+    rng: Generator, table: dict[str, Parameter], draw: Callable[[Generator, Parameter], Array]
 ) -> dict[str, Array]:
-    table = parameter_table(config)
     with ThreadPoolExecutor() as pool:
         return dict(zip(table, pool.map(draw, rng.spawn(len(table)), table.values()), strict=True))

@@ -6,13 +6,17 @@ checked entry is computed over the whole of its reduced axes. The last entry is 
     S    scattered entries            B   rows of the batch     H    heads
     _    all of the axis              BT  all their tokens      HN   all their channels
     K    all, each compared by itself                           3HN  HN in each of q, k and v
+    QKV  all, and q, k and v each compared by itself
+
+Where query heads share keys and values, they are sampled by whole groups.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from gpu.runtimes.base import Runtime
+from gpu.runtimes.base import PIECE, Runtime
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
 from oracle.spec.config import HEAD_SIZE
@@ -20,33 +24,50 @@ from oracle.spec.config import HEAD_SIZE
 SCATTERED = 64
 
 
-def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], batch: int) -> Array:
-    """The sampled entries of a tensor. `batch` is B, where the op has one."""
+class Geometry(NamedTuple):
+    """An op's rows of the batch, head size, and query heads to a key/value head."""
+
+    batch: int = 1
+    N: int = HEAD_SIZE
+    group: int = 1
+
+    def heads_of(self, qkv: Array) -> list[Array]:
+        """(..., (H + 2G) N) -> q (..., H, N), k and v (..., G, N)."""
+        heads = qkv.reshape(*qkv.shape[:-1], -1, self.N)
+        G = heads.shape[-2] // (self.group + 2)
+        return np.split(heads, [-2 * G, -G], axis=-2)
+
+
+def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: Geometry) -> Array:
+    """The sampled entries of a tensor, which is downloaded a piece at a time."""
     if not labels:
         return runtime.download(tensor)
-    indices = [_indices(label, n, batch) for label, n in zip(labels, tensor.shape, strict=True)]
-    if (rows := indices[0]) is None:
-        array = runtime.download(tensor)
-    else:
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-        pieces = (tensor[int(run[0]) : int(run[-1]) + 1] for run in runs)
-        array = np.concatenate([runtime.download(piece) for piece in pieces])
-    for axis, chosen in enumerate(indices[1:], 1):
-        array = array if chosen is None else array.take(chosen, axis)
-    return array
+    rows, *others = (_indices(x, n, geometry) for x, n in zip(labels, tensor.shape, strict=True))
+    rows = np.arange(tensor.shape[0]) if rows is None else rows
+    height, pieces = max(PIECE // tensor[0].size, 1), []
+    for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
+        for first in range(0, run.size, height):
+            piece = runtime.download(tensor[int(run[first]) : int(run[-1]) + 1][:height])
+            for axis, chosen in enumerate(others, 1):
+                piece = piece if chosen is None else piece.take(chosen, axis)
+            pieces.append(piece)
+    return np.concatenate(pieces)
 
 
-def parts(name: str, array: Array, labels: list[str]) -> Iterator[tuple[str, Array]]:
+def parts(
+    name: str, array: Array, labels: list[str], geometry: Geometry
+) -> Iterator[tuple[str, Array]]:
     """Splits what is stacked only for the kernel's sake, so that no part hides behind another."""
     if labels[:1] == ["K"]:
         yield from ((f"{name}[{i}]", np.asarray(part)) for i, part in enumerate(array))
-    elif labels[-1:] == ["3HN"]:
-        yield from zip((f"{name}.{c}" for c in "qkv"), np.split(array, 3, axis=-1), strict=True)
+    elif labels[-1:] in (["3HN"], ["QKV"]):
+        yield from zip((f"{name}.{c}" for c in "qkv"), geometry.heads_of(array), strict=True)
     else:
         yield name, array
 
 
-def _indices(label: str, length: int, batch: int) -> Array | None:
+def _indices(label: str, length: int, geometry: Geometry) -> Array | None:
+    batch, N, group = geometry
     match label:
         case "S":
             return _pick(length, SCATTERED)
@@ -55,10 +76,12 @@ def _indices(label: str, length: int, batch: int) -> Array | None:
         case "BT":
             return _spans(_pick(batch, 1), length // batch)
         case "HN":
-            return _spans(_pick(length // HEAD_SIZE, 1), HEAD_SIZE)
+            return _spans(_pick(length // (group * N), 1), group * N)
         case "3HN":
-            H = length // (3 * HEAD_SIZE)
-            return _spans(np.concatenate([part * H + _pick(H, 1) for part in range(3)]), HEAD_SIZE)
+            G = length // ((group + 2) * N)
+            shared = _pick(G, 1)
+            heads = _spans(shared, group), group * G + shared, (group + 1) * G + shared
+            return _spans(np.concatenate(heads), N)
     return None
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oracle.models import loss_and_grads, model_logits
 from oracle.rounding import Rounding, exact, rounded_products
-from oracle.rwkv.model import forward_and_backward
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch, loss_weights
-from oracle.spec.config import RwkvConfig
+from oracle.spec.config import ModelConfig
 from parity import bounds
 from parity.metric import Check, compare_all, compare_direction, largest, to_bfloat16
 
@@ -19,7 +19,7 @@ from parity.metric import Check, compare_all, compare_direction, largest, to_bfl
 class Problem(NamedTuple):
     """One step's inputs. `selections` are the GPU's own, which the replay has checked."""
 
-    config: RwkvConfig
+    config: ModelConfig
     weights: Weights
     batches: Sequence[Batch]
     l2wrap: bool
@@ -29,9 +29,12 @@ class Problem(NamedTuple):
 
 def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> list[Check]:
     """For `strict`. `logits` are the first micro-batch's."""
-    expected = _oracle(problem, exact)
+    expected_loss, expected = _oracle(problem, exact)
+    scales, (batch, selections) = _zero_scales(problem, expected), _micro_batches(problem)[0]
+    expected_logits = model_logits(batch, _widened(problem.weights), problem.config, selections)
+    expected = {"loss": np.array(expected_loss), "logits": expected_logits} | expected
     got = {"loss": np.array(loss), "logits": logits} | grads
-    return compare_all(got, expected, bounds.GATE, _zero_scales(problem, expected))
+    return compare_all(got, expected, bounds.GATE, scales)
 
 
 def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
@@ -54,21 +57,31 @@ def check_directions(problem: Problem, grads: Grads) -> list[Check]:
 
 
 def _gradients(problem: Problem, rounding: Rounding) -> Grads:
-    return {n: x for n, x in _oracle(problem, rounding).items() if n not in ("loss", "logits")}
+    return _oracle(problem, rounding)[1]
 
 
-def _oracle(problem: Problem, rounding: Rounding) -> dict[str, Array]:
-    weights = {name: x.astype(np.float64) for name, x in problem.weights.items()}
-    shares = loss_weights(problem.batches, problem.l2wrap)
-    per_batch, outcomes = len(problem.selections) // len(problem.batches), []
-    for index, batch in enumerate(problem.batches):
-        selections = dict(enumerate(problem.selections[index * per_batch :][:per_batch]))
-        with rounded_products(rounding):
-            outcomes.append(
-                forward_and_backward(batch, weights, problem.config, shares, selections)
-            )
-    grads = {name: np.add.reduce([x.grads[name] for x in outcomes]) for name in outcomes[0].grads}
-    return {"loss": np.array(sum(x.loss for x in outcomes)), "logits": outcomes[0].logits} | grads
+def _oracle(problem: Problem, rounding: Rounding) -> tuple[float, Grads]:
+    weights, shares = _widened(problem.weights), loss_weights(problem.batches, problem.l2wrap)
+    with rounded_products(rounding):
+        outcomes = [
+            loss_and_grads(batch, weights, problem.config, shares, selections)
+            for batch, selections in _micro_batches(problem)
+        ]
+    losses, grads = zip(*outcomes, strict=True)
+    return sum(losses), {name: np.add.reduce([x[name] for x in grads]) for name in grads[0]}
+
+
+def _micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
+    """Each with its selections, by the attention block's number."""
+    each = len(problem.selections) // len(problem.batches)
+    return [
+        (batch, dict(enumerate(problem.selections[index * each :][:each])))
+        for index, batch in enumerate(problem.batches)
+    ]
+
+
+def _widened(weights: Weights) -> Weights:
+    return {name: x.astype(np.float64) for name, x in weights.items()}
 
 
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:

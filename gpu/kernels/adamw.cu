@@ -1,5 +1,5 @@
 // Global-norm clipping and AdamW over the flat parameter buffers, in three launches.
-// `count` is a multiple of SEGMENT, and a segment never holds two parameters.
+// `count` is a multiple of SEGMENT, and a segment never holds parameters of two groups.
 //
 // Denormals are flushed to zero, so v loses gradients below about 1e-18. With an eps that small
 // such an element moves by up to about lr, not lr / 2.

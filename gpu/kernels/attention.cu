@@ -1,46 +1,54 @@
 // Causal attention within documents, dense or over the blocks that MoBA selected.
 //
-//   qkv, dqkv (B,T,3,H,N); y, dy (B,T,H,N); positions (B,T)
+//   qkv, dqkv (B,T,H + 2 G,N): H query heads, then G of keys and G of values, each of which serves
+//     `group` = H / G neighbouring query heads
+//   y, dy (B,T,H,N); positions (B,T)
 //   selected (B,T,H,top_k): block numbers within the document, or -1; unused if top_k is 0
 //   log_total (B,T,H): the log of each softmax's denominator; agreement (B,T,H): dy · y
 //
-// Grid: B H panels of 64 tokens. Block: 128 threads, a warp for every 16 tokens of the panel.
+// Grid: B H panels of 64 tokens; B G panels for the keys' gradients. Block: 128 threads, a warp for
+// every 16 tokens of the panel. Dynamic shared memory: two Panels.
 // Scores exist only as tiles in registers. A pair of panels in which no query sees any key is not
 // loaded, and a warp skips the panels that it sees nothing of.
 #include "panel.cuh"
 
-constexpr float SCALE = 0.125f;  // 1 / sqrt(N)
-static_assert(N == 64);
+constexpr float SCALE = N == 16 ? 0.25f : N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
+static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
 
 enum Part { Q, K, V };
 
-// Which head and panel this block has, and where a token of that head lies.
+// Which heads and panel this block has, and where a token of those heads lies.
 struct Place {
   i64 row;
-  int head, panel, T, H;
+  int head, kv_head, panel, T, H, G;
 
-  // Blocks start in order, so the panels with the most work get the lowest numbers.
-  DEVICE Place(int T, int H, bool late_panels_first) : T(T), H(H) {
-    int panels = (T + PANEL - 1) / PANEL, turn = blockIdx.x % panels;
-    panel = PANEL * (late_panels_first ? panels - 1 - turn : turn);
-    head = blockIdx.x / panels % H;
-    row = i64(blockIdx.x / panels / H) * T;
+  // A block of keys starts at the first head of its group. Blocks start in order, so the panels
+  // with the most work get the lowest numbers: late queries, and early keys.
+  DEVICE Place(Part own, int T, int H, int group) : T(T), H(H), G(H / group) {
+    int panels = (T + PANEL - 1) / PANEL, turn = blockIdx.x % panels, heads = own == Q ? H : G;
+    panel = PANEL * (own == Q ? panels - 1 - turn : turn);
+    head = blockIdx.x / panels % heads * (own == Q ? 1 : group);
+    kv_head = head / group;
+    row = i64(blockIdx.x / panels / heads) * T;
   }
 
+  DEVICE int stride() const { return (H + 2 * G) * N; }
   DEVICE int warp_start() const { return panel + TILE * warp_index(); }
   DEVICE i64 scalar(int t) const { return (row + t) * H + head; }
   DEVICE i64 vector(int t) const { return scalar(t) * N; }
-  DEVICE i64 packed(Part part, int t) const { return (((row + t) * 3 + part) * H + head) * N; }
+  DEVICE i64 packed(Part part, int t) const {
+    return (row + t) * stride() + (part == Q ? head : H + (part == V) * G + kv_head) * N;
+  }
 
   // This warp's 16 tokens.
   DEVICE Operand read(const real* tensor, int c) const {
     return read_operand(tensor + vector(warp_start()) + TILE * c, H * N, T - warp_start());
   }
   DEVICE Operand read(const real* qkv, Part part, int c) const {
-    return read_operand(qkv + packed(part, warp_start()) + TILE * c, 3 * H * N, T - warp_start());
+    return read_operand(qkv + packed(part, warp_start()) + TILE * c, stride(), T - warp_start());
   }
   DEVICE void write(real* qkv, Part part, int c, Tile x) const {
-    write_tile(qkv + packed(part, warp_start()) + TILE * c, 3 * H * N, x, T - warp_start());
+    write_tile(qkv + packed(part, warp_start()) + TILE * c, stride(), x, T - warp_start());
   }
 };
 
@@ -92,7 +100,7 @@ DEVICE Tile masked_scores(const Operand (&q)[HEAD_TILES], const Panel& keys, int
 // Calls visit(keys, values, seen) for each panel of keys that this warp's queries see any of.
 template <typename F>
 DEVICE void for_seen_panels(const real* qkv, Pattern pattern, Place place, F visit) {
-  __shared__ Panel keys, values;
+  Panel &keys = dynamic_shared<Panel[2]>()[0], &values = dynamic_shared<Panel[2]>()[1];
   int upper = place.warp_start() + row_of(0);
   Sight sights[2] = {{pattern, place, upper}, {pattern, place, upper + 8}};
   int earliest = place.panel - pattern.positions[place.row + place.panel];
@@ -100,8 +108,8 @@ DEVICE void for_seen_panels(const real* qkv, Pattern pattern, Place place, F vis
     u64 seen[2] = {sights[0].within(panel), sights[1].within(panel)};
     bool wanted = seen[0] | seen[1];
     if (!__syncthreads_or(wanted)) continue;  // also: the last panels have been read
-    keys.fill(qkv + place.packed(K, panel), 3 * place.H * N, place.T - panel);
-    values.fill(qkv + place.packed(V, panel), 3 * place.H * N, place.T - panel);
+    keys.fill(qkv + place.packed(K, panel), place.stride(), place.T - panel);
+    values.fill(qkv + place.packed(V, panel), place.stride(), place.T - panel);
     wait_for_copies();
     __syncthreads();
     if (__ballot_sync(ALL_LANES, wanted)) visit(keys, values, seen);
@@ -119,8 +127,8 @@ DEVICE void write_per_query(float* tensor, Place place, PerRow x) {
 
 extern "C" __global__ void __launch_bounds__(128) attention_forward(
     const real* qkv, const int* positions, const int* selected, real* y, float* log_total,
-    int T, int H, int chunk, int top_k) {
-  Place place(T, H, true);
+    int T, int H, int group, int chunk, int top_k) {
+  Place place(Q, T, H, group);
   Operand q[HEAD_TILES];
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c) q[c] = place.read(qkv, Q, c);
@@ -165,8 +173,9 @@ extern "C" __global__ void __launch_bounds__(128) attention_forward(
 // Writes dq, and `agreement` for the next kernel.
 extern "C" __global__ void __launch_bounds__(128) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* log_total, const int* positions,
-    const int* selected, real* dqkv, float* agreement, int T, int H, int chunk, int top_k) {
-  Place place(T, H, true);
+    const int* selected, real* dqkv, float* agreement,
+    int T, int H, int group, int chunk, int top_k) {
+  Place place(Q, T, H, group);
   Operand q[HEAD_TILES], dout[HEAD_TILES];
   Tile products{};
 #pragma unroll
@@ -201,22 +210,25 @@ extern "C" __global__ void __launch_bounds__(128) attention_query_gradients(
 // Writes dk and dv. Here the block's panel holds keys, and tiles are (key, query).
 extern "C" __global__ void __launch_bounds__(128) attention_key_gradients(
     const real* dy, const real* qkv, const float* log_total, const float* agreement,
-    const int* positions, const int* selected, real* dqkv, int T, int H, int chunk, int top_k) {
-  __shared__ Panel queries, douts;
+    const int* positions, const int* selected, real* dqkv,
+    int T, int H, int group, int chunk, int top_k) {
+  Panel &queries = dynamic_shared<Panel[2]>()[0], &douts = dynamic_shared<Panel[2]>()[1];
   __shared__ float shift[PANEL], mean_dp[PANEL];
   __shared__ u32 seen_by[PANEL_TILES][PANEL];  // by warp and query: which of the warp's keys
-  Place place(T, H, false);
+  Place place(K, T, H, group);
   Operand k[HEAD_TILES], v[HEAD_TILES];
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c) k[c] = place.read(qkv, K, c), v[c] = place.read(qkv, V, c);
 
   Tile dk[HEAD_TILES] = {}, dv[HEAD_TILES] = {};
-  for (int panel = place.panel; panel < T; panel += PANEL) {
+  for (int turn = 0; place.panel + turn / group * PANEL < T; ++turn) {
+    int panel = place.panel + turn / group * PANEL;
+    place.head = place.kv_head * group + turn % group;
     if (panel - positions[place.row + panel] >= place.panel + PANEL) break;  // later documents
     int t = threadIdx.x < PANEL ? panel + threadIdx.x : T;
     u64 seen = Sight({positions, selected, chunk, top_k}, place, t).within(place.panel);
     if (!__syncthreads_or(seen != 0)) continue;  // also: the last panels have been read
-    queries.fill(qkv + place.packed(Q, panel), 3 * H * N, T - panel);
+    queries.fill(qkv + place.packed(Q, panel), place.stride(), T - panel);
     douts.fill(dy + place.vector(panel), H * N, T - panel);
     if (threadIdx.x < PANEL) {
       shift[threadIdx.x] = t < T ? log_total[place.scalar(t)] : 0;

@@ -9,6 +9,7 @@
 using i64 = long long;
 using u64 = unsigned long long;
 using u32 = unsigned;
+using u8 = unsigned char;
 
 constexpr u32 ALL_LANES = 0xffffffff;
 

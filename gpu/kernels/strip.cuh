@@ -1,12 +1,15 @@
 // How the per-token kernels divide a (rows, C) tensor, where rows = B T.
 //
-// Block x takes a strip of consecutive rows, and a thread keeps four channels through all of them.
+// Block x takes a strip of consecutive rows, and a thread keeps its CHANNELS through all of them.
 // So per-channel parameters and their gradients stay in registers. Each strip writes its part of
 // those gradients to `partial` (strips, vectors, C), which sum_strips.cu then adds up.
 #pragma once
 #include "reduce.cuh"
 
-using Vec = Values<4>;
+#ifndef CHANNELS
+#define CHANNELS 4
+#endif
+using Vec = Values<CHANNELS>;
 
 struct Strip {
   i64 begin, end;
@@ -16,14 +19,14 @@ struct Strip {
       : begin(i64(blockIdx.x) * strip_rows),
         end(min(begin + strip_rows, rows)),
         C(C),
-        channel(4 * (blockIdx.y * blockDim.x + threadIdx.x)) {}
+        channel(CHANNELS * (blockIdx.y * blockDim.x + threadIdx.x)) {}
 
   // Threads past the last channel only fill up a warp: they read zeros and write nothing.
   DEVICE bool live() const { return channel < C; }
 
   template <typename Element>
   DEVICE Vec read(const Element* tensor, i64 row) const {
-    return live() ? load<4>(tensor + row * C + channel) : Vec{};
+    return live() ? load<CHANNELS>(tensor + row * C + channel) : Vec{};
   }
 
   template <typename Element>
@@ -38,5 +41,5 @@ struct Strip {
   }
 };
 
-DEVICE float head_sum(Vec x) { return across_lanes<Sum, N / 4>(sum(x)); }
+DEVICE float head_sum(Vec x) { return across_lanes<Sum, N / CHANNELS>(sum(x)); }
 DEVICE float head_mean(Vec x) { return head_sum(x) * (1.0f / N); }

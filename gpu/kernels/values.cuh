@@ -5,7 +5,10 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int N = 64;  // head size
+#ifndef HEAD_SIZE
+#define HEAD_SIZE 64
+#endif
+constexpr int N = HEAD_SIZE;
 
 struct bf16 {
   unsigned short bits;
@@ -117,16 +120,24 @@ struct alignas(n * sizeof(Element) < 16 ? n * sizeof(Element) : 16) Packed {
 
 template <int n, typename Element>
 DEVICE Values<n> load(const Element* from) {
-  auto packed = *reinterpret_cast<const Packed<Element, n>*>(from);
-  return Values<n>::each([&](int i) {
-    return i % 2 ? packed.pairs[i / 2].y() : packed.pairs[i / 2].x();
-  });
+  if constexpr (n == 1) {
+    return {get(from)};
+  } else {
+    auto packed = *reinterpret_cast<const Packed<Element, n>*>(from);
+    return Values<n>::each([&](int i) {
+      return i % 2 ? packed.pairs[i / 2].y() : packed.pairs[i / 2].x();
+    });
+  }
 }
 
 template <int n, typename Element>
 DEVICE void store(Element* to, Values<n> x) {
-  Packed<Element, n> packed;
+  if constexpr (n == 1) {
+    put(to, x[0]);
+  } else {
+    Packed<Element, n> packed;
 #pragma unroll
-  for (int i = 0; i < n; i += 2) packed.pairs[i / 2] = Pair<Element>::of(x[i], x[i + 1]);
-  *reinterpret_cast<Packed<Element, n>*>(to) = packed;
+    for (int i = 0; i < n; i += 2) packed.pairs[i / 2] = Pair<Element>::of(x[i], x[i + 1]);
+    *reinterpret_cast<Packed<Element, n>*>(to) = packed;
+  }
 }

@@ -2,13 +2,31 @@
 
 from typing import NamedTuple
 
-from gpu.launches import Argument
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import HEAD_SIZE
 
 PANEL = 64
 THREADS = 128
+
+
+class Heads(NamedTuple):
+    """A row of qkv holds the query heads, then the keys', then the values', all of size N.
+
+    `group` neighbouring query heads share a key and a value head.
+    """
+
+    N: int = HEAD_SIZE
+    group: int = 1
+
+    def counts(self, qkv: Tensor) -> tuple[int, int]:
+        """How many query heads there are, and how many key/value heads."""
+        G = qkv.shape[1] // (self.N * (self.group + 2))
+        expect_shape((qkv.shape[0], G * (self.group + 2) * self.N), qkv)
+        return G * self.group, G
+
+
+RWKV_HEADS = Heads()
 
 
 class Pattern(NamedTuple):
@@ -25,35 +43,59 @@ class Attended(NamedTuple):
 
 
 @op
-def attention_forward(p: Program, qkv: Tensor, pattern: Pattern) -> Attended:
-    """qkv (rows,3C) -> y (rows,C)."""
-    blocks, H, common = _plan(qkv, pattern)
-    rows = qkv.shape[0]
-    result = Attended(p.empty(rows, H * HEAD_SIZE), p.empty(rows, H, dtype=FLOAT32))
-    kernels = p.variant("attention")
-    p.launch(kernels, "attention_forward", blocks, THREADS, **result._asdict(), **common)
+def attention_forward(
+    p: Program, qkv: Tensor, pattern: Pattern, heads: Heads = RWKV_HEADS
+) -> Attended:
+    """qkv (rows,(H + 2G) N) -> y (rows,HN)."""
+    rows, (H, _) = qkv.shape[0], heads.counts(qkv)
+    result = Attended(p.empty(rows, H * heads.N), p.empty(rows, H, dtype=FLOAT32))
+    _launch(p, "attention_forward", H, qkv, pattern, heads, **result._asdict())
     return result
 
 
 @op
 def attention_backward(
-    p: Program, dy: Tensor, qkv: Tensor, pattern: Pattern, forward: Attended
+    p: Program,
+    dy: Tensor,
+    qkv: Tensor,
+    pattern: Pattern,
+    forward: Attended,
+    heads: Heads = RWKV_HEADS,
 ) -> Tensor:
-    """-> dqkv (rows,3C)."""
-    blocks, _, common = _plan(qkv, pattern)
+    """-> dqkv."""
+    H, G = heads.counts(qkv)
     expect_shape(forward.y.shape, dy)
     dqkv, agreement = p.empty(*qkv.shape), p.empty(*forward.log_total.shape, dtype=FLOAT32)
-    common |= {"dy": dy, "log_total": forward.log_total, "agreement": agreement, "dqkv": dqkv}
-    kernels = p.variant("attention")
-    p.launch(kernels, "attention_query_gradients", blocks, THREADS, y=forward.y, **common)
-    p.launch(kernels, "attention_key_gradients", blocks, THREADS, **common)
+    common = {"dy": dy, "log_total": forward.log_total, "agreement": agreement, "dqkv": dqkv}
+    _launch(p, "attention_query_gradients", H, qkv, pattern, heads, y=forward.y, **common)
+    _launch(p, "attention_key_gradients", G, qkv, pattern, heads, **common)
     return dqkv
 
 
-def _plan(qkv: Tensor, pattern: Pattern) -> tuple[int, int, dict[str, Argument]]:
-    (B, T), H = pattern.positions.shape, qkv.shape[1] // (3 * HEAD_SIZE)
+def _launch(
+    p: Program,
+    kernel: str,
+    blocks_per_panel: int,
+    qkv: Tensor,
+    pattern: Pattern,
+    heads: Heads,
+    **tensors: Tensor,
+) -> None:
+    (B, T), (H, _) = pattern.positions.shape, heads.counts(qkv)
     top_k = 0 if pattern.selected is None else pattern.selected.shape[-1]
-    expect_shape((B * T, 3 * H * HEAD_SIZE), qkv)
+    expect_shape((B * T, qkv.shape[1]), qkv)
     expect_shape((B, T, H, top_k), pattern.selected)
-    common = {"qkv": qkv, **pattern._asdict(), "T": T, "H": H, "top_k": top_k}
-    return B * H * ceil_div(T, PANEL), H, common
+    p.launch(
+        p.variant("attention", HEAD_SIZE=heads.N),
+        kernel,
+        B * blocks_per_panel * ceil_div(T, PANEL),
+        THREADS,
+        2 * PANEL * (heads.N + 8) * p.real.itemsize,
+        qkv=qkv,
+        T=T,
+        H=H,
+        group=heads.group,
+        top_k=top_k,
+        **pattern._asdict(),
+        **tensors,
+    )

@@ -14,6 +14,7 @@ class Strips:
 
     rows: int
     C: int
+    channels: int = 4  # to a thread
 
     @property
     def height(self) -> int:
@@ -26,8 +27,8 @@ class Strips:
 
     @property
     def row_threads(self) -> int:
-        """Four channels to a thread, in whole warps."""
-        return 32 * ceil_div(self.C, 4 * 32)
+        """In whole warps."""
+        return 32 * ceil_div(self.C, self.channels * 32)
 
     @property
     def grid_and_block(self) -> tuple[tuple[int, int], int]:

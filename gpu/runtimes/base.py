@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 
 from gpu.launches import Launch, Product
 from gpu.sources import Variant
-from gpu.tensor import Buffer, DType, Memory, Tensor, expect_shape
+from gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 
 # Launches that do not depend on each other are spread over this many streams of a graph.
 STREAMS = 6
+PIECE = 1 << 23  # elements
 
 
 class Runtime(ABC):
@@ -52,10 +53,14 @@ class Runtime(ABC):
         return tensor
 
     def upload(self, tensor: Tensor, values: ArrayLike) -> None:
-        array = np.asarray(values, tensor.dtype, order="C")
+        """Converts a piece at a time, so the host never holds a large tensor twice."""
+        array = np.asarray(values)
         if array.shape != tensor.shape:
             raise ValueError(f"Cannot upload shape {array.shape} into {tensor.shape}.")
-        self._copy(tensor.address, array.ctypes.data, tensor.nbytes)
+        flat = array.reshape(-1)
+        for first in range(0, flat.size, PIECE):
+            piece = np.ascontiguousarray(flat[first : first + PIECE], tensor.dtype)
+            self._copy(tensor.address + first * piece.itemsize, piece.ctypes.data, piece.nbytes)
 
     def download(self, tensor: Tensor) -> Array:
         array = np.empty(tensor.shape, tensor.dtype)
@@ -70,7 +75,7 @@ class Runtime(ABC):
     def poison(self, target: Tensor | Buffer) -> None:
         """Fill with NaN, so that whatever a kernel fails to write shows."""
         if isinstance(target, Buffer):
-            target = Tensor(target, (target.nbytes,), np.dtype(np.uint8))
+            target = Tensor(target, (target.nbytes,), UINT8)
         self._fill(target.address, 0xFF, target.nbytes)
 
     def load(self, variants: Iterable[Variant]) -> None:

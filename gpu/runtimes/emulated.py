@@ -106,8 +106,10 @@ class EmulatedRuntime(Runtime):
         if fault := entry(pointers, *launch.grid, launch.block, launch.shared_bytes):
             raise EmulationError(f"{launch.name}: {fault.decode()}.")
         for tensor, _ in launch.accesses():
-            begin = tensor.address - tensor.offset
-            for guard in (begin - GUARD_BYTES, begin + tensor.buffer.nbytes):
+            whole = tensor.buffer.memory
+            assert whole is not None
+            whole = whole.owner if isinstance(whole.owner, Memory) else whole
+            for guard in (whole.address - GUARD_BYTES, whole.address + whole.nbytes):
                 if ctypes.string_at(guard, GUARD_BYTES) != GUARD:
                     raise EmulationError(f"{launch.name} wrote outside a tensor {tensor.shape}.")
 

@@ -204,6 +204,10 @@ static float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 static unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
 
 static float __fdividef(float x, float y) { return x / y; }
+static float __fmul_rn(float x, float y) {
+  volatile float product = x * y;  // never fused with an addition
+  return product;
+}
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static void atomicAdd(float* to, float x) { *to += x; }
 template <typename Number>

@@ -11,9 +11,9 @@ from oracle.spec.config import RwkvConfig
 
 class Rwkv:
     def __init__(self, scope: Scope, config: RwkvConfig) -> None:
-        self.root = scope.under(config.prefix)
-        self._first_norm = Norm(self.root, "blocks.0.ln0")
-        self._last_norm = Norm(self.root, "ln_out")
+        self._root = scope.under(config.prefix)
+        self._first_norm = Norm(self._root, "blocks.0.ln0")
+        self._last_norm = Norm(self._root, "ln_out")
         self._layers: list[TimeMix | SelfAttention | ChannelMix] = []
         first_value = FirstValue()
         for kind, number, prefix in config.blocks:
@@ -26,18 +26,19 @@ class Rwkv:
 
     def forward(self, ids: Tensor) -> Tensor:
         """ids (rows) -> the head's input (rows,C)."""
-        s = self.root
+        s = self._root
         self._ids = ids
-        x = embedding_forward(s.p, ids, s.view(s.store.real, ["emb.weight"]))
+        x = embedding_forward(s.p, ids, s.matrix("emb.weight"))
         x = self._first_norm.forward(x)[0]
         for layer in self._layers:
             x = layer.forward(x)
         return self._last_norm.forward(x)[0]
 
     def backward(self, dy: Tensor) -> None:
-        s = self.root
+        s = self._root
         dx = self._last_norm.backward(dy)
         for layer in reversed(self._layers):
             dx = layer.backward(dx)
         dx = self._first_norm.backward(dx)
-        embedding_backward(s.p, dx, self._ids, s.view(s.store.grad, ["emb.weight"]), s.accumulate)
+        if dtable := s.grad("emb.weight"):
+            embedding_backward(s.p, dx, self._ids, dtable, s.accumulate)

@@ -104,9 +104,10 @@ class Benchmark:
 
         gc.collect()  # the peers get the whole card
         case = workload.case
-        spec = workload.peer_spec() | {"B": case.B, "T": case.T, "steps": workload.steps}
-        for peer in PEERS if self._peers else ():
-            answer = run_peer(peer, spec)
+        if not (self._peers and (spec := workload.peer_spec())):
+            return
+        for peer in PEERS:
+            answer = run_peer(peer, spec | {"B": case.B, "T": case.T, "steps": workload.steps})
             if "error" in answer:
                 report.not_run[f"{peer} on {case.name}"] = answer["error"]
                 continue

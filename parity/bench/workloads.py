@@ -1,15 +1,17 @@
 """What the benchmark times, and how each workload is gated first."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu.launches import ProductLaunch
+from gpu.ops.attention import Heads
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
+from oracle.spec.transformer import QWEN3_4B, Lora
 from parity import results
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
@@ -55,11 +57,17 @@ class ModelWorkload:
     def work(self, program: Program) -> Work:
         products = [x.form for x in program.launches if isinstance(x, ProductLaunch)]
         c, config = self.case, self.case.config
-        attention = _attention_flops(c.B, c.T, config.heads, config.chunk, config.top_k)
-        flops = sum(2 * x.batch * x.m * x.n * x.k for x in products)
-        return Work(flops=flops + config.attention_blocks * attention)
+        if isinstance(config, RwkvConfig):
+            layers, sight = config.attention_blocks, (config.chunk, config.top_k)
+            attention = layers * _attention_flops(c.B, c.T, config.width, *sight)
+        else:
+            attention = config.layers * _attention_flops(c.B, c.T, config.heads * config.head_size)
+        return Work(flops=attention + sum(2 * x.batch * x.m * x.n * x.k for x in products))
 
-    def peer_spec(self) -> dict[str, Any]:
+    def peer_spec(self) -> dict[str, Any] | None:
+        """None if the peers do not have this model."""
+        if not isinstance(self.case.config, RwkvConfig):
+            return None
         kind = "step" if self.case.updates else "gradients"
         return {"kind": kind, "config": asdict(self.case.config)}
 
@@ -91,28 +99,30 @@ class OpWorkload:
     def work(self, program: Program) -> Work:
         c = self.case
         if isinstance(c, AttentionCase):
-            return Work(flops=_attention_flops(c.B, c.T, c.H, c.chunk, c.top_k))
+            return Work(flops=_attention_flops(c.B, c.T, c.H * c.heads.N, c.chunk, c.top_k))
         # Six inputs and y; then those inputs again, dy and six gradients.
         return Work(bytes=20 * c.B * c.T * c.H * HEAD_SIZE * program.real.itemsize)
 
     def peer_spec(self) -> dict[str, Any]:
         c = self.case
         if isinstance(c, AttentionCase):
-            return {"kind": "moba", "H": c.H, "chunk": c.chunk, "top_k": c.top_k}
+            return {"kind": "moba", "H": c.H, "N": c.heads.N, "chunk": c.chunk, "top_k": c.top_k}
         return {"kind": "wkv", "H": c.H}
 
 
 Workload = ModelWorkload | OpWorkload
 
 
-def _attention_flops(B: int, T: int, H: int, chunk: int, top_k: int) -> float:
+def _attention_flops(B: int, T: int, channels: int, chunk: int = 0, top_k: int = 0) -> float:
     """Two products forward and four backward, over the pairs of a query and a key it sees."""
     t = np.arange(T)
     seen = t % chunk + 1 + np.minimum(t // chunk, top_k) * chunk if top_k else t + 1
-    return 12 * HEAD_SIZE * B * H * float(seen.sum())
+    return 12 * B * channels * float(seen.sum())
 
 
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
+LORA = replace(QWEN3_4B, lora=Lora(rank=16, alpha=32))
+QLORA = replace(LORA, quantize="nf4-double")
 
 _WORKLOADS: list[Workload] = [
     ModelWorkload(
@@ -127,5 +137,10 @@ _WORKLOADS: list[Workload] = [
     OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
     OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),
     OpWorkload(AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3), steps=10),
+    ModelWorkload(LargeCase("qwen3-4b-qlora-short", QLORA, B=1, T=128), steps=30),
+    ModelWorkload(LargeCase("qwen3-4b-lora", LORA, B=4, T=2048), steps=5),
+    ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5),
+    ModelWorkload(LargeCase("qwen3-4b-qlora-lean", QLORA, B=4, T=2048, recompute=True), steps=5),
+    OpWorkload(AttentionCase("attention-2k", B=4, T=2048, H=32, heads=Heads(N=128)), steps=30),
 ]
 WORKLOADS = {workload.case.name: workload for workload in _WORKLOADS}

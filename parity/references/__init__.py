@@ -5,7 +5,7 @@ float64 arrays, as they were before the op ran. It returns the expected results 
 arguments by name.
 """
 
-from parity.references import attention, optimizer, plain, time_mix, wkv
+from parity.references import attention, nf4, optimizer, plain, time_mix, transformer, wkv
 from parity.references.registry import REFERENCES
 
-__all__ = ["REFERENCES", "attention", "optimizer", "plain", "time_mix", "wkv"]
+__all__ = ["REFERENCES", "attention", "nf4", "optimizer", "plain", "time_mix", "transformer", "wkv"]

@@ -1,4 +1,4 @@
-"""References for attention and for MoBA's selection."""
+"""References for attention, its key/value cache and MoBA's selection."""
 
 from collections.abc import Mapping
 
@@ -11,6 +11,7 @@ from oracle.spec.config import HEAD_SIZE
 from parity import bounds
 from parity.references.registry import Expected, Versus, reference
 from parity.rounded.attention import BlockwiseAttention
+from parity.sampling import Geometry
 
 # Beyond this, T x T masks are too large, and the blockwise form without rounding is the truth.
 LONGEST_DENSE = 2048
@@ -24,9 +25,11 @@ def attention_forward(
     positions: Array,
     selected: Array | None,
     chunk: int,
+    N: int,
+    group: int,
     rounding: Rounding | None = None,
 ) -> Expected:
-    q, k, v = _unpack(qkv, positions)
+    q, k, v = _unpack(qkv, positions, N, group)
     if rounding or positions.shape[1] > LONGEST_DENSE:
         y = BlockwiseAttention(q, k, v, positions, selected, chunk, rounding or exact).forward()
     else:
@@ -41,9 +44,11 @@ def attention_backward(
     positions: Array,
     selected: Array | None,
     chunk: int,
+    N: int,
+    group: int,
     rounding: Rounding | None = None,
 ) -> Expected:
-    q, k, v = _unpack(qkv, positions)
+    q, k, v = _unpack(qkv, positions, N, group)
     dy = dy.reshape(q.shape)
     if rounding or positions.shape[1] > LONGEST_DENSE:
         blockwise = BlockwiseAttention(q, k, v, positions, selected, chunk, rounding or exact)
@@ -51,7 +56,24 @@ def attention_backward(
     else:
         _, p = attention.attention_forward(q, k, v, _visible(positions, selected, chunk))
         grads = attention.attention_backward(dy, p, q, k, v)
-    return {"out": np.stack(grads, axis=2).reshape(qkv.shape)}
+    dk, dv = (attention.share_heads_backward(d, group) for d in grads[1:])
+    return {"out": np.concatenate([grads[0], dk, dv], axis=2).reshape(qkv.shape)}
+
+
+@reference({})
+def cache_append(qkv: Array, positions: Array, cache: Array) -> Expected:
+    appended = cache.copy()
+    appended[positions[0]] = qkv[:, -cache.shape[1] :]
+    return {"cache": appended}
+
+
+@reference({})
+def cached_attention(qkv: Array, positions: Array, cache: Array, N: int, group: int) -> Expected:
+    q, _, _ = _unpack(qkv, positions, N, group)
+    kept = np.split(cache.reshape(1, len(cache), -1, N), 2, axis=2)
+    k, v = (attention.share_heads_forward(x, group) for x in kept)
+    y, _ = attention.attention_forward(q, k, v, np.arange(len(cache)) <= positions.T)
+    return {"out": y.reshape(len(qkv), -1)}
 
 
 @reference(AXES | {"out": "B _ H _"})
@@ -79,9 +101,10 @@ def moba_select(
     return {"out": Versus(np.where(unfilled, 0, best), bounds.SELECTION, got=got)}
 
 
-def _unpack(qkv: Array, positions: Array) -> tuple[Array, Array, Array]:
-    parts = qkv.reshape(*positions.shape, 3, -1, HEAD_SIZE)
-    return parts[:, :, 0], parts[:, :, 1], parts[:, :, 2]
+def _unpack(qkv: Array, positions: Array, N: int = HEAD_SIZE, group: int = 1) -> list[Array]:
+    """-> q, k, v, each (B,T,H,N)."""
+    q, k, v = Geometry(N=N, group=group).heads_of(qkv.reshape(*positions.shape, -1))
+    return [q, *(attention.share_heads_forward(x, group) for x in (k, v))]
 
 
 def _visible(positions: Array, selected: Array | None, chunk: int) -> Array:

@@ -33,12 +33,12 @@ def sum_strips(partial: Array, total: Array, accumulate: bool) -> Expected:
     return {"total": added(total, partial.sum(axis=0), accumulate)}
 
 
-@reference({"ids": "_", "*": "_ HN"})
+@reference({"ids": "_", "*": "_ S"})
 def embedding_forward(ids: Array, table: Array) -> Expected:
     return {"out": embedding.embedding_forward(ids, table)}
 
 
-@reference({"ids": "_", "*": "_ HN"})
+@reference({"ids": "_", "*": "_ S"})
 def embedding_backward(dy: Array, ids: Array, dtable: Array, accumulate: bool) -> Expected:
     return {"dtable": added(dtable, embedding.embedding_backward(dy, ids, len(dtable)), accumulate)}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gpu.engine import KEPT_PROGRAMS, KernelEngine
+from gpu.engine import KernelEngine
 from gradgate.sources import read_source
 from oracle.engine import OracleEngine
 from oracle.spec.batch import IGNORED, Batch
@@ -126,17 +126,19 @@ def test_a_repeated_step_allocates_nothing(engine, runtime, rng, monkeypatch):
     assert engine.step([batch_of(rng, 1, 5)], AdamW(1e-3)).applied
 
 
-def test_memory_does_not_grow_with_the_number_of_shapes(engine, runtime, rng):
+def test_all_shapes_share_the_memory_of_the_largest(engine, runtime, rng, monkeypatch):
     def held_after(lengths):
         for T in lengths:
             engine.logits(batch_of(rng, 1, T))
         gc.collect()
-        return runtime.allocated_bytes
+        return runtime.allocated_bytes - before
 
-    short = range(1, KEPT_PROGRAMS + 1)
-    first = held_after(short)
-    assert held_after(range(33, 36)) > 1.2 * first
-    assert held_after(short) < 1.2 * first
+    monkeypatch.setattr("gpu.programs.KEPT_PROGRAMS", 4)
+    gc.collect()
+    before = runtime.allocated_bytes
+    largest = held_after([40])
+    assert held_after(range(20, 40, 2)) < 1.01 * largest
+    assert held_after([41, 42, 43, 44, 30]) < 1.11 * largest
 
 
 def test_too_little_gpu_memory_is_one_sentence(runtime):

@@ -14,7 +14,7 @@ from parity.bench import timing
 from parity.bench.run import Benchmark
 from parity.bench.tables import print_report
 from parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
-from parity.cases import CASES, RAGGED
+from parity.cases import CASES, QWEN3_QLORA, RAGGED
 from parity.large_case import LargeCase
 from parity.op_cases import AttentionCase, WkvCase
 
@@ -23,6 +23,7 @@ TINY = [
     ModelWorkload(LargeCase("model", CONFIG, B=1, T=5), steps=1, whole=True),
     OpWorkload(WkvCase("wkv", B=1, T=20), steps=1),
     OpWorkload(AttentionCase("moba", B=1, T=20, chunk=4, top_k=1), steps=1),
+    ModelWorkload(LargeCase("qlora", QWEN3_QLORA, B=1, T=5, recompute=True), steps=1),
 ]
 
 
@@ -45,8 +46,9 @@ def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
     answers = iter([{"ms": 7.0}, {"error": "No memory."}, {"ms": 2.0}])
     monkeypatch.setattr("parity.bench.run.run_peer", lambda name, spec: next(answers))
     report, shown = bench(open_runtime("emulated"), peers=True)
-    assert [w["name"] for w in report["workloads"]] == ["model", "wkv", "moba"]
-    assert [w["peers"] for w in report["workloads"]] == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}]
+    assert [w["name"] for w in report["workloads"]] == ["model", "wkv", "moba", "qlora"]
+    peers = [w["peers"] for w in report["workloads"]]
+    assert peers == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}, {}]
     assert report["not_run"] == {"pytorch on wkv": "No memory."}
     assert all(0 < w["gate_error"] < w["gate_bound"] for w in report["workloads"])
     assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 1}
@@ -72,6 +74,7 @@ def test_the_workloads_have_their_published_sizes():
         )
 
     assert [millions(n) for n in ("rwkvx-small", "rwkv7-0.1b", "rwkv7-1.5b")] == [35, 191, 1531]
+    assert millions("qwen3-4b-lora") == 4022 + 33
     assert {name: w.case.B * w.case.T for name, w in WORKLOADS.items()} == {
         "rwkvx-small": 512,
         "rwkv7-0.1b": 32_768,
@@ -80,4 +83,9 @@ def test_the_workloads_have_their_published_sizes():
         "wkv7-wide": 32_768,
         "wkv7-long": 32_768,
         "moba-64k": 65_536,
+        "qwen3-4b-qlora-short": 128,
+        "qwen3-4b-lora": 8192,
+        "qwen3-4b-qlora": 8192,
+        "qwen3-4b-qlora-lean": 8192,
+        "attention-2k": 8192,
     }

@@ -7,9 +7,10 @@ import pytest
 
 import gpu.engine
 import gpu.schedule
+import gpu.transformer.model
 from gpu.layers import Norm
 from oracle.engine import OracleEngine
-from parity.cases import CASES, RAGGED
+from parity.cases import CASES, LLAMA, RAGGED
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.samples import document_positions, random_batch, random_weights
@@ -44,6 +45,15 @@ def test_the_unedited_case_passes(runtime, precision):
         ("gates", "rate - in(da)", "rate + in(da)", None, "op gates_backward.draw_k"),
         ("readout", "dp[BIAS] += dz;", "dp[BIAS] = dz;", None, "op readout_backward.dvectors[1]"),
         ("cross_entropy", "? l2wrap : 0", "? 0 : 0", "loss-l2wrap", "op cross_entropy.logits"),
+        ("attention", "+ turn % group;", ";", "attention-grouped", "op attention_backward.out.k"),
+        ("rms_norm", "means[0] + eps", "means[0]", "llama-qlora", "op rms_norm_backward.out"),
+        ("rope_table", "gain * sin", "sin", "qwen3-cached", "op rope_table.out"),
+        ("rotary", "head.turns ? dx : dy", "dx", "qwen2", "op rotary_backward.dbias.v"),
+        ("swiglu", "(1 - open)", "open", "llama-qlora", "op swiglu_backward.gate_up"),
+        ("pad", "accumulate ? out[element()] + x : x", "x", "qwen3-lora", "op crop.out"),
+        ("nf4", "4 * (i ^ 1)", "4 * i", "nf4", "op nf4_decode.out"),
+        ("nf4", "scales[b] - *offset", "scales[b]", "nf4", "op nf4_nest.codes"),
+        ("cached_attention", "total * share", "total", "qwen3-cached", "op cached_attention.out"),
         ("adamw", "decay * w + direction", "direction", "adamw", "adamw rwkv.head.weight"),
     ],
 )
@@ -102,6 +112,16 @@ def test_ops_that_are_right_but_wired_wrongly(emulator, monkeypatch):
     named = failures(SMALL.run(emulator, "fast"))
     assert "cosine rwkv.emb.weight" in named
     assert all(name.startswith("cosine") for name in named)
+
+
+@pytest.mark.parametrize("precision", ["strict", "fast"])
+def test_a_tied_head_whose_gradient_is_overwritten(emulator, monkeypatch, precision):
+    backward = gpu.transformer.model.embedding_backward
+    monkeypatch.setattr(
+        "gpu.transformer.model.embedding_backward", lambda *x: backward(*x[:-1], accumulate=False)
+    )
+    named = failures(ModelCase("tied", LLAMA, B=1, T=9).run(emulator, precision))
+    assert [name.removeprefix("cosine ") for name in named] == ["model.embed_tokens.weight"]
 
 
 def test_each_corrupted_gradient_is_named(rng):

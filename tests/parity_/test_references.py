@@ -72,13 +72,32 @@ def test_a_selection_must_be_a_top_k(token, choice, passes):
     assert compare("x", versus.got, versus.expected, versus.bound).passed == passes
 
 
-def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulator):
-    B, T, H = 5, 3, 7
-    row, _, part, head, _ = np.indices((B, T, 3, H, 64))
-    f4 = np.dtype("f4")
-    qkv = emulator.tensor((100 * row + 10 * part + head).reshape(B * T, -1), f4)
-    heads = emulator.tensor((100 * row + head)[:, 0, 0, :, 0], f4)
-    packed = sampling.fetch(emulator, qkv, ["BT", "3HN"], B).reshape(2, T, 3, 2, 64)
-    picked = sampling.fetch(emulator, heads, ["B", "H"], B)
+@pytest.mark.parametrize(("N", "group"), [(64, 1), (16, 3)])
+def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulator, N, group):
+    B, T, G = 5, 3, 7
+    geometry = sampling.Geometry(B, N, group)
+
+    def sampled(array, labels):
+        return sampling.fetch(emulator, emulator.tensor(array, np.dtype("f4")), labels, geometry)
+
+    row, _, head, _ = np.indices((B, T, G, N))
+    k = 100 * row + head
+    q = k.repeat(group, axis=2)
+    picked = sampled(k[:, 0, :, 0], ["B", "H"])
     assert picked[-1, -1] == 406
-    assert (packed == picked[:, None, None, :, None] + 10 * np.arange(3)[:, None, None]).all()
+    wanted = np.broadcast_to(picked.repeat(T, axis=0)[..., None], (2 * T, 2, N))
+    qkv = sampled(np.concatenate([q, k + 10, k + 20], axis=2).reshape(B * T, -1), ["BT", "3HN"])
+    got_q, got_k, got_v = geometry.heads_of(qkv)
+    assert np.array_equal([got_k, got_v], [wanted + 10, wanted + 20])
+    assert np.array_equal(got_q, wanted.repeat(group, axis=1))
+    assert np.array_equal(sampled(q.reshape(B * T, -1), ["BT", "HN"]).ravel(), got_q.ravel())
+
+
+def test_a_large_tensor_is_sampled_a_piece_at_a_time(emulator, monkeypatch):
+    tensor = emulator.tensor(np.arange(7000).reshape(70, 100), np.dtype("f4"))
+    whole = [sampling.fetch(emulator, tensor, [r, "S"], sampling.Geometry()) for r in "_S"]
+    monkeypatch.setattr(sampling, "PIECE", 300)
+    for rows, expected in zip("_S", whole, strict=True):
+        got = sampling.fetch(emulator, tensor, [rows, "S"], sampling.Geometry())
+        assert np.array_equal(got, expected)
+        assert (got.shape, got[-1, -1]) == ((70 if rows == "_" else 65, 65), 6999)

@@ -51,7 +51,7 @@ def _median_ms(workload: Workload, steps: int, device: torch.device) -> float:
 
 def _op(spec: Spec, device: torch.device) -> Workload:
     def noise() -> Tensor:
-        shape = spec["B"], spec["T"], spec["H"], HEAD_SIZE
+        shape = spec["B"], spec["T"], spec["H"], spec.get("N", HEAD_SIZE)
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
     op: Callable[..., Tensor]

@@ -1,0 +1,83 @@
+"""The weights that are not trained: resident once, in the type that the kernels read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpu.layout import Layout, Runs
+from gpu.ops.pad import pad
+from gpu.program import Program
+from gpu.programs import Inspector, run_once
+from gpu.quantized import QuantizedMatrices
+from gpu.runtimes.base import Runtime
+from gpu.tensor import FLOAT32, Tensor, real_dtype
+from oracle.spec.arrays import Array
+from oracle.spec.config import ModelConfig, Precision, RwkvConfig
+from oracle.spec.nf4 import Nf4, StoredWeights
+from oracle.spec.parameters import parameter_table
+
+
+class FrozenStore:
+    """Matrices are `real` or 4-bit, and vectors float32. The host holds one tensor at a time."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        config: ModelConfig,
+        weights: StoredWeights,
+        precision: Precision,
+        runs: Runs,
+        inspector: Inspector | None,
+    ) -> None:
+        self._runtime = runtime
+        self._table = {n: p for n, p in parameter_table(config).items() if not p.trainable}
+        self._quantized = QuantizedMatrices(
+            runtime, [p for p in self._table.values() if p.quantized]
+        )
+        self._homes: dict[str, tuple[Layout, Tensor]] = {}
+        plain = {name: p.shape for name, p in self._table.items() if not p.quantized}
+        for axes, dtype in ((1, FLOAT32), (2, real_dtype(precision))):
+            layout = Layout({n: s for n, s in plain.items() if len(s) == axes}, runs, config.head)
+            self._homes |= dict.fromkeys(layout.shapes, (layout, layout.zeros(runtime, dtype)))
+
+        double = not isinstance(config, RwkvConfig) and config.quantize == "nf4-double"
+        for name, parameter in self._table.items():
+            weight = weights[name]
+            if isinstance(weight, Nf4):
+                self._quantized.upload(name, weight)
+            elif parameter.quantized:
+                run_once(self._quantized.encoding(name, weight, double), inspector)
+            else:
+                runtime.upload(self._view(name), weight)
+            del weight  # before the next is read
+
+    def joined(self, p: Program, names: Sequence[str]) -> Tensor:
+        """Neighbours as one tensor. If any is 4-bit, that is a temporary, decoded here."""
+        if all(name in self._homes for name in names):
+            layout, flat = self._homes[names[0]]
+            return layout.joined(flat, names)
+        shapes = [self._table[name].shape for name in names]
+        whole, top = p.empty(sum(rows for rows, _ in shapes), shapes[0][1]), 0
+        for name, (rows, _) in zip(names, shapes, strict=True):
+            if name in self._homes:
+                pad(p, self._view(name), whole[top : top + rows], top=0, left=0, scale=1)
+            else:
+                self._quantized.decode(p, name, whole[top : top + rows])
+            top += rows
+        return whole
+
+    def read(self) -> dict[str, Array]:
+        """In float32."""
+        return {name: self._read(name) for name in self._table}
+
+    def _read(self, name: str) -> Array:
+        if name in self._homes:
+            return self._runtime.download(self._view(name)).astype(np.float32, copy=False)
+        p = Program(self._runtime, "strict")
+        decoded = self.joined(p, [name])
+        run_once(p)
+        return self._runtime.download(decoded)
+
+    def _view(self, name: str) -> Tensor:
+        layout, flat = self._homes[name]
+        return layout.view(flat, name)

@@ -1,0 +1,84 @@
+"""Qwen2's biases, Qwen3's q/k norm and RoPE, on the joined q/k/v product."""
+
+from typing import NamedTuple
+
+from gpu.ops.attention import Heads
+from gpu.ops.sum_strips import Strips, add_up
+from gpu.program import Program, op
+from gpu.tensor import FLOAT32, Tensor, expect_shape
+
+
+class HeadVectors(NamedTuple):
+    """A model has the bias (a whole row of qkv), or the two norms' weights (N), or neither."""
+
+    bias: Tensor | None = None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+
+
+class HeadGradients(NamedTuple):
+    """Of those that are trainable."""
+
+    dbias: Tensor | None = None
+    dq_norm: Tensor | None = None
+    dk_norm: Tensor | None = None
+
+
+@op
+def rotary_forward(
+    p: Program, raw: Tensor, table: Tensor, vectors: HeadVectors, heads: Heads, eps: float
+) -> Tensor:
+    """raw (rows,(H + 2G) N), table (rows,2,N/2) -> qkv, in raw's shape."""
+    qkv = p.empty(*raw.shape)
+    _launch(p, "rotary_forward", raw, table, vectors, heads, eps, raw=raw, qkv=qkv)
+    return qkv
+
+
+@op
+def rotary_backward(
+    p: Program,
+    dqkv: Tensor,
+    raw: Tensor | None,
+    table: Tensor,
+    vectors: HeadVectors,
+    heads: Heads,
+    eps: float,
+    gradients: HeadGradients,
+    accumulate: bool,
+) -> None:
+    """Turns `dqkv` into draw. Only the norms need `raw`."""
+    (rows, C), (H, G), (dbias, dq_norm, dk_norm) = dqkv.shape, heads.counts(dqkv), gradients
+    expect_shape(dqkv.shape, raw)
+    partial = p.empty(Strips(rows, C).count, C, dtype=FLOAT32) if any(gradients) else None
+    tensors = {"dqkv": dqkv, "raw": raw, "partial": partial}
+    _launch(p, "rotary_backward", dqkv, table, vectors, heads, eps, **tensors)
+    if partial and dbias:
+        add_up(p, partial, dbias, accumulate)
+    if partial and dq_norm and dk_norm:
+        by_head = p.empty(H + 2 * G, heads.N, dtype=FLOAT32)
+        add_up(p, partial, by_head.reshape(C), accumulate=False)
+        add_up(p, by_head[:H], dq_norm, accumulate)
+        add_up(p, by_head[H : H + G], dk_norm, accumulate)
+
+
+def _launch(
+    p: Program,
+    kernel: str,
+    like: Tensor,
+    table: Tensor,
+    vectors: HeadVectors,
+    heads: Heads,
+    eps: float,
+    **tensors: Tensor | None,
+) -> None:
+    strips, (H, G) = Strips(*like.shape), heads.counts(like)
+    expect_shape((strips.rows, 2, heads.N // 2), table)
+    expect_shape((strips.C,), vectors.bias)
+    expect_shape((heads.N,), vectors.q_norm, vectors.k_norm)
+    defines = {"BIAS": int(bool(vectors.bias)), "NORM": int(bool(vectors.q_norm))}
+    arguments = tensors | vectors._asdict() | strips.arguments
+    kernels, (grid, block) = (
+        p.variant("rotary", HEAD_SIZE=heads.N, **defines),
+        strips.grid_and_block,
+    )
+    p.launch(kernels, kernel, grid, block, table=table, eps=eps, H=H, G=G, **arguments)

@@ -1,0 +1,28 @@
+"""SwiGLU, on the joined gate/up product."""
+
+from gpu.program import Program, op
+from gpu.tensor import Tensor, ceil_div, expect_shape
+
+THREADS = 128
+
+
+@op
+def swiglu_forward(p: Program, gate_up: Tensor) -> Tensor:
+    """gate_up (rows,2F) -> (rows,F)."""
+    y = p.empty(gate_up.shape[0], gate_up.shape[1] // 2)
+    _launch(p, "swiglu_forward", gate_up, y=y)
+    return y
+
+
+@op
+def swiglu_backward(p: Program, dy: Tensor, gate_up: Tensor) -> None:
+    """Turns `gate_up` into its gradient."""
+    _launch(p, "swiglu_backward", gate_up, dy=dy)
+
+
+def _launch(p: Program, kernel: str, gate_up: Tensor, **narrow: Tensor) -> None:
+    rows, F = gate_up.shape[0], gate_up.shape[1] // 2
+    expect_shape((rows, F), *narrow.values())
+    run = 1 if F % 8 else 8
+    grid = rows, ceil_div(F, run * THREADS)
+    p.launch(p.variant("swiglu", RUN=run), kernel, grid, THREADS, gate_up=gate_up, F=F, **narrow)

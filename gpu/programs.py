@@ -1,0 +1,84 @@
+"""Running programs: once, or again and again as graphs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpu.placement import Scratch, place_apart
+from gpu.program import Program
+from gpu.runtimes.base import Runtime
+from gpu.tensor import Tensor
+from oracle.spec.arrays import Array
+
+KEPT_PROGRAMS = 64
+
+# The gate's way in. It gets a placed program, and runs it op by op.
+Inspector = Callable[[Program], None]
+
+
+def run_once(program: Program, inspector: Inspector | None = None) -> None:
+    place_apart(program)
+    program.runtime.load(program.variants)
+    if inspector:
+        inspector(program)
+    else:
+        for launch in program.launches:
+            program.runtime.run(launch)
+    program.runtime.synchronize()  # its memory may be freed next
+
+
+@dataclass
+class Recorded:
+    program: Program
+    integers: Tensor  # all that the host gives it for a run, in one piece
+    replay: Callable[[], None] | None = None
+
+
+class Programs:
+    """The latest programs, each recorded at its first use and from then on one graph replay.
+
+    If `rest_calls` is None, no two temporaries share memory.
+    """
+
+    def __init__(self, runtime: Runtime, rest_calls: int | None) -> None:
+        self._runtime = runtime
+        self._scratch = None if rest_calls is None else Scratch(runtime, rest_calls)
+        self._recorded: dict[Hashable, Recorded] = {}
+
+    @property
+    def last(self) -> Program:
+        """The one that ran most recently."""
+        return next(reversed(self._recorded.values())).program
+
+    def run(
+        self,
+        key: Hashable,
+        record: Callable[[], Recorded],
+        integers: Sequence[Array],
+        inspector: Inspector | None,
+    ) -> Program:
+        recorded = self._recorded.pop(key, None) or self._prepare(record())
+        self._recorded[key] = recorded
+        self._runtime.upload(recorded.integers, np.concatenate([x.ravel() for x in integers]))
+        if inspector:
+            inspector(recorded.program)
+        else:
+            recorded.replay = recorded.replay or self._runtime.capture(recorded.program.launches)
+            recorded.replay()
+        return recorded.program
+
+    def _prepare(self, recorded: Recorded) -> Recorded:
+        self._forget(keep=KEPT_PROGRAMS - 1)
+        if self._scratch:
+            self._scratch.place(recorded.program, before_growing=lambda: self._forget(keep=0))
+        else:
+            place_apart(recorded.program)
+        self._runtime.load(recorded.program.variants)
+        return recorded
+
+    def _forget(self, keep: int) -> None:
+        """First those unused for longest."""
+        while len(self._recorded) > keep:
+            self._runtime.synchronize()
+            del self._recorded[next(iter(self._recorded))]
