@@ -1,5 +1,95 @@
 """`gradgate data`."""
 
+import json as jsonlib
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-def data() -> None:
-    """Show which tokens of a data file will be trained."""
+from typer import Argument, Option
+
+from gradgate.cli.options import ChatTemplateOption, ModelOption, TokenizerOption
+from gradgate.terminal import note, printable, say
+from oracle.spec.errors import GradgateError
+
+if TYPE_CHECKING:
+    from gradgate.data.examples import Example
+    from gradgate.tokenizer import Tokenizer
+
+SHOWN = 3
+
+
+def data(
+    file: Annotated[Path, Argument(metavar="FILE", help="Text or instruction data, as for train.")],
+    model: ModelOption,
+    json: Annotated[
+        bool, Option("--json", help='Print a line {"input_ids", "trained"} for each example.')
+    ] = False,
+    seq_len: Annotated[
+        int | None, Option(min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=0, help=f"Examples to show. Default: {SHOWN}, or all with --json.")
+    ] = None,
+    chat_template: ChatTemplateOption = None,
+    tokenizer: TokenizerOption = None,
+) -> None:
+    """Check a data file, and show which of its tokens would be trained."""
+    from gradgate.cli.progress import cuts
+    from gradgate.data.chat import chat_for
+    from gradgate.inference import is_published, row_length
+    from gradgate.sources import read_description
+    from gradgate.tokenizer import tokenizer_for
+    from gradgate.training.presets import DEFAULT_SEQ_LEN
+    from gradgate.training.reader import Reader
+
+    source = read_description(model)
+    vocabulary = tokenizer_for(source, tokenizer)
+    chat = chat_for(source, vocabulary, chat_template)
+    reader = Reader(vocabulary, chat, source.config.vocab_size, is_published(source))
+    is_stream = reader.is_stream(file)
+    if is_stream and chat_template:
+        raise GradgateError("--chat-template renders conversations, but the data is only text.")
+    usual = row_length(source) if is_stream else max(row_length(source), DEFAULT_SEQ_LEN)
+    found = reader.examples(file, seq_len or usual)
+
+    if json:
+        for ids, trained in found.examples[:limit]:
+            say(jsonlib.dumps({"input_ids": ids.tolist(), "trained": trained.tolist()}))
+    else:
+        _show(found.examples[: SHOWN if limit is None else limit], vocabulary)
+
+    tell = note if json else say
+    tell(_counts(found.examples))
+    if is_stream:
+        tell("This is one stream of text: train holds out its tail and cuts it anew each epoch.")
+        return
+    tell(f"{cuts(found)}.")
+    if not chat.is_own:
+        tell("The model has no chat template, so conversations take the plain one.")
+
+
+def _show(examples: Sequence["Example"], tokenizer: "Tokenizer") -> None:
+    """The brackets show what colour cannot: trained blanks, and anything in a file or a pipe."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    left, right = ("[[", "]]") if console.options.ascii_only else ("⟦", "⟧")
+    for number, (ids, trained) in enumerate(examples, 1):
+        counts = f"Example {number}: {ids.size:,} tokens, {left}{trained.size:,} trained{right}"
+        console.print(Text(counts, "bold"))
+        shown, positions = Text(), set(trained.tolist())
+        tokens = ((at in positions, text) for at, text in enumerate(tokenizer.spell(ids)))
+        for is_trained, run in groupby(tokens, lambda token: token[0]):
+            text = printable("".join(text for _, text in run).replace("\0", "␀"))
+            shown.append(*((f"{left}{text}{right}", "green") if is_trained else (text, "dim")))
+        console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
+
+
+def _counts(examples: Sequence["Example"]) -> str:
+    lengths, trained = zip(*((ids.size, trained.size) for ids, trained in examples), strict=True)
+    return (
+        f"{len(lengths):,} example{'s' * (len(lengths) > 1)} of {min(lengths):,} to "
+        f"{max(lengths):,} tokens; {sum(trained):,} of the {sum(lengths):,} tokens are trained."
+    )

@@ -59,11 +59,10 @@ class Chat:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The model's stop tokens, and the one with which the template ends a reply."""
+        markers, special = [], self._tokenizer.special
         with suppress(RowError):
-            marker = self._layout(has_tools=False).frame.marker
-            if marker and marker in self._tokenizer.special:
-                return self._tokenizer.stop_ids | {self._tokenizer.special[marker]}
-        return self._tokenizer.stop_ids
+            markers = self._layout(has_tools=False).frame.markers
+        return self._tokenizer.stop_ids | {special[text] for text in markers if text in special}
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation so far, followed by the header of a reply."""

@@ -1,7 +1,7 @@
 """A data file as examples: token ids, and the positions among them that are trained."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from pathlib import Path
@@ -11,9 +11,8 @@ import numpy as np
 
 from gradgate.data.chat import Chat, Rendering
 from gradgate.data.marking import encode_marked
-from gradgate.data.rows import Completion, Row, has_only_text_rows, read_rows
-from gradgate.formats.jsonl import SUFFIXES, at_line
-from gradgate.formats.text import read_text
+from gradgate.data.rows import Completion, has_only_text_rows, read_rows
+from gradgate.formats.jsonl import SUFFIXES, at_line, looks_like_rows
 from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
@@ -57,11 +56,18 @@ class Examples(Sequence[Example]):
 
 def holds_only_text(path: Path) -> bool:
     """Plain text, or only `text` rows."""
-    return path.suffix.lower() not in SUFFIXES or has_only_text_rows(path)
+    if path.suffix.lower() in SUFFIXES:
+        return has_only_text_rows(path)
+    if looks_like_rows(path):
+        warnings.warn(
+            f"{path} is read as plain text; to have its rows read, end its name in .jsonl.",
+            stacklevel=2,
+        )
+    return True
 
 
 def read_examples(path: Path, tokenizer: Tokenizer, chat: Chat, seq_len: int | None) -> Examples:
-    """An example for each row, cut to `seq_len` tokens. A plain text file is one row."""
+    """An example for each row, cut to `seq_len` tokens."""
     kept, dropped, truncated, needed = [], 0, 0, []
     for line, ids, is_trained in _encoded(path, tokenizer, chat):
         is_trained[:1] = False
@@ -107,10 +113,8 @@ def _encoded(path: Path, tokenizer: Tokenizer, chat: Chat) -> Iterator[tuple[int
 
 
 def _drafts(path: Path, chat: Chat) -> Iterator[_Draft]:
-    is_json = path.suffix.lower() in SUFFIXES
-    rows: Iterable[tuple[int, Row]] = read_rows(path) if is_json else [(1, read_text(path))]
     remarks: dict[str, list[int]] = {}
-    for line, row in rows:
+    for line, row in read_rows(path):
         if isinstance(row, str):
             yield _Draft(line, Rendering(row, [(0, len(row))]), is_bare=True)
         elif isinstance(row, Completion) and not chat.is_own:

@@ -8,8 +8,9 @@ length, in which the data's are defaced.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from gradgate.data.messages import Conversation, turn
@@ -18,12 +19,14 @@ from gradgate.formats.jsonl import RowError
 Span = tuple[int, int]  # the start and end of some characters
 Render = Callable[[Conversation, bool], str]  # with or without the generation prompt
 
+_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
+
 
 @dataclass(frozen=True)
 class Frame:
     """What a template puts around a reply."""
 
-    marker: str | None  # None where only the next turn's header shows that a reply has ended
+    markers: list[str]  # none where only the next turn's header shows that a reply has ended
     reply: re.Pattern[str]
     lookalike: re.Pattern[str]  # the first character of a header or marker
 
@@ -31,7 +34,7 @@ class Frame:
     def of(cls, render: Render, special: Collection[str]) -> "Frame":
         words = [f"Xq{n}qX" for n in range(4)]
         turns = [turn(*pair) for pair in zip(["user", "assistant"] * 2, words, strict=True)]
-        gaps = re.split("|".join(words), render(Conversation(turns), False))
+        gaps = re.split(_any_of(words), render(Conversation(turns), False))
         if len(gaps) != 5:
             raise RowError("the chat template does not write each turn once; give --chat-template")
         _, before, between, _, after = gaps
@@ -41,18 +44,15 @@ class Frame:
         )
 
         header = _header(before, closed, opened)
-        marker = min((t for t in special if t in after), key=after.find, default=after.strip())
-        ends = [marker] if marker and marker in between else [between.lstrip(), header]
-        if not header.strip() or not ends[0]:
+        markers = _markers(between, after, closed, special)
+        ends = markers or [between.lstrip(), header]
+        if not all(text.strip() for text in (header, *ends)):
             raise RowError("the chat template does not mark its replies; give --chat-template")
-        end = "|".join(map(re.escape, ends))
-        keys = "|".join(re.escape(key.strip()) for key in (header, *ends))
-        has_marker = len(ends) == 1
-        ending = end if has_marker else rf"(?={end}|\Z)"
+        ending = f"(?:{_any_of(ends)})" if markers else rf"(?={_any_of(ends)}|\Z)"
         return cls(
-            marker if has_marker else None,
+            markers,
             re.compile(f"{re.escape(header)}(.*?{ending})", re.DOTALL),
-            re.compile(f"(?={keys}).", re.DOTALL),
+            re.compile(f"(?={_any_of(text.strip() for text in (header, *ends))})."),
         )
 
     def spans(self, conversation: Conversation, text: str, render: Render) -> list[Span]:
@@ -80,14 +80,32 @@ class Frame:
 
 
 def _header(before: str, closed: str, opened: str) -> str:
-    """From what follows a question: a reply, nothing at all, and the generation prompt."""
+    """From what follows a question: before a reply, at the end, and with the generation prompt."""
     question_end = _shared(before, closed)
     prompted = before[question_end : _shared(before, opened)]
     # Some templates have no generation prompt, and some end the question with the reply's header.
     return next((text for text in (prompted, before[question_end:]) if text.strip()), before)
 
 
+def _markers(between: str, after: str, closed: str, special: Collection[str]) -> list[str]:
+    """From what follows an earlier reply, the last reply and a last question."""
+
+    def first_special(text: str) -> str:
+        return min((token for token in special if token in text), key=text.find, default="")
+
+    last = first_special(after) or after.strip()
+    if last and last in between:
+        return [last]
+    # Some end the last reply with end-of-text, and the others as they end any turn.
+    earlier = first_special(between)
+    return [earlier, last] if last and earlier and earlier in closed else []
+
+
 def _shared(one: str, other: str) -> int:
-    """The length of their common start."""
-    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+    """The length of their common start, which never ends inside a <tag>."""
+    pairs = zip(_TAG_OR_CHARACTER.findall(one), _TAG_OR_CHARACTER.findall(other), strict=False)
+    return sum(len(a) for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts))

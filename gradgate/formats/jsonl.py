@@ -2,12 +2,14 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from gradgate.files import trying_to
 from gradgate.formats.text import read_text
 from oracle.spec.errors import GradgateError
 
@@ -18,6 +20,7 @@ Object = dict[str, Any]
 _NOT_BLANK = re.compile(r"\S|\Z")
 _ONE_LINE = re.compile(".*")  # not splitlines(): JSON allows U+2028 and the like inside a string
 _ARRAY = re.compile(r"\s*\[")
+_FIRST_KEY = re.compile(rb'[\s\[]*\{\s*"\w+"\s*:')
 _INDENTED = re.compile(r"\s*\{[ \t]*\n")
 
 
@@ -42,6 +45,15 @@ def read_objects(path: Path) -> Iterator[tuple[int, Object]]:
     indented = bool(_INDENTED.match(text))  # objects of several lines each, as jq prints them
     while cursor.peek():
         yield cursor.line, cursor.take_object() if indented else cursor.take_line()
+
+
+def looks_like_rows(path: Path) -> bool:
+    """From its first bytes. A pipe can be read only once, so it is left alone."""
+    with trying_to(f"read {path}"):
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return bool(_FIRST_KEY.match(file.read(256).removeprefix(BOM_UTF8)))
 
 
 def excerpt(value: object) -> str:
@@ -143,9 +155,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Object:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def read_documents(path: Path) -> list[str]:
-    from gradgate.data import rows
-
-    return rows.read_documents(path)

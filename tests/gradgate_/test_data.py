@@ -56,7 +56,7 @@ def test_an_unreadable_file_is_named(tmp_path, raw, cause):
     ("row", "cause"),
     [
         ('{"text": "cut', "not one whole JSON object (Unterminated string starting at column 10)"),
-        ('{"Text": "a"}', 'the row has no key "text", only ["Text"]'),
+        ('{"Text": "a"}', 'the row has the keys ["Text"], but needs one of'),
         ('{"text": null}', '"text" is null, not a string'),
         ('{"text": "a", "text": "b"}', 'the key "text" appears twice'),
         ('{"text": "\\ud83d"}', '"text" holds "\\ud83d", half of a surrogate pair'),

@@ -1,0 +1,139 @@
+import json
+from datetime import datetime
+
+import pytest
+
+from gradgate import GradgateError
+from gradgate.data import sandbox
+from gradgate.data.chat import chat_for
+from gradgate.data.messages import Conversation
+from gradgate.sources import Source
+from gradgate.tokenizer import tokenizer_for
+from tests.gradgate_.chats import WITH_TOOLS, messages
+from tests.gradgate_.models import CHATML, QWEN3, byte_tokenizer
+
+HI = messages("user", "Hi")
+
+
+def chat_of(files, template=None):
+    companions = {name: v if isinstance(v, str) else json.dumps(v) for name, v in files.items()}
+    source = Source(QWEN3, {}, json.dumps(byte_tokenizer()), companions=companions)
+    tokenizer = tokenizer_for(source, None)
+    return chat_for(source, tokenizer, template), tokenizer
+
+
+def prompt_of(files, template=None):
+    chat, tokenizer = chat_of(files, template)
+    return "".join(tokenizer.spell(chat.prompt(HI)))
+
+
+def rendered(template):
+    return prompt_of({"chat_template.jinja": template})
+
+
+def test_templates_are_looked_for_in_the_order_of_transformers(tmp_path):
+    named = [{"name": "rag", "template": "no"}, {"name": "default", "template": "list"}]
+    files = {"chat_template.json": {"chat_template": "json"}}
+    assert prompt_of(files) == "json"
+    assert prompt_of(files | {"tokenizer_config.json": {"chat_template": named}}) == "list"
+    files["tokenizer_config.json"] = {"chat_template": "config"}
+    assert prompt_of(files) == "config"
+    assert prompt_of(files | {"chat_template.jinja": "jinja\n"}) == "jinja"
+    for name, text in {"mine.jinja": "mine", "mine.json": '{"chat_template": "mine"}'}.items():
+        (tmp_path / name).write_text(text)
+        assert prompt_of(files, tmp_path / name) == "mine"
+
+
+def test_a_model_without_a_template_says_so():
+    assert not chat_of({})[0].is_own
+    assert prompt_of({}) == "User: Hi\n\nAssistant:"
+    assert chat_of({"chat_template.jinja": CHATML})[0].is_own
+
+
+def test_a_row_with_tools_takes_the_template_for_them_and_its_own_variables():
+    versions = {"default": CHATML, "tool_use": "{{ mood }}" + WITH_TOOLS}
+    named = [{"name": name, "template": text} for name, text in versions.items()]
+    chat, _ = chat_of({"tokenizer_config.json": {"chat_template": named}})
+    turns = messages("user", "Hi", "assistant", "Ho")
+    assert chat.render(Conversation(turns, [{"a": 1}], {"mood": "!"})).text.startswith(
+        '![{"a": 1}]'
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("{", "tokenizer_config.json is not valid JSON"),
+        ({"chat_template": 3}, "neither text nor a list"),
+        (
+            {"chat_template": [{"name": "rag", "template": ""}]},
+            "has the versions rag but no default",
+        ),
+        ({"chat_template": "\n{% if %}"}, "chat template, line 2: not a valid template"),
+        ({"chat_template": "{{" + "(" * 5000}, "not a valid template"),
+    ],
+)
+def test_a_broken_template_is_named(config, cause):
+    with pytest.raises(GradgateError, match=cause):
+        prompt_of({"tokenizer_config.json": config})
+
+
+def test_the_model_names_its_special_and_stop_tokens():
+    files = {
+        "special_tokens_map.json": {"pad_token": {"content": "<|endoftext|>"}},
+        "tokenizer_config.json": {"eos_token": "<|im_start|>", "bos_token": None},
+        "generation_config.json": {"eos_token_id": [7, 8]},
+        "chat_template.jinja": "{{ bos_token }}{{ pad_token }}{{ eos_token }}" + CHATML,
+    }
+    chat, tokenizer = chat_of(files)
+    assert tokenizer.end_of_text == 257
+    assert chat.stop_ids == {7, 8, 257, 258}
+    assert chat.prompt(HI)[:3] == [256, 257, 257]
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{% for n in range(9) %}{% if n > 1 %}{% break %}{% endif %}{{ n }}{% endfor %}", "01"),
+        ("{% set ns = namespace(n=1) %}{% set ns.n = ns.n * 3 %}{{ dict(n=ns.n) }}", "{'n': 3}"),
+        ("{% set a %}b{% endset %}{% set c | upper %}{{ a }}{% endset %}{{ c }}", "B"),
+        ("  {% if tools is none %}\nno tools\n  {% endif %}\n", "no tools\n"),
+        ("{{ strftime_now('%Y') }}", str(datetime.now().year)),
+    ],
+)
+def test_templates_have_what_transformers_gives_them(template, text):
+    assert rendered(template) == text
+
+
+DOUBLING = "{%% set ns = namespace(s='ab') %%}{%% for _ in range(64) %%}%s{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception.__globals__.json }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ dict.update(messages[0], a=1) }}", "has no attribute"),
+        ("{{ namespace(__html__=1) }}", "underscore"),
+        ("{% set ns = namespace() %}{% set ns.__html__ = 1 %}", "underscore"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ '\\ud800' }}", "surrogates"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{% for _ in 'abcdefghij' %}" * 12 + "{% endfor %}" * 12, "seconds"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "seconds"),
+        ("{{ 9 ** (9 ** 9) }}", "too large a number"),
+        ("{{ 'a' * 2000 }}", "more than 1,000"),
+        ("{{ 'a'.ljust(2000)[0] }}", "more than 1,000"),
+        ("{{ ('a' | center(2000))[0] }}", "more than 1,000"),
+        ("{% for _ in range(999) %}abc{% endfor %}", "more than 1,000"),
+        (DOUBLING % "{% set ns.s = ns.s[:2000] ~ ns.s[:2000] %}", "more than 1,000"),
+    ],
+)
+def test_a_template_can_neither_escape_nor_run_away(monkeypatch, template, cause):
+    monkeypatch.setattr(sandbox, "SECONDS", 0.5)
+    monkeypatch.setattr(sandbox, "LONGEST", 1000)
+    with pytest.raises(GradgateError, match=cause):
+        rendered(template)
