@@ -13,10 +13,11 @@ import numpy as np
 from gradgate.files import refuse_lfs_pointer, trying_to
 from gradgate.formats.adapter import Adapter, read_adapter
 from gradgate.formats.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
+from gradgate.formats.hf_config import read_config
 from gradgate.formats.hf_model import TOKENIZER, holds_weights, read_companions, read_model
 from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name, open_repository
 from gradgate.formats.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
-from gradgate.formats.run_folder import checkpoints_in
+from gradgate.formats.run_folder import ADAPTER, checkpoints_in
 from gradgate.formats.state_dict import check_weights, infer_config
 from gradgate.formats.weights import LazyWeights
 from oracle.spec.arrays import Array, Weights
@@ -80,6 +81,15 @@ def read_source(
     return found if extra is None else _adapted(found, extra)
 
 
+def read_description(source: Location) -> Source:
+    """For work on text alone. A Hugging Face model's weights are neither fetched nor needed."""
+    with trying_to(f"read {source}"):
+        place = _locate(source)
+        if isinstance(place, Path) or CONFIG not in place or ADAPTER_CONFIG in place:
+            return _read(place)
+        return _described(place, read_config(place.fields(CONFIG)), {})
+
+
 def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) -> ModelConfig:
     """Override those of MoBA's two settings that are given."""
     if isinstance(config, RwkvConfig):
@@ -98,7 +108,7 @@ def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) ->
 def _locate(source: Location) -> Path | Folder:
     """A model's file, or its folder of Hugging Face files. What is here comes before the Hub."""
     path = Path(source)
-    if not path.exists():
+    if not os.path.exists(source):  # noqa: PTH110, as a Path takes "" for "."
         if is_hub_name(name := os.fspath(source)):
             return open_repository(name)
         raise GradgateError(
@@ -116,7 +126,7 @@ def _adapter_folder(adapter: Location) -> Folder:
     path = Path(adapter)
     with trying_to(f"read {adapter}"):
         if path.is_dir():
-            inner = Folder(path / "adapter")
+            inner = Folder(path / ADAPTER)
             return inner if ADAPTER_CONFIG in inner and checkpoints_in(path) else Folder(path)
         if path.exists():
             raise GradgateError(f"{adapter} is a file; give the folder with {ADAPTER_CONFIG}.")
@@ -146,10 +156,13 @@ def _read(place: Path | Folder, as_base: bool = False) -> Source:
 
 def _read_folder(folder: Folder) -> Source:
     config, weights = read_model(folder)
+    found = _described(folder, config, weights)
+    return replace(found, base=folder.address, base_digest=_digest(config, weights))
+
+
+def _described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
     companions = read_companions(folder)
-    tokenizer = companions.pop(TOKENIZER, None)
-    digest = _digest(config, weights)
-    return Source(config, weights, tokenizer, None, companions, folder.address, digest)
+    return Source(config, weights, companions.pop(TOKENIZER, None), companions=companions)
 
 
 def _read_file(path: Path, as_base: bool) -> Source:
@@ -184,7 +197,7 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     if as_base:
         raise GradgateError(f"{path} holds only an adapter.")
 
-    remedy = f"give that model with {path.parent / 'adapter'} as its adapter"
+    remedy = f"give that model with {path.parent / ADAPTER} as its adapter"
     base = _read_base(saved.base, path, remedy)
     stored = _transformer(base)
     plain = replace(config, lora=None, frozen=False)

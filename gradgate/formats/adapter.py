@@ -53,8 +53,8 @@ class Adapter:
     def fitted_to(self, model: TransformerConfig) -> tuple[TransformerConfig, dict[str, Array]]:
         """The model with this adapter, and the adapter's weights in at least float32."""
         found = {name: tensor.shape for name, tensor in self.tensors.items()}
-        self._check_dimensions(_dimensions(found), model)
         config = replace(model, lora=read_lora(self.fields, model))
+        self._check_dimensions(_dimensions(found), model)
         table = trainable_table(config)
         check_shapes(found, {name: p.shape for name, p in table.items()}, self.folder.name)
         weights = {name: self.tensors[name].floats() for name in table}
@@ -63,11 +63,12 @@ class Adapter:
         }
 
     def _check_dimensions(self, ours: dict[str, int], model: TransformerConfig) -> None:
-        theirs = {"layers": model.layers}
+        theirs = {"layers": model.layers, "width": model.width}
         for projection, names in _DIMENSIONS.items():
             theirs |= zip(names, model.projection_shape(projection), strict=True)
         if any(size != theirs[name] for name, size in ours.items()):
-            made, given = (", ".join(f"{n} {sizes[n]}" for n in ours) for sizes in (ours, theirs))
+            known = [name for name in theirs if name in ours]
+            made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (ours, theirs))
             raise GradgateError(
                 f"The adapter {self.folder.name} was made for a model with {made}, but this one "
                 f"has {given}; use its own base{f', {self.base}' if self.base else ''}."

@@ -11,12 +11,15 @@ import numpy as np
 
 from gradgate.formats.json_file import Fields
 from gradgate.formats.safetensors_file import StoredTensor
+from oracle.ops.nf4 import dequantize, unnest
+from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import BLOCK, NEST, NF4_VALUES, NestedScales, Nf4
 from oracle.spec.parameters import Shape
 from oracle.spec.transformer import Quantization
 
 _STATE = ".quant_state.bitsandbytes__"
+_SLICE = BLOCK << 14  # weights decoded at a time
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,17 @@ class StoredNf4:
         absmax, values = (part.floats() for part in self.nested)
         scales = NestedScales(self.absmax.raw(), absmax, self.offset, values)
         return Nf4(self.shape, self.packed.raw(), scales)
+
+    def decoded(self) -> Array:
+        """float32. A head is the largest matrix, so no temporary may be of its size."""
+        stored = self.read()
+        scales = unnest(stored.scales) if isinstance(stored.scales, NestedScales) else stored.scales
+        flat = np.empty(math.prod(self.shape), np.float32)
+        for start in range(0, flat.size, _SLICE):
+            part, end = flat[start : start + _SLICE], start + _SLICE
+            packed = stored.packed[start // 2 : end // 2]
+            part[:] = dequantize(Nf4(part.shape, packed, scales[start // BLOCK : end // BLOCK]))
+        return flat.reshape(self.shape)
 
 
 def claims_nf4(config: Fields) -> bool:

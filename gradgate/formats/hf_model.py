@@ -10,7 +10,7 @@ from gradgate.formats.bitsandbytes import StoredNf4, claims_nf4, take_quantized
 from gradgate.formats.hf_config import read_config
 from gradgate.formats.hub import CONFIG, Folder
 from gradgate.formats.safetensors_file import StoredTensor, read_header
-from gradgate.formats.weights import LazyWeights, check_shapes
+from gradgate.formats.weights import LazyWeights, Reader, check_shapes
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import EMBEDDING, PROJECTIONS, TransformerConfig
@@ -51,8 +51,10 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights]:
     table = parameter_table(config)
     shapes = {name: tensor.shape for name, tensor in (dense | quantized).items()}
     check_shapes(shapes, {name: p.shape for name, p in table.items()}, folder.name)
-    readers = {n: quantized[n].read if n in quantized else dense[n].floats for n in table}
-    return config, LazyWeights(readers)
+    readers: dict[str, Reader] = {name: tensor.floats for name, tensor in dense.items()}
+    for name, matrix in quantized.items():  # a list of modules to skip often forgets the head
+        readers[name] = matrix.read if table[name].quantized else matrix.decoded
+    return config, LazyWeights(readers).only(table)
 
 
 def read_companions(folder: Folder) -> dict[str, str]:
@@ -128,11 +130,6 @@ def _with_quantization(
 ) -> TransformerConfig:
     if not quantized:
         return config
-    if _HEAD in quantized or EMBEDDING in quantized:
-        raise GradgateError(
-            f"{folder.name} has a 4-bit head or embedding, but gradgate quantises only the layers; "
-            "quantise it again with lm_head among llm_int8_skip_modules."
-        )
     kinds = {matrix.quantization for matrix in quantized.values()}
     if len(kinds) > 1:
         raise GradgateError(f"{folder.name} uses double quantisation for only some matrices.")

@@ -1,13 +1,27 @@
 import sys
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
 from gradgate.cli import main
 from oracle.engine import OracleEngine
 from oracle.spec.errors import BackendUnavailableError, GradgateError
-from tests.gradgate_.models import RWKVX, VERSE, random_weights, write_model
+from tests.gradgate_.models import RWKVX, SMOLLM2, VERSE, random_weights, write_model
 from tests.gradgate_.torch_files import write_pth
+
+
+@pytest.fixture(autouse=True)
+def only_one_download(monkeypatch):
+    """A mistyped path can look like a name on the Hub, and must not be sent there."""
+    ask = huggingface_hub.model_info
+
+    def model_info(name, **options):
+        if name != SMOLLM2:
+            raise ConnectionError("Tests do not use the network")
+        return ask(name, **options)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from oracle.spec.config import LowRank, RwkvConfig
 from oracle.spec.parameters import parameter_table
@@ -19,6 +19,7 @@ QWEN3 = TransformerConfig(
 )
 QWEN2 = replace(QWEN3, family="qwen2")
 LLAMA = replace(QWEN3, family="llama", tied=True)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 256, 257 and 258
 CHATML = (
@@ -104,3 +105,9 @@ def edit_json(path, **changes):
     """A value of `...` removes its key."""
     values = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def edit_tensors(path, changes):
+    """A value of `...` removes its tensor."""
+    tensors = load_file(path) | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not ...}, path)

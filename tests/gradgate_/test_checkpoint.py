@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -34,6 +35,19 @@ def test_everything_comes_back(path):
     np.testing.assert_equal(vars(read_checkpoint(path)), vars(SAVED))
     np.testing.assert_equal(vars(read_optimizer_state(path)), vars(MOMENTS))
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_with_only_what_the_first_release_wrote_opens(tmp_path):
+    sizes = {"vocab_size": 256, "width": 64, "ffn_width": 48, "chunk": 8, "top_k": 3}
+    sizes |= {"rwkv_blocks": 2, "attention_blocks": 1}
+    sizes["low_rank"] = {"w": 8, "a": 12, "v": 16, "g": 20}
+    texts = {"format": "gradgate-checkpoint", "architecture": "rwkv", "config": json.dumps(sizes)}
+    with h5py.File(tmp_path / "old.h5", "w", libver=("v110", "v110")) as file:
+        file.attrs.update({name: np.bytes_(text) for name, text in texts.items()})
+        file.attrs.update(format_version=1, step=7, settings=np.bytes_('{"seq_len": 24}'))
+        file["tokenizer"] = np.frombuffer(SAVED.tokenizer.encode(), np.uint8)
+        file.update({f"weights/{name}": tensor for name, tensor in WEIGHTS.items()})
+    np.testing.assert_equal(vars(read_checkpoint(tmp_path / "old.h5")), vars(SAVED))
 
 
 def test_attention_settings_are_stored_and_can_be_overridden(path):

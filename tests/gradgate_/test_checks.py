@@ -2,8 +2,14 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
+
+from gradgate.formats.adapter import write_adapter
+from oracle.spec.parameters import trainable_table
+from oracle.spec.transformer import Lora
+from tests.gradgate_.models import QWEN3, random_weights
 
 
 @pytest.fixture
@@ -40,6 +46,16 @@ def test_a_freshly_trained_model_can_be_gated(cli, train, tmp_path):
     assert 0 < case["errors"]["moba.0.att.key.weight"] < 1e-3
 
 
+def test_a_hugging_face_folder_can_be_gated_with_its_adapter(cli, qwen3, tmp_path):
+    config = replace(QWEN3, lora=Lora(rank=4, targets=("v", "up")))
+    write_adapter(tmp_path / "lora", config, random_weights(config), str(qwen3))
+    model = ("--model", qwen3, "--adapter", "lora", "--quantize", "nf4")
+    flags = ("--backend", "emulated", "--precision", "strict", "--json", "report.json")
+    assert cli("parity", *model, *flags).status == 0
+    (case,) = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert all(0 < case["errors"][name] < 1e-3 for name in trainable_table(config))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -48,6 +64,7 @@ def test_a_freshly_trained_model_can_be_gated(cli, train, tmp_path):
         (["parity", "--backend", "cuda"], "cuda12 or cuda13"),
         (["parity", "--model", "missing.pth"], "missing.pth"),
         (["parity", "--top-k", "1"], "need --model"),
+        (["parity", "--quantize", "nf4"], "need --model"),
         (["parity", "--json", "verse.txt/report.json"], "Cannot write"),
         (["bench"], "no throughput"),
         (["bench", "--backend", "emulated"], "no throughput"),
