@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help test parity bench demo figures lint kernels
+.PHONY: help test crosscheck parity bench demo figures lint kernels
 
 # The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
@@ -12,16 +12,22 @@ test parity bench demo figures lint: $(VENV)/installed
 # Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
 kernels: PYTHON := .venv-compilers/bin/python
 kernels: .venv-compilers/installed
+# So does PyTorch, so that everything else is known to work without it.
+crosscheck: PYTHON := .venv-crosscheck/bin/python
+crosscheck: .venv-crosscheck/installed
 endif
 
 help:  ## Show this list
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
 	@echo
 	@echo 'ARGS="..." is passed on. Each target sets up the virtual environment it needs;'
 	@echo 'PYTHON=python3 uses that interpreter instead and installs nothing.'
 
 test:  ## Run the tests
 	$(PYTHON) -m pytest $(ARGS)
+
+crosscheck:  ## Compare with transformers, peft and bitsandbytes on the CPU
+	$(PYTHON) -m pytest tests/crosscheck $(ARGS)
 
 parity:  ## Check the kernels' gradients against the oracle
 	$(PYTHON) -m gradgate parity $(ARGS)
@@ -52,6 +58,7 @@ kernels:  ## Compile every kernel with NVRTC 12 and 13 for each architecture; ne
 .venv-cuda12/installed: EXTRAS := dev,cuda12
 .venv-cuda13/installed: EXTRAS := dev,cuda13
 .venv-compilers/installed: EXTRAS := compilers
+.venv-crosscheck/installed: EXTRAS := crosscheck
 .venv-%/installed: pyproject.toml
 	python3 -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
