@@ -61,7 +61,7 @@ def evaluate(
     is_stream = reader.is_stream(path)
     if is_stream and chat_template:
         raise GradgateError("--chat-template renders conversations, but the data is only text.")
-    seq_len = seq_len or (row_length(source) if is_stream else DEFAULT_SEQ_LEN)
+    seq_len = seq_len or max(row_length(source), 1 if is_stream else DEFAULT_SEQ_LEN)
     found = reader.examples(path, seq_len)
     if found.dropped or found.truncated:
         note(f"In {path}, {cuts(found)}.")

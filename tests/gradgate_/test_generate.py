@@ -1,3 +1,5 @@
+import io
+import sys
 from dataclasses import replace
 from itertools import islice
 
@@ -5,11 +7,12 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.generation import Sampler, continuation
+from gradgate.generation import Cached, Recomputed, Sampler, Writer, encode_prompt
 from gradgate.tokenizer import ByteTokenizer
 from oracle.engine import OracleEngine
 from oracle.spec.batch import Batch
-from tests.gradgate_.models import RWKVX, random_weights
+from tests.gradgate_.chats import tokenizer
+from tests.gradgate_.models import QWEN3, RWKVX, edit_json, random_weights
 from tests.gradgate_.torch_files import write_pth
 
 
@@ -33,9 +36,74 @@ def test_padded_windows_give_the_unpadded_tokens_in_few_shapes(monkeypatch):
 
     shapes, logits = set(), engine.logits
     monkeypatch.setattr(engine, "logits", lambda batch: shapes.add(batch.shape) or logits(batch))
-    tokens = continuation(engine, ByteTokenizer(), ids[:28], Sampler(0, 1), window=40, seed=0)
-    assert list(islice(tokens, 16)) == ids[28:]
+    writer = Writer(Recomputed(engine, 256, window=40), ByteTokenizer(), Sampler(0, 1), (), seed=0)
+    assert list(islice(writer.tokens_after(ids[:28]), 16)) == ids[28:]
     assert shapes == {(1, 32), (1, 40)}
+
+
+def test_the_cache_grows_then_slides_and_starts_again_when_the_past_changes(monkeypatch):
+    monkeypatch.setattr("gradgate.generation._SMALLEST_CACHE", 4)
+    engine = OracleEngine(QWEN3, random_weights(QWEN3), "strict")
+    capacities, decoder = [], engine.decoder
+    monkeypatch.setattr(engine, "decoder", lambda size: capacities.append(size) or decoder(size))
+    cached = Cached(engine, window=12)
+    calls = [(range(n), 0) for n in range(2, 13)] + [(range(n), 7) for n in (13, 14, 19)]
+    for ids, first_seen in [*calls, (range(20), 14), (range(1, 30), 17), (range(3), 0)]:
+        expected = engine.logits(Batch.of(264, [ids[first_seen:]]))[0, -1]
+        np.testing.assert_allclose(cached.logits_after(list(ids)), expected, atol=1e-10)
+    assert capacities == [4, 12, 12, 12, 12, 8]
+
+
+@pytest.fixture
+def chat(cli, qwen3, monkeypatch):
+    """Makes a chat model say `reply` -> the command's result, and the prompts that it got."""
+    prompts, tokens_after = [], Writer.tokens_after
+
+    def logged(writer, prompt):
+        prompts.append("".join(tokenizer().spell(prompt)).replace("|im_", "").replace("|", ""))
+        return tokens_after(writer, prompt)
+
+    def run(reply, *flags):
+        script(monkeypatch, reply)
+        return cli("generate", "--backend", "cpu", "--model", qwen3, *flags), prompts
+
+    monkeypatch.setattr(Writer, "tokens_after", logged)
+    return run
+
+
+@pytest.mark.parametrize("end", [258, 256])
+def test_a_prompt_is_a_users_turn_and_any_end_marker_stops_the_reply(chat, qwen3, end):
+    edit_json(qwen3 / "config.json", eos_token_id=[256])
+    done, prompts = chat([*b"Hello", end, *b"unseen"], "--system", "S", "--prompt", "Hi")
+    assert (done.out, done.err) == ("Hello\n", "")
+    assert prompts == ["<start>system\nS<end>\n<start>user\nHi<end>\n<start>assistant\n"]
+
+
+def test_raw_continues_the_prompt(chat):
+    done, prompts = chat([*b" there", 258], "--prompt", "Hi", "--raw")
+    assert (done.out, prompts) == ("Hi there\n", ["Hi"])
+
+
+def test_without_a_prompt_the_lines_of_stdin_are_turns(chat, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\n\nb"))
+    done, prompts = chat([*b"x", 258, *b"y", 258])
+    first = "<start>user\na<end>\n<start>assistant\n"
+    assert prompts == [first, f"{first}x<end>\n<start>user\nb<end>\n<start>assistant\n"]
+    assert (done.status, done.out, done.err) == (0, "x\ny\n", "")
+
+
+def test_a_reply_that_does_not_end_is_pointed_out(chat, monkeypatch):
+    monkeypatch.setattr(sys.modules["gradgate.cli.generate"], "REPLY_TOKENS", 3)
+    done, _ = chat(b"abcd", "--prompt", "Hi")
+    assert (done.out, done.err) == (
+        "abc\n",
+        "The reply was cut off after 3 tokens; see --tokens.\n",
+    )
+
+
+def test_plain_text_gets_one_start_token():
+    prompts = ("", "a", "<|endoftext|>a")
+    assert [encode_prompt(p, tokenizer(bos=True)) for p in prompts] == [[256], [256, 97], [256, 97]]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +148,7 @@ def test_a_prompt_longer_than_the_window_is_pointed_out(generate):
 
 def test_a_large_vocabulary_needs_its_tokenizer_named(generate, tmp_path):
     path = write_pth(tmp_path / "large.pth", random_weights(replace(RWKVX, vocab_size=5000)))
-    assert "a .pth stores no tokenizer" in generate("--model", path).err
+    assert "comes without a tokenizer" in generate("--model", path).err
     assert generate("--model", path, "--tokenizer", "bytes", "--seed", 0).status == 0
 
 
@@ -90,6 +158,8 @@ def test_a_large_vocabulary_needs_its_tokenizer_named(generate, tmp_path):
         ("--temperature", -1, "--temperature must be finite and at least 0"),
         ("--top-p", 0, "--top-p must be above 0"),
         ("--top-p", "nan", "--top-p must be above 0"),
+        ("--system", "Be brief.", "--system is for a chat"),
+        ("--adapter", "nowhere", "The adapter nowhere does not exist"),
         ("--tokens", 0, "'--tokens'"),
         ("--prompt", "caf\udce9", "The prompt is not valid UTF-8"),
         ("--model", "no\x1b\nwhere", "no\ufffd where does not exist"),

@@ -13,6 +13,7 @@ from gradgate.training.presets import PRESETS
 from gradgate.training.settings import Settings
 from oracle.spec.config import LowRank, RwkvConfig
 from oracle.spec.parameters import parameter_table
+from oracle.spec.transformer import QWEN3_4B, Lora
 
 CONFIG = RwkvConfig(512, 128, 256, LowRank(32, 32, 32, 512), rwkv_blocks=4, attention_blocks=2)
 
@@ -72,6 +73,17 @@ def test_one_block_is_a_model_too():
     assert weights["blocks.0.att.w0"].flat[-1] == 3.0
 
 
+def test_a_transformer_starts_as_gpt_2_does():
+    config = replace(PRESETS["llama-small"].config, family="qwen2", layers=2)
+    for name, weight in initial_weights(config, seed=0).items():
+        assert weight.dtype == np.float32
+        if weight.ndim == 1:
+            assert set(weight) == {0 if name.endswith(".bias") else 1}
+        else:
+            spread = 0.01 if "o_proj" in name or "down_proj" in name else 0.02
+            assert weight.std() == pytest.approx(spread, rel=0.01)
+
+
 def test_the_schedule_warms_up_then_falls_to_a_tenth():
     settings = Settings(steps=111, batch_size=1, seq_len=1, lr=6e-4)
     rates = [settings.lr_at(step) for step in (1, 6, 11, 36, 61, 111)]
@@ -80,7 +92,14 @@ def test_the_schedule_warms_up_then_falls_to_a_tenth():
 
 
 @pytest.mark.parametrize(
-    ("name", "millions"), [("rwkvx-small", 27), ("rwkv7-0.1b", 191), ("rwkv7-1.5b", 1530)]
+    ("name", "millions"),
+    [
+        ("rwkvx-small", 27),
+        ("rwkv7-0.1b", 191),
+        ("rwkv7-1.5b", 1530),
+        ("llama-small", 25),
+        ("qwen3-0.6b", 596),
+    ],
 )
 def test_preset_sizes(name, millions):
     table = parameter_table(PRESETS[name].config)
@@ -89,7 +108,14 @@ def test_preset_sizes(name, millions):
 
 def test_a_run_too_large_for_the_cpu_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "_memory", lambda: 8 * 2**30)
-    tiny, large = PRESETS["rwkvx-tiny"], PRESETS["rwkv7-1.5b"]
-    memory.check_oracle_fits(tiny.config, tiny.settings, "strict")
-    with pytest.raises(GradgateError, match=r"GiB of memory, and there are 8\.0"):
-        memory.check_oracle_fits(large.config, large.settings, "fast")
+    small = replace(PRESETS["qwen3-0.6b"].config, lora=Lora())
+    memory.check_oracle_fits(PRESETS["rwkvx-tiny"].config, "strict", (8, 64))
+    memory.check_oracle_fits(small, "fast", (1, 512))
+    for config, shape in [
+        (PRESETS["rwkv7-1.5b"].config, (1, 4096)),
+        (small, (1, 2048)),  # for its activations
+        (replace(small, lora=None), (1, 8)),  # for its gradients and moments
+        (QWEN3_4B, None),
+    ]:
+        with pytest.raises(GradgateError, match=r"GiB of memory, and there are 8\.0"):
+            memory.check_oracle_fits(config, "fast", shape)
