@@ -112,16 +112,18 @@ def test_frozen_weights_are_held_once_and_4_bit_ones_in_4_bits(runtime, rng):
     config = replace(QWEN3_QLORA, width=256, ffn_width=1024, lora=Lora(rank=1))
     weights, table = random_weights(rng, config), parameter_table(config).values()
     matrices = sum(p.size for p in table if p.quantized)
+    # An adapter's weight has a master, a bfloat16 copy, a gradient and two moments.
+    others = sum((18 if p.trainable else 2) * p.size for p in table if not p.quantized)
 
     def bytes_per_weight(method):
         def ready():
             engine = KernelEngine(runtime, replace(config, quantize=method), weights, "fast")
             return engine, engine.store.grad, engine.optimizer_state()
 
-        return held_by(runtime, ready) / matrices
+        return (held_by(runtime, ready) - others) / matrices
 
-    assert 2 < bytes_per_weight(None) < 2.1
-    assert 0.5 < bytes_per_weight("nf4-double") < bytes_per_weight("nf4") < 0.67
+    for method, expected in ((None, 2), ("nf4", 0.5 + 4 / 64), ("nf4-double", 0.5 + 1 / 64)):
+        assert expected < bytes_per_weight(method) < expected + 0.03  # and the tables of values
 
 
 def test_an_upload_converts_a_piece_at_a_time(runtime, monkeypatch):
