@@ -113,9 +113,10 @@ class JsonTokenizer:
             for number, token in self._compiled.added_tokens.items()
             if token.special
         }
-        self.start_of_text = self._added_before(min(vocabulary, key=lambda t: not t.isalpha()))
+        self.start_of_text: list[int] = []
         self.byte_level = False
-        with suppress(GradgateError):
+        with suppress(GradgateError):  # a closed vocabulary refuses other text
+            self.start_of_text = self._added_before(min(vocabulary, key=lambda t: not t.isalpha()))
             probes = ("a", "é \n", "😀")
             widths = [self.widths(ids).sum() for ids in self.encode_batch(probes)]
             self.byte_level = widths == [len(probe.encode()) for probe in probes]

@@ -89,7 +89,8 @@ def _show(examples: Sequence["Example"], tokenizer: "Tokenizer") -> None:
 
 def _counts(examples: Sequence["Example"]) -> str:
     lengths, trained = zip(*((ids.size, trained.size) for ids, trained in examples), strict=True)
+    sizes = " to ".join(f"{size:,}" for size in sorted({min(lengths), max(lengths)}))
     return (
-        f"{len(lengths):,} example{'s' * (len(lengths) > 1)} of {min(lengths):,} to "
-        f"{max(lengths):,} tokens; {sum(trained):,} of the {sum(lengths):,} tokens are trained."
+        f"{len(lengths):,} example{'s' * (len(lengths) > 1)} of {sizes} tokens; "
+        f"{sum(trained):,} of the {sum(lengths):,} tokens are trained."
     )

@@ -32,13 +32,8 @@ class Examples(Sequence[Example]):
     ids: Array
     is_trained: Array
     bounds: Array  # (examples, 2): where each starts and ends
-    lines: Array  # where each starts in the file
     dropped: int = 0  # rows in which no trained token was left
     truncated: int = 0  # examples that lost some of theirs
-
-    @property
-    def lengths(self) -> Array:
-        return self.bounds[:, 1] - self.bounds[:, 0]
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -49,7 +44,7 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: slice) -> "Examples": ...
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
-            return replace(self, bounds=self.bounds[index], lines=self.lines[index])
+            return replace(self, bounds=self.bounds[index])
         part = slice(*self.bounds[index])
         return Example(self.ids[part], np.flatnonzero(self.is_trained[part]))
 
@@ -69,11 +64,11 @@ def holds_only_text(path: Path) -> bool:
 def read_examples(path: Path, tokenizer: Tokenizer, chat: Chat, seq_len: int | None) -> Examples:
     """An example for each row, cut to `seq_len` tokens."""
     kept, dropped, truncated, needed = [], 0, 0, []
-    for line, ids, is_trained in _encoded(path, tokenizer, chat):
+    for ids, is_trained in _encoded(path, tokenizer, chat):
         is_trained[:1] = False
         if is_trained[:seq_len].any():
             truncated += bool(is_trained[seq_len or ids.size :].any())
-            kept.append((line, ids[:seq_len].copy(), is_trained[:seq_len].copy()))
+            kept.append((ids[:seq_len].copy(), is_trained[:seq_len].copy()))
         else:
             dropped += 1
             needed += np.flatnonzero(is_trained)[:1].tolist()
@@ -87,11 +82,9 @@ def read_examples(path: Path, tokenizer: Tokenizer, chat: Chat, seq_len: int | N
             f"The tokenizer finds no token to train on in {path}; is it the model's?"
         )
 
-    lines, rows, masks = zip(*kept, strict=True)
+    rows, masks = zip(*kept, strict=True)
     bounds = np.array(list(pairwise(np.cumsum([0, *map(len, rows)]))))
-    return Examples(
-        np.concatenate(rows), np.concatenate(masks), bounds, np.array(lines), dropped, truncated
-    )
+    return Examples(np.concatenate(rows), np.concatenate(masks), bounds, dropped, truncated)
 
 
 class _Draft(NamedTuple):
@@ -100,7 +93,7 @@ class _Draft(NamedTuple):
     is_bare: bool  # no template has put in the start and end tokens
 
 
-def _encoded(path: Path, tokenizer: Tokenizer, chat: Chat) -> Iterator[tuple[int, Array, Array]]:
+def _encoded(path: Path, tokenizer: Tokenizer, chat: Chat) -> Iterator[tuple[Array, Array]]:
     drafts = _drafts(path, chat)
     while batch := list(islice(drafts, _ROWS_AT_ONCE)):
         try:
@@ -109,7 +102,7 @@ def _encoded(path: Path, tokenizer: Tokenizer, chat: Chat) -> Iterator[tuple[int
             _blame(path, batch, tokenizer)
             raise
         for draft, pair in zip(batch, encoded, strict=True):
-            yield draft.line, *(_framed(*pair, tokenizer) if draft.is_bare else pair)
+            yield _framed(*pair, tokenizer) if draft.is_bare else pair
 
 
 def _drafts(path: Path, chat: Chat) -> Iterator[_Draft]:

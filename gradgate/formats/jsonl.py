@@ -133,17 +133,17 @@ class _Cursor:
 def _object_at(text: str, start: int) -> tuple[Object, int]:
     if text[start] == "[":
         raise RowError("a JSON array starts here, but each row must be one object")
+    if text[start] != "{":
+        found = excerpt(text[start : start + 20].partition("\n")[0])
+        raise RowError(f'the row is not an object like {{"text": "..."}}, but starts with {found}')
     try:
-        row, end = _DECODER.raw_decode(text, start)
+        return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text[start : error.pos] else ""
         reason = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
         raise RowError(f"not one whole JSON object ({reason})") from None
     except (RecursionError, ValueError):
         raise RowError("the row is nested too deeply or holds too long a number") from None
-    if not isinstance(row, dict):
-        raise RowError('the row is not an object like {"text": "..."}')
-    return row, end
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Object:

@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from gradgate.data.chat import chat_for
 from gradgate.data.examples import read_examples
 from gradgate.sources import read_source
 from gradgate.tokenizer import read_tokenizer, tokenizer_for
 
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("trl")
 pytestmark = pytest.mark.filterwarnings("ignore:.*leaves out the last reply's reasoning")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,8 +69,6 @@ def conversation(rng, most_calls):
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def folder(request, tmp_path_factory):
     """A tokenizer with both families' special tokens, NFC like Qwen's and a BOS like Llama's."""
-    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
     tokenizer.normalizer = normalizers.NFC()
     if request.param == "byte-level":

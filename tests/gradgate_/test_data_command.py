@@ -33,7 +33,7 @@ def test_trained_tokens_stand_out_without_colour_and_all_rows_are_counted(show):
     out = show([HI] * 5, "--seq-len", 23).out
     assert out.count(f"{START}user\nHi{END}\n{START}assistant\n⟦Ho⟧\n") == 3
     assert "\x1b" not in out
-    assert "5 examples of 23 to 23 tokens; 10 of the 115 tokens are trained." in out
+    assert "5 examples of 23 tokens; 10 of the 115 tokens are trained." in out
     assert "0 dropped and 5 truncated at --seq-len 23" in out
 
 

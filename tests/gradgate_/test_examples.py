@@ -197,7 +197,6 @@ def test_a_reply_that_is_cut_off_entirely_is_dropped_and_counted(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", *rows)
     examples = examples_of(path, None, ByteTokenizer(), 16)
     assert (examples.dropped, examples.truncated) == (2, 1)
-    assert examples.lines.tolist() == [3, 4, 5]
     assert [example.input_ids.size for example in examples] == [16, 16, 6]
     assert [e.trained.tolist() for e in examples[:2]] == [[15], [12, 13, 14, 15]]
 

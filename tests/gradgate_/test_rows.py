@@ -138,6 +138,7 @@ def test_each_layout_gives_the_same_rows_with_their_lines(tmp_path, text, lines)
         (f"[\n{GOOD},", ", line 2: the file ends before the array's closing bracket"),
         (f"[{GOOD}]\n[{GOOD}]", ", line 2: more follows the array"),
         ('[\n{"text":\n oops}]', ", line 2: not one whole JSON object (Expecting value at line 3,"),
+        (f"```json\n{GOOD}", ', line 1: the row is not an object like {"text": "..."}, but starts'),
         ("[\n1]", ", line 2: the row is not an object"),
         (f"{GOOD},\n{GOOD}", ', line 1: "," follows the object'),
     ],
