@@ -1,13 +1,14 @@
 """Random weights and inputs that leave a bug nowhere to hide."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
 from numpy.random import Generator
 
+from gpu.tensor import BFLOAT16, ceil_div
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import ModelConfig
@@ -15,22 +16,13 @@ from oracle.spec.engine import OptimizerState
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import Parameter, parameter_table, trainable_table
 
-DRAWN_AT_ONCE = 1 << 20  # larger tensors are drawn by several threads
+DRAWN_AT_ONCE = 1 << 20
 
 
 def uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
-    def fill(rng: Generator, piece: Array) -> None:
-        rng.random(dtype=np.float32, out=piece)
-        piece *= high - low
-        piece += low
-
-    values = np.empty(shape, np.float32)
-    if values.size <= DRAWN_AT_ONCE:
-        fill(rng, values)
-        return values
-    pieces = np.array_split(values.reshape(-1), math.ceil(values.size / DRAWN_AT_ONCE))
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, rng.spawn(len(pieces)), pieces))
+    values = rng.random(shape, np.float32)
+    values *= high - low
+    values += low
     return values
 
 
@@ -70,7 +62,8 @@ def random_weights(rng: Generator, config: ModelConfig) -> dict[str, Array]:
 class CaseWeights(Mapping[str, Array | Nf4]):
     """The `given` weights, and random ones for the rest, each drawn when it is asked for.
 
-    A given weight that is still all zero would hide gradients, so it is redrawn too.
+    A given weight that is still all zero would hide gradients, so it is redrawn too. Frozen
+    matrices are bfloat16, as in published models.
     """
 
     def __init__(self, rng: Generator, config: ModelConfig, given: StoredWeights) -> None:
@@ -83,7 +76,18 @@ class CaseWeights(Mapping[str, Array | Nf4]):
     def __getitem__(self, name: str) -> Array | Nf4:
         if name in self._names and (isinstance(given := self._given[name], Nf4) or given.any()):
             return given
-        return random_weight(np.random.default_rng(self._seeds[name]), self._table[name])
+        rng, parameter = np.random.default_rng(self._seeds[name]), self._table[name]
+        if not name.endswith(".weight") or len(parameter.shape) == 1:
+            return random_weight(rng, parameter)
+
+        def fill(rng: Generator, rows: Array) -> None:
+            rows[:] = random_weight(rng, replace(parameter, shape=rows.shape))
+
+        matrix = np.empty(parameter.shape, np.float32 if parameter.trainable else BFLOAT16)
+        pieces = np.array_split(matrix, ceil_div(matrix.size, DRAWN_AT_ONCE))
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(fill, rng.spawn(len(pieces)), pieces))
+        return matrix
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._table)
