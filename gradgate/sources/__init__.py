@@ -1,0 +1,54 @@
+"""Finding and reading a model: from Hugging Face, a `.pth` file, a checkpoint or a run's folder."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from gradgate.files import trying_to
+from gradgate.formats.adapter import read_adapter
+from gradgate.formats.hf_config import read_config
+from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
+from gradgate.sources.places import Location, locate, locate_adapter
+from gradgate.sources.reading import described, read_place
+from gradgate.sources.source import Source, adapted, quantized, with_attention
+from oracle.spec.config import RwkvConfig
+from oracle.spec.errors import GradgateError, check_choice
+from oracle.spec.transformer import Quantization
+
+__all__ = ["Source", "read_description", "read_source", "with_attention"]
+
+
+def read_source(
+    source: Location,
+    chunk: int | None = None,
+    top_k: int | None = None,
+    *,
+    adapter: Location | None = None,
+    quantize: str | None = None,
+) -> Source:
+    """Each setting that is None stays as the source has it. A `.pth` has dense attention."""
+    if quantize is not None:
+        check_choice("quantize", quantize, get_args(Quantization))
+    extra = None if adapter is None else read_adapter(locate_adapter(adapter))
+    with trying_to(f"read {source}"):
+        found = read_place(locate(source))
+
+    if isinstance(found.config, RwkvConfig):
+        if extra or quantize:
+            raise GradgateError(
+                f"{source} is an RWKV model, and only transformers take "
+                f"{'an adapter' if extra else 'quantize'}."
+            )
+        return replace(found, config=with_attention(found.config, chunk, top_k))
+    with_attention(found.config, chunk, top_k)
+    found = quantized(found, quantize)
+    return found if extra is None else adapted(found, extra)
+
+
+def read_description(source: Location) -> Source:
+    """For work on text alone. A Hugging Face model's weights are neither fetched nor needed."""
+    with trying_to(f"read {source}"):
+        place = locate(source)
+        if isinstance(place, Path) or CONFIG not in place or ADAPTER_CONFIG in place:
+            return read_place(place)
+        return described(place, read_config(place.fields(CONFIG)), {})

@@ -1,0 +1,129 @@
+"""Reading whichever kind of model lies in a place, and the base that it refers to."""
+
+import hashlib
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from gradgate.files import refuse_lfs_pointer
+from gradgate.formats.adapter import Adapter, read_adapter
+from gradgate.formats.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
+from gradgate.formats.hf_model import TOKENIZER, holds_weights, read_companions, read_model
+from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
+from gradgate.formats.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
+from gradgate.formats.run_folder import ADAPTER
+from gradgate.formats.state_dict import check_weights, infer_config
+from gradgate.formats.weights import LazyWeights
+from gradgate.sources.places import locate
+from gradgate.sources.source import Source, adapted, quantized, transformer_config
+from oracle.spec.arrays import Weights
+from oracle.spec.config import RwkvConfig
+from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import Nf4, StoredWeights
+from oracle.spec.transformer import TransformerConfig
+
+
+def read_place(place: Path | Folder, as_base: bool = False) -> Source:
+    """A base is read without following it further, so references cannot form a loop."""
+    if isinstance(place, Path):
+        return _read_file(place, as_base)
+    whole = CONFIG in place and (ADAPTER_CONFIG not in place or holds_weights(place))
+    if ADAPTER_CONFIG in place and not as_base:
+        adapter = read_adapter(place)
+        base = _read_folder(place) if whole else _base_of(adapter)
+        texts = {name: text for name, text in read_companions(place).items() if name != CONFIG}
+        tokenizer = texts.pop(TOKENIZER, base.tokenizer)
+        base = replace(base, tokenizer=tokenizer, companions={**base.companions, **texts})
+        return adapted(quantized(base, adapter.quantize), adapter)
+    if not whole:
+        raise GradgateError(
+            f"{place.name} holds no checkpoint (step-N.h5) and no Hugging Face model ({CONFIG})."
+        )
+    return _read_folder(place)
+
+
+def _read_folder(folder: Folder) -> Source:
+    config, weights = read_model(folder)
+    found = described(folder, config, weights)
+    return replace(found, base=folder.address, base_digest=_digest(config, weights))
+
+
+def described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
+    companions = read_companions(folder)
+    return Source(config, weights, companions.pop(TOKENIZER, None), companions=companions)
+
+
+def _read_file(path: Path, as_base: bool) -> Source:
+    """Go by a file's first bytes, whatever its name."""
+    refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(HDF5_MAGIC):
+        return _from_checkpoint(read_checkpoint(path), path, as_base)
+    if start.startswith(ZIP_MAGIC):
+        weights = read_pth(path)
+        check_weights(weights, config := infer_config(weights, path), path)
+        return Source(config, weights)
+
+    if not start:
+        raise GradgateError(f"{path} is empty.")
+    if start.startswith(LEGACY_MAGIC):
+        raise GradgateError(f"{path} is in the format of PyTorch before 1.6; save it again.")
+    if path.suffix in (".safetensors", ".json"):
+        raise GradgateError(f"{path} is one file of a Hugging Face model; give its folder.")
+    raise GradgateError(f"{path} is neither a PyTorch .pth file nor a gradgate checkpoint.")
+
+
+def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
+    config = saved.config
+    found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
+    if isinstance(config, RwkvConfig):
+        check_weights(cast(Weights, saved.weights), config, path)
+        return found
+    if saved.base is None:
+        return replace(found, base=str(path.resolve()), base_digest=_digest(config, saved.weights))
+    if as_base:
+        raise GradgateError(f"{path} holds only an adapter.")
+
+    remedy = f"give that model with {path.parent / ADAPTER} as its adapter"
+    base = _read_base(saved.base, path, remedy)
+    stored = transformer_config(base)
+    plain = replace(config, lora=None, frozen=False)
+    if plain != replace(stored, quantize=stored.quantize or config.quantize) or (
+        saved.base_digest not in (None, base.base_digest)
+    ):
+        raise GradgateError(
+            f"{saved.base} is no longer the model that {path} was trained on; put that back, or "
+            f"{remedy}."
+        )
+    weights = LazyWeights.joined(base.weights, saved.weights)
+    return replace(found, weights=weights, base=base.base, base_digest=base.base_digest)
+
+
+def _base_of(adapter: Adapter) -> Source:
+    remedy = f"give its base as the model and {adapter.folder.name} as the adapter"
+    if not adapter.base or adapter.fields.get("revision", str, "main") != "main":
+        raise GradgateError(f"{adapter.folder.name} is only an adapter; {remedy}.")
+    return _read_base(adapter.base, adapter.folder.name, remedy)
+
+
+def _read_base(base: str, user: object, remedy: str) -> Source:
+    if not (os.path.exists(base) or is_hub_name(base)):  # noqa: PTH110, as Path's can raise
+        raise GradgateError(f"{user} needs the model {base}, which is not there; {remedy}.")
+    try:
+        found = read_place(locate(base), as_base=True)
+    except GradgateError as error:
+        raise GradgateError(f"{user} needs the model {base}: {error}") from None
+    if isinstance(found.config, RwkvConfig):
+        raise GradgateError(f"{user} needs a transformer, but {base} is an RWKV model; {remedy}.")
+    return found
+
+
+def _digest(config: TransformerConfig, weights: StoredWeights) -> str:
+    """Of two small tensors that any further training changes, or merging of an adapter."""
+    digest = hashlib.sha256()
+    for name in ("model.norm.weight", f"{config.layer_prefixes[-1]}self_attn.v_proj.weight"):
+        tensor = weights[name]
+        digest.update((tensor.packed if isinstance(tensor, Nf4) else tensor.astype("<f4")).data)
+    return digest.hexdigest()

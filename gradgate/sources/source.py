@@ -1,0 +1,86 @@
+"""A model that has been read, and the changes that a user can ask for."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import numpy as np
+
+from gradgate.formats.adapter import Adapter
+from gradgate.formats.weights import LazyWeights
+from oracle.spec.arrays import Array
+from oracle.spec.config import ModelConfig, RwkvConfig
+from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import Nf4, StoredWeights
+from oracle.spec.parameters import parameter_table
+from oracle.spec.transformer import Quantization, TransformerConfig
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model and all its tensors, the adapter's included. A transformer's are read on request.
+
+    `companions` are the texts of config.json, tokenizer_config.json and the like, by file name.
+    `base` is where a transformer's own weights are: an absolute path, or a name on the Hub.
+    `base_digest` tells that model from others of its size. A LoRA checkpoint stores both.
+    """
+
+    config: ModelConfig
+    weights: StoredWeights
+    tokenizer: str | None = None
+    seq_len: int | None = None
+    companions: Mapping[str, str] = field(default_factory=dict)
+    base: str | None = None
+    base_digest: str | None = None
+
+    @property
+    def unused(self) -> dict[str, Array]:
+        """The tensors that the forward pass never reads. Engines drop them, so others keep them."""
+        table = parameter_table(self.config)
+        return {name: np.asarray(self.weights[name]) for name in self.weights if name not in table}
+
+
+def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) -> ModelConfig:
+    """Override those of MoBA's two settings that are given."""
+    if isinstance(config, RwkvConfig):
+        return replace(
+            config,
+            chunk=config.chunk if chunk is None else chunk,
+            top_k=config.top_k if top_k is None else top_k,
+        )
+    if chunk is not None or top_k is not None:
+        raise GradgateError(
+            f"chunk and top_k set RWKV-X's sparse attention, so a {config.family} takes neither."
+        )
+    return config
+
+
+def quantized(source: Source, quantize: str | None) -> Source:
+    """Matrices that are stored in 4 bits stay as they are."""
+    config = transformer_config(source)
+    if quantize in (None, config.quantize):
+        return source
+    first = next((name for name, p in parameter_table(config).items() if p.quantized), None)
+    if first and isinstance(source.weights[first], Nf4):
+        warnings.warn(f"{source.base} is already {config.quantize}, and stays so.", stacklevel=2)
+        return source
+    return replace(source, config=replace(config, quantize=cast(Quantization, quantize)))
+
+
+def adapted(source: Source, adapter: Adapter) -> Source:
+    """The adapter takes the place of one that the source has."""
+    config, weights = adapter.fitted_to(transformer_config(source))
+    if adapter.quantize and not config.quantize:
+        warnings.warn(
+            f"{adapter.folder.name} was trained on a 4-bit base; quantize to {adapter.quantize} "
+            "for the results of its training.",
+            stacklevel=2,
+        )
+    joined = LazyWeights.joined(source.weights, weights)
+    return replace(source, config=config, weights=joined.only(parameter_table(config)))
+
+
+def transformer_config(source: Source) -> TransformerConfig:
+    assert isinstance(source.config, TransformerConfig)
+    return source.config
