@@ -36,14 +36,9 @@ def mean_loss(engine: Engine, batches: Iterable[Batch]) -> float | None:
     return total / targets if targets else None
 
 
-def is_published(source: Source) -> bool:
-    """A Hugging Face model or a run that tuned one. RWKV and the presets' runs are not."""
-    return CONFIG in source.companions
-
-
 def row_length(source: Source) -> int:
     """For plain text. Tuning on short rows does not make a published model forget long ones."""
-    if source.seq_len and not is_published(source):
+    if source.seq_len and not source.is_published:
         return source.seq_len
     return fine_tuning(source.config).seq_len
 

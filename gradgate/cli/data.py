@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gradgate.cli.options import ChatTemplateOption, ModelOption, TokenizerOption
+from gradgate.cli.options import ChatTemplateOption, ModelOption, SeqLenOption, TokenizerOption
 from gradgate.terminal import note, printable, say
-from oracle.spec.errors import GradgateError
 
 if TYPE_CHECKING:
     from gradgate.data.examples import Example
@@ -25,9 +24,7 @@ def data(
     json: Annotated[
         bool, Option("--json", help='Print a line {"input_ids", "trained"} for each example.')
     ] = False,
-    seq_len: Annotated[
-        int | None, Option(min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train.")
-    ] = None,
+    seq_len: SeqLenOption = None,
     limit: Annotated[
         int | None, Option(min=0, help=f"Examples to show. Default: {SHOWN}, or all with --json.")
     ] = None,
@@ -36,22 +33,14 @@ def data(
 ) -> None:
     """Check a data file, and show which of its tokens would be trained."""
     from gradgate.cli.progress import cuts
-    from gradgate.data.chat import chat_for
-    from gradgate.inference import is_published, row_length
     from gradgate.sources import read_description
     from gradgate.tokenizer import tokenizer_for
-    from gradgate.training.presets import DEFAULT_SEQ_LEN
     from gradgate.training.reader import Reader
 
     source = read_description(model)
     vocabulary = tokenizer_for(source, tokenizer)
-    chat = chat_for(source, vocabulary, chat_template)
-    reader = Reader(vocabulary, chat, source.config.vocab_size, is_published(source))
-    is_stream = reader.is_stream(file)
-    if is_stream and chat_template:
-        raise GradgateError("--chat-template renders conversations, but the data is only text.")
-    usual = row_length(source) if is_stream else max(row_length(source), DEFAULT_SEQ_LEN)
-    found = reader.examples(file, seq_len or usual)
+    reader = Reader(source, vocabulary, file, chat_template)
+    found = reader.examples(file, seq_len)
 
     if json:
         for ids, trained in found.examples[:limit]:
@@ -61,11 +50,11 @@ def data(
 
     tell = note if json else say
     tell(_counts(found.examples))
-    if is_stream:
+    if reader.is_stream:
         tell("This is one stream of text: train holds out its tail and cuts it anew each epoch.")
         return
     tell(f"{cuts(found)}.")
-    if not chat.is_own:
+    if not reader.chat.is_own:
         tell("The model has no chat template, so conversations take the plain one.")
 
 

@@ -17,11 +17,11 @@ from gradgate.cli.options import (
     ModelOption,
     PrecisionOption,
     QuantizeOption,
+    SeqLenOption,
     TokenizerOption,
     TopKOption,
 )
 from gradgate.terminal import note, say
-from gradgate.training.presets import DEFAULT_SEQ_LEN
 from oracle.spec.errors import GradgateError
 
 
@@ -31,9 +31,7 @@ def evaluate(
     data: Annotated[Path | None, Option(help="Text or instruction data, as for train.")] = None,
     adapter: AdapterOption = None,
     quantize: QuantizeOption = None,
-    seq_len: Annotated[
-        int | None, Option(min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train.")
-    ] = None,
+    seq_len: SeqLenOption = None,
     batch_size: Annotated[int, Option(min=1, help="Rows at once; the result is the same.")] = 1,
     limit: Annotated[int | None, Option(min=1, help="Only this many, from the start.")] = None,
     json: Annotated[bool, Option("--json", help="Print the result as a JSON object.")] = False,
@@ -46,8 +44,7 @@ def evaluate(
 ) -> None:
     """Measure the loss and perplexity of the tokens that train would train."""
     from gradgate.cli.progress import counted, cuts
-    from gradgate.data.chat import chat_for
-    from gradgate.inference import frozen_engine, is_published, mean_loss, row_length
+    from gradgate.inference import frozen_engine, mean_loss
     from gradgate.sources import read_source
     from gradgate.tokenizer import tokenizer_for
     from gradgate.training.reader import Reader
@@ -55,13 +52,7 @@ def evaluate(
     if (path := file or data) is None or (file and data):
         raise GradgateError("Give one data file, as in: gradgate eval --model SOURCE --data FILE.")
     source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
-    vocabulary = tokenizer_for(source, tokenizer)
-    chat = chat_for(source, vocabulary, chat_template)
-    reader = Reader(vocabulary, chat, source.config.vocab_size, is_published(source))
-    is_stream = reader.is_stream(path)
-    if is_stream and chat_template:
-        raise GradgateError("--chat-template renders conversations, but the data is only text.")
-    seq_len = seq_len or max(row_length(source), 1 if is_stream else DEFAULT_SEQ_LEN)
+    reader = Reader(source, tokenizer_for(source, tokenizer), path, chat_template)
     found = reader.examples(path, seq_len)
     if found.dropped or found.truncated:
         note(f"In {path}, {cuts(found)}.")
@@ -77,7 +68,7 @@ def evaluate(
         "perplexity": math.exp(loss),
         "tokens": found.trained,
         "rows": len(found.examples),
-        "seq_len": seq_len,
+        "seq_len": found.seq_len,
         "dropped": found.dropped,
         "truncated": found.truncated,
     }

@@ -22,6 +22,10 @@ ChatTemplateOption = Annotated[
     Path | None,
     Option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
 ]
+SeqLenOption = Annotated[
+    int | None,
+    Option("--seq-len", min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train."),
+]
 BackendOption = Annotated[
     BackendName,
     Option("--backend", help="A GPU, its kernels emulated on the CPU, or the NumPy oracle."),

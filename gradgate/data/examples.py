@@ -11,8 +11,8 @@ import numpy as np
 
 from gradgate.data.chat import Chat, Rendering
 from gradgate.data.marking import encode_marked
-from gradgate.data.rows import Completion, has_only_text_rows, read_rows
-from gradgate.formats.jsonl import SUFFIXES, at_line, looks_like_rows
+from gradgate.data.rows import Completion, read_rows
+from gradgate.formats.jsonl import at_line
 from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
@@ -47,18 +47,6 @@ class Examples(Sequence[Example]):
             return replace(self, bounds=self.bounds[index])
         part = slice(*self.bounds[index])
         return Example(self.ids[part], np.flatnonzero(self.is_trained[part]))
-
-
-def holds_only_text(path: Path) -> bool:
-    """Plain text, or only `text` rows."""
-    if path.suffix.lower() in SUFFIXES:
-        return has_only_text_rows(path)
-    if looks_like_rows(path):
-        warnings.warn(
-            f"{path} is read as plain text; to have its rows read, end its name in .jsonl.",
-            stacklevel=2,
-        )
-    return True
 
 
 def read_examples(path: Path, tokenizer: Tokenizer, chat: Chat, seq_len: int | None) -> Examples:

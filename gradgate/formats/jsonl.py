@@ -2,25 +2,21 @@
 
 import json
 import re
-from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gradgate.files import trying_to
 from gradgate.formats.text import read_text
 from oracle.spec.errors import GradgateError
-
-SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 Object = dict[str, Any]
 
 _NOT_BLANK = re.compile(r"\S|\Z")
 _ONE_LINE = re.compile(".*")  # not splitlines(): JSON allows U+2028 and the like inside a string
 _ARRAY = re.compile(r"\s*\[")
-_FIRST_KEY = re.compile(rb'[\s\[]*\{\s*"\w+"\s*:')
+_FIRST_KEY = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 _INDENTED = re.compile(r"\s*\{[ \t]*\n")
 
 
@@ -47,13 +43,12 @@ def read_objects(path: Path) -> Iterator[tuple[int, Object]]:
         yield cursor.line, cursor.take_object() if indented else cursor.take_line()
 
 
-def looks_like_rows(path: Path) -> bool:
-    """From its first bytes. A pipe can be read only once, so it is left alone."""
-    with trying_to(f"read {path}"):
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return bool(_FIRST_KEY.match(file.read(256).removeprefix(BOM_UTF8)))
+def holds_rows(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+
+
+def looks_like_rows(text: str) -> bool:
+    return bool(_FIRST_KEY.match(text))
 
 
 def excerpt(value: object) -> str:

@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from gradgate.formats.adapter import Adapter
+from gradgate.formats.hub import CONFIG
 from gradgate.formats.weights import LazyWeights
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig, RwkvConfig
@@ -33,6 +34,11 @@ class Source:
     companions: Mapping[str, str] = field(default_factory=dict)
     base: str | None = None
     base_digest: str | None = None
+
+    @property
+    def is_published(self) -> bool:
+        """A Hugging Face model or a run that tuned one. RWKV and the presets' runs are not."""
+        return CONFIG in self.companions
 
     @property
     def unused(self) -> dict[str, Array]:

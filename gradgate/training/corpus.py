@@ -1,5 +1,6 @@
 """Training text as one stream of tokens, and the batches cut from it."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gradgate.data.rows import read_documents
-from gradgate.formats import jsonl
+from gradgate.formats.jsonl import holds_rows, looks_like_rows
 from gradgate.formats.text import read_text
 from gradgate.tokenizer import Tokenizer
 from gradgate.training.settings import Settings
@@ -24,8 +25,8 @@ def read_tokens(path: Path | None, tokenizer: Tokenizer) -> Array:
     """A text file, or JSONL rows each followed by a separator. No path means Python's manual."""
     if path is None:
         return tokenizer.encode(_python_manual())
-    if path.suffix.lower() not in jsonl.SUFFIXES:
-        return tokenizer.encode(read_text(path).rstrip("\n") + "\n")  # editors differ in this
+    if not holds_rows(path):
+        return tokenizer.encode(_plain_text(path))
 
     end = tokenizer.end_of_text
     separator = tokenizer.encode("\n\n") if end is None else np.array([end], np.int32)
@@ -97,6 +98,16 @@ def _row_starts(seed: int, epoch: int, rows: int, seq_len: int) -> Array:
     """Each epoch cuts the stream, closed into a ring, at new places, and shuffles the rows."""
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[epoch]))
     return rng.integers(rows * seq_len) + seq_len * rng.permutation(rows)
+
+
+def _plain_text(path: Path) -> str:
+    text = read_text(path)
+    if (is_json := looks_like_rows(text)) or path.suffix.lower() in (".csv", ".tsv"):
+        remedy = "end its name in .jsonl" if is_json else "convert it to JSONL"
+        warnings.warn(
+            f"{path} is read as plain text; to have its rows read, {remedy}.", stacklevel=2
+        )
+    return text.rstrip("\n") + "\n"  # editors differ in this
 
 
 def _python_manual() -> str:

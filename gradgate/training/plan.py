@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gradgate.data.chat import chat_for
 from gradgate.formats.weights import LazyWeights
-from gradgate.inference import is_published, row_length
 from gradgate.sources import Source, read_source, with_attention
 from gradgate.tokenizer import BYTES, Tokenizer, check_fits, read_tokenizer, tokenizer_for
 from gradgate.training.adaptation import LoraFlags
 from gradgate.training.corpus import Corpus, read_tokens
 from gradgate.training.example_set import ExampleSet
 from gradgate.training.initialization import initial_weights
-from gradgate.training.presets import DEFAULT_PRESET, PRESETS, Preset, fine_tuning, for_examples
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS, Preset, fine_tuning
 from gradgate.training.reader import Reader
 from gradgate.training.settings import Settings
 from gradgate.training.templates import companions_after
@@ -97,12 +95,11 @@ def plan_run(model: ModelFlags, flags: DataFlags, settings: Mapping[str, Any]) -
     if model.recompute and isinstance(config, RwkvConfig):
         raise GradgateError("--recompute is for transformers; leave it out for RWKV.")
 
-    chat = chat_for(source, tokenizer, flags.chat_template)
-    reader = Reader(tokenizer, chat, config.vocab_size, is_published(source))
+    reader = Reader(source, tokenizer, flags.data, flags.chat_template)
     data, chosen = _training_data(flags, reader, defaults, given)
     eval_data = reader.examples(flags.eval_data, chosen.seq_len) if flags.eval_data else None
     if flags.data and isinstance(data, ExampleSet):
-        companions = companions_after(source, chat, flags.data, flags.chat_template)
+        companions = companions_after(source, reader.chat, flags.data, flags.chat_template)
         source = replace(source, companions=companions)
 
     tunes_transformer = model.model is not None and not isinstance(config, RwkvConfig)
@@ -132,8 +129,7 @@ def _trained(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
         str(flags.model), flags.chunk, flags.top_k, adapter=flags.adapter, quantize=flags.quantize
     )
     source = replace(source, config=flags.lora.applied_to(source.config))
-    defaults = replace(fine_tuning(source.config), seq_len=row_length(source))
-    return source, tokenizer_for(source, flags.tokenizer), defaults
+    return source, tokenizer_for(source, flags.tokenizer), fine_tuning(source.config)
 
 
 def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
@@ -146,7 +142,8 @@ def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
         check_fits(tokenizer, config := preset.config)
     else:
         config = replace(preset.config, vocab_size=tokenizer.vocab_size)
-    return Source(with_attention(config, flags.chunk, flags.top_k), {}), tokenizer, preset.settings
+    config = with_attention(config, flags.chunk, flags.top_k)
+    return Source(config, {}, seq_len=preset.settings.seq_len), tokenizer, preset.settings
 
 
 def _preset(name: str) -> Preset:
@@ -158,10 +155,8 @@ def _preset(name: str) -> Preset:
 def _training_data(
     flags: DataFlags, reader: Reader, defaults: Settings, given: Mapping[str, Any]
 ) -> tuple[Corpus | ExampleSet, Settings]:
-    if flags.data is None or reader.is_stream(flags.data):
-        if flags.chat_template:
-            raise GradgateError("--chat-template renders conversations, but the data is only text.")
-        settings = replace(defaults, **given)
+    settings = replace(defaults, **{"seq_len": reader.seq_len, **given})
+    if flags.data is None or reader.is_stream:
         tokens = read_tokens(flags.data, reader.tokenizer)
         tail = 0 if flags.eval_data else flags.held_out_tokens
         return Corpus.split(tokens, tail, reader.vocab_size, settings.seq_len), settings
@@ -173,5 +168,5 @@ def _training_data(
         )
     if "eval_every" in given and not flags.eval_data:
         raise GradgateError("--eval-every needs --eval-data, since no example is held out.")
-    settings = replace(for_examples(defaults), **given)
+    settings = replace(settings, l2wrap=False)  # it would also train the padding
     return reader.examples(flags.data, settings.seq_len), settings

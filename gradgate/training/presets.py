@@ -1,6 +1,6 @@
 """Named models to train from scratch, and the settings that suit each kind of run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from gradgate.training.settings import Settings
@@ -120,8 +120,3 @@ def fine_tuning(config: ModelConfig) -> Settings:
     return _transformer_settings(
         steps=1, batch_size=1, seq_len=DEFAULT_SEQ_LEN, lr=lr, beta2=0.999, weight_decay=0.0
     )
-
-
-def for_examples(settings: Settings) -> Settings:
-    """Rows are only as long as their examples. L2Wrap would also train the padding."""
-    return replace(settings, seq_len=max(settings.seq_len, DEFAULT_SEQ_LEN), l2wrap=False)

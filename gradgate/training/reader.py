@@ -1,34 +1,41 @@
 """Whether a model takes a data file as one stream of tokens or as separate examples."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from gradgate.data.chat import Chat
-from gradgate.data.examples import Example, holds_only_text, read_examples
-from gradgate.formats.jsonl import SUFFIXES
+from gradgate.data.chat import chat_for
+from gradgate.data.examples import Example, read_examples
+from gradgate.data.rows import has_only_text_rows
+from gradgate.formats.jsonl import holds_rows
+from gradgate.inference import row_length
+from gradgate.sources import Source
 from gradgate.tokenizer import Tokenizer
 from gradgate.training.corpus import read_tokens
 from gradgate.training.example_set import ExampleSet
+from gradgate.training.presets import DEFAULT_SEQ_LEN
 from oracle.spec.errors import GradgateError
 
 
-@dataclass(frozen=True)
 class Reader:
-    """Plain text is a stream, and so are `text` rows unless the model is `published`."""
+    """How a model takes `data`, or Python's manual if that is None. `seq_len` is the default."""
 
-    tokenizer: Tokenizer
-    chat: Chat
-    vocab_size: int
-    published: bool
+    def __init__(
+        self, source: Source, tokenizer: Tokenizer, data: Path | None, template: Path | None = None
+    ) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, source.config.vocab_size
+        self.chat = chat_for(source, tokenizer, template)
+        self._published = source.is_published
+        self.is_stream = data is None or self._is_stream(data)
+        if self.is_stream and template:
+            raise GradgateError("--chat-template renders conversations, but the data is only text.")
+        # An example's row is only as long as it needs to be, so a high limit costs nothing.
+        self.seq_len = max(row_length(source), 1 if self.is_stream else DEFAULT_SEQ_LEN)
 
-    def is_stream(self, path: Path) -> bool:
-        return path.suffix.lower() not in SUFFIXES if self.published else holds_only_text(path)
-
-    def examples(self, path: Path, seq_len: int) -> ExampleSet:
+    def examples(self, path: Path, seq_len: int | None) -> ExampleSet:
         """Each row of the file, or a stream cut so that every token but its first is a target."""
-        if not self.is_stream(path):
+        seq_len = seq_len or self.seq_len
+        if not self._is_stream(path):
             found = read_examples(path, self.tokenizer, self.chat, seq_len)
             return ExampleSet(found, self.vocab_size, seq_len, found.dropped, found.truncated)
         tokens = read_tokens(path, self.tokenizer)
@@ -38,3 +45,7 @@ class Reader:
         pieces = (tokens[at : at + seq_len + 1] for at in range(0, tokens.size - 1, seq_len))
         rows = [Example(piece, places[: piece.size - 1]) for piece in pieces]
         return ExampleSet(rows, self.vocab_size, seq_len)
+
+    def _is_stream(self, path: Path) -> bool:
+        """Plain text is one, and so are `text` rows unless the model is published."""
+        return not holds_rows(path) or (not self._published and has_only_text_rows(path))

@@ -76,3 +76,22 @@ def test_train_counts_the_tokens_that_are_shown(cli, tmp_path):
     steps = (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()
     trained = sum(len(json.loads(line)["trained"]) for line in shown)
     assert sum(json.loads(step)["tokens"] for step in steps) == trained == 6
+
+
+@pytest.mark.parametrize("model", ["qwen3", "model.pth"])
+@pytest.mark.parametrize(
+    ("name", "text", "remedy"),
+    [
+        ("chats.txt", json.dumps(HI).encode(), "end its name in .jsonl"),
+        ("chats.txt", json.dumps([HI]).encode("utf-16"), "end its name in .jsonl"),
+        ("chats.CSV", b"question,answer\nHi,Ho\n", "convert it to JSONL"),
+    ],
+)
+def test_rows_are_never_silently_taken_for_plain_text(
+    cli, tmp_path, qwen3, pth, model, name, text, remedy
+):
+    (tmp_path / name).write_bytes(text)
+    warning = f"Warning: {name} is read as plain text; to have its rows read, {remedy}.\n"
+    assert cli("data", name, "--model", model).err == warning
+    flags = ("--backend", "cpu", "--steps", 1, "--seq-len", 4)
+    assert cli("train", "--data", name, "--model", model, *flags).err == warning

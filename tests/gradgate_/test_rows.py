@@ -4,8 +4,7 @@ import re
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.examples import holds_only_text
-from gradgate.data.rows import read_rows
+from gradgate.data.rows import has_only_text_rows, read_rows
 from tests.gradgate_.chats import WITH_TOOLS, chatml, marked, messages, write_rows
 
 HI = ("user", "Hi", "assistant", "Ho")
@@ -149,13 +148,7 @@ def test_a_broken_layout_is_named(tmp_path, text, cause):
         list(read_rows(tmp_path / "a.json"))
 
 
-def test_one_conversation_makes_a_file_more_than_text(tmp_path, verse):
+def test_one_conversation_makes_a_file_more_than_text(tmp_path):
     text, path = {"text": "a"}, tmp_path / "a.jsonl"
-    assert holds_only_text(verse)
-    assert holds_only_text(write_rows(path, text, text))
-    assert not holds_only_text(write_rows(path, text, json.loads(GOOD)))
-
-
-def test_rows_under_another_name_are_not_silently_taken_for_plain_text(tmp_path):
-    with pytest.warns(UserWarning, match=r"chats\.txt .* end its name in \.jsonl"):
-        assert holds_only_text(write_rows(tmp_path / "chats.txt", json.loads(GOOD)))
+    assert has_only_text_rows(write_rows(path, text, text))
+    assert not has_only_text_rows(write_rows(path, text, json.loads(GOOD)))

@@ -6,7 +6,6 @@ from itertools import islice
 import pytest
 
 from gradgate.backends import Backend
-from gradgate.data.chat import chat_for
 from gradgate.generation import Sampler, Writer, context_for
 from gradgate.inference import context_length, frozen_engine, mean_loss
 from gradgate.sources import read_source
@@ -19,8 +18,8 @@ def test_its_ids_losses_and_greedy_tokens(vectors, tmp_path):
     expected = json.loads((vectors / "smollm2" / "expected.json").read_text("utf-8"))
     source = read_source(expected["model"])
     tokenizer, engine = tokenizer_for(source, None), frozen_engine(source, Backend("fast"))
-    chat = chat_for(source, tokenizer)
-    reader = Reader(tokenizer, chat, source.config.vocab_size, published=True)
+    reader = Reader(source, tokenizer, tmp_path / "a.jsonl")
+    chat = reader.chat
     context = context_for(engine, source.config, context_length(source))
     writer = Writer(context, tokenizer, Sampler(0, 1), chat.stop_ids, seed=0)
     assert (context.window, len(expected["conversations"])) == (8192, 3)
