@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gradgate.backends import Backend
+from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
 from gradgate.terminal import note, say
 from gradgate.training.corpus import Corpus
 from gradgate.training.example_set import ExampleSet
@@ -28,6 +29,8 @@ def show_plan(plan: Plan, backend: Backend) -> None:
         say(f"Data   {data.training.size:,} tokens to train on, {data.held_out.size:,} held out")
     else:
         say(f"Data   {_sizes(data, 'train on')}")
+        if LEARNT_FALLBACK in plan.source.companions and not chat_templates(plan.source.companions):
+            say("Chat   the plain template, since the model has none")
     if plan.eval_data:
         say(f"Eval   {_sizes(plan.eval_data, 'score')}")
     tokens = f"{'' if isinstance(data, Corpus) else 'up to '}{settings.seq_len} tokens"

@@ -13,6 +13,7 @@ from gradgate.formats.hub import ADAPTER_CONFIG, Folder
 from gradgate.formats.json_file import Fields
 from gradgate.formats.peft_config import read_lora, refuse_features
 from gradgate.formats.safetensors_file import StoredTensor, read_header
+from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE, Companions
 from gradgate.formats.weights import check_shapes
 from oracle.spec.arrays import Array, Weights
 from oracle.spec.errors import GradgateError
@@ -91,8 +92,17 @@ def read_adapter(folder: Folder) -> Adapter:
     return Adapter(folder, fields, tensors, metadata.get(_QUANTIZE))
 
 
-def write_adapter(folder: Path, config: TransformerConfig, weights: Weights, base: str) -> None:
-    """An earlier adapter's two files are replaced only once both new ones are written."""
+def write_adapter(
+    folder: Path,
+    config: TransformerConfig,
+    weights: Weights,
+    base: str,
+    companions: Companions | None = None,
+) -> None:
+    """An earlier adapter's two files are replaced only once both new ones are written.
+
+    Templates among the `companions` go beside them, since the base may have another or none.
+    """
     if (lora := config.lora) is None:
         raise ValueError("The model has no adapter.")
     settings = {
@@ -111,6 +121,10 @@ def write_adapter(folder: Path, config: TransformerConfig, weights: Weights, bas
     metadata = {"format": "pt"} | ({_QUANTIZE: config.quantize} if config.quantize else {})
     with trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
+    for name, text in (companions or {}).items():
+        if name in (TEMPLATE, LEARNT_FALLBACK):
+            with atomic_write(folder / name) as file:
+                file.write(text.encode())
     with atomic_write(folder / ADAPTER_CONFIG) as description:
         description.write(f"{json.dumps(settings, indent=2)}\n".encode())
         description.flush()

@@ -10,6 +10,7 @@ from gradgate.formats.bitsandbytes import StoredNf4, claims_nf4, take_quantized
 from gradgate.formats.hf_config import read_config
 from gradgate.formats.hub import CONFIG, Folder
 from gradgate.formats.safetensors_file import StoredTensor, read_header
+from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.weights import LazyWeights, Reader, check_shapes
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
@@ -21,8 +22,9 @@ COMPANIONS = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
     "chat_template.json",
+    TEMPLATE,
+    LEARNT_FALLBACK,
 )
 
 _SINGLE = "model.safetensors"

@@ -8,6 +8,11 @@ from oracle.spec.errors import GradgateError
 
 Companions = Mapping[str, str]  # a file's name to its text
 
+TEMPLATE = "chat_template.jinja"
+# The plain template, once a run has learnt it. It has its own name, since a model with a template
+# of its own reads some rows differently.
+LEARNT_FALLBACK = "fallback_template.jinja"
+
 
 def named_tokens(companions: Companions) -> dict[str, str]:
     """Such as {"eos_token": "</s>"}."""
@@ -31,8 +36,8 @@ def stop_ids(companions: Companions) -> list[int]:
 
 def chat_templates(companions: Companions) -> dict[str, str]:
     """The model's templates by name, which is "default" where there is only one."""
-    if companions.get("chat_template.jinja", "").strip():
-        return {"default": companions["chat_template.jinja"]}
+    if companions.get(TEMPLATE, "").strip():
+        return {"default": companions[TEMPLATE]}
     for file in ("tokenizer_config.json", "chat_template.json"):
         if templates := templates_in(_settings(companions, file), f"The model's {file}"):
             return templates

@@ -32,9 +32,6 @@ def read_place(place: Path | Folder, as_base: bool = False) -> Source:
     if ADAPTER_CONFIG in place and not as_base:
         adapter = read_adapter(place)
         base = _read_folder(place) if whole else _base_of(adapter)
-        texts = {name: text for name, text in read_companions(place).items() if name != CONFIG}
-        tokenizer = texts.pop(TOKENIZER, base.tokenizer)
-        base = replace(base, tokenizer=tokenizer, companions={**base.companions, **texts})
         return adapted(quantized(base, adapter.quantize), adapter)
     if not whole:
         raise GradgateError(

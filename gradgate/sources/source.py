@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from gradgate.formats.adapter import Adapter
+from gradgate.formats.hf_model import TOKENIZER, read_companions
 from gradgate.formats.hub import CONFIG
 from gradgate.formats.weights import LazyWeights
 from oracle.spec.arrays import Array
@@ -75,7 +76,7 @@ def quantized(source: Source, quantize: str | None) -> Source:
 
 
 def adapted(source: Source, adapter: Adapter) -> Source:
-    """The adapter takes the place of one that the source has."""
+    """The adapter takes the place of one that the source has, as its tokenizer's files do."""
     config, weights = adapter.fitted_to(transformer_config(source))
     if adapter.quantize and not config.quantize:
         warnings.warn(
@@ -84,7 +85,14 @@ def adapted(source: Source, adapter: Adapter) -> Source:
             stacklevel=2,
         )
     joined = LazyWeights.joined(source.weights, weights)
-    return replace(source, config=config, weights=joined.only(parameter_table(config)))
+    texts = {name: text for name, text in read_companions(adapter.folder).items() if name != CONFIG}
+    return replace(
+        source,
+        config=config,
+        weights=joined.only(parameter_table(config)),
+        tokenizer=texts.pop(TOKENIZER, source.tokenizer),
+        companions={**source.companions, **texts},
+    )
 
 
 def transformer_config(source: Source) -> TransformerConfig:

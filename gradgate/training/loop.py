@@ -89,4 +89,5 @@ class Trainer:
         )
         write_checkpoint(folder.checkpoint_path(step), checkpoint, self._engine.optimizer_state())
         if isinstance(source.config, TransformerConfig) and source.config.lora:
-            write_adapter(folder.adapter_path, source.config, weights, str(source.base))
+            base = str(source.base)
+            write_adapter(folder.adapter_path, source.config, weights, base, source.companions)

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from gradgate.data.chat import FALLBACK, Chat, read_templates
 from gradgate.data.rows import Completion, read_rows
+from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.sources import Source
-
-# Under its own name, since a model with a template of its own reads some rows differently.
-_LEARNT_FALLBACK = "fallback_template.jinja"
 
 
 def companions_after(
@@ -17,14 +15,14 @@ def companions_after(
 ) -> Mapping[str, str]:
     """The source's, as they should be once it has been trained on these examples."""
     if template and (text := read_templates(template).get("default")):
-        return {**source.companions, "chat_template.jinja": text}
+        return {**source.companions, TEMPLATE: text}
     if not chat.is_own and _has_conversation(data):
-        return {**source.companions, _LEARNT_FALLBACK: FALLBACK}
+        return {**source.companions, LEARNT_FALLBACK: FALLBACK}
     return source.companions
 
 
 def chats(source: Source, chat: Chat) -> bool:
-    return chat.is_own or _LEARNT_FALLBACK in source.companions
+    return chat.is_own or LEARNT_FALLBACK in source.companions
 
 
 def _has_conversation(data: Path) -> bool:

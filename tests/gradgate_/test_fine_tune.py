@@ -185,6 +185,17 @@ def test_a_run_keeps_the_template_that_it_was_given(tune, score):
     tune("--chat-template t.jinja --lora-rank 2 --lr 0")
     assert score("--model run") == score("--model qwen3 --chat-template t.jinja")
     assert score("--model run") != score("--model qwen3")
+    assert score("--model run") == score("--model run/adapter")
+    assert score("--model run") == score("--model qwen3 --adapter run")
+
+
+def test_an_adapter_that_learnt_the_plain_template_chats(tune, cli, qwen3):
+    edit_json(qwen3 / "tokenizer_config.json", chat_template=...)
+    assert "Chat   the plain template" in tune("--lora-rank 2").out
+    flags = ("--prompt", "1+1", "--tokens", 8, "--seed", 0, "--backend", "cpu")
+    reply = cli("generate", "--model", "run", "--chat", *flags).out
+    assert cli("generate", "--model", "qwen3", "--adapter", "run/adapter", *flags).out == reply
+    assert cli("generate", "--model", "qwen3", *flags).out.startswith("1+1")
 
 
 def test_text_rows_are_examples_only_for_a_published_model(tune, pth, verse):
