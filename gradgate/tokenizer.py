@@ -1,6 +1,7 @@
 """Text to token ids and back: plain bytes, or a Hugging Face `tokenizer.json`."""
 
 import codecs
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from gradgate.formats.text import read_text
-from gradgate.formats.tokenizer_config import Companions, named_tokens, stop_ids
+from gradgate.formats.tokenizer_config import Companions, added_tokens, named_tokens, stop_ids
 from gradgate.sources import Source
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig
@@ -90,14 +91,13 @@ class JsonTokenizer:
     """A `tokenizer.json`, with what its model's other files say. `origin` names it in messages."""
 
     def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
-        try:
-            parsed = tokenizers.Tokenizer.from_str(definition)
-            self._compiled = parsed.compile() if hasattr(parsed, "compile") else _Before1(parsed)
-        except Exception as error:  # before 1.0 the library raises nothing narrower
-            raise GradgateError(f"{origin} is not a valid tokenizer.json ({error}).") from None
-        vocabulary = self._compiled.get_vocab()
-        if not vocabulary:
+        self._compiled = _compiled(definition, origin)
+        if not (vocabulary := self._compiled.get_vocab()):
             raise GradgateError(f"{origin} has an empty vocabulary.")
+        if more := [t for t in added_tokens(companions or {}) if t["content"] not in vocabulary]:
+            first_id = max(vocabulary.values()) + 1
+            self._compiled = _compiled(_with_tokens(definition, more, first_id), origin)
+            vocabulary = self._compiled.get_vocab()
         self.definition = definition
         self.vocab_size = max(vocabulary.values()) + 1  # ids may have gaps
         self._widths = np.zeros(self.vocab_size, np.int32)
@@ -148,6 +148,21 @@ class JsonTokenizer:
         bare, framed = (self.encode_batch([word], add)[0].tolist() for add in (False, True))
         starts = (n for n in range(len(framed)) if framed[n : n + len(bare)] == bare)
         return framed[: next(starts, 0)]
+
+
+def _compiled(definition: str, origin: str) -> Any:
+    try:
+        parsed = tokenizers.Tokenizer.from_str(definition)
+        return parsed.compile() if hasattr(parsed, "compile") else _Before1(parsed)
+    except Exception as error:  # before 1.0 the library raises nothing narrower
+        raise GradgateError(f"{origin} is not a valid tokenizer.json ({error}).") from None
+
+
+def _with_tokens(definition: str, tokens: Iterable[dict[str, Any]], first_id: int) -> str:
+    """As in transformers, they take the next free ids, whichever they were listed under."""
+    values = json.loads(definition)
+    more = [token | {"id": number} for number, token in enumerate(tokens, first_id)]
+    return json.dumps(values | {"added_tokens": [*(values.get("added_tokens") or ()), *more]})
 
 
 class _Before1:

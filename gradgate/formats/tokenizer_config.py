@@ -25,6 +25,20 @@ def named_tokens(companions: Companions) -> dict[str, str]:
     return named
 
 
+def added_tokens(companions: Companions) -> list[dict[str, Any]]:
+    """Those that tokenizer_config.json lists, by rising id, in the form of a tokenizer.json's."""
+    listed = _settings(companions, "tokenizer_config.json").get("added_tokens_decoder")
+    tokens = listed.items() if isinstance(listed, dict) else ()
+    flags = ("special", "single_word", "lstrip", "rstrip")
+    return [
+        {"content": token["content"]}
+        | {flag: bool(token.get(flag)) for flag in flags}
+        | {"normalized": bool(token.get("normalized", not token.get("special")))}
+        for _, token in sorted(tokens, key=lambda entry: (len(entry[0]), entry[0]))
+        if isinstance(token, dict) and isinstance(token.get("content"), str) and token["content"]
+    ]
+
+
 def stop_ids(companions: Companions) -> list[int]:
     """The tokens at which the model's makers end a generation."""
     found: list[Any] = []

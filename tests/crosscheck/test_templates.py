@@ -14,6 +14,7 @@ from gradgate.data.chat import chat_for
 from gradgate.data.examples import read_examples
 from gradgate.sources import read_source
 from gradgate.tokenizer import read_tokenizer, tokenizer_for
+from tests.gradgate_.models import edit_json, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*leaves out the last reply's reasoning")
 
@@ -132,6 +133,18 @@ def test_ids_and_masks_match_transformers(tmp_path, folder, name):
         )
         assert chat.prompt(asked) == prompt["input_ids"]
     assert chat.stop_ids == {theirs.convert_tokens_to_ids(markers[2])}
+
+
+def test_tokens_that_only_the_config_lists_get_the_ids_of_transformers(tmp_path):
+    listed = {"259": {"content": "<think>"}, "262": {"content": "<stop>", "special": True}}
+    edit_json(
+        write_model(tmp_path) / "tokenizer_config.json",
+        added_tokens_decoder=listed,
+        tokenizer_class="PreTrainedTokenizerFast",
+    )
+    text = "a <think>b<stop><|im_end|>"
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer_for(read_source(tmp_path), None).encode(text).tolist() == theirs.encode(text)
 
 
 def test_the_smollm2_vector(tmp_path, vectors):

@@ -91,6 +91,17 @@ def test_the_model_names_its_special_and_stop_tokens():
     assert chat.prompt(HI)[:3] == [256, 257, 257]
 
 
+def test_tokens_that_only_the_config_lists_are_added():
+    listed = {
+        "1000": {"content": "<stop>", "special": True},
+        "258": {"content": "<|im_end|>", "special": True},
+        "259": {"content": "<think>", "special": False},
+    }
+    _, tokenizer = chat_of({"tokenizer_config.json": {"added_tokens_decoder": listed}})
+    assert tokenizer.encode("a<think><stop><|im_end|>").tolist() == [97, 259, 260, 258]
+    assert "".join(tokenizer.decode([259, 260])) == "<think>"
+
+
 @pytest.mark.parametrize(
     ("template", "text"),
     [
