@@ -1,7 +1,7 @@
 """Sampling text, a token at a time."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Protocol
@@ -162,10 +162,24 @@ class Writer:
             note(f"The model sees only the last {window} of the prompt's tokens; see --window.")
         return self._tokenizer.decode(islice(self.tokens_after(prompt), tokens), prompt)
 
-    def reply_to(self, prompt: Sequence[int], tokens: int) -> Iterator[str]:
+    def reply_to(self, prompt: Sequence[int], tokens: int, ends: Sequence[str]) -> Iterator[str]:
         """Without the space that some templates put between a reply and its header."""
-        for number, piece in enumerate(self.text_after(prompt, tokens)):
+        for number, piece in enumerate(self._until(ends, self.text_after(prompt, tokens))):
             yield piece if number else piece.removeprefix(" ")
+
+    def _until(self, ends: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
+        """Text that may be the start of one of the `ends` waits until that is known."""
+        held = ""
+        for piece in pieces:
+            held += piece
+            if found := [held.index(end) for end in ends if end in held]:
+                held, self.ended = held[: min(found)], True
+                break
+            starts = (n for n in range(len(held)) if any(end.startswith(held[n:]) for end in ends))
+            if sure := next(starts, len(held)):
+                yield held[:sure]
+                held = held[sure:]
+        yield held
 
 
 def _size_for(tokens: int, least: int, most: int) -> int:

@@ -87,7 +87,8 @@ def generate(
         return
     for said in _typed_turns() if prompt is None else [prompt]:
         messages.append(turn("user", said))
-        reply = _print(writer.reply_to(template.prompt(messages), tokens or REPLY_TOKENS))
+        ids = template.prompt(messages)
+        reply = _print(writer.reply_to(ids, tokens or REPLY_TOKENS, template.stop_texts))
         messages.append(turn("assistant", reply))
         if not (tokens or writer.ended):
             note(f"The reply was cut off after {REPLY_TOKENS:,} tokens; see --tokens.")

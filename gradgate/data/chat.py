@@ -59,10 +59,20 @@ class Chat:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The model's stop tokens, and the one with which the template ends a reply."""
-        markers, special = [], self._tokenizer.special
+        special = self._tokenizer.special
+        ending = {special[text] for text in special if any(e.startswith(text) for e in self._ends)}
+        return self._tokenizer.stop_ids | ending
+
+    @property
+    def stop_texts(self) -> list[str]:
+        """What ends a reply where the tokenizer has no special token for it."""
+        return [end for end in self._ends if not end.startswith(tuple(self._tokenizer.special))]
+
+    @cached_property
+    def _ends(self) -> list[str]:
         with suppress(RowError):
-            markers = self._layout(has_tools=False).frame.markers
-        return self._tokenizer.stop_ids | {special[text] for text in markers if text in special}
+            return self._layout(has_tools=False).frame.ends
+        return []
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation so far, followed by the header of a reply."""

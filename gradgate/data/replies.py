@@ -26,7 +26,7 @@ _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
 class Frame:
     """What a template puts around a reply."""
 
-    markers: list[str]  # none where only the next turn's header shows that a reply has ended
+    ends: list[str]  # its end markers, or without any, the headers that can follow it
     reply: re.Pattern[str]
     lookalike: re.Pattern[str]  # the first character of a header or marker
 
@@ -50,7 +50,7 @@ class Frame:
             raise RowError("the chat template does not mark its replies; give --chat-template")
         ending = f"(?:{_any_of(ends)})" if markers else rf"(?={_any_of(ends)}|\Z)"
         return cls(
-            markers,
+            [text.strip() for text in ends],
             re.compile(f"{re.escape(header)}(.*?{ending})", re.DOTALL),
             re.compile(f"(?={_any_of(text.strip() for text in (header, *ends))})."),
         )

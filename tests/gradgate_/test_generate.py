@@ -101,6 +101,23 @@ def test_a_reply_that_does_not_end_is_pointed_out(chat, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("end", "said", "shown"),
+    [
+        ("<END>\n", b"a<EN<<END>b", "a<EN<"),
+        ("<END>\n", [*b"a<EN", 258], "a<EN"),
+        ("\n", b"us\nuser: b", "us\n"),
+    ],
+)
+def test_a_reply_stops_at_a_marker_that_is_no_special_token(chat, tmp_path, end, said, shown):
+    (tmp_path / "t.jinja").write_text(
+        f"{{% for m in messages %}}{{{{ m.role }}}}: {{{{ m.content }}}}{end}{{% endfor %}}"
+        "{{ 'assistant:' if add_generation_prompt }}"
+    )
+    done, _ = chat(said, "--prompt", "Hi", "--chat-template", "t.jinja")
+    assert (done.out, done.err) == (f"{shown}\n", "")
+
+
 def test_plain_text_gets_one_start_token():
     prompts = ("", "a", "<|endoftext|>a")
     assert [encode_prompt(p, tokenizer(bos=True)) for p in prompts] == [[256], [256, 97], [256, 97]]
