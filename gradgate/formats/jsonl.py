@@ -53,9 +53,10 @@ def looks_like_rows(text: str) -> bool:
 
 def excerpt(value: object) -> str:
     try:
-        shown = json.dumps(value)
+        start = json.dumps(value, ensure_ascii=False)[:61]
     except RecursionError:
         return "a deeply nested value"
+    shown = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in start)
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
 

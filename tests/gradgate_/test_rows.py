@@ -84,6 +84,7 @@ def reply(**fields):
         ({"question": "Hi"}, 'the row has the keys ["question"], but needs one of messages,'),
         ({"question": "Hi", "answer": None}, '"answer" is null, not a string'),
         ({"question": "Hi", "answer": 1.5}, '"answer" is 1.5, not a string'),
+        ({"问题": "", "answer\xa0": ""}, 'has the keys ["问题", "answer\\u00a0"]'),
         ({"question": "\ud83d", "answer": ""}, '"question" holds "\\ud83d", half of a surrogate'),
         ({"instruction": "a", "output": "b", "history": ["ab"]}, '"history" is ["ab"], not a list'),
         ({"prompt": "a", "completion": "b", "label": False}, '"label" marks this reply as one'),
