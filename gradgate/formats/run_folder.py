@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gradgate.files import trying_to
+from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
 from oracle.spec.errors import GradgateError
 
 METRICS = "metrics.jsonl"
@@ -52,7 +53,8 @@ def _check_free(path: Path) -> None:
     if nearest == path:
         if _is_taken(path / METRICS) or _is_taken(path / ADAPTER) or checkpoints_in(path):
             raise GradgateError(f"{path} already holds a run; choose another --out.")
-        if (path / "config.json").exists() and any(path.glob("*.safetensors")):
+        described = (path / CONFIG).exists() or (path / ADAPTER_CONFIG).exists()
+        if described and any(path.glob("*.safetensors")):
             raise GradgateError(f"{path} holds a model; choose another --out.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise PermissionError("Permission denied")

@@ -160,6 +160,11 @@ def test_flags_cannot_change_an_adapter(tune, flags, cause):
     assert cause in tune(f"--adapter run --out again {flags}").err
 
 
+def test_a_run_cannot_hide_an_adapter_behind_its_checkpoints(tune):
+    tune("--lora-rank 2")
+    assert "run/adapter holds a model" in tune("--out run/adapter").err
+
+
 def test_a_preset_can_be_pre_trained_and_then_adapted(train, tune, cli):
     train("--preset", "llama-tiny", "--out", "base", "--steps", 80, "--warmup-steps", 5)
     assert metrics("base")[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
