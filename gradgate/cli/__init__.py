@@ -50,6 +50,8 @@ def _gradgate(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What the user can mend is one line on stderr."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if sys.stdout is None:  # it was closed
+        sys.stdout = io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # its encoding may lack what a model writes
     try:
@@ -62,4 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         note(f"Error: {error}")
     except MemoryError:
         note("Error: This machine ran out of memory; use a smaller model, batch or row length.")
+    except OSError as error:  # such as a full disk under stdout; Typer sees to a broken pipe
+        where = f"{error.filename}: " if error.filename else ""
+        note(f"Error: {where}{error.strerror or error}.")
     return COULD_NOT_RUN

@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,3 +83,27 @@ def test_bad_input_is_one_line(evaluate, verse, flags, cause):
     done = evaluate(flags)
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert cause in done.err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("redirection", "status", "error"),
+    [(">&-", 0, ""), (">/dev/full", 2, "Error: No space left on device.\n")],
+)
+def test_a_closed_or_full_stdout_is_no_traceback(
+    qwen3, verse, pytestconfig, redirection, status, error
+):
+    command = [
+        sys.executable,
+        "-m",
+        "gradgate",
+        "eval",
+        verse,
+        "--model",
+        qwen3,
+        "--backend",
+        "cpu",
+    ]
+    shell = ["sh", "-c", f'"$@" {redirection}', "sh", *command]
+    done = subprocess.run(shell, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+    assert (done.returncode, done.stderr) == (status, error)
