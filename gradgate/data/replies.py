@@ -45,6 +45,8 @@ class Frame:
 
         header = _header(before, closed, opened)
         markers = _markers(between, after, closed, special)
+        if markers and (rest := header.removeprefix(markers[0])).strip():
+            header = rest  # a template that always adds the prompt hid where the question ends
         ends = markers or [between.lstrip(), header]
         if not all(text.strip() for text in (header, *ends)):
             raise RowError("the chat template does not mark its replies; give --chat-template")

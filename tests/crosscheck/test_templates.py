@@ -30,6 +30,7 @@ TEMPLATES = {
     "qwen2_5": (CHATML, 2),
     "llama3": (LLAMA3, 0),
     "llama3_1": (LLAMA3, 1),
+    "llama3_1_v2": (LLAMA3, 0),  # as first published: it always adds the generation prompt
     "llama3_2": (LLAMA3, 1),
 }
 BOS = "<|begin_of_text|>"

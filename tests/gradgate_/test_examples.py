@@ -142,6 +142,12 @@ def test_a_sentencepiece_tokenizer_gives_the_same_replies(chat_file):
     assert text.replace(" ", "") == chatml(*TWICE)
 
 
+def test_replies_in_a_row_are_found_by_a_template_that_always_adds_the_prompt(chat_file):
+    turns = ("user", "Hi", "assistant", "Ho", "assistant", "So")
+    template = CHATML.replace("add_generation_prompt", "true")
+    assert marked(chat_file(*turns), template) == [f"{chatml(*turns)}{START}assistant\n"]
+
+
 def test_a_model_without_a_template_gets_the_fallback(tmp_path):
     chat = {"messages": messages("system", "S", *TWICE[:5], "Assistant: x", *TWICE[6:])}
     path = write_rows(tmp_path / "a.jsonl", chat, {"prompt": "1 + 1 =", "completion": " 2"})
