@@ -11,7 +11,7 @@ from gpu.runtimes.base import Runtime
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
 
-KEPT_PROGRAMS = 64
+KEPT_PROGRAMS = 256  # a run's row lengths, times the head's buckets, times four kinds of job
 
 # The gate's way in. It gets a placed program, and runs it op by op.
 Inspector = Callable[[Program], None]

@@ -24,6 +24,7 @@ GRAPH = 1e-5
 
 # How much worse than the rounded oracle a kernel may be.
 MARGIN = 3
+ROUNDED_CEILING = 0.5  # at 1, a result of all zeros would pass
 
 # A few ill-conditioned tokens dominate a whole model's rounding error, so the rounded oracle runs
 # several times, rounding differently each time.
@@ -35,7 +36,7 @@ def rounded_op_bound(rounded_oracle_error: float) -> float:
     """For an op that rounds intermediates, given the error of the oracle rounded alike."""
     if not math.isfinite(rounded_oracle_error):
         return GATE
-    return max(GATE, MARGIN * rounded_oracle_error)
+    return min(max(GATE, MARGIN * rounded_oracle_error), ROUNDED_CEILING)
 
 
 def cosine_bound(rounded_oracle_distance: float) -> float:

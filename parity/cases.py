@@ -127,8 +127,9 @@ _CASES: list[Case] = [
     ModelCase("llama", LLAMA, B=2, T=37, micro_batches=2, logits_per_slice=3000),
     ModelCase("qwen2", QWEN2, B=2, T=35, documents=((21, 23),), ignored=0.6, micro_batches=2),
     ModelCase("qwen3", QWEN3, B=1, T=75, documents=((9,),), micro_batches=2, rest_calls=0),
+    ModelCase("qwen2-lora", replace(QWEN2, lora=Lora(5, 8)), B=1, T=19, recompute=True),
     ModelCase("qwen3-lora", QWEN3_LORA, B=2, T=35, ignored=0.6, micro_batches=2),
-    ModelCase("qwen3-qlora", QWEN3_QLORA, B=1, T=67, recompute=True, rest_calls=0),
+    ModelCase("qwen3-qlora", QWEN3_QLORA, B=1, T=67, ignored=0.6, recompute=True, rest_calls=0),
     ModelCase("llama-qlora", LLAMA_QLORA, B=3, T=17),
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
@@ -149,15 +150,6 @@ CASES = {case.name: case for case in _CASES}
 def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
     """`fast` passes only if `strict` does, so asking for it runs both."""
     return PRECISIONS if "fast" in asked else asked
-
-
-def case_like(config: ModelConfig) -> Case:
-    """The standard case that is wired most like this model."""
-    if isinstance(config, RwkvConfig):
-        return CASES["rwkvx-ragged"]
-    if config.lora:
-        return CASES["qwen3-qlora" if config.quantize else "qwen3-lora"]
-    return CASES[config.family]
 
 
 def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpu.engine import KernelEngine
+from gpu.head import bucket_size
 from gpu.runtimes.base import Runtime
 from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED
+from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
 from parity import bounds, results, samples
@@ -22,7 +23,7 @@ TAIL = 4096  # elements of each gradient in which the graph is compared with the
 class LargeCase:
     """Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
 
-    `ignored` counts the targets that each micro-batch leaves out.
+    With `picks`, a batch of whose rows the head takes only some is checked as well.
     """
 
     name: str
@@ -31,7 +32,7 @@ class LargeCase:
     T: int
     micro_batches: int = 1
     updates: bool = True
-    ignored: int = 0
+    picks: bool = False
     recompute: bool = False
     weights: StoredWeights = field(default_factory=dict)
 
@@ -50,8 +51,6 @@ class LargeCase:
         )
         positions, V = samples.document_positions(self.B, self.T), config.vocab_size
         batches = [samples.random_batch(rng, V, positions) for _ in range(self.micro_batches)]
-        for batch in batches:
-            batch.targets.flat[rng.choice(positions.size, self.ignored, replace=False)] = IGNORED
 
         def step(adamw: AdamW) -> float:
             if not self.updates:
@@ -77,6 +76,19 @@ class LargeCase:
         replayed = take(replace(bounds.ADAMW_SETTINGS, lr=0))  # which leaves the weights alone
         engine.inspector = replay
         checked = take(bounds.ADAMW_SETTINGS)
+        if self.picks and (batch := self._partly_trained()):
+            engine.backward(batch)
         engine.inspector = None
         groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}
         return results.CaseResult(self.name, engine.precision, groups)
+
+    def _partly_trained(self) -> Batch | None:
+        """It fills the head's largest bucket short of all rows, so no slice is only filler."""
+        rng, rows = np.random.default_rng(0), self.B * self.T
+        picked = (rows - 1) // bucket_size(rows) * bucket_size(rows)
+        if not picked:
+            return None
+        positions = samples.document_positions(self.B, self.T)
+        batch = samples.random_batch(rng, self.config.vocab_size, positions)
+        batch.targets.flat[rng.choice(rows, rows - picked + 1, replace=False)] = IGNORED
+        return batch

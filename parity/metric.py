@@ -58,7 +58,8 @@ def compare(name: str, got: Array, expected: Array, bound: float, scale: float =
 
     element = int(miss.argmax())
     row_scales = np.abs(wanted).max(axis=1)
-    row_errors = miss.max(axis=1) / np.where(row_scales > 0, row_scales, scale)
+    with np.errstate(over="ignore"):
+        row_errors = miss.max(axis=1) / np.where(row_scales > 0, row_scales, scale)
     row = int(row_errors.argmax())
     detail = (
         f"shape {list(expected.shape)}; worst element {_index(element, expected.shape)} is "

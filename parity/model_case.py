@@ -11,11 +11,14 @@ from gpu.head import LOGITS_PER_SLICE
 from gpu.placement import REST_CALLS
 from gpu.runtimes.base import Runtime
 from oracle.models import dense_weights
+from oracle.ops.nf4 import quantize
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.engine import OptimizerState, StepReport
-from oracle.spec.nf4 import StoredWeights
+from oracle.spec.nf4 import Nf4, StoredWeights
+from oracle.spec.parameters import parameter_table
+from oracle.spec.transformer import TransformerConfig
 from parity import bounds, results, samples
 from parity.adamw_case import check_update
 from parity.metric import Check, compare_all
@@ -92,8 +95,8 @@ class ModelCase:
         weights: StoredWeights = samples.random_weights(rng, self.config)
         if self.weights:
             weights = dict(samples.CaseWeights(rng, self.config, self.weights))
-        # The kernels quantise for themselves, and the oracle for itself.
         dense = dense_weights(self.config, weights, np.float32)
+        weights = _half_quantized(self.config, weights)
         state = State(dense, samples.random_moments(rng, self.config))
         replay = Replay(zeros=structural_zeros(self.T))
 
@@ -172,6 +175,16 @@ class ModelCase:
         batches = replace(self, ignored=1)._batches(rng)
         taken = self._take(engine, Step(batches, bounds.ADAMW_SETTINGS))
         return check_gradients(Problem(self.config, weights, batches, True, (), ()), taken.grads)
+
+
+def _half_quantized(config: ModelConfig, weights: StoredWeights) -> StoredWeights:
+    """Every other 4-bit matrix arrives as one, as from a file. The kernels quantise the rest."""
+    double = isinstance(config, TransformerConfig) and config.quantize == "nf4-double"
+    chosen = [name for name, p in parameter_table(config).items() if p.quantized][1::2]
+    return {
+        name: quantize(x, double) if name in chosen and not isinstance(x, Nf4) else x
+        for name, x in weights.items()
+    }
 
 
 def poison_gradients(engine: KernelEngine) -> None:

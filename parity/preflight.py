@@ -9,13 +9,13 @@ from pathlib import Path
 import gpu
 import oracle
 import parity
-from gpu.head import bucket_size
 from gpu.runtimes.base import Runtime
 from gpu.sources import cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
-from parity.cases import case_like, gated_precisions
+from parity.cases import CASES, Case, gated_precisions
 from parity.large_case import LargeCase
+from parity.model_case import ModelCase
 
 
 def gate_before_training(
@@ -27,8 +27,10 @@ def gate_before_training(
     say: Callable[[str], None],
     recompute: bool = False,
 ) -> None:
-    """A small model whole, then every op of this run's step at its largest shape."""
-    step = _step_like(config, shape, accumulation_steps, recompute)
+    """A small model like this one whole, then every op of this run's step at its largest shape."""
+    # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
+    config, batches = _shallow(config), min(accumulation_steps, 3)
+    step = LargeCase("this run's step", config, *shape, batches, picks=True, recompute=recompute)
     key = digest(runtime.device, runtime.toolchain, source_digest(), precision, repr(step))
     receipt = cache_folder("gates") / key
     with contextlib.suppress(OSError):
@@ -37,7 +39,7 @@ def gate_before_training(
             return
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
-    runs = [(case_like(config), p) for p in gated_precisions([precision])]
+    runs = [(small_case(config, recompute), p) for p in gated_precisions([precision])]
     for case, case_precision in [*runs, (step, precision)]:
         result = case.run(runtime, case_precision)
         if not result.passed:
@@ -54,23 +56,34 @@ def gate_before_training(
         receipt.write_text(key, "ascii")
 
 
-def _step_like(
-    config: ModelConfig, shape: tuple[int, int], accumulation_steps: int, recompute: bool
-) -> LargeCase:
-    """As short and shallow as it can be and still launch everything that the run will."""
-    rows, ignored = shape[0] * shape[1], 0
-    if isinstance(config, RwkvConfig):  # three have a first, a middle and a last
+def small_case(config: ModelConfig, recompute: bool) -> Case:
+    """Wired like this run's shallow model, with the head on some of the rows."""
+    if isinstance(config, RwkvConfig):
+        ragged = CASES["rwkvx-ragged"]
+        assert isinstance(ragged, ModelCase)
+        return replace(ragged, ignored=0.6)
+    kv_heads = min(config.kv_heads, 2)
+    small = replace(
+        config,
+        vocab_size=75,
+        width=72,
+        ffn_width=80 + config.ffn_width % 8,
+        heads=kv_heads * min(config.group, 3),
+        kv_heads=kv_heads,
+        lora=config.lora and replace(config.lora, rank=min(config.lora.rank, 4), alpha=3),
+    )
+    name = "a small model like this run's"
+    return ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+
+
+def _shallow(config: ModelConfig) -> ModelConfig:
+    """The fewest layers that launch everything that the model does."""
+    if isinstance(config, RwkvConfig):  # its first and last blocks differ from the others
         blocks, attention_blocks = min(config.rwkv_blocks, 3), min(config.attention_blocks, 1)
-        config = replace(config, rwkv_blocks=blocks, attention_blocks=attention_blocks)
-    else:
-        # The first layer is quantised throughout, and the second keeps whatever any layer does.
-        kept = sorted({f"model.layers.1.{m.split('.', 3)[-1]}" for m in config.unquantized})
-        config = replace(config, layers=min(config.layers, 2), unquantized=tuple(kept))
-        picked = (rows - 1) // bucket_size(rows) * bucket_size(rows)
-        ignored = rows - picked + 1 if picked else 0  # the head takes the largest bucket, full
-    steps = min(accumulation_steps, 3)
-    name = "this run's step"
-    return LargeCase(name, config, *shape, steps, ignored=ignored, recompute=recompute)
+        return replace(config, rwkv_blocks=blocks, attention_blocks=attention_blocks)
+    # The first layer is quantised throughout, and the second keeps dense whatever any layer does.
+    dense = sorted({f"model.layers.1.{name.split('.', 3)[-1]}" for name in config.unquantized})
+    return replace(config, layers=2, unquantized=tuple(dense))
 
 
 def source_digest() -> str:

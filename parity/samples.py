@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -15,6 +16,7 @@ from oracle.spec.config import ModelConfig
 from oracle.spec.engine import OptimizerState
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import Parameter, parameter_table, trainable_table
+from oracle.spec.transformer import TransformerConfig
 
 DRAWN_AT_ONCE = 1 << 20
 
@@ -31,7 +33,7 @@ def spread(rng: Generator, shape: tuple[int, ...], deviation: float = 1) -> Arra
     return uniform(rng, shape, -deviation * 3**0.5, deviation * 3**0.5)
 
 
-def random_weight(rng: Generator, parameter: Parameter) -> Array:
+def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> Array:
     """Never zero, and sized so that activations stay near 1 and every gate is partly open."""
     shape, (layer, leaf) = parameter.shape, parameter.name.split(".")[-2:]
     if leaf.startswith("x_"):
@@ -44,8 +46,9 @@ def random_weight(rng: Generator, parameter: Parameter) -> Array:
     # singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
     if fnmatchcase(parameter.name, "*blocks.*.att.key.weight"):
         return spread(rng, shape, 0.1 * shape[1] ** -0.5)
-    if layer == "lora_B":  # an adapter about as strong as the matrix beside it
-        return spread(rng, shape, 0.4 * shape[1] ** -0.5)
+    if layer == "lora_B":  # whatever its scale, about as strong as the matrix beside it
+        assert isinstance(config, TransformerConfig) and config.lora
+        return spread(rng, shape, 0.8 / config.lora.scale * shape[1] ** -0.5)
     if leaf == "r_k":
         return spread(rng, shape)
     if leaf == "weight":
@@ -56,18 +59,18 @@ def random_weight(rng: Generator, parameter: Parameter) -> Array:
 
 
 def random_weights(rng: Generator, config: ModelConfig) -> dict[str, Array]:
-    return _per_parameter(rng, parameter_table(config), random_weight)
+    return _per_parameter(rng, parameter_table(config), partial(random_weight, config=config))
 
 
 class CaseWeights(Mapping[str, Array | Nf4]):
     """The `given` weights, and random ones for the rest, each drawn when it is asked for.
 
-    A given weight that is still all zero would hide gradients, so it is redrawn too. Frozen
+    A given weight that is still all zero would hide gradients, so it is redrawn too. Drawn
     matrices are bfloat16, as in published models.
     """
 
     def __init__(self, rng: Generator, config: ModelConfig, given: StoredWeights) -> None:
-        self._table, self._given = parameter_table(config), given
+        self._config, self._table, self._given = config, parameter_table(config), given
         self._seeds = dict(
             zip(self._table, rng.integers(2**63, size=len(self._table)), strict=True)
         )
@@ -78,12 +81,12 @@ class CaseWeights(Mapping[str, Array | Nf4]):
             return given
         rng, parameter = np.random.default_rng(self._seeds[name]), self._table[name]
         if not name.endswith(".weight") or len(parameter.shape) == 1:
-            return random_weight(rng, parameter)
+            return random_weight(rng, parameter, self._config)
 
         def fill(rng: Generator, rows: Array) -> None:
-            rows[:] = random_weight(rng, replace(parameter, shape=rows.shape))
+            rows[:] = random_weight(rng, replace(parameter, shape=rows.shape), self._config)
 
-        matrix = np.empty(parameter.shape, np.float32 if parameter.trainable else BFLOAT16)
+        matrix = np.empty(parameter.shape, BFLOAT16)
         pieces = np.array_split(matrix, ceil_div(matrix.size, DRAWN_AT_ONCE))
         with ThreadPoolExecutor() as pool:
             list(pool.map(fill, rng.spawn(len(pieces)), pieces))

@@ -2,19 +2,31 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import gpu.engine
+import gpu.head
+from gpu.frozen import FrozenStore
+from gpu.quantized import QuantizedMatrices
+from gpu.transformer.model import Transformer
 from oracle.spec.errors import GradgateError
+from oracle.spec.transformer import QWEN3_4B, Lora
 from parity import preflight
 from parity.cases import CASES, LLAMA_QLORA, QWEN2, QWEN3_QLORA, RAGGED
+from parity.large_case import LargeCase
 
 CONFIG = replace(RAGGED, width=64, rwkv_blocks=4)
 
 
-@pytest.fixture
-def gate(monkeypatch, tmp_path):
+@pytest.fixture(autouse=True)
+def no_receipts(monkeypatch, tmp_path):
     monkeypatch.setattr(preflight, "cache_folder", lambda name: tmp_path / name)
-    monkeypatch.setattr(preflight, "case_like", lambda config: CASES["adamw"])
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    monkeypatch.setattr(preflight, "small_case", lambda *_: CASES["adamw"])
 
     def ran(runtime, shape=(1, 6), config=CONFIG):
         said = []
@@ -58,3 +70,76 @@ def test_a_transformer_passes_at_any_shape(gate, runtime, config, shape):
 def test_it_checks_the_loading_and_the_picking_of_rows(gate, plant, file, old, new, named):
     with pytest.raises(GradgateError, match=named):
         gate(plant(file, old, new), (5, 20), LLAMA_QLORA)
+
+
+def test_it_checks_the_head_on_all_rows_and_on_some(gate, emulator, monkeypatch):
+    heights, loss = set(), gpu.head.cross_entropy
+
+    def noted(p, logits, *rest):
+        heights.add(logits.shape[0])
+        return loss(p, logits, *rest)
+
+    monkeypatch.setattr("gpu.head.cross_entropy", noted)
+    assert gate(emulator, (2, 32), LLAMA_QLORA)
+    assert heights == {64, 48}
+
+
+@pytest.mark.parametrize("precision", ["strict", "fast"])
+def test_a_large_lora_scale_raises_no_alarm(emulator, precision):
+    config = replace(LLAMA_QLORA, lora=Lora(rank=2, alpha=512))
+    result = LargeCase("scaled", config, B=2, T=20, picks=True).run(emulator, precision)
+    assert result.passed
+    assert max(check.bound for _, check in result.checks) < 0.03
+
+
+def picks_the_wrong_rows(monkeypatch):
+    def rolled(targets, pick=gpu.engine.pick_trained):
+        targets, *picks = pick(targets)
+        return [targets, np.roll(picks[0], 1), picks[1]] if picks else [targets]
+
+    monkeypatch.setattr("gpu.engine.pick_trained", rolled)
+
+
+def recomputes_from_another_input(monkeypatch):
+    def backward(self, dy, right=Transformer.backward):
+        self._inputs.reverse()
+        right(self, dy)
+
+    monkeypatch.setattr(Transformer, "backward", backward)
+
+
+def drops_frozen_biases(monkeypatch):
+    def joined(self, p, names, right=FrozenStore.joined):
+        x = right(self, p, names)
+        return p.runtime.zeros(x.shape, x.dtype) if names[0].endswith("bias") else x
+
+    monkeypatch.setattr(FrozenStore, "joined", joined)
+
+
+def uploads_4_bits_backwards(monkeypatch):
+    def upload(self, name, matrix, right=QuantizedMatrices.upload):
+        right(self, name, replace(matrix, packed=matrix.packed[::-1]))
+
+    monkeypatch.setattr(QuantizedMatrices, "upload", upload)
+
+
+@pytest.mark.parametrize(
+    ("bug", "config"),
+    [
+        (picks_the_wrong_rows, CONFIG),
+        (picks_the_wrong_rows, replace(QWEN3_4B, lora=Lora(), quantize="nf4")),
+        (recomputes_from_another_input, QWEN2),
+        (drops_frozen_biases, replace(QWEN2, lora=Lora())),
+        (uploads_4_bits_backwards, LLAMA_QLORA),
+    ],
+)
+def test_it_sees_the_wiring_of_this_run(emulator, monkeypatch, bug, config):
+    bug(monkeypatch)
+    with pytest.raises(GradgateError, match=r"failed on (a small model|rwkvx-ragged)"):
+        preflight.gate_before_training(emulator, config, "strict", (1, 6), 1, print, recompute=True)
+
+
+@pytest.mark.parametrize("config", [CONFIG, replace(QWEN3_4B, lora=Lora(), quantize="nf4")])
+def test_the_small_cases_pass(runtime, config):
+    case = preflight.small_case(preflight._shallow(config), recompute=False)
+    assert case.run(runtime, "fast").failures == []
