@@ -11,7 +11,11 @@ from gpu.runtimes.base import Runtime
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
 
-KEPT_PROGRAMS = 256  # a run's row lengths, times the head's buckets, times four kinds of job
+# A run needs its row lengths, times the head's buckets, times up to four kinds of job. The driver
+# takes device memory for each graph, so fewer are kept when that runs short.
+KEPT_PROGRAMS = 128
+FEWEST_KEPT = 4
+GRAPH_BYTES_PER_LAUNCH = 128 << 10  # well above what was measured
 
 # The gate's way in. It gets a placed program, and runs it op by op.
 Inspector = Callable[[Program], None]
@@ -74,6 +78,8 @@ class Programs:
             self._scratch.place(recorded.program, before_growing=lambda: self._forget(keep=0))
         else:
             place_apart(recorded.program)
+        if self._runtime.free_bytes() < GRAPH_BYTES_PER_LAUNCH * len(recorded.program.launches):
+            self._forget(keep=max(len(self._recorded), FEWEST_KEPT) - 1)
         self._runtime.load(recorded.program.variants)
         return recorded
 

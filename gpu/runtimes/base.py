@@ -1,5 +1,6 @@
 """What a runtime does: hold memory, compile kernels, run launches."""
 
+import math
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -83,6 +84,10 @@ class Runtime(ABC):
         missing = [variant for variant in variants if variant not in self._modules]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self._modules.update(zip(missing, pool.map(self._compile, missing), strict=True))
+
+    def free_bytes(self) -> float:
+        """What the device has left, where that is known."""
+        return math.inf
 
     @abstractmethod
     def workspace_bytes(self, product: Product) -> int:

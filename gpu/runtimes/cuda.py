@@ -51,6 +51,9 @@ class CudaRuntime(Runtime):
         )
         self._stream = self._streams[0]
 
+    def free_bytes(self) -> float:
+        return cudart.memGetInfo()[0]
+
     def workspace_bytes(self, product: Product) -> int:
         return self._cublas.workspace_bytes(product)
 

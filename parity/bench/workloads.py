@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,10 +88,13 @@ class OpWorkload:
         program, replay = self.case.program(runtime, precision), Replay(sampled=True)
         replay(program)
         result = results.CaseResult(self.case.name, precision, {results.OPS: replay.checks()})
-        graph = runtime.capture(program.launches)
+        # Here dy is given, but in a model the backward has to wait for the forward.
+        phases = groupby(program.calls, lambda call: call.phase)
+        graphs = [runtime.capture([x for c in calls for x in c.launches]) for _, calls in phases]
 
         def step() -> bool:
-            graph()
+            for graph in graphs:
+                graph()
             runtime.synchronize()
             return True  # the inputs never change, so the results are the checked ones
 

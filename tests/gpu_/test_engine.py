@@ -141,6 +141,18 @@ def test_all_shapes_share_the_memory_of_the_largest(engine, runtime, rng, monkey
     assert held_after([41, 42, 43, 44, 30]) < 1.11 * largest
 
 
+@pytest.mark.parametrize(("free", "captures"), [(2**40, 6), (0, 8)])
+def test_fewer_graphs_are_kept_when_memory_is_short(
+    engine, runtime, rng, monkeypatch, free, captures
+):
+    captured, capture = [], runtime.capture
+    monkeypatch.setattr(runtime, "capture", lambda x: captured.append(x) or capture(x))
+    monkeypatch.setattr(runtime, "free_bytes", lambda: free)
+    for T in (40, 30, 20, 10, 5, 2, 2, 5, 10, 20, 30, 40):
+        engine.logits(batch_of(rng, 1, T))
+    assert len(captured) == captures
+
+
 def test_too_little_gpu_memory_is_one_sentence(runtime):
     if runtime.name != "cuda":
         pytest.skip("needs a GPU")

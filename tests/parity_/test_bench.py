@@ -89,3 +89,10 @@ def test_the_workloads_have_their_published_sizes():
         "qwen3-4b-qlora-lean": 8192,
         "attention-2k": 8192,
     }
+
+
+def test_an_ops_backward_never_overlaps_its_forward(emulator, monkeypatch):
+    step, order = TINY[1].gate(emulator, "fast").step, []
+    monkeypatch.setattr(emulator, "run", lambda launch: order.append(launch.name))
+    step()
+    assert order == ["wkv_forward", "wkv_backward", "wkv_key_gradients"]
