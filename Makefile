@@ -40,8 +40,9 @@ demo:  ## Train a tiny model on text that ships with Python, then sample from it
 	$(PYTHON) -m gradgate train --out $(RUN) $(ARGS)
 	$(PYTHON) -m gradgate generate --model $(RUN) --prompt "The value of"
 
-figures:  ## On a GPU, record both reports and rewrite the docs' tables from them
+figures:  ## On a GPU, record the reports and rewrite the docs' tables from them
 	$(PYTHON) -m gradgate parity --backend cuda --json docs/figures/parity.json
+	$(PYTHON) -m gradgate parity --backend emulated --json docs/figures/parity-emulated.json
 	$(PYTHON) -m gradgate bench --profile --json docs/figures/bench.json $(ARGS)
 	$(PYTHON) -m scripts.doc_tables
 
