@@ -1,36 +1,23 @@
 """Runs a program op by op, and holds each op to its reference on the inputs it really received."""
 
 import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
-import numpy as np
-
 from gpu.program import Call, Program
-from gpu.tensor import BFLOAT16, Tensor
+from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
-from parity import bounds, sampling
-from parity.metric import Check, compare, largest, to_bfloat16
+from parity import sampling
+from parity.metric import Check, to_bfloat16
 from parity.references import REFERENCES
-from parity.references.registry import Expected, Reference, Versus
+from parity.references.registry import Expected
+from parity.snapshot import Snapshot, evaluate, judge
 
 WORKERS = min(os.cpu_count() or 1, 8)
 
-
-@dataclass(frozen=True)
-class Snapshot:
-    """One call's inputs from before it ran, and what it wrote."""
-
-    op: str
-    place: str
-    inputs: dict[str, Any]
-    written: dict[str, Array]
-    labels: Callable[[str], list[str]]
-    geometry: sampling.Geometry
+# A call's checks. Its snapshot is kept only if one of them failed.
+Verdict = tuple[Snapshot | None, list[Check]]
 
 
 class Replay:
@@ -44,7 +31,7 @@ class Replay:
     def __init__(self, sampled: bool = False, zeros: Sequence[str] = ()) -> None:
         self._sampled, self._zeros = sampled, zeros
         self._pool = ThreadPoolExecutor(WORKERS)
-        self._pending: list[Callable[[], list[Check]]] = []
+        self._pending: list[Future[Verdict]] = []
         self._seen: set[object] = set()
         self.selections: list[Array] = []  # MoBA's choices, in the order they were made
 
@@ -63,11 +50,19 @@ class Replay:
 
     def checks(self) -> list[Check]:
         """Waits for the references. Of each op's result: every failure, or else the worst call."""
-        checks = [check for finish in self._pending for check in finish()]
+        checks = [check for verdict in self._pending for check in verdict.result()[1]]
         worst = {check.name: check for check in sorted(checks, key=lambda check: check.share)}
         names = dict.fromkeys(check.name for check in checks)
         failed = [check for check in checks if not check.passed]
         return failed + [worst[name] for name in names if worst[name].passed]
+
+    def departures(self) -> list[tuple[Snapshot, list[Check]]]:
+        """The calls that failed, in the order they ran, each with its failed checks."""
+        return [
+            (snapshot, [check for check in checks if not check.passed])
+            for snapshot, checks in (verdict.result() for verdict in self._pending)
+            if snapshot
+        ]
 
     def _watch(self, program: Program, call: Call, place: str) -> Snapshot:
         reference, arguments = REFERENCES[call.name], _flatten(call.arguments)
@@ -96,46 +91,16 @@ class Replay:
         return Snapshot(call.name, place, inputs, written, labels, geometry)
 
     def _judge(self, snapshot: Snapshot, fast: bool) -> None:
-        reference, rounded = REFERENCES[snapshot.op], None
-        if fast and "rounding" in reference.parameters:
-            rounded = self._pool.submit(_evaluate, reference, snapshot, rounding=to_bfloat16)
+        rounded = None
+        if fast and "rounding" in REFERENCES[snapshot.op].parameters:
+            rounded = self._pool.submit(evaluate, snapshot, rounding=to_bfloat16)
         # Jobs start in order, so `rounded` is under way before this one can wait for it.
-        self._pending.append(self._pool.submit(self._compare, snapshot, rounded).result)
+        self._pending.append(self._pool.submit(self._compare, snapshot, rounded))
 
-    def _compare(self, snapshot: Snapshot, rounded: Future[Expected] | None) -> list[Check]:
-        def split(results: Mapping[str, Any]) -> dict[str, Any]:
-            arrays = {name: x for name, x in results.items() if not isinstance(x, Versus)}
-            pieces = (
-                sampling.parts(name, x, snapshot.labels(name), snapshot.geometry)
-                for name, x in arrays.items()
-            )
-            return {name: x for name, x in results.items() if name not in arrays} | {
-                name: part for piece in pieces for name, part in piece
-            }
-
-        expected = split(_evaluate(REFERENCES[snapshot.op], snapshot))
-        written, calibration = split(snapshot.written), split(rounded.result() if rounded else {})
-        checks = [
-            Check(f"{snapshot.op}.{name}", np.inf, bounds.GATE, "only one side has this result")
-            for name in sorted(expected.keys() ^ written.keys())
-        ]
-        for name in (name for name in expected if name in written):
-            label, got, wanted = f"{snapshot.op}.{name}", written[name], expected[name]
-            if not isinstance(wanted, Versus):
-                wanted = Versus(wanted, bounds.GATE, self._scale(label, wanted, expected))
-            if name in calibration:
-                alone = calibration[name].astype(got.dtype)
-                error = compare(label, alone, wanted.expected, wanted.bound, wanted.scale).error
-                wanted = wanted._replace(bound=bounds.rounded_op_bound(error))
-            got = got if wanted.got is None else wanted.got
-            checks.append(compare(label, got, wanted.expected, wanted.bound, wanted.scale))
-        return [replace(check, detail=f"{snapshot.place}; {check.detail}") for check in checks]
-
-    def _scale(self, label: str, wanted: Array, expected: Mapping[str, Array]) -> float:
-        """A declared zero is measured against the op's largest result, if that is not zero too."""
-        if wanted.any() or not any(fnmatchcase(label, pattern) for pattern in self._zeros):
-            return 0
-        return max(sys.float_info.min, *map(largest, expected.values()))
+    def _compare(self, snapshot: Snapshot, rounded: Future[Expected] | None) -> Verdict:
+        exact = evaluate(snapshot)
+        checks = judge(snapshot, exact, rounded.result() if rounded else {}, self._zeros)
+        return None if all(check.passed for check in checks) else snapshot, checks
 
 
 def _run(program: Program, call: Call) -> None:
@@ -156,15 +121,3 @@ def _written(call: Call, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     targets = [tensor for launch in call.launches for tensor, writes in launch.accesses() if writes]
     named = {name: x for name, x in arguments.items() if name != "add"} | call.results
     return {name: x for name, x in named.items() if isinstance(x, Tensor) and x in targets}
-
-
-def _evaluate(reference: Reference, snapshot: Snapshot, **extra: Any) -> Expected:
-    def widened(x: Any) -> Any:
-        is_real = isinstance(x, np.ndarray) and (x.dtype.kind == "f" or x.dtype == BFLOAT16)
-        return x.astype(np.float64) if is_real and not reference.as_stored else x
-
-    if "written" in reference.parameters:
-        extra["written"] = snapshot.written
-    with np.errstate(all="ignore"):  # the comparison reports whatever is not finite
-        inputs = {name: widened(x) for name, x in snapshot.inputs.items()}
-        return reference.function(**inputs, **extra)
