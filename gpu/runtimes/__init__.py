@@ -6,8 +6,11 @@ from oracle.spec.errors import BackendUnavailableError, GradgateError
 __all__ = ["Runtime", "open_runtime"]
 
 
-def open_runtime(name: str) -> Runtime:
-    """Start `cuda` or `emulated`, or raise BackendUnavailableError with the remedy."""
+def open_runtime(name: str, guarded: bool = False) -> Runtime:
+    """Start `cuda` or `emulated`, or raise BackendUnavailableError with the remedy.
+
+    A `guarded` runtime raises KernelFault at a write outside an allocation. The emulator always is.
+    """
     if name == "emulated":
         from gpu.runtimes.emulated import EmulatedRuntime
 
@@ -21,4 +24,4 @@ def open_runtime(name: str) -> Runtime:
             f"The cuda back end cannot import {error.name or 'CuPy'}: install gradgate's extra "
             "cuda12 or cuda13, whichever fits the NVIDIA driver."
         ) from error
-    return CudaRuntime()
+    return CudaRuntime(guarded)

@@ -22,20 +22,29 @@ STREAMS = 6
 PIECE = 1 << 23  # elements
 
 
+class KernelFault(RuntimeError):  # noqa: N818
+    """A launch did something that no correct kernel does. The message begins with its name."""
+
+
 class Runtime(ABC):
-    """Work is queued in order; `download` waits for it."""
+    """Work is queued in order; `download` waits for it.
+
+    With `band_bytes`, a multiple of 256, each allocation lies between two guard bands. They hold
+    NaN, so a stray read shows too.
+    """
 
     name: str
     device: str
     toolchain: str  # whatever else decides the machine code
 
-    def __init__(self) -> None:
+    def __init__(self, band_bytes: int = 0) -> None:
+        self.band_bytes = band_bytes
         self.allocated_bytes = 0
         self.peak_bytes = 0
         self._modules: dict[Variant, Any] = {}
 
     def allocate(self, nbytes: int) -> Memory:
-        memory = self._allocate(nbytes)
+        memory = self._allocate_banded(nbytes) if self.band_bytes else self._allocate(nbytes)
         self._count(nbytes)
         weakref.finalize(memory, self._count, -nbytes)
         return memory
@@ -121,6 +130,43 @@ class Runtime(ABC):
     @abstractmethod
     def _compile(self, variant: Variant) -> Any: ...
 
+    def _allocate_banded(self, nbytes: int) -> Memory:
+        outer = self._allocate(nbytes + 2 * self.band_bytes)
+        self._fill(outer.address, 0xFF, outer.nbytes)
+        return Memory(outer.address + self.band_bytes, nbytes, outer.owner)
+
+    def _check_bands(self, culprit: str, launches: Iterable[Launch]) -> None:
+        """Waits for the launches, and raises if a band round any memory of theirs has changed."""
+        tensors = {
+            _allocation(tensor): tensor for launch in launches for tensor, _ in launch.accesses()
+        }
+        damaged = [tensor for memory, tensor in tensors.items() if self._mend_bands(memory)]
+        if damaged:
+            raise KernelFault(f"{culprit} wrote outside a tensor {damaged[0].shape}.")
+
+    def _mend_bands(self, memory: Memory) -> bool:
+        """Whether they needed it. Left damaged, they would blame the next launch too."""
+        bands = memory.address - self.band_bytes, memory.address + memory.nbytes
+        intact = b"\xff" * self.band_bytes
+        damaged = [band for band in bands if self._read(band, self.band_bytes) != intact]
+        for band in damaged:
+            self._fill(band, 0xFF, self.band_bytes)
+        return bool(damaged)
+
+    def _read(self, address: int, nbytes: int) -> bytes:
+        array = np.empty(nbytes, np.uint8)
+        self._copy(array.ctypes.data, address, nbytes)
+        self.synchronize()
+        return array.tobytes()
+
     def _count(self, nbytes: int) -> None:
         self.allocated_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
+
+
+def _allocation(tensor: Tensor) -> Memory:
+    memory = tensor.buffer.memory
+    assert memory is not None
+    while isinstance(memory.owner, Memory):
+        memory = memory.owner
+    return memory

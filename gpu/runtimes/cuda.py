@@ -19,13 +19,14 @@ from oracle.spec.errors import BackendUnavailableError, GradgateError
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 LAUNCHES_AHEAD = 100  # well within what the driver queues without blocking
 LONGEST_HOLD_S = 2
+BAND_BYTES = 64 << 10  # a tile of 16 rows of 1,024 floats
 
 
 class CudaRuntime(Runtime):
     name = "cuda"
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, guarded: bool = False) -> None:
+        super().__init__(BAND_BYTES if guarded else 0)
         try:
             self._card = cupy.cuda.Device()
             properties = cudart.getDeviceProperties(self._card.id)
@@ -59,6 +60,8 @@ class CudaRuntime(Runtime):
 
     def run(self, launch: Launch) -> None:
         self._launch(launch, self._stream)
+        if self.band_bytes:
+            self._check_bands(launch.name, [launch])
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         main, *others = self._streams
@@ -80,7 +83,11 @@ class CudaRuntime(Runtime):
         def replay() -> None:
             graph.launch(main)
 
-        return replay
+        def guarded_replay() -> None:
+            replay()
+            self._check_bands("a graph", launches)
+
+        return guarded_replay if self.band_bytes else replay
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -94,7 +101,7 @@ class CudaRuntime(Runtime):
             try:
                 marks = [self._stream.record()]
                 for launch in launches[first : first + LAUNCHES_AHEAD]:
-                    self.run(launch)
+                    self._launch(launch, self._stream)
                     marks.append(self._stream.record())
             finally:
                 queued.set()

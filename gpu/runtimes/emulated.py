@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from gpu.launches import KernelLaunch, Launch, Product, ProductLaunch
-from gpu.runtimes.base import STREAMS, Runtime
+from gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gpu.schedule import assign_streams
 from gpu.sources import Variant, cache_folder, digest, signatures
 from gpu.tensor import Memory, Tensor
@@ -25,11 +25,10 @@ HEADER = Path(__file__).with_name("emulator.h")
 FLAGS = ("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
 FLAGS_FOR_FIBERS = ("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector")
 
-GUARD_BYTES = 256
-GUARD = b"\xff" * GUARD_BYTES  # NaN, so a stray read shows too
+BAND_BYTES = 256
 
 
-class EmulationError(RuntimeError):
+class EmulationError(KernelFault):
     """A kernel did something that a GPU would not forgive."""
 
 
@@ -37,7 +36,7 @@ class EmulatedRuntime(Runtime):
     name = "emulated"
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(BAND_BYTES)
         compiler = shutil.which(os.environ.get("CXX") or "c++")
         if compiler is None:
             raise BackendUnavailableError(
@@ -55,6 +54,7 @@ class EmulatedRuntime(Runtime):
             self._multiply(launch)
         else:
             self._run_kernel(launch)
+        self._check_bands(launch.name, [launch])
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Replays in an order far from the recorded one, so that a missing wait shows."""
@@ -70,8 +70,8 @@ class EmulatedRuntime(Runtime):
         """Launches end before `run` returns."""
 
     def _allocate(self, nbytes: int) -> Memory:
-        array = np.full(nbytes + 3 * GUARD_BYTES, 0xFF, np.uint8)
-        address = (array.ctypes.data // GUARD_BYTES + 2) * GUARD_BYTES
+        array = np.empty(nbytes + 256, np.uint8)
+        address = (array.ctypes.data // 256 + 1) * 256
         return Memory(address, nbytes, array)
 
     def _copy(self, to: int, source: int, nbytes: int) -> None:
@@ -94,7 +94,7 @@ class EmulatedRuntime(Runtime):
                 [*command, "-o", built], input=source.encode(), capture_output=True, check=False
             )
             if result.returncode:
-                raise EmulationError(f"{variant.label} did not compile:\n{result.stderr.decode()}")
+                raise RuntimeError(f"{variant.label} did not compile:\n{result.stderr.decode()}")
             _keep(Path(built), library)
             return ctypes.CDLL(built)
 
@@ -105,13 +105,6 @@ class EmulatedRuntime(Runtime):
         entry.restype = ctypes.c_char_p
         if fault := entry(pointers, *launch.grid, launch.block, launch.shared_bytes):
             raise EmulationError(f"{launch.name}: {fault.decode()}.")
-        for tensor, _ in launch.accesses():
-            whole = tensor.buffer.memory
-            assert whole is not None
-            whole = whole.owner if isinstance(whole.owner, Memory) else whole
-            for guard in (whole.address - GUARD_BYTES, whole.address + whole.nbytes):
-                if ctypes.string_at(guard, GUARD_BYTES) != GUARD:
-                    raise EmulationError(f"{launch.name} wrote outside a tensor {tensor.shape}.")
 
     def _multiply(self, launch: ProductLaunch) -> None:
         def read(tensor: Tensor, transpose: bool = False) -> Array:

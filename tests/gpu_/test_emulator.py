@@ -3,6 +3,7 @@
 import pytest
 
 from gpu.runtimes import open_runtime
+from gpu.runtimes.base import KernelFault
 from gpu.runtimes.emulated import EmulationError
 from oracle.spec.errors import BackendUnavailableError
 from parity.cases import CASES
@@ -11,7 +12,7 @@ from parity.op_cases import LossCase, WkvCase
 
 def test_a_write_past_the_end_is_caught(plant):
     runtime = plant("cross_entropy", "start < stride;", "start <= stride;")
-    with pytest.raises(EmulationError, match="cross_entropy wrote outside"):
+    with pytest.raises(KernelFault, match="cross_entropy wrote outside"):
         LossCase("loss", B=1, T=1).run(runtime, "strict")
 
 
