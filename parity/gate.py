@@ -1,5 +1,6 @@
 """Runs cases and reports on them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpu.runtimes.base import Runtime
+from gpu.runtimes.base import KernelFault, Runtime
 from oracle.spec.config import Precision
 from parity import results
 from parity.cases import Case, gated_precisions
+from parity.metric import Check
 from parity.results import CaseResult
 
 KINDS = {
@@ -44,6 +46,15 @@ class GateReport:
         }
 
 
+def run_case(case: Case, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
+    """`case.run`, but a fault in a launch becomes a failed check."""
+    try:
+        return case.run(runtime, precision, seed)
+    except KernelFault as fault:
+        check = Check(f"{str(fault).split()[0].rstrip(':')}.launch", math.inf, 0, str(fault))
+        return CaseResult(case.name, precision, {results.OPS: [check]})
+
+
 def run_gate(
     runtime: Runtime,
     cases: Iterable[Case],
@@ -54,7 +65,7 @@ def run_gate(
     precisions = gated_precisions(precisions)
     report = GateReport(runtime, [])
     for case in cases:
-        done = [case.run(runtime, precision, seed) for precision in precisions]
+        done = [run_case(case, runtime, precision, seed) for precision in precisions]
         print_case(console, done)
         report.cases.extend(done)
     failed = sum(not case.passed for case in report.cases)

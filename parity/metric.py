@@ -1,23 +1,53 @@
 """How a tensor is compared with the oracle's."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from gpu.tensor import BFLOAT16
 from oracle.spec.arrays import Array
+from parity.damage import Damage, survey
+from parity.position import Frame, Position, coordinates_at
+
+# A function is called only if the check fails.
+Framing = Frame | Callable[[], Frame] | None
+
+
+class Origin(NamedTuple):
+    """The call of an op that made a tensor. What is not known is empty."""
+
+    op: str
+    call: int  # its number in the program
+    phase: str
+    step: str = ""
+    layer: str = ""
+    unchecked: str = ""  # what it reads from an earlier op that no reference has checked
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.step, f"call {self.call} ({self.phase})", self.layer)))
 
 
 @dataclass(frozen=True)
 class Check:
-    """One tensor against its bound. `detail` says where it is worst, or why it has no error."""
+    """One tensor against its bound. `detail` says where it is worst, or why it has no error.
+
+    `worst` is the worst element's index. Only a check that fails has `damage`. A `void` one fails
+    through no fault of the tensor: its reference is not finite, or both are all zero.
+    """
 
     name: str
     error: float
     bound: float
     detail: str = ""
+    worst: tuple[int, ...] | None = None
+    damage: Damage | None = field(default=None, repr=False, compare=False)
+    void: bool = False
+    origin: Origin | None = None
 
     @property
     def passed(self) -> bool:
@@ -38,51 +68,68 @@ def largest(x: Array) -> float:
     return float(np.abs(x).max())
 
 
-def compare(name: str, got: Array, expected: Array, bound: float, scale: float = 0) -> Check:
+def compare(
+    name: str, got: Array, expected: Array, bound: float, scale: float = 0, frame: Framing = None
+) -> Check:
     """max|got - expected| / max|expected|, or over `scale` if one is given.
 
-    If `got` is bfloat16, the half unit in the last place that storing it costs is not counted.
+    If `got` is bfloat16 or float16, the half unit in the last place that storing it costs is not
+    counted. With a `frame`, a failure's detail names places in its words.
     """
-    if flaw := _flaw(got, expected):
-        return Check(name, math.inf, bound, flaw)
+    if flawed := _flawed(name, got, expected, bound, scale, frame):
+        return flawed
     scale = scale or largest(expected)
     if not scale:
-        return Check(name, math.inf, bound, "the oracle's value is all zero, which tests nothing")
+        detail = "the oracle's value is all zero, which tests nothing"
+        return Check(name, math.inf, bound, detail, void=not got.any())
 
-    width = expected.shape[-1] if expected.ndim else 1
-    wanted, values = expected.reshape(-1, width), got.reshape(-1, width).astype(np.float64)
-    miss = np.abs(values - wanted)
-    if got.dtype == BFLOAT16:
-        half_unit = np.ldexp(np.abs(np.sign(wanted), dtype=np.float64), np.frexp(wanted)[1] - 9)
-        miss = np.maximum(miss - half_unit, 0)
-
+    miss = _miss(got, expected)
     element = int(miss.argmax())
-    row_scales = np.abs(wanted).max(axis=1)
+    error, worst = float(miss.flat[element]) / scale, _index(element, expected.shape)
+    damage, sheet = None, None
+    if not error < bound:
+        frame = frame() if callable(frame) else frame
+        damage, sheet = _survey(miss, scale * bound, frame), frame and frame.sheet(miss.shape)
+
+    width = sheet.shape[1] if sheet else expected.shape[-1] if expected.ndim else 1
+    row_scales = np.abs(expected.reshape(-1, width)).max(axis=1)
     with np.errstate(over="ignore"):
-        row_errors = miss.max(axis=1) / np.where(row_scales > 0, row_scales, scale)
+        row_errors = miss.reshape(-1, width).max(axis=1) / np.where(row_scales, row_scales, scale)
     row = int(row_errors.argmax())
-    detail = (
-        f"shape {list(expected.shape)}; worst element {_index(element, expected.shape)} is "
-        f"{values.flat[element]:.7g}, expected {wanted.flat[element]:.7g}; worst row "
-        f"{_index(row, expected.shape[:-1])} is off by {row_errors[row]:.1e} of its largest value"
-    )
-    return Check(name, float(miss.flat[element]) / scale, bound, detail)
+    values = f"is {float(got[worst]):.7g}, expected {float(expected[worst]):.7g}"
+    off = f"is off by {row_errors[row]:.1e} of its largest value"
+    if sheet and damage:
+        detail = f"worst element at {damage.position} {values}" if worst else f"the value {values}"
+        if sheet.rows:
+            detail += f"; worst row at {Position(coordinates_at(sheet.rows, row))} {off}"
+    else:
+        detail = (
+            f"shape {list(expected.shape)}; worst element {list(worst)} {values}; "
+            f"worst row {list(_index(row, expected.shape[:-1]))} {off}"
+        )
+    return Check(name, error, bound, detail, worst, damage)
 
 
 def compare_direction(
     name: str, got: Array, expected: Array, bound: float, scale: float = 0
 ) -> Check:
     """1 - cosine. Given a `scale`, the angle by which `got` would turn a vector of that size."""
-    if flaw := _flaw(got, expected):
-        return Check(name, math.inf, bound, flaw)
-    if scale:
-        return Check(name, (largest(got) / scale) ** 2 / 2, bound, "zero by structure")
+    if flawed := _flawed(name, got, expected, math.sqrt(2 * bound), scale, None):
+        return replace(flawed, bound=bound)
     a, b = got.astype(np.float64).ravel(), expected.ravel()
-    lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
-    if not lengths:
-        return Check(name, math.inf, bound, "all zero, here or in the oracle")
-    cosine = float(a @ b) / lengths
-    return Check(name, max(1 - cosine, 0), bound, f"cosine {cosine:.6f}")
+    if scale:
+        check = Check(name, (largest(got) / scale) ** 2 / 2, bound, "zero by structure")
+    elif lengths := float(np.linalg.norm(a) * np.linalg.norm(b)):
+        cosine = float(a @ b) / lengths
+        check = Check(name, max(1 - cosine, 0), bound, f"cosine {cosine:.6f}")
+    else:
+        return Check(name, math.inf, bound, "all zero, here or in the oracle", void=not b.any())
+    if check.passed:
+        return check
+    # An element counts as wrong if that error in all of them could turn the tensor too far.
+    typical, miss = scale or float(np.sqrt(np.mean(b**2))), _miss(got, expected)
+    damage = _survey(miss, typical * math.sqrt(bound * max(2 - bound, 0)), None)
+    return replace(check, worst=_index(int(miss.argmax()), miss.shape), damage=damage)
 
 
 def compare_all(
@@ -105,15 +152,44 @@ def compare_all(
     ]
 
 
-def _flaw(got: Array, expected: Array) -> str:
+def _miss(got: Array, expected: Array) -> Array:
+    """|got - expected|, less what storing the result in 16 bits costs."""
+    miss = np.abs(got.astype(np.float64) - expected)
+    if got.dtype in (BFLOAT16, np.float16):
+        stored = ml_dtypes.finfo(got.dtype)
+        exponent = np.maximum(np.frexp(expected)[1], stored.minexp + 1)  # subnormals share a unit
+        half_unit = np.ldexp((expected != 0).astype(np.float64), exponent - stored.nmant - 2)
+        miss = np.maximum(miss - half_unit, 0)
+    return np.asarray(miss)
+
+
+def _survey(miss: Array, allowed: float, frame: Frame | None) -> Damage:
+    with np.errstate(all="ignore"):
+        shares = np.minimum(miss / max(allowed, sys.float_info.min), sys.float_info.max)
+    return survey(np.where(np.isfinite(miss), shares, np.inf), frame or Frame.plain(miss.shape))
+
+
+def _flawed(
+    name: str, got: Array, expected: Array, bound: float, scale: float, frame: Framing
+) -> Check | None:
+    """The failed check of a tensor whose error cannot be measured."""
     if got.shape != expected.shape:
-        return f"shape {list(got.shape)}, expected {list(expected.shape)}"
-    for side, array in (("", got), ("the oracle's value: ", expected)):
-        if (bad := ~np.isfinite(array)).any():
-            first = _index(int(bad.argmax()), array.shape)
-            return f"{side}{bad.sum()} of {bad.size} elements are not finite, the first at {first}"
-    return ""
+        detail = f"shape {list(got.shape)}, expected {list(expected.shape)}"
+        return Check(name, math.inf, bound, detail)
+    void = not np.isfinite(expected).all()
+    side, bad = "", ~np.isfinite(got)
+    if not bad.any():
+        if not void:
+            return None
+        side, bad = "the oracle's value: ", ~np.isfinite(expected)
+    first, damage = _index(int(bad.argmax()), bad.shape), None
+    frame = frame() if callable(frame) else frame
+    if not void:
+        damage = _survey(_miss(got, expected), bound * (scale or largest(expected)), frame)
+    place = frame.position(bad.shape, first) if frame and first else list(first)
+    detail = f"{side}{bad.sum()} of {bad.size} elements are not finite, the first at {place}"
+    return Check(name, math.inf, bound, detail, first, damage, void)
 
 
-def _index(flat: int, shape: tuple[int, ...]) -> list[int]:
-    return [int(i) for i in np.unravel_index(flat, shape)] if shape else []
+def _index(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(flat, shape)) if shape else ()

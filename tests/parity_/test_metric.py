@@ -6,7 +6,9 @@ import pytest
 from gpu.tensor import BFLOAT16
 from parity import bounds
 from parity.metric import compare, compare_all, compare_direction
+from parity.position import Frame, Tokens
 from parity.results import CaseResult
+from parity.samples import document_positions
 
 
 def test_the_error_is_the_largest_difference_over_the_largest_value():
@@ -42,13 +44,61 @@ def test_missing_and_extra_tensors_fail():
     assert {c.name: c.passed for c in checks} == {"a": True, "missing": False, "extra": False}
 
 
-def test_only_the_rounding_of_the_stored_result_is_forgiven(rng):
-    expected = rng.uniform(1, 2, 1000)
-    stored = expected.astype(BFLOAT16)
-    assert compare("x", stored, expected, 1e-3).error < 1e-7
-    assert not compare("x", stored.astype(np.float32), expected, 1e-3).passed
-    next_up = (stored.view(np.uint16) + 1).view(BFLOAT16)
-    assert not compare("x", next_up, expected, 1e-3).passed
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(BFLOAT16, 1), (BFLOAT16, 2**-130), (np.float16, 1), (np.float16, 2**-14), (np.float16, 1e-6)],
+)
+def test_only_the_rounding_of_the_stored_result_is_forgiven(rng, dtype, size):
+    expected = size * rng.uniform(1, 2, 1000)
+    stored = expected.astype(dtype)
+    assert compare("x", stored, expected, 1e-4).error < 1e-7
+    assert not compare("x", stored.astype(np.float64), expected, 1e-4).passed
+    next_up = (stored.view(np.uint16) + 1).view(dtype)
+    assert not compare("x", next_up, expected, 1e-4).passed
+
+
+def test_only_a_failure_keeps_a_map_and_it_is_small(rng):
+    expected = rng.uniform(1, 2, (2000, 300))
+    got = expected.copy()
+    got[1999, 7] += 1
+    passed, failed = compare("x", got, expected, 1), compare("x", got, expected, 1e-3)
+    assert passed.worst == failed.worst == (1999, 7)
+    assert passed.damage is None
+    assert failed.damage.levels.nbytes <= 1 << 14
+    assert np.argwhere(failed.damage.levels).tolist() == [[62, 2]]  # cells of 32 rows by 3 columns
+    assert str(failed.damage.position) == "row 1999, column 7"
+
+
+@pytest.mark.parametrize(
+    ("token", "edges"),
+    [
+        (5, "not on a tile edge"),
+        (15, "the last of a 16-token tile"),
+        (64, "the first of a 16-token tile; the first of a 64-token panel; in the ragged tail"),
+        (21, "the first of a MoBA block; the first of a packed document"),
+        (20, "the last of a packed document"),
+        (29, "the last of a MoBA block"),
+        (69, "the last of its row; in the ragged tail"),
+    ],
+)
+def test_a_position_in_words(token, edges):
+    tokens = Tokens(document_positions(2, 70, ((), (21,))), block=9)
+    frame = Frame(("batch", "token", "head", "channel"), tokens)
+    words = str(frame.position((2, 70, 3, 8), (1, token, 2, 4)))
+    assert words == f"batch 1, token {token}, head 2, channel 4 ({edges})"
+
+
+@pytest.mark.parametrize("damage", [1, np.nan])
+def test_the_pattern_of_a_failure(rng, damage):
+    expected = rng.uniform(1, 2, (2, 37, 3, 8))
+    got = expected.copy()
+    got[:, 15::16, 1] += damage
+    check = compare("x", got, expected, 1e-3, frame=Frame(("batch", "token", "head", "channel")))
+    assert check.damage.pattern == (
+        "32 of 1,776 elements are wrong, in 4 of 74 tokens; every wrong token is the last of a "
+        "16-token tile; the first is batch 0, token 15; only head 1"
+    )
+    assert f"at {check.damage.position}" in check.detail
 
 
 def test_direction_is_one_minus_the_cosine():
