@@ -24,6 +24,24 @@ class KernelParameter(NamedTuple):
     const: bool
 
 
+class Edit(NamedTuple):
+    """A change to a file of this package, such as kernels/wkv.cu, that is made only in memory."""
+
+    file: str
+    old: str
+    new: str
+
+    @property
+    def path(self) -> Path:
+        return KERNELS.parent / self.file
+
+    def result(self) -> str:
+        text = self.path.read_text("utf-8")
+        if (count := text.count(self.old)) != 1:
+            raise ValueError(f"{self.old!r} stands {count} times in {self.file}, not once.")
+        return text.replace(self.old, self.new)
+
+
 @dataclass(frozen=True)
 class Variant:
     """A `.cu` file with its macros set: the unit that is compiled, cached and gated."""
@@ -39,9 +57,9 @@ class Variant:
     def options(self) -> tuple[str, ...]:
         return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
 
-    def source(self) -> str:
+    def source(self, edit: Edit | None = None) -> str:
         """The text with its headers pasted in, so that compilers' caches notice their changes."""
-        return _expand(f"{self.file}.cu", set())
+        return _expand(f"{self.file}.cu", set(), edit)
 
 
 @cache
@@ -70,14 +88,15 @@ def _parameter(text: str) -> KernelParameter:
     return KernelParameter(name, type_, bool(star), bool(const))
 
 
-def _expand(name: str, seen: set[str]) -> str:
+def _expand(name: str, seen: set[str], edit: Edit | None) -> str:
     if name in seen:
         return ""
     seen.add(name)
-    lines = [f'#line 1 "{name}"']
-    for number, line in enumerate((KERNELS / name).read_text("utf-8").splitlines(), 1):
+    path, lines = KERNELS / name, [f'#line 1 "{name}"']
+    text = edit.result() if edit and edit.path == path else path.read_text("utf-8")
+    for number, line in enumerate(text.splitlines(), 1):
         if include := _INCLUDE.fullmatch(line):
-            lines += [_expand(include[1], seen), f'#line {number + 1} "{name}"']
+            lines += [_expand(include[1], seen, edit), f'#line {number + 1} "{name}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return "\n".join(lines) + "\n"

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpu.launches import Launch, Product
-from gpu.sources import Variant
+from gpu.sources import Edit, Variant
 from gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
@@ -36,6 +36,7 @@ class Runtime(ABC):
     name: str
     device: str
     toolchain: str  # whatever else decides the machine code
+    edit: Edit | None = None  # a planted bug, for all that is compiled from now on
 
     def __init__(self, band_bytes: int = 0) -> None:
         self.band_bytes = band_bytes
@@ -92,7 +93,7 @@ class Runtime(ABC):
         """Compile these, or take them from the cache on disk."""
         missing = [variant for variant in variants if variant not in self._modules]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self._modules.update(zip(missing, pool.map(self._compile, missing), strict=True))
+            self._modules.update(zip(missing, pool.map(self._build, missing), strict=True))
 
     def free_bytes(self) -> float:
         """What the device has left, where that is known."""
@@ -128,7 +129,13 @@ class Runtime(ABC):
     def _fill(self, address: int, byte: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def _compile(self, variant: Variant) -> Any: ...
+    def _compile(self, variant: Variant, source: str, edited: bool) -> Any:
+        """A cache must go by `source`, so that an `edited` kernel never stands in for a real one."""
+
+    def _build(self, variant: Variant) -> Any:
+        source = variant.source()
+        planted = variant.source(self.edit) if self.edit else source
+        return self._compile(variant, planted, edited=planted != source)
 
     def _allocate_banded(self, nbytes: int) -> Memory:
         outer = self._allocate(nbytes + 2 * self.band_bytes)
@@ -140,12 +147,13 @@ class Runtime(ABC):
         tensors = {
             _allocation(tensor): tensor for launch in launches for tensor, _ in launch.accesses()
         }
-        damaged = [tensor for memory, tensor in tensors.items() if self._mend_bands(memory)]
+        damaged = [tensor for tensor in tensors.values() if self._mend_bands(tensor)]
         if damaged:
             raise KernelFault(f"{culprit} wrote outside a tensor {damaged[0].shape}.")
 
-    def _mend_bands(self, memory: Memory) -> bool:
+    def _mend_bands(self, tensor: Tensor) -> bool:
         """Whether they needed it. Left damaged, they would blame the next launch too."""
+        memory = _allocation(tensor)
         bands = memory.address - self.band_bytes, memory.address + memory.nbytes
         intact = b"\xff" * self.band_bytes
         damaged = [band for band in bands if self._read(band, self.band_bytes) != intact]

@@ -140,9 +140,9 @@ class CudaRuntime(Runtime):
     def _fill(self, address: int, byte: int, nbytes: int) -> None:
         cudart.memsetAsync(address, byte, nbytes, self._stream.ptr)
 
-    def _compile(self, variant: Variant) -> dict[str, Any]:
+    def _compile(self, variant: Variant, source: str, edited: bool) -> dict[str, Any]:
         self._card.use()  # this is a worker thread
-        module = cupy.RawModule(code=variant.source(), options=variant.options)
+        module = cupy.RawModule(code=source, options=variant.options)
         return {kernel: module.get_function(kernel) for kernel in signatures(variant.file)}
 
 

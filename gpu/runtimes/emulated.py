@@ -3,9 +3,12 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import numpy as np
 
 from gpu.launches import KernelLaunch, Launch, Product, ProductLaunch
 from gpu.runtimes.base import STREAMS, KernelFault, Runtime
+from gpu.runtimes.fenced import fenced_memory
 from gpu.schedule import assign_streams
 from gpu.sources import Variant, cache_folder, digest, signatures
 from gpu.tensor import Memory, Tensor
@@ -21,19 +25,41 @@ from oracle.spec.errors import BackendUnavailableError
 
 HEADER = Path(__file__).with_name("emulator.h")
 
-# Fortified builds refuse a _longjmp to another stack.
-FLAGS = ("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
-FLAGS_FOR_FIBERS = ("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector")
+FLAGS = (
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+    *("-nostdinc++", "-fno-exceptions", "-fno-threadsafe-statics"),
+    # For the fibers: fortified builds refuse a _longjmp to another stack.
+    *("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector"),
+)
 
-BAND_BYTES = 256
+BAND_BYTES = 1024  # beyond a band lies a fence
+PATIENCE_S = 600
+
+_SHARED = re.compile(r"__shared__ .+? (\w+(?:\[.*\])?(?:, .*?)?);")
+_LAUNCHING = threading.Lock()  # a library has one set of fibers, and a process of signal handlers
 
 
 class EmulationError(KernelFault):
     """A kernel did something that a GPU would not forgive."""
 
 
+class Setup(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("values", "shared")),
+        *((name, ctypes.c_uint) for name in ("grid_x", "grid_y")),
+        *((name, ctypes.c_int) for name in ("block", "shared_bytes", "order", "patience_s")),
+    )
+
+
 class EmulatedRuntime(Runtime):
+    """A launch takes the other thread order each time it runs. Which comes first differs between
+    the precisions, and between a graph and a run by itself.
+
+    A block that takes `patience_s` of CPU time may be stopped as endless.
+    """
+
     name = "emulated"
+    patience_s = PATIENCE_S
 
     def __init__(self) -> None:
         super().__init__(BAND_BYTES)
@@ -43,6 +69,7 @@ class EmulatedRuntime(Runtime):
                 "The emulated back end needs a C++ compiler: install g++ or clang++, or set CXX."
             )
         self._compiler = compiler
+        self._orders = weakref.WeakKeyDictionary[Launch, int]()
         self.device = f"emulated on the CPU ({platform.machine()})"
         self.toolchain = subprocess.check_output([compiler, "--version"], text=True).split("\n")[0]
 
@@ -59,6 +86,7 @@ class EmulatedRuntime(Runtime):
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Replays in an order far from the recorded one, so that a missing wait shows."""
         order = _latest_first(launches)
+        self._orders.update(dict.fromkeys(launches, 1))
 
         def replay() -> None:
             for launch in order:
@@ -70,9 +98,7 @@ class EmulatedRuntime(Runtime):
         """Launches end before `run` returns."""
 
     def _allocate(self, nbytes: int) -> Memory:
-        array = np.empty(nbytes + 256, np.uint8)
-        address = (array.ctypes.data // 256 + 1) * 256
-        return Memory(address, nbytes, array)
+        return fenced_memory(nbytes)
 
     def _copy(self, to: int, source: int, nbytes: int) -> None:
         ctypes.memmove(to, source, nbytes)
@@ -80,10 +106,14 @@ class EmulatedRuntime(Runtime):
     def _fill(self, address: int, byte: int, nbytes: int) -> None:
         ctypes.memset(address, byte, nbytes)
 
-    def _compile(self, variant: Variant) -> ctypes.CDLL:
+    def _read(self, address: int, nbytes: int) -> bytes:
+        return ctypes.string_at(address, nbytes)
+
+    def _compile(self, variant: Variant, source: str, edited: bool) -> ctypes.CDLL:
         exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
-        source = HEADER.read_text("utf-8") + variant.source() + exports
-        command = [self._compiler, *FLAGS, *FLAGS_FOR_FIBERS, *variant.options, "-x", "c++", "-"]
+        source = HEADER.read_text("utf-8") + _SHARED.sub(_share, source) + exports
+        level = "-O1" if edited else "-O2"  # an edited kernel runs too little to repay more
+        command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
         name = f"{variant.file}-{digest(source, self.toolchain, self.device, *command)}.so"
         library = cache_folder("emulator") / name
         if library.exists():
@@ -95,7 +125,8 @@ class EmulatedRuntime(Runtime):
             )
             if result.returncode:
                 raise RuntimeError(f"{variant.label} did not compile:\n{result.stderr.decode()}")
-            _keep(Path(built), library)
+            if not edited:
+                _keep(Path(built), library)
             return ctypes.CDLL(built)
 
     def _run_kernel(self, launch: KernelLaunch) -> None:
@@ -103,7 +134,17 @@ class EmulatedRuntime(Runtime):
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         entry = getattr(self._modules[launch.variant], f"launch_{launch.name}")
         entry.restype = ctypes.c_char_p
-        if fault := entry(pointers, *launch.grid, launch.block, launch.shared_bytes):
+        shared = fenced_memory(max(launch.shared_bytes, 1))
+        turn = self._orders.get(launch, 0)
+        self._orders[launch] = 1 - turn
+        order = turn ^ (("FAST", 1) in launch.variant.defines)
+        sizes = *launch.grid, launch.block, launch.shared_bytes
+        setup = Setup(ctypes.addressof(pointers), shared.address, *sizes, order, self.patience_s)
+        with _LAUNCHING:
+            fault = entry(ctypes.byref(setup))
+        if fault:
+            for tensor, _ in launch.accesses():
+                self._mend_bands(tensor)
             raise EmulationError(f"{launch.name}: {fault.decode()}.")
 
     def _multiply(self, launch: ProductLaunch) -> None:
@@ -114,6 +155,13 @@ class EmulatedRuntime(Runtime):
         with np.errstate(all="ignore"):
             out = read(launch.a, launch.form.transpose_a) @ read(launch.b, launch.form.transpose_b)
             self.upload(launch.out, out if launch.add is None else out + read(launch.add))
+
+
+def _share(declaration: re.Match[str]) -> str:
+    """Follows a `__shared__` declaration with calls that make its variables known."""
+    names = re.sub(r"\[.*?\]", "", declaration[1]).split(", ")
+    calls = (f" static bool {name}_is_shared = emulator::share({name});" for name in names)
+    return declaration[0] + "".join(calls)
 
 
 def _keep(built: Path, library: Path) -> None:

@@ -1,16 +1,22 @@
 // Just enough CUDA to run the kernels on a CPU. It is put before a kernel's source.
 //
 // Blocks run one after another. A block's threads are fibers, which yield at barriers and warp
-// operations. One warp runs as far as it can before the next starts, and every other block takes
-// its warps and lanes in reverse, so a missing barrier gives a wrong result.
+// operations. One warp runs as far as it can before the next starts, and a block takes its warps
+// and lanes either forwards or in reverse, so a missing barrier gives a wrong result.
+//
+// Only C's headers are used: C++'s would take longer to compile than most kernels do.
+#include <math.h>
+#include <pthread.h>
 #include <setjmp.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
 #include <ucontext.h>
-
-#include <cmath>
-#include <cstdlib>
-#include <cstring>
-#include <utility>
-#include <vector>
+#include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #define EMULATED
 #define __global__ __attribute__((visibility("hidden")))
@@ -31,24 +37,68 @@ namespace emulator {
 
 enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
 
+constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16, MAX_COPIES = 256, MAX_ARRAYS = 64;
+
+// The fields of `Setup` in emulated.py.
+struct Setup {
+  void** values;
+  char* shared;
+  Index grid;
+  int block, shared_bytes, order, patience_s;
+};
+
+static Setup setup;
+static void (*kernel)(void**);
+static jmp_buf scheduler, escape;
+static const char* volatile fault;
+
+// Abandons the launch.
+[[noreturn]] static void stop(const char* reason) { fault = reason, _longjmp(escape, 1); }
+
+template <typename Item, int CAPACITY>
+struct List {
+  int count;
+  Item items[CAPACITY];
+
+  Item* begin() { return items; }
+  Item* end() { return items + count; }
+  void clear() { count = 0; }
+  void push_back(Item item) {
+    if (count == CAPACITY) stop("too many copies are under way, or too many arrays are shared");
+    items[count++] = item;
+  }
+};
+
+// An asynchronous copy of 16 bytes.
+struct Copy {
+  void* to;
+  const void* from;
+
+  Copy() = default;
+  Copy(void* to, const void* from) : to(to), from(from) {
+    if ((size_t(to) | size_t(from)) % 16) stop("a misaligned access");
+  }
+};
+
 struct Thread {
   jmp_buf context;
-  std::vector<char> stack;
+  char* stack;
   State state;
   unsigned exchanges;
   bool vote;
-  std::vector<std::pair<void*, const void*>> copies;  // asynchronous ones, not yet waited for
+  List<Copy, MAX_COPIES> copies;  // not yet waited for
 };
 
-constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16;
+struct Bytes {
+  void* begin;
+  size_t count;
+};
+
 static Thread threads[MAX_BLOCK];
 static int started;
-static jmp_buf scheduler;
-static void (*kernel)(void**);
-static void** arguments;
 static bool block_vote;
-static const char* fault;
-static std::vector<char> shared;
+static List<Bytes, MAX_ARRAYS> shared_arrays;
+static volatile sig_atomic_t progressed;  // a block has begun since the watchdog last looked
 
 static Thread& thread() { return threads[threadIdx.x]; }
 
@@ -63,17 +113,16 @@ static __attribute__((noinline)) void resume(int index) {
 }
 
 static void fiber() {
-  for (;;) yield(DONE), kernel(arguments);
+  for (;;) yield(DONE), kernel(setup.values);
 }
 
 // ucontext only sets up the stacks: its own switch makes a system call, and _longjmp does not.
 static void start_fibers(int count) {
   static ucontext_t context;
   for (; started < count; ++started) {
-    threads[started].stack.resize(STACK_BYTES);
-    threads[started].copies.clear();
+    if (!threads[started].stack) threads[started].stack = static_cast<char*>(malloc(STACK_BYTES));
     getcontext(&context);
-    context.uc_stack.ss_sp = threads[started].stack.data();
+    context.uc_stack.ss_sp = threads[started].stack;
     context.uc_stack.ss_size = STACK_BYTES;
     makecontext(&context, fiber, 0);
     threadIdx.x = started;
@@ -83,7 +132,7 @@ static void start_fibers(int count) {
 
 // Runs a warp until each lane has ended or stands at a block barrier.
 static void run_warp(Thread* lanes, bool reversed) {
-  while (!fault) {
+  for (;;) {
     int waiting = 0;
     for (int i = 0; i < 32; ++i) {
       Thread* lane = lanes + (reversed ? 31 - i : i);
@@ -91,16 +140,19 @@ static void run_warp(Thread* lanes, bool reversed) {
       waiting += lane->state == AT_WARP_BARRIER;
     }
     if (waiting == 0) return;
-    if (waiting < 32) fault = "only some lanes reached a warp operation";
+    if (waiting < 32) stop("only some lanes reached a warp operation");
     for (int i = 0; i < 32; ++i) lanes[i].state = READY;
   }
 }
 
 static void run_block(bool reversed) {
   int count = blockDim.x;
-  memset(shared.data(), 0xff, shared.size());  // NaN
-  for (int i = 0; i < count; ++i) threads[i].state = READY, threads[i].exchanges = 0;
-  for (bool running = true; running && !fault;) {
+  progressed = true;
+  memset(setup.shared, 0xff, setup.shared_bytes);  // NaN
+  for (Bytes array : shared_arrays) memset(array.begin, 0xff, array.count);
+  for (Thread* t = threads; t < threads + count; ++t)
+    t->state = READY, t->exchanges = 0, t->copies.clear();
+  for (bool running = true; running;) {
     for (int i = 0; i < count; i += 32)
       run_warp(threads + (reversed ? count - 32 - i : i), reversed);
     running = block_vote = false;
@@ -134,41 +186,117 @@ void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1, F times) {
 }
 
 static void* dynamic_shared(size_t bytes) {
-  if (bytes > shared.size()) fault = "too little dynamic shared memory", shared.resize(bytes);
-  return shared.data();
+  if (bytes > size_t(setup.shared_bytes)) stop("too little dynamic shared memory");
+  return setup.shared;
 }
 
-template <typename... Parameters, size_t... I>
-void call(void (*function)(Parameters...), void** values, std::index_sequence<I...>) {
-  function(*static_cast<Parameters*>(values[I])...);
+// Called once for each `__shared__` variable, so that no block finds an earlier one's values in it.
+template <typename Array>
+bool share(Array& array) {
+  shared_arrays.push_back({&array, sizeof array});
+  return memset(&array, 0xff, sizeof array);
+}
+
+// A GPU refuses a misaligned access, which most CPUs forgive. Every wide one goes through a cast.
+template <typename Pointer, typename From>
+Pointer aligned_cast(From* address) {
+  if (size_t(address) % __alignof__(*Pointer())) stop("a misaligned access");
+  return reinterpret_cast<Pointer>(address);
 }
 
 template <typename... Parameters>
+struct Call {
+  Call(void (*function)(Parameters...), Parameters... values) { function(values...); }
+};
+
+template <typename... Parameters>
 void call(void (*function)(Parameters...), void** values) {
-  call(function, values, std::index_sequence_for<Parameters...>());
+  Call<Parameters...>{function, *static_cast<Parameters*>(*values++)...};  // braces keep the order
+}
+
+// While a kernel runs, what would kill or hang the process ends the launch instead.
+class Watch {
+  static constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGVTALRM};
+  static inline pthread_t launcher;
+  struct sigaction earlier[sizeof SIGNALS / sizeof(int)];
+
+  static void handle(int number) {
+    if (!pthread_equal(pthread_self(), launcher)) return void(signal(number, SIG_DFL));
+    if (number == SIGFPE) stop("an integer division by zero");
+    if (number != SIGVTALRM) stop("an access outside all allocations");
+    if (!progressed) stop("a block does not end");
+    progressed = false;
+  }
+
+#ifdef __linux__
+  timer_t timer;
+  bool timed;
+
+  // It counts this thread's own time, so a busy machine raises no false alarm.
+  void start_watchdog() {
+    sigevent event{};
+    event.sigev_notify = SIGEV_THREAD_ID, event.sigev_signo = SIGVTALRM;
+    event._sigev_un._tid = syscall(SYS_gettid);
+    itimerspec period{{setup.patience_s, 0}, {setup.patience_s, 0}};
+    timed = !timer_create(CLOCK_THREAD_CPUTIME_ID, &event, &timer);
+    if (timed) timer_settime(timer, 0, &period, nullptr);
+  }
+  void stop_watchdog() {
+    if (timed) timer_delete(timer);
+  }
+#else
+  void start_watchdog() {}
+  void stop_watchdog() {}
+#endif
+
+ public:
+  Watch() {
+    struct sigaction action{}, *saved = earlier;
+    action.sa_handler = handle, action.sa_flags = SA_NODEFER;  // the handler does not return
+    launcher = pthread_self(), progressed = true;
+    for (int number : SIGNALS) sigaction(number, &action, saved++);
+    start_watchdog();
+  }
+
+  ~Watch() {
+    progressed = true;
+    stop_watchdog();
+    struct sigaction* saved = earlier;
+    for (int number : SIGNALS) sigaction(number, saved++, nullptr);
+  }
+};
+
+// Neighbouring blocks take opposite orders, and `setup.order` exchanges the two.
+static __attribute__((noinline)) void run_grid() {
+  if (_setjmp(escape)) return;
+  start_fibers(blockDim.x);
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
+      run_block((blockIdx.x + setup.order) % 2);
 }
 
 // Returns what went wrong, or null.
-static const char* launch(void (*entry)(void**), void** values, Index grid, int block, int bytes) {
+static const char* launch(void (*entry)(void**), Setup given) {
+  int block = given.block;
   if (block < 32 || block > MAX_BLOCK || block % 32) return "a block is 1 to 32 whole warps";
-  if (!grid.x || !grid.y || grid.y > 65535) return "the grid is outside CUDA's limits";
-  kernel = entry, arguments = values, fault = nullptr;
-  gridDim = grid, blockDim = {unsigned(block), 1};
-  shared.resize(bytes);
-  start_fibers(block);
-  for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block(blockIdx.x % 2);
+  setup = given, kernel = entry, fault = nullptr;
+  gridDim = given.grid, blockDim = {unsigned(block), 1};
+  if (!gridDim.x || !gridDim.y || gridDim.y > 65535) return "the grid is outside CUDA's limits";
+  Watch watch;
+  run_grid();
   if (fault) started = 0;  // the fibers stopped in mid-kernel
   return fault;
 }
 
 }  // namespace emulator
 
-#define EXPORT_KERNEL(name)                                                                    \
-  extern "C" __attribute__((visibility("default"))) const char* launch_##name(                 \
-      void** values, unsigned grid_x, unsigned grid_y, int block, int shared_bytes) {          \
-    auto entry = [](void** values) { emulator::call(name, values); };                          \
-    return emulator::launch(entry, values, {grid_x, grid_y}, block, shared_bytes);             \
+#define reinterpret_cast emulator::aligned_cast
+
+#define EXPORT_KERNEL(name)                                                      \
+  extern "C" __attribute__((visibility("default"))) const char* launch_##name(   \
+      const emulator::Setup* setup) {                                            \
+    auto entry = [](void** values) { emulator::call(name, values); };            \
+    return emulator::launch(entry, *setup);                                      \
   }
 
 static int __syncthreads_or(int vote) {
