@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpu.ops.contract import expect_aligned
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import AdamW
@@ -42,6 +43,8 @@ def adamw_decide(
     Returns the factors for clipping and for the two bias corrections.
     """
     expect_shape((grad.shape[0], SEGMENT), grad)
+    expect_shape((2,), verdict)
+    expect_aligned(grad)
     blocks = min(MEASURING_BLOCKS, ceil_div(grad.size, 16 * THREADS))
     squares, factors = p.empty(blocks, dtype=FLOAT32), p.empty(3, dtype=FLOAT32)
     kernels = p.variant("adamw")
@@ -75,6 +78,10 @@ def adamw_update(
 ) -> None:
     """groups (segments,2): the rate's multiplier, and 1 for decay. `factors` fit `updates`."""
     expect_shape((groups.shape[0], SEGMENT), grad, *state)
+    expect_shape((grad.shape[0], 2), groups)
+    expect_aligned(grad, groups, *state)
+    if (state.rounded is None) != (p.precision == "strict"):
+        raise ValueError("Give a rounded copy of the weights in fast, and only there.")
     p.launch(
         p.variant("adamw"),
         "adamw_update",

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import HEAD_SIZE
 
 PANEL = 64
 THREADS = 128
+HEAD_SIZES = (16, 32, 64, 128)
 
 
 class Heads(NamedTuple):
@@ -21,8 +23,11 @@ class Heads(NamedTuple):
 
     def counts(self, qkv: Tensor) -> tuple[int, int]:
         """How many query heads there are, and how many key/value heads."""
-        G = qkv.shape[1] // (self.N * (self.group + 2))
-        expect_shape((qkv.shape[0], G * (self.group + 2) * self.N), qkv)
+        if self.N not in HEAD_SIZES:
+            raise ValueError(f"Expected a head size among {HEAD_SIZES}, not {self.N}.")
+        (_, width), per_group = qkv.shape, (self.group + 2) * self.N
+        expect_multiple(per_group, width)
+        G = width // per_group
         return G * self.group, G
 
 
@@ -64,7 +69,8 @@ def attention_backward(
 ) -> Tensor:
     """-> dqkv."""
     H, G = heads.counts(qkv)
-    expect_shape(forward.y.shape, dy)
+    expect_shape((qkv.shape[0], H * heads.N), dy, forward.y)
+    expect_shape((qkv.shape[0], H), forward.log_total)
     dqkv, agreement = p.empty(*qkv.shape), p.empty(*forward.log_total.shape, dtype=FLOAT32)
     common = {"dy": dy, "log_total": forward.log_total, "agreement": agreement, "dqkv": dqkv}
     _launch(p, "attention_query_gradients", H, qkv, pattern, heads, y=forward.y, **common)
@@ -85,6 +91,9 @@ def _launch(
     top_k = 0 if pattern.selected is None else pattern.selected.shape[-1]
     expect_shape((B * T, qkv.shape[1]), qkv)
     expect_shape((B, T, H, top_k), pattern.selected)
+    expect_aligned(qkv, *tensors.values())
+    if top_k and not pattern.chunk:
+        raise ValueError("A selection of blocks needs their size.")
     p.launch(
         p.variant("attention", HEAD_SIZE=heads.N),
         kernel,

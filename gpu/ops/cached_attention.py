@@ -1,6 +1,7 @@
 """Attention over a key/value cache (capacity,2GN). The caller keeps positions below capacity."""
 
 from gpu.ops.attention import Heads
+from gpu.ops.contract import expect_aligned
 from gpu.program import Program, op
 from gpu.tensor import Tensor, expect_shape
 
@@ -36,6 +37,7 @@ def _launch(
     rows, (H, G) = qkv.shape[0], heads.counts(qkv)
     expect_shape((1, rows), positions)
     expect_shape((cache.shape[0], 2 * G * heads.N), cache)
+    expect_aligned(qkv, cache)
     kernels = p.variant("cached_attention", HEAD_SIZE=heads.N)
     tensors = {"qkv": qkv, "positions": positions, "cache": cache, **out}
     p.launch(kernels, kernel, (rows, blocks_per_row), THREADS, H=H, G=G, **tensors)

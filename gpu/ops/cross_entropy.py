@@ -1,5 +1,6 @@
 """Cross-entropy with L2Wrap, whose gradient replaces the logits."""
 
+from gpu.ops.contract import expect_aligned
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, expect_shape
 from oracle.spec.errors import GradgateError
@@ -12,6 +13,8 @@ def cross_entropy(p: Program, logits: Tensor, targets: Tensor, weights: Tensor, 
     """logits (rows, V padded to a multiple of 8), weights (2) -> weighted losses (rows,1)."""
     rows, stride = logits.shape
     expect_shape((rows,), targets)
+    expect_shape((2,), weights)
+    expect_aligned(logits)
     if V > MAX_VOCABULARY:
         raise GradgateError(f"The kernels take vocabularies up to {MAX_VOCABULARY}, not {V}.")
     if stride % 8 or stride < V:

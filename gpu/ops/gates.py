@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.sources import Variant
 from gpu.tensor import Tensor, expect_shape
+from oracle.spec.config import HEAD_SIZE
 
 
 class Raw(NamedTuple):
@@ -81,6 +83,7 @@ def gates_backward(
     strips, kernels = _plan(p, raw, vectors)
     shape = raw.raw_k.shape
     expect_shape(shape, *d, dv_later, draw_k)
+    expect_aligned(*d, dv_later, draw_k)
     dv_first, dv_gate = (None if raw.v_first is None else p.empty(*shape) for _ in range(2))
     draw_w, draw_a, draw_v = (p.empty(*shape) for _ in range(3))
     result = RawGradients(draw_k, draw_w, draw_a, draw_v, dv_first, dv_gate)
@@ -103,4 +106,8 @@ def _plan(p: Program, raw: Raw, vectors: Tensor) -> tuple[Strips, Variant]:
     strips, blends = Strips(*raw.raw_k.shape), int(raw.v_first is not None)
     expect_shape(raw.raw_k.shape, *raw)
     expect_shape((4 + blends, strips.C), vectors)
+    expect_multiple(HEAD_SIZE, strips.C)
+    expect_aligned(*raw, vectors)
+    if (raw.v_first is None) != (raw.v_gate is None):
+        raise ValueError("Give both v_first and v_gate, or neither.")
     return strips, p.variant("gates", BLEND=blends)

@@ -2,6 +2,7 @@
 
 from gpu.launches import Argument
 from gpu.ops.attention import Pattern
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import HEAD_SIZE
@@ -22,7 +23,11 @@ def attention_pattern(
 def moba_select(p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: int) -> Tensor:
     """qkv (rows,3C) -> selected (B,T,H,top_k). A row holds at least one whole block."""
     (B, T), H = positions.shape, qkv.shape[1] // (3 * HEAD_SIZE)
+    expect_multiple(3 * HEAD_SIZE, qkv.shape[1])
     expect_shape((B * T, 3 * H * HEAD_SIZE), qkv)
+    expect_aligned(qkv)
+    if top_k < 1 or not 0 < chunk <= T:
+        raise ValueError(f"Cannot select {top_k} blocks of {chunk} tokens from a row of {T}.")
     slots, queries = B * H * (T // chunk), B * H * T
     means, selected = p.empty(slots, HEAD_SIZE, dtype=FLOAT32), p.empty(B, T, H, top_k, dtype=INT32)
     kernels = p.variant("moba", TOP_K=top_k)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpu.ops.contract import expect_aligned
 from gpu.program import Program, op
 from gpu.tensor import Tensor, ceil_div, expect_shape
 from oracle.spec.nf4 import BLOCK, NEST
@@ -25,6 +26,8 @@ def nf4_encode(p: Program, weight: Tensor, values: Tensor, packed: Tensor, scale
     """weight (blocks,BLOCK) -> `packed` and `scales`. Zeros that fill a block up change nothing."""
     expect_shape((scales.size, BLOCK), weight)
     expect_shape((scales.size, BLOCK // 2), packed)
+    expect_shape((16,), values)
+    expect_aligned(weight, packed)
     runs, tensors = weight.size // RUN, {"weight": weight, "packed": packed, "scales": scales}
     blocks = ceil_div(runs, THREADS)
     p.launch(p.variant("nf4"), "nf4_encode", blocks, THREADS, values=values, runs=runs, **tensors)
@@ -34,6 +37,8 @@ def nf4_encode(p: Program, weight: Tensor, values: Tensor, packed: Tensor, scale
 def nf4_decode(p: Program, packed: Tensor, scales: Tensor, values: Tensor, out: Tensor) -> None:
     expect_shape((ceil_div(out.size, BLOCK), BLOCK // 2), packed)
     expect_shape(packed.shape[:1], scales)
+    expect_shape((16,), values)
+    expect_aligned(packed, out)
     if out.size % RUN:
         raise ValueError(f"{out.size} weights are not whole runs of {RUN}.")
     runs, tensors = out.size // RUN, {"packed": packed, "scales": scales, "out": out}

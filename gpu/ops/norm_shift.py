@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.sources import Variant
@@ -51,6 +52,8 @@ def norm_shift_backward(
     strips, kernels, outputs = _plan(p, x, positions, vectors)
     expect_shape((outputs, *x.shape), dy)
     expect_shape(x.shape, dresidual)
+    expect_shape((strips.rows, 2), stats)
+    expect_aligned(dy, dresidual)
     dx, partial = p.empty(*x.shape), strips.partial_sums(p, vectors)
     p.launch(
         kernels,
@@ -75,7 +78,11 @@ def _plan(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> tuple[St
     shifts, C = vectors.shape[0] - 2, vectors.shape[1]
     if C > MAX_WIDTH:
         raise GradgateError(f"The kernels take widths up to {MAX_WIDTH}, not {C}.")
+    if shifts < 0:
+        raise ValueError("The vectors must begin with the norm's weight and bias.")
     expect_shape((positions.size, C), x)
+    expect_aligned(x, vectors)
     strips = Strips(positions.size, C)
+    expect_multiple(strips.channels, C)
     max_threads = next(limit for limit in (256, 512, 1024) if strips.row_threads <= limit)
     return strips, p.variant("norm_shift", SHIFTS=shifts, MAX_THREADS=max_threads), max(shifts, 1)

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.tensor import Tensor, expect_shape
+from oracle.spec.config import HEAD_SIZE
 
 
 class ReadoutInputs(NamedTuple):
@@ -53,6 +55,7 @@ def readout_backward(
 ) -> ReadoutGradients:
     strips = _plan(x, vectors)
     expect_shape(x.y.shape, dout, dr)
+    expect_aligned(dout, dr)
     dy, dk, dv, dg = (p.empty(*x.y.shape) for _ in range(4))
     result, partial = ReadoutGradients(dy, dr, dk, dv, dg), strips.partial_sums(p, vectors)
     p.launch(
@@ -73,4 +76,6 @@ def _plan(x: ReadoutInputs, vectors: Tensor) -> Strips:
     strips = Strips(*x.y.shape)
     expect_shape(x.y.shape, *x)
     expect_shape((3, strips.C), vectors)
+    expect_multiple(HEAD_SIZE, strips.C)
+    expect_aligned(*x, vectors)
     return strips

@@ -1,5 +1,6 @@
 """RMSNorm."""
 
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.tensor import Tensor, expect_shape
@@ -29,6 +30,7 @@ def rms_norm_backward(
 ) -> Tensor:
     """-> dx, to which `dresidual` is added. A frozen weight has no `dweight`."""
     expect_shape(x.shape, dy, dresidual)
+    expect_shape(weight.shape, dweight)
     strips, dx = _strips(x, weight), p.empty(*x.shape)
     partial = strips.partial_sums(p, dweight) if dweight else None
     inputs = {"dy": dy, "dresidual": dresidual, "x": x, "weight": weight}
@@ -40,12 +42,14 @@ def rms_norm_backward(
 
 def _strips(x: Tensor, weight: Tensor) -> Strips:
     rows, C = x.shape
-    if C > MAX_WIDTH or C % CHANNELS:
+    if C > MAX_WIDTH:
         raise ValueError(f"A block cannot hold a row of {C}.")
+    expect_multiple(CHANNELS, C)
     expect_shape((C,), weight)
     return Strips(rows, C, CHANNELS)
 
 
 def _launch(p: Program, kernel: str, strips: Strips, eps: float, **tensors: Tensor | None) -> None:
+    expect_aligned(*tensors.values())
     kernels, arguments = p.variant("rms_norm", CHANNELS=CHANNELS), tensors | strips.arguments
     p.launch(kernels, kernel, strips.count, strips.row_threads, eps=eps, **arguments)

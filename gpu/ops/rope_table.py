@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpu.ops.contract import expect_multiple
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, FLOAT64, Tensor
 from oracle.spec.transformer import Rope
@@ -12,6 +13,7 @@ from oracle.spec.transformer import Rope
 @op
 def rope_table(p: Program, positions: Tensor, rope: Rope, N: int) -> Tensor:
     """positions (B,T) -> (rows,2,N/2)."""
+    expect_multiple(2, N)
     pairs = N // 2
     table = p.empty(positions.size, 2, pairs, dtype=FLOAT32)
     frequencies = [_frequency(rope, pair, pairs) for pair in range(pairs)]

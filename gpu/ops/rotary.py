@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu.ops.attention import Heads
+from gpu.ops.contract import expect_aligned
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, expect_shape
@@ -49,6 +50,10 @@ def rotary_backward(
     """Turns `dqkv` into draw. Only the norms need `raw`."""
     (rows, C), (H, G), (dbias, dq_norm, dk_norm) = dqkv.shape, heads.counts(dqkv), gradients
     expect_shape(dqkv.shape, raw)
+    if vectors.q_norm and not raw:
+        raise ValueError("The norms' backward needs `raw`.")
+    if any(gradients) and [*map(bool, gradients)] != [*map(bool, vectors)]:
+        raise ValueError("Give a gradient for each of the vectors, or for none.")
     partial = p.empty(Strips(rows, C).count, C, dtype=FLOAT32) if any(gradients) else None
     tensors = {"dqkv": dqkv, "raw": raw, "partial": partial}
     _launch(p, "rotary_backward", dqkv, table, vectors, heads, eps, **tensors)
@@ -75,6 +80,9 @@ def _launch(
     expect_shape((strips.rows, 2, heads.N // 2), table)
     expect_shape((strips.C,), vectors.bias)
     expect_shape((heads.N,), vectors.q_norm, vectors.k_norm)
+    expect_aligned(table, *vectors, *tensors.values())
+    if bool(vectors.q_norm) != bool(vectors.k_norm) or (vectors.bias and vectors.q_norm):
+        raise ValueError("Give the bias, or both norms, or neither.")
     defines = {"BIAS": int(bool(vectors.bias)), "NORM": int(bool(vectors.q_norm))}
     arguments = tensors | vectors._asdict() | strips.arguments
     kernels, (grid, block) = (

@@ -1,5 +1,6 @@
 """SwiGLU, on the joined gate/up product."""
 
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
 from gpu.tensor import Tensor, ceil_div, expect_shape
 
@@ -22,7 +23,9 @@ def swiglu_backward(p: Program, dy: Tensor, gate_up: Tensor) -> None:
 
 def _launch(p: Program, kernel: str, gate_up: Tensor, **narrow: Tensor) -> None:
     rows, F = gate_up.shape[0], gate_up.shape[1] // 2
+    expect_multiple(2, gate_up.shape[1])
     expect_shape((rows, F), *narrow.values())
+    expect_aligned(gate_up, *narrow.values())
     run = 1 if F % 8 else 8
     grid = rows, ceil_div(F, run * THREADS)
     p.launch(p.variant("swiglu", RUN=run), kernel, grid, THREADS, gate_up=gate_up, F=F, **narrow)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu.launches import Argument
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import HEAD_SIZE
@@ -82,6 +83,7 @@ def wkv_backward(
     B, T, H = _sizes(x, positions, state, dfinal_state)
     expect_shape(x.v.shape, dy, dr, dk, dv)
     expect_shape((B * H, ceil_div(T, CHUNK), N + CHUNK, N), trace)
+    expect_aligned(dy, dr, dk, dv, trace)
     if not (dr is None) == (dk is None) == (dv is None):
         raise ValueError("Give all of dr, dk and dv, or none.")
     common: dict[str, Argument] = {"positions": positions, "dy": dy, "T": T, "H": H}
@@ -119,8 +121,10 @@ def wkv_backward(
 
 def _sizes(x: WkvInputs, positions: Tensor, *states: Tensor | None) -> tuple[int, int, int]:
     (B, T), H = positions.shape, x.r.shape[1] // N
+    expect_multiple(N, x.r.shape[1])
     expect_shape((B * T, H * N), *x)
     expect_shape((B, H, N, N), *states)
+    expect_aligned(*x, *states)
     return B, T, H
 
 

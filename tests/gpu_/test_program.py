@@ -14,6 +14,7 @@ from gpu.sources import KERNELS, signatures
 from gpu.tensor import FLOAT32, Tensor
 from parity.cases import RAGGED, every_variant
 from parity.samples import random_weights
+from tests.gpu_.op_programs import OpProgram, flattened, record_again
 
 
 def test_views_are_contiguous_or_refused():
@@ -42,6 +43,47 @@ def test_launchers_enforce_their_contracts(emulator):
     with pytest.raises(TypeError, match="needs C as int"):
         dtable = p.empty(1, dtype=FLOAT32)
         p.launch(p.variant("embedding"), "embedding_clear", 1, 32, dtable=dtable, C=2**31)
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "changes", "message"),
+    [
+        ("attention", "attention_forward", {"N": 80}, "head size"),
+        ("attention", "attention_backward", {"log_total": (16, 1)}, "shape"),
+        ("attention", "attention_backward", {"dy": (16, 64), "y": (16, 64)}, "shape"),
+        ("moba", "attention_forward", {"chunk": 0}, "needs their size"),
+        ("moba", "moba_select", {"chunk": 18}, "of 18 tokens from a row of 17"),
+        ("moba", "moba_select", {"top_k": 0}, "select 0 blocks"),
+        ("gates_forward", "gates_forward", {"v_gate": None}, "both v_first and v_gate"),
+        ("norm_shift", "norm_shift_forward", {"vectors": (1, 64)}, "weight and bias"),
+        ("norm_shift", "norm_shift_backward", {"stats": (16, 2)}, "shape"),
+        ("rms_norm", "rms_norm_backward", {"dweight": (32,)}, "shape"),
+        ("rope_table", "rope_table", {"N": 63}, "multiple of 2"),
+        ("rotary", "rotary_forward", {"k_norm": None}, "both norms"),
+        ("rotary", "rotary_backward", {"raw": None}, "needs `raw`"),
+        ("rotary", "rotary_backward", {"dk_norm": None}, "each of the vectors"),
+        ("swiglu", "swiglu_forward", {"gate_up": (17, 129)}, "multiple of 2"),
+        ("loss", "cross_entropy", {"logits": (17, 70)}, "padded to 70"),
+        ("loss", "cross_entropy", {"weights": (1,)}, "shape"),
+        ("nf4", "nf4_encode", {"values": (8,)}, "shape"),
+        ("nf4", "nf4_decode", {"values": (8,)}, "shape"),
+        ("nf4", "nf4_decode", {"out": (1, 1025)}, "whole runs of 8"),
+        ("adamw", "adamw_decide", {"verdict": (1,)}, "shape"),
+        ("adamw", "adamw_update", {"groups": (17, 1)}, "shape"),
+        ("adamw", "adamw_update", {"rounded": None}, "rounded copy"),
+    ],
+)
+def test_what_a_kernel_would_get_wrong_is_refused(emulator, name, op, changes, message):
+    """A call that is in order, but for `changes`. A tuple there is a tensor's new shape."""
+    p = OpProgram(name, emulator, "fast", B=1, T=17, C=64).p
+    (call,) = (call for call in p.calls if call.name == op)
+    given = flattened(call.arguments)
+    changes = {
+        n: p.empty(*x, dtype=given[n].dtype) if isinstance(x, tuple) else x
+        for n, x in changes.items()
+    }
+    with pytest.raises(ValueError, match=message):
+        record_again(p, call, changes)
 
 
 def test_the_compile_check_covers_every_kernel_file():

@@ -1,0 +1,286 @@
+"""Every op in a short program of its own, at any size and with almost nothing on the host."""
+
+import numpy as np
+
+from gpu.ops.activation import activation_backward, activation_forward
+from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_update, settings_of
+from gpu.ops.attention import Heads, Pattern, attention_backward, attention_forward
+from gpu.ops.cached_attention import cache_append, cached_attention
+from gpu.ops.cross_entropy import cross_entropy
+from gpu.ops.embedding import embedding_backward, embedding_forward
+from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
+from gpu.ops.matmul import matmul
+from gpu.ops.moba import moba_select
+from gpu.ops.nf4 import nf4_decode, nf4_encode
+from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gpu.ops.pad import crop, pad
+from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
+from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gpu.ops.rope_table import rope_table
+from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
+from gpu.ops.sum_strips import sum_strips
+from gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gpu.ops.wkv import N, WkvInputs, wkv_backward, wkv_forward
+from gpu.program import Program
+from gpu.programs import run_once
+from gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
+from oracle.spec.nf4 import BLOCK, NF4_VALUES
+from oracle.spec.transformer import Rope
+from parity.bounds import ADAMW_SETTINGS
+
+RECORDERS = {}
+
+
+class OpProgram:
+    """B rows of T tokens and C channels. The last row is the same for any B; the others are zero.
+
+    Inputs have no memory until `run`. They lie on a coarse grid, so a sum of their products is
+    exact in any order.
+    """
+
+    def __init__(self, name, runtime, precision, B, T, C):
+        self.p, self.B, self.T, self.C = Program(runtime, precision), B, T, C
+        self._rng, self._tails = np.random.default_rng(0), {}
+        self.positions = self.ending_in([np.arange(T)], INT32)
+        self.last_tokens = (B - 1) * T + self._rng.permutation(T)
+        RECORDERS[name](self.p, self, C)
+
+    def ending_in(self, tail, dtype):
+        tail = np.asarray(tail)
+        tensor = self.p.empty(self.B * len(tail), *tail.shape[1:], dtype=dtype)
+        self._tails[tensor] = tail
+        return tensor
+
+    def draw(self, *shape, low=-1, high=1):
+        return low + (high - low) / 32 * self._rng.integers(33, size=shape)
+
+    def rows(self, *shape, dtype=None, **limits):
+        return self.ending_in(self.draw(self.T, *shape, **limits), dtype)
+
+    def fixed(self, *shape, dtype=FLOAT32):
+        """A tensor that does not grow with B."""
+        return self.p.runtime.tensor(self.draw(*shape), dtype)
+
+    @property
+    def nbytes(self):
+        buffers = {x.buffer for launch in self.p.launches for x, _ in launch.accesses()}
+        return sum(buffer.nbytes for buffer in buffers)
+
+    def run(self, inspector):
+        runtime = self.p.runtime
+        for tensor, tail in self._tails.items():
+            tensor.buffer.memory = runtime.zeros(tensor.shape, tensor.dtype).buffer.memory
+            runtime.upload(tensor[-len(tail) :], tail)
+        run_once(self.p, inspector)
+
+    def written(self):
+        """The results and arguments that the ops write, by "call: op.name"."""
+        targets = {x for launch in self.p.launches for x, writes in launch.accesses() if writes}
+        return {
+            f"{index}: {call.name}.{name}": x
+            for index, call in enumerate(self.p.calls)
+            for name, x in (flattened(call.arguments) | call.results).items()
+            if isinstance(x, Tensor) and x in targets
+        }
+
+
+def flattened(arguments):
+    """The fields of a named tuple count as arguments."""
+    flat = {}
+    for name, x in arguments.items():
+        flat |= x._asdict() if isinstance(x, tuple) else {name: x}
+    return flat
+
+
+def run_poisoned(program):
+    """An inspector that checks nothing, but fills each temporary with NaN before it is written."""
+    for call in program.calls:
+        for buffer in call.fresh:
+            program.runtime.poison(buffer)
+        for launch in call.launches:
+            program.runtime.run(launch)
+
+
+def failed(checks):
+    assert checks
+    return [check for check in checks if not check.passed]
+
+
+def record_again(p, call, changes):
+    """The same op on the same arguments, but for those in `changes`."""
+
+    def changed(name, x):
+        return x._make(map(changed, x._fields, x)) if isinstance(x, tuple) else changes.get(name, x)
+
+    globals()[call.name](p, **{name: changed(name, x) for name, x in call.arguments.items()})
+
+
+def recorder(record):
+    RECORDERS[record.__name__.removeprefix("_")] = record
+    return record
+
+
+@recorder
+def _head(p, make, V):
+    x, weight, dlogits = make.rows(32), make.fixed(V, 32, dtype=p.real), make.rows(V)
+    matmul(p, x, weight, transpose_b=True)
+    matmul(p, dlogits, weight)
+    matmul(p, dlogits, x, transpose_a=True, out=p.empty(V, 32, dtype=FLOAT32))
+
+
+@recorder
+def _loss(p, make, V):
+    logits = make.rows(V + -V % 8, low=-8, high=8)
+    targets = make.ending_in(V - 1 - np.arange(make.T), INT32)
+    cross_entropy(p, logits, targets, p.runtime.tensor([1, 0.125], FLOAT32), V)
+
+
+@recorder
+def _embedding(p, make, C):
+    """The table has a row for each token, so it grows too."""
+    ids = make.ending_in(make.last_tokens, INT32)
+    embedding_forward(p, ids, make.rows(C))
+    embedding_backward(p, make.rows(C), ids, make.rows(C, dtype=FLOAT32), accumulate=False)
+
+
+@recorder
+def _activation(p, make, C):
+    x = make.rows(C)
+    activation_forward(p, x, "tanh")
+    activation_backward(p, make.rows(C), x, "tanh")
+
+
+@recorder
+def _swiglu(p, make, C):
+    gate_up = make.rows(2 * C)
+    swiglu_forward(p, gate_up)
+    swiglu_backward(p, make.rows(C), gate_up)
+
+
+@recorder
+def _rms_norm(p, make, C):
+    x, weight = make.rows(C), make.fixed(C)
+    rms_norm_forward(p, x, weight, 1e-2)
+    rms_norm_backward(p, make.rows(C), make.rows(C), x, weight, 1e-2, make.fixed(C), False)
+
+
+@recorder
+def _norm_shift(p, make, C):
+    inputs = make.rows(C), make.positions, make.fixed(3, C)
+    y, stats = norm_shift_forward(p, *inputs)
+    dy = make.rows(C).reshape(*y.shape)
+    norm_shift_backward(p, dy, make.rows(C), *inputs, stats, make.fixed(3, C), False)
+
+
+@recorder
+def _rope_table(p, make, C):
+    rope_table(p, make.positions, Rope(), C)
+
+
+@recorder
+def _rotary(p, make, C):
+    raw, table = make.rows(3 * C), make.rows(2, N // 2, dtype=FLOAT32)
+    settings = table, HeadVectors(None, make.fixed(N), make.fixed(N)), Heads(), 1e-2
+    rotary_forward(p, raw, *settings)
+    gradients = HeadGradients(None, make.fixed(N), make.fixed(N))
+    rotary_backward(p, make.rows(3 * C), raw, *settings, gradients, False)
+
+
+# Where an op reads many tensors, a few stand in for them all, so that they fit on the device.
+@recorder
+def _gates_forward(p, make, C):
+    x, y = make.rows(C), make.rows(C)
+    gates_forward(p, Raw(x, y, x, y, x, y), make.fixed(5, C))
+
+
+@recorder
+def _gates_backward(p, make, C):
+    x, y, d = make.rows(C), make.rows(C), make.rows(C)
+    inputs = GatedGradients(d, d, d, d, d), d, Raw(x, y, x, y, x, y), make.fixed(5, C)
+    gates_backward(p, *inputs, p.empty(*x.shape), make.fixed(5, C), False)
+
+
+@recorder
+def _readout(p, make, C):
+    x, y = make.rows(C), make.rows(C)
+    inputs = ReadoutInputs(x, y, x, y, x), make.fixed(3, C)
+    readout_forward(p, *inputs)
+    readout_backward(p, make.rows(C), *inputs, p.empty(*x.shape), make.fixed(3, C), False)
+
+
+def _attend(p, qkv, dy, pattern):
+    attention_backward(p, dy, qkv, pattern, attention_forward(p, qkv, pattern))
+
+
+@recorder
+def _attention(p, make, C):
+    _attend(p, make.rows(3 * C), make.rows(C), Pattern(make.positions))
+
+
+@recorder
+def _moba(p, make, C):
+    qkv = make.rows(3 * C)
+    selected = moba_select(p, qkv, make.positions, chunk=4, top_k=2)
+    _attend(p, qkv, make.rows(C), Pattern(make.positions, selected, chunk=4))
+
+
+@recorder
+def _cache_append(p, make, C):
+    positions = make.ending_in(make.last_tokens, INT32).reshape(1, -1)
+    cache_append(p, make.rows(3 * C), positions, make.rows(2 * C), Heads())
+
+
+@recorder
+def _cached_attention(p, make, C):
+    cache = make.fixed(make.T, 2 * C, dtype=p.real)
+    cached_attention(p, make.rows(3 * C), make.positions.reshape(1, -1), cache, Heads())
+
+
+def _wkv_inputs(make, C):
+    x, small = make.rows(C), make.rows(C, low=-1 / 8, high=1 / 8)
+    return WkvInputs(x, make.rows(C, low=-4.5, high=-0.5), small, x, small, small)
+
+
+@recorder
+def _wkv(p, make, C):
+    x = _wkv_inputs(make, C)
+    wkv_backward(p, make.rows(C), x, make.positions, wkv_forward(p, x, make.positions).trace)
+
+
+@recorder
+def _wkv_state(p, make, C):
+    state = make.ending_in(make.draw(1, C // N, N, N), FLOAT32)
+    wkv_forward(p, _wkv_inputs(make, C), make.positions, state, training=False)
+
+
+@recorder
+def _pad(p, make, C):
+    pad(p, make.rows(C), make.rows(C + 3), top=0, left=1, scale=0.5)
+    whole, part = make.rows(C + 3, dtype=FLOAT32), make.rows(C, dtype=FLOAT32)
+    crop(p, whole, part, top=0, left=2, scale=0.5, accumulate=True)
+
+
+@recorder
+def _sum_strips(p, make, C):
+    sum_strips(p, make.rows(C, dtype=FLOAT32), make.fixed(C), accumulate=True)
+
+
+@recorder
+def _nf4(p, make, _):
+    weight, values = make.rows(BLOCK), p.runtime.tensor(NF4_VALUES, FLOAT32)
+    blocks = weight.shape[0]
+    packed, scales = p.empty(blocks, BLOCK // 2, dtype=UINT8), p.empty(blocks, dtype=FLOAT32)
+    nf4_encode(p, weight, values, packed, scales)
+    nf4_decode(p, packed, scales, values, p.empty(blocks, BLOCK))
+
+
+@recorder
+def _adamw(p, make, _):
+    grad, weight, m = (make.rows(SEGMENT, dtype=FLOAT32) for _ in range(3))
+    v = make.rows(SEGMENT, dtype=FLOAT32, low=1, high=2)
+    state = Optimised(weight, m, v, make.rows(SEGMENT) if p.precision == "fast" else None)
+    settings = p.runtime.tensor(settings_of(ADAMW_SETTINGS, trained=1), FLOAT64)
+    shared = settings, p.runtime.tensor([6], INT32), make.fixed(2)
+    factors = adamw_decide(p, grad, make.fixed(1), *shared)
+    groups = make.rows(2, dtype=FLOAT32, low=0.5, high=1)
+    adamw_update(p, state, grad, groups, *shared, factors)
