@@ -42,15 +42,21 @@ def check_update(
 
 @dataclass(frozen=True)
 class AdamWCase:
-    """One update from random moments, with |w| <= 1 and gradients long enough to be clipped."""
+    """One update from random moments, with |w| <= 1 and gradients of this `deviation`.
+
+    With `refusals`, a step without targets and one whose loss is NaN come first.
+    """
 
     name: str
     config: ModelConfig
+    deviation: float = 1
+    adamw: AdamW = bounds.ADAMW_SETTINGS
+    refusals: bool = False
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
         rng, table = np.random.default_rng(seed), trainable_table(self.config)
         weights = {name: samples.uniform(rng, p.shape, -1, 1) for name, p in table.items()}
-        grads = {name: samples.spread(rng, p.shape) for name, p in table.items()}
+        grads = {name: samples.spread(rng, p.shape, self.deviation) for name, p in table.items()}
         moments = samples.random_moments(rng, self.config)
 
         store = ParameterStore(runtime, self.config, precision)
@@ -58,15 +64,19 @@ class AdamWCase:
         store.write(store.grad, grads)
         store.write(store.optimised.m, moments.m)
         store.write(store.optimised.v, moments.v)
-        settings = runtime.tensor(settings_of(bounds.ADAMW_SETTINGS, trained=1), FLOAT64)
-        shared = settings, runtime.tensor([moments.updates], INT32), runtime.zeros((2,), FLOAT32)
+        updates = runtime.tensor([moments.updates], INT32)
 
-        p, replay = Program(runtime, precision), Replay()
-        factors = adamw_decide(p, store.grad, runtime.zeros((1,), FLOAT32), *shared)
-        adamw_update(p, store.optimised, store.grad, store.groups, *shared, factors)
+        p = Program(runtime, precision)
+        replay = Replay(zeros=["adamw_decide.verdict*"] if self.refusals else [])
+        refused = [(0, 0.0), (1, np.nan)] if self.refusals else []
+        for trained, loss in [*refused, (1, 0.0)]:
+            settings = runtime.tensor(settings_of(self.adamw, trained), FLOAT64)
+            shared = settings, updates, runtime.zeros((2,), FLOAT32)
+            factors = adamw_decide(p, store.grad, runtime.tensor([loss], FLOAT32), *shared)
+            adamw_update(p, store.optimised, store.grad, store.groups, *shared, factors)
         run_once(p, replay)
 
         updated = store.read(store.master)
-        checks = check_update(self.config, weights, moments, grads, bounds.ADAMW_SETTINGS, updated)
+        checks = check_update(self.config, weights, moments, grads, self.adamw, updated)
         groups = {results.ADAMW: checks, results.OPS: replay.checks()}
         return results.CaseResult(self.name, precision, groups)

@@ -17,6 +17,7 @@ from oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import parameter_count
 from oracle.spec.transformer import Lora, Rope, TransformerConfig
+from parity import bounds
 from parity.adamw_case import AdamWCase
 from parity.decode_case import DecodeCase
 from parity.large_case import LargeCase
@@ -25,6 +26,7 @@ from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.results import CaseResult
 from parity.samples import random_weights
+from parity.token_cases import FarRopeCase, GatesCase, NormCase, WideCase
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 
@@ -60,6 +62,8 @@ RAGGED = RwkvConfig(
     chunk=12,
     top_k=2,
 )
+
+SMALL = replace(RAGGED, width=64, attention_blocks=1, chunk=4, top_k=1)
 
 # Each family has another kind of RoPE, short enough in its lengths that all its bands are in use.
 LLAMA = TransformerConfig(
@@ -117,6 +121,7 @@ _CASES: list[Case] = [
         logits_per_slice=12_000,
         rest_calls=0,
     ),
+    ModelCase("rwkvx-small", SMALL, B=1, T=18, documents=((5,),)),
     ModelCase("rwkvx-one-token", replace(DENSE, rwkv_blocks=2), B=2, T=1),
     ModelCase(
         "rwkv7-wide",  # a row spans several warps, the last of them half empty
@@ -126,6 +131,15 @@ _CASES: list[Case] = [
     ),
     ModelCase("llama", LLAMA, B=2, T=37, micro_batches=2, logits_per_slice=3000),
     ModelCase("qwen2", QWEN2, B=2, T=35, documents=((21, 23),), ignored=0.6, micro_batches=2),
+    ModelCase(
+        "qwen2-small",
+        replace(QWEN2, width=72, layers=1, tied=True),
+        B=1,
+        T=19,
+        micro_batches=2,
+        l2wrap=True,
+        logits_per_slice=1000,
+    ),
     ModelCase("qwen3", QWEN3, B=1, T=75, documents=((9,),), micro_batches=2, rest_calls=0),
     ModelCase("qwen2-lora", replace(QWEN2, lora=Lora(5, 8)), B=1, T=19, recompute=True),
     ModelCase("qwen3-lora", QWEN3_LORA, B=2, T=35, ignored=0.6, micro_batches=2),
@@ -140,9 +154,21 @@ _CASES: list[Case] = [
     ),
     AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
+    NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
+    NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of three rows
+    GatesCase("gates-extreme", B=1, T=5, H=3),
+    WideCase("rows-wide", B=1, T=5, H=18),
+    FarRopeCase("rope-far", B=1, T=5, rope=replace(QWEN3.rope, truncate=False), first=2**17),
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
+    AdamWCase(
+        "adamw-gentle",  # too short to be clipped, and an ε that counts
+        replace(LLAMA, layers=1),
+        deviation=1e-3,
+        adamw=replace(bounds.ADAMW_SETTINGS, eps=1e-4),
+        refusals=True,
+    ),
 ]
 CASES = {case.name: case for case in _CASES}
 

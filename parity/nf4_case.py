@@ -4,14 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpu.ops.nf4 import nf4_encode
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.quantized import QuantizedMatrices
 from gpu.runtimes.base import Runtime
+from gpu.tensor import FLOAT32, UINT8
 from oracle.spec.config import Precision
 from oracle.spec.nf4 import BLOCK, NF4_VALUES
 from oracle.spec.parameters import Parameter
-from parity import results
+from parity import bounds, results
+from parity.metric import Check, Origin
 from parity.replay import Replay
 
 
@@ -31,4 +34,20 @@ class Nf4Case:
         run_once(matrices.encoding(self.name, weight.astype(p.real), double=True), replay)
         matrices.decode(p, self.name, p.empty(*self.shape))
         run_once(p, replay)
-        return results.CaseResult(self.name, precision, {results.OPS: replay.checks()})
+        checks = [*replay.checks(), _nan_is_kept(runtime, precision)]
+        return results.CaseResult(self.name, precision, {results.OPS: checks})
+
+
+def _nan_is_kept(runtime: Runtime, precision: Precision) -> Check:
+    """A damaged weight must not turn into a plausible one. No reference can say so: NaN fails."""
+    p, weight = Program(runtime, precision), np.ones((1, BLOCK))
+    weight[0, 9] = np.nan
+    packed, scales = runtime.zeros((1, BLOCK // 2), UINT8), runtime.zeros((1,), FLOAT32)
+    values = runtime.tensor(NF4_VALUES, FLOAT32)
+    nf4_encode(p, runtime.tensor(weight, p.real), values, packed, scales)
+    run_once(p)
+    scale = runtime.download(scales)[0]
+    error, detail = 0 if np.isnan(scale) else np.inf, f"a block with a NaN has the scale {scale}"
+    return Check(
+        "nf4_encode.nan", error, bounds.GATE, detail, origin=Origin("nf4_encode", 0, "loading")
+    )

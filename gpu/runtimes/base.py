@@ -130,7 +130,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def _compile(self, variant: Variant, source: str, edited: bool) -> Any:
-        """A cache must go by `source`, so that an `edited` kernel never stands in for a real one."""
+        """A cache must go by `source`, so that no `edited` kernel stands in for a real one."""
 
     def _build(self, variant: Variant) -> Any:
         source = variant.source()

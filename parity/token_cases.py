@@ -1,0 +1,100 @@
+"""The per-token ops by themselves, at values and sizes that the small models never reach."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.random import Generator
+
+from gpu.ops.attention import Heads
+from gpu.ops.cached_attention import cache_append
+from gpu.ops.embedding import embedding_backward, embedding_forward
+from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
+from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gpu.ops.rope_table import rope_table
+from gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gpu.program import Program
+from gpu.tensor import FLOAT32, INT32, Tensor
+from oracle.ops.unit_length import SHORTEST, unit_length_forward
+from oracle.spec.config import HEAD_SIZE
+from oracle.spec.transformer import Rope
+from parity.op_cases import OpCase
+from parity.samples import spread, uniform
+
+
+@dataclass(frozen=True)
+class NormCase(OpCase):
+    """LayerNorm with a shift, and RMSNorm, on rows of H heads' width.
+
+    If `extreme`, a third of the rows are so small that ε counts, and a third lie far from zero.
+    """
+
+    extreme: bool = False
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows, C, eps = self.B * self.T, self.H * HEAD_SIZE, 1e-5
+        values = spread(rng, (rows, C))
+        if self.extreme:
+            values[::3] *= 3e-3
+            values[1::3] += 300
+        x, dy, dresidual = (self._upload(p, a) for a in (values, *spread(rng, (2, rows, C))))
+        vectors, dvectors = (p.runtime.tensor(a, FLOAT32) for a in uniform(rng, (2, 3, C), 0.2, 1))
+
+        stats = norm_shift_forward(p, x, positions, vectors).stats
+        rms_norm_forward(p, x, vectors[0], eps)
+        p.phase = "backward"
+        dys = dy.reshape(1, rows, C)
+        norm_shift_backward(p, dys, dresidual, x, positions, vectors, stats, dvectors, True)
+        rms_norm_backward(p, dy, dresidual, x, vectors[0], eps, dvectors[0], True)
+
+
+@dataclass(frozen=True)
+class GatesCase(OpCase):
+    """Keys that are zero or too short to be normalised, and gates at which exp overflows."""
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        shape, C = (self.B * self.T, self.H, HEAD_SIZE), self.H * HEAD_SIZE
+        k, w, a, _, _, v_gate = projections = spread(rng, (6, *shape))
+        k[0], k[1] = 0, unit_length_forward(k[1]) * SHORTEST / 2
+        for gate in (w, a, v_gate):
+            gate[2] *= 100
+        raw = Raw(*(self._upload(p, array) for array in projections))
+        d = GatedGradients(*(self._upload(p, array) for array in spread(rng, (5, *shape))))
+        dv_later = self._upload(p, spread(rng, shape))
+        vectors = p.runtime.tensor(uniform(rng, (5, C), 0.5, 1.5), FLOAT32)
+
+        gates_forward(p, raw, vectors)
+        p.phase = "backward"
+        draw_k, dvectors = p.empty(*raw.raw_k.shape), p.empty(5, C, dtype=FLOAT32)
+        gates_backward(p, d, dv_later, raw, vectors, draw_k, dvectors, accumulate=False)
+
+
+@dataclass(frozen=True)
+class WideCase(OpCase):
+    """Rows of H heads' width, too wide for one turn of a block's loop or for one block."""
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows, C, V = self.B * self.T, self.H * HEAD_SIZE, 3
+
+        def random(width: int) -> Tensor:
+            return self._upload(p, spread(rng, (rows, width)))
+
+        ids, gate_up = p.runtime.tensor(rng.integers(V, size=rows), INT32), random(2 * C)
+        embedding_forward(p, ids, p.runtime.tensor(spread(rng, (V, C)), p.real))
+        cache_append(p, random(3 * C), positions, random(2 * C), Heads(2 * HEAD_SIZE))
+        swiglu_forward(p, gate_up)
+        p.phase = "backward"
+        swiglu_backward(p, random(C), gate_up)
+        embedding_backward(p, random(C), ids, p.empty(V, C, dtype=FLOAT32), accumulate=False)
+
+
+@dataclass(frozen=True)
+class FarRopeCase(OpCase):
+    """The rotations of tokens from `first` on."""
+
+    rope: Rope = field(default_factory=Rope)
+    first: int = 0
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        far = p.runtime.tensor(self.first + np.arange(self.T)[None], INT32)
+        rope_table(p, far, self.rope, HEAD_SIZE)
