@@ -1,35 +1,157 @@
-"""Sizes beyond CUDA's 16-bit grid axes and beyond 32-bit offsets. They need a GPU."""
+"""Sizes beyond CUDA's 16-bit grid axes and beyond 32-bit offsets.
 
+A GPU runs them as they are. The emulator runs the same tests on small sizes.
+"""
+
+import gc
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from gpu.ops.cross_entropy import cross_entropy
-from gpu.placement import Scratch
+from gpu.engine import Job, KernelEngine
+from gpu.launches import KernelLaunch
+from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gpu.ops.wkv import CHUNK, N
 from gpu.program import Program
-from gpu.tensor import BFLOAT16, FLOAT32, INT32
-from parity.cases import RAGGED
+from gpu.programs import run_once
+from gpu.tensor import INT32, ceil_div
+from oracle.ops import attention
+from oracle.spec.transformer import Lora
+from parity import bounds, results
+from parity.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
 from parity.large_case import LargeCase
+from parity.metric import compare, compare_all, to_bfloat16
+from parity.model_case import same_step
 from parity.replay import Replay
+from parity.rounded.attention import BlockwiseAttention
+from parity.samples import document_positions, random_batch, random_weights, spread
+from tests.gpu_.op_programs import RECORDERS, OpProgram, failed, run_poisoned
 
-pytestmark = pytest.mark.parametrize("runtime", ["cuda"], indirect=True)
+each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+
+MANY = 65_537
+NARROW = {"width": 16, "ffn_width": 24, "layers": 1, "heads": 2, "kv_heads": 1, "head_size": 16}
+MODELS = {
+    "rwkvx": replace(RAGGED, width=64, attention_blocks=1, top_k=1),
+    "qwen3": replace(QWEN3, **NARROW),
+    "qwen2-lora": replace(QWEN2, **NARROW, lora=Lora(5, 8)),
+}
 
 
-@pytest.mark.parametrize(("B", "T"), [(1, 65_537), (65_537, 3)])
-def test_more_tokens_or_heads_than_a_grid_axis_holds(runtime, B, T):
-    config = replace(RAGGED, width=64, attention_blocks=1, chunk=256, top_k=1)
-    assert LargeCase("limits", config, B, T).run(runtime, "fast").failures == []
+def sized(runtime, real, emulated):
+    return real if runtime.name == "cuda" else emulated
 
 
-def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, rng):
-    rows, V = 14_136, 151_936
-    logits = runtime.zeros((rows, V), BFLOAT16)
-    runtime.upload(logits[-1], rng.normal(0, 3, V))
-    targets = runtime.tensor(rng.integers(V, size=rows), INT32)
-    p, replay = Program(runtime, "fast"), Replay(sampled=True)
-    cross_entropy(p, logits, targets, runtime.tensor([1, 0.1], FLOAT32), V)
-    Scratch(runtime).place(p)
-    runtime.load(p.variants)
-    replay(p)
-    assert (rows - 1) * V > 2**31
-    assert [check.passed for check in replay.checks()] == [True, True]
+@pytest.mark.parametrize("config", [RAGGED, QWEN2, QWEN3, LLAMA_QLORA])
+def test_only_the_first_grid_axis_grows_with_the_batch(emulator, rng, config):
+    engine = KernelEngine(emulator, config, random_weights(rng, config), "fast")
+
+    def second_axes(B, T):
+        launches = engine.record(Job((B, T), "update")).program.launches
+        return {(x.name, x.grid[1]) for x in launches if isinstance(x, KernelLaunch)}
+
+    assert second_axes(1, MANY) == second_axes(MANY, 64) == second_axes(1, 64)
+
+
+@each_precision
+@pytest.mark.parametrize("many", ["tokens", "rows"])
+@pytest.mark.parametrize("model", MODELS)
+def test_more_tokens_or_heads_than_a_grid_axis_holds(runtime, model, many, precision):
+    """Each op of a step, on a sample that includes the last token of the last row."""
+    config, count, span = MODELS[model], sized(runtime, MANY, 5), sized(runtime, 256, 2)
+    (B, T), starts = (1, count) if many == "tokens" else (count, 3), []
+    if model == "rwkvx":
+        config = replace(config, chunk=span if many == "tokens" else 1)
+    else:  # the oracle's dense attention is quadratic in a document's length
+        starts = range(span, T - span, span)
+    batch = random_batch(
+        np.random.default_rng(0), config.vocab_size, document_positions(B, T, [starts])
+    )
+
+    case = LargeCase(model, config, B, T)
+    engine, _ = case.prepare(runtime, precision)
+    result = case.check(engine, lambda adamw: engine.step([batch], adamw, l2wrap=True).loss)
+    assert result.failures == []
+    checked = {check.name.partition(".")[0] for check in result.groups[results.OPS]}
+    assert checked == {call.name for call in engine.last_program.calls}
+    assert ("moba_select" in checked) == (model == "rwkvx")
+
+
+class LastQuery(BlockwiseAttention):
+    """The rounded oracle of one row and head, for its last query only."""
+
+    def _blocks(self):
+        for begin in range(0, self.q.shape[1], PANEL):
+            query, keys = (0, slice(-1, None), 0), (0, slice(begin, begin + PANEL), 0)
+            yield query, keys, self.q[query] * self.scale @ self.k[keys].T
+
+
+@each_precision
+def test_the_last_token_attends_to_all_of_one_long_document(runtime, rng, precision):
+    """Only that token has an upstream gradient, so the oracle's work is linear in T."""
+    p, T = Program(runtime, precision), sized(runtime, MANY, PANEL + 1)
+    qkv, dy = to_bfloat16(spread(rng, (T, 3 * N))), np.zeros((1, T, 1, N))
+    dy[0, -1] = to_bfloat16(spread(rng, (N,)))
+    inputs = runtime.tensor(qkv, p.real), Pattern(runtime.tensor([np.arange(T)], INT32))
+    attended = attention_forward(p, *inputs)
+    dqkv = attention_backward(p, runtime.tensor(dy[0, :, 0], p.real), *inputs, attended)
+    run_once(p, run_poisoned)
+
+    def named(y, dq, dk, dv):
+        y, dq, dk, dv = (x.reshape(-1, N) for x in (y, dq, dk, dv))
+        return {"y": y[-1], "dq": dq[-1], "dk": dk, "dv": dv}
+
+    got = named(runtime.download(attended.y), *np.hsplit(runtime.download(dqkv), 3))
+    q, k, v = np.split(qkv.astype(np.float64).reshape(1, T, 3, N), 3, axis=2)
+    y, seen = attention.attention_forward(q[:, -1:], k, v, np.True_)
+    expected = named(y, *attention.attention_backward(dy[:, -1:], seen, q[:, -1:], k, v))
+    limits = dict.fromkeys(expected, bounds.GATE)
+    if precision == "fast":
+        alike = LastQuery(q, k, v, None, None, 0, to_bfloat16)
+        with np.errstate(all="ignore"):  # the other queries see nothing
+            y = alike.forward()
+            rounded = {n: x.astype(p.real) for n, x in named(y, *alike.backward(dy, y)).items()}
+        errors = compare_all(rounded, expected, bounds.GATE)
+        limits = {check.name: bounds.rounded_op_bound(check.error) for check in errors}
+    assert failed([compare(n, got[n], expected[n], limits[n]) for n in expected]) == []
+
+
+def rows_past_two_to_the_31(row_size):
+    """The fewest of which the last starts past element 2^31."""
+    return 2**31 // row_size + 2
+
+
+def last_row_and_that_row_alone(name, runtime, precision, B, T, C):
+    """All that the ops write for it, and their sums over rows. The oracle checks the second."""
+    alone, last = (OpProgram(name, runtime, precision, rows, T, C) for rows in (1, B))
+    gc.collect()
+    if runtime.free_bytes() < last.nbytes + 2**30:
+        pytest.skip(f"needs {ceil_div(last.nbytes, 2**30) + 1} GiB of GPU memory")
+    replay = Replay()
+    alone.run(replay)
+    last.run(run_poisoned)
+    assert failed(replay.checks()) == []
+    expected = {n: runtime.download(x).astype(np.float32) for n, x in alone.written().items()}
+    tails = {n: x.reshape(-1)[-expected[n].size :] for n, x in last.written().items()}
+    return {n: runtime.download(x).reshape(expected[n].shape) for n, x in tails.items()}, expected
+
+
+@each_precision
+@pytest.mark.parametrize("name", ["head", "loss"])
+def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision):
+    rows, V = sized(runtime, (14_136, 151_936), (3, 20_000))
+    assert rows_past_two_to_the_31(151_936) == 14_136
+    got, alone = last_row_and_that_row_alone(name, runtime, precision, rows, 1, V)
+    assert [n for n in alone if not np.array_equal(got[n], alone[n])] == []
+
+
+@each_precision
+@pytest.mark.parametrize("name", [name for name in RECORDERS if name not in ("head", "loss")])
+def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, name, precision):
+    T, C = 31, 64
+    row_size = T * C
+    if (name, precision) == ("wkv", "strict"):  # all of its tensors would take over 170 GiB
+        row_size = ceil_div(T, CHUNK) * (N + CHUNK) * N  # so only the traces get that far
+    B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
+    assert failed(same_step(*last_row_and_that_row_alone(name, runtime, precision, B, T, C))) == []
