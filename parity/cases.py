@@ -26,7 +26,7 @@ from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.results import CaseResult
 from parity.samples import random_weights
-from parity.token_cases import FarRopeCase, GatesCase, NormCase, WideCase
+from parity.token_cases import FarRopeCase, GatesCase, NormCase, WideCase, WindowCase
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 
@@ -148,6 +148,7 @@ _CASES: list[Case] = [
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
+    WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True),
     AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8),
     AttentionCase(
         "attention-grouped", B=2, T=139, H=6, documents=DOCUMENTS, sharpness=4, heads=Heads(128, 3)
@@ -158,6 +159,7 @@ _CASES: list[Case] = [
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of three rows
     GatesCase("gates-extreme", B=1, T=5, H=3),
     WideCase("rows-wide", B=1, T=5, H=18),
+    WindowCase("windows", B=1, T=37),
     FarRopeCase("rope-far", B=1, T=5, rope=replace(QWEN3.rope, truncate=False), first=2**17),
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial

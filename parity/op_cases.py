@@ -58,16 +58,20 @@ class WkvCase(OpCase):
     """`carried` adds a random initial state, and a gradient for the final one.
 
     The first `strongest` tokens have the strongest decay and the rest the weakest; if that is 0,
-    decays are random.
+    decays are random. With `aligned`, a head's tokens erase along nearly the same direction, as
+    repeated tokens do, so each one depends strongly on all before it in its chunk.
     """
 
     carried: bool = False
     strongest: int = 0
+    aligned: bool = False
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape = self.B, self.T, self.H, HEAD_SIZE
         with ThreadPoolExecutor() as pool:
             r, k, v, dy, key = pool.map(lambda rng: spread(rng, shape), rng.spawn(5))
+        if self.aligned:
+            key += 3 * key[:, :1]
         w, key = uniform(rng, shape, -6, -0.5), unit_length_forward(key)
         if self.strongest:
             w[:, : self.strongest], w[:, self.strongest :] = -0.5, -12
@@ -112,13 +116,14 @@ class AttentionCase(OpCase):
 class LossCase(OpCase):
     """L2Wrap as heavy as the loss: at its usual strength it is below the gate's bound.
 
-    Logits are large, and so coarse that the largest is often tied.
+    Logits are large, and so coarse that the largest is often tied. The padding is larger still.
     """
 
     V: int = 64
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         logits = np.round(uniform(rng, (self.B, self.T, self.V + -self.V % 64), 60, 120) * 2) / 2
+        logits[..., self.V :] = 130
         batch = random_batch(rng, self.V, document_positions(self.B, self.T), ignored=0.3)
         targets = p.runtime.tensor(batch.targets.ravel(), INT32)
         weights = p.runtime.tensor([0.25, 0.002], FLOAT32)

@@ -10,6 +10,7 @@ from gpu.ops.cached_attention import cache_append
 from gpu.ops.embedding import embedding_backward, embedding_forward
 from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
 from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gpu.ops.pad import crop, pad
 from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gpu.ops.rope_table import rope_table
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
@@ -98,3 +99,18 @@ class FarRopeCase(OpCase):
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         far = p.runtime.tensor(self.first + np.arange(self.T)[None], INT32)
         rope_table(p, far, self.rope, HEAD_SIZE)
+
+
+@dataclass(frozen=True)
+class WindowCase(OpCase):
+    """An adapter's windows, each in an allocation of its own.
+
+    In a model they are views of a flat buffer, where an overrun lands in a neighbour, not a band.
+    """
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        inner, outer, corner = (self.T, 3), (self.T + 5, 8), (2, 4)
+        pad(p, self._upload(p, spread(rng, inner)), p.empty(*outer), *corner, scale=1.5)
+        p.phase = "backward"
+        whole, out = (p.runtime.tensor(spread(rng, shape), FLOAT32) for shape in (outer, inner))
+        crop(p, whole, out, *corner, scale=1.5, accumulate=True)

@@ -29,17 +29,18 @@ class KernelFault(RuntimeError):  # noqa: N818
 class Runtime(ABC):
     """Work is queued in order; `download` waits for it.
 
-    With `band_bytes`, a multiple of 256, each allocation lies between two guard bands. They hold
-    NaN, so a stray read shows too.
+    With `band_bytes`, a multiple of 256, each allocation lies between two guard bands.
     """
 
     name: str
     device: str
     toolchain: str  # whatever else decides the machine code
+    band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
 
     def __init__(self, band_bytes: int = 0) -> None:
         self.band_bytes = band_bytes
+        self._band = np.frombuffer(self.band_pattern * (band_bytes // 2), np.uint8)
         self.allocated_bytes = 0
         self.peak_bytes = 0
         self._modules: dict[Variant, Any] = {}
@@ -139,8 +140,17 @@ class Runtime(ABC):
 
     def _allocate_banded(self, nbytes: int) -> Memory:
         outer = self._allocate(nbytes + 2 * self.band_bytes)
-        self._fill(outer.address, 0xFF, outer.nbytes)
-        return Memory(outer.address + self.band_bytes, nbytes, outer.owner)
+        memory = Memory(outer.address + self.band_bytes, nbytes, outer.owner)
+        self._fill(memory.address, 0xFF, nbytes)
+        self._paint(self._bands(memory))
+        return memory
+
+    def _bands(self, memory: Memory) -> tuple[int, int]:
+        return memory.address - self.band_bytes, memory.address + memory.nbytes
+
+    def _paint(self, bands: Iterable[int]) -> None:
+        for band in bands:
+            self._copy(band, self._band.ctypes.data, self.band_bytes)
 
     def _check_bands(self, culprit: str, launches: Iterable[Launch]) -> None:
         """Waits for the launches, and raises if a band round any memory of theirs has changed."""
@@ -153,12 +163,9 @@ class Runtime(ABC):
 
     def _mend_bands(self, tensor: Tensor) -> bool:
         """Whether they needed it. Left damaged, they would blame the next launch too."""
-        memory = _allocation(tensor)
-        bands = memory.address - self.band_bytes, memory.address + memory.nbytes
-        intact = b"\xff" * self.band_bytes
+        bands, intact = self._bands(_allocation(tensor)), self._band.tobytes()
         damaged = [band for band in bands if self._read(band, self.band_bytes) != intact]
-        for band in damaged:
-            self._fill(band, 0xFF, self.band_bytes)
+        self._paint(damaged)
         return bool(damaged)
 
     def _read(self, address: int, nbytes: int) -> bytes:

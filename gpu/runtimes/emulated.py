@@ -60,6 +60,9 @@ class EmulatedRuntime(Runtime):
 
     name = "emulated"
     patience_s = PATIENCE_S
+    # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
+    # a band and wrote its result to one would leave no trace.
+    band_pattern = b"\x81\xff"
 
     def __init__(self) -> None:
         super().__init__(BAND_BYTES)

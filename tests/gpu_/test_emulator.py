@@ -1,12 +1,17 @@
 """The emulator shows what a GPU would not forgive."""
 
+import platform
+from dataclasses import replace
+
 import pytest
 
+from gpu.ops.sum_strips import sum_strips
+from gpu.program import Program
 from gpu.runtimes import open_runtime
 from gpu.runtimes.base import KernelFault
 from gpu.runtimes.emulated import EmulationError
+from gpu.tensor import FLOAT32
 from oracle.spec.errors import BackendUnavailableError
-from parity.cases import CASES
 from parity.op_cases import LossCase, WkvCase
 
 
@@ -32,17 +37,57 @@ def test_too_little_shared_memory_is_caught(emulator, monkeypatch):
     assert WkvCase("wkv", B=1, T=3).run(emulator, "fast").passed  # the fault left nothing behind
 
 
+def test_a_guarded_runtime_blames_the_launch_or_the_graph_that_overruns(runtime):
+    guarded = open_runtime(runtime.name, guarded=True)
+    p, total = Program(guarded, "strict"), guarded.zeros((8,), FLOAT32)
+    for width in (9, 8):
+        sum_strips(p, guarded.zeros((2, width), FLOAT32), replace(total, shape=(width,)), False)
+    guarded.load(p.variants)
+    overrun, within = p.launches
+    assert total.address % 256 == 0
+    for run in (lambda: guarded.run(overrun), guarded.capture([overrun])):
+        with pytest.raises(KernelFault, match=r"wrote outside a tensor \(9,\)"):
+            run()
+        guarded.run(within)  # which is not blamed
+
+
 @pytest.mark.parametrize(
-    "missing",
+    ("new", "fault"),
     [
-        "    __syncthreads();\n    if (__ballot_sync(ALL_LANES, wanted))",
-        "    wait_for_copies();\n    __syncthreads();\n    if (__ballot_sync(ALL_LANES, wanted))",
+        ("row + start + (1ll << 50)", "outside all allocations"),
+        ("row + start + 4096", "outside all allocations"),
+        ("row + start + 1", "misaligned"),
+        ("row + start / (V - stride)", "division by zero"),
     ],
-    ids=["barrier", "wait"],
 )
-def test_a_missing_wait_gives_a_wrong_result(plant, missing):
-    runtime = plant("attention", missing, missing.partition("\n")[2])
-    assert not CASES["attention-sharp"].run(runtime, "fast").passed
+def test_a_wild_access_ends_only_the_launch(plant, emulator, new, fault):
+    if "division" in fault and platform.machine() != "x86_64":
+        pytest.skip("only x86 traps on it")
+    case = LossCase("loss", B=1, T=4)
+    assert case.run(emulator, "strict").passed
+    runtime = plant("cross_entropy", "x = load<8>(row + start)", f"x = load<8>({new})")
+    for _ in range(2):
+        with pytest.raises(EmulationError, match=f"cross_entropy: .*{fault}"):
+            case.run(runtime, "strict")
+    assert case.run(emulator, "strict").passed
+
+
+def test_a_lone_block_gets_both_thread_orders(plant):
+    runtime = plant(
+        "sum_strips",
+        "  sums[warp_index()][",
+        "  *total = threadIdx.x;\n  return;\n  sums[warp_index()][",
+    )
+
+    def last_threads(precision, captured):
+        p, total = Program(runtime, precision), runtime.zeros((1,), FLOAT32)
+        sum_strips(p, runtime.zeros((1, 1), FLOAT32), total, accumulate=False)
+        runtime.load(p.variants)
+        run = runtime.capture(p.launches) if captured else lambda: runtime.run(*p.launches)
+        return [run() or runtime.download(total)[0] for _ in range(2)]
+
+    assert last_threads("strict", captured=False) == [511, 0]
+    assert last_threads("strict", captured=True) == last_threads("fast", False) == [0, 511]
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch):

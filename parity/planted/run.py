@@ -1,0 +1,98 @@
+"""Plants the bugs in worker processes, so that none of them ever touches this one."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from difflib import get_close_matches
+from unittest import mock
+
+from rich.console import Console
+from rich.progress import track
+from rich.text import Text
+
+from gpu.runtimes import Runtime, open_runtime
+from oracle.spec.errors import BackendUnavailableError, GradgateError
+from parity.cases import CASES
+from parity.planted.bug import Bug
+from parity.planted.catalogue import BUGS
+from parity.planted.planting import check_applies
+from parity.planted.report import PlantedReport
+from parity.planted.trial import Outcome, Status, control, trial
+
+MOST_WORKERS = 12  # on a GPU, each has a context of its own
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+def run_planted(backend: str, console: Console, names: Sequence[str] = ()) -> PlantedReport:
+    """The named bugs, or all. `backend` is auto, cuda or emulated."""
+    for name in names:
+        if name not in BUGS:
+            nearest = get_close_matches(name, BUGS, n=3, cutoff=0)
+            raise GradgateError(
+                f"No planted bug is called {name!r}; the nearest are {', '.join(nearest)}."
+            )
+    bugs, runtime = [BUGS[name] for name in dict.fromkeys(names or BUGS)], _open(backend, console)
+    if runtime.name != "cuda" and all(bug.needs_gpu for bug in bugs):
+        raise BackendUnavailableError(f"{bugs[0].name} lies in code that runs only on a GPU.")
+    if any(bug.hazardous for bug in bugs):
+        open_runtime("emulated")  # which names the remedy if it cannot start
+    outcomes = try_bugs(bugs, runtime.name, console)
+    report = PlantedReport(runtime.name, runtime.device, runtime.toolchain, outcomes)
+    report.print(console)
+    return report
+
+
+def try_bugs(
+    bugs: Sequence[Bug], backend: str, console: Console, gate: Sequence[str] = tuple(CASES)
+) -> list[Outcome]:
+    """A bug has survived once all the cases of `gate` have passed too."""
+    outcomes = {bug: outcome for bug in bugs if (outcome := _without_running(bug, backend))}
+    homes = {b: "emulated" if b.hazardous else backend for b in bugs if b not in outcomes}
+    needs = {bug: [(bug.case, p, home) for p in bug.precisions] for bug, home in homes.items()}
+    with _workers() as pool:
+        # The controls go first, and leave the unedited kernels in the cache for all workers.
+        runs = dict.fromkeys(run for own in needs.values() for run in own)
+        controls = {run: pool.submit(control, *run) for run in runs}
+        trials = {bug: pool.submit(trial, bug, home, gate) for bug, home in homes.items()}
+        quiet = not console.is_terminal
+        for bug in track(trials, "Planting", console=console, transient=True, disable=quiet):
+            try:
+                complaint = "".join(controls[run].result() for run in needs[bug])
+                outcomes[bug] = trials[bug].result()
+            except Exception as error:  # whatever it is, it is no catch
+                complaint = f"{type(error).__name__}: {error}"
+            if complaint:
+                outcomes[bug] = Outcome(bug, Status.ERROR, homes[bug], detail=complaint)
+    return [outcomes[bug] for bug in bugs]
+
+
+def _without_running(bug: Bug, backend: str) -> Outcome | None:
+    try:
+        check_applies(bug.edit)
+    except (ValueError, SyntaxError, OSError) as error:
+        return Outcome(bug, Status.ERROR, detail=f"The edit no longer applies: {error}")
+    return Outcome(bug, Status.NEEDS_GPU) if bug.needs_gpu and backend != "cuda" else None
+
+
+def _open(backend: str, console: Console) -> Runtime:
+    if backend != "auto":
+        return open_runtime(backend)
+    try:
+        return open_runtime("cuda")
+    except BackendUnavailableError as reason:
+        console.print(Text(f"Using the emulated back end. {reason}"))
+        return open_runtime("emulated")
+
+
+@contextmanager
+def _workers() -> Iterator[ProcessPoolExecutor]:
+    """Spawned, since CUDA does not survive a fork. Together they already fill the cores."""
+    count = min(os.cpu_count() or 1, MOST_WORKERS)
+    with mock.patch.dict(os.environ, ONE_THREAD):
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)

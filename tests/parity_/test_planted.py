@@ -1,0 +1,120 @@
+"""The catalogue of planted bugs and its runner. `make planted` runs the bugs themselves."""
+
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from gpu.sources import KERNELS, Edit, signatures
+from oracle.spec.errors import GradgateError
+from parity.cases import CASES
+from parity.planted import run_planted
+from parity.planted.bug import Kind
+from parity.planted.catalogue import BUGS, PARTS
+from parity.planted.planting import check_applies, planted
+from parity.planted.report import PlantedReport
+from parity.planted.run import try_bugs
+from parity.planted.trial import Outcome, Status
+from parity.references import REFERENCES
+
+GAIN = BUGS["rope-gain"]
+
+
+def console():
+    return Console(file=io.StringIO(), width=100)
+
+
+def edited(old, new, **changes):
+    return replace(GAIN, edit=Edit("kernels/rope_table.cu", old, new), **changes)
+
+
+def test_every_edit_applies_and_names_a_case_and_an_op_or_a_check():
+    assert len(BUGS) == len({bug.edit for bug in BUGS.values()}) == sum(map(len, PARTS)) >= 60
+    for bug in BUGS.values():
+        check_applies(bug.edit)
+        assert bug.case in CASES, bug.name
+        assert bug.op in REFERENCES if bug.op else bug.check, bug.name
+
+
+def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
+    bugs = [bug for bug in BUGS.values() if not bug.needs_gpu]
+    kernels = {kernel for file in KERNELS.glob("*.cu") for kernel in signatures(file.stem)}
+    assert len(kernels) == sum(file.read_text().count("__global__") for file in KERNELS.iterdir())
+    assert kernels <= {bug.kernel for bug in bugs}
+    assert set(KERNELS.iterdir()) <= {bug.edit.path for bug in bugs}
+    assert {bug.kind for bug in bugs} == set(Kind)
+
+
+def test_every_barrier_is_removed_by_some_bug():
+    for file in KERNELS.iterdir():
+        edits = [bug.edit for bug in BUGS.values() if bug.edit.path == file]
+        removed = sum(edit.old.count("__sync") - edit.new.count("__sync") for edit in edits)
+        assert removed == file.read_text().count("__sync"), file.name
+
+
+def test_only_a_failure_that_names_the_right_op_is_a_catch():
+    expected = [
+        (GAIN, Status.CAUGHT, "rope_table is the first op"),
+        (replace(GAIN, case="nf4"), Status.CAUGHT, "rope_table is the first op"),
+        (edited("gain * sin(angle)", "sin(angle) * gain"), Status.SURVIVED, "Every case passes"),
+        (replace(GAIN, op="matmul"), Status.MISNAMED, "Expected matmul"),
+        (replace(GAIN, op="", check="rope_table.out"), Status.MISNAMED, "Expected no op"),
+        (replace(GAIN, check="graph loss"), Status.MISNAMED, "Expected graph loss"),
+        (replace(GAIN, only="cosine"), Status.MISNAMED, "Expected only cosine"),
+        (edited("gain * tan", "tan"), Status.ERROR, "stands 0 times"),
+        (edited("gain * ", ""), Status.ERROR, "stands 2 times"),
+        (edited("gain * sin", "gain * sine"), Status.ERROR, "did not compile"),
+        (edited("i < pairs", "i <= pairs"), Status.ERROR, "never runs on a GPU"),
+        (replace(GAIN, edit=Edit("ops/pad.py", "= 256", "= 32")), Status.ERROR, "0 functions"),
+        (edited("gain * tan", "tan", needs_gpu=True), Status.ERROR, "stands 0 times"),
+        (replace(GAIN, needs_gpu=True), Status.NEEDS_GPU, ""),
+    ]
+    outcomes = try_bugs([bug for bug, _, _ in expected], "emulated", console(), ["rope-far"])
+    for outcome, (_, status, detail) in zip(outcomes, expected, strict=True):
+        assert outcome.status == status and detail in outcome.detail, outcome
+        report = PlantedReport("emulated", "", "", [outcomes[0], outcome])
+        assert report.passed == (status in (Status.CAUGHT, Status.NEEDS_GPU))
+    assert outcomes[1].caught_by == "rope-far, strict"
+    assert not PlantedReport("emulated", "", "", [Outcome(GAIN, Status.NEEDS_GPU)]).passed
+
+
+def test_a_case_that_fails_without_the_bug_catches_nothing(monkeypatch):
+    monkeypatch.setattr("parity.planted.run._workers", lambda: ThreadPoolExecutor(1))
+    monkeypatch.setattr("parity.bounds.GATE", 0)
+    (outcome,) = try_bugs([GAIN], "emulated", console())
+    assert outcome.status == Status.ERROR and "without a bug" in outcome.detail
+
+
+def test_the_report(runtime):
+    shown = console()
+    report = run_planted(runtime.name, shown, ["rope-gain", "strips-barrier", "ptx-rounds-to-zero"])
+    data = json.loads(json.dumps(report.as_json()))
+    assert (data["backend"], data["device"], data["passed"]) == (runtime.name, runtime.device, True)
+    assert [(bug["status"], bug["backend"], bug["named"]) for bug in data["bugs"]] == [
+        ("caught", runtime.name, "rope_table"),
+        ("caught", "emulated", "norm_shift_backward"),
+        ("caught", "cuda", "swiglu_forward")
+        if runtime.name == "cuda"
+        else ("needs a GPU", None, None),
+    ]
+    assert "rope-far, fast" in shown.file.getvalue()
+
+
+@pytest.mark.parametrize("name", ["rope-gain", "yarn-always-truncated"])
+def test_a_bug_leaves_nothing_behind(name, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for edit in (BUGS[name].edit, None):
+        with planted(edit, "emulated") as runtime:
+            assert CASES["rope-far"].run(runtime, "fast").passed == (edit is None)
+    assert len(list(tmp_path.rglob("*.so"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("rope-gian", "nearest are rope-gain"), ("ptx-half-a-copy", "on a GPU")]
+)
+def test_a_bug_that_cannot_be_run_is_refused(name, message):
+    with pytest.raises(GradgateError, match=message):
+        run_planted("emulated", console(), [name])
