@@ -1,6 +1,8 @@
 """What a failed tensor keeps of its error: the worst place, the pattern and a small map."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from oracle.spec.arrays import Array
 from parity.position import TILE, Coordinates, Frame, Position, Sheet, coordinates_at
 
 CELLS_ACROSS, CELLS_DOWN = 512, 32
-TICKS = 8
+TICKS_ACROSS, TICKS_DOWN, BANDS = 14, 8, 4
 MOST_LINES = 72  # any more would hide the cells
 
 # A cell's level is how many of these multiples of the bound its worst element reaches.
@@ -22,11 +24,12 @@ class Ruler(NamedTuple):
 
     title: str
     cell: int  # indices to a cell
-    ticks: list[tuple[float, str]]
-    bands: list[tuple[float, str]]  # where each batch row or head begins
-    tiles: list[float]
-    documents: list[float]
     worst: float
+    ticks: Sequence[tuple[float, str]] = ()
+    bands: Sequence[tuple[float, str]] = ()  # the middle of each head or row of the batch
+    breaks: Sequence[float] = ()  # between bands
+    tiles: Sequence[float] = ()
+    documents: Sequence[float] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +51,11 @@ def survey(shares: Array, frame: Frame) -> Damage:
     position, pattern = sheet.position(row, column), _pattern(shares >= 1, sheet, frame.sampled)
     if sheet.tokens:
         tokens = {name: sheet.rows[name] for name in ("batch", "token") if name in sheet.rows}
-        across = _token_lines(_ruler(tokens, row, CELLS_ACROSS), sheet)
-        shares, down = shares.T, _ruler(sheet.columns, column, CELLS_DOWN)
+        across = _token_lines(_ruler(tokens, row, CELLS_ACROSS, TICKS_ACROSS), sheet)
+        shares, down = shares.T, _ruler(sheet.columns, column, CELLS_DOWN, TICKS_DOWN)
     else:
-        across = _ruler(sheet.columns, column, CELLS_ACROSS // 4)
-        down = _ruler(sheet.rows, row, CELLS_DOWN * 2)
+        across = _ruler(sheet.columns, column, CELLS_ACROSS // 4, TICKS_DOWN)
+        down = _ruler(sheet.rows, row, CELLS_DOWN * 2, TICKS_DOWN)
     for axis, ruler in enumerate((down, across)):
         shares = np.maximum.reduceat(shares, np.arange(0, shares.shape[axis], ruler.cell), axis)
     return Damage(position, pattern, np.digitize(shares, LEVELS).astype(np.uint8), across, down)
@@ -60,14 +63,14 @@ def survey(shares: Array, frame: Frame) -> Damage:
 
 def _pattern(wrong: Array, sheet: Sheet, sampled: bool) -> str:
     """How much is wrong, and what all of that has in common."""
-    count, rows, columns = wrong.sum(), wrong.any(axis=1), wrong.any(axis=0)
+    count, rows, columns = wrong.sum(), wrong.max(axis=1), wrong.max(axis=0)
     if wrong.size == 1 or not count:
         return ""
     elements = f"{count:,} of {wrong.size:,} {'sampled ' * sampled}elements"
     if count == 1:
         return f"{elements} is wrong"
     facts, by_row = [f"{elements} are wrong"], dict(sheet.rows)
-    if sheet.tokens:
+    if sheet.tokens and rows.size > 1:
         facts[0] += f", in {rows.sum():,} of {rows.size:,} tokens"
         if 1 < rows.sum() < rows.size:
             shared = {kind: on.sum() for kind, on in sheet.edges().items() if on[rows].all()}
@@ -86,32 +89,38 @@ def _limits(axis: Coordinates, wrong: Array) -> list[str]:
     for name, numbers in axis.items():
         low, high = numbers[wrong].min(), numbers[wrong].max()
         if low >= 0 and 2 * (high - low + 1) <= np.ptp(numbers) + 1:
-            limits.append(f"{name} {low}" if low == high else f"{name} {low} to {high}")
+            limits.append(str(Position({name: low})) if low == high else f"{name} {low} to {high}")
     return limits
 
 
-def _ruler(axis: Coordinates, worst: int, cells: int) -> Ruler:
+def _ruler(axis: Coordinates, worst: int, cells: int, labels: int) -> Ruler:
     """The last coordinate gets the ticks, and the others make the bands."""
     if not axis:
-        return Ruler("", 1, [], [], [], [], 0.5)
+        return Ruler("", 1, 0.5)
     *outer, inner = axis
     length = axis[inner].size
     cell = ceil_div(length, cells)
     span = cell * ceil_div(length, cell)
-    changes = np.any([np.diff(axis[name], prepend=-2) != 0 for name in outer], axis=0)
-    starts = np.flatnonzero(changes).tolist()
+    changes = np.any([np.diff(axis[name]) != 0 for name in outer], axis=0)
+    parts = list(pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), length]))
+    breaks = [start / span for start, _ in parts[1:] if len(parts) <= MOST_LINES]
     bands = [
-        (i / span, str(Position(coordinates_at({n: axis[n] for n in outer}, i))) or "filler")
-        for i in starts[:: ceil_div(len(starts), TICKS) or 1]
+        ((start + end) / 2 / span, _band({name: axis[name] for name in outer}, start))
+        for start, end in parts[:: ceil_div(len(parts), BANDS)]
+        if outer
     ]
-    step = 1 << (ceil_div(length, TICKS) - 1).bit_length()
+    step = 1 << (ceil_div(length, labels) - 1).bit_length()
     ticks = [
         ((i + 0.5) / span, str(axis[inner][i]))
-        for start, end in zip(starts or [0], [*starts[1:], length], strict=True)
-        for i in range(start, end - step // 2, step)
+        for start, end in parts
+        for i in range(start, end - step * 3 // 4, step)
         if axis[inner][i] >= 0
     ]
-    return Ruler(inner.removesuffix(" at"), cell, ticks, bands, [], [], (worst + 0.5) / span)
+    return Ruler(inner.removesuffix(" at"), cell, (worst + 0.5) / span, ticks, bands, breaks)
+
+
+def _band(axis: Coordinates, index: int) -> str:
+    return str(Position(coordinates_at(axis, index))).replace("key/value", "k/v") or "filler"
 
 
 def _token_lines(ruler: Ruler, sheet: Sheet) -> Ruler:

@@ -7,24 +7,20 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from gpu.runtimes.base import KernelFault, Runtime
 from oracle.spec.config import Precision
-from parity import results
+from parity import bounds
 from parity.cases import Case, gated_precisions
+from parity.kinds import GRAPH, LAUNCH, OPS, TITLES
 from parity.metric import Check
+from parity.replay import checks_until
 from parity.results import CaseResult
 
-KINDS = {
-    results.MODEL: "whole model",
-    results.COSINE: "1 - cosine",
-    results.OPS: "ops replayed",
-    results.GRAPH: "graph",
-    results.ADAMW: "AdamW",
-    results.L2WRAP: "L2Wrap alone",
-}
+LISTED = 8  # failing tensors of a case, besides the culprit
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,10 @@ def run_case(case: Case, runtime: Runtime, precision: Precision, seed: int = 0) 
     try:
         return case.run(runtime, precision, seed)
     except KernelFault as fault:
-        check = Check(f"{str(fault).split()[0].rstrip(':')}.launch", math.inf, 0, str(fault))
-        return CaseResult(case.name, precision, {results.OPS: [check]})
+        if checks := checks_until(fault):
+            return CaseResult(case.name, precision, {OPS: checks})
+        check = Check(LAUNCH, math.inf, bounds.GATE, str(fault))
+        return CaseResult(case.name, precision, {GRAPH: [check]})
 
 
 def run_gate(
@@ -76,7 +74,7 @@ def run_gate(
 
 
 def print_case(console: Console, done: Sequence[CaseResult]) -> None:
-    """A table with each kind of check's worst tensor, then every failing tensor in full."""
+    """A table with each kind of check's worst tensor, then the first failures and the culprit."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.add_column(Text(done[0].name), min_width=19, no_wrap=True)
     table.add_column("worst tensor", min_width=30, overflow="fold")
@@ -86,11 +84,43 @@ def print_case(console: Console, done: Sequence[CaseResult]) -> None:
         for kind, checks in case.groups.items():
             worst = max(checks, key=lambda check: check.share)
             verdict = Text("ok", "green") if worst.passed else Text("FAIL", "bold red")
-            title, numbers = f"{case.precision:6} {KINDS[kind]}", (worst.error, worst.bound)
+            title, numbers = (
+                f"{case.precision:6} {TITLES.get(kind, kind)}",
+                (worst.error, worst.bound),
+            )
             table.add_row(title, Text(worst.name), *(f"{x:.1e}" for x in numbers), verdict)
     console.print(table)
     for case in done:
-        for name, check in case.failures:
-            line = f"{case.precision} {name}: error {check.error:.2e}, bound {check.bound:.2e}"
-            console.print(Text.assemble(("FAIL ", "bold red"), line, "\n     ", check.detail))
+        if culprit := case.culprit:
+            _print_failures(console, case)
+            console.print(
+                Text.assemble(
+                    ("CULPRIT ", "bold red"), f"{case.precision}: ", (culprit.headline, "bold")
+                )
+            )
+            facts = Table.grid(padding=(0, 2))
+            facts.add_column(style="dim")
+            facts.add_column(overflow="fold")
+            for name, fact in culprit.facts.items():
+                facts.add_row(name, Text(fact))
+            console.print(Padding.indent(facts, 5))
     console.print()
+
+
+def _print_failures(console: Console, case: CaseResult) -> None:
+    """Each tensor's first failure, the ops' first. What merely received NaN comes last."""
+    failures = sorted(case.failures, key=lambda item: (item[1].void, not item[1].origin))
+    first: dict[str, Check] = {}
+    for name, check in failures:
+        first.setdefault(name, check)
+    listed = [(name, check) for name, check in first.items() if not check.void][:LISTED]
+    for name, check in listed or failures[:1]:
+        line = f"{case.precision} {name}: error {check.error:.2e}, bound {check.bound:.2e}"
+        console.print(Text.assemble(("FAIL ", "bold red"), line))
+        console.print(Padding.indent(Text(check.detail), 5))
+    if rest := len(failures) - max(len(listed), 1):
+        void = sum(check.void for _, check in failures[max(len(listed), 1) :])
+        starved = f", {void:,} of them for want of usable inputs" if void else ""
+        console.print(
+            f"     ... and {rest:,} more failed check{'s' * (rest > 1)}{starved}", highlight=False
+        )

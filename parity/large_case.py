@@ -7,12 +7,13 @@ import numpy as np
 
 from gpu.engine import KernelEngine
 from gpu.head import bucket_size
-from gpu.runtimes.base import Runtime
+from gpu.runtimes.base import KernelFault, Runtime
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
 from parity import bounds, results, samples
+from parity.layers import layers_of
 from parity.model_case import poison_gradients, same_step, structural_zeros
 from parity.replay import Replay
 
@@ -45,7 +46,7 @@ class LargeCase:
         """The engine, its loading already inspected, and a function that steps -> the loss."""
         rng, config = np.random.default_rng(seed), self.config
         weights = samples.CaseWeights(rng, config, self.weights)
-        replay = Replay(sampled=True, zeros=structural_zeros(self.T))
+        replay = Replay(sampled=True, zeros=structural_zeros(self.T), config=config)
         engine = KernelEngine(
             runtime, config, weights, precision, recompute=self.recompute, inspector=replay
         )
@@ -73,14 +74,24 @@ class LargeCase:
 
         replay, engine.inspector = engine.inspector, None
         assert isinstance(replay, Replay)
-        replayed = take(replace(bounds.ADAMW_SETTINGS, lr=0))  # which leaves the weights alone
-        engine.inspector = replay
-        checked = take(bounds.ADAMW_SETTINGS)
+
+        def take_op_by_op() -> dict[str, Array]:
+            engine.inspector = replay
+            replay.begin("step 1", self.micro_batches if self.updates else 1)
+            return take(bounds.ADAMW_SETTINGS)
+
+        try:
+            replayed = take(replace(bounds.ADAMW_SETTINGS, lr=0))  # which leaves the weights alone
+        except KernelFault:
+            take_op_by_op()  # where the fault, if it recurs, has an op's name
+            raise
+        checked = take_op_by_op()
         if self.picks and (batch := self._partly_trained()):
+            replay.begin("a batch with ignored targets")
             engine.backward(batch)
         engine.inspector = None
         groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}
-        return results.CaseResult(self.name, engine.precision, groups)
+        return results.CaseResult(self.name, engine.precision, groups, layers_of(self.config))
 
     def _partly_trained(self) -> Batch | None:
         """It fills the head's largest bucket short of all rows, so no slice is only filler."""

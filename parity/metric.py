@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from gpu.tensor import BFLOAT16
 from oracle.spec.arrays import Array
 from parity.damage import Damage, survey
-from parity.position import Frame, Position, coordinates_at
+from parity.position import Frame, Position, coordinates_at, plain_names
+
+# The 16-bit types' significant bits, and `frexp`'s exponent for their smallest normal number.
+HALVES = {BFLOAT16: (8, -125), np.dtype(np.float16): (11, -13)}
 
 # A function is called only if the check fails.
 Framing = Frame | Callable[[], Frame] | None
@@ -155,10 +157,10 @@ def compare_all(
 def _miss(got: Array, expected: Array) -> Array:
     """|got - expected|, less what storing the result in 16 bits costs."""
     miss = np.abs(got.astype(np.float64) - expected)
-    if got.dtype in (BFLOAT16, np.float16):
-        stored = ml_dtypes.finfo(got.dtype)
-        exponent = np.maximum(np.frexp(expected)[1], stored.minexp + 1)  # subnormals share a unit
-        half_unit = np.ldexp((expected != 0).astype(np.float64), exponent - stored.nmant - 2)
+    if got.dtype in HALVES:
+        digits, least = HALVES[got.dtype]
+        exponent = np.maximum(np.frexp(expected)[1], least)  # subnormals share one unit
+        half_unit = np.ldexp((expected != 0).astype(np.float64), exponent - digits - 1)
         miss = np.maximum(miss - half_unit, 0)
     return np.asarray(miss)
 
@@ -166,7 +168,9 @@ def _miss(got: Array, expected: Array) -> Array:
 def _survey(miss: Array, allowed: float, frame: Frame | None) -> Damage:
     with np.errstate(all="ignore"):
         shares = np.minimum(miss / max(allowed, sys.float_info.min), sys.float_info.max)
-    return survey(np.where(np.isfinite(miss), shares, np.inf), frame or Frame.plain(miss.shape))
+    return survey(
+        np.where(np.isfinite(miss), shares, np.inf), frame or Frame(plain_names(miss.shape))
+    )
 
 
 def _flawed(
@@ -187,7 +191,8 @@ def _flawed(
     if not void:
         damage = _survey(_miss(got, expected), bound * (scale or largest(expected)), frame)
     place = frame.position(bad.shape, first) if frame and first else list(first)
-    detail = f"{side}{bad.sum()} of {bad.size} elements are not finite, the first at {place}"
+    some = f"{bad.sum()} of {bad.size} elements are not finite, the first at {place}"
+    detail = side + (some if first else "not finite")
     return Check(name, math.inf, bound, detail, first, damage, void)
 
 

@@ -21,6 +21,7 @@ from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import TransformerConfig
 from parity import bounds, results, samples
 from parity.adamw_case import check_update
+from parity.layers import layers_of
 from parity.metric import Check, compare_all
 from parity.replay import Replay
 from parity.whole_model import Problem, check_directions, check_gradients, check_values
@@ -98,17 +99,18 @@ class ModelCase:
         dense = dense_weights(self.config, weights, np.float32)
         weights = _half_quantized(self.config, weights)
         state = State(dense, samples.random_moments(rng, self.config))
-        replay = Replay(zeros=structural_zeros(self.T))
+        replay = Replay(zeros=structural_zeros(self.T), config=self.config)
 
         # The graph's engine is the real thing, and runs on from step to step. The other shares no
         # memory between temporaries, and starts each step from freshly rounded weights.
-        graph = self.engine(runtime, weights, precision)
         eager = self.engine(runtime, weights, precision, replay)
+        graph = self.engine(runtime, weights, precision)
         graph.restore(*state)
         groups: dict[str, list[Check]] = {}
-        for rate in RATES:
+        for number, rate in enumerate(RATES, 1):
             step = Step(self._batches(rng), replace(bounds.ADAMW_SETTINGS, lr=rate))
             eager.restore(*state)
+            replay.begin(f"step {number}", self.micro_batches)
             checked = self._take(eager, step)
             if not groups:
                 groups = self._against_oracle(graph, state, step, checked, replay)
@@ -124,7 +126,7 @@ class ModelCase:
         groups[results.OPS] = replay.checks()
         if self.l2wrap and precision == "strict":
             groups[results.L2WRAP] = self._l2wrap_alone(graph, state.weights, rng)
-        return results.CaseResult(self.name, precision, groups)
+        return results.CaseResult(self.name, precision, groups, layers_of(self.config))
 
     def engine(
         self,

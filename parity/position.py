@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.ops.attention import PANEL
-from gpu.ops.wkv import CHUNK as TILE
+from gpu.ops.wkv import CHUNK
 from oracle.spec.arrays import Array
 
+TILE = CHUNK  # tokens; a warp's share of a panel is as long
+
 # For each index along an axis, what it stands for: {"batch": [0, 0, 1], "token": [0, 1, 0]}.
-# A negative number means that the index has no such coordinate.
+# A negative number means that the index has no such coordinate. A name like "gate|up" counts
+# its alternatives.
 Coordinates = Mapping[str, Array]
 
 
@@ -47,7 +50,10 @@ class Position(NamedTuple):
     edges: tuple[str, ...] | None = None
 
     def __str__(self) -> str:
-        words = ", ".join(f"{name} {number}" for name, number in self.coordinates.items())
+        words = ", ".join(
+            name.split("|")[number] if "|" in name else f"{name} {number}"
+            for name, number in self.coordinates.items()
+        )
         if self.edges is None:
             return words
         return f"{words} ({'; '.join(self.edges) or 'not on a tile edge'})"
@@ -65,15 +71,6 @@ class Frame:
     tokens: Tokens | None = None
     sampled: bool = False
 
-    @classmethod
-    def plain(cls, shape: tuple[int, ...]) -> "Frame":
-        """For a tensor of which nothing is known."""
-        if len(shape) == 2:
-            return cls(("row", "column"))
-        if math.prod(shape[:-1]) == 1:
-            return cls([*({} for _ in shape[:-1]), "element"][: len(shape)])
-        return cls([f"axis {number} at" for number in range(len(shape))])
-
     def position(self, shape: tuple[int, ...], index: Sequence[int]) -> Position:
         """Of the element at `index`."""
         sheet = self.sheet(shape)
@@ -81,8 +78,8 @@ class Frame:
 
     def sheet(self, shape: tuple[int, ...]) -> "Sheet":
         """Rows end with the axis of tokens. Without one, only the last axis makes the columns."""
-        axes = [
-            {axis: np.arange(length)} if isinstance(axis, str) else axis
+        axes: list[Coordinates] = [
+            ({axis: np.arange(length)} if axis else {}) if isinstance(axis, str) else axis
             for axis, length in zip(self.axes, shape, strict=True)
         ]
         cut = next((i + 1 for i, axis in enumerate(axes) if "token" in axis), len(axes) - 1)
@@ -114,6 +111,15 @@ class Sheet(NamedTuple):
         found = coordinates_at(self.rows, row) | coordinates_at(self.columns, column)
         edges = tuple(kind for kind, on in self.edges(slice(row, row + 1)).items() if on[0])
         return Position(found, edges if "token" in found else None)
+
+
+def plain_names(shape: tuple[int, ...]) -> tuple[str, ...]:
+    """For the axes of a tensor of which nothing is known."""
+    if len(shape) == 2:
+        return "row", "column"
+    if math.prod(shape[:-1]) == 1:
+        return (*[""] * (len(shape) - 1), "element")[: len(shape)]
+    return tuple(f"axis {number} at" for number in range(len(shape)))
 
 
 def coordinates_at(axis: Coordinates, index: int) -> dict[str, int]:

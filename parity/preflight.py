@@ -14,6 +14,7 @@ from gpu.sources import cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
 from parity.cases import CASES, Case, gated_precisions
+from parity.gate import run_case
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 
@@ -41,13 +42,13 @@ def gate_before_training(
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
     runs = [(small_case(config, recompute), p) for p in gated_precisions([precision])]
     for case, case_precision in [*runs, (step, precision)]:
-        result = case.run(runtime, case_precision)
+        result = run_case(case, runtime, case_precision)
         if not result.passed:
-            name, check = result.failures[0]
+            culprit = result.culprit
+            cause = f"{culprit.name} is wrong. {culprit}" if culprit else "it checked nothing."
             raise GradgateError(
                 f"The gate failed on {case.name} in {case_precision}, so nothing was trained: "
-                f"{name} has error {check.error:.1e} against a bound of {check.bound:.1e} "
-                f"({check.detail})."
+                f"{cause}"
             )
     gc.collect()  # the run needs the cases' memory
     say("The gate passed.")

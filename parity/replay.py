@@ -1,17 +1,24 @@
 """Runs a program op by op, and holds each op to its reference on the inputs it really received."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gpu.program import Call, Program
+from gpu.runtimes.base import KernelFault
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
-from parity import sampling
-from parity.metric import Check, to_bfloat16
+from oracle.spec.config import ModelConfig
+from parity import bounds, sampling
+from parity.kinds import LAUNCH
+from parity.metric import Check, Origin, to_bfloat16
 from parity.references import REFERENCES
 from parity.references.registry import Expected
+from parity.sites import Site, flatten, sites
 from parity.snapshot import Snapshot, evaluate, judge
 
 WORKERS = min(os.cpu_count() or 1, 8)
@@ -19,34 +26,42 @@ WORKERS = min(os.cpu_count() or 1, 8)
 # A call's checks. Its snapshot is kept only if one of them failed.
 Verdict = tuple[Snapshot | None, list[Check]]
 
+# What a replay had found when a fault ended it, the fault included.
+_INTERRUPTED: WeakKeyDictionary[KernelFault, list[Check]] = WeakKeyDictionary()
+
 
 class Replay:
     """An engine's inspector. The references run in other threads while the program goes on.
 
     If `sampled`, each distinct form of call is checked once, on the entries that
     `parity.sampling` picks. `zeros` are patterns of the "op.result" names that the case declares
-    may be zero by structure.
+    may be zero by structure. With the model's `config`, each call's layer is named.
     """
 
-    def __init__(self, sampled: bool = False, zeros: Sequence[str] = ()) -> None:
-        self._sampled, self._zeros = sampled, zeros
+    def __init__(
+        self, sampled: bool = False, zeros: Sequence[str] = (), config: ModelConfig | None = None
+    ) -> None:
+        self._sampled, self._zeros, self._config = sampled, zeros, config
+        self._steps: Iterator[str] = chain([""], (f"run {number}" for number in count(2)))
         self._pool = ThreadPoolExecutor(WORKERS)
         self._pending: list[Future[Verdict]] = []
         self._seen: set[object] = set()
         self.selections: list[Array] = []  # MoBA's choices, in the order they were made
 
     def __call__(self, program: Program) -> None:
-        for index, call in enumerate(program.calls):
-            for buffer in call.fresh:
-                program.runtime.poison(buffer)
-            if self._sampled and call.form in self._seen:
-                _run(program, call)
-                continue
-            self._seen.add(call.form)
-            snapshot = self._watch(program, call, f"call {index} ({call.phase})")
-            if call.name == "moba_select":
-                self.selections.append(snapshot.written["out"])
-            self._judge(snapshot, program.precision == "fast")
+        step = "" if program.phase == "loading" else next(self._steps, "")
+        placed = sites(program, step, self._config, self._sampled)
+        for call, site in zip(program.calls, placed, strict=True):
+            try:
+                self._replay(program, call, site)
+            except KernelFault as fault:
+                _INTERRUPTED[fault] = [*self.checks(), _fault_check(fault, site.origin)]
+                raise
+
+    def begin(self, step: str, micro_batches: int = 1) -> None:
+        """Names the step that the next programs belong to."""
+        named = [f"{step}, micro-batch {number + 1}" for number in range(micro_batches)]
+        self._steps = iter(named if micro_batches > 1 else [step])
 
     def checks(self) -> list[Check]:
         """Waits for the references. Of each op's result: every failure, or else the worst call."""
@@ -64,8 +79,20 @@ class Replay:
             if snapshot
         ]
 
-    def _watch(self, program: Program, call: Call, place: str) -> Snapshot:
-        reference, arguments = REFERENCES[call.name], _flatten(call.arguments)
+    def _replay(self, program: Program, call: Call, site: Site) -> None:
+        for buffer in call.fresh:
+            program.runtime.poison(buffer)
+        if self._sampled and call.form in self._seen:
+            _run(program, call)
+            return
+        self._seen.add(call.form)
+        snapshot = self._watch(program, call, site)
+        if call.name == "moba_select":
+            self.selections.append(snapshot.written["out"])
+        self._judge(snapshot, program.precision == "fast")
+
+    def _watch(self, program: Program, call: Call, site: Site) -> Snapshot:
+        reference, arguments = REFERENCES[call.name], flatten(call.arguments)
         axes = reference.axes(arguments) if callable(reference.axes) else reference.axes
         batch = arguments["positions"].shape[0] if "positions" in arguments else 1
         heads = {name: arguments[name] for name in ("N", "group") if name in arguments}
@@ -88,7 +115,7 @@ class Replay:
             for name, tensor in _written(call, arguments).items()
             if name not in reference.internal
         }
-        return Snapshot(call.name, place, inputs, written, labels, geometry)
+        return Snapshot(call.name, str(site.origin), inputs, written, labels, geometry, site)
 
     def _judge(self, snapshot: Snapshot, fast: bool) -> None:
         rounded = None
@@ -103,17 +130,20 @@ class Replay:
         return None if all(check.passed for check in checks) else snapshot, checks
 
 
+def checks_until(fault: KernelFault) -> list[Check] | None:
+    """If it was raised in a replay: the ops' checks so far, and last a failed one for the fault."""
+    return _INTERRUPTED.get(fault)
+
+
+def _fault_check(fault: KernelFault, origin: Origin) -> Check:
+    return Check(
+        f"{origin.op}.{LAUNCH}", math.inf, bounds.GATE, f"{origin}; {fault}", origin=origin
+    )
+
+
 def _run(program: Program, call: Call) -> None:
     for launch in call.launches:
         program.runtime.run(launch)
-
-
-def _flatten(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a named tuple count as arguments."""
-    flat: dict[str, Any] = {}
-    for name, value in arguments.items():
-        flat |= value._asdict() if isinstance(value, tuple) else {name: value}  # type: ignore[attr-defined]
-    return flat
 
 
 def _written(call: Call, arguments: Mapping[str, Any]) -> dict[str, Tensor]:

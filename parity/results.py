@@ -5,22 +5,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from oracle.spec.config import Precision
+from parity.culprit import Culprit, find_culprit
+from parity.kinds import ADAMW, COSINE, GRAPH, L2WRAP, MODEL, OPS, full_name
 from parity.metric import Check
 
-# The kinds of check. A report puts a kind's name before its tensors', except for the first.
-MODEL, COSINE, OPS, GRAPH, ADAMW, L2WRAP = "model", "cosine", "op", "graph", "adamw", "l2wrap"
+__all__ = ["ADAMW", "COSINE", "GRAPH", "L2WRAP", "MODEL", "OPS", "CaseResult"]
 
 
 @dataclass(frozen=True)
 class CaseResult:
+    """`layers` are the model's, in the order they run."""
+
     name: str
     precision: Precision
     groups: dict[str, list[Check]]
+    layers: tuple[str, ...] = ()
 
     @property
     def checks(self) -> list[tuple[str, Check]]:
         return [
-            (check.name if kind == MODEL else f"{kind} {check.name}", check)
+            (full_name(kind, check), check)
             for kind, checks in self.groups.items()
             for check in checks
         ]
@@ -33,10 +37,16 @@ class CaseResult:
     def passed(self) -> bool:
         return bool(self.groups) and all(self.groups.values()) and not self.failures
 
+    @property
+    def culprit(self) -> Culprit | None:
+        """None if no check failed."""
+        return find_culprit(self.groups, self.layers)
+
     def as_json(self) -> dict[str, Any]:
         """A tensor that was checked several times stands with its worst. No error is null."""
         worst = dict(sorted(self.checks, key=lambda item: item[1].share))
         checks = {name: worst[name] for name, _ in self.checks}
+        culprit = self.culprit
         return {
             "name": self.name,
             "precision": self.precision,
@@ -44,6 +54,7 @@ class CaseResult:
             "errors": {name: _short(check.error) for name, check in checks.items()},
             "bounds": {name: _short(check.bound) for name, check in checks.items()},
             "failures": [f"{name}: {check.detail}" for name, check in self.failures],
+            "culprit": culprit and culprit.as_json(),
         }
 
 

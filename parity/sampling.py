@@ -54,6 +54,14 @@ def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: Geometr
     return np.concatenate(pieces)
 
 
+def kept(shape: tuple[int, ...], labels: list[str], geometry: Geometry) -> list[Array]:
+    """Along each axis, the real indices of the entries that `fetch` returns."""
+    picks = [
+        _indices(x, n, geometry) for x, n in zip(labels or "_" * len(shape), shape, strict=True)
+    ]
+    return [np.arange(n) if x is None else x for x, n in zip(picks, shape, strict=True)]
+
+
 def parts(
     name: str, array: Array, labels: list[str], geometry: Geometry
 ) -> Iterator[tuple[str, Array]]:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from numpy.typing import DTypeLike
 from gpu.tensor import BFLOAT16
 from oracle.spec.arrays import Array
 from parity import bounds, sampling
-from parity.metric import Check, compare, largest
+from parity.metric import Check, Framing, compare, largest
 from parity.references import REFERENCES
 from parity.references.registry import Expected, Versus
+from parity.sites import Site
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Snapshot:
     written: dict[str, Array]
     labels: Callable[[str], list[str]]
     geometry: sampling.Geometry
+    site: Site | None = None
+
+    def framing(self, name: str) -> Framing:
+        """What the axes of a result, or of a part of one, mean."""
+        site, labels = self.site, self.labels(name.partition("[")[0].partition(".")[0])
+        return partial(site.frame, name, labels, self.geometry) if site else None
 
 
 def evaluate(snapshot: Snapshot, dtype: DTypeLike = np.float64, **extra: Any) -> Expected:
@@ -63,11 +71,22 @@ def judge(
             wanted = Versus(wanted, bounds.GATE, _scale(label, wanted, expected, zeros))
         if name in calibration:
             alone = calibration[name].astype(got.dtype)
-            error = compare(label, alone, wanted.expected, wanted.bound, wanted.scale).error
+            error = compare(label, alone, wanted.expected, np.inf, wanted.scale).error
             wanted = wanted._replace(bound=bounds.rounded_op_bound(error))
         got = got if wanted.got is None else wanted.got
-        checks.append(compare(label, got, wanted.expected, wanted.bound, wanted.scale))
-    return [replace(check, detail=f"{snapshot.place}; {check.detail}") for check in checks]
+        frame = snapshot.framing(name)
+        checks.append(compare(label, got, wanted.expected, wanted.bound, wanted.scale, frame))
+    # If NaN has reached one of the expected results, the others mean nothing either.
+    spoilt = any(check.void and check.worst is not None for check in checks)
+    return [
+        replace(
+            check,
+            detail=f"{snapshot.place}; {check.detail}",
+            void=check.void or (spoilt and not check.passed),
+            origin=snapshot.site.origin if snapshot.site else None,
+        )
+        for check in checks
+    ]
 
 
 def _split(snapshot: Snapshot, results: Mapping[str, Any]) -> dict[str, Any]:

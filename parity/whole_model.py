@@ -13,7 +13,8 @@ from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch, loss_weights
 from oracle.spec.config import ModelConfig
 from parity import bounds
-from parity.metric import Check, compare_all, compare_direction, largest, to_bfloat16
+from parity.metric import Check, compare, compare_all, compare_direction, largest, to_bfloat16
+from parity.position import Frame, Tokens
 
 
 class Problem(NamedTuple):
@@ -32,9 +33,12 @@ def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> 
     expected_loss, expected = _oracle(problem, exact)
     scales, (batch, selections) = _zero_scales(problem, expected), _micro_batches(problem)[0]
     expected_logits = model_logits(batch, _widened(problem.weights), problem.config, selections)
-    expected = {"loss": np.array(expected_loss), "logits": expected_logits} | expected
-    got = {"loss": np.array(loss), "logits": logits} | grads
-    return compare_all(got, expected, bounds.GATE, scales)
+    frame = Frame(("batch", "token", "logit"), Tokens(batch.positions))
+    return [
+        compare("loss", np.array(loss), np.array(expected_loss), bounds.GATE),
+        compare("logits", logits, expected_logits, bounds.GATE, frame=frame),
+        *compare_all(grads, expected, bounds.GATE, scales),
+    ]
 
 
 def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
