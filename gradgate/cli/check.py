@@ -1,0 +1,169 @@
+"""`gradgate check`."""
+
+import sys
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from gradgate.cli.reports import (
+    FAILED,
+    HtmlOption,
+    JsonOption,
+    prepare_report,
+    write_page,
+    write_report,
+)
+from gradgate.terminal import printable
+from oracle.spec.errors import GradgateError
+
+
+def _limit(meaning: str, metavar: str = "SIZE=N") -> Any:
+    return Option(metavar=metavar, help=f"{meaning}; may be repeated.")
+
+
+def check(
+    op: Annotated[
+        str,
+        Argument(
+            metavar="OP", help="attention, moba, wkv7, layer_norm, rms_norm or cross_entropy."
+        ),
+    ],
+    kernel: Annotated[
+        str, Argument(metavar="MODULE:FUNCTION", help="Or path/to/file.py:function.")
+    ],
+    framework: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="torch, jax, numpy or cupy; by default, the one that the module imports.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str, Option(metavar="NAME", help="float64, float32, bfloat16 or float16.")
+    ] = "float32",
+    device: Annotated[
+        str | None,
+        Option(metavar="NAME", help="cpu, cuda or cuda:N; by default, a GPU if there is one."),
+    ] = None,
+    multiple_of: Annotated[list[str] | None, _limit("The kernel needs multiples, as T=16")] = None,
+    at_least: Annotated[list[str] | None, _limit("The least that it takes, as T=2")] = None,
+    at_most: Annotated[list[str] | None, _limit("The most that it takes, as C=4096")] = None,
+    one_of: Annotated[
+        list[str] | None, _limit("All that it takes, as N=64,128", "SIZE=N,...")
+    ] = None,
+    grouped: Annotated[
+        bool, Option("--grouped", help="Give attention or moba fewer key/value heads.")
+    ] = False,
+    documents: Annotated[
+        bool, Option("--documents", help="Pack documents; the last argument is `positions`.")
+    ] = False,
+    state: Annotated[
+        bool, Option("--state", help="wkv7 takes a state and returns (y, final_state).")
+    ] = False,
+    eps: Annotated[
+        float | None, Option(help="By default 1e-5 for layer_norm and 1e-6 for rms_norm.")
+    ] = None,
+    reduction: Annotated[
+        str | None, Option(metavar="NAME", help="Of cross_entropy: none (default), mean or sum.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Draws the inputs.")] = 0,
+    json: JsonOption = None,
+    html: HtmlOption = None,
+) -> None:
+    """Hold your own kernel to the oracle. Exits 0 if it passes, 1 if not, 2 if it could not run.
+
+    For torch and jax, the function is the forward. For numpy and cupy it returns (output,
+    backward), and backward(doutput) returns the inputs' gradients.
+
+    \b
+    attention      fn(q, k, v)                all [B,T,H,N]; causal, scaled by 1/sqrt(N)
+    moba           fn(q, k, v, chunk, top_k)
+    wkv7           fn(r, w, k, v, a, b)       all [B,T,H,N]; decay exp(-exp(w))
+    layer_norm     fn(x, weight, bias)        x [B,T,C]
+    rms_norm       fn(x, weight)
+    cross_entropy  fn(logits, targets)        [T,V], [T] -> each token's loss
+    """
+    from gradgate import checking
+
+    limits: dict[str, Any] = {
+        "multiple_of": _read_limits("--multiple-of", multiple_of),
+        "at_least": _read_limits("--at-least", at_least),
+        "at_most": _read_limits("--at-most", at_most),
+        "one_of": _read_limits("--one-of", one_of),
+    }
+    prepare_report(json)
+    prepare_report(html)
+    report = checking.check(
+        op,
+        _find(kernel),
+        framework,
+        dtype=dtype,
+        device=device,
+        **limits,
+        grouped=grouped,
+        documents=documents,
+        state=state,
+        eps=eps,
+        reduction=reduction,
+        seed=seed,
+    )
+    print(printable(str(report)), flush=True)
+    write_report(json, report.as_json())
+    write_page(html, f"{kernel}: {report.title}", report.cases)
+    if not report.passed:
+        raise Exit(FAILED)
+
+
+def _read_limits(flag: str, texts: list[str] | None) -> dict[str, int | list[int]]:
+    limits: dict[str, int | list[int]] = {}
+    for text in texts or []:
+        size, _, numbers = text.partition("=")
+        if size in limits:
+            raise GradgateError(f"{flag} names {size} twice.")
+        try:
+            limits[size] = [*map(int, numbers.split(","))] if flag == "--one-of" else int(numbers)
+        except ValueError:
+            raise GradgateError(
+                f"{flag} takes a size and a number, as T=16, not {text!r}."
+            ) from None
+    return limits
+
+
+def _find(kernel: str) -> Any:
+    from parity.foreign.calling import describe_error
+
+    place, _, name = kernel.rpartition(":")
+    if not place or not name:
+        raise GradgateError(
+            f"Name the kernel as module:function or file.py:function, not {kernel!r}."
+        )
+    if place.endswith(".py") and not Path(place).is_file():
+        raise GradgateError(f"There is no file {place}.")
+    try:
+        module = _import(place)
+    except (Exception, SystemExit) as error:
+        raise GradgateError(f"Importing {place} raised {describe_error(error)}") from error
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise GradgateError(f"{place} has no function {name!r}.") from None
+
+
+def _import(place: str) -> ModuleType:
+    """The current directory is importable, and so are a file's neighbours, as if it were run."""
+    sys.path.insert(0, str(Path.cwd()))
+    if not place.endswith(".py"):
+        return import_module(place)
+    path = Path(place).resolve()
+    sys.path.insert(0, str(path.parent))
+    name = f"checked_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""Holds other people's kernels to the oracle: the engine of `gradgate.check`."""

@@ -1,0 +1,61 @@
+"""The dtypes that a kernel can be checked in."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gpu.tensor import BFLOAT16
+from oracle.rounding import Rounding
+from oracle.spec.arrays import Array
+from oracle.spec.errors import check_choice
+
+Dtype = np.dtype[Any]
+
+DTYPES: dict[str, Dtype] = {
+    "float64": np.dtype(np.float64),
+    "float32": np.dtype(np.float32),
+    "bfloat16": np.dtype(BFLOAT16),
+    "float16": np.dtype(np.float16),
+}
+
+
+def dtype_of(given: Any) -> Dtype:
+    """From a name or from any framework's own dtype."""
+    name = str(given).removeprefix("torch.")
+    if given is not None and not isinstance(given, str):
+        with suppress(TypeError, ValueError):
+            name = np.dtype(given).name
+    check_choice("dtype", name, tuple(DTYPES))
+    return DTYPES[name]
+
+
+def is_half(dtype: Dtype) -> bool:
+    return dtype.itemsize == 2
+
+
+def roundoff(dtype: Dtype) -> float:
+    """The largest relative error of one rounding."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def huge(dtype: Dtype) -> float:
+    """A factor by which two tensors may both grow or shrink without leaving the dtype's range."""
+    return 8 if dtype == np.float16 else 2**20
+
+
+def shifted_grids(dtype: Dtype, draws: int) -> Iterator[Rounding]:
+    """Roundings to the dtype's precision, each on another grid, so that each errs differently.
+
+    They never overflow or underflow: a kernel can avoid both by scaling.
+    """
+
+    def rounded(x: Array, stretch: float) -> Array:
+        mantissa, exponent = np.frexp(x * stretch)
+        return np.ldexp(np.rint(mantissa / step) * step, exponent) / stretch
+
+    step = roundoff(dtype)
+    return (partial(rounded, stretch=2 ** (draw / draws)) for draw in range(draws))
