@@ -86,6 +86,12 @@ struct Sight {
   }
 };
 
+// The backward must get the forward's very bits: in a score of 1e5, the last one moves p by 1%.
+// So this product is never fused with the subtraction that follows it.
+DEVICE Tile scaled(Tile scores) {
+  return map(scores, [](float e) { return __fmul_rn(e, SCALE); });
+}
+
 // Scaled scores of this warp's queries with 16 keys of a panel; -inf where a key is not seen.
 DEVICE Tile masked_scores(const Operand (&q)[HEAD_TILES], const Panel& keys, int tile,
                           const u64 (&seen)[2]) {
@@ -94,7 +100,7 @@ DEVICE Tile masked_scores(const Operand (&q)[HEAD_TILES], const Panel& keys, int
   for (int c = 0; c < HEAD_TILES; ++c) mma(scores, q[c], keys.tile(tile, c).t());
   u32 upper = seen[0] >> TILE * tile, lower = seen[1] >> TILE * tile;
   auto visible = [&](int row, int key) { return (row < 8 ? upper : lower) >> key & 1; };
-  return where(visible, scores * SCALE, -infinity());
+  return where(visible, scaled(scores), -infinity());
 }
 
 // Calls visit(keys, values, seen) for each panel of keys that this warp's queries see any of.
@@ -244,11 +250,11 @@ extern "C" __global__ void __launch_bounds__(128) attention_key_gradients(
       Tile scores{}, dp{};
 #pragma unroll
       for (int c = 0; c < HEAD_TILES; ++c) {
-        mma(scores, k[c], queries.tile(tile, c).t());
+        mma<true>(scores, k[c], queries.tile(tile, c).t());
         mma(dp, v[c], douts.tile(tile, c).t());
       }
       Tile p = where([&](int key, int query) { return keys_of[query] >> key & 1; },
-                     exp(scores * SCALE - along_columns(shift + TILE * tile)));
+                     exp(scaled(scores) - along_columns(shift + TILE * tile)));
       Operand dscores = rounded(p * (dp - along_columns(mean_dp + TILE * tile)));
 #pragma unroll
       for (int c = 0; c < HEAD_TILES; ++c) {

@@ -56,26 +56,35 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_shift_backward(
 #pragma unroll
   for (int i = 0; i < VECTORS; ++i) p[i] = strip.read(vectors, i);
 
+  auto unit_of = [&](i64 row) {  // rounded, so that equal rows differ by exactly 0
+    float mean = stats[2 * row], scale = stats[2 * row + 1];
+    return map(strip.read(x, row), [&](float e) { return __fmul_rn(e - mean, scale); });
+  };
+
   // Rows go last to first. `later` is dy of the next token in the same document, or zero.
-  Vec later[OUTPUTS] = {};
+  Vec later[OUTPUTS] = {}, later_unit{};
   if (SHIFTS && strip.end < rows && positions[strip.end] > 0) {
+    later_unit = unit_of(strip.end);
 #pragma unroll
     for (int s = 0; s < OUTPUTS; ++s) later[s] = strip.read(dy, s * rows + strip.end);
   }
 
   for (i64 row = strip.end - 1; row >= strip.begin; --row) {
-    float mean = stats[2 * row], scale = stats[2 * row + 1];
-    Vec unit = (strip.read(x, row) - mean) * scale;
-    Vec bypass = dresidual ? strip.read(dresidual, row) : Vec{};
-    Vec normed = unit * p[WEIGHT] + p[BIAS], dnormed{};
+    float scale = stats[2 * row + 1];
+    Vec unit = unit_of(row), bypass = dresidual ? strip.read(dresidual, row) : Vec{}, dnormed{};
     bool starts_document = positions[row] == 0;
+    // What a shift blends in, for the next token and for a first one. The difference is taken
+    // before the sum over tokens, which would otherwise cancel where neighbours are alike.
+    Vec to_later = (unit - later_unit) * p[WEIGHT];
+    Vec to_own = starts_document ? -(unit * p[WEIGHT] + p[BIAS]) : Vec{};
+    later_unit = unit;
 #pragma unroll
     for (int s = 0; s < OUTPUTS; ++s) {
       Vec own = strip.read(dy, s * rows + row);
       dnormed += own;
       if constexpr (SHIFTS > 0) {
         dnormed += (later[s] - own) * p[MIX + s];
-        dp[MIX + s] += (later[s] - own) * normed;
+        dp[MIX + s] += later[s] * to_later + own * to_own;
         later[s] = starts_document ? Vec{} : own;
       }
     }

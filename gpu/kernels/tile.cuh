@@ -60,10 +60,11 @@ DEVICE Tile widened(Operand x) {
   return Tile::each([&](int e) { return e % 2 ? x.quarters[e / 2].y() : x.quarters[e / 2].x(); });
 }
 
-// ---- Products: sum += a b ----
+// ---- Products: sum += a b. With MIRRORED, its bits are those of the transposed product. ----
 
 #if FAST
 
+template <bool MIRRORED = false>
 DEVICE void mma(Tile& sum, Operand a, Transposed b) {
   const auto &p = a.quarters, &q = b.of.quarters;
   u32 left[4] = {p[0].bits, p[1].bits, p[2].bits, p[3].bits};
@@ -79,6 +80,7 @@ DEVICE u32 low(float x) { return __float_as_uint(x - __uint_as_float(high(x))); 
 
 // The instruction gives a lane inner indices t and t + 4, not 2t and 2t + 1. Both factors are
 // permuted alike, so the sum is the same.
+template <bool MIRRORED = false>
 DEVICE void mma(Tile& sum, Operand a, Transposed b) {
 #pragma unroll
   for (int inner = 0; inner < 4; inner += 2) {
@@ -88,8 +90,9 @@ DEVICE void mma(Tile& sum, Operand a, Transposed b) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Pair<float> right = b.of.quarters[inner + half];
-      mma_tf32(sum.v + 4 * half, a_low, high(right.x()), high(right.y()));
+      if (!MIRRORED) mma_tf32(sum.v + 4 * half, a_low, high(right.x()), high(right.y()));
       mma_tf32(sum.v + 4 * half, a_high, low(right.x()), low(right.y()));
+      if (MIRRORED) mma_tf32(sum.v + 4 * half, a_low, high(right.x()), high(right.y()));
       mma_tf32(sum.v + 4 * half, a_high, high(right.x()), high(right.y()));
     }
   }
