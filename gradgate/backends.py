@@ -75,23 +75,23 @@ def open_backend(name: BackendName, precision: Precision) -> Backend:
     return Backend(precision, _try_cuda(fallback="cpu") if name == "auto" else open_kernels(name))
 
 
-def open_kernels(name: BackendName) -> "Runtime":
+def open_kernels(name: BackendName, guarded: bool = False) -> "Runtime":
     """Here `auto` falls back to the emulator, as checks need, and says why."""
     from gpu.runtimes import open_runtime
 
     if name == "cpu":
         raise GradgateError("The cpu back end is the oracle itself; check cuda or emulated.")
     if name != "auto":
-        return open_runtime(name)
-    return _try_cuda(fallback="emulated") or open_runtime("emulated")
+        return open_runtime(name, guarded)
+    return _try_cuda(fallback="emulated", guarded=guarded) or open_runtime("emulated")
 
 
-def _try_cuda(fallback: BackendName) -> "Runtime | None":
+def _try_cuda(fallback: BackendName, guarded: bool = False) -> "Runtime | None":
     """None if it does not start, after a line that says why and names the fallback."""
     from gpu.runtimes import open_runtime
 
     try:
-        return open_runtime("cuda")
+        return open_runtime("cuda", guarded)
     except BackendUnavailableError as reason:
         note(f"Using the {fallback} back end. {reason}")
         return None

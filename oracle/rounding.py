@@ -17,19 +17,26 @@ def exact(x: Array) -> Array:
 
 
 _rounding: ContextVar[Rounding] = ContextVar("rounding", default=exact)
+_of_states: ContextVar[bool] = ContextVar("of_states", default=False)
 
 
 @contextmanager
-def rounded_products(rounding: Rounding) -> Iterator[None]:
-    """Inside, `product` rounds both operands and its result."""
-    token = _rounding.set(rounding)
+def rounded_products(rounding: Rounding, of_states: bool = False) -> Iterator[None]:
+    """Inside, `product` rounds both operands and its result. With `of_states`, WKV's do too."""
+    tokens = _rounding.set(rounding), _of_states.set(of_states)
     try:
         yield
     finally:
-        _rounding.reset(token)
+        _rounding.reset(tokens[0])
+        _of_states.reset(tokens[1])
 
 
 def product(a: Array, b: Array) -> Array:
     """a @ b."""
     rounding = _rounding.get()
     return rounding(rounding(a) @ rounding(b))
+
+
+def state_product(state: Array, x: Array) -> Array:
+    """state @ x."""
+    return product(state, x) if _of_states.get() else state @ x

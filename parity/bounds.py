@@ -31,6 +31,20 @@ ROUNDED_CEILING = 0.5  # at 1, a result of all zeros would pass
 COSINE_DRAWS = 4
 COSINE_CEILING = 0.5  # a larger bound would let a gradient point almost anywhere
 
+# The oracle's backward pass against finite differences, relative to a typical slope. Float64
+# cannot resolve that in a slope below this share of the function itself, so it is the least scale.
+DIFFERENCES = 1e-6
+FAINTEST_SLOPE = 1e-4
+
+# Where two runs of the kernels are compared, nothing tells a zero gradient from float32's noise.
+# So no tensor is measured against less than this share of the run's largest.
+FAINTEST_RESULT = 1e-3
+
+# A fuzzed case is ill-conditioned if the rounded oracle misses too, in one of this many ways of
+# rounding. Only this share of a run's cases may be.
+EXCUSE_DRAWS = 32
+EXCUSED_SHARE = 0.05
+
 
 def rounded_op_bound(rounded_oracle_error: float) -> float:
     """For an op that rounds intermediates, given the error of the oracle rounded alike."""
@@ -40,5 +54,14 @@ def rounded_op_bound(rounded_oracle_error: float) -> float:
 
 
 def cosine_bound(rounded_oracle_distance: float) -> float:
-    """On 1 - cosine, given the rounded oracle's worst. It grows as the angle's square."""
-    return min(MARGIN**2 * rounded_oracle_distance, COSINE_CEILING)
+    """On 1 - cosine, given the rounded oracle's worst. It grows as the angle's square.
+
+    If every gradient is zero, rounding turns none, and the bound is that of an angle of GATE.
+    """
+    return min(MARGIN**2 * rounded_oracle_distance or GATE**2 / 2, COSINE_CEILING)
+
+
+def excused_bound(rounded_oracle_error: float, bound: float) -> float:
+    """For a fuzzed check that missed `bound`. Where both miss, the kernel may not be far worse."""
+    misses = bound <= rounded_oracle_error < math.inf
+    return MARGIN * rounded_oracle_error if misses else bound

@@ -66,11 +66,15 @@ def run_gate(
         done = [run_case(case, runtime, precision, seed) for precision in precisions]
         print_case(console, done)
         report.cases.extend(done)
+    print_verdict(console, report)
+    return report
+
+
+def print_verdict(console: Console, report: GateReport) -> None:
     failed = sum(not case.passed for case in report.cases)
     verdict = Text("passed", "bold green") if report.passed else Text("FAILED", "bold red")
     counts = f"{len(report.cases) - failed} of {len(report.cases)} cases"
-    console.print(Text.assemble("Gate ", verdict, f": {counts}, {runtime.device}."))
-    return report
+    console.print(Text.assemble("Gate ", verdict, f": {counts}, {report.runtime.device}."))
 
 
 def print_case(console: Console, done: Sequence[CaseResult]) -> None:

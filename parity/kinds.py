@@ -3,6 +3,7 @@
 from parity.metric import Check
 
 MODEL, COSINE, OPS, GRAPH, ADAMW, L2WRAP = "model", "cosine", "op", "graph", "adamw", "l2wrap"
+DIFFERENCES, PROPERTY, EXCUSED = "differences", "property", "excused"  # the fuzzer's own
 
 LAUNCH = "launch"  # in place of a result's name, where the runtime raised a fault
 
@@ -13,6 +14,9 @@ TITLES = {
     GRAPH: "graph",
     ADAMW: "AdamW",
     L2WRAP: "L2Wrap alone",
+    DIFFERENCES: "differences",
+    PROPERTY: "property",
+    EXCUSED: "excused",
 }
 
 

@@ -95,7 +95,7 @@ def compare(
 
     width = sheet.shape[1] if sheet else expected.shape[-1] if expected.ndim else 1
     row_scales = np.abs(expected.reshape(-1, width)).max(axis=1)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         row_errors = miss.reshape(-1, width).max(axis=1) / np.where(row_scales, row_scales, scale)
     row = int(row_errors.argmax())
     values = f"is {float(got[worst]):.7g}, expected {float(expected[worst]):.7g}"

@@ -68,7 +68,9 @@ def judge(
     for name in (name for name in expected if name in written):
         label, got, wanted = f"{snapshot.op}.{name}", written[name], expected[name]
         if not isinstance(wanted, Versus):
-            wanted = Versus(wanted, bounds.GATE, _scale(label, wanted, expected, zeros))
+            wanted = Versus(wanted, bounds.GATE)
+        if not wanted.scale:
+            wanted = wanted._replace(scale=_scale(label, wanted.expected, expected, zeros))
         if name in calibration:
             alone = calibration[name].astype(got.dtype)
             error = compare(label, alone, wanted.expected, np.inf, wanted.scale).error

@@ -1,5 +1,6 @@
 """A whole model's loss and gradients against the oracle's."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -30,14 +31,15 @@ class Problem(NamedTuple):
 
 def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> list[Check]:
     """For `strict`. `logits` are the first micro-batch's."""
-    expected_loss, expected = _oracle(problem, exact)
-    scales, (batch, selections) = _zero_scales(problem, expected), _micro_batches(problem)[0]
-    expected_logits = model_logits(batch, _widened(problem.weights), problem.config, selections)
-    frame = Frame(("batch", "token", "logit"), Tokens(batch.positions))
+    with rounded_products(exact):
+        expected_loss, expected_logits, expected = oracle_values(problem)
+    results = {"loss": np.array(expected_loss), "logits": expected_logits}
+    scale = _zero_scales(problem, results).get
+    frame = Frame(("batch", "token", "logit"), Tokens(problem.batches[0].positions))
     return [
-        compare("loss", np.array(loss), np.array(expected_loss), bounds.GATE),
-        compare("logits", logits, expected_logits, bounds.GATE, frame=frame),
-        *compare_all(grads, expected, bounds.GATE, scales),
+        compare("loss", np.array(loss), results["loss"], bounds.GATE, scale("loss", 0)),
+        compare("logits", logits, expected_logits, bounds.GATE, scale("logits", 0), frame),
+        *compare_all(grads, expected, bounds.GATE, _zero_scales(problem, expected)),
     ]
 
 
@@ -60,22 +62,13 @@ def check_directions(problem: Problem, grads: Grads) -> list[Check]:
     return compare_all(grads, expected, bound, scales, compare_direction)
 
 
-def _gradients(problem: Problem, rounding: Rounding) -> Grads:
-    return _oracle(problem, rounding)[1]
+def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:
+    """The loss, the first micro-batch's logits and the gradients, rounded as the caller has set."""
+    (loss, grads), (batch, selections) = _oracle(problem), micro_batches(problem)[0]
+    return loss, model_logits(batch, _widened(problem.weights), problem.config, selections), grads
 
 
-def _oracle(problem: Problem, rounding: Rounding) -> tuple[float, Grads]:
-    weights, shares = _widened(problem.weights), loss_weights(problem.batches, problem.l2wrap)
-    with rounded_products(rounding):
-        outcomes = [
-            loss_and_grads(batch, weights, problem.config, shares, selections)
-            for batch, selections in _micro_batches(problem)
-        ]
-    losses, grads = zip(*outcomes, strict=True)
-    return sum(losses), {name: np.add.reduce([x[name] for x in grads]) for name in grads[0]}
-
-
-def _micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
+def micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
     """Each with its selections, by the attention block's number."""
     each = len(problem.selections) // len(problem.batches)
     return [
@@ -84,15 +77,31 @@ def _micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
     ]
 
 
+def _gradients(problem: Problem, rounding: Rounding) -> Grads:
+    with rounded_products(rounding):
+        return _oracle(problem)[1]
+
+
+def _oracle(problem: Problem) -> tuple[float, Grads]:
+    weights, shares = _widened(problem.weights), loss_weights(problem.batches, problem.l2wrap)
+    outcomes = [
+        loss_and_grads(batch, weights, problem.config, shares, selections)
+        for batch, selections in micro_batches(problem)
+    ]
+    losses, grads = zip(*outcomes, strict=True)
+    return sum(losses), {name: np.add.reduce([x[name] for x in grads]) for name in grads[0]}
+
+
 def _widened(weights: Weights) -> Weights:
     return {name: x.astype(np.float64) for name, x in weights.items()}
 
 
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
-    """A declared zero is measured against the largest gradient of its layer."""
-    scales = {}
-    for name, grad in expected.items():
-        if any(fnmatchcase(name, pattern) for pattern in problem.zeros) and not grad.any():
+    """A declared zero is measured against the largest gradient of its layer, or else of any."""
+    sizes, scales = {name: largest(grad) for name, grad in expected.items()}, {}
+    for name, size in sizes.items():
+        if not size and any(fnmatchcase(name, pattern) for pattern in problem.zeros):
             layer = name.removesuffix(".weight").rpartition(".")[0] + "."
-            scales[name] = max(largest(x) for n, x in expected.items() if n.startswith(layer))
+            nearby = max((x for n, x in sizes.items() if n.startswith(layer)), default=0)
+            scales[name] = nearby or max(sizes.values()) or sys.float_info.min
     return scales

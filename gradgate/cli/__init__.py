@@ -10,8 +10,10 @@ import typer
 
 from gradgate import __version__
 from gradgate.cli.bench import bench
+from gradgate.cli.check import check
 from gradgate.cli.data import data
 from gradgate.cli.eval import evaluate
+from gradgate.cli.fuzz import fuzz
 from gradgate.cli.generate import generate
 from gradgate.cli.parity import parity
 from gradgate.cli.train import train
@@ -25,6 +27,8 @@ UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(parity)
+app.command()(fuzz)
+app.command()(check)
 app.command()(bench)
 app.command()(data)
 app.command()(train)

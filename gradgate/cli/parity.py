@@ -1,19 +1,31 @@
 """`gradgate parity`."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from gradgate.backends import open_kernels
 from gradgate.cli.options import BackendOption, ChunkOption, PrecisionOption, TopKOption
-from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
+from gradgate.cli.reports import (
+    FAILED,
+    HtmlOption,
+    JsonOption,
+    choose,
+    prepare_report,
+    write_page,
+    write_report,
+)
+from gradgate.terminal import printable
 from oracle.spec.errors import GradgateError
 from oracle.spec.transformer import Quantization
 
 
 def parity(
     case: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Run only this case; may be repeated.")
+        list[str] | None,
+        Option(metavar="NAME", help="Run only this case, or planted bug; may be repeated."),
     ] = None,
     model: Annotated[
         str | None,
@@ -34,7 +46,15 @@ def parity(
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
     seed: Annotated[int, Option(min=0, help="Draws the weights and the tokens.")] = 0,
+    planted: Annotated[
+        bool, Option("--planted", help="Plant bugs, and show that the gate catches each.")
+    ] = False,
+    replay: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Run a case that fuzz saved instead; may be repeated."),
+    ] = None,
     json: JsonOption = None,
+    html: HtmlOption = None,
 ) -> None:
     """Hold the kernels to the oracle. Exits 0 if they pass, 1 if not, 2 if it could not run.
 
@@ -42,20 +62,47 @@ def parity(
     """
     from rich.console import Console
 
-    from gradgate.sources import read_source
-    from parity.cases import CASES, case_for_model
-    from parity.gate import run_gate
-
-    cases = choose("case", case or ([] if model else list(CASES)), CASES)
-    if model:
-        source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
-        cases.append(case_for_model(source.config, source.weights))
-    elif chunk is not None or top_k is not None:
+    if not model and (chunk is not None or top_k is not None):
         raise GradgateError("--chunk and --top-k describe a model, so they need --model.")
-    elif adapter is not None or quantize is not None:
+    if not model and (adapter is not None or quantize is not None):
         raise GradgateError("--adapter and --quantize describe a model, so they need --model.")
-    prepare_report(json)
-    report = run_gate(open_kernels(backend), cases, [precision], Console(), seed)
+    others = {"--model": model, "--precision": precision != "fast", "--seed": seed}
+    if planted:
+        _refuse("--planted", others | {"--replay": replay, "--html": html})
+    if replay:
+        _refuse("--replay", others | {"--case": case})
+    for path in (json, html):
+        prepare_report(path)
+
+    if planted:
+        from parity.planted import run_planted
+
+        found = run_planted(backend, Console(), case or ())
+        write_report(json, found.as_json())
+        raise Exit(0 if found.passed else FAILED)
+    if replay:
+        from gradgate.formats.trial import read_trial
+        from parity.fuzz.report import replay_trials
+
+        trials = {printable(str(path)): read_trial(path) for path in replay}
+        report = replay_trials(open_kernels(backend, guarded=True), trials, Console())
+    else:
+        from gradgate.sources import read_source
+        from parity.cases import CASES, case_for_model
+        from parity.gate import run_gate
+
+        cases = choose("case", case or ([] if model else list(CASES)), CASES)
+        if model:
+            source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
+            cases.append(case_for_model(source.config, source.weights))
+        report = run_gate(open_kernels(backend), cases, [precision], Console(), seed)
     write_report(json, report.as_json())
+    write_page(html, f"The gate, {report.runtime.device}", report.cases)
     if not report.passed:
         raise Exit(FAILED)
+
+
+def _refuse(flag: str, others: Mapping[str, object]) -> None:
+    for other, given in others.items():
+        if given:
+            raise GradgateError(f"{flag} brings its own cases, so it does not take {other}.")

@@ -1,15 +1,18 @@
-"""What the gate's and the benchmark's commands share."""
+"""What the commands that check or time kernels share."""
 
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
 from gradgate.files import atomic_write, trying_to
 from oracle.spec.errors import GradgateError
+
+if TYPE_CHECKING:
+    from parity.results import CaseResult
 
 FAILED = 1
 
@@ -18,6 +21,10 @@ Item = TypeVar("Item")
 JsonOption = Annotated[
     Path | None,
     Option("--json", metavar="FILE", dir_okay=False, help="Also write the report here."),
+]
+HtmlOption = Annotated[
+    Path | None,
+    Option("--html", metavar="FILE", dir_okay=False, help="Also draw the report, as one page."),
 ]
 
 
@@ -40,3 +47,11 @@ def write_report(path: Path | None, report: Mapping[str, Any]) -> None:
     if path:
         with atomic_write(path) as file:
             file.write(json.dumps(report, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def write_page(path: Path | None, title: str, cases: Sequence["CaseResult"]) -> None:
+    if path:
+        from parity.page import render_page
+
+        with atomic_write(path) as file:
+            file.write(render_page(title, cases).encode(errors="replace"))

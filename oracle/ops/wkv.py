@@ -11,6 +11,7 @@ where decay = exp(-exp(w)). The model makes b point against a, so the middle ter
 
 import numpy as np
 
+from oracle.rounding import state_product
 from oracle.spec.arrays import Array
 
 
@@ -83,7 +84,7 @@ def _carried(S: Array, positions: Array, t: int) -> Array:
 
 
 def _times(S: Array, x: Array) -> Array:
-    return (S @ x[..., None])[..., 0]
+    return state_product(S, x[..., None])[..., 0]
 
 
 def _outer(x: Array, y: Array) -> Array:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gpu.tensor import BFLOAT16
@@ -39,7 +38,7 @@ def is_half(dtype: Dtype) -> bool:
 
 def roundoff(dtype: Dtype) -> float:
     """The largest relative error of one rounding."""
-    return float(ml_dtypes.finfo(dtype).eps) / 2
+    return float(np.spacing(dtype.type(1))) / 2
 
 
 def huge(dtype: Dtype) -> float:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from types import CodeType
+from typing import Any
 
 from gpu.runtimes import Runtime, open_runtime
 from gpu.runtimes.emulated import EmulatedRuntime
@@ -37,7 +38,8 @@ def planted(edit: Edit | None, backend: str) -> Iterator[Runtime]:
     code = _edited_function(edit)
     module = import_module("gpu." + edit.file.removesuffix(".py").replace("/", "."))
     member = reduce(getattr, code.co_qualname.split("."), module)
-    function = inspect.unwrap(getattr(member, "fget", getattr(member, "func", member)))  # type: ignore[arg-type]
+    wrapped: Any = getattr(member, "fget", getattr(member, "func", member))
+    function = inspect.unwrap(wrapped)
     real, function.__code__ = function.__code__, code
     try:
         yield runtime

@@ -86,6 +86,8 @@ def moba_select(
     """
     q, k, _ = _unpack(qkv, positions)
     scores = moba.block_scores(q, k, positions, chunk)
+    too_few = max(top_k - scores.shape[-1], 0)
+    scores = np.pad(scores, [(0, 0)] * 3 + [(0, too_few)], constant_values=-np.inf)
     best = -np.sort(-scores, axis=-1)[..., :top_k]
 
     chosen = np.sort(written["out"], axis=-1)

@@ -31,11 +31,12 @@ def adamw_update(
     updates: Array,
     verdict: Array,
 ) -> Expected:
-    step = AdamW(*settings[:-1].tolist())
-    clipped = grad * adamw.clip_factor(verdict[0], step.max_grad_norm)
-    weight, m, v = adamw.adamw_update(
-        weight, clipped, m, v, int(updates[0]), step, groups[:, :1], groups[:, 1:]
-    )
+    step, (norm, applied) = AdamW(*settings[:-1].tolist()), verdict
+    if applied:
+        clipped = grad * adamw.clip_factor(norm, step.max_grad_norm)
+        weight, m, v = adamw.adamw_update(
+            weight, clipped, m, v, int(updates[0]), step, groups[:, :1], groups[:, 1:]
+        )
     new = Versus(weight, bounds.ADAMW, scale=max(1, largest(weight)))
     copies = ("weight",) if rounded is None else ("weight", "rounded")
     return {"m": m, "v": v, **dict.fromkeys(copies, new)}

@@ -69,8 +69,8 @@ def rotary_backward(
     dqkv: Array,
     raw: Array | None,
     table: Array,
-    q_norm: Array,
-    k_norm: Array,
+    q_norm: Array | None,
+    k_norm: Array | None,
     N: int,
     group: int,
     eps: float,
@@ -82,7 +82,7 @@ def rotary_backward(
     heads_of, expected = Geometry(N=N, group=group).heads_of, {}
     dq, dk, dv = heads_of(dqkv)
     dq, dk = (rope_backward(d, table[:, 0], table[:, 1]) for d in (dq, dk))
-    if raw is not None:
+    if raw is not None and q_norm is not None and k_norm is not None:
         q, k, _ = heads_of(raw)
         dq, dq_weight = rms_norm.rms_norm_backward(dq, q, q_norm, eps)
         dk, dk_weight = rms_norm.rms_norm_backward(dk, k, k_norm, eps)

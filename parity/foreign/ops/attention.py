@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.random import Generator
@@ -115,7 +115,8 @@ class Attention(Op):
         B, T, H, N = q.shape
         qkv = np.concatenate(list(problem.inputs.values()), axis=2).reshape(B * T, -1)
         heads = Geometry(N=N, group=H // k.shape[2])
-        given = problem.hidden | {"qkv": qkv, "N": N, "group": heads.group, "rounding": rounding}
+        given: dict[str, Any] = {"qkv": qkv, "N": N, "group": heads.group, "rounding": rounding}
+        given |= problem.hidden
         y = np.asarray(attention_forward(**given)["y"])
         dqkv = np.asarray(attention_backward(problem.upstream["y"], **given)["out"])
         dq, dk, dv = heads.heads_of(dqkv.reshape(B, T, -1))

@@ -1,0 +1,103 @@
+"""What gradgate's HDF5 files share: a named format, a version, checksums and a model's sizes."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gradgate.files import atomic_write
+from oracle.spec.config import LowRank, ModelConfig, RwkvConfig
+from oracle.spec.errors import GradgateError
+from oracle.spec.transformer import Lora, Rope, TransformerConfig
+
+
+@dataclass(frozen=True)
+class Format:
+    """`noun` is what messages call such a file."""
+
+    name: str
+    version: int
+    noun: str
+
+    @contextmanager
+    def created(self, path: Path) -> Iterator[h5py.File]:
+        # HDF5 1.10's layout has checksums on its own structures. A chunk cache would put writes off
+        # until a destructor, where a full disk crashes the process instead of raising.
+        layout = {"libver": ("v110", "v110"), "rdcc_nbytes": 0}
+        with atomic_write(path) as raw, h5py.File(raw, "w", **layout) as file:
+            file.attrs.update(format=np.bytes_(self.name), format_version=self.version)
+            yield file
+
+    @contextmanager
+    def opened(self, path: Path) -> Iterator[h5py.File]:
+        """A file that this version can read and that makes HDF5 open no other file."""
+        with self.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
+            if "format" not in file.attrs or text(file, "format") != self.name:
+                raise GradgateError(f"{path} is an HDF5 file, but not a gradgate {self.noun}.")
+            if (version := int(file.attrs["format_version"])) > self.version:
+                raise GradgateError(
+                    f"{path} has format version {version}, but this gradgate reads only up to "
+                    f"{self.version}; upgrade it."
+                )
+            if name := file.visititems_links(lambda name, link: _points_away(file, name, link)):
+                raise GradgateError(
+                    f"{path} is not self-contained: {name} is a link or keeps its data elsewhere."
+                )
+            yield file
+
+    @contextmanager
+    def blamed(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except GradgateError:
+            raise
+        except MemoryError:
+            raise GradgateError(f"There is not enough memory to read {path}.") from None
+        except Exception as error:  # h5py has no exception type of its own
+            message = f"{path} is truncated or damaged; use another {self.noun}."
+            raise GradgateError(message) from error
+
+
+def text(file: h5py.File, attribute: str) -> str:
+    value = file.attrs[attribute]
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def write_arrays(group: h5py.Group, arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        group.create_dataset(name, data=array, fletcher32=True)
+
+
+def write_config(file: h5py.File, config: ModelConfig) -> None:
+    sizes = asdict(config)
+    if isinstance(config, RwkvConfig):
+        sizes["low_rank"] = config.low_rank._asdict()
+    file.attrs.update(
+        architecture=np.bytes_("rwkv" if isinstance(config, RwkvConfig) else "transformer"),
+        config=np.bytes_(json.dumps(sizes)),
+    )
+
+
+def read_config(file: h5py.File, path: Path) -> ModelConfig:
+    architecture, sizes = text(file, "architecture"), json.loads(text(file, "config"))
+    if architecture == "rwkv":
+        return RwkvConfig(**sizes | {"low_rank": LowRank(**sizes["low_rank"])})
+    if architecture != "transformer":
+        raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
+    if lora := sizes["lora"]:
+        sizes["lora"] = Lora(**lora | {"targets": tuple(lora["targets"])})
+    parts = {"rope": Rope(**sizes["rope"]), "unquantized": tuple(sizes["unquantized"])}
+    return TransformerConfig(**sizes | parts)
+
+
+def _points_away(file: h5py.File, name: str, link: object) -> str | None:
+    """`name` if following it could open another file. None lets h5py's visit go on."""
+    if not isinstance(link, h5py.HardLink):
+        return name
+    item = file[name]
+    return name if isinstance(item, h5py.Dataset) and (item.external or item.is_virtual) else None

@@ -1,0 +1,1 @@
+"""Gradient fuzzing: random ops and models against the oracle, and the oracle against itself."""

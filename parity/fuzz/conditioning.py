@@ -1,0 +1,49 @@
+"""Tells an ill-conditioned input from a fault: on such an input the rounded oracle misses too."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from oracle.rounding import Rounding
+from oracle.spec.arrays import Array
+from parity import bounds
+from parity.metric import Check
+
+# Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
+FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS = 24, 21, 8
+OPERAND_BITS = {"strict": SPLIT_BITS, "fast": BFLOAT16_BITS}
+
+
+def rounding_to(bits: int, draw: int) -> Rounding:
+    """To the nearest number on a grid that is shifted for each draw, which redraws every error."""
+    stretch = 2 ** (draw / bounds.EXCUSE_DRAWS)
+
+    def rounded(x: Array) -> Array:
+        fraction, exponent = np.frexp(x.astype(np.float64) * stretch)
+        nearest = np.ldexp(np.round(np.ldexp(fraction, bits)), exponent - bits) / stretch
+        return nearest.astype(x.dtype)
+
+    return rounded
+
+
+def excuse(
+    failed: Sequence[Check], rounded_oracle: Callable[[int], Sequence[Check]]
+) -> tuple[list[Check], list[Check]]:
+    """-> the checks that still fail, and those that are excused, each with its new bound.
+
+    `rounded_oracle(draw)` makes the same checks with the rounded oracle in the kernels' place.
+    """
+    left, excused = {check.name: check for check in failed}, []
+    for draw in range(bounds.EXCUSE_DRAWS):
+        if not any(math.isfinite(check.error) for check in left.values()):
+            break
+        with np.errstate(all="ignore"):
+            own_checks = rounded_oracle(draw)
+        for own in own_checks:
+            check = left.get(own.name)
+            if check and check.error < (bound := bounds.excused_bound(own.error, check.bound)):
+                shown = f"the rounded oracle misses {check.bound:.1e} too, with {own.error:.1e}"
+                excused.append(replace(left.pop(own.name), bound=bound, detail=shown))
+    return list(left.values()), excused

@@ -1,0 +1,115 @@
+"""Whole models: one step as the gate takes it, and the oracle's finite differences."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gpu.engine import KernelEngine
+from gpu.head import LOGITS_PER_SLICE
+from gpu.ops.attention import PANEL
+from gpu.ops.wkv import CHUNK
+from gpu.runtimes.base import Runtime
+from oracle.models import dense_weights, loss_and_grads, model_logits
+from oracle.ops.cross_entropy import cross_entropy_forward
+from oracle.rounding import rounded_products
+from oracle.spec.arrays import Array
+from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from oracle.spec.parameters import parameter_table
+from parity import kinds
+from parity.cases import PRECISIONS
+from parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
+from parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
+from parity.fuzz.dice import Dice
+from parity.fuzz.differences import Arrays, check_slopes
+from parity.fuzz.op_subject import ANY_ZERO, replayed
+from parity.fuzz.trial import Groups, Inputs
+from parity.metric import Check
+from parity.model_case import poison_gradients, same_step
+from parity.replay import Replay
+from parity.whole_model import Problem, check_directions, check_values, micro_batches, oracle_values
+
+DIFFERENCED = 4  # of a model's parameters in each trial
+
+
+@dataclass(frozen=True)
+class Model:
+    """The rows are dealt out to `micro_batches`."""
+
+    draw_config: Callable[[Dice], ModelConfig]
+    precisions = PRECISIONS
+
+    def draw(self, dice: Dice) -> Inputs:
+        config, count = self.draw_config(dice), dice.choice((1, 1, 2))
+        B, T = max(dice.size(2), count), dice.size(LONGEST, CHUNK, PANEL)
+        x, rwkv = model_inputs(dice, config, B, T), isinstance(config, RwkvConfig)
+        if dice.one_in(4):
+            name = dice.choice(list(parameter_table(config)))
+            x[name] = dice.twisted(x[name])
+        return x | {
+            "micro_batches": count,
+            "l2wrap": rwkv and dice.one_in(2),
+            "recompute": not rwkv and dice.one_in(2),
+            "logits_per_slice": dice.choice((LOGITS_PER_SLICE, 500)),
+        }
+
+    def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups:
+        config, weights, count = inputs["config"], weights_of(inputs), inputs["micro_batches"]
+        batches = [batch_of(inputs, np.s_[first::count]) for first in range(count)]
+        options = {name: inputs[name] for name in ("recompute", "logits_per_slice")}
+        new_engine = partial(KernelEngine, runtime, config, weights, precision, **options)
+
+        def step(engine: KernelEngine) -> dict[str, Array]:
+            poison_gradients(engine)
+            loss = engine.step(batches, AdamW(lr=0), inputs["l2wrap"]).loss
+            return {"loss": np.array(loss)} | engine.store.read(engine.store.grad)
+
+        replay, graph = Replay(zeros=ANY_ZERO, config=config), new_engine(rest_calls=0)
+        replay.begin("step 1", count)
+        checked = step(new_engine(inspector=replay, rest_calls=None))
+        groups = replayed(replay, precision) | {kinds.GRAPH: same_step(step(graph), checked)}
+
+        dense = dense_weights(config, weights, np.float64)
+        problem = Problem(config, dense, batches, inputs["l2wrap"], replay.selections, ANY_ZERO)
+        loss, logits = float(checked.pop("loss")), graph.logits(batches[0])
+        checks = _against_oracle(problem, precision, loss, logits, checked)
+        failed = [check for check in checks if not check.passed]
+        failed, excused = excuse(failed, partial(_rounded_checks, problem, precision))
+        kind = kinds.MODEL if precision == "strict" else kinds.COSINE
+        return (
+            {kind: failed + [check for check in checks if check.passed]}
+            | groups
+            | {
+                kinds.EXCUSED: groups[kinds.EXCUSED] + excused,
+                kinds.DIFFERENCES: _differences(problem),
+            }
+        )
+
+
+def _against_oracle(
+    problem: Problem, precision: Precision, loss: float, logits: Array, grads: dict[str, Array]
+) -> list[Check]:
+    if precision == "fast":
+        return check_directions(problem, grads)
+    return check_values(problem, loss, logits, grads)
+
+
+def _rounded_checks(problem: Problem, precision: Precision, draw: int) -> list[Check]:
+    with rounded_products(rounding_to(OPERAND_BITS[precision], draw), of_states=True):
+        rounded = oracle_values(problem)
+    return _against_oracle(problem, precision, *rounded)
+
+
+def _differences(problem: Problem) -> list[Check]:
+    """Of the first micro-batch's plain loss, with MoBA's choices held as they are."""
+    config, (batch, selections) = problem.config, micro_batches(problem)[0]
+
+    def losses(weights: Arrays) -> Array:
+        return cross_entropy_forward(
+            model_logits(batch, weights, config, selections), batch.targets
+        )
+
+    _, grads = loss_and_grads(batch, problem.weights, config, (1, 0), selections)
+    names = np.random.default_rng(batch.input_ids).permutation(list(grads))[:DIFFERENCED]
+    return check_slopes(losses, problem.weights, {str(name): grads[name] for name in names})

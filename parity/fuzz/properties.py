@@ -1,0 +1,225 @@
+"""Properties that need no oracle: two runs of the kernels that must agree."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from gpu.engine import KernelEngine
+from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gpu.ops.moba import moba_select
+from gpu.ops.wkv import CHUNK, WkvInputs, wkv_backward, wkv_forward
+from gpu.program import Program
+from gpu.programs import run_once
+from gpu.runtimes.base import Runtime
+from gpu.tensor import Tensor, ceil_div
+from oracle.spec.arrays import Array
+from oracle.spec.batch import IGNORED, Batch
+from oracle.spec.config import HEAD_SIZE, AdamW, Precision
+from oracle.spec.parameters import trainable_table
+from parity import bounds, kinds
+from parity.cases import PRECISIONS
+from parity.fuzz.configs import (
+    LONGEST,
+    any_config,
+    batch_of,
+    model_inputs,
+    transformer_config,
+    weights_of,
+)
+from parity.fuzz.dice import Dice
+from parity.fuzz.op_subject import Uploads
+from parity.fuzz.trial import Groups, Inputs
+from parity.metric import compare_all, largest
+from parity.samples import document_positions
+
+Tensors = dict[str, Array]
+
+
+class Property(ABC):
+    """If the two runs add and round alike they are `exact`, and are compared in both precisions.
+
+    Otherwise bfloat16 would hide too much, and only `strict` is compared.
+    """
+
+    exact = False
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        return PRECISIONS if self.exact else ("strict",)
+
+    @abstractmethod
+    def draw(self, dice: Dice) -> Inputs: ...
+
+    @abstractmethod
+    def both(
+        self, runtime: Runtime, precision: Precision, x: Inputs
+    ) -> tuple[Tensors, Tensors]: ...
+
+    def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups:
+        got, expected = self.both(runtime, precision, inputs)
+        sizes = {name: largest(x) for name, x in expected.items()}
+        least = bounds.FAINTEST_RESULT * max(sizes.values()) or float(np.finfo(np.float32).tiny)
+        scales = {name: max(size, least) for name, size in sizes.items()}
+        bound = bounds.GRAPH if self.exact else bounds.GATE
+        return {kinds.PROPERTY: compare_all(got, expected, bound, scales)}
+
+
+class Unseen(Property):
+    """The tokens that are `changed` leave the other tokens' logits and gradients as they were."""
+
+    exact = True
+
+    def draw(self, dice: Dice) -> Inputs:
+        config = any_config(dice)
+        changed = self.changed(dice, 1 + dice.size(LONGEST, CHUNK, PANEL))
+        return model_inputs(dice, config, *changed.shape) | {"changed": changed.astype(np.int32)}
+
+    @abstractmethod
+    def changed(self, dice: Dice, T: int) -> Array: ...
+
+    def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
+        engine, changed = _engine(runtime, precision, x), x["changed"] != 0
+
+        def seen(ids: Array) -> Tensors:
+            targets = np.where(changed, IGNORED, x["targets"])
+            batch = batch_of({**x, "input_ids": ids, "targets": targets})
+            return {"logits": engine.logits(batch)[~changed]} | _stepped(engine, [batch])
+
+        return seen((x["input_ids"] + changed) % x["config"].vocab_size), seen(x["input_ids"])
+
+
+class Future(Unseen):
+    def changed(self, dice: Dice, T: int) -> Array:
+        return np.arange(T)[None] >= dice.size(T - 1, CHUNK, PANEL)
+
+
+class OtherRows(Unseen):
+    def changed(self, dice: Dice, T: int) -> Array:
+        B = 1 + dice.size(2)
+        return np.tile(np.arange(B)[:, None] != dice.size(B) - 1, T)
+
+
+class Packing(Property):
+    """A packed row equals its documents, each as a micro-batch of its own."""
+
+    def draw(self, dice: Dice) -> Inputs:
+        config, T = any_config(dice), 1 + dice.size(LONGEST, CHUNK, PANEL)
+        starts = sorted(dice.size(T - 1, CHUNK, PANEL) for _ in range(dice.size(3)))
+        positions = document_positions(1, T, [starts]).astype(np.int32)
+        return model_inputs(dice, config, 1, T) | {"positions": positions}
+
+    def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
+        engine = _engine(runtime, precision, x)
+
+        def run(batches: list[Batch]) -> Tensors:
+            logits = np.concatenate([engine.logits(batch) for batch in batches], axis=1)
+            return {"logits": logits} | _stepped(engine, batches)
+
+        edges = pairwise([*np.flatnonzero(x["positions"][0] == 0), None])
+        return run([batch_of(x)]), run([batch_of(x, np.s_[:, begin:end]) for begin, end in edges])
+
+
+class MicroBatches(Property):
+    def draw(self, dice: Dice) -> Inputs:
+        config, B = any_config(dice), 1 + dice.size(3)
+        x = model_inputs(dice, config, B, dice.size(2 * CHUNK + 1, CHUNK))
+        return x | {"first_rows": dice.size(B - 1), "l2wrap": dice.one_in(2)}
+
+    def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
+        engine, cut = _engine(runtime, precision, x), x["first_rows"]
+        parts = [batch_of(x, np.s_[:cut]), batch_of(x, np.s_[cut:])]
+        return _stepped(engine, parts, x["l2wrap"]), _stepped(engine, [batch_of(x)], x["l2wrap"])
+
+
+class ZeroAdapter(Property):
+    """With every B zero the model is its base, and no gradient reaches an A."""
+
+    def draw(self, dice: Dice) -> Inputs:
+        config = transformer_config(dice, adapted=True)
+        x = model_inputs(dice, config, dice.size(2), dice.size(LONGEST, CHUNK, PANEL))
+        return x | {name: 0 * weight for name, weight in x.items() if "lora_B" in name}
+
+    def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
+        adapted, batch = _engine(runtime, precision, x), batch_of(x)
+        base = _engine(runtime, precision, {**x, "config": replace(x["config"], lora=None)})
+        stepped, table = _stepped(adapted, [batch]), trainable_table(x["config"])
+        zeros = {name: np.zeros(p.shape) for name, p in table.items() if "lora_A" in name}
+        got = {"logits": adapted.logits(batch)} | {n: stepped[n] for n in ("loss", *zeros)}
+        return got, {"logits": base.logits(batch), "loss": np.array(base.loss(batch))} | zeros
+
+
+class Segments(Property):
+    """WKV in two segments, handing on the state and handing back its gradient, equals one pass."""
+
+    def draw(self, dice: Dice) -> Inputs:
+        T, H, N = 1 + dice.size(140, CHUNK, 4 * CHUNK), dice.size(2), HEAD_SIZE
+        x = {name: dice.between(-1, 1, T, H * N) for name in ("r", "k", "v", "dy")}
+        key = dice.between(-1, 1, T, H * N) / N**0.5
+        x |= {"w": dice.between(-6, -0.5, T, H * N), "a": -key, "b": key * abs(x["r"])}
+        x |= {name: dice.between(-1, 1, 1, H, N, N) for name in ("state", "dfinal_state")}
+        return x | {"first_tokens": dice.size(T - 1, CHUNK, 4 * CHUNK)}
+
+    def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
+        def run(*parts: slice) -> Tensors:
+            p, saved, pieces = Program(runtime, precision), [], list[dict[str, Tensor]]()
+            state, dstate = map(Uploads(p, x).float32, ("state", "dfinal_state"))
+            for part in parts:
+                own = {name: x[name][part] for name in (*WkvInputs._fields, "dy")}
+                up = Uploads(p, own | {"positions": document_positions(1, len(own["dy"]))})
+                inputs, positions = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions()
+                y, final, trace = wkv_forward(p, inputs, positions, state)
+                assert trace is not None
+                saved.append((y, (up.real("dy"), inputs, positions, trace, state)))
+                state = final
+            for y, arguments in reversed(saved):
+                grads = wkv_backward(p, *arguments, dstate)._asdict()
+                dstate = grads.pop("dstate")
+                pieces.insert(0, {"y": y} | grads)
+            run_once(p)
+            joined = {n: np.vstack([runtime.download(d[n]) for d in pieces]) for n in pieces[0]}
+            return joined | {"state": runtime.download(state), "dstate": runtime.download(dstate)}
+
+        return run(np.s_[: x["first_tokens"]], np.s_[x["first_tokens"] :]), run(np.s_[:])
+
+
+class EverythingSelected(Property):
+    """MoBA with a `top_k` that leaves no block out equals dense attention."""
+
+    exact = True
+
+    def draw(self, dice: Dice) -> Inputs:
+        B, T, H = dice.size(2), dice.size(200, CHUNK, PANEL), dice.size(2)
+        top_k = dice.choice((1, 2, 3, 5))
+        chunk = min(ceil_div(T, top_k + 1) + dice.size(4) - 1, T)
+        x = {"qkv": dice.values(B * T, 3 * H * HEAD_SIZE), "dy": dice.values(B * T, H * HEAD_SIZE)}
+        return x | {"positions": dice.positions(B, T, chunk), "chunk": chunk, "top_k": top_k}
+
+    def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
+        def run(selects: bool) -> Tensors:
+            """A model would not select here, so this calls the op itself."""
+            p = Program(runtime, precision)
+            up = Uploads(p, x)
+            qkv, positions = up.real("qkv"), up.positions()
+            selected = moba_select(p, qkv, positions, x["chunk"], x["top_k"]) if selects else None
+            pattern = Pattern(positions, selected, x["chunk"])
+            attended = attention_forward(p, qkv, pattern)
+            dqkv = attention_backward(p, up.real("dy"), qkv, pattern, attended)
+            run_once(p)
+            parts = runtime.download(attended.y), *np.hsplit(runtime.download(dqkv), 3)
+            return {
+                n: a.astype(np.float32) for n, a in zip(("y", "dq", "dk", "dv"), parts, strict=True)
+            }
+
+        return run(selects=True), run(selects=False)
+
+
+def _engine(runtime: Runtime, precision: Precision, x: Inputs) -> KernelEngine:
+    return KernelEngine(runtime, x["config"], weights_of(x), precision)
+
+
+def _stepped(engine: KernelEngine, batches: list[Batch], l2wrap: bool = False) -> Tensors:
+    """The loss and the gradients of a step that leaves the weights alone."""
+    loss = engine.step(batches, AdamW(lr=0), l2wrap).loss
+    return {"loss": np.array(loss)} | engine.store.read(engine.store.grad)

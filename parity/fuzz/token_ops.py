@@ -1,0 +1,175 @@
+"""The ops that treat each token by itself."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from gpu.ops import rms_norm
+from gpu.ops.activation import PER_BLOCK, activation_backward, activation_forward
+from gpu.ops.attention import Heads
+from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
+from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
+from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
+from gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gpu.program import Program
+from gpu.transformer.model import HEAD_SIZES
+from oracle.ops.rope import rope_tables
+from oracle.spec.config import HEAD_SIZE
+from oracle.spec.transformer import Rope
+from parity.fuzz.dice import Dice
+from parity.fuzz.op_subject import OpSubject, Uploads, expected
+from parity.fuzz.trial import Inputs
+from parity.metric import Check
+
+EPSILONS = (1e-6, 1e-5, 1e-2)
+
+
+class Gates(OpSubject):
+    op = "gates"
+    upstream: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in "wkvab"}
+    gradients: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in (*Raw._fields, "vectors")}
+    addends = ("dv_later",)
+
+    def draw(self, dice: Dice) -> Inputs:
+        shape, blends = dice.matrix(1024, HEAD_SIZE), dice.one_in(2)
+        names = [*Raw._fields[: 6 if blends else 4], *GatedGradients._fields]
+        names += ["dv_later"] * dice.one_in(2)
+        vectors = [dice.values(shape[1], odds=10) for _ in range(4 + blends)]
+        return {name: dice.values(*shape, odds=10) for name in names} | {
+            "vectors": np.stack(vectors),
+            "dvectors": dice.values(len(vectors), shape[1]),
+            "accumulate": dice.one_in(3),
+        }
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        raw, vectors = Raw(*map(up.real, Raw._fields)), up.float32("vectors")
+        gates_forward(p, raw, vectors)
+        p.phase = "backward"
+        d, draw_k = GatedGradients(*map(up.real, GatedGradients._fields)), p.empty(*raw.raw_k.shape)
+        dv_later, dvectors = up.real("dv_later"), up.float32("dvectors")
+        gates_backward(p, d, dv_later, raw, vectors, draw_k, dvectors, x["accumulate"])
+
+    def differences(self, x: Inputs) -> list[Check]:
+        """Without a blend, v is raw_v itself and no result of the op."""
+        return super().differences(x if "v_first" in x else {**x, "dv": 0 * x["dv"]})
+
+
+class Readout(OpSubject):
+    op = "readout"
+    upstream: ClassVar[Mapping[str, str]] = {"out": "dout"}
+    gradients: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in (*"yrkvg", "vectors")}
+
+    def draw(self, dice: Dice) -> Inputs:
+        shape = dice.matrix(1024, HEAD_SIZE)
+        return {name: dice.values(*shape, odds=8) for name in (*"rkvg", "dout")} | {
+            "y": dice.values(*shape, odds=3),
+            "vectors": np.stack([dice.values(shape[1], odds=8) for _ in range(3)]),
+            "dvectors": dice.values(3, shape[1]),
+            "accumulate": dice.one_in(3),
+        }
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        inputs, vectors = ReadoutInputs(*map(up.real, ReadoutInputs._fields)), up.float32("vectors")
+        readout_forward(p, inputs, vectors)
+        p.phase = "backward"
+        dr, dvectors = p.empty(*inputs.r.shape), up.float32("dvectors")
+        readout_backward(p, up.real("dout"), inputs, vectors, dr, dvectors, x["accumulate"])
+
+
+class RmsNorm(OpSubject):
+    op = "rms_norm"
+    upstream: ClassVar[Mapping[str, str]] = {"out": "dy"}
+    gradients: ClassVar[Mapping[str, str]] = {"x": "out", "weight": "dweight"}
+    addends = ("dresidual",)
+
+    def draw(self, dice: Dice) -> Inputs:
+        rows, C = dice.matrix(rms_norm.MAX_WIDTH, rms_norm.CHANNELS)
+        x = {
+            "x": dice.values(rows, C, odds=2),
+            "weight": dice.values(C),
+            "dy": dice.values(rows, C),
+        }
+        optional = {"dresidual": (rows, C), "dweight": (C,)}
+        x |= {name: dice.values(*shape) for name, shape in optional.items() if dice.one_in(2)}
+        return x | {"eps": dice.choice(EPSILONS), "accumulate": dice.one_in(3)}
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        inputs = up.real("x"), up.float32("weight"), x["eps"]
+        rms_norm.rms_norm_forward(p, *inputs)
+        p.phase = "backward"
+        dy, dresidual, dweight = up.real("dy"), up.real("dresidual"), up.float32("dweight")
+        rms_norm.rms_norm_backward(p, dy, dresidual, *inputs, dweight, x["accumulate"])
+
+
+class Rotary(OpSubject):
+    op = "rotary"
+    upstream: ClassVar[Mapping[str, str]] = {"out": "dqkv"}
+    gradients: ClassVar[Mapping[str, str]] = {"raw": "dqkv"} | {
+        x: f"d{x}" for x in HeadVectors._fields
+    }
+
+    def draw(self, dice: Dice) -> Inputs:
+        N, group = dice.choice(HEAD_SIZES), dice.choice((1, 2, 3))
+        rows, C = dice.matrix(4 * (group + 2) * N, (group + 2) * N)
+        table = np.stack(rope_tables(dice.rng.integers(2**17, size=rows), Rope(), N), axis=1)
+        sizes = dice.choice([{}, {"bias": C}, {"q_norm": N, "k_norm": N}])
+        if dice.one_in(2):
+            sizes |= {f"d{name}": size for name, size in sizes.items()}
+        return {name: dice.values(size) for name, size in sizes.items()} | {
+            "raw": dice.values(rows, C, odds=3),
+            "dqkv": dice.values(rows, C),
+            "table": table.astype(np.float32),
+            "N": N,
+            "group": group,
+            "eps": dice.choice(EPSILONS),
+            "accumulate": dice.one_in(3),
+        }
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        raw, vectors = up.real("raw"), HeadVectors(*map(up.float32, HeadVectors._fields))
+        shared = up.float32("table"), vectors, Heads(x["N"], x["group"]), x["eps"]
+        rotary_forward(p, raw, *shared)
+        p.phase = "backward"
+        grads, kept = HeadGradients(*map(up.float32, HeadGradients._fields)), vectors.q_norm and raw
+        rotary_backward(p, up.real("dqkv"), kept, *shared, grads, x["accumulate"])
+
+
+class Swiglu(OpSubject):
+    op = "swiglu"
+    upstream: ClassVar[Mapping[str, str]] = {"out": "dy"}
+    gradients: ClassVar[Mapping[str, str]] = {"gate_up": "gate_up"}
+
+    def draw(self, dice: Dice) -> Inputs:
+        rows, F = dice.size(9), dice.size(2100, 8, 128, 1024, step=dice.choice((1, 8)))
+        gate, up = (dice.values(rows, F, odds=3) for _ in range(2))
+        return {"gate_up": np.hstack([gate, up]), "dy": dice.values(rows, F)}
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        gate_up = up.real("gate_up")
+        swiglu_forward(p, gate_up)
+        p.phase = "backward"
+        swiglu_backward(p, up.real("dy"), gate_up)
+
+
+class Activation(OpSubject):
+    op = "activation"
+    upstream: ClassVar[Mapping[str, str]] = {"x": "dy"}
+    gradients: ClassVar[Mapping[str, str]] = {"x": "dy"}
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def draw(self, dice: Dice) -> Inputs:
+        shape = dice.size(3), dice.size(2100, 8, PER_BLOCK)
+        return {"x": dice.values(*shape, odds=2), "dy": dice.values(*shape)}
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        y = up.real("x")
+        activation_forward(p, y, self._kind)
+        p.phase = "backward"
+        activation_backward(p, up.real("dy"), y, self._kind)
+
+    def differences(self, x: Inputs) -> list[Check]:
+        x = {**x, "kind": self._kind}
+        return super().differences({**x, "y": expected("activation_forward", x)["x"]})

@@ -1,0 +1,55 @@
+"""One fuzzed case, and what can be fuzzed."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from gpu.runtimes.base import Runtime
+from oracle.spec.config import Precision
+from parity.fuzz.dice import Dice
+from parity.metric import Check
+
+# Arrays, numbers and flags by name. A model's sizes stand under "config".
+Inputs = Mapping[str, Any]
+Groups = dict[str, list[Check]]
+
+
+class Subject(Protocol):
+    """An op, a kind of model, or a property. Saved trials name it and its inputs."""
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]: ...
+
+    def draw(self, dice: Dice) -> Inputs: ...
+
+    def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups: ...
+
+
+@dataclass(frozen=True)
+class Trial:
+    """It holds its arrays, not a seed, so that it outlives any change to how they are drawn."""
+
+    subject: str
+    precision: Precision
+    inputs: Inputs
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(f"{self.subject} {self.precision}".encode())
+        for name, x in sorted(self.inputs.items()):
+            is_array = isinstance(x, np.ndarray)
+            digest.update(f"{name} {x.shape if is_array else x}".encode())
+            digest.update(x.tobytes() if is_array else b"")
+        return digest.hexdigest()[:12]
+
+    def __str__(self) -> str:
+        """The weights are left out: the config implies their shapes."""
+        parts = [
+            f"{name} {list(x.shape)}" if isinstance(x, np.ndarray) else f"{name}={x}"
+            for name, x in self.inputs.items()
+            if "." not in name
+        ]
+        return f"{self.subject} in {self.precision}: {', '.join(parts)}"
