@@ -166,6 +166,14 @@ DEVICE PerRow reduce_rows(Tile x) {
   });
 }
 
+// Lane 4g + g / 2 holds the diagonal's elements in rows g and g + 8.
+DEVICE PerRow diagonal(Tile x) {
+  int g = lane_index() / 4;
+  return PerRow::each([&](int r) {
+    return __shfl_sync(ALL_LANES, g % 2 ? x[6 * r + 1] : x[6 * r], 4 * g + g / 2);
+  });
+}
+
 // Every row is the sum of all rows.
 DEVICE Tile column_sums(Tile x) {
   Values<4> sums = {x[0] + x[2], x[1] + x[3], x[4] + x[6], x[5] + x[7]};

@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
   Tile handed_on = carried + dB * widened(x.B) + dK * widened(x.K);
 
   Operand ab = rounded(documents.before(dab)), ak = rounded(documents.before(dak));
-  Operand rb = rounded(documents.up_to(drb)), rk = rounded(documents.up_to(drk));
+  Operand rb = rounded(documents.before(drb)), rk = rounded(documents.before(drk));
   Transposed R = factor(x.R), A = factor(x.A), B = factor(x.B), K = factor(x.K);
   mma(dR, rb, B), mma(dR, rk, K);
   mma(dA, ab, B), mma(dA, ak, K);
@@ -78,6 +78,12 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
   Tile own = dR * widened(x.R) - dB * widened(x.B) - dK * widened(x.K);
   Tile both = own + dA * widened(x.A);
   Tile dlog_decay = column_sums(handed_on + both) - running_sums(both) + own;
+
+  // What a token reads of its own writing never decays. Added any sooner, it would cancel in `own`
+  // and leave its rounding error in dw.
+  Tile own_b = along_rows(diagonal(drb)), own_k = along_rows(diagonal(drk));
+  dR += own_b * widened(x.B) + own_k * widened(x.K);
+  dB += own_b * widened(x.R), dK += own_k * widened(x.R);
 
   auto earlier = [&](const real* d) { return accumulate ? widened(chunk.read(d, c)) : Tile{}; };
   Tile r_total = earlier(dr) + dR * x.faded, k_total = earlier(dk) + dK * x.grown;

@@ -72,7 +72,7 @@ class ChunkedWkv:
         dV = self.last * (K @ dS.mT) + self.ak.mT @ dX + self.rk.mT @ dY
 
         dab, dak = self.round(self.before * (dX @ U.mT)), self.round(self.before * (dX @ V.mT))
-        drb, drk = self.round(self.up_to * (dY @ U.mT)), self.round(self.up_to * (dY @ V.mT))
+        drb, drk = self.round(self.before * (dY @ U.mT)), self.round(self.before * (dY @ V.mT))
         dB, dK = self.last * (U @ dS), self.last * (V @ dS)
         handed_on = _total(self.whole * S * dS) + _total(dB * B + dK * K)
         dR = self.first * (dY @ S) + drb @ B + drk @ K
@@ -82,6 +82,8 @@ class ChunkedWkv:
         own = dR * R - dB * B - dK * K
         both = own + dA * A
         dw = (handed_on + _total(both) - both.cumsum(axis=-2) + own) * self.log_decay
+        own_b, own_k = np.vecdot(dY, U)[..., None], np.vecdot(dY, V)[..., None]
+        dR, dB, dK = dR + own_b * B + own_k * K, dB + own_b * R, dK + own_k * R
         grads = dR * self.faded, dw, dK * self.grown, dV, dA * self.faded_before, dB * self.grown
         return [*map(self._tokens, grads), dstate]
 
