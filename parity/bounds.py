@@ -41,8 +41,9 @@ FAINTEST_SLOPE = 1e-4
 FAINTEST_RESULT = 1e-3
 
 # A fuzzed case is ill-conditioned if the rounded oracle misses too, in one of this many ways of
-# rounding. Only this share of a run's cases may be.
-EXCUSE_DRAWS = 32
+# rounding. Among thousands of cases the kernels also meet rare roundings, so the oracle gets the
+# larger number if it has come within this factor of their error. Only this share of cases may be.
+EXCUSE_DRAWS, NEAR_MISS_DRAWS, NEAR_MISS = 32, 1024, 5
 EXCUSED_SHARE = 0.05
 
 

@@ -1,7 +1,7 @@
 """A whole model's loss and gradients against the oracle's."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -48,6 +48,10 @@ def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
 
 
 def check_directions(problem: Problem, grads: Grads) -> list[Check]:
+    return direction_checker(problem)(grads)
+
+
+def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
     """For `fast`: each gradient may turn only so much further than rounding alone turns any."""
 
     def worst_distance(draw: int) -> float:
@@ -59,7 +63,7 @@ def check_directions(problem: Problem, grads: Grads) -> list[Check]:
     scales = _zero_scales(problem, expected)
     with ThreadPoolExecutor() as pool:
         bound = bounds.cosine_bound(max(pool.map(worst_distance, range(bounds.COSINE_DRAWS))))
-    return compare_all(grads, expected, bound, scales, compare_direction)
+    return lambda grads: compare_all(grads, expected, bound, scales, compare_direction)
 
 
 def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:

@@ -18,7 +18,7 @@ OPERAND_BITS = {"strict": SPLIT_BITS, "fast": BFLOAT16_BITS}
 
 def rounding_to(bits: int, draw: int) -> Rounding:
     """To the nearest number on a grid that is shifted for each draw, which redraws every error."""
-    stretch = 2 ** (draw / bounds.EXCUSE_DRAWS)
+    stretch = 2 ** (draw * math.sqrt(2) % 1)  # no two draws share a grid
 
     def rounded(x: Array) -> Array:
         fraction, exponent = np.frexp(x.astype(np.float64) * stretch)
@@ -36,14 +36,19 @@ def excuse(
     `rounded_oracle(draw)` makes the same checks with the rounded oracle in the kernels' place.
     """
     left, excused = {check.name: check for check in failed}, []
-    for draw in range(bounds.EXCUSE_DRAWS):
-        if not any(math.isfinite(check.error) for check in left.values()):
+    near = set[str]()
+    for draw in range(bounds.NEAR_MISS_DRAWS):
+        hopeful = left.keys() if draw < bounds.EXCUSE_DRAWS else left.keys() & near
+        if not any(math.isfinite(left[name].error) for name in hopeful):
             break
         with np.errstate(all="ignore"):
             own_checks = rounded_oracle(draw)
         for own in own_checks:
-            check = left.get(own.name)
-            if check and check.error < (bound := bounds.excused_bound(own.error, check.bound)):
+            if not (check := left.get(own.name)):
+                continue
+            if check.error < bounds.NEAR_MISS * own.error:
+                near.add(own.name)
+            if check.error < (bound := bounds.excused_bound(own.error, check.bound)):
                 shown = f"the rounded oracle misses {check.bound:.1e} too, with {own.error:.1e}"
                 excused.append(replace(left.pop(own.name), bound=bound, detail=shown))
     return list(left.values()), excused

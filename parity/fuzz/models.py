@@ -14,7 +14,7 @@ from gpu.runtimes.base import Runtime
 from oracle.models import dense_weights, loss_and_grads, model_logits
 from oracle.ops.cross_entropy import cross_entropy_forward
 from oracle.rounding import rounded_products
-from oracle.spec.arrays import Array
+from oracle.spec.arrays import Array, Grads
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.parameters import parameter_table
 from parity import kinds
@@ -28,7 +28,13 @@ from parity.fuzz.trial import Groups, Inputs
 from parity.metric import Check
 from parity.model_case import poison_gradients, same_step
 from parity.replay import Replay
-from parity.whole_model import Problem, check_directions, check_values, micro_batches, oracle_values
+from parity.whole_model import (
+    Problem,
+    check_values,
+    direction_checker,
+    micro_batches,
+    oracle_values,
+)
 
 DIFFERENCED = 4  # of a model's parameters in each trial
 
@@ -73,9 +79,15 @@ class Model:
         dense = dense_weights(config, weights, np.float64)
         problem = Problem(config, dense, batches, inputs["l2wrap"], replay.selections, ANY_ZERO)
         loss, logits = float(checked.pop("loss")), graph.logits(batches[0])
-        checks = _against_oracle(problem, precision, loss, logits, checked)
-        failed = [check for check in checks if not check.passed]
-        failed, excused = excuse(failed, partial(_rounded_checks, problem, precision))
+        judge = _judge(problem, precision)
+
+        def rounded_checks(draw: int) -> list[Check]:
+            with rounded_products(rounding_to(OPERAND_BITS[precision], draw), of_states=True):
+                rounded = oracle_values(problem)
+            return judge(*rounded)
+
+        checks = judge(loss, logits, checked)
+        failed, excused = excuse([check for check in checks if not check.passed], rounded_checks)
         kind = kinds.MODEL if precision == "strict" else kinds.COSINE
         return (
             {kind: failed + [check for check in checks if check.passed]}
@@ -87,18 +99,11 @@ class Model:
         )
 
 
-def _against_oracle(
-    problem: Problem, precision: Precision, loss: float, logits: Array, grads: dict[str, Array]
-) -> list[Check]:
-    if precision == "fast":
-        return check_directions(problem, grads)
-    return check_values(problem, loss, logits, grads)
-
-
-def _rounded_checks(problem: Problem, precision: Precision, draw: int) -> list[Check]:
-    with rounded_products(rounding_to(OPERAND_BITS[precision], draw), of_states=True):
-        rounded = oracle_values(problem)
-    return _against_oracle(problem, precision, *rounded)
+def _judge(problem: Problem, precision: Precision) -> Callable[[float, Array, Grads], list[Check]]:
+    if precision == "strict":
+        return partial(check_values, problem)
+    check = direction_checker(problem)
+    return lambda loss, logits, grads: check(grads)
 
 
 def _differences(problem: Problem) -> list[Check]:

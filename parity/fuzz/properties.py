@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -171,10 +172,11 @@ class Segments(Property):
                 inputs, positions = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions()
                 y, final, trace = wkv_forward(p, inputs, positions, state)
                 assert trace is not None
-                saved.append((y, (up.real("dy"), inputs, positions, trace, state)))
+                dy = up.real("dy")
+                saved.append((y, partial(wkv_backward, p, dy, inputs, positions, trace, state)))
                 state = final
-            for y, arguments in reversed(saved):
-                grads = wkv_backward(p, *arguments, dstate)._asdict()
+            for y, backward in reversed(saved):
+                grads = backward(dstate)._asdict()
                 dstate = grads.pop("dstate")
                 pieces.insert(0, {"y": y} | grads)
             run_once(p)
