@@ -62,9 +62,9 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
     carried = Tile{};
   }
 
-  // Every token's decay scales all that the chunk hands on.
+  // The first token's decay scales all that comes of the incoming state.
   Absorbed x({r, w, k, a, b}, chunk, c);
-  Tile handed_on = carried + dB * widened(x.B) + dK * widened(x.K);
+  Tile incoming = carried + dR * widened(x.R) + dA * widened(x.A);
 
   Operand ab = rounded(documents.before(dab)), ak = rounded(documents.before(dak));
   Operand rb = rounded(documents.before(drb)), rk = rounded(documents.before(drk));
@@ -74,10 +74,11 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
   mma(dB, ab.t(), A), mma(dB, rb.t(), R);
   mma(dK, ak.t(), A), mma(dK, rk.t(), R);
 
-  // A token's log-decay is part of g from that token on, and of A's exponent from the next on.
+  // A later token's decay misses what was read before it, and also scales what was written before
+  // it. A token reads with a before its decay, and with r after.
   Tile own = dR * widened(x.R) - dB * widened(x.B) - dK * widened(x.K);
   Tile both = own + dA * widened(x.A);
-  Tile dlog_decay = column_sums(handed_on + both) - running_sums(both) + own;
+  Tile dlog_decay = column_sums(incoming) - (running_sums(both) - own);
 
   // What a token reads of its own writing never decays. Added any sooner, it would cancel in `own`
   // and leave its rounding error in dw.

@@ -74,14 +74,14 @@ class ChunkedWkv:
         dab, dak = self.round(self.before * (dX @ U.mT)), self.round(self.before * (dX @ V.mT))
         drb, drk = self.round(self.before * (dY @ U.mT)), self.round(self.before * (dY @ V.mT))
         dB, dK = self.last * (U @ dS), self.last * (V @ dS)
-        handed_on = _total(self.whole * S * dS) + _total(dB * B + dK * K)
-        dR = self.first * (dY @ S) + drb @ B + drk @ K
-        dA = self.first * (dX @ S) + dab @ B + dak @ K
+        dR, dA = self.first * (dY @ S), self.first * (dX @ S)
+        incoming = _total(self.whole * S * dS) + _total(dR * R + dA * A)
+        dR, dA = dR + drb @ B + drk @ K, dA + dab @ B + dak @ K
         dB, dK = dB + dab.mT @ A + drb.mT @ R, dK + dak.mT @ A + drk.mT @ R
 
         own = dR * R - dB * B - dK * K
         both = own + dA * A
-        dw = (handed_on + _total(both) - both.cumsum(axis=-2) + own) * self.log_decay
+        dw = (incoming - (both.cumsum(axis=-2) - own)) * self.log_decay
         own_b, own_k = np.vecdot(dY, U)[..., None], np.vecdot(dY, V)[..., None]
         dR, dB, dK = dR + own_b * B + own_k * K, dB + own_b * R, dK + own_k * R
         grads = dR * self.faded, dw, dK * self.grown, dV, dA * self.faded_before, dB * self.grown

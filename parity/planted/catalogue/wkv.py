@@ -22,7 +22,7 @@ BUGS = [
     Bug(
         "wkv-decay-of-state",
         Kind.TERM,
-        Edit("kernels/wkv.cu", "handed_on = carried +", "handed_on ="),
+        Edit("kernels/wkv.cu", "incoming = carried +", "incoming ="),
         "wkv7-carried",
         "wkv_backward",
         check="wkv_backward.dw",
