@@ -29,7 +29,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the name `path` only once all of it is on the disk."""
-    partial = path.with_name(f"{path.name}.partial")
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")  # writers may race
     with trying_to(f"write {path}"):
         try:
             with partial.open("w+b") as file:

@@ -22,6 +22,9 @@ SELECTION = 1e-5
 # embedding's float32 additions.
 GRAPH = 1e-5
 
+# Where a gradient is zero because its terms cancel, float64 leaves up to this share of the largest.
+ORACLE_NOISE = 1e-14
+
 # How much worse than the rounded oracle a kernel may be.
 MARGIN = 3
 ROUNDED_CEILING = 0.5  # at 1, a result of all zeros would pass

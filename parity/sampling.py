@@ -79,10 +79,12 @@ def _indices(label: str, length: int, geometry: Geometry) -> Array | None:
     match label:
         case "S":
             return _pick(length, SCATTERED)
-        case "B" | "H":
+        case "H":
             return _pick(length, 1)
+        case "B":
+            return _rows(length)
         case "BT":
-            return _spans(_pick(batch, 1), length // batch)
+            return _spans(_rows(batch), length // batch)
         case "HN":
             return _spans(_pick(length // (group * N), 1), group * N)
         case "3HN":
@@ -91,6 +93,11 @@ def _indices(label: str, length: int, geometry: Geometry) -> Array | None:
             heads = _spans(shared, group), group * G + shared, (group + 1) * G + shared
             return _spans(np.concatenate(heads), N)
     return None
+
+
+def _rows(batch: int) -> Array:
+    """Where rows are many they are short, and two hold too few tokens to show rounding's range."""
+    return _pick(batch, 1 + batch // 1024)
 
 
 def _pick(length: int, others: int) -> Array:

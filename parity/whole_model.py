@@ -103,9 +103,10 @@ def _widened(weights: Weights) -> Weights:
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
     """A declared zero is measured against the largest gradient of its layer, or else of any."""
     sizes, scales = {name: largest(grad) for name, grad in expected.items()}, {}
+    noise = bounds.ORACLE_NOISE * max(sizes.values())
     for name, size in sizes.items():
-        if not size and any(fnmatchcase(name, pattern) for pattern in problem.zeros):
+        if size <= noise and any(fnmatchcase(name, pattern) for pattern in problem.zeros):
             layer = name.removesuffix(".weight").rpartition(".")[0] + "."
             nearby = max((x for n, x in sizes.items() if n.startswith(layer)), default=0)
-            scales[name] = nearby or max(sizes.values()) or sys.float_info.min
+            scales[name] = nearby if nearby > noise else max(sizes.values()) or sys.float_info.min
     return scales

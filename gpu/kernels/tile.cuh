@@ -195,3 +195,17 @@ DEVICE Tile running_sums(Tile x) {
     return e / 2 % 2 ? x[e] + __shfl_sync(ALL_LANES, x[e - 2], 28 + lane_index() % 4) : x[e];
   });
 }
+
+// Row t is the sum of rows t to 15.
+DEVICE Tile remaining_sums(Tile x) {
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2) {
+    int below = lane_index() + distance;
+    Tile theirs = map(x, [&](float e) { return __shfl_sync(ALL_LANES, e, below % 32); });
+    if (below < 32) x += theirs;
+  }
+  // The upper eight rows continue from row 8.
+  return Tile::each([&](int e) {
+    return e / 2 % 2 ? x[e] : x[e] + __shfl_sync(ALL_LANES, x[e + 2], lane_index() % 4);
+  });
+}

@@ -29,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(128) wkv_backward(
 extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
     const real* r, const real* w, const real* k, const real* v, const real* a, const real* b,
     const real* dy, const int* positions, const real* trace, const real* dtrace,
-    real* dr, real* dw, real* dk, real* da, real* db, int T, int H, int accumulate) {
+    real* dr, real* dw, real* dk, real* da, real* db, int T, int H, int has_state,
+    int accumulate) {
   int chunks = (T + CHUNK - 1) / CHUNK, c = warp_index();
   Chunk chunk(blockIdx.x / chunks, blockIdx.x % chunks, T, H);
   Documents documents = chunk.documents(positions);
@@ -62,9 +63,9 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
     carried = Tile{};
   }
 
-  // The first token's decay scales all that comes of the incoming state.
+  // Every token's decay scales all that the chunk hands on.
   Absorbed x({r, w, k, a, b}, chunk, c);
-  Tile incoming = carried + dR * widened(x.R) + dA * widened(x.A);
+  Tile handed_on = carried + dB * widened(x.B) + dK * widened(x.K);
 
   Operand ab = rounded(documents.before(dab)), ak = rounded(documents.before(dak));
   Operand rb = rounded(documents.before(drb)), rk = rounded(documents.before(drk));
@@ -74,14 +75,15 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
   mma(dB, ab.t(), A), mma(dB, rb.t(), R);
   mma(dK, ak.t(), A), mma(dK, rk.t(), R);
 
-  // A later token's decay misses what was read before it, and also scales what was written before
-  // it. A token reads with a before its decay, and with r after.
-  Tile own = dR * widened(x.R) - dB * widened(x.B) - dK * widened(x.K);
-  Tile both = own + dA * widened(x.A);
-  Tile dlog_decay = column_sums(incoming) - (running_sums(both) - own);
+  // A token's log-decay is part of g from that token on, and of A's exponent from the next on.
+  // Where there is no state to decay, these terms cancel, and only their rounding would be left.
+  Tile recalled = dA * widened(x.A);
+  Tile all = dR * widened(x.R) + recalled - dB * widened(x.B) - dK * widened(x.K);
+  u32 stateless = documents.starts | (chunk.start == 0 && !has_state);
+  Tile dlog_decay = where([&](int t, int) { return !(stateless >> t & 1); },
+                          column_sums(handed_on) + remaining_sums(all) - recalled);
 
-  // What a token reads of its own writing never decays. Added any sooner, it would cancel in `own`
-  // and leave its rounding error in dw.
+  // What a token reads of its own writing never decays. Added any sooner, it would cancel in `all`.
   Tile own_b = along_rows(diagonal(drb)), own_k = along_rows(diagonal(drk));
   dR += own_b * widened(x.B) + own_k * widened(x.K);
   dB += own_b * widened(x.R), dK += own_k * widened(x.R);

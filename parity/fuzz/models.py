@@ -116,5 +116,5 @@ def _differences(problem: Problem) -> list[Check]:
         )
 
     _, grads = loss_and_grads(batch, problem.weights, config, (1, 0), selections)
-    names = np.random.default_rng(batch.input_ids).permutation(list(grads))[:DIFFERENCED]
+    names = np.random.default_rng(batch.input_ids.ravel()).permutation(list(grads))[:DIFFERENCED]
     return check_slopes(losses, problem.weights, {str(name): grads[name] for name in names})

@@ -45,6 +45,10 @@ class Trial:
             digest.update(x.tobytes() if is_array else b"")
         return digest.hexdigest()[:12]
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For Hypothesis, which would otherwise spell out every array."""
+        printer.text(str(self))
+
     def __str__(self) -> str:
         """The weights are left out: the config implies their shapes."""
         parts = [

@@ -50,13 +50,13 @@ class Bug:
     check: str = ""
     only: str = ""
     precisions: tuple[Precision, ...] = ("fast",)
-    races: bool = False  # on a GPU, although its kind does not say so
+    needs_emulator: bool = False  # it races although its kind does not say so, or is in its code
     needs_gpu: bool = False
 
     @property
     def hazardous(self) -> bool:
         """Then only the emulator runs it."""
-        return self.kind in HAZARDS or self.races
+        return self.kind in HAZARDS or self.needs_emulator
 
     @property
     def kernel(self) -> str:

@@ -26,8 +26,8 @@ class ChunkedWkv:
         rounding: Rounding,
     ) -> None:
         self.T, self.round = r.shape[1], rounding
-        starts = (positions == 0) & (np.arange(self.T) > 0)
-        document = _chunks(starts[..., None, None]).cumsum(axis=-2)
+        self.starts = _chunks(((positions == 0) & (np.arange(self.T) > 0))[..., None, None])
+        document = self.starts.cumsum(axis=-2)
         self.first, self.last = document == 0, document == document[..., -1:, :]
         self.whole = self.first[..., -1:, :]
         self.up_to = (document == document.mT) & np.tri(CHUNK, dtype=bool)
@@ -74,14 +74,15 @@ class ChunkedWkv:
         dab, dak = self.round(self.before * (dX @ U.mT)), self.round(self.before * (dX @ V.mT))
         drb, drk = self.round(self.before * (dY @ U.mT)), self.round(self.before * (dY @ V.mT))
         dB, dK = self.last * (U @ dS), self.last * (V @ dS)
-        dR, dA = self.first * (dY @ S), self.first * (dX @ S)
-        incoming = _total(self.whole * S * dS) + _total(dR * R + dA * A)
-        dR, dA = dR + drb @ B + drk @ K, dA + dab @ B + dak @ K
+        handed_on = _total(self.whole * S * dS) + _total(dB * B + dK * K)
+        dR = self.first * (dY @ S) + drb @ B + drk @ K
+        dA = self.first * (dX @ S) + dab @ B + dak @ K
         dB, dK = dB + dab.mT @ A + drb.mT @ R, dK + dak.mT @ A + drk.mT @ R
 
-        own = dR * R - dB * B - dK * K
-        both = own + dA * A
-        dw = (incoming - (both.cumsum(axis=-2) - own)) * self.log_decay
+        remaining = np.flip(np.flip(dR * R + dA * A - dB * B - dK * K, -2).cumsum(axis=-2), -2)
+        stateless = self.starts.copy()
+        stateless[0, ..., 0, :] = not S[0].any()
+        dw = ~stateless * (handed_on + remaining - dA * A) * self.log_decay
         own_b, own_k = np.vecdot(dY, U)[..., None], np.vecdot(dY, V)[..., None]
         dR, dB, dK = dR + own_b * B + own_k * K, dB + own_b * R, dK + own_k * R
         grads = dR * self.faded, dw, dK * self.grown, dV, dA * self.faded_before, dB * self.grown

@@ -33,7 +33,7 @@ BUGS = [
         Edit("kernels/embedding.cu", "atomicAdd(dtable + id * C + c,", "put(dtable + id * C + c,"),
         "rows-wide",
         "embedding_backward",
-        races=True,
+        needs_emulator=True,
     ),
     Bug(
         "embedding-clear-one-turn",
@@ -219,5 +219,6 @@ BUGS = [
         Edit("kernels/ptx.cuh", "bits + 0x7fff + (bits >> 16 & 1)", "bits"),
         "rows-wide",
         "swiglu_forward",
+        needs_emulator=True,
     ),
 ]

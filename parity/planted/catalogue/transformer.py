@@ -71,7 +71,7 @@ BUGS = [
         Edit("kernels/swiglu.cu", "blockIdx.y * blockDim.x + ", ""),
         "rows-wide",
         "swiglu_forward",
-        races=True,
+        needs_emulator=True,
     ),
     Bug(
         "swiglu-slope",

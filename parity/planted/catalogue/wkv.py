@@ -22,7 +22,7 @@ BUGS = [
     Bug(
         "wkv-decay-of-state",
         Kind.TERM,
-        Edit("kernels/wkv.cu", "incoming = carried +", "incoming ="),
+        Edit("kernels/wkv.cu", "handed_on = carried +", "handed_on ="),
         "wkv7-carried",
         "wkv_backward",
         check="wkv_backward.dw",
@@ -33,6 +33,14 @@ BUGS = [
         Edit("kernels/wkv.cu", "    carried = Tile{};\n", ""),
         "wkv7-carried",
         "wkv_backward",
+    ),
+    Bug(
+        "wkv-initial-state-never-decays",
+        Kind.MASK,
+        Edit("kernels/wkv.cu", "chunk.start == 0 && !has_state", "chunk.start == 0"),
+        "wkv7-carried",
+        "wkv_backward",
+        check="wkv_backward.dw",
     ),
     Bug(
         "wkv-sees-itself",
