@@ -17,18 +17,21 @@ def exact(x: Array) -> Array:
 
 
 _rounding: ContextVar[Rounding] = ContextVar("rounding", default=exact)
-_of_states: ContextVar[bool] = ContextVar("of_states", default=False)
+_like_kernels: ContextVar[bool] = ContextVar("like_kernels", default=False)
 
 
 @contextmanager
-def rounded_products(rounding: Rounding, of_states: bool = False) -> Iterator[None]:
-    """Inside, `product` rounds both operands and its result. With `of_states`, WKV's do too."""
-    tokens = _rounding.set(rounding), _of_states.set(of_states)
+def rounded_products(rounding: Rounding, like_kernels: bool = False) -> Iterator[None]:
+    """Inside, `product` rounds both operands and its result.
+
+    `like_kernels` adds the two other places where fused kernels round, below.
+    """
+    tokens = _rounding.set(rounding), _like_kernels.set(like_kernels)
     try:
         yield
     finally:
         _rounding.reset(tokens[0])
-        _of_states.reset(tokens[1])
+        _like_kernels.reset(tokens[1])
 
 
 def product(a: Array, b: Array) -> Array:
@@ -38,5 +41,11 @@ def product(a: Array, b: Array) -> Array:
 
 
 def state_product(state: Array, x: Array) -> Array:
-    """state @ x."""
-    return product(state, x) if _of_states.get() else state @ x
+    """WKV's state @ x."""
+    return product(state, x) if _like_kernels.get() else state @ x
+
+
+def mean_dp(p: Array, dp: Array, dy: Array, v: Array) -> Array:
+    """Attention's Σ p dp. A fused kernel has no p at hand, and takes dy · y with the stored y."""
+    terms = dy * product(p, v) if _like_kernels.get() else p * dp
+    return terms.sum(axis=-1, keepdims=True)

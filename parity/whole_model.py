@@ -1,6 +1,5 @@
 """A whole model's loss and gradients against the oracle's."""
 
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -103,10 +102,11 @@ def _widened(weights: Weights) -> Weights:
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
     """A declared zero is measured against the largest gradient of its layer, or else of any."""
     sizes, scales = {name: largest(grad) for name, grad in expected.items()}, {}
-    noise = bounds.ORACLE_NOISE * max(sizes.values())
+    overall = max(sizes.values()) or float(np.finfo(np.float32).tiny)
+    noise = bounds.ORACLE_NOISE * overall
     for name, size in sizes.items():
         if size <= noise and any(fnmatchcase(name, pattern) for pattern in problem.zeros):
             layer = name.removesuffix(".weight").rpartition(".")[0] + "."
             nearby = max((x for n, x in sizes.items() if n.startswith(layer)), default=0)
-            scales[name] = nearby if nearby > noise else max(sizes.values()) or sys.float_info.min
+            scales[name] = nearby if nearby > noise else overall
     return scales

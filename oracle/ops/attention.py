@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oracle.rounding import product
+from oracle.rounding import mean_dp, product
 from oracle.spec.arrays import Array
 
 
@@ -29,7 +29,7 @@ def attention_backward(
     dy, q, k, v = (x.swapaxes(1, 2) for x in (dy, q, k, v))
     dp = product(dy, v.mT)
     # A row of p sums to 1, so a score gains only by as much as its dp beats the row's mean.
-    dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
+    dscores = p * (dp - mean_dp(p, dp, dy, v)) * q.shape[-1] ** -0.5
     dq, dk, dv = product(dscores, k), product(dscores.mT, q), product(p.mT, dy)
     return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)
 

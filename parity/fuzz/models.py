@@ -82,7 +82,7 @@ class Model:
         judge = _judge(problem, precision)
 
         def rounded_checks(draw: int) -> list[Check]:
-            with rounded_products(rounding_to(OPERAND_BITS[precision], draw), of_states=True):
+            with rounded_products(rounding_to(OPERAND_BITS[precision], draw), like_kernels=True):
                 rounded = oracle_values(problem)
             return judge(*rounded)
 
