@@ -1,0 +1,154 @@
+"""The fuzzer: a short seeded run, and that each of its checks can fail."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpu.sources import Edit
+from oracle.ops import swiglu
+from parity import bounds, kinds
+from parity.fuzz import search
+from parity.fuzz.conditioning import excuse
+from parity.fuzz.differences import check_slopes
+from parity.fuzz.report import FuzzReport, Tally
+from parity.fuzz.search import ROUNDS, Search
+from parity.fuzz.subjects import SUBJECTS, THRICE_AS_OFTEN, run_trial
+from parity.metric import Check
+from parity.planted.catalogue import BUGS
+from parity.planted.planting import planted
+from parity.references import REFERENCES
+from tests.parity_.trials import drawn, misses, simplest
+
+
+def fuzz(runtime, subjects, cases, seed=0):
+    return Search(runtime, subjects, lambda trial: "kept.h5", seed).run(cases=cases)
+
+
+def test_a_short_run_passes_and_reaches_every_subject_and_op(runtime, monkeypatch):
+    ops = set()
+
+    def noting_ops(runtime, trial):
+        result = run_trial(runtime, trial)
+        ops.update(check.name.partition(".")[0] for check in result.groups.get(kinds.OPS, ()))
+        return result
+
+    monkeypatch.setattr(search, "run_trial", noting_ops)
+    report = fuzz(runtime, SUBJECTS, ROUNDS[0] * (len(SUBJECTS) + 2 * len(THRICE_AS_OFTEN)))
+    assert [(str(x.trial), x.result.failures) for x in report.failures] == []
+    assert report.passed, str(report)
+    assert all(tally.cases for tally in report.tallies.values())
+    assert ops == set(REFERENCES)
+
+
+def test_a_seed_fixes_the_cases(emulator, monkeypatch):
+    def cases(seed):
+        seen = []
+        monkeypatch.setattr(
+            search, "run_trial", lambda r, t: seen.append(t.fingerprint) or run_trial(r, t)
+        )
+        fuzz(emulator, ["sum-strips", "window"], 20, seed)
+        return seen
+
+    first = cases(1)
+    assert len(set(first)) == 20
+    assert first == cases(1) != cases(2)
+
+
+def test_a_failure_shrinks_and_the_other_subjects_go_on():
+    edit = Edit("kernels/sum_strips.cu", "strip < strips;", "strip < min(strips, 20);")
+    with planted(edit, "emulated") as runtime:
+        report = fuzz(runtime, ["sum-strips", "window"], 20)
+    (failure,) = report.failures
+    assert failure.trial.inputs["partial"].shape == (21, 1)
+    assert (report.passed, report.cases, failure.file) == (False, 20, "kept.h5")
+
+
+def test_an_exception_is_a_failure(emulator, monkeypatch):
+    monkeypatch.setattr(search, "run_trial", lambda runtime, trial: 1 / 0)
+    (failure,) = fuzz(emulator, ["window"], 5).failures
+    assert "ZeroDivisionError" in failure.result.failures[0][1].detail
+
+
+def test_ctrl_c_keeps_the_report(emulator):
+    def interrupt(counts):
+        if counts.startswith("2 cases"):
+            raise KeyboardInterrupt
+
+    assert Search(emulator, ["window"], str, progress=interrupt).run().cases == 2
+
+
+@pytest.mark.parametrize(
+    ("subject", "edit"),
+    [
+        ("future", BUGS["attention-sees-next"].edit),
+        ("other-rows", BUGS["shift-across-documents"].edit),
+        ("packing", BUGS["wkv-state-across-documents"].edit),
+        ("segments", BUGS["wkv-initial-state"].edit),
+        ("micro-batches", BUGS["micro-batch-overwritten"].edit),
+        (
+            "everything-selected",
+            Edit("kernels/attention.cu", "begin + chunk)", "begin + chunk - 1)"),
+        ),
+        ("zero-adapter", Edit("kernels/pad.cu", "inside ? scale *", "inside ? scale +")),
+    ],
+)
+def test_each_property_fails_on_a_bug_that_breaks_it(subject, edit):
+    with planted(edit, "emulated") as runtime:
+        results = (run_trial(runtime, drawn(subject, seed)) for seed in range(12))
+        failed = next(result for result in results if not result.passed)
+    assert list(failed.groups) == [kinds.PROPERTY]
+
+
+def test_finite_differences_see_a_slope_that_is_slightly_off(rng):
+    x = {"x": rng.normal(size=9) * 1e-9, "y": rng.normal(size=9) * 1e9}
+    grads = {"x": x["y"], "y": x["x"] * (1 + 1e-4)}
+    checks = check_slopes(lambda x: x["x"] * x["y"], x, grads)
+    assert [(check.name, check.passed) for check in checks] == [("dx", True), ("dy", False)]
+
+
+@pytest.mark.parametrize("subject", ["swiglu", "transformer"])
+def test_a_wrong_oracle_fails_the_finite_differences(emulator, monkeypatch, subject):
+    def doubled(dy, gate, up):
+        return dy * up, dy * gate
+
+    monkeypatch.setattr(swiglu.swiglu_backward, "__code__", doubled.__code__)
+    assert any(name.startswith(kinds.DIFFERENCES) for name in misses(emulator, drawn(subject, 0)))
+
+
+def test_an_input_that_cancels_is_excused_and_says_why(emulator):
+    partial = np.float32([[1e8], [1], [-1e8]] * 11)
+    result = run_trial(emulator, simplest("sum-strips", partial=partial))
+    (check,) = result.groups[kinds.EXCUSED]
+    assert result.passed and "the rounded oracle misses 1.0e-03 too" in check.detail
+
+
+@pytest.mark.parametrize(
+    ("error", "own", "is_excused", "draws"),
+    [
+        (2e-3, lambda draw: 1e-3, True, 1),
+        (2e-3, lambda draw: 1e-6, False, bounds.EXCUSE_DRAWS),
+        (1.0, lambda draw: 1e-2, False, bounds.EXCUSE_DRAWS),  # both miss, but not alike
+        (2e-3, lambda draw: 9e-4, False, bounds.NEAR_MISS_DRAWS),
+        (2e-3, lambda draw: 9e-4 if draw < 99 else 1e-3, True, 100),
+        (2e-3, lambda draw: math.inf, False, bounds.NEAR_MISS_DRAWS),
+        (math.nan, lambda draw: 1.0, False, 0),
+    ],
+)
+def test_only_a_like_miss_of_the_rounded_oracle_excuses(error, own, is_excused, draws):
+    check, asked = Check("dx", error, 1e-3, ""), []
+
+    def rounded_oracle(draw):
+        asked.append(draw)
+        return [replace(check, error=own(draw)), Check("another", error, 1e-3, "")]
+
+    failed, excused = excuse([check], rounded_oracle)
+    assert (len(failed), len(excused), len(asked)) == (not is_excused, is_excused, draws)
+
+
+@pytest.mark.parametrize(
+    ("cases", "excused", "passes"), [(100, 5, True), (100, 6, False), (0, 0, False)]
+)
+def test_a_run_needs_cases_and_few_excuses(emulator, cases, excused, passes):
+    assert FuzzReport(emulator, 0, {"wkv": Tally(cases, [""] * excused)}).passed == passes

@@ -1,0 +1,117 @@
+"""The faults that fuzzing has found, in the kernels and in the gate."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpu.ops.adamw import settings_of
+from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gpu.program import Program
+from gpu.programs import run_once
+from oracle.ops.unit_length import unit_length_forward
+from oracle.spec.batch import IGNORED
+from oracle.spec.config import AdamW
+from parity.fuzz.configs import model_inputs
+from parity.fuzz.dice import Dice
+from parity.fuzz.op_subject import Uploads
+from parity.fuzz.subjects import run_trial
+from parity.fuzz.trial import Trial
+from parity.samples import document_positions, spread, uniform
+from tests.parity_.trials import misses, simplest
+
+each_precision = pytest.mark.parametrize("precision", ["strict", "fast"])
+
+
+def wkv_inputs(rng, T, starts=()):
+    x = {name: spread(rng, (T, 64)) for name in ("r", "k", "v", "dy")}
+    key = unit_length_forward(spread(rng, (T, 64)))
+    x |= {"w": uniform(rng, (T, 64), -2, -0.5), "a": -key, "b": key / 2}
+    return x | {"positions": document_positions(1, T, [starts])}
+
+
+@pytest.mark.parametrize(("N", "sharpness"), [(32, 2**14), (64, 2**17)])
+def test_attentions_backward_sees_the_forwards_very_scores(runtime, rng, N, sharpness):
+    qkv = spread(rng, (130, 3 * N))
+    qkv[:, :N] *= sharpness
+    inputs = {"qkv": qkv, "dy": spread(rng, (130, N)), "positions": document_positions(1, 130)}
+    missed = misses(runtime, simplest("attention", N=N, **inputs))
+    assert not [name for name in missed if name.endswith(".v")]  # dq and dk are all noise here
+
+
+def test_a_shifts_gradient_does_not_cancel_between_equal_rows(runtime, rng):
+    dy = spread(rng, (1, 30, 64))
+    dy[:, 0] *= 2**-20
+    inputs = {
+        "positions": document_positions(1, 30),
+        "x": np.tile(spread(rng, (1, 64)), (30, 1)),
+        "vectors": spread(rng, (3, 64)),
+        "dvectors": spread(rng, (3, 64)),
+    }
+    assert misses(runtime, simplest("norm-shift", dy=dy, **inputs)) == []
+
+
+def test_a_faint_gradient_of_the_decay_survives_a_tokens_own_term(runtime, rng):
+    x = wkv_inputs(rng, 2)
+    for name in ("v", "k"):
+        x[name][0] *= 2**-10
+    assert misses(runtime, Trial("wkv", "strict", x)) == []
+
+
+@each_precision
+def test_the_decay_has_no_gradient_without_a_state_or_after_the_last_target(
+    runtime, rng, precision
+):
+    x, p = wkv_inputs(rng, 40, starts=(5, 16)), Program(runtime, precision)
+    x["dy"][27:] = 0
+    up = Uploads(p, x)
+    inputs, positions = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions()
+    trace = wkv_forward(p, inputs, positions).trace
+    dw = wkv_backward(p, up.real("dy"), inputs, positions, trace).dw
+    run_once(p)
+    zero = ~runtime.download(dw).astype(np.float32).any(axis=1)
+    assert np.flatnonzero(zero).tolist() == [0, 5, 16, *range(27, 40)]
+
+
+@pytest.mark.parametrize("keys", [1, 0], ids=["more than there are", "no score but zero"])
+def test_the_gate_judges_any_selection(emulator, rng, keys):
+    qkv = spread(rng, (6, 192))
+    qkv[:, 64:128] *= keys
+    inputs = {"qkv": qkv, "dy": spread(rng, (6, 64)), "positions": document_positions(1, 6)}
+    assert misses(emulator, simplest("moba", chunk=2, top_k=5 if keys else 1, **inputs)) == []
+
+
+@each_precision
+@pytest.mark.parametrize("subject", ["rwkv", "transformer", "lora"])
+def test_the_gate_judges_a_step_without_a_target(emulator, subject, precision):
+    trial = simplest(subject, precision, targets=np.array([[IGNORED]]))
+    assert misses(emulator, trial) == []
+
+
+@each_precision
+def test_the_gate_takes_the_oracles_own_noise_for_zero(emulator, precision):
+    """All values are equal, so attention passes nothing to q and k."""
+    config = replace(simplest("transformer").inputs["config"], family="qwen2")
+    inputs = model_inputs(Dice(lambda n: 0), config, 1, 5) | {"input_ids": np.zeros((1, 5), int)}
+    missed = misses(emulator, simplest("transformer", precision, **inputs))
+    assert [name for name in missed if "attention_backward" not in name] == []
+
+
+@each_precision
+def test_the_rounded_oracle_has_attentions_noise_where_no_gradient_is_left(emulator, precision):
+    """With one token k has no gradient, and only k is adapted."""
+    config = simplest("lora").inputs["config"]
+    config = replace(config, lora=replace(config.lora, targets=("k",)))
+    inputs = simplest("lora").inputs | model_inputs(Dice(lambda n: 0), config, 1, 1)
+    assert run_trial(emulator, Trial("lora", precision, inputs)).failures == []
+
+
+def test_the_gate_judges_a_refused_update(emulator):
+    settings = np.array(settings_of(AdamW(lr=0.01), trained=0))
+    assert misses(emulator, simplest("adamw", settings=settings)) == []
+
+
+def test_the_gate_judges_a_rotation_without_norms_or_biases(emulator):
+    trial = simplest("rotary")
+    assert not {"bias", "q_norm"} & trial.inputs.keys()
+    assert misses(emulator, trial) == []

@@ -1,0 +1,23 @@
+"""Trials for the fuzzer's tests."""
+
+import random
+
+from parity import kinds
+from parity.fuzz.dice import Dice
+from parity.fuzz.subjects import SUBJECTS, run_trial
+from parity.fuzz.trial import Trial
+
+
+def simplest(subject, precision="strict", **changes):
+    return Trial(subject, precision, {**SUBJECTS[subject].draw(Dice(lambda n: 0)), **changes})
+
+
+def drawn(subject, seed, precision="strict"):
+    return Trial(subject, precision, SUBJECTS[subject].draw(Dice(random.Random(seed).randrange)))
+
+
+def misses(runtime, trial):
+    """The checks that fail or need an excuse."""
+    result = run_trial(runtime, trial)
+    excused = [check.name for check in result.groups.get(kinds.EXCUSED, ())]
+    return [name for name, _ in result.failures] + excused
