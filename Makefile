@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help test crosscheck parity bench demo figures lint kernels
+.PHONY: help test crosscheck parity fuzz planted bench demo figures lint kernels
 
 # The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
@@ -8,7 +8,7 @@ GPU := $(shell echo $(CUDA) | awk '$$1 >= 13 { print "cuda13" } $$1 == 12 { prin
 ifndef PYTHON
 VENV := .venv-$(or $(GPU),cpu)
 PYTHON := $(VENV)/bin/python
-test parity bench demo figures lint: $(VENV)/installed
+test parity fuzz planted bench demo figures lint: $(VENV)/installed
 # Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
 kernels: PYTHON := .venv-compilers/bin/python
 kernels: .venv-compilers/installed
@@ -32,7 +32,13 @@ crosscheck:  ## Compare with transformers, peft and bitsandbytes on the CPU
 parity:  ## Check the kernels' gradients against the oracle
 	$(PYTHON) -m gradgate parity $(ARGS)
 
-bench:  ## Pass that check, then measure speed and memory
+fuzz:  ## The same on random cases, for five minutes
+	$(PYTHON) -m gradgate fuzz $(ARGS)
+
+planted:  ## Plant bugs in the kernels, and show that the check catches each
+	$(PYTHON) -m gradgate parity --planted $(ARGS)
+
+bench:  ## Pass the check, then measure speed and memory
 	$(PYTHON) -m gradgate bench $(ARGS)
 
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
@@ -43,6 +49,9 @@ demo:  ## Train a tiny model on text that ships with Python, then sample from it
 figures:  ## On a GPU, record the reports and rewrite the docs' tables from them
 	$(PYTHON) -m gradgate parity --backend cuda --json docs/figures/parity.json
 	$(PYTHON) -m gradgate parity --backend emulated --json docs/figures/parity-emulated.json
+	$(PYTHON) -m gradgate parity --backend cuda --planted --json docs/figures/planted.json
+	$(PYTHON) -m gradgate fuzz --backend cuda --cases 2000 --seed 0 --json docs/figures/fuzz.json
+	$(PYTHON) -m gradgate fuzz --backend emulated --cases 5000 --seed 0 --json docs/figures/fuzz-emulated.json
 	$(PYTHON) -m gradgate bench --profile --json docs/figures/bench.json $(ARGS)
 	$(PYTHON) -m scripts.doc_tables
 

@@ -35,6 +35,8 @@ ZERO_FOR_ONE_TOKEN = (
     "*.att.k_k",
     "moba.*.receptance.weight",
     "moba.*.att.key.weight",
+    "*.[qk]_proj.*",
+    "*.[qk]_norm.weight",
     "wkv_backward.d[wab]",
     "attention_backward.out.[qk]",
     "gates_backward.draw_w",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
-SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+SLOT = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Report = dict[str, Any]
 
@@ -54,10 +54,38 @@ def bench(report: Report) -> str:
     return table(headings, map(row, report["workloads"]))
 
 
+def fuzz(report: Report) -> str:
+    subjects = report["subjects"]
+    excused = (f"`{name}` {len(s['excuses'])}" for name, s in subjects.items() if s["excuses"])
+    row = [
+        str(report["seed"]),
+        f"{report['cases']:,}",
+        str(sum(subject["failure"] is not None for subject in subjects.values())),
+        f"{report['excused'] / report['cases']:.1%}: {', '.join(excused)}",
+    ]
+    return table(["Seed", "Cases", "Failed", "Excused"], [row])
+
+
+def planted(report: Report) -> str:
+    def row(label: str, bugs: Sequence[Report]) -> list[str]:
+        caught = [bug["backend"] for bug in bugs if bug["status"] == "caught"]
+        return [label, *map(str, (len(bugs), caught.count("cuda"), caught.count("emulated")))]
+
+    bugs = report["bugs"]
+    files = {"kernels and headers": (".cu", ".cuh"), "launchers, wiring and graph": (".py",)}
+    return table(
+        ["Edits to", "Bugs", "Caught on the GPU", "Caught on the emulator"],
+        (row(x, [bug for bug in bugs if bug["file"].endswith(files[x])]) for x in files),
+    )
+
+
+TABLES = {"parity": parity, "bench": bench, "fuzz": fuzz, "fuzz-emulated": fuzz, "planted": planted}
+
+
 def filled(page: str) -> str:
     def fill(slot: re.Match[str]) -> str:
         report = json.loads((DOCS / "figures" / f"{slot[2]}.json").read_text("utf-8"))
-        body = {"parity": parity, "bench": bench}[slot[2]](report)
+        body = TABLES[slot[2]](report)
         return f"{slot[1]}{report['device']}; {report['toolchain']}.\n\n{body}{slot[3]}"
 
     return SLOT.sub(fill, page)

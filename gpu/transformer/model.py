@@ -1,6 +1,7 @@
 """The model from the tokens up to the head."""
 
 from gpu.layers import Scope
+from gpu.ops.attention import HEAD_SIZES
 from gpu.ops.embedding import embedding_backward, embedding_forward
 from gpu.ops.rms_norm import CHANNELS, MAX_WIDTH
 from gpu.ops.rope_table import rope_table
@@ -8,8 +9,6 @@ from gpu.tensor import Tensor
 from gpu.transformer.layer import FeedForward, RmsNorm, SelfAttention
 from oracle.spec.errors import GradgateError
 from oracle.spec.transformer import EMBEDDING, TransformerConfig
-
-HEAD_SIZES = (16, 32, 64, 128)
 
 
 def check_sizes(config: TransformerConfig) -> None:

@@ -4,9 +4,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from gpu.ops.attention import PANEL
+from gpu.ops.attention import HEAD_SIZES, PANEL
 from gpu.ops.wkv import CHUNK
-from gpu.transformer.model import HEAD_SIZES
 from oracle.spec.batch import Batch
 from oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
 from oracle.spec.parameters import parameter_table

@@ -5,13 +5,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpu.ops.attention import PANEL, Heads, Pattern, attention_backward, attention_forward
+from gpu.ops.attention import (
+    HEAD_SIZES,
+    PANEL,
+    Heads,
+    Pattern,
+    attention_backward,
+    attention_forward,
+)
 from gpu.ops.cached_attention import cache_append, cached_attention
 from gpu.ops.moba import moba_select
 from gpu.ops.norm_shift import MAX_WIDTH, norm_shift_backward, norm_shift_forward
 from gpu.ops.wkv import CHUNK, WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
-from gpu.transformer.model import HEAD_SIZES
 from oracle.ops.moba import block_scores, select_blocks
 from oracle.ops.unit_length import unit_length_forward
 from oracle.spec.arrays import Array

@@ -7,13 +7,12 @@ import numpy as np
 
 from gpu.ops import rms_norm
 from gpu.ops.activation import PER_BLOCK, activation_backward, activation_forward
-from gpu.ops.attention import Heads
+from gpu.ops.attention import HEAD_SIZES, Heads
 from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
 from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
 from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.program import Program
-from gpu.transformer.model import HEAD_SIZES
 from oracle.ops.rope import rope_tables
 from oracle.spec.config import HEAD_SIZE
 from oracle.spec.transformer import Rope

@@ -107,7 +107,7 @@ def test_lengths_around_a_chunk_of_16_with_widths_of_70(guarded, rng, model, T, 
     """Each op and the whole model. Every temporary lies between guard bands of its own."""
     assert CHUNK == RWKVX.chunk == 16
     config, batch = MODELS[model], random_batch(rng, 70, document_positions(2, T))
-    zeros = (*structural_zeros(T), "*.[qk]_proj.weight") if T == 1 else ()
+    zeros = structural_zeros(T)
     weights, replay = random_weights(rng, config), Replay(zeros=zeros)
     engine = KernelEngine(guarded, config, weights, precision, inspector=replay, rest_calls=None)
     poison_gradients(engine)
