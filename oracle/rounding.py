@@ -24,7 +24,7 @@ _like_kernels: ContextVar[bool] = ContextVar("like_kernels", default=False)
 def rounded_products(rounding: Rounding, like_kernels: bool = False) -> Iterator[None]:
     """Inside, `product` rounds both operands and its result.
 
-    `like_kernels` adds the two other places where fused kernels round, below.
+    `like_kernels` adds the other places where fused kernels round, below.
     """
     tokens = _rounding.set(rounding), _like_kernels.set(like_kernels)
     try:
@@ -49,3 +49,8 @@ def mean_dp(p: Array, dp: Array, dy: Array, v: Array) -> Array:
     """Attention's Σ p dp. A fused kernel has no p at hand, and takes dy · y with the stored y."""
     terms = dy * product(p, v) if _like_kernels.get() else p * dp
     return terms.sum(axis=-1, keepdims=True)
+
+
+def addends(dy: Array) -> Array:
+    """The rows that the embedding's gradient sums."""
+    return _rounding.get()(dy) if _like_kernels.get() else dy

@@ -29,13 +29,13 @@ def rounding_to(bits: int, draw: int) -> Rounding:
 
 
 def excuse(
-    failed: Sequence[Check], rounded_oracle: Callable[[int], Sequence[Check]]
+    checks: Sequence[Check], rounded_oracle: Callable[[int], Sequence[Check]]
 ) -> tuple[list[Check], list[Check]]:
-    """-> the checks that still fail, and those that are excused, each with its new bound.
+    """-> the checks that stand as they were, and those that are excused, each with its new bound.
 
     `rounded_oracle(draw)` makes the same checks with the rounded oracle in the kernels' place.
     """
-    left, excused = {check.name: check for check in failed}, []
+    left, excused = {check.name: check for check in checks if not check.passed}, []
     near = set[str]()
     for draw in range(bounds.NEAR_MISS_DRAWS):
         hopeful = left.keys() if draw < bounds.EXCUSE_DRAWS else left.keys() & near
@@ -51,4 +51,4 @@ def excuse(
             if check.error < (bound := bounds.excused_bound(own.error, check.bound)):
                 shown = f"the rounded oracle misses {check.bound:.1e} too, with {own.error:.1e}"
                 excused.append(replace(left.pop(own.name), bound=bound, detail=shown))
-    return list(left.values()), excused
+    return [*left.values(), *(check for check in checks if check.passed)], excused

@@ -19,7 +19,7 @@ from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.parameters import parameter_table
 from parity import kinds
 from parity.cases import PRECISIONS
-from parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
+from parity.fuzz.conditioning import FLOAT32_BITS, OPERAND_BITS, excuse, rounding_to
 from parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
 from parity.fuzz.dice import Dice
 from parity.fuzz.differences import Arrays, check_slopes
@@ -74,29 +74,24 @@ class Model:
         replay, graph = Replay(zeros=ANY_ZERO, config=config), new_engine(rest_calls=0)
         replay.begin("step 1", count)
         checked = step(new_engine(inspector=replay, rest_calls=None))
-        groups = replayed(replay, precision) | {kinds.GRAPH: same_step(step(graph), checked)}
+        repeats = same_step(step(graph), checked)
 
         dense = dense_weights(config, weights, np.float64)
         problem = Problem(config, dense, batches, inputs["l2wrap"], replay.selections, ANY_ZERO)
         loss, logits = float(checked.pop("loss")), graph.logits(batches[0])
-        judge = _judge(problem, precision)
-
-        def rounded_checks(draw: int) -> list[Check]:
-            with rounded_products(rounding_to(OPERAND_BITS[precision], draw), like_kernels=True):
-                rounded = oracle_values(problem)
-            return judge(*rounded)
-
-        checks = judge(loss, logits, checked)
-        failed, excused = excuse([check for check in checks if not check.passed], rounded_checks)
-        kind = kinds.MODEL if precision == "strict" else kinds.COSINE
-        return (
-            {kind: failed + [check for check in checks if check.passed]}
-            | groups
-            | {
-                kinds.EXCUSED: groups[kinds.EXCUSED] + excused,
-                kinds.DIFFERENCES: _differences(problem),
-            }
+        judge, ops = _judge(problem, precision), replayed(replay, precision)
+        model, excused = excuse(
+            judge(loss, logits, checked),
+            lambda draw: judge(*_rounded(problem, OPERAND_BITS[precision], draw)),
         )
+        repeats, reordered = _excuse_order(problem, repeats)
+        return {
+            kinds.MODEL if precision == "strict" else kinds.COSINE: model,
+            kinds.OPS: ops[kinds.OPS],
+            kinds.GRAPH: repeats,
+            kinds.EXCUSED: ops[kinds.EXCUSED] + excused + reordered,
+            kinds.DIFFERENCES: _differences(problem),
+        }
 
 
 def _judge(problem: Problem, precision: Precision) -> Callable[[float, Array, Grads], list[Check]]:
@@ -104,6 +99,22 @@ def _judge(problem: Problem, precision: Precision) -> Callable[[float, Array, Gr
         return partial(check_values, problem)
     check = direction_checker(problem)
     return lambda loss, logits, grads: check(grads)
+
+
+def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grads]:
+    with rounded_products(rounding_to(bits, draw), like_kernels=True):
+        return oracle_values(problem)
+
+
+def _excuse_order(problem: Problem, repeats: list[Check]) -> tuple[list[Check], list[Check]]:
+    """A GPU sums the embedding's gradient in any order, which shows where its terms cancel."""
+    embedding = next(iter(parameter_table(problem.config)))
+
+    def in_float32(draw: int) -> list[Check]:
+        grads = _rounded(problem, FLOAT32_BITS, draw)[2], oracle_values(problem)[2]
+        return [check for check in same_step(*grads) if check.name == embedding]
+
+    return excuse(repeats, in_float32)
 
 
 def _differences(problem: Problem) -> list[Check]:

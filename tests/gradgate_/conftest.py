@@ -68,7 +68,7 @@ def fake_gpu(monkeypatch):
     """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
     gpu = SimpleNamespace(present=True, passes=True, log=[])
 
-    def open_runtime(name):
+    def open_runtime(name, guarded=False):
         if not gpu.present:
             raise BackendUnavailableError("No driver was found.")
         return SimpleNamespace(name=name, device="a test card")

@@ -5,7 +5,7 @@ import numpy as np
 TOLERANCE = 1e-7
 # Rounding spoils a small step where an input has little effect, and curvature a large one where
 # it has much. A right gradient agrees at one of these, and a wrong one at none.
-STEPS = (1e-5, 1e-6, 1e-7)
+STEPS = (1e-4, 1e-5, 1e-6, 1e-7)
 
 
 def check_gradients(forward, backward, inputs, zero=(), directions=3):
