@@ -48,6 +48,7 @@ FAINTEST_RESULT = 1e-3
 # larger number if it has come within this factor of their error. Only this share of cases may be.
 EXCUSE_DRAWS, NEAR_MISS_DRAWS, NEAR_MISS = 32, 1024, 5
 EXCUSED_SHARE = 0.05
+FEWEST_CASES = 100  # a shorter run is too small a sample for a share, and counts as this many
 
 
 def rounded_op_bound(rounded_oracle_error: float) -> float:

@@ -37,13 +37,16 @@ class Snapshot:
         return partial(site.frame, name, labels, self.geometry) if site else None
 
 
+def is_real(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and (x.dtype.kind == "f" or x.dtype == BFLOAT16)
+
+
 def evaluate(snapshot: Snapshot, dtype: DTypeLike = np.float64, **extra: Any) -> Expected:
     """What the reference makes of the call's inputs, which it gets in `dtype`."""
     reference = REFERENCES[snapshot.op]
 
     def converted(x: Any) -> Any:
-        is_real = isinstance(x, np.ndarray) and (x.dtype.kind == "f" or x.dtype == BFLOAT16)
-        return x.astype(dtype) if is_real and not reference.as_stored else x
+        return x.astype(dtype) if is_real(x) and not reference.as_stored else x
 
     if "written" in reference.parameters:
         extra["written"] = snapshot.written

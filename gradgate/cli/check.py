@@ -96,8 +96,7 @@ def check(
         "at_most": _read_limits("--at-most", at_most),
         "one_of": _read_limits("--one-of", one_of),
     }
-    prepare_report(json)
-    prepare_report(html)
+    prepare_report(json, html)
     report = checking.check(
         op,
         _find(kernel),
@@ -152,6 +151,8 @@ def _find(kernel: str) -> Any:
         return attrgetter(name)(module)
     except AttributeError:
         raise GradgateError(f"{place} has no function {name!r}.") from None
+    except Exception as error:  # a module may import its members lazily
+        raise GradgateError(f"Importing {kernel} raised {describe_error(error)}") from error
 
 
 def _import(place: str) -> ModuleType:

@@ -71,8 +71,7 @@ def parity(
         _refuse("--planted", others | {"--replay": replay, "--html": html})
     if replay:
         _refuse("--replay", others | {"--case": case})
-    for path in (json, html):
-        prepare_report(path)
+    prepare_report(json, html)
 
     if planted:
         from parity.planted import run_planted

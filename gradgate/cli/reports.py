@@ -35,9 +35,11 @@ def choose(kind: str, names: Sequence[str], known: Mapping[str, Item]) -> list[I
     return [known[name] for name in dict.fromkeys(names)]
 
 
-def prepare_report(path: Path | None) -> None:
+def prepare_report(json: Path | None, html: Path | None = None) -> None:
     """Learn of a bad path now, not after minutes of work."""
-    if path:
+    if json and html and json.resolve() == html.resolve():
+        raise GradgateError("--json and --html need two different files.")
+    for path in filter(None, (json, html)):
         with trying_to(f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()

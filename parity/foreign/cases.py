@@ -26,8 +26,8 @@ class Problem:
     """The kernel is called with `inputs` and then `fixed`, which get no gradient.
 
     `upstream` is each output's gradient, by the output's name. `zeros` names the gradients that
-    are zero by structure. `by_row` is false where small rows are ill-conditioned. Only the
-    oracle sees `hidden`.
+    are zero by structure. `by_row` is false where small rows are ill-conditioned. Where a few
+    elements dwarf the others, `rest` marks those others. Only the oracle sees `hidden`.
     """
 
     inputs: dict[str, Array]
@@ -35,6 +35,7 @@ class Problem:
     fixed: dict[str, Array | int] = field(default_factory=dict)
     zeros: tuple[str, ...] = ()
     by_row: bool = True
+    rest: dict[str, Array] = field(default_factory=dict)
     hidden: dict[str, Any] = field(default_factory=dict)
 
     @property

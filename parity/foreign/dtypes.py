@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpu.tensor import BFLOAT16
 from oracle.rounding import Rounding
-from oracle.spec.arrays import Array
 from oracle.spec.errors import check_choice
+from parity.rounded import shifted_rounding
 
 Dtype = np.dtype[Any]
 
@@ -51,10 +50,5 @@ def shifted_grids(dtype: Dtype, draws: int) -> Iterator[Rounding]:
 
     They never overflow or underflow: a kernel can avoid both by scaling.
     """
-
-    def rounded(x: Array, stretch: float) -> Array:
-        mantissa, exponent = np.frexp(x * stretch)
-        return np.ldexp(np.rint(mantissa / step) * step, exponent) / stretch
-
-    step = roundoff(dtype)
-    return (partial(rounded, stretch=2 ** (draw / draws)) for draw in range(draws))
+    bits = -int(np.log2(roundoff(dtype)))
+    return (shifted_rounding(bits, draw / draws) for draw in range(draws))

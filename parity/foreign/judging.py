@@ -16,11 +16,10 @@ from parity.foreign.ops import Op
 from parity.metric import Check, compare, largest
 from parity.position import Frame, Tokens
 
-SMALL_ROWS = " in small rows"
-
 # A row that is this many times smaller than its tensor is measured on a scale that much finer.
 # Any finer, and float32's own error would show in rows that are small through cancellation.
 MAGNIFICATIONS = 4, 16
+FAINTEST_REST = 1e-6  # of the largest element; a softmax's far tail may underflow
 
 # The gate rounds its oracle exactly where its kernels do, so one draw serves. Another kernel's
 # errors are independent of the oracle's, and in a small case one draw can be far from typical.
@@ -28,7 +27,7 @@ DRAWS = 2 * bounds.COSINE_DRAWS
 
 
 def judge(op: Op, problem: Problem, answer: Answer, dtype: Dtype) -> list[Check]:
-    """Outputs, then gradients, each as a whole and in its small rows. Then the faults."""
+    """Outputs, then gradients, each as a whole and in its small parts. Then the faults."""
     checks = [Check(name, math.inf, bounds.GATE, why) for name, why in answer.faults.items()]
     if "forward" in answer.faults:
         return checks
@@ -47,7 +46,9 @@ def judge(op: Op, problem: Problem, answer: Answer, dtype: Dtype) -> list[Check]
         scale = max(largest(exact[x]) for x in problem.gradients) if name in problem.zeros else 0
         measures: list[Callable[..., Check]] = [partial(compare, name, scale=scale)]
         if problem.by_row and wanted.ndim > 1 and got.shape == wanted.shape and not scale:
-            measures.append(partial(_compare_small_rows, name + SMALL_ROWS))
+            measures.append(partial(_compare_small_rows, f"{name} in small rows"))
+        if name in problem.rest and got.shape == wanted.shape:
+            measures.append(partial(_compare_rest, f"{name} in small elements", problem.rest[name]))
         for measure in measures:
             errors = [measure(x[name].astype(got.dtype), wanted, math.inf).error for x in rounded]
             bound = bounds.rounded_op_bound(max(errors, default=0))
@@ -68,6 +69,14 @@ def _compare_small_rows(
         small = [np.where(sizes <= scale, x, x.dtype.type(0)) for x in (got, wanted)]
         checks.append(compare(name, small[0], small[1], bound, scale, frame))
     return max(checks, key=lambda check: check.error)
+
+
+def _compare_rest(
+    name: str, rest: Array, got: Array, wanted: Array, bound: float, frame: Frame | None = None
+) -> Check:
+    small = [np.where(rest, x, x.dtype.type(0)) for x in (got, wanted)]
+    scale = max(largest(small[1]), FAINTEST_REST * largest(wanted))
+    return compare(name, small[0], small[1], bound, scale, frame)
 
 
 def _with_factor(check: Check, got: Array, wanted: Array) -> Check:

@@ -9,7 +9,6 @@ from parity import results
 from parity.foreign.cases import Case
 from parity.foreign.dtypes import DTYPES, is_half, roundoff
 from parity.foreign.hints import common_trait
-from parity.foreign.judging import SMALL_ROWS
 from parity.foreign.ops import Op
 from parity.foreign.ops.norms import NEAR_EPS, ZERO_ROWS
 from parity.metric import Check
@@ -51,7 +50,7 @@ class CheckReport:
     @property
     def failing(self) -> list[str]:
         """The tensors that fail in any case; "forward" or "backward" if that pass broke."""
-        names = (c.name.removesuffix(SMALL_ROWS) for _, checks in self._failures for c in checks)
+        names = (c.name.split()[0] for _, checks in self._failures for c in checks)
         return list(dict.fromkeys(names))
 
     @property
@@ -145,7 +144,7 @@ class CheckReport:
         found: dict[str, list[tuple[Check, Case]]] = {}
         for case, checks in self.outcomes:
             for check in checks:
-                found.setdefault(check.name.removesuffix(SMALL_ROWS), []).append((check, case))
+                found.setdefault(check.name.split()[0], []).append((check, case))
         width = max(map(len, [*found, "tensor"]))
         lines = [f"  {'tensor':{width}}  failed    error    bound  worst case"]
         for name, pairs in found.items():

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from oracle.rounding import Rounding
-from oracle.spec.arrays import Array
 from parity import bounds
 from parity.metric import Check
+from parity.rounded import shifted_rounding
 
 # Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
 FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS = 24, 21, 8
@@ -17,15 +17,8 @@ OPERAND_BITS = {"strict": SPLIT_BITS, "fast": BFLOAT16_BITS}
 
 
 def rounding_to(bits: int, draw: int) -> Rounding:
-    """To the nearest number on a grid that is shifted for each draw, which redraws every error."""
-    stretch = 2 ** (draw * math.sqrt(2) % 1)  # no two draws share a grid
-
-    def rounded(x: Array) -> Array:
-        fraction, exponent = np.frexp(x.astype(np.float64) * stretch)
-        nearest = np.ldexp(np.round(np.ldexp(fraction, bits)), exponent - bits) / stretch
-        return nearest.astype(x.dtype)
-
-    return rounded
+    """Each draw has a grid that no other shares."""
+    return shifted_rounding(bits, draw * math.sqrt(2) % 1)
 
 
 def excuse(

@@ -89,7 +89,7 @@ class Dice:
             case "outlier":
                 rows[:, self.rng.integers(rows.shape[1])] *= self.choice(HUGE)
             case "offset":
-                rows += np.abs(rows).max() * self.choice((1, 8, 64))
+                rows += np.abs(rows).max() * self.choice((1, 8, 64, 512))
         return rows.reshape(x.shape)
 
 

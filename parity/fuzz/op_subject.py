@@ -11,7 +11,7 @@ import numpy as np
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.runtimes.base import Runtime
-from gpu.tensor import BFLOAT16, FLOAT32, INT32, DType, Tensor
+from gpu.tensor import FLOAT32, INT32, DType, Tensor
 from oracle.spec.arrays import Array
 from oracle.spec.batch import Batch
 from oracle.spec.config import Precision
@@ -25,7 +25,7 @@ from parity.metric import Check
 from parity.references import REFERENCES
 from parity.references.registry import Versus
 from parity.replay import Replay
-from parity.snapshot import Snapshot, evaluate, judge
+from parity.snapshot import Snapshot, evaluate, is_real, judge
 
 # Zero keys, ignored targets and single tokens make many results zero.
 ANY_ZERO = ("*",)
@@ -128,7 +128,7 @@ def _rounded_checks(snapshot: Snapshot, exact: Any, precision: Precision, draw: 
     extra = {"rounding": rounding_to(OPERAND_BITS[precision], draw)} if declares else {}
     nudge = rounding_to(SPLIT_BITS if declares and precision == "strict" else FLOAT32_BITS, draw)
     narrow = {name: _converted(x, FLOAT32) for name, x in snapshot.inputs.items()}
-    inputs = {name: nudge(x) if _is_real(x) else x for name, x in narrow.items()}
+    inputs = {name: nudge(x) if is_real(x) else x for name, x in narrow.items()}
     own = evaluate(replace(snapshot, inputs=inputs), FLOAT32, **extra)
     written = {
         name: _stored(x.expected if isinstance(x, Versus) else x, snapshot.written[name].dtype)
@@ -142,9 +142,5 @@ def _stored(x: Array, dtype: DType) -> Array:
     return np.where(np.abs(x) < np.finfo(FLOAT32).tiny, 0, x).astype(dtype)
 
 
-def _is_real(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and (x.dtype.kind == "f" or x.dtype == BFLOAT16)
-
-
 def _converted(x: Any, dtype: Any) -> Any:
-    return x.astype(dtype) if _is_real(x) else x
+    return x.astype(dtype) if is_real(x) else x

@@ -1,7 +1,7 @@
 """What a run of the fuzzer found, and a second look at its failures."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rich import box
@@ -67,7 +67,7 @@ class FuzzReport:
 
     @property
     def excused_too_many(self) -> bool:
-        return self.excused > bounds.EXCUSED_SHARE * self.cases
+        return self.excused > bounds.EXCUSED_SHARE * max(self.cases, bounds.FEWEST_CASES)
 
     @property
     def passed(self) -> bool:
@@ -117,12 +117,12 @@ def replay_trials(runtime: Runtime, trials: Mapping[str, Trial], console: Consol
     """Each under its file's name, and in its own precision alone."""
     report = GateReport(runtime, [])
     for name, trial in trials.items():
-        console.print(Text(str(trial)))
+        console.print(Text(f"{name}: {trial}"))
         try:
             result = run_case(TrialCase(name, trial), runtime, trial.precision)
         except Exception as error:  # the launchers and the oracle refuse inputs that do not fit
             raise GradgateError(f"{name} could not run: {type(error).__name__}: {error}") from error
-        print_case(console, [result])
+        print_case(console, [replace(result, name=trial.subject)])
         for check in result.groups.get(kinds.EXCUSED, ()):
             console.print(Text(f"{check.name} is excused: {check.detail}."))
         report.cases.append(result)

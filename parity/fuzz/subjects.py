@@ -22,6 +22,7 @@ SUBJECTS: dict[str, Subject] = {
     "readout": token_ops.Readout(),
     "rms-norm": token_ops.RmsNorm(),
     "rotary": token_ops.Rotary(),
+    "rope-table": token_ops.RopeTable(),
     "swiglu": token_ops.Swiglu(),
     "tanh": token_ops.Activation("tanh"),
     "sigmoid": token_ops.Activation("sigmoid"),

@@ -10,12 +10,14 @@ from gpu.ops.activation import PER_BLOCK, activation_backward, activation_forwar
 from gpu.ops.attention import HEAD_SIZES, Heads
 from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
 from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
+from gpu.ops.rope_table import rope_table
 from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.program import Program
 from oracle.ops.rope import rope_tables
 from oracle.spec.config import HEAD_SIZE
 from oracle.spec.transformer import Rope
+from parity.fuzz.configs import transformer_config
 from parity.fuzz.dice import Dice
 from parity.fuzz.op_subject import OpSubject, Uploads, expected
 from parity.fuzz.trial import Inputs
@@ -132,6 +134,18 @@ class Rotary(OpSubject):
         p.phase = "backward"
         grads, kept = HeadGradients(*map(up.float32, HeadGradients._fields)), vectors.q_norm and raw
         rotary_backward(p, up.real("dqkv"), kept, *shared, grads, x["accumulate"])
+
+
+class RopeTable(OpSubject):
+    def draw(self, dice: Dice) -> Inputs:
+        config, first = transformer_config(dice, adapted=False), dice.choice((0, 2**13, 2**20))
+        return {
+            "config": config,
+            "positions": first + np.arange(dice.size(9), dtype=np.int32)[None],
+        }
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        rope_table(p, up.indices("positions", 2**31), x["config"].rope, x["config"].head_size)
 
 
 class Swiglu(OpSubject):

@@ -100,6 +100,7 @@ def test_a_bad_case_is_one_sentence(cli, tmp_path, damage, words):
         ((*REPLAY, "missing.h5"), "Cannot read missing.h5"),
         ((*REPLAY, "verse.txt"), "damaged"),
         ((*REPLAY, VERSION_1, "--case", "nf4"), "does not take --case"),
+        ((*REPLAY, VERSION_1, "--json", "a", "--html", "./a"), "two different files"),
         (("parity", "--planted", "--seed", 1), "does not take --seed"),
     ],
 )

@@ -148,7 +148,7 @@ def test_only_a_like_miss_of_the_rounded_oracle_excuses(error, own, is_excused, 
 
 
 @pytest.mark.parametrize(
-    ("cases", "excused", "passes"), [(100, 5, True), (100, 6, False), (0, 0, False)]
+    ("cases", "excused", "passes"), [(9, 1, True), (200, 10, True), (200, 11, False), (0, 0, False)]
 )
 def test_a_run_needs_cases_and_few_excuses(emulator, cases, excused, passes):
     assert FuzzReport(emulator, 0, {"wkv": Tally(cases, [""] * excused)}).passed == passes

@@ -79,8 +79,10 @@ class Attention(Op):
 
     def cases(self, limits: Limits) -> list[Case]:
         cases = super().cases(limits)
-        if self.grouped and all(case.sizes["H"] == 1 for case in cases):
-            raise GradgateError("Grouped heads need limits that allow H above 1.")
+        if self.grouped and all(case.sizes["G"] == 1 for case in cases):
+            raise GradgateError(
+                "Grouped heads need limits that allow an H with several groups, such as 4."
+            )
         return cases
 
     def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:

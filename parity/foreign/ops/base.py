@@ -65,6 +65,8 @@ class Op(ABC):
         for case in cases:
             if self._numbers(case.sizes) > MOST_NUMBERS:
                 raise GradgateError(f"The limits make a case too large to check: {case.name}.")
+        if self.options.get("documents") and all(case.sizes["T"] < SHORT for case in cases):
+            raise GradgateError(f"Documents need limits that allow a T of {SHORT} or more.")
         return sorted(cases, key=lambda case: (case.sizes["T"], math.prod(case.sizes.values())))
 
     def settle(self, problem: Problem, outputs: Mapping[str, Array], dtype: Dtype) -> Problem:

@@ -86,7 +86,8 @@ class CrossEntropy(Op):
         elif case.values in (HIGH, LOW):
             logits += 120 if case.values == HIGH else -120
         upstream = dloss if self.reduction == "none" else np.asarray(dloss[0])
-        return Problem({"logits": logits}, {"loss": upstream}, {"targets": targets})
+        rest = {"dlogits": (np.arange(V) != targets[:, None]) & (np.arange(V) != peaks[:, None])}
+        return Problem({"logits": logits}, {"loss": upstream}, {"targets": targets}, rest=rest)
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
         logits, targets = problem.inputs["logits"], np.asarray(problem.fixed["targets"])

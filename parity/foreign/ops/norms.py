@@ -12,10 +12,11 @@ from oracle.rounding import Rounding
 from oracle.spec.arrays import Array
 from oracle.spec.errors import check_positive
 from parity.foreign.cases import PLAIN, Case, Problem
-from parity.foreign.dtypes import Dtype, huge
+from parity.foreign.dtypes import Dtype, huge, is_half
 from parity.foreign.ops.base import HUGE, Axes, Op
 
 NEAR_EPS, ZERO_ROWS, OFFSET = "variance near eps", "zero rows", "large mean"
+ZERO_WEIGHTS = "zero weights"
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class RmsNorm(Op):
         ((2, 20, 70), NEAR_EPS),
         ((2, 21, 64), ZERO_ROWS),
         ((2, 22, 200), OFFSET),
+        ((2, 23, 80), ZERO_WEIGHTS),
     ]
 
     def __post_init__(self) -> None:
@@ -75,7 +77,9 @@ class RmsNorm(Op):
         elif case.values == ZERO_ROWS and small == self.eps**0.5:
             x[:, 1::3] = 0
         elif case.values == OFFSET:
-            x += 8
+            x += 8 if is_half(dtype) else 300  # where a one-pass variance fails in float32
+        elif case.values == ZERO_WEIGHTS:
+            weight[1::3] = 0
         return Problem({"x": x, "weight": weight}, {"y": dy})
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
