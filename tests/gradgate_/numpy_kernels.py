@@ -137,16 +137,21 @@ def norm(x, weight, bias=None, *, eps=None, bug=None):
     dtype, centred = x.dtype, bias is not None
     eps = eps or (1e-5 if centred else 1e-6)
     x, weight = widened(x, weight)
-    x = x - centred * x.mean(axis=-1, keepdims=True)
+    given, mean = x, centred * x.mean(axis=-1, keepdims=True)
+    x = x - mean
     C = x.shape[-1]
     width = C + -C % 32 if bug == "padded" else C
     squares = (x.astype(dtype) ** 2).astype(x.dtype) if bug == "narrow squares" else x * x
+    if bug == "one pass":
+        squares = given * given - mean * mean
     inverse = (squares.sum(axis=-1, keepdims=True) / width + eps) ** -0.5
     unit = x * inverse
 
     def backward(dy):
         (dy,) = widened(dy)
         g = dy * weight
+        if bug == "from the output":
+            g = dy * weight**2 / weight
         stretch = (g * unit).sum(axis=-1, keepdims=True) / width
         if bug == "wide" and C > 4096:
             stretch = 0
@@ -171,6 +176,8 @@ def cross_entropy(logits, targets, *, reduction="none", bug=None):
         d = np.exp(log_p)
         if bug == "tail":
             d[:, 65536:] = 0
+        if bug == "filtered":
+            d[d < 2**-14] = 0
         d[rows, targets * kept] -= kept
         weight = 1 if bug == "upstream" else widened(dloss)[0]
         return (d * (weight * (kept | (bug == "ignored")) / count)[:, None]).astype(dtype)

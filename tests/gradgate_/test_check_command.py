@@ -19,6 +19,9 @@ def right(x, weight):
 def padded(x, weight):
     return norm(x, weight, bug="padded")
 
+def __getattr__(name):
+    raise ImportError("no such library") if name == "lazy" else AttributeError(name)
+
 def rude(x, weight):
     raise ValueError("<script>\\x1b[31m")
 """
@@ -70,7 +73,7 @@ def test_limits_are_flags(cli):
 def test_a_kernels_message_stays_text(cli, tmp_path):
     done = cli("check", "rms_norm", "my_kernels:rude", "--html", "report.html")
     assert done.status == 1
-    assert "raised ValueError at my_kernels.py:12: <script>" in done.out
+    assert "raised ValueError at my_kernels.py:15: <script>" in done.out
     assert "\x1b" not in done.out
     assert "&lt;script&gt;" in (tmp_path / "report.html").read_text()
 
@@ -87,6 +90,7 @@ def test_a_kernels_message_stays_text(cli, tmp_path):
         ("my_kernels:right --multiple-of 16", "as T=16"),
         ("my_kernels:right --at-most T=1 --at-most T=2", "names T twice"),
         ("my_kernels:right --grouped", "no option grouped"),
+        ("my_kernels:lazy", "ImportError"),
         ("my_kernels:right --json my_kernels.py/report.json", "my_kernels.py"),
     ],
 )

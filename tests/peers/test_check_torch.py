@@ -99,6 +99,15 @@ def test_pytorchs_functions_pass(op, fn, options):
     assert report.passed, str(report)
 
 
+def test_a_second_rounding_fails_with_a_hint():
+    def llama_norm(x, weight):
+        return weight * rms_norm(x.float(), torch.ones_like(weight).float()).to(x.dtype)
+
+    assert gradgate.check("rms_norm", llama_norm, **FEW)
+    report = gradgate.check("rms_norm", llama_norm, dtype="bfloat16", at_most={"C": 128})
+    assert "kept in bfloat16" in " ".join(report.hints), str(report)
+
+
 def test_autograd_differentiates_a_carried_state():
     def wkv7(r, w, k, v, a, b, state):
         ys = []
