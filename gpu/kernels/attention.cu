@@ -187,9 +187,10 @@ extern "C" __global__ void __launch_bounds__(128) attention_query_gradients(
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c) {
     q[c] = place.read(qkv, Q, c), dout[c] = place.read(dy, c);
-    products += widened(dout[c]) * widened(place.read(y, c));
+    mma(products, dout[c], place.read(y, c).t());
   }
-  PerRow mean_dp = reduce_rows<Sum>(products);
+  // Summed just as dp is, so that where one key takes all, the two cancel exactly.
+  PerRow mean_dp = diagonal(products);
   write_per_query(agreement, place, mean_dp);
   PerRow shift = PerRow::each([&](int r) {
     int t = place.warp_start() + row_of(2 * r);
@@ -251,7 +252,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_key_gradients(
 #pragma unroll
       for (int c = 0; c < HEAD_TILES; ++c) {
         mma<true>(scores, k[c], queries.tile(tile, c).t());
-        mma(dp, v[c], douts.tile(tile, c).t());
+        mma<true>(dp, v[c], douts.tile(tile, c).t());
       }
       Tile p = where([&](int key, int query) { return keys_of[query] >> key & 1; },
                      exp(scaled(scores) - along_columns(shift + TILE * tile)));

@@ -29,8 +29,7 @@ extern "C" __global__ void __launch_bounds__(128) wkv_backward(
 extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
     const real* r, const real* w, const real* k, const real* v, const real* a, const real* b,
     const real* dy, const int* positions, const real* trace, const real* dtrace,
-    real* dr, real* dw, real* dk, real* da, real* db, int T, int H, int has_state,
-    int accumulate) {
+    real* dr, real* dw, real* dk, real* da, real* db, int T, int H, int accumulate) {
   int chunks = (T + CHUNK - 1) / CHUNK, c = warp_index();
   Chunk chunk(blockIdx.x / chunks, blockIdx.x % chunks, T, H);
   Documents documents = chunk.documents(positions);
@@ -63,9 +62,12 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
     carried = Tile{};
   }
 
-  // Every token's decay scales all that the chunk hands on.
+  // Every token's decay scales all that the chunk hands on. The first token's scales just the old
+  // state, after that token has recalled from it.
   Absorbed x({r, w, k, a, b}, chunk, c);
   Tile handed_on = carried + dB * widened(x.B) + dK * widened(x.K);
+  Tile from_state = dR * widened(x.R) + where([](int t, int) { return t > 0; }, dA * widened(x.A));
+  Tile first = column_sums(carried + from_state);
 
   Operand ab = rounded(documents.before(dab)), ak = rounded(documents.before(dak));
   Operand rb = rounded(documents.before(drb)), rk = rounded(documents.before(drk));
@@ -76,12 +78,12 @@ extern "C" __global__ void __launch_bounds__(128) wkv_key_gradients(
   mma(dK, ak.t(), A), mma(dK, rk.t(), R);
 
   // A token's log-decay is part of g from that token on, and of A's exponent from the next on.
-  // Where there is no state to decay, these terms cancel, and only their rounding would be left.
+  // For the first token of a chunk or a document these terms cancel, so they are not used there.
   Tile recalled = dA * widened(x.A);
   Tile all = dR * widened(x.R) + recalled - dB * widened(x.B) - dK * widened(x.K);
-  u32 stateless = documents.starts | (chunk.start == 0 && !has_state);
-  Tile dlog_decay = where([&](int t, int) { return !(stateless >> t & 1); },
-                          column_sums(handed_on) + remaining_sums(all) - recalled);
+  Tile later = column_sums(handed_on) + remaining_sums(all) - recalled;
+  Tile dlog_decay = where([](int t, int) { return t == 0; }, first) +
+                    where([&](int t, int) { return !((documents.starts | 1) >> t & 1); }, later);
 
   // What a token reads of its own writing never decays. Added any sooner, it would cancel in `all`.
   Tile own_b = along_rows(diagonal(drb)), own_k = along_rows(diagonal(drk));

@@ -114,7 +114,6 @@ def wkv_backward(
         dk=dk,
         da=da,
         db=db,
-        has_state=state is not None,
         **common,
     )
     return WkvGradients(dr, dw, dk, dv, da, db, dstate)

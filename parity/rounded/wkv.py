@@ -74,15 +74,15 @@ class ChunkedWkv:
         dab, dak = self.round(self.before * (dX @ U.mT)), self.round(self.before * (dX @ V.mT))
         drb, drk = self.round(self.before * (dY @ U.mT)), self.round(self.before * (dY @ V.mT))
         dB, dK = self.last * (U @ dS), self.last * (V @ dS)
-        handed_on = _total(self.whole * S * dS) + _total(dB * B + dK * K)
-        dR = self.first * (dY @ S) + drb @ B + drk @ K
-        dA = self.first * (dX @ S) + dab @ B + dak @ K
+        dR, dA, carried = self.first * (dY @ S), self.first * (dX @ S), _total(self.whole * S * dS)
+        handed_on = carried + _total(dB * B + dK * K)
+        first = carried + _total(dR * R) + _total((dA * A)[..., 1:, :])
+        dR, dA = dR + drb @ B + drk @ K, dA + dab @ B + dak @ K
         dB, dK = dB + dab.mT @ A + drb.mT @ R, dK + dak.mT @ A + drk.mT @ R
 
         remaining = np.flip(np.flip(dR * R + dA * A - dB * B - dK * K, -2).cumsum(axis=-2), -2)
-        stateless = self.starts.copy()
-        stateless[0, ..., 0, :] = not S[0].any()
-        dw = ~stateless * (handed_on + remaining - dA * A) * self.log_decay
+        later = ~self.starts * (handed_on + remaining - dA * A)
+        dw = np.concatenate([first, later[..., 1:, :]], axis=-2) * self.log_decay
         own_b, own_k = np.vecdot(dY, U)[..., None], np.vecdot(dY, V)[..., None]
         dR, dB, dK = dR + own_b * B + own_k * K, dB + own_b * R, dK + own_k * R
         grads = dR * self.faded, dw, dK * self.grown, dV, dA * self.faded_before, dB * self.grown

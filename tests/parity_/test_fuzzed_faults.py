@@ -40,6 +40,14 @@ def test_attentions_backward_sees_the_forwards_very_scores(runtime, rng, N, shar
     assert not [name for name in missed if name.endswith(".v")]  # dq and dk are all noise here
 
 
+@each_precision
+def test_a_lone_key_passes_no_gradient_to_q_or_k_however_large_its_value(runtime, rng, precision):
+    qkv = spread(rng, (1, 384))
+    qkv[:, 256:] *= 2**20
+    trial = simplest("attention", precision, N=128, qkv=qkv, dy=spread(rng, (1, 128)))
+    assert misses(runtime, trial) == []
+
+
 def test_a_shifts_gradient_does_not_cancel_between_equal_rows(runtime, rng):
     dy = spread(rng, (1, 30, 64))
     dy[:, 0] *= 2**-20
@@ -56,6 +64,12 @@ def test_a_faint_gradient_of_the_decay_survives_a_tokens_own_term(runtime, rng):
     x = wkv_inputs(rng, 2)
     for name in ("v", "k"):
         x[name][0] *= 2**-10
+    assert misses(runtime, Trial("wkv", "strict", x)) == []
+
+
+def test_a_faint_states_decay_survives_the_chunks_own_terms(runtime, rng):
+    x = wkv_inputs(rng, 16) | {"state": spread(rng, (1, 1, 64, 64)) * 2**-16}
+    x["w"][1:] = -20
     assert misses(runtime, Trial("wkv", "strict", x)) == []
 
 

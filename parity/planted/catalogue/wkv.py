@@ -35,9 +35,9 @@ BUGS = [
         "wkv_backward",
     ),
     Bug(
-        "wkv-initial-state-never-decays",
+        "wkv-first-token-never-decays",
         Kind.MASK,
-        Edit("kernels/wkv.cu", "chunk.start == 0 && !has_state", "chunk.start == 0"),
+        Edit("kernels/wkv.cu", "return t == 0;", "return t < 0;"),
         "wkv7-carried",
         "wkv_backward",
         check="wkv_backward.dw",
