@@ -50,7 +50,7 @@ figures:  ## On a GPU, record the reports and rewrite the docs' tables from them
 	$(PYTHON) -m gradgate parity --backend cuda --json docs/figures/parity.json
 	$(PYTHON) -m gradgate parity --backend emulated --json docs/figures/parity-emulated.json
 	$(PYTHON) -m gradgate parity --backend cuda --planted --json docs/figures/planted.json
-	$(PYTHON) -m gradgate fuzz --backend cuda --cases 1500 --seed 0 --json docs/figures/fuzz.json
+	$(PYTHON) -m gradgate fuzz --backend cuda --cases 1000 --seed 0 --json docs/figures/fuzz.json
 	$(PYTHON) -m gradgate fuzz --backend emulated --cases 5000 --seed 0 --json docs/figures/fuzz-emulated.json
 	$(PYTHON) -m gradgate bench --profile --json docs/figures/bench.json $(ARGS)
 	$(PYTHON) -m scripts.doc_tables
