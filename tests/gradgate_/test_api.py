@@ -99,7 +99,8 @@ def test_only_auto_falls_back_and_it_says_why(pth, fake_gpu, capsys):
 
 
 def test_the_public_names():
-    assert dir(gradgate) == ["GradgateError", "LossAndGrads", "Model", "__version__", "load"]
+    types = ["CheckReport", "GradgateError", "LossAndGrads", "Model"]
+    assert dir(gradgate) == [*types, "__version__", "check", "load"]
     assert all(getattr(gradgate, name) for name in gradgate.__all__)
 
 
