@@ -33,13 +33,15 @@ class GateReport:
         return bool(self.cases) and all(case.passed for case in self.cases)
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "backend": self.runtime.name,
-            "device": self.runtime.device,
-            "toolchain": self.runtime.toolchain,
+        return ran_on(self.runtime) | {
             "passed": self.passed,
             "cases": [case.as_json() for case in self.cases],
         }
+
+
+def ran_on(runtime: Runtime) -> dict[str, Any]:
+    """How a JSON report begins."""
+    return {"backend": runtime.name, "device": runtime.device, "toolchain": runtime.toolchain}
 
 
 def run_case(case: Case, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:

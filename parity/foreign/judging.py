@@ -66,17 +66,22 @@ def _compare_small_rows(
     sizes, checks = np.abs(wanted).max(axis=-1, keepdims=True), []
     for magnification in MAGNIFICATIONS:
         scale = largest(sizes) / magnification
-        small = [np.where(sizes <= scale, x, x.dtype.type(0)) for x in (got, wanted)]
-        checks.append(compare(name, small[0], small[1], bound, scale, frame))
+        small = sizes <= scale
+        checks.append(compare(name, _only(small, got), _only(small, wanted), bound, scale, frame))
     return max(checks, key=lambda check: check.error)
 
 
 def _compare_rest(
     name: str, rest: Array, got: Array, wanted: Array, bound: float, frame: Frame | None = None
 ) -> Check:
-    small = [np.where(rest, x, x.dtype.type(0)) for x in (got, wanted)]
-    scale = max(largest(small[1]), FAINTEST_REST * largest(wanted))
-    return compare(name, small[0], small[1], bound, scale, frame)
+    small = _only(rest, wanted)
+    scale = max(largest(small), FAINTEST_REST * largest(wanted))
+    return compare(name, _only(rest, got), small, bound, scale, frame)
+
+
+def _only(where: Array, x: Array) -> Array:
+    """Zero elsewhere, in the dtype whose rounding `compare` allows for."""
+    return np.where(where, x, x.dtype.type(0))
 
 
 def _with_factor(check: Check, got: Array, wanted: Array) -> Check:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -109,9 +109,10 @@ def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grad
 def _excuse_order(problem: Problem, repeats: list[Check]) -> tuple[list[Check], list[Check]]:
     """A GPU sums the embedding's gradient in any order, which shows where its terms cancel."""
     embedding = next(iter(parameter_table(problem.config)))
+    exact = cache(lambda: oracle_values(problem)[2])  # most trials never ask
 
     def in_float32(draw: int) -> list[Check]:
-        grads = _rounded(problem, FLOAT32_BITS, draw)[2], oracle_values(problem)[2]
+        grads = _rounded(problem, FLOAT32_BITS, draw)[2], exact()
         return [check for check in same_step(*grads) if check.name == embedding]
 
     return excuse(repeats, in_float32)

@@ -14,7 +14,7 @@ from oracle.spec.errors import GradgateError
 from parity import bounds, kinds
 from parity.fuzz.subjects import TrialCase
 from parity.fuzz.trial import Trial
-from parity.gate import GateReport, print_case, print_verdict, run_case
+from parity.gate import GateReport, print_case, print_verdict, ran_on, run_case
 from parity.results import CaseResult
 
 
@@ -78,10 +78,7 @@ class FuzzReport:
         return f"{self.cases:,} cases, {len(self.failures)} failed, {excused}"
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "backend": self.runtime.name,
-            "device": self.runtime.device,
-            "toolchain": self.runtime.toolchain,
+        return ran_on(self.runtime) | {
             "passed": self.passed,
             "seed": self.seed,
             "seconds": round(self.seconds, 1),
