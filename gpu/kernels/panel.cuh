@@ -27,16 +27,6 @@ struct alignas(16) Panel {
  private:
   template <bool TRANSPOSE>
   DEVICE Operand read(int t, int c) const {
-    const real* corner = data + TILE * (t * STRIDE + c);
-#if FAST
-    int quarter = lane_index() / 8, down = quarter % 2, across = quarter / 2;
-    int row = lane_index() % 8 + 8 * (TRANSPOSE ? across : down);
-    u32 bits[4];
-    ldmatrix<TRANSPOSE>(bits, corner + row * STRIDE + 8 * (TRANSPOSE ? down : across));
-    return {{{bits[0]}, {bits[1]}, {bits[2]}, {bits[3]}}};
-#else
-    if (!TRANSPOSE) return read_operand(corner, STRIDE);
-    return rounded(Tile::each([&](int e) { return corner[column_of(e) * STRIDE + row_of(e)]; }));
-#endif
+    return read_shared<TRANSPOSE>(data + TILE * (t * STRIDE + c), STRIDE);
   }
 };

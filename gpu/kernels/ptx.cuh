@@ -125,6 +125,36 @@ DEVICE void wait_for_copies() {
 #endif
 }
 
+// Starts bringing this address's 128-byte line into the L2 cache.
+DEVICE void prefetch(const void* address) {
+#ifndef EMULATED
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#else
+  *static_cast<const volatile char*>(address);  // a wild address shows
+#endif
+}
+
+// Blocks take turns through a counter. What a block wrote before a barrier that precedes its
+// `give_turn` is seen by a thread that has waited for that turn. Blocks start in the order of their
+// numbers, so only an earlier one may be waited for.
+DEVICE void give_turn(int* counter, int turn) {
+#ifndef EMULATED
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
+#else
+  *counter = turn;
+#endif
+}
+
+DEVICE void wait_for_turn(const int* counter, int turn) {
+#ifndef EMULATED
+  int now;
+  do asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  while (now != turn);
+#else
+  if (*counter != turn) emulator::stop("a block waits for a turn that never comes");
+#endif
+}
+
 // The block's dynamic shared memory. Stops the kernel if the launcher gave too little.
 template <typename Layout>
 DEVICE Layout& dynamic_shared() {

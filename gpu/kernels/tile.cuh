@@ -130,6 +130,21 @@ DEVICE void write_tile(Element* to, i64 stride, Tile x, int rows = TILE) {
     if (row_of(e) < rows) store(to + row_of(e) * stride + column_of(e), Values<2>{x[e], x[e + 1]});
 }
 
+// A whole tile in shared memory, or its transpose, which costs no more. Rows are 16-byte aligned.
+template <bool TRANSPOSE>
+DEVICE Operand read_shared(const real* corner, int stride) {
+#if FAST
+  int quarter = lane_index() / 8, down = quarter % 2, across = quarter / 2;
+  int row = lane_index() % 8 + 8 * (TRANSPOSE ? across : down);
+  u32 bits[4];
+  ldmatrix<TRANSPOSE>(bits, corner + row * stride + 8 * (TRANSPOSE ? down : across));
+  return {{{bits[0]}, {bits[1]}, {bits[2]}, {bits[3]}}};
+#else
+  if (!TRANSPOSE) return read_operand(corner, stride);
+  return rounded(Tile::each([&](int e) { return corner[column_of(e) * stride + row_of(e)]; }));
+#endif
+}
+
 // An Operand parked in memory in register order: one wide access per lane, and no bank conflicts.
 struct Parked {
   Operand lanes[32];

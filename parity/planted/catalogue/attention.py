@@ -124,9 +124,9 @@ BUGS = [
         "panel-not-transposed",
         Kind.TRANSPOSE,
         Edit(
-            "kernels/panel.cuh",
-            "column_of(e) * STRIDE + row_of(e)",
-            "row_of(e) * STRIDE + column_of(e)",
+            "kernels/tile.cuh",
+            "column_of(e) * stride + row_of(e)",
+            "row_of(e) * stride + column_of(e)",
         ),
         "moba-tied",
         "attention_forward",
