@@ -17,6 +17,7 @@ from gpu.program import Program
 from gpu.programs import Inspector, Programs, Recorded
 from gpu.runtimes.base import Runtime
 from gpu.rwkv.model import Rwkv
+from gpu.rwkv.time_mix import joined_vectors
 from gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor, real_dtype
 from gpu.transformer.decoder import KernelDecoder
 from gpu.transformer.model import Transformer, check_sizes
@@ -64,8 +65,9 @@ class KernelEngine:
     ) -> None:
         self.runtime, self.config, self.inspector = runtime, config, inspector
         self.precision: Precision = precision
-        runs: Runs = ()
-        if not isinstance(config, RwkvConfig):
+        if isinstance(config, RwkvConfig):
+            runs: Runs = joined_vectors(config)
+        else:
             check_sizes(config)
             runs = list(joined_names(config))
         self.store = ParameterStore(runtime, config, precision, runs)

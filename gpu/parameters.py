@@ -15,7 +15,7 @@ from oracle.spec.parameters import trainable_table
 
 
 class ParameterStore:
-    """Padding gets no gradient and so stays zero. A run's members share their optimiser group.
+    """Padding gets no gradient and so stays zero. Tensors that share a segment share their optimiser group.
 
     Gradients and moments take memory only once they are needed.
     """

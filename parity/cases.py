@@ -148,7 +148,7 @@ _CASES: list[Case] = [
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
-    WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True),
+    WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
     AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8),
     AttentionCase(
         "attention-grouped", B=2, T=139, H=6, documents=DOCUMENTS, sharpness=4, heads=Heads(128, 3)
@@ -157,7 +157,8 @@ _CASES: list[Case] = [
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
     NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of three rows
-    GatesCase("gates-extreme", B=1, T=5, H=3),
+    GatesCase("gates-extreme", B=1, T=7, H=3, extreme=True),
+    GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
     WideCase("rows-wide", B=1, T=5, H=18),
     WindowCase("windows", B=1, T=37),
     FarRopeCase("rope-far", B=1, T=5, rope=replace(QWEN3.rope, truncate=False), first=2**17),

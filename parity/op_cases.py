@@ -10,6 +10,7 @@ from numpy.random import Generator
 from gpu.ops.attention import RWKV_HEADS, Heads, attention_backward, attention_forward
 from gpu.ops.cross_entropy import cross_entropy
 from gpu.ops.moba import attention_pattern
+from gpu.ops.spans import SPANS, longest_span
 from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.placement import place_apart
 from gpu.program import Program
@@ -65,6 +66,7 @@ class WkvCase(OpCase):
     carried: bool = False
     strongest: int = 0
     aligned: bool = False
+    span: int = SPANS[-1]  # or the longest that the card holds
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape = self.B, self.T, self.H, HEAD_SIZE
@@ -82,10 +84,10 @@ class WkvCase(OpCase):
         if self.carried:
             states = spread(rng, (2, self.B, self.H, HEAD_SIZE, HEAD_SIZE))
             state, dfinal = (p.runtime.tensor(array, FLOAT32) for array in states)
-        trace = wkv_forward(p, x, positions, state).trace
-        assert trace is not None
+        span = min(self.span, longest_span(p))
+        trace = wkv_forward(p, x, positions, span, state).trace
         p.phase = "backward"
-        wkv_backward(p, self._upload(p, dy), x, positions, trace, state, dfinal)
+        wkv_backward(p, self._upload(p, dy), x, positions, span, trace, state, dfinal)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.ops.attention import PANEL
-from gpu.ops.wkv import CHUNK
+from gpu.ops.spans import CHUNK
 from oracle.spec.arrays import Array
 
 TILE = CHUNK  # tokens; a warp's share of a panel is as long

@@ -37,7 +37,7 @@ MEANINGS = {
     "rotary_backward.d?_norm": ("channel",),
     "rms_norm_backward.dweight": ("channel",),
     **dict.fromkeys(
-        ("wkv_*", "*attention*", "rotary_*", "gates_*", "readout_*"), ("tokens", "heads")
+        ("*wkv_*", "*attention*", "rotary_*"), ("tokens", "heads")
     ),
     **dict.fromkeys(
         ("matmul.*", "*norm_*", "embedding_*", "activation_*", "swiglu_*"), ("tokens", "channel")

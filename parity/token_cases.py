@@ -8,11 +8,12 @@ from numpy.random import Generator
 from gpu.ops.attention import Heads
 from gpu.ops.cached_attention import cache_append
 from gpu.ops.embedding import embedding_backward, embedding_forward
-from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
+from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
 from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gpu.ops.pad import crop, pad
 from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gpu.ops.rope_table import rope_table
+from gpu.ops.spans import SPANS, longest_span
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.program import Program
 from gpu.tensor import FLOAT32, INT32, Tensor
@@ -51,23 +52,28 @@ class NormCase(OpCase):
 
 @dataclass(frozen=True)
 class GatesCase(OpCase):
-    """Keys that are zero or too short to be normalised, and gates at which exp overflows."""
+    """If `extreme`, keys are zero or too short to be normalised, and exp overflows in the gates."""
+
+    extreme: bool = False
+    span: int = SPANS[-1]  # or the longest that the card holds
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape, C = (self.B * self.T, self.H, HEAD_SIZE), self.H * HEAD_SIZE
-        k, w, a, _, _, v_gate = projections = spread(rng, (6, *shape))
-        k[0], k[1] = 0, unit_length_forward(k[1]) * SHORTEST / 2
-        for gate in (w, a, v_gate):
-            gate[2] *= 100
-        raw = Raw(*(self._upload(p, array) for array in projections))
-        d = GatedGradients(*(self._upload(p, array) for array in spread(rng, (5, *shape))))
-        dv_later = self._upload(p, spread(rng, shape))
-        vectors = p.runtime.tensor(uniform(rng, (5, C), 0.5, 1.5), FLOAT32)
+        _, k, w, a, *_, v_gate = projections = spread(rng, (len(Projections._fields), *shape))
+        if self.extreme:
+            k[1], k[2] = 0, unit_length_forward(k[2]) * SHORTEST / 2
+            for gate in (w, a, v_gate):
+                gate[3] *= 100
+        x = Projections(*(self._upload(p, array) for array in projections))
+        dout, dv_later = (self._upload(p, array) for array in spread(rng, (2, *shape)))
+        vectors = p.runtime.tensor(uniform(rng, (len(VECTORS), C), 0.5, 1.5), FLOAT32)
+        inputs = x, vectors, positions, min(self.span, longest_span(p))
 
-        gates_forward(p, raw, vectors)
+        _, y, trace = gated_wkv_forward(p, *inputs)
+        assert y and trace
         p.phase = "backward"
-        draw_k, dvectors = p.empty(*raw.raw_k.shape), p.empty(5, C, dtype=FLOAT32)
-        gates_backward(p, d, dv_later, raw, vectors, draw_k, dvectors, accumulate=False)
+        drk, dvectors = p.empty(2, *y.shape), p.empty(*vectors.shape, dtype=FLOAT32)
+        gated_wkv_backward(p, dout, dv_later, *inputs, y, trace, drk[0], drk[1], dvectors, False)
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,21 @@ DEVICE void ldmatrix(u32 (&out)[4], const void* row) {
 #endif
 }
 
+// The reverse, which only Hopper and its successors have.
+#if __CUDA_ARCH__ >= 900
+#define HAS_STMATRIX
+template <bool TRANSPOSE>
+DEVICE void stmatrix(void* row, u32 a, u32 b, u32 c, u32 d) {
+  u32 address = __cvta_generic_to_shared(row);
+  if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+#endif
+
 // Starts copying 16 bytes from global to shared memory, or zeros if the source is not `valid`.
 DEVICE void copy_async(void* to, const void* from, bool valid) {
 #ifndef EMULATED

@@ -130,18 +130,41 @@ DEVICE void write_tile(Element* to, i64 stride, Tile x, int rows = TILE) {
     if (row_of(e) < rows) store(to + row_of(e) * stride + column_of(e), Values<2>{x[e], x[e + 1]});
 }
 
-// A whole tile in shared memory, or its transpose, which costs no more. Rows are 16-byte aligned.
-template <bool TRANSPOSE>
+// ---- Whole tiles in shared memory, or their transposes. Rows are 16-byte aligned. ----
+
+// The row that this lane names to ldmatrix and stmatrix, if the quarters go down or across first.
+DEVICE int lane_offset(int stride, bool down_first) {
+  int first = lane_index() / 8 % 2, second = lane_index() / 16;
+  int down = down_first ? first : second, across = down_first ? second : first;
+  return (lane_index() % 8 + 8 * down) * stride + 8 * across;
+}
+
+// `mma` wants a RIGHT factor's quarters in registers in another order. Loaded so, none is moved.
+template <bool TRANSPOSE, bool RIGHT = false>
 DEVICE Operand read_shared(const real* corner, int stride) {
 #if FAST
-  int quarter = lane_index() / 8, down = quarter % 2, across = quarter / 2;
-  int row = lane_index() % 8 + 8 * (TRANSPOSE ? across : down);
   u32 bits[4];
-  ldmatrix<TRANSPOSE>(bits, corner + row * stride + 8 * (TRANSPOSE ? down : across));
-  return {{{bits[0]}, {bits[1]}, {bits[2]}, {bits[3]}}};
+  ldmatrix<TRANSPOSE>(bits, corner + lane_offset(stride, TRANSPOSE == RIGHT));
+  return {{{bits[0]}, {bits[1 + RIGHT]}, {bits[2 - RIGHT]}, {bits[3]}}};
 #else
   if (!TRANSPOSE) return read_operand(corner, stride);
   return rounded(Tile::each([&](int e) { return corner[column_of(e) * stride + row_of(e)]; }));
+#endif
+}
+
+template <bool TRANSPOSE>
+DEVICE void write_shared(real* corner, int stride, Operand x) {
+#if FAST && defined(HAS_STMATRIX)
+  const auto& q = x.quarters;
+  real* row = corner + lane_offset(stride, !TRANSPOSE);
+  stmatrix<TRANSPOSE>(row, q[0].bits, q[1].bits, q[2].bits, q[3].bits);
+#else
+  if (TRANSPOSE) x = x.t();
+#pragma unroll
+  for (int q = 0; q < 4; ++q) {
+    real* pair = corner + row_of(2 * q) * stride + column_of(2 * q);
+    *reinterpret_cast<Pair<real>*>(pair) = x.quarters[q];
+  }
 #endif
 }
 
@@ -189,38 +212,15 @@ DEVICE PerRow diagonal(Tile x) {
   });
 }
 
-// Every row is the sum of all rows.
-DEVICE Tile column_sums(Tile x) {
-  Values<4> sums = {x[0] + x[2], x[1] + x[3], x[4] + x[6], x[5] + x[7]};
-#pragma unroll
-  for (int distance = 4; distance < 32; distance *= 2)
-    sums += map(sums, [&](float e) { return __shfl_xor_sync(ALL_LANES, e, distance); });
-  return Tile::each([&](int e) { return sums[e / 4 * 2 + e % 2]; });
-}
-
-// Row t is the sum of rows 0 to t.
-DEVICE Tile running_sums(Tile x) {
-#pragma unroll
-  for (int distance = 4; distance < 32; distance *= 2) {
-    Tile above = map(x, [&](float e) { return __shfl_up_sync(ALL_LANES, e, distance); });
-    if (lane_index() >= distance) x += above;
-  }
-  // The lower eight rows continue from row 7.
-  return Tile::each([&](int e) {
-    return e / 2 % 2 ? x[e] + __shfl_sync(ALL_LANES, x[e - 2], 28 + lane_index() % 4) : x[e];
-  });
-}
-
-// Row t is the sum of rows t to 15.
+// Column t is the sum of columns t to 15.
 DEVICE Tile remaining_sums(Tile x) {
+  Values<4> total = Values<4>::each([&](int q) { return x[2 * q] + x[2 * q + 1]; }), after{};
 #pragma unroll
-  for (int distance = 4; distance < 32; distance *= 2) {
-    int below = lane_index() + distance;
-    Tile theirs = map(x, [&](float e) { return __shfl_sync(ALL_LANES, e, below % 32); });
-    if (below < 32) x += theirs;
+  for (int distance = 1; distance < 4; distance *= 2) {
+    auto theirs = map(total, [&](float e) { return __shfl_xor_sync(ALL_LANES, e, distance); });
+    if (!(lane_index() & distance)) after += theirs;
+    total += theirs;
   }
-  // The upper eight rows continue from row 8.
-  return Tile::each([&](int e) {
-    return e / 2 % 2 ? x[e] : x[e] + __shfl_sync(ALL_LANES, x[e + 2], lane_index() % 4);
-  });
+  after[0] += total[2], after[1] += total[3];  // the left quarters continue into the right ones
+  return Tile::each([&](int e) { return (e % 2 ? x[e] : x[e] + x[e + 1]) + after[e / 2]; });
 }

@@ -11,76 +11,133 @@
 //   S' = (S + Uᵀ B + Vᵀ K) diag(exp(g of the last token))
 //
 // `before` keeps the pairs of a token with earlier ones of its document, and `up_to` adds the
-// token itself. The model's w is below -1/2, so exp(-g) stays below 2e4.
+// token itself. The model's log-decay is above -0.61, so exp(-g) stays below 2e4.
+//
+// This file prepares all that does not depend on S, for all chunks of a span at once.
 #pragma once
-#include "tile.cuh"
-
-constexpr int CHUNK = TILE;
+#include "wkv_span.cuh"
 
 // The documents within a chunk.
 struct Documents {
   u32 starts;  // bit t: token t begins one. A row's first token does not count.
 
-  DEVICE int of(int token) const { return __popc(starts & ((2u << token) - 1)); }
-  DEVICE bool first(int token) const { return of(token) == 0; }            // sees S
-  DEVICE bool last(int token) const { return starts >> token >> 1 == 0; }  // reaches S'
+  DEVICE bool first(int token) const { return (starts & ((2u << token) - 1)) == 0; }  // sees S
+  DEVICE bool last(int token) const { return starts >> token >> 1 == 0; }             // reaches S'
 
-  DEVICE Tile before(Tile x) const {
-    return where([&](int t, int s) { return s < t && of(s) == of(t); }, x);
+  DEVICE Tile within(Tile x) const {
+    if (!starts) return x;
+    return where([&](int t, int s) { return (starts & ((2u << t) - 1)) >> s >> 1 == 0; }, x);
   }
-  DEVICE Tile up_to(Tile x) const {
-    return where([&](int t, int s) { return s <= t && of(s) == of(t); }, x);
-  }
+  DEVICE Tile before(Tile x) const { return within(where([](int t, int s) { return s < t; }, x)); }
+  DEVICE Tile up_to(Tile x) const { return within(where([](int t, int s) { return s <= t; }, x)); }
 };
 
-// Where a chunk lies in the (B,T,H,N) tensors. `head` counts over all rows, up to B H.
-struct Chunk {
-  i64 token, offset, stride;
-  int start, tokens;
+// Those of this warp's chunk.
+DEVICE Documents find_documents(Span span, const int* positions) {
+  int t = CHUNK * own_chunk() + lane_index() % CHUNK;
+  bool starts = t < span.tokens && span.start + t > 0 && positions[span.token + t] == 0;
+  return {__ballot_sync(ALL_LANES, starts) & 0xffff};
+}
 
-  DEVICE Chunk(i64 head, int index, int T, int H)
-      : token(head / H * T + index * CHUNK),
-        offset((token * H + head % H) * N),
-        stride(H * N),
-        start(index * CHUNK),
-        tokens(min(CHUNK, T - start)) {}
-
-  // Channels 16c to 16c + 15.
-  DEVICE Operand read(const real* tensor, int c) const {
-    return read_operand(tensor + offset + TILE * c, stride, tokens);
-  }
-  DEVICE void write(real* tensor, int c, Tile x) const {
-    write_tile(tensor + offset + TILE * c, stride, x, tokens);
-  }
-
-  DEVICE Documents documents(const int* positions) const {
-    int t = lane_index();
-    return {__ballot_sync(ALL_LANES, t < tokens && start + t > 0 && positions[token + t] == 0)};
-  }
+// WKV's inputs, or their gradients.
+struct Inputs {
+  Patch r, log_decay, k, v, a, b;
 };
 
-struct Keys {
-  const real *r, *w, *k, *a, *b;
+// The token-by-token matrices. In AB's place stands the inverse.
+enum Pairing { AB, AK, RB, RK };
+
+struct Prepared {
+  Sheet<SPAN> R, A, B, K, V, U;
+  Sheet<SPAN> pairs;  // a chunk's four side by side
+  alignas(16) float decay[CHUNKS][N], warp_decays[WARPS][N], scratch[CHUNKS][CHUNK * CHUNK];
+  Documents documents[CHUNKS];
 };
 
-// 16 channels of a chunk's keys, with the decay absorbed.
-struct Absorbed {
-  Tile log_decay, faded, faded_before, grown;
-  Operand R, A, B, K;
+// g, and what it multiplies the keys by.
+struct Decay {
+  PerChannel before;
+  Patch g;
 
-  DEVICE Absorbed(Keys keys, Chunk chunk, int c) {
-    auto in = [&](const real* tensor) { return widened(chunk.read(tensor, c)); };
-    Tile w = in(keys.w), r = in(keys.r), a = in(keys.a), b = in(keys.b), k = in(keys.k);
-    log_decay = where([&](int t, int) { return t < chunk.tokens; }, -exp(w));
-    Tile g = running_sums(log_decay);
-    faded = exp(g), faded_before = exp(g - log_decay), grown = exp(-g);
-    R = rounded(r * faded), A = rounded(a * faded_before);
-    B = rounded(b * grown), K = rounded(k * grown);
+  DEVICE Patch faded() const { return exp(g); }
+  DEVICE Patch faded_before() const {
+    return exp(each_token([&](int t) { return t ? token_of(g, t - 1) : before; }));
   }
+  DEVICE Patch grown() const { return exp(-g); }
 };
 
-// What a pass over the chunks leaves for wkv_key_gradients, in tiles of 16 value channels.
-struct Trace {
-  Parked state[HEAD_TILES][HEAD_TILES];  // forward S, backward the gradient of S + Uᵀ B + Vᵀ K
-  Parked recalled[HEAD_TILES];           // forward Uᵀ, backward dXᵀ
-};
+DEVICE Decay running_decay(Prepared& s, Span span, Patch log_decay) {
+  PerChannel total{}, before{};
+  Patch own = each_token([&](int t) {
+    if (span.has(t)) total += token_of(log_decay, t);
+    return total;
+  });
+  PerChannel others = other_half(total);
+  if (lane_index() >= 16) {
+    before = others;
+    store(s.warp_decays[warp_index()] + own_channel(), others + total);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int back = 1; back < WARPS / CHUNKS; ++back)
+    if (back <= warp_index() % (WARPS / CHUNKS))
+      before += load<4>(s.warp_decays[warp_index() - back] + own_channel());
+  return {before, each_token([&](int t) { return before + token_of(own, t); })};
+}
+
+// Fills all of `s` but the pairs.
+DEVICE Decay absorb(Prepared& s, Span span, Inputs x, Documents documents) {
+  Decay decay = running_decay(s, span, x.log_decay);
+  s.R.set_patch(x.r * decay.faded());
+  s.A.set_patch(x.a * decay.faded_before());
+  s.B.set_patch(x.b * decay.grown());
+  s.K.set_patch(x.k * decay.grown());
+  s.V.set_patch(x.v);
+  if (own_token() % CHUNK == CHUNK - TOKENS) {
+    store(s.decay[own_chunk()] + own_channel(), token_of(decay.faded(), TOKENS - 1));
+    if (own_channel() == 0) s.documents[own_chunk()] = documents;
+  }
+  __syncthreads();  // the sheets are whole
+  return decay;
+}
+
+// (I - lower)⁻¹ of a strictly lower triangle, in float32. A lane substitutes down one column.
+DEVICE Tile invert(Tile lower, float* scratch) {
+  write_tile(scratch, CHUNK, lower);
+  __syncwarp();
+  float column[CHUNK];
+#pragma unroll
+  for (int t = 0; t < CHUNK; ++t) {
+    column[t] = t == lane_index();
+#pragma unroll
+    for (int s = 0; s < t; ++s)
+      column[t] += load<4>(scratch + t * CHUNK + s / 4 * 4)[s % 4] * column[s];
+  }
+  __syncwarp();
+  if (lane_index() < CHUNK) {
+#pragma unroll
+    for (int t = 0; t < CHUNK; ++t) scratch[t * CHUNK + lane_index()] = column[t];
+  }
+  __syncwarp();
+  return read_tile(scratch, CHUNK);
+}
+
+// Two warps for each chunk, counted from the last: the first ones are fetching the state.
+DEVICE void pair_up(Prepared& s) {
+  int worker = WARPS - 1 - warp_index(), n = worker % CHUNKS;
+  auto product = [&](const Sheet<SPAN>& x, const Sheet<SPAN>& y) {
+    Tile total{};
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) mma(total, x.left(n, c), y.right<FLIPPED>(n, c));
+    return total;
+  };
+  Documents documents = s.documents[n];
+  if (worker < CHUNKS) {
+    s.pairs.set_tile(n, AB, rounded(invert(documents.before(product(s.A, s.B)), s.scratch[n])));
+  } else if (worker < 2 * CHUNKS) {
+    Tile ak = product(s.A, s.K), rb = product(s.R, s.B), rk = product(s.R, s.K);
+    s.pairs.set_tile(n, AK, rounded(documents.before(ak)));
+    s.pairs.set_tile(n, RB, rounded(documents.up_to(rb)));
+    s.pairs.set_tile(n, RK, rounded(documents.up_to(rk)));
+  }
+}

@@ -6,155 +6,164 @@
 //   forward    S         V       A       U          R        Y
 //   backward   dS        dY      B       dX         K        dV
 //
-// So one function does both. A block of four warps owns a head. Each warp prepares one of the next
-// four chunks; then each carries 16 rows of the state, in registers, through all four.
+// So one function does both. Four warps carry 16 rows of the state each, in registers. They take
+// it from the block of the span before, and give it to the next. All other work of those blocks
+// runs side by side, so even a single row spreads over the card.
 #pragma once
 #include "wkv_chunk.cuh"
 
-constexpr int GROUP = HEAD_TILES;
+using State = Tile[HEAD_TILES];
 
-// All of a chunk that does not depend on the state, in the orientation that the scan multiplies.
-struct Prepared {
-  Parked probe[HEAD_TILES], reader[HEAD_TILES];           // (token, channel)
-  Parked recalled_key[HEAD_TILES], input_key[HEAD_TILES];  // (channel, token)
-  Parked input_to_probe, solve, recalled_to_output, input_to_output;
-  float scratch[CHUNK * CHUNK];
-  float decay[N];
-  Documents documents;
+DEVICE int state_row() { return warp_index() % HEAD_TILES; }  // in tiles
+
+// Where the blocks of a head meet. `initial` (null for zeros) and `final` are optional.
+struct Relay {
+  const float* initial;
+  float *final, *batons;
+  int* turns;
+
+  DEVICE i64 rows(Span span) const { return (i64(span.head) * N + TILE * state_row()) * N; }
+
+  // Between blocks, the rows lie in register order, four floats of a lane together.
+  DEVICE float* baton(Span span, int c) const { return batons + rows(span) + 256 * c + 4 * lane_index(); }
+
+  DEVICE void take(Span span, State& state) const {
+    if (span.step > 0) wait_for_turn(turns + span.head, span.step);
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) {
+      if (span.step > 0) {
+        Values<4> left = load<4>(baton(span, c)), right = load<4>(baton(span, c) + 128);
+        state[c] = Tile::each([&](int e) { return e < 4 ? left[e] : right[e - 4]; });
+      } else {
+        state[c] = initial ? read_tile(initial + rows(span) + TILE * c, N) : Tile{};
+      }
+    }
+  }
+
+  DEVICE void put(Span span, const State& state) const {
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) {
+      if (span.step + 1 < span.steps) {
+        store(baton(span, c), Values<4>::each([&](int e) { return state[c][e]; }));
+        store(baton(span, c) + 128, Values<4>::each([&](int e) { return state[c][e + 4]; }));
+      } else if (final) {
+        write_tile(final + rows(span) + TILE * c, N, state[c]);
+      }
+    }
+  }
 };
 
-// (I - lower)⁻¹ of a strictly lower triangle, in float32. A lane substitutes down one column.
-DEVICE Tile invert(Tile lower, float* scratch) {
-  write_tile(scratch, CHUNK, lower);
-  __syncwarp();
-  float column[CHUNK];
+DEVICE void fade(State& state, const Prepared& s, int n) {
 #pragma unroll
-  for (int t = 0; t < CHUNK; ++t) {
-    column[t] = t == lane_index();
-#pragma unroll
-    for (int s = 0; s < t; ++s) column[t] += scratch[t * CHUNK + s] * column[s];
-  }
-  __syncwarp();
-  if (lane_index() < CHUNK) {
-#pragma unroll
-    for (int t = 0; t < CHUNK; ++t) scratch[t * CHUNK + lane_index()] = column[t];
-  }
-  __syncwarp();
-  return read_tile(scratch, CHUNK);
+  for (int c = 0; c < HEAD_TILES; ++c) state[c] *= along_columns(s.decay[n] + TILE * c);
 }
 
+// Writes chunk n's input and what it recalled, both (channel, token), into the state.
 template <bool BACKWARD>
-DEVICE void prepare(Prepared& out, Keys keys, Chunk chunk, const int* positions) {
-  Documents documents = chunk.documents(positions);
-  Tile ab{}, ak{}, rb{}, rk{};
-#pragma unroll(FAST ? HEAD_TILES : 1)  // the split products make long code
-  for (int c = 0; c < HEAD_TILES; ++c) {
-    Absorbed x(keys, chunk, c);
-    mma(ab, x.A, x.B.t());
-    mma(ak, x.A, x.K.t());
-    mma(rb, x.R, x.B.t());
-    mma(rk, x.R, x.K.t());
-    out.probe[c].set(BACKWARD ? x.B : x.A);
-    out.reader[c].set(BACKWARD ? x.K : x.R);
-    out.recalled_key[c].set((BACKWARD ? x.A : x.B).t());
-    out.input_key[c].set((BACKWARD ? x.R : x.K).t());
-#pragma unroll
-    for (int e = 0; e < 8; ++e)
-      if (row_of(e) == CHUNK - 1) out.decay[TILE * c + column_of(e)] = x.faded[e];
-  }
-  auto oriented = [](Tile x) { return BACKWARD ? Operand(rounded(x).t()) : rounded(x); };
-  ak = documents.before(ak), rb = documents.up_to(rb);
-  out.input_to_probe.set(oriented(BACKWARD ? rb : ak));
-  out.recalled_to_output.set(oriented(BACKWARD ? ak : rb));
-  out.input_to_output.set(oriented(documents.up_to(rk)));
-  out.solve.set(oriented(invert(documents.before(ab), out.scratch)));
-  if (lane_index() == 0) out.documents = documents;
-}
-
-// Carries this warp's rows of the state through one chunk. Returns its 16 channels of the output.
-template <bool BACKWARD>
-DEVICE Tile advance(Tile (&state)[HEAD_TILES], Operand input, const Prepared& chunk, Trace* trace) {
-  Documents documents = chunk.documents;
-  auto sees_state = [&](int t) { return BACKWARD ? documents.last(t) : documents.first(t); };
-  auto reaches_state = [&](int t) { return BACKWARD ? documents.first(t) : documents.last(t); };
-
-  Tile probed{}, output{};  // (channel, token) and (token, channel)
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) {
-    if (BACKWARD) state[c] *= along_columns(chunk.decay + TILE * c);
-    Operand s = rounded(state[c]);
-    if (trace) trace->state[warp_index()][c].set(s);
-    mma(probed, s, chunk.probe[c].get().t());
-    mma(output, chunk.reader[c].get(), s.t());
-  }
+DEVICE void write_to(State& state, const Prepared& s, int n, Documents documents, Operand input,
+                     Operand recalled) {
   if (documents.starts) {
-    probed = where([&](int, int t) { return sees_state(t); }, probed);
-    output = where([&](int t, int) { return sees_state(t); }, output);
-  }
-
-  input = input.t();
-  mma(probed, input, chunk.input_to_probe.get().t());
-  Tile solved{};
-  mma(solved, rounded(probed), chunk.solve.get().t());
-  Operand recalled = rounded(solved);
-  if (trace) trace->recalled[warp_index()].set(recalled);
-  mma(output, chunk.input_to_output.get(), input.t());
-  mma(output, chunk.recalled_to_output.get(), recalled.t());
-
-  if (documents.starts) {
-    auto kept = [&](int, int t) { return reaches_state(t); };
-    recalled = rounded(where(kept, solved));
+    auto kept = [&](int, int t) { return BACKWARD ? documents.first(t) : documents.last(t); };
     input = rounded(where(kept, widened(input)));
+    recalled = rounded(where(kept, widened(recalled)));
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) state[c] = Tile{};
   }
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) {
-    mma(state[c], input, chunk.input_key[c].get().t());
-    mma(state[c], recalled, chunk.recalled_key[c].get().t());
-    if (!BACKWARD) state[c] *= along_columns(chunk.decay + TILE * c);
-  }
-  return output;
+  for (int c = 0; c < HEAD_TILES; ++c) mma(state[c], input, (BACKWARD ? s.R : s.K).right(n, c));
+#pragma unroll
+  for (int c = 0; c < HEAD_TILES; ++c) mma(state[c], recalled, (BACKWARD ? s.A : s.B).right(n, c));
 }
 
-// `initial` (null for zeros), `final` and `traces` are optional.
+// What a chunk multiplied and made, for a warp's 16 value channels, which are the rows.
+struct Advanced {
+  Operand state[HEAD_TILES], recalled, output;
+};
+
+// Carries this warp's rows of the state through chunk n.
 template <bool BACKWARD>
-DEVICE void scan(Keys keys, const real* input, const int* positions, const float* initial,
-                 real* output, float* final, Trace* traces, int T, int H, bool accumulate) {
-  auto& prepared = dynamic_shared<Prepared[GROUP]>();
-  i64 head = blockIdx.x, own_rows = (head * N + TILE * warp_index()) * N;
-  int chunks = (T + CHUNK - 1) / CHUNK;
-  auto index = [&](int step) { return BACKWARD ? chunks - 1 - step : step; };
-  auto chunk = [&](int step) { return Chunk(head, index(step), T, H); };
+DEVICE Advanced advance(State& state, const Prepared& s, int n, Documents documents, Operand input) {
+  auto pairs = [&](Pairing pairing) { return s.pairs.right<!BACKWARD>(n, pairing); };
+  if (BACKWARD) fade(state, s, n);
 
-  Tile state[HEAD_TILES];
+  Advanced result;
+  Tile probed{}, output{}, solved{};
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c)
-    state[c] = initial ? read_tile(initial + own_rows + TILE * c, N) : Tile{};
-
-  // A chunk's input, and the output to add to, are loaded a step ahead.
-  auto read = [&](const real* tensor, int step) {
-    return tensor && step < chunks ? chunk(step).read(tensor, warp_index()) : Operand{};
-  };
-  const real* addend = accumulate ? output : nullptr;
-  Operand next_input = read(input, 0), next_earlier = read(addend, 0);
-
-#pragma unroll 1
-  for (int step = 0; step < chunks; ++step) {
-    if (step % GROUP == 0) {
-      __syncthreads();  // the last group has been read
-      if (step + warp_index() < chunks)
-        prepare<BACKWARD>(prepared[warp_index()], keys, chunk(step + warp_index()), positions);
-      __syncthreads();
-    }
-    Operand own_input = next_input, earlier = next_earlier;
-    next_input = read(input, step + 1), next_earlier = read(addend, step + 1);
-    Trace* trace = traces ? traces + head * chunks + index(step) : nullptr;
-    Tile result = advance<BACKWARD>(state, own_input, prepared[step % GROUP], trace);
-    chunk(step).write(output, warp_index(), widened(earlier) + result);
+  for (int c = 0; c < HEAD_TILES; ++c) {
+    result.state[c] = rounded(state[c]);
+    mma(probed, result.state[c], (BACKWARD ? s.B : s.A).right<FLIPPED>(n, c));
+    mma(output, result.state[c], (BACKWARD ? s.K : s.R).right<FLIPPED>(n, c));
   }
+  auto sees_state = [&](int, int t) { return BACKWARD ? documents.last(t) : documents.first(t); };
+  probed = where(sees_state, probed), output = where(sees_state, output);
 
+  mma(probed, input, pairs(BACKWARD ? RB : AK));
+  mma(solved, rounded(probed), pairs(AB));
+  result.recalled = rounded(solved);
+  mma(output, input, pairs(RK));
+  mma(output, result.recalled, pairs(BACKWARD ? AK : RB));
+  result.output = rounded(output);
+
+  write_to<BACKWARD>(state, s, n, documents, input, result.recalled);
+  if (!BACKWARD) fade(state, s, n);
+  return result;
+}
+
+// Follows `absorb`. The last four warps call `meanwhile`.
+template <bool BACKWARD, typename Keep, typename Meanwhile, typename AtLast>
+DEVICE void scan(Prepared& s, Span span, Relay relay, const Sheet<SPAN>& inputs, Keep keep,
+                 Meanwhile meanwhile, AtLast at_last) {
+  State state;
+  bool carries = warp_index() < HEAD_TILES;
+  pair_up(s);
+  if (carries) relay.take(span, state);
+  __syncthreads();  // the pairs are ready
+  if (carries) {
+    auto step = [&](int i, bool split) {
+      int n = BACKWARD ? CHUNKS - 1 - i : i;
+      Documents documents = split ? s.documents[n] : Documents{0};
+      keep(n, advance<BACKWARD>(state, s, n, documents, inputs.left<FLIPPED>(n, state_row())));
+    };
+    // The usual span, within one document, gets straight code without masks.
+    if (__ballot_sync(ALL_LANES, s.documents[lane_index() % CHUNKS].starts)) {
+#pragma unroll 1
+      for (int i = 0; i < CHUNKS; ++i) step(i, true);
+    } else {
+#pragma unroll(FAST ? CHUNKS : 1)
+      for (int i = 0; i < CHUNKS; ++i) step(i, false);
+    }
+    relay.put(span, state);
+  }
+  if (warp_index() >= WARPS - HEAD_TILES) meanwhile();
+  at_last();
+  __syncthreads();  // all is kept, and the state has been put
+  if (threadIdx.x == 0 && span.step + 1 < span.steps) give_turn(relay.turns + span.head, span.step + 1);
+}
+
+// What the forward pass leaves of a span for the backward: S before it, and then U.
+constexpr int TRACE = (N + SPAN) * N;
+
+DEVICE i64 trace_offset(Span span) { return (i64(span.head) * span.steps + span.start / SPAN) * TRACE; }
+
+struct Wound : Prepared {
+  Sheet<SPAN> Y;
+  Sheet<N> S;
+};
+
+// The whole forward pass of a span. `traces` is null if no backward follows.
+template <typename Meanwhile, typename AtLast>
+DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay relay, real* traces,
+                                 Meanwhile meanwhile, AtLast at_last) {
+  Wound& s = dynamic_shared<Wound>();
+  absorb(s, span, x, documents);
+  auto keep = [&](int n, Advanced chunk) {
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c)
-    if (final) write_tile(final + own_rows + TILE * c, N, state[c]);
+    for (int c = 0; c < HEAD_TILES; ++c)
+      if (n == 0) s.S.set_tile(state_row(), c, chunk.state[c]);
+    s.U.set_tile<FLIPPED>(n, state_row(), chunk.recalled);
+    s.Y.set_tile<FLIPPED>(n, state_row(), chunk.output);
+  };
+  scan<false>(s, span, relay, s.V, keep, meanwhile, at_last);
+  if (traces) s.S.drain(traces + trace_offset(span)), s.U.drain(traces + trace_offset(span) + N * N);
+  return s;
 }

@@ -35,6 +35,8 @@ class Runtime(ABC):
     name: str
     device: str
     toolchain: str  # whatever else decides the machine code
+    processors: int
+    shared_limit: int  # the bytes of shared memory that a block can have
     band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
 

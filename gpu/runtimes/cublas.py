@@ -35,7 +35,7 @@ class Cublas:
 
     def workspace_bytes(self, product: Product) -> int:
         if product not in self._plans:
-            self._plans[product] = self._plan(product)
+            self._plans[product] = self._candidates(product)[0]
         return int(self._plans[product].algorithm.workspace_size)
 
     def multiply(self, launch: ProductLaunch, stream: int) -> None:
@@ -55,7 +55,8 @@ class Cublas:
             stream,
         )
 
-    def _plan(self, p: Product) -> Plan:
+    def _candidates(self, p: Product) -> list[Plan]:
+        """The heuristic's, its favourite first."""
         description = cublasLt.matmul_desc_create(cublas.ComputeType.COMPUTE_32F, _TYPES[FLOAT32])
         _set_description(description, TRANSA=p.transpose_b, TRANSB=p.transpose_a)
         first = _layout(p.batch, *((p.n, p.k) if p.transpose_b else (p.k, p.n)), p.dtype)
@@ -76,10 +77,11 @@ class Cublas:
             *(CANDIDATES, results.ptr, found.ctypes.data),
         )
         cublasLt.matmul_preference_destroy(preference)
-        for index in range(int(found[0])):
-            if not p.adds or p.in_place or _works_out_of_place(results[index]):
-                return Plan(description, first, second, out, results[index])
-        raise RuntimeError(f"cuBLASLt has no algorithm for {p}.")
+        algorithms = [results[index] for index in range(int(found[0]))]
+        usable = [x for x in algorithms if not p.adds or p.in_place or _works_out_of_place(x)]
+        if not usable:
+            raise RuntimeError(f"cuBLASLt has no algorithm for {p}.")
+        return [Plan(description, first, second, out, algorithm) for algorithm in usable]
 
 
 def _layout(batch: int, rows: int, columns: int, dtype: DType) -> int:

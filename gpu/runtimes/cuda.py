@@ -36,6 +36,8 @@ class CudaRuntime(Runtime):
                 f"No usable NVIDIA GPU was found ({error}): check the driver with nvidia-smi."
             ) from error
         self.device = properties["name"].decode()
+        self.processors = properties["multiProcessorCount"]
+        self.shared_limit = properties["sharedMemPerBlockOptin"]
         if properties["major"] < 8:
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
         try:

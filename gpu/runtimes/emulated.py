@@ -59,6 +59,8 @@ class EmulatedRuntime(Runtime):
     """
 
     name = "emulated"
+    processors = 2
+    shared_limit = 227 << 10  # as on Hopper
     patience_s = PATIENCE_S
     # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
     # a band and wrote its result to one would leave no trace.

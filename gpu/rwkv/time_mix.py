@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from gpu.layers import Linear, Norm, Scope, Vectors
 from gpu.ops.activation import activation_backward, activation_forward
-from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
-from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
-from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
+from gpu.ops.spans import longest_span
 from gpu.tensor import Tensor
+from oracle.spec.config import RwkvConfig
 from oracle.spec.parameters import SHIFTS
 
 ACTIVATIONS = {"w": "tanh", "a": None, "v": None, "g": "sigmoid"}
@@ -31,6 +31,10 @@ class LowRank:
         self._hidden = self._down.forward(x)
         if self._activation:
             activation_forward(self._p, self._hidden, self._activation)
+        return self.output()
+
+    def output(self) -> Tensor:
+        """Computed anew, which costs one write."""
         return self._up.forward(self._hidden)
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
@@ -47,9 +51,8 @@ class TimeMix:
         self._rk = Linear(scope, "att.receptance.weight", "att.key.weight")
         self._v = Linear(scope, "att.value.weight")
         self._low_rank = {c: LowRank(scope, c) for c in ("wag" if is_first else "wavg")}
-        gates = ["att.w0", "att.a0", "att.k_k", "att.k_a"]
-        self._gates = Vectors(scope, gates if is_first else [*gates, "att.v0"])
-        self._readout = Vectors(scope, ["att.ln_x.weight", "att.ln_x.bias", "att.r_k"])
+        self._vectors = Vectors(scope, [f"att.{name}" for name in VECTORS[: -1 if is_first else None]])
+        self._span = longest_span(scope.p)
         self._output = Linear(scope, "att.output.weight")
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,47 +61,44 @@ class TimeMix:
         rk, v = self._rk.forward(shifted[:2]), self._v.forward(shifted[2])
         low = {c: layer.forward(shifted[SHIFTS.index(c)]) for c, layer in self._low_rank.items()}
 
-        self._raw = Raw(rk[1], low["w"], low["a"], v, self._first_value.value, low.get("v"))
-        self._first_value.value = self._first_value.value or v
-        gated = gates_forward(p, self._raw, self._gates.values)
-        self._wkv_inputs = WkvInputs(rk[0], *gated)
-        y, _, self._trace = wkv_forward(p, self._wkv_inputs, s.positions, training=s.training)
-
-        self._readout_inputs = ReadoutInputs(y, rk[0], gated.k, gated.v, low["g"])
-        out = readout_forward(p, self._readout_inputs, self._readout.values)
+        first = self._first_value.value
+        self._x = Projections(rk[0], rk[1], low["w"], low["a"], v, low["g"], first, low.get("v"))
+        self._first_value.value = first or v
+        out, self._y, self._trace = gated_wkv_forward(
+            p, self._x, self._vectors.values, s.positions, self._span, s.training
+        )
         return self._output.forward(out, add=x)
 
     def backward(self, dx: Tensor) -> Tensor:
-        s, p = self._scope, self._scope.p
-        assert self._trace is not None
+        s, p, low_rank = self._scope, self._scope.p, self._low_rank
+        assert self._y and self._trace
         drk, dshifted = p.empty(2, *dx.shape), p.empty(len(SHIFTS), *dx.shape)
-        dy, dr, dk, dv, dg = readout_backward(
+        d = gated_wkv_backward(
             p,
             self._output.backward(dx),
-            self._readout_inputs,
-            self._readout.values,
-            drk[0],
-            self._readout.grad,
-            s.accumulate,
-        )
-        self._low_rank["g"].backward(dg, out=dshifted[SHIFTS.index("g")])
-        d = wkv_backward(p, dy, self._wkv_inputs, s.positions, self._trace, dr=dr, dk=dk, dv=dv)
-        draw = gates_backward(
-            p,
-            GatedGradients(d.dw, d.dk, d.dv, d.da, d.db),
             self._first_value.grad,
-            self._raw,
-            self._gates.values,
+            self._x._replace(raw_w=low_rank["w"].output(), raw_a=low_rank["a"].output()),
+            self._vectors.values,
+            s.positions,
+            self._span,
+            self._y,
+            self._trace,
+            drk[0],
             drk[1],
-            self._gates.grad,
+            self._vectors.grad,
             s.accumulate,
         )
-        self._first_value.grad = draw.dv_first
+        self._first_value.grad = d.dv_first
 
         # The value's shift feeds two projections: the full one and the blend's gate.
-        dgated = None if draw.dv_gate is None else self._low_rank["v"].backward(draw.dv_gate)
-        self._v.backward(draw.draw_v, add=dgated, out=dshifted[2])
+        dgated = d.dv_gate and low_rank["v"].backward(d.dv_gate)
+        self._v.backward(d.draw_v, add=dgated, out=dshifted[2])
         self._rk.backward(drk, out=dshifted[:2])
-        self._low_rank["w"].backward(draw.draw_w, out=dshifted[SHIFTS.index("w")])
-        self._low_rank["a"].backward(draw.draw_a, out=dshifted[SHIFTS.index("a")])
+        for c, dlow in {"w": d.draw_w, "a": d.draw_a, "g": d.dg}.items():
+            low_rank[c].backward(dlow, out=dshifted[SHIFTS.index(c)])
         return self._norm.backward(dshifted, dresidual=dx)
+
+
+def joined_vectors(config: RwkvConfig) -> list[list[str]]:
+    """The parameters that must be neighbours."""
+    return [[f"{block.prefix}att.{name}" for name in VECTORS] for block in config.blocks]

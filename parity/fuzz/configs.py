@@ -5,7 +5,7 @@ from typing import Any, get_args
 import numpy as np
 
 from gpu.ops.attention import HEAD_SIZES, PANEL
-from gpu.ops.wkv import CHUNK
+from gpu.ops.spans import CHUNK
 from oracle.spec.batch import Batch
 from oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
 from oracle.spec.parameters import parameter_table

@@ -9,7 +9,7 @@ import numpy as np
 from gpu.engine import KernelEngine
 from gpu.head import LOGITS_PER_SLICE
 from gpu.ops.attention import PANEL
-from gpu.ops.wkv import CHUNK
+from gpu.ops.spans import CHUNK
 from gpu.runtimes.base import Runtime
 from oracle.models import dense_weights, loss_and_grads, model_logits
 from oracle.ops.cross_entropy import cross_entropy_forward

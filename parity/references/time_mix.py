@@ -1,55 +1,84 @@
-"""References for the time-mix's per-token ops. Heads are independent, so they are sampled."""
+"""References for the time-mix's fused op. Heads are independent, so they are sampled."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from oracle.ops.shapes import merge_heads, split_heads
+from oracle.ops import wkv
 from oracle.ops.value_blend import value_blend_backward, value_blend_forward
+from oracle.rounding import Rounding, exact
 from oracle.rwkv import gates, readout
 from oracle.spec.arrays import Array, Weights
+from oracle.spec.config import HEAD_SIZE
 from parity.references.registry import Expected, added, reference
+from parity.rounded.wkv import ChunkedWkv
 
-AXES = {"dvectors": "K HN", "*": "_ HN"}
-GATE_VECTORS = ("w0", "a0", "k_k", "k_a", "v0")
+VECTORS = ("ln_x.weight", "ln_x.bias", "r_k", "w0", "a0", "k_k", "k_a", "v0")
+
+# Beyond this, every token's state is too much to keep, and the unrounded chunks are the truth.
+MOST_TOKENS = 4096
 
 
-@reference(AXES)
-def gates_forward(
+@reference({"positions": "B _", "vectors": "_ HN", "*": "BT HN"}, internal=("trace",))
+def gated_wkv_forward(
+    r: Array,
     raw_k: Array,
     raw_w: Array,
     raw_a: Array,
     raw_v: Array,
+    g: Array,
     v_first: Array | None,
     v_gate: Array,
     vectors: Array,
+    positions: Array,
+    span: int,
+    training: bool,
+    rounding: Rounding | None = None,
 ) -> Expected:
-    p = dict(zip(GATE_VECTORS, vectors, strict=False))
-    expected = gates.gates_forward(gates.Raw(raw_k, raw_w, raw_a), p)._asdict()
-    if v_first is not None:
-        expected["v"] = value_blend_forward(raw_v, v_first, v_gate, p["v0"])
-    return expected
+    p, stored = _weights(vectors), rounding or exact
+    w, k, a, b = gates.gates_forward(gates.Raw(raw_k, raw_w, raw_a), p)
+    v = raw_v if v_first is None else value_blend_forward(raw_v, v_first, v_gate, p["v0"])
+    r, w, k, v, a, b, g = _by_head(positions, r, w, k, v, a, b, g)
+    y, _ = _wkv([r, w, k, stored(v), a, b], positions, span, rounding)
+    out = readout.readout_forward(stored(y), r, k, stored(v), g, p)
+    results = {"out": out, "y": y} if training else {"out": out}
+    return {name: x.reshape(raw_k.shape) for name, x in results.items()}
 
 
-@reference(AXES)
-def gates_backward(
-    dw: Array,
-    dk: Array,
-    dv: Array,
-    da: Array,
-    db: Array,
+# The vectors' gradients need all rows.
+@reference({"positions": "_ _", "dvectors": "K HN", "*": "_ HN"})
+def gated_wkv_backward(
+    dout: Array,
     dv_later: Array | None,
+    r: Array,
     raw_k: Array,
     raw_w: Array,
     raw_a: Array,
     raw_v: Array,
+    g: Array,
     v_first: Array | None,
     v_gate: Array,
     vectors: Array,
+    positions: Array,
+    span: int,
+    y: Array,
     dvectors: Array,
     accumulate: bool,
+    rounding: Rounding | None = None,
 ) -> Expected:
-    p = dict(zip(GATE_VECTORS, vectors, strict=False))
-    d, grads = gates.gates_backward(gates.Gated(dw, dk, da, db), gates.Raw(raw_k, raw_w, raw_a), p)
-    expected = {"draw_k": d.k, "draw_w": d.w, "draw_a": d.a}
+    p, stored, raw = _weights(vectors), rounding or exact, gates.Raw(raw_k, raw_w, raw_a)
+    w, k, a, b = gates.gates_forward(raw, p)
+    v = raw_v if v_first is None else value_blend_forward(raw_v, v_first, v_gate, p["v0"])
+    r, w, k, v, a, b, g, y, dout = _by_head(positions, r, w, k, v, a, b, g, y, dout)
+
+    dy, dr_bonus, dk_bonus, dv_bonus, dg, grads = readout.readout_backward(dout, y, r, k, v, g, p)
+    _, backward = _wkv([r, w, k, stored(v), a, b], positions, span, rounding)
+    dr, dw, dk, dv, da, db = backward(stored(dy))
+    by_head = dr + dr_bonus, dw, dk + dk_bonus, dv + stored(dv_bonus), da, db, dg
+    dr, dw, dk, dv, da, db, dg = (d.reshape(raw_k.shape) for d in by_head)
+
+    d, gate_grads = gates.gates_backward(gates.Gated(dw, dk, da, db), raw, p)
+    expected = {"dr": dr, "draw_k": d.k, "draw_w": d.w, "draw_a": d.a, "dg": dg}
     if v_first is None:
         expected["draw_v"] = added(dv_later, dv)
     else:
@@ -57,36 +86,27 @@ def gates_backward(
             dv, raw_v, v_first, v_gate, p["v0"]
         )
         expected["dv_first"] = added(dv_later, dv_first)
-    stacked = np.stack([grads[name] for name in p])
+    stacked = np.stack([(grads | gate_grads)[name].ravel() for name in p])
     return expected | {"dvectors": added(dvectors, stacked, accumulate)}
 
 
-@reference(AXES)
-def readout_forward(y: Array, r: Array, k: Array, v: Array, g: Array, vectors: Array) -> Expected:
-    y, r, k, v, g = map(split_heads, (y, r, k, v, g))
-    return {"out": merge_heads(readout.readout_forward(y, r, k, v, g, _readout_weights(vectors)))}
+def _wkv(
+    inputs: list[Array], positions: Array, span: int, rounding: Rounding | None
+) -> tuple[Array, Callable[[Array], list[Array]]]:
+    """From a state of zeros -> y, and a function from dy to the inputs' gradients."""
+    r, w, k, v, a, b = inputs
+    zeros = np.zeros((len(r), r.shape[2], HEAD_SIZE, HEAD_SIZE))
+    if rounding or positions.size > MOST_TOKENS:
+        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding or exact, span)
+        return chunked.forward(zeros)[0], lambda dy: chunked.backward(dy, zeros)[:-1]
+    y, states = wkv.wkv_forward(r, w, k, v, a, b, zeros, positions)
+    return y, lambda dy: [*wkv.wkv_backward(dy, zeros, states, r, w, k, v, a, b, positions)[:-1]]
 
 
-@reference(AXES)
-def readout_backward(
-    dout: Array,
-    y: Array,
-    r: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    vectors: Array,
-    dvectors: Array,
-    accumulate: bool,
-) -> Expected:
-    p = _readout_weights(vectors)
-    dout, y, r, k, v, g = map(split_heads, (dout, y, r, k, v, g))
-    dy, dr, dk, dv, dg, grads = readout.readout_backward(dout, y, r, k, v, g, p)
-    by_head = {"dy": dy, "dr": dr, "dk": dk, "dv": dv, "dg": dg}
-    stacked = np.stack([grads[name].ravel() for name in p])
-    expected = {name: merge_heads(d) for name, d in by_head.items()}
-    return expected | {"dvectors": added(dvectors, stacked, accumulate)}
+def _by_head(positions: Array, *tensors: Array) -> list[Array]:
+    return [x.reshape(*positions.shape, -1, HEAD_SIZE) for x in tensors]
 
 
-def _readout_weights(vectors: Array) -> Weights:
-    return {"ln_x.weight": vectors[0], "ln_x.bias": vectors[1], "r_k": split_heads(vectors[2])}
+def _weights(vectors: Array) -> Weights:
+    p = dict(zip(VECTORS, vectors, strict=False))
+    return p | {"r_k": p["r_k"].reshape(-1, HEAD_SIZE)}

@@ -6,7 +6,7 @@ from oracle.ops import wkv
 from oracle.rounding import Rounding
 from oracle.spec.arrays import Array
 from oracle.spec.config import HEAD_SIZE
-from parity.references.registry import Expected, added, reference
+from parity.references.registry import Expected, reference
 from parity.rounded.wkv import ChunkedWkv
 
 AXES = {"positions": "B _", "*": "BT HN"} | dict.fromkeys(
@@ -23,13 +23,14 @@ def wkv_forward(
     a: Array,
     b: Array,
     positions: Array,
+    span: int,
     state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
     r, w, k, v, a, b = (_by_head(x, positions) for x in (r, w, k, v, a, b))
     initial = _state(state, r)
     if rounding:
-        y, final = ChunkedWkv(r, w, k, v, a, b, positions, rounding).forward(initial)
+        y, final = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span).forward(initial)
     else:
         y, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
         final = states[-1].copy()
@@ -46,27 +47,21 @@ def wkv_backward(
     a: Array,
     b: Array,
     positions: Array,
+    span: int,
     state: Array | None,
     dfinal_state: Array | None,
-    dr: Array | None,
-    dk: Array | None,
-    dv: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
     dy, r, w, k, v, a, b = (_by_head(x, positions) for x in (dy, r, w, k, v, a, b))
     initial, dfinal = _state(state, r), _state(dfinal_state, r)
     if rounding:
-        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding)
+        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span)
         chunked.forward(initial)
         *grads, dstate = chunked.backward(dy, dfinal)
     else:
         _, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
         *grads, dstate = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
-    before = {"dr": dr, "dw": None, "dk": dk, "dv": dv, "da": None, "db": None}
-    expected = {
-        name: added(earlier, grad.reshape(positions.size, -1))
-        for (name, earlier), grad in zip(before.items(), grads, strict=True)
-    }
+    expected = {f"d{c}": d.reshape(positions.size, -1) for c, d in zip("rwkvab", grads, strict=True)}
     return expected | ({} if state is None else {"dstate": dstate})
 
 

@@ -1,13 +1,15 @@
 """WKV in chunks, in the notation of gpu/kernels/wkv_chunk.cuh.
 
 Rounded are: the absorbed keys R, A, B and K; the token-by-token matrices, the inverse and their
-gradients; X, U and their gradients; and the state wherever it enters a product.
+gradients; X, U and their gradients; and the state wherever it enters a product. With a `span`, as
+in our own kernels, so are the gradients of R, A, B, K, V and the log-decay, and the backward
+rebuilds each chunk's state from the rounded one at its span's start.
 """
 
 import numpy as np
 
-from gpu.ops.wkv import CHUNK
-from oracle.rounding import Rounding
+from gpu.ops.spans import CHUNK
+from oracle.rounding import Rounding, exact
 from oracle.spec.arrays import Array
 
 
@@ -24,8 +26,9 @@ class ChunkedWkv:
         b: Array,
         positions: Array,
         rounding: Rounding,
+        span: int | None = None,
     ) -> None:
-        self.T, self.round = r.shape[1], rounding
+        self.T, self.round, self.span = r.shape[1], rounding, span
         self.starts = _chunks(((positions == 0) & (np.arange(self.T) > 0))[..., None, None])
         document = self.starts.cumsum(axis=-2)
         self.first, self.last = document == 0, document == document[..., -1:, :]
@@ -52,15 +55,14 @@ class ChunkedWkv:
         for n, V in enumerate(self.V):
             self.S[n] = self.round(state)
             X = self.first[n] * (self.A[n] @ self.S[n].mT) + self.ak[n] @ V
-            U = self.U[n] = self.round(self.solve[n] @ self.round(X))
-            written = (self.last[n] * U).mT @ self.B[n] + (self.last[n] * V).mT @ self.K[n]
-            state = (self.whole[n] * state + written) * self.decay[n]
+            self.U[n] = self.round(self.solve[n] @ self.round(X))
+            state = self._after(n, state)
         Y = self.first * (self.R @ self.S.mT) + self.rb @ self.U + self.rk @ self.V
         return self._tokens(Y), state
 
     def backward(self, dy: Array, dstate: Array) -> list[Array]:
         """-> dr, dw, dk, dv, da, db, dstate."""
-        R, A, B, K, V, U, S = self.R, self.A, self.B, self.K, self.V, self.U, self.S
+        R, A, B, K, V, U, S = self.R, self.A, self.B, self.K, self.V, self.U, self._states()
         dY, dS, dX = _chunks(dy), np.empty_like(S), np.empty_like(U)
         for n in reversed(range(len(V))):
             dstate = dstate * self.decay[n]
@@ -82,11 +84,24 @@ class ChunkedWkv:
 
         remaining = np.flip(np.flip(dR * R + dA * A - dB * B - dK * K, -2).cumsum(axis=-2), -2)
         later = ~self.starts * (handed_on + remaining - dA * A)
-        dw = np.concatenate([first, later[..., 1:, :]], axis=-2) * self.log_decay
+        dlog_decay = np.concatenate([first, later[..., 1:, :]], axis=-2)
         own_b, own_k = np.vecdot(dY, U)[..., None], np.vecdot(dY, V)[..., None]
         dR, dB, dK = dR + own_b * B + own_k * K, dB + own_b * R, dK + own_k * R
-        grads = dR * self.faded, dw, dK * self.grown, dV, dA * self.faded_before, dB * self.grown
-        return [*map(self._tokens, grads), dstate]
+        absorbed = map(self.round if self.span else exact, (dR, dlog_decay, dK, dV, dA, dB))
+        factors = self.faded, self.log_decay, self.grown, 1, self.faded_before, self.grown
+        return [*(self._tokens(d * x) for d, x in zip(absorbed, factors, strict=True)), dstate]
+
+    def _after(self, n: int, state: Array) -> Array:
+        U, V = self.last[n] * self.U[n], self.last[n] * self.V[n]
+        return (self.whole[n] * state + U.mT @ self.B[n] + V.mT @ self.K[n]) * self.decay[n]
+
+    def _states(self) -> Array:
+        """As the backward sees them."""
+        S, state = self.S.copy(), self.S[0]
+        for n in range(len(S)):
+            state = self._after(n - 1, state) if n * CHUNK % (self.span or CHUNK) else S[n]
+            S[n] = self.round(state)
+        return S
 
     def _tokens(self, x: Array) -> Array:
         _, B, H, _, N = x.shape

@@ -1,0 +1,79 @@
+// The time-mix's gates: from the raw projections to WKV's inputs, and back.
+#pragma once
+#include "wkv_chunk.cuh"
+
+// The rows of `vectors`. Only a block that blends has V0.
+enum Vector { WEIGHT, BIAS, R_K, W0, A0, K_K, K_A, V0, VECTORS };
+
+// The projections. Block 0 does not blend its value with the first: there the last two are null.
+struct Projections {
+  const real *r, *k, *w, *a, *v, *v_first, *v_gate;
+};
+
+// All that the gates read, so that its loads can start together.
+struct Raw {
+  bool blends;
+  Stored r, k, w, a, v, v_first, v_gate;
+  Patch r_k, w0, a0, k_k, k_a, v0;
+};
+
+DEVICE Raw fetch_raw(Span span, Projections x, const float* vectors) {
+  bool blends = x.v_first;
+  auto vector = [&](Vector i) { return span.vector(vectors, i); };
+  return {blends, span.fetch(x.r), span.fetch(x.k), span.fetch(x.w), span.fetch(x.a), span.fetch(x.v),
+          span.fetch(x.v_first, blends), span.fetch(x.v_gate, blends),
+          vector(R_K), vector(W0), vector(A0), vector(K_K), vector(K_A), vector(blends ? V0 : K_A)};
+}
+
+// ---- The decay
+
+constexpr float STRONGEST = -0.60653066f;  // -exp(-1/2)
+
+DEVICE Patch log_decay(const Raw& raw) { return STRONGEST * sigmoid(raw.w0 + raw.w.get()); }
+
+DEVICE Patch log_decay_slope(const Raw& raw) {
+  return map(raw.w0 + raw.w.get(), [](float u) {
+    float small = __expf(-fabsf(u));
+    return __fdividef(STRONGEST * small, (1 + small) * (1 + small));
+  });
+}
+
+// ---- The value
+
+struct Blend {
+  Patch change, share, v;
+
+  DEVICE explicit Blend(const Raw& raw) : change(raw.v_first.get() - raw.v.get()) {
+    Patch v0 = map(raw.v0, [&](float e) { return raw.blends ? e : -infinity(); });
+    share = sigmoid(v0 + raw.v_gate.get());
+    v = raw.v.get() + change * share;
+  }
+};
+
+// ---- The keys
+
+constexpr float SHORTEST = 1e-12f;
+
+struct Keys {
+  Patch rate, k, square, inverse_length, erase_key;
+
+  DEVICE explicit Keys(const Raw& raw) : rate(sigmoid(raw.a0 + raw.a.get())) {
+    k = raw.k.get() * (1 + (rate - 1) * raw.k_a);
+    Patch scaled_key = raw.k.get() * raw.k_k;
+    square = head_sum(scaled_key * scaled_key);
+    inverse_length = map(square, [](float e) { return rsqrtf(fmaxf(e, SHORTEST * SHORTEST)); });
+    erase_key = scaled_key * inverse_length;
+  }
+
+  // -> the gradient of raw.k times k_k.
+  DEVICE Patch backward(Patch derase_key) const {
+    Patch along = head_sum(derase_key * erase_key);
+    along = Patch::each([&](int e) { return square[e] > SHORTEST * SHORTEST ? along[e] : 0; });
+    return (derase_key - erase_key * along) * inverse_length;
+  }
+};
+
+DEVICE Inputs gated(const Raw& raw) {
+  Keys keys(raw);
+  return {raw.r.get(), log_decay(raw), keys.k, Blend(raw).v, -keys.erase_key, keys.erase_key * keys.rate};
+}
