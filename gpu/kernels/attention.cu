@@ -1,272 +1,241 @@
-// Causal attention within documents, dense or over the blocks that MoBA selected.
+// Causal attention within blocks of `chunk` tokens, which count from their document's start. It is
+// dense if `chunk` is T. MoBA adds the lists of moba_lists.cu: the queries that selected each block.
 //
 //   qkv, dqkv (B,T,H + 2 G,N): H query heads, then G of keys and G of values, each of which serves
-//     `group` = H / G neighbouring query heads
+//     `group` = H / G neighbouring query heads. With lists, `group` is 1.
 //   y, dy (B,T,H,N); positions (B,T)
-//   selected (B,T,H,top_k): block numbers within the document, or -1; unused if top_k is 0
-//   log_total (B,T,H): the log of each softmax's denominator; agreement (B,T,H): dy · y
+//   log_total (B,T,H): the log of each softmax's denominator, over SCALE; agreement (B,T,H): dy · y
+//   queries, firsts (B,H,length), starts (B,H,T / chunk + 1): the lists, or null
 //
-// Grid: B H panels of 64 tokens; B G panels for the keys' gradients. Block: 128 threads, a warp for
-// every 16 tokens of the panel. Dynamic shared memory: two Panels.
-// Scores exist only as tiles in registers. A pair of panels in which no query sees any key is not
-// loaded, and a warp skips the panels that it sees nothing of.
-#include "panel.cuh"
-
-constexpr float SCALE = N == 16 ? 0.25f : N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
-static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
+// Given lists, the two kernels whose rows are queries attend to the selected blocks instead of the
+// own ones. Their results then have a row for each entry, (B,length,H,...), for moba_merge.cu.
+// Without lists, `length` is T.
+//
+// Grid: B H ceil(length / ROWS); B G ceil(T / ROWS) for the keys' gradients. Block: THREADS.
+// Dynamic shared memory: `Shared`. Scores exist only as tiles in registers.
+#include "softmax.cuh"
+#include "sweep.cuh"
 
 enum Part { Q, K, V };
 
-// Which heads and panel this block has, and where a token of those heads lies.
+// Which row of the batch, head and ROWS rows this block has.
 struct Place {
   i64 row;
-  int head, kv_head, panel, T, H, G;
+  int head, first, T, H, group;
 
-  // A block of keys starts at the first head of its group. Blocks start in order, so the panels
-  // with the most work get the lowest numbers: late queries, and early keys.
-  DEVICE Place(Part own, int T, int H, int group) : T(T), H(H), G(H / group) {
-    int panels = (T + PANEL - 1) / PANEL, turn = blockIdx.x % panels, heads = own == Q ? H : G;
-    panel = PANEL * (own == Q ? panels - 1 - turn : turn);
-    head = blockIdx.x / panels % heads * (own == Q ? 1 : group);
-    kv_head = head / group;
-    row = i64(blockIdx.x / panels / heads) * T;
+  // Blocks start in order, so those with the most work get the lowest numbers: late queries, and
+  // early keys. That order holds within bands of heads, few enough to stay in the L2 cache.
+  // A block of keys has the first head of its group.
+  DEVICE Place(Part own, int length, int T, int H, int group) : T(T), H(H), group(group) {
+    constexpr int BAND_BLOCKS = 512;
+    int turns = (length + ROWS - 1) / ROWS, band = (BAND_BLOCKS + turns - 1) / turns;
+    int earlier = blockIdx.x / (band * turns) * band, within = blockIdx.x % (band * turns);
+    band = min(band, int(gridDim.x) / turns - earlier);
+    int turn = within / band, heads = own == Q ? H : H / group;
+    row = (earlier + within % band) / heads;
+    head = (earlier + within % band) % heads * (own == Q ? 1 : group);
+    first = ROWS * (own == Q ? turns - 1 - turn : turn);
   }
 
-  DEVICE int stride() const { return (H + 2 * G) * N; }
-  DEVICE int warp_start() const { return panel + TILE * warp_index(); }
-  DEVICE i64 scalar(int t) const { return (row + t) * H + head; }
-  DEVICE i64 vector(int t) const { return scalar(t) * N; }
-  DEVICE i64 packed(Part part, int t) const {
-    return (row + t) * stride() + (part == Q ? head : H + (part == V) * G + kv_head) * N;
+  // This head in a tensor (B,rows,heads,size).
+  template <typename Element>
+  DEVICE Head<Element> in(Element* tensor, int rows, int heads, int size) const {
+    return {tensor + (row * rows * heads + head) * size, heads * size};
   }
 
-  // This warp's 16 tokens.
-  DEVICE Operand read(const real* tensor, int c) const {
-    return read_operand(tensor + vector(warp_start()) + TILE * c, H * N, T - warp_start());
-  }
-  DEVICE Operand read(const real* qkv, Part part, int c) const {
-    return read_operand(qkv + packed(part, warp_start()) + TILE * c, stride(), T - warp_start());
-  }
-  DEVICE void write(real* qkv, Part part, int c, Tile x) const {
-    write_tile(qkv + packed(part, warp_start()) + TILE * c, stride(), x, T - warp_start());
-  }
-};
-
-struct Pattern {
-  const int *positions, *selected;
-  int chunk, top_k;
-};
-
-// The keys that one query sees. A query past the end sees none.
-struct Sight {
-  const int* blocks = nullptr;
-  int count = 0, chunk = 0, document = 0, own_begin = 0, own_end = 0;
-
-  DEVICE Sight(Pattern pattern, Place place, int t) {
-    if (t >= place.T) return;
-    int position = pattern.positions[place.row + t];
-    count = pattern.top_k, chunk = pattern.chunk;
-    blocks = pattern.selected + place.scalar(t) * count;
-    document = t - position;
-    own_begin = count ? t - position % chunk : document;
-    own_end = t + 1;
+  template <typename Element>
+  DEVICE Head<Element> in(Element* qkv, Part part) const {
+    int G = H / group, own = part == Q ? head : H + (part == V) * G + head / group;
+    return {qkv + (row * T * (H + 2 * G) + own) * N, (H + 2 * G) * N};
   }
 
-  // Bit i: key `panel + i` is seen.
-  DEVICE u64 within(int panel) const {
-    auto below = [&](int key) {
-      return key <= panel ? 0 : key - panel >= PANEL ? ~0ull : (1ull << (key - panel)) - 1;
-    };
-    u64 seen = below(own_end) & ~below(own_begin);
-    for (int i = 0; i < count; ++i) {
-      int begin = document + blocks[i] * chunk;
-      if (blocks[i] >= 0) seen |= below(begin + chunk) & ~below(begin);
-    }
-    return seen;
+  // This head in a tensor (B,H,size), which may be null.
+  DEVICE const int* list(const int* lists, int size) const {
+    return lists ? lists + (row * H + head) * size : nullptr;
   }
 };
 
-// The backward must get the forward's very bits: in a score of 1e5, the last one moves p by 1%.
-// So this product is never fused with the subtraction that follows it.
-DEVICE Tile scaled(Tile scores) {
-  return map(scores, [](float e) { return __fmul_rn(e, SCALE); });
-}
+// A block whose rows are queries: neighbouring tokens, or entries of the lists.
+struct Queries : Place {
+  int end, tokens[2 * WARP_TILES];  // rows from `end` on repeat the last one
+  Span keys;
 
-// Scaled scores of this warp's queries with 16 keys of a panel; -inf where a key is not seen.
-DEVICE Tile masked_scores(const Operand (&q)[HEAD_TILES], const Panel& keys, int tile,
-                          const u64 (&seen)[2]) {
-  Tile scores{};
+  DEVICE Queries(const int* positions, const int* queries, const int* firsts, const int* starts,
+                 int length, int T, int H, int group, int chunk)
+      : Place(Q, length, T, H, group) {
+    end = queries ? list(starts, T / chunk + 1)[T / chunk] : T;
+    if (first >= end) return;
+    queries = list(queries, length);
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) mma(scores, q[c], keys.tile(tile, c).t());
-  u32 upper = seen[0] >> TILE * tile, lower = seen[1] >> TILE * tile;
-  auto visible = [&](int row, int key) { return (row < 8 ? upper : lower) >> key & 1; };
-  return where(visible, scaled(scores), -infinity());
-}
-
-// Calls visit(keys, values, seen) for each panel of keys that this warp's queries see any of.
-template <typename F>
-DEVICE void for_seen_panels(const real* qkv, Pattern pattern, Place place, F visit) {
-  Panel &keys = dynamic_shared<Panel[2]>()[0], &values = dynamic_shared<Panel[2]>()[1];
-  int upper = place.warp_start() + row_of(0);
-  Sight sights[2] = {{pattern, place, upper}, {pattern, place, upper + 8}};
-  int earliest = place.panel - pattern.positions[place.row + place.panel];
-  for (int panel = earliest / PANEL * PANEL; panel <= place.panel; panel += PANEL) {
-    u64 seen[2] = {sights[0].within(panel), sights[1].within(panel)};
-    bool wanted = seen[0] | seen[1];
-    if (!__syncthreads_or(wanted)) continue;  // also: the last panels have been read
-    keys.fill(qkv + place.packed(K, panel), place.stride(), place.T - panel);
-    values.fill(qkv + place.packed(V, panel), place.stride(), place.T - panel);
-    wait_for_copies();
-    __syncthreads();
-    if (__ballot_sync(ALL_LANES, wanted)) visit(keys, values, seen);
-  }
-}
-
-// Writes one number for each of this warp's queries.
-DEVICE void write_per_query(float* tensor, Place place, PerRow x) {
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    int t = place.warp_start() + row_of(2 * r);
-    if (t < place.T && column_of(0) == 0) tensor[place.scalar(t)] = x[r];
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(128) attention_forward(
-    const real* qkv, const int* positions, const int* selected, real* y, float* log_total,
-    int T, int H, int group, int chunk, int top_k) {
-  Place place(Q, T, H, group);
-  Operand q[HEAD_TILES];
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) q[c] = place.read(qkv, Q, c);
-
-  // The online softmax: `out` and `total` are sums of exp(score - largest) over the keys so far.
-  Tile out[HEAD_TILES] = {};
-  PerRow largest = {-infinity(), -infinity()}, total{};
-  for_seen_panels(qkv, {positions, selected, chunk, top_k}, place,
-                  [&](const Panel& keys, const Panel& values, const u64 (&seen)[2]) {
-    Tile scores[PANEL_TILES], peak = along_rows(largest);
-#pragma unroll
-    for (int tile = 0; tile < PANEL_TILES; ++tile) {
-      scores[tile] = masked_scores(q, keys, tile, seen);
-      peak = Tile::each([&](int e) { return fmaxf(peak[e], scores[tile][e]); });
+    for (int r = 0; r < 2 * WARP_TILES; ++r) {
+      int i = min(first + block_row(r), end - 1);
+      tokens[r] = queries ? queries[i] : i;
     }
-    PerRow before = largest;
-    largest = reduce_rows<Max>(peak);
-    PerRow shift = map(largest, [](float e) { return e == -infinity() ? 0 : e; });  // nothing seen
-    PerRow rescale = exp(before - shift);
+    int i = min(first + int(threadIdx.x % ROWS), end - 1);
+    keys.begin = queries ? list(firsts, length)[i] : i - positions[row * T + i] % chunk;
+    keys.end = queries ? keys.begin + chunk : i + 1;
+  }
 
-    Tile added{};
+  DEVICE PerStackRow read(Head<const float> from) const {
+    return PerStackRow::each([&](int r) { return *from[tokens[r]]; });
+  }
+
+  DEVICE void write(Head<float> to, PerStackRow x) const {
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) out[c] *= along_rows(rescale);
+    for (int r = 0; r < 2 * WARP_TILES; ++r)
+      if (first + block_row(r) < end && column_of(0) == 0) *to[first + block_row(r)] = x[r];
+  }
+
+  // Calls visit(keys, values, mask) for each panel that this warp's queries see any of.
+  template <typename F>
+  DEVICE void for_seen_panels(const real* qkv, F visit) const {
+    Head<const real> k = in(qkv, K), v = in(qkv, V);
+    sweep(keys, nullptr, [&](Stage& to, int token) { fill(to.first, k, to.second, v, token); },
+          [&](const Stage& stage, Mask mask) { visit(stage.first, stage.second, mask); });
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
+    const real* qkv, const int* positions, const int* queries, const int* firsts, const int* starts,
+    real* y, float* log_total, int length, int T, int H, int group, int chunk) {
+  Queries own(positions, queries, firsts, starts, length, T, H, group, chunk);
+  if (own.first >= own.end) return;
+  Vectors q(own.in(qkv, Q), own.tokens);
+
+  // The online softmax: `out` and `total` are sums of weights, shifted by the largest score so far.
+  // That starts finite, so that a row which has seen nothing yet weighs its hidden keys by 0.
+  constexpr float LOWEST = -3.4028234e38f;
+  Sums out;
+  PerStackRow total{}, largest = total + LOWEST;
+  own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
+    Stack scores[PANEL_TILES];
 #pragma unroll
-    for (int tile = 0; tile < PANEL_TILES; ++tile) {
-      Tile p = exp(scores[tile] - along_rows(shift));
-      added += p;
+    for (int t = 0; t < PANEL_TILES; ++t) scores[t] = q.dot(keys, t);
+    if (!mask.all()) {
 #pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c) mma(out[c], rounded(p), values.factor(tile, c));
+      for (int t = 0; t < PANEL_TILES; ++t) scores[t] = mask.keep(scores[t], t, -infinity());
     }
-    total = total * rescale + reduce_rows<Sum>(added);
+
+    PerStackRow before = largest;
+#pragma unroll
+    for (int t = 0; t < PANEL_TILES; ++t) fold_rows<Max>(largest, scores[t]);
+    largest = across_row<Max>(largest);
+    PerStackRow rescale = weight(before, largest);
+    total *= rescale;
+    out.scale(along_stack_rows(rescale));
+#pragma unroll
+    for (int t = 0; t < PANEL_TILES; ++t) {
+      Stack p = weight(scores[t], along_stack_rows(largest));
+      fold_rows<Sum>(total, p);
+      out.add(p, values, t);
+    }
   });
 
-  Tile inverse = along_rows(map(total, [](float e) { return 1 / e; }));
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c)
-    write_tile(y + place.vector(place.warp_start()) + TILE * c, H * N, out[c] * inverse,
-               T - place.warp_start());
-  write_per_query(log_total, place, largest + map(total, [](float e) { return __logf(e); }));
+  total = across_row<Sum>(total);
+  out.scale(along_stack_rows(map(total, [](float e) { return 1 / e; })));
+  out.write(own.in(y, length, H, N), own.first, own.end);
+  own.write(own.in(log_total, length, H, 1), normalising(largest, total));
 }
 
-// Writes dq, and `agreement` for the next kernel.
-extern "C" __global__ void __launch_bounds__(128) attention_query_gradients(
+// Writes dq (B,length,dq_heads,N), of which the first H heads are the queries'. If `agreement` is
+// null, it is computed and written to `new_agreement`.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* log_total, const int* positions,
-    const int* selected, real* dqkv, float* agreement,
-    int T, int H, int group, int chunk, int top_k) {
-  Place place(Q, T, H, group);
-  Operand q[HEAD_TILES], dout[HEAD_TILES];
-  Tile products{};
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) {
-    q[c] = place.read(qkv, Q, c), dout[c] = place.read(dy, c);
-    mma(products, dout[c], place.read(y, c).t());
+    const int* queries, const int* firsts, const int* starts, const float* agreement,
+    float* new_agreement, real* dq, int dq_heads, int length, int T, int H, int group, int chunk) {
+  Queries own(positions, queries, firsts, starts, length, T, H, group, chunk);
+  if (own.first >= own.end) return;
+  Vectors q(own.in(qkv, Q), own.tokens), dout(own.in(dy, T, H, N), own.tokens);
+  PerStackRow shift = own.read(own.in(log_total, T, H, 1)), mean_dp;
+  if (agreement) {
+    mean_dp = own.read(own.in(agreement, T, H, 1));
+  } else {
+    // Summed just as dp is, so that where one key takes all, the two cancel exactly.
+    mean_dp = dout.dot(Vectors(own.in(y, T, H, N), own.tokens));
+    own.write(own.in(new_agreement, T, H, 1), mean_dp);
   }
-  // Summed just as dp is, so that where one key takes all, the two cancel exactly.
-  PerRow mean_dp = diagonal(products);
-  write_per_query(agreement, place, mean_dp);
-  PerRow shift = PerRow::each([&](int r) {
-    int t = place.warp_start() + row_of(2 * r);
-    return t < T ? log_total[place.scalar(t)] : 0;
-  });
 
-  Tile dq[HEAD_TILES] = {};
-  for_seen_panels(qkv, {positions, selected, chunk, top_k}, place,
-                  [&](const Panel& keys, const Panel& values, const u64 (&seen)[2]) {
-#pragma unroll
-    for (int tile = 0; tile < PANEL_TILES; ++tile) {
-      Tile p = exp(masked_scores(q, keys, tile, seen) - along_rows(shift)), dp{};
-#pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c) mma(dp, dout[c], values.tile(tile, c).t());
-      Operand dscores = rounded(p * (dp - along_rows(mean_dp)));
-#pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c) mma(dq[c], dscores, keys.factor(tile, c));
-    }
+  Sums sums;
+  own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
+    mask.for_tiles([&](int t, auto masked) {
+      Stack scores = q.dot(keys, t), dp = dout.dot(values, t);
+      Stack p = masked(weight(scores, along_stack_rows(shift)));
+      sums.add(p * (dp - along_stack_rows(mean_dp)), keys, t);
+    });
   });
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) place.write(dqkv, Q, c, dq[c] * SCALE);
+  sums.scale(SCALE);
+  sums.write(own.in(dq, length, dq_heads, N), own.first, own.end);
 }
 
-// Writes dk and dv. Here the block's panel holds keys, and tiles are (key, query).
-extern "C" __global__ void __launch_bounds__(128) attention_key_gradients(
+// The queries that have this key in their own block: from itself to that block's end.
+DEVICE Span own_queries(const int* positions, int key, int T, int chunk) {
+  auto same_document = [&](int t) { return t - positions[t] == key - positions[key]; };
+  int inside = key, outside = key + min(chunk - positions[key] % chunk, T - key);
+  // A bisection, whose first guess is that the document lasts.
+  for (int t = outside - 1; t > inside; t = inside + (outside - inside) / 2)
+    (same_document(t) ? inside : outside) = t;
+  return {key, outside};
+}
+
+// Writes dk and dv. Here rows are keys. They meet the queries of their own blocks, once for each
+// head of the group, and then the list of each block that any of them lies in.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients(
     const real* dy, const real* qkv, const float* log_total, const float* agreement,
-    const int* positions, const int* selected, real* dqkv,
-    int T, int H, int group, int chunk, int top_k) {
-  Panel &queries = dynamic_shared<Panel[2]>()[0], &douts = dynamic_shared<Panel[2]>()[1];
-  __shared__ float shift[PANEL], mean_dp[PANEL];
-  __shared__ u32 seen_by[PANEL_TILES][PANEL];  // by warp and query: which of the warp's keys
-  Place place(K, T, H, group);
-  Operand k[HEAD_TILES], v[HEAD_TILES];
+    const int* positions, const int* queries, const int* firsts, const int* starts, real* dqkv,
+    int length, int T, int H, int group, int chunk) {
+  Place place(K, T, T, H, group);
+  positions += place.row * T;
+  auto key_of = [&](int row) { return min(place.first + row, T - 1); };
+  int tokens[2 * WARP_TILES];
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) k[c] = place.read(qkv, K, c), v[c] = place.read(qkv, V, c);
+  for (int r = 0; r < 2 * WARP_TILES; ++r) tokens[r] = key_of(block_row(r));
+  Vectors k(place.in(qkv, K), tokens), v(place.in(qkv, V), tokens);
 
-  Tile dk[HEAD_TILES] = {}, dv[HEAD_TILES] = {};
-  for (int turn = 0; place.panel + turn / group * PANEL < T; ++turn) {
-    int panel = place.panel + turn / group * PANEL;
-    place.head = place.kv_head * group + turn % group;
-    if (panel - positions[place.row + panel] >= place.panel + PANEL) break;  // later documents
-    int t = threadIdx.x < PANEL ? panel + threadIdx.x : T;
-    u64 seen = Sight({positions, selected, chunk, top_k}, place, t).within(place.panel);
-    if (!__syncthreads_or(seen != 0)) continue;  // also: the last panels have been read
-    queries.fill(qkv + place.packed(Q, panel), place.stride(), T - panel);
-    douts.fill(dy + place.vector(panel), H * N, T - panel);
-    if (threadIdx.x < PANEL) {
-      shift[threadIdx.x] = t < T ? log_total[place.scalar(t)] : 0;
-      mean_dp[threadIdx.x] = t < T ? agreement[place.scalar(t)] : 0;
-      for (int w = 0; w < PANEL_TILES; ++w) seen_by[w][threadIdx.x] = seen >> TILE * w & 0xffff;
-    }
-    wait_for_copies();
-    __syncthreads();
+  auto slot_of = [&](int key) { return (key - positions[key] % chunk) / chunk; };
+  int slots = T / chunk, first_slot = slot_of(place.first);
+  int lists = queries ? min(slot_of(key_of(ROWS - 1)) + 1, slots) - first_slot : 0;
 
-    for (int tile = 0; tile < PANEL_TILES; ++tile) {
-      const u32* keys_of = seen_by[warp_index()] + TILE * tile;
-      if (!__ballot_sync(ALL_LANES, keys_of[lane_index() % TILE])) continue;
-      Tile scores{}, dp{};
-#pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c) {
-        mma<true>(scores, k[c], queries.tile(tile, c).t());
-        mma<true>(dp, v[c], douts.tile(tile, c).t());
-      }
-      Tile p = where([&](int key, int query) { return keys_of[query] >> key & 1; },
-                     exp(scaled(scores) - along_columns(shift + TILE * tile)));
-      Operand dscores = rounded(p * (dp - along_columns(mean_dp + TILE * tile)));
-#pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c) {
-        mma(dv[c], rounded(p), douts.factor(tile, c));
-        mma(dk[c], dscores, queries.factor(tile, c));
-      }
+  Sums dk, dv;
+  for (int turn = 0; turn < group + lists; ++turn) {
+    Place theirs = place;
+    const int* listed = nullptr;
+    int key = key_of(threadIdx.x % ROWS);
+    Span span;
+    if (turn < group) {
+      theirs.head += turn;
+      span = own_queries(positions, key, T, chunk);
+    } else {
+      const int* start = place.list(starts, slots + 1) + first_slot + turn - group;
+      int count = start[1] - start[0];
+      if (count == 0) continue;
+      int block = place.list(firsts, length)[*start];
+      if (block > key_of(ROWS - 1)) continue;  // only a short block of this slot is here
+      listed = place.list(queries, length) + *start;
+      span = {key < block + chunk ? 0 : count, key < block ? 0 : count};
     }
+
+    Head<const real> q = theirs.in(qkv, Q), dout = theirs.in(dy, T, H, N);
+    int which = lane_index() / 16;
+    Head<const float> numbers = theirs.in(which ? agreement : log_total, T, H, 1);
+    auto fetch = [&](Stage& to, int token) {
+      fill(to.first, q, to.second, dout, token);
+      if (lane_index() % 16 < Panel::SHARE)
+        copy_float_async(to.numbers[which] + Panel::named(), numbers[token]);
+    };
+    sweep(span, listed, fetch, [&](const Stage& stage, Mask mask) {
+      const Panel &qs = stage.first, &douts = stage.second;
+      const float *shift = stage.numbers[0], *mean_dp = stage.numbers[1];
+      mask.for_tiles([&](int t, auto masked) {
+        // Mirrored for the forward's very bits: in a score of 1e5, the last one moves p by 1%.
+        Stack scores = k.dot<true>(qs, t), dp = v.dot<true>(douts, t);
+        Stack p = masked(weight(scores, along_stack_columns(shift + TILE * t)));
+        dv.add(p, douts, t);
+        dk.add(p * (dp - along_stack_columns(mean_dp + TILE * t)), qs, t);
+      });
+    });
+    __syncthreads();  // the spans and the last stage have been read
   }
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) {
-    place.write(dqkv, K, c, dk[c] * SCALE);
-    place.write(dqkv, V, c, dv[c]);
-  }
+  dk.scale(SCALE);
+  dk.write(place.in(dqkv, K), place.first, T);
+  dv.write(place.in(dqkv, V), place.first, T);
 }

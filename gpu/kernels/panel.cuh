@@ -1,22 +1,33 @@
-// 64 tokens of one head in shared memory, from which warps take their operands.
+// Some tokens of one head in shared memory, and their products with the rows that a warp holds.
 #pragma once
 #include "tile.cuh"
 
-constexpr int PANEL = 64;
+constexpr int WARPS = 4, THREADS = 32 * WARPS;
+
+// Half as long where four panels would not fit in 99 KB.
+constexpr int PANEL = N * sizeof(real) > 256 ? 32 : 64;
 constexpr int PANEL_TILES = PANEL / TILE;
+
+// Where registers allow, a warp has two tiles of rows, and each read of a panel serves both.
+constexpr int WARP_TILES = FAST && N <= 64 ? 2 : 1;
+constexpr int WARP_ROWS = TILE * WARP_TILES, ROWS = WARPS * WARP_ROWS;
+
+// One head in global memory: a token's N channels start at `first + token * stride`.
+template <typename Element>
+struct Head {
+  Element* first;
+  int stride;
+
+  DEVICE Element* operator[](int token) const { return first + i64(token) * stride; }
+};
 
 struct alignas(16) Panel {
   static constexpr int STRIDE = N + 8;  // the padding spreads a column over the banks
+  static constexpr int SHARE = PANEL / WARPS;  // the tokens that one warp copies
   real data[PANEL * STRIDE];
 
-  // The whole block starts copying. Tokens from `tokens` on become zero.
-  DEVICE void fill(const real* from, i64 stride, int tokens) {
-    constexpr int WIDE = 16 / sizeof(real), PER_TOKEN = N / WIDE;
-    for (int i = threadIdx.x; i < PANEL * PER_TOKEN; i += blockDim.x) {
-      int t = i / PER_TOKEN, c = i % PER_TOKEN * WIDE;
-      copy_async(data + t * STRIDE + c, from + (t < tokens ? t * stride + c : 0), t < tokens);
-    }
-  }
+  // The place in a panel whose token this lane names to `fill`.
+  static DEVICE int named() { return SHARE * warp_index() + lane_index() % SHARE; }
 
   // Tokens 16t to 16t + 15 by channels 16c to 16c + 15.
   DEVICE Operand tile(int t, int c) const { return read<false>(t, c); }
@@ -28,5 +39,139 @@ struct alignas(16) Panel {
   template <bool TRANSPOSE>
   DEVICE Operand read(int t, int c) const {
     return read_shared<TRANSPOSE>(data + TILE * (t * STRIDE + c), STRIDE);
+  }
+};
+
+// The whole block starts copying the same tokens, in any order, of two heads.
+DEVICE void fill(Panel& a, Head<const real> from_a, Panel& b, Head<const real> from_b, int token) {
+  constexpr int WIDE = 16 / sizeof(real), PER_TOKEN = N / WIDE;
+#pragma unroll
+  for (int turn = 0; turn < Panel::SHARE; turn += 32 / PER_TOKEN) {
+    int t = turn + lane_index() / PER_TOKEN, c = lane_index() % PER_TOKEN * WIDE;
+    int theirs = __shfl_sync(ALL_LANES, token, t);
+    int to = (Panel::SHARE * warp_index() + t) * Panel::STRIDE + c;
+    copy_async(a.data + to, from_a[theirs] + c, true);
+    copy_async(b.data + to, from_b[theirs] + c, true);
+  }
+}
+
+// ---- A warp's rows ----
+
+// WARP_TILES tiles, one above the other, and one number for each of this lane's rows of them.
+using Stack = Values<8 * WARP_TILES>;
+using PerStackRow = Values<2 * WARP_TILES>;
+
+// Which of this lane's rows holds its element e, and where that row stands in the block.
+DEVICE int stack_row(int e) { return e / 8 * 2 + e / 2 % 2; }
+DEVICE int block_row(int r) { return WARP_ROWS * warp_index() + 8 * r + row_of(0); }
+
+DEVICE Tile tile_of(const Stack& x, int m) {
+  return Tile::each([&](int e) { return x[8 * m + e]; });
+}
+
+DEVICE Stack along_stack_rows(PerStackRow x) {
+  return Stack::each([&](int e) { return x[stack_row(e)]; });
+}
+
+DEVICE Stack along_stack_columns(const float* from) {
+  Values<2> left = load<2>(from + column_of(0)), right = load<2>(from + column_of(4));
+  return Stack::each([&](int e) { return e % 8 < 4 ? left[e % 2] : right[e % 2]; });
+}
+
+// Takes this lane's part of each row into `so_far`. `across_row` then joins the lanes' parts.
+template <typename Op>
+DEVICE void fold_rows(PerStackRow& so_far, const Stack& x) {
+#pragma unroll
+  for (int e = 0; e < 8 * WARP_TILES; ++e) so_far[stack_row(e)] = Op::of(so_far[stack_row(e)], x[e]);
+}
+
+template <typename Op>
+DEVICE PerStackRow across_row(PerStackRow x) {
+  return map(x, [](float e) { return across_lanes<Op, 4>(e); });
+}
+
+// sum += a b, for tile m of the sum.
+template <bool MIRRORED = false>
+DEVICE void mma(Stack& sum, int m, Operand a, Transposed b) {
+  Tile part = tile_of(sum, m);
+  mma<MIRRORED>(part, a, b);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) sum[8 * m + e] = part[e];
+}
+
+// A vector of N channels for each of the warp's rows, as a left factor.
+struct Vectors {
+  Operand tiles[WARP_TILES][HEAD_TILES];
+
+  // This lane's row r is `tokens[r]`.
+  DEVICE Vectors(Head<const real> from, const int (&tokens)[2 * WARP_TILES]) {
+#pragma unroll
+    for (int r = 0; r < 2 * WARP_TILES; ++r) {
+      auto pairs = reinterpret_cast<const Pair<real>*>(from[tokens[r]] + column_of(0));
+#pragma unroll
+      for (int i = 0; i < N / 8; ++i) tiles[r / 2][i / 2].quarters[i % 2 * 2 + r % 2] = pairs[4 * i];
+    }
+  }
+
+  // Each row's products with tokens 16t to 16t + 15 of a panel.
+  template <bool MIRRORED = false>
+  DEVICE Stack dot(const Panel& panel, int t) const {
+    Stack products{};
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) {
+      Operand theirs = panel.tile(t, c);
+#pragma unroll
+      for (int m = 0; m < WARP_TILES; ++m) mma<MIRRORED>(products, m, tiles[m][c], theirs.t());
+    }
+    return products;
+  }
+
+  // Each row's product with the same row of `other`, summed just as those with a panel are.
+  DEVICE PerStackRow dot(const Vectors& other) const {
+    PerStackRow result;
+#pragma unroll
+    for (int m = 0; m < WARP_TILES; ++m) {
+      Tile products{};
+#pragma unroll
+      for (int c = 0; c < HEAD_TILES; ++c) mma(products, tiles[m][c], other.tiles[m][c].t());
+      PerRow own = diagonal(products);
+      result[2 * m] = own[0], result[2 * m + 1] = own[1];
+    }
+    return result;
+  }
+};
+
+// A weighted sum of vectors for each of the warp's rows.
+struct Sums {
+  Stack channels[HEAD_TILES] = {};
+
+  // Adds tokens 16t to 16t + 15 of a panel.
+  DEVICE void add(const Stack& weights, const Panel& panel, int t) {
+    Operand left[WARP_TILES];
+#pragma unroll
+    for (int m = 0; m < WARP_TILES; ++m) left[m] = rounded(tile_of(weights, m));
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) {
+      Transposed right = panel.factor(t, c);
+#pragma unroll
+      for (int m = 0; m < WARP_TILES; ++m) mma(channels[c], m, left[m], right);
+    }
+  }
+
+  template <typename Factor>
+  DEVICE void scale(Factor factor) {
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) channels[c] *= factor;
+  }
+
+  // The block's rows are those from `first` on, as far as they lie before `end`.
+  DEVICE void write(Head<real> to, int first, int end) const {
+#pragma unroll
+    for (int m = 0; m < WARP_TILES; ++m) {
+      int top = first + WARP_ROWS * warp_index() + TILE * m;
+#pragma unroll
+      for (int c = 0; c < HEAD_TILES; ++c)
+        write_tile(to[top] + TILE * c, to.stride, tile_of(channels[c], m), end - top);
+    }
   }
 };

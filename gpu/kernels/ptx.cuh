@@ -111,7 +111,17 @@ DEVICE void copy_async(void* to, const void* from, bool valid) {
                "r"(valid ? 16 : 0)
                : "memory");
 #else
-  emulator::thread().copies.push_back({to, valid ? from : nullptr});
+  emulator::thread().copies.push_back({to, valid ? from : nullptr, 16});
+#endif
+}
+
+// The same for one float.
+DEVICE void copy_float_async(float* to, const float* from) {
+#ifndef EMULATED
+  u32 address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");
+#else
+  emulator::thread().copies.push_back({to, from, 4});
 #endif
 }
 
@@ -120,7 +130,8 @@ DEVICE void wait_for_copies() {
 #ifndef EMULATED
   asm volatile("cp.async.wait_all;" ::: "memory");
 #else
-  for (auto [to, from] : emulator::thread().copies) from ? memcpy(to, from, 16) : memset(to, 0, 16);
+  for (auto [to, from, bytes] : emulator::thread().copies)
+    from ? memcpy(to, from, bytes) : memset(to, 0, bytes);
   emulator::thread().copies.clear();
 #endif
 }

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from gpu.launches import Argument
 from gpu.ops.contract import expect_aligned, expect_multiple
+from gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import HEAD_SIZE
@@ -43,8 +45,14 @@ class Pattern(NamedTuple):
 
 
 class Attended(NamedTuple):
+    """The last four are the `Lists` of a selection, which the backward uses again."""
+
     y: Tensor
     log_total: Tensor
+    queries: Tensor | None = None
+    firsts: Tensor | None = None
+    starts: Tensor | None = None
+    places: Tensor | None = None
 
 
 @op
@@ -52,10 +60,22 @@ def attention_forward(
     p: Program, qkv: Tensor, pattern: Pattern, heads: Heads = RWKV_HEADS
 ) -> Attended:
     """qkv (rows,(H + 2G) N) -> y (rows,HN)."""
-    rows, (H, _) = qkv.shape[0], heads.counts(qkv)
-    result = Attended(p.empty(rows, H * heads.N), p.empty(rows, H, dtype=FLOAT32))
-    _launch(p, "attention_forward", H, qkv, pattern, heads, **result._asdict())
-    return result
+    kernels = _Kernels(p, qkv, pattern, heads)
+
+    def attend(rows: int, lists: Lists | None) -> tuple[Tensor, Tensor]:
+        y, log_total = p.empty(rows, kernels.H * heads.N), p.empty(rows, kernels.H, dtype=FLOAT32)
+        kernels.over_queries("attention_forward", lists, y=y, log_total=log_total)
+        return y, log_total
+
+    y, own_log_total = attend(qkv.shape[0], None)
+    if pattern.selected is None:
+        return Attended(y, own_log_total)
+    lists = make_lists(p, pattern.selected, pattern.positions, pattern.chunk)
+    parts, part_log_totals = attend(lists.queries.size // kernels.H, lists)
+    log_total = p.empty(*own_log_total.shape, dtype=FLOAT32)
+    logs = {"part_log_totals": part_log_totals, "own_log_total": own_log_total}
+    merge(p, "moba_merge_outputs", lists, parts, y=y, log_total=log_total, **logs)
+    return Attended(y, log_total, *lists)
 
 
 @op
@@ -68,43 +88,90 @@ def attention_backward(
     heads: Heads = RWKV_HEADS,
 ) -> Tensor:
     """-> dqkv."""
-    H, G = heads.counts(qkv)
-    expect_shape((qkv.shape[0], H * heads.N), dy, forward.y)
-    expect_shape((qkv.shape[0], H), forward.log_total)
-    dqkv, agreement = p.empty(*qkv.shape), p.empty(*forward.log_total.shape, dtype=FLOAT32)
-    common = {"dy": dy, "log_total": forward.log_total, "agreement": agreement, "dqkv": dqkv}
-    _launch(p, "attention_query_gradients", H, qkv, pattern, heads, y=forward.y, **common)
-    _launch(p, "attention_key_gradients", G, qkv, pattern, heads, **common)
+    kernels, lists = _Kernels(p, qkv, pattern, heads), _saved_lists(pattern, forward)
+    rows, H = qkv.shape[0], kernels.H
+    expect_shape((rows, H * heads.N), dy, forward.y)
+    expect_shape((rows, H), forward.log_total)
+    expect_aligned(dy, forward.y)
+    dqkv, agreement = p.empty(*qkv.shape), p.empty(rows, H, dtype=FLOAT32)
+    common = {"dy": dy, "log_total": forward.log_total}
+
+    def query_gradients(dq: Tensor, lists: Lists | None) -> None:
+        kernels.over_queries(
+            "attention_query_gradients",
+            lists,
+            y=forward.y,
+            agreement=agreement if lists else None,
+            new_agreement=None if lists else agreement,
+            dq=dq,
+            dq_heads=dq.shape[1] // heads.N,
+            **common,
+        )
+
+    query_gradients(dqkv, None)
+    kernels.over_keys("attention_key_gradients", lists, agreement=agreement, dqkv=dqkv, **common)
+    if lists:
+        parts = p.empty(lists.queries.size // H, H * heads.N)
+        query_gradients(parts, lists)
+        merge(p, "moba_merge_gradients", lists, parts, dqkv=dqkv)
     return dqkv
 
 
-def _launch(
-    p: Program,
-    kernel: str,
-    blocks_per_panel: int,
-    qkv: Tensor,
-    pattern: Pattern,
-    heads: Heads,
-    **tensors: Tensor,
-) -> None:
-    (B, T), (H, _) = pattern.positions.shape, heads.counts(qkv)
-    top_k = 0 if pattern.selected is None else pattern.selected.shape[-1]
-    expect_shape((B * T, qkv.shape[1]), qkv)
-    expect_shape((B, T, H, top_k), pattern.selected)
-    expect_aligned(qkv, *tensors.values())
-    if top_k and not pattern.chunk:
-        raise ValueError("A selection of blocks needs their size.")
-    p.launch(
-        p.variant("attention", HEAD_SIZE=heads.N),
-        kernel,
-        B * blocks_per_panel * ceil_div(T, PANEL),
-        THREADS,
-        2 * PANEL * (heads.N + 8) * p.real.itemsize,
-        qkv=qkv,
-        T=T,
-        H=H,
-        group=heads.group,
-        top_k=top_k,
-        **pattern._asdict(),
-        **tensors,
-    )
+def _saved_lists(pattern: Pattern, forward: Attended) -> Lists | None:
+    if pattern.selected is None:
+        return None
+    saved = [tensor for tensor in forward[2:] if tensor is not None]
+    if [tensor.shape for tensor in saved] != list_shapes(pattern.selected, pattern.chunk):
+        raise ValueError("The backward needs the lists that the forward made of this selection.")
+    return Lists(*saved)
+
+
+class _Kernels:
+    """Launches those of `attention.cu`, on arguments that it has held to their contract."""
+
+    def __init__(self, p: Program, qkv: Tensor, pattern: Pattern, heads: Heads) -> None:
+        self._p, self._qkv, self._pattern, self._heads = p, qkv, pattern, heads
+        (self.B, self.T), (self.H, self.G) = pattern.positions.shape, heads.counts(qkv)
+        expect_shape((self.B * self.T, qkv.shape[1]), qkv)
+        expect_aligned(qkv)
+        if pattern.selected is not None:
+            expect_shape((self.B, self.T, self.H, pattern.selected.shape[-1]), pattern.selected)
+            if not 0 < pattern.chunk <= self.T:
+                raise ValueError(f"A selection of blocks needs their size, from 1 to {self.T}.")
+            if heads.group != 1:
+                raise ValueError("A selection of blocks needs a key head for each query head.")
+
+    def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
+        """Its rows are the lists' entries, if there are any."""
+        self._launch(kernel, self.H, self._length(lists), lists, arguments)
+
+    def over_keys(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
+        self._launch(kernel, self.G, self.T, lists, arguments)
+
+    def _length(self, lists: Lists | None) -> int:
+        return lists.queries.shape[-1] if lists else self.T
+
+    def _launch(
+        self, kernel: str, heads: int, rows: int, lists: Lists | None, own: dict[str, Argument]
+    ) -> None:
+        p, (N, group), pattern = self._p, self._heads, self._pattern
+        # As in panel.cuh and sweep.cuh.
+        panel = PANEL // 2 if N * p.real.itemsize > 256 else PANEL
+        block_rows = 128 if p.precision == "fast" and N <= 64 else 64
+        stage_bytes = 2 * panel * ((N + 8) * p.real.itemsize + 4)
+        p.launch(
+            p.variant("attention", HEAD_SIZE=N),
+            kernel,
+            self.B * heads * ceil_div(rows, block_rows),
+            THREADS,
+            2 * stage_bytes + 8 * block_rows,
+            qkv=self._qkv,
+            positions=pattern.positions,
+            length=self._length(lists),
+            T=self.T,
+            H=self.H,
+            group=group,
+            chunk=self.T if pattern.selected is None else pattern.chunk,
+            **{name: getattr(lists, name, None) for name in ("queries", "firsts", "starts")},
+            **own,
+        )

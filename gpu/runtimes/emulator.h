@@ -27,6 +27,7 @@
 #define __expf expf
 #define __logf logf
 #define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 
 struct Index {
   unsigned x, y;
@@ -69,14 +70,15 @@ struct List {
   }
 };
 
-// An asynchronous copy of 16 bytes.
+// An asynchronous copy.
 struct Copy {
   void* to;
   const void* from;
+  size_t bytes;
 
   Copy() = default;
-  Copy(void* to, const void* from) : to(to), from(from) {
-    if ((size_t(to) | size_t(from)) % 16) stop("a misaligned access");
+  Copy(void* to, const void* from, size_t bytes) : to(to), from(from), bytes(bytes) {
+    if ((size_t(to) | size_t(from)) % bytes) stop("a misaligned access");
   }
 };
 
@@ -307,7 +309,10 @@ static int __syncthreads_or(int vote) {
 static void __syncthreads() { __syncthreads_or(0); }
 static void __syncwarp() { emulator::yield(emulator::AT_WARP_BARRIER); }
 
-static float __shfl_sync(unsigned, float x, int lane) { return emulator::exchange(x)[lane % 32]; }
+template <typename Number>
+Number __shfl_sync(unsigned, Number x, int lane) {
+  return emulator::exchange(x)[lane % 32];
+}
 static float __shfl_xor_sync(unsigned mask, float x, int bits) {
   return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits);
 }
@@ -319,6 +324,12 @@ static unsigned __ballot_sync(unsigned, int vote) {
   const int* votes = emulator::exchange(vote);
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane] != 0) << lane;
+  return bits;
+}
+static unsigned __match_any_sync(unsigned, int x) {
+  const int* values = emulator::exchange(x);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(values[lane] == x) << lane;
   return bits;
 }
 
@@ -338,6 +349,7 @@ static float __fmul_rn(float x, float y) {
 }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static void atomicAdd(float* to, float x) { *to += x; }
+static int atomicAdd(int* to, int x) { return (*to += x) - x; }
 template <typename Number>
 Number min(Number x, Number y) {
   return y < x ? y : x;

@@ -19,7 +19,7 @@ LONGEST_DENSE = 2048
 AXES = {"positions": "B _", "selected": "B _ H _", "qkv": "BT 3HN", "*": "BT HN"}
 
 
-@reference(AXES, internal=("log_total",))
+@reference(AXES, internal=("log_total", "queries", "firsts", "starts", "places"))
 def attention_forward(
     qkv: Array,
     positions: Array,

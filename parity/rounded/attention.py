@@ -1,7 +1,8 @@
 """Attention a block of keys at a time, with an online softmax, so rows of any length fit.
 
 Rounded are: the probabilities and the scores' gradients where they enter a product, and the
-stored output where the backward reads it.
+stored output where the backward reads it. With a selection, so is what each block gives to a
+query's output and to its gradient: those parts are stored before they are merged.
 """
 
 from collections.abc import Iterator
@@ -39,9 +40,12 @@ class BlockwiseAttention:
         largest, total = np.full((*y.shape[:-1], 1), -np.inf), np.zeros((*y.shape[:-1], 1))
         for queries, keys, scores in self._blocks():
             peak = np.maximum(largest[queries], scores.max(axis=-1, keepdims=True))
-            p, rescale = np.exp(scores - peak), np.exp(largest[queries] - peak)
-            y[queries] = y[queries] * rescale + self.round(p) @ self.v[keys]
-            total[queries] = total[queries] * rescale + p.sum(axis=-1, keepdims=True)
+            shift = peak if self.selected is None else scores.max(axis=-1, keepdims=True)
+            p, rescale = np.exp(scores - shift), np.exp(largest[queries] - peak)
+            own_total = p.sum(axis=-1, keepdims=True)
+            part = self._stored(self.round(p) @ self.v[keys], own_total)
+            y[queries] = y[queries] * rescale + part * np.exp(shift - peak)
+            total[queries] = total[queries] * rescale + own_total * np.exp(shift - peak)
             largest[queries] = peak
         self.log_total = largest + np.log(total)
         return y / total
@@ -53,10 +57,13 @@ class BlockwiseAttention:
         for queries, keys, scores in self._blocks():
             p = np.exp(scores - self.log_total[queries])
             dscores = self.round(p * (dy[queries] @ self.v[keys].T - mean_dp[queries]))
-            dq[queries] += dscores @ self.k[keys] * self.scale
+            dq[queries] += self._stored(dscores @ self.k[keys] * self.scale)
             dk[keys] = dscores.T @ self.q[queries] * self.scale
             dv[keys] = self.round(p).T @ dy[queries]
         return dq, dk, dv
+
+    def _stored(self, part: Array, unit: Array | float = 1) -> Array:
+        return part if self.selected is None else self.round(part / unit) * unit
 
     def _blocks(self) -> Iterator[tuple[Where, Where, Array]]:
         """For each block of keys: the queries that see it, the keys, and their masked scores."""

@@ -1,0 +1,66 @@
+// Joins what a query got from its own block with what it got from the selected ones, in the order of
+// its choices.
+//
+//   places (B,T,H,top_k): each choice's entry in the lists of moba_lists.cu, or -1
+//   parts (B,T top_k,H,N), part_log_totals (B,T top_k,H): a result for each entry
+//
+// One thread for each RUN channels of the `count` = B T H queries.
+#include "softmax.cuh"
+
+constexpr int RUN = 16;
+
+struct Query {
+  i64 index, token;  // in (B,T,H) and in (B,T)
+  int head, channel;
+
+  DEVICE Query(int H) {
+    i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    index = thread / (N / RUN), channel = thread % (N / RUN) * RUN;
+    token = index / H, head = index - token * H;
+  }
+
+  // Calls visit(index in (B,T top_k,H)) for each block that was selected.
+  template <typename F>
+  DEVICE void for_parts(const int* places, int T, int H, int top_k, F visit) const {
+    i64 first = token / T * T * top_k;
+    for (int choice = 0; choice < top_k; ++choice) {
+      int place = places[index * top_k + choice];
+      if (place >= 0) visit((first + place) * H + head);
+    }
+  }
+};
+
+// y (B,T,H,N) and `own_log_total` (B,T,H) are of the own block. y becomes that of all blocks.
+extern "C" __global__ void moba_merge_outputs(
+    const real* parts, const float* part_log_totals, const float* own_log_total, const int* places,
+    real* y, float* log_total, i64 count, int T, int H, int top_k) {
+  Query query(H);
+  if (query.index >= count) return;
+  y += query.index * N + query.channel;
+
+  // An online softmax, in which a block counts as one key with its log total as the score.
+  Values<RUN> out = load<RUN>(y);
+  Values<1> largest = {own_log_total[query.index]}, total = {1};
+  query.for_parts(places, T, H, top_k, [&](i64 part) {
+    Values<1> score = {part_log_totals[part]}, before = largest;
+    largest = {fmaxf(before[0], score[0])};
+    float rescale = weight(before, largest)[0], p = weight(score, largest)[0];
+    out = out * rescale + load<RUN>(parts + part * N + query.channel) * p;
+    total = total * rescale + p;
+  });
+  store(y, out * (1 / total[0]));
+  if (query.channel == 0) log_total[query.index] = normalising(largest, total)[0];
+}
+
+// Adds the parts to dq in dqkv (B,T,3,H,N).
+extern "C" __global__ void moba_merge_gradients(
+    const real* parts, const int* places, real* dqkv, i64 count, int T, int H, int top_k) {
+  Query query(H);
+  if (query.index >= count) return;
+  real* to = dqkv + (query.token * 3 * H + query.head) * N + query.channel;
+  Values<RUN> dq = load<RUN>(to);
+  query.for_parts(places, T, H, top_k, [&](i64 part) {
+    dq += load<RUN>(parts + part * N + query.channel);
+  });
+  store(to, dq);
+}

@@ -1,0 +1,21 @@
+// The softmax's scale. Scores stay unscaled, as q · k, and so does the log of their total.
+#pragma once
+#include "values.cuh"
+
+constexpr float SCALE = N == 16 ? 0.25f : N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
+static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
+
+constexpr float LOG2_E = 1.44269504f;
+
+// exp(SCALE (score - shift)). The difference comes first because it is exact where it matters:
+// the best key then weighs exactly 1, however large its score.
+template <int n>
+DEVICE Values<n> weight(Values<n> score, Values<n> shift) {
+  return map(score - shift, [](float e) { return exp2f(e * (SCALE * LOG2_E)); });
+}
+
+// The shift under which weights would sum to 1, if they sum to `total` under this one.
+template <int n>
+DEVICE Values<n> normalising(Values<n> shift, Values<n> total) {
+  return shift + map(total, [](float e) { return __logf(e) * (1 / SCALE); });
+}

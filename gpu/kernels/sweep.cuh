@@ -1,0 +1,89 @@
+// A block's rows meet their columns, a panel at a time. Rows are queries and columns keys, or the
+// other way round.
+//
+// Each row meets one span of columns, and from row to row neither end of it moves back. So the first
+// and last rows of a warp tell whether it meets none of a panel, or all of it and needs no mask.
+#pragma once
+#include "panel.cuh"
+
+struct alignas(8) Span {
+  int begin, end;
+};
+
+// What is kept of a panel's columns: two vectors and, of queries, two numbers.
+struct Stage {
+  Panel first, second;
+  float numbers[2][PANEL];
+};
+
+// Dynamic shared memory. One stage is copied while the other is in use.
+struct Shared {
+  Stage stages[2];
+  Span spans[ROWS];
+};
+
+// Which columns of a panel this warp's rows meet.
+struct Mask {
+  const Span* spans;
+  int panel;
+
+  DEVICE Span top() const { return spans[WARP_ROWS * warp_index()]; }
+  DEVICE Span bottom() const { return spans[WARP_ROWS * warp_index() + WARP_ROWS - 1]; }
+
+  DEVICE bool all() const { return bottom().begin <= panel && panel + PANEL <= top().end; }
+
+  // False only if no row meets any column of these tiles.
+  DEVICE bool any(int t, int tiles = 1) const {
+    return top().begin < panel + TILE * (t + tiles) && panel + TILE * t < bottom().end;
+  }
+
+  // x, which belongs to tile t, where row and column meet, and `otherwise` elsewhere.
+  DEVICE Stack keep(const Stack& x, int t, float otherwise) const {
+    return Stack::each([&](int e) {
+      Span span = spans[block_row(stack_row(e))];
+      int column = panel + TILE * t + column_of(e % 8);
+      return span.begin <= column && column < span.end ? x[e] : otherwise;
+    });
+  }
+
+  // Calls visit(t, masked) for the tiles that are met. `masked` zeroes what is not.
+  template <typename F>
+  DEVICE void for_tiles(F visit) const {
+    if (FAST && all()) {  // float32 products are so long that a second copy would gain nothing
+#pragma unroll
+      for (int t = 0; t < PANEL_TILES; ++t) visit(t, [](const Stack& x) { return x; });
+    } else {
+#pragma unroll 1
+      for (int t = 0; t < PANEL_TILES; ++t)
+        if (any(t)) visit(t, [&](const Stack& x) { return keep(x, t, 0); });
+    }
+  }
+};
+
+// Thread i gives the `span` of row i % ROWS. Column j is token `tokens[j]`, or j if that is null.
+// fetch(stage, token) starts a panel's copies, and visit(stage, mask) uses them.
+//
+// Panels start at multiples of their length, so the bits of a row's sums do not depend on the
+// block's other rows. Past the block's last column they repeat it.
+template <typename Fetch, typename Visit>
+DEVICE void sweep(Span span, const int* tokens, Fetch fetch, Visit visit) {
+  Shared& shared = dynamic_shared<Shared>();
+  if (threadIdx.x < ROWS) shared.spans[threadIdx.x] = span;
+  __syncthreads();  // every span is known
+  int begin = shared.spans[0].begin / PANEL * PANEL, end = shared.spans[ROWS - 1].end;
+  auto token_in = [&](int panel) {
+    int column = min(panel + Panel::named(), end - 1);
+    return tokens ? tokens[column] : column;
+  };
+
+  fetch(shared.stages[0], token_in(begin));
+  int upcoming = token_in(begin + PANEL);  // read a turn early, so that no copy waits for it
+  for (int panel = begin, turn = 0; panel < end; panel += PANEL, turn ^= 1) {
+    wait_for_copies();
+    __syncthreads();  // this stage has arrived, and the other has been read
+    if (panel + PANEL < end) fetch(shared.stages[turn ^ 1], upcoming);
+    upcoming = token_in(panel + 2 * PANEL);
+    Mask mask{shared.spans, panel};
+    if (mask.any(0, PANEL_TILES)) visit(shared.stages[turn], mask);
+  }
+}
