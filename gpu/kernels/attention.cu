@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
   });
 
   total = across_row<Sum>(total);
-  out.scale(along_stack_rows(map(total, [](float e) { return 1 / e; })));
+  out.scale(along_stack_rows(map(total, [](float e) { return __fdividef(1, e); })));
   out.write(own.in(y, length, H, N), own.first, own.end);
   own.write(own.in(log_total, length, H, 1), normalising(largest, total));
 }

@@ -18,7 +18,10 @@ struct Head {
   Element* first;
   int stride;
 
-  DEVICE Element* operator[](int token) const { return first + i64(token) * stride; }
+  DEVICE Element* operator[](int token) const {
+    // In bytes and unsigned, an address takes one instruction.
+    return (Element*)((const char*)first + u64(u32(token)) * u32(stride * sizeof(Element)));
+  }
 };
 
 struct alignas(16) Panel {
@@ -29,29 +32,38 @@ struct alignas(16) Panel {
   // The place in a panel whose token this lane names to `fill`.
   static DEVICE int named() { return SHARE * warp_index() + lane_index() % SHARE; }
 
-  // Tokens 16t to 16t + 15 by channels 16c to 16c + 15.
-  DEVICE Operand tile(int t, int c) const { return read<false>(t, c); }
-
-  // The same tile as a right factor, transposed on its way out of shared memory.
-  DEVICE Transposed factor(int t, int c) const { return {read<true>(t, c)}; }
+  // Tokens 16t to 16t + 15 by channels 16c to 16c + 15 as a right factor, and its transpose.
+  DEVICE Transposed tile(int t, int c) const { return {read<true>(t, c)}; }
+  DEVICE Transposed transposed_tile(int t, int c) const { return {read<false>(t, c)}; }
 
  private:
   template <bool TRANSPOSE>
   DEVICE Operand read(int t, int c) const {
-    return read_shared<TRANSPOSE>(data + TILE * (t * STRIDE + c), STRIDE);
+    const real* corner = data + TILE * (t * STRIDE + c);
+#if FAST
+    // Unlike `read_shared`, top quarters first: a product takes them from neighbouring registers.
+    int down = lane_index() / 16, across = lane_index() / 8 % 2;
+    int row = lane_index() % 8 + 8 * (TRANSPOSE ? across : down);
+    u32 bits[4];
+    ldmatrix<TRANSPOSE>(bits, corner + row * STRIDE + 8 * (TRANSPOSE ? down : across));
+    return {{{bits[0]}, {bits[2]}, {bits[1]}, {bits[3]}}};
+#else
+    return read_shared<TRANSPOSE>(corner, STRIDE);
+#endif
   }
 };
 
 // The whole block starts copying the same tokens, in any order, of two heads.
 DEVICE void fill(Panel& a, Head<const real> from_a, Panel& b, Head<const real> from_b, int token) {
   constexpr int WIDE = 16 / sizeof(real), PER_TOKEN = N / WIDE;
+  int t = lane_index() / PER_TOKEN, c = lane_index() % PER_TOKEN * WIDE;
+  int to = (Panel::SHARE * warp_index() + t) * Panel::STRIDE + c;
+  from_a.first += c, from_b.first += c;
 #pragma unroll
-  for (int turn = 0; turn < Panel::SHARE; turn += 32 / PER_TOKEN) {
-    int t = turn + lane_index() / PER_TOKEN, c = lane_index() % PER_TOKEN * WIDE;
-    int theirs = __shfl_sync(ALL_LANES, token, t);
-    int to = (Panel::SHARE * warp_index() + t) * Panel::STRIDE + c;
-    copy_async(a.data + to, from_a[theirs] + c, true);
-    copy_async(b.data + to, from_b[theirs] + c, true);
+  for (int down = 0; down < Panel::SHARE; down += 32 / PER_TOKEN) {
+    int theirs = __shfl_sync(ALL_LANES, token, t + down);
+    copy_async(a.data + to + down * Panel::STRIDE, from_a[theirs], true);
+    copy_async(b.data + to + down * Panel::STRIDE, from_b[theirs], true);
   }
 }
 
@@ -119,9 +131,9 @@ struct Vectors {
     Stack products{};
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
-      Operand theirs = panel.tile(t, c);
+      Transposed right = panel.transposed_tile(t, c);
 #pragma unroll
-      for (int m = 0; m < WARP_TILES; ++m) mma<MIRRORED>(products, m, tiles[m][c], theirs.t());
+      for (int m = 0; m < WARP_TILES; ++m) mma<MIRRORED>(products, m, tiles[m][c], right);
     }
     return products;
   }
@@ -152,7 +164,7 @@ struct Sums {
     for (int m = 0; m < WARP_TILES; ++m) left[m] = rounded(tile_of(weights, m));
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
-      Transposed right = panel.factor(t, c);
+      Transposed right = panel.tile(t, c);
 #pragma unroll
       for (int m = 0; m < WARP_TILES; ++m) mma(channels[c], m, left[m], right);
     }
