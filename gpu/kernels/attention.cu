@@ -104,7 +104,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
 
   // The online softmax: `out` and `total` are sums of weights, shifted by the largest score so far.
   // That starts finite, so that a row which has seen nothing yet weighs its hidden keys by 0.
-  constexpr float LOWEST = -3.4028234e38f;
   Sums out;
   PerStackRow total{}, largest = total + LOWEST;
   own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
@@ -220,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients
     auto fetch = [&](Stage& to, int token) {
       fill(to.first, q, to.second, dout, token);
       if (lane_index() % 16 < Panel::SHARE)
-        copy_float_async(to.numbers[which] + Panel::named(), numbers[token]);
+        copy_word_async(to.numbers[which] + Panel::named(), numbers[token]);
     };
     sweep(span, listed, fetch, [&](const Stage& stage, Mask mask) {
       const Panel &qs = stage.first, &douts = stage.second;

@@ -115,8 +115,8 @@ DEVICE void copy_async(void* to, const void* from, bool valid) {
 #endif
 }
 
-// The same for one float.
-DEVICE void copy_float_async(float* to, const float* from) {
+// The same for 4 bytes.
+DEVICE void copy_word_async(void* to, const void* from) {
 #ifndef EMULATED
   u32 address = __cvta_generic_to_shared(to);
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");

@@ -6,6 +6,7 @@ constexpr float SCALE = N == 16 ? 0.25f : N == 32 ? 0.17677670f : N == 64 ? 0.12
 static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
 
 constexpr float LOG2_E = 1.44269504f;
+constexpr float LOWEST = -3.4028234e38f;  // of finite scores
 
 // exp(SCALE (score - shift)). The difference comes first because it is exact where it matters:
 // the best key then weighs exactly 1, however large its score.

@@ -1,8 +1,8 @@
 // A block's rows meet their columns, a panel at a time. Rows are queries and columns keys, or the
 // other way round.
 //
-// Each row meets one span of columns, and from row to row neither end of it moves back. So the first
-// and last rows of a warp tell whether it meets none of a panel, or all of it and needs no mask.
+// Each row meets one span of columns, and from row to row neither end of it moves back. A warp skips
+// the panels that it meets none of, and masks only those that it does not meet all of.
 #pragma once
 #include "panel.cuh"
 
@@ -20,6 +20,7 @@ struct Stage {
 struct Shared {
   Stage stages[2];
   Span spans[ROWS];
+  int upcoming[THREADS];  // each thread's token of the next panel, so that no copy waits for it
 };
 
 // Which columns of a panel this warp's rows meet.
@@ -27,14 +28,17 @@ struct Mask {
   const Span* spans;
   int panel;
 
-  DEVICE Span top() const { return spans[WARP_ROWS * warp_index()]; }
-  DEVICE Span bottom() const { return spans[WARP_ROWS * warp_index() + WARP_ROWS - 1]; }
+  DEVICE Span of_lane() const { return spans[WARP_ROWS * warp_index() + lane_index() % WARP_ROWS]; }
 
-  DEVICE bool all() const { return bottom().begin <= panel && panel + PANEL <= top().end; }
+  DEVICE bool all() const {
+    Span span = of_lane();
+    return __all_sync(ALL_LANES, span.begin <= panel && panel + PANEL <= span.end);
+  }
 
-  // False only if no row meets any column of these tiles.
   DEVICE bool any(int t, int tiles = 1) const {
-    return top().begin < panel + TILE * (t + tiles) && panel + TILE * t < bottom().end;
+    Span span = of_lane();
+    int left = panel + TILE * t;
+    return __any_sync(ALL_LANES, span.begin < left + TILE * tiles && left < span.end);
   }
 
   // x, which belongs to tile t, where row and column meet, and `otherwise` elsewhere.
@@ -71,18 +75,18 @@ DEVICE void sweep(Span span, const int* tokens, Fetch fetch, Visit visit) {
   if (threadIdx.x < ROWS) shared.spans[threadIdx.x] = span;
   __syncthreads();  // every span is known
   int begin = shared.spans[0].begin / PANEL * PANEL, end = shared.spans[ROWS - 1].end;
-  auto token_in = [&](int panel) {
-    int column = min(panel + Panel::named(), end - 1);
-    return tokens ? tokens[column] : column;
+  int* upcoming = shared.upcoming + threadIdx.x;
+  auto column_in = [&](int panel) { return min(panel + Panel::named(), end - 1); };
+  auto start = [&](int panel, Stage& stage, const int* token) {
+    fetch(stage, tokens ? *token : column_in(panel));
+    if (tokens) copy_word_async(upcoming, tokens + column_in(panel + PANEL));
   };
 
-  fetch(shared.stages[0], token_in(begin));
-  int upcoming = token_in(begin + PANEL);  // read a turn early, so that no copy waits for it
+  start(begin, shared.stages[0], tokens ? tokens + column_in(begin) : nullptr);
   for (int panel = begin, turn = 0; panel < end; panel += PANEL, turn ^= 1) {
     wait_for_copies();
     __syncthreads();  // this stage has arrived, and the other has been read
-    if (panel + PANEL < end) fetch(shared.stages[turn ^ 1], upcoming);
-    upcoming = token_in(panel + 2 * PANEL);
+    if (panel + PANEL < end) start(panel + PANEL, shared.stages[turn ^ 1], upcoming);
     Mask mask{shared.spans, panel};
     if (mask.any(0, PANEL_TILES)) visit(shared.stages[turn], mask);
   }

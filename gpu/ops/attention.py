@@ -164,7 +164,7 @@ class _Kernels:
             kernel,
             self.B * heads * ceil_div(rows, block_rows),
             THREADS,
-            2 * stage_bytes + 8 * block_rows,
+            2 * stage_bytes + 8 * block_rows + 4 * THREADS,
             qkv=self._qkv,
             positions=pattern.positions,
             length=self._length(lists),

@@ -4,10 +4,11 @@ from gpu.launches import Argument
 from gpu.ops.attention import Pattern
 from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
-from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
+from gpu.tensor import INT32, Tensor, ceil_div, expect_shape
 from oracle.spec.config import HEAD_SIZE
 
 THREADS = 128
+QUERIES = 64  # of one block of threads
 
 
 def attention_pattern(
@@ -28,12 +29,12 @@ def moba_select(p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: i
     expect_aligned(qkv)
     if top_k < 1 or not 0 < chunk <= T:
         raise ValueError(f"Cannot select {top_k} blocks of {chunk} tokens from a row of {T}.")
-    slots, queries = B * H * (T // chunk), B * H * T
-    means, selected = p.empty(slots, HEAD_SIZE, dtype=FLOAT32), p.empty(B, T, H, top_k, dtype=INT32)
+    slots, terms = B * H * (T // chunk), 3 if p.precision == "fast" else 1
+    means, selected = p.empty(slots, terms, HEAD_SIZE), p.empty(B, T, H, top_k, dtype=INT32)
     kernels = p.variant("moba", TOP_K=top_k)
     common: dict[str, Argument] = {"qkv": qkv, "positions": positions, "means": means}
     common |= {"T": T, "H": H, "chunk": chunk}
     p.launch(kernels, "moba_means", slots, HEAD_SIZE, **common)
-    blocks = ceil_div(queries, THREADS)
-    p.launch(kernels, "moba_select", blocks, THREADS, selected=selected, queries=queries, **common)
+    blocks = B * H * ceil_div(T, QUERIES)
+    p.launch(kernels, "moba_select", blocks, THREADS, selected=selected, **common)
     return selected

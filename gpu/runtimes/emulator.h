@@ -326,6 +326,8 @@ static unsigned __ballot_sync(unsigned, int vote) {
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane] != 0) << lane;
   return bits;
 }
+static bool __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote); }
+static bool __all_sync(unsigned mask, int vote) { return !__ballot_sync(mask, !vote); }
 static unsigned __match_any_sync(unsigned, int x) {
   const int* values = emulator::exchange(x);
   unsigned bits = 0;
