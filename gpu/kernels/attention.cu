@@ -24,16 +24,14 @@ struct Place {
   int head, first, T, H, group;
 
   // Blocks start in order, so those with the most work get the lowest numbers: late queries, and
-  // early keys. That order holds within bands of heads, few enough to stay in the L2 cache.
+  // early keys. That order holds within each `band` of heads, which share the L2 cache.
   // A block of keys has the first head of its group.
-  DEVICE Place(Part own, int length, int T, int H, int group) : T(T), H(H), group(group) {
-    constexpr int BAND_BLOCKS = 512;
-    int turns = (length + ROWS - 1) / ROWS, band = (BAND_BLOCKS + turns - 1) / turns;
-    int earlier = blockIdx.x / (band * turns) * band, within = blockIdx.x % (band * turns);
-    band = min(band, int(gridDim.x) / turns - earlier);
-    int turn = within / band, heads = own == Q ? H : H / group;
-    row = (earlier + within % band) / heads;
-    head = (earlier + within % band) % heads * (own == Q ? 1 : group);
+  DEVICE Place(Part own, int length, int band, int T, int H, int group) : T(T), H(H), group(group) {
+    u32 turns = (length + ROWS - 1) / ROWS, heads = own == Q ? H : H / group;
+    u32 earlier = blockIdx.x / (band * turns) * band, within = blockIdx.x % (band * turns);
+    u32 width = min(u32(band), gridDim.x / turns - earlier);  // the last band may be narrower
+    u32 turn = within / width, row_and_head = earlier + within % width;
+    row = row_and_head / heads, head = row_and_head % heads * (own == Q ? 1 : group);
     first = ROWS * (own == Q ? turns - 1 - turn : turn);
   }
 
@@ -61,8 +59,8 @@ struct Queries : Place {
   Span keys;
 
   DEVICE Queries(const int* positions, const int* queries, const int* firsts, const int* starts,
-                 int length, int T, int H, int group, int chunk)
-      : Place(Q, length, T, H, group) {
+                 int length, int band, int T, int H, int group, int chunk)
+      : Place(Q, length, band, T, H, group) {
     end = queries ? list(starts, T / chunk + 1)[T / chunk] : T;
     if (first >= end) return;
     queries = list(queries, length);
@@ -97,8 +95,8 @@ struct Queries : Place {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
     const real* qkv, const int* positions, const int* queries, const int* firsts, const int* starts,
-    real* y, float* log_total, int length, int T, int H, int group, int chunk) {
-  Queries own(positions, queries, firsts, starts, length, T, H, group, chunk);
+    real* y, float* log_total, int length, int band, int T, int H, int group, int chunk) {
+  Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk);
   if (own.first >= own.end) return;
   Vectors q(own.in(qkv, Q), own.tokens);
 
@@ -141,8 +139,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* log_total, const int* positions,
     const int* queries, const int* firsts, const int* starts, const float* agreement,
-    float* new_agreement, real* dq, int dq_heads, int length, int T, int H, int group, int chunk) {
-  Queries own(positions, queries, firsts, starts, length, T, H, group, chunk);
+    float* new_agreement, real* dq, int dq_heads,
+    int length, int band, int T, int H, int group, int chunk) {
+  Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk);
   if (own.first >= own.end) return;
   Vectors q(own.in(qkv, Q), own.tokens), dout(own.in(dy, T, H, N), own.tokens);
   PerStackRow shift = own.read(own.in(log_total, T, H, 1)), mean_dp;
@@ -181,8 +180,8 @@ DEVICE Span own_queries(const int* positions, int key, int T, int chunk) {
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients(
     const real* dy, const real* qkv, const float* log_total, const float* agreement,
     const int* positions, const int* queries, const int* firsts, const int* starts, real* dqkv,
-    int length, int T, int H, int group, int chunk) {
-  Place place(K, T, T, H, group);
+    int length, int band, int T, int H, int group, int chunk) {
+  Place place(K, T, band, T, H, group);
   positions += place.row * T;
   auto key_of = [&](int row) { return min(place.first + row, T - 1); };
   int tokens[2 * WARP_TILES];
@@ -214,22 +213,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients
     }
 
     Head<const real> q = theirs.in(qkv, Q), dout = theirs.in(dy, T, H, N);
-    int which = lane_index() / 16;
-    Head<const float> numbers = theirs.in(which ? agreement : log_total, T, H, 1);
+    Head<const float> shifts = theirs.in(log_total, T, H, 1), means = theirs.in(agreement, T, H, 1);
     auto fetch = [&](Stage& to, int token) {
       fill(to.first, q, to.second, dout, token);
-      if (lane_index() % 16 < Panel::SHARE)
-        copy_word_async(to.numbers[which] + Panel::named(), numbers[token]);
+      if (lane_index() >= Panel::SHARE) return;
+      copy_word_async(to.shift + Panel::named(), shifts[token]);
+      copy_word_async(to.mean_dp + Panel::named(), means[token]);
     };
     sweep(span, listed, fetch, [&](const Stage& stage, Mask mask) {
       const Panel &qs = stage.first, &douts = stage.second;
-      const float *shift = stage.numbers[0], *mean_dp = stage.numbers[1];
       mask.for_tiles([&](int t, auto masked) {
         // Mirrored for the forward's very bits: in a score of 1e5, the last one moves p by 1%.
         Stack scores = k.dot<true>(qs, t), dp = v.dot<true>(douts, t);
-        Stack p = masked(weight(scores, along_stack_columns(shift + TILE * t)));
+        Stack p = masked(weight(scores, along_stack_columns(stage.shift + TILE * t)));
         dv.add(p, douts, t);
-        dk.add(p * (dp - along_stack_columns(mean_dp + TILE * t)), qs, t);
+        dk.add(p * (dp - along_stack_columns(stage.mean_dp + TILE * t)), qs, t);
       });
     });
     __syncthreads();  // the spans and the last stage have been read

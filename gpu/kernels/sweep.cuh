@@ -13,7 +13,7 @@ struct alignas(8) Span {
 // What is kept of a panel's columns: two vectors and, of queries, two numbers.
 struct Stage {
   Panel first, second;
-  float numbers[2][PANEL];
+  float shift[PANEL], mean_dp[PANEL];
 };
 
 // Dynamic shared memory. One stage is copied while the other is in use.

@@ -11,6 +11,7 @@ from oracle.spec.config import HEAD_SIZE
 
 PANEL = 64
 THREADS = 128
+BAND_BLOCKS = 512  # enough to fill a GPU twice, so that short blocks make up for long ones
 HEAD_SIZES = (16, 32, 64, 128)
 
 
@@ -67,10 +68,10 @@ def attention_forward(
         kernels.over_queries("attention_forward", lists, y=y, log_total=log_total)
         return y, log_total
 
-    y, own_log_total = attend(qkv.shape[0], None)
     if pattern.selected is None:
-        return Attended(y, own_log_total)
+        return Attended(*attend(qkv.shape[0], None))
     lists = make_lists(p, pattern.selected, pattern.positions, pattern.chunk)
+    y, own_log_total = attend(qkv.shape[0], None)
     parts, part_log_totals = attend(lists.queries.size // kernels.H, lists)
     log_total = p.empty(*own_log_total.shape, dtype=FLOAT32)
     logs = {"part_log_totals": part_log_totals, "own_log_total": own_log_total}
@@ -159,15 +160,17 @@ class _Kernels:
         panel = PANEL // 2 if N * p.real.itemsize > 256 else PANEL
         block_rows = 128 if p.precision == "fast" and N <= 64 else 64
         stage_bytes = 2 * panel * ((N + 8) * p.real.itemsize + 4)
+        turns = ceil_div(rows, block_rows)
         p.launch(
             p.variant("attention", HEAD_SIZE=N),
             kernel,
-            self.B * heads * ceil_div(rows, block_rows),
+            self.B * heads * turns,
             THREADS,
             2 * stage_bytes + 8 * block_rows + 4 * THREADS,
             qkv=self._qkv,
             positions=pattern.positions,
             length=self._length(lists),
+            band=ceil_div(BAND_BLOCKS, turns),
             T=self.T,
             H=self.H,
             group=group,
