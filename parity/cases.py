@@ -155,6 +155,8 @@ _CASES: list[Case] = [
     ),
     AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
+    # Many short lists, and more choices than one warp sorts.
+    AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
     NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of three rows
     GatesCase("gates-extreme", B=1, T=5, H=3),

@@ -1,10 +1,11 @@
 // Causal attention within blocks of `chunk` tokens, which count from their document's start. It is
-// dense if `chunk` is T. MoBA adds the lists of moba_lists.cu: the queries that selected each block.
+// dense if `chunk` is T. MoBA adds the lists of moba_lists.cu: who selected each block.
 //
 //   qkv, dqkv (B,T,H + 2 G,N): H query heads, then G of keys and G of values, each of which serves
 //     `group` = H / G neighbouring query heads. With lists, `group` is 1.
 //   y, dy (B,T,H,N); positions (B,T)
-//   log_total (B,T,H): the log of each softmax's denominator, over SCALE; agreement (B,T,H): dy · y
+//   log_total (B,T,H): the log of each softmax's denominator, over SCALE
+//   agreement (B,T,H): dy · y
 //   queries, firsts (B,H,length), starts (B,H,T / chunk + 1): the lists, or null
 //
 // Given lists, the two kernels whose rows are queries attend to the selected blocks instead of the

@@ -1,5 +1,5 @@
-// Joins what a query got from its own block with what it got from the selected ones, in the order of
-// its choices.
+// Joins what a query got from its own block with what it got from the selected ones, in the order
+// of its choices.
 //
 //   places (B,T,H,top_k): each choice's entry in the lists of moba_lists.cu, or -1
 //   parts (B,T top_k,H,N), part_log_totals (B,T top_k,H): a result for each entry

@@ -94,7 +94,8 @@ DEVICE Stack along_stack_columns(const float* from) {
 template <typename Op>
 DEVICE void fold_rows(PerStackRow& so_far, const Stack& x) {
 #pragma unroll
-  for (int e = 0; e < 8 * WARP_TILES; ++e) so_far[stack_row(e)] = Op::of(so_far[stack_row(e)], x[e]);
+  for (int e = 0; e < 8 * WARP_TILES; ++e)
+    so_far[stack_row(e)] = Op::of(so_far[stack_row(e)], x[e]);
 }
 
 template <typename Op>
@@ -121,7 +122,8 @@ struct Vectors {
     for (int r = 0; r < 2 * WARP_TILES; ++r) {
       auto pairs = reinterpret_cast<const Pair<real>*>(from[tokens[r]] + column_of(0));
 #pragma unroll
-      for (int i = 0; i < N / 8; ++i) tiles[r / 2][i / 2].quarters[i % 2 * 2 + r % 2] = pairs[4 * i];
+      for (int i = 0; i < N / 8; ++i)
+        tiles[r / 2][i / 2].quarters[i % 2 * 2 + r % 2] = pairs[4 * i];
     }
   }
 

@@ -1,8 +1,8 @@
 // A block's rows meet their columns, a panel at a time. Rows are queries and columns keys, or the
 // other way round.
 //
-// Each row meets one span of columns, and from row to row neither end of it moves back. A warp skips
-// the panels that it meets none of, and masks only those that it does not meet all of.
+// Each row meets one span of columns, and from row to row neither end of it moves back. A warp
+// skips the panels that it meets none of, and masks only those that it does not meet all of.
 #pragma once
 #include "panel.cuh"
 

@@ -93,7 +93,7 @@ def attention_backward(
     rows, H = qkv.shape[0], kernels.H
     expect_shape((rows, H * heads.N), dy, forward.y)
     expect_shape((rows, H), forward.log_total)
-    expect_aligned(dy, forward.y)
+    expect_aligned(dy, forward.y, forward.log_total)
     dqkv, agreement = p.empty(*qkv.shape), p.empty(rows, H, dtype=FLOAT32)
     common = {"dy": dy, "log_total": forward.log_total}
 

@@ -189,8 +189,6 @@ class Segments(Property):
 class EverythingSelected(Property):
     """MoBA with a `top_k` that leaves no block out equals dense attention."""
 
-    exact = True
-
     def draw(self, dice: Dice) -> Inputs:
         B, T, H = dice.size(2), dice.size(200, CHUNK, PANEL), dice.size(2)
         top_k = dice.choice((1, 2, 3, 5))

@@ -87,10 +87,7 @@ def test_ctrl_c_keeps_the_report(emulator):
         ("packing", BUGS["wkv-state-across-documents"].edit),
         ("segments", BUGS["wkv-initial-state"].edit),
         ("micro-batches", BUGS["micro-batch-overwritten"].edit),
-        (
-            "everything-selected",
-            Edit("kernels/attention.cu", "begin + chunk)", "begin + chunk - 1)"),
-        ),
+        ("everything-selected", BUGS["moba-block-misses-a-key"].edit),
         ("zero-adapter", Edit("kernels/pad.cu", "inside ? scale *", "inside ? scale +")),
     ],
 )
