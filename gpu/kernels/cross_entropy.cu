@@ -5,43 +5,87 @@
 //   weights (2): each target's weight in the loss, and L2Wrap's at every position
 //   losses (rows): each row's weighted loss
 //
-// One block per row, any whole number of warps.
+// One block per row, any whole number of warps. It passes over the row twice. The last `kept`
+// elements, a multiple of 8 that includes the padding, stay in dynamic shared memory, and only the
+// others are read again.
 #include "reduce.cuh"
 
-using Run = Values<8>;
+constexpr int RUN = 16 / sizeof(real);  // neighbours that a thread takes together
+constexpr int BATCH = 4;                // runs that it fetches before it waits for one
+constexpr float LOWEST = -3.4028234e38f;
+using Run = Values<RUN>;
 
-extern "C" __global__ void cross_entropy(
-    real* logits, const int* targets, const float* weights, float* losses, int V, int stride) {
-  real* row = logits + i64(blockIdx.x) * stride;
+// A thread reads only what it has copied itself, so no barrier guards the shared memory.
+struct Row {
+  real *logits, *copy;
+  int V, stride, first_kept;
+
+  DEVICE void start_copies() const {
+#pragma unroll 1
+    for (int start = first_kept + RUN * threadIdx.x; start < stride; start += RUN * blockDim.x)
+      copy_async(copy + (start - first_kept), logits + start, true);
+  }
+
+  // Calls visit(start, run) on this thread's runs, first to last. The padding reads as -infinity.
+  template <typename F>
+  DEVICE void each_run(F visit) const {
+    int step = RUN * blockDim.x;
+    for (int start = RUN * threadIdx.x; start < first_kept; start += BATCH * step) {
+      Packed<real, RUN> batch[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        batch[i] = fetch<RUN>(logits + (start + i * step < first_kept ? start + i * step : start));
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (start + i * step < first_kept) visit(start + i * step, unpack(batch[i]));
+    }
+    wait_for_copies();
+    int start = first_kept + RUN * threadIdx.x;
+#pragma unroll 1
+    for (; start + RUN <= V; start += step) visit(start, load<RUN>(copy + (start - first_kept)));
+#pragma unroll 1
+    for (; start < stride; start += step) {
+      Run x = load<RUN>(copy + (start - first_kept));
+      visit(start, Run::each([&](int i) { return start + i >= V ? -infinity() : x[i]; }));
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
+    real* logits, const int* targets, const float* weights, float* losses,
+    int V, int stride, int kept) {
+  Row row{logits + i64(blockIdx.x) * stride, &dynamic_shared<real>(), V, stride, stride - kept};
+  row.start_copies();
   int target = targets[blockIdx.x];
   float weight = target < 0 ? 0 : weights[0];
-  float target_logit = target < 0 ? 0 : get(row + target);
+  float target_logit = target < 0 ? 0 : get(row.logits + target);
 
-  // This thread's largest logit, where it first stands, and the sum of exp(logit - largest).
-  float largest = -infinity(), total = 0;
-  int place = V;
-  for (int start = 8 * threadIdx.x; start < V; start += 8 * blockDim.x) {
-    Run x = load<8>(row + start);
+  // This thread's largest logit, the first run that has it, and the sum of exp(logit - largest).
+  float largest = LOWEST, total = 0;
+  int place = 0;
+  row.each_run([&](int start, Run x) {
     float before = largest;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (start + i >= V) x[i] = -infinity();
-      if (x[i] > largest) largest = x[i], place = start + i;
-    }
+    for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, x[i]);
+    if (largest > before) place = start;
     total = total * __expf(before - largest) + sum(exp(x - largest));
-  }
+  });
   float top = across_block<Max>(largest);
-  int top_place = -across_block<Max>(largest == top ? -float(place) : -infinity());
-  float log_total = __logf(across_block<Sum>(total * __expf(largest - top)));
-  if (threadIdx.x == 0) losses[blockIdx.x] = weight * (top - target_logit + log_total);
+  int top_start = -across_block<Max>(largest == top ? -float(place) : -infinity());
+  total = across_block<Sum>(total * __expf(largest - top));
+  if (threadIdx.x == 0) losses[blockIdx.x] = weight * (top - target_logit + __logf(total));
 
-  float l2wrap = weights[1] * top;
-  for (int start = 8 * threadIdx.x; start < stride; start += 8 * blockDim.x) {
-    Run p = exp(load<8>(row + start) - top - log_total);
-    store(row + start, Run::each([&](int i) {
-      int token = start + i;
-      float gradient = weight * (p[i] - (token == target)) + (token == top_place ? l2wrap : 0);
-      return token < V ? gradient : 0;
+  float share = 1 / total, l2wrap = weights[1] * top;
+  int target_start = target & -RUN;
+  row.each_run([&](int start, Run x) {
+    Run e = exp(x - top);
+    if (start != target_start && start != top_start)
+      return store(row.logits + start, e * (weight * share));
+    float pull = start == top_start ? l2wrap : 0;
+    store(row.logits + start, Run::each([&](int i) {
+      float gradient = weight * (e[i] * share - (start + i == target));
+      if (x[i] == top) gradient += pull, pull = 0;  // only the first of equals
+      return gradient;
     }));
-  }
+  });
 }

@@ -1,22 +1,129 @@
-// Token embedding. ids (rows), table (V, C), y (rows, C). One block per row, any block size.
+// Token embedding. ids (rows), table (V, C), y (rows, C). C is a multiple of 4.
+//
+// The backward sums each token's rows of dy in a fixed order, in three launches. The first groups
+// the rows by token, the second sums frequent tokens' rows in pieces, and the third adds up.
+//
+//   order (rows): the rows' numbers, each token's together and ascending
+//   spans (V, 2): where each token's rows begin and end in `order`
+//   pieces (rows / PIECE, C): the sum of each PIECE rows of `order`, if they have the same token
 #include "values.cuh"
 
+constexpr int SORTERS = 512, WARPS = SORTERS / 32;
+constexpr int PIECE = 32;
+constexpr int BATCH = 8;  // loads that a thread starts before it waits for one
+
+// One block per row, any block size.
 extern "C" __global__ void embedding_forward(const int* ids, const real* table, real* y, int C) {
   i64 row = blockIdx.x, id = ids[row];
   for (int c = 4 * threadIdx.x; c < C; c += 4 * blockDim.x)
     store(y + row * C + c, load<4>(table + id * C + c));
 }
 
-// Adds to dtable. The order of the additions, and so the last bit, varies between runs.
-extern "C" __global__ void embedding_backward(
-    const real* dy, const int* ids, float* dtable, int C) {
-  i64 row = blockIdx.x, id = ids[row];
-  for (int c = threadIdx.x; c < C; c += blockDim.x)
-    atomicAdd(dtable + id * C + c, get(dy + row * C + c));
+// A counting sort. Grid: 2^bits blocks, at least V / SORTERS. Block: SORTERS threads.
+//
+// A block owns the tokens whose low bits are its number, which spreads the frequent ones, and each
+// thread one of them. Every block reads all the ids, and each of its warps a stretch of them.
+extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
+    const int* ids, int* order, int* spans, int rows, int V, int bits) {
+  __shared__ int counters[WARPS][SORTERS], totals[SORTERS], preceding[WARPS];
+  int* counter = counters[warp_index()];
+  int stretch = 32 * ((rows - 1) / SORTERS + 1);
+  int begin = warp_index() * stretch, end = min(begin + stretch, rows);
+
+  // Calls visit(row, n) on the stretch's rows that this block owns, where n counts up from their
+  // token's counter. Returns how many rows belong to earlier blocks.
+  auto count_off = [&](auto visit) {
+    int others = 0;
+    for (int first = begin; first < end; first += 32 * BATCH) {
+      int batch[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) batch[i] = ids[min(first + 32 * i + lane_index(), end - 1)];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (first + 32 * i >= end) break;
+        int row = first + 32 * i + lane_index(), slot = batch[i] >> bits;
+        u32 owner = row < end ? batch[i] & (gridDim.x - 1) : gridDim.x;
+        others += __popc(__ballot_sync(ALL_LANES, owner < blockIdx.x));
+        bool owned = owner == blockIdx.x;
+        if (!__ballot_sync(ALL_LANES, owned)) continue;
+        u32 alike = __match_any_sync(ALL_LANES, owned ? slot : -1);
+        int rank = __popc(alike & ((1u << lane_index()) - 1)), n = counter[slot] + rank;
+        __syncwarp();  // every lane has read its counter
+        if (owned) visit(row, n);
+        if (owned && rank == 0) counter[slot] += __popc(alike);
+        __syncwarp();  // the counters are up to date
+      }
+    }
+    return others;
+  };
+
+  for (int warp = 0; warp < WARPS; ++warp) counters[warp][threadIdx.x] = 0;
+  __syncthreads();  // the counters are zero
+  int others = count_off([](int, int) {});
+  if (lane_index() == 0) preceding[warp_index()] = others;
+  __syncthreads();  // all rows are counted
+
+  int total = 0, place = 0;
+  for (int warp = 0; warp < WARPS; ++warp)
+    total += counters[warp][threadIdx.x], place += preceding[warp];
+  totals[threadIdx.x] = total;
+  __syncthreads();  // every token has its total
+
+  int token = threadIdx.x << bits | blockIdx.x;
+  if (token < V) {
+    for (int slot = 0; slot < threadIdx.x; ++slot) place += totals[slot];
+    spans[2 * token] = place, spans[2 * token + 1] = place + total;
+    for (int warp = 0; warp < WARPS; ++warp) {
+      int count = counters[warp][threadIdx.x];
+      counters[warp][threadIdx.x] = place;
+      place += count;
+    }
+  }
+  __syncthreads();  // the counters have become places in `order`
+  count_off([&](int row, int n) { order[n] = row; });
 }
 
-// Zeroes dtable. One block per token of the vocabulary.
-extern "C" __global__ void embedding_clear(float* dtable, int C) {
-  for (int c = 4 * threadIdx.x; c < C; c += 4 * blockDim.x)
-    store(dtable + i64(blockIdx.x) * C + c, Values<4>{});
+// The sum of the 4 elements at each of address(begin), ..., address(end - 1).
+template <typename F>
+DEVICE Values<4> sum_over(int begin, int end, F address) {
+  Values<4> total{};
+  for (int first = begin; first < end; first += BATCH) {
+    decltype(fetch<4>(address(0))) batch[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) batch[i] = fetch<4>(address(min(first + i, end - 1)));
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (first + i < end) total += unpack(batch[i]);
+  }
+  return total;
+}
+
+// One block per piece, any block size.
+extern "C" __global__ void embedding_pieces(
+    const real* dy, const int* ids, const int* order, float* pieces, int C) {
+  const int* members = order + blockIdx.x * PIECE;
+  if (ids[members[0]] != ids[members[PIECE - 1]]) return;
+  for (int c = 4 * threadIdx.x; c < C; c += 4 * blockDim.x) {
+    auto row = [&](int i) { return dy + i64(members[i]) * C + c; };
+    store(pieces + i64(blockIdx.x) * C + c, sum_over(0, PIECE, row));
+  }
+}
+
+// Writes all of dtable, or adds to it. One block per token of the vocabulary, any block size.
+extern "C" __global__ void embedding_backward(
+    const real* dy, const int* order, const int* spans, const float* pieces, float* dtable,
+    int C, int accumulate) {
+  int begin = spans[2 * blockIdx.x], end = spans[2 * blockIdx.x + 1];
+  if (accumulate && begin == end) return;
+  // The span is some single rows, then whole pieces from `head` to `tail`, then more single rows.
+  int head = min((begin + PIECE - 1) & -PIECE, end), tail = head + ((end - head) & -PIECE);
+  for (int c = 4 * threadIdx.x; c < C; c += 4 * blockDim.x) {
+    auto row = [&](int i) { return dy + i64(order[i]) * C + c; };
+    auto piece = [&](int i) { return pieces + i64(i) * C + c; };
+    Values<4> total = sum_over(begin, head, row);
+    total += sum_over(head / PIECE, tail / PIECE, piece);
+    total += sum_over(tail, end, row);
+    float* out = dtable + i64(blockIdx.x) * C + c;
+    store(out, accumulate ? load<4>(out) + total : total);
+  }
 }

@@ -4,95 +4,164 @@
 //   vectors (2 + SHIFTS, C): the norm's weight and bias, then each shift's mix
 //   y (OUTPUTS, rows, C); stats (rows, 2): mean and 1 / deviation, kept for the backward
 //
-// Grid: one block per strip. Block: C / 4 threads rounded up to a warp, at most MAX_THREADS.
+// Grid: one block per strip. Block: C / CHANNELS threads rounded up to a warp, at most MAX_THREADS.
+// Both kernels fetch their next rows before they reduce, so memory stays busy during the barriers.
 #include "strip.cuh"
 
 constexpr float EPS = 1e-5f;
 constexpr int OUTPUTS = SHIFTS ? SHIFTS : 1;
 constexpr int WEIGHT = 0, BIAS = 1, MIX = 2, VECTORS = MIX + SHIFTS;
+constexpr int WARPS = MAX_THREADS / 32;
+constexpr int GROUP = WARPS <= 8 ? 4 : 2;  // rows that share the forward's reductions
+constexpr int AHEAD = 3;                   // rows by which the backward's prefetches lead
+// With few shifts, the registers of a multiprocessor are enough for two blocks.
+constexpr int BLOCKS = SHIFTS <= 1 && WARPS <= 8 ? 2 : 1;
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_shift_forward(
+using Fetched = Packed<real, CHANNELS>;
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_forward(
     const real* x, const int* positions, const float* vectors, real* y, float* stats,
     i64 rows, int C, int strip_rows) {
   Strip strip(rows, C, strip_rows);
-  Vec p[VECTORS];
+  Fetched upcoming[GROUP];
+  int upcoming_positions[GROUP];
+  auto fetch_group = [&](i64 first) {
 #pragma unroll
-  for (int i = 0; i < VECTORS; ++i) p[i] = strip.read(vectors, i);
-
+    for (int i = 0; i < GROUP; ++i) {
+      i64 row = min(first + i, strip.end - 1);
+      upcoming[i] = fetch<CHANNELS>(x + strip.offset(row));
+      upcoming_positions[i] = positions[row];
+    }
+  };
   // A shift needs the row before the strip too.
   i64 first = SHIFTS && strip.begin ? strip.begin - 1 : strip.begin;
-  Vec previous{}, upcoming = strip.read(x, first);
-  for (i64 row = first; row < strip.end; ++row) {
-    Vec input = upcoming;
-    if (row + 1 < strip.end) upcoming = strip.read(x, row + 1);
-    if (SHIFTS && positions[row] == 0) previous = Vec{};
+  fetch_group(first);
 
-    float mean = across_block<Sum>(sum(input)) / C;
-    Vec centred = strip.live() ? input - mean : Vec{};
-    float scale = rsqrtf(across_block<Sum>(sum(centred * centred)) / C + EPS);
-    Vec normed = centred * scale * p[WEIGHT] + p[BIAS];
-
-    if (row >= strip.begin) {
-      if (threadIdx.x == 0) store(stats + 2 * row, Values<2>{mean, scale});
-      if constexpr (SHIFTS > 0) {
+  Vec p[VECTORS], previous{};
 #pragma unroll
-        for (int s = 0; s < SHIFTS; ++s)
-          strip.write(y, s * rows + row, normed + (previous - normed) * p[MIX + s]);
-      } else {
-        strip.write(y, row, normed);
-      }
+  for (int i = 0; i < VECTORS; ++i) p[i] = load<CHANNELS>(vectors + strip.offset(i));
+
+  for (; first < strip.end; first += GROUP) {
+    Vec input[GROUP];
+    bool starts_document[GROUP];
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i)
+      input[i] = unpack(upcoming[i]), starts_document[i] = upcoming_positions[i] == 0;
+    if (first + GROUP < strip.end) fetch_group(first + GROUP);
+
+    auto row_sums = [&](int turn, auto terms) {
+      auto own = Values<GROUP>::each([&](int i) { return sum(terms(i)); });
+      return sum_in_turns<WARPS>(strip.live() ? own : Values<GROUP>{}, turn);
+    };
+    auto mean = map(row_sums(0, [&](int i) { return input[i]; }), [&](float e) { return e / C; });
+    auto centred = [&](int i) { return input[i] - mean[i]; };
+    auto variance = row_sums(1, [&](int i) { return centred(i) * centred(i); }) * (1.0f / C);
+
+#pragma unroll
+    for (int i = 0; i < GROUP; ++i) {
+      i64 row = first + i;
+      float scale = rsqrtf(variance[i] + EPS);
+      Vec normed = centred(i) * scale * p[WEIGHT] + p[BIAS];
+      Vec change = (starts_document[i] ? Vec{} : previous) - normed;
+      previous = normed;
+      if (row < strip.begin || row >= strip.end) continue;
+      if (threadIdx.x == 0) store(stats + 2 * row, Values<2>{mean[i], scale});
+      if constexpr (SHIFTS == 0) strip.write(y, row, normed);
+#pragma unroll
+      for (int s = 0; s < SHIFTS; ++s) strip.write(y, s * rows + row, normed + change * p[MIX + s]);
     }
-    previous = normed;
   }
 }
 
+// A row of x with its statistics.
+struct Input {
+  Fetched x;
+  float mean, scale;
+
+  DEVICE Vec unit() const {  // rounded, so that equal rows differ by exactly 0
+    return map(unpack(x), [&](float e) { return __fmul_rn(e - mean, scale); });
+  }
+};
+
 // dx = dresidual (if not null) + the gradient that comes through the norm.
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) norm_shift_backward(
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_backward(
     const real* dy, const real* dresidual, const real* x, const int* positions,
     const float* vectors, const float* stats, real* dx, float* partial,
     i64 rows, int C, int strip_rows) {
   Strip strip(rows, C, strip_rows);
-  Vec p[VECTORS], dp[VECTORS] = {};
-#pragma unroll
-  for (int i = 0; i < VECTORS; ++i) p[i] = strip.read(vectors, i);
-
-  auto unit_of = [&](i64 row) {  // rounded, so that equal rows differ by exactly 0
-    float mean = stats[2 * row], scale = stats[2 * row + 1];
-    return map(strip.read(x, row), [&](float e) { return __fmul_rn(e - mean, scale); });
+  auto vector = [&](int i) { return load<CHANNELS>(vectors + strip.offset(i)); };
+  auto fetch_input = [&](i64 row) {
+    return Input{fetch<CHANNELS>(x + strip.offset(row)), stats[2 * row], stats[2 * row + 1]};
   };
 
-  // Rows go last to first. `later` is dy of the next token in the same document, or zero.
-  Vec later[OUTPUTS] = {}, later_unit{};
-  if (SHIFTS && strip.end < rows && positions[strip.end] > 0) {
-    later_unit = unit_of(strip.end);
+  // What a row needs from memory. Its own input has come with the row after it.
+  Fetched own[OUTPUTS], bypass{};
+  Input earlier;
+  int position;
+  auto fetch_row = [&](i64 row) {
+    i64 at = strip.offset(row);
 #pragma unroll
-    for (int s = 0; s < OUTPUTS; ++s) later[s] = strip.read(dy, s * rows + strip.end);
+    for (int s = 0; s < OUTPUTS; ++s) own[s] = fetch<CHANNELS>(dy + s * rows * C + at);
+    if (dresidual) bypass = fetch<CHANNELS>(dresidual + at);
+    earlier = fetch_input(row ? row - 1 : 0);
+    position = positions[row];
+  };
+  auto prefetch_row = [&](i64 row) {
+    if (row < strip.begin) return;
+    i64 at = strip.offset(row);
+#pragma unroll
+    for (int s = 0; s < OUTPUTS; ++s) prefetch(dy + s * rows * C + at);
+    if (dresidual) prefetch(dresidual + at);
+    prefetch(x + (row ? at - C : at));
+  };
+
+  // Rows go last to first.
+  Input last = fetch_input(strip.end - 1);
+  fetch_row(strip.end - 1);
+  for (int i = 1; i < AHEAD; ++i) prefetch_row(strip.end - 1 - i);
+  Vec p[VECTORS], dp[VECTORS] = {};
+#pragma unroll
+  for (int i = 0; i < VECTORS; ++i) p[i] = vector(i);
+
+  Vec from_later{};  // what the next token's shifts pass back, if it is in the same document
+  if (SHIFTS && strip.end < rows) {
+#pragma unroll
+    for (int s = 0; s < SHIFTS; ++s)
+      from_later += load<CHANNELS>(dy + strip.offset(s * rows + strip.end)) * p[MIX + s];
+    if (positions[strip.end] == 0) from_later = Vec{};
   }
 
+  Vec unit = last.unit();
+  float scale = last.scale;
   for (i64 row = strip.end - 1; row >= strip.begin; --row) {
-    float scale = stats[2 * row + 1];
-    Vec unit = unit_of(row), bypass = dresidual ? strip.read(dresidual, row) : Vec{}, dnormed{};
-    bool starts_document = positions[row] == 0;
-    // What a shift blends in, for the next token and for a first one. The difference is taken
-    // before the sum over tokens, which would otherwise cancel where neighbours are alike.
-    Vec to_later = (unit - later_unit) * p[WEIGHT];
-    Vec to_own = starts_document ? -(unit * p[WEIGHT] + p[BIAS]) : Vec{};
-    later_unit = unit;
+    if (AHEAD) prefetch_row(row - AHEAD);
+    Vec earlier_unit = earlier.unit(), dnormed = unpack(own[0]);
+    if constexpr (SHIFTS > 0) {
+      // What a shift blends in. The difference is taken before the sum over tokens, which would
+      // otherwise cancel where neighbours are alike.
+      Vec change = (earlier_unit - unit) * p[WEIGHT], to_earlier{};
+      if (position == 0) change = -(unit * p[WEIGHT] + vector(BIAS));
 #pragma unroll
-    for (int s = 0; s < OUTPUTS; ++s) {
-      Vec own = strip.read(dy, s * rows + row);
-      dnormed += own;
-      if constexpr (SHIFTS > 0) {
-        dnormed += (later[s] - own) * p[MIX + s];
-        dp[MIX + s] += later[s] * to_later + own * to_own;
-        later[s] = starts_document ? Vec{} : own;
+      for (int s = 0; s < SHIFTS; ++s) {
+        Vec d = unpack(own[s]);
+        if (s > 0) dnormed += d;
+        to_earlier += d * p[MIX + s];
+        dp[MIX + s] += d * change;
       }
+      dnormed = dnormed - to_earlier + from_later;
+      from_later = position == 0 ? Vec{} : to_earlier;
     }
+    Vec result = unpack(bypass);
+    float earlier_scale = earlier.scale;
+    if (row > strip.begin) fetch_row(row - 1);
+
     dp[WEIGHT] += dnormed * unit;
     dp[BIAS] += dnormed;
     Vec dunit = dnormed * p[WEIGHT];
-    Values<2> means = across_block<Sum>(Values<2>{sum(dunit), sum(dunit * unit)}) * (1.0f / C);
-    strip.write(dx, row, bypass + (dunit - means[0] - unit * means[1]) * scale);
+    Values<2> sums{sum(dunit), sum(dunit * unit)};
+    auto means = sum_in_turns<WARPS>(strip.live() ? sums : Values<2>{}, row & 1) * (1.0f / C);
+    strip.write(dx, row, result + (dunit - means[0] - unit * means[1]) * scale);
+    unit = earlier_unit, scale = earlier_scale;
   }
   strip.write_partial(partial, dp);
 }

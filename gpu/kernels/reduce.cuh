@@ -37,3 +37,18 @@ template <typename Op>
 DEVICE float across_block(float x) {
   return across_block<Op>(Values<1>{x})[0];
 }
+
+// Sums over a block of at most WARPS warps, with one barrier. `turn` must alternate between 0 and
+// 1 from call to call, so that no warp overwrites sums that a slower one has yet to read.
+template <int WARPS, int n>
+DEVICE Values<n> sum_in_turns(Values<n> x, int turn) {
+  __shared__ Packed<float, n> sums[2][WARPS];
+  x = map(x, [](float e) { return across_lanes<Sum>(e); });
+  if (lane_index() == 0) store(&sums[turn][warp_index()].pairs[0].first, x);
+  __syncthreads();  // every warp has given its sums
+  x = unpack(sums[turn][0]);
+#pragma unroll
+  for (int warp = 1; warp < WARPS; ++warp)
+    if (32 * warp < blockDim.x) x += unpack(sums[turn][warp]);
+  return x;
+}

@@ -29,6 +29,9 @@ struct Strip {
     return live() ? load<CHANNELS>(tensor + row * C + channel) : Vec{};
   }
 
+  // Where to fetch without a branch. Idle threads get the first channels, and must ignore them.
+  DEVICE i64 offset(i64 row) const { return row * C + (live() ? channel : 0); }
+
   template <typename Element>
   DEVICE void write(Element* tensor, i64 row, Vec x) const {
     if (live()) store(tensor + row * C + channel, x);

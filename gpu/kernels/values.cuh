@@ -118,15 +118,25 @@ struct alignas(n * sizeof(Element) < 16 ? n * sizeof(Element) : 16) Packed {
   Pair<Element> pairs[n / 2];
 };
 
+// The two halves of `load`. A thread waits for memory only when it unpacks, so it can fetch ahead.
+template <int n, typename Element>
+DEVICE Packed<Element, n> fetch(const Element* from) {
+  return *reinterpret_cast<const Packed<Element, n>*>(from);
+}
+
+template <int n, typename Element>
+DEVICE Values<n> unpack(Packed<Element, n> packed) {
+  return Values<n>::each([&](int i) {
+    return i % 2 ? packed.pairs[i / 2].y() : packed.pairs[i / 2].x();
+  });
+}
+
 template <int n, typename Element>
 DEVICE Values<n> load(const Element* from) {
   if constexpr (n == 1) {
     return {get(from)};
   } else {
-    auto packed = *reinterpret_cast<const Packed<Element, n>*>(from);
-    return Values<n>::each([&](int i) {
-      return i % 2 ? packed.pairs[i / 2].y() : packed.pairs[i / 2].x();
-    });
+    return unpack(fetch<n>(from));
   }
 }
 

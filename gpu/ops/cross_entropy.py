@@ -6,6 +6,7 @@ from gpu.tensor import FLOAT32, Tensor, expect_shape
 from oracle.spec.errors import GradgateError
 
 MAX_VOCABULARY = 2**24  # a token's number is compared as a float
+KEPT_BYTES = 96 << 10  # of a row, in shared memory
 
 
 @op
@@ -17,20 +18,23 @@ def cross_entropy(p: Program, logits: Tensor, targets: Tensor, weights: Tensor, 
     expect_aligned(logits)
     if V > MAX_VOCABULARY:
         raise GradgateError(f"The kernels take vocabularies up to {MAX_VOCABULARY}, not {V}.")
-    if stride % 8 or stride < V:
+    kept = min(stride, KEPT_BYTES // p.real.itemsize)
+    if stride % 8 or not stride - kept <= V <= stride:
         raise ValueError(f"{V} logits cannot be padded to {stride}.")
     losses = p.empty(rows, 1, dtype=FLOAT32)
-    threads = 64 if V <= 1024 else 256 if V <= 16384 else 1024
+    threads = 64 if V <= 1024 else 256 if V <= 16384 else 512
     p.launch(
         p.variant("cross_entropy"),
         "cross_entropy",
         rows,
         threads,
+        kept * p.real.itemsize,
         logits=logits,
         targets=targets,
         weights=weights,
         losses=losses,
         V=V,
         stride=stride,
+        kept=kept,
     )
     return losses

@@ -1,11 +1,13 @@
 """Token embedding."""
 
+from gpu.launches import Argument
 from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
-from gpu.tensor import Tensor, expect_shape
+from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
 
 THREADS = 128
 RUN = 4  # channels to a thread
+SORTERS, PIECE = 512, 32  # as in embedding.cu
 
 
 @op
@@ -24,11 +26,22 @@ def embedding_forward(p: Program, ids: Tensor, table: Tensor) -> Tensor:
 def embedding_backward(
     p: Program, dy: Tensor, ids: Tensor, dtable: Tensor, accumulate: bool
 ) -> None:
-    V, C = dtable.shape
-    expect_shape((ids.size, C), dy)
+    """Each token's rows are summed in an order that depends only on `ids`."""
+    rows, (V, C) = ids.size, dtable.shape
+    expect_shape((rows, C), dy)
     expect_multiple(RUN, C)
-    expect_aligned(dtable)
-    kernels = p.variant("embedding")
-    if not accumulate:
-        p.launch(kernels, "embedding_clear", V, THREADS, dtable=dtable, C=C)
-    p.launch(kernels, "embedding_backward", ids.size, THREADS, dy=dy, ids=ids, dtable=dtable, C=C)
+    expect_aligned(dy, dtable)
+    kernels, threads = p.variant("embedding"), min(32 * ceil_div(C, 32 * RUN), 256)
+
+    order, spans = p.empty(rows, dtype=INT32), p.empty(V, 2, dtype=INT32)
+    # Enough blocks for the vocabulary, and for many rows enough to fill the card.
+    bits = (max(ceil_div(V, SORTERS), min(ceil_div(rows, 256), 128)) - 1).bit_length()
+    sizes = {"rows": rows, "V": V, "bits": bits}
+    p.launch(kernels, "embedding_sort", 2**bits, SORTERS, ids=ids, order=order, spans=spans, **sizes)
+
+    pieces = p.empty(rows // PIECE, C, dtype=FLOAT32) if rows >= PIECE else None
+    common: dict[str, Argument] = {"dy": dy, "order": order, "pieces": pieces, "C": C}
+    if pieces:
+        p.launch(kernels, "embedding_pieces", rows // PIECE, threads, ids=ids, **common)
+    common |= {"spans": spans, "dtable": dtable, "accumulate": accumulate}
+    p.launch(kernels, "embedding_backward", V, threads, **common)

@@ -1,15 +1,17 @@
 """LayerNorm, followed by any number of token shifts."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from gpu.ops.contract import expect_aligned, expect_multiple
+from gpu.ops.contract import WIDEST_ACCESS, expect_aligned, expect_multiple
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.sources import Variant
-from gpu.tensor import FLOAT32, Tensor, expect_shape
+from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.errors import GradgateError
 
 MAX_WIDTH = 4096  # one block holds a row
+GROUP = 4  # the forward takes up to this many rows at a time
 
 
 class Normed(NamedTuple):
@@ -21,6 +23,7 @@ class Normed(NamedTuple):
 def norm_shift_forward(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> Normed:
     """x (rows,C); vectors: weight, bias, then each shift's mix -> y (max(shifts, 1),rows,C)."""
     strips, kernels, outputs = _plan(p, x, positions, vectors)
+    strips = replace(strips, chosen_height=_forward_height(strips.rows, vectors.shape[0] > 2))
     result = Normed(p.empty(outputs, *x.shape), p.empty(strips.rows, 2, dtype=FLOAT32))
     p.launch(
         kernels,
@@ -50,6 +53,7 @@ def norm_shift_backward(
 ) -> Tensor:
     """-> dx, to which `dresidual` is added."""
     strips, kernels, outputs = _plan(p, x, positions, vectors)
+    strips = replace(strips, chosen_height=_backward_height(strips, outputs))
     expect_shape((outputs, *x.shape), dy)
     expect_shape(x.shape, dresidual)
     expect_shape((strips.rows, 2), stats)
@@ -82,7 +86,19 @@ def _plan(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> tuple[St
         raise ValueError("The vectors must begin with the norm's weight and bias.")
     expect_shape((positions.size, C), x)
     expect_aligned(x, vectors)
-    strips = Strips(positions.size, C)
+    strips = Strips(positions.size, C, WIDEST_ACCESS // p.real.itemsize)
     expect_multiple(strips.channels, C)
     max_threads = next(limit for limit in (256, 512, 1024) if strips.row_threads <= limit)
-    return strips, p.variant("norm_shift", SHIFTS=shifts, MAX_THREADS=max_threads), max(shifts, 1)
+    sizes = {"SHIFTS": shifts, "CHANNELS": strips.channels, "MAX_THREADS": max_threads}
+    return strips, p.variant("norm_shift", **sizes), max(shifts, 1)
+
+
+def _forward_height(rows: int, shifted: bool) -> int:
+    """Whole groups, counting the row before the strip, which a shift needs."""
+    return GROUP * min(max(rows // 1024, 1), 4) - shifted
+
+
+def _backward_height(strips: Strips, outputs: int) -> int:
+    """Each strip writes partial sums, so there are only about as many as a large card holds."""
+    count = 512 if outputs == 1 and strips.C <= 1024 else 256
+    return max(ceil_div(strips.rows, count), 2)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
-THREADS = 512
+BATCH, MAX_WARPS = 16, 32  # as in sum_strips.cu
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,12 @@ class Strips:
     rows: int
     C: int
     channels: int = 4  # to a thread
+    chosen_height: int | None = None
 
     @property
     def height(self) -> int:
         """Short enough to fill the card, long enough that the partial sums stay small."""
-        return min(max(self.rows // 1024, 2), 32)
+        return self.chosen_height or min(max(self.rows // 1024, 2), 32)
 
     @property
     def count(self) -> int:
@@ -51,7 +52,7 @@ def add_up(p: Program, partial: Tensor, total: Tensor, accumulate: bool) -> None
         p.variant("sum_strips"),
         "sum_strips",
         ceil_div(total.size, 32),
-        THREADS,
+        32 * min(ceil_div(partial.shape[0], BATCH), MAX_WARPS),
         partial=partial,
         total=total,
         strips=partial.shape[0],
