@@ -38,19 +38,25 @@ extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
       int batch[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) batch[i] = ids[min(first + 32 * i + lane_index(), end - 1)];
+      u32 owned[BATCH] = {}, alike[BATCH] = {};  // the lanes with an owned token, and with this one
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (first + 32 * i >= end) break;
-        int row = first + 32 * i + lane_index(), slot = batch[i] >> bits;
-        u32 owner = row < end ? batch[i] & (gridDim.x - 1) : gridDim.x;
+        u32 owner = first + 32 * i + lane_index() < end ? batch[i] & (gridDim.x - 1) : gridDim.x;
         others += __popc(__ballot_sync(ALL_LANES, owner < blockIdx.x));
-        bool owned = owner == blockIdx.x;
-        if (!__ballot_sync(ALL_LANES, owned)) continue;
-        u32 alike = __match_any_sync(ALL_LANES, owned ? slot : -1);
-        int rank = __popc(alike & ((1u << lane_index()) - 1)), n = counter[slot] + rank;
+        owned[i] = __ballot_sync(ALL_LANES, owner == blockIdx.x);
+        if (owned[i]) alike[i] = __match_any_sync(ALL_LANES, owner == blockIdx.x ? batch[i] : -1);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        if (!owned[i]) continue;
+        int slot = batch[i] >> bits, rank = __popc(alike[i] & ((1u << lane_index()) - 1));
+        int n = counter[slot] + rank;
         __syncwarp();  // every lane has read its counter
-        if (owned) visit(row, n);
-        if (owned && rank == 0) counter[slot] += __popc(alike);
+        if (owned[i] >> lane_index() & 1) {
+          visit(first + 32 * i + lane_index(), n);
+          if (rank == 0) counter[slot] = n + __popc(alike[i]);
+        }
         __syncwarp();  // the counters are up to date
       }
     }

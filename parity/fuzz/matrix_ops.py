@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_update, settings_of
-from gpu.ops.cross_entropy import cross_entropy
-from gpu.ops.embedding import embedding_backward, embedding_forward
+from gpu.ops.cross_entropy import KEPT_BYTES, cross_entropy
+from gpu.ops.embedding import PIECE, SORTERS, embedding_backward, embedding_forward
 from gpu.ops.matmul import matmul
 from gpu.ops.nf4 import RUN
 from gpu.ops.pad import crop, pad
@@ -39,6 +39,8 @@ class Embedding(OpSubject):
 
     def draw(self, dice: Dice) -> Inputs:
         rows, V, C = dice.size(40), dice.size(40), dice.size(1100, 128, 512, step=4)
+        if dice.one_in(4):  # several blocks sort, and a token's rows fill whole pieces
+            rows, V, C = dice.size(4200, PIECE, 256, SORTERS), dice.size(1100, SORTERS), 4
         x = {name: dice.values(V, C) for name in ("table", "dtable")}
         x |= {"ids": dice.tokens(V, rows), "dy": dice.values(rows, C)}
         return x | {"accumulate": dice.one_in(2)}
@@ -52,7 +54,8 @@ class Embedding(OpSubject):
 
 class CrossEntropy(OpSubject):
     def draw(self, dice: Dice) -> Inputs:
-        rows, V = dice.size(5), dice.size(dice.choice((80, 4200, 33_000)), 8, 512, 2048, 8192)
+        most = dice.choice((80, 4200, 33_000, 75_000))
+        rows, V = dice.size(5), dice.size(most, 8, 512, 2048, 8192, KEPT_BYTES // 4)
         logits = dice.values(rows, V + -V % dice.choice((8, 64)), odds=2)
         if dice.one_in(4):  # the largest is tied
             logits = np.round(logits)
@@ -112,7 +115,7 @@ class Window(OpSubject):
 
 class SumStrips(OpSubject):
     def draw(self, dice: Dice) -> Inputs:
-        strips, count = dice.size(300, 16, 128), dice.size(100, 32)
+        strips, count = dice.size(600, 16, 128, 512), dice.size(100, 32)
         x = {"partial": dice.values(strips, count), "total": dice.values(count)}
         return x | {"accumulate": dice.one_in(2)}
 
