@@ -49,8 +49,3 @@ def mean_dp(p: Array, dp: Array, dy: Array, v: Array) -> Array:
     """Attention's Σ p dp. A fused kernel has no p at hand, and takes dy · y with the stored y."""
     terms = dy * product(p, v) if _like_kernels.get() else p * dp
     return terms.sum(axis=-1, keepdims=True)
-
-
-def addends(dy: Array) -> Array:
-    """The rows that the embedding's gradient sums."""
-    return _rounding.get()(dy) if _like_kernels.get() else dy

@@ -18,9 +18,11 @@ ADAMW_SETTINGS = AdamW(lr=1e-2, weight_decay=0.1, max_grad_norm=1.0)
 # The kernel scores in float32, after a mean over up to a few thousand keys.
 SELECTION = 1e-5
 
-# A graph replay against the same step run op by op. They differ only in the order of the
-# embedding's float32 additions.
-GRAPH = 1e-5
+# A graph replay against the same step run op by op. Every sum has a fixed order, so they are equal.
+GRAPH = 0.0
+
+# Two runs of the kernels that round alike, but may group the terms of a float32 sum differently.
+REGROUPED = 1e-5
 
 # Where a gradient is zero because its terms cancel, float64 leaves up to this share of the largest.
 ORACLE_NOISE = 1e-14

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.parameters import parameter_table
 from parity import kinds
 from parity.cases import PRECISIONS
-from parity.fuzz.conditioning import FLOAT32_BITS, OPERAND_BITS, excuse, rounding_to
+from parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
 from parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
 from parity.fuzz.dice import Dice
 from parity.fuzz.differences import Arrays, check_slopes
@@ -84,12 +84,11 @@ class Model:
             judge(loss, logits, checked),
             lambda draw: judge(*_rounded(problem, OPERAND_BITS[precision], draw)),
         )
-        repeats, reordered = _excuse_order(problem, repeats)
         return {
             kinds.MODEL if precision == "strict" else kinds.COSINE: model,
             kinds.OPS: ops[kinds.OPS],
             kinds.GRAPH: repeats,
-            kinds.EXCUSED: ops[kinds.EXCUSED] + excused + reordered,
+            kinds.EXCUSED: ops[kinds.EXCUSED] + excused,
             kinds.DIFFERENCES: _differences(problem),
         }
 
@@ -104,18 +103,6 @@ def _judge(problem: Problem, precision: Precision) -> Callable[[float, Array, Gr
 def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grads]:
     with rounded_products(rounding_to(bits, draw), like_kernels=True):
         return oracle_values(problem)
-
-
-def _excuse_order(problem: Problem, repeats: list[Check]) -> tuple[list[Check], list[Check]]:
-    """A GPU sums the embedding's gradient in any order, which shows where its terms cancel."""
-    embedding = next(iter(parameter_table(problem.config)))
-    exact = cache(lambda: oracle_values(problem)[2])  # most trials never ask
-
-    def in_float32(draw: int) -> list[Check]:
-        grads = _rounded(problem, FLOAT32_BITS, draw)[2], exact()
-        return [check for check in same_step(*grads) if check.name == embedding]
-
-    return excuse(repeats, in_float32)
 
 
 def _differences(problem: Problem) -> list[Check]:
