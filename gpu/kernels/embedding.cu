@@ -30,9 +30,9 @@ extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
   int stretch = 32 * ((rows - 1) / SORTERS + 1);
   int begin = warp_index() * stretch, end = min(begin + stretch, rows);
 
-  // Calls visit(row, n) on the stretch's rows that this block owns, where n counts up from their
-  // token's counter. Returns how many rows belong to earlier blocks.
-  auto count_off = [&](auto visit) {
+  // Each of the stretch's rows that this block owns advances its token's counter, and if `placing`
+  // takes that place in `order`. Returns how many rows belong to earlier blocks.
+  auto count_off = [&](bool placing) {
     int others = 0;
     for (int first = begin; first < end; first += 32 * BATCH) {
       int batch[BATCH];
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
         int n = counter[slot] + rank;
         __syncwarp();  // every lane has read its counter
         if (owned[i] >> lane_index() & 1) {
-          visit(first + 32 * i + lane_index(), n);
+          if (placing) order[n] = first + 32 * i + lane_index();
           if (rank == 0) counter[slot] = n + __popc(alike[i]);
         }
         __syncwarp();  // the counters are up to date
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
 
   for (int warp = 0; warp < WARPS; ++warp) counters[warp][threadIdx.x] = 0;
   __syncthreads();  // the counters are zero
-  int others = count_off([](int, int) {});
+  int others = count_off(false);
   if (lane_index() == 0) preceding[warp_index()] = others;
   __syncthreads();  // all rows are counted
 
@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
     }
   }
   __syncthreads();  // the counters have become places in `order`
-  count_off([&](int row, int n) { order[n] = row; });
+  count_off(true);
 }
 
 // The sum of the 4 elements at each of address(begin), ..., address(end - 1).

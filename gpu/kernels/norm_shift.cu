@@ -18,6 +18,7 @@ constexpr int AHEAD = 3;                   // rows by which the backward's prefe
 constexpr int BLOCKS = SHIFTS <= 1 && WARPS <= 8 ? 2 : 1;
 
 using Fetched = Packed<real, CHANNELS>;
+using PerRow = Values<GROUP>;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_forward(
     const real* x, const int* positions, const float* vectors, real* y, float* stats,
@@ -49,13 +50,14 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_for
       input[i] = unpack(upcoming[i]), starts_document[i] = upcoming_positions[i] == 0;
     if (first + GROUP < strip.end) fetch_group(first + GROUP);
 
-    auto row_sums = [&](int turn, auto terms) {
-      auto own = Values<GROUP>::each([&](int i) { return sum(terms(i)); });
-      return sum_in_turns<WARPS>(strip.live() ? own : Values<GROUP>{}, turn);
+    auto row_sums = [&](PerRow own, int turn) {
+      return sum_in_turns<WARPS>(strip.live() ? own : PerRow{}, turn);
     };
-    auto mean = map(row_sums(0, [&](int i) { return input[i]; }), [&](float e) { return e / C; });
+    PerRow sums = row_sums(PerRow::each([&](int i) { return sum(input[i]); }), 0);
+    PerRow mean = map(sums, [&](float e) { return e / C; });
     auto centred = [&](int i) { return input[i] - mean[i]; };
-    auto variance = row_sums(1, [&](int i) { return centred(i) * centred(i); }) * (1.0f / C);
+    PerRow squares = PerRow::each([&](int i) { return sum(centred(i) * centred(i)); });
+    PerRow variance = row_sums(squares, 1) * (1.0f / C);
 
 #pragma unroll
     for (int i = 0; i < GROUP; ++i) {

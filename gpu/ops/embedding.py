@@ -37,7 +37,9 @@ def embedding_backward(
     # Enough blocks for the vocabulary, and for many rows enough to fill the card.
     bits = (max(ceil_div(V, SORTERS), min(ceil_div(rows, 256), 128)) - 1).bit_length()
     sizes = {"rows": rows, "V": V, "bits": bits}
-    p.launch(kernels, "embedding_sort", 2**bits, SORTERS, ids=ids, order=order, spans=spans, **sizes)
+    p.launch(
+        kernels, "embedding_sort", 2**bits, SORTERS, ids=ids, order=order, spans=spans, **sizes
+    )
 
     pieces = p.empty(rows // PIECE, C, dtype=FLOAT32) if rows >= PIECE else None
     common: dict[str, Argument] = {"dy": dy, "order": order, "pieces": pieces, "C": C}

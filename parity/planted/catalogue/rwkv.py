@@ -82,8 +82,8 @@ BUGS = [
         Kind.NUMERICS,
         Edit(
             "kernels/norm_shift.cu",
-            "centred(i) * centred(i);",
-            "input[i] * input[i] - mean[i] * mean[i];",
+            "centred(i) * centred(i)",
+            "input[i] * input[i] - mean[i] * mean[i]",
         ),
         "norms-extreme",
         "norm_shift_forward",
@@ -92,7 +92,7 @@ BUGS = [
     Bug(
         "norm-idle-lanes-count",
         Kind.MASK,
-        Edit("kernels/norm_shift.cu", "strip.live() ? own : Values<GROUP>{}", "own"),
+        Edit("kernels/norm_shift.cu", "strip.live() ? own : PerRow{}", "own"),
         "norms-extreme",
         "norm_shift_forward",
     ),
