@@ -13,9 +13,15 @@ constexpr int OUTPUTS = SHIFTS ? SHIFTS : 1;
 constexpr int WEIGHT = 0, BIAS = 1, MIX = 2, VECTORS = MIX + SHIFTS;
 constexpr int WARPS = MAX_THREADS / 32;
 constexpr int GROUP = WARPS <= 8 ? 4 : 2;  // rows that share the forward's reductions
-constexpr int AHEAD = 3;                   // rows by which the backward's prefetches lead
 // With few shifts, the registers of a multiprocessor are enough for two blocks.
 constexpr int BLOCKS = SHIFTS <= 1 && WARPS <= 8 ? 2 : 1;
+
+// Rows by which the backward's prefetches lead. NVRTC 12.9 crashes on them for Blackwell.
+#if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ < 13
+constexpr int AHEAD = 0;
+#else
+constexpr int AHEAD = 3;
+#endif
 
 using Fetched = Packed<real, CHANNELS>;
 using PerRow = Values<GROUP>;
