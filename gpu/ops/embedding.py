@@ -7,6 +7,7 @@ from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
 
 THREADS = 128
 RUN = 4  # channels to a thread
+SUMMERS = 64  # few, so that many tokens' blocks wait for memory at once
 SORTERS, PIECE = 512, 32  # as in embedding.cu
 
 
@@ -31,7 +32,7 @@ def embedding_backward(
     expect_shape((rows, C), dy)
     expect_multiple(RUN, C)
     expect_aligned(dy, dtable)
-    kernels, threads = p.variant("embedding"), min(32 * ceil_div(C, 32 * RUN), 256)
+    kernels, threads = p.variant("embedding"), min(32 * ceil_div(C, 32 * RUN), SUMMERS)
 
     order, spans = p.empty(rows, dtype=INT32), p.empty(V, 2, dtype=INT32)
     # Enough blocks for the vocabulary, and for many rows enough to fill the card.
