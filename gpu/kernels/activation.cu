@@ -12,7 +12,9 @@ DEVICE Run activate(Run x) { return sigmoid(x); }
 DEVICE Run slope(Run y) { return y * (1 - y); }
 #elif defined(SQUARED_RELU)
 DEVICE Run activate(Run x) { return map(x, [](float e) { return e < 0 ? 0 : e * e; }); }
-DEVICE Run slope(Run y) { return map(y, [](float e) { return 2 * sqrtf(e); }); }
+DEVICE Run slope(Run y) {  // 2 sqrt(y), without sqrtf's slow path at every zero
+  return y * map(y, [](float e) { return e > 0 ? 2 * rsqrtf(e) : 0; });
+}
 #endif
 
 DEVICE i64 run_start() { return 8 * (i64(blockIdx.x) * blockDim.x + threadIdx.x); }
@@ -36,5 +38,7 @@ extern "C" __global__ void activation_forward(real* x, i64 count) {
 }
 
 extern "C" __global__ void activation_backward(real* dy, const real* y, i64 count) {
-  write_run(dy, count, read_run(dy, count) * slope(read_run(y, count)));
+  i64 start = run_start();  // with no branch between them, both loads are under way together
+  if (start + 8 <= count) store(dy + start, load<8>(dy + start) * slope(load<8>(y + start)));
+  else write_run(dy, count, read_run(dy, count) * slope(read_run(y, count)));
 }

@@ -18,7 +18,7 @@ BUGS = [
     Bug(
         "activation-slope-of-gradient",
         Kind.FORMULA,
-        Edit("kernels/activation.cu", "slope(read_run(y, count))", "slope(read_run(dy, count))"),
+        Edit("kernels/activation.cu", "slope(load<8>(y + start))", "slope(load<8>(dy + start))"),
         "rwkvx-small",
         "activation_backward",
     ),
