@@ -26,7 +26,7 @@ from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.results import CaseResult
 from parity.samples import random_weights
-from parity.token_cases import FarRopeCase, GatesCase, NormCase, WideCase, WindowCase
+from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 
@@ -156,12 +156,14 @@ _CASES: list[Case] = [
     AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
     NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
-    NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of three rows
+    NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of 3 to 11 rows
     GatesCase("gates-extreme", B=1, T=5, H=3),
     WideCase("rows-wide", B=1, T=5, H=18),
+    SkewedCase("tokens-skewed", B=1, T=4139, V=1500),
     WindowCase("windows", B=1, T=37),
     FarRopeCase("rope-far", B=1, T=5, rope=replace(QWEN3.rope, truncate=False), first=2**17),
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
+    LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
     AdamWCase(

@@ -53,11 +53,13 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        return self.error < self.bound  # false for NaN
+        return self.error < self.bound or self.error == 0  # false for NaN
 
     @property
     def share(self) -> float:
         """How much of its bound the error uses."""
+        if self.error == 0:
+            return 0
         return self.error / self.bound if math.isfinite(self.error) and self.bound else math.inf
 
 
@@ -89,7 +91,7 @@ def compare(
     element = int(miss.argmax())
     error, worst = float(miss.flat[element]) / scale, _index(element, expected.shape)
     damage, sheet = None, None
-    if not error < bound:
+    if error and not error < bound:
         frame = frame() if callable(frame) else frame
         damage, sheet = _survey(miss, scale * bound, frame), frame and frame.sheet(miss.shape)
 

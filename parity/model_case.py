@@ -197,7 +197,7 @@ def poison_gradients(engine: KernelEngine) -> None:
 
 
 def same_step(replayed: Mapping[str, Array], checked: Mapping[str, Array]) -> list[Check]:
-    """A graph replay against the checked step. Where that gave zeros, so must the graph."""
+    """A graph replay against the checked step. They must be equal."""
     tiny = float(np.finfo(np.float32).tiny)
     scales = {name: tiny for name, x in checked.items() if not x.any()}
     return compare_all(replayed, checked, bounds.GRAPH, scales)

@@ -123,6 +123,7 @@ class LossCase(OpCase):
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         logits = np.round(uniform(rng, (self.B, self.T, self.V + -self.V % 64), 60, 120) * 2) / 2
+        logits[0, 0, self.V - 2 : self.V] = 125  # tied neighbours
         logits[..., self.V :] = 130
         batch = random_batch(rng, self.V, document_positions(self.B, self.T), ignored=0.3)
         targets = p.runtime.tensor(batch.targets.ravel(), INT32)

@@ -90,6 +90,20 @@ class WideCase(OpCase):
 
 
 @dataclass(frozen=True)
+class SkewedCase(OpCase):
+    """The embedding's gradient where a few of V tokens fill most rows, and many never occur."""
+
+    V: int = 64
+
+    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows, C = self.B * self.T, self.H * HEAD_SIZE
+        tokens = rng.permutation(self.V)[rng.zipf(1.3, rows) % self.V]
+        ids, dy = p.runtime.tensor(tokens, INT32), self._upload(p, spread(rng, (rows, C)))
+        p.phase = "backward"
+        embedding_backward(p, dy, ids, p.empty(self.V, C, dtype=FLOAT32), accumulate=False)
+
+
+@dataclass(frozen=True)
 class FarRopeCase(OpCase):
     """The rotations of tokens from `first` on."""
 

@@ -321,6 +321,12 @@ static unsigned __ballot_sync(unsigned, int vote) {
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane] != 0) << lane;
   return bits;
 }
+static unsigned __match_any_sync(unsigned, int value) {
+  const int* values = emulator::exchange(value);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(values[lane] == value) << lane;
+  return bits;
+}
 
 template <typename To, typename From>
 To bits_as(From x) {
@@ -337,7 +343,6 @@ static float __fmul_rn(float x, float y) {
   return product;
 }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
-static void atomicAdd(float* to, float x) { *to += x; }
 template <typename Number>
 Number min(Number x, Number y) {
   return y < x ? y : x;

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from oracle.rounding import addends
 from oracle.spec.arrays import Array
 
 
@@ -14,5 +13,5 @@ def embedding_forward(ids: Array, table: Array) -> Array:
 def embedding_backward(dy: Array, ids: Array, vocab_size: int) -> Array:
     """-> dtable (V,C). A token that occurs twice collects both gradients."""
     dtable = np.zeros((vocab_size, dy.shape[-1]), dy.dtype)
-    np.add.at(dtable, ids, addends(dy))
+    np.add.at(dtable, ids, dy)
     return dtable

@@ -63,7 +63,7 @@ class Property(ABC):
         sizes = {name: largest(x) for name, x in expected.items()}
         least = bounds.FAINTEST_RESULT * max(sizes.values()) or float(np.finfo(np.float32).tiny)
         scales = {name: max(size, least) for name, size in sizes.items()}
-        bound = bounds.GRAPH if self.exact else bounds.GATE
+        bound = bounds.REGROUPED if self.exact else bounds.GATE
         return {kinds.PROPERTY: compare_all(got, expected, bound, scales)}
 
 

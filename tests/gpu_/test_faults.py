@@ -205,7 +205,6 @@ def test_a_view_of_a_tensor_equals_numpys_or_is_refused(runtime, precision):
 UNALIGNED = {
     "matmul": "a b out",
     "cross_entropy": "weights",
-    "embedding_backward": "dy",
     "rms_norm_backward": "dweight",
     "norm_shift_backward": "stats dvectors",
     "rotary_backward": "dq_norm dk_norm",
@@ -286,7 +285,7 @@ def test_two_segments_of_32_tokens_give_the_loss_and_gradients_of_64(runtime, rn
         return {n: np.concatenate([*map(runtime.download, xs)]) for n, xs in tensors.items()}
 
     whole = {name: x.astype(np.float64) for name, x in in_segments_of(64).items()}
-    assert failed(compare_all(in_segments_of(32), whole, bounds.GRAPH)) == []
+    assert failed(compare_all(in_segments_of(32), whole, bounds.REGROUPED)) == []
 
 
 def test_a_cache_carries_32_tokens_into_the_next_32(runtime, precision):

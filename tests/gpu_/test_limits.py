@@ -22,7 +22,6 @@ from parity import bounds, results
 from parity.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
 from parity.large_case import LargeCase
 from parity.metric import compare, compare_all, to_bfloat16
-from parity.model_case import same_step
 from parity.replay import Replay
 from parity.rounded.attention import BlockwiseAttention
 from parity.samples import document_positions, random_batch, random_weights, spread
@@ -154,4 +153,6 @@ def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, name, precisi
     if (name, precision) == ("wkv", "strict"):  # all of its tensors would take over 170 GiB
         row_size = ceil_div(T, CHUNK) * (N + CHUNK) * N  # so only the traces get that far
     B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
-    assert failed(same_step(*last_row_and_that_row_alone(name, runtime, precision, B, T, C))) == []
+    got, alone = last_row_and_that_row_alone(name, runtime, precision, B, T, C)
+    zeros = {n: float(np.finfo(np.float32).tiny) for n, x in alone.items() if not x.any()}
+    assert failed(compare_all(got, alone, bounds.REGROUPED, zeros)) == []

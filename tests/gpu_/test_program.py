@@ -41,8 +41,8 @@ def test_launchers_enforce_their_contracts(emulator):
         total = p.empty(2, 2)
         matmul(p, p.empty(2, 3), p.empty(3, 2), add=total, out=total)
     with pytest.raises(TypeError, match="needs C as int"):
-        dtable = p.empty(1, dtype=FLOAT32)
-        p.launch(p.variant("embedding"), "embedding_clear", 1, 32, dtable=dtable, C=2**31)
+        tensors = dict.fromkeys(("ids", "table", "y"))
+        p.launch(p.variant("embedding"), "embedding_forward", 1, 32, C=2**31, **tensors)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,7 @@ def test_launchers_enforce_their_contracts(emulator):
         ("rotary", "rotary_backward", {"dk_norm": None}, "each of the vectors"),
         ("swiglu", "swiglu_forward", {"gate_up": (17, 129)}, "multiple of 2"),
         ("loss", "cross_entropy", {"logits": (17, 70)}, "padded to 70"),
+        ("loss", "cross_entropy", {"logits": (17, 65_536)}, "padded to 65536"),
         ("loss", "cross_entropy", {"weights": (1,)}, "shape"),
         ("nf4", "nf4_encode", {"values": (8,)}, "shape"),
         ("nf4", "nf4_decode", {"values": (8,)}, "shape"),

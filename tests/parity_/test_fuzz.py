@@ -57,7 +57,7 @@ def test_a_seed_fixes_the_cases(emulator, monkeypatch):
 
 
 def test_a_failure_shrinks_and_the_other_subjects_go_on():
-    edit = Edit("kernels/sum_strips.cu", "strip < strips;", "strip < min(strips, 20);")
+    edit = Edit("kernels/sum_strips.cu", "< strips ?", "< min(strips, 20) ?")
     with planted(edit, "emulated") as runtime:
         report = fuzz(runtime, ["sum-strips", "window"], 20)
     (failure,) = report.failures

@@ -17,7 +17,6 @@ from parity.fuzz.dice import Dice
 from parity.fuzz.op_subject import Uploads
 from parity.fuzz.subjects import run_trial
 from parity.fuzz.trial import Trial
-from parity.model_case import same_step
 from parity.samples import document_positions, spread, uniform
 from tests.parity_.trials import misses, simplest
 
@@ -119,28 +118,6 @@ def test_the_rounded_oracle_has_attentions_noise_where_no_gradient_is_left(emula
     config = replace(config, lora=replace(config.lora, targets=("k",)))
     inputs = simplest("lora").inputs | model_inputs(Dice(lambda n: 0), config, 1, 1)
     assert run_trial(emulator, Trial("lora", precision, inputs)).failures == []
-
-
-@pytest.mark.parametrize(
-    ("name", "mix", "passes"),
-    [("emb.weight", 2**14, True), ("emb.weight", 1, False), ("head.weight", 2**14, False)],
-)
-def test_a_graph_may_differ_only_in_an_embedding_sum_that_cancels(
-    emulator, monkeypatch, name, mix, passes
-):
-    """The emulator has one order of addition, so the difference is put in."""
-
-    def reordered(replayed, checked):
-        nudge = {name: checked[name] * (1 + 1.2e-5)} if "loss" in checked else {}
-        return same_step({**replayed, **nudge}, checked)
-
-    monkeypatch.setattr("parity.fuzz.models.same_step", reordered)
-    x = simplest("rwkv").inputs
-    x |= model_inputs(Dice(lambda n: 0), x["config"], 1, 7)
-    x["input_ids"] = np.array([[1, 1, 1, 0, 0, 0, 0]])
-    x["blocks.0.att.x_r"] *= mix
-    failures = run_trial(emulator, Trial("rwkv", "strict", x)).failures
-    assert [name for name, _ in failures] == ([] if passes else [f"graph {name}"])
 
 
 def test_the_gate_judges_a_refused_update(emulator):
