@@ -350,7 +350,6 @@ static float __fmul_rn(float x, float y) {
   return product;
 }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
-static void atomicAdd(float* to, float x) { *to += x; }
 static int atomicAdd(int* to, int x) { return (*to += x) - x; }
 template <typename Number>
 Number min(Number x, Number y) {
