@@ -213,4 +213,7 @@ def every_variant() -> list[Variant]:
         note(engine.record(Job((1, 139), "update")).program)
         if config != RAGGED:
             engine.decoder(capacity=1).feed([0])
+    for case, precision in product(CASES.values(), PRECISIONS):
+        if isinstance(case, WkvCase | GatesCase):
+            note(case.program(runtime, precision))
     return sorted(variants, key=lambda variant: variant.label)

@@ -36,9 +36,7 @@ MEANINGS = {
     "rotary_backward.dbias": ("heads",),
     "rotary_backward.d?_norm": ("channel",),
     "rms_norm_backward.dweight": ("channel",),
-    **dict.fromkeys(
-        ("*wkv_*", "*attention*", "rotary_*"), ("tokens", "heads")
-    ),
+    **dict.fromkeys(("*wkv_*", "*attention*", "rotary_*"), ("tokens", "heads")),
     **dict.fromkeys(
         ("matmul.*", "*norm_*", "embedding_*", "activation_*", "swiglu_*"), ("tokens", "channel")
     ),

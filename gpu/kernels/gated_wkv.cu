@@ -3,7 +3,7 @@
 //   out = (group_norm(y) + (r · k · r_k) v) g,  head by head
 //
 // Every tensor is (B,T,H,N), but for those that wkv.cu describes. The launches are as there too.
-// vectors (7 or 8, C): see gates.cuh. partial (B spans, 7 or 8, C): their gradients, for sum_strips.
+// vectors (7 or 8, C): see gates.cuh. partial (B spans, 7 or 8, C): each span's gradients of them.
 #include "gates.cuh"
 #include "wkv_gradients.cuh"
 
@@ -24,7 +24,7 @@ struct GroupNorm {
 };
 
 // `y` and `trace` are null if no backward follows.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gated_wkv_forward(
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
     const real* r, const real* raw_k, const real* raw_w, const real* raw_a, const real* raw_v,
     const real* v_first, const real* v_gate, const real* g, const float* vectors,
     const int* positions, real* out, real* y, real* trace,
@@ -40,9 +40,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gated_wkv_forward(
   auto meanwhile = [&] {
     prefetch_ahead(order, ahead, {r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g}, nullptr);
   };
-  const Wound& s = forward_pass(span, x, documents, {nullptr, nullptr, batons, turns}, trace, meanwhile, [&] {
+  auto at_last = [&] {
     gate = span.fetch(g), weight = span.vector(vectors, WEIGHT), bias = span.vector(vectors, BIAS);
-  });
+  };
+  Relay relay{nullptr, nullptr, batons, turns};
+  const Wound& s = forward_pass(span, x, documents, relay, trace, meanwhile, at_last);
   Patch result = s.Y.patch();
   if (y) span.write(y, result);
   span.write(out, (GroupNorm(result).unit * weight + bias + bonus * s.V.patch()) * gate.get());
@@ -53,7 +55,9 @@ DEVICE Values<2> warp_sums(Patch x) {
   auto both = PerChannel::each([&](int c) {
     return sum(Values<TOKENS>::each([&](int t) { return x[4 * t + c]; }));
   });
-  auto half = [&](bool upper) { return Values<2>{upper ? both[2] : both[0], upper ? both[3] : both[1]}; };
+  auto half = [&](bool upper) {
+    return Values<2>{upper ? both[2] : both[0], upper ? both[3] : both[1]};
+  };
   return half(lane_index() >= 16) + other_half(half(lane_index() < 16));
 }
 
@@ -74,7 +78,7 @@ DEVICE void write_partial(float* partial, Span span, const Values<2> (&sums)[VEC
 
 // `dv_later`, which may be null, is what later blocks have gathered for the first block's value.
 // A block that blends adds its part and writes dv_first. Block 0 adds it to draw_v.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gated_wkv_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
     const real* dout, const real* dv_later, const real* r, const real* raw_k, const real* raw_w,
     const real* raw_a, const real* raw_v, const real* v_first, const real* v_gate, const real* g,
     const float* vectors, const int* positions, const real* y, const real* trace,
@@ -106,9 +110,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gated_wkv_backward
     prefetch_ahead(order, ahead,
                    {dout, dv_later, r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g, y}, trace);
   };
-  Gradients d = backward_pass(span, x, dy, documents, {nullptr, nullptr, batons, turns}, meanwhile, [&] {
+  auto at_last = [&] {
     raw = fetch_raw(span, projections, vectors), later = span.fetch(dv_later, dv_later);
-  });
+  };
+  Relay relay{nullptr, nullptr, batons, turns};
+  Gradients d = backward_pass(span, x, dy, documents, relay, meanwhile, at_last);
 
   Patch du = d.log_decay() * log_decay_slope(raw);
   span.write(draw_w, du);

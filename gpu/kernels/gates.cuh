@@ -20,8 +20,8 @@ struct Raw {
 DEVICE Raw fetch_raw(Span span, Projections x, const float* vectors) {
   bool blends = x.v_first;
   auto vector = [&](Vector i) { return span.vector(vectors, i); };
-  return {blends, span.fetch(x.r), span.fetch(x.k), span.fetch(x.w), span.fetch(x.a), span.fetch(x.v),
-          span.fetch(x.v_first, blends), span.fetch(x.v_gate, blends),
+  return {blends, span.fetch(x.r), span.fetch(x.k), span.fetch(x.w), span.fetch(x.a),
+          span.fetch(x.v), span.fetch(x.v_first, blends), span.fetch(x.v_gate, blends),
           vector(R_K), vector(W0), vector(A0), vector(K_K), vector(K_A), vector(blends ? V0 : K_A)};
 }
 
@@ -75,5 +75,6 @@ struct Keys {
 
 DEVICE Inputs gated(const Raw& raw) {
   Keys keys(raw);
-  return {raw.r.get(), log_decay(raw), keys.k, Blend(raw).v, -keys.erase_key, keys.erase_key * keys.rate};
+  Patch a = -keys.erase_key, b = keys.erase_key * keys.rate;
+  return {raw.r.get(), log_decay(raw), keys.k, Blend(raw).v, a, b};
 }

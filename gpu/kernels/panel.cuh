@@ -33,30 +33,18 @@ struct alignas(16) Panel {
   static DEVICE int named() { return SHARE * warp_index() + lane_index() % SHARE; }
 
   // Tokens 16t to 16t + 15 by channels 16c to 16c + 15 as a right factor, and its transpose.
-  DEVICE Transposed tile(int t, int c) const { return {read<true>(t, c)}; }
-  DEVICE Transposed transposed_tile(int t, int c) const { return {read<false>(t, c)}; }
-
- private:
-  template <bool TRANSPOSE>
-  DEVICE Operand read(int t, int c) const {
-    const real* corner = data + TILE * (t * STRIDE + c);
-#if FAST
-    // Unlike `read_shared`, top quarters first: a product takes them from neighbouring registers.
-    int down = lane_index() / 16, across = lane_index() / 8 % 2;
-    int row = lane_index() % 8 + 8 * (TRANSPOSE ? across : down);
-    u32 bits[4];
-    ldmatrix<TRANSPOSE>(bits, corner + row * STRIDE + 8 * (TRANSPOSE ? down : across));
-    return {{{bits[0]}, {bits[2]}, {bits[1]}, {bits[3]}}};
-#else
-    return read_shared<TRANSPOSE>(corner, STRIDE);
-#endif
+  DEVICE Transposed tile(int t, int c) const {
+    return {read_shared<true, true>(data + TILE * (t * STRIDE + c), STRIDE)};
+  }
+  DEVICE Transposed transposed_tile(int t, int c) const {
+    return {read_shared<false, true>(data + TILE * (t * STRIDE + c), STRIDE)};
   }
 };
 
 // The whole block starts copying the same tokens, in any order, of two heads.
 DEVICE void fill(Panel& a, Head<const real> from_a, Panel& b, Head<const real> from_b, int token) {
-  constexpr int WIDE = 16 / sizeof(real), PER_TOKEN = N / WIDE;
-  int t = lane_index() / PER_TOKEN, c = lane_index() % PER_TOKEN * WIDE;
+  constexpr int RUN = 16 / sizeof(real), PER_TOKEN = N / RUN;
+  int t = lane_index() / PER_TOKEN, c = lane_index() % PER_TOKEN * RUN;
   int to = (Panel::SHARE * warp_index() + t) * Panel::STRIDE + c;
   from_a.first += c, from_b.first += c;
 #pragma unroll
@@ -112,6 +100,28 @@ DEVICE void mma(Stack& sum, int m, Operand a, Transposed b) {
   for (int e = 0; e < 8; ++e) sum[8 * m + e] = part[e];
 }
 
+// A row's pairs alternate between four lanes. In memory each lane moves WIDE neighbouring pairs
+// instead, and this exchange leads from either order to the other.
+constexpr int WIDE = FAST && N >= 32 ? 4 : 1;
+using Wide = Packed<real, 2 * WIDE>;
+
+DEVICE Wide exchanged(Wide x) {
+#if FAST
+#pragma unroll
+  for (int distance = 1; distance < WIDE; distance *= 2) {
+    bool upper = lane_index() & distance;
+#pragma unroll
+    for (int i = 0; i < WIDE; ++i) {
+      if (i & distance) continue;
+      u32 &first = x.pairs[i].bits, &second = x.pairs[i + distance].bits;
+      u32 theirs = __shfl_xor_sync(ALL_LANES, upper ? first : second, distance);
+      first = upper ? theirs : first, second = upper ? second : theirs;
+    }
+  }
+#endif
+  return x;
+}
+
 // A vector of N channels for each of the warp's rows, as a left factor.
 struct Vectors {
   Operand tiles[WARP_TILES][HEAD_TILES];
@@ -120,10 +130,13 @@ struct Vectors {
   DEVICE Vectors(Head<const real> from, const int (&tokens)[2 * WARP_TILES]) {
 #pragma unroll
     for (int r = 0; r < 2 * WARP_TILES; ++r) {
-      auto pairs = reinterpret_cast<const Pair<real>*>(from[tokens[r]] + column_of(0));
 #pragma unroll
-      for (int i = 0; i < N / 8; ++i)
-        tiles[r / 2][i / 2].quarters[i % 2 * 2 + r % 2] = pairs[4 * i];
+      for (int run = 0; run < N / 8; run += WIDE) {
+        Wide x = exchanged(fetch<2 * WIDE>(from[tokens[r]] + 8 * run + WIDE * column_of(0)));
+#pragma unroll
+        for (int i = run; i < run + WIDE; ++i)
+          tiles[r / 2][i / 2].quarters[i % 2 * 2 + r % 2] = x.pairs[i - run];
+      }
     }
   }
 
@@ -181,11 +194,17 @@ struct Sums {
   // The block's rows are those from `first` on, as far as they lie before `end`.
   DEVICE void write(Head<real> to, int first, int end) const {
 #pragma unroll
-    for (int m = 0; m < WARP_TILES; ++m) {
-      int top = first + WARP_ROWS * warp_index() + TILE * m;
+    for (int r = 0; r < 2 * WARP_TILES; ++r) {
+      int row = first + block_row(r);
 #pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c)
-        write_tile(to[top] + TILE * c, to.stride, tile_of(channels[c], m), end - top);
+      for (int run = 0; run < N / 8; run += WIDE) {
+        Wide x;
+#pragma unroll
+        for (int i = run; i < run + WIDE; ++i)
+          x.pairs[i - run] = rounded(tile_of(channels[i / 2], r / 2)).quarters[i % 2 * 2 + r % 2];
+        x = exchanged(x);
+        if (row < end) *reinterpret_cast<Wide*>(to[row] + 8 * run + WIDE * column_of(0)) = x;
+      }
     }
   }
 };

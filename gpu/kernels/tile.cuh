@@ -46,9 +46,6 @@ struct Transposed {
 
 DEVICE Transposed Operand::t() const { return {*this}; }
 
-// b itself, in the form that `mma` wants for its right factor. This moves data, so do it once.
-DEVICE Transposed factor(Operand b) { return {Operand(b.t())}; }
-
 DEVICE Operand rounded(Tile x) {
   Operand result;
 #pragma unroll
@@ -167,14 +164,6 @@ DEVICE void write_shared(real* corner, int stride, Operand x) {
   }
 #endif
 }
-
-// An Operand parked in memory in register order: one wide access per lane, and no bank conflicts.
-struct Parked {
-  Operand lanes[32];
-
-  DEVICE Operand get() const { return lanes[lane_index()]; }
-  DEVICE void set(Operand x) { lanes[lane_index()] = x; }
-};
 
 // ---- Masks and reductions ----
 

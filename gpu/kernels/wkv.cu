@@ -1,11 +1,11 @@
 // WKV by itself, in chunks of 16 tokens on tensor cores. wkv_chunk.cuh has the algebra.
 //
 //   r, w, k, v, a, b, y and their gradients (B,T,H,N); positions (B,T)
-//   states (B,H,N,N) in float32, each optional; trace: a Trace for each head and span
-//   batons (B,H,N,N) and turns (B,H), which are zero at the start: see Relay
+//   states (B,H,N,N) in float32, each optional; trace (B H, spans, TRACE)
+//   batons (B,H,N,N), and turns (B,H,4), which are zero at the start: see Relay
 //
-// Grid: B H spans. Block: 8 SPAN threads. Dynamic shared memory: Prepared, or backward Unwound.
-// `ahead` blocks run at a time.
+// Grid: B H spans, in the `Order` that `heads` and `window` give. About `ahead` blocks run at a
+// time. Block: THREADS. Dynamic shared memory: Wound, or backward Unwound.
 #include "wkv_gradients.cuh"
 
 DEVICE Inputs read_inputs(Span span, const real* r, const real* w, const real* k, const real* v,
@@ -14,7 +14,7 @@ DEVICE Inputs read_inputs(Span span, const real* r, const real* w, const real* k
 }
 
 // `trace` is null if no backward follows.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) wkv_forward(
+extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_forward(
     const real* r, const real* w, const real* k, const real* v, const real* a, const real* b,
     const int* positions, const float* state, real* y, float* final_state, real* trace,
     float* batons, int* turns, int T, int H, int heads, int window, int ahead) {
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) wkv_forward(
   span.write(y, forward_pass(span, x, documents, relay, trace, meanwhile, [] {}).Y.patch());
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) wkv_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_backward(
     const real* dy, const real* r, const real* w, const real* k, const real* v, const real* a,
     const real* b, const int* positions, const real* trace, const float* dfinal_state,
     real* dr, real* dw, real* dk, real* dv, real* da, real* db, float* dstate,

@@ -75,7 +75,8 @@ DEVICE void key_gradients(Unwound& s, int n, int c) {
   Operand B = s.B.left<FLIPPED>(n, c), K = s.K.left<FLIPPED>(n, c);
   Tile r = widened(R), a = widened(A), b = widened(B), k = widened(K);
   PerRow handed_on = carried + reduce_rows<Sum>(dB * b + dK * k);
-  PerRow first = carried + reduce_rows<Sum>(dR * r + where([](int, int t) { return t > 0; }, dA * a));
+  Tile afterwards = where([](int, int t) { return t > 0; }, dA * a);
+  PerRow first = carried + reduce_rows<Sum>(dR * r + afterwards);
 
   mma(dR, B, s.pairs.right<FLIPPED>(n, RB)), mma(dR, K, s.pairs.right<FLIPPED>(n, RK));
   mma(dA, B, s.pairs.right<FLIPPED>(n, AB)), mma(dA, K, s.pairs.right<FLIPPED>(n, AK));
@@ -119,7 +120,7 @@ struct Gradients {
   DEVICE Patch b() const { return s.B.patch() * decay.grown(); }
 };
 
-// The whole backward pass of a span. `at_last` may start loads while the slowest warp finishes.
+// The whole backward pass of a span. `meanwhile` and `at_last` are as in `scan`.
 template <typename Meanwhile, typename AtLast>
 DEVICE Gradients backward_pass(Span span, Inputs x, Patch dy, Documents documents, Relay relay,
                                Meanwhile meanwhile, AtLast at_last) {

@@ -16,19 +16,21 @@ using State = Tile[HEAD_TILES];
 
 DEVICE int state_row() { return warp_index() % HEAD_TILES; }  // in tiles
 
-// Where the blocks of a head meet. `initial` (null for zeros) and `final` are optional.
+// Where the blocks of a head meet, warp by warp. `initial` (null for zeros) and `final` are
+// optional. Between blocks the rows lie in `batons` in register order.
 struct Relay {
   const float* initial;
   float *final, *batons;
   int* turns;
 
-  DEVICE i64 rows(Span span) const { return (i64(span.head) * N + TILE * state_row()) * N; }
-
-  // Between blocks, the rows lie in register order, four floats of a lane together.
-  DEVICE float* baton(Span span, int c) const { return batons + rows(span) + 256 * c + 4 * lane_index(); }
+  DEVICE i64 own(Span span) const { return i64(span.head) * HEAD_TILES + state_row(); }
+  DEVICE i64 rows(Span span) const { return own(span) * TILE * N; }
+  DEVICE float* baton(Span span, int c) const {
+    return batons + rows(span) + TILE * TILE * c + 4 * lane_index();
+  }
 
   DEVICE void take(Span span, State& state) const {
-    if (span.step > 0) wait_for_turn(turns + span.head, span.step);
+    if (span.step > 0) wait_for_turn(turns + own(span), span.step);
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
       if (span.step > 0) {
@@ -40,16 +42,18 @@ struct Relay {
     }
   }
 
-  DEVICE void put(Span span, const State& state) const {
+  DEVICE void give(Span span, const State& state) const {
+    bool continues = span.step + 1 < span.steps;
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
-      if (span.step + 1 < span.steps) {
+      if (continues) {
         store(baton(span, c), Values<4>::each([&](int e) { return state[c][e]; }));
         store(baton(span, c) + 128, Values<4>::each([&](int e) { return state[c][e + 4]; }));
       } else if (final) {
         write_tile(final + rows(span) + TILE * c, N, state[c]);
       }
     }
+    if (continues) give_turn(turns + own(span), span.step + 1);
   }
 };
 
@@ -82,7 +86,8 @@ struct Advanced {
 
 // Carries this warp's rows of the state through chunk n.
 template <bool BACKWARD>
-DEVICE Advanced advance(State& state, const Prepared& s, int n, Documents documents, Operand input) {
+DEVICE Advanced advance(State& state, const Prepared& s, int n, Documents documents,
+                        Operand input) {
   auto pairs = [&](Pairing pairing) { return s.pairs.right<!BACKWARD>(n, pairing); };
   if (BACKWARD) fade(state, s, n);
 
@@ -109,7 +114,8 @@ DEVICE Advanced advance(State& state, const Prepared& s, int n, Documents docume
   return result;
 }
 
-// Follows `absorb`. The last four warps call `meanwhile`.
+// Follows `absorb`. keep(n, advanced) stores a chunk's results. The last four warps call
+// `meanwhile`, and all call `at_last`, which may start loads while the slowest finishes.
 template <bool BACKWARD, typename Keep, typename Meanwhile, typename AtLast>
 DEVICE void scan(Prepared& s, Span span, Relay relay, const Sheet<SPAN>& inputs, Keep keep,
                  Meanwhile meanwhile, AtLast at_last) {
@@ -132,18 +138,19 @@ DEVICE void scan(Prepared& s, Span span, Relay relay, const Sheet<SPAN>& inputs,
 #pragma unroll(FAST ? CHUNKS : 1)
       for (int i = 0; i < CHUNKS; ++i) step(i, false);
     }
-    relay.put(span, state);
+    relay.give(span, state);
   }
   if (warp_index() >= WARPS - HEAD_TILES) meanwhile();
   at_last();
-  __syncthreads();  // all is kept, and the state has been put
-  if (threadIdx.x == 0 && span.step + 1 < span.steps) give_turn(relay.turns + span.head, span.step + 1);
+  __syncthreads();  // all is kept
 }
 
 // What the forward pass leaves of a span for the backward: S before it, and then U.
 constexpr int TRACE = (N + SPAN) * N;
 
-DEVICE i64 trace_offset(Span span) { return (i64(span.head) * span.steps + span.start / SPAN) * TRACE; }
+DEVICE i64 trace_offset(Span span) {
+  return (i64(span.head) * span.steps + span.start / SPAN) * TRACE;
+}
 
 struct Wound : Prepared {
   Sheet<SPAN> Y;
@@ -152,8 +159,8 @@ struct Wound : Prepared {
 
 // The whole forward pass of a span. `traces` is null if no backward follows.
 template <typename Meanwhile, typename AtLast>
-DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay relay, real* traces,
-                                 Meanwhile meanwhile, AtLast at_last) {
+DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay relay,
+                                 real* traces, Meanwhile meanwhile, AtLast at_last) {
   Wound& s = dynamic_shared<Wound>();
   absorb(s, span, x, documents);
   auto keep = [&](int n, Advanced chunk) {
@@ -164,6 +171,9 @@ DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay
     s.Y.set_tile<FLIPPED>(n, state_row(), chunk.output);
   };
   scan<false>(s, span, relay, s.V, keep, meanwhile, at_last);
-  if (traces) s.S.drain(traces + trace_offset(span)), s.U.drain(traces + trace_offset(span) + N * N);
+  if (traces) {
+    real* trace = traces + trace_offset(span);
+    s.S.drain(trace), s.U.drain(trace + N * N);
+  }
   return s;
 }

@@ -6,6 +6,7 @@
 #include "tile.cuh"
 
 constexpr int CHUNK = TILE, CHUNKS = SPAN / CHUNK;
+constexpr int TOKENS = 2;  // of one thread
 constexpr int THREADS = SPAN / TOKENS * 16, WARPS = THREADS / 32;
 
 // ---- TOKENS tokens by four channels. Half a warp holds those tokens whole.
@@ -44,16 +45,12 @@ DEVICE Patch head_sum(Patch x) {
 
 DEVICE Patch head_mean(Patch x) { return head_sum(x) * (1.0f / N); }
 
-DEVICE PerChannel unpacked(Packed<real, 4> x) {
-  return {x.pairs[0].x(), x.pairs[0].y(), x.pairs[1].x(), x.pairs[1].y()};
-}
-
 // A Patch as it is stored, in half the registers.
 struct Stored {
   Packed<real, 4> tokens[TOKENS];
 
   DEVICE Patch get() const {
-    return each_token([&](int t) { return unpacked(tokens[t]); });
+    return each_token([&](int t) { return unpack(tokens[t]); });
   }
 };
 
@@ -98,11 +95,11 @@ struct alignas(16) Sheet {
 
   // The whole block copies all rows, which in global memory have no padding. `fill` only starts.
   DEVICE void fill(const real* from) {
-    for_own_runs([&](int row, int c) { copy_async(data + row * STRIDE + c, from + row * N + c, true); });
+    for_own_runs([&](int padded, int dense) { copy_async(data + padded, from + dense, true); });
   }
   DEVICE void drain(real* to) const {
-    for_own_runs([&](int row, int c) {
-      *reinterpret_cast<Run*>(to + row * N + c) = *reinterpret_cast<const Run*>(data + row * STRIDE + c);
+    for_own_runs([&](int padded, int dense) {
+      *reinterpret_cast<Run*>(to + dense) = *reinterpret_cast<const Run*>(data + padded);
     });
   }
 
@@ -123,8 +120,10 @@ struct alignas(16) Sheet {
   template <typename F>
   static DEVICE void for_own_runs(F f) {
 #pragma unroll
-    for (int row = 0; row < ROWS; row += THREADS * RUN / N)
-      f(row + threadIdx.x / (N / RUN), threadIdx.x % (N / RUN) * RUN);
+    for (int first = 0; first < ROWS; first += THREADS * RUN / N) {
+      int row = first + threadIdx.x / (N / RUN), channel = threadIdx.x % (N / RUN) * RUN;
+      f(row * STRIDE + channel, row * N + channel);
+    }
   }
 };
 
@@ -142,9 +141,9 @@ struct Order {
 };
 
 struct Span {
-  u32 head, step, steps;  // the head counts over all rows, and the steps follow the pass
+  u32 head, step, steps;  // heads count over all rows, and steps in the pass's direction
   int start, tokens, channel, C;
-  i64 number, token;  // of this span among a head's in all rows, and of its first token
+  i64 number, token;  // of this span and of its first token, counted over all rows
   i64 own[TOKENS];    // where this thread's tokens lie
 
   DEVICE Span(Order order, u32 block) : steps(order.steps()), C(order.H * N) {
@@ -155,7 +154,8 @@ struct Span {
     start = index * SPAN, tokens = min(SPAN, int(order.T) - start), channel = head % order.H * N;
     number = i64(row) * steps + index, token = i64(row) * order.T + start;
 #pragma unroll
-    for (int t = 0; t < TOKENS; ++t) own[t] = (token + own_token() + t) * C + channel + own_channel();
+    for (int t = 0; t < TOKENS; ++t)
+      own[t] = (token + own_token() + t) * C + channel + own_channel();
   }
 
   DEVICE bool has(int t) const { return own_token() + t < tokens; }
@@ -165,7 +165,7 @@ struct Span {
     Stored x{};
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t)
-      if (present && has(t)) x.tokens[t] = *reinterpret_cast<const Packed<real, 4>*>(tensor + own[t]);
+      if (present && has(t)) x.tokens[t] = ::fetch<4>(tensor + own[t]);
     return x;
   }
   DEVICE Patch read(const real* tensor) const { return fetch(tensor).get(); }

@@ -12,8 +12,9 @@ N = HEAD_SIZE
 CHUNK = 16
 SPANS = (16, 32, 64)
 WINDOW = 64  # heads, at least
+THREADS_PER_TOKEN = 8
+CARRIERS = 4  # the warps that hand a head's state on
 CLEARING_THREADS = 128
-TUNED = {'forward': (2, 1), 'backward': (2, 1)}
 
 
 def longest_span(p: Program) -> int:
@@ -52,33 +53,31 @@ class Spans:
     def launch(self, p: Program, kernel: str, **arguments: Argument) -> None:
         """`kernel` is its file's name with _forward or _backward."""
         file, _, direction = kernel.rpartition("_")
-        tokens, resident = TUNED[direction] if p.precision == 'fast' else (2, 1)
-        heads, threads = self.B * self.H, 16 * self.span // tokens
-        turns = p.empty(heads, dtype=INT32)
-        blocks = ceil_div(heads, CLEARING_THREADS)
+        heads = self.B * self.H
+        turns = p.empty(heads * CARRIERS, dtype=INT32)
+        grid = ceil_div(turns.size, CLEARING_THREADS), CLEARING_THREADS
+        p.launch(p.variant("turns"), "turns_clear", *grid, turns=turns, count=turns.size)
         p.launch(
-            p.variant("turns"), "turns_clear", blocks, CLEARING_THREADS, turns=turns, count=heads
-        )
-        shared_bytes = _shared_bytes(p, self.span, direction == "backward")
-        p.launch(
-            p.variant(file, SPAN=self.span, TOKENS=tokens, BLOCKS=resident),
+            p.variant(file, SPAN=self.span),
             kernel,
             self.count * self.H,
-            threads,
-            shared_bytes,
+            THREADS_PER_TOKEN * self.span,
+            _shared_bytes(p, self.span, direction == "backward"),
             batons=p.empty(heads, N, N, dtype=FLOAT32),
             turns=turns,
             T=self.T,
             H=self.H,
             heads=heads,
             window=ceil_div(heads, max(heads // WINDOW, 1)),
-            ahead=p.runtime.processors * resident,
+            ahead=p.runtime.processors,
             **arguments,
         )
 
 
 def _shared_bytes(p: Program, span: int, backward: bool) -> int:
-    """Of wkv_chunk.cuh's Prepared, or wkv_gradients.cuh's Unwound."""
+    """Of wkv_gradients.cuh's Unwound, or wkv_scan.cuh's Wound."""
     chunks, row = span // CHUNK, (N + 8) * p.real.itemsize
     prepared = 7 * span * row + 4 * chunks * (5 * N + CHUNK * CHUNK) + 16
-    return prepared + ((4 * span + 2 * chunks * N) * row + 8 * span if backward else (span + N) * row)
+    if backward:
+        return prepared + (4 * span + 2 * chunks * N) * row + 8 * span
+    return prepared + (span + N) * row

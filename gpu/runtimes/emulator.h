@@ -313,10 +313,12 @@ template <typename Number>
 Number __shfl_sync(unsigned, Number x, int lane) {
   return emulator::exchange(x)[lane % 32];
 }
-static float __shfl_xor_sync(unsigned mask, float x, int bits) {
+template <typename Number>
+Number __shfl_xor_sync(unsigned mask, Number x, int bits) {
   return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits);
 }
-static float __shfl_up_sync(unsigned mask, float x, int distance) {
+template <typename Number>
+Number __shfl_up_sync(unsigned mask, Number x, int distance) {
   int lane = threadIdx.x % 32;
   return __shfl_sync(mask, x, lane < distance ? lane : lane - distance);
 }

@@ -51,7 +51,9 @@ class TimeMix:
         self._rk = Linear(scope, "att.receptance.weight", "att.key.weight")
         self._v = Linear(scope, "att.value.weight")
         self._low_rank = {c: LowRank(scope, c) for c in ("wag" if is_first else "wavg")}
-        self._vectors = Vectors(scope, [f"att.{name}" for name in VECTORS[: -1 if is_first else None]])
+        self._vectors = Vectors(
+            scope, [f"att.{name}" for name in VECTORS[: -1 if is_first else None]]
+        )
         self._span = longest_span(scope.p)
         self._output = Linear(scope, "att.output.weight")
 

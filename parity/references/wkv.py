@@ -61,7 +61,9 @@ def wkv_backward(
     else:
         _, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
         *grads, dstate = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
-    expected = {f"d{c}": d.reshape(positions.size, -1) for c, d in zip("rwkvab", grads, strict=True)}
+    expected = {
+        f"d{c}": d.reshape(positions.size, -1) for c, d in zip("rwkvab", grads, strict=True)
+    }
     return expected | ({} if state is None else {"dstate": dstate})
 
 
