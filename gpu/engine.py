@@ -47,8 +47,8 @@ class Job(NamedTuple):
 class KernelEngine:
     """Weights stay on the device. A job is recorded once, and from then on is one graph replay.
 
-    With `recompute`, a transformer keeps only each layer's input. The last three arguments are for
-    the gate. While `inspector` is set, it gets each program instead, and runs it op by op.
+    With `recompute`, only each layer's input is kept. The last three arguments are for the gate.
+    While `inspector` is set, it gets each program instead, and runs it op by op.
     """
 
     def __init__(
@@ -129,6 +129,9 @@ class KernelEngine:
         self.store.write(self.store.optimised.v, state.v)
         self.runtime.upload(self._updates, [state.updates])
 
+    def has_room(self, shape: tuple[int, int]) -> bool:
+        return self._programs.has_room(self.record(Job(shape, "update")).program)
+
     @property
     def last_program(self) -> Program:
         """The program that ran most recently."""
@@ -170,7 +173,7 @@ class KernelEngine:
 
     def _model(self, scope: Scope) -> Rwkv | Transformer:
         if isinstance(self.config, RwkvConfig):
-            return Rwkv(scope, self.config)
+            return Rwkv(scope, self.config, self._recompute)
         return Transformer(scope, self.config, self._recompute)
 
     def _loss(self, batch: Batch, goal: Goal, l2wrap: bool) -> float:

@@ -68,7 +68,10 @@ class KernelLaunch:
 
 @dataclass(frozen=True)
 class Product:
-    """The form of out = a b (+ add) on row-major matrices, in a batch, summed in float32."""
+    """The form of out = a b (+ add) on row-major matrices, in a batch, summed in float32.
+
+    If `split`, the factors hold three tf32 parts for each float32, and k counts those.
+    """
 
     batch: int
     m: int
@@ -81,6 +84,12 @@ class Product:
     adds: bool
     in_place: bool
     alignment: int
+    split: bool = False
+
+    @property
+    def flops(self) -> int:
+        """Of the product that was asked for."""
+        return 2 * self.batch * self.m * self.n * self.k // (3 if self.split else 1)
 
 
 @dataclass(frozen=True, eq=False)

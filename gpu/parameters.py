@@ -15,9 +15,10 @@ from oracle.spec.parameters import trainable_table
 
 
 class ParameterStore:
-    """Padding gets no gradient and so stays zero. Tensors that share a segment share their optimiser group.
+    """Tensors that share a segment share their optimiser group.
 
-    Gradients and moments take memory only once they are needed.
+    Padding gets no gradient and so stays zero. Gradients and moments take memory only once they
+    are needed.
     """
 
     def __init__(

@@ -31,7 +31,7 @@ class Scratch:
     def place(self, program: Program, before_growing: Callable[[], None] = lambda: None) -> None:
         """The old allocation lives on in the programs placed in it, so drop them when it grows."""
         slots = self._slots(program)
-        sizes = [ALIGNMENT * ceil_div(slot[0].nbytes, ALIGNMENT) for slot in slots]
+        sizes = [_padded(slot[0]) for slot in slots]
         if self._whole is None or self._whole.nbytes < sum(sizes):
             self._whole = None
             before_growing()
@@ -40,6 +40,9 @@ class Scratch:
             memory = Memory(self._whole.address + offset, slot[0].nbytes, self._whole)
             for buffer in slot:
                 buffer.memory = memory
+
+    def bytes_for(self, program: Program) -> int:
+        return sum(_padded(slot[0]) for slot in self._slots(program))
 
     def _slots(self, program: Program) -> list[list[Buffer]]:
         """Groups of equally large temporaries that take turns in one piece of memory."""
@@ -60,10 +63,15 @@ class Scratch:
         return slots
 
 
+def _padded(buffer: Buffer) -> int:
+    return ALIGNMENT * ceil_div(buffer.nbytes, ALIGNMENT)
+
+
 def _last_uses(program: Program) -> dict[Buffer, int]:
     """Each temporary's last call. Its first call notes it as `fresh`."""
     last_use: dict[Buffer, int] = {}
     for index, call in enumerate(program.calls):
+        call.fresh = []
         for launch in call.launches:
             for tensor, _ in launch.accesses():
                 if tensor.buffer.memory is None:

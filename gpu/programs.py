@@ -55,6 +55,12 @@ class Programs:
         """The one that ran most recently."""
         return next(reversed(self._recorded.values())).program
 
+    def has_room(self, program: Program) -> bool:
+        """For its temporaries and a few graphs like its own, in what is free now."""
+        graphs = FEWEST_KEPT * GRAPH_BYTES_PER_LAUNCH * len(program.launches)
+        scratch = self._scratch or Scratch(self._runtime)
+        return scratch.bytes_for(program) + graphs <= self._runtime.free_bytes()
+
     def run(
         self,
         key: Hashable,

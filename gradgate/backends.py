@@ -1,5 +1,6 @@
 """Choosing where a model runs. `gpu` and `parity` are imported only when they are needed."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
@@ -43,6 +44,25 @@ class Backend:
 
         return KernelEngine(self.runtime, config, weights, self.precision, recompute=recompute)
 
+    def training_engine(
+        self,
+        config: ModelConfig,
+        weights: Callable[[], "StoredWeights"],
+        shape: tuple[int, int],
+        accumulation_steps: int,
+        say: Callable[[str], None],
+        recompute: bool = False,
+    ) -> "Engine":
+        """Passes the gate first. Recomputes activations if the largest batch's would not fit."""
+        self.gate(config, shape, accumulation_steps, say, recompute)
+        engine = self.engine(config, weights(), recompute)
+        if recompute or engine.has_room(shape):
+            return engine
+        say("The activations do not fit in the GPU's memory, so they are computed twice.")
+        del engine
+        gc.collect()
+        return self.training_engine(config, weights, shape, accumulation_steps, say, recompute=True)
+
     def gate(
         self,
         config: ModelConfig,
@@ -66,13 +86,19 @@ class Backend:
             )
 
 
-def open_backend(name: BackendName, precision: Precision) -> Backend:
-    """Only `auto` falls back to the CPU, and it says why."""
+def open_backend(name: BackendName, precision: Precision, tunes: bool = False) -> Backend:
+    """Only `auto` falls back to the CPU, and it says why.
+
+    If it `tunes`, a GPU times the algorithms for each new matrix product, and takes the fastest.
+    """
     check_choice("backend", name, get_args(BackendName))
     check_choice("precision", precision, get_args(Precision))
     if name == "cpu":
         return Backend(precision)
-    return Backend(precision, _try_cuda(fallback="cpu") if name == "auto" else open_kernels(name))
+    runtime = _try_cuda(fallback="cpu") if name == "auto" else open_kernels(name)
+    if runtime:
+        runtime.tunes = tunes
+    return Backend(precision, runtime)
 
 
 def open_kernels(name: BackendName, guarded: bool = False) -> "Runtime":

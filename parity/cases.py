@@ -23,7 +23,7 @@ from parity.decode_case import DecodeCase
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.nf4_case import Nf4Case
-from parity.op_cases import AttentionCase, LossCase, WkvCase
+from parity.op_cases import AttentionCase, LossCase, ProductCase, WkvCase
 from parity.results import CaseResult
 from parity.samples import random_weights
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
@@ -122,6 +122,7 @@ _CASES: list[Case] = [
         rest_calls=0,
     ),
     ModelCase("rwkvx-small", SMALL, B=1, T=18, documents=((5,),)),
+    ModelCase("rwkvx-lean", replace(SMALL, rwkv_blocks=3), B=1, T=9, recompute=True, rest_calls=0),
     ModelCase("rwkvx-one-token", replace(DENSE, rwkv_blocks=2), B=2, T=1),
     ModelCase(
         "rwkv7-wide",  # a row spans several warps, the last of them half empty
@@ -167,6 +168,7 @@ _CASES: list[Case] = [
     FarRopeCase("rope-far", B=1, T=5, rope=replace(QWEN3.rope, truncate=False), first=2**17),
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
+    ProductCase("products", B=2, T=259, inputs=290, outputs=261),
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
     AdamWCase(
@@ -214,6 +216,6 @@ def every_variant() -> list[Variant]:
         if config != RAGGED:
             engine.decoder(capacity=1).feed([0])
     for case, precision in product(CASES.values(), PRECISIONS):
-        if isinstance(case, WkvCase | GatesCase):
+        if isinstance(case, WkvCase | GatesCase | ProductCase):
             note(case.program(runtime, precision))
     return sorted(variants, key=lambda variant: variant.label)

@@ -32,7 +32,8 @@ def gate_before_training(
     # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
     config, batches = _shallow(config), min(accumulation_steps, 3)
     step = LargeCase("this run's step", config, *shape, batches, picks=True, recompute=recompute)
-    key = digest(runtime.device, runtime.toolchain, source_digest(), precision, repr(step))
+    sizes = repr((step, runtime.tunes))
+    key = digest(runtime.device, runtime.toolchain, source_digest(), precision, sizes)
     receipt = cache_folder("gates") / key
     with contextlib.suppress(OSError):
         if receipt.read_text("ascii", "replace") == key:
@@ -62,7 +63,7 @@ def small_case(config: ModelConfig, recompute: bool) -> Case:
     if isinstance(config, RwkvConfig):
         ragged = CASES["rwkvx-ragged"]
         assert isinstance(ragged, ModelCase)
-        return replace(ragged, ignored=0.6)
+        return replace(ragged, ignored=0.6, recompute=recompute)
     kv_heads = min(config.kv_heads, 2)
     small = replace(
         config,

@@ -6,6 +6,13 @@ from gpu.launches import Product, ProductLaunch
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
+SIDE, THREADS = 32, 256  # split.cu's
+# A float32 product is split for the tensor cores if that repays the copies. Their sums round
+# towards zero, so a long one stays whole, and so does a factor whose parts would take much memory.
+SHORTEST_SPLIT_SIDE = 256
+LONGEST_SPLIT_SUM = 8192
+LARGEST_SPLIT_FACTOR = 1 << 26
+
 
 @op
 def matmul(
@@ -32,6 +39,17 @@ def matmul(
     if add == out and out.dtype != FLOAT32:
         raise TypeError("Only float32 can be added to in place.")
 
+    split = (
+        a.dtype == FLOAT32
+        and p.runtime.splits_float32
+        and min(m, n, k) >= SHORTEST_SPLIT_SIDE
+        and k <= LONGEST_SPLIT_SUM
+        and max(a.size, b.size) <= LARGEST_SPLIT_FACTOR
+    )
+    if split:  # low high + high low + high high: the small terms come first
+        a, b = _split(p, a, m, k, transpose_a, 0), _split(p, b, n, k, not transpose_b, 1)
+        k, transpose_a, transpose_b = a.shape[-1], False, True
+
     offsets = (tensor.offset for tensor in (a, b, add, out) if tensor is not None)
     product = Product(
         math.prod(stack),
@@ -45,8 +63,19 @@ def matmul(
         adds=add is not None,
         in_place=add == out,
         alignment=math.gcd(256, *offsets),
+        split=split,
     )
     words = ceil_div(p.runtime.workspace_bytes(product), FLOAT32.itemsize)
     workspace = p.empty(words, dtype=FLOAT32) if words else None
     p.add(ProductLaunch(product, a, b, add, out, workspace))
     return out
+
+
+def _split(p: Program, x: Tensor, rows: int, k: int, transposed: bool, low_place: int) -> Tensor:
+    """-> (..., rows, 3 k padded). Tensor cores take tf32 fastest with the sum's axis last."""
+    stack, across = x.shape[:-2], ceil_div(k, SIDE)
+    parts = p.empty(*stack, rows, 3 * SIDE * across, dtype=FLOAT32)
+    blocks = math.prod(stack) * ceil_div(rows, SIDE) * across
+    sizes = {"rows": rows, "k": k, "transposed": int(transposed), "low_place": low_place}
+    p.launch(p.variant("split"), "split_tf32", blocks, THREADS, x=x, parts=parts, **sizes)
+    return parts

@@ -26,6 +26,10 @@ class KernelFault(RuntimeError):  # noqa: N818
     """A launch did something that no correct kernel does. The message begins with its name."""
 
 
+class OutOfMemoryError(GradgateError):
+    """The device has no room for an allocation."""
+
+
 class Runtime(ABC):
     """Work is queued in order; `download` waits for it.
 
@@ -37,6 +41,8 @@ class Runtime(ABC):
     toolchain: str  # whatever else decides the machine code
     processors: int
     shared_limit: int  # the bytes of shared memory that a block can have
+    splits_float32: bool  # whether three tf32 products take less time than one in float32
+    tunes = False  # whether a product's algorithm is chosen by timing, which may differ next time
     band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
 

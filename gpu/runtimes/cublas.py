@@ -26,20 +26,18 @@ class Plan(NamedTuple):
     out: int
     algorithm: Any  # the heuristic's result, which begins with the algorithm
 
+    @property
+    def workspace_bytes(self) -> int:
+        return int(self.algorithm.workspace_size)
+
 
 class Cublas:
     def __init__(self) -> None:
         self._handle = cublasLt.create()
-        self._plans: dict[Product, Plan] = {}
         self.version = cublasLt.get_version()
 
-    def workspace_bytes(self, product: Product) -> int:
-        if product not in self._plans:
-            self._plans[product] = self._candidates(product)[0]
-        return int(self._plans[product].algorithm.workspace_size)
-
-    def multiply(self, launch: ProductLaunch, stream: int) -> None:
-        plan, workspace = self._plans[launch.form], launch.workspace
+    def multiply(self, plan: Plan, launch: ProductLaunch, stream: int) -> None:
+        workspace = launch.workspace
         beta, add = (_ZERO, launch.out) if launch.add is None else (_ONE, launch.add)
         cublasLt.matmul(
             self._handle,
@@ -55,9 +53,10 @@ class Cublas:
             stream,
         )
 
-    def _candidates(self, p: Product) -> list[Plan]:
+    def candidates(self, p: Product) -> list[Plan]:
         """The heuristic's, its favourite first."""
-        description = cublasLt.matmul_desc_create(cublas.ComputeType.COMPUTE_32F, _TYPES[FLOAT32])
+        compute = cublas.ComputeType["COMPUTE_32F_FAST_TF32" if p.split else "COMPUTE_32F"]
+        description = cublasLt.matmul_desc_create(compute, _TYPES[FLOAT32])
         _set_description(description, TRANSA=p.transpose_b, TRANSB=p.transpose_a)
         first = _layout(p.batch, *((p.n, p.k) if p.transpose_b else (p.k, p.n)), p.dtype)
         second = _layout(p.batch, *((p.k, p.m) if p.transpose_a else (p.m, p.k)), p.dtype)

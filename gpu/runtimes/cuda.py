@@ -1,7 +1,10 @@
 """The `cuda` back end: CuPy RawKernels compiled by NVRTC, cuBLASLt, and CUDA graphs."""
 
+import contextlib
+import statistics
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,17 +12,20 @@ import cupy
 from cupy.cuda import runtime as cudart
 
 from gpu.launches import Launch, Product, ProductLaunch
-from gpu.runtimes.base import STREAMS, Runtime
-from gpu.runtimes.cublas import Cublas
+from gpu.runtimes import tuning
+from gpu.runtimes.base import STREAMS, OutOfMemoryError, Runtime
+from gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
 from gpu.schedule import assign_streams
 from gpu.sources import Variant, signatures
 from gpu.tensor import Memory
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from oracle.spec.errors import BackendUnavailableError
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 LAUNCHES_AHEAD = 100  # well within what the driver queues without blocking
 LONGEST_HOLD_S = 2
+TRIAL_ROUNDS = 5
 BAND_BYTES = 64 << 10  # a tile of 16 rows of 1,024 floats
+STRONG_TF32 = ((8, 0), (9, 0), (10, 0))  # on the other cards it is at most twice float32's rate
 
 
 class CudaRuntime(Runtime):
@@ -38,6 +44,7 @@ class CudaRuntime(Runtime):
         self.device = properties["name"].decode()
         self.processors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
+        self.splits_float32 = (properties["major"], properties["minor"]) in STRONG_TF32
         if properties["major"] < 8:
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
         try:
@@ -53,12 +60,13 @@ class CudaRuntime(Runtime):
             f"CuPy {cupy.__version__}, driver for CUDA {cudart.driverGetVersion()}"
         )
         self._stream = self._streams[0]
+        self._plans: dict[tuple[Product, bool], Plan] = {}
 
     def free_bytes(self) -> float:
         return cudart.memGetInfo()[0]
 
     def workspace_bytes(self, product: Product) -> int:
-        return self._cublas.workspace_bytes(product)
+        return self._plan(product).workspace_bytes
 
     def run(self, launch: Launch) -> None:
         self._launch(launch, self._stream)
@@ -95,6 +103,9 @@ class CudaRuntime(Runtime):
         self._stream.synchronize()
 
     def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        return self._time([partial(self._launch, launch, self._stream) for launch in launches])
+
+    def _time(self, launches: Sequence[Callable[[], None]]) -> list[float]:
         times = []
         for first in range(0, len(launches), LAUNCHES_AHEAD):
             # The stream is held until the launches are queued, so it never waits for the host.
@@ -103,7 +114,7 @@ class CudaRuntime(Runtime):
             try:
                 marks = [self._stream.record()]
                 for launch in launches[first : first + LAUNCHES_AHEAD]:
-                    self._launch(launch, self._stream)
+                    launch()
                     marks.append(self._stream.record())
             finally:
                 queued.set()
@@ -111,9 +122,27 @@ class CudaRuntime(Runtime):
             times += [cupy.cuda.get_elapsed_time(start, end) for start, end in pairwise(marks)]
         return times
 
+    def _plan(self, product: Product) -> Plan:
+        key = product, self.tunes
+        if key not in self._plans:
+            plans, best = self._cublas.candidates(product), 0
+            if self.tunes and product.flops >= tuning.FEWEST_FLOPS:
+                with contextlib.suppress(OutOfMemoryError):
+                    best = tuning.fastest(self, product, partial(self._time_plans, product, plans))
+            self._plans[key] = plans[best if 0 <= best < len(plans) else 0]
+        return self._plans[key]
+
+    def _time_plans(self, product: Product, plans: Sequence[Plan]) -> list[float]:
+        launch = tuning.trial_launch(self, product, MAX_WORKSPACE_BYTES)
+        runs = [partial(self._cublas.multiply, plan, launch, self._stream.ptr) for plan in plans]
+        for run in runs:  # a kernel is loaded at its first use, which waits for a held stream
+            run()
+        times = self._time(runs * TRIAL_ROUNDS)
+        return [statistics.median(times[first :: len(runs)]) for first in range(len(runs))]
+
     def _launch(self, launch: Launch, stream: Any) -> None:
         if isinstance(launch, ProductLaunch):
-            self._cublas.multiply(launch, stream.ptr)
+            self._cublas.multiply(self._plan(launch.form), launch, stream.ptr)
             return
         kernel = self._modules[launch.variant][launch.name]
         if launch.shared_bytes and launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
@@ -129,7 +158,7 @@ class CudaRuntime(Runtime):
             if error.status != OUT_OF_MEMORY:
                 raise
             free, total = (size / 2**30 for size in cudart.memGetInfo())
-            raise GradgateError(
+            raise OutOfMemoryError(
                 f"Too little GPU memory: {nbytes / 2**30:.2f} GiB more were needed with "
                 f"{free:.2f} of {total:.0f} GiB free, so use a smaller batch, row length or model."
             ) from None

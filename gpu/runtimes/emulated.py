@@ -34,6 +34,7 @@ FLAGS = (
 
 BAND_BYTES = 1024  # beyond a band lies a fence
 PATIENCE_S = 600
+TF32_BITS = 0xFFFFE000
 
 _SHARED = re.compile(r"__shared__ .+? (\w+(?:\[.*\])?(?:, .*?)?);")
 _LAUNCHING = threading.Lock()  # a library has one set of fibers, and a process of signal handlers
@@ -61,6 +62,7 @@ class EmulatedRuntime(Runtime):
     name = "emulated"
     processors = 2
     shared_limit = 227 << 10  # as on Hopper
+    splits_float32 = True
     patience_s = PATIENCE_S
     # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
     # a band and wrote its result to one would leave no trace.
@@ -155,6 +157,8 @@ class EmulatedRuntime(Runtime):
     def _multiply(self, launch: ProductLaunch) -> None:
         def read(tensor: Tensor, transpose: bool = False) -> Array:
             array = self.download(tensor).astype(np.float32)
+            if launch.form.split:
+                array = (array.view(np.uint32) & TF32_BITS).view(np.float32)
             return array.mT if transpose else array
 
         with np.errstate(all="ignore"):

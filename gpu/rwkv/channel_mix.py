@@ -10,14 +10,14 @@ class ChannelMix:
         self._p = scope.p
         self._norm = Norm(scope, "ln2", ["ffn.x_k"])
         self._key = Linear(scope, "ffn.key.weight")
-        self._value = Linear(scope, "ffn.value.weight")
+        self.output = Linear(scope, "ffn.value.weight")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def hidden(self, x: Tensor) -> Tensor:
         self._hidden = self._key.forward(self._norm.forward(x)[0])
         activation_forward(self._p, self._hidden, "squared_relu")
-        return self._value.forward(self._hidden, add=x)
+        return self._hidden
 
     def backward(self, dx: Tensor) -> Tensor:
-        dhidden = self._value.backward(dx)
+        dhidden = self.output.backward(dx)
         activation_backward(self._p, dhidden, self._hidden, "squared_relu")
         return self._norm.backward(self._key.backward(dhidden), dresidual=dx)

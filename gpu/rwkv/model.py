@@ -10,8 +10,13 @@ from oracle.spec.config import RwkvConfig
 
 
 class Rwkv:
-    def __init__(self, scope: Scope, config: RwkvConfig) -> None:
-        self._root = scope.under(config.prefix)
+    """With `recompute`, only each layer's input is kept, and the backward runs the layer again.
+
+    A layer is x + output(hidden(x)), and its last product need not be repeated.
+    """
+
+    def __init__(self, scope: Scope, config: RwkvConfig, recompute: bool = False) -> None:
+        self._root, self._recompute = scope.under(config.prefix), recompute
         self._first_norm = Norm(self._root, "blocks.0.ln0")
         self._last_norm = Norm(self._root, "ln_out")
         self._layers: list[TimeMix | SelfAttention | ChannelMix] = []
@@ -27,17 +32,20 @@ class Rwkv:
     def forward(self, ids: Tensor) -> Tensor:
         """ids (rows) -> the head's input (rows,C)."""
         s = self._root
-        self._ids = ids
+        self._ids, self._inputs = ids, []
         x = embedding_forward(s.p, ids, s.matrix("emb.weight"))
         x = self._first_norm.forward(x)[0]
         for layer in self._layers:
-            x = layer.forward(x)
+            self._inputs.append(x)
+            x = layer.output.forward(layer.hidden(x), add=x)
         return self._last_norm.forward(x)[0]
 
     def backward(self, dy: Tensor) -> None:
         s = self._root
         dx = self._last_norm.backward(dy)
-        for layer in reversed(self._layers):
+        for layer, x in zip(self._layers[::-1], self._inputs[::-1], strict=True):
+            if self._recompute:
+                layer.output.keep(layer.hidden(x))
             dx = layer.backward(dx)
         dx = self._first_norm.backward(dx)
         if dtable := s.grad("emb.weight"):

@@ -55,21 +55,21 @@ class TimeMix:
             scope, [f"att.{name}" for name in VECTORS[: -1 if is_first else None]]
         )
         self._span = longest_span(scope.p)
-        self._output = Linear(scope, "att.output.weight")
+        self.output = Linear(scope, "att.output.weight")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def hidden(self, x: Tensor) -> Tensor:
         s, p = self._scope, self._scope.p
         shifted = self._norm.forward(x)
         rk, v = self._rk.forward(shifted[:2]), self._v.forward(shifted[2])
         low = {c: layer.forward(shifted[SHIFTS.index(c)]) for c, layer in self._low_rank.items()}
 
-        first = self._first_value.value
+        first = self._first_value.value if "v" in low else None
         self._x = Projections(rk[0], rk[1], low["w"], low["a"], v, low["g"], first, low.get("v"))
         self._first_value.value = first or v
         out, self._y, self._trace = gated_wkv_forward(
             p, self._x, self._vectors.values, s.positions, self._span, s.training
         )
-        return self._output.forward(out, add=x)
+        return out
 
     def backward(self, dx: Tensor) -> Tensor:
         s, p, low_rank = self._scope, self._scope.p, self._low_rank
@@ -77,7 +77,7 @@ class TimeMix:
         drk, dshifted = p.empty(2, *dx.shape), p.empty(len(SHIFTS), *dx.shape)
         d = gated_wkv_backward(
             p,
-            self._output.backward(dx),
+            self.output.backward(dx),
             self._first_value.grad,
             self._x._replace(raw_w=low_rank["w"].output(), raw_a=low_rank["a"].output()),
             self._vectors.values,

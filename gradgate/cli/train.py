@@ -49,7 +49,7 @@ def train(
     ] = None,
     quantize: QuantizeOption = None,
     recompute: Annotated[
-        bool, Option("--recompute", help="Save GPU memory by computing activations twice.")
+        bool, Option("--recompute", help="Compute activations twice, even if they would fit.")
     ] = False,
     chat_template: ChatTemplateOption = None,
     tokenizer: TokenizerOption = None,
@@ -74,6 +74,9 @@ def train(
     log_every: Annotated[int, Option(min=1, help="Steps between lines, without a terminal.")] = 10,
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Give the same bits on every card of this kind.")
+    ] = False,
 ) -> None:
     """Pre-train a preset, or fine-tune a model: whole, with LoRA or with QLoRA."""
     if (preset or DEFAULT_PRESET).endswith("-tiny") and model is None and tokenizer is None:
@@ -104,7 +107,7 @@ def train(
             "save_every": save_every,
         },
     )
-    started = open_backend(backend, precision)
+    started = open_backend(backend, precision, tunes=not deterministic)
     show_plan(plan, started)
     follow(Trainer(plan, started, say).run(folder), plan.settings.steps, log_every)
     if folder.adapter_path.exists():

@@ -42,8 +42,9 @@ class Trainer:
         shape = plan.data.largest_shape(settings)
         if backend.name == "cpu":
             check_oracle_fits(config, backend.precision, shape)
-        backend.gate(config, shape, settings.accumulation_steps, say, plan.recompute)
-        self._engine = backend.engine(config, plan.starting_weights(), plan.recompute)
+        self._engine = backend.training_engine(
+            config, plan.starting_weights, shape, settings.accumulation_steps, say, plan.recompute
+        )
 
     def run(self, folder: RunFolder) -> Iterator[StepRecord]:
         """Take every step, yielding each once it is on the disk."""

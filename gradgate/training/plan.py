@@ -92,8 +92,6 @@ def plan_run(model: ModelFlags, flags: DataFlags, settings: Mapping[str, Any]) -
     _check_flags(model, flags, given)
     source, tokenizer, defaults = _from_scratch(model) if model.model is None else _trained(model)
     config = source.config
-    if model.recompute and isinstance(config, RwkvConfig):
-        raise GradgateError("--recompute is for transformers; leave it out for RWKV.")
 
     reader = Reader(source, tokenizer, flags.data, flags.chat_template)
     data, chosen = _training_data(flags, reader, defaults, given)

@@ -53,6 +53,9 @@ class Engine(Protocol):
         if there are none, or if the loss or a gradient is not finite.
         """
 
+    def has_room(self, shape: tuple[int, int]) -> bool:
+        """False if the device's free memory is too little for a first step on such a batch."""
+
     def weights(self) -> dict[str, Array]:
         """The master weights of what is trainable."""
 

@@ -12,6 +12,7 @@ from oracle.spec.config import Precision
 from oracle.spec.errors import GradgateError
 from parity import results
 from parity.bench import timing
+from parity.bench.floors import Ceilings
 from parity.bench.workloads import Workload
 from parity.cases import CASES, PRECISIONS, gated_precisions
 from parity.gate import GateReport, print_case, run_gate
@@ -41,7 +42,7 @@ class BenchReport:
     """`gate` holds the standard cases and then the workloads' own."""
 
     gate: GateReport
-    ceilings: dict[Precision, timing.Ceilings] = field(default_factory=dict)
+    ceilings: dict[Precision, Ceilings] = field(default_factory=dict)
     workloads: list[Measurement] = field(default_factory=list)
     not_run: dict[str, str] = field(default_factory=dict)
 
@@ -96,6 +97,7 @@ class Benchmark:
         measured = []
         for precision in precisions:
             if precision not in report.ceilings:
+                self._runtime.tunes = True
                 report.ceilings[precision] = timing.measure_ceilings(self._runtime, precision)
             if not (measurement := self._measure(report, workload, precision, apart)):
                 return
@@ -134,8 +136,8 @@ class Benchmark:
                 raise GradgateError("A timed step was not finite.")
 
         ms = timing.median_ms(step, workload.steps)
-        work, ceilings = workload.work(gated.program), report.ceilings[precision]
-        floor_ms = 1e3 * max(work.flops / ceilings.flops_per_s, work.bytes / ceilings.bytes_per_s)
+        ceilings = report.ceilings[precision]
+        floor_ms = workload.work(gated.program).least_ms(ceilings)
         own = [result for result in apart + gated.checks if result.precision == precision]
         kinds = (results.MODEL, results.OPS)
         checks = (
@@ -151,7 +153,7 @@ class Benchmark:
             peak_gib=round(runtime.peak_bytes / 2**30, 3),
             gate_error=float(f"{worst.error:.3g}"),
             gate_bound=float(f"{worst.bound:.3g}"),
-            profile=timing.profile(gated.program)._asdict() if self._profile else None,
+            profile=timing.profile(gated.program, ceilings)._asdict() if self._profile else None,
         )
 
     def _accept(self, report: BenchReport, done: list[results.CaseResult]) -> bool:

@@ -38,10 +38,16 @@ def print_report(console: Console, report: BenchReport) -> None:
 
 
 def _print_profile(console: Console, workload: Measurement) -> None:
-    for kind, times in (workload.profile or {}).items():
+    if not workload.profile:
+        return
+    for kind, floors in (("phases", {}), ("kernels", workload.profile["floors"])):
+        times = workload.profile[kind]
         table = _table(f"{workload.name}, {workload.precision}: {kind}", "ms", "share")
+        if floors:
+            table.add_column("floor", justify="right")
         for name, ms in times.items():
-            table.add_row(name, f"{ms:.3f}", f"{ms / sum(times.values()):.1%}")
+            floor = [f"{floors[name]:.3f}"] if floors else []
+            table.add_row(name, f"{ms:.3f}", f"{ms / sum(times.values()):.1%}", *floor)
         console.print(table, "")
 
 

@@ -14,21 +14,21 @@ from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.tensor import FLOAT32
 from oracle.spec.config import Precision
+from parity.bench.floors import Ceilings, work_of
 from parity.samples import spread
 
 WARM_UPS = 3
 
 
-class Ceilings(NamedTuple):
-    flops_per_s: float
-    bytes_per_s: float
-
-
 class Profile(NamedTuple):
-    """Milliseconds, largest first. Launches run one at a time, so they need not sum to a step."""
+    """Milliseconds, largest first. Launches run one at a time, so they need not sum to a step.
+
+    `floors` are the kernels' least possible times.
+    """
 
     phases: dict[str, float]
     kernels: dict[str, float]
+    floors: dict[str, float]
 
 
 def median_ms(step: Callable[[], object], steps: int) -> float:
@@ -41,16 +41,16 @@ def median_ms(step: Callable[[], object], steps: int) -> float:
     return 1e3 * statistics.median(times[WARM_UPS:])
 
 
-def profile(program: Program) -> Profile:
-    phases: Counter[str] = Counter()
-    kernels: Counter[str] = Counter()
+def profile(program: Program, ceilings: Ceilings) -> Profile:
+    sums = phases, kernels, floors = [Counter[str]() for _ in Profile._fields]
     times = iter(program.runtime.time_each(program.launches))
     for call in program.calls:
         for launch in call.launches:
-            microseconds = round(1e3 * next(times))
-            phases[call.phase] += microseconds
-            kernels[launch.name] += microseconds
-    return Profile(*({name: us / 1e3 for name, us in c.most_common()} for c in (phases, kernels)))
+            nanoseconds = round(1e6 * next(times))
+            phases[call.phase] += nanoseconds
+            kernels[launch.name] += nanoseconds
+            floors[launch.name] += round(1e6 * work_of(launch).least_ms(ceilings))
+    return Profile(*({name: round(ns / 1e6, 3) for name, ns in c.most_common()} for c in sums))
 
 
 def measure_ceilings(runtime: Runtime, precision: Precision) -> Ceilings:
@@ -60,6 +60,7 @@ def measure_ceilings(runtime: Runtime, precision: Precision) -> Ceilings:
     a = runtime.tensor(spread(np.random.default_rng(0), (size, size)), p.real)
     matmul(p, a, a, transpose_b=True)
     Scratch(runtime).place(p)
+    runtime.load(p.variants)
     source, target = (runtime.zeros((2 * size, size), FLOAT32) for _ in range(2))
 
     def seconds(action: Callable[[], None]) -> float:
@@ -71,6 +72,6 @@ def measure_ceilings(runtime: Runtime, precision: Precision) -> Ceilings:
         return median_ms(several, 3) / 1e3 / repeats
 
     return Ceilings(
-        flops_per_s=2 * size**3 / seconds(lambda: runtime.run(p.launches[0])),
+        flops_per_s=2 * size**3 / seconds(runtime.capture(p.launches)),
         bytes_per_s=2 * source.nbytes / seconds(lambda: runtime.copy(target, source)),
     )

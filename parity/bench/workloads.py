@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu.launches import ProductLaunch
 from gpu.ops.attention import Heads
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
 from oracle.spec.transformer import QWEN3_4B, Lora
 from parity import results
+from parity.bench.floors import Work, work_of
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.op_cases import AttentionCase, WkvCase
@@ -28,46 +28,39 @@ class Gated(NamedTuple):
     step: Callable[[], bool]
 
 
-class Work(NamedTuple):
-    """The least that a step must do, by whichever measure limits it."""
-
-    flops: float = 0
-    bytes: float = 0
-
-
 @dataclass(frozen=True)
 class ModelWorkload:
-    """With `whole`, the whole model is also gated at this size."""
+    """With `whole`, the whole model is also gated at this size. `deterministic` is train's flag."""
 
     case: LargeCase
     steps: int
     precisions: tuple[Precision, ...] = ("fast",)
     whole: bool = False
+    deterministic: bool = False
 
     def gate_apart(self, runtime: Runtime, precision: Precision) -> list[results.CaseResult]:
         """The checks that need memory of their own."""
         c = self.case
+        runtime.tunes = not self.deterministic
         case = ModelCase(f"{c.name}, whole", c.config, c.B, c.T)
         return [case.run(runtime, precision)] if self.whole else []
 
     def gate(self, runtime: Runtime, precision: Precision) -> Gated:
+        runtime.tunes = not self.deterministic
         engine, step = self.case.prepare(runtime, precision)
         checks = [self.case.check(engine, step)]
         return Gated(checks, engine.last_program, lambda: bool(np.isfinite(step(AdamW(lr=1e-4)))))
 
     def work(self, program: Program) -> Work:
-        products = [x.form for x in program.launches if isinstance(x, ProductLaunch)]
-        c, config = self.case, self.case.config
-        if isinstance(config, RwkvConfig):
-            layers, sight = config.attention_blocks, (config.chunk, config.top_k)
-            attention = layers * _attention_flops(c.B, c.T, config.width, *sight)
-        else:
-            attention = config.layers * _attention_flops(c.B, c.T, config.heads * config.head_size)
-        return Work(flops=attention + sum(2 * x.batch * x.m * x.n * x.k for x in products))
+        return _arithmetic(program)
 
     def peer_spec(self) -> dict[str, Any] | None:
-        """None if the peers do not have this model."""
-        if not isinstance(self.case.config, RwkvConfig):
+        """None if the peers do not have this model, or run it in another workload."""
+        if (
+            not isinstance(self.case.config, RwkvConfig)
+            or self.deterministic
+            or self.case.recompute
+        ):
             return None
         kind = "step" if self.case.updates else "gradients"
         return {"kind": kind, "config": asdict(self.case.config)}
@@ -103,7 +96,7 @@ class OpWorkload:
     def work(self, program: Program) -> Work:
         c = self.case
         if isinstance(c, AttentionCase):
-            return Work(flops=_attention_flops(c.B, c.T, c.H * c.heads.N, c.chunk, c.top_k))
+            return _arithmetic(program)
         # Six inputs and y; then those inputs again, dy and six gradients.
         return Work(bytes=20 * c.B * c.T * c.H * HEAD_SIZE * program.real.itemsize)
 
@@ -117,14 +110,12 @@ class OpWorkload:
 Workload = ModelWorkload | OpWorkload
 
 
-def _attention_flops(B: int, T: int, channels: int, chunk: int = 0, top_k: int = 0) -> float:
-    """Two products forward and four backward, over the pairs of a query and a key it sees."""
-    t = np.arange(T)
-    seen = t % chunk + 1 + np.minimum(t // chunk, top_k) * chunk if top_k else t + 1
-    return 12 * B * channels * float(seen.sum())
+def _arithmetic(program: Program) -> Work:
+    return Work(flops=sum(work_of(launch).flops for launch in program.launches))
 
 
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
+TENTH = RwkvConfig.rwkv7(12, 768)
 LORA = replace(QWEN3_4B, lora=Lora(rank=16, alpha=32))
 QLORA = replace(LORA, quantize="nf4-double")
 
@@ -135,8 +126,12 @@ _WORKLOADS: list[Workload] = [
         precisions=("strict", "fast"),
         whole=True,
     ),
-    ModelWorkload(LargeCase("rwkv7-0.1b", RwkvConfig.rwkv7(12, 768), B=64, T=512), steps=10),
-    ModelWorkload(LargeCase("rwkv7-0.1b-long", RwkvConfig.rwkv7(12, 768), B=8, T=4096), steps=10),
+    ModelWorkload(LargeCase("rwkv7-0.1b", TENTH, B=64, T=512), steps=10),
+    ModelWorkload(
+        LargeCase("rwkv7-0.1b-deterministic", TENTH, B=64, T=512), steps=10, deterministic=True
+    ),
+    ModelWorkload(LargeCase("rwkv7-0.1b-lean", TENTH, B=64, T=512, recompute=True), steps=10),
+    ModelWorkload(LargeCase("rwkv7-0.1b-long", TENTH, B=8, T=4096), steps=10),
     ModelWorkload(LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096), steps=5),
     OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
     OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),

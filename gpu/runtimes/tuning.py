@@ -1,0 +1,45 @@
+"""Which of a matrix product's algorithms is fastest. It is timed once, and remembered on disk."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gpu.launches import Product, ProductLaunch
+from gpu.runtimes.base import Runtime
+from gpu.sources import cache_folder, digest
+from gpu.tensor import UINT8, DType, Tensor
+
+FEWEST_FLOPS = 1 << 28  # a smaller product is over before a clock can tell algorithms apart
+WORTHWHILE = 0.98  # of the first algorithm's time
+RANDOM_ELEMENTS = 1 << 16
+
+
+def fastest(runtime: Runtime, product: Product, time_all: Callable[[], Sequence[float]]) -> int:
+    """An index into `time_all`'s result. That is called only if no earlier answer is kept."""
+    note = cache_folder("algorithms") / digest(runtime.device, runtime.toolchain, repr(product))
+    with contextlib.suppress(OSError, ValueError):
+        return int(note.read_text("ascii"))
+    times = time_all()
+    best = int(np.argmin(times)) if min(times) < WORTHWHILE * times[0] else 0
+    with contextlib.suppress(OSError):  # without a cache, it is just timed again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(str(best), "ascii")
+    return best
+
+
+def trial_launch(runtime: Runtime, p: Product, workspace_bytes: int) -> ProductLaunch:
+    """On random factors, since zeros would let the card draw less power and run faster."""
+    a, b = (_random(runtime, p.batch * p.k * side, p.dtype) for side in (p.m, p.n))
+    out = _random(runtime, p.batch * p.m * p.n, p.out_dtype)
+    add = out if p.in_place else _random(runtime, out.size, p.out_dtype) if p.adds else None
+    return ProductLaunch(p, a, b, add, out, runtime.zeros((workspace_bytes,), UINT8))
+
+
+def _random(runtime: Runtime, size: int, dtype: DType) -> Tensor:
+    tensor, filled = runtime.zeros((size,), dtype), min(size, RANDOM_ELEMENTS)
+    runtime.upload(tensor[:filled], np.random.default_rng(0).standard_normal(filled, np.float32))
+    while more := min(filled, size - filled):
+        runtime.copy(tensor[filled : filled + more], tensor[:more])
+        filled += more
+    return tensor

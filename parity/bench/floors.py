@@ -1,0 +1,56 @@
+"""The least that a launch must do: its products, or moving each of its tensors once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu.launches import KernelLaunch, Launch, ProductLaunch
+from gpu.tensor import Tensor
+
+# A signature only shows that these are written. They are read first.
+IN_PLACE = {
+    "activation_forward": ("x",),
+    "activation_backward": ("dy",),
+    "adamw_update": ("weight", "m", "v"),
+    "cross_entropy": ("logits",),
+    "moba_merge_outputs": ("y",),
+    "rotary_backward": ("dqkv",),
+    "swiglu_backward": ("gate_up",),
+}
+ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gradients")
+
+
+class Ceilings(NamedTuple):
+    flops_per_s: float
+    bytes_per_s: float
+
+
+class Work(NamedTuple):
+    flops: float = 0
+    bytes: float = 0
+
+    def least_ms(self, ceilings: Ceilings) -> float:
+        return 1e3 * max(self.flops / ceilings.flops_per_s, self.bytes / ceilings.bytes_per_s)
+
+
+def work_of(launch: Launch) -> Work:
+    if isinstance(launch, ProductLaunch):
+        tensors = launch.a, launch.b, launch.add, launch.out
+        return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
+    twice = (launch.arguments[name] for name in IN_PLACE.get(launch.name, ()))
+    moved = sum(x.nbytes for x in (*launch.arguments.values(), *twice) if isinstance(x, Tensor))
+    return Work(_attention_flops(launch) if launch.name in ATTENTION else 0, moved)
+
+
+def _attention_flops(launch: KernelLaunch) -> float:
+    """Each kernel owes two products, on rows of one document. Recomputed scores do not count."""
+    positions, listed = launch.arguments["positions"], launch.arguments["queries"]
+    H, chunk = launch.arguments["H"], launch.arguments["chunk"]
+    assert isinstance(positions, Tensor) and isinstance(H, int) and isinstance(chunk, int)
+    B, T = positions.shape
+    blocks_before, place = np.divmod(np.arange(T), chunk)
+    seen = place + 1
+    if isinstance(listed, Tensor):
+        selected = np.minimum(blocks_before, listed.shape[-1] // T) * chunk
+        seen = selected + seen if launch.name == "attention_key_gradients" else selected
+    return 4 * B * H * dict(launch.variant.defines)["HEAD_SIZE"] * float(seen.sum())
