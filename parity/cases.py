@@ -149,6 +149,7 @@ _CASES: list[Case] = [
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
     WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
+    WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
     AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8),
     AttentionCase(
         "attention-grouped", B=2, T=139, H=6, documents=DOCUMENTS, sharpness=4, heads=Heads(128, 3)

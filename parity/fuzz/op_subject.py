@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpu.ops.spans import SPANS, longest_span
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.runtimes.base import Runtime
@@ -53,6 +54,10 @@ class Uploads:
         given = self._inputs["positions"]
         checked = Batch.of(1, np.zeros_like(given), positions=given).positions
         return self._p.runtime.tensor(checked, INT32)
+
+    def span(self) -> int:
+        """The trial's, or the longest that this card holds: it may have been drawn on another."""
+        return min(int(self._inputs.get("span", SPANS[-1])), longest_span(self._p))
 
     def _upload(self, name: str, dtype: DType) -> Tensor | None:
         return self._p.runtime.tensor(self._inputs[name], dtype) if name in self._inputs else None

@@ -10,7 +10,8 @@ import numpy as np
 from gpu.engine import KernelEngine
 from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
 from gpu.ops.moba import moba_select
-from gpu.ops.wkv import CHUNK, WkvInputs, wkv_backward, wkv_forward
+from gpu.ops.spans import CHUNK, SPANS
+from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.runtimes.base import Runtime
@@ -155,25 +156,24 @@ class Segments(Property):
     """WKV in two segments, handing on the state and handing back its gradient, equals one pass."""
 
     def draw(self, dice: Dice) -> Inputs:
-        T, H, N = 1 + dice.size(140, CHUNK, 4 * CHUNK), dice.size(2), HEAD_SIZE
+        T, H, N = 1 + dice.size(140, *SPANS), dice.size(2), HEAD_SIZE
         x = {name: dice.between(-1, 1, T, H * N) for name in ("r", "k", "v", "dy")}
         key = dice.between(-1, 1, T, H * N) / N**0.5
         x |= {"w": dice.between(-6, -0.5, T, H * N), "a": -key, "b": key * abs(x["r"])}
         x |= {name: dice.between(-1, 1, 1, H, N, N) for name in ("state", "dfinal_state")}
-        return x | {"first_tokens": dice.size(T - 1, CHUNK, 4 * CHUNK)}
+        return x | {"first_tokens": dice.size(T - 1, *SPANS), "span": dice.choice(SPANS)}
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
         def run(*parts: slice) -> Tensors:
             p, saved, pieces = Program(runtime, precision), [], list[dict[str, Tensor]]()
             state, dstate = map(Uploads(p, x).float32, ("state", "dfinal_state"))
+            span = Uploads(p, x).span()
             for part in parts:
                 own = {name: x[name][part] for name in (*WkvInputs._fields, "dy")}
                 up = Uploads(p, own | {"positions": document_positions(1, len(own["dy"]))})
-                inputs, positions = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions()
-                y, final, trace = wkv_forward(p, inputs, positions, state)
-                assert trace is not None
-                dy = up.real("dy")
-                saved.append((y, partial(wkv_backward, p, dy, inputs, positions, trace, state)))
+                inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), span
+                y, final, trace = wkv_forward(p, *inputs, state)
+                saved.append((y, partial(wkv_backward, p, up.real("dy"), *inputs, trace, state)))
                 state = final
             for y, backward in reversed(saved):
                 grads = backward(dstate)._asdict()

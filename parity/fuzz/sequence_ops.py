@@ -14,16 +14,18 @@ from gpu.ops.attention import (
     attention_forward,
 )
 from gpu.ops.cached_attention import cache_append, cached_attention
+from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
 from gpu.ops.moba import moba_select
 from gpu.ops.norm_shift import MAX_WIDTH, norm_shift_backward, norm_shift_forward
-from gpu.ops.wkv import CHUNK, WkvInputs, wkv_backward, wkv_forward
+from gpu.ops.spans import CHUNK, SPANS
+from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
 from oracle.ops.moba import block_scores, select_blocks
 from oracle.ops.unit_length import unit_length_forward
 from oracle.spec.arrays import Array
 from oracle.spec.config import HEAD_SIZE
 from parity.fuzz.dice import Dice
-from parity.fuzz.op_subject import OpSubject, Uploads
+from parity.fuzz.op_subject import OpSubject, Uploads, expected
 from parity.fuzz.trial import Inputs
 from parity.metric import Check
 from parity.sampling import Geometry
@@ -35,10 +37,9 @@ class Wkv(OpSubject):
     op = "wkv"
     upstream: ClassVar[Mapping[str, str]] = {"y": "dy", "final_state": "dfinal_state"}
     gradients: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in (*WkvInputs._fields, "state")}
-    addends = ("dr", "dk", "dv")
 
     def draw(self, dice: Dice) -> Inputs:
-        B, T, H = dice.size(2), dice.size(200, CHUNK, 4 * CHUNK), dice.size(2)
+        B, T, H = dice.size(2), dice.size(200, *SPANS), dice.size(2)
         shape, N = (B * T, H * HEAD_SIZE), HEAD_SIZE
         x = {name: dice.values(*shape, odds=8) for name in ("r", "k", "v", "dy")}
         # As in the model, a has length 1 or 0 and b points against it, or the state would explode.
@@ -47,18 +48,14 @@ class Wkv(OpSubject):
         x |= {"w": self._decays(dice, B, T, H * N).reshape(shape), "a": -key, "b": key * rate}
         if dice.one_in(2):
             x |= {name: dice.values(B, H, N, N) for name in ("state", "dfinal_state")}
-        if dice.one_in(3):
-            x |= {name: dice.values(*shape) for name in self.addends}
-        return {"positions": dice.positions(B, T, CHUNK, 4 * CHUNK)} | x
+        return {"positions": dice.positions(B, T, *SPANS), "span": dice.choice(SPANS)} | x
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        inputs, positions = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions()
+        inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), up.span()
         state, dfinal = up.float32("state"), up.float32("dfinal_state")
-        trace = wkv_forward(p, inputs, positions, state).trace
-        assert trace is not None
+        trace = wkv_forward(p, *inputs, state).trace
         p.phase = "backward"
-        addends = map(up.real, self.addends)
-        wkv_backward(p, up.real("dy"), inputs, positions, trace, state, dfinal, *addends)
+        wkv_backward(p, up.real("dy"), *inputs, trace, state, dfinal)
 
     def _decays(self, dice: Dice, B: int, T: int, C: int) -> Array:
         w = dice.between(-6, STRONGEST, B, T, C)
@@ -70,6 +67,41 @@ class Wkv(OpSubject):
             case "extremes":
                 w[:] = dice.rng.choice([STRONGEST, WEAKEST], w.shape)
         return w
+
+
+class GatedWkv(OpSubject):
+    op = "gated_wkv"
+    upstream: ClassVar[Mapping[str, str]] = {"out": "dout"}
+    gradients: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in (*Projections._fields, "vectors")}
+    addends = ("dv_later",)
+
+    def draw(self, dice: Dice) -> Inputs:
+        B, T, C = dice.size(2), dice.size(140, *SPANS), dice.size(3) * HEAD_SIZE
+        blends = dice.one_in(2)
+        names = [*Projections._fields[: None if blends else -2], "dout"]
+        names += ["dv_later"] * dice.one_in(2)
+        vectors = [dice.values(C, odds=10) for _ in VECTORS[: None if blends else -1]]
+        return {name: dice.values(B * T, C, odds=10) for name in names} | {
+            "positions": dice.positions(B, T, *SPANS),
+            "span": dice.choice(SPANS),
+            "vectors": np.stack(vectors),
+            "dvectors": dice.values(len(vectors), C),
+            "accumulate": dice.one_in(3),
+        }
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        projections = Projections(*map(up.real, Projections._fields))
+        inputs = projections, up.float32("vectors"), up.positions(), up.span()
+        _, y, trace = gated_wkv_forward(p, *inputs)
+        assert y and trace
+        p.phase = "backward"
+        upstream = up.real("dout"), up.real("dv_later")
+        results = p.empty(*y.shape), p.empty(*y.shape), up.float32("dvectors")
+        gated_wkv_backward(p, *upstream, *inputs, y, trace, *results, x["accumulate"])
+
+    def differences(self, x: Inputs) -> list[Check]:
+        y = expected("gated_wkv_forward", {**x, "training": True})["y"]
+        return super().differences({**x, "y": y})
 
 
 class Attention(OpSubject):

@@ -14,12 +14,11 @@ from parity.results import CaseResult
 
 SUBJECTS: dict[str, Subject] = {
     "wkv": sequence_ops.Wkv(),
+    "gated-wkv": sequence_ops.GatedWkv(),
     "attention": sequence_ops.Attention(),
     "moba": sequence_ops.Moba(),
     "cached-attention": sequence_ops.CachedAttention(),
     "norm-shift": sequence_ops.NormShift(),
-    "gates": token_ops.Gates(),
-    "readout": token_ops.Readout(),
     "rms-norm": token_ops.RmsNorm(),
     "rotary": token_ops.Rotary(),
     "rope-table": token_ops.RopeTable(),
@@ -47,7 +46,7 @@ SUBJECTS: dict[str, Subject] = {
 }
 
 # These have the most ways to go wrong.
-THRICE_AS_OFTEN = ("wkv", "attention", "moba", "rwkv", "transformer", "lora")
+THRICE_AS_OFTEN = ("wkv", "gated-wkv", "attention", "moba", "rwkv", "transformer", "lora")
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,11 @@ import numpy as np
 from gpu.ops import rms_norm
 from gpu.ops.activation import PER_BLOCK, activation_backward, activation_forward
 from gpu.ops.attention import HEAD_SIZES, Heads
-from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
-from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
 from gpu.ops.rope_table import rope_table
 from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.program import Program
 from oracle.ops.rope import rope_tables
-from oracle.spec.config import HEAD_SIZE
 from oracle.spec.transformer import Rope
 from parity.fuzz.configs import transformer_config
 from parity.fuzz.dice import Dice
@@ -24,58 +21,6 @@ from parity.fuzz.trial import Inputs
 from parity.metric import Check
 
 EPSILONS = (1e-6, 1e-5, 1e-2)
-
-
-class Gates(OpSubject):
-    op = "gates"
-    upstream: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in "wkvab"}
-    gradients: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in (*Raw._fields, "vectors")}
-    addends = ("dv_later",)
-
-    def draw(self, dice: Dice) -> Inputs:
-        shape, blends = dice.matrix(1024, HEAD_SIZE), dice.one_in(2)
-        names = [*Raw._fields[: 6 if blends else 4], *GatedGradients._fields]
-        names += ["dv_later"] * dice.one_in(2)
-        vectors = [dice.values(shape[1], odds=10) for _ in range(4 + blends)]
-        return {name: dice.values(*shape, odds=10) for name in names} | {
-            "vectors": np.stack(vectors),
-            "dvectors": dice.values(len(vectors), shape[1]),
-            "accumulate": dice.one_in(3),
-        }
-
-    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        raw, vectors = Raw(*map(up.real, Raw._fields)), up.float32("vectors")
-        gates_forward(p, raw, vectors)
-        p.phase = "backward"
-        d, draw_k = GatedGradients(*map(up.real, GatedGradients._fields)), p.empty(*raw.raw_k.shape)
-        dv_later, dvectors = up.real("dv_later"), up.float32("dvectors")
-        gates_backward(p, d, dv_later, raw, vectors, draw_k, dvectors, x["accumulate"])
-
-    def differences(self, x: Inputs) -> list[Check]:
-        """Without a blend, v is raw_v itself and no result of the op."""
-        return super().differences(x if "v_first" in x else {**x, "dv": 0 * x["dv"]})
-
-
-class Readout(OpSubject):
-    op = "readout"
-    upstream: ClassVar[Mapping[str, str]] = {"out": "dout"}
-    gradients: ClassVar[Mapping[str, str]] = {x: f"d{x}" for x in (*"yrkvg", "vectors")}
-
-    def draw(self, dice: Dice) -> Inputs:
-        shape = dice.matrix(1024, HEAD_SIZE)
-        return {name: dice.values(*shape, odds=8) for name in (*"rkvg", "dout")} | {
-            "y": dice.values(*shape, odds=3),
-            "vectors": np.stack([dice.values(shape[1], odds=8) for _ in range(3)]),
-            "dvectors": dice.values(3, shape[1]),
-            "accumulate": dice.one_in(3),
-        }
-
-    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        inputs, vectors = ReadoutInputs(*map(up.real, ReadoutInputs._fields)), up.float32("vectors")
-        readout_forward(p, inputs, vectors)
-        p.phase = "backward"
-        dr, dvectors = p.empty(*inputs.r.shape), up.float32("dvectors")
-        readout_backward(p, up.real("dout"), inputs, vectors, dr, dvectors, x["accumulate"])
 
 
 class RmsNorm(OpSubject):
