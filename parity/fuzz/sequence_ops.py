@@ -21,7 +21,7 @@ from gpu.ops.spans import CHUNK, SPANS
 from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
 from oracle.ops.moba import block_scores, select_blocks
-from oracle.ops.unit_length import unit_length_forward
+from oracle.ops.unit_length import SHORTEST, unit_length_forward
 from oracle.spec.arrays import Array
 from oracle.spec.config import HEAD_SIZE
 from parity.fuzz.dice import Dice
@@ -100,6 +100,14 @@ class GatedWkv(OpSubject):
         gated_wkv_backward(p, *upstream, *inputs, y, trace, *results, x["accumulate"])
 
     def differences(self, x: Inputs) -> list[Check]:
+        """Keys that are all zero become faint, and lose the bias that would drown them.
+
+        Around zero, WKV is linear in them only for steps that float64 cannot see beside the bias.
+        """
+        if not x["raw_k"].any():
+            vectors = x["vectors"].copy()
+            vectors[VECTORS.index("ln_x.bias")] = 0
+            x = {**x, "raw_k": np.full_like(x["raw_k"], SHORTEST / 100), "vectors": vectors}
         y = expected("gated_wkv_forward", {**x, "training": True})["y"]
         return super().differences({**x, "y": y})
 

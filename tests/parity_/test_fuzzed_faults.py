@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpu.ops.adamw import settings_of
+from gpu.ops.spans import SPANS
 from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
 from gpu.programs import run_once
@@ -73,18 +74,24 @@ def test_a_faint_states_decay_survives_the_chunks_own_terms(runtime, rng):
 
 
 @each_precision
+@pytest.mark.parametrize("span", SPANS)
 def test_the_decay_has_no_gradient_without_a_state_or_after_the_last_target(
-    runtime, rng, precision
+    runtime, rng, span, precision
 ):
-    x, p = wkv_inputs(rng, 40, starts=(5, 16)), Program(runtime, precision)
+    x, p = wkv_inputs(rng, 40, starts=(5, 16)) | {"span": span}, Program(runtime, precision)
     x["dy"][27:] = 0
     up = Uploads(p, x)
-    inputs, positions = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions()
-    trace = wkv_forward(p, inputs, positions).trace
-    dw = wkv_backward(p, up.real("dy"), inputs, positions, trace).dw
+    inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), up.span()
+    dw = wkv_backward(p, up.real("dy"), *inputs, wkv_forward(p, *inputs).trace).dw
     run_once(p)
     zero = ~runtime.download(dw).astype(np.float32).any(axis=1)
     assert np.flatnonzero(zero).tolist() == [0, 5, 16, *range(27, 40)]
+
+
+def test_the_finite_differences_judge_keys_that_are_all_zero(emulator, rng):
+    x = {name: spread(rng, (3, 64)) for name in ("r", "raw_w", "raw_a", "raw_v", "g", "dout")}
+    x |= {"raw_k": np.zeros((3, 64)), "positions": document_positions(1, 3)}
+    assert misses(emulator, simplest("gated-wkv", **x)) == []
 
 
 @pytest.mark.parametrize("keys", [1, 0], ids=["more than there are", "no score but zero"])
