@@ -49,10 +49,11 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
 
 
 def test_every_barrier_is_removed_by_some_bug():
+    """But for `give_turn`'s. Only another block could miss it, and the emulator runs one by one."""
     for file in KERNELS.iterdir():
         edits = [bug.edit for bug in BUGS.values() if bug.edit.path == file]
         removed = sum(edit.old.count("__sync") - edit.new.count("__sync") for edit in edits)
-        assert removed == file.read_text().count("__sync"), file.name
+        assert removed == file.read_text().count("__sync") - (file.name == "ptx.cuh"), file.name
 
 
 def test_only_a_failure_that_names_the_right_op_is_a_catch():

@@ -1,6 +1,17 @@
 """Every planted bug. Each names a cheap case of the gate that catches it."""
 
-from parity.planted.catalogue import attention, common, gpu_only, host, rwkv, transformer, wkv
+from parity.planted.catalogue import (
+    attention,
+    common,
+    gates,
+    gpu_only,
+    host,
+    relay,
+    rwkv,
+    transformer,
+    wkv,
+)
 
-PARTS = [part.BUGS for part in (wkv, attention, rwkv, transformer, common, host, gpu_only)]
+MODULES = wkv, relay, gates, attention, rwkv, transformer, common, host, gpu_only
+PARTS = [module.BUGS for module in MODULES]
 BUGS = {bug.name: bug for part in PARTS for bug in part}

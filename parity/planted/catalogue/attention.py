@@ -65,8 +65,9 @@ BUGS = [
         "keys-barrier-between-sweeps",
         Kind.BARRIER,
         Edit("kernels/attention.cu", "__syncthreads();", ""),
-        "moba-skipping",
+        "moba-tied",
         "attention_backward",
+        precisions=("strict",),
     ),
     Bug(
         "softmax-total-scaled",
@@ -124,6 +125,21 @@ BUGS = [
         Edit("kernels/panel.cuh", "m, left[m], right", "m, left[0], right"),
         "attention-sharp",
         "attention_forward",
+    ),
+    Bug(
+        "panel-half-an-exchange",
+        Kind.SHORT,
+        Edit("kernels/panel.cuh", "distance < WIDE;", "distance < WIDE / 2;"),
+        "moba-tied",
+        "attention_forward",
+    ),
+    Bug(
+        "panel-written-unexchanged",
+        Kind.INDEX,
+        Edit("kernels/panel.cuh", "        x = exchanged(x);\n", ""),
+        "moba-tied",
+        "attention_forward",
+        check="attention_forward.y",
     ),
     Bug(
         "panel-not-transposed",

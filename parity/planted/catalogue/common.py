@@ -286,8 +286,8 @@ BUGS = [
         "strip-past-last-row",
         Kind.TAIL,
         Edit("kernels/strip.cuh", "min(begin + strip_rows, rows)", "begin + strip_rows"),
-        "gates-extreme",
-        "gates_forward",
+        "norms-tall",
+        "norm_shift_forward",
         check="launch",
     ),
     Bug(
@@ -299,7 +299,7 @@ BUGS = [
             "__fdividef(__expf(e), 1 + __expf(e))",
         ),
         "gates-extreme",
-        "gates_forward",
+        "gated_wkv_forward",
     ),
     Bug(
         "tile-plain-tf32",
@@ -319,8 +319,9 @@ BUGS = [
             "(of.quarters[2]),\n            transpose_quarter(of.quarters[1])",
             "(of.quarters[1]),\n            transpose_quarter(of.quarters[2])",
         ),
-        "wkv7-carried",
+        "wkv7-aligned",
         "wkv_forward",
+        precisions=("strict",),  # in `fast`, Hopper transposes with stmatrix
     ),
     Bug(
         "bf16-truncated",

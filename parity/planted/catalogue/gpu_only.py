@@ -45,18 +45,37 @@ BUGS = [
         precisions=("strict",),
         needs_gpu=True,
     ),
+    # Cards before Hopper have no stmatrix, so there these two survive.
     Bug(
-        "ptx-movmatrix-dropped",
+        "ptx-stmatrix-not-transposed",
         Kind.TRANSPOSE,
-        Edit("kernels/ptx.cuh", "movmatrix.sync.aligned.m8n8.trans.b16", "mov.b32"),
-        "wkv7-carried",
+        Edit(
+            "kernels/ptx.cuh",
+            "stmatrix.sync.aligned.m8n8.x4.trans",
+            "stmatrix.sync.aligned.m8n8.x4",
+        ),
+        "wkv7-aligned",
+        "wkv_forward",
+        needs_gpu=True,
+    ),
+    Bug(
+        "stmatrix-quarters-exchanged",
+        Kind.INDEX,
+        Edit(
+            "kernels/tile.cuh", "lane_offset(stride, !TRANSPOSE)", "lane_offset(stride, TRANSPOSE)"
+        ),
+        "wkv7-aligned",
         "wkv_forward",
         needs_gpu=True,
     ),
     Bug(
         "ptx-ldmatrix-not-transposed",
         Kind.TRANSPOSE,
-        Edit("kernels/ptx.cuh", "x4.trans.shared", "x4.shared"),
+        Edit(
+            "kernels/ptx.cuh",
+            "ldmatrix.sync.aligned.m8n8.x4.trans",
+            "ldmatrix.sync.aligned.m8n8.x4",
+        ),
         "attention-sharp",
         "attention_forward",
         needs_gpu=True,

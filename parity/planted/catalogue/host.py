@@ -28,16 +28,16 @@ BUGS = [
     Bug(
         "wkv-too-little-shared",
         Kind.STRAY,
-        Edit("ops/wkv.py", "+ N) + 16)", "+ N))"),
-        "wkv7-carried",
+        Edit("ops/spans.py", "CHUNK * CHUNK) + 16", "CHUNK * CHUNK)"),
+        "wkv7-aligned",
         "wkv_forward",
         check="launch",
     ),
     Bug(
-        "wkv-traces-aliased",
+        "wkv-gradients-aliased",
         Kind.ALIAS,
-        Edit("ops/wkv.py", "p.empty(*trace.shape)", "trace"),
-        "wkv7-carried",
+        Edit("ops/wkv.py", "*(p.empty(*dy.shape) for _ in x)", "*[p.empty(*dy.shape)] * len(x)"),
+        "wkv7-aligned",
         "wkv_backward",
     ),
     Bug(

@@ -1,0 +1,115 @@
+"""Bugs in the gates before WKV, and in the readout after it."""
+
+from gpu.sources import Edit
+from parity.planted.bug import Bug, Kind
+
+BUGS = [
+    Bug(
+        "gates-erase-sign",
+        Kind.SIGN,
+        Edit("kernels/gates.cuh", "a = -keys.erase_key", "a = keys.erase_key"),
+        "gates-extreme",
+        "gated_wkv_forward",
+    ),
+    Bug(
+        "gates-da-sign",
+        Kind.SIGN,
+        Edit("kernels/gated_wkv.cu", "keys.rate - d.a()", "keys.rate + d.a()"),
+        "gates-extreme",
+        "gated_wkv_backward",
+        check="gated_wkv_backward.draw_k",
+    ),
+    Bug(
+        "gates-zero-key",
+        Kind.NUMERICS,
+        Edit("kernels/gates.cuh", "rsqrtf(fmaxf(e, SHORTEST * SHORTEST))", "rsqrtf(e)"),
+        "gates-extreme",
+        "gated_wkv_forward",
+    ),
+    Bug(
+        "gates-short-key",
+        Kind.FORMULA,
+        Edit("kernels/gates.cuh", "square[e] > SHORTEST * SHORTEST ? along[e] : 0", "along[e]"),
+        "gates-extreme",
+        "gated_wkv_backward",
+        precisions=("strict",),
+    ),
+    Bug(
+        "gates-slope-overflows",
+        Kind.NUMERICS,
+        Edit("kernels/gates.cuh", "__expf(-fabsf(u))", "__expf(-u)"),
+        "gates-extreme",
+        "gated_wkv_backward",
+        check="gated_wkv_backward.draw_w",
+    ),
+    Bug(
+        "gates-first-block-blends",
+        Kind.MASK,
+        Edit("kernels/gates.cuh", "raw.blends ? e : -infinity()", "e"),
+        "rwkvx-small",
+        "gated_wkv_forward",
+    ),
+    Bug(
+        "gates-later-blocks",
+        Kind.OVERWRITE,
+        Edit("kernels/gated_wkv.cu", "later.get() + dv * blend.share", "dv * blend.share"),
+        "gates-extreme",
+        "gated_wkv_backward",
+        check="dv_first",
+    ),
+    Bug(
+        "readout-gate-squared",
+        Kind.FORMULA,
+        Edit(
+            "kernels/gated_wkv.cu",
+            "s.V.patch()) * gate.get()",
+            "s.V.patch()) * gate.get() * gate.get()",
+        ),
+        "gates-extreme",
+        "gated_wkv_forward",
+    ),
+    Bug(
+        "readout-dv-overwritten",
+        Kind.OVERWRITE,
+        Edit("kernels/gated_wkv.cu", "d.v() + dv_bonus.get()", "d.v()"),
+        "gates-extreme",
+        "gated_wkv_backward",
+        check="gated_wkv_backward.draw_v",
+    ),
+    Bug(
+        "readout-bias-before-gate",
+        Kind.FORMULA,
+        Edit("kernels/gated_wkv.cu", "warp_sums(dz);", "warp_sums(dresult.get());"),
+        "gates-extreme",
+        "gated_wkv_backward",
+        check="gated_wkv_backward.dvectors[1]",
+    ),
+    Bug(
+        "partial-own-half-twice",
+        Kind.INDEX,
+        Edit(
+            "kernels/gated_wkv.cu",
+            "other_half(half(lane_index() < 16))",
+            "half(lane_index() >= 16)",
+        ),
+        "gates-extreme",
+        "gated_wkv_backward",
+        only="gated_wkv_backward.dvectors",
+    ),
+    Bug(
+        "partial-of-first-row",
+        Kind.ALIAS,
+        Edit("kernels/wkv_span.cuh", "number = i64(row) * steps + index", "number = index"),
+        "gates-short-spans",
+        "gated_wkv_backward",
+        only="gated_wkv_backward.dvectors",
+    ),
+    Bug(
+        "partial-barrier",
+        Kind.BARRIER,
+        Edit("kernels/gated_wkv.cu", "__syncthreads();", ""),
+        "gates-extreme",
+        "gated_wkv_backward",
+        only="gated_wkv_backward.dvectors",
+    ),
+]
