@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
   };
   Relay relay{nullptr, nullptr, batons, turns};
   const Wound& s = forward_pass(span, x, documents, relay, trace, meanwhile, at_last);
-  Patch result = s.Y.patch();
+  Patch result = s.forward.output.patch();
   if (y) span.write(y, result);
   span.write(out, (GroupNorm(result).unit * weight + bias + bonus * s.V.patch()) * gate.get());
 }

@@ -160,12 +160,10 @@ DEVICE void prefetch(const void* address) {
 #endif
 }
 
-// Warps of different blocks take turns through a counter. What a warp wrote before `give_turn` is
-// seen by one that has waited for that turn. Blocks start in the order of their numbers, so only an
-// earlier one may be waited for.
+// Blocks take turns through a counter. What a block wrote before a barrier that precedes its
+// `give_turn` is seen by a thread that has waited for that turn. Blocks start in the order of their
+// numbers, so only an earlier one may be waited for.
 DEVICE void give_turn(int* counter, int turn) {
-  __syncwarp();
-  if (lane_index() > 0) return;
 #ifndef EMULATED
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
 #else

@@ -2,7 +2,7 @@
 //
 //   r, w, k, v, a, b, y and their gradients (B,T,H,N); positions (B,T)
 //   states (B,H,N,N) in float32, each optional; trace (B H, spans, TRACE)
-//   batons (B,H,N,N), and turns (B,H,4), which are zero at the start: see Relay
+//   batons (B,H,N,N), and turns (B,H), which are zero at the start: see Relay
 //
 // Grid: B H spans, in the `Order` that `heads` and `window` give. About `ahead` blocks run at a
 // time. Block: THREADS. Dynamic shared memory: Wound, or backward Unwound.
@@ -24,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_forward(
   Relay relay{state, final_state, batons, turns};
   auto meanwhile = [&] { prefetch_ahead(order, ahead, {r, w, k, v, a, b}, nullptr); };
   Documents documents = find_documents(span, positions);
-  span.write(y, forward_pass(span, x, documents, relay, trace, meanwhile, [] {}).Y.patch());
+  const Wound& s = forward_pass(span, x, documents, relay, trace, meanwhile, [] {});
+  span.write(y, s.forward.output.patch());
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_backward(

@@ -48,7 +48,7 @@ struct Inputs {
 enum Pairing { AB, AK, RB, RK };
 
 struct Prepared {
-  Sheet<SPAN> R, A, B, K, V, U;
+  Sheet<SPAN> R, A, B, K, V;
   Sheet<SPAN> pairs;  // a chunk's four side by side
   alignas(16) float decay[CHUNKS][N], warp_decays[WARPS][N], scratch[CHUNKS][CHUNK * CHUNK];
   Documents documents[CHUNKS];

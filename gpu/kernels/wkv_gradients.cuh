@@ -1,13 +1,14 @@
 // WKV's backward pass over a span. See wkv_chunk.cuh and wkv_scan.cuh first.
 //
-// While four warps carry dS back through the span, four others rebuild each chunk's S from the
-// trace. With both known, every chunk's remaining gradients are its own business.
+// Four warps rebuild each chunk's S from the trace, and four carry dS back through the span.
+// With both known, every chunk's remaining gradients are its own business.
 #pragma once
 #include "wkv_scan.cuh"
 
 struct Unwound : Prepared {
-  Sheet<SPAN> dX, dY, dV, dlog_decay;
-  Sheet<N> S[CHUNKS], dS[CHUNKS];  // dS is the gradient of S + Uᵀ B + Vᵀ K
+  Sheet<SPAN> U, dY, dpairs, dlog_decay;
+  Sheet<N> S[CHUNKS];
+  Pass backward;  // dX, dV, and dS, which is the gradient of S + Uᵀ B + Vᵀ K
   alignas(16) float own[2][SPAN];  // the diagonals of the gradients of RB and RK
 };
 
@@ -32,14 +33,13 @@ DEVICE void rebuild_states(Unwound& s) {
   }
 }
 
-// The gradient of one of chunk n's pairings takes its place.
 DEVICE void pair_gradient(Unwound& s, int n, int pairing) {
-  const Sheet<SPAN>& dresult = pairing == AB || pairing == AK ? s.dX : s.dY;
+  const Sheet<SPAN>& dresult = pairing == AB || pairing == AK ? s.backward.recalled : s.dY;
   const Sheet<SPAN>& mixed = pairing == AB || pairing == RB ? s.U : s.V;
   Tile dpair{};
 #pragma unroll
   for (int i = 0; i < HEAD_TILES; ++i) mma(dpair, dresult.left(n, i), mixed.right<FLIPPED>(n, i));
-  s.pairs.set_tile(n, pairing, rounded(s.documents[n].before(dpair)));
+  s.dpairs.set_tile(n, pairing, rounded(s.documents[n].before(dpair)));
   PerRow own = diagonal(dpair);
   if (pairing < RB || column_of(0) > 0) return;
   float* to = s.own[pairing - RB] + CHUNK * n;
@@ -54,10 +54,10 @@ DEVICE void key_gradients(Unwound& s, int n, int c) {
   Tile dR{}, dA{}, dB{}, dK{}, states{};
 #pragma unroll
   for (int i = 0; i < HEAD_TILES; ++i) {
-    Operand S = s.S[n].left<FLIPPED>(i, c), dS = s.dS[n].left<FLIPPED>(i, c);
+    Operand S = s.S[n].left<FLIPPED>(i, c), dS = s.backward.states[n].left<FLIPPED>(i, c);
     mma(states, S, dS.t());
     mma(dR, S, s.dY.right<FLIPPED>(n, i));
-    mma(dA, S, s.dX.right<FLIPPED>(n, i));
+    mma(dA, S, s.backward.recalled.right<FLIPPED>(n, i));
     mma(dB, dS, s.U.right<FLIPPED>(n, i));
     mma(dK, dS, s.V.right<FLIPPED>(n, i));
   }
@@ -78,10 +78,10 @@ DEVICE void key_gradients(Unwound& s, int n, int c) {
   Tile afterwards = where([](int, int t) { return t > 0; }, dA * a);
   PerRow first = carried + reduce_rows<Sum>(dR * r + afterwards);
 
-  mma(dR, B, s.pairs.right<FLIPPED>(n, RB)), mma(dR, K, s.pairs.right<FLIPPED>(n, RK));
-  mma(dA, B, s.pairs.right<FLIPPED>(n, AB)), mma(dA, K, s.pairs.right<FLIPPED>(n, AK));
-  mma(dB, A, s.pairs.right(n, AB)), mma(dB, R, s.pairs.right(n, RB));
-  mma(dK, A, s.pairs.right(n, AK)), mma(dK, R, s.pairs.right(n, RK));
+  mma(dR, B, s.dpairs.right<FLIPPED>(n, RB)), mma(dR, K, s.dpairs.right<FLIPPED>(n, RK));
+  mma(dA, B, s.dpairs.right<FLIPPED>(n, AB)), mma(dA, K, s.dpairs.right<FLIPPED>(n, AK));
+  mma(dB, A, s.dpairs.right(n, AB)), mma(dB, R, s.dpairs.right(n, RB));
+  mma(dK, A, s.dpairs.right(n, AK)), mma(dK, R, s.dpairs.right(n, RK));
 
   // A token's log-decay is part of g from that token on, and of A's exponent from the next on.
   // For the first token of a chunk or a document these terms cancel, so they are not used there.
@@ -99,14 +99,6 @@ DEVICE void key_gradients(Unwound& s, int n, int c) {
   s.dlog_decay.set_tile<FLIPPED>(n, c, rounded(dlog_decay));
 }
 
-// Calls f(n, c) for this warp's share of a Sheet's tiles.
-template <typename F>
-DEVICE void for_own_tiles(F f) {
-#pragma unroll
-  for (int i = 0; i < CHUNKS * HEAD_TILES; i += WARPS)
-    f((i + warp_index()) / HEAD_TILES, warp_index() % HEAD_TILES);
-}
-
 // The gradients of WKV's inputs, which stay in shared memory until each is needed.
 struct Gradients {
   const Unwound& s;
@@ -115,7 +107,7 @@ struct Gradients {
   DEVICE Patch r() const { return s.R.patch() * decay.faded(); }
   DEVICE Patch log_decay() const { return s.dlog_decay.patch(); }
   DEVICE Patch k() const { return s.K.patch() * decay.grown(); }
-  DEVICE Patch v() const { return s.dV.patch(); }
+  DEVICE Patch v() const { return s.backward.output.patch(); }
   DEVICE Patch a() const { return s.A.patch() * decay.faded_before(); }
   DEVICE Patch b() const { return s.B.patch() * decay.grown(); }
 };
@@ -128,16 +120,11 @@ DEVICE Gradients backward_pass(Span span, Inputs x, Patch dy, Documents document
   s.dY.set_patch(dy);
   wait_for_copies();
   Decay decay = absorb(s, span, x, documents);
-  auto keep = [&](int n, Advanced chunk) {
-#pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) s.dS[n].set_tile(state_row(), c, chunk.state[c]);
-    s.dX.set_tile<FLIPPED>(n, state_row(), chunk.recalled);
-    s.dV.set_tile<FLIPPED>(n, state_row(), chunk.output);
-  };
-  scan<true>(s, span, relay, s.dY, keep, [&] { rebuild_states(s), meanwhile(); }, [] {});
-  for_own_tiles([&](int n, int pairing) { pair_gradient(s, n, pairing); });
-  __syncthreads();  // the pairs' gradients are ready
-  for_own_tiles([&](int n, int c) { key_gradients(s, n, c); });
+  scan<true>(s, s.backward, span, relay, s.dY, [&] { rebuild_states(s), meanwhile(); }, [] {});
+  read_out<true>(s, s.backward, s.dY);
+  pair_gradient(s, own_chunk(), own_tile());
+  __syncthreads();  // the pairs' gradients are ready, and K has been read
+  key_gradients(s, own_chunk(), own_tile());
   at_last();
   __syncthreads();  // the keys' gradients are ready
   return {s, decay};

@@ -8,7 +8,7 @@
 //
 // So one function does both. Four warps carry 16 rows of the state each, in registers. They take
 // it from the block of the span before, and give it to the next. All other work of those blocks
-// runs side by side, so even a single row spreads over the card.
+// runs side by side, the output too, so even a single row spreads over the card.
 #pragma once
 #include "wkv_chunk.cuh"
 
@@ -16,21 +16,20 @@ using State = Tile[HEAD_TILES];
 
 DEVICE int state_row() { return warp_index() % HEAD_TILES; }  // in tiles
 
-// Where the blocks of a head meet, warp by warp. `initial` (null for zeros) and `final` are
-// optional. Between blocks the rows lie in `batons` in register order.
+// Where the blocks of a head meet. `initial` (null for zeros) and `final` are optional. Between
+// blocks the rows lie in `batons` in register order.
 struct Relay {
   const float* initial;
   float *final, *batons;
   int* turns;
 
-  DEVICE i64 own(Span span) const { return i64(span.head) * HEAD_TILES + state_row(); }
-  DEVICE i64 rows(Span span) const { return own(span) * TILE * N; }
+  DEVICE i64 rows(Span span) const { return (i64(span.head) * N + TILE * state_row()) * N; }
   DEVICE float* baton(Span span, int c) const {
     return batons + rows(span) + TILE * TILE * c + 4 * lane_index();
   }
 
   DEVICE void take(Span span, State& state) const {
-    if (span.step > 0) wait_for_turn(turns + own(span), span.step);
+    if (span.step > 0) wait_for_turn(turns + span.head, span.step);
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
       if (span.step > 0) {
@@ -42,18 +41,21 @@ struct Relay {
     }
   }
 
-  DEVICE void give(Span span, const State& state) const {
-    bool continues = span.step + 1 < span.steps;
+  DEVICE void put(Span span, const State& state) const {
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
-      if (continues) {
+      if (span.step + 1 < span.steps) {
         store(baton(span, c), Values<4>::each([&](int e) { return state[c][e]; }));
         store(baton(span, c) + 128, Values<4>::each([&](int e) { return state[c][e + 4]; }));
       } else if (final) {
         write_tile(final + rows(span) + TILE * c, N, state[c]);
       }
     }
-    if (continues) give_turn(turns + own(span), span.step + 1);
+  }
+
+  // After a barrier that follows `put`.
+  DEVICE void pass_on(Span span) const {
+    if (threadIdx.x == 0 && span.step + 1 < span.steps) give_turn(turns + span.head, span.step + 1);
   }
 };
 
@@ -79,56 +81,58 @@ DEVICE void write_to(State& state, const Prepared& s, int n, Documents documents
   for (int c = 0; c < HEAD_TILES; ++c) mma(state[c], recalled, (BACKWARD ? s.A : s.B).right(n, c));
 }
 
-// What a chunk multiplied and made, for a warp's 16 value channels, which are the rows.
-struct Advanced {
-  Operand state[HEAD_TILES], recalled, output;
+// One pass's sheets. `states` are those that the chunks multiply.
+struct Pass {
+  Sheet<SPAN> recalled, output;
+  Sheet<N> states[CHUNKS];
 };
+
+template <bool BACKWARD>
+DEVICE Tile sees_state(Documents documents, Tile x) {
+  return where([&](int, int t) { return BACKWARD ? documents.last(t) : documents.first(t); }, x);
+}
 
 // Carries this warp's rows of the state through chunk n.
 template <bool BACKWARD>
-DEVICE Advanced advance(State& state, const Prepared& s, int n, Documents documents,
-                        Operand input) {
-  auto pairs = [&](Pairing pairing) { return s.pairs.right<!BACKWARD>(n, pairing); };
+DEVICE void advance(State& state, const Prepared& s, Pass& pass, int n, Documents documents,
+                    Operand input) {
+  Transposed probes[HEAD_TILES];
+#pragma unroll
+  for (int c = 0; c < HEAD_TILES; ++c) probes[c] = (BACKWARD ? s.B : s.A).right<FLIPPED>(n, c);
+  Transposed paired = s.pairs.right<!BACKWARD>(n, BACKWARD ? RB : AK);
+  Transposed inverse = s.pairs.right<!BACKWARD>(n, AB);
   if (BACKWARD) fade(state, s, n);
 
-  Advanced result;
-  Tile probed{}, output{}, solved{};
+  Tile probed{}, solved{};
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c) {
-    result.state[c] = rounded(state[c]);
-    mma(probed, result.state[c], (BACKWARD ? s.B : s.A).right<FLIPPED>(n, c));
-    mma(output, result.state[c], (BACKWARD ? s.K : s.R).right<FLIPPED>(n, c));
+    mma(probed, rounded(state[c]), probes[c]);
+    pass.states[n].set_tile(state_row(), c, rounded(state[c]));
   }
-  auto sees_state = [&](int, int t) { return BACKWARD ? documents.last(t) : documents.first(t); };
-  probed = where(sees_state, probed), output = where(sees_state, output);
-
-  mma(probed, input, pairs(BACKWARD ? RB : AK));
-  mma(solved, rounded(probed), pairs(AB));
-  result.recalled = rounded(solved);
-  mma(output, input, pairs(RK));
-  mma(output, result.recalled, pairs(BACKWARD ? AK : RB));
-  result.output = rounded(output);
-
-  write_to<BACKWARD>(state, s, n, documents, input, result.recalled);
+  probed = sees_state<BACKWARD>(documents, probed);
+  mma(probed, input, paired);
+  mma(solved, rounded(probed), inverse);
+  write_to<BACKWARD>(state, s, n, documents, input, rounded(solved));
   if (!BACKWARD) fade(state, s, n);
-  return result;
+  pass.recalled.set_tile<FLIPPED>(n, state_row(), rounded(solved));
 }
 
-// Follows `absorb`. keep(n, advanced) stores a chunk's results. The last four warps call
-// `meanwhile`, and all call `at_last`, which may start loads while the slowest finishes.
-template <bool BACKWARD, typename Keep, typename Meanwhile, typename AtLast>
-DEVICE void scan(Prepared& s, Span span, Relay relay, const Sheet<SPAN>& inputs, Keep keep,
+// Follows `absorb`. Four warps that have nothing else to do call `meanwhile`. All call `at_last`,
+// which may start loads while the slowest finishes.
+template <bool BACKWARD, typename Meanwhile, typename AtLast>
+DEVICE void scan(Prepared& s, Pass& pass, Span span, Relay relay, const Sheet<SPAN>& inputs,
                  Meanwhile meanwhile, AtLast at_last) {
   State state;
   bool carries = warp_index() < HEAD_TILES;
   pair_up(s);
+  if (warp_index() / HEAD_TILES == (WARPS > HEAD_TILES)) meanwhile();
   if (carries) relay.take(span, state);
   __syncthreads();  // the pairs are ready
   if (carries) {
     auto step = [&](int i, bool split) {
       int n = BACKWARD ? CHUNKS - 1 - i : i;
       Documents documents = split ? s.documents[n] : Documents{0};
-      keep(n, advance<BACKWARD>(state, s, n, documents, inputs.left<FLIPPED>(n, state_row())));
+      advance<BACKWARD>(state, s, pass, n, documents, inputs.left<FLIPPED>(n, state_row()));
     };
     // The usual span, within one document, gets straight code without masks.
     if (__ballot_sync(ALL_LANES, s.documents[lane_index() % CHUNKS].starts)) {
@@ -138,11 +142,28 @@ DEVICE void scan(Prepared& s, Span span, Relay relay, const Sheet<SPAN>& inputs,
 #pragma unroll(FAST ? CHUNKS : 1)
       for (int i = 0; i < CHUNKS; ++i) step(i, false);
     }
-    relay.give(span, state);
+    relay.put(span, state);
   }
-  if (warp_index() >= WARPS - HEAD_TILES) meanwhile();
   at_last();
-  __syncthreads();  // all is kept
+  __syncthreads();  // all is kept, and the state has been put
+  relay.pass_on(span);
+}
+
+// After the scan, each warp has one tile of a Sheet to itself.
+static_assert(WARPS == CHUNKS * HEAD_TILES);
+DEVICE int own_tile() { return warp_index() % HEAD_TILES; }
+
+template <bool BACKWARD>
+DEVICE void read_out(const Prepared& s, Pass& pass, const Sheet<SPAN>& inputs) {
+  int n = own_chunk(), i = own_tile();
+  Tile output{};
+#pragma unroll
+  for (int c = 0; c < HEAD_TILES; ++c)
+    mma(output, pass.states[n].left(i, c), (BACKWARD ? s.K : s.R).right<FLIPPED>(n, c));
+  if (s.documents[n].starts) output = sees_state<BACKWARD>(s.documents[n], output);
+  mma(output, inputs.left<FLIPPED>(n, i), s.pairs.right<!BACKWARD>(n, RK));
+  mma(output, pass.recalled.left<FLIPPED>(n, i), s.pairs.right<!BACKWARD>(n, BACKWARD ? AK : RB));
+  pass.output.set_tile<FLIPPED>(n, i, rounded(output));
 }
 
 // What the forward pass leaves of a span for the backward: S before it, and then U.
@@ -153,8 +174,7 @@ DEVICE i64 trace_offset(Span span) {
 }
 
 struct Wound : Prepared {
-  Sheet<SPAN> Y;
-  Sheet<N> S;
+  Pass forward;
 };
 
 // The whole forward pass of a span. `traces` is null if no backward follows.
@@ -163,17 +183,12 @@ DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay
                                  real* traces, Meanwhile meanwhile, AtLast at_last) {
   Wound& s = dynamic_shared<Wound>();
   absorb(s, span, x, documents);
-  auto keep = [&](int n, Advanced chunk) {
-#pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c)
-      if (n == 0) s.S.set_tile(state_row(), c, chunk.state[c]);
-    s.U.set_tile<FLIPPED>(n, state_row(), chunk.recalled);
-    s.Y.set_tile<FLIPPED>(n, state_row(), chunk.output);
-  };
-  scan<false>(s, span, relay, s.V, keep, meanwhile, at_last);
+  scan<false>(s, s.forward, span, relay, s.V, meanwhile, at_last);
+  read_out<false>(s, s.forward, s.V);
   if (traces) {
     real* trace = traces + trace_offset(span);
-    s.S.drain(trace), s.U.drain(trace + N * N);
+    s.forward.states[0].drain(trace), s.forward.recalled.drain(trace + N * N);
   }
+  __syncthreads();  // the output is whole
   return s;
 }

@@ -13,7 +13,6 @@ CHUNK = 16
 SPANS = (16, 32, 64)
 WINDOW = 64  # heads, at least
 THREADS_PER_TOKEN = 8
-CARRIERS = 4  # the warps that hand a head's state on
 CLEARING_THREADS = 128
 
 
@@ -54,7 +53,7 @@ class Spans:
         """`kernel` is its file's name with _forward or _backward."""
         file, _, direction = kernel.rpartition("_")
         heads = self.B * self.H
-        turns = p.empty(heads * CARRIERS, dtype=INT32)
+        turns = p.empty(heads, dtype=INT32)
         grid = ceil_div(turns.size, CLEARING_THREADS), CLEARING_THREADS
         p.launch(p.variant("turns"), "turns_clear", *grid, turns=turns, count=turns.size)
         p.launch(
@@ -77,7 +76,6 @@ class Spans:
 def _shared_bytes(p: Program, span: int, backward: bool) -> int:
     """Of wkv_gradients.cuh's Unwound, or wkv_scan.cuh's Wound."""
     chunks, row = span // CHUNK, (N + 8) * p.real.itemsize
-    prepared = 7 * span * row + 4 * chunks * (5 * N + CHUNK * CHUNK) + 16
-    if backward:
-        return prepared + (4 * span + 2 * chunks * N) * row + 8 * span
-    return prepared + (span + N) * row
+    prepared = 6 * span * row + 4 * chunks * (5 * N + CHUNK * CHUNK) + 16
+    wound = prepared + (2 * span + chunks * N) * row
+    return wound + (4 * span + chunks * N) * row + 8 * span if backward else wound
