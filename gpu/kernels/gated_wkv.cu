@@ -32,19 +32,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
   Order order{u32(T), u32(H), u32(heads), u32(window), false};
   Span span(order, blockIdx.x);
   Raw raw = fetch_raw(span, {r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate}, vectors);
+  Stored gate = span.fetch(g);
+  Patch weight = span.vector(vectors, WEIGHT), bias = span.vector(vectors, BIAS);
+  prefetch_ahead(order, ahead, nullptr, r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g);
   Documents documents = find_documents(span, positions);
   Inputs x = gated(raw);
-  Patch bonus = head_sum(x.r * x.k * raw.r_k), weight, bias;
-  Stored gate;
+  Patch bonus = head_sum(x.r * x.k * raw.r_k);
 
-  auto meanwhile = [&] {
-    prefetch_ahead(order, ahead, {r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g}, nullptr);
-  };
-  auto at_last = [&] {
-    gate = span.fetch(g), weight = span.vector(vectors, WEIGHT), bias = span.vector(vectors, BIAS);
-  };
-  Relay relay{nullptr, nullptr, batons, turns};
-  const Wound& s = forward_pass(span, x, documents, relay, trace, meanwhile, at_last);
+  const Wound& s = forward_pass(span, x, documents, {nullptr, nullptr, batons, turns}, trace);
   Patch result = s.forward.output.patch();
   if (y) span.write(y, result);
   span.write(out, (GroupNorm(result).unit * weight + bias + bonus * s.V.patch()) * gate.get());
@@ -95,6 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
   Stored result = span.fetch(y), dresult = span.fetch(dout), gate = span.fetch(g), later;
   Raw raw = fetch_raw(span, projections, vectors);
   Patch weight = span.vector(vectors, WEIGHT), bias = span.vector(vectors, BIAS);
+  prefetch_ahead(order, ahead, trace,
+                 dout, dv_later, r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g, y);
   Documents documents = find_documents(span, positions);
   GroupNorm norm(result.get());
   Patch dz = dresult.get() * gate.get(), dy = norm.backward(dz * weight);
@@ -106,15 +103,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
   Stored dv_bonus = stored(dz * bonus);
 
   // Back through WKV. The gates are read again after it: to keep them takes too many registers.
-  auto meanwhile = [&] {
-    prefetch_ahead(order, ahead,
-                   {dout, dv_later, r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g, y}, trace);
-  };
   auto at_last = [&] {
     raw = fetch_raw(span, projections, vectors), later = span.fetch(dv_later, dv_later);
   };
   Relay relay{nullptr, nullptr, batons, turns};
-  Gradients d = backward_pass(span, x, dy, documents, relay, meanwhile, at_last);
+  Gradients d = backward_pass(span, x, dy, documents, relay, at_last);
 
   Patch du = d.log_decay() * log_decay_slope(raw);
   span.write(draw_w, du);

@@ -1,7 +1,7 @@
 // Splits a float32 factor for tf32 tensor cores: three products of parts are as good as one whole.
 //
 //   x (batch, rows, k), or (batch, k, rows) if `transposed`
-//   parts (batch, rows, 3, padded): the remainder at `low_place`, and the high part at the other two
+//   parts (batch, rows, 3, padded): the remainder at `low_place`, the high part at the others
 //
 // `padded` is k rounded up to SIDE, and filled up with zeros. A block takes a square of SIDE rows.
 // Grid: batch ceil(rows / SIDE) padded / SIDE. Block: THREADS.

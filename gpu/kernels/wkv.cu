@@ -2,15 +2,21 @@
 //
 //   r, w, k, v, a, b, y and their gradients (B,T,H,N); positions (B,T)
 //   states (B,H,N,N) in float32, each optional; trace (B H, spans, TRACE)
-//   batons (B,H,N,N), and turns (B,H), which are zero at the start: see Relay
+//   batons (B,H,N,N), and turns (B,H,TURN_STRIDE), which are zero at the start: see Relay
 //
-// Grid: B H spans, in the `Order` that `heads` and `window` give. About `ahead` blocks run at a
-// time. Block: THREADS. Dynamic shared memory: Wound, or backward Unwound.
+// Grid: B H spans, in the `Order` that `heads` and `window` give. Block: THREADS.
+// Dynamic shared memory: Wound, or backward Unwound.
 #include "wkv_gradients.cuh"
 
-DEVICE Inputs read_inputs(Span span, const real* r, const real* w, const real* k, const real* v,
-                          const real* a, const real* b) {
-  return {span.read(r), -exp(span.read(w)), span.read(k), span.read(v), span.read(a), span.read(b)};
+struct Fetched {
+  Stored r, w, k, v, a, b;
+
+  DEVICE Inputs get() const { return {r.get(), -exp(w.get()), k.get(), v.get(), a.get(), b.get()}; }
+};
+
+DEVICE Fetched fetch_inputs(Span span, const real* r, const real* w, const real* k, const real* v,
+                            const real* a, const real* b) {
+  return {span.fetch(r), span.fetch(w), span.fetch(k), span.fetch(v), span.fetch(a), span.fetch(b)};
 }
 
 // `trace` is null if no backward follows.
@@ -20,12 +26,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_forward(
     float* batons, int* turns, int T, int H, int heads, int window, int ahead) {
   Order order{u32(T), u32(H), u32(heads), u32(window), false};
   Span span(order, blockIdx.x);
-  Inputs x = read_inputs(span, r, w, k, v, a, b);
-  Relay relay{state, final_state, batons, turns};
-  auto meanwhile = [&] { prefetch_ahead(order, ahead, {r, w, k, v, a, b}, nullptr); };
+  Fetched x = fetch_inputs(span, r, w, k, v, a, b);
+  prefetch_ahead(order, ahead, nullptr, r, w, k, v, a, b);
   Documents documents = find_documents(span, positions);
-  const Wound& s = forward_pass(span, x, documents, relay, trace, meanwhile, [] {});
-  span.write(y, s.forward.output.patch());
+  Relay relay{state, final_state, batons, turns};
+  span.write(y, forward_pass(span, x.get(), documents, relay, trace).forward.output.patch());
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_backward(
@@ -36,12 +41,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_backward(
   Order order{u32(T), u32(H), u32(heads), u32(window), true};
   Span span(order, blockIdx.x);
   start_reading_trace(span, trace);
-  Inputs x = read_inputs(span, r, w, k, v, a, b);
-  Patch dresult = span.read(dy);
-  Relay relay{dfinal_state, dstate, batons, turns};
-  auto meanwhile = [&] { prefetch_ahead(order, ahead, {dy, r, w, k, v, a, b}, trace); };
+  Fetched fetched = fetch_inputs(span, r, w, k, v, a, b);
+  Stored dresult = span.fetch(dy);
+  prefetch_ahead(order, ahead, trace, dy, r, w, k, v, a, b);
   Documents documents = find_documents(span, positions);
-  Gradients d = backward_pass(span, x, dresult, documents, relay, meanwhile, [] {});
+  Inputs x = fetched.get();
+  Relay relay{dfinal_state, dstate, batons, turns};
+  Gradients d = backward_pass(span, x, dresult.get(), documents, relay, [] {});
   span.write(dr, d.r());
   span.write(dw, d.log_decay() * x.log_decay);
   span.write(dk, d.k());

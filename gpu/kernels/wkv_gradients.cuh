@@ -112,15 +112,16 @@ struct Gradients {
   DEVICE Patch b() const { return s.B.patch() * decay.grown(); }
 };
 
-// The whole backward pass of a span. `meanwhile` and `at_last` are as in `scan`.
-template <typename Meanwhile, typename AtLast>
+// The whole backward pass of a span. `at_last` may start loads while the slowest warp finishes.
+template <typename AtLast>
 DEVICE Gradients backward_pass(Span span, Inputs x, Patch dy, Documents documents, Relay relay,
-                               Meanwhile meanwhile, AtLast at_last) {
+                               AtLast at_last) {
   Unwound& s = dynamic_shared<Unwound>();
   s.dY.set_patch(dy);
   wait_for_copies();
   Decay decay = absorb(s, span, x, documents);
-  scan<true>(s, s.backward, span, relay, s.dY, [&] { rebuild_states(s), meanwhile(); }, [] {});
+  if (warp_index() / HEAD_TILES == (WARPS > HEAD_TILES)) rebuild_states(s);  // the idlest four
+  scan<true>(s, s.backward, span, relay, s.dY);
   read_out<true>(s, s.backward, s.dY);
   pair_gradient(s, own_chunk(), own_tile());
   __syncthreads();  // the pairs' gradients are ready, and K has been read
@@ -130,15 +131,15 @@ DEVICE Gradients backward_pass(Span span, Inputs x, Patch dy, Documents document
   return {s, decay};
 }
 
-// The block that will run here next finds its inputs in the cache. `traces` is optional.
-template <int COUNT>
-DEVICE void prefetch_ahead(Order order, int ahead, const real* const (&tensors)[COUNT],
-                           const real* traces) {
+// While this block waits for its inputs, it asks for those of the block `ahead` places later.
+// `traces` is optional.
+template <typename... Pointers>
+DEVICE void prefetch_ahead(Order order, int ahead, const real* traces, Pointers... tensors) {
   if (blockIdx.x + ahead >= gridDim.x) return;
   Span next(order, blockIdx.x + ahead);
-  next.prefetch_all(tensors);
+  next.prefetch_all(tensors...);
   if (!traces) return;
 #pragma unroll 1
-  for (int i = threadIdx.x % 128 * LINE; i < TRACE; i += 128 * LINE)
+  for (int i = threadIdx.x * LINE; i < TRACE; i += THREADS * LINE)
     prefetch(traces + trace_offset(next) + i);
 }

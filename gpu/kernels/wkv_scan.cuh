@@ -16,6 +16,8 @@ using State = Tile[HEAD_TILES];
 
 DEVICE int state_row() { return warp_index() % HEAD_TILES; }  // in tiles
 
+constexpr int TURN_STRIDE = 64;  // so that the blocks which wait do not all ask one cache line
+
 // Where the blocks of a head meet. `initial` (null for zeros) and `final` are optional. Between
 // blocks the rows lie in `batons` in register order.
 struct Relay {
@@ -23,13 +25,14 @@ struct Relay {
   float *final, *batons;
   int* turns;
 
+  DEVICE int* turn(Span span) const { return turns + i64(span.head) * TURN_STRIDE; }
   DEVICE i64 rows(Span span) const { return (i64(span.head) * N + TILE * state_row()) * N; }
   DEVICE float* baton(Span span, int c) const {
     return batons + rows(span) + TILE * TILE * c + 4 * lane_index();
   }
 
   DEVICE void take(Span span, State& state) const {
-    if (span.step > 0) wait_for_turn(turns + span.head, span.step);
+    if (span.step > 0) wait_for_turn(turn(span), span.step);
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
       if (span.step > 0) {
@@ -55,7 +58,7 @@ struct Relay {
 
   // After a barrier that follows `put`.
   DEVICE void pass_on(Span span) const {
-    if (threadIdx.x == 0 && span.step + 1 < span.steps) give_turn(turns + span.head, span.step + 1);
+    if (threadIdx.x == 0 && span.step + 1 < span.steps) give_turn(turn(span), span.step + 1);
   }
 };
 
@@ -117,15 +120,12 @@ DEVICE void advance(State& state, const Prepared& s, Pass& pass, int n, Document
   pass.recalled.set_tile<FLIPPED>(n, state_row(), rounded(solved));
 }
 
-// Follows `absorb`. Four warps that have nothing else to do call `meanwhile`. All call `at_last`,
-// which may start loads while the slowest finishes.
-template <bool BACKWARD, typename Meanwhile, typename AtLast>
-DEVICE void scan(Prepared& s, Pass& pass, Span span, Relay relay, const Sheet<SPAN>& inputs,
-                 Meanwhile meanwhile, AtLast at_last) {
+// Follows `absorb`.
+template <bool BACKWARD>
+DEVICE void scan(Prepared& s, Pass& pass, Span span, Relay relay, const Sheet<SPAN>& inputs) {
   State state;
   bool carries = warp_index() < HEAD_TILES;
   pair_up(s);
-  if (warp_index() / HEAD_TILES == (WARPS > HEAD_TILES)) meanwhile();
   if (carries) relay.take(span, state);
   __syncthreads();  // the pairs are ready
   if (carries) {
@@ -144,7 +144,6 @@ DEVICE void scan(Prepared& s, Pass& pass, Span span, Relay relay, const Sheet<SP
     }
     relay.put(span, state);
   }
-  at_last();
   __syncthreads();  // all is kept, and the state has been put
   relay.pass_on(span);
 }
@@ -178,12 +177,11 @@ struct Wound : Prepared {
 };
 
 // The whole forward pass of a span. `traces` is null if no backward follows.
-template <typename Meanwhile, typename AtLast>
 DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay relay,
-                                 real* traces, Meanwhile meanwhile, AtLast at_last) {
+                                 real* traces) {
   Wound& s = dynamic_shared<Wound>();
   absorb(s, span, x, documents);
-  scan<false>(s, s.forward, span, relay, s.V, meanwhile, at_last);
+  scan<false>(s, s.forward, span, relay, s.V);
   read_out<false>(s, s.forward, s.V);
   if (traces) {
     real* trace = traces + trace_offset(span);

@@ -168,7 +168,6 @@ struct Span {
       if (present && has(t)) x.tokens[t] = ::fetch<4>(tensor + own[t]);
     return x;
   }
-  DEVICE Patch read(const real* tensor) const { return fetch(tensor).get(); }
 
   DEVICE void write(real* tensor, Patch x) const {
 #pragma unroll
@@ -182,16 +181,18 @@ struct Span {
     return each_token([&](int) { return x; });
   }
 
-  // Four warps ask for this span of each tensor that is not null.
-  template <int COUNT>
-  DEVICE void prefetch_all(const real* const (&tensors)[COUNT]) const {
-    constexpr int LINES = N / LINE;
-#pragma unroll 1
-    for (int i = threadIdx.x % 128; i < tokens * LINES; i += 128) {
-      i64 offset = (token + i / LINES) * C + channel + i % LINES * LINE;
+  // Asks for this span of each tensor that is not null. Each of a token's lanes takes one.
+  template <typename... Pointers>
+  DEVICE void prefetch_all(Pointers... tensors) const {
+    static_assert(sizeof...(tensors) <= 16);
+    const real* tensor = nullptr;
+    int lane = 0;
+    ((tensor = lane++ == threadIdx.x % 16 ? tensors : tensor), ...);
 #pragma unroll
-      for (int j = 0; j < COUNT; ++j)
-        if (tensors[j]) prefetch(tensors[j] + offset);
+    for (int t = 0; t < TOKENS; ++t) {
+#pragma unroll
+      for (int c = 0; c < N; c += LINE)
+        if (tensor && has(t)) prefetch(tensor + own[t] - own_channel() + c);
     }
   }
 };

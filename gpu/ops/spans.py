@@ -13,6 +13,7 @@ CHUNK = 16
 SPANS = (16, 32, 64)
 WINDOW = 64  # heads, at least
 THREADS_PER_TOKEN = 8
+TURN_STRIDE = 64
 CLEARING_THREADS = 128
 
 
@@ -53,7 +54,7 @@ class Spans:
         """`kernel` is its file's name with _forward or _backward."""
         file, _, direction = kernel.rpartition("_")
         heads = self.B * self.H
-        turns = p.empty(heads, dtype=INT32)
+        turns = p.empty(heads, TURN_STRIDE, dtype=INT32)
         grid = ceil_div(turns.size, CLEARING_THREADS), CLEARING_THREADS
         p.launch(p.variant("turns"), "turns_clear", *grid, turns=turns, count=turns.size)
         p.launch(
@@ -68,7 +69,7 @@ class Spans:
             H=self.H,
             heads=heads,
             window=ceil_div(heads, max(heads // WINDOW, 1)),
-            ahead=p.runtime.processors,
+            ahead=p.runtime.processors // 2,
             **arguments,
         )
 
