@@ -8,19 +8,19 @@ from gpu.ops.attention import Heads, Pattern, attention_backward, attention_forw
 from gpu.ops.cached_attention import cache_append, cached_attention
 from gpu.ops.cross_entropy import cross_entropy
 from gpu.ops.embedding import embedding_backward, embedding_forward
-from gpu.ops.gates import GatedGradients, Raw, gates_backward, gates_forward
+from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
 from gpu.ops.matmul import matmul
 from gpu.ops.moba import moba_select
 from gpu.ops.nf4 import nf4_decode, nf4_encode
 from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gpu.ops.pad import crop, pad
-from gpu.ops.readout import ReadoutInputs, readout_backward, readout_forward
 from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gpu.ops.rope_table import rope_table
 from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
+from gpu.ops.spans import N, longest_span
 from gpu.ops.sum_strips import sum_strips
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
-from gpu.ops.wkv import N, WkvInputs, wkv_backward, wkv_forward
+from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
@@ -29,6 +29,7 @@ from oracle.spec.transformer import Rope
 from parity.bounds import ADAMW_SETTINGS
 
 RECORDERS = {}
+SPAN = 32  # or the longest that the card holds
 
 
 class OpProgram:
@@ -186,28 +187,6 @@ def _rotary(p, make, C):
     rotary_backward(p, make.rows(3 * C), raw, *settings, gradients, False)
 
 
-# Where an op reads many tensors, a few stand in for them all, so that they fit on the device.
-@recorder
-def _gates_forward(p, make, C):
-    x, y = make.rows(C), make.rows(C)
-    gates_forward(p, Raw(x, y, x, y, x, y), make.fixed(5, C))
-
-
-@recorder
-def _gates_backward(p, make, C):
-    x, y, d = make.rows(C), make.rows(C), make.rows(C)
-    inputs = GatedGradients(d, d, d, d, d), d, Raw(x, y, x, y, x, y), make.fixed(5, C)
-    gates_backward(p, *inputs, p.empty(*x.shape), make.fixed(5, C), False)
-
-
-@recorder
-def _readout(p, make, C):
-    x, y = make.rows(C), make.rows(C)
-    inputs = ReadoutInputs(x, y, x, y, x), make.fixed(3, C)
-    readout_forward(p, *inputs)
-    readout_backward(p, make.rows(C), *inputs, p.empty(*x.shape), make.fixed(3, C), False)
-
-
 def _attend(p, qkv, dy, pattern):
     attention_backward(p, dy, qkv, pattern, attention_forward(p, qkv, pattern))
 
@@ -236,6 +215,7 @@ def _cached_attention(p, make, C):
     cached_attention(p, make.rows(3 * C), make.positions.reshape(1, -1), cache, Heads())
 
 
+# Where an op reads many tensors, a few stand in for them all, so that they fit on the device.
 def _wkv_inputs(make, C):
     x, small = make.rows(C), make.rows(C, low=-1 / 8, high=1 / 8)
     return WkvInputs(x, make.rows(C, low=-4.5, high=-0.5), small, x, small, small)
@@ -243,14 +223,33 @@ def _wkv_inputs(make, C):
 
 @recorder
 def _wkv(p, make, C):
-    x = _wkv_inputs(make, C)
-    wkv_backward(p, make.rows(C), x, make.positions, wkv_forward(p, x, make.positions).trace)
+    inputs = _wkv_inputs(make, C), make.positions, min(SPAN, longest_span(p))
+    wkv_backward(p, make.rows(C), *inputs, wkv_forward(p, *inputs).trace)
 
 
 @recorder
 def _wkv_state(p, make, C):
     state = make.ending_in(make.draw(1, C // N, N, N), FLOAT32)
-    wkv_forward(p, _wkv_inputs(make, C), make.positions, state, training=False)
+    wkv_forward(p, _wkv_inputs(make, C), make.positions, 16, state)
+
+
+def _gated_inputs(p, make, C):
+    x, y = make.rows(C), make.rows(C)
+    projections = Projections(r=x, raw_k=y, raw_w=x, raw_a=y, raw_v=x, g=y, v_first=y, v_gate=x)
+    return projections, make.fixed(len(VECTORS), C), make.positions, min(SPAN, longest_span(p))
+
+
+@recorder
+def _gated_wkv(p, make, C):
+    inputs, d = _gated_inputs(p, make, C), make.rows(C)
+    _, y, trace = gated_wkv_forward(p, *inputs)
+    results = p.empty(*y.shape), p.empty(*y.shape), make.fixed(len(VECTORS), C)
+    gated_wkv_backward(p, d, d, *inputs, y, trace, *results, False)
+
+
+@recorder
+def _gated_wkv_inference(p, make, C):
+    gated_wkv_forward(p, *_gated_inputs(p, make, C), training=False)
 
 
 @recorder

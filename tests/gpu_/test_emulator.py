@@ -16,7 +16,7 @@ from parity.op_cases import LossCase, WkvCase
 
 
 def test_a_write_past_the_end_is_caught(plant):
-    runtime = plant("cross_entropy", "start < stride;", "start <= stride;")
+    runtime = plant("cross_entropy", "for (; start < stride;", "for (; start <= stride;")
     with pytest.raises(KernelFault, match="cross_entropy wrote outside"):
         LossCase("loss", B=1, T=1).run(runtime, "strict")
 
@@ -30,7 +30,7 @@ def test_a_warp_operation_that_some_lanes_skip_is_caught(plant):
 
 
 def test_too_little_shared_memory_is_caught(emulator, monkeypatch):
-    monkeypatch.setattr("gpu.ops.wkv._shared_bytes", lambda p: 1024)
+    monkeypatch.setattr("gpu.ops.spans._shared_bytes", lambda p, span, backward: 1024)
     with pytest.raises(EmulationError, match="shared memory"):
         WkvCase("wkv", B=1, T=3).run(emulator, "fast")
     monkeypatch.undo()
@@ -54,10 +54,10 @@ def test_a_guarded_runtime_blames_the_launch_or_the_graph_that_overruns(runtime)
 @pytest.mark.parametrize(
     ("new", "fault"),
     [
-        ("row + start + (1ll << 50)", "outside all allocations"),
-        ("row + start + 4096", "outside all allocations"),
-        ("row + start + 1", "misaligned"),
-        ("row + start / (V - stride)", "division by zero"),
+        ("row.logits + (1ll << 50)", "outside all allocations"),
+        ("row.logits + 4096", "outside all allocations"),
+        ("row.logits + 1", "misaligned"),
+        ("row.logits + target / (V - stride)", "division by zero"),
     ],
 )
 def test_a_wild_access_ends_only_the_launch(plant, emulator, new, fault):
@@ -65,7 +65,7 @@ def test_a_wild_access_ends_only_the_launch(plant, emulator, new, fault):
         pytest.skip("only x86 traps on it")
     case = LossCase("loss", B=1, T=4)
     assert case.run(emulator, "strict").passed
-    runtime = plant("cross_entropy", "x = load<8>(row + start)", f"x = load<8>({new})")
+    runtime = plant("cross_entropy", "get(row.logits + target)", f"sum(load<4>({new}))")
     for _ in range(2):
         with pytest.raises(EmulationError, match=f"cross_entropy: .*{fault}"):
             case.run(runtime, "strict")
@@ -81,7 +81,7 @@ def test_a_lone_block_gets_both_thread_orders(plant):
 
     def last_threads(precision, captured):
         p, total = Program(runtime, precision), runtime.zeros((1,), FLOAT32)
-        sum_strips(p, runtime.zeros((1, 1), FLOAT32), total, accumulate=False)
+        sum_strips(p, runtime.zeros((512, 1), FLOAT32), total, accumulate=False)
         runtime.load(p.variants)
         run = runtime.capture(p.launches) if captured else lambda: runtime.run(*p.launches)
         return [run() or runtime.download(total)[0] for _ in range(2)]

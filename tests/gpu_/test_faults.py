@@ -9,8 +9,9 @@ from gpu.engine import KernelEngine
 from gpu.ops.attention import attention_backward, attention_forward
 from gpu.ops.cross_entropy import cross_entropy
 from gpu.ops.moba import attention_pattern
+from gpu.ops.spans import CHUNK, N, longest_span
 from gpu.ops.sum_strips import sum_strips
-from gpu.ops.wkv import CHUNK, N, WkvInputs, wkv_backward, wkv_forward
+from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.quantized import QuantizedMatrices
@@ -208,8 +209,7 @@ UNALIGNED = {
     "rms_norm_backward": "dweight",
     "norm_shift_backward": "stats dvectors",
     "rotary_backward": "dq_norm dk_norm",
-    "gates_backward": "dvectors",
-    "readout_backward": "dvectors",
+    "gated_wkv_backward": "dvectors",
     "pad": "part out",
     "crop": "whole out",
     "sum_strips": "partial total",
@@ -266,15 +266,15 @@ def test_two_segments_of_32_tokens_give_the_loss_and_gradients_of_64(runtime, rn
 
     def in_segments_of(T):
         p, loss = Program(runtime, precision), runtime.zeros((1,), FLOAT32)
-        positions = runtime.tensor([np.arange(T)], INT32)
+        positions, span = runtime.tensor([np.arange(T)], INT32), min(32, longest_span(p))
         weights = runtime.tensor([1 / 64, 0], FLOAT32)
         state, dstate, saved, grads = runtime.tensor(start, FLOAT32), None, [], []
         for part in (slice(first, first + T) for first in range(0, 64, T)):
             x = WkvInputs(*(runtime.tensor(array[part], p.real) for array in inputs))
-            y, final, trace = wkv_forward(p, x, positions, state)
+            y, final, trace = wkv_forward(p, x, positions, span, state)
             losses = cross_entropy(p, y, runtime.tensor(targets[part], INT32), weights, C)
             sum_strips(p, losses, loss, accumulate=True)
-            saved.append((y, x, positions, trace, state))
+            saved.append((y, x, positions, span, trace, state))
             state = final
         for arguments in reversed(saved):
             grads.insert(0, wkv_backward(p, *arguments, dstate)._asdict())

@@ -12,7 +12,7 @@ import pytest
 from gpu.engine import Job, KernelEngine
 from gpu.launches import KernelLaunch
 from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
-from gpu.ops.wkv import CHUNK, N
+from gpu.ops.spans import N
 from gpu.program import Program
 from gpu.programs import run_once
 from gpu.tensor import INT32, ceil_div
@@ -25,7 +25,7 @@ from parity.metric import compare, compare_all, to_bfloat16
 from parity.replay import Replay
 from parity.rounded.attention import BlockwiseAttention
 from parity.samples import document_positions, random_batch, random_weights, spread
-from tests.gpu_.op_programs import RECORDERS, OpProgram, failed, run_poisoned
+from tests.gpu_.op_programs import RECORDERS, SPAN, OpProgram, failed, run_poisoned
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
@@ -148,10 +148,13 @@ def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision
 @each_precision
 @pytest.mark.parametrize("name", [name for name in RECORDERS if name not in ("head", "loss")])
 def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, name, precision):
-    T, C = 31, 64
+    keeps_trace = name in ("wkv", "gated_wkv")
+    T, C = 127 if keeps_trace else 31, 64  # with shorter rows the batons would fill the card
     row_size = T * C
-    if (name, precision) == ("wkv", "strict"):  # all of its tensors would take over 170 GiB
-        row_size = ceil_div(T, CHUNK) * (N + CHUNK) * N  # so only the traces get that far
+    if keeps_trace and precision == "strict":  # all of its tensors would take over 120 GiB
+        row_size = ceil_div(T, SPAN) * (N + SPAN) * N  # so only the traces get that far
+    if name == "wkv_state":  # and here the states, the batons and the traces
+        row_size = N * N
     B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
     got, alone = last_row_and_that_row_alone(name, runtime, precision, B, T, C)
     zeros = {n: float(np.finfo(np.float32).tiny) for n, x in alone.items() if not x.any()}

@@ -54,7 +54,11 @@ def test_launchers_enforce_their_contracts(emulator):
         ("moba", "attention_forward", {"chunk": 0}, "needs their size"),
         ("moba", "moba_select", {"chunk": 18}, "of 18 tokens from a row of 17"),
         ("moba", "moba_select", {"top_k": 0}, "select 0 blocks"),
-        ("gates_forward", "gates_forward", {"v_gate": None}, "both v_first and v_gate"),
+        ("wkv", "wkv_forward", {"span": 48}, "span among"),
+        ("wkv", "wkv_backward", {"span": 16}, "shape"),  # not the trace's
+        ("gated_wkv", "gated_wkv_forward", {"v_gate": None}, "both v_first and v_gate"),
+        ("gated_wkv", "gated_wkv_forward", {"vectors": (7, 64)}, "shape"),
+        ("gated_wkv", "gated_wkv_backward", {"span": 16}, "shape"),
         ("norm_shift", "norm_shift_forward", {"vectors": (1, 64)}, "weight and bias"),
         ("norm_shift", "norm_shift_backward", {"stats": (16, 2)}, "shape"),
         ("rms_norm", "rms_norm_backward", {"dweight": (32,)}, "shape"),

@@ -29,7 +29,7 @@ def test_without_a_gpu_the_gate_says_why_and_is_emulated(cli, no_gpu, tmp_path):
 
 
 def test_a_failed_gate_exits_1_and_shows_each_failing_tensor(cli, plant, tmp_path):
-    plant("attention", "place.write(dqkv, V, c, dv[c]);", "")
+    plant("attention", "dv.write(place.in(dqkv, V), place.first, T);", "")
     done = cli("parity", "--backend", "emulated", "--case", "moba-tied", "--json", "report.json")
     assert done.status == 1
     assert "FAIL strict op attention_backward.out.v" in done.out

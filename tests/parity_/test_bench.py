@@ -51,12 +51,12 @@ def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
     assert peers == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}, {}]
     assert report["not_run"] == {"pytorch on wkv": "No memory."}
     assert all(0 < w["gate_error"] < w["gate_bound"] for w in report["workloads"])
-    assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 1}
+    assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 2}
     assert "tokens/s" in shown
 
 
 def test_one_failed_check_withholds_all_throughput(bench, plant):
-    report, shown = bench(plant("moba", "score > best[i]", "score < best[i]"))
+    report, shown = bench(plant("moba", "fmaxf(scores[e],", "fmaxf(-scores[e],"))
     assert (report["passed"], report["workloads"]) == (False, [])
     assert "FAIL fast op moba_select.out" in shown
     assert "tokens/s" not in shown
@@ -95,4 +95,4 @@ def test_an_ops_backward_never_overlaps_its_forward(emulator, monkeypatch):
     step, order = TINY[1].gate(emulator, "fast").step, []
     monkeypatch.setattr(emulator, "run", lambda launch: order.append(launch.name))
     step()
-    assert order == ["wkv_forward", "wkv_backward", "wkv_key_gradients"]
+    assert order == ["turns_clear", "wkv_forward", "turns_clear", "wkv_backward"]

@@ -70,10 +70,9 @@ def printed(result):
 
 
 def test_a_bug_at_one_token_of_one_head(plant):
-    write = "place.write(dqkv, V, c, dv[c]);"
-    here = "place.row == T && place.kv_head == 1 && place.warp_start() == 0"
-    dropped = f"where([&](int t, int) {{ return !({here} && t == 15); }}, dv[c])"
-    runtime = plant("attention", write, write.replace("dv[c]", dropped))
+    here = "place.row == 1 && place.head / group == 1 && block_row(stack_row(e)) == 15"
+    drop = f"dv.channels[0] = Stack::each([&](int e) {{ return {here} ? 0 : dv.channels[0][e]; }});"
+    runtime = plant("attention", "dv.write(", f"{drop} dv.write(")
     result = ModelCase("tiny", TINY, B=2, T=18, micro_batches=2).run(runtime, "strict")
     found = json.loads(json.dumps(result.as_json()))["culprit"]
     assert found["position"].pop("channel") < 16
@@ -136,7 +135,7 @@ def test_positions_in_single_ops(emulator, spoil, case, op, result, index, expec
         (TINY, "matmul", "out", 10, (9, 3), "row 9, column 3"),  # the head's weight's gradient
         (RWKVX, "norm_shift_forward", "y", 1, (4, 5, 99), "batch 1, token 0, channel 99"),
         (RWKVX, "matmul", "out", 0, (1, 9, 3), "batch 1, token 4, channel 3"),
-        (RWKVX, "gates_backward", "dvectors", 0, (2, 65), "head 1, channel 1"),
+        (RWKVX, "gated_wkv_backward", "dvectors", 0, (2, 65), "head 1, channel 1"),
     ],
 )
 def test_positions_in_a_model(emulator, rng, spoil, config, op, result, nth, index, expected):
@@ -242,14 +241,14 @@ def test_a_fault_is_a_failed_check_of_its_op(emulator, monkeypatch, spoil):
     run = emulator.run
 
     def faulty(launch):
-        if launch.name == "wkv_key_gradients":
-            raise EmulationError("wkv_key_gradients wrote outside a tensor.")
+        if launch.name == "wkv_backward":
+            raise EmulationError("wkv_backward wrote outside a tensor.")
         run(launch)
 
     monkeypatch.setattr(emulator, "run", faulty)
     result = run_case(WKV, emulator, "strict")
     assert [name for name, _ in result.failures] == ["op wkv_backward.launch"]
-    assert "wkv_key_gradients wrote outside" in str(result.culprit)
+    assert "wkv_backward wrote outside" in str(result.culprit)
 
     spoil("wkv_forward", "y", (0, 0))
     assert run_case(WKV, emulator, "strict").culprit.op == "wkv_forward"  # which came first

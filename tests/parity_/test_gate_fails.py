@@ -46,4 +46,6 @@ def test_a_zero_gradient_that_the_case_did_not_declare(emulator, monkeypatch):
     case = replace(CASES["rwkvx-small"], T=1, documents=())
     assert case.run(emulator, "strict").passed
     monkeypatch.setattr("parity.model_case.ZERO_FOR_ONE_TOKEN", ())
-    assert {"rwkv.blocks.0.att.w0", "op wkv_backward.da"} <= failures(case.run(emulator, "strict"))
+    assert {"rwkv.blocks.0.att.w0", "op gated_wkv_backward.draw_w"} <= failures(
+        case.run(emulator, "strict")
+    )

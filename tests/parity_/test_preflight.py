@@ -47,9 +47,9 @@ def test_it_runs_again_for_another_shape_card_or_source(gate, emulator, monkeypa
 
 
 def test_a_failure_stops_training_and_is_not_remembered(gate, plant):
-    runtime = plant("gates", "rate - in(da)", "rate + in(da)")
+    runtime = plant("gated_wkv", "keys.rate - d.a()", "keys.rate + d.a()")
     for _ in range(2):
-        with pytest.raises(GradgateError, match=r"nothing was trained: op gates_backward\.draw_k"):
+        with pytest.raises(GradgateError, match=r"was trained: op gated_wkv_backward\.draw_k"):
             gate(runtime)
 
 
