@@ -9,6 +9,7 @@ from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 SIDE, THREADS = 32, 256  # split.cu's
 # A float32 product is split for the tensor cores if that repays the copies. Their sums round
 # towards zero, so a long one stays whole, and so does a factor whose parts would take much memory.
+STRONG_TF32 = (80, 90, 100)  # elsewhere tf32 has at most twice the rate of float32
 SHORTEST_SPLIT_SIDE = 256
 LONGEST_SPLIT_SUM = 8192
 LARGEST_SPLIT_FACTOR = 1 << 26
@@ -41,7 +42,7 @@ def matmul(
 
     split = (
         a.dtype == FLOAT32
-        and p.runtime.splits_float32
+        and p.runtime.architecture in STRONG_TF32
         and min(m, n, k) >= SHORTEST_SPLIT_SIDE
         and k <= LONGEST_SPLIT_SUM
         and max(a.size, b.size) <= LARGEST_SPLIT_FACTOR

@@ -14,7 +14,7 @@ SPANS = (16, 32, 64)
 WINDOW = 64  # heads, at least
 THREADS_PER_TOKEN = 8
 TURN_STRIDE = 64
-CLEARING_THREADS = 128
+CLEARING_THREADS = 256
 
 
 def longest_span(p: Program) -> int:

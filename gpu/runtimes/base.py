@@ -39,9 +39,9 @@ class Runtime(ABC):
     name: str
     device: str
     toolchain: str  # whatever else decides the machine code
+    architecture: int  # 90 for sm_90
     processors: int
     shared_limit: int  # the bytes of shared memory that a block can have
-    splits_float32: bool  # whether three tf32 products take less time than one in float32
     tunes = False  # whether a product's algorithm is chosen by timing, which may differ next time
     band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on

@@ -25,7 +25,6 @@ LAUNCHES_AHEAD = 100  # well within what the driver queues without blocking
 LONGEST_HOLD_S = 2
 TRIAL_ROUNDS = 5
 BAND_BYTES = 64 << 10  # a tile of 16 rows of 1,024 floats
-STRONG_TF32 = ((8, 0), (9, 0), (10, 0))  # on the other cards it is at most twice float32's rate
 
 
 class CudaRuntime(Runtime):
@@ -44,8 +43,8 @@ class CudaRuntime(Runtime):
         self.device = properties["name"].decode()
         self.processors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
-        self.splits_float32 = (properties["major"], properties["minor"]) in STRONG_TF32
-        if properties["major"] < 8:
+        self.architecture = 10 * properties["major"] + properties["minor"]
+        if self.architecture < 80:
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
         try:
             self._cublas, nvrtc = Cublas(), cupy.cuda.nvrtc.getVersion()

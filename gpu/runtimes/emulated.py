@@ -60,9 +60,9 @@ class EmulatedRuntime(Runtime):
     """
 
     name = "emulated"
+    architecture = 80
     processors = 2
     shared_limit = 227 << 10  # as on Hopper
-    splits_float32 = True
     patience_s = PATIENCE_S
     # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
     # a band and wrote its result to one would leave no trace.

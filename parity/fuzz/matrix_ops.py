@@ -8,7 +8,7 @@ import numpy as np
 from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_update, settings_of
 from gpu.ops.cross_entropy import KEPT_BYTES, cross_entropy
 from gpu.ops.embedding import PIECE, SORTERS, embedding_backward, embedding_forward
-from gpu.ops.matmul import matmul
+from gpu.ops.matmul import SHORTEST_SPLIT_SIDE, SIDE, matmul
 from gpu.ops.nf4 import RUN
 from gpu.ops.pad import crop, pad
 from gpu.ops.sum_strips import sum_strips
@@ -79,6 +79,8 @@ class CrossEntropy(OpSubject):
 class Matmul(OpSubject):
     def draw(self, dice: Dice) -> Inputs:
         m, n, k = (dice.size(300, 8, 64) for _ in range(3))
+        if dice.one_in(3):  # `strict` splits these
+            m, n, k = (SHORTEST_SPLIT_SIDE - 1 + dice.size(70, SIDE) for _ in range(3))
         stack, transpose_a, transpose_b = dice.choice([(), (3,)]), dice.one_in(2), dice.one_in(2)
         return {
             "a": dice.values(*stack, *((k, m) if transpose_a else (m, k))),

@@ -56,7 +56,7 @@ class Model:
         return x | {
             "micro_batches": count,
             "l2wrap": rwkv and dice.one_in(2),
-            "recompute": not rwkv and dice.one_in(2),
+            "recompute": dice.one_in(2),
             "logits_per_slice": dice.choice((LOGITS_PER_SLICE, 500)),
         }
 

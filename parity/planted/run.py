@@ -38,17 +38,21 @@ def run_planted(backend: str, console: Console, names: Sequence[str] = ()) -> Pl
         raise BackendUnavailableError(f"{bugs[0].name} lies in code that runs only on a GPU.")
     if any(bug.hazardous for bug in bugs):
         open_runtime("emulated")  # which names the remedy if it cannot start
-    outcomes = try_bugs(bugs, runtime.name, console)
+    outcomes = try_bugs(bugs, runtime.name, console, architecture=runtime.architecture)
     report = PlantedReport(runtime.name, runtime.device, runtime.toolchain, outcomes)
     report.print(console)
     return report
 
 
 def try_bugs(
-    bugs: Sequence[Bug], backend: str, console: Console, gate: Sequence[str] = tuple(CASES)
+    bugs: Sequence[Bug],
+    backend: str,
+    console: Console,
+    gate: Sequence[str] = tuple(CASES),
+    architecture: int = 80,
 ) -> list[Outcome]:
     """A bug has survived once all the cases of `gate` have passed too."""
-    outcomes = {bug: outcome for bug in bugs if (outcome := _without_running(bug, backend))}
+    outcomes = {b: outcome for b in bugs if (outcome := _without_running(b, backend, architecture))}
     homes = {b: "emulated" if b.hazardous else backend for b in bugs if b not in outcomes}
     needs = {bug: [(bug.case, p, home) for p in bug.precisions] for bug, home in homes.items()}
     with _workers() as pool:
@@ -68,12 +72,13 @@ def try_bugs(
     return [outcomes[bug] for bug in bugs]
 
 
-def _without_running(bug: Bug, backend: str) -> Outcome | None:
+def _without_running(bug: Bug, backend: str, architecture: int) -> Outcome | None:
     try:
         check_applies(bug.edit)
     except (ValueError, SyntaxError, OSError) as error:
         return Outcome(bug, Status.ERROR, detail=f"The edit no longer applies: {error}")
-    return Outcome(bug, Status.NEEDS_GPU) if bug.needs_gpu and backend != "cuda" else None
+    runs = not bug.needs_gpu or (backend == "cuda" and architecture >= bug.architecture)
+    return None if runs else Outcome(bug, Status.NEEDS_GPU)
 
 
 def _open(backend: str, console: Console) -> Runtime:

@@ -23,7 +23,7 @@ from oracle.spec.config import AdamW
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import Lora, Rope
-from parity.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA
+from parity.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
 from parity.decode_case import DecodeCase
 from parity.metric import compare_all
 from parity.model_case import ModelCase
@@ -138,15 +138,29 @@ def test_an_upload_converts_a_piece_at_a_time(runtime, monkeypatch):
     assert np.array_equal(runtime.download(tensor), array)
 
 
-def test_recomputing_saves_memory_and_changes_no_gradient(runtime, rng):
-    config = replace(LLAMA_QLORA, layers=12)
+@pytest.mark.parametrize(
+    "config", [replace(LLAMA_QLORA, layers=12), replace(SMALL, vocab_size=V, rwkv_blocks=12)]
+)
+def test_recomputing_saves_memory_and_changes_no_gradient(runtime, rng, config):
     weights, batch = random_weights(rng, config), batch_of(rng, 4, 16)
     grads, held = [], []
     for recompute in (False, True):
         engine = KernelEngine(runtime, config, weights, "fast", recompute=recompute, rest_calls=0)
+        runtime.poison(engine.store.grad)  # which takes its memory before the count
         held.append(held_by(runtime, lambda e=engine: grads.append(e.loss_and_grads(batch)[1])))
     assert held[1] < held[0] / 3
     assert all(np.array_equal(grads[0][name], grads[1][name]) for name in grads[0])
+
+
+def test_an_engine_knows_whether_a_step_fits(emulator, rng, monkeypatch):
+    weights, batch = random_weights(rng, LLAMA_QLORA), batch_of(rng, 4, 16)
+    monkeypatch.setattr("gpu.programs.GRAPH_BYTES_PER_LAUNCH", 0)
+    engine = KernelEngine(emulator, LLAMA_QLORA, weights, "fast")
+    assert engine.has_room(batch.shape)
+    taken = held_by(emulator, lambda: engine.step([batch], AdamW(lr=0)))
+    for share, fits in ((1, True), (0.95, False)):
+        monkeypatch.setattr(emulator, "free_bytes", lambda share=share: share * taken)
+        assert engine.has_room(batch.shape) == fits
 
 
 def test_the_head_runs_on_trained_positions_only(emulator, rng):

@@ -66,7 +66,7 @@ def train(cli, verse):
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
-    gpu = SimpleNamespace(present=True, passes=True, log=[])
+    gpu = SimpleNamespace(present=True, passes=True, roomy=True, log=[], recomputes=[], tunes=[])
 
     def open_runtime(name, guarded=False):
         if not gpu.present:
@@ -75,10 +75,15 @@ def fake_gpu(monkeypatch):
 
     def engine(runtime, config, weights, precision, recompute=False):
         gpu.log.append(("engine", runtime.name, precision))
-        return OracleEngine(config, weights, precision)
+        gpu.recomputes.append(recompute)
+        gpu.tunes.append(runtime.tunes)
+        oracle = OracleEngine(config, weights, precision)
+        oracle.has_room = lambda shape: gpu.roomy
+        return oracle
 
     def gate(runtime, config, precision, shape, accumulation_steps, say, recompute=False):
         gpu.log.append(("gate", shape, accumulation_steps))
+        gpu.recomputes.append(recompute)
         if not gpu.passes:
             raise GradgateError("The gate failed.")
 

@@ -317,7 +317,6 @@ def test_a_model_too_large_for_the_cpu_is_refused(tune, cli, monkeypatch):
         ("--top-k 2", "sparse attention"),
         ("--model model.pth --lora-rank 4", "--lora-rank is for transformers"),
         ("--model model.pth --quantize nf4", "only transformers"),
-        ("--model model.pth --recompute", "--recompute is for transformers"),
         ("--seq-len 8", "cuts off every reply"),
         ("--data masked.jsonl", "no reply to train on"),
         ("--data bad.jsonl", "bad.jsonl, line 6"),

@@ -141,6 +141,20 @@ def test_on_a_gpu_the_gate_comes_first(train, fake_gpu):
     assert fake_gpu.log == [("gate", (2, 16), 3), ("engine", "cuda", "fast")]
 
 
+@pytest.mark.parametrize("roomy", [True, False])
+def test_activations_that_do_not_fit_are_recomputed_after_another_gate(train, fake_gpu, roomy):
+    fake_gpu.roomy = roomy
+    done = train("--backend", "cuda")
+    assert (done.status, "computed twice" in done.out) == (0, not roomy)
+    assert fake_gpu.recomputes == [False, False] + [True, True] * (not roomy)
+
+
+@pytest.mark.parametrize("flags", [[], ["--deterministic"]])
+def test_a_deterministic_run_times_no_algorithms(train, fake_gpu, flags):
+    assert train("--backend", "cuda", *flags).status == 0
+    assert fake_gpu.tunes == [not flags]
+
+
 def test_a_failed_gate_stops_the_run(train, fake_gpu):
     fake_gpu.passes = False
     done = train("--backend", "auto")

@@ -78,6 +78,8 @@ def test_the_workloads_have_their_published_sizes():
     assert {name: w.case.B * w.case.T for name, w in WORKLOADS.items()} == {
         "rwkvx-small": 512,
         "rwkv7-0.1b": 32_768,
+        "rwkv7-0.1b-deterministic": 32_768,
+        "rwkv7-0.1b-lean": 32_768,
         "rwkv7-0.1b-long": 32_768,
         "rwkv7-1.5b": 16_384,
         "wkv7-wide": 32_768,

@@ -8,10 +8,11 @@ from parity.planted.catalogue import (
     host,
     relay,
     rwkv,
+    split,
     transformer,
     wkv,
 )
 
-MODULES = wkv, relay, gates, attention, rwkv, transformer, common, host, gpu_only
+MODULES = wkv, relay, gates, attention, rwkv, transformer, common, split, host, gpu_only
 PARTS = [module.BUGS for module in MODULES]
 BUGS = {bug.name: bug for part in PARTS for bug in part}

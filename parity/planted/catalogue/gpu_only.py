@@ -45,7 +45,6 @@ BUGS = [
         precisions=("strict",),
         needs_gpu=True,
     ),
-    # Cards before Hopper have no stmatrix, so there these two survive.
     Bug(
         "ptx-stmatrix-not-transposed",
         Kind.TRANSPOSE,
@@ -57,6 +56,7 @@ BUGS = [
         "wkv7-aligned",
         "wkv_forward",
         needs_gpu=True,
+        architecture=90,
     ),
     Bug(
         "stmatrix-quarters-exchanged",
@@ -67,6 +67,7 @@ BUGS = [
         "wkv7-aligned",
         "wkv_forward",
         needs_gpu=True,
+        architecture=90,
     ),
     Bug(
         "ptx-ldmatrix-not-transposed",

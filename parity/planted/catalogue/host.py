@@ -19,6 +19,13 @@ BUGS = [
         "norm_shift_forward",
     ),
     Bug(
+        "rwkv-recomputes-from-first-input",
+        Kind.WIRING,
+        Edit("rwkv/model.py", "keep(layer.hidden(x))", "keep(layer.hidden(self._inputs[0]))"),
+        "rwkvx-lean",
+        check="rwkv.emb.weight",
+    ),
+    Bug(
         "yarn-always-truncated",
         Kind.FORMULA,
         Edit("ops/rope_table.py", "if rope.truncate:", "if True:"),

@@ -30,7 +30,7 @@ BUGS = [
         Kind.ENDLESS,
         Edit(
             "kernels/wkv_scan.cuh",
-            "if (continues) give_turn(turns + own(span), span.step + 1);",
+            "relay.pass_on(span);",
             "",
         ),
         "wkv7-aligned",

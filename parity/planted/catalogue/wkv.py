@@ -100,7 +100,7 @@ BUGS = [
     Bug(
         "trace-of-last-chunk",
         Kind.STALE,
-        Edit("kernels/wkv_scan.cuh", "if (n == 0) s.S.set_tile", "s.S.set_tile"),
+        Edit("kernels/wkv_scan.cuh", "forward.states[0]", "forward.states[CHUNKS - 1]"),
         "wkv7-carried",
         "wkv_backward",
     ),
@@ -159,6 +159,20 @@ BUGS = [
         Edit("kernels/wkv_scan.cuh", "__syncthreads();  // all is kept", "// all is kept"),
         "wkv7-aligned",
         "wkv_forward",
+    ),
+    Bug(
+        "wkv-barrier-after-output",
+        Kind.BARRIER,
+        Edit("kernels/wkv_scan.cuh", "__syncthreads();  // the output", "// the output"),
+        "wkv7-aligned",
+        "wkv_forward",
+    ),
+    Bug(
+        "wkv-output-across-documents",
+        Kind.MASK,
+        Edit("kernels/wkv_scan.cuh", "if (s.documents[n].starts) output", "if (false) output"),
+        "gates-short-spans",
+        "gated_wkv_forward",
     ),
     Bug(
         "wkv-barrier-after-pair-gradients",

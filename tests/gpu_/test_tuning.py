@@ -1,0 +1,81 @@
+"""Choosing a product's algorithm by timing, and splitting float32 for tensor cores."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gpu.launches import Product
+from gpu.ops.matmul import LONGEST_SPLIT_SUM, matmul
+from gpu.program import Program
+from gpu.runtimes import tuning
+from gpu.tensor import BFLOAT16, FLOAT32
+from parity.op_cases import ProductCase
+
+PRODUCT = Product(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
+
+
+@pytest.fixture(autouse=True)
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "cache_folder", tmp_path.joinpath)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("times", "best"), [([1, 2, 0.9, 0.95], 2), ([1, 0.99], 0), ([1], 0)])
+def test_the_first_algorithm_yields_only_to_a_clearly_faster_one(emulator, times, best):
+    assert tuning.fastest(emulator, PRODUCT, lambda: times) == best
+
+
+def test_a_choice_is_kept_for_its_product_and_card(emulator, monkeypatch):
+    assert tuning.fastest(emulator, PRODUCT, lambda: [2, 1, 2]) == 1
+    assert tuning.fastest(emulator, PRODUCT, pytest.fail) == 1
+    assert tuning.fastest(emulator, replace(PRODUCT, m=301), lambda: [2, 2, 1]) == 2
+    monkeypatch.setattr(emulator, "device", "another card")
+    assert tuning.fastest(emulator, PRODUCT, lambda: [1, 2, 2]) == 0
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff", b"one"])
+def test_a_damaged_choice_is_made_again(emulator, cache, damage):
+    tuning.fastest(emulator, PRODUCT, lambda: [2, 1, 2])
+    (note,) = cache.glob("algorithms/*")
+    note.write_bytes(damage)
+    assert tuning.fastest(emulator, PRODUCT, lambda: [2, 2, 1]) == 2
+
+
+def test_no_cache_is_needed(emulator, cache):
+    (cache / "algorithms").touch()
+    assert tuning.fastest(emulator, PRODUCT, lambda: [2, 1]) == 1
+
+
+def test_a_trial_is_random_to_its_end(runtime):
+    launch = tuning.trial_launch(runtime, PRODUCT, 256)
+    assert [x.size for x in (launch.a, launch.b, launch.add)] == [78_000, 1820, 4200]
+    assert launch.add != launch.out
+    assert np.std(runtime.download(launch.a)[-999:].astype(float)) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("precision", ["strict", "fast"])
+def test_the_fastest_algorithm_passes_the_gate(runtime, monkeypatch, cache, precision):
+    monkeypatch.setattr(runtime, "tunes", True)
+    case = ProductCase("tuned", B=2, T=520, inputs=512, outputs=384)
+    assert case.run(runtime, precision).failures == []
+    assert len(list(cache.glob("algorithms/*"))) == (3 if runtime.name == "cuda" else 0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "architecture", "m", "k", "split"),
+    [
+        ("strict", 90, 256, LONGEST_SPLIT_SUM, True),
+        ("strict", 90, 256, LONGEST_SPLIT_SUM + 1, False),
+        ("strict", 90, 255, 256, False),
+        ("strict", 90, 2**18 + 1, 256, False),
+        ("strict", 89, 256, 256, False),
+        ("fast", 90, 256, 256, False),
+    ],
+)
+def test_what_is_split(emulator, monkeypatch, precision, architecture, m, k, split):
+    monkeypatch.setattr(emulator, "architecture", architecture)
+    p = Program(emulator, precision)
+    matmul(p, p.empty(m, k), p.empty(k, 256))
+    assert [x.name for x in p.launches] == ["split_tf32"] * 2 * split + ["matmul"]
+    assert p.launches[-1].form.flops == 2 * m * 256 * k

@@ -1,0 +1,32 @@
+"""What the benchmark counts as a launch's least work."""
+
+import pytest
+
+from gpu.ops.activation import activation_backward
+from gpu.program import Program
+from gpu.sources import KERNELS, signatures
+from parity.bench.floors import IN_PLACE, Ceilings, Work, work_of
+from parity.op_cases import AttentionCase
+
+
+def test_the_tensors_in_place_are_ones_that_their_kernels_write():
+    kernels = {k: x for file in KERNELS.glob("*.cu") for k, x in signatures(file.stem).items()}
+    for kernel, names in IN_PLACE.items():
+        assert set(names) <= {x.name for x in kernels[kernel] if x.pointer and not x.const}
+
+
+def test_a_tensor_in_place_moves_twice(emulator):
+    p = Program(emulator, "fast")
+    activation_backward(p, p.empty(5, 8), p.empty(5, 8), "tanh")
+    assert work_of(p.launches[0]) == Work(bytes=3 * 5 * 8 * 2)
+
+
+@pytest.mark.parametrize(("top_k", "pairs"), [(0, 55), (1, 10 + 10 + 3 + 6 * 4)])
+def test_attention_owes_six_products_of_the_pairs_that_meet(emulator, top_k, pairs):
+    case = AttentionCase("attention", B=3, T=10, H=2, chunk=4, top_k=top_k)
+    flops = sum(work_of(launch).flops for launch in case.program(emulator, "fast").launches)
+    assert flops == 6 * 2 * pairs * 3 * 2 * 64
+
+
+def test_the_slower_of_arithmetic_and_memory_is_the_floor():
+    assert [Work(8, size).least_ms(Ceilings(4, 1)) for size in (1, 3)] == [2000, 3000]
