@@ -95,9 +95,9 @@ class GatedWkv(OpSubject):
         _, y, trace = gated_wkv_forward(p, *inputs)
         assert y and trace
         p.phase = "backward"
-        upstream = up.real("dout"), up.real("dv_later")
-        results = p.empty(*y.shape), p.empty(*y.shape), up.float32("dvectors")
-        gated_wkv_backward(p, *upstream, *inputs, y, trace, *results, x["accumulate"])
+        dout, dv_later, dvectors = up.real("dout"), up.real("dv_later"), up.float32("dvectors")
+        dr, draw_k, accumulate = p.empty(*y.shape), p.empty(*y.shape), x["accumulate"]
+        gated_wkv_backward(p, dout, dv_later, *inputs, y, trace, dr, draw_k, dvectors, accumulate)
 
     def differences(self, x: Inputs) -> list[Check]:
         """Keys that are all zero become faint, and lose the bias that would drown them.

@@ -16,7 +16,7 @@ from parity.op_cases import LossCase, WkvCase
 
 
 def test_a_write_past_the_end_is_caught(plant):
-    runtime = plant("cross_entropy", "for (; start < stride;", "for (; start <= stride;")
+    runtime = plant("cross_entropy", "losses[blockIdx.x]", "losses[blockIdx.x + 1]")
     with pytest.raises(KernelFault, match="cross_entropy wrote outside"):
         LossCase("loss", B=1, T=1).run(runtime, "strict")
 
@@ -86,8 +86,8 @@ def test_a_lone_block_gets_both_thread_orders(plant):
         run = runtime.capture(p.launches) if captured else lambda: runtime.run(*p.launches)
         return [run() or runtime.download(total)[0] for _ in range(2)]
 
-    assert last_threads("strict", captured=False) == [511, 0]
-    assert last_threads("strict", captured=True) == last_threads("fast", False) == [0, 511]
+    assert last_threads("strict", captured=False) == [1023, 0]
+    assert last_threads("strict", captured=True) == last_threads("fast", False) == [0, 1023]
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch):
