@@ -167,6 +167,7 @@ DEVICE void give_turn(int* counter, int turn) {
 #ifndef EMULATED
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
 #else
+  if (*counter != turn - 1) emulator::stop("a turn is given out of order");
   *counter = turn;
 #endif
 }

@@ -60,7 +60,7 @@ def test_a_fuzzed_case_replays_on_a_smaller_card(emulator, monkeypatch, subject,
 
 @each_op
 def test_every_turn_is_zero_when_a_kernel_starts(runtime, case, precision):
-    """A stale turn lets a block run ahead of the one before it, which no emulated block can."""
+    """A stale turn would let a block run ahead of the one before it."""
     launches = case("spans", B=11, T=1, H=3, span=16).program(runtime, precision).launches
     relays = [(first, x) for first, x in pairwise(launches) if "wkv" in x.name]
     assert len(relays) == 2

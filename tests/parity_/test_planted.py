@@ -49,11 +49,10 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
 
 
 def test_every_barrier_is_removed_by_some_bug():
-    """But for `give_turn`'s. Only another block could miss it, and the emulator runs one by one."""
     for file in KERNELS.iterdir():
         edits = [bug.edit for bug in BUGS.values() if bug.edit.path == file]
         removed = sum(edit.old.count("__sync") - edit.new.count("__sync") for edit in edits)
-        assert removed == file.read_text().count("__sync") - (file.name == "ptx.cuh"), file.name
+        assert removed == file.read_text().count("__sync"), file.name
 
 
 def test_only_a_failure_that_names_the_right_op_is_a_catch():
@@ -87,6 +86,11 @@ def test_a_case_that_fails_without_the_bug_catches_nothing(monkeypatch):
     monkeypatch.setattr("parity.bounds.GATE", 0)
     (outcome,) = try_bugs([GAIN], "emulated", console())
     assert outcome.status == Status.ERROR and "without a bug" in outcome.detail
+
+
+def test_a_bug_in_code_for_newer_cards_is_not_run_on_older_ones():
+    (outcome,) = try_bugs([BUGS["stmatrix-quarters-exchanged"]], "cuda", console(), architecture=89)
+    assert outcome.status == Status.NEEDS_GPU
 
 
 def test_the_report(runtime):

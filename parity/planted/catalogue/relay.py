@@ -38,6 +38,14 @@ BUGS = [
         check="launch",
     ),
     Bug(
+        "turns-not-cleared",
+        Kind.ENDLESS,
+        Edit("kernels/turns.cu", "turns[i] = 0", "{}"),
+        "wkv7-aligned",
+        "wkv_forward",
+        check="launch",
+    ),
+    Bug(
         "turns-cleared-past-end",
         Kind.TAIL,
         Edit("kernels/turns.cu", "i < count", "i <= count"),

@@ -157,7 +157,7 @@ BUGS = [
         "wkv-barrier-after-scan",
         Kind.BARRIER,
         Edit("kernels/wkv_scan.cuh", "__syncthreads();  // all is kept", "// all is kept"),
-        "wkv7-aligned",
+        "wkv7-carried",
         "wkv_forward",
     ),
     Bug(
