@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gpu.frozen import FrozenStore
-from gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
+from gpu.head import LOGITS_PER_SLICE, Head, Picks, largest_bucket, pick_trained
 from gpu.layers import Scope
 from gpu.layout import Runs
 from gpu.ops.adamw import adamw_decide, adamw_update, settings_of
@@ -130,7 +131,8 @@ class KernelEngine:
         self.runtime.upload(self._updates, [state.updates])
 
     def has_room(self, shape: tuple[int, int]) -> bool:
-        return self._programs.has_room(self.record(Job(shape, "update")).program)
+        jobs = (Job(shape, "update", picked=rows) for rows in {0, largest_bucket(prod(shape))})
+        return all(self._programs.has_room(self.record(job).program) for job in jobs)
 
     @property
     def last_program(self) -> Program:

@@ -29,6 +29,11 @@ def bucket_size(rows: int) -> int:
     return 16 * ceil_div(rows, 16 * BUCKETS)
 
 
+def largest_bucket(rows: int) -> int:
+    """The most rows that the head picks without taking all, or 0."""
+    return (rows - 1) // bucket_size(rows) * bucket_size(rows)
+
+
 def pick_trained(targets: Array) -> list[Array]:
     """targets (rows) -> the head's targets, then the two arrays of `Picks` if that saves rows.
 

@@ -1,5 +1,6 @@
 """Choosing where a model runs. `gpu` and `parity` are imported only when they are needed."""
 
+import contextlib
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,12 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from gradgate.terminal import note
 from oracle.spec.config import ModelConfig, Precision
-from oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
+from oracle.spec.errors import (
+    BackendUnavailableError,
+    GradgateError,
+    OutOfMemoryError,
+    check_choice,
+)
 
 if TYPE_CHECKING:
     from gpu.runtimes.base import Runtime
@@ -54,14 +60,17 @@ class Backend:
         recompute: bool = False,
     ) -> "Engine":
         """Passes the gate first. Recomputes activations if the largest batch's would not fit."""
-        self.gate(config, shape, accumulation_steps, say, recompute)
-        engine = self.engine(config, weights(), recompute)
-        if recompute or engine.has_room(shape):
-            return engine
-        say("The activations do not fit in the GPU's memory, so they are computed twice.")
-        del engine
-        gc.collect()
-        return self.training_engine(config, weights, shape, accumulation_steps, say, recompute=True)
+        if not recompute:
+            with contextlib.suppress(OutOfMemoryError):
+                self.gate(config, shape, accumulation_steps, say, False)
+                engine = self.engine(config, weights(), False)
+                if engine.has_room(shape):
+                    return engine
+                del engine
+            say("The step does not fit in the GPU's memory, so activations are computed twice.")
+            gc.collect()
+        self.gate(config, shape, accumulation_steps, say, True)
+        return self.engine(config, weights(), True)
 
     def gate(
         self,

@@ -29,6 +29,7 @@ from parity.samples import random_weights
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
+SMALLEST_SHARED_LIMIT = 99 << 10  # of sm_86, sm_89 and sm_120
 
 # Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
 LARGEST_WHOLE_MODEL = 50_000_000
@@ -216,7 +217,9 @@ def every_variant() -> list[Variant]:
         note(engine.record(Job((1, 139), "update")).program)
         if config != RAGGED:
             engine.decoder(capacity=1).feed([0])
-    for case, precision in product(CASES.values(), PRECISIONS):
-        if isinstance(case, WkvCase | GatesCase | ProductCase):
-            note(case.program(runtime, precision))
+    for limit in (runtime.shared_limit, SMALLEST_SHARED_LIMIT):
+        runtime.shared_limit = limit
+        for case, precision in product(CASES.values(), PRECISIONS):
+            if isinstance(case, WkvCase | GatesCase | ProductCase):
+                note(case.program(runtime, precision))
     return sorted(variants, key=lambda variant: variant.label)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpu.engine import KernelEngine
-from gpu.head import bucket_size
+from gpu.head import largest_bucket
 from gpu.runtimes.base import KernelFault, Runtime
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
@@ -96,7 +96,7 @@ class LargeCase:
     def _partly_trained(self) -> Batch | None:
         """It fills the head's largest bucket short of all rows, so no slice is only filler."""
         rng, rows = np.random.default_rng(0), self.B * self.T
-        picked = (rows - 1) // bucket_size(rows) * bucket_size(rows)
+        picked = largest_bucket(rows)
         if not picked:
             return None
         positions = samples.document_positions(self.B, self.T)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import gpu
 import oracle
 import parity
 from gpu.runtimes.base import Runtime
+from gpu.runtimes.tuning import kept_choice
 from gpu.sources import cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
@@ -32,13 +34,12 @@ def gate_before_training(
     # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
     config, batches = _shallow(config), min(accumulation_steps, 3)
     step = LargeCase("this run's step", config, *shape, batches, picks=True, recompute=recompute)
-    sizes = repr((step, runtime.tunes))
-    key = digest(runtime.device, runtime.toolchain, source_digest(), precision, sizes)
+    run = precision, repr(step), repr(runtime.tunes)
+    key = digest(runtime.device, runtime.toolchain, source_digest(), *run)
     receipt = cache_folder("gates") / key
-    with contextlib.suppress(OSError):
-        if receipt.read_text("ascii", "replace") == key:
-            say(f"The gate has passed before with these kernels and sizes on {runtime.device}.")
-            return
+    if _still_holds(receipt):
+        say(f"The gate has passed before with these kernels and sizes on {runtime.device}.")
+        return
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
     runs = [(small_case(config, recompute), p) for p in gated_precisions([precision])]
@@ -55,7 +56,16 @@ def gate_before_training(
     say("The gate passed.")
     with contextlib.suppress(OSError):  # without a cache, the gate just runs again next time
         receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.write_text(key, "ascii")
+        receipt.write_text(json.dumps({key: runtime.choices}), "ascii")
+
+
+def _still_holds(receipt: Path) -> bool:
+    """It lists the products' algorithms that passed, and no others may have been chosen since."""
+    try:
+        choices = json.loads(receipt.read_text("ascii"))[receipt.name]
+        return all(kept_choice(name) == choice for name, choice in choices.items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 def small_case(config: ModelConfig, recompute: bool) -> Case:

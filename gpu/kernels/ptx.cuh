@@ -161,8 +161,9 @@ DEVICE void prefetch(const void* address) {
 }
 
 // Blocks take turns through a counter. What a block wrote before a barrier that precedes its
-// `give_turn` is seen by a thread that has waited for that turn. Blocks start in the order of their
-// numbers, so only an earlier one may be waited for.
+// `give_turn` is seen by a thread that has waited for that turn. Only an earlier block may be waited
+// for. CUDA does not promise to start blocks in order, but every card does, and CUB's scans count
+// on it too. Should a turn never come, the kernel stops after a minute or so.
 DEVICE void give_turn(int* counter, int turn) {
 #ifndef EMULATED
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
@@ -174,9 +175,13 @@ DEVICE void give_turn(int* counter, int turn) {
 
 DEVICE void wait_for_turn(const int* counter, int turn) {
 #ifndef EMULATED
-  int now;
-  do asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-  while (now != turn);
+#pragma unroll 1
+  for (int polls = 0; polls < 1 << 28; ++polls) {
+    int now;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    if (now == turn) return;
+  }
+  __trap();
 #else
   if (*counter != turn) emulator::stop("a block waits for a turn that never comes");
 #endif

@@ -26,10 +26,6 @@ class KernelFault(RuntimeError):  # noqa: N818
     """A launch did something that no correct kernel does. The message begins with its name."""
 
 
-class OutOfMemoryError(GradgateError):
-    """The device has no room for an allocation."""
-
-
 class Runtime(ABC):
     """Work is queued in order; `download` waits for it.
 
@@ -51,6 +47,7 @@ class Runtime(ABC):
         self._band = np.frombuffer(self.band_pattern * (band_bytes // 2), np.uint8)
         self.allocated_bytes = 0
         self.peak_bytes = 0
+        self.choices: dict[str, int] = {}  # the algorithms that tuning has chosen
         self._modules: dict[Variant, Any] = {}
 
     def allocate(self, nbytes: int) -> Memory:

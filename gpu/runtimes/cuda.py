@@ -1,6 +1,5 @@
 """The `cuda` back end: CuPy RawKernels compiled by NVRTC, cuBLASLt, and CUDA graphs."""
 
-import contextlib
 import statistics
 import threading
 from collections.abc import Callable, Sequence
@@ -13,12 +12,12 @@ from cupy.cuda import runtime as cudart
 
 from gpu.launches import Launch, Product, ProductLaunch
 from gpu.runtimes import tuning
-from gpu.runtimes.base import STREAMS, OutOfMemoryError, Runtime
+from gpu.runtimes.base import STREAMS, Runtime
 from gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
 from gpu.schedule import assign_streams
 from gpu.sources import Variant, signatures
 from gpu.tensor import Memory
-from oracle.spec.errors import BackendUnavailableError
+from oracle.spec.errors import BackendUnavailableError, OutOfMemoryError
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 LAUNCHES_AHEAD = 100  # well within what the driver queues without blocking
@@ -126,8 +125,7 @@ class CudaRuntime(Runtime):
         if key not in self._plans:
             plans, best = self._cublas.candidates(product), 0
             if self.tunes and product.flops >= tuning.FEWEST_FLOPS:
-                with contextlib.suppress(OutOfMemoryError):
-                    best = tuning.fastest(self, product, partial(self._time_plans, product, plans))
+                best = tuning.fastest(self, product, partial(self._time_plans, product, plans))
             self._plans[key] = plans[best if 0 <= best < len(plans) else 0]
         return self._plans[key]
 

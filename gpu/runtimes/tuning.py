@@ -9,6 +9,7 @@ from gpu.launches import Product, ProductLaunch
 from gpu.runtimes.base import Runtime
 from gpu.sources import cache_folder, digest
 from gpu.tensor import UINT8, DType, Tensor
+from oracle.spec.errors import OutOfMemoryError
 
 FEWEST_FLOPS = 1 << 28  # a smaller product is over before a clock can tell algorithms apart
 WORTHWHILE = 0.98  # of the first algorithm's time
@@ -17,14 +18,28 @@ RANDOM_ELEMENTS = 1 << 16
 
 def fastest(runtime: Runtime, product: Product, time_all: Callable[[], Sequence[float]]) -> int:
     """An index into `time_all`'s result. That is called only if no earlier answer is kept."""
-    note = cache_folder("algorithms") / digest(runtime.device, runtime.toolchain, repr(product))
-    with contextlib.suppress(OSError, ValueError):
-        return int(note.read_text("ascii"))
-    times = time_all()
+    name = digest(runtime.device, runtime.toolchain, repr(product))
+    best = kept_choice(name)
+    runtime.choices[name] = _choose(name, time_all) if best is None else best
+    return runtime.choices[name]
+
+
+def kept_choice(name: str) -> int | None:
+    try:
+        return int((cache_folder("algorithms") / name).read_text("ascii"))
+    except (OSError, ValueError):
+        return None
+
+
+def _choose(name: str, time_all: Callable[[], Sequence[float]]) -> int:
+    try:
+        times = time_all()
+    except OutOfMemoryError:  # there may be room another time
+        return 0
     best = int(np.argmin(times)) if min(times) < WORTHWHILE * times[0] else 0
     with contextlib.suppress(OSError):  # without a cache, it is just timed again
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(str(best), "ascii")
+        cache_folder("algorithms").mkdir(parents=True, exist_ok=True)
+        (cache_folder("algorithms") / name).write_text(str(best), "ascii")
     return best
 
 

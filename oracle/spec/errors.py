@@ -9,6 +9,10 @@ class BackendUnavailableError(GradgateError):
     """A back end cannot start on this machine."""
 
 
+class OutOfMemoryError(GradgateError):
+    """The device has no room for an allocation."""
+
+
 def check_size(name: str, value: object, least: int) -> None:
     if type(value) is not int or not least <= value < 2**31:
         raise GradgateError(

@@ -17,6 +17,13 @@ IN_PLACE = {
     "rotary_backward": ("dqkv",),
     "swiglu_backward": ("gate_up",),
 }
+# Of these a kernel may touch very little, so they do not count.
+IN_PART = {
+    "embedding_forward": ("table",),
+    "embedding_pieces": ("dy", "pieces"),
+    "embedding_backward": ("pieces",),
+    "moba_merge_gradients": ("dqkv",),
+}
 ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gradients")
 
 
@@ -37,8 +44,9 @@ def work_of(launch: Launch) -> Work:
     if isinstance(launch, ProductLaunch):
         tensors = launch.a, launch.b, launch.add, launch.out
         return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
-    twice = (launch.arguments[name] for name in IN_PLACE.get(launch.name, ()))
-    moved = sum(x.nbytes for x in (*launch.arguments.values(), *twice) if isinstance(x, Tensor))
+    names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
+    whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
+    moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
     return Work(_attention_flops(launch) if launch.name in ATTENTION else 0, moved)
 
 

@@ -34,7 +34,7 @@ from parity.fuzz.dice import Dice
 from parity.fuzz.op_subject import Uploads
 from parity.fuzz.trial import Groups, Inputs
 from parity.metric import compare_all, largest
-from parity.samples import document_positions
+from parity.samples import document_positions, spread
 
 Tensors = dict[str, Array]
 
@@ -46,6 +46,7 @@ class Property(ABC):
     """
 
     exact = False
+    bound = bounds.GATE
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -64,7 +65,7 @@ class Property(ABC):
         sizes = {name: largest(x) for name, x in expected.items()}
         least = bounds.FAINTEST_RESULT * max(sizes.values()) or float(np.finfo(np.float32).tiny)
         scales = {name: max(size, least) for name, size in sizes.items()}
-        bound = bounds.REGROUPED if self.exact else bounds.GATE
+        bound = bounds.REGROUPED if self.exact else self.bound
         return {kinds.PROPERTY: compare_all(got, expected, bound, scales)}
 
 
@@ -187,13 +188,19 @@ class Segments(Property):
 
 
 class EverythingSelected(Property):
-    """MoBA with a `top_k` that leaves no block out equals dense attention."""
+    """MoBA with a `top_k` that leaves no block out equals dense attention.
+
+    They add in different orders, so q, k and v are never such that a gradient is all cancellation.
+    """
+
+    bound = bounds.REGROUPED
 
     def draw(self, dice: Dice) -> Inputs:
         B, T, H = dice.size(2), dice.size(200, CHUNK, PANEL), dice.size(2)
         top_k = dice.choice((1, 2, 3, 5))
         chunk = min(ceil_div(T, top_k + 1) + dice.size(4) - 1, T)
-        x = {"qkv": dice.values(B * T, 3 * H * HEAD_SIZE), "dy": dice.values(B * T, H * HEAD_SIZE)}
+        x = {"qkv": spread(dice.rng, (B * T, 3 * H * HEAD_SIZE))}
+        x["dy"] = dice.values(B * T, H * HEAD_SIZE)
         return x | {"positions": dice.positions(B, T, chunk), "chunk": chunk, "top_k": top_k}
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:

@@ -93,8 +93,9 @@ def test_what_a_kernel_would_get_wrong_is_refused(emulator, name, op, changes, m
 
 def test_the_compile_check_covers_every_kernel_file():
     files = {path.stem for path in KERNELS.glob("*.cu")}
-    for fast in (0, 1):
-        assert {v.file for v in every_variant() if ("FAST", fast) in v.defines} == files
+    variants = every_variant()
+    for fast, unused in ((0, set()), (1, {"split"})):
+        assert {v.file for v in variants if ("FAST", fast) in v.defines} == files - unused
     for file in files:
         assert len(signatures(file)) == (KERNELS / f"{file}.cu").read_text().count("__global__")
 

@@ -8,15 +8,13 @@ from gpu.ops import spans
 from gpu.ops.spans import SPANS, longest_span
 from gpu.program import Program
 from gpu.runtimes.emulated import EmulationError
-from parity.cases import PRECISIONS
+from parity.cases import PRECISIONS, SMALLEST_SHARED_LIMIT
 from parity.op_cases import WkvCase
 from parity.token_cases import GatesCase
 from tests.parity_.trials import misses, simplest
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
 each_op = pytest.mark.parametrize("case", [WkvCase, GatesCase])
-
-SMALL_CARD = 99 << 10  # sm_86, sm_89 and sm_120
 
 
 @each_op
@@ -43,17 +41,17 @@ def test_no_shared_memory_is_to_spare(emulator, monkeypatch, short, span, precis
 
 @each_op
 def test_a_card_with_99_kb_gets_a_span_that_runs(runtime, monkeypatch, case, precision):
-    monkeypatch.setattr(runtime, "shared_limit", SMALL_CARD)
+    monkeypatch.setattr(runtime, "shared_limit", SMALLEST_SHARED_LIMIT)
     small = case("spans", B=1, T=37)
     p = small.program(runtime, precision)
     assert longest_span(p) == {"strict": 16, "fast": 32}[precision]
-    assert max(launch.shared_bytes for launch in p.launches) <= SMALL_CARD
+    assert max(launch.shared_bytes for launch in p.launches) <= SMALLEST_SHARED_LIMIT
     assert small.run(runtime, precision).failures == []
 
 
 @pytest.mark.parametrize("subject", ["wkv", "gated-wkv"])
 def test_a_fuzzed_case_replays_on_a_smaller_card(emulator, monkeypatch, subject, precision):
-    monkeypatch.setattr(emulator, "shared_limit", SMALL_CARD)
+    monkeypatch.setattr(emulator, "shared_limit", SMALLEST_SHARED_LIMIT)
     assert longest_span(Program(emulator, precision)) < SPANS[-1]
     assert misses(emulator, simplest(subject, precision, span=SPANS[-1])) == []
 

@@ -10,13 +10,15 @@ from gpu.ops.matmul import LONGEST_SPLIT_SUM, matmul
 from gpu.program import Program
 from gpu.runtimes import tuning
 from gpu.tensor import BFLOAT16, FLOAT32
+from oracle.spec.errors import OutOfMemoryError
 from parity.op_cases import ProductCase
 
 PRODUCT = Product(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
 
 
 @pytest.fixture(autouse=True)
-def cache(monkeypatch, tmp_path):
+def cache(monkeypatch, tmp_path, emulator):
+    monkeypatch.setattr(emulator, "choices", {})
     monkeypatch.setattr(tuning, "cache_folder", tmp_path.joinpath)
     return tmp_path
 
@@ -40,6 +42,14 @@ def test_a_damaged_choice_is_made_again(emulator, cache, damage):
     (note,) = cache.glob("algorithms/*")
     note.write_bytes(damage)
     assert tuning.fastest(emulator, PRODUCT, lambda: [2, 2, 1]) == 2
+
+
+def test_without_room_for_a_trial_the_first_algorithm_is_taken_but_not_kept(emulator):
+    def no_room():
+        raise OutOfMemoryError
+
+    assert tuning.fastest(emulator, PRODUCT, no_room) == 0
+    assert [(x, tuning.kept_choice(name)) for name, x in emulator.choices.items()] == [(0, None)]
 
 
 def test_no_cache_is_needed(emulator, cache):

@@ -6,7 +6,7 @@ import pytest
 
 from gradgate.cli import main
 from oracle.engine import OracleEngine
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from oracle.spec.errors import BackendUnavailableError, GradgateError, OutOfMemoryError
 from tests.gradgate_.models import RWKVX, SMOLLM2, VERSE, random_weights, write_model
 from tests.gradgate_.torch_files import write_pth
 
@@ -66,7 +66,9 @@ def train(cli, verse):
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
-    gpu = SimpleNamespace(present=True, passes=True, roomy=True, log=[], recomputes=[], tunes=[])
+    gpu = SimpleNamespace(
+        present=True, passes=True, roomy=True, gate_fits=True, log=[], recomputes=[], tunes=[]
+    )
 
     def open_runtime(name, guarded=False):
         if not gpu.present:
@@ -84,6 +86,8 @@ def fake_gpu(monkeypatch):
     def gate(runtime, config, precision, shape, accumulation_steps, say, recompute=False):
         gpu.log.append(("gate", shape, accumulation_steps))
         gpu.recomputes.append(recompute)
+        if not (gpu.gate_fits or recompute):
+            raise OutOfMemoryError("Too little GPU memory.")
         if not gpu.passes:
             raise GradgateError("The gate failed.")
 

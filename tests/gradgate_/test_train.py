@@ -149,6 +149,12 @@ def test_activations_that_do_not_fit_are_recomputed_after_another_gate(train, fa
     assert fake_gpu.recomputes == [False, False] + [True, True] * (not roomy)
 
 
+def test_so_are_they_if_not_even_the_gates_fit(train, fake_gpu):
+    fake_gpu.gate_fits = False
+    assert train("--backend", "cuda").status == 0
+    assert fake_gpu.recomputes == [False, True, True]
+
+
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])
 def test_a_deterministic_run_times_no_algorithms(train, fake_gpu, flags):
     assert train("--backend", "cuda", *flags).status == 0

@@ -5,14 +5,16 @@ import pytest
 from gpu.ops.activation import activation_backward
 from gpu.program import Program
 from gpu.sources import KERNELS, signatures
-from parity.bench.floors import IN_PLACE, Ceilings, Work, work_of
+from parity.bench.floors import IN_PART, IN_PLACE, Ceilings, Work, work_of
 from parity.op_cases import AttentionCase
 
 
-def test_the_tensors_in_place_are_ones_that_their_kernels_write():
+def test_the_tensors_that_count_twice_or_not_at_all_exist():
     kernels = {k: x for file in KERNELS.glob("*.cu") for k, x in signatures(file.stem).items()}
     for kernel, names in IN_PLACE.items():
         assert set(names) <= {x.name for x in kernels[kernel] if x.pointer and not x.const}
+    for kernel, names in IN_PART.items():
+        assert set(names) <= {x.name for x in kernels[kernel]}
 
 
 def test_a_tensor_in_place_moves_twice(emulator):

@@ -46,6 +46,16 @@ def test_it_runs_again_for_another_shape_card_or_source(gate, emulator, monkeypa
     assert gate(emulator)
 
 
+def test_it_runs_again_if_an_algorithm_that_passed_is_no_longer_chosen(gate, emulator, monkeypatch):
+    kept = {"a product": 2}
+    monkeypatch.setattr(emulator, "choices", dict(kept))
+    monkeypatch.setattr(preflight, "kept_choice", kept.get)
+    assert gate(emulator)
+    assert not gate(emulator)
+    kept.clear()
+    assert gate(emulator)
+
+
 def test_a_failure_stops_training_and_is_not_remembered(gate, plant):
     runtime = plant("gated_wkv", "keys.rate - d.a()", "keys.rate + d.a()")
     for _ in range(2):
