@@ -156,9 +156,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradien
 
   Sums sums;
   own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
-    mask.for_tiles([&](int t, auto masked) {
+    mask.for_tiles([&](int t, bool partly) {
       Stack scores = q.dot(keys, t), dp = dout.dot(values, t);
-      Stack p = masked(weight(scores, along_stack_rows(shift)));
+      Stack p = weight(scores, along_stack_rows(shift));
+      if (partly) p = mask.keep(p, t, 0);
       sums.add(p * (dp - along_stack_rows(mean_dp)), keys, t);
     });
   });
@@ -223,10 +224,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients
     };
     sweep(span, listed, fetch, [&](const Stage& stage, Mask mask) {
       const Panel &qs = stage.first, &douts = stage.second;
-      mask.for_tiles([&](int t, auto masked) {
+      mask.for_tiles([&](int t, bool partly) {
         // Mirrored for the forward's very bits: in a score of 1e5, the last one moves p by 1%.
         Stack scores = k.dot<true>(qs, t), dp = v.dot<true>(douts, t);
-        Stack p = masked(weight(scores, along_stack_columns(stage.shift + TILE * t)));
+        Stack p = weight(scores, along_stack_columns(stage.shift + TILE * t));
+        if (partly) p = mask.keep(p, t, 0);
         dv.add(p, douts, t);
         dk.add(p * (dp - along_stack_columns(stage.mean_dp + TILE * t)), qs, t);
       });

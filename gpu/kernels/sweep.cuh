@@ -50,16 +50,16 @@ struct Mask {
     });
   }
 
-  // Calls visit(t, masked) for the tiles that are met. `masked` zeroes what is not.
+  // Calls visit(t, partly) for the tiles that are met, wholly or perhaps only `partly`.
   template <typename F>
   DEVICE void for_tiles(F visit) const {
     if (FAST && all()) {  // float32 products are so long that a second copy would gain nothing
 #pragma unroll
-      for (int t = 0; t < PANEL_TILES; ++t) visit(t, [](const Stack& x) { return x; });
+      for (int t = 0; t < PANEL_TILES; ++t) visit(t, false);
     } else {
 #pragma unroll 1
       for (int t = 0; t < PANEL_TILES; ++t)
-        if (any(t)) visit(t, [&](const Stack& x) { return keep(x, t, 0); });
+        if (any(t)) visit(t, true);
     }
   }
 };
