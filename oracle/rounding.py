@@ -45,6 +45,11 @@ def state_product(state: Array, x: Array) -> Array:
     return product(state, x) if _like_kernels.get() else state @ x
 
 
+def stored(x: Array) -> Array:
+    """RWKV's residual stream, in which a token shift takes the difference of neighbours."""
+    return _rounding.get()(x) if _like_kernels.get() else x
+
+
 def mean_dp(p: Array, dp: Array, dy: Array, v: Array) -> Array:
     """Attention's Σ p dp. A fused kernel has no p at hand, and takes dy · y with the stored y."""
     terms = dy * product(p, v) if _like_kernels.get() else p * dp

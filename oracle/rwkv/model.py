@@ -9,6 +9,7 @@ from oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forwa
 from oracle.ops.embedding import embedding_backward, embedding_forward
 from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from oracle.ops.linear import linear_backward, linear_forward
+from oracle.rounding import stored
 from oracle.rwkv.channel_mix import ChannelMixSaved, channel_mix_backward, channel_mix_forward
 from oracle.rwkv.self_attention import (
     AttentionSaved,
@@ -55,7 +56,7 @@ def model_forward(
 
     root, positions = config.prefix, batch.positions
     embedded = embedding_forward(batch.input_ids, weights[f"{root}emb.weight"])
-    x = norm(embedded, f"{root}blocks.0.ln0")
+    x = stored(norm(embedded, f"{root}blocks.0.ln0"))
     v_first, blocks = None, []
     att: TimeMixSaved | AttentionSaved
     for kind, number, prefix in config.blocks:
@@ -66,12 +67,12 @@ def model_forward(
         else:
             selected = (selections or {}).get(number)
             change, att = self_attention_forward(normed, positions, p, config, selected)
-        middle = x + change
+        middle = stored(x + change)
 
         normed, p = norm(middle, f"{prefix}ln2"), _under(weights, f"{prefix}ffn.")
         change, ffn = channel_mix_forward(normed, positions, p)
         blocks.append(BlockSaved(x, att, middle, ffn))
-        x = middle + change
+        x = stored(middle + change)
 
     normed = norm(x, f"{root}ln_out")
     logits = linear_forward(normed, weights[f"{root}head.weight"])

@@ -13,6 +13,7 @@ from gpu.programs import run_once
 from oracle.ops.unit_length import unit_length_forward
 from oracle.spec.batch import IGNORED
 from oracle.spec.config import AdamW
+from parity import kinds
 from parity.fuzz.configs import model_inputs
 from parity.fuzz.dice import Dice
 from parity.fuzz.op_subject import Uploads
@@ -125,6 +126,17 @@ def test_the_rounded_oracle_has_attentions_noise_where_no_gradient_is_left(emula
     config = replace(config, lora=replace(config.lora, targets=("k",)))
     inputs = simplest("lora").inputs | model_inputs(Dice(lambda n: 0), config, 1, 1)
     assert run_trial(emulator, Trial("lora", precision, inputs)).failures == []
+
+
+def test_the_rounded_oracle_loses_what_tells_two_tokens_apart_in_the_stream(emulator):
+    """After the first norm they differ by a float32's last bits, which a token shift magnifies."""
+    x = simplest("rwkv").inputs
+    x |= model_inputs(Dice(lambda n: 0), x["config"], 1, 2)
+    x["input_ids"] = np.array([[1, 0]])
+    x["emb.weight"] *= 2.0**-30
+    result = run_trial(emulator, Trial("rwkv", "strict", x))
+    assert result.failures == []
+    assert "blocks.0.att.x_w" in [check.name for check in result.groups[kinds.EXCUSED]]
 
 
 def test_the_gate_judges_a_refused_update(emulator):
