@@ -26,22 +26,15 @@ struct alignas(16) Operand {
 
 DEVICE Pair<bf16> transpose_quarter(Pair<bf16> pair) { return {movmatrix(pair.bits)}; }
 
-DEVICE Pair<float> transpose_quarter(Pair<float> pair) {
-  // An even row has what even lanes need first, and an odd row what odd ones need first.
-  int g = lane_index() / 4, t = lane_index() % 4;
-  bool odd = g % 2;
-  float diagonal = __shfl_sync(ALL_LANES, odd ? pair.y() : pair.x(), 4 * (2 * t + odd) + g / 2);
-  float other = __shfl_sync(ALL_LANES, odd ? pair.x() : pair.y(), 4 * (2 * t + !odd) + g / 2);
-  return odd ? Pair<float>{other, diagonal} : Pair<float>{diagonal, other};
-}
-
 struct Transposed {
   Operand of;
 
+#if FAST
   DEVICE operator Operand() const {
     return {transpose_quarter(of.quarters[0]), transpose_quarter(of.quarters[2]),
             transpose_quarter(of.quarters[1]), transpose_quarter(of.quarters[3])};
   }
+#endif
 };
 
 DEVICE Transposed Operand::t() const { return {*this}; }
@@ -151,7 +144,14 @@ DEVICE Operand read_shared(const real* corner, int stride) {
 
 template <bool TRANSPOSE>
 DEVICE void write_shared(real* corner, int stride, Operand x) {
-#if FAST && defined(HAS_STMATRIX)
+#if !FAST
+  if (TRANSPOSE) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) corner[column_of(e) * stride + row_of(e)] = widened(x)[e];
+  } else {
+    write_tile(corner, stride, widened(x));
+  }
+#elif defined(HAS_STMATRIX)
   const auto& q = x.quarters;
   real* row = corner + lane_offset(stride, !TRANSPOSE);
   stmatrix<TRANSPOSE>(row, q[0].bits, q[1].bits, q[2].bits, q[3].bits);

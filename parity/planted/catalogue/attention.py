@@ -146,8 +146,8 @@ BUGS = [
         Kind.TRANSPOSE,
         Edit(
             "kernels/tile.cuh",
-            "column_of(e) * stride + row_of(e)",
-            "row_of(e) * stride + column_of(e)",
+            "return corner[column_of(e) * stride + row_of(e)]",
+            "return corner[row_of(e) * stride + column_of(e)]",
         ),
         "moba-tied",
         "attention_forward",
