@@ -321,7 +321,19 @@ BUGS = [
         ),
         "wkv7-aligned",
         "wkv_forward",
-        precisions=("strict",),  # in `fast`, Hopper transposes with stmatrix
+        needs_emulator=True,  # Hopper transposes with stmatrix
+    ),
+    Bug(
+        "tile-stored-untransposed",
+        Kind.TRANSPOSE,
+        Edit(
+            "kernels/tile.cuh",
+            "corner[column_of(e) * stride + row_of(e)] =",
+            "corner[row_of(e) * stride + column_of(e)] =",
+        ),
+        "wkv7-aligned",
+        "wkv_forward",
+        precisions=("strict",),
     ),
     Bug(
         "bf16-truncated",
