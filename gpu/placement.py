@@ -1,74 +1,132 @@
 """Gives a program's temporaries their memory, reusing what is no longer needed."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
 
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.tensor import Buffer, Memory, ceil_div
+from oracle.spec.arrays import Array
 
 # Reuse makes a later op wait for an earlier one. Small ops are worth running side by side, so
 # their buffers rest for a while first.
 SMALL_BYTES = 8 << 20
 REST_CALLS = 48
+# Large ones get the longest of these rests for which there is room, in a little more memory than
+# they need: SPARE_BYTES more, kept between these shares of it.
+LARGE_RESTS = (48, 16, 6, 2)
+SPARE_BYTES, SPARE_SHARES = 64 << 20, (0.02, 0.125)
 ALIGNMENT = 256
+
+
+class Life(NamedTuple):
+    """The first and the last call that touch a temporary."""
+
+    first: int
+    last: int
+
+
+class Placement(NamedTuple):
+    offsets: dict[Buffer, int]
+    nbytes: int
 
 
 def place_apart(program: Program) -> None:
     """Each temporary gets an allocation of its own, so that an overrun or a stale read shows."""
-    for buffer in _last_uses(program):
+    for buffer in _lives(program):
         buffer.memory = program.runtime.allocate(buffer.nbytes)
 
 
 class Scratch:
-    """One allocation for the temporaries of all programs, which never run at the same time."""
+    """One allocation for the temporaries of all programs, which never run at the same time.
+
+    With `rest_calls` 0, all temporaries count as large.
+    """
 
     def __init__(self, runtime: Runtime, rest_calls: int = REST_CALLS) -> None:
         self._runtime, self._rest_calls = runtime, rest_calls
-        self._whole: Memory | None = None
+        self.memory: Memory | None = None
 
     def place(self, program: Program, before_growing: Callable[[], None] = lambda: None) -> None:
         """The old allocation lives on in the programs placed in it, so drop them when it grows."""
-        slots = self._slots(program)
-        sizes = [_padded(slot[0]) for slot in slots]
-        if self._whole is None or self._whole.nbytes < sum(sizes):
-            self._whole = None
+        offsets, nbytes = self._plan(program)
+        if self.memory is None or self.memory.nbytes < nbytes:
+            self.memory = None
             before_growing()
-            self._whole = self._runtime.allocate(max(sum(sizes), ALIGNMENT))
-        for slot, offset in zip(slots, accumulate(sizes, initial=0), strict=False):
-            memory = Memory(self._whole.address + offset, slot[0].nbytes, self._whole)
-            for buffer in slot:
-                buffer.memory = memory
+            self.memory = self._runtime.allocate(max(nbytes, ALIGNMENT))
+        for buffer, offset in offsets.items():
+            buffer.memory = Memory(self.memory.address + offset, buffer.nbytes, self.memory)
 
     def bytes_for(self, program: Program) -> int:
-        return sum(_padded(slot[0]) for slot in self._slots(program))
+        return self._plan(program).nbytes
 
-    def _slots(self, program: Program) -> list[list[Buffer]]:
-        """Groups of equally large temporaries that take turns in one piece of memory."""
-        last_use = _last_uses(program)
-        slots: list[list[Buffer]] = []
-        free: dict[int, deque[list[Buffer]]] = defaultdict(deque)
-        freed_after: dict[int, list[list[Buffer]]] = defaultdict(list)
-        for index, call in enumerate(program.calls):
-            for buffer in call.fresh:
-                slot = free[buffer.nbytes].popleft() if free[buffer.nbytes] else []
-                if not slot:
-                    slots.append(slot)
-                slot.append(buffer)
-                rest = self._rest_calls if buffer.nbytes <= SMALL_BYTES else 0
-                freed_after[last_use[buffer] + rest].append(slot)
-            for slot in freed_after.pop(index, []):
-                free[slot[0].nbytes].append(slot)
-        return slots
+    def _plan(self, program: Program) -> Placement:
+        lives, rest = _lives(program), self._rest_calls
+        small = {b: life for b, life in lives.items() if rest and b.nbytes <= SMALL_BYTES}
+        large = {b: life for b, life in lives.items() if b not in small}
+        return _packed(large, above=_in_turns(small, rest))
+
+
+def _in_turns(lives: Mapping[Buffer, Life], rest: int) -> Placement:
+    """Equally large temporaries take turns in a piece of memory, which rests in between."""
+    offsets: dict[Buffer, int] = {}
+    free: dict[int, deque[int]] = defaultdict(deque)
+    ending, end = deque(sorted(lives, key=lambda buffer: lives[buffer].last)), 0
+    for buffer, life in lives.items():
+        while lives[ending[0]].last + rest < life.first:
+            rested = ending.popleft()
+            free[rested.nbytes].append(offsets[rested])
+        if not free[buffer.nbytes]:
+            free[buffer.nbytes].append(end)
+            end += _padded(buffer)
+        offsets[buffer] = free[buffer.nbytes].popleft()
+    return Placement(offsets, end)
+
+
+def _packed(lives: Mapping[Buffer, Life], above: Placement) -> Placement:
+    """Temporaries of any sizes share bytes, unless they are alive together."""
+    if not lives:
+        return above
+    buffers = sorted(lives, key=lambda buffer: -buffer.nbytes)
+    first, last = np.array([lives[buffer] for buffer in buffers]).T
+    sizes = np.array([_padded(buffer) for buffer in buffers])
+    offsets = np.zeros_like(sizes)
+
+    def calls_from(i: int) -> Array:
+        """To each of the others; at most 0 for those that are alive with it."""
+        return np.maximum(first - last[i], first[i] - last)
+
+    def lowest_gap(size: int, taken: Array) -> int:
+        taken = taken[offsets[taken].argsort()]
+        tops = np.maximum.accumulate(np.append(above.nbytes, offsets[taken] + sizes[taken]))
+        gaps = np.flatnonzero(offsets[taken] - tops[:-1] >= size)
+        return int(tops[gaps[0] if gaps.size else -1])
+
+    for i, size in enumerate(sizes):  # as tightly as they go, the largest first
+        offsets[i] = lowest_gap(size, np.flatnonzero(calls_from(i)[:i] <= 0))
+
+    needed = (offsets + sizes).max()
+    room = needed + np.clip(SPARE_BYTES, *(share * needed for share in SPARE_SHARES))
+    for i, size in enumerate(sizes):  # then away from those just before and after them
+        distances = calls_from(i)
+        for rest in LARGE_RESTS:
+            near = np.flatnonzero(distances <= rest)
+            if (offset := lowest_gap(size, near[near != i])) + size <= room:
+                offsets[i] = offset
+                break
+    placed = dict(zip(buffers, offsets.tolist(), strict=True))
+    return Placement(above.offsets | placed, int((offsets + sizes).max()))
 
 
 def _padded(buffer: Buffer) -> int:
     return ALIGNMENT * ceil_div(buffer.nbytes, ALIGNMENT)
 
 
-def _last_uses(program: Program) -> dict[Buffer, int]:
-    """Each temporary's last call. Its first call notes it as `fresh`."""
+def _lives(program: Program) -> dict[Buffer, Life]:
+    """In the order of their first calls, which note them as `fresh`."""
     last_use: dict[Buffer, int] = {}
     for index, call in enumerate(program.calls):
         call.fresh = []
@@ -78,4 +136,6 @@ def _last_uses(program: Program) -> dict[Buffer, int]:
                     if tensor.buffer not in last_use:
                         call.fresh.append(tensor.buffer)
                     last_use[tensor.buffer] = index
-    return last_use | {tensor.buffer: len(program.calls) for tensor in program.outputs.values()}
+    last_use |= {tensor.buffer: len(program.calls) for tensor in program.outputs.values()}
+    calls = enumerate(program.calls)
+    return {buffer: Life(index, last_use[buffer]) for index, call in calls for buffer in call.fresh}

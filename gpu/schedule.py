@@ -1,16 +1,17 @@
 """Which launches must wait for which. All others may run side by side."""
 
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu.launches import Launch
 
 
-class Access(NamedTuple):
-    begin: int
-    end: int
-    launch: int
+class Use(NamedTuple):
+    """The launch that last wrote some bytes, if any did, and those that have read them since."""
+
+    writer: tuple[int, ...]
+    readers: tuple[int, ...]
 
 
 class Slot(NamedTuple):
@@ -22,19 +23,26 @@ class Slot(NamedTuple):
 
 def dependencies(launches: Sequence[Launch]) -> list[set[int]]:
     """For each launch, the earlier ones that touch its bytes, where one of the two writes."""
-    reads: dict[object, list[Access]] = defaultdict(list)
-    writes: dict[object, list[Access]] = defaultdict(list)
+    # From each edge up to the next, all addresses have been used alike.
+    edges, uses = [0], [Use((), ())]
+
+    def cut(address: int) -> int:
+        place = bisect_left(edges, address)
+        if edges[place : place + 1] != [address]:
+            edges.insert(place, address)
+            uses.insert(place, uses[place - 1])
+        return place
+
     result = []
     for index, launch in enumerate(launches):
-        needs = set()
+        needs: set[int] = set()
         for tensor, written in launch.accesses():
-            memory, begin, end = tensor.buffer.memory, tensor.offset, tensor.offset + tensor.nbytes
-            earlier = writes[memory] + reads[memory] if written else writes[memory]
-            needs |= {x.launch for x in earlier if x.begin < end and begin < x.end}
-            if written:  # whoever comes later need only wait for this launch
-                for log in (reads, writes):
-                    log[memory] = [x for x in log[memory] if x.begin < begin or end < x.end]
-            (writes if written else reads)[memory].append(Access(begin, end, index))
+            begin, end = cut(tensor.address), cut(tensor.address + tensor.nbytes)
+            for place, (writer, readers) in enumerate(uses[begin:end], begin):
+                needs.update(writer + readers if written else writer)
+                uses[place] = Use(writer, (*readers, index))
+            if written and begin < end:  # whoever comes later need only wait for this launch
+                edges[begin + 1 : end], uses[begin:end] = [], [Use((index,), ())]
         result.append(needs - {index})
     return result
 

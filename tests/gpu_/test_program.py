@@ -1,18 +1,20 @@
 """Tensors, launch contracts, memory placement and the order of launches."""
 
+from dataclasses import replace
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 from gpu.engine import Job, KernelEngine
 from gpu.ops.activation import activation_backward, activation_forward
 from gpu.ops.matmul import matmul
-from gpu.placement import Scratch
+from gpu.placement import REST_CALLS, Scratch
 from gpu.program import Program
 from gpu.schedule import assign_streams, dependencies
 from gpu.sources import KERNELS, signatures
 from gpu.tensor import FLOAT32, Tensor
-from parity.cases import RAGGED, every_variant
+from parity.cases import QWEN3_QLORA, RAGGED, every_variant
 from parity.samples import random_weights
 from tests.gpu_.op_programs import OpProgram, flattened, record_again
 
@@ -100,22 +102,62 @@ def test_the_compile_check_covers_every_kernel_file():
         assert len(signatures(file)) == (KERNELS / f"{file}.cu").read_text().count("__global__")
 
 
-@pytest.fixture
-def step(emulator, rng):
+@pytest.fixture(params=[REST_CALLS, 0])
+def step(emulator, rng, request):
     engine = KernelEngine(emulator, RAGGED, random_weights(rng, RAGGED), "fast")
     program = engine.record(Job((2, 50), "update")).program
-    Scratch(emulator).place(program)
+    Scratch(emulator, request.param).place(program)
     return program
 
 
+def lives_of(program):
+    """Of the temporaries: their first and last calls."""
+    first = {buffer: i for i, call in enumerate(program.calls) for buffer in call.fresh}
+    return {
+        tensor.buffer: (first[tensor.buffer], index)
+        for index, call in enumerate(program.calls)
+        for launch in call.launches
+        for tensor, _ in launch.accesses()
+        if tensor.buffer in first
+    }
+
+
 def test_memory_is_shared_only_by_temporaries_that_are_not_alive_together(step):
-    lives = {}
-    for index, launch in enumerate(step.launches):
-        for tensor, _ in launch.accesses():
-            lives[tensor.buffer] = lives.get(tensor.buffer, (index,))[0], index
-    sharing = [(a, b) for a, b in combinations(lives, 2) if a.memory is b.memory]
+    lives = lives_of(step)
+    sharing = [
+        (a, b)
+        for a, b in combinations(lives, 2)
+        if -b.nbytes < b.memory.address - a.memory.address < a.nbytes
+    ]
     assert sharing
     assert all(lives[a][1] < lives[b][0] for a, b in sharing)
+    assert all(buffer.memory.address % 256 == 0 for buffer in lives)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_large_temporaries_take_little_more_than_is_alive_at_once(emulator, rng, recompute):
+    config = replace(QWEN3_QLORA, layers=4, vocab_size=1000)
+    engine = KernelEngine(
+        emulator, config, random_weights(rng, config), "fast", recompute=recompute
+    )
+    program = engine.record(Job((4096, 2048), "update")).program
+    taken, alive = Scratch(emulator).bytes_for(program), np.zeros(len(program.calls))
+    for buffer, (first, last) in lives_of(program).items():
+        alive[first : last + 1] += buffer.nbytes
+    assert alive.max() <= taken < 1.1 * alive.max()
+
+
+def test_temporaries_that_could_share_bytes_lie_apart_where_there_is_room(emulator):
+    p, x = Program(emulator, "strict"), emulator.zeros((64, 64), FLOAT32)
+    matmul(p, x, x)
+    for _ in range(4):
+        matmul(p, x, x, out=emulator.zeros(x.shape, FLOAT32))
+    for rows in (24, 32):
+        matmul(p, x[:rows], x)
+    scratch = Scratch(emulator, rest_calls=0)
+    scratch.place(p)
+    assert scratch.memory.nbytes == x.nbytes
+    assert dependencies(p.launches)[-2:] == [{0}, {0}]
 
 
 def test_streams_order_every_pair_of_launches_that_conflict(step):

@@ -99,8 +99,15 @@ BUGS = [
     Bug(
         "memory-reused-too-soon",
         Kind.ALIAS,
-        Edit("placement.py", "last_use[buffer] + rest", "last_use[buffer] - 1"),
+        Edit("placement.py", "+ rest < life.first", "<= life.first and ending[0] in offsets"),
         "qwen2-small",
+        check="graph grad_norm",
+    ),
+    Bug(
+        "large-temporaries-overlap",
+        Kind.ALIAS,
+        Edit("placement.py", "tops[:-1] >= size", "tops[:-1] >= size // 2"),
+        "qwen3-qlora",
         check="graph grad_norm",
     ),
     Bug(
@@ -117,11 +124,7 @@ BUGS = [
     Bug(
         "writer-overtakes-reader",
         Kind.WAIT,
-        Edit(
-            "schedule.py",
-            "writes[memory] + reads[memory] if written else writes[memory]",
-            "writes[memory]",
-        ),
+        Edit("schedule.py", "writer + readers if written else writer", "writer"),
         "qwen3-qlora",
         check="graph grad_norm",
     ),
