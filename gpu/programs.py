@@ -8,6 +8,7 @@ import numpy as np
 from gpu.placement import Scratch, place_apart
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
+from gpu.runtimes.tuning import trials_in
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
 
@@ -68,7 +69,7 @@ class Programs:
         integers: Sequence[Array],
         inspector: Inspector | None,
     ) -> Program:
-        recorded = self._recorded.pop(key, None) or self._prepare(record())
+        recorded = self._recorded.pop(key, None) or self._prepare(record)
         self._recorded[key] = recorded
         self._runtime.upload(recorded.integers, np.concatenate([x.ravel() for x in integers]))
         if inspector:
@@ -78,7 +79,9 @@ class Programs:
             recorded.replay()
         return recorded.program
 
-    def _prepare(self, recorded: Recorded) -> Recorded:
+    def _prepare(self, record: Callable[[], Recorded]) -> Recorded:
+        with trials_in(self._scratch.memory if self._scratch else None):
+            recorded = record()
         self._forget(keep=KEPT_PROGRAMS - 1)
         if self._scratch:
             self._scratch.place(recorded.program, before_growing=lambda: self._forget(keep=0))

@@ -1,19 +1,23 @@
 """Which of a matrix product's algorithms is fastest. It is timed once, and remembered on disk."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
 from gpu.launches import Product, ProductLaunch
 from gpu.runtimes.base import Runtime
 from gpu.sources import cache_folder, digest
-from gpu.tensor import UINT8, DType, Tensor
+from gpu.tensor import UINT8, DType, Memory, Tensor, ceil_div
 from oracle.spec.errors import OutOfMemoryError
 
 FEWEST_FLOPS = 1 << 28  # a smaller product is over before a clock can tell algorithms apart
 WORTHWHILE = 0.98  # of the first algorithm's time
 RANDOM_ELEMENTS = 1 << 16
+ALIGNMENT = 256
+
+_IDLE = ContextVar[Memory | None]("idle", default=None)
 
 
 def fastest(runtime: Runtime, product: Product, time_all: Callable[[], Sequence[float]]) -> int:
@@ -43,18 +47,42 @@ def _choose(name: str, time_all: Callable[[], Sequence[float]]) -> int:
     return best
 
 
+@contextlib.contextmanager
+def trials_in(idle: Memory | None) -> Iterator[None]:
+    """Meanwhile a trial overwrites this memory, and allocates only what does not fit there."""
+    token = _IDLE.set(idle)
+    try:
+        yield
+    finally:
+        _IDLE.reset(token)
+
+
 def trial_launch(runtime: Runtime, p: Product, workspace_bytes: int) -> ProductLaunch:
     """On random factors, since zeros would let the card draw less power and run faster."""
-    a, b = (_random(runtime, p.batch * p.k * side, p.dtype) for side in (p.m, p.n))
-    out = _random(runtime, p.batch * p.m * p.n, p.out_dtype)
-    add = out if p.in_place else _random(runtime, out.size, p.out_dtype) if p.adds else None
-    return ProductLaunch(p, a, b, add, out, runtime.zeros((workspace_bytes,), UINT8))
+    idle, used = _IDLE.get(), 0
+
+    def empty(size: int, dtype: DType) -> Tensor:
+        nonlocal used
+        tensor = Tensor.unplaced((size,), dtype)
+        if idle is None or used + tensor.nbytes > idle.nbytes:
+            return runtime.zeros((size,), dtype)
+        tensor.buffer.memory = Memory(idle.address + used, tensor.nbytes, idle)
+        used += ALIGNMENT * ceil_div(tensor.nbytes, ALIGNMENT)
+        return tensor
+
+    def random(size: int, dtype: DType) -> Tensor:
+        return _randomised(runtime, empty(size, dtype))
+
+    a, b = (random(p.batch * p.k * side, p.dtype) for side in (p.m, p.n))
+    out = random(p.batch * p.m * p.n, p.out_dtype)
+    add = out if p.in_place else random(out.size, p.out_dtype) if p.adds else None
+    return ProductLaunch(p, a, b, add, out, empty(workspace_bytes, UINT8))
 
 
-def _random(runtime: Runtime, size: int, dtype: DType) -> Tensor:
-    tensor, filled = runtime.zeros((size,), dtype), min(size, RANDOM_ELEMENTS)
+def _randomised(runtime: Runtime, tensor: Tensor) -> Tensor:
+    filled = min(tensor.size, RANDOM_ELEMENTS)
     runtime.upload(tensor[:filled], np.random.default_rng(0).standard_normal(filled, np.float32))
-    while more := min(filled, size - filled):
+    while more := min(filled, tensor.size - filled):
         runtime.copy(tensor[filled : filled + more], tensor[:more])
         filled += more
     return tensor

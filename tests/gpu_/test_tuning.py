@@ -1,6 +1,8 @@
 """Choosing a product's algorithm by timing, and splitting float32 for tensor cores."""
 
+import gc
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -62,6 +64,17 @@ def test_a_trial_is_random_to_its_end(runtime):
     assert [x.size for x in (launch.a, launch.b, launch.add)] == [78_000, 1820, 4200]
     assert launch.add != launch.out
     assert np.std(runtime.download(launch.a)[-999:].astype(float)) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("idle", "allocated"), [(200_000, 0), (50_000, 156_000)])
+def test_a_trial_allocates_only_what_does_not_fit_in_idle_memory(runtime, idle, allocated):
+    gc.collect()
+    with tuning.trials_in(runtime.allocate(idle)):
+        before = runtime.allocated_bytes
+        launch = tuning.trial_launch(runtime, PRODUCT, 256)
+        assert runtime.allocated_bytes - before == allocated
+    spans = sorted((x.address, x.address + x.nbytes) for x, _ in launch.accesses())
+    assert all(end <= begin for (_, end), (begin, _) in pairwise(spans))
 
 
 @pytest.mark.parametrize("precision", ["strict", "fast"])
