@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpu.layout import Layout, Runs
+from gpu.ops import nf4_product
 from gpu.ops.pad import pad
 from gpu.program import Program
 from gpu.programs import Inspector, run_once
@@ -32,7 +33,7 @@ class FrozenStore:
         self._runtime = runtime
         self._table = {n: p for n, p in parameter_table(config).items() if not p.trainable}
         self._quantized = QuantizedMatrices(
-            runtime, [p for p in self._table.values() if p.quantized]
+            runtime, [p for p in self._table.values() if p.quantized], runs
         )
         self._homes: dict[str, tuple[Layout, Tensor]] = {}
         plain = {name: p.shape for name, p in self._table.items() if not p.quantized}
@@ -65,6 +66,14 @@ class FrozenStore:
                 self._quantized.decode(p, name, whole[top : top + rows])
             top += rows
         return whole
+
+    def multiplies_packed(self, rows: int, names: Sequence[str]) -> bool:
+        """Whether a product of so many rows should read these neighbours as 4 bits."""
+        found = (self._table.get(name) for name in names)
+        return all(x and x.quantized and nf4_product.suits(rows, *x.shape) for x in found)
+
+    def packed(self, p: Program, names: Sequence[str]) -> nf4_product.Nf4Matrix:
+        return self._quantized.joined(p, names)
 
     def read(self) -> dict[str, Array]:
         """In float32."""

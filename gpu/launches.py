@@ -1,5 +1,6 @@
 """The two things a runtime can run: one of our kernels, or a plain matrix product."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType, Tensor
 Argument = Tensor | int | float | None
 
 _SCALARS: dict[str, Any] = {"int": np.int32, "i64": np.int64, "float": np.float32}
+BOX_MAP = "BoxMap"  # a matrix or a stack of them, which Hopper's copy engine reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,8 @@ class KernelLaunch:
             value = self.arguments[name]
             if pointer:
                 fits = value is None or (isinstance(value, Tensor) and value.dtype == dtypes[type_])
+            elif type_ == BOX_MAP:
+                fits = value is None or (isinstance(value, Tensor) and value.dtype == BFLOAT16)
             elif type_ == "float":
                 fits = isinstance(value, int | float)
             else:
@@ -54,13 +58,16 @@ class KernelLaunch:
             if isinstance(tensor := self.arguments[parameter.name], Tensor)
         ]
 
-    def values(self) -> tuple[np.generic, ...]:
-        """The arguments as the kernel receives them."""
-        values: list[np.generic] = []
+    def values(self, describe: Callable[[int, tuple[int, ...]], bytes]) -> tuple[Any, ...]:
+        """The arguments as the kernel receives them. `describe` makes a BoxMap's bytes."""
+        values: list[Any] = []
         for name, type_, _, _ in signatures(self.variant.file)[self.name]:
             value = self.arguments[name]
             if isinstance(value, int | float):
                 values.append(_SCALARS[type_](value))
+            elif type_ == BOX_MAP:
+                boxes = describe(value.address, (1, *value.shape)[-3:]) if value else b""
+                values.append(np.frombuffer(boxes.ljust(128, b"\0"), [("map", np.uint64, 16)]))
             else:
                 values.append(np.uint64(0 if value is None else value.address))
         return tuple(values)

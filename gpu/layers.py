@@ -41,12 +41,21 @@ class Scope:
         """None if they are frozen."""
         return self._trainable(self.store.grad, names)
 
+    def learn(self, names: Sequence[str], dy: Tensor, x: Tensor) -> None:
+        """Writes the gradient dyᵀ x, unless they are frozen."""
+        if grad := self.grad(*names):
+            grad = grad.reshape(*x.shape[:-2], -1, grad.shape[-1])
+            matmul(self.p, dy, x, transpose_a=True, add=grad if self.accumulate else None, out=grad)
+
+    def full(self, names: Sequence[str]) -> list[str]:
+        return [self.prefix + name for name in names]
+
     def _trainable(self, flat: Tensor, names: Sequence[str]) -> Tensor | None:
-        full = [self.prefix + name for name in names]
+        full = self.full(names)
         return self.store.layout.joined(flat, full) if full[0] in self.store.table else None
 
     def _frozen(self, names: Sequence[str]) -> Tensor:
-        return self.frozen.joined(self.p, [self.prefix + name for name in names])
+        return self.frozen.joined(self.p, self.full(names))
 
 
 class Vectors:
@@ -85,10 +94,7 @@ class Linear:
         """-> dx (+ add). The weight's gradient comes second, since nothing waits for it."""
         s, weight = self._scope, self._stacked(self._scope.matrix(*self._names))
         dx = matmul(s.p, dy, weight, transpose_b=self._inputs_first, add=add, out=out)
-        if grad := s.grad(*self._names):
-            grad = self._stacked(grad)
-            a, b = (self._x, dy) if self._inputs_first else (dy, self._x)
-            matmul(s.p, a, b, transpose_a=True, add=grad if s.accumulate else None, out=grad)
+        s.learn(self._names, *((self._x, dy) if self._inputs_first else (dy, self._x)))
         return dx
 
     def _stacked(self, matrix: Tensor) -> Tensor:

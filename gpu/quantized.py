@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpu.layout import Layout
+from gpu.layout import Layout, Runs
 from gpu.ops.nf4 import Nested, nf4_decode, nf4_encode, nf4_nest, nf4_unnest
+from gpu.ops.nf4_product import Nf4Matrix
+from gpu.ops.pad import crop
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.tensor import BFLOAT16, FLOAT32, UINT8, Tensor, ceil_div
@@ -15,11 +17,13 @@ from oracle.spec.parameters import Parameter
 class QuantizedMatrices:
     """Each is filled once, by `upload` or by running its `encoding`."""
 
-    def __init__(self, runtime: Runtime, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, runtime: Runtime, parameters: Sequence[Parameter], runs: Runs = ()) -> None:
         self._runtime = runtime
-        layout = Layout({p.name: (ceil_div(p.size, BLOCK), BLOCK // 2) for p in parameters})
-        flat = layout.zeros(runtime, UINT8)
-        self._packed = {name: layout.view(flat, name) for name in layout.shapes}
+        self._widths = {p.name: p.shape[-1] for p in parameters}
+        shapes = {p.name: (ceil_div(p.size, BLOCK), BLOCK // 2) for p in parameters}
+        self._layout = Layout(shapes, runs)
+        self._flat = self._layout.zeros(runtime, UINT8)
+        self._packed = {name: self._layout.view(self._flat, name) for name in shapes}
         self._scales: dict[str, Tensor | Nested] = {}
         self._values = runtime.tensor(NF4_VALUES, FLOAT32)
 
@@ -61,3 +65,17 @@ class QuantizedMatrices:
         scales = nf4_unnest(p, scales) if isinstance(scales, Nested) else scales
         by_block = out if out.size % BLOCK else out.reshape(-1, BLOCK)  # which the gate can sample
         nf4_decode(p, self._packed[name], scales, self._values, by_block)
+
+    def joined(self, p: Program, names: Sequence[str]) -> Nf4Matrix:
+        """Neighbours with rows of whole blocks, as one matrix. Its scales are a temporary."""
+        packed, width = self._layout.joined(self._flat, names), self._widths[names[0]]
+        joined, first = p.empty(packed.shape[0], dtype=FLOAT32), 0
+        for name in names:
+            scales, own = self._scales[name], joined[first:][: self._packed[name].shape[0]]
+            if isinstance(scales, Nested):
+                nf4_unnest(p, scales, own)
+            else:
+                crop(p, scales.reshape(1, -1), own.reshape(1, -1), 0, 0, 1, accumulate=False)
+            first += own.size
+        by_row = packed.reshape(-1, width // 2), joined.reshape(-1, width // BLOCK)
+        return Nf4Matrix(*by_row, self._values)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 KERNELS = Path(__file__).parent / "kernels"
 
 _INCLUDE = re.compile(r'#include "(.+)"')
-_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\((.*?)\) \{", re.DOTALL)
-_PARAMETER = re.compile(r"\s*(const )?(\w+)(\*?) (\w+)\s*")
+_KERNEL = re.compile(r"__global__ void (?:__\w+__\([^)]*\)\s)*(\w+)\((.*?)\) \{", re.DOTALL)
+_PARAMETER = re.compile(r"\s*(const )?(?:__grid_constant__ )?(\w+)(\*?) (\w+)\s*")
 
 
 class KernelParameter(NamedTuple):
@@ -52,6 +52,11 @@ class Variant:
     @property
     def label(self) -> str:
         return f"{self.file}[{' '.join(f'{name}={value}' for name, value in self.defines)}]"
+
+    @property
+    def needs_hopper(self) -> bool:
+        """Then it is compiled for sm_90a, and runs on nothing else."""
+        return self.file.startswith("hopper_")
 
     @property
     def options(self) -> tuple[str, ...]:

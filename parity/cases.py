@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Protocol
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from gpu.engine import Job, KernelEngine
 from gpu.ops.attention import Heads
 from gpu.program import Program
 from gpu.runtimes import open_runtime
-from gpu.runtimes.base import Runtime
 from gpu.sources import Variant
 from oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
@@ -23,24 +21,17 @@ from parity.decode_case import DecodeCase
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.nf4_case import Nf4Case
-from parity.op_cases import AttentionCase, LossCase, ProductCase, WkvCase
-from parity.results import CaseResult
+from parity.op_cases import AttentionCase, LossCase, OpCase, WkvCase
+from parity.product_cases import FoldedCase, PackedCase, ProductCase
 from parity.samples import random_weights
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
+from parity.variants import Case, Forced, forced
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 SMALLEST_SHARED_LIMIT = 99 << 10  # of sm_86, sm_89 and sm_120
 
 # Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
 LARGEST_WHOLE_MODEL = 50_000_000
-
-
-class Case(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult: ...
-
 
 DENSE = RwkvConfig(
     vocab_size=64,
@@ -106,8 +97,16 @@ LLAMA_QLORA = replace(
     unquantized=("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"),
 )
 
+# Its rows are whole blocks of NF4, so that products read them as 4 bits.
+PACKED = replace(QWEN3_QLORA, width=64, ffn_width=128, layers=1, head_size=64, lora=Lora(8, 4))
+
 # Documents start inside a chunk, twice within one, on a chunk's edge and at the last token.
 DOCUMENTS = ((21, 23, 32), (64, 138))
+
+LONG = ((), (21, 150, 192))
+
+SHARP = AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8)
+GROUPED = replace(SHARP, name="attention-grouped", B=2, H=6, sharpness=4, heads=Heads(128, 3))
 
 _CASES: list[Case] = [
     ModelCase("rwkvx-dense", DENSE, B=1, T=16),
@@ -147,14 +146,24 @@ _CASES: list[Case] = [
     ModelCase("qwen3-lora", QWEN3_LORA, B=2, T=35, ignored=0.6, micro_batches=2),
     ModelCase("qwen3-qlora", QWEN3_QLORA, B=1, T=67, ignored=0.6, recompute=True, rest_calls=0),
     ModelCase("llama-qlora", LLAMA_QLORA, B=3, T=17),
+    ModelCase("qwen3-packed", PACKED, B=1, T=19, rest_calls=0),
+    Forced(
+        ModelCase("hopper-lora", replace(PACKED, quantize=None), B=1, T=19, recompute=True),
+        hopper=True,
+    ),
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
     WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
     WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
-    AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8),
-    AttentionCase(
-        "attention-grouped", B=2, T=139, H=6, documents=DOCUMENTS, sharpness=4, heads=Heads(128, 3)
+    Forced(SHARP, hopper=False),
+    Forced(GROUPED, hopper=False),
+    Forced(replace(SHARP, name="hopper-attention-sharp"), hopper=True),
+    # Three jobs to a head, and more sheets than the ring has slots.
+    Forced(
+        replace(GROUPED, name="hopper-attention", T=333, H=2, heads=Heads(128, 2), documents=LONG),
+        hopper=True,
+        processors=3,
     ),
     AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
@@ -171,6 +180,10 @@ _CASES: list[Case] = [
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
     ProductCase("products", B=2, T=259, inputs=290, outputs=261),
+    Forced(FoldedCase("hopper-products", B=1, T=259, rank=72), hopper=True, processors=4),
+    # More rows than a band of clusters has.
+    Forced(FoldedCase("hopper-products-tall", B=1, T=2051, C=8, F=8), hopper=True, processors=4),
+    Forced(PackedCase("nf4-products", B=1, T=133), hopper=False, processors=4),
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
     AdamWCase(
@@ -222,4 +235,8 @@ def every_variant() -> list[Variant]:
         for case, precision in product(CASES.values(), PRECISIONS):
             if isinstance(case, WkvCase | GatesCase | ProductCase):
                 note(case.program(runtime, precision))
+    for case in CASES.values():
+        if isinstance(case, Forced) and isinstance(case.case, OpCase) and case.hopper:
+            with forced(runtime, hopper=True):
+                note(case.case.program(runtime, "fast"))
     return sorted(variants, key=lambda variant: variant.label)

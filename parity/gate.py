@@ -14,11 +14,12 @@ from rich.text import Text
 from gpu.runtimes.base import KernelFault, Runtime
 from oracle.spec.config import Precision
 from parity import bounds
-from parity.cases import Case, gated_precisions
+from parity.cases import gated_precisions
 from parity.kinds import GRAPH, LAUNCH, OPS, TITLES
 from parity.metric import Check
 from parity.replay import checks_until
 from parity.results import CaseResult
+from parity.variants import Case, applies
 
 LISTED = 8  # failing tensors of a case, besides the culprit
 
@@ -65,8 +66,9 @@ def run_gate(
     precisions = gated_precisions(precisions)
     report = GateReport(runtime, [])
     for case in cases:
-        done = [run_case(case, runtime, precision, seed) for precision in precisions]
-        print_case(console, done)
+        done = [run_case(case, runtime, p, seed) for p in precisions if applies(case, runtime, p)]
+        if done:
+            print_case(console, done)
         report.cases.extend(done)
     print_verdict(console, report)
     return report

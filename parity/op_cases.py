@@ -9,7 +9,6 @@ from numpy.random import Generator
 
 from gpu.ops.attention import RWKV_HEADS, Heads, attention_backward, attention_forward
 from gpu.ops.cross_entropy import cross_entropy
-from gpu.ops.matmul import matmul
 from gpu.ops.moba import attention_pattern
 from gpu.ops.spans import SPANS, longest_span
 from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
@@ -132,23 +131,3 @@ class LossCase(OpCase):
         targets = p.runtime.tensor(batch.targets.ravel(), INT32)
         weights = p.runtime.tensor([0.25, 0.002], FLOAT32)
         cross_entropy(p, self._upload(p, logits), targets, weights, self.V)
-
-
-@dataclass(frozen=True)
-class ProductCase(OpCase):
-    """A linear layer's three products, on B matrices of T rows, large enough to be split."""
-
-    inputs: int = 256
-    outputs: int = 256
-
-    def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        shapes = (self.T, self.inputs), (self.outputs, self.inputs), (self.T, self.outputs)
-        arrays = [spread(rng, (self.B, *shape)) for shape in shapes]
-        # Each sum over the inputs nearly cancels, so that a part which the split loses shows.
-        arrays[0] += 30
-        arrays[1] -= arrays[1].mean(axis=-1, keepdims=True)
-        x, weight, dy = (p.runtime.tensor(array, p.real) for array in arrays)
-        matmul(p, x, weight, transpose_b=True, add=dy)
-        p.phase = "backward"
-        matmul(p, dy, weight)
-        matmul(p, dy, x, transpose_a=True, out=p.empty(*weight.shape, dtype=FLOAT32))

@@ -29,7 +29,7 @@ MEANINGS = {
     "embedding_backward.dtable": ("token id", "channel"),
     "cross_entropy.logits": ("tokens", "logit"),
     "cross_entropy.out": ("tokens", ""),
-    "swiglu_backward.gate_up": ("tokens", "gate|up"),
+    "*swiglu_*.gate_up": ("tokens", "gate|up"),
     "adamw_update.*": ("segment", "element"),
     "norm_shift_backward.dvectors": ("channel",),
     "*.dvectors": ("heads",),
@@ -38,7 +38,7 @@ MEANINGS = {
     "rms_norm_backward.dweight": ("channel",),
     **dict.fromkeys(("*wkv_*", "*attention*", "rotary_*"), ("tokens", "heads")),
     **dict.fromkeys(
-        ("matmul.*", "*norm_*", "embedding_*", "activation_*", "swiglu_*"), ("tokens", "channel")
+        ("*matmul*", "*norm_*", "embedding_*", "activation_*", "swiglu_*"), ("tokens", "channel")
     ),
 }
 

@@ -167,16 +167,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradien
   sums.write(own.in(dq, length, dq_heads, N), own.first, own.end);
 }
 
-// The queries that have this key in their own block: from itself to that block's end.
-DEVICE Span own_queries(const int* positions, int key, int T, int chunk) {
-  auto same_document = [&](int t) { return t - positions[t] == key - positions[key]; };
-  int inside = key, outside = key + min(chunk - positions[key] % chunk, T - key);
-  // A bisection, whose first guess is that the document lasts.
-  for (int t = outside - 1; t > inside; t = inside + (outside - inside) / 2)
-    (same_document(t) ? inside : outside) = t;
-  return {key, outside};
-}
-
 // Writes dk and dv. Here rows are keys. They meet the queries of their own blocks, once for each
 // head of the group, and then the list of each block that any of them lies in.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients(

@@ -1,15 +1,15 @@
 // NF4 in bitsandbytes' layout, and the double quantisation of its scales.
 //
-//   weight (blocks, BLOCK); packed (blocks, BLOCK / 2), the first of two in the high nibble
+//   weight (blocks, BLOCK); packed (blocks, BLOCK / 2)
 //   scales, codes (blocks); absmax (blocks / NEST, rounded up); offset (1)
 //   values: the ascending table of 16 numbers, or of 256 for the scales
 //
 // Results equal the oracle's bit for bit, so divisions are exact and nothing is contracted.
 // Block: NEST threads.
+#include "nf4.cuh"
 #include "reduce.cuh"
 
-constexpr int BLOCK = 64, NEST = 256;
-constexpr int RUN = 8;  // weights to a thread
+constexpr int NEST = 256;
 constexpr int RUNS_DECODED = 4;
 
 // The entry nearest to x / absmax; of two, the lower.
@@ -22,9 +22,6 @@ DEVICE u32 nearest(const float* values, float x, float absmax) {
     if (ratio > (values[code + step - 1] + values[code + step]) / 2) code += step;
   return code;
 }
-
-// Where weight i of a run stands in the run's four bytes.
-DEVICE int shift_of(int i) { return 4 * (i ^ 1); }
 
 // Grid: a thread for each run.
 extern "C" __global__ void nf4_encode(
@@ -60,8 +57,8 @@ extern "C" __global__ void nf4_decode(
   __syncthreads();
 #pragma unroll
   for (int r = 0; r < RUNS_DECODED; ++r) {
-    auto unit = Values<RUN>::each([&](int i) { return table[bits[r] >> shift_of(i) & 15]; });
-    if (i64 run = first + r * NEST; run < runs) store(out + RUN * run, unit * scale[r]);
+    Values<RUN> weights = decoded(bits[r], scale[r], table);
+    if (i64 run = first + r * NEST; run < runs) store(out + RUN * run, weights);
   }
 }
 

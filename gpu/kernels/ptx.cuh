@@ -1,4 +1,5 @@
-// All inline PTX. Each wrapper stands beside the plain C++ twin that the emulator runs.
+// All inline PTX but that of hopper_ptx.cuh. Each wrapper stands beside the plain C++ twin that
+// the emulator runs.
 //
 // Warp-wide instructions spread an 8x8 matrix over the lanes: lane 4g + t holds row g,
 // columns 2t and 2t + 1.
@@ -106,8 +107,10 @@ DEVICE void ldmatrix(u32 (&out)[4], const void* row) {
 // The reverse, which only Hopper and its successors have.
 #if __CUDA_ARCH__ >= 900
 #define HAS_STMATRIX
+#endif
 template <bool TRANSPOSE>
 DEVICE void stmatrix(void* row, u32 a, u32 b, u32 c, u32 d) {
+#ifndef EMULATED
   u32 address = __cvta_generic_to_shared(row);
   if constexpr (TRANSPOSE)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -115,8 +118,13 @@ DEVICE void stmatrix(void* row, u32 a, u32 b, u32 c, u32 d) {
   else
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
-}
+#else
+  static_assert(!TRANSPOSE, "the emulator takes the portable way to transpose");
+  auto rows = emulator::exchange(static_cast<u32*>(row));
+  u32 pairs[4] = {a, b, c, d};
+  for (int m = 0; m < 4; ++m) rows[8 * m + lane_index() / 4][lane_index() % 4] = pairs[m];
 #endif
+}
 
 // Starts copying 16 bytes from global to shared memory, or zeros if the source is not `valid`.
 DEVICE void copy_async(void* to, const void* from, bool valid) {

@@ -16,10 +16,10 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
 }
 
 // dx = dresidual (if not null) + the gradient that comes through the norm.
-// `partial` is null if the weight is frozen.
+// `partial` is null if the weight is frozen. Unless `y` is null, it gets the forward's result again.
 extern "C" __global__ void __launch_bounds__(1024) rms_norm_backward(
     const real* dy, const real* dresidual, const real* x, const float* weight, real* dx,
-    float* partial, float eps, i64 rows, int C, int strip_rows) {
+    real* y, float* partial, float eps, i64 rows, int C, int strip_rows) {
   Strip strip(rows, C, strip_rows);
   Vec w = strip.read(weight, 0), dweight{};
   for (i64 row = strip.begin; row < strip.end; ++row) {
@@ -30,6 +30,7 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_backward(
     float scale = rsqrtf(means[0] + eps);
     Vec unit = input * scale;
     dweight += dnormed * unit;
+    if (y) strip.write(y, row, unit * w);
     strip.write(dx, row, bypass + (dnormed * w - unit * (means[1] * scale)) * scale);
   }
   if (partial) strip.write(partial, blockIdx.x, dweight);

@@ -4,11 +4,8 @@
 // Each row meets one span of columns, and from row to row neither end of it moves back. A warp
 // skips the panels that it meets none of, and masks only those that it does not meet all of.
 #pragma once
+#include "documents.cuh"
 #include "panel.cuh"
-
-struct alignas(8) Span {
-  int begin, end;
-};
 
 // What is kept of a panel's columns: two vectors and, of queries, two numbers.
 struct Stage {

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu.launches import Argument
+from gpu.ops import hopper_attention
 from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
 from gpu.program import Program, op
@@ -65,7 +66,10 @@ def attention_forward(
 
     def attend(rows: int, lists: Lists | None) -> tuple[Tensor, Tensor]:
         y, log_total = p.empty(rows, kernels.H * heads.N), p.empty(rows, kernels.H, dtype=FLOAT32)
-        kernels.over_queries("attention_forward", lists, y=y, log_total=log_total)
+        if kernels.hopper:
+            kernels.hopper.forward(y, log_total)
+        else:
+            kernels.over_queries("attention_forward", lists, y=y, log_total=log_total)
         return y, log_total
 
     if pattern.selected is None:
@@ -94,7 +98,11 @@ def attention_backward(
     expect_shape((rows, H * heads.N), dy, forward.y)
     expect_shape((rows, H), forward.log_total)
     expect_aligned(dy, forward.y, forward.log_total)
-    dqkv, agreement = p.empty(*qkv.shape), p.empty(rows, H, dtype=FLOAT32)
+    dqkv = p.empty(*qkv.shape)
+    if kernels.hopper:
+        kernels.hopper.backward(dy, forward.y, forward.log_total, dqkv)
+        return dqkv
+    agreement = p.empty(rows, H, dtype=FLOAT32)
     common = {"dy": dy, "log_total": forward.log_total}
 
     def query_gradients(dq: Tensor, lists: Lists | None) -> None:
@@ -141,6 +149,9 @@ class _Kernels:
                 raise ValueError(f"A selection of blocks needs their size, from 1 to {self.T}.")
             if heads.group != 1:
                 raise ValueError("A selection of blocks needs a key head for each query head.")
+        self.hopper = None
+        if pattern.selected is None and hopper_attention.suits(p, heads.N):
+            self.hopper = hopper_attention.HopperKernels(p, qkv, pattern.positions, *heads)
 
     def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
         """Its rows are the lists' entries, if there are any."""

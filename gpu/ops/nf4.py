@@ -55,9 +55,9 @@ def nf4_nest(p: Program, scales: Tensor, nested: Nested) -> None:
 
 
 @op
-def nf4_unnest(p: Program, nested: Nested) -> Tensor:
+def nf4_unnest(p: Program, nested: Nested, out: Tensor | None = None) -> Tensor:
     """-> scales."""
-    scales = p.empty(nested.codes.size, dtype=nested.absmax.dtype)
+    scales = out or p.empty(nested.codes.size, dtype=nested.absmax.dtype)
     _launch(p, "nf4_unnest", scales, nested)
     return scales
 

@@ -27,14 +27,15 @@ def rms_norm_backward(
     eps: float,
     dweight: Tensor | None,
     accumulate: bool,
+    y: Tensor | None = None,
 ) -> Tensor:
-    """-> dx, to which `dresidual` is added. A frozen weight has no `dweight`."""
-    expect_shape(x.shape, dy, dresidual)
+    """-> dx + dresidual. A frozen weight has no `dweight`. `y` gets the forward's result again."""
+    expect_shape(x.shape, dy, dresidual, y)
     expect_shape(weight.shape, dweight)
     strips, dx = _strips(x, weight), p.empty(*x.shape)
     partial = strips.partial_sums(p, dweight) if dweight else None
     inputs = {"dy": dy, "dresidual": dresidual, "x": x, "weight": weight}
-    _launch(p, "rms_norm_backward", strips, eps, dx=dx, partial=partial, **inputs)
+    _launch(p, "rms_norm_backward", strips, eps, dx=dx, y=y, partial=partial, **inputs)
     if partial and dweight:
         add_up(p, partial, dweight, accumulate)
     return dx

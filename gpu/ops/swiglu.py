@@ -16,12 +16,12 @@ def swiglu_forward(p: Program, gate_up: Tensor) -> Tensor:
 
 
 @op
-def swiglu_backward(p: Program, dy: Tensor, gate_up: Tensor) -> None:
-    """Turns `gate_up` into its gradient."""
-    _launch(p, "swiglu_backward", gate_up, dy=dy)
+def swiglu_backward(p: Program, dy: Tensor, gate_up: Tensor, y: Tensor | None = None) -> None:
+    """Turns `gate_up` into its gradient. `y` gets the forward's result again."""
+    _launch(p, "swiglu_backward", gate_up, dy=dy, y=y)
 
 
-def _launch(p: Program, kernel: str, gate_up: Tensor, **narrow: Tensor) -> None:
+def _launch(p: Program, kernel: str, gate_up: Tensor, **narrow: Tensor | None) -> None:
     rows, F = gate_up.shape[0], gate_up.shape[1] // 2
     expect_multiple(2, gate_up.shape[1])
     expect_shape((rows, F), *narrow.values())

@@ -38,6 +38,7 @@ class Runtime(ABC):
     architecture: int  # 90 for sm_90
     processors: int
     shared_limit: int  # the bytes of shared memory that a block can have
+    hopper = False  # whether ops take their Hopper variants
     tunes = False  # whether a product's algorithm is chosen by timing, which may differ next time
     band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on

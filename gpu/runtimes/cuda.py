@@ -13,6 +13,7 @@ from cupy.cuda import runtime as cudart
 from gpu.launches import Launch, Product, ProductLaunch
 from gpu.runtimes import tuning
 from gpu.runtimes.base import STREAMS, Runtime
+from gpu.runtimes.box_map import describe
 from gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
 from gpu.schedule import assign_streams
 from gpu.sources import Variant, signatures
@@ -43,6 +44,7 @@ class CudaRuntime(Runtime):
         self.processors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
         self.architecture = 10 * properties["major"] + properties["minor"]
+        self.hopper = self.architecture == 90
         if self.architecture < 80:
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
         try:
@@ -144,8 +146,9 @@ class CudaRuntime(Runtime):
         kernel = self._modules[launch.variant][launch.name]
         if launch.shared_bytes and launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+        values = launch.values(describe)
         with stream:
-            kernel(launch.grid, (launch.block,), launch.values(), shared_mem=launch.shared_bytes)
+            kernel(launch.grid, (launch.block,), values, shared_mem=launch.shared_bytes)
 
     def _allocate(self, nbytes: int) -> Memory:
         """Straight from the driver: no pool rounds it up or hides an overrun from memcheck."""
@@ -170,7 +173,8 @@ class CudaRuntime(Runtime):
 
     def _compile(self, variant: Variant, source: str, edited: bool) -> dict[str, Any]:
         self._card.use()  # this is a worker thread
-        module = cupy.RawModule(code=source, options=variant.options)
+        target = ("-arch=sm_90a",) if variant.needs_hopper else ()
+        module = cupy.RawModule(code=source, options=variant.options + target)
         return {kernel: module.get_function(kernel) for kernel in signatures(variant.file)}
 
 

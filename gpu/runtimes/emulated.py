@@ -23,7 +23,7 @@ from gpu.tensor import Memory, Tensor
 from oracle.spec.arrays import Array
 from oracle.spec.errors import BackendUnavailableError
 
-HEADER = Path(__file__).with_name("emulator.h")
+HEADERS = [Path(__file__).with_name(name) for name in ("emulator.h", "emulator_hopper.h")]
 
 FLAGS = (
     *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
@@ -118,7 +118,8 @@ class EmulatedRuntime(Runtime):
 
     def _compile(self, variant: Variant, source: str, edited: bool) -> ctypes.CDLL:
         exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
-        source = HEADER.read_text("utf-8") + _SHARED.sub(_share, source) + exports
+        headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
+        source = "".join(headers) + _SHARED.sub(_share, source) + exports
         level = "-O1" if edited else "-O2"  # an edited kernel runs too little to repay more
         command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
         name = f"{variant.file}-{digest(source, self.toolchain, self.device, *command)}.so"
@@ -137,7 +138,7 @@ class EmulatedRuntime(Runtime):
             return ctypes.CDLL(built)
 
     def _run_kernel(self, launch: KernelLaunch) -> None:
-        values = [np.array(value) for value in launch.values()]
+        values = [np.array(value) for value in launch.values(_describe)]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         entry = getattr(self._modules[launch.variant], f"launch_{launch.name}")
         entry.restype = ctypes.c_char_p
@@ -164,6 +165,13 @@ class EmulatedRuntime(Runtime):
         with np.errstate(all="ignore"):
             out = read(launch.a, launch.form.transpose_a) @ read(launch.b, launch.form.transpose_b)
             self.upload(launch.out, out if launch.add is None else out + read(launch.add))
+
+
+def _describe(address: int, shape: tuple[int, ...]) -> bytes:
+    """A BoxMap, under the driver's conditions."""
+    if address % 16 or shape[-1] % 8:
+        raise ValueError(f"The rows of a tensor {shape} are not aligned for the copy engine.")
+    return np.array([address, *shape], np.int64).tobytes()
 
 
 def _share(declaration: re.Match[str]) -> str:

@@ -36,7 +36,7 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, POLLING, DONE };
 
 constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16, MAX_COPIES = 256, MAX_ARRAYS = 64;
 
@@ -99,6 +99,8 @@ struct Bytes {
 static Thread threads[MAX_BLOCK];
 static int started;
 static bool block_vote;
+static bool signalled;  // something has happened that a polling thread may be waiting for
+static unsigned long long blocks_begun;
 static List<Bytes, MAX_ARRAYS> shared_arrays;
 static volatile sig_atomic_t progressed;  // a block has begun since the watchdog last looked
 
@@ -132,16 +134,16 @@ static void start_fibers(int count) {
   }
 }
 
-// Runs a warp until each lane has ended or stands at a block barrier.
+// Runs a warp until each lane has ended or waits for another warp.
 static void run_warp(Thread* lanes, bool reversed) {
   for (;;) {
-    int waiting = 0;
+    int waiting = 0, polling = 0;
     for (int i = 0; i < 32; ++i) {
       Thread* lane = lanes + (reversed ? 31 - i : i);
       if (lane->state == READY) resume(lane - threads);
-      waiting += lane->state == AT_WARP_BARRIER;
+      waiting += lane->state == AT_WARP_BARRIER, polling += lane->state == POLLING;
     }
-    if (waiting == 0) return;
+    if (waiting == 0 || polling) return;
     if (waiting < 32) stop("only some lanes reached a warp operation");
     for (int i = 0; i < 32; ++i) lanes[i].state = READY;
   }
@@ -149,14 +151,20 @@ static void run_warp(Thread* lanes, bool reversed) {
 
 static void run_block(bool reversed) {
   int count = blockDim.x;
-  progressed = true;
+  progressed = true, ++blocks_begun;
   memset(setup.shared, 0xff, setup.shared_bytes);  // NaN
   for (Bytes array : shared_arrays) memset(array.begin, 0xff, array.count);
   for (Thread* t = threads; t < threads + count; ++t)
     t->state = READY, t->exchanges = 0, t->copies.clear();
   for (bool running = true; running;) {
-    for (int i = 0; i < count; i += 32)
-      run_warp(threads + (reversed ? count - 32 - i : i), reversed);
+    for (bool polling = true; polling;) {
+      signalled = polling = false;
+      for (int i = 0; i < count; i += 32)
+        run_warp(threads + (reversed ? count - 32 - i : i), reversed);
+      for (Thread* t = threads; t < threads + count; ++t)
+        if (t->state == POLLING) t->state = READY, polling = true;
+      if (polling && !signalled) stop("a barrier is waited for in vain");
+    }
     running = block_vote = false;
     for (Thread* t = threads; t < threads + count; ++t)
       if (t->state == AT_BLOCK_BARRIER) t->state = READY, running = true, block_vote |= t->vote;

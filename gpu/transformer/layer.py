@@ -5,7 +5,6 @@ from gpu.ops.attention import Heads, Pattern, attention_backward, attention_forw
 from gpu.ops.cached_attention import cache_append, cached_attention
 from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
-from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.tensor import Tensor
 from gpu.transformer.projection import Projection
 from oracle.spec.transformer import PROJECTIONS, TransformerConfig
@@ -20,11 +19,20 @@ class RmsNorm:
         self._x = x
         return rms_norm_forward(self._scope.p, x, self._weight, self._eps)
 
-    def backward(self, dy: Tensor, dresidual: Tensor | None = None) -> Tensor:
+    def backward(
+        self, dy: Tensor, dresidual: Tensor | None = None, y: Tensor | None = None
+    ) -> Tensor:
         s, x, dweight = self._scope, self._x, self._scope.grad(self._name)
         return rms_norm_backward(
-            s.p, dy, dresidual, x, self._weight, self._eps, dweight, s.accumulate
+            s.p, dy, dresidual, x, self._weight, self._eps, dweight, s.accumulate, y
         )
+
+    def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
+        """Through the projection that read this norm's output, and then through the norm."""
+        y = self._scope.p.empty(*self._x.shape)
+        dx = self.backward(reader.backward(dprojected), dresidual, y)
+        reader.learn(y)
+        return dx
 
 
 class SelfAttention:
@@ -61,30 +69,27 @@ class SelfAttention:
 
     def backward(self, dx: Tensor) -> Tensor:
         s, dy = self._scope, self._output.backward(dx)
+        self._output.learn(self._attended.y)
         dqkv = attention_backward(s.p, dy, self._qkv, self._pattern, self._attended, self._heads)
         gradients = HeadGradients(*(s.grad(*names) if names else None for names in self._names))
         rotary_backward(s.p, dqkv, self._raw, *self._rotary, gradients, s.accumulate)
-        return self._norm.backward(self._project.backward(dqkv), dresidual=dx)
+        return self._norm.backward_from(self._project, dqkv, dresidual=dx)
 
 
 class FeedForward:
     def __init__(self, scope: Scope, config: TransformerConfig) -> None:
-        self._p = scope.p
         self._norm = RmsNorm(scope, "post_attention_layernorm", config.norm_eps)
         self._widen = Projection(scope, config, "gate", "up")
         self._down = Projection(scope, config, "down")
 
     def keep(self, x: Tensor) -> None:
-        """Enough for the backward, where the output is not needed."""
-        self._down.keep(self._hidden(x))
+        """Runs again as much of the forward as the backward needs."""
+        self._gate_up = self._widen.forward(self._norm.forward(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._down.forward(self._hidden(x), add=x)
+        self._gate_up, hidden = self._widen.forward_into_swiglu(self._norm.forward(x))
+        return self._down.forward(hidden, add=x)
 
     def backward(self, dx: Tensor) -> Tensor:
-        swiglu_backward(self._p, self._down.backward(dx), self._gate_up)
-        return self._norm.backward(self._widen.backward(self._gate_up), dresidual=dx)
-
-    def _hidden(self, x: Tensor) -> Tensor:
-        self._gate_up = self._widen.forward(self._norm.forward(x))
-        return swiglu_forward(self._p, self._gate_up)
+        self._down.learn(self._down.backward_through_swiglu(dx, self._gate_up))
+        return self._norm.backward_from(self._widen, self._gate_up, dresidual=dx)

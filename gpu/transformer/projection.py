@@ -1,13 +1,23 @@
-"""A layer's matrices that read the same input, as one product, and their adapters as two more."""
+"""A layer's matrices that read the same input, as one product, by whichever kernel suits it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from gpu.layers import Linear, Scope
+from gpu.layers import Scope
+from gpu.ops import hopper_product
+from gpu.ops.hopper_product import (
+    NO_ADAPTER,
+    Factors,
+    Widened,
+    adapted_matmul,
+    matmul_swiglu_backward,
+    matmul_swiglu_forward,
+)
 from gpu.ops.matmul import matmul
-from gpu.ops.pad import crop, pad
-from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.transformer import PROJECTIONS, Lora, TransformerConfig, adapter_names
+from gpu.ops.nf4_product import nf4_matmul
+from gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gpu.tensor import Tensor
+from gpu.transformer.adapter import Adapter
+from oracle.spec.transformer import PROJECTIONS, TransformerConfig, adapter_names
 
 JOINED = (("q", "k", "v"), ("gate", "up"))
 
@@ -23,61 +33,71 @@ def joined_names(config: TransformerConfig) -> Iterator[list[str]]:
 
 
 class Projection:
+    """It keeps no input. A backward makes that again in passing, and then hands it to `learn`."""
+
     def __init__(self, scope: Scope, config: TransformerConfig, *projections: str) -> None:
-        self._base = Linear(scope, *(f"{PROJECTIONS[name]}.weight" for name in projections))
+        self._scope, self._names = scope, [f"{PROJECTIONS[name]}.weight" for name in projections]
+        heights = {name: config.projection_shape(name)[0] for name in projections}
+        self._outputs = sum(heights.values())
+        self._inputs = config.projection_shape(projections[0])[1]
         self._adapter = None
         if config.lora and set(projections) & set(config.lora.targets):
-            heights = {name: config.projection_shape(name)[0] for name in projections}
             self._adapter = Adapter(scope, config.lora, heights)
-
-    def keep(self, x: Tensor) -> None:
-        """Enough for the backward, where the output is not needed."""
-        self._base.keep(x)
-        if self._adapter:
-            self._adapter.keep(x)
+        self._reads_4_bits = scope.frozen.multiplies_packed(
+            scope.positions.size, scope.full(self._names)
+        )
 
     def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        return self._base.forward(x, self._adapter.forward(x, add) if self._adapter else add)
+        return self._product(x, True, self._adapted(x), add)
 
     def backward(self, dy: Tensor) -> Tensor:
-        return self._base.backward(dy, self._adapter.backward(dy) if self._adapter else None)
+        return self._product(dy, False, self._adapted_backward(dy))
 
+    def forward_into_swiglu(self, x: Tensor) -> Widened:
+        s = self._scope
+        if self._folds(forward=True) and self._outputs % (2 * hopper_product.RUN) == 0:
+            return matmul_swiglu_forward(s.p, x, s.matrix(*self._names), self._adapted(x))
+        gate_up = self.forward(x)
+        return Widened(gate_up, swiglu_forward(s.p, gate_up))
 
-class Adapter:
-    """The As are stacked, and scale · B stand on a diagonal, beside the outputs they add to."""
+    def backward_through_swiglu(self, dy: Tensor, gate_up: Tensor) -> Tensor:
+        """Turns `gate_up` into its gradient -> its SwiGLU, which was this projection's input."""
+        s = self._scope
+        if self._folds(forward=False):
+            adapter = self._adapted_backward(dy)
+            return matmul_swiglu_backward(s.p, dy, s.matrix(*self._names), adapter, gate_up)
+        dx = self.backward(dy)
+        x = s.p.empty(*dx.shape)
+        swiglu_backward(s.p, dx, gate_up, x)
+        return x
 
-    def __init__(self, scope: Scope, lora: Lora, heights: dict[str, int]) -> None:
-        self._scope, self._lora = replace(scope, prefix=""), lora
-        self._outputs = sum(heights.values())
-        self._tops: dict[str, int] = {}  # the first row of each B
-        stacked, top = [], 0
-        for projection, height in heights.items():
-            if projection in lora.targets:
-                a, b = adapter_names(scope.prefix + PROJECTIONS[projection])
-                stacked.append(a)
-                self._tops[b] = top
-            top += height
-        self._a = Linear(self._scope, *stacked)
+    def learn(self, x: Tensor) -> None:
+        """Writes the gradients that need the forward's input."""
+        self._scope.learn(self._names, self._dy, x)
+        if self._adapter:
+            self._adapter.learn(x)
 
-    def keep(self, x: Tensor) -> None:
-        s, rank, scale = self._scope, self._lora.rank, self._lora.scale
-        self._narrow = self._a.forward(x)
-        self._b = s.p.empty(self._outputs, rank * len(self._tops))
-        # Each B also zeroes the rows up to the next, and the first those before it.
-        edges = [0, *list(self._tops.values())[1:], self._outputs]
-        for i, (name, top) in enumerate(self._tops.items()):
-            rows = self._b[edges[i] : edges[i + 1]]
-            pad(s.p, s.matrix(name), rows, top - edges[i], rank * i, scale)
+    def _adapted(self, x: Tensor) -> Factors:
+        return self._adapter.forward(x) if self._adapter else NO_ADAPTER
 
-    def forward(self, x: Tensor, add: Tensor | None) -> Tensor:
-        self.keep(x)
-        return matmul(self._scope.p, self._narrow, self._b, transpose_b=True, add=add)
+    def _adapted_backward(self, dy: Tensor) -> Factors:
+        self._dy = dy
+        return self._adapter.backward(dy) if self._adapter else NO_ADAPTER
 
-    def backward(self, dy: Tensor) -> Tensor:
-        s, rank, scale = self._scope, self._lora.rank, self._lora.scale
-        dx = self._a.backward(matmul(s.p, dy, self._b))
-        db = s.p.empty(*self._b.shape, dtype=FLOAT32)
-        matmul(s.p, dy, self._narrow, transpose_a=True, out=db)
-        for i, (name, top) in enumerate(self._tops.items()):
-            crop(s.p, db, s.store.view(s.store.grad, name), top, rank * i, scale, s.accumulate)
-        return dx
+    def _folds(self, forward: bool) -> bool:
+        """Whether Hopper's kernel takes the product, and so the adapter and SwiGLU with it."""
+        s, rank = self._scope, self._adapter.rank if self._adapter else 0
+        n, k = (self._outputs, self._inputs) if forward else (self._inputs, self._outputs)
+        return not self._reads_4_bits and hopper_product.suits(s.p, s.positions.size, n, k, rank)
+
+    def _product(
+        self, a: Tensor, forward: bool, adapter: Factors, add: Tensor | None = None
+    ) -> Tensor:
+        s = self._scope
+        if self._folds(forward):
+            return adapted_matmul(s.p, a, s.matrix(*self._names), forward, adapter, add)
+        if adapter.narrow and adapter.wide:
+            add = matmul(s.p, adapter.narrow, adapter.wide, transpose_b=forward, add=add)
+        if self._reads_4_bits:
+            return nf4_matmul(s.p, a, s.frozen.packed(s.p, s.full(self._names)), forward, add)
+        return matmul(s.p, a, s.matrix(*self._names), transpose_b=forward, add=add)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.launches import KernelLaunch, Launch, ProductLaunch
+from gpu.ops.hopper_product import SWIGLU
 from gpu.tensor import Tensor
 
 # A signature only shows that these are written. They are read first.
@@ -47,13 +48,25 @@ def work_of(launch: Launch) -> Work:
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
     whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
-    return Work(_attention_flops(launch) if launch.name in ATTENTION else 0, moved)
+    if launch.name in ("hopper_product", "nf4_product"):
+        return Work(_product_flops(launch), moved)
+    attends = launch.name.removeprefix("hopper_") in ATTENTION
+    return Work(_attention_flops(launch) if attends else 0, moved)
+
+
+def _product_flops(launch: KernelLaunch) -> float:
+    m, n, k, rank = (launch.arguments.get(name, 0) for name in ("m", "n", "k", "rank"))
+    assert (
+        isinstance(m, int) and isinstance(n, int) and isinstance(k, int) and isinstance(rank, int)
+    )
+    halves = 2 if ("ENDING", SWIGLU) in launch.variant.defines else 1
+    return 2 * m * halves * n * (k + rank)
 
 
 def _attention_flops(launch: KernelLaunch) -> float:
     """Each kernel owes two products, on rows of one document. Recomputed scores do not count."""
-    positions, listed = launch.arguments["positions"], launch.arguments["queries"]
-    H, chunk = launch.arguments["H"], launch.arguments["chunk"]
+    positions, listed = launch.arguments["positions"], launch.arguments.get("queries")
+    H, chunk = launch.arguments["H"], launch.arguments.get("chunk", launch.arguments["T"])
     assert isinstance(positions, Tensor) and isinstance(H, int) and isinstance(chunk, int)
     B, T = positions.shape
     blocks_before, place = np.divmod(np.arange(T), chunk)

@@ -5,7 +5,17 @@ float64 arrays, as they were before the op ran. It returns the expected results 
 arguments by name.
 """
 
-from parity.references import attention, nf4, optimizer, plain, time_mix, transformer, wkv
+from parity.references import attention, nf4, optimizer, plain, products, time_mix, transformer, wkv
 from parity.references.registry import REFERENCES
 
-__all__ = ["REFERENCES", "attention", "nf4", "optimizer", "plain", "time_mix", "transformer", "wkv"]
+__all__ = [
+    "REFERENCES",
+    "attention",
+    "nf4",
+    "optimizer",
+    "plain",
+    "products",
+    "time_mix",
+    "transformer",
+    "wkv",
+]

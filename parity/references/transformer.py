@@ -28,10 +28,12 @@ def rms_norm_backward(
     eps: float,
     dweight: Array | None,
     accumulate: bool,
+    y: Array | None,
 ) -> Expected:
     dx, grad = rms_norm.rms_norm_backward(dy, x, weight, eps)
     trainable = {} if dweight is None else {"dweight": added(dweight, grad, accumulate)}
-    return {"out": added(dresidual, dx)} | trainable
+    again = {} if y is None else {"y": rms_norm.rms_norm_forward(x, weight, eps)}
+    return {"out": added(dresidual, dx)} | trainable | again
 
 
 @reference({})
@@ -101,8 +103,10 @@ def swiglu_forward(gate_up: Array) -> Expected:
 
 
 @reference({"*": "S _"})
-def swiglu_backward(dy: Array, gate_up: Array) -> Expected:
-    return {"gate_up": np.hstack(swiglu.swiglu_backward(dy, *np.hsplit(gate_up, 2)))}
+def swiglu_backward(dy: Array, gate_up: Array, y: Array | None) -> Expected:
+    halves = np.hsplit(gate_up, 2)
+    again = {} if y is None else {"y": swiglu.swiglu_forward(*halves)}
+    return {"gate_up": np.hstack(swiglu.swiglu_backward(dy, *halves))} | again
 
 
 @reference({})

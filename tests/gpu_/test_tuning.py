@@ -13,7 +13,7 @@ from gpu.program import Program
 from gpu.runtimes import tuning
 from gpu.tensor import BFLOAT16, FLOAT32
 from oracle.spec.errors import OutOfMemoryError
-from parity.op_cases import ProductCase
+from parity.product_cases import ProductCase
 
 PRODUCT = Product(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
 

@@ -1,0 +1,240 @@
+// The inline PTX that only Hopper has, each wrapper beside its twin: barriers in shared memory, the
+// copy engine (TMA), clusters of two blocks, and the products of a warpgroup of four warps (wgmma).
+#pragma once
+#include "ptx.cuh"
+
+// The copy engine moves boxes of BOX x BOX 16-bit values. In shared memory a box's rows follow each
+// other, and the 16-byte run i of row r stands at place i ^ (r % 8).
+constexpr int BOX = 64, BOX_BYTES = 2 * BOX * BOX;
+constexpr int CLUSTER = 2;
+
+#ifndef EMULATED
+// A tensor (batches, rows, columns), as the driver describes it. Outside it lie zeros.
+struct alignas(64) BoxMap {
+  u64 opaque[16];
+};
+
+// A phase ends when enough threads have arrived, and all the bytes that they announced.
+struct Barrier {
+  u64 opaque;
+};
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+#else
+using emulator::Barrier;
+using emulator::BoxMap;
+using emulator::shared_address;
+#endif
+
+// ---- Barriers ----
+
+// `sync_cluster` or a block barrier must follow.
+DEVICE void prepare(Barrier& barrier, int arrivals) {
+#ifndef EMULATED
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+#else
+  barrier.prepare(arrivals);
+#endif
+}
+
+DEVICE void arrive(Barrier& barrier) {
+#ifndef EMULATED
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+#else
+  barrier.count(1, 0);
+#endif
+}
+
+DEVICE void arrive_and_announce(Barrier& barrier, int bytes) {
+#ifndef EMULATED
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+#else
+  barrier.count(1, -bytes);
+#endif
+}
+
+// Until phase number `phase` has ended, which must be the current or the previous one.
+DEVICE void wait(Barrier& barrier, u32 phase) {
+#ifndef EMULATED
+  asm volatile("{ .reg .pred ended;\n"
+               "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+               "@!ended bra again; }" ::"r"(shared_address(&barrier)), "r"(phase % 2) : "memory");
+#else
+  barrier.wait(phase % 2);
+#endif
+}
+
+// ---- The copy engine. One thread starts a copy, and its bytes count at the barrier. ----
+
+DEVICE void copy_box(void* to, const BoxMap& map, int batch, int row, int column, Barrier& barrier) {
+#ifndef EMULATED
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)), "l"(&map),
+               "r"(column), "r"(row), "r"(batch), "r"(shared_address(&barrier)) : "memory");
+#else
+  barrier.start({to, BOX_BYTES, nullptr, map, batch, row, column});
+#endif
+}
+
+DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+#ifndef EMULATED
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
+               "r"(shared_address(&barrier)) : "memory");
+#else
+  barrier.start({to, bytes, from});
+#endif
+}
+
+// Between a thread's own reads of shared memory and the arrival that lets a copy overwrite it.
+DEVICE void finish_reading() {
+#ifndef EMULATED
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// ---- Clusters. The emulator runs one block at a time, so there each plays its partner too. ----
+
+// Where both blocks want the same boxes, each copies a part of them for both.
+DEVICE bool copies_part(int part) {
+#ifndef EMULATED
+  return blockIdx.x % CLUSTER == part;
+#else
+  return true;
+#endif
+}
+
+DEVICE void copy_box_to_cluster(void* to, const BoxMap& map, int row, int column, Barrier& barrier) {
+#ifndef EMULATED
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+               "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&barrier)),
+               "h"((unsigned short)((1 << CLUSTER) - 1)) : "memory");
+#else
+  copy_box(to, map, 0, row, column, barrier);
+#endif
+}
+
+// At this barrier's counterpart in that block of the cluster.
+DEVICE void arrive_in(int block, Barrier& barrier) {
+#ifndef EMULATED
+  asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
+               ::"r"(shared_address(&barrier)), "r"(block) : "memory");
+#else
+  arrive(barrier);
+#endif
+}
+
+DEVICE void sync_cluster() {
+#ifndef EMULATED
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+// ---- Warpgroups ----
+
+// Gives up registers, or takes those that another warpgroup gave up.
+template <int COUNT, bool MORE>
+DEVICE void set_registers() {
+#ifndef EMULATED
+  if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+#endif
+}
+
+// Products run in the background, in batches. Their registers and shared memory must be left alone
+// until the batch has been waited for.
+DEVICE void begin_batch() {
+#ifndef EMULATED
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#endif
+}
+
+DEVICE void end_batch() {
+#ifndef EMULATED
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+#else
+  emulator::products().end_batch();
+#endif
+}
+
+// For all but the `RUNNING` latest batches.
+template <int RUNNING>
+DEVICE void wait_for_batches() {
+#ifndef EMULATED
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+#else
+  emulator::products().finish(RUNNING);
+#endif
+}
+
+// Keeps the compiler from moving any use of x across this point.
+DEVICE void pin(float& x) {
+#ifndef EMULATED
+  asm volatile("" : "+f"(x)::"memory");
+#endif
+}
+
+// A factor in shared memory, as the low half of wgmma's descriptor. The high half is the same for
+// all boxes: 1,024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
+DEVICE u32 describe(const void* corner, int bytes_to_next_box) {
+  return (shared_address(corner) & 0x3ffff) / 16 | bytes_to_next_box / 16 << 16;
+}
+
+#define SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
+#define TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" \
+                  #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define THIRTY TEN() TEN(1) TEN(2)
+#define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
+#define NAMES_32 THIRTY "%30, %31"
+#define NAMES_64 SIXTY "%60, %61, %62, %63"
+#define NAMES_128 SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
+                  "%120, %121, %122, %123, %124, %125, %126, %127"
+#define DESCRIPTOR(name, low) ".reg .b64 " #name "; mov.b64 " #name ", {%" #low ", 0x40000040};\n"
+#define WGMMA(n, b_low, adds) \
+  DESCRIPTOR(b, b_low) ".reg .pred adds; setp.ne.b32 adds, %" #adds ", 0;\n" \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
+
+// d (64 x 2 COUNT) = a (64 x 16) b, or d += that if it `adds`. Each warp has 16 rows of d, as Tiles.
+// A row of shared memory is a row of a; of b it is a row if `B_BY_ROWS`, and else a column.
+template <bool B_BY_ROWS, int COUNT>
+DEVICE void wgmma(float (&d)[COUNT], u32 a, u32 b, bool adds) {
+  static_assert(COUNT == 32 || COUNT == 128);
+#ifndef EMULATED
+  if constexpr (COUNT == 32)
+    asm volatile("{" DESCRIPTOR(a, 32) WGMMA(64, 33, 34) "{" NAMES_32 "}, a, b, adds, 1, 1, 0, %35; }"
+                 : SUMS_32(0) : "r"(a), "r"(b), "r"(int(adds)), "n"(int(B_BY_ROWS)));
+  else
+    asm volatile("{" DESCRIPTOR(a, 128) WGMMA(256, 129, 130)
+                 "{" NAMES_128 "}, a, b, adds, 1, 1, 0, %131; }"
+                 : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96)
+                 : "r"(a), "r"(b), "r"(int(adds)), "n"(int(B_BY_ROWS)));
+#else
+  emulator::products().start({d, COUNT, b, B_BY_ROWS, adds, a});
+#endif
+}
+
+// The same with a in registers, as for `mma_bf16`.
+template <bool B_BY_ROWS, int COUNT>
+DEVICE void wgmma(float (&d)[COUNT], const u32 (&a)[4], u32 b, bool adds) {
+  static_assert(COUNT == 32 || COUNT == 64);
+#ifndef EMULATED
+  if constexpr (COUNT == 32)
+    asm volatile("{" WGMMA(64, 36, 37) "{" NAMES_32 "}, {%32, %33, %34, %35}, b, adds, 1, 1, %38; }"
+                 : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(int(adds)),
+                   "n"(int(B_BY_ROWS)));
+  else
+    asm volatile("{" WGMMA(128, 68, 69) "{" NAMES_64 "}, {%64, %65, %66, %67}, b, adds, 1, 1, %70; }"
+                 : SUMS_32(0), SUMS_32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),
+                   "r"(int(adds)), "n"(int(B_BY_ROWS)));
+#else
+  emulator::products().start({d, COUNT, b, B_BY_ROWS, adds}, a);
+#endif
+}

@@ -1,0 +1,49 @@
+"""The launches of dense attention's Hopper variant."""
+
+from gpu.launches import Argument
+from gpu.program import Program
+from gpu.tensor import FLOAT32, Tensor, ceil_div
+
+ROWS, THREADS = 128, 384  # as in warpgroup.cuh
+HEAD_SIZES = (64, 128)
+TURNS = 1
+
+
+def suits(p: Program, N: int) -> bool:
+    return p.runtime.hopper and p.precision == "fast" and N in HEAD_SIZES
+
+
+class HopperKernels:
+    """On arguments that have been held to attention's contract."""
+
+    def __init__(self, p: Program, qkv: Tensor, positions: Tensor, N: int, group: int) -> None:
+        self._p, self._qkv, self._positions, self._N, self._group = p, qkv, positions, N, group
+        self._G = qkv.shape[1] // ((group + 2) * N)
+
+    def forward(self, y: Tensor, log_total: Tensor) -> None:
+        self._launch("hopper_attention_forward", self._G * self._group, y=y, log_total=log_total)
+
+    def backward(self, dy: Tensor, y: Tensor, log_total: Tensor, dqkv: Tensor) -> None:
+        (B, T), H = self._positions.shape, self._G * self._group
+        notes = self._p.empty(B, H, ROWS * ceil_div(T, ROWS), 2, dtype=FLOAT32)
+        common = {"dy": dy.reshape(B, T, -1), "notes": notes, "dqkv": dqkv}
+        y = y.reshape(B, T, -1)
+        self._launch("hopper_attention_query_gradients", H, y=y, log_total=log_total, **common)
+        self._launch("hopper_attention_key_gradients", self._G, **common)
+
+    def _launch(self, kernel: str, heads: int, **own: Argument) -> None:
+        p, (B, T) = self._p, self._positions.shape
+        p.launch(
+            p.variant("hopper_attention", HEAD_SIZE=self._N, TURNS=TURNS),
+            kernel,
+            min(B * heads * ceil_div(T, 2 * ROWS), p.runtime.processors),
+            THREADS,
+            7 * ROWS * self._N * p.real.itemsize + (3 << 10),  # hopper_sweep.cuh's `Shared`
+            qkv=self._qkv.reshape(B, T, -1),
+            positions=self._positions,
+            B=B,
+            T=T,
+            H=self._G * self._group,
+            group=self._group,
+            **own,
+        )

@@ -1,0 +1,161 @@
+// Hopper's work in the background, for the twins in hopper_ptx.cuh. It follows emulator.h.
+//
+// All of it happens as late as it may. A copy spoils its target at once, and lands only when its
+// barrier is waited for. A product reads and writes only when its batch is waited for.
+#define __grid_constant__
+#define __cluster_dims__(...)
+
+namespace emulator {
+
+using Half = unsigned short;
+
+static unsigned shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - setup.shared;
+}
+
+static Half* swizzled(unsigned address) {
+  if (address >= unsigned(setup.shared_bytes)) stop("an access outside shared memory");
+  return reinterpret_cast<Half*>(setup.shared + (address ^ (address >> 3 & 0x70)));
+}
+
+// ---- The copy engine ----
+
+// The fields of `_describe` in emulated.py.
+struct BoxMap {
+  const Half* data;
+  long long batches, rows, columns;
+};
+
+// Of plain bytes, or without `from` of a box.
+struct Transfer {
+  void* to;
+  int bytes;
+  const void* from;
+  BoxMap map;
+  int batch, row, column;
+  const void* barrier;
+
+  void land() const {
+    if (from) return void(memcpy(to, from, bytes));
+    for (long long i = 0, r = row; i < 64; ++i, ++r)
+      for (long long j = 0, c = column; j < 64; ++j, ++c) {
+        bool inside = batch < map.batches && r < map.rows && c < map.columns;
+        *swizzled(shared_address(to) + 128 * i + 2 * j) =
+            inside ? map.data[(batch * map.rows + r) * map.columns + c] : 0;
+      }
+  }
+};
+
+static List<Transfer, 64> transfers;
+
+struct Barrier {
+  int bytes_due;
+  unsigned arrivals : 15, arrived : 15, parity : 1;
+
+  void prepare(int count) { *this = {0, unsigned(count), 0, 0}, transfers.clear(); }
+
+  void count(int threads, int bytes) {
+    arrived += threads, bytes_due -= bytes, signalled = true;
+    if (arrived > arrivals) stop("too many threads arrive at a barrier");
+    if (arrived == arrivals && !bytes_due) arrived = 0, parity ^= 1;
+  }
+
+  void start(Transfer transfer) {
+    unsigned address = shared_address(transfer.to);
+    bool aligned = transfer.from ? (address | size_t(transfer.from) | transfer.bytes) % 16 == 0
+                                 : address % 1024 == 0 && transfer.column % 8 == 0;
+    if (!aligned) stop("a misaligned access");
+    swizzled(address + transfer.bytes - 2);
+    memset(transfer.to, 0xff, transfer.bytes);
+    transfer.barrier = this;
+    transfers.push_back(transfer), signalled = true;
+  }
+
+  void wait(unsigned ended) {
+    while (parity == ended) {
+      int kept = 0;
+      for (Transfer& transfer : transfers)
+        if (transfer.barrier == this) transfer.land(), count(0, transfer.bytes);
+        else transfers.items[kept++] = transfer;
+      transfers.count = kept;
+      if (parity == ended) yield(POLLING);
+    }
+  }
+};
+
+// ---- Products ----
+
+// One thread's part: rows g and g + 8 of its warp, and two of every 8 columns.
+struct Product {
+  float* d;
+  int count;
+  unsigned b;
+  bool b_by_rows, adds;
+  long long a = -1;  // a descriptor, unless `rows` hold the factor already
+  float rows[2][16];
+  int batch;
+
+  static float widen(Half x) { return __uint_as_float(unsigned(x) << 16); }
+
+  // Row i, and column j, counted from where the descriptor points.
+  static float element(unsigned descriptor, unsigned i, unsigned j) {
+    unsigned corner = descriptor % 0x4000 * 16, next_box = (descriptor >> 16) * 16;
+    return widen(*swizzled(corner + 128 * i + j / 64 * next_box + j % 64 * 2));
+  }
+
+  void run() {
+    int top = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; a >= 0 && i < 32; ++i) rows[i / 16][i % 16] = element(a, top + i / 16 * 8, i % 16);
+    for (int j = 0; j < count / 2; ++j) {
+      float column[16];
+      int n = j / 2 * 8 + 2 * t + j % 2;
+      for (int k = 0; k < 16; ++k) column[k] = b_by_rows ? element(b, k, n) : element(b, n, k);
+      for (int r = 0; r < 2; ++r) {
+        float &sum = d[j / 2 * 4 + 2 * r + j % 2], total = adds ? sum : 0;
+        for (int k = 0; k < 16; k += 2)  // in the order of `mma`
+          total += rows[r][k] * column[k] + rows[r][k + 1] * column[k + 1];
+        sum = total;
+      }
+    }
+  }
+};
+
+struct Products {
+  List<Product, 32> running;
+  int batches;
+
+  void start(Product product) { product.batch = batches, running.push_back(product); }
+
+  void start(Product product, const unsigned (&a)[4]) {
+    struct Fragment {
+      unsigned a[4];
+    };
+    const Fragment* quad = exchange(Fragment{{a[0], a[1], a[2], a[3]}}) + threadIdx.x % 32 / 4 * 4;
+    for (int r = 0; r < 2; ++r)
+      for (int k = 0; k < 16; ++k)
+        product.rows[r][k] = Product::widen(quad[k % 8 / 2].a[r + k / 8 * 2] >> k % 2 * 16);
+    start(product);
+  }
+
+  void end_batch() { ++batches; }
+
+  void finish(int but) {
+    int kept = 0;
+    for (Product& product : running)
+      if (product.batch < batches - but) product.run();
+      else running.items[kept++] = product;
+    running.count = kept;
+    __syncwarp();
+  }
+};
+
+// What an earlier block left running is dropped.
+static Products& products() {
+  static Products of_thread[MAX_BLOCK];
+  static unsigned long long block_of[MAX_BLOCK];
+  if (block_of[threadIdx.x] != blocks_begun) of_thread[threadIdx.x].running.clear();
+  block_of[threadIdx.x] = blocks_begun;
+  return of_thread[threadIdx.x];
+}
+
+}  // namespace emulator

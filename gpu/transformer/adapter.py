@@ -1,0 +1,62 @@
+"""The adapters of matrices that are used as one."""
+
+from dataclasses import replace
+
+from gpu.layers import Scope
+from gpu.ops.hopper_product import Factors
+from gpu.ops.matmul import matmul
+from gpu.ops.pad import crop, pad
+from gpu.tensor import FLOAT32, Tensor
+from oracle.spec.transformer import PROJECTIONS, Lora, adapter_names
+
+
+class Adapter:
+    """The As are stacked, and scale · B stand on a diagonal, beside the outputs they add to.
+
+    Each pass gives the two factors of what is to be added to the frozen product.
+    """
+
+    def __init__(self, scope: Scope, lora: Lora, heights: dict[str, int]) -> None:
+        self._scope, self._lora = replace(scope, prefix=""), lora
+        self._outputs = sum(heights.values())
+        self._a: list[str] = []
+        self._tops: dict[str, int] = {}  # the first row of each B
+        top = 0
+        for projection, height in heights.items():
+            if projection in lora.targets:
+                a, b = adapter_names(scope.prefix + PROJECTIONS[projection])
+                self._a.append(a)
+                self._tops[b] = top
+            top += height
+        self.rank = lora.rank * len(self._tops)
+        self._kept: tuple[Tensor, Tensor] | None = None
+
+    def forward(self, x: Tensor) -> Factors:
+        """They are small, so they are kept even where the layer is computed again."""
+        s = self._scope
+        if self._kept is None:
+            self._kept = matmul(s.p, x, s.matrix(*self._a), transpose_b=True), self._diagonal()
+        return Factors(*self._kept)
+
+    def backward(self, dy: Tensor) -> Factors:
+        """Also writes the Bs' gradients."""
+        assert self._kept
+        s, rank, scale, (narrow, b) = self._scope, self._lora.rank, self._lora.scale, self._kept
+        self._dnarrow = matmul(s.p, dy, b)
+        db = matmul(s.p, dy, narrow, transpose_a=True, out=s.p.empty(*b.shape, dtype=FLOAT32))
+        for i, (name, top) in enumerate(self._tops.items()):
+            crop(s.p, db, s.store.view(s.store.grad, name), top, rank * i, scale, s.accumulate)
+        return Factors(self._dnarrow, s.matrix(*self._a))
+
+    def learn(self, x: Tensor) -> None:
+        """Writes the As' gradients."""
+        self._scope.learn(self._a, self._dnarrow, x)
+
+    def _diagonal(self) -> Tensor:
+        s, rank, scale = self._scope, self._lora.rank, self._lora.scale
+        b = s.p.empty(self._outputs, self.rank)
+        # Each B also zeroes the rows up to the next, and the first those before it.
+        edges = [0, *list(self._tops.values())[1:], self._outputs]
+        for i, (name, top) in enumerate(self._tops.items()):
+            pad(s.p, s.matrix(name), b[edges[i] : edges[i + 1]], top - edges[i], rank * i, scale)
+        return b

@@ -1,0 +1,52 @@
+"""Running a case on Hopper's kernels or on the portable ones, whichever the card would choose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpu.runtimes.base import Runtime
+from oracle.spec.config import Precision
+from parity.results import CaseResult
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult: ...
+
+
+def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:
+    return precision == "fast" and (runtime.architecture == 90 or runtime.name == "emulated")
+
+
+@contextmanager
+def forced(runtime: Runtime, hopper: bool, processors: int = 2) -> Iterator[None]:
+    """With so few processors, small tensors fill the card, and a block takes several tiles."""
+    before = runtime.hopper, runtime.processors
+    runtime.hopper, runtime.processors = hopper and can_run_hopper(runtime, "fast"), processors
+    try:
+        yield
+    finally:
+        runtime.hopper, runtime.processors = before
+
+
+@dataclass(frozen=True)
+class Forced:
+    case: Case
+    hopper: bool
+    processors: int = 2
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
+        with forced(runtime, self.hopper, self.processors):
+            return self.case.run(runtime, precision, seed)
+
+
+def applies(case: Case, runtime: Runtime, precision: Precision) -> bool:
+    """A case of Hopper's kernels has nothing to check where they do not run."""
+    return not (isinstance(case, Forced) and case.hopper) or can_run_hopper(runtime, precision)
