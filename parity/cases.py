@@ -158,7 +158,7 @@ _CASES: list[Case] = [
     WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
     Forced(SHARP, hopper=False),
     Forced(GROUPED, hopper=False),
-    Forced(replace(SHARP, name="hopper-attention-sharp"), hopper=True),
+    Forced(replace(SHARP, name="hopper-attention-sharp", B=2, T=267, H=1), hopper=True),
     # Three jobs to a head, and more sheets than the ring has slots.
     Forced(
         replace(GROUPED, name="hopper-attention", T=333, H=2, heads=Heads(128, 2), documents=LONG),
@@ -183,7 +183,12 @@ _CASES: list[Case] = [
     Forced(FoldedCase("hopper-products", B=1, T=259, rank=72), hopper=True, processors=4),
     # More rows than a band of clusters has.
     Forced(FoldedCase("hopper-products-tall", B=1, T=2051, C=8, F=8), hopper=True, processors=4),
-    Forced(PackedCase("nf4-products", B=1, T=133), hopper=False, processors=4),
+    Forced(PackedCase("nf4-products", B=1, T=133, inputs=320), hopper=False, processors=4),
+    Forced(
+        PackedCase("hopper-nf4-products", B=1, T=133, inputs=320, outputs=264),
+        hopper=True,
+        processors=3,
+    ),
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
     AdamWCase(

@@ -15,10 +15,11 @@ from gpu.runtimes.tuning import kept_choice
 from gpu.sources import cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
-from parity.cases import CASES, Case, gated_precisions
+from parity.cases import CASES, gated_precisions
 from parity.gate import run_case
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
+from parity.variants import Case
 
 
 def gate_before_training(

@@ -53,7 +53,7 @@ class PackedCase(OpCase):
     """A 4-bit matrix's two products."""
 
     inputs: int = 192
-    outputs: int = 144
+    outputs: int = 136
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         rows, sizes = self.B * self.T, (self.inputs, self.outputs)

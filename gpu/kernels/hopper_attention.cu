@@ -59,7 +59,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
     return;
   }
 
-  Turns turns(shared.turns);
   while (job.next()) {
     int begin = job.first_key();
     Span keys[2] = {job.keys_of(0), job.keys_of(1)};
@@ -89,10 +88,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
     for (int key = job.first - ROWS; key + ROWS > begin; key -= ROWS) {
       u32 values = n++;
       auto& k = shared.take(n);
-      turns.take();
       q.times_transposed(scores, k, 0);
       p.add_times(out, *v, 0);
-      turns.pass();
       wait_for_batches<1>();
       PerRow rescale = softmax(key);
       pin(scores);
@@ -154,6 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
     Band<N> sums{};
     n = agreed(n), key = agreed(key), begin = agreed(begin);
     for (u32 first = n; key + BOX > begin; key -= BOX, ++n) {
+      if (N == BOX) q.touch(key % BOX), dout.touch(key % BOX);
       auto& keys_and_values = shared.take(n);
       Band<BOX> scores, dp;
       q.times_transposed(scores, keys_and_values, 0);

@@ -84,11 +84,8 @@ DEVICE void multiply(Band<COLUMNS>& sums, Shared& shared, u32& item, int k, int 
     u32 b = TRANSPOSED ? slot.b.across(0, t) : slot.b.down(0, t);
     wgmma<!TRANSPOSED>(sums.v, slot.a.across(top, t), b, t > 0 || item > first);
   };
-  auto end_slot = [&] {
-    wait_for_batches<1>();
-    if (item > first) shared.ring.release(item - 1);
-    ++item;
-  };
+  // The other worker keeps the tensor cores busy meanwhile, and the slot is free at the earliest.
+  auto end_slot = [&] { wait_for_batches<0>(), shared.ring.release(item++); };
   for (int inner = 0; inner < k; inner += BOX) {
     const Slot& slot = shared.slots[shared.ring.take(item)];
     begin_batch();
@@ -103,9 +100,7 @@ DEVICE void multiply(Band<COLUMNS>& sums, Shared& shared, u32& item, int k, int 
     for (int t = 0; TILE * t < min(rank - inner, BOX); ++t) begin_batch(), step(slot, t), end_batch();
     end_slot();
   }
-  wait_for_batches<0>();
   pin(sums);
-  shared.ring.release(item - 1);
 }
 
 // What warp `warp` of `warps` has of a tile: a run of columns for each lane, in every so many rows.

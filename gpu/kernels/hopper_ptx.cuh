@@ -46,6 +46,16 @@ DEVICE void arrive(Barrier& barrier) {
 #endif
 }
 
+// Once this thread's `copy_async`s have landed. It does not wait for that.
+DEVICE void arrive_after_copies(Barrier& barrier) {
+#ifndef EMULATED
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+               ::"r"(shared_address(&barrier)) : "memory");
+#else
+  wait_for_copies(), arrive(barrier);
+#endif
+}
+
 DEVICE void arrive_and_announce(Barrier& barrier, int bytes) {
 #ifndef EMULATED
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"

@@ -55,34 +55,14 @@ struct Jobs {
   DEVICE Span queries_from(int key) const { return own_queries(positions + i64(row) * T, key, T, T); }
 };
 
-// The two workers start their products by turns, so that one's softmax meets the other's products.
-struct Turns {
-  Barrier (&barriers)[2];
-  int own;
-  u32 taken;
-
-  DEVICE Turns(Barrier (&barriers)[2]) : barriers(barriers), own(warpgroup() - 1), taken(own - 1) {}
-
-  DEVICE void take() {
-    if (TURNS) wait(barriers[own], taken++);
-  }
-  DEVICE void pass() {
-    if (TURNS && lane_index() == 0) arrive(barriers[1 - own]);
-  }
-};
-
 template <int SLOTS>
 struct Shared {
   HeadSheet slots[SLOTS], results;
   float notes[4][2][BOX];
   Ring<SLOTS> ring;
   Ring<1> own;
-  Barrier turns[2];
 
-  DEVICE void open() {
-    ring.open(), own.open();
-    for (Barrier& turn : turns) prepare(turn, WORKER_WARPS / 2);
-  }
+  DEVICE void open() { ring.open(), own.open(); }
 
   // Item n is BOX tokens of one head, above the same tokens of another.
   DEVICE Barrier& fill_halves(u32 n, const Jobs& job, int token, const BoxMap& upper, int column,
@@ -125,9 +105,3 @@ struct Shared {
     __syncwarp();
   }
 };
-
-// The first warpgroup gives its registers to the workers.
-DEVICE bool is_filler() {
-  if (warpgroup() == 0) return set_registers<24, false>(), true;
-  return set_registers<240, true>(), false;
-}

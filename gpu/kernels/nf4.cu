@@ -57,8 +57,8 @@ extern "C" __global__ void nf4_decode(
   __syncthreads();
 #pragma unroll
   for (int r = 0; r < RUNS_DECODED; ++r) {
-    Values<RUN> weights = decoded(bits[r], scale[r], table);
-    if (i64 run = first + r * NEST; run < runs) store(out + RUN * run, weights);
+    auto units = Values<RUN>::each([&](int i) { return unit(bits[r], i, table); });
+    if (i64 run = first + r * NEST; run < runs) store(out + RUN * run, units * scale[r]);
   }
 }
 

@@ -1,112 +1,83 @@
-// A product with a 4-bit matrix, which is decoded on chip. It pays where rows are few.
-//
-//   a (m,k) b, where b is stored as (n,k) if TRANSPOSED, and else as (k,n), in rows of whole blocks
-//   packed, scales, values: as in nf4.cu
-//   partial (parts,m,n): the sum over k is cut into parts of `depth`, so that the card is full
-//
-// Grid: the tiles of ROWS x COLUMNS, by the parts. Block: THREADS. Dynamic shared memory: `Shared`.
-#include "nf4.cuh"
-#include "tile.cuh"
+// A product with a 4-bit matrix, as nf4_product.cuh describes it.
+#include "nf4_product.cuh"
 
-// Four warps in a square, each with SIDE x SIDE tiles.
-constexpr int THREADS = 128, SIDE = FAST ? 4 : 2;
-constexpr int ROWS = 2 * SIDE * TILE, COLUMNS = ROWS;
-constexpr int STRIDE = BLOCK + 8;  // the padding spreads a column over the banks
+constexpr int THREADS = 128, COLUMNS = 128, ROW_TILES = FAST ? 8 : 4, ROWS = TILE * ROW_TILES;
 
-// BLOCK inner indices. Each row of b is one of NF4's blocks, and thread i decodes row i.
-struct alignas(16) Stage {
-  real a[ROWS][STRIDE], b[COLUMNS][STRIDE];
-
-  // Inner indices 16t on by the columns from `left` on.
-  DEVICE Transposed b_tile(int t, int left) const {
-    if (TRANSPOSED) return {read_shared<false, true>(&b[left][TILE * t], STRIDE)};
-    return {read_shared<true, true>(&b[left / BLOCK * BLOCK + TILE * t][left % BLOCK], STRIDE)};
-  }
+struct Stage {
+  real a[ROWS][BLOCK + 8];  // the padding spreads a column over the banks
+  Codes<COLUMNS> b;
 };
 
+// One stage is copied while the other is in use.
 struct Shared {
   Stage stages[2];
   float table[16];
 };
 
-struct alignas(16) Codes {
-  u32 runs[BLOCK / RUN];
-};
-
+// Grid: as many as there are shares. Block: THREADS. Dynamic shared memory: `Shared`.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) nf4_product(
     const real* a, const u8* packed, const float* scales, const float* values, float* partial,
-    int m, int n, int k, int depth) {
+    int m, int n, int k, int share) {
   Shared& shared = dynamic_shared<Shared>();
-  int across = (n - 1) / COLUMNS + 1, own = threadIdx.x;
-  int top = blockIdx.x / across * ROWS, left = blockIdx.x % across * COLUMNS;
-  int begin = blockIdx.y * depth, end = min(begin + depth, k);
-
-  // Outside the matrices a is zero, and b has the scale zero.
-  Codes codes{};
-  float scale;
-  auto fetch_stage = [&](int inner, Stage& stage) {
+  Steps<ROWS, COLUMNS> step(m, n, k, share);
+  auto start_copies = [&](Stage& stage) {
     constexpr int WIDE = 16 / sizeof(real), LANES = BLOCK / WIDE;
 #pragma unroll
     for (int down = 0; down < ROWS; down += THREADS / LANES) {
-      int i = down + own / LANES, j = own % LANES * WIDE;
-      bool inside = top + i < m && inner + j < k;
-      copy_async(&stage.a[i][j], inside ? a + i64(top + i) * k + inner + j : a, inside);
+      int i = down + threadIdx.x / LANES, j = threadIdx.x % LANES * WIDE;
+      bool inside = step.top() + i < m && step.inner + j < k;
+      copy_async(&stage.a[i][j], inside ? a + i64(step.top() + i) * k + step.inner + j : a, inside);
     }
-    int row = TRANSPOSED ? left + own : inner + own % BLOCK;
-    int column = TRANSPOSED ? inner : left + own / BLOCK * BLOCK, width = TRANSPOSED ? k : n;
-    i64 block = (i64(row) * width + column) / BLOCK;
-    scale = 0;
-    if (own < COLUMNS && row < (TRANSPOSED ? n : k) && column < width)
-      codes = reinterpret_cast<const Codes*>(packed)[block], scale = scales[block];
+    stage.b.start_copies(packed, scales, n, k, step.left(), step.inner);
   };
 
-  fetch_stage(begin, shared.stages[0]);
-  if (own < 16) shared.table[own] = values[own];
-  __syncthreads();  // the table is there
-
-  int warp_top = warp_index() / 2 * SIDE * TILE, warp_left = warp_index() % 2 * SIDE * TILE;
-  Tile sums[SIDE][SIDE] = {};
-  for (int inner = begin, turn = 0; inner < end; inner += BLOCK, turn ^= 1) {
-    Stage& stage = shared.stages[turn];
+  start_copies(shared.stages[0]);
+  if (threadIdx.x < 16) shared.table[threadIdx.x] = values[threadIdx.x];
+  for (int turn = 0; step.left_to_do;) {
+    float* to = partial + step.part() + 32 * warp_index() + 4 * column_of(0);
+    int rows = m - step.top();
+    Tile sums[ROW_TILES][2] = {};
+    for (bool more = true; more; turn ^= 1) {
+      wait_for_copies();
+      __syncthreads();  // this stage has arrived, and the other has been read
+      more = step.advance();
+      if (step.left_to_do) start_copies(shared.stages[turn ^ 1]);
+      const Stage& stage = shared.stages[turn];
+#pragma unroll(FAST ? 2 : 1)
+      for (int half = 0; half < 2; ++half) {
+        Operand right[2][2];
+        stage.b.decode(right, warp_index(), half, shared.table);
 #pragma unroll
-    for (int r = 0; r < BLOCK / RUN; ++r)
-      if (own < COLUMNS) store(&stage.b[own][RUN * r], decoded(codes.runs[r], scale, shared.table));
-    wait_for_copies();
-    __syncthreads();  // this stage is whole, and the other has been read
-    if (inner + BLOCK < end) fetch_stage(inner + BLOCK, shared.stages[turn ^ 1]);
-    if (top + warp_top >= m) continue;
-#pragma unroll(FAST ? BLOCK / TILE : 1)
-    for (int t = 0; t < BLOCK / TILE; ++t) {
-      Transposed right[SIDE];
+        for (int t = 0; t < 2; ++t) {
 #pragma unroll
-      for (int j = 0; j < SIDE; ++j) right[j] = stage.b_tile(t, warp_left + TILE * j);
-#pragma unroll
-      for (int i = 0; i < SIDE; ++i) {
-        Operand rows = read_shared<false>(&stage.a[warp_top + TILE * i][TILE * t], STRIDE);
-#pragma unroll
-        for (int j = 0; j < SIDE; ++j) mma(sums[i][j], rows, right[j]);
+          for (int i = 0; i < ROW_TILES; ++i) {
+            Operand left = read_shared<false>(&stage.a[TILE * i][32 * half + TILE * t], BLOCK + 8);
+            mma(sums[i][0], left, right[t][0].t()), mma(sums[i][1], left, right[t][1].t());
+          }
+        }
       }
     }
-  }
-
 #pragma unroll
-  for (int i = 0; i < SIDE; ++i) {
-#pragma unroll
-    for (int j = 0; j < SIDE; ++j) {
-      int row = top + warp_top + TILE * i, column = left + warp_left + TILE * j;
-      if (column < n)
-        write_tile(partial + (i64(blockIdx.y) * m + row) * n + column, n, sums[i][j], m - row);
+    for (int e = 0; e < 4 * ROW_TILES; ++e) {
+      int row = e / 4 * TILE + row_of(e % 4);
+      auto run = Values<4>::each([&](int c) { return sums[e / 4][c / 2][c % 2 * 4 + e % 4]; });
+      if (row < rows) store(to + row * COLUMNS + e % 2 * 4, run);
     }
   }
 }
 
-// out = the sum of the parts + add, which may be null. A thread takes 4 of the `count` elements.
+// out (m,n) = the sum of each tile's parts + add, which may be null. A tile has `columns`.
+// Grid: the rows by as many blocks as a row needs. A thread takes four columns.
 extern "C" __global__ void nf4_product_sum(
-    const float* partial, const real* add, real* out, int parts, i64 count) {
-  i64 first = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x);
-  if (first >= count) return;
-  Values<4> total = add ? load<4>(add + first) : Values<4>{};
+    const float* partial, const real* add, real* out, int n, int k, int share, int columns) {
+  int row = blockIdx.x, column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (column >= n) return;
+  int steps = (k - 1) / BLOCK + 1, tile = row / ROWS * ((n - 1) / columns + 1) + column / columns;
+  partial += (i64(tile) * ROWS + row % ROWS) * columns + column % columns;
+  Values<4> total = add ? load<4>(add + i64(row) * n + column) : Values<4>{};
+  int first = tile * steps / share, last = ((tile + 1) * steps - 1) / share;
 #pragma unroll 8
-  for (int part = 0; part < parts; ++part) total += load<4>(partial + part * count + first);
-  store(out + first, total);
+  for (int block = first; block <= last; ++block)
+    total += load<4>(partial + i64(block) * ROWS * columns);
+  store(out + i64(row) * n + column, total);
 }

@@ -4,22 +4,27 @@
 // other two are workers, each with 64 of the block's ROWS rows, who multiply what is in the slots.
 #pragma once
 #include "hopper_ptx.cuh"
+#include "run.cuh"
 #include "tile.cuh"
 
 static_assert(FAST);
 
 constexpr int ROWS = 2 * BOX, THREADS = 384, WORKER_WARPS = 8;
-constexpr int RUN = 8;  // neighbours that move together
 
 // Tells the compiler that all lanes have the same x, so that it can use the warp's own registers.
 DEVICE int agreed(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 DEVICE int warpgroup() { return agreed(threadIdx.x / 128); }
 
+// The first warpgroup keeps so many registers for each thread, and the workers share the rest.
+template <int KEPT = 24>
+DEVICE bool is_filler() {
+  if (warpgroup() == 0) return set_registers<KEPT, false>(), true;
+  return set_registers<(504 - KEPT) / 2, true>(), false;
+}
+
 // A worker warp's first row in the block.
 DEVICE int warp_row() { return TILE * (warp_index() - 4); }
-
-DEVICE void put(real* to, Packed<real, RUN> run) { *reinterpret_cast<Packed<real, RUN>*>(to) = run; }
 
 // The block's dynamic shared memory, once its barriers are ready.
 template <typename Layout>
@@ -86,16 +91,20 @@ template <int SLOTS, int BLOCKS = 1>
 struct Ring {
   Barrier filled[SLOTS], released[SLOTS];
 
-  DEVICE void open() {
+  DEVICE void open(int fillers = 1) {
 #pragma unroll
     for (int i = 0; i < SLOTS; ++i)
-      prepare(filled[i], 1), prepare(released[i], BLOCKS * WORKER_WARPS);
+      prepare(filled[i], fillers), prepare(released[i], BLOCKS * WORKER_WARPS);
   }
 
-  // Waits until the slot is free -> the barrier for its copies.
-  DEVICE Barrier& claim(u32 n, int bytes) {
+  // -> the barrier for the item's copies.
+  DEVICE Barrier& wait_for_room(u32 n) {
     wait(released[n % SLOTS], n / SLOTS - 1);
-    arrive_and_announce(filled[n % SLOTS], bytes);
+    return filled[n % SLOTS];
+  }
+
+  DEVICE Barrier& claim(u32 n, int bytes) {
+    arrive_and_announce(wait_for_room(n), bytes);
     return filled[n % SLOTS];
   }
 
@@ -130,6 +139,13 @@ DEVICE void pin(Values<n>& x) {
   for (int e = 0; e < n; ++e) pin(x[e]);
 }
 
+template <bool B_BY_ROWS, int n>
+DEVICE void wgmma(Values<n>& d, Operand a, u32 b, bool adds = true) {
+  const auto& q = a.quarters;
+  u32 left[4] = {q[0].bits, q[1].bits, q[2].bits, q[3].bits};
+  wgmma<B_BY_ROWS>(d.v, left, b, adds);
+}
+
 // A left factor.
 template <int WIDTH>
 struct Operands {
@@ -145,6 +161,14 @@ struct Operands {
   DEVICE Operands(Sheet<ROWS, WIDTH>& sheet) {
 #pragma unroll
     for (int t = 0; t < WIDTH / TILE; ++t) tiles[t] = sheet.read(t);
+  }
+
+  // Where a loop's later product has the shape of an earlier one, ptxas 12.9 and 13.0 give it the
+  // earlier one's operand registers, though the next round needs them. Not so if the loop seems to
+  // change them, so `zero` must be one that the compiler cannot know.
+  DEVICE void touch(u32 zero) {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; ++i) tiles[i / 4].quarters[i % 4].bits ^= zero;
   }
 
   // Starts the batch d = this sheet[top...]ᵀ.
@@ -165,11 +189,7 @@ struct Operands {
   DEVICE void multiply(Values<n>& d, bool adds, F factor) const {
     begin_batch();
 #pragma unroll
-    for (int k = 0; k < WIDTH / TILE; ++k) {
-      const auto& q = tiles[k].quarters;
-      u32 a[4] = {q[0].bits, q[1].bits, q[2].bits, q[3].bits};
-      wgmma<BY_ROWS>(d.v, a, factor(k), adds || k > 0);
-    }
+    for (int k = 0; k < WIDTH / TILE; ++k) wgmma<BY_ROWS>(d, tiles[k], factor(k), adds || k > 0);
     end_batch();
   }
 };

@@ -6,7 +6,6 @@ from gpu.tensor import FLOAT32, Tensor, ceil_div
 
 ROWS, THREADS = 128, 384  # as in warpgroup.cuh
 HEAD_SIZES = (64, 128)
-TURNS = 1
 
 
 def suits(p: Program, N: int) -> bool:
@@ -34,7 +33,7 @@ class HopperKernels:
     def _launch(self, kernel: str, heads: int, **own: Argument) -> None:
         p, (B, T) = self._p, self._positions.shape
         p.launch(
-            p.variant("hopper_attention", HEAD_SIZE=self._N, TURNS=TURNS),
+            p.variant("hopper_attention", HEAD_SIZE=self._N),
             kernel,
             min(B * heads * ceil_div(T, 2 * ROWS), p.runtime.processors),
             THREADS,

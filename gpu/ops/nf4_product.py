@@ -2,15 +2,34 @@
 
 from typing import NamedTuple
 
+from gpu.launches import Argument
 from gpu.ops.contract import expect_aligned, expect_multiple
+from gpu.ops.nf4 import RUN
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.nf4 import BLOCK
 
-THREADS = 128
-TILE = 16
-BLOCKS_PER_PROCESSOR = 2
+SUMMING_THREADS = 128
+FEWEST_STEPS = 3
 MOST_ROWS = 256  # beyond that, decoding once for all rows is quicker
+
+
+class Kernel(NamedTuple):
+    """A tile's sizes and a block's needs, as in the file of that name."""
+
+    name: str
+    rows: int
+    columns: int
+    threads: int
+    shared_bytes: int
+    per_processor: int
+
+
+PORTABLE = {
+    "fast": Kernel("nf4_product", 128, 128, 128, 46 << 10, per_processor=2),
+    "strict": Kernel("nf4_product", 64, 128, 128, 46 << 10, per_processor=2),
+}
+HOPPER = Kernel("hopper_nf4_product", 128, 256, 384, 101 << 10, per_processor=1)
 
 
 class Nf4Matrix(NamedTuple):
@@ -23,7 +42,7 @@ class Nf4Matrix(NamedTuple):
 
 def suits(rows: int, height: int, width: int) -> bool:
     """For a matrix (height, width)."""
-    return rows <= MOST_ROWS and height % TILE == 0 and width % BLOCK == 0
+    return rows <= MOST_ROWS and height % RUN == 0 and width % BLOCK == 0
 
 
 @op
@@ -37,19 +56,22 @@ def nf4_matmul(
     expect_shape((height, blocks * BLOCK // 2), b.packed)
     expect_shape((16,), b.values)
     expect_shape((m, n), add)
-    expect_multiple(TILE, height)
+    expect_multiple(RUN, height)
     expect_aligned(a, b.packed, add)
 
-    side = 128 if p.precision == "fast" else 64  # as in nf4_product.cu
-    tiles, steps = ceil_div(m, side) * ceil_div(n, side), ceil_div(k, BLOCK)
-    wanted = max(BLOCKS_PER_PROCESSOR * p.runtime.processors // tiles, 1)
-    depth = BLOCK * ceil_div(steps, wanted)
-    parts = ceil_div(k, depth)
-    partial, out = p.empty(parts, m, n, dtype=FLOAT32), p.empty(m, n)
-    kernels = p.variant("nf4_product", TRANSPOSED=int(transpose_b))
-    shared_bytes = 4 * side * (BLOCK + 8) * p.real.itemsize + 64
-    arguments = {"a": a, "partial": partial, "m": m, "n": n, "k": k, "depth": depth, **b._asdict()}
-    p.launch(kernels, "nf4_product", (tiles, parts), THREADS, shared_bytes, **arguments)
-    arguments = {"partial": partial, "add": add, "out": out, "parts": parts, "count": out.size}
-    p.launch(kernels, "nf4_product_sum", ceil_div(out.size, 4 * THREADS), THREADS, **arguments)
+    hopper = p.runtime.hopper and p.precision == "fast"
+    kernel = HOPPER if hopper else PORTABLE[p.precision]
+    tiles = ceil_div(m, kernel.rows) * ceil_div(n, kernel.columns)
+    steps = tiles * ceil_div(k, BLOCK)
+    share = max(ceil_div(steps, kernel.per_processor * p.runtime.processors), FEWEST_STEPS)
+    blocks = ceil_div(steps, share)
+    partial = p.empty(blocks + tiles - 1, kernel.rows, kernel.columns, dtype=FLOAT32)
+    common: dict[str, Argument] = {"partial": partial, "n": n, "k": k, "share": share}
+    own, portable = (p.variant(x, TRANSPOSED=int(transpose_b)) for x in (kernel.name, "nf4_product"))
+    factors = {"a": a, "m": m, **b._asdict()}
+    p.launch(own, kernel.name, blocks, kernel.threads, kernel.shared_bytes, **factors, **common)
+
+    out, grid = p.empty(m, n), (m, ceil_div(n, 4 * SUMMING_THREADS))
+    common |= {"add": add, "out": out, "columns": kernel.columns}
+    p.launch(portable, "nf4_product_sum", grid, SUMMING_THREADS, **common)
     return out

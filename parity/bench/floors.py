@@ -48,19 +48,16 @@ def work_of(launch: Launch) -> Work:
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
     whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
-    if launch.name in ("hopper_product", "nf4_product"):
+    if launch.name in ("hopper_product", "nf4_product", "hopper_nf4_product"):
         return Work(_product_flops(launch), moved)
     attends = launch.name.removeprefix("hopper_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)
 
 
 def _product_flops(launch: KernelLaunch) -> float:
-    m, n, k, rank = (launch.arguments.get(name, 0) for name in ("m", "n", "k", "rank"))
-    assert (
-        isinstance(m, int) and isinstance(n, int) and isinstance(k, int) and isinstance(rank, int)
-    )
+    sizes = {name: x for name, x in launch.arguments.items() if isinstance(x, int)}
     halves = 2 if ("ENDING", SWIGLU) in launch.variant.defines else 1
-    return 2 * m * halves * n * (k + rank)
+    return 2 * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
 
 
 def _attention_flops(launch: KernelLaunch) -> float:
