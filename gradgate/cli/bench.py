@@ -14,7 +14,12 @@ def bench(
     workload: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this workload; may be repeated.")
     ] = None,
-    peers: Annotated[bool, Option("--peers", help="Also time a PyTorch baseline.")] = False,
+    peers: Annotated[
+        bool, Option("--peers", help="Also time PyTorch, PEFT, PEFT with Liger, and Unsloth.")
+    ] = False,
+    peer: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Time only this peer; may be repeated.")
+    ] = None,
     profile: Annotated[bool, Option("--profile", help="Show time per phase and kernel.")] = False,
     backend: BackendOption = "auto",
     precision: Annotated[
@@ -29,8 +34,10 @@ def bench(
     from parity.bench.run import Benchmark
     from parity.bench.tables import print_report
     from parity.bench.workloads import WORKLOADS
+    from parity.peers.launch import PEERS
 
     workloads = choose("workload", workload or list(WORKLOADS), WORKLOADS)
+    chosen = choose("peer", peer or (list(PEERS) if peers else []), {name: name for name in PEERS})
     if backend not in ("auto", "cuda"):
         raise GradgateError(f"Only a GPU is timed, so the {backend} back end has no throughput.")
     try:
@@ -40,7 +47,7 @@ def bench(
         raise GradgateError(f"Without a GPU there is no throughput to report; {reason}") from None
     prepare_report(json)
     console = Console()
-    report = Benchmark(runtime, console, peers, profile).run(
+    report = Benchmark(runtime, console, chosen, profile).run(
         workloads, precision, lambda so_far: write_report(json, so_far.as_json())
     )
     print_report(console, report)

@@ -1,7 +1,7 @@
 """Gates each workload, then measures it."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,14 +16,15 @@ from parity.bench.floors import Ceilings
 from parity.bench.workloads import Workload
 from parity.cases import CASES, PRECISIONS, gated_precisions
 from parity.gate import GateReport, print_case, run_gate
-from parity.peers.launch import run_peer
-
-PEERS = ("pytorch",)
+from parity.peers.launch import Answer, run_peer
 
 
 @dataclass
 class Measurement:
-    """`gate_error` is the largest error of any tensor or op in this workload's own checks."""
+    """`gate_error` is the largest error of any tensor or op in this workload's own checks.
+
+    `peers` holds each peer's ms, and the two fields after it have the same keys.
+    """
 
     name: str
     precision: Precision
@@ -35,6 +36,8 @@ class Measurement:
     gate_bound: float
     profile: dict[str, dict[str, float]] | None
     peers: dict[str, float] = field(default_factory=dict)
+    peer_gib: dict[str, float] = field(default_factory=dict)
+    peer_versions: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,6 +48,17 @@ class BenchReport:
     ceilings: dict[Precision, Ceilings] = field(default_factory=dict)
     workloads: list[Measurement] = field(default_factory=list)
     not_run: dict[str, str] = field(default_factory=dict)
+
+    def add_peer(self, peer: str, workload: str, answer: Answer) -> None:
+        if "error" in answer:
+            self.not_run[f"{peer} on {workload}"] = answer["error"]
+            return
+        name = f"{peer} ({answer['variant']})" if "variant" in answer else peer
+        for measurement in self.workloads:
+            if measurement.name == workload:
+                measurement.peers[name] = answer["ms"]
+                measurement.peer_gib[name] = answer["gib"]
+                measurement.peer_versions[name] = answer["versions"]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -58,7 +72,10 @@ class BenchReport:
 
 
 class Benchmark:
-    def __init__(self, runtime: Runtime, console: Console, peers: bool, profile: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, console: Console, peers: Sequence[str], profile: bool
+    ) -> None:
+        """Each of the `peers` is timed after us, on the workloads that it has."""
         if runtime.name != "cuda":
             raise GradgateError("Only a GPU is timed, so there is no throughput to report.")
         self._runtime, self._console, self._peers, self._profile = runtime, console, peers, profile
@@ -71,7 +88,7 @@ class Benchmark:
     ) -> BenchReport:
         """Without `precision`, each workload runs in its usual ones. A failed check ends it all.
 
-        `save` gets the report after each workload, so that an interruption loses little.
+        `save` gets the report after each workload or peer, so that an interruption loses little.
         """
         report = BenchReport(run_gate(self._runtime, CASES.values(), PRECISIONS, self._console))
         for workload in workloads:
@@ -83,6 +100,10 @@ class Benchmark:
             if not report.gate.passed:
                 report.workloads.clear()
             save(report)
+        for peer in self._peers:
+            for name, answer in _time_peer(peer, workloads, report):
+                report.add_peer(peer, name, answer)
+                save(report)
         return report
 
     def _run_workload(
@@ -103,19 +124,6 @@ class Benchmark:
                 return
             measured.append(measurement)
         report.workloads += measured
-
-        gc.collect()  # the peers get the whole card
-        case = workload.case
-        if not (self._peers and (spec := workload.peer_spec())):
-            return
-        for peer in PEERS:
-            answer = run_peer(peer, spec | {"B": case.B, "T": case.T, "steps": workload.steps})
-            if "error" in answer:
-                report.not_run[f"{peer} on {case.name}"] = answer["error"]
-                continue
-            for measurement in measured:
-                name = f"{peer} (recomputing)" if answer.get("recomputed") else peer
-                measurement.peers[name] = answer["ms"]
 
     def _measure(
         self,
@@ -160,3 +168,13 @@ class Benchmark:
         print_case(self._console, done)
         report.gate.cases.extend(done)
         return report.gate.passed
+
+
+def _time_peer(
+    peer: str, workloads: Sequence[Workload], report: BenchReport
+) -> Iterator[tuple[str, Answer]]:
+    """On those of its workloads for which we have a time."""
+    gc.collect()  # the peer gets the whole card
+    timed = {measurement.name for measurement in report.workloads}
+    shared = (w for w in workloads if peer in w.peers and w.case.name in timed)
+    return run_peer(peer, {w.case.name: w.peer_spec() for w in shared})

@@ -15,16 +15,17 @@ def print_report(console: Console, report: BenchReport) -> None:
     for workload in report.workloads:
         _print_profile(console, workload)
 
-    table = _table(report.gate.runtime.device, "", "ms", "tokens/s", "of peak", "GiB", "peers, ms")
+    table = _table(report.gate.runtime.device, "", "ms", "tokens/s", "of peak", "GiB")
     for w in report.workloads:
-        peers = ", ".join(f"{name} {ms:.2f}" for name, ms in w.peers.items())
         numbers = (
             f"{w.ms:.2f}",
             f"{w.tokens_per_s:,}",
             f"{w.share_of_peak:.0%}",
             f"{w.peak_gib:.1f}",
         )
-        table.add_row(w.name, w.precision, *numbers, peers)
+        table.add_row(w.name, w.precision, *numbers)
+        for peer, ms in w.peers.items():
+            table.add_row(f"  {peer}", "", f"{ms:.2f}", "", "", f"{w.peer_gib[peer]:.1f}")
     console.print(table)
     for precision, ceilings in report.ceilings.items():
         console.print(

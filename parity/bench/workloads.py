@@ -54,16 +54,21 @@ class ModelWorkload:
     def work(self, program: Program) -> Work:
         return _arithmetic(program)
 
-    def peer_spec(self) -> dict[str, Any] | None:
-        """None if the peers do not have this model, or run it in another workload."""
-        if (
-            not isinstance(self.case.config, RwkvConfig)
-            or self.deterministic
-            or self.case.recompute
-        ):
-            return None
-        kind = "step" if self.case.updates else "gradients"
-        return {"kind": kind, "config": asdict(self.case.config)}
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """Those that have this model, unless another workload already times them on it."""
+        config = self.case.config
+        if self.deterministic:
+            return ()
+        if isinstance(config, RwkvConfig):
+            return () if self.case.recompute else ("pytorch",)
+        return ("peft", "peft-liger", "unsloth") if config.lora and config.family == "qwen3" else ()
+
+    def peer_spec(self) -> dict[str, Any]:
+        c = self.case
+        kind = "step" if c.updates else "gradients"
+        sizes = {"B": c.B, "T": c.T, "steps": self.steps}
+        return sizes | {"kind": kind, "config": asdict(c.config), "recompute": c.recompute}
 
 
 @dataclass(frozen=True)
@@ -100,11 +105,16 @@ class OpWorkload:
         # Six inputs and y; then those inputs again, dy and six gradients.
         return Work(bytes=20 * c.B * c.T * c.H * HEAD_SIZE * program.real.itemsize)
 
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return ("pytorch",)
+
     def peer_spec(self) -> dict[str, Any]:
         c = self.case
+        sizes = {"B": c.B, "T": c.T, "H": c.H, "steps": self.steps}
         if isinstance(c, AttentionCase):
-            return {"kind": "moba", "H": c.H, "N": c.heads.N, "chunk": c.chunk, "top_k": c.top_k}
-        return {"kind": "wkv", "H": c.H}
+            return sizes | {"kind": "moba", "N": c.heads.N, "chunk": c.chunk, "top_k": c.top_k}
+        return sizes | {"kind": "wkv"}
 
 
 Workload = ModelWorkload | OpWorkload

@@ -1,30 +1,120 @@
-"""Runs a peer in a process of its own, so that it shares neither memory nor libraries with us."""
+"""Runs a peer in processes of its own, so that it shares neither memory nor libraries with us.
+
+A process gets one workload and prints one line of JSON. Before that it may print `READY` and wait
+for its input to close. So several can import and compile at once, and still be timed one by one.
+"""
 
 import json
+import os
 import subprocess
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Event, Timer
 from typing import Any
 
 import parity
 
+Spec = dict[str, Any]
+Answer = dict[str, Any]
+
 PATIENCE_S = 300
+READY = {"ready": True}
+OUT_OF_MEMORY = {"error": "It ran out of GPU memory."}
+# Each peer's module, and whether its processes wait for their turn.
+PEERS = {
+    "pytorch": ("parity.peers.pytorch", False),
+    "peft": ("parity.peers.lora", True),
+    "peft-liger": ("parity.peers.lora", True),
+    "unsloth": ("parity.peers.lora", True),
+}
 
 
-def run_peer(name: str, spec: dict[str, Any]) -> dict[str, Any]:
-    """-> {"ms": ...} or {"error": ...}."""
-    try:
-        done = subprocess.run(
-            [sys.executable, "-m", f"parity.peers.{name}", json.dumps(spec)],
-            cwd=Path(parity.__path__[0]).parent,
-            capture_output=True,
-            text=True,
-            check=False,
-            timeout=PATIENCE_S,
-        )
-    except subprocess.TimeoutExpired:
-        return {"error": f"It gave no answer within {PATIENCE_S} s."}
-    if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        return {"error": f"It ended with status {done.returncode}: {last_line}"}
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+def run_peer(
+    name: str, specs: Mapping[str, Spec], verbose: bool = False
+) -> Iterator[tuple[str, Answer]]:
+    """Each key of `specs` with {"ms": ..., "gib": ..., "versions": ...} or {"error": ...}.
+
+    With `verbose`, the peer's messages are shown.
+    """
+    module, waits = PEERS[name]
+    alone = {key: spec | {"peer": name} for key, spec in specs.items()}
+    if waits and len(alone) > 1:
+        for key, answer in _in_turns(module, dict(alone), verbose):
+            if answer != OUT_OF_MEMORY:  # which may be the others' fault
+                del alone[key]
+                yield key, answer
+    for key, spec in alone.items():
+        yield from _in_turns(module, {key: spec}, verbose)
+
+
+def _in_turns(module: str, specs: dict[str, Spec], verbose: bool) -> Iterator[tuple[str, Answer]]:
+    with ExitStack() as stack:
+        started = {key: stack.enter_context(_start(module, specs[key], verbose)) for key in specs}
+        first = {key: process.listen() for key, process in started.items()}
+        for key, process in started.items():
+            yield key, process.proceed() if first[key] == READY else first[key]
+
+
+class _Process:
+    def __init__(self, child: subprocess.Popen[bytes], log: Path) -> None:
+        self._child, self._log = child, log
+
+    def proceed(self) -> Answer:
+        assert self._child.stdin
+        self._child.stdin.close()
+        return self.listen()
+
+    def listen(self) -> Answer:
+        """Unless the answer is `READY`, the process has ended and its memory is free."""
+        child, late = self._child, Event()
+        assert child.stdout
+
+        def give_up() -> None:
+            late.set()
+            child.kill()
+
+        timer = Timer(PATIENCE_S, give_up)
+        timer.start()
+        try:
+            answer = next((json.loads(x) for x in child.stdout if x.startswith(b'{"')), None)
+            if answer != READY:
+                child.wait()
+        finally:
+            timer.cancel()
+        if answer:
+            return answer
+        if late.is_set():
+            return {"error": f"It gave no answer within {PATIENCE_S} s."}
+        last_line = self._log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
+        return {"error": f"It ended with status {child.returncode}: {last_line or 'no answer'}"}
+
+
+@contextmanager
+def _start(module: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
+    """In a working directory that is deleted afterwards, with whatever caches it left there."""
+    with (
+        TemporaryDirectory(prefix="gradgate-peer-", ignore_cleanup_errors=True) as folder,
+        (log := Path(folder, "stderr")).open("wb") as stderr,
+        subprocess.Popen(
+            [sys.executable, "-m", module, json.dumps(spec)],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": _import_path()},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else stderr,
+        ) as child,
+    ):
+        try:
+            yield _Process(child, log)
+        finally:
+            child.kill()
+
+
+def _import_path() -> str:
+    """The caller's PYTHONPATH and this package, as seen from any working directory."""
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = [*map(Path, given), Path(parity.__path__[0]).parent]
+    return os.pathsep.join(str(folder.absolute()) for folder in folders)

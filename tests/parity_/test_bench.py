@@ -32,7 +32,7 @@ def bench(monkeypatch):
     monkeypatch.setattr("parity.bench.run.CASES", {"adamw": CASES["adamw"]})
     monkeypatch.setattr(timing, "measure_ceilings", lambda *_: timing.Ceilings(1e9, 1e9))
 
-    def run(runtime, peers=False):
+    def run(runtime, peers=()):
         runtime.name, runtime.time_each = "cuda", lambda launches: [1.0] * len(launches)
         console = Console(file=io.StringIO(), width=120)
         report = Benchmark(runtime, console, peers, profile=True).run(TINY, None)
@@ -43,12 +43,24 @@ def bench(monkeypatch):
 
 
 def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
-    answers = iter([{"ms": 7.0}, {"error": "No memory."}, {"ms": 2.0}])
-    monkeypatch.setattr("parity.bench.run.run_peer", lambda name, spec: next(answers))
-    report, shown = bench(open_runtime("emulated"), peers=True)
+    fits = {"ms": 7.0, "gib": 3.5, "versions": {"torch": "2"}}
+    answers = {
+        ("pytorch", "model"): fits,
+        ("pytorch", "wkv"): {"error": "No memory."},
+        ("pytorch", "moba"): fits | {"ms": 2.0},
+        ("unsloth", "qlora"): fits | {"variant": "uncompiled"},
+    }
+    monkeypatch.setattr(
+        "parity.bench.run.run_peer", lambda peer, specs: ((n, answers[peer, n]) for n in specs)
+    )
+    report, shown = bench(open_runtime("emulated"), peers=["pytorch", "unsloth"])
     assert [w["name"] for w in report["workloads"]] == ["model", "wkv", "moba", "qlora"]
     peers = [w["peers"] for w in report["workloads"]]
-    assert peers == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}, {}]
+    assert peers == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}, {"unsloth (uncompiled)": 7.0}]
+    first = report["workloads"][0]
+    assert first["peer_gib"] == {"pytorch": 3.5}
+    assert first["peer_versions"] == {"pytorch": {"torch": "2"}}
+    assert "unsloth (uncompiled)" in shown
     assert report["not_run"] == {"pytorch on wkv": "No memory."}
     assert all(0 < w["gate_error"] < w["gate_bound"] for w in report["workloads"])
     assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 2}
@@ -64,7 +76,7 @@ def test_one_failed_check_withholds_all_throughput(bench, plant):
 
 def test_the_emulator_is_never_timed(emulator):
     with pytest.raises(GradgateError, match="no throughput"):
-        Benchmark(emulator, Console(), peers=False, profile=False)
+        Benchmark(emulator, Console(), peers=(), profile=False)
 
 
 def test_the_workloads_have_their_published_sizes():

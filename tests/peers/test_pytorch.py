@@ -88,14 +88,19 @@ def test_bfloat16_gradients_point_the_same_way(rng):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Runs take 9 s, 9 s, then 1, 5 and 2 s."""
-    ticks = itertools.accumulate([0, 9, 0, 9, 0, 1, 0, 5, 0, 2])
+    """Three runs take 9 s each, then 1, 5 and 2 s."""
+    ticks = itertools.accumulate([0, 9, 0, 9, 0, 9, 0, 1, 0, 5, 0, 2])
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=ticks.__next__))
 
 
 @pytest.mark.parametrize("kind", ["wkv", "moba", "gradients", "step"])
-def test_the_time_is_the_median_after_two_warm_ups(clock, kind):
+def test_the_time_is_the_median_after_three_warm_ups(clock, kind):
     assert timing.measure(SPEC | {"kind": kind}, CPU) == {"ms": 2000}
+
+
+def test_on_a_gpu_the_attention_op_has_only_cudnn():
+    (backend,) = timing.attention_backends("moba", torch.device("cuda"))
+    assert backend.name == "CUDNN_ATTENTION"
 
 
 @pytest.mark.parametrize("recomputing_fits", [True, False])
@@ -109,6 +114,6 @@ def test_a_model_that_does_not_fit_is_recomputed(monkeypatch, recomputing_fits):
     answer = timing.measure(SPEC | {"kind": "step", "steps": 1}, CPU)
     if recomputing_fits:
         assert answer.pop("ms") > 0
-        assert answer == {"recomputed": True}
+        assert answer == {"variant": "recomputing"}
     else:
         assert answer == {"error": "PyTorch ran out of GPU memory."}

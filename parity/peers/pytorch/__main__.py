@@ -16,7 +16,8 @@ def answer(spec: dict[str, Any]) -> dict[str, Any]:
     from parity.peers.pytorch.timing import measure
 
     torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 products
-    return measure(spec, torch.device("cuda"))
+    versions = {"torch": torch.__version__, "cudnn": str(torch.backends.cudnn.version())}
+    return measure(spec, torch.device("cuda")) | {"versions": versions}
 
 
 if __name__ == "__main__":

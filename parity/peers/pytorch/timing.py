@@ -19,34 +19,66 @@ from parity.peers.pytorch.wkv import wkv
 Spec = Mapping[str, Any]
 Workload = Callable[[], object]
 
-WARM_UPS = 2
+WARM_UPS = 3
 FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+class Updater:
+    """Clipping and fused AdamW."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        adamw = AdamW(lr=1e-5)
+        settings = adamw.lr, (adamw.beta1, adamw.beta2), adamw.eps, adamw.weight_decay
+        self._optimizer = torch.optim.AdamW(weights, *settings, fused=True)
+        self._weights, self._max_norm = weights, adamw.max_grad_norm
+
+    def clear(self) -> None:
+        self._optimizer.zero_grad()
+
+    def update(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self._weights, self._max_norm)
+        self._optimizer.step()
 
 
 def measure(spec: Spec, device: torch.device) -> dict[str, Any]:
     """A model first tries to keep its activations, and recomputes them only if they do not fit."""
     torch.manual_seed(0)
     build = _op if spec["kind"] in ("wkv", "moba") else _model
-    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+    with sdpa_kernel(attention_backends(spec["kind"], device), set_priority=True):
         with suppress(torch.OutOfMemoryError):
-            return {"ms": _median_ms(build(spec, device), spec["steps"], device)}
+            return time_steps(build(spec, device), spec["steps"], device)
         if build is _model:
             gc.collect()
             torch.cuda.empty_cache()
             with suppress(torch.OutOfMemoryError):
-                ms = _median_ms(_model(spec, device, recompute=True), spec["steps"], device)
-                return {"ms": ms, "recomputed": True}
+                answer = time_steps(_model(spec, device, recompute=True), spec["steps"], device)
+                return answer | {"variant": "recomputing"}
     return {"error": "PyTorch ran out of GPU memory."}
 
 
-def _median_ms(workload: Workload, steps: int, device: torch.device) -> float:
-    seconds = []
-    for _ in range(WARM_UPS + steps):
+def attention_backends(kind: str, device: torch.device) -> list[SDPBackend]:
+    """The op's time is reported as cuDNN's, so there no slower back end may stand in."""
+    only_cudnn = kind == "moba" and device.type == "cuda"
+    return [SDPBackend.CUDNN_ATTENTION] if only_cudnn else FASTEST_FIRST
+
+
+def time_steps(workload: Workload, steps: int, device: torch.device) -> dict[str, Any]:
+    """The median ms and, on a GPU, the allocator's peak GiB. Neither counts the warm-ups."""
+
+    def seconds() -> float:
         start = time.perf_counter()
         workload()
         torch.get_device_module(device).synchronize()
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(seconds[WARM_UPS:])
+        return time.perf_counter() - start
+
+    for _ in range(WARM_UPS):
+        seconds()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    answer = {"ms": round(1e3 * statistics.median(seconds() for _ in range(steps)), 3)}
+    if device.type == "cuda":
+        answer["gib"] = round(torch.cuda.max_memory_allocated(device) / 2**30, 3)
+    return answer
 
 
 def _op(spec: Spec, device: torch.device) -> Workload:
@@ -68,20 +100,17 @@ def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workloa
     config = RwkvConfig(**spec["config"] | {"low_rank": LowRank(*spec["config"]["low_rank"])})
     weights = {name: _random(p, config, device) for name, p in parameter_table(config).items()}
     input_ids, targets = torch.randint(config.vocab_size, (2, spec["B"], spec["T"]), device=device)
-    adamw = AdamW(lr=1e-5)
-    settings = adamw.lr, (adamw.beta1, adamw.beta2), adamw.eps, adamw.weight_decay
-    optimizer = torch.optim.AdamW(weights.values(), *settings, fused=True)
+    updater = Updater(list(weights.values()))
 
     def gradients() -> None:
-        optimizer.zero_grad()
+        updater.clear()
         with torch.autocast(device.type, torch.bfloat16):
             loss = model_loss(input_ids, targets, weights, config, recompute)
         loss.backward()
 
     def step() -> None:
         gradients()
-        torch.nn.utils.clip_grad_norm_(weights.values(), adamw.max_grad_norm)
-        optimizer.step()
+        updater.update()
 
     return {"gradients": gradients, "step": step}[spec["kind"]]
 

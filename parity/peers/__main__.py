@@ -1,0 +1,28 @@
+"""Times one peer alone, with its messages shown: `python -m parity.peers PEER WORKLOAD...`."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from parity.bench.workloads import WORKLOADS
+from parity.peers.launch import PEERS, run_peer
+
+
+def main(arguments: Sequence[str]) -> int | str:
+    """Prints a line of JSON for each workload. -> the exit status, or a complaint."""
+    if len(arguments) < 2 or arguments[0] not in PEERS:
+        return f"Usage: python -m parity.peers {{{','.join(PEERS)}}} WORKLOAD..."
+    peer, *names = arguments
+    known = [name for name, workload in WORKLOADS.items() if peer in workload.peers]
+    if unknown := [name for name in names if name not in known]:
+        return f"{peer} does not run {unknown[0]}; choose from {', '.join(known)}."
+    failed = False
+    specs = {name: WORKLOADS[name].peer_spec() for name in names}
+    for name, answer in run_peer(peer, specs, verbose=True):
+        print(json.dumps({"peer": peer, "workload": name} | answer), flush=True)
+        failed |= "error" in answer
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

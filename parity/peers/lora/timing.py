@@ -1,0 +1,57 @@
+"""Builds a training step on random tokens, and times it."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import sdpa_kernel
+
+from oracle.spec.transformer import Lora, Rope, TransformerConfig
+from parity.peers.lora.base_model import random_folder
+from parity.peers.lora.peers import PEERS, Model
+from parity.peers.pytorch.timing import FASTEST_FIRST, Spec, Updater, time_steps
+
+
+class Training:
+    """The adapter is float32 and computes under autocast, as in transformers' `Trainer`."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        fields = spec["config"]
+        lora, rope = Lora(**fields["lora"]), Rope(**fields["rope"])
+        config = TransformerConfig(**fields | {"lora": lora, "rope": rope})
+        self.peer = PEERS[spec["peer"]](lora, config.quantize, spec["recompute"], spec["T"])
+        torch.manual_seed(0)
+        with random_folder(config, device) as folder:
+            self.model: Model = self.peer.load(folder, device)
+        self.model.train()
+        self.tokens = torch.randint(config.vocab_size, (spec["B"], spec["T"]), device=device)
+        self._updater = Updater([p for p in self.model.parameters() if p.requires_grad])
+
+    def forward(self) -> Any:
+        with torch.autocast(self.tokens.device.type, torch.bfloat16):
+            return self.model(input_ids=self.tokens, labels=self.tokens)
+
+    def step(self) -> None:
+        self._updater.clear()
+        self.forward().loss.backward()
+        self._updater.update()
+
+
+def measure(spec: Spec, device: torch.device, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
+    """All compiling comes before `wait_for_turn`, and the warm-ups after it."""
+    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+        training = Training(spec, device)
+        training.step()
+        gc.collect()
+        torch.cuda.empty_cache()
+        wait_for_turn()
+        gc.freeze()  # as Unsloth's trainer does, so that no step sweeps the whole heap
+        answer = time_steps(training.step, spec["steps"], device)
+        gc.unfreeze()
+        output = training.forward()
+    training.peer.check(training.model, output)
+    if not output.loss.isfinite():
+        return {"error": "Its loss was not finite."}
+    variant = training.peer.variant(training.model)
+    return answer | ({"variant": variant} if variant else {})

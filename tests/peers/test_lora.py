@@ -1,0 +1,114 @@
+"""The LoRA peers must train the model that we train, and by their fast paths."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from oracle.engine import OracleEngine
+from oracle.spec.batch import IGNORED, Batch
+from oracle.spec.parameters import parameter_table
+from parity.bench.workloads import LORA
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("peft")
+pytest.importorskip("bitsandbytes")
+
+from parity.peers.lora import peers, timing  # noqa: E402
+
+torch.set_num_threads(1)
+
+CPU = torch.device("cpu")
+TINY = replace(LORA, vocab_size=96, width=64, ffn_width=128, layers=2, heads=2, kv_heads=1)
+T = 12
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def spec(quantize=None, recompute=False):
+    config = json.loads(json.dumps(asdict(replace(TINY, quantize=quantize))))
+    return {"peer": "peft", "B": 2, "T": T, "steps": 1, "recompute": recompute, "config": config}
+
+
+def by_our_names(model):
+    """The adapter has PEFT's names in a file, and the rest those of the base model."""
+
+    def ours(name):
+        if "lora_" in name:
+            return name.replace(".default", "")
+        return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+    return {ours(name): weight for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_peft_computes_the_oracles_loss_and_gradients(recompute):
+    training = timing.Training(spec(recompute=recompute), CPU)
+    weights = by_our_names(training.model)
+    assert weights.keys() == parameter_table(TINY).keys()
+    for name, weight in weights.items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.02)
+    loss = training.forward().loss
+    loss.backward()
+
+    tokens = training.tokens.numpy().astype(np.int32)
+    targets = np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+    batch = Batch(tokens, targets, np.tile(np.arange(T, dtype=np.int32), (2, 1)))
+    arrays = {name: weight.detach().float().numpy() for name, weight in weights.items()}
+    expected_loss, expected = OracleEngine(TINY, arrays, "strict").loss_and_grads(batch)
+    assert loss.item() == pytest.approx(expected_loss, rel=2**-8)
+    assert {name for name, weight in weights.items() if weight.requires_grad} == expected.keys()
+    for name, grad in expected.items():
+        error = np.linalg.norm(weights[name].grad.numpy() - grad) / np.linalg.norm(grad)
+        assert error < 0.05, name  # bfloat16 through two layers
+
+
+@pytest.mark.parametrize(("recompute", "passes"), [(False, 1), (True, 2)])
+def test_a_qlora_step_updates_the_adapter_and_leaves_no_files(recompute, passes):
+    training, calls = timing.Training(spec("nf4-double", recompute), CPU), []
+    model = training.model.get_base_model()
+    projection = model.model.layers[0].mlp.up_proj
+    state = projection.base_layer.weight.quant_state
+    assert (state.quant_type, state.nested) == ("nf4", True)
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    projection.register_forward_hook(lambda *_: calls.append(1))
+    training.step()
+    assert len(calls) == passes
+    assert projection.lora_B["default"].weight.any()
+    assert not list(Path().iterdir())
+
+
+def test_attention_gets_no_mask_that_would_slow_it(monkeypatch):
+    attend, calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(*tensors, **options):
+        calls.append((options["attn_mask"], options["is_causal"]))
+        return attend(*tensors, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    timing.Training(spec(), CPU).forward()
+    assert calls == [(None, True)] * TINY.layers
+
+
+def test_only_the_first_step_comes_before_its_turn(monkeypatch):
+    events = []
+    monkeypatch.setattr(timing.Training, "step", lambda self: events.append("step"))
+    answer = timing.measure(spec(), CPU, lambda: events.append("turn"))
+    assert events == ["step", "turn", *["step"] * 4]
+    assert answer.keys() == {"ms"}
+
+
+@pytest.mark.parametrize("name", ["peft-liger", "unsloth"])
+def test_a_peer_that_fell_back_to_plain_peft_is_refused(name):
+    training, peer = timing.Training(spec(), CPU), peers.PEERS[name](TINY.lora, None, False, T)
+    with pytest.raises(peers.SlowPathError, match="fused loss"):
+        peer.check(training.model, training.forward())
+    with pytest.raises(peers.SlowPathError, match=r"Qwen3MLP\.forward ran in place"):
+        peer.check(training.model, SimpleNamespace(logits=None))
