@@ -13,6 +13,13 @@ SLOT = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CHART = DOCS / "figures" / "peers.svg"
 PROFILED = ("rwkv7-0.1b", "rwkv7-1.5b", "wkv7-wide", "wkv7-long", "moba-64k")
 MAIN_SHARE = 0.015  # of a workload's time
+# Each peer's name in the docs, and the package whose version follows it.
+PEER_NAMES = {
+    "pytorch": ("PyTorch", "torch"),
+    "peft": ("PEFT", "peft"),
+    "peft-liger": ("PEFT + Liger", "liger_kernel"),
+    "unsloth": ("Unsloth", "unsloth"),
+}
 
 Report = dict[str, Any]
 
@@ -63,21 +70,60 @@ def bench(report: Report) -> str:
     return table(headings, map(row, report["workloads"]))
 
 
+def in_bfloat16(report: Report) -> list[Report]:
+    return [w for w in report["workloads"] if w["precision"] == "fast"]
+
+
+def rivals(w: Report) -> list[Report]:
+    """The peers that ran side by side with this workload."""
+
+    def rival(key: str) -> Report:
+        peer, space, variant = key.partition(" ")
+        name, package = PEER_NAMES[peer]
+        return {
+            "name": f"{name} {w['peer_versions'][key][package]}{space}{variant}",
+            "ms": w["peers"][key],
+            "gib": w["peer_gib"][key],
+        }
+
+    return sorted(map(rival, w["peers"]), key=lambda peer: peer["ms"])
+
+
 def with_peers(report: Report) -> list[tuple[Report, Report]]:
-    """The workloads in bfloat16 that have a recorded peer, each with it."""
+    """Each workload with its recorded peer, or with one that was faster side by side."""
     recorded = read("peers")
-    fast = (w for w in report["workloads"] if w["precision"] == "fast")
-    return [(w, recorded[w["name"]]) for w in fast if w["name"] in recorded]
+
+    def best(w: Report) -> Report:
+        peer = recorded[w["name"]]
+        return peer | min([peer, *rivals(w)], key=lambda candidate: candidate["ms"])
+
+    return [(w, best(w)) for w in in_bfloat16(report) if w["name"] in recorded]
+
+
+def against(w: Report, peer: Report) -> list[str]:
+    """The peer, its time, our speed-up and our memory."""
+    gib = peer.get("gib")
+    memory = f"{w['peak_gib'] / gib:.0%} of {gib:.1f} GiB" if gib else ""
+    return [peer["name"], f"{peer['ms']:.4g}", f"{peer['ms'] / w['ms']:.2f}×", memory]
 
 
 def peers(report: Report) -> str:
     def row(w: Report, peer: Report) -> list[str]:
-        memory = f"{w['peak_gib'] / peer['gib']:.0%} of {peer['gib']} GiB" if "gib" in peer else ""
-        best = peer["name"], f"{peer['ms']:.4g}", f"{peer['ms'] / w['ms']:.1f}×"
-        return [f"`{w['name']}`", *best, memory, f"{peer['pytorch_ms']:.0f}"]
+        others = ", ".join(f"{name} {ms:.4g}" for name, ms in peer["others"].items())
+        return [f"`{w['name']}`", *against(w, peer), others]
 
-    headings = ["Workload", "Best peer", "Its ms", "Speed-up", "Our memory", "Plain PyTorch, ms"]
+    headings = ["Workload", "Best peer", "Its ms", "Speed-up", "Our memory", "Others, ms"]
     return table(headings, (row(*pair) for pair in with_peers(report)))
+
+
+def side_by_side(report: Report) -> str:
+    rows = [
+        [*(["", ""] if place else [f"`{w['name']}`", f"{w['ms']:.4g}"]), *against(w, peer)]
+        for w in in_bfloat16(report)
+        for place, peer in enumerate(rivals(w))
+    ]
+    headings = ["Workload", "Our ms", "Peer", "Its ms", "Speed-up", "Our memory"]
+    return table(headings, rows) if rows else ""
 
 
 def peers_chart() -> str:
@@ -130,6 +176,7 @@ TABLES = {
     "parity": ("parity", parity),
     "bench": ("bench", bench),
     "peers": ("bench", peers),
+    "side-by-side": ("bench", side_by_side),
     "floors": ("bench", floors),
     "fuzz": ("fuzz", fuzz),
     "fuzz-emulated": ("fuzz-emulated", fuzz),

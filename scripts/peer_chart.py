@@ -28,7 +28,7 @@ def chart(title: str, races: Sequence[Race]) -> str:
         y, scale = TOP + ROW * number, BAR / max(race.ms, race.peer_ms)
         parts.append(_text(LEFT - 10, y + 21, race.workload, 'text-anchor="end"'))
         parts += _bar(y, scale * race.ms, OURS, f"gradgate, {race.ms:.4g} ms")
-        parts += _bar(y + 17, scale * race.peer_ms, THEIRS, f"{race.peer}, {race.peer_ms:g} ms")
+        parts += _bar(y + 17, scale * race.peer_ms, THEIRS, f"{race.peer}, {race.peer_ms:.4g} ms")
     return "\n".join([*parts, "</svg>\n"])
 
 
