@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gpu.frozen import FrozenStore
-from gpu.head import LOGITS_PER_SLICE, Head, Picks, largest_bucket, pick_trained
+from gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
 from gpu.layers import Scope
 from gpu.layout import Runs
 from gpu.ops.adamw import adamw_decide, adamw_update, settings_of
@@ -45,10 +44,21 @@ class Job(NamedTuple):
     picked: int = 0
 
 
+def layer_count(config: ModelConfig) -> int:
+    """RWKV's layers are its blocks."""
+    return len(config.blocks) if isinstance(config, RwkvConfig) else config.layers
+
+
+def recomputed_layers(config: ModelConfig, recompute: bool | int) -> int:
+    is_flag = isinstance(recompute, bool | np.bool)
+    return layer_count(config) if is_flag and recompute else int(recompute)
+
+
 class KernelEngine:
     """Weights stay on the device. A job is recorded once, and from then on is one graph replay.
 
-    With `recompute`, only each layer's input is kept. The last three arguments are for the gate.
+    Of the first `recompute` layers, or of all if it is True, only the input is kept. A run that
+    knows its `scratch_bytes` has them from the start. The last three arguments are for the gate.
     While `inspector` is set, it gets each program instead, and runs it op by op.
     """
 
@@ -59,7 +69,8 @@ class KernelEngine:
         weights: StoredWeights,
         precision: Precision,
         *,
-        recompute: bool = False,
+        recompute: bool | int = False,
+        scratch_bytes: int = 0,
         inspector: Inspector | None = None,
         rest_calls: int | None = REST_CALLS,
         logits_per_slice: int = LOGITS_PER_SLICE,
@@ -74,8 +85,9 @@ class KernelEngine:
         self.store = ParameterStore(runtime, config, precision, runs)
         self.store.write_weights(weights)
         self._frozen = FrozenStore(runtime, config, weights, precision, runs, inspector)
-        self._recompute, self._logits_per_slice = recompute, logits_per_slice
-        self._programs = Programs(runtime, rest_calls)
+        self.recompute = recomputed_layers(config, recompute)
+        self._logits_per_slice = logits_per_slice
+        self._programs = Programs(runtime, rest_calls, scratch_bytes)
         # Whatever changes between steps lives on the device, where a graph can see it change.
         self._loss_weights = runtime.zeros((2,), FLOAT32)
         self._settings = runtime.tensor(settings_of(AdamW(lr=0), 0), FLOAT64)
@@ -130,10 +142,6 @@ class KernelEngine:
         self.store.write(self.store.optimised.v, state.v)
         self.runtime.upload(self._updates, [state.updates])
 
-    def has_room(self, shape: tuple[int, int]) -> bool:
-        jobs = (Job(shape, "update", picked=rows) for rows in {0, largest_bucket(prod(shape))})
-        return all(self._programs.has_room(self.record(job).program) for job in jobs)
-
     @property
     def last_program(self) -> Program:
         """The program that ran most recently."""
@@ -175,8 +183,8 @@ class KernelEngine:
 
     def _model(self, scope: Scope) -> Rwkv | Transformer:
         if isinstance(self.config, RwkvConfig):
-            return Rwkv(scope, self.config, self._recompute)
-        return Transformer(scope, self.config, self._recompute)
+            return Rwkv(scope, self.config, self.recompute)
+        return Transformer(scope, self.config, self.recompute)
 
     def _loss(self, batch: Batch, goal: Goal, l2wrap: bool) -> float:
         self.runtime.upload(self._loss_weights, loss_weights([batch], l2wrap))

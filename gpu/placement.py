@@ -1,5 +1,6 @@
 """Gives a program's temporaries their memory, reusing what is no longer needed."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -43,12 +44,13 @@ def place_apart(program: Program) -> None:
 class Scratch:
     """One allocation for the temporaries of all programs, which never run at the same time.
 
-    With `rest_calls` 0, all temporaries count as large.
+    With `rest_calls` 0, all temporaries count as large. If bytes are `reserved`, a program gives
+    up its rests before it asks for more.
     """
 
-    def __init__(self, runtime: Runtime, rest_calls: int = REST_CALLS) -> None:
-        self._runtime, self._rest_calls = runtime, rest_calls
-        self.memory: Memory | None = None
+    def __init__(self, runtime: Runtime, rest_calls: int = REST_CALLS, reserved: int = 0) -> None:
+        self._runtime, self._rest_calls, self._most = runtime, rest_calls, reserved or math.inf
+        self.memory = runtime.allocate(reserved) if reserved else None
 
     def place(self, program: Program, before_growing: Callable[[], None] = lambda: None) -> None:
         """The old allocation lives on in the programs placed in it, so drop them when it grows."""
@@ -64,10 +66,14 @@ class Scratch:
         return self._plan(program).nbytes
 
     def _plan(self, program: Program) -> Placement:
-        lives, rest = _lives(program), self._rest_calls
-        small = {b: life for b, life in lives.items() if rest and b.nbytes <= SMALL_BYTES}
-        large = {b: life for b, life in lives.items() if b not in small}
-        return _packed(large, above=_in_turns(small, rest))
+        lives = _lives(program)
+        for rest in (self._rest_calls, 0):
+            small = {b: life for b, life in lives.items() if rest and b.nbytes <= SMALL_BYTES}
+            large = {b: life for b, life in lives.items() if b not in small}
+            placement = _packed(large, _in_turns(small, rest), self._most)
+            if placement.nbytes <= self._most:
+                break
+        return placement
 
 
 def _in_turns(lives: Mapping[Buffer, Life], rest: int) -> Placement:
@@ -86,7 +92,7 @@ def _in_turns(lives: Mapping[Buffer, Life], rest: int) -> Placement:
     return Placement(offsets, end)
 
 
-def _packed(lives: Mapping[Buffer, Life], above: Placement) -> Placement:
+def _packed(lives: Mapping[Buffer, Life], above: Placement, most: float) -> Placement:
     """Temporaries of any sizes share bytes, unless they are alive together."""
     if not lives:
         return above
@@ -109,7 +115,7 @@ def _packed(lives: Mapping[Buffer, Life], above: Placement) -> Placement:
         offsets[i] = lowest_gap(size, np.flatnonzero(calls_from(i)[:i] <= 0))
 
     needed = (offsets + sizes).max()
-    room = needed + np.clip(SPARE_BYTES, *(share * needed for share in SPARE_SHARES))
+    room = min(needed + np.clip(SPARE_BYTES, *(share * needed for share in SPARE_SHARES)), most)
     for i, size in enumerate(sizes):  # then away from those just before and after them
         distances = calls_from(i)
         for rest in LARGE_RESTS:

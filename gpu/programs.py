@@ -12,8 +12,7 @@ from gpu.runtimes.tuning import trials_in
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
 
-# A run needs its row lengths, times the head's buckets, times up to four kinds of job. The driver
-# takes device memory for each graph, so fewer are kept when that runs short.
+# The driver takes device memory for each graph, so fewer are kept when that runs short.
 KEPT_PROGRAMS = 128
 FEWEST_KEPT = 4
 GRAPH_BYTES_PER_LAUNCH = 128 << 10  # well above what was measured
@@ -43,24 +42,20 @@ class Recorded:
 class Programs:
     """The latest programs, each recorded at its first use and from then on one graph replay.
 
-    If `rest_calls` is None, no two temporaries share memory.
+    If `rest_calls` is None, no two temporaries share memory. `reserved` bytes of scratch are for a
+    run with few jobs, which are then all kept as long as the device has room for their graphs.
     """
 
-    def __init__(self, runtime: Runtime, rest_calls: int | None) -> None:
+    def __init__(self, runtime: Runtime, rest_calls: int | None, reserved: int = 0) -> None:
         self._runtime = runtime
-        self._scratch = None if rest_calls is None else Scratch(runtime, rest_calls)
+        self._scratch = None if rest_calls is None else Scratch(runtime, rest_calls, reserved)
+        self._keeps_all = reserved > 0
         self._recorded: dict[Hashable, Recorded] = {}
 
     @property
     def last(self) -> Program:
         """The one that ran most recently."""
         return next(reversed(self._recorded.values())).program
-
-    def has_room(self, program: Program) -> bool:
-        """For its temporaries and a few graphs like its own, in what is free now."""
-        graphs = FEWEST_KEPT * GRAPH_BYTES_PER_LAUNCH * len(program.launches)
-        scratch = self._scratch or Scratch(self._runtime)
-        return scratch.bytes_for(program) + graphs <= self._runtime.free_bytes()
 
     def run(
         self,
@@ -82,7 +77,8 @@ class Programs:
     def _prepare(self, record: Callable[[], Recorded]) -> Recorded:
         with trials_in(self._scratch.memory if self._scratch else None):
             recorded = record()
-        self._forget(keep=KEPT_PROGRAMS - 1)
+        if not self._keeps_all:
+            self._forget(keep=KEPT_PROGRAMS - 1)
         if self._scratch:
             self._scratch.place(recorded.program, before_growing=lambda: self._forget(keep=0))
         else:

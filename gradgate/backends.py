@@ -1,23 +1,17 @@
 """Choosing where a model runs. `gpu` and `parity` are imported only when they are needed."""
 
-import contextlib
-import gc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from gradgate.terminal import note
 from oracle.spec.config import ModelConfig, Precision
-from oracle.spec.errors import (
-    BackendUnavailableError,
-    GradgateError,
-    OutOfMemoryError,
-    check_choice,
-)
+from oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
 
 if TYPE_CHECKING:
     from gpu.runtimes.base import Runtime
-    from oracle.spec.engine import Engine
+    from oracle.spec.engine import Engine, RunShapes
     from oracle.spec.nf4 import StoredWeights
 
 BackendName = Literal["auto", "cuda", "emulated", "cpu"]
@@ -38,47 +32,60 @@ class Backend:
         device = "the NumPy oracle" if self.runtime is None else self.runtime.device
         return f"{self.name}, {self.precision} precision: {device}"
 
-    def engine(
-        self, config: ModelConfig, weights: "StoredWeights", recompute: bool = False
-    ) -> "Engine":
-        """`recompute` saves the kernels memory and changes no result, so the oracle has none."""
+    def engine(self, config: ModelConfig, weights: "StoredWeights") -> "Engine":
         if self.runtime is None:
             from oracle.engine import OracleEngine
 
             return OracleEngine(config, weights, self.precision)
         from gpu.engine import KernelEngine
 
-        return KernelEngine(self.runtime, config, weights, self.precision, recompute=recompute)
+        return KernelEngine(self.runtime, config, weights, self.precision)
 
     def training_engine(
         self,
         config: ModelConfig,
         weights: Callable[[], "StoredWeights"],
-        shape: tuple[int, int],
+        shapes: "RunShapes",
         accumulation_steps: int,
         say: Callable[[str], None],
         recompute: bool = False,
+        memory_limit: float | None = None,
     ) -> "Engine":
-        """Passes the gate first. Recomputes activations if the largest batch's would not fit."""
-        if not recompute:
-            with contextlib.suppress(OutOfMemoryError):
-                self.gate(config, shape, accumulation_steps, say, False)
-                engine = self.engine(config, weights(), False)
-                if engine.has_room(shape):
-                    return engine
-                del engine
-            say("The step does not fit in the GPU's memory, so activations are computed twice.")
-            gc.collect()
-        self.gate(config, shape, accumulation_steps, say, True)
-        return self.engine(config, weights(), True)
+        """Plans the memory, passes the gate, and only then loads the weights. The limit is in GiB.
+
+        `recompute` saves the kernels memory and changes no result, so the oracle has none.
+        """
+        if self.runtime is None:
+            if memory_limit is not None:
+                raise GradgateError(
+                    "--memory-limit is for a GPU, and the cpu back end cannot keep to it; leave it "
+                    "out."
+                )
+            return self.engine(config, weights())
+        from gpu.budget import plan_memory
+        from gpu.engine import KernelEngine
+
+        runtime, precision = self.runtime, self.precision
+        runtime.limit = math.inf if memory_limit is None else memory_limit * 2**30
+        budget = plan_memory(runtime, config, precision, shapes, recompute)
+        say(f"Memory {budget}")
+        self.gate(config, shapes, accumulation_steps, say, budget.recompute)
+        return KernelEngine(
+            runtime,
+            config,
+            weights(),
+            precision,
+            recompute=budget.recompute,
+            scratch_bytes=budget.scratch,
+        )
 
     def gate(
         self,
         config: ModelConfig,
-        shape: tuple[int, int],
+        shapes: "RunShapes",
         accumulation_steps: int,
         say: Callable[[str], None],
-        recompute: bool = False,
+        recompute: bool | int = False,
     ) -> None:
         """On a GPU, hold the kernels of a training step to the oracle, and raise if they fail."""
         if self.runtime is not None and self.name == "cuda":
@@ -88,10 +95,11 @@ class Backend:
                 self.runtime,
                 config,
                 self.precision,
-                shape=shape,
+                shape=shapes.largest,
                 accumulation_steps=accumulation_steps,
                 say=say,
                 recompute=recompute,
+                shortest=min(T for _, T in shapes.trained),
             )
 
 

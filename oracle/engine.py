@@ -54,9 +54,6 @@ class OracleEngine:
             )
         return StepReport(loss, norm, applied=True)
 
-    def has_room(self, shape: tuple[int, int]) -> bool:
-        return True  # it has no device
-
     def weights(self) -> dict[str, Array]:
         return self._copy(self._weights)
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpu.engine import KernelEngine
+from gpu.engine import Job, KernelEngine
 from gpu.head import largest_bucket
+from gpu.launches import KernelLaunch
+from gpu.program import Program
 from gpu.runtimes.base import KernelFault, Runtime
+from gpu.sources import Variant
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
@@ -24,7 +27,8 @@ TAIL = 4096  # elements of each gradient in which the graph is compared with the
 class LargeCase:
     """Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
 
-    With `picks`, a batch of whose rows the head takes only some is checked as well.
+    With `picks`, a batch of whose rows the head takes only some is checked as well. So is one
+    of the `shortest` rows, if it takes kernels that the others do not.
     """
 
     name: str
@@ -34,7 +38,8 @@ class LargeCase:
     micro_batches: int = 1
     updates: bool = True
     picks: bool = False
-    recompute: bool = False
+    recompute: bool | int = False
+    shortest: int = 0
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
@@ -50,8 +55,7 @@ class LargeCase:
         engine = KernelEngine(
             runtime, config, weights, precision, recompute=self.recompute, inspector=replay
         )
-        positions, V = samples.document_positions(self.B, self.T), config.vocab_size
-        batches = [samples.random_batch(rng, V, positions) for _ in range(self.micro_batches)]
+        batches = [self._batch(rng, self.T) for _ in range(self.micro_batches)]
 
         def step(adamw: AdamW) -> float:
             if not self.updates:
@@ -85,13 +89,21 @@ class LargeCase:
         except KernelFault:
             take_op_by_op()  # where the fault, if it recurs, has an op's name
             raise
-        checked = take_op_by_op()
+        checked, kernels = take_op_by_op(), _kernels(engine.last_program)
         if self.picks and (batch := self._partly_trained()):
             replay.begin("a batch with ignored targets")
             engine.backward(batch)
+        short = Job((self.B, self.shortest), "gradients")
+        if self.shortest and _kernels(engine.record(short).program) - kernels:
+            replay.begin("the shortest rows")
+            engine.backward(self._batch(np.random.default_rng(0), self.shortest))
         engine.inspector = None
         groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}
         return results.CaseResult(self.name, engine.precision, groups, layers_of(self.config))
+
+    def _batch(self, rng: np.random.Generator, T: int) -> Batch:
+        positions = samples.document_positions(self.B, T)
+        return samples.random_batch(rng, self.config.vocab_size, positions)
 
     def _partly_trained(self) -> Batch | None:
         """It fills the head's largest bucket short of all rows, so no slice is only filler."""
@@ -99,7 +111,10 @@ class LargeCase:
         picked = largest_bucket(rows)
         if not picked:
             return None
-        positions = samples.document_positions(self.B, self.T)
-        batch = samples.random_batch(rng, self.config.vocab_size, positions)
+        batch = self._batch(rng, self.T)
         batch.targets.flat[rng.choice(rows, rows - picked + 1, replace=False)] = IGNORED
         return batch
+
+
+def _kernels(program: Program) -> set[tuple[Variant, str]]:
+    return {(x.variant, x.name) for x in program.launches if isinstance(x, KernelLaunch)}

@@ -89,7 +89,7 @@ class ModelCase:
     l2wrap: bool = False
     logits_per_slice: int = LOGITS_PER_SLICE
     rest_calls: int = REST_CALLS
-    recompute: bool = False
+    recompute: bool | int = False
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:

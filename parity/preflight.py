@@ -10,6 +10,7 @@ from pathlib import Path
 import gpu
 import oracle
 import parity
+from gpu.engine import layer_count, recomputed_layers
 from gpu.runtimes.base import Runtime
 from gpu.runtimes.tuning import kept_choice
 from gpu.sources import cache_folder, digest
@@ -29,12 +30,18 @@ def gate_before_training(
     shape: tuple[int, int],
     accumulation_steps: int,
     say: Callable[[str], None],
-    recompute: bool = False,
+    recompute: bool | int = False,
+    shortest: int = 0,
 ) -> None:
-    """A small model like this one whole, then every op of this run's step at its largest shape."""
+    """A small model like this one whole, then every op of this run's step at its largest shape.
+
+    The `shortest` rows are checked too, if they take other kernels.
+    """
     # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
-    config, batches = _shallow(config), min(accumulation_steps, 3)
-    step = LargeCase("this run's step", config, *shape, batches, picks=True, recompute=recompute)
+    shallow, batches = _shallow(config), min(accumulation_steps, 3)
+    recompute = _recomputed_alike(config, recompute, shallow)
+    step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
+    step = replace(step, shortest=shortest if shortest < step.T else 0)
     run = precision, repr(step), repr(runtime.tunes)
     key = digest(runtime.device, runtime.toolchain, source_digest(), *run)
     receipt = cache_folder("gates") / key
@@ -43,7 +50,7 @@ def gate_before_training(
         return
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
-    runs = [(small_case(config, recompute), p) for p in gated_precisions([precision])]
+    runs = [(small_case(shallow, recompute), p) for p in gated_precisions([precision])]
     for case, case_precision in [*runs, (step, precision)]:
         result = run_case(case, runtime, case_precision)
         if not result.passed:
@@ -69,11 +76,12 @@ def _still_holds(receipt: Path) -> bool:
         return False
 
 
-def small_case(config: ModelConfig, recompute: bool) -> Case:
+def small_case(config: ModelConfig, recompute: bool | int) -> Case:
     """Wired like this run's shallow model, with the head on some of the rows."""
     if isinstance(config, RwkvConfig):
         ragged = CASES["rwkvx-ragged"]
         assert isinstance(ragged, ModelCase)
+        recompute = _recomputed_alike(config, recompute, ragged.config)
         return replace(ragged, ignored=0.6, recompute=recompute)
     kv_heads = min(config.kv_heads, 2)
     small = replace(
@@ -87,6 +95,12 @@ def small_case(config: ModelConfig, recompute: bool) -> Case:
     )
     name = "a small model like this run's"
     return ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+
+
+def _recomputed_alike(config: ModelConfig, recompute: bool | int, other: ModelConfig) -> int:
+    """For the other model: none, all, or all but the last, which takes no more memory than some."""
+    count = recomputed_layers(config, recompute)
+    return count and layer_count(other) - (count < layer_count(config))
 
 
 def _shallow(config: ModelConfig) -> ModelConfig:

@@ -1,5 +1,6 @@
 """What a runtime does: hold memory, compile kernels, run launches."""
 
+import gc
 import math
 import os
 import weakref
@@ -15,7 +16,7 @@ from gpu.launches import Launch, Product
 from gpu.sources import Edit, Variant
 from gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
 from oracle.spec.arrays import Array
-from oracle.spec.errors import GradgateError
+from oracle.spec.errors import GradgateError, OutOfMemoryError
 
 # Launches that do not depend on each other are spread over this many streams of a graph.
 STREAMS = 6
@@ -42,6 +43,7 @@ class Runtime(ABC):
     tunes = False  # whether a product's algorithm is chosen by timing, which may differ next time
     band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
+    limit = math.inf  # of the bytes that are allocated at one time
 
     def __init__(self, band_bytes: int = 0) -> None:
         self.band_bytes = band_bytes
@@ -52,6 +54,12 @@ class Runtime(ABC):
         self._modules: dict[Variant, Any] = {}
 
     def allocate(self, nbytes: int) -> Memory:
+        if self.allocated_bytes + nbytes > self.limit:
+            gc.collect()
+        if (needed := self.allocated_bytes + nbytes) > self.limit:
+            raise OutOfMemoryError(
+                f"At least {needed / 2**30:.3g} GiB are needed, more than --memory-limit; raise it."
+            )
         memory = self._allocate_banded(nbytes) if self.band_bytes else self._allocate(nbytes)
         self._count(nbytes)
         weakref.finalize(memory, self._count, -nbytes)

@@ -10,12 +10,12 @@ from oracle.spec.config import RwkvConfig
 
 
 class Rwkv:
-    """With `recompute`, only each layer's input is kept, and the backward runs the layer again.
+    """In the first `recompute` blocks a layer keeps only its input, and the backward runs it again.
 
-    A layer is x + output(hidden(x)), and its last product need not be repeated.
+    A block has two layers. Each is x + output(hidden(x)), whose last product need not be repeated.
     """
 
-    def __init__(self, scope: Scope, config: RwkvConfig, recompute: bool = False) -> None:
+    def __init__(self, scope: Scope, config: RwkvConfig, recompute: int = 0) -> None:
         self._root, self._recompute = scope.under(config.prefix), recompute
         self._first_norm = Norm(self._root, "blocks.0.ln0")
         self._last_norm = Norm(self._root, "ln_out")
@@ -43,8 +43,9 @@ class Rwkv:
     def backward(self, dy: Tensor) -> None:
         s = self._root
         dx = self._last_norm.backward(dy)
-        for layer, x in zip(self._layers[::-1], self._inputs[::-1], strict=True):
-            if self._recompute:
+        for index, layer in reversed(list(enumerate(self._layers))):
+            x = self._inputs[index]
+            if index // 2 < self._recompute:
                 layer.output.keep(layer.hidden(x))
             dx = layer.backward(dx)
         dx = self._first_norm.backward(dx)

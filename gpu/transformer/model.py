@@ -23,7 +23,7 @@ def check_sizes(config: TransformerConfig) -> None:
 
 
 class Transformer:
-    """With `recompute`, only each layer's input is kept, and the backward runs the layer again.
+    """Of the first `recompute` layers only the input is kept, and the backward runs them again.
 
     `caches` (layers,capacity,2GN) are for generation.
     """
@@ -32,7 +32,7 @@ class Transformer:
         self,
         scope: Scope,
         config: TransformerConfig,
-        recompute: bool = False,
+        recompute: int = 0,
         caches: Tensor | None = None,
     ) -> None:
         self._scope, self._tied, self._recompute = scope, config.tied, recompute
@@ -54,10 +54,9 @@ class Transformer:
 
     def backward(self, dy: Tensor) -> None:
         s, dx = self._scope, self._norm.backward(dy)
-        for (attention, feed_forward), x in zip(
-            self._layers[::-1], self._inputs[::-1], strict=True
-        ):
-            if self._recompute:
+        for index, (attention, feed_forward) in reversed(list(enumerate(self._layers))):
+            x = self._inputs[index]
+            if index < self._recompute:
                 feed_forward.keep(attention.forward(x))
             dx = attention.backward(feed_forward.backward(dx))
         if dtable := s.grad(EMBEDDING):  # a tied head has already written its part

@@ -49,8 +49,12 @@ def train(
     ] = None,
     quantize: QuantizeOption = None,
     recompute: Annotated[
-        bool, Option("--recompute", help="Compute activations twice, even if they would fit.")
+        bool, Option("--recompute", help="Recompute every layer, even if fewer would do.")
     ] = False,
+    memory_limit: Annotated[
+        float | None,
+        Option(metavar="GIB", help="The most to allocate on the GPU. Default: what is free."),
+    ] = None,
     chat_template: ChatTemplateOption = None,
     tokenizer: TokenizerOption = None,
     chunk: ChunkOption = None,
@@ -92,7 +96,9 @@ def train(
     folder = RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S")))
     lora = LoraFlags(lora_rank, lora_alpha, lora_targets, rank_stabilized or None)
     plan = plan_run(
-        ModelFlags(preset, model, adapter, quantize, lora, tokenizer, chunk, top_k, recompute),
+        ModelFlags(
+            preset, model, adapter, quantize, lora, tokenizer, chunk, top_k, recompute, memory_limit
+        ),
         DataFlags(data, eval_data, chat_template, held_out_tokens, epochs),
         settings={
             "steps": steps,

@@ -38,6 +38,11 @@ class ExampleSet:
         longest = max(map(_length, self.examples))
         return self._padded_shape(settings.batch_size, longest) if self.padded else (1, longest)
 
+    def shapes(self, batch_size: int) -> set[tuple[int, int]]:
+        """All that a padded batch can have."""
+        lengths = set(map(_length, self.examples))
+        return {self._padded_shape(batch_size, length) for length in lengths}
+
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
         """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
         epoch, place = divmod(step - 1, self.steps_per_epoch(settings))
@@ -49,7 +54,7 @@ class ExampleSet:
         return self._batches(self.examples, batch_size)
 
     def _batches(self, examples: Iterable[Example], batch_size: int) -> Iterator[Batch]:
-        """Examples of like length share a batch. The longest go first, to need most memory soon."""
+        """Examples of like length share a batch."""
         ordered = sorted(examples, key=_length, reverse=True)
         for start in range(0, len(ordered), batch_size):
             rows = ordered[start : start + batch_size]

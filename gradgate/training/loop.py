@@ -39,11 +39,16 @@ class Trainer:
     def __init__(self, plan: Plan, backend: Backend, say: Callable[[str], None]) -> None:
         self._plan = plan = plan.without_padding() if backend.name == "cpu" else plan
         config, settings = plan.config, plan.settings
-        shape = plan.data.largest_shape(settings)
         if backend.name == "cpu":
-            check_oracle_fits(config, backend.precision, shape)
+            check_oracle_fits(config, backend.precision, plan.data.largest_shape(settings))
         self._engine = backend.training_engine(
-            config, plan.starting_weights, shape, settings.accumulation_steps, say, plan.recompute
+            config,
+            plan.starting_weights,
+            plan.shapes(),
+            settings.accumulation_steps,
+            say,
+            plan.recompute,
+            plan.memory_limit,
         )
 
     def run(self, folder: RunFolder) -> Iterator[StepRecord]:

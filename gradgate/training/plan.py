@@ -19,7 +19,8 @@ from gradgate.training.settings import Settings
 from gradgate.training.templates import companions_after
 from oracle.spec.batch import Batch
 from oracle.spec.config import ModelConfig, RwkvConfig
-from oracle.spec.errors import GradgateError
+from oracle.spec.engine import RunShapes
+from oracle.spec.errors import GradgateError, check_positive
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import trainable_table
 
@@ -36,6 +37,7 @@ class Plan:
     settings: Settings
     eval_data: ExampleSet | None = None
     recompute: bool = False
+    memory_limit: float | None = None  # GiB
 
     @property
     def config(self) -> ModelConfig:
@@ -52,6 +54,14 @@ class Plan:
         data = self.data if isinstance(self.data, Corpus) else replace(self.data, padded=False)
         eval_data = self.eval_data and replace(self.eval_data, padded=False)
         return replace(self, data=data, eval_data=eval_data)
+
+    def shapes(self) -> RunShapes:
+        data, rows = self.data, self.settings.batch_size
+        scored = self.eval_data.shapes(rows) if self.eval_data else set()
+        if isinstance(data, ExampleSet):
+            return RunShapes(data.shapes(rows), scored)
+        trained = {data.largest_shape(self.settings)}
+        return RunShapes(trained, trained if data.held_out.size else scored, ignores_targets=False)
 
     def held_out_batches(self) -> Iterator[Batch]:
         if self.eval_data:
@@ -73,6 +83,7 @@ class ModelFlags:
     chunk: int | None = None
     top_k: int | None = None
     recompute: bool = False
+    memory_limit: float | None = None  # GiB
 
 
 @dataclass(frozen=True)
@@ -107,7 +118,7 @@ def plan_run(model: ModelFlags, flags: DataFlags, settings: Mapping[str, Any]) -
         chosen = replace(chosen, steps=max(math.ceil(round(steps, 6)), 1))
     if sized_by_data and "warmup_steps" not in given:
         chosen = replace(chosen, warmup_steps=min(chosen.steps // 20, LONGEST_WARMUP))
-    return Plan(source, tokenizer, data, chosen, eval_data, model.recompute)
+    return Plan(source, tokenizer, data, chosen, eval_data, model.recompute, model.memory_limit)
 
 
 def _check_flags(model: ModelFlags, flags: DataFlags, given: Mapping[str, Any]) -> None:
@@ -120,6 +131,8 @@ def _check_flags(model: ModelFlags, flags: DataFlags, given: Mapping[str, Any]) 
             raise GradgateError(f"Give either {names}, not both.")
     if flags.epochs is not None and not 0 < flags.epochs <= 1e9:
         raise GradgateError(f"--epochs must be above 0 and at most 1e9, not {flags.epochs}.")
+    if model.memory_limit is not None:
+        check_positive("--memory-limit", model.memory_limit)
 
 
 def _trained(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:

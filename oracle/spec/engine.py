@@ -1,6 +1,7 @@
 """The protocol through which the trainer drives any model on any back end."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,6 +26,19 @@ class OptimizerState:
     updates: int
     m: Weights
     v: Weights
+
+
+@dataclass(frozen=True)
+class RunShapes:
+    """Every shape of batch that a run may train on, and that it may score."""
+
+    trained: Set[tuple[int, int]]
+    scored: Set[tuple[int, int]] = frozenset()
+    ignores_targets: bool = True  # in what it trains on
+
+    @property
+    def largest(self) -> tuple[int, int]:
+        return max(self.trained, key=math.prod)
 
 
 class Decoder(Protocol):
@@ -52,9 +66,6 @@ class Engine(Protocol):
         The loss is divided by the trained targets of all the batches. The update is left out
         if there are none, or if the loss or a gradient is not finite.
         """
-
-    def has_room(self, shape: tuple[int, int]) -> bool:
-        """False if the device's free memory is too little for a first step on such a batch."""
 
     def weights(self) -> dict[str, Array]:
         """The master weights of what is trainable."""

@@ -152,17 +152,6 @@ def test_recomputing_saves_memory_and_changes_no_gradient(runtime, rng, config):
     assert all(np.array_equal(grads[0][name], grads[1][name]) for name in grads[0])
 
 
-def test_an_engine_knows_whether_a_step_fits(emulator, rng, monkeypatch):
-    weights, batch = random_weights(rng, LLAMA_QLORA), batch_of(rng, 4, 16)
-    monkeypatch.setattr("gpu.programs.GRAPH_BYTES_PER_LAUNCH", 0)
-    engine = KernelEngine(emulator, LLAMA_QLORA, weights, "fast")
-    assert engine.has_room(batch.shape)
-    taken = held_by(emulator, lambda: engine.step([batch], AdamW(lr=0)))
-    for share, fits in ((1, True), (0.95, False)):
-        monkeypatch.setattr(emulator, "free_bytes", lambda share=share: share * taken)
-        assert engine.has_room(batch.shape) == fits
-
-
 def test_the_head_runs_on_trained_positions_only(emulator, rng):
     engine = KernelEngine(emulator, LLAMA_QLORA, random_weights(rng, LLAMA_QLORA), "fast")
     ids = rng.integers(V, size=(4, 32))

@@ -6,7 +6,7 @@ import pytest
 
 from gradgate.cli import main
 from oracle.engine import OracleEngine
-from oracle.spec.errors import BackendUnavailableError, GradgateError, OutOfMemoryError
+from oracle.spec.errors import BackendUnavailableError, GradgateError
 from tests.gradgate_.models import RWKVX, SMOLLM2, VERSE, random_weights, write_model
 from tests.gradgate_.torch_files import write_pth
 
@@ -66,33 +66,31 @@ def train(cli, verse):
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
-    gpu = SimpleNamespace(
-        present=True, passes=True, roomy=True, gate_fits=True, log=[], recomputes=[], tunes=[]
-    )
+    gpu = SimpleNamespace(present=True, passes=True, log=[], recomputes=[], tunes=[])
 
     def open_runtime(name, guarded=False):
         if not gpu.present:
             raise BackendUnavailableError("No driver was found.")
         return SimpleNamespace(name=name, device="a test card")
 
-    def engine(runtime, config, weights, precision, recompute=False):
+    def plan_memory(runtime, config, precision, shapes, recompute):
+        return SimpleNamespace(recompute=3 if recompute else 1, scratch=0)
+
+    def engine(runtime, config, weights, precision, recompute=0, scratch_bytes=0):
         gpu.log.append(("engine", runtime.name, precision))
         gpu.recomputes.append(recompute)
         gpu.tunes.append(runtime.tunes)
-        oracle = OracleEngine(config, weights, precision)
-        oracle.has_room = lambda shape: gpu.roomy
-        return oracle
+        return OracleEngine(config, weights, precision)
 
-    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute=False):
+    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute, shortest):
         gpu.log.append(("gate", shape, accumulation_steps))
         gpu.recomputes.append(recompute)
-        if not (gpu.gate_fits or recompute):
-            raise OutOfMemoryError("Too little GPU memory.")
         if not gpu.passes:
             raise GradgateError("The gate failed.")
 
     modules = {
         "gpu.runtimes": SimpleNamespace(open_runtime=open_runtime),
+        "gpu.budget": SimpleNamespace(plan_memory=plan_memory),
         "gpu.engine": SimpleNamespace(KernelEngine=engine),
         "parity.preflight": SimpleNamespace(gate_before_training=gate),
     }

@@ -243,14 +243,6 @@ def test_the_kernels_train_an_adapter_as_the_oracle_does(tune):
         assert ours | {"tokens_per_s": 0} == pytest.approx(theirs | {"tokens_per_s": 0}, rel=1e-3)
 
 
-def test_recompute_reaches_the_gate_and_the_engine(tune, monkeypatch):
-    seen, engine = [], Backend.engine
-    monkeypatch.setattr(Backend, "gate", lambda *args: seen.append(args[-1]))
-    monkeypatch.setattr(Backend, "engine", lambda *args: seen.append(args[-1]) or engine(*args))
-    tune("--recompute")
-    assert seen == [True, True]
-
-
 def test_a_transformer_gets_the_usual_optimiser_and_a_short_warm_up(tune, monkeypatch):
     seen, step = [], OracleEngine.step
 

@@ -141,18 +141,10 @@ def test_on_a_gpu_the_gate_comes_first(train, fake_gpu):
     assert fake_gpu.log == [("gate", (2, 16), 3), ("engine", "cuda", "fast")]
 
 
-@pytest.mark.parametrize("roomy", [True, False])
-def test_activations_that_do_not_fit_are_recomputed_after_another_gate(train, fake_gpu, roomy):
-    fake_gpu.roomy = roomy
-    done = train("--backend", "cuda")
-    assert (done.status, "computed twice" in done.out) == (0, not roomy)
-    assert fake_gpu.recomputes == [False, False] + [True, True] * (not roomy)
-
-
-def test_so_are_they_if_not_even_the_gates_fit(train, fake_gpu):
-    fake_gpu.gate_fits = False
-    assert train("--backend", "cuda").status == 0
-    assert fake_gpu.recomputes == [False, True, True]
+@pytest.mark.parametrize(("flags", "layers"), [([], 1), (["--recompute"], 3)])
+def test_the_gate_and_the_engine_recompute_what_was_planned(train, fake_gpu, flags, layers):
+    assert train("--backend", "cuda", *flags).status == 0
+    assert fake_gpu.recomputes == [layers, layers]
 
 
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])

@@ -1,12 +1,14 @@
 """The short gate before training."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpu.engine
 import gpu.head
+from gpu.engine import Job, KernelEngine, layer_count
 from gpu.frozen import FrozenStore
 from gpu.quantized import QuantizedMatrices
 from gpu.transformer.model import Transformer
@@ -15,6 +17,7 @@ from oracle.spec.transformer import QWEN3_4B, Lora
 from parity import preflight
 from parity.cases import CASES, LLAMA_QLORA, QWEN2, QWEN3_QLORA, RAGGED
 from parity.large_case import LargeCase
+from parity.samples import random_weights
 
 CONFIG = replace(RAGGED, width=64, rwkv_blocks=4)
 
@@ -92,6 +95,35 @@ def test_it_checks_the_head_on_all_rows_and_on_some(gate, emulator, monkeypatch)
     monkeypatch.setattr("gpu.head.cross_entropy", noted)
     assert gate(emulator, (2, 32), LLAMA_QLORA)
     assert heights == {64, 48}
+
+
+@pytest.mark.parametrize("recompute", [0, 1, True])
+@pytest.mark.parametrize("config", [replace(CONFIG, width=128), replace(QWEN3_QLORA, layers=4)])
+def test_it_launches_what_the_run_does_however_much_is_recomputed(
+    emulator, rng, monkeypatch, config, recompute
+):
+    def forms(config, recompute):
+        weights = random_weights(rng, config)
+        engine = KernelEngine(emulator, config, weights, "fast", recompute=recompute)
+        return {call.form for call in engine.record(Job((1, 6), "gradients")).program.calls}
+
+    cases = []
+    passed = SimpleNamespace(passed=True)
+    monkeypatch.setattr(preflight, "run_case", lambda case, *_: cases.append(case) or passed)
+    preflight.gate_before_training(emulator, config, "fast", (1, 6), 1, print, recompute)
+    assert forms(config, recompute) <= forms(cases[-1].config, cases[-1].recompute)
+    for case in cases:
+        kinds = case.recompute > 0, case.recompute < layer_count(case.config)
+        assert kinds == (recompute > 0, recompute is not True)
+
+
+def test_it_checks_the_shortest_rows_if_they_take_other_kernels(emulator, monkeypatch):
+    monkeypatch.setattr("gpu.ops.nf4_product.MOST_ROWS", 4)
+    config = replace(LLAMA_QLORA, width=64, layers=1)
+    for shortest in (4, 5):
+        result = LargeCase("short", config, B=1, T=8, shortest=shortest).run(emulator, "fast")
+        assert result.passed
+        assert any("nf4_matmul" in check.name for _, check in result.checks) == (shortest == 4)
 
 
 @pytest.mark.parametrize("precision", ["strict", "fast"])

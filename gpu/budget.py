@@ -1,0 +1,146 @@
+"""How much memory a training run needs, and how many layers it must recompute to fit."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu.engine import Goal, Job, KernelEngine, layer_count
+from gpu.head import BUCKETS, LOGITS_PER_SLICE, bucket_size
+from gpu.placement import Scratch
+from gpu.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
+from gpu.runtimes.base import Runtime
+from gpu.runtimes.dry import DryRuntime
+from gpu.tensor import BFLOAT16, INT32, ceil_div
+from oracle.spec.config import ModelConfig, Precision
+from oracle.spec.engine import RunShapes
+from oracle.spec.errors import OutOfMemoryError
+from oracle.spec.parameters import parameter_table
+from oracle.spec.transformer import TransformerConfig
+
+DRIVER_BYTES = 256 << 20  # for the kernels' code, and for its rounding of allocations
+WORKSPACE_BYTES = 32 << 20  # cuBLASLt may want them for a smaller job alone
+GRAPHS_PER_SHAPE = 2  # of the generous size, which is about a real one for each of the buckets
+INTEGERS_PER_TOKEN = 5 * BUCKETS * 4  # at most five in each bucket of four kinds of job
+
+
+class Budget(NamedTuple):
+    """With the first `recompute` of the model's `layers` run twice. Graphs are not in `total`."""
+
+    recompute: int
+    layers: int
+    scratch: int
+    total: int
+    graph: int
+
+    def __str__(self) -> str:
+        return f"{_in_gib(self.total)}, with {self.recompute} of {self.layers} layers recomputed"
+
+
+def plan_memory(
+    runtime: Runtime,
+    config: ModelConfig,
+    precision: Precision,
+    shapes: RunShapes,
+    recompute: bool = False,
+) -> Budget:
+    """The fewest recomputed layers, or all, within the runtime's limit and its free memory.
+
+    Room for all the run's graphs comes before kept layers, since a capture outlasts a step.
+    """
+    budget, layers = _budgets(runtime, config, precision, shapes), layer_count(config)
+    fewest = layers if recompute else 0
+    budget(fewest)  # first, as the products' algorithms take some of the device when they load
+    allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes() - DRIVER_BYTES
+    graphs = max(GRAPHS_PER_SHAPE * (len(shapes.trained) + len(shapes.scored)), FEWEST_KEPT)
+
+    def excess(count: int) -> float:
+        return budget(count).total - min(allowed, free - graphs * budget(count).graph)
+
+    chosen = budget(_first_without(excess, fewest, layers))
+    on_device = chosen.total + FEWEST_KEPT * chosen.graph
+    if on_device > free:
+        needed, there = on_device + DRIVER_BYTES, free + DRIVER_BYTES
+        lack = f"{_in_gib(needed)} of the GPU, which has {_in_gib(there, math.floor)} free; use"
+    elif chosen.total > allowed:
+        lack = f"{_in_gib(chosen.total)}, more than --memory-limit; raise that, or use"
+    else:
+        return chosen
+    raise OutOfMemoryError(
+        f"Even with every layer recomputed, this run needs {lack} {_remedy(config, chosen)}."
+    )
+
+
+def _budgets(
+    runtime: Runtime, config: ModelConfig, precision: Precision, shapes: RunShapes
+) -> Callable[[int], Budget]:
+    """By recording the run's largest jobs, for a model that has no memory."""
+    dry, zero = DryRuntime(runtime), np.zeros((), BFLOAT16)
+    weights = {name: np.broadcast_to(zero, p.shape) for name, p in parameter_table(config).items()}
+    engine, scratch = KernelEngine(dry, config, weights, precision), Scratch(dry)
+    tokens = sum(map(math.prod, [*shapes.trained, *shapes.scored]))
+    integers = tokens * INTEGERS_PER_TOKEN * INT32.itemsize
+    scoring, workspace = 0, WORKSPACE_BYTES if runtime.name == "cuda" else 0
+    if shapes.scored:
+        job = _largest_job(config, shapes.scored, "loss", picks=True)
+        scoring = scratch.bytes_for(engine.record(job).program)
+
+    @cache
+    def budget(count: int) -> Budget:
+        engine.recompute = count
+        job = _largest_job(config, shapes.trained, "update", shapes.ignores_targets)
+        program = engine.record(job).program
+        nbytes = max(scratch.bytes_for(program), scoring) + workspace
+        total = max(dry.allocated_bytes + integers + nbytes, dry.peak_bytes)
+        graph = GRAPH_BYTES_PER_LAUNCH * len(program.launches)
+        return Budget(count, layer_count(config), nbytes, total, graph)
+
+    return budget
+
+
+def _largest_job(
+    config: ModelConfig, shapes: Collection[tuple[int, int]], goal: Goal, picks: bool
+) -> Job:
+    """The largest shape with the largest head, which may be that of fewer rows in taller slices."""
+    shape, V = max(shapes, key=math.prod), config.vocab_size
+    most, counts = math.prod(shape), set(map(math.prod, shapes))
+    if picks:
+        counts |= {n for rows in counts for n in range(bucket_size(rows), rows, bucket_size(rows))}
+
+    def head_size(rows: int) -> int:
+        """A slice of the logits, and the picked rows with their gradient."""
+        height = ceil_div(rows, ceil_div(rows * V, LOGITS_PER_SLICE))
+        return height * V + rows * config.width * (1 if rows == most else 2)
+
+    return Job(shape, goal, picked=max(sorted(counts), key=head_size) % most)
+
+
+def _first_without(excess: Callable[[int], float], low: int, high: int) -> int:
+    """The least count that has none, or else `high`. It falls almost in a straight line."""
+    if excess(low) <= 0:
+        return low
+    while high - low > 1 and excess(high) <= 0:
+        share = excess(low) / (excess(low) - excess(high))
+        guess = min(low + math.ceil(share * (high - low)), high - 1)
+        low, high = (low, guess) if excess(guess) <= 0 else (guess, high)
+    return high
+
+
+def _in_gib(nbytes: float, rounded: Callable[[float], int] = math.ceil) -> str:
+    """To three digits or more, and rounded up, so that it will do as a limit."""
+    gib = max(nbytes, 1) / 2**30
+    places = max(2 - math.floor(math.log10(gib)), 2)
+    return f"{rounded(gib * 10**places) / 10**places:.{places}f} GiB"
+
+
+def _remedy(config: ModelConfig, budget: Budget) -> str:
+    resident = budget.total - budget.scratch
+    model = "a smaller model"
+    if isinstance(config, TransformerConfig) and not config.quantize:
+        model = "--quantize nf4 or a smaller model"
+    return (
+        f"a lower --batch-size or --seq-len (activations take {_in_gib(budget.scratch)}), or "
+        f"{model} (weights and optimiser take {_in_gib(resident)})"
+    )

@@ -1,0 +1,39 @@
+"""A stand-in for a runtime, on which a model's memory can be counted before it takes any."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from numpy.typing import ArrayLike
+
+from gpu.launches import Launch, Product
+from gpu.runtimes.base import Runtime
+from gpu.sources import Variant
+from gpu.tensor import Memory, Tensor
+
+
+class DryRuntime(Runtime):
+    """Programs are recorded as they would be for `real`. Nothing is held, compiled or run."""
+
+    name = "dry"
+
+    def __init__(self, real: Runtime) -> None:
+        super().__init__()
+        self._real = real
+        self.architecture, self.processors = real.architecture, real.processors
+        self.shared_limit, self.hopper = real.shared_limit, real.hopper
+
+    def workspace_bytes(self, product: Product) -> int:
+        return self._real.workspace_bytes(product)
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return lambda: None
+
+    def _allocate(self, nbytes: int) -> Memory:
+        return Memory(0, nbytes, None)
+
+    def upload(self, tensor: Tensor, values: ArrayLike) -> None: ...
+    def load(self, variants: Iterable[Variant]) -> None: ...
+    def run(self, launch: Launch) -> None: ...
+    def synchronize(self) -> None: ...
+    def _copy(self, to: int, source: int, nbytes: int) -> None: ...
+    def _fill(self, address: int, byte: int, nbytes: int) -> None: ...
+    def _compile(self, variant: Variant, source: str, edited: bool) -> None: ...
