@@ -5,6 +5,8 @@ memory map would count as this process's memory, beside the copy that it returns
 """
 
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import Shape
 
 _FLOATS: dict[str, Any] = {"BF16": bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+# One thread copies and checks a cached file far more slowly than a GPU takes it.
+_READERS = min(os.cpu_count() or 1, 8)
+_PIECE = 1 << 21  # elements
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,29 @@ class StoredTensor:
     def floats(self) -> Array:
         """In the stored type."""
         self.check_floats()
-        tensor = self.raw().view(_FLOATS[self.dtype]).reshape(self.shape)
-        return finite(tensor, self.name, self.path)
+        tensor = np.empty(self.shape, _FLOATS[self.dtype])
+        flat = tensor.reshape(-1)
+
+        def read(first: int) -> None:
+            piece = flat[first : first + _PIECE]
+            self._read_into(piece.view(np.uint8), first * flat.itemsize)
+            finite(piece, self.name, self.path)
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(read, range(0, flat.size, _PIECE)))
+        return tensor
 
     def raw(self) -> Array:
         """uint8 (nbytes,)."""
-        with trying_to(f"read {self.path}"):
-            data = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.start)
-        if data.size < self.nbytes:
-            raise GradgateError(f"{self.path} was cut short while it was being read.")
+        data = np.empty(self.nbytes, np.uint8)
+        self._read_into(data, 0)
         return data
+
+    def _read_into(self, data: Array, offset: int) -> None:
+        with trying_to(f"read {self.path}"), self.path.open("rb") as file:
+            file.seek(self.start + offset)
+            if file.readinto(data.data) < data.size:
+                raise GradgateError(f"{self.path} was cut short while it was being read.")
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
