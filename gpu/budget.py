@@ -5,19 +5,16 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from gpu.engine import Goal, Job, KernelEngine, layer_count
 from gpu.head import BUCKETS, LOGITS_PER_SLICE, bucket_size
 from gpu.placement import Scratch
 from gpu.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
 from gpu.runtimes.base import Runtime
-from gpu.runtimes.dry import DryRuntime
-from gpu.tensor import BFLOAT16, INT32, ceil_div
+from gpu.runtimes.dry import DryRuntime, no_weights
+from gpu.tensor import INT32, ceil_div
 from oracle.spec.config import ModelConfig, Precision
 from oracle.spec.engine import RunShapes
 from oracle.spec.errors import OutOfMemoryError
-from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import TransformerConfig
 
 DRIVER_BYTES = 256 << 20  # for the kernels' code, and for its rounding of allocations
@@ -77,9 +74,10 @@ def _budgets(
     runtime: Runtime, config: ModelConfig, precision: Precision, shapes: RunShapes
 ) -> Callable[[int], Budget]:
     """By recording the run's largest jobs, for a model that has no memory."""
-    dry, zero = DryRuntime(runtime), np.zeros((), BFLOAT16)
-    weights = {name: np.broadcast_to(zero, p.shape) for name, p in parameter_table(config).items()}
-    engine, scratch = KernelEngine(dry, config, weights, precision), Scratch(dry)
+    dry = DryRuntime(runtime)
+    engine, scratch = KernelEngine(dry, config, no_weights(config), precision), Scratch(dry)
+    _ = engine.store.grad, engine.store.optimised, engine.store.groups  # made at first use
+    resident, loading = dry.allocated_bytes, dry.peak_bytes
     tokens = sum(map(math.prod, [*shapes.trained, *shapes.scored]))
     integers = tokens * INTEGERS_PER_TOKEN * INT32.itemsize
     scoring, workspace = 0, WORKSPACE_BYTES if runtime.name == "cuda" else 0
@@ -93,7 +91,7 @@ def _budgets(
         job = _largest_job(config, shapes.trained, "update", shapes.ignores_targets)
         program = engine.record(job).program
         nbytes = max(scratch.bytes_for(program), scoring) + workspace
-        total = max(dry.allocated_bytes + integers + nbytes, dry.peak_bytes)
+        total = max(resident + integers + nbytes, loading)
         graph = GRAPH_BYTES_PER_LAUNCH * len(program.launches)
         return Budget(count, layer_count(config), nbytes, total, graph)
 

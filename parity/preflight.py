@@ -10,10 +10,11 @@ from pathlib import Path
 import gpu
 import oracle
 import parity
-from gpu.engine import layer_count, recomputed_layers
+from gpu.engine import Job, layer_count, recomputed_layers
 from gpu.runtimes.base import Runtime
+from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.runtimes.tuning import kept_choice
-from gpu.sources import cache_folder, digest
+from gpu.sources import Variant, cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
 from parity.cases import CASES, gated_precisions
@@ -51,6 +52,7 @@ def gate_before_training(
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
     runs = [(small_case(shallow, recompute), p) for p in gated_precisions([precision])]
+    runtime.load({variant for case, p in runs for variant in _variants(runtime, case, p)})
     for case, case_precision in [*runs, (step, precision)]:
         result = run_case(case, runtime, case_precision)
         if not result.passed:
@@ -65,6 +67,14 @@ def gate_before_training(
     with contextlib.suppress(OSError):  # without a cache, the gate just runs again next time
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.write_text(json.dumps({key: runtime.choices}), "ascii")
+
+
+def _variants(runtime: Runtime, case: Case, precision: Precision) -> set[Variant]:
+    """What a step of the case launches, so that all cases' kernels compile side by side."""
+    if not isinstance(case, ModelCase):
+        return set()
+    engine = case.engine(DryRuntime(runtime), no_weights(case.config), precision)
+    return engine.record(Job((case.B, case.T), "update")).program.variants
 
 
 def _still_holds(receipt: Path) -> bool:

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from gpu.launches import Launch, Product
 from gpu.runtimes.base import Runtime
 from gpu.sources import Variant
-from gpu.tensor import Memory, Tensor
+from gpu.tensor import BFLOAT16, Memory, Tensor
+from oracle.spec.arrays import Array
+from oracle.spec.config import ModelConfig
+from oracle.spec.parameters import parameter_table
+
+
+def no_weights(config: ModelConfig) -> dict[str, Array]:
+    """They have the model's shapes, and take no memory."""
+    zero = np.zeros((), BFLOAT16)
+    return {name: np.broadcast_to(zero, p.shape) for name, p in parameter_table(config).items()}
 
 
 class DryRuntime(Runtime):

@@ -4,7 +4,6 @@ import gc
 import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from gpu import budget
@@ -12,11 +11,9 @@ from gpu.budget import plan_memory
 from gpu.engine import Job, KernelEngine, layer_count
 from gpu.head import bucket_size
 from gpu.placement import Scratch
-from gpu.runtimes.dry import DryRuntime
-from gpu.tensor import BFLOAT16
+from gpu.runtimes.dry import DryRuntime, no_weights
 from oracle.spec.engine import RunShapes
 from oracle.spec.errors import OutOfMemoryError
-from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import QWEN3_4B, Lora
 from parity.cases import RAGGED
 from parity.samples import document_positions, random_batch, random_weights
@@ -68,9 +65,8 @@ def test_the_scratch_holds_every_job_though_fewer_rows_make_taller_slices(card, 
     card.hopper, config = hopper, replace(QLORA, layers=1, width=256, ffn_width=512)
     shapes = {(1, 1536), (1, 2048)}
     plan = plan_memory(card, config, "fast", RunShapes(shapes))
-    zero = np.zeros((), BFLOAT16)
-    weights = {name: np.broadcast_to(zero, p.shape) for name, p in parameter_table(config).items()}
-    engine, scratch = KernelEngine(card, config, weights, "fast"), Scratch(card, 48, plan.scratch)
+    engine = KernelEngine(card, config, no_weights(config), "fast")
+    scratch = Scratch(card, reserved=plan.scratch)
     needs = {
         (T, picked): scratch.bytes_for(engine.record(Job((1, T), "update", True, picked)).program)
         for _, T in shapes
