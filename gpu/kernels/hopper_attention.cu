@@ -114,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
   }
 }
 
-// Writes dq and the notes. The ring has q, dy and y, then BOX keys above their values in each slot.
+// Writes dq and the notes. The ring has y, dy and q, then BOX keys above their values in each slot.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_gradients(
     const __grid_constant__ BoxMap dy, const __grid_constant__ BoxMap y,
     const __grid_constant__ BoxMap qkv, const float* log_total, const int* positions, float* notes,

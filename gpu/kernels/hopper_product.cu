@@ -41,6 +41,7 @@ struct Shared {
 
 // A block's tiles. The clusters go across the matrix in bands, whose rows of a stay in the L2 cache.
 struct Tiles {
+  static constexpr u32 BAND = 8;
   u32 down, across, taken = 0;
   int top, left;
 

@@ -10,7 +10,6 @@ from gpu.tensor import Tensor, ceil_div, expect_shape
 SUM, SWIGLU, SWIGLU_BACKWARD = range(3)
 ROWS, COLUMNS, CLUSTER, THREADS, RUN = 128, 256, 2, 384, 8
 SHARED_BYTES = 209 << 10
-BAND = 8
 
 LEAST_BUSY = 0.8  # below that, cuBLASLt's smaller tiles win
 
@@ -94,7 +93,7 @@ def _launch(
     expect_shape((m, 2 * n), gate_up)
     tensors = {"a": a, "b": b, "add": add, "gate_up": gate_up, "out": out, **adapter._asdict()}
     expect_aligned(*tensors.values())
-    kernels = p.variant("hopper_product", ENDING=ending, TRANSPOSED=int(transposed), BAND=BAND)
+    kernels = p.variant("hopper_product", ENDING=ending, TRANSPOSED=int(transposed))
     blocks = CLUSTER * min(_tiles(m, columns), p.runtime.processors // CLUSTER)
     sizes = {"m": m, "n": n, "k": k, "rank": rank}
     p.launch(kernels, "hopper_product", blocks, THREADS, SHARED_BYTES, **tensors, **sizes)

@@ -10,7 +10,7 @@ from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from oracle.spec.nf4 import BLOCK
 
 SUMMING_THREADS = 128
-FEWEST_STEPS = 3
+FEWEST_STEPS = 4  # of a block, since each leaves a tile of partial sums
 MOST_ROWS = 256  # beyond that, decoding once for all rows is quicker
 
 
@@ -67,7 +67,9 @@ def nf4_matmul(
     blocks = ceil_div(steps, share)
     partial = p.empty(blocks + tiles - 1, kernel.rows, kernel.columns, dtype=FLOAT32)
     common: dict[str, Argument] = {"partial": partial, "n": n, "k": k, "share": share}
-    own, portable = (p.variant(x, TRANSPOSED=int(transpose_b)) for x in (kernel.name, "nf4_product"))
+    own, portable = (
+        p.variant(x, TRANSPOSED=int(transpose_b)) for x in (kernel.name, "nf4_product")
+    )
     factors = {"a": a, "m": m, **b._asdict()}
     p.launch(own, kernel.name, blocks, kernel.threads, kernel.shared_bytes, **factors, **common)
 
