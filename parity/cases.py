@@ -22,7 +22,7 @@ from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, OpCase, WkvCase
-from parity.product_cases import FoldedCase, PackedCase, ProductCase
+from parity.product_cases import FoldedCase, LoraCase, PackedCase, ProductCase
 from parity.samples import random_weights
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
 from parity.variants import Case, Forced, forced
@@ -189,6 +189,7 @@ _CASES: list[Case] = [
         hopper=True,
         processors=3,
     ),
+    Forced(LoraCase("lora-backward", B=1, T=149), hopper=False, processors=6),
     Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
     AdamWCase("adamw", RAGGED),
     AdamWCase(

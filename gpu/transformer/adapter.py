@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpu.layers import Scope
 from gpu.ops.hopper_product import Factors
+from gpu.ops.lora import lora_backward, suits
 from gpu.ops.matmul import matmul
 from gpu.ops.pad import crop, pad
 from gpu.tensor import FLOAT32, Tensor
@@ -18,7 +19,7 @@ class Adapter:
 
     def __init__(self, scope: Scope, lora: Lora, heights: dict[str, int]) -> None:
         self._scope, self._lora = replace(scope, prefix=""), lora
-        self._outputs = sum(heights.values())
+        self._heights, self._outputs = list(heights.values()), sum(heights.values())
         self._a: list[str] = []
         self._tops: dict[str, int] = {}  # the first row of each B
         top = 0
@@ -41,16 +42,28 @@ class Adapter:
     def backward(self, dy: Tensor) -> Factors:
         """Also writes the Bs' gradients."""
         assert self._kept
-        s, rank, scale, (narrow, b) = self._scope, self._lora.rank, self._lora.scale, self._kept
-        self._dnarrow = matmul(s.p, dy, b)
-        db = matmul(s.p, dy, narrow, transpose_a=True, out=s.p.empty(*b.shape, dtype=FLOAT32))
-        for i, (name, top) in enumerate(self._tops.items()):
-            crop(s.p, db, s.store.view(s.store.grad, name), top, rank * i, scale, s.accumulate)
+        s, lora, (narrow, diagonal) = self._scope, self._lora, self._kept
+        if len(self._tops) == len(self._heights) and suits(s.p, self._heights, lora.rank):
+            b, db = s.matrix(*self._tops), s.store.layout.joined(s.store.grad, [*self._tops])
+            self._dnarrow = lora_backward(
+                s.p, dy, narrow, b, self._heights, lora.scale, db, s.accumulate
+            )
+        else:
+            self._dnarrow = self._by_plain_products(dy, narrow, diagonal)
         return Factors(self._dnarrow, s.matrix(*self._a))
 
     def learn(self, x: Tensor) -> None:
         """Writes the As' gradients."""
         self._scope.learn(self._a, self._dnarrow, x)
+
+    def _by_plain_products(self, dy: Tensor, narrow: Tensor, b: Tensor) -> Tensor:
+        """For any rank and targets, in two passes over dy."""
+        s, rank, scale = self._scope, self._lora.rank, self._lora.scale
+        dnarrow = matmul(s.p, dy, b)
+        db = matmul(s.p, dy, narrow, transpose_a=True, out=s.p.empty(*b.shape, dtype=FLOAT32))
+        for i, (name, top) in enumerate(self._tops.items()):
+            crop(s.p, db, s.store.view(s.store.grad, name), top, rank * i, scale, s.accumulate)
+        return dnarrow
 
     def _diagonal(self) -> Tensor:
         s, rank, scale = self._scope, self._lora.rank, self._lora.scale

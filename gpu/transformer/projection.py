@@ -29,7 +29,7 @@ def joined_names(config: TransformerConfig) -> Iterator[list[str]]:
             modules = [prefix + PROJECTIONS[name] for name in projections]
             yield [f"{module}.weight" for module in modules]
             yield [f"{module}.bias" for module in modules]
-            yield [adapter_names(module)[0] for module in modules]
+            yield from map(list, zip(*map(adapter_names, modules), strict=True))
 
 
 class Projection:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from oracle.ops import nf4, swiglu
+from oracle.ops.linear import linear_backward
 from oracle.rounding import Rounding, exact
 from oracle.spec.arrays import Array
 from oracle.spec.nf4 import Nf4
 from parity.references.registry import Axes, Expected, added, reference
 
+WIDENED_ROWS = 128
 BY_ROW = {"b": "_ _", "wide": "_ _", "*": "S _"}
 
 
@@ -58,6 +60,23 @@ def matmul_swiglu_backward(
     dy, halves = rounding(_product(a, b, narrow, wide, False)), np.hsplit(gate_up, 2)
     gradients = np.hstack(swiglu.swiglu_backward(dy, *halves))
     return {"gate_up": gradients, "out": swiglu.swiglu_forward(*halves)}
+
+
+# Never sampled, since dy is summed along both its axes. So it is widened a few rows at a time.
+@reference({}, as_stored=True)
+def lora_backward(
+    dy: Array, narrow: Array, b: Array, widths: list[int], scale: float, db: Array, accumulate: bool
+) -> Expected:
+    edges, dnarrow, change = np.cumsum(widths)[:-1], np.empty(narrow.shape), np.zeros(b.shape)
+    bs = np.split(b.astype(np.float64), edges)
+    for first in range(0, len(dy), WIDENED_ROWS):
+        rows = slice(first, first + WIDENED_ROWS)
+        dys = np.hsplit(dy[rows].astype(np.float64), edges)
+        narrows = np.hsplit(narrow[rows].astype(np.float64), len(widths))
+        dnarrows, dbs = zip(*map(linear_backward, dys, narrows, bs), strict=True)
+        dnarrow[rows] = scale * np.hstack(dnarrows)
+        change += scale * np.vstack(dbs)
+    return {"out": dnarrow, "db": added(db, change, accumulate)}
 
 
 def _nf4_axes(arguments: Mapping[str, Any]) -> Axes:
