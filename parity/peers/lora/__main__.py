@@ -21,6 +21,7 @@ PACKAGES = {
     "unsloth": ("unsloth", "unsloth_zoo", "triton", *COMMON),
 }
 OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_AUTO_INSTALL": "0", "UNSLOTH_DISABLE_STATISTICS": "1"}
+FEW_TOKENS = 256  # up to here Unsloth waits for the host, unless it captures its blocks as graphs
 
 
 def answer(spec: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +50,8 @@ def wait_for_turn() -> None:
 
 def main(spec: dict[str, Any]) -> None:
     os.environ.update(OFFLINE)
+    if spec["B"] * spec["T"] <= FEW_TOKENS:
+        os.environ.setdefault("UNSLOTH_BLOCK_CUDAGRAPHS", "1")
     try:
         with redirect_stdout(sys.stderr):
             result = answer(spec)
