@@ -6,6 +6,8 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import pytest
+
 from parity.bench.workloads import WORKLOADS
 from parity.peers.lora import __main__ as lora
 
@@ -35,5 +37,13 @@ def test_a_lora_peer_runs_offline_and_answers_a_failure_with_its_cause(monkeypat
 
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(lora, "answer", fail)
-    lora.main({})
+    lora.main({"B": 1, "T": 128})
     assert json.loads(capsys.readouterr().out) == {"error": "RuntimeError: HF_HUB_OFFLINE is 1."}
+
+
+@pytest.mark.parametrize(("T", "setting"), [(128, "1"), (2048, None)])
+def test_unsloth_gets_its_graphs_where_the_host_would_hold_it_up(monkeypatch, capsys, T, setting):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(lora, "answer", lambda _: [os.environ.get("UNSLOTH_BLOCK_CUDAGRAPHS")])
+    lora.main({"B": 1, "T": T})
+    assert json.loads(capsys.readouterr().out) == [setting]
