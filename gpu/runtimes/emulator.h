@@ -36,7 +36,7 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, POLLING, DONE };
+enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, POLLING, GIVING_WAY, DONE };
 
 constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16, MAX_COPIES = 256, MAX_ARRAYS = 64;
 
@@ -141,6 +141,7 @@ static void run_warp(Thread* lanes, bool reversed) {
     for (int i = 0; i < 32; ++i) {
       Thread* lane = lanes + (reversed ? 31 - i : i);
       if (lane->state == READY) resume(lane - threads);
+      if (lane->state == GIVING_WAY) return;
       waiting += lane->state == AT_WARP_BARRIER, polling += lane->state == POLLING;
     }
     if (waiting == 0 || polling) return;
@@ -162,7 +163,7 @@ static void run_block(bool reversed) {
       for (int i = 0; i < count; i += 32)
         run_warp(threads + (reversed ? count - 32 - i : i), reversed);
       for (Thread* t = threads; t < threads + count; ++t)
-        if (t->state == POLLING) t->state = READY, polling = true;
+        if (t->state == POLLING || t->state == GIVING_WAY) t->state = READY, polling = true;
       if (polling && !signalled) stop("a barrier is waited for in vain");
     }
     running = block_vote = false;
@@ -174,8 +175,8 @@ static void run_block(bool reversed) {
 // Every lane gives a value and gets all 32. Two buffers, since a lane may be one exchange ahead.
 template <typename Value>
 const Value* exchange(Value value) {
-  static Value buffers[2][32];
-  Value* lanes = buffers[thread().exchanges++ % 2];
+  static Value buffers[MAX_BLOCK / 32][2][32];
+  Value* lanes = buffers[threadIdx.x / 32][thread().exchanges++ % 2];
   lanes[threadIdx.x % 32] = value;
   yield(AT_WARP_BARRIER);
   return lanes;

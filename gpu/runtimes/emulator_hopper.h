@@ -1,7 +1,8 @@
 // Hopper's work in the background, for the twins in hopper_ptx.cuh. It follows emulator.h.
 //
 // All of it happens as late as it may. A copy spoils its target at once, and lands only when its
-// barrier is waited for. A product reads and writes only when its batch is waited for.
+// barrier is waited for. A product reads and writes only when its batch is waited for. And a thread
+// whose arrival ends a phase gives way, so that those who waited overtake the rest of its warp.
 #define __grid_constant__
 #define __cluster_dims__(...)
 
@@ -38,10 +39,11 @@ struct Transfer {
   void land() const {
     if (from) return void(memcpy(to, from, bytes));
     for (long long i = 0, r = row; i < 64; ++i, ++r)
-      for (long long j = 0, c = column; j < 64; ++j, ++c) {
-        bool inside = batch < map.batches && r < map.rows && c < map.columns;
-        *swizzled(shared_address(to) + 128 * i + 2 * j) =
-            inside ? map.data[(batch * map.rows + r) * map.columns + c] : 0;
+      for (long long j = 0, c = column; j < 64; j += 8, c += 8) {
+        Half* run = swizzled(shared_address(to) + 128 * i + 2 * j);
+        bool inside = batch < map.batches && 0 <= r && r < map.rows && 0 <= c && c < map.columns;
+        if (inside) memcpy(run, map.data + (batch * map.rows + r) * map.columns + c, 16);
+        else memset(run, 0, 16);
       }
   }
 };
@@ -57,7 +59,9 @@ struct Barrier {
   void count(int threads, int bytes) {
     arrived += threads, bytes_due -= bytes, signalled = true;
     if (arrived > arrivals) stop("too many threads arrive at a barrier");
-    if (arrived == arrivals && !bytes_due) arrived = 0, parity ^= 1;
+    if (arrived < arrivals || bytes_due) return;
+    arrived = 0, parity ^= 1;
+    if (threads) yield(GIVING_WAY);
   }
 
   void start(Transfer transfer) {
@@ -97,25 +101,51 @@ struct Product {
 
   static float widen(Half x) { return __uint_as_float(unsigned(x) << 16); }
 
-  // Row i, and column j, counted from where the descriptor points.
-  static float element(unsigned descriptor, unsigned i, unsigned j) {
+  // Row i, from column j to the end of its run of 8, counted from where the descriptor points.
+  static const Half* at(unsigned descriptor, unsigned i, unsigned j) {
     unsigned corner = descriptor % 0x4000 * 16, next_box = (descriptor >> 16) * 16;
-    return widen(*swizzled(corner + 128 * i + j / 64 * next_box + j % 64 * 2));
+    return swizzled(corner + 128 * i + j / 64 * next_box + j % 64 * 2);
+  }
+
+  // Two rows by two columns, in the order of `d`.
+  using Square = float __attribute__((vector_size(16)));
+  using Bits = unsigned __attribute__((vector_size(16)));
+
+  static unsigned pair(const Half* first) { return *(const unsigned*)first; }
+
+  // Of two pairs, one for each column: the first halves, and the second.
+  static void widen(unsigned left, unsigned right, Square& first, Square& second) {
+    Bits bits{left, right, left, right};
+    first = Square(bits << 16), second = Square(bits & 0xffff0000);
   }
 
   void run() {
     int top = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    for (int i = 0; a >= 0 && i < 32; ++i) rows[i / 16][i % 16] = element(a, top + i / 16 * 8, i % 16);
-    for (int j = 0; j < count / 2; ++j) {
-      float column[16];
-      int n = j / 2 * 8 + 2 * t + j % 2;
-      for (int k = 0; k < 16; ++k) column[k] = b_by_rows ? element(b, k, n) : element(b, n, k);
-      for (int r = 0; r < 2; ++r) {
-        float &sum = d[j / 2 * 4 + 2 * r + j % 2], total = adds ? sum : 0;
-        for (int k = 0; k < 16; k += 2)  // in the order of `mma`
-          total += rows[r][k] * column[k] + rows[r][k + 1] * column[k + 1];
-        sum = total;
+    Square left[16], right[16];
+    for (int k = 0; k < 16; ++k) {
+      for (int r = 0; a >= 0 && r < 2; ++r) rows[r][k] = widen(*at(a, top + 8 * r, k));
+      left[k] = Square{rows[0][k], rows[0][k], rows[1][k], rows[1][k]};
+    }
+    for (int e = 0, n = 2 * t; e < count; e += 4, n += 8) {
+      for (int run = 0; run < 16; run += 8) read_right(right + run, run, n);
+      Square total{};
+      if (adds) memcpy(&total, d + e, sizeof total);
+      for (int k = 0; k < 16; k += 2)  // in the order of `mma`
+        total += left[k] * right[k] + left[k + 1] * right[k + 1];
+      memcpy(d + e, &total, sizeof total);
+    }
+  }
+
+  // Columns n and n + 1 of b, for the 8 inner indices from k on.
+  void read_right(Square* to, int k, int n) const {
+    if (b_by_rows) {
+      for (int i = 0; i < 8; ++i) {
+        unsigned both = pair(at(b, k + i, n));
+        to[i] = Square(Bits{both << 16, both & 0xffff0000, both << 16, both & 0xffff0000});
       }
+    } else {
+      const Half *left = at(b, n, k), *right = at(b, n + 1, k);
+      for (int i = 0; i < 8; i += 2) widen(pair(left + i), pair(right + i), to[i], to[i + 1]);
     }
   }
 };
