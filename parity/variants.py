@@ -7,6 +7,7 @@ from typing import Protocol
 
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import Precision
+from oracle.spec.errors import GradgateError
 from parity.results import CaseResult
 
 
@@ -17,8 +18,23 @@ class Case(Protocol):
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult: ...
 
 
+def has_hopper(backend: str, architecture: int) -> bool:
+    """Later cards have other instructions."""
+    return backend == "emulated" or architecture == 90
+
+
 def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:
-    return precision == "fast" and (runtime.architecture == 90 or runtime.name == "emulated")
+    return precision == "fast" and has_hopper(runtime.name, runtime.architecture)
+
+
+def needs_hopper(name: str, runtime: Runtime, precision: Precision) -> GradgateError:
+    """Why something of Hopper's cannot run, and the remedy."""
+    if precision != "fast":
+        return GradgateError(f"{name} checks Hopper's kernels, which run only in fast precision.")
+    return GradgateError(
+        f"{name} checks Hopper's kernels, which {runtime.device} cannot run; "
+        "use --backend emulated."
+    )
 
 
 @contextmanager
@@ -47,6 +63,10 @@ class Forced:
             return self.case.run(runtime, precision, seed)
 
 
+def is_hoppers(case: Case) -> bool:
+    return isinstance(case, Forced) and case.hopper
+
+
 def applies(case: Case, runtime: Runtime, precision: Precision) -> bool:
     """A case of Hopper's kernels has nothing to check where they do not run."""
-    return not (isinstance(case, Forced) and case.hopper) or can_run_hopper(runtime, precision)
+    return not is_hoppers(case) or can_run_hopper(runtime, precision)

@@ -55,7 +55,7 @@ def fuzz(
     set_hypothesis_home_dir(cache_folder("hypothesis"))
     from parity.fuzz.report import print_report
     from parity.fuzz.search import Search
-    from parity.fuzz.subjects import SUBJECTS
+    from parity.fuzz.subjects import SUBJECTS, subjects_for
     from parity.fuzz.trial import Trial
 
     def keep(trial: Trial) -> str:
@@ -67,7 +67,7 @@ def fuzz(
         say(f"A case of {trial.subject} failed. Run it again with: {shlex.join(again)}")
         return str(path)
 
-    subjects = choose("subject", subject or list(SUBJECTS), {name: name for name in SUBJECTS})
+    asked = choose("subject", subject or [], {name: name for name in SUBJECTS})
     if minutes is not None:
         check_positive("--minutes", minutes)
     seconds = 60 * (minutes or (math.inf if cases else MINUTES))
@@ -76,6 +76,7 @@ def fuzz(
     with trying_to(f"write to {out}"):  # it is made only for a failure, which must not be lost
         tempfile.TemporaryFile(dir=next(x for x in (out, *out.parents) if x.exists())).close()
     runtime, console = open_kernels(backend, guarded=True), Console()
+    subjects = subjects_for(runtime, asked)
     say(f"Fuzzing with seed {seed}, {runtime.device}.")
     with console.status("Compiling") as status:
         search = Search(runtime, subjects, keep, seed, status.update)

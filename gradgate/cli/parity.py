@@ -89,12 +89,17 @@ def parity(
         from gradgate.sources import read_source
         from parity.cases import CASES, case_for_model
         from parity.gate import run_gate
+        from parity.variants import applies, needs_hopper
 
         cases = choose("case", case or ([] if model else list(CASES)), CASES)
         if model:
             source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
             cases.append(case_for_model(source.config, source.weights))
-        report = run_gate(open_kernels(backend), cases, [precision], Console(), seed)
+        runtime = open_kernels(backend)
+        for name in case or ():
+            if not applies(CASES[name], runtime, precision):
+                raise needs_hopper(name, runtime, precision)
+        report = run_gate(runtime, cases, [precision], Console(), seed)
     write_report(json, report.as_json())
     write_page(html, f"The gate, {report.runtime.device}", report.cases)
     if not report.passed:

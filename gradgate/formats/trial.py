@@ -42,4 +42,6 @@ def read_trial(path: Path) -> Trial:
         numbers = all(isinstance(x, int | float) for x in settings.values())
         if not numbers or not all(x.dtype.kind in "if" and x.size for x in arrays.values()):
             raise ValueError("an input is not made of numbers")
+        if not 2 <= settings.get("processors", 2) < 2**16:  # a cluster takes two
+            raise ValueError("no card has that many processors")
         return Trial(subject, precision, {**config, **arrays, **settings})

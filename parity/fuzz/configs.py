@@ -5,9 +5,11 @@ from typing import Any, get_args
 import numpy as np
 
 from gpu.ops.attention import HEAD_SIZES, PANEL
+from gpu.ops.hopper_product import RUN
 from gpu.ops.spans import CHUNK
 from oracle.spec.batch import Batch
 from oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
+from oracle.spec.nf4 import BLOCK
 from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import (
     PROJECTIONS,
@@ -41,14 +43,15 @@ def rwkv_config(dice: Dice) -> RwkvConfig:
 
 
 def transformer_config(dice: Dice, adapted: bool) -> TransformerConfig:
-    kv_heads = dice.size(2)
+    """Every other one has sizes that Hopper's products and those on 4 bits take."""
+    kv_heads, whole = dice.size(2), dice.one_in(2)
     quantize = dice.choice((None, *get_args(Quantization))) if adapted else None
     family: Family = dice.choice(get_args(Family))
     return TransformerConfig(
         family=family,
         vocab_size=1 + dice.size(70, 8, 64),
-        width=dice.size(136, 64, step=8),
-        ffn_width=dice.size(70, 8, 64),
+        width=dice.size(136, 64, step=BLOCK if whole else RUN),
+        ffn_width=dice.size(136, step=dice.choice((BLOCK, RUN))) if whole else dice.size(70, 8, 64),
         layers=dice.size(2),
         heads=kv_heads * dice.choice((1, 2, 3)),
         kv_heads=kv_heads,
@@ -56,7 +59,7 @@ def transformer_config(dice: Dice, adapted: bool) -> TransformerConfig:
         norm_eps=dice.choice((1e-6, 1e-2)),
         rope=_rope(dice),
         tied=dice.one_in(2),
-        lora=_lora(dice) if adapted else None,
+        lora=_lora(dice, RUN if whole else 1) if adapted else None,
         quantize=quantize,
         unquantized=("model.layers.0.self_attn.k_proj",) if quantize and dice.one_in(3) else (),
     )
@@ -99,6 +102,6 @@ def _rope(dice: Dice) -> Rope:
     )
 
 
-def _lora(dice: Dice) -> Lora:
+def _lora(dice: Dice, step: int) -> Lora:
     targets = tuple(name for name in PROJECTIONS if dice.one_in(2)) or tuple(PROJECTIONS)
-    return Lora(dice.size(33, 8), dice.choice((8, 0.5)), targets, dice.one_in(2))
+    return Lora(dice.size(33, 8, step=step), dice.choice((8, 0.5)), targets, dice.one_in(2))

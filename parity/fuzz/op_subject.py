@@ -127,7 +127,7 @@ def replayed(replay: Replay, precision: Precision) -> Groups:
 def _rounded_checks(snapshot: Snapshot, exact: Any, precision: Precision, draw: int) -> list[Check]:
     """The reference in float32, rounded where the op declares it, takes the kernel's place."""
     reference = REFERENCES[snapshot.op]
-    if reference.as_stored or "written" in reference.parameters:  # codes and choices: no excuse
+    if reference.as_stored or snapshot.op == "moba_select":  # codes and choices have no excuse
         return []
     declares = "rounding" in reference.parameters
     extra = {"rounding": rounding_to(OPERAND_BITS[precision], draw)} if declares else {}

@@ -12,10 +12,11 @@ from rich.text import Text
 from gpu.runtimes.base import Runtime
 from oracle.spec.errors import GradgateError
 from parity import bounds, kinds
-from parity.fuzz.subjects import TrialCase
+from parity.fuzz.subjects import trial_case
 from parity.fuzz.trial import Trial
 from parity.gate import GateReport, print_case, print_verdict, ran_on, run_case
 from parity.results import CaseResult
+from parity.variants import applies, needs_hopper
 
 
 class Failure(NamedTuple):
@@ -115,8 +116,11 @@ def replay_trials(runtime: Runtime, trials: Mapping[str, Trial], console: Consol
     report = GateReport(runtime, [])
     for name, trial in trials.items():
         console.print(Text(f"{name}: {trial}"))
+        case = trial_case(name, trial, runtime)
+        if not applies(case, runtime, trial.precision):
+            raise needs_hopper(name, runtime, trial.precision)
         try:
-            result = run_case(TrialCase(name, trial), runtime, trial.precision)
+            result = run_case(case, runtime, trial.precision)
         except Exception as error:  # the launchers and the oracle refuse inputs that do not fit
             raise GradgateError(f"{name} could not run: {type(error).__name__}: {error}") from error
         print_case(console, [replace(result, name=trial.subject)])

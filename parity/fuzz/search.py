@@ -15,10 +15,11 @@ from gpu.runtimes.base import Runtime
 from parity import bounds, kinds
 from parity.fuzz.dice import Dice
 from parity.fuzz.report import Failure, FuzzReport, Tally
-from parity.fuzz.subjects import SUBJECTS, THRICE_AS_OFTEN, run_trial
+from parity.fuzz.subjects import THRICE_AS_OFTEN, draw_trial, run_trial
 from parity.fuzz.trial import Trial
 from parity.metric import Check
 from parity.results import CaseResult
+from parity.variants import can_run_hopper
 
 # A subject's trials in each round. The first are few, so that a short run reaches every subject.
 ROUNDS = (3, 6, 12, 24)
@@ -34,9 +35,8 @@ SETTINGS = hypothesis.settings(
 
 
 @strategies.composite
-def trials_of(draw: strategies.DrawFn, name: str) -> Trial:
-    dice, subject = Dice(lambda n: draw(strategies.integers(0, n - 1))), SUBJECTS[name]
-    return Trial(name, dice.choice(subject.precisions), subject.draw(dice))
+def trials_of(draw: strategies.DrawFn, name: str, has_hopper: bool) -> Trial:
+    return draw_trial(name, Dice(lambda n: draw(strategies.integers(0, n - 1))), has_hopper)
 
 
 class Search:
@@ -101,9 +101,10 @@ class Search:
         trials = ROUNDS[min(number, len(ROUNDS) - 1)] * (3 if name in THRICE_AS_OFTEN else 1)
         settings = hypothesis.settings(SETTINGS, max_examples=trials)
         source = random.Random(f"{self._report.seed} {name} {number}")
+        strategy = trials_of(name, can_run_hopper(self._runtime, "fast"))
         try:
             with contextlib.suppress(NoSuchExample):
-                hypothesis.find(trials_of(name), fails, settings=settings, random=source)
+                hypothesis.find(strategy, fails, settings=settings, random=source)
         except KeyboardInterrupt:
             self._stopped = True
         if failing:

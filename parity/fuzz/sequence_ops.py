@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpu.ops import hopper_attention
 from gpu.ops.attention import (
     HEAD_SIZES,
     PANEL,
@@ -137,6 +138,20 @@ class Attention(OpSubject):
         q, k, v = (dice.values(rows, count * N, odds=8) for count in (G * group, G, G))
         x = {"qkv": np.hstack([q, k, v]), "dy": dice.values(*q.shape)}
         return {"positions": positions} | x | heads._asdict()
+
+
+class HopperAttention(Attention):
+    """Half of its rows are so long that every loop goes round at least three times."""
+
+    def draw(self, dice: Dice) -> Inputs:
+        rows, N = hopper_attention.ROWS, dice.choice(hopper_attention.HEAD_SIZES)
+        if dice.one_in(2):
+            T = 3 * rows + dice.size(2 * rows + 2, PANEL, rows)
+            B, G, group = dice.choice([(1, 1, 1), (1, 1, 2), (1, 2, 1), (2, 1, 1)])
+        else:
+            T = dice.size(3 * rows, CHUNK, PANEL, rows)
+            B, G, group = dice.size(2), dice.size(2), dice.choice((1, 2, 3))
+        return self._inputs(dice, dice.positions(B, T, CHUNK, PANEL, rows), G, Heads(N, group))
 
 
 class Moba(Attention):

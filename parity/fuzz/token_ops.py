@@ -38,14 +38,16 @@ class RmsNorm(OpSubject):
         }
         optional = {"dresidual": (rows, C), "dweight": (C,)}
         x |= {name: dice.values(*shape) for name, shape in optional.items() if dice.one_in(2)}
-        return x | {"eps": dice.choice(EPSILONS), "accumulate": dice.one_in(3)}
+        settings = {"eps": dice.choice(EPSILONS), "accumulate": dice.one_in(3)}
+        return x | settings | {"writes_y": dice.one_in(2)}
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         inputs = up.real("x"), up.float32("weight"), x["eps"]
         rms_norm.rms_norm_forward(p, *inputs)
         p.phase = "backward"
         dy, dresidual, dweight = up.real("dy"), up.real("dresidual"), up.float32("dweight")
-        rms_norm.rms_norm_backward(p, dy, dresidual, *inputs, dweight, x["accumulate"])
+        y = p.empty(*dy.shape) if x.get("writes_y") else None
+        rms_norm.rms_norm_backward(p, dy, dresidual, *inputs, dweight, x["accumulate"], y)
 
 
 class Rotary(OpSubject):
@@ -101,13 +103,15 @@ class Swiglu(OpSubject):
     def draw(self, dice: Dice) -> Inputs:
         rows, F = dice.size(9), dice.size(2100, 8, 128, 1024, step=dice.choice((1, 8)))
         gate, up = (dice.values(rows, F, odds=3) for _ in range(2))
-        return {"gate_up": np.hstack([gate, up]), "dy": dice.values(rows, F)}
+        x = {"gate_up": np.hstack([gate, up]), "dy": dice.values(rows, F)}
+        return x | {"writes_y": dice.one_in(2)}
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         gate_up = up.real("gate_up")
         swiglu_forward(p, gate_up)
         p.phase = "backward"
-        swiglu_backward(p, up.real("dy"), gate_up)
+        y = p.empty(*x["dy"].shape) if x.get("writes_y") else None
+        swiglu_backward(p, up.real("dy"), gate_up, y)
 
 
 class Activation(OpSubject):

@@ -30,11 +30,19 @@ class Subject(Protocol):
 
 @dataclass(frozen=True)
 class Trial:
-    """It holds its arrays, not a seed, so that it outlives any change to how they are drawn."""
+    """It holds its arrays, not a seed, so that it outlives any change to how they are drawn.
+
+    The inputs `hopper` and `processors` decide its kernels and their grids, whatever the card.
+    Without them it takes the portable kernels, on the card's own processors.
+    """
 
     subject: str
     precision: Precision
     inputs: Inputs
+
+    @property
+    def hopper(self) -> bool:
+        return bool(self.inputs.get("hopper"))
 
     @property
     def fingerprint(self) -> str:

@@ -42,9 +42,10 @@ def adapted_matmul(
 def matmul_swiglu_forward(
     a: Array, b: Array, narrow: Array | None, wide: Array | None, written: Mapping[str, Array]
 ) -> Expected:
-    """y follows from gate_up as it was stored."""
-    stored = np.hsplit(written["gate_up"].astype(a.dtype), 2)
-    return {"gate_up": _product(a, b, narrow, wide, True), "y": swiglu.swiglu_forward(*stored)}
+    """y follows from gate_up as it was stored. NaN that the op left there must not void y."""
+    product, stored = _product(a, b, narrow, wide, True), written["gate_up"].astype(a.dtype)
+    halves = np.hsplit(np.where(np.isfinite(stored), stored, product), 2)
+    return {"gate_up": product, "y": swiglu.swiglu_forward(*halves)}
 
 
 @reference(BY_ROW)

@@ -4,7 +4,7 @@ import random
 
 from parity import kinds
 from parity.fuzz.dice import Dice
-from parity.fuzz.subjects import SUBJECTS, run_trial
+from parity.fuzz.subjects import SUBJECTS, draw_trial, run_trial
 from parity.fuzz.trial import Trial
 
 
@@ -14,6 +14,11 @@ def simplest(subject, precision="strict", **changes):
 
 def drawn(subject, seed, precision="strict"):
     return Trial(subject, precision, SUBJECTS[subject].draw(Dice(random.Random(seed).randrange)))
+
+
+def drawn_whole(subject, seed, **options):
+    """With its precision and its variants."""
+    return draw_trial(subject, Dice(random.Random(seed).randrange), **options)
 
 
 def misses(runtime, trial):
