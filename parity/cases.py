@@ -107,6 +107,7 @@ LONG = ((), (21, 150, 192))
 
 SHARP = AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8)
 GROUPED = replace(SHARP, name="attention-grouped", B=2, H=6, sharpness=4, heads=Heads(128, 3))
+FOLDED = FoldedCase("hopper-products", B=1, T=259, rank=72)
 
 _CASES: list[Case] = [
     ModelCase("rwkvx-dense", DENSE, B=1, T=16),
@@ -159,6 +160,12 @@ _CASES: list[Case] = [
     Forced(SHARP, hopper=False),
     Forced(GROUPED, hopper=False),
     Forced(replace(SHARP, name="hopper-attention-sharp", B=2, T=267, H=1), hopper=True),
+    Forced(
+        replace(
+            GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()
+        ),
+        hopper=True,
+    ),
     # Three jobs to a head, and more sheets than the ring has slots.
     Forced(
         replace(GROUPED, name="hopper-attention", T=333, H=2, heads=Heads(128, 2), documents=LONG),
@@ -180,9 +187,12 @@ _CASES: list[Case] = [
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
     ProductCase("products", B=2, T=259, inputs=290, outputs=261),
-    Forced(FoldedCase("hopper-products", B=1, T=259, rank=72), hopper=True, processors=4),
+    Forced(replace(FOLDED, swiglu=False), hopper=True, processors=4),
+    Forced(replace(FOLDED, name="hopper-swiglu", sums=False), hopper=True, processors=4),
     # More rows than a band of clusters has.
-    Forced(FoldedCase("hopper-products-tall", B=1, T=2051, C=8, F=8), hopper=True, processors=4),
+    Forced(
+        FoldedCase("hopper-products-tall", B=1, T=2051, C=8, F=8, rank=0), hopper=True, processors=4
+    ),
     Forced(PackedCase("nf4-products", B=1, T=133, inputs=320), hopper=False, processors=4),
     Forced(
         PackedCase("hopper-nf4-products", B=1, T=133, inputs=320, outputs=264),

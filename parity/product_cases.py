@@ -6,6 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from gpu.ops.hopper_product import (
+    NO_ADAPTER,
     Factors,
     adapted_matmul,
     matmul_swiglu_backward,
@@ -26,27 +27,37 @@ from parity.samples import spread
 
 @dataclass(frozen=True)
 class FoldedCase(OpCase):
-    """Hopper's products, each with an adapter, on a layer whose widths are C and F."""
+    """Hopper's products, on a layer whose widths are C and F. With `rank` 0 it has no adapter."""
 
     C: int = 72
     F: int = 264
     rank: int = 8
+    sums: bool = True  # those that end in a sum
+    swiglu: bool = True  # and those that end in SwiGLU
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         def random(*shape: int) -> Tensor:  # sums of these stay within SwiGLU's bend
             return p.runtime.tensor(spread(rng, shape) / 3, p.real)
 
         def adapter(n: int, turned: bool) -> Factors:
+            if not self.rank:
+                return NO_ADAPTER
             wide = random(n, self.rank) if turned else random(self.rank, n)
             return Factors(random(rows, self.rank), wide)
 
         rows, C, F = self.B * self.T, self.C, self.F
         x, widen, down = random(rows, C), random(2 * F, C), random(C, F)
-        gate_up, y = matmul_swiglu_forward(p, x, widen, adapter(2 * F, True))
-        adapted_matmul(p, y, down, True, adapter(C, True), add=x)
+        if self.swiglu:
+            gate_up, y = matmul_swiglu_forward(p, x, widen, adapter(2 * F, True))
+        else:
+            y = random(rows, F)
+        if self.sums:
+            adapted_matmul(p, y, down, True, adapter(C, True), add=x)
         p.phase = "backward"
-        matmul_swiglu_backward(p, x, down, adapter(F, False), gate_up)
-        adapted_matmul(p, x, down, False, adapter(F, False), add=y)
+        if self.swiglu:
+            matmul_swiglu_backward(p, x, down, adapter(F, False), gate_up)
+        if self.sums:
+            adapted_matmul(p, x, down, False, adapter(F, False), add=y)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class NormCase(OpCase):
         p.phase = "backward"
         dys = dy.reshape(1, rows, C)
         norm_shift_backward(p, dys, dresidual, x, positions, vectors, stats, dvectors, True)
-        rms_norm_backward(p, dy, dresidual, x, vectors[0], eps, dvectors[0], True)
+        rms_norm_backward(p, dy, dresidual, x, vectors[0], eps, dvectors[0], True, p.empty(rows, C))
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class WideCase(OpCase):
         cache_append(p, random(3 * C), positions, random(2 * C), Heads(2 * HEAD_SIZE))
         swiglu_forward(p, gate_up)
         p.phase = "backward"
-        swiglu_backward(p, random(C), gate_up)
+        swiglu_backward(p, random(C), gate_up, p.empty(rows, C))
         embedding_backward(p, random(C), ids, p.empty(V, C, dtype=FLOAT32), accumulate=False)
 
 

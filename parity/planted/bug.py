@@ -26,12 +26,13 @@ class Kind(StrEnum):
     STRAY = "stray access"
     BARRIER = "missing barrier"
     WAIT = "missing wait"
+    EARLY = "released too early"
     ALIAS = "aliased buffer"
     ENDLESS = "endless loop"
 
 
 # These leave their memory, race or hang.
-HAZARDS = {Kind.TAIL, Kind.STRAY, Kind.BARRIER, Kind.WAIT, Kind.ALIAS, Kind.ENDLESS}
+HAZARDS = {Kind.TAIL, Kind.STRAY, Kind.BARRIER, Kind.WAIT, Kind.EARLY, Kind.ALIAS, Kind.ENDLESS}
 
 
 @dataclass(frozen=True)
@@ -66,5 +67,7 @@ class Bug:
         if path.suffix != ".cu":
             return ""
         before = path.read_text("utf-8").partition(self.edit.old)[0].rpartition("\n}\n")[2]
-        opened = (k for k in signatures(path.stem) if re.search(rf"__global__ .*\b{k}\(", before))
+        opened = (
+            k for k in signatures(path.stem) if re.search(rf"__global__ [^{{]*\b{k}\(", before)
+        )
         return next(opened, "")

@@ -20,6 +20,7 @@ from parity.planted.catalogue import BUGS
 from parity.planted.planting import check_applies
 from parity.planted.report import PlantedReport
 from parity.planted.trial import Outcome, Status, control, trial
+from parity.variants import has_hopper, is_hoppers
 
 MOST_WORKERS = 12  # on a GPU, each has a context of its own
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -36,7 +37,7 @@ def run_planted(backend: str, console: Console, names: Sequence[str] = ()) -> Pl
     bugs, runtime = [BUGS[name] for name in dict.fromkeys(names or BUGS)], _open(backend, console)
     if runtime.name != "cuda" and all(bug.needs_gpu for bug in bugs):
         raise BackendUnavailableError(f"{bugs[0].name} lies in code that runs only on a GPU.")
-    if any(bug.hazardous for bug in bugs):
+    if any(home_of(bug, runtime.name, runtime.architecture) == "emulated" for bug in bugs):
         open_runtime("emulated")  # which names the remedy if it cannot start
     outcomes = try_bugs(bugs, runtime.name, console, architecture=runtime.architecture)
     report = PlantedReport(runtime.name, runtime.device, runtime.toolchain, outcomes)
@@ -52,8 +53,9 @@ def try_bugs(
     architecture: int = 80,
 ) -> list[Outcome]:
     """A bug has survived once all the cases of `gate` have passed too."""
-    outcomes = {b: outcome for b in bugs if (outcome := _without_running(b, backend, architecture))}
-    homes = {b: "emulated" if b.hazardous else backend for b in bugs if b not in outcomes}
+    homes = {bug: home_of(bug, backend, architecture) for bug in bugs}
+    outcomes = {b: outcome for b in bugs if (outcome := _without_running(b, homes[b]))}
+    homes = {bug: home for bug, home in homes.items() if bug not in outcomes}
     needs = {bug: [(bug.case, p, home) for p in bug.precisions] for bug, home in homes.items()}
     with _workers() as pool:
         # The controls go first, and leave the unedited kernels in the cache for all workers.
@@ -72,13 +74,21 @@ def try_bugs(
     return [outcomes[bug] for bug in bugs]
 
 
-def _without_running(bug: Bug, backend: str, architecture: int) -> Outcome | None:
+def home_of(bug: Bug, backend: str, architecture: int) -> str:
+    """The back end that runs the bug, or nothing if it needs another card."""
+    has_kernels = not is_hoppers(CASES[bug.case]) or has_hopper(backend, architecture)
+    if bug.needs_gpu:
+        runs = backend == "cuda" and architecture >= bug.architecture and has_kernels
+        return backend if runs else ""
+    return backend if has_kernels and not bug.hazardous else "emulated"
+
+
+def _without_running(bug: Bug, home: str) -> Outcome | None:
     try:
         check_applies(bug.edit)
     except (ValueError, SyntaxError, OSError) as error:
         return Outcome(bug, Status.ERROR, detail=f"The edit no longer applies: {error}")
-    runs = not bug.needs_gpu or (backend == "cuda" and architecture >= bug.architecture)
-    return None if runs else Outcome(bug, Status.NEEDS_GPU)
+    return None if home else Outcome(bug, Status.NEEDS_GPU)
 
 
 def _open(backend: str, console: Console) -> Runtime:

@@ -11,6 +11,7 @@ from parity.gate import run_case
 from parity.planted.bug import Bug
 from parity.planted.planting import planted
 from parity.results import CaseResult
+from parity.variants import applies
 
 
 class Status(StrEnum):
@@ -36,6 +37,8 @@ class Outcome:
 def control(case: str, precision: Precision, backend: str) -> str:
     """What is wrong with the unedited case, or nothing."""
     with planted(None, backend) as runtime:
+        if not applies(CASES[case], runtime, precision):
+            return f"{case} does not run in {precision} on {runtime.device}."
         result = run_case(CASES[case], runtime, precision)
     return "" if result.passed else f"{case} fails in {precision} without a bug. {result.culprit}"
 
@@ -43,13 +46,16 @@ def control(case: str, precision: Precision, backend: str) -> str:
 def trial(bug: Bug, backend: str, gate: Sequence[str]) -> Outcome:
     """The bug's own case, whose control is the caller's to run. If it passes, all of `gate`."""
     with planted(bug.edit, backend) as runtime:
+        if not all(applies(CASES[bug.case], runtime, p) for p in bug.precisions):
+            return Outcome(bug, Status.ERROR, backend, detail=f"{bug.case} does not run here.")
         results = [run_case(CASES[bug.case], runtime, p) for p in bug.precisions]
         if not any(result.passed for result in results):
             return _judge(bug, backend, results)
         if not all(result.passed for result in results):
             detail = f"{bug.case} fails in only one of the precisions."
             return Outcome(bug, Status.ERROR, backend, detail=detail)
-        rest = (run_case(CASES[case], runtime, p) for case, p in product(gate, PRECISIONS))
+        runs = product((CASES[name] for name in gate), PRECISIONS)
+        rest = (run_case(case, runtime, p) for case, p in runs if applies(case, runtime, p))
         failed = next((result for result in rest if not result.passed), None)
     if not failed:
         return Outcome(bug, Status.SURVIVED, backend, detail="Every case passes: add one.")

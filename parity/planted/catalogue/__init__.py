@@ -5,7 +5,10 @@ from parity.planted.catalogue import (
     common,
     gates,
     gpu_only,
+    hopper_attention,
     host,
+    products,
+    projections,
     relay,
     rwkv,
     split,
@@ -13,6 +16,9 @@ from parity.planted.catalogue import (
     wkv,
 )
 
-MODULES = wkv, relay, gates, attention, rwkv, transformer, common, split, host, gpu_only
+MODULES = (
+    *(wkv, relay, gates, attention, hopper_attention, products, rwkv, transformer, common, split),
+    *(host, projections, gpu_only),
+)
 PARTS = [module.BUGS for module in MODULES]
 BUGS = {bug.name: bug for part in PARTS for bug in part}

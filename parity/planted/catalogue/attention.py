@@ -49,7 +49,7 @@ BUGS = [
     Bug(
         "attention-keys-outlast-document",
         Kind.MASK,
-        Edit("kernels/attention.cu", "(same_document(t) ? inside : outside) = t;", "inside = t;"),
+        Edit("kernels/documents.cuh", "(same_document(t) ? inside : outside) = t;", "inside = t;"),
         "attention-sharp",
         "attention_backward",
     ),

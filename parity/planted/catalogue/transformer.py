@@ -58,8 +58,8 @@ BUGS = [
         Kind.TAIL,
         Edit(
             "kernels/swiglu.cu",
-            "if (channel() >= F) return;\n  i64 row = i64(blockIdx.x) * F;\n  Run",
-            "i64 row = i64(blockIdx.x) * F;\n  Run",
+            "if (channel() >= F) return;\n  i64 row = i64(blockIdx.x) * F;\n  const",
+            "i64 row = i64(blockIdx.x) * F;\n  const",
         ),
         "rows-wide",
         "swiglu_forward",
@@ -76,7 +76,7 @@ BUGS = [
     Bug(
         "swiglu-slope",
         Kind.FORMULA,
-        Edit("kernels/swiglu.cu", "(1 - open)", "open"),
+        Edit("kernels/swiglu.cuh", "(1 - open)", "open"),
         "rows-wide",
         "swiglu_backward",
         check="swiglu_backward.gate_up",
@@ -122,7 +122,7 @@ BUGS = [
     Bug(
         "nf4-nibbles-exchanged",
         Kind.INDEX,
-        Edit("kernels/nf4.cu", "4 * (i ^ 1)", "4 * i"),
+        Edit("kernels/nf4.cuh", "4 * (i ^ 1)", "4 * i"),
         "nf4",
         "nf4_encode",
         check="nf4_decode.out",
@@ -164,5 +164,25 @@ BUGS = [
         Edit("kernels/nf4.cu", "absmax[blockIdx.x]) +", "absmax[0]) +"),
         "nf4",
         "nf4_unnest",
+    ),
+    Bug(
+        "rms-y-without-weight",
+        Kind.TERM,
+        Edit("kernels/rms_norm.cu", "row, unit * w);", "row, unit);"),
+        "norms-extreme",
+        "rms_norm_backward",
+        only="rms_norm_backward.y",
+    ),
+    Bug(
+        "swiglu-y-from-gradients",
+        Kind.STALE,
+        Edit(
+            "kernels/swiglu.cu",
+            "channel(), swiglu.y());",
+            "channel(), Swiglu<RUN>(load<RUN>(own), load<RUN>(own + F)).y());",
+        ),
+        "rows-wide",
+        "swiglu_backward",
+        only="swiglu_backward.y",
     ),
 ]
