@@ -12,7 +12,7 @@ from gpu.ops.hopper_product import (
     matmul_swiglu_backward,
     matmul_swiglu_forward,
 )
-from gpu.ops.lora import lora_backward, suits
+from gpu.ops.lora import RANKS, lora_backward
 from gpu.ops.matmul import matmul
 from gpu.ops.nf4_product import Nf4Matrix, nf4_matmul
 from gpu.program import Program
@@ -62,18 +62,17 @@ class FoldedCase(OpCase):
 
 @dataclass(frozen=True)
 class LoraCase(OpCase):
-    """Three adapters' backward, at each of the `ranks` that the card takes."""
+    """Three adapters' backward, at each rank that the kernel takes."""
 
     widths: tuple[int, ...] = (520, 8, 264)
-    ranks: tuple[int, ...] = (16, 24)
 
     def _record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         rows, n, widths = self.B * self.T, sum(self.widths), list(self.widths)
         p.phase, dy = "backward", self._upload(p, spread(rng, (rows, n)))
-        for rank in (rank for rank in self.ranks if suits(p, widths, rank)):
+        for rank in RANKS:
             narrow = self._upload(p, spread(rng, (rows, rank * len(widths))))
             b, db = (p.runtime.tensor(spread(rng, (n, rank)), x) for x in (p.real, FLOAT32))
-            lora_backward(p, dy, narrow, b, widths, 0.75, db, accumulate=rank > self.ranks[0])
+            lora_backward(p, dy, narrow, b, widths, 0.75, db, accumulate=rank > RANKS[0])
 
 
 @dataclass(frozen=True)

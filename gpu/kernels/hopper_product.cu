@@ -39,7 +39,7 @@ struct Shared {
   }
 };
 
-// A block's tiles. The clusters go across the matrix in bands, whose rows of a stay in the L2 cache.
+// A block's tiles. The clusters cross the matrix in bands, whose rows of a stay in the L2 cache.
 struct Tiles {
   static constexpr u32 BAND = 8;
   u32 down, across, taken = 0;
@@ -62,12 +62,14 @@ struct Tiles {
 };
 
 // Starts copying a tile's factors, BOX inner indices to a slot.
-DEVICE void fill(Shared& shared, u32& item, const BoxMap& a, const BoxMap& b, Tiles tile, int n, int k) {
+DEVICE void fill(Shared& shared, u32& item, const BoxMap& a, const BoxMap& b, Tiles tile, int n,
+                 int k) {
   for (int inner = 0; inner < k; inner += BOX, ++item) {
     Barrier& barrier = shared.ring.claim(item, sizeof(Slot));
     Slot& slot = shared.slots[item % SLOTS];
 #pragma unroll
-    for (int top = 0; top < ROWS; top += BOX) slot.a.fill(top, a, 0, tile.top + top, inner, barrier);
+    for (int top = 0; top < ROWS; top += BOX)
+      slot.a.fill(top, a, 0, tile.top + top, inner, barrier);
 #pragma unroll
     for (int j = 0; j < COLUMNS; j += BOX) {
       if (!copies_part(j / (COLUMNS / CLUSTER))) continue;
@@ -98,7 +100,8 @@ DEVICE void multiply(Band<COLUMNS>& sums, Shared& shared, u32& item, int k, int 
   for (int inner = 0; inner < rank; inner += BOX) {
     const Slot& slot = shared.slots[shared.ring.take(item)];
 #pragma unroll 1
-    for (int t = 0; TILE * t < min(rank - inner, BOX); ++t) begin_batch(), step(slot, t), end_batch();
+    for (int t = 0; TILE * t < min(rank - inner, BOX); ++t)
+      begin_batch(), step(slot, t), end_batch();
     end_slot();
   }
   pin(sums);
@@ -132,7 +135,8 @@ DEVICE void end_tile(Sheet<ROWS, COLUMNS>& tile, Share own, real* gate_up, real*
       bool stored = ENDING == SWIGLU_BACKWARD;
       const real* gate = stored ? own.in(gate_up, 2 * n, row) : tile.at(row, own.column);
       gates[i] = fetch<RUN>(gate);
-      if (ENDING != SUM) ups[i] = fetch<RUN>(stored ? gate + n : tile.at(row, own.column + OUTPUTS));
+      if (ENDING != SUM)
+        ups[i] = fetch<RUN>(stored ? gate + n : tile.at(row, own.column + OUTPUTS));
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {

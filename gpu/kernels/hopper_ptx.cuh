@@ -40,7 +40,8 @@ DEVICE void prepare(Barrier& barrier, int arrivals) {
 
 DEVICE void arrive(Barrier& barrier) {
 #ifndef EMULATED
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+               ::"r"(shared_address(&barrier)) : "memory");
 #else
   barrier.count(1, 0);
 #endif
@@ -78,7 +79,8 @@ DEVICE void wait(Barrier& barrier, u32 phase) {
 
 // ---- The copy engine. One thread starts a copy, and its bytes count at the barrier. ----
 
-DEVICE void copy_box(void* to, const BoxMap& map, int batch, int row, int column, Barrier& barrier) {
+DEVICE void copy_box(void* to, const BoxMap& map, int batch, int row, int column,
+                     Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)), "l"(&map),
@@ -116,7 +118,8 @@ DEVICE bool copies_part(int part) {
 #endif
 }
 
-DEVICE void copy_box_to_cluster(void* to, const BoxMap& map, int row, int column, Barrier& barrier) {
+DEVICE void copy_box_to_cluster(void* to, const BoxMap& map, int row, int column,
+                                Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
@@ -199,8 +202,8 @@ DEVICE u32 describe(const void* corner, int bytes_to_next_box) {
 #define SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
-#define TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" \
-                  #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" \
+                  #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define THIRTY TEN() TEN(1) TEN(2)
 #define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
 #define NAMES_32 THIRTY "%30, %31"
@@ -212,14 +215,15 @@ DEVICE u32 describe(const void* corner, int bytes_to_next_box) {
   DESCRIPTOR(b, b_low) ".reg .pred adds; setp.ne.b32 adds, %" #adds ", 0;\n" \
   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
 
-// d (64 x 2 COUNT) = a (64 x 16) b, or d += that if it `adds`. Each warp has 16 rows of d, as Tiles.
+// d (64 x 2 COUNT) = a (64 x 16) b, or d += that if it `adds`. A warp has 16 rows of d, as Tiles.
 // A row of shared memory is a row of a; of b it is a row if `B_BY_ROWS`, and else a column.
 template <bool B_BY_ROWS, int COUNT>
 DEVICE void wgmma(float (&d)[COUNT], u32 a, u32 b, bool adds) {
   static_assert(COUNT == 32 || COUNT == 128);
 #ifndef EMULATED
   if constexpr (COUNT == 32)
-    asm volatile("{" DESCRIPTOR(a, 32) WGMMA(64, 33, 34) "{" NAMES_32 "}, a, b, adds, 1, 1, 0, %35; }"
+    asm volatile("{" DESCRIPTOR(a, 32) WGMMA(64, 33, 34)
+                 "{" NAMES_32 "}, a, b, adds, 1, 1, 0, %35; }"
                  : SUMS_32(0) : "r"(a), "r"(b), "r"(int(adds)), "n"(int(B_BY_ROWS)));
   else
     asm volatile("{" DESCRIPTOR(a, 128) WGMMA(256, 129, 130)
@@ -241,7 +245,8 @@ DEVICE void wgmma(float (&d)[COUNT], const u32 (&a)[4], u32 b, bool adds) {
                  : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(int(adds)),
                    "n"(int(B_BY_ROWS)));
   else
-    asm volatile("{" WGMMA(128, 68, 69) "{" NAMES_64 "}, {%64, %65, %66, %67}, b, adds, 1, 1, %70; }"
+    asm volatile("{" WGMMA(128, 68, 69)
+                 "{" NAMES_64 "}, {%64, %65, %66, %67}, b, adds, 1, 1, %70; }"
                  : SUMS_32(0), SUMS_32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),
                    "r"(int(adds)), "n"(int(B_BY_ROWS)));
 #else

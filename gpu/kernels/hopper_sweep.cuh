@@ -52,7 +52,9 @@ struct Jobs {
   DEVICE int last_query() const { return queries_from(min(first + ROWS, T) - 1).end; }
 
  private:
-  DEVICE Span queries_from(int key) const { return own_queries(positions + i64(row) * T, key, T, T); }
+  DEVICE Span queries_from(int key) const {
+    return own_queries(positions + i64(row) * T, key, T, T);
+  }
 };
 
 template <int SLOTS>

@@ -2,15 +2,14 @@
 //
 //   dnarrow = scale · dy b;  db = scale · dyᵀ narrow
 //
-//   dy (m,n): their columns side by side, from 0, `second` and `third` on. Widths are multiples of 8.
-//   b, db (n,RANK); narrow, dnarrow (m,adapters,RANK). RANK is a multiple of 8.
+//   dy (m,n): their columns side by side, from 0, `second` and `third` on, in multiples of 8
+//   b, db (n,RANK); narrow, dnarrow (m,adapters,RANK). RANK is 8 or 16.
 //
 // A block takes `height` rows of a strip of at most WIDTH of one adapter's columns, and leaves its
-// parts of both sums: dnarrow_parts (strips,m,PADDED) and db_parts (grid rows,n,PADDED).
+// parts of both sums: dnarrow_parts (strips,m,TILE) and db_parts (grid rows,n,TILE).
 #include "tile.cuh"
 
-constexpr int THREADS = 128, ROWS = 4 * TILE, RANK_TILES = (RANK + TILE - 1) / TILE;
-constexpr int PADDED = TILE * RANK_TILES, HALF = FAST ? 256 : 128, WIDTH = 2 * HALF;
+constexpr int THREADS = 128, ROWS = 4 * TILE, WIDTH = FAST ? 512 : 128, HALF = WIDTH / 2;
 constexpr int WARP_TILES = HALF / TILE / 4;
 
 // Some rows of a matrix. The padding spreads a column over the banks.
@@ -31,8 +30,8 @@ struct alignas(16) Patch {
 
   DEVICE Operand tile(int i, int j) const { return read_shared<false>(corner(i, j), COLUMNS + 8); }
   DEVICE Operand turned(int i, int j) const { return read_shared<true>(corner(i, j), COLUMNS + 8); }
-  DEVICE Transposed right(int i, int j) const {
-    return {read_shared<true, true>(corner(i, j), COLUMNS + 8)};
+  DEVICE Transposed right(int i) const {
+    return {read_shared<true, true>(corner(i, 0), COLUMNS + 8)};
   }
 
  private:
@@ -42,8 +41,8 @@ struct alignas(16) Patch {
 // One half of the strip is copied while the other is in use.
 struct Shared {
   Patch<ROWS, HALF> dy[2];
-  Patch<ROWS, PADDED> narrow[2];
-  Patch<WIDTH, PADDED> b;
+  Patch<ROWS, TILE> narrow[2];
+  Patch<WIDTH, TILE> b;
 };
 
 // An adapter's columns, and which strips they make.
@@ -80,42 +79,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) lora_backward(
   start_copies(first, 0);
 
   // For dnarrow a warp has a quarter of the rows, and for db a quarter of each half's columns.
-  Tile db[2][WARP_TILES][RANK_TILES] = {};
+  Tile db[2][WARP_TILES] = {};
   for (int top = first; top < end; top += ROWS) {
-    Tile dnarrow[RANK_TILES] = {};
+    Tile dnarrow{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       wait_for_copies();
       __syncthreads();  // this half has arrived, and the other has been read
       if (top + ROWS * half < end) start_copies(top + ROWS * half, 1 - half);
 #pragma unroll
-      for (int r = 0; r < RANK_TILES; ++r) {
-#pragma unroll(FAST ? HALF / TILE : 1)
-        for (int j = 0; j < HALF / TILE; ++j)
-          mma(dnarrow[r], shared.dy[half].tile(warp, j), shared.b.right(HALF / TILE * half + j, r));
-#pragma unroll(FAST ? 4 : 1)
-        for (int i = 0; i < ROWS / TILE; ++i) {
-          Transposed right = shared.narrow[top / ROWS % 2].right(i, r);
+      for (int j = 0; j < HALF / TILE; ++j)
+        mma(dnarrow, shared.dy[half].tile(warp, j), shared.b.right(HALF / TILE * half + j));
 #pragma unroll
-          for (int j = 0; j < WARP_TILES; ++j)
-            mma(db[half][j][r], shared.dy[half].turned(i, WARP_TILES * warp + j), right);
-        }
+      for (int i = 0; i < ROWS / TILE; ++i) {
+        Transposed right = shared.narrow[top / ROWS % 2].right(i);
+#pragma unroll
+        for (int j = 0; j < WARP_TILES; ++j)
+          mma(db[half][j], shared.dy[half].turned(i, WARP_TILES * warp + j), right);
       }
     }
     int row = top + TILE * warp;
-    float* to = dnarrow_parts + (i64(strip) * m + row) * PADDED;
-#pragma unroll
-    for (int r = 0; r < RANK_TILES; ++r) write_tile(to + TILE * r, PADDED, dnarrow[r], end - row);
+    write_tile(dnarrow_parts + (i64(strip) * m + row) * TILE, TILE, dnarrow, end - row);
   }
 
 #pragma unroll
   for (int t = 0; t < 2 * WARP_TILES; ++t) {
     int half = t / WARP_TILES, j = t % WARP_TILES;
     int column = HALF * half + TILE * (WARP_TILES * warp + j);
-    float* to = db_parts + (i64(blockIdx.y) * n + left + column) * PADDED;
-#pragma unroll
-    for (int r = 0; r < RANK_TILES; ++r)
-      write_tile(to + TILE * r, PADDED, db[half][j][r], width - column);
+    float* to = db_parts + (i64(blockIdx.y) * n + left + column) * TILE;
+    write_tile(to, TILE, db[half][j], width - column);
   }
 }
 
@@ -127,16 +119,16 @@ extern "C" __global__ void lora_backward_sums(
   auto total = [&](const float* first, int count, i64 rows) {
     Values<4> sum{};
 #pragma unroll 8
-    for (int i = 0; i < count; ++i) sum += load<4>(first + i * rows * PADDED + element % RANK);
+    for (int i = 0; i < count; ++i) sum += load<4>(first + i * rows * TILE + element % RANK);
     return sum * scale;
   };
   if (i64 column = row - i64(m) * adapters; column < 0) {
     Columns own(u32(row) % adapters, second, third, n);
     i64 first = i64(own.first_strip) * m + u32(row) / adapters;
-    store(dnarrow + element, total(dnarrow_parts + first * PADDED, own.strips(), m));
+    store(dnarrow + element, total(dnarrow_parts + first * TILE, own.strips(), m));
   } else if (column < n) {
     float* to = db + column * RANK + element % RANK;
     Values<4> before = accumulate ? load<4>(to) : Values<4>{};
-    store(to, before + total(db_parts + column * PADDED, parts, n));
+    store(to, before + total(db_parts + column * TILE, parts, n));
   }
 }

@@ -1,7 +1,7 @@
 // What Hopper's kernels are built on. They take bfloat16 only.
 //
-// A block has three warpgroups. In the first, one thread fills a ring of slots in shared memory. The
-// other two are workers, each with 64 of the block's ROWS rows, who multiply what is in the slots.
+// A block has three warpgroups. In the first, one thread fills a ring of slots in shared memory.
+// The other two are workers, who multiply what is in the slots. Each has 64 of the block's ROWS.
 #pragma once
 #include "hopper_ptx.cuh"
 #include "run.cuh"
@@ -58,7 +58,8 @@ struct alignas(1024) Sheet {
   DEVICE u32 down(int top, int k) const { return corner(top) + k * TILE * BOX / RUN; }
 
   // Starts the batch d = this[top...] other[other_top...]ᵀ, on BOX rows of each.
-  DEVICE void times_transposed(Values<BOX / 2>& d, int top, const Sheet& other, int other_top) const {
+  DEVICE void times_transposed(Values<BOX / 2>& d, int top, const Sheet& other,
+                               int other_top) const {
     begin_batch();
 #pragma unroll
     for (int k = 0; k < WIDTH / TILE; ++k)

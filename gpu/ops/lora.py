@@ -9,13 +9,13 @@ from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
 THREADS, ROWS, TILE = 128, 64, 16  # as in lora.cu
-RANKS = (8, 16, 24, 32)
+STRIP = {"fast": 512, "strict": 128}
+RANKS = (8, 16)
 BLOCKS_PER_PROCESSOR = 2
 
 
-def suits(p: Program, widths: Sequence[int], rank: int) -> bool:
-    fits = rank in RANKS and _shared_bytes(p, rank) <= p.runtime.shared_limit
-    return fits and len(widths) <= 3 and not any(width % 8 for width in widths)
+def suits(widths: Sequence[int], rank: int) -> bool:
+    return rank in RANKS and len(widths) <= 3 and not any(width % 8 for width in widths)
 
 
 @op
@@ -31,40 +31,28 @@ def lora_backward(
 ) -> Tensor:
     """-> dnarrow. `widths` says how many of dy's columns and of b's rows each adapter has."""
     m, (n, rank), adapters = dy.shape[0], b.shape, len(widths)
-    if not suits(p, widths, rank):
+    if not suits(widths, rank):
         raise ValueError(f"The kernel does not take widths {widths} at rank {rank}.")
     expect_shape((m, sum(widths)), dy)
     expect_shape((m, adapters * rank), narrow)
     expect_shape((sum(widths), rank), b, db)
     expect_aligned(dy, narrow, b, db)
 
-    strips = sum(ceil_div(width, _strip_width(p)) for width in widths)
+    strip = STRIP[p.precision]
+    strips = sum(ceil_div(width, strip) for width in widths)
     wanted = max(BLOCKS_PER_PROCESSOR * p.runtime.processors // strips, 1)
     height = ROWS * ceil_div(m, ROWS * wanted)
     parts, (second, third, *_) = ceil_div(m, height), running_sums([*widths, 0])
     common: dict[str, Argument] = {
-        "dnarrow_parts": p.empty(strips, m, _padded(rank), dtype=FLOAT32),
-        "db_parts": p.empty(parts, n, _padded(rank), dtype=FLOAT32),
+        "dnarrow_parts": p.empty(strips, m, TILE, dtype=FLOAT32),
+        "db_parts": p.empty(parts, n, TILE, dtype=FLOAT32),
     }
     common |= {"m": m, "n": n, "second": second, "third": third, "adapters": adapters}
     kernels, dnarrow = p.variant("lora", RANK=rank), p.empty(*narrow.shape)
     own: dict[str, Argument] = {"dy": dy, "narrow": narrow, "b": b, "height": height}
-    shared_bytes = _shared_bytes(p, rank)
+    shared_bytes = (ROWS * (strip + 16) + (2 * ROWS + strip) * (TILE + 8)) * p.real.itemsize
     p.launch(kernels, "lora_backward", (strips, parts), THREADS, shared_bytes, **own, **common)
     own = {"dnarrow": dnarrow, "db": db, "scale": scale, "parts": parts, "accumulate": accumulate}
     blocks = ceil_div(dnarrow.size + db.size, 4 * THREADS)
     p.launch(kernels, "lora_backward_sums", blocks, THREADS, **own, **common)
     return dnarrow
-
-
-def _strip_width(p: Program) -> int:
-    return 1024 // p.real.itemsize
-
-
-def _padded(rank: int) -> int:
-    return TILE * ceil_div(rank, TILE)
-
-
-def _shared_bytes(p: Program, rank: int) -> int:
-    width = _strip_width(p)
-    return (ROWS * (width + 16) + (2 * ROWS + width) * (_padded(rank) + 8)) * p.real.itemsize

@@ -43,7 +43,7 @@ class Adapter:
         """Also writes the Bs' gradients."""
         assert self._kept
         s, lora, (narrow, diagonal) = self._scope, self._lora, self._kept
-        if len(self._tops) == len(self._heights) and suits(s.p, self._heights, lora.rank):
+        if len(self._tops) == len(self._heights) and suits(self._heights, lora.rank):
             b, db = s.matrix(*self._tops), s.store.layout.joined(s.store.grad, [*self._tops])
             self._dnarrow = lora_backward(
                 s.p, dy, narrow, b, self._heights, lora.scale, db, s.accumulate

@@ -14,8 +14,10 @@ from gpu.ops.hopper_product import (
     matmul_swiglu_backward,
     matmul_swiglu_forward,
 )
+from gpu.ops.lora import RANKS, lora_backward
 from gpu.ops.nf4_product import nf4_matmul
 from gpu.program import Program
+from oracle.ops.linear import linear_forward
 from oracle.ops.nf4 import quantize
 from oracle.rounding import exact
 from oracle.spec.arrays import Array
@@ -95,6 +97,31 @@ class Nf4Matmul(OpSubject):
         packed, scales = stored.packed.reshape(len(x["weight"]), -1), np.asarray(stored.scales)
         x = {**x, "packed": packed, "scales": scales, "rounding": exact}
         return _left_slopes("nf4_matmul", x)
+
+
+class LoraBackward(OpSubject):
+    def draw(self, dice: Dice) -> Inputs:
+        m, rank = dice.size(270, 16, BOX), dice.choice(RANKS)
+        widths = [dice.size(530, 128, 256, 512, step=RUN) for _ in range(dice.size(3))]
+        n = sum(widths)
+        x = {name: dice.values(n, rank) for name in ("b", "db")}
+        x |= {"dy": dice.values(m, n), "narrow": dice.values(m, rank * len(widths))}
+        scale = dice.choice((1.0, 2.0, 3**-0.5))
+        return x | {"widths": np.array(widths), "scale": scale, "accumulate": dice.one_in(2)}
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        dy, narrow, b = map(up.real, ("dy", "narrow", "b"))
+        widths = x["widths"].tolist()
+        lora_backward(p, dy, narrow, b, widths, x["scale"], up.float32("db"), x["accumulate"])
+
+    def differences(self, x: Inputs) -> list[Check]:
+        def terms(inputs: Arrays) -> Array:
+            bs = np.split(inputs["b"], np.cumsum(x["widths"])[:-1])
+            outputs = map(linear_forward, np.hsplit(inputs["narrow"], len(bs)), bs)
+            return x["scale"] * np.hstack(list(outputs)) * x["dy"]
+
+        d = expected("lora_backward", {**x, "accumulate": False})
+        return check_slopes(terms, x, {"narrow": d["out"], "b": d["db"]})
 
 
 def _sizes(dice: Dice) -> tuple[int, int, int]:

@@ -36,6 +36,7 @@ SUBJECTS: dict[str, Subject] = {
     "adapted-matmul": product_ops.AdaptedMatmul(),
     "matmul-swiglu": product_ops.MatmulSwiglu(),
     "nf4-matmul": product_ops.Nf4Matmul(),
+    "lora-backward": product_ops.LoraBackward(),
     "window": matrix_ops.Window(),
     "sum-strips": matrix_ops.SumStrips(),
     "nf4": matrix_ops.Nf4(),

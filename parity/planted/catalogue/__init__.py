@@ -7,6 +7,7 @@ from parity.planted.catalogue import (
     gpu_only,
     hopper_attention,
     host,
+    lora,
     products,
     projections,
     relay,
@@ -18,7 +19,7 @@ from parity.planted.catalogue import (
 
 MODULES = (
     *(wkv, relay, gates, attention, hopper_attention, products, rwkv, transformer, common, split),
-    *(host, projections, gpu_only),
+    *(lora, host, projections, gpu_only),
 )
 PARTS = [module.BUGS for module in MODULES]
 BUGS = {bug.name: bug for part in PARTS for bug in part}
