@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gpu.program import Call
+from gpu.tensor import Tensor
 from oracle.spec.config import ModelConfig
 from oracle.spec.parameters import parameter_table
 
@@ -27,7 +28,8 @@ def layers_of(config: ModelConfig) -> tuple[str, ...]:
 
 
 def layers_of_calls(config: ModelConfig, calls: Sequence[Call]) -> list[str]:
-    """Each half of a layer begins with a norm, and its backward ends with that norm's.
+    """Each half of a layer begins with a norm, and its backward ends with that norm's, but
+    for the products that read the output which that writes again.
 
     A norm is known by its weight. Where the layer cannot be told, the name is empty.
     """
@@ -48,4 +50,11 @@ def layers_of_calls(config: ModelConfig, calls: Sequence[Call]) -> list[str]:
                 if index in weights and call.name.endswith(phase):
                     layer = named[weights[index]]
                 found[index] = layer or (EMBEDDING if call.name.startswith("embedding") else "")
+    written_again: dict[Tensor, str] = {}
+    for index, call in enumerate(calls):
+        for x in call.arguments.values():
+            if isinstance(x, Tensor) and x in written_again:
+                found[index] = written_again[x]
+        if call.name == "rms_norm_backward" and (y := call.arguments["y"]):
+            written_again[y] = found[index]
     return found

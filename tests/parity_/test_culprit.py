@@ -226,9 +226,9 @@ def test_ops_that_received_nan_do_not_drown_the_culprit(emulator, spoil):
 def test_wrong_wiring_names_the_last_layer_with_wrong_gradients(emulator, monkeypatch):
     backward = gpu.transformer.layer.RmsNorm.backward
 
-    def without_the_residual(self, dy, dresidual=None):
+    def without_the_residual(self, dy, dresidual=None, y=None):
         lost = self._scope.prefix == "model.layers.2." and self._name.startswith("input")
-        return backward(self, dy, None if lost else dresidual)
+        return backward(self, dy, None if lost else dresidual, y)
 
     monkeypatch.setattr(gpu.transformer.layer.RmsNorm, "backward", without_the_residual)
     result = ModelCase("tiny", replace(TINY, layers=3), B=1, T=5).run(emulator, "strict")
