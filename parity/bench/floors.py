@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu.launches import KernelLaunch, Launch, ProductLaunch
-from gpu.ops.hopper_product import SWIGLU
+from gpu.ops.hopper_product import SWIGLU, SWIGLU_BACKWARD
 from gpu.tensor import Tensor
 
 # A signature only shows that these are written. They are read first.
@@ -46,6 +46,8 @@ def work_of(launch: Launch) -> Work:
         tensors = launch.a, launch.b, launch.add, launch.out
         return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
+    if ("ENDING", SWIGLU_BACKWARD) in launch.variant.defines:
+        names += ("gate_up",)  # which only this ending reads
     whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
     if launch.name in ("hopper_product", "nf4_product", "hopper_nf4_product"):

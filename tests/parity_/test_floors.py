@@ -3,6 +3,7 @@
 import pytest
 
 from gpu.ops.activation import activation_backward
+from gpu.ops.hopper_product import NO_ADAPTER, matmul_swiglu_backward, matmul_swiglu_forward
 from gpu.program import Program
 from gpu.sources import KERNELS, signatures
 from parity.bench.floors import IN_PART, IN_PLACE, Ceilings, Work, work_of
@@ -21,6 +22,17 @@ def test_a_tensor_in_place_moves_twice(emulator):
     p = Program(emulator, "fast")
     activation_backward(p, p.empty(5, 8), p.empty(5, 8), "tanh")
     assert work_of(p.launches[0]) == Work(bytes=3 * 5 * 8 * 2)
+
+
+def test_only_the_backward_ending_reads_gate_up(emulator):
+    p = Program(emulator, "fast")
+    a, gate_up, y = 5 * 8, 5 * 32, 5 * 16
+    widened = matmul_swiglu_forward(p, p.empty(5, 8), p.empty(32, 8), NO_ADAPTER)
+    matmul_swiglu_backward(p, p.empty(5, 8), p.empty(8, 16), NO_ADAPTER, widened.gate_up)
+    assert [work_of(launch) for launch in p.launches] == [
+        Work(2 * 5 * 32 * 8, 2 * (a + 32 * 8 + gate_up + y)),
+        Work(2 * 5 * 16 * 8, 2 * (a + 8 * 16 + 2 * gate_up + y)),
+    ]
 
 
 @pytest.mark.parametrize(("top_k", "pairs"), [(0, 55), (1, 10 + 10 + 3 + 6 * 4)])
