@@ -8,6 +8,7 @@ import numpy as np
 
 from gpu.engine import Job, KernelEngine
 from gpu.ops.attention import Heads
+from gpu.ops.lora import RANKS
 from gpu.program import Program
 from gpu.runtimes import open_runtime
 from gpu.sources import Variant
@@ -21,7 +22,7 @@ from parity.decode_case import DecodeCase
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.nf4_case import Nf4Case
-from parity.op_cases import AttentionCase, LossCase, OpCase, WkvCase
+from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.product_cases import FoldedCase, LoraCase, PackedCase, ProductCase
 from parity.samples import random_weights
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
@@ -231,28 +232,26 @@ def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
 
 
 def every_variant() -> list[Variant]:
-    """Every kernel, in both precisions, as models with all the features launch it."""
+    """Every kernel, in both precisions, as models with all the features launch it on any card."""
     runtime, variants = open_runtime("emulated"), set[Variant]()
 
     def note(program: Program) -> None:
         variants.update(program.variants)
 
     runtime.load = lambda variants: None  # type: ignore[method-assign]
-    smallest_head = replace(LLAMA, head_size=16)
-    models: list[ModelConfig] = [RAGGED, QWEN2, QWEN3_QLORA, LLAMA_QLORA, smallest_head]
-    for config, precision in product(models, PRECISIONS):
+    models: list[ModelConfig] = [RAGGED, QWEN2, QWEN3_QLORA, LLAMA_QLORA]
+    models += [replace(LLAMA, head_size=16), replace(PACKED, quantize=None)]
+    models += [replace(PACKED, lora=Lora(rank)) for rank in RANKS]
+    for config, precision, hopper in product(models, PRECISIONS, (False, True)):
         weights = random_weights(np.random.default_rng(0), config)
-        engine = KernelEngine(runtime, config, weights, precision, inspector=note)
-        note(engine.record(Job((1, 139), "update")).program)
-        if config != RAGGED:
-            engine.decoder(capacity=1).feed([0])
+        with forced(runtime, hopper):
+            engine = KernelEngine(runtime, config, weights, precision, inspector=note)
+            note(engine.record(Job((1, 139), "update")).program)
+            if config != RAGGED:
+                engine.decoder(capacity=1).feed([0])
     for limit in (runtime.shared_limit, SMALLEST_SHARED_LIMIT):
         runtime.shared_limit = limit
         for case, precision in product(CASES.values(), PRECISIONS):
             if isinstance(case, WkvCase | GatesCase | ProductCase):
                 note(case.program(runtime, precision))
-    for case in CASES.values():
-        if isinstance(case, Forced) and isinstance(case.case, OpCase) and case.hopper:
-            with forced(runtime, hopper=True):
-                note(case.case.program(runtime, "fast"))
     return sorted(variants, key=lambda variant: variant.label)

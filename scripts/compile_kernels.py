@@ -1,6 +1,7 @@
 """Compile every kernel variant with each supported NVRTC, for each supported architecture.
 
 This needs no GPU, only the `compilers` extra. A warning counts as a failure.
+Hopper's variants are compiled for sm_90a alone.
 """
 
 import argparse
@@ -82,9 +83,18 @@ def main() -> int:
     for version in arguments.nvrtc:
         load_nvrtc(version)
     jobs = [
-        Job(variant.label, variant.source(), variant.options, version, arch)
+        Job(
+            variant.label,
+            variant.source(),
+            variant.options,
+            version,
+            arch + "a" * variant.needs_hopper,
+        )
         for variant, version, arch in product(variants, arguments.nvrtc, arguments.arch)
+        if arch == "sm_90" or not variant.needs_hopper
     ]
+    if not jobs:
+        sys.exit("Hopper's variants are compiled only for sm_90.")
 
     print(f"Compiling {len(variants)} variants, {len(jobs)} times in all.", flush=True)
     failed = 0

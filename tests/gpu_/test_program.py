@@ -75,6 +75,11 @@ def test_launchers_enforce_their_contracts(emulator):
         ("nf4", "nf4_encode", {"values": (8,)}, "shape"),
         ("nf4", "nf4_decode", {"values": (8,)}, "shape"),
         ("nf4", "nf4_decode", {"out": (1, 1025)}, "whole runs of 8"),
+        ("nf4_matmul", "nf4_matmul", {"scales": (64, 2)}, "shape"),
+        ("nf4_matmul", "nf4_matmul", {"add": (16, 64)}, "shape"),
+        ("hopper_swiglu", "matmul_swiglu_forward", {"wide": None}, "both of an adapter's"),
+        ("hopper_swiglu", "matmul_swiglu_forward", {"narrow": (17, 4), "wide": (128, 4)}, "of 8"),
+        ("hopper_swiglu", "matmul_swiglu_backward", {"gate_up": (17, 64)}, "shape"),
         ("adamw", "adamw_decide", {"verdict": (1,)}, "shape"),
         ("adamw", "adamw_update", {"groups": (17, 1)}, "shape"),
         ("adamw", "adamw_update", {"rounded": None}, "rounded copy"),
@@ -83,7 +88,7 @@ def test_launchers_enforce_their_contracts(emulator):
 def test_what_a_kernel_would_get_wrong_is_refused(emulator, name, op, changes, message):
     """A call that is in order, but for `changes`. A tuple there is a tensor's new shape."""
     p = OpProgram(name, emulator, "fast", B=1, T=17, C=64).p
-    (call,) = (call for call in p.calls if call.name == op)
+    call = next(call for call in p.calls if call.name == op)
     given = flattened(call.arguments)
     changes = {
         n: p.empty(*x, dtype=given[n].dtype) if isinstance(x, tuple) else x
@@ -96,7 +101,8 @@ def test_what_a_kernel_would_get_wrong_is_refused(emulator, name, op, changes, m
 def test_the_compile_check_covers_every_kernel_file():
     files = {path.stem for path in KERNELS.glob("*.cu")}
     variants = every_variant()
-    for fast, unused in ((0, set()), (1, {"split"})):
+    hoppers = {file for file in files if file.startswith("hopper_")}
+    for fast, unused in ((0, hoppers), (1, {"split"})):
         assert {v.file for v in variants if ("FAST", fast) in v.defines} == files - unused
     for file in files:
         assert len(signatures(file)) == (KERNELS / f"{file}.cu").read_text().count("__global__")
