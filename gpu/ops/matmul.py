@@ -13,6 +13,8 @@ STRONG_TF32 = (80, 90, 100)  # elsewhere tf32 has at most twice the rate of floa
 SHORTEST_SPLIT_SIDE = 256
 LONGEST_SPLIT_SUM = 8192
 LARGEST_SPLIT_FACTOR = 1 << 26
+# No more is claimed than every parameter's first byte has, so that all layers' products are alike.
+ALIGNMENT = 128
 
 
 @op
@@ -63,7 +65,7 @@ def matmul(
         out.dtype,
         adds=add is not None,
         in_place=add == out,
-        alignment=math.gcd(256, *offsets),
+        alignment=math.gcd(ALIGNMENT, *offsets),
         split=split,
     )
     words = ceil_div(p.runtime.workspace_bytes(product), FLOAT32.itemsize)
