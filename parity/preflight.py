@@ -6,22 +6,29 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import gpu
 import oracle
 import parity
-from gpu.engine import Job, layer_count, recomputed_layers
+from gpu.engine import Job, KernelEngine, layer_count, recomputed_layers
+from gpu.ops import nf4_product
+from gpu.ops.lora import RANKS
 from gpu.runtimes.base import Runtime
 from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.runtimes.tuning import kept_choice
 from gpu.sources import Variant, cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import BLOCK
+from oracle.spec.transformer import TransformerConfig
 from parity.cases import CASES, gated_precisions
 from parity.gate import run_case
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
-from parity.variants import Case
+from parity.variants import Case, Forced, applies, forced
+
+WHOLE_BLOCKS: dict[str, Any] = {"width": 2 * BLOCK, "ffn_width": 3 * BLOCK}
 
 
 def gate_before_training(
@@ -34,7 +41,7 @@ def gate_before_training(
     recompute: bool | int = False,
     shortest: int = 0,
 ) -> None:
-    """A small model like this one whole, then every op of this run's step at its largest shape.
+    """Small models like this one whole, then every op of this run's step at its largest shape.
 
     The `shortest` rows are checked too, if they take other kernels.
     """
@@ -51,8 +58,9 @@ def gate_before_training(
         return
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
-    runs = [(small_case(shallow, recompute), p) for p in gated_precisions([precision])]
-    runtime.load({variant for case, p in runs for variant in _variants(runtime, case, p)})
+    cases = [small_case(shallow, recompute), *cases_wired_like(step, runtime, precision)]
+    runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
+    runtime.load({variant for case, p in runs for variant in step_variants(runtime, case, p)})
     for case, case_precision in [*runs, (step, precision)]:
         result = run_case(case, runtime, case_precision)
         if not result.passed:
@@ -69,8 +77,11 @@ def gate_before_training(
         receipt.write_text(json.dumps({key: runtime.choices}), "ascii")
 
 
-def _variants(runtime: Runtime, case: Case, precision: Precision) -> set[Variant]:
+def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Variant]:
     """What a step of the case launches, so that all cases' kernels compile side by side."""
+    if isinstance(case, Forced):
+        with forced(runtime, case.hopper, case.processors):
+            return step_variants(runtime, case.case, precision)
     if not isinstance(case, ModelCase):
         return set()
     engine = case.engine(DryRuntime(runtime), no_weights(case.config), precision)
@@ -93,6 +104,31 @@ def small_case(config: ModelConfig, recompute: bool | int) -> Case:
         assert isinstance(ragged, ModelCase)
         recompute = _recomputed_alike(config, recompute, ragged.config)
         return replace(ragged, ignored=0.6, recompute=recompute)
+    return _small_transformer(config, recompute)
+
+
+def cases_wired_like(step: LargeCase, runtime: Runtime, precision: Precision) -> list[Case]:
+    """Small models on the products that the step takes for its sizes, and `small_case` does not."""
+    config, cases = step.config, list[Case]()
+    if isinstance(config, RwkvConfig):
+        return cases
+    engine = KernelEngine(DryRuntime(runtime), config, no_weights(config), precision)
+    programs = (engine.record(Job((step.B, T), "gradients")) for T in {step.T, step.shortest} - {0})
+    files = {variant.file for recorded in programs for variant in recorded.program.variants}
+    small = _small_transformer(config, step.recompute)
+    assert isinstance(small.config, TransformerConfig)
+    if "hopper_product" in files:  # with more rows than a product on 4 bits takes
+        T = nf4_product.MOST_ROWS // small.B + 3 if config.quantize else small.T
+        folded = replace(small, name=f"{small.name}, on Hopper's products", T=T)
+        cases.append(Forced(folded, hopper=True))
+    whole = {name: size for name, size in WHOLE_BLOCKS.items() if not getattr(config, name) % BLOCK}
+    if "nf4_product" in files and whole:
+        packed = replace(small.config, **whole)
+        cases.append(replace(small, name=f"{small.name}, on 4 bits", config=packed))
+    return cases
+
+
+def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:
     kv_heads = min(config.kv_heads, 2)
     small = replace(
         config,
@@ -101,10 +137,15 @@ def small_case(config: ModelConfig, recompute: bool | int) -> Case:
         ffn_width=80 + config.ffn_width % 8,
         heads=kv_heads * min(config.group, 3),
         kv_heads=kv_heads,
-        lora=config.lora and replace(config.lora, rank=min(config.lora.rank, 4), alpha=3),
+        lora=config.lora and replace(config.lora, rank=_small_rank(config.lora.rank), alpha=3),
     )
     name = "a small model like this run's"
     return ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+
+
+def _small_rank(rank: int) -> int:
+    """It takes the same kernels: it is the same, or too high for LoRA's own and as divisible."""
+    return min(rank, max(RANKS) + 1 + (rank - 1) % 8)
 
 
 def _recomputed_alike(config: ModelConfig, recompute: bool | int, other: ModelConfig) -> int:

@@ -11,13 +11,17 @@ import gpu.head
 from gpu.engine import Job, KernelEngine, layer_count
 from gpu.frozen import FrozenStore
 from gpu.quantized import QuantizedMatrices
+from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.transformer.model import Transformer
 from oracle.spec.errors import GradgateError
 from oracle.spec.transformer import QWEN3_4B, Lora
 from parity import preflight
-from parity.cases import CASES, LLAMA_QLORA, QWEN2, QWEN3_QLORA, RAGGED
+from parity.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
 from parity.large_case import LargeCase
+from parity.planted.catalogue import BUGS
+from parity.planted.planting import planted
 from parity.samples import random_weights
+from parity.variants import forced
 
 CONFIG = replace(RAGGED, width=64, rwkv_blocks=4)
 
@@ -185,3 +189,52 @@ def test_it_sees_the_wiring_of_this_run(emulator, monkeypatch, bug, config):
 def test_the_small_cases_pass(runtime, config):
     case = preflight.small_case(preflight._shallow(config), recompute=False)
     assert case.run(runtime, "fast").failures == []
+
+
+QLORA_4B = replace(QWEN3_4B, layers=2, lora=Lora(rank=16), quantize="nf4")
+
+
+def ops_of(runtime, config, B, T):
+    engine = KernelEngine(DryRuntime(runtime), config, no_weights(config), "fast")
+    calls = engine.record(Job((B, T), "gradients")).program.calls
+    return [call.name for call in calls if call.phase != "head"]
+
+
+@pytest.mark.parametrize(
+    ("config", "hopper", "lengths"),
+    [
+        (QLORA_4B, True, (8192, 64)),
+        (QLORA_4B, False, (64,)),
+        (replace(QLORA_4B, quantize=None, lora=Lora(rank=128)), True, (8192,)),
+        (replace(QLORA_4B, quantize=None, lora=None), True, (8192,)),
+    ],
+)
+def test_a_small_model_takes_the_same_ops_as_the_run(emulator, config, hopper, lengths):
+    with forced(emulator, hopper, processors=132):
+        step = LargeCase("step", config, B=1, T=lengths[0], shortest=lengths[-1])
+        cases = preflight.cases_wired_like(step, emulator, "fast")
+        for case, T in zip(cases, lengths, strict=True):
+            small, real = getattr(case, "case", case), ops_of(emulator, config, 1, T)
+            with forced(emulator, hopper, getattr(case, "processors", 132)):
+                assert ops_of(emulator, small.config, small.B, small.T) == real
+
+
+def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
+    step = LargeCase("step", QLORA_4B, B=1, T=8192)
+    assert preflight.cases_wired_like(step, emulator, "fast") == []
+
+
+@pytest.mark.parametrize(
+    ("bug", "quantize", "case"),
+    [
+        ("folded-swiglu-backward-without-adapter", None, "on Hopper's products"),
+        ("packed-backward-without-adapter", "nf4", "on 4 bits"),
+    ],
+)
+def test_it_sees_the_wiring_of_the_other_products(gate, bug, quantize, case):
+    with (
+        planted(BUGS[bug].edit, "emulated") as runtime,
+        forced(runtime, hopper=not quantize),
+        pytest.raises(GradgateError, match=f"failed on a small model like this run's, {case}"),
+    ):
+        gate(runtime, config=replace(PACKED, quantize=quantize))
