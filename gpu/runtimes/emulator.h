@@ -65,7 +65,7 @@ struct List {
   Item* end() { return items + count; }
   void clear() { count = 0; }
   void push_back(Item item) {
-    if (count == CAPACITY) stop("too many copies are under way, or too many arrays are shared");
+    if (count == CAPACITY) stop("too many copies or products are under way, or arrays shared");
     items[count++] = item;
   }
 };

@@ -1,6 +1,7 @@
 """Every op in a short program of its own, at any size and with almost nothing on the host."""
 
 import numpy as np
+import pytest
 
 from gpu.ops.activation import activation_backward, activation_forward
 from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_update, settings_of
@@ -9,9 +10,16 @@ from gpu.ops.cached_attention import cache_append, cached_attention
 from gpu.ops.cross_entropy import cross_entropy
 from gpu.ops.embedding import embedding_backward, embedding_forward
 from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
+from gpu.ops.hopper_product import (
+    Factors,
+    adapted_matmul,
+    matmul_swiglu_backward,
+    matmul_swiglu_forward,
+)
 from gpu.ops.matmul import matmul
 from gpu.ops.moba import moba_select
 from gpu.ops.nf4 import nf4_decode, nf4_encode
+from gpu.ops.nf4_product import nf4_matmul
 from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gpu.ops.pad import crop, pad
 from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
@@ -27,6 +35,8 @@ from gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
 from oracle.spec.nf4 import BLOCK, NF4_VALUES
 from oracle.spec.transformer import Rope
 from parity.bounds import ADAMW_SETTINGS
+from parity.product_cases import packed_matrix
+from parity.variants import can_run_hopper, forced
 
 RECORDERS = {}
 SPAN = 32  # or the longest that the card holds
@@ -36,15 +46,24 @@ class OpProgram:
     """B rows of T tokens and C channels. The last row is the same for any B; the others are zero.
 
     Inputs have no memory until `run`. They lie on a coarse grid, so a sum of their products is
-    exact in any order.
+    exact in any order. A `name` that begins with hopper_ takes Hopper's kernels, and skips the
+    test where they do not run. Any other takes the portable ones.
     """
 
     def __init__(self, name, runtime, precision, B, T, C):
+        self._hopper = name.startswith("hopper_")
+        if self._hopper and not can_run_hopper(runtime, precision):
+            pytest.skip("needs Hopper's kernels")
         self.p, self.B, self.T, self.C = Program(runtime, precision), B, T, C
         self._rng, self._tails = np.random.default_rng(0), {}
         self.positions = self.ending_in([np.arange(T)], INT32)
         self.last_tokens = (B - 1) * T + self._rng.permutation(T)
-        RECORDERS[name](self.p, self, C)
+        with self.variants():
+            RECORDERS[name](self.p, self, C)
+
+    def variants(self):
+        """Within this, ops take the same kernels as this program's."""
+        return forced(self.p.runtime, self._hopper, self.p.runtime.processors)
 
     def ending_in(self, tail, dtype):
         tail = np.asarray(tail)
@@ -155,14 +174,15 @@ def _activation(p, make, C):
 def _swiglu(p, make, C):
     gate_up = make.rows(2 * C)
     swiglu_forward(p, gate_up)
-    swiglu_backward(p, make.rows(C), gate_up)
+    swiglu_backward(p, make.rows(C), gate_up, make.rows(C))
 
 
 @recorder
 def _rms_norm(p, make, C):
     x, weight = make.rows(C), make.fixed(C)
     rms_norm_forward(p, x, weight, 1e-2)
-    rms_norm_backward(p, make.rows(C), make.rows(C), x, weight, 1e-2, make.fixed(C), False)
+    dy, dresidual, y = (make.rows(C) for _ in range(3))
+    rms_norm_backward(p, dy, dresidual, x, weight, 1e-2, make.fixed(C), False, y)
 
 
 @recorder
@@ -194,6 +214,9 @@ def _attend(p, qkv, dy, pattern):
 @recorder
 def _attention(p, make, C):
     _attend(p, make.rows(3 * C), make.rows(C), Pattern(make.positions))
+
+
+RECORDERS["hopper_attention"] = _attention
 
 
 @recorder
@@ -271,6 +294,30 @@ def _nf4(p, make, _):
     packed, scales = p.empty(blocks, BLOCK // 2, dtype=UINT8), p.empty(blocks, dtype=FLOAT32)
     nf4_encode(p, weight, values, packed, scales)
     nf4_decode(p, packed, scales, values, p.empty(blocks, BLOCK))
+
+
+@recorder
+def _nf4_matmul(p, make, C):
+    matrix, x, dy = packed_matrix(p.runtime, make.draw(C, BLOCK)), make.rows(BLOCK), make.rows(C)
+    nf4_matmul(p, x, matrix, True, add=dy)
+    nf4_matmul(p, dy, matrix, False)
+
+
+RECORDERS["hopper_nf4_matmul"] = _nf4_matmul
+
+
+@recorder
+def _hopper_product(p, make, C):
+    x, b = make.rows(C), make.fixed(C, C, dtype=p.real)
+    for transposed in (True, False):
+        adapted_matmul(p, x, b, transposed, Factors(x, b), add=make.rows(C))
+
+
+@recorder
+def _hopper_swiglu(p, make, C):
+    x, widen, down = make.rows(C), *(make.fixed(n, C, dtype=p.real) for n in (2 * C, C))
+    matmul_swiglu_forward(p, x, widen, Factors(x, widen))
+    matmul_swiglu_backward(p, x, down, Factors(x, down), make.rows(2 * C))
 
 
 @recorder

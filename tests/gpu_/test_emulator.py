@@ -13,6 +13,8 @@ from gpu.runtimes.emulated import EmulationError
 from gpu.tensor import FLOAT32
 from oracle.spec.errors import BackendUnavailableError
 from parity.op_cases import LossCase, WkvCase
+from parity.product_cases import PackedCase
+from parity.variants import Forced
 
 
 def test_a_write_past_the_end_is_caught(plant):
@@ -88,6 +90,32 @@ def test_a_lone_block_gets_both_thread_orders(plant):
 
     assert last_threads("strict", captured=False) == [1023, 0]
     assert last_threads("strict", captured=True) == last_threads("fast", False) == [0, 1023]
+
+
+def multiply_on_hopper(runtime):
+    case = PackedCase("packed", B=1, T=3, inputs=64, outputs=8)
+    return Forced(case, hopper=True).run(runtime, "fast")
+
+
+def test_a_wait_in_vain_ends_only_the_launch(plant, emulator):
+    assert multiply_on_hopper(emulator).passed
+    runtime = plant("hopper_nf4_product", "ring.open(1 + 128)", "ring.open(2 + 128)")
+    with pytest.raises(EmulationError, match="hopper_nf4_product: a barrier is waited for in vain"):
+        multiply_on_hopper(runtime)
+    assert multiply_on_hopper(emulator).passed
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        ("shared.ring.take(item)", "item % SLOTS", "not finite"),
+        ("      wait_for_batches<0>();\n", "", "got 0"),
+    ],
+)
+def test_a_copy_or_a_product_that_is_not_waited_for_never_ends(plant, old, new, error):
+    result = multiply_on_hopper(plant("hopper_nf4_product", old, new))
+    assert result.culprit.op == "nf4_matmul"
+    assert error in result.failures[-1][1].detail
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch):

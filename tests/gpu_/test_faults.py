@@ -215,6 +215,7 @@ UNALIGNED = {
     "sum_strips": "partial total",
     "nf4_encode": "values scales",
     "nf4_decode": "values scales",
+    "nf4_matmul": "values scales",
     "adamw_decide": "loss settings verdict",
     "adamw_update": "settings verdict factors",
 }
@@ -234,11 +235,12 @@ def test_a_view_that_starts_one_element_in_matches_or_is_refused(guarded, name, 
             if x.dtype == INT32 or argument in UNALIGNED.get(call.name, "").split():
                 taken[argument] = view
                 continue
-            with pytest.raises(ValueError, match="aligned to 16 bytes"):
+            with program.variants(), pytest.raises(ValueError, match="aligned to 16 bytes"):
                 record_again(Program(guarded, precision), call, {argument: view})
         if taken:
             p = Program(guarded, precision)
-            record_again(p, call, taken)
+            with program.variants():
+                record_again(p, call, taken)
             run_against_the_oracle(p)
 
 

@@ -38,6 +38,15 @@ def test_a_failed_gate_exits_1_and_shows_each_failing_tensor(cli, plant, tmp_pat
     assert "not finite" in case["failures"][0]
 
 
+def test_a_case_of_hoppers_kernels_says_where_it_cannot_run(cli, monkeypatch):
+    flags = "parity", "--backend", "emulated", "--case", "nf4", "--case", "hopper-products"
+    done = cli(*flags, "--precision", "strict")
+    assert (done.status, done.out) == (2, "") and "only in fast precision" in done.err
+    monkeypatch.setattr("parity.variants.has_hopper", lambda backend, architecture: False)
+    done = cli(*flags)
+    assert (done.status, done.out) == (2, "") and "hopper-products checks Hopper's" in done.err
+
+
 def test_a_freshly_trained_model_can_be_gated(cli, train, tmp_path):
     train("--steps", 1, "--lr", 0)  # its output matrices are still zero
     flags = ("--backend", "emulated", "--precision", "strict", "--top-k", 0)

@@ -13,7 +13,7 @@ from gradgate.formats.trial import read_trial, write_trial
 from parity.fuzz.subjects import SUBJECTS
 from parity.planted.catalogue import BUGS
 from parity.planted.planting import planted
-from tests.parity_.trials import drawn, simplest
+from tests.parity_.trials import drawn_whole, simplest
 
 FUZZ = "fuzz", "--backend", "emulated", "--seed", 0
 REPLAY = "parity", "--backend", "emulated", "--replay"
@@ -45,7 +45,7 @@ def test_a_failure_is_saved_and_fails_again_until_the_bug_is_gone(cli, tmp_path,
 
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_a_saved_case_comes_back_whole(tmp_path, subject):
-    trial = drawn(subject, 1)
+    trial = drawn_whole(subject, 1)
     write_trial(tmp_path / "case.h5", trial)
     assert read_trial(tmp_path / "case.h5").fingerprint == trial.fingerprint
 
@@ -75,6 +75,7 @@ def with_attributes(**attributes):
         (with_attributes(subject="new-op"), "upgrade"),
         (with_attributes(precision="fp4"), "damaged"),
         (with_attributes(settings='{"accumulate": "yes"}'), "damaged"),
+        (with_attributes(settings='{"accumulate": true, "processors": 0}'), "damaged"),
         (with_array("dy", np.array([b"text"])), "damaged"),
         (with_array("ids", np.array([7])), "ids must lie from 0 to 0"),
         (with_array("dy", np.ones((5, 12))), "could not run"),

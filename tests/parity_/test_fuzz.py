@@ -2,24 +2,30 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from rich.console import Console
 
+from gpu.launches import KernelLaunch
 from gpu.sources import Edit
 from oracle.ops import swiglu
+from oracle.spec.errors import GradgateError
 from parity import bounds, kinds
 from parity.fuzz import search
 from parity.fuzz.conditioning import excuse
 from parity.fuzz.differences import check_slopes
-from parity.fuzz.report import FuzzReport, Tally
+from parity.fuzz.report import FuzzReport, Tally, replay_trials
 from parity.fuzz.search import ROUNDS, Search
-from parity.fuzz.subjects import SUBJECTS, THRICE_AS_OFTEN, run_trial
+from parity.fuzz.subjects import ONLY_ON_HOPPER, SUBJECTS, THRICE_AS_OFTEN, run_trial, subjects_for
 from parity.metric import Check
 from parity.planted.catalogue import BUGS
 from parity.planted.planting import planted
 from parity.references import REFERENCES
-from tests.parity_.trials import drawn, misses, simplest
+from parity.replay import Replay
+from parity.variants import can_run_hopper, forced
+from tests.parity_.trials import drawn, drawn_whole, misses, simplest
 
 
 def fuzz(runtime, subjects, cases, seed=0):
@@ -35,11 +41,77 @@ def test_a_short_run_passes_and_reaches_every_subject_and_op(runtime, monkeypatc
         return result
 
     monkeypatch.setattr(search, "run_trial", noting_ops)
-    report = fuzz(runtime, SUBJECTS, ROUNDS[0] * (len(SUBJECTS) + 2 * len(THRICE_AS_OFTEN)))
+    subjects = subjects_for(runtime)
+    report = fuzz(runtime, subjects, ROUNDS[0] * (len(subjects) + 2 * len(THRICE_AS_OFTEN)))
     assert [(str(x.trial), x.result.failures) for x in report.failures] == []
     assert report.passed, str(report)
     assert all(tally.cases for tally in report.tallies.values())
-    assert ops == set(REFERENCES)
+    hoppers = {"adapted_matmul", "matmul_swiglu_forward", "matmul_swiglu_backward"}
+    assert ops == set(REFERENCES) - (set() if can_run_hopper(runtime, "fast") else hoppers)
+
+
+def launched(runtime, trial, monkeypatch):
+    """The launches of the trial's first step. None is compiled or run."""
+
+    class RecordedError(Exception):
+        pass
+
+    def stop(replay, program):
+        if program.phase != "loading":
+            raise RecordedError(program.launches)
+
+    with monkeypatch.context() as patch, pytest.raises(RecordedError) as recorded:
+        patch.setattr(runtime, "load", lambda variants: None)
+        patch.setattr(runtime, "run", lambda launch: None)
+        patch.setattr(Replay, "__call__", stop)
+        run_trial(runtime, trial)
+    return [x for x in recorded.value.args[0] if isinstance(x, KernelLaunch)]
+
+
+@pytest.mark.parametrize("subject", ["attention", "hopper-attention", "nf4-matmul"])
+def test_a_trial_takes_the_same_kernels_and_grids_on_any_card(emulator, monkeypatch, subject):
+    kinds_seen = set()
+    for trial in (drawn_whole(subject, seed) for seed in range(12)):
+        here = launched(emulator, trial, monkeypatch)
+        with forced(emulator, hopper=True, processors=132):
+            assert [x.form for x in launched(emulator, trial, monkeypatch)] == [
+                x.form for x in here
+            ]
+        assert here[0].variant.needs_hopper == trial.hopper
+        kinds_seen.add(trial.hopper)
+    assert len(kinds_seen) == 1 + (subject == "nf4-matmul")
+
+
+def test_models_draw_every_kind_of_product_and_attention(emulator, monkeypatch):
+    trials = (drawn_whole("lora", seed) for seed in range(60))
+    names = {x.name for trial in trials for x in launched(emulator, trial, monkeypatch)}
+    kernels = {"attention_forward", "nf4_product"}
+    assert names >= {"hopper_product", *kernels, *(f"hopper_{name}" for name in kernels)}
+
+
+def test_hoppers_attention_gets_long_rows_at_both_head_sizes():
+    inputs = (drawn_whole("hopper-attention", seed).inputs for seed in range(20))
+    assert {x["N"] for x in inputs if x["positions"].max() >= 3 * 128} == {64, 128}
+
+
+def test_another_card_gets_only_the_portable_kernels():
+    card = SimpleNamespace(name="cuda", architecture=120, device="another card", processors=8)
+    assert set(SUBJECTS) - set(subjects_for(card)) == set(ONLY_ON_HOPPER)
+    assert not any(drawn_whole("nf4-matmul", seed, has_hopper=False).hopper for seed in range(12))
+    with pytest.raises(GradgateError, match="another card cannot run; use --backend emulated"):
+        subjects_for(card, ["adapted-matmul"])
+    with pytest.raises(GradgateError, match="another card cannot run; use --backend emulated"):
+        replay_trials(card, {"kept.h5": drawn_whole("matmul-swiglu", 0)}, Console(quiet=True))
+
+
+@pytest.mark.parametrize(
+    ("subject", "bug"),
+    [("rms-norm", "rms-y-without-weight"), ("swiglu", "swiglu-y-from-gradients")],
+)
+def test_an_output_that_is_written_again_is_fuzzed(subject, bug):
+    with planted(BUGS[bug].edit, "emulated") as runtime:
+        found = {name for seed in range(4) for name in misses(runtime, drawn(subject, seed))}
+    assert found == {f"op {BUGS[bug].only}"}
 
 
 def test_a_seed_fixes_the_cases(emulator, monkeypatch):
@@ -105,13 +177,14 @@ def test_finite_differences_see_a_slope_that_is_slightly_off(rng):
     assert [(check.name, check.passed) for check in checks] == [("dx", True), ("dy", False)]
 
 
-@pytest.mark.parametrize("subject", ["swiglu", "transformer"])
+@pytest.mark.parametrize("subject", ["swiglu", "matmul-swiglu", "transformer"])
 def test_a_wrong_oracle_fails_the_finite_differences(emulator, monkeypatch, subject):
     def doubled(dy, gate, up):
         return dy * up, dy * gate
 
     monkeypatch.setattr(swiglu.swiglu_backward, "__code__", doubled.__code__)
-    assert any(name.startswith(kinds.DIFFERENCES) for name in misses(emulator, drawn(subject, 0)))
+    trial = drawn(subject, 0, "fast" if subject in ONLY_ON_HOPPER else "strict")
+    assert any(name.startswith(kinds.DIFFERENCES) for name in misses(emulator, trial))
 
 
 def test_an_input_that_cancels_is_excused_and_says_why(emulator):

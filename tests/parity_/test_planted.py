@@ -4,6 +4,7 @@ import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from rich.console import Console
@@ -11,14 +12,17 @@ from rich.console import Console
 from gpu.sources import KERNELS, Edit, signatures
 from oracle.spec.errors import GradgateError
 from parity.cases import CASES
+from parity.op_cases import OpCase
 from parity.planted import run_planted
 from parity.planted.bug import Kind
 from parity.planted.catalogue import BUGS, PARTS
 from parity.planted.planting import check_applies, planted
 from parity.planted.report import PlantedReport
-from parity.planted.run import try_bugs
-from parity.planted.trial import Outcome, Status
+from parity.planted.run import home_of, try_bugs
+from parity.planted.trial import Outcome, Status, control, trial
+from parity.preflight import step_variants
 from parity.references import REFERENCES
+from parity.variants import Forced, forced
 
 GAIN = BUGS["rope-gain"]
 
@@ -48,11 +52,65 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
     assert {bug.kind for bug in bugs} == set(Kind)
 
 
+# Without these the emulator runs just the same. docs/planted.md says why.
+UNSEEN_BARRIERS = {"hopper_ptx.cuh": 1, "hopper_sweep.cuh": 1}
+
+
 def test_every_barrier_is_removed_by_some_bug():
     for file in KERNELS.iterdir():
         edits = [bug.edit for bug in BUGS.values() if bug.edit.path == file]
         removed = sum(edit.old.count("__sync") - edit.new.count("__sync") for edit in edits)
-        assert removed == file.read_text().count("__sync"), file.name
+        unseen = UNSEEN_BARRIERS.get(file.name, 0)
+        assert removed + unseen == file.read_text().count("__sync"), file.name
+
+
+def test_on_an_h200_each_case_launches_the_kernel_that_its_bugs_edit(emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "load", lambda variants: None)
+
+    @cache
+    def launched(case, precision):
+        if isinstance(case, Forced):
+            with forced(emulator, case.hopper, case.processors):
+                return launched.__wrapped__(case.case, precision)
+        return case.program(emulator, precision).variants
+
+    checked = 0
+    for bug in BUGS.values():
+        case = CASES[bug.case]
+        if bug.edit.path.suffix == ".py" or home_of(bug, "cuda", 90) != "cuda":
+            continue
+        for precision in bug.precisions:
+            with forced(emulator, hopper=True, processors=132):
+                if isinstance(getattr(case, "case", case), OpCase):
+                    variants = launched(case, precision)
+                elif not (variants := step_variants(emulator, case, precision)):
+                    continue
+            assert any(v.source(bug.edit) != v.source() for v in variants), bug.name
+            checked += 1
+    assert checked > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "homes"),
+    [
+        ("product-adds-nothing", ["emulated", "emulated", "cuda", "emulated"]),
+        ("product-slot-released", ["emulated"] * 4),
+        ("nf4-sum-misses-last-part", ["emulated", "cuda", "cuda", "cuda"]),
+        ("ptx-multicast-first-rows", ["", "", "cuda", ""]),
+        ("stmatrix-quarters-exchanged", ["", "", "cuda", "cuda"]),
+    ],
+)
+def test_a_bug_runs_on_a_card_only_if_that_has_its_kernel_and_is_safe(name, homes):
+    cards = ("emulated", 80), ("cuda", 89), ("cuda", 90), ("cuda", 120)
+    assert [home_of(BUGS[name], *card) for card in cards] == homes
+
+
+def test_a_case_is_not_tried_where_it_does_not_apply():
+    assert "does not run in strict" in control("hopper-products", "strict", "emulated")
+    misplaced = replace(GAIN, case="hopper-products", precisions=("strict",))
+    assert trial(misplaced, "emulated", ()).status == Status.ERROR
+    harmless = edited("gain * sin(angle)", "sin(angle) * gain")
+    assert trial(harmless, "emulated", ["hopper-products"]).status == Status.SURVIVED
 
 
 def test_only_a_failure_that_names_the_right_op_is_a_catch():
