@@ -12,7 +12,7 @@ from gpu.runtimes.base import KernelFault
 from gpu.runtimes.emulated import EmulationError
 from gpu.tensor import FLOAT32
 from oracle.spec.errors import BackendUnavailableError
-from parity.op_cases import LossCase, WkvCase
+from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.product_cases import PackedCase
 from parity.variants import Forced
 
@@ -105,17 +105,17 @@ def test_a_wait_in_vain_ends_only_the_launch(plant, emulator):
     assert multiply_on_hopper(emulator).passed
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "error"),
-    [
-        ("shared.ring.take(item)", "item % SLOTS", "not finite"),
-        ("      wait_for_batches<0>();\n", "", "got 0"),
-    ],
-)
-def test_a_copy_or_a_product_that_is_not_waited_for_never_ends(plant, old, new, error):
-    result = multiply_on_hopper(plant("hopper_nf4_product", old, new))
+def test_a_copy_that_is_not_waited_for_leaves_nan(plant):
+    runtime = plant("hopper_attention", "shared.own.take(done);", "")
+    failures = Forced(AttentionCase("short", B=1, T=3), hopper=True).run(runtime, "fast").failures
+    assert [name for name, _ in failures] == [f"op attention_backward.out.{x}" for x in "kv"]
+    assert all("not finite" in check.detail for _, check in failures)
+
+
+def test_a_product_that_is_not_waited_for_writes_nothing(plant):
+    result = multiply_on_hopper(plant("hopper_nf4_product", "wait_for_batches<0>();", ""))
     assert result.culprit.op == "nf4_matmul"
-    assert error in result.failures[-1][1].detail
+    assert " is 0, expected" in result.failures[-1][1].detail
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch):

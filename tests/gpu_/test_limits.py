@@ -12,6 +12,7 @@ import pytest
 from gpu.engine import Job, KernelEngine
 from gpu.launches import KernelLaunch
 from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gpu.ops.nf4_product import MOST_ROWS
 from gpu.ops.spans import N
 from gpu.program import Program
 from gpu.programs import run_once
@@ -50,7 +51,7 @@ def test_only_the_first_grid_axis_grows_with_the_batch(emulator, rng, config):
         launches = engine.record(Job((B, T), "update")).program.launches
         return {(x.name, x.grid[1]) for x in launches if isinstance(x, KernelLaunch)}
 
-    assert second_axes(1, MANY) == second_axes(MANY, 64) == second_axes(1, 64)
+    assert second_axes(1, MANY) == second_axes(MANY, 64) == second_axes(1, MOST_ROWS + 1)
 
 
 @each_precision
