@@ -231,7 +231,11 @@ def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
         ("packed-backward-without-adapter", "nf4", "on 4 bits"),
     ],
 )
-def test_it_sees_the_wiring_of_the_other_products(gate, bug, quantize, case):
+def test_it_sees_the_wiring_of_the_other_products(gate, monkeypatch, bug, quantize, case):
+    def shorter(*arguments, small=preflight._small_transformer):
+        return replace(small(*arguments), B=1, T=5, ignored=0, micro_batches=1)
+
+    monkeypatch.setattr(preflight, "_small_transformer", shorter)
     with (
         planted(BUGS[bug].edit, "emulated") as runtime,
         forced(runtime, hopper=not quantize),

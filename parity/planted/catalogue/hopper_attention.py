@@ -32,7 +32,7 @@ BUGS = [
         Kind.TAIL,
         Edit("kernels/hopper_attention.cu", "job.own(r) < T && ", ""),
         "hopper-attention-grouped",
-        "attention_forward",
+        "attention_backward",  # which reads the totals
     ),
     Bug(
         "hopper-attention-scores-unawaited",
