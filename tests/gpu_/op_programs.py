@@ -16,6 +16,7 @@ from gpu.ops.hopper_product import (
     matmul_swiglu_backward,
     matmul_swiglu_forward,
 )
+from gpu.ops.lora import lora_backward
 from gpu.ops.matmul import matmul
 from gpu.ops.moba import moba_select
 from gpu.ops.nf4 import nf4_decode, nf4_encode
@@ -304,6 +305,12 @@ def _nf4_matmul(p, make, C):
 
 
 RECORDERS["hopper_nf4_matmul"] = _nf4_matmul
+
+
+@recorder
+def _lora(p, make, C):
+    b, db = make.fixed(2 * C, 16, dtype=p.real), make.fixed(2 * C, 16)
+    lora_backward(p, make.rows(2 * C), make.rows(32), b, [C, C], 2.0, db, True)
 
 
 @recorder
