@@ -99,7 +99,7 @@ class Backend:
                 accumulation_steps=accumulation_steps,
                 say=say,
                 recompute=recompute,
-                shortest=min(T for _, T in shapes.trained),
+                other_shapes=shapes.trained,
             )
 
 

@@ -10,6 +10,7 @@ from gpu.head import largest_bucket
 from gpu.launches import KernelLaunch
 from gpu.program import Program
 from gpu.runtimes.base import KernelFault, Runtime
+from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.sources import Variant
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
@@ -27,8 +28,8 @@ TAIL = 4096  # elements of each gradient in which the graph is compared with the
 class LargeCase:
     """Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
 
-    With `picks`, a batch of whose rows the head takes only some is checked as well. So is one
-    of the `shortest` rows, if it takes kernels that the others do not.
+    With `picks`, a batch of whose rows the head takes only some is checked as well. So is each
+    of the `other_shapes` that takes a kernel which none before it did.
     """
 
     name: str
@@ -39,7 +40,7 @@ class LargeCase:
     updates: bool = True
     picks: bool = False
     recompute: bool | int = False
-    shortest: int = 0
+    other_shapes: tuple[tuple[int, int], ...] = ()
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
@@ -55,7 +56,7 @@ class LargeCase:
         engine = KernelEngine(
             runtime, config, weights, precision, recompute=self.recompute, inspector=replay
         )
-        batches = [self._batch(rng, self.T) for _ in range(self.micro_batches)]
+        batches = [self._batch(rng, self.B, self.T) for _ in range(self.micro_batches)]
 
         def step(adamw: AdamW) -> float:
             if not self.updates:
@@ -93,16 +94,23 @@ class LargeCase:
         if self.picks and (batch := self._partly_trained()):
             replay.begin("a batch with ignored targets")
             engine.backward(batch)
-        short = Job((self.B, self.shortest), "gradients")
-        if self.shortest and _kernels(engine.record(short).program) - kernels:
-            replay.begin("the shortest rows")
-            engine.backward(self._batch(np.random.default_rng(0), self.shortest))
+        for B, T in self.other_shapes:
+            if new := _kernels(self.dry_program(engine.runtime, engine.precision, B, T)) - kernels:
+                replay.begin(f"a batch of {B} x {T}")
+                engine.backward(self._batch(np.random.default_rng(0), B, T))
+                kernels |= new
         engine.inspector = None
         groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}
         return results.CaseResult(self.name, engine.precision, groups, layers_of(self.config))
 
-    def _batch(self, rng: np.random.Generator, T: int) -> Batch:
-        positions = samples.document_positions(self.B, T)
+    def dry_program(self, runtime: Runtime, precision: Precision, B: int, T: int) -> Program:
+        """What the gradients of such a batch launch. It takes no memory and times no product."""
+        dry, weights = DryRuntime(runtime, workspaces=False), no_weights(self.config)
+        engine = KernelEngine(dry, self.config, weights, precision, recompute=self.recompute)
+        return engine.record(Job((B, T), "gradients")).program
+
+    def _batch(self, rng: np.random.Generator, B: int, T: int) -> Batch:
+        positions = samples.document_positions(B, T)
         return samples.random_batch(rng, self.config.vocab_size, positions)
 
     def _partly_trained(self) -> Batch | None:
@@ -111,7 +119,7 @@ class LargeCase:
         picked = largest_bucket(rows)
         if not picked:
             return None
-        batch = self._batch(rng, self.T)
+        batch = self._batch(rng, self.B, self.T)
         batch.targets.flat[rng.choice(rows, rows - picked + 1, replace=False)] = IGNORED
         return batch
 

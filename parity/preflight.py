@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import gpu
 import oracle
 import parity
-from gpu.engine import Job, KernelEngine, layer_count, recomputed_layers
+from gpu.engine import Job, layer_count, recomputed_layers
 from gpu.ops import nf4_product
 from gpu.ops.lora import RANKS
 from gpu.runtimes.base import Runtime
@@ -39,17 +39,17 @@ def gate_before_training(
     accumulation_steps: int,
     say: Callable[[str], None],
     recompute: bool | int = False,
-    shortest: int = 0,
+    other_shapes: Iterable[tuple[int, int]] = (),
 ) -> None:
     """Small models like this one whole, then every op of this run's step at its largest shape.
 
-    The `shortest` rows are checked too, if they take other kernels.
+    Its `other_shapes` are checked too, where they take other kernels.
     """
     # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
     shallow, batches = _shallow(config), min(accumulation_steps, 3)
     recompute = _recomputed_alike(config, recompute, shallow)
     step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
-    step = replace(step, shortest=shortest if shortest < step.T else 0)
+    step = replace(step, other_shapes=tuple(sorted(set(other_shapes) - {shape})))
     run = precision, repr(step), repr(runtime.tunes)
     key = digest(runtime.device, runtime.toolchain, source_digest(), *run)
     receipt = cache_folder("gates") / key
@@ -112,9 +112,9 @@ def cases_wired_like(step: LargeCase, runtime: Runtime, precision: Precision) ->
     config, cases = step.config, list[Case]()
     if isinstance(config, RwkvConfig):
         return cases
-    engine = KernelEngine(DryRuntime(runtime), config, no_weights(config), precision)
-    programs = (engine.record(Job((step.B, T), "gradients")) for T in {step.T, step.shortest} - {0})
-    files = {variant.file for recorded in programs for variant in recorded.program.variants}
+    shapes = (step.B, step.T), *step.other_shapes
+    programs = (step.dry_program(runtime, precision, *shape) for shape in shapes)
+    files = {variant.file for program in programs for variant in program.variants}
     small = _small_transformer(config, step.recompute)
     assert isinstance(small.config, TransformerConfig)
     if "hopper_product" in files:  # with more rows than a product on 4 bits takes

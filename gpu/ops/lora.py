@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from itertools import accumulate as running_sums
 
 from gpu.launches import Argument
-from gpu.ops.contract import expect_aligned
+from gpu.ops.contract import expect_aligned, expect_multiple
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
-THREADS, ROWS, TILE = 128, 64, 16  # as in lora.cu
+THREADS, ROWS, TILE, RUN = 128, 64, 16, 8  # as in lora.cu
 STRIP = {"fast": 512, "strict": 128}
 RANKS = (8, 16)
 BLOCKS_PER_PROCESSOR = 2
 
 
 def suits(widths: Sequence[int], rank: int) -> bool:
-    return rank in RANKS and len(widths) <= 3 and not any(width % 8 for width in widths)
+    return rank in RANKS and len(widths) <= 3 and not any(width % RUN for width in widths)
 
 
 @op
@@ -31,8 +31,10 @@ def lora_backward(
 ) -> Tensor:
     """-> dnarrow. `widths` says how many of dy's columns and of b's rows each adapter has."""
     m, (n, rank), adapters = dy.shape[0], b.shape, len(widths)
+    for width in widths:
+        expect_multiple(RUN, width)
     if not suits(widths, rank):
-        raise ValueError(f"The kernel does not take widths {widths} at rank {rank}.")
+        raise ValueError(f"The kernel does not take {adapters} adapters of rank {rank}.")
     expect_shape((m, sum(widths)), dy)
     expect_shape((m, adapters * rank), narrow)
     expect_shape((sum(widths), rank), b, db)

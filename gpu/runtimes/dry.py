@@ -21,18 +21,21 @@ def no_weights(config: ModelConfig) -> dict[str, Array]:
 
 
 class DryRuntime(Runtime):
-    """Programs are recorded as they would be for `real`. Nothing is held, compiled or run."""
+    """Programs are recorded as they would be for `real`. Nothing is held, compiled or run.
+
+    To know their `workspaces`, `real` may have to time the products.
+    """
 
     name = "dry"
 
-    def __init__(self, real: Runtime) -> None:
+    def __init__(self, real: Runtime, workspaces: bool = True) -> None:
         super().__init__()
-        self._real = real
+        self._real, self._workspaces = real, workspaces
         self.architecture, self.processors = real.architecture, real.processors
         self.shared_limit, self.hopper = real.shared_limit, real.hopper
 
     def workspace_bytes(self, product: Product) -> int:
-        return self._real.workspace_bytes(product)
+        return self._real.workspace_bytes(product) if self._workspaces else 0
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return lambda: None

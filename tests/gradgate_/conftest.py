@@ -82,7 +82,7 @@ def fake_gpu(monkeypatch):
         gpu.tunes.append(runtime.tunes)
         return OracleEngine(config, weights, precision)
 
-    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute, shortest):
+    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute, other_shapes):
         gpu.log.append(("gate", shape, accumulation_steps))
         gpu.recomputes.append(recompute)
         if not gpu.passes:

@@ -121,11 +121,12 @@ def test_it_launches_what_the_run_does_however_much_is_recomputed(
         assert kinds == (recompute > 0, recompute is not True)
 
 
-def test_it_checks_the_shortest_rows_if_they_take_other_kernels(emulator, monkeypatch):
+def test_it_checks_other_shapes_if_they_take_other_kernels(emulator, monkeypatch):
     monkeypatch.setattr("gpu.ops.nf4_product.MOST_ROWS", 4)
     config = replace(LLAMA_QLORA, width=64, layers=1)
     for shortest in (4, 5):
-        result = LargeCase("short", config, B=1, T=8, shortest=shortest).run(emulator, "fast")
+        case = LargeCase("short", config, B=1, T=8, other_shapes=((1, 6), (1, shortest)))
+        result = case.run(emulator, "fast")
         assert result.passed
         assert any("nf4_matmul" in check.name for _, check in result.checks) == (shortest == 4)
 
@@ -211,12 +212,21 @@ def ops_of(runtime, config, B, T):
 )
 def test_a_small_model_takes_the_same_ops_as_the_run(emulator, config, hopper, lengths):
     with forced(emulator, hopper, processors=132):
-        step = LargeCase("step", config, B=1, T=lengths[0], shortest=lengths[-1])
+        step = LargeCase("step", config, B=1, T=lengths[0], other_shapes=((1, lengths[-1]),))
         cases = preflight.cases_wired_like(step, emulator, "fast")
         for case, T in zip(cases, lengths, strict=True):
             small, real = getattr(case, "case", case), ops_of(emulator, config, 1, T)
             with forced(emulator, hopper, getattr(case, "processors", 132)):
                 assert ops_of(emulator, small.config, small.B, small.T) == real
+
+
+def test_hoppers_products_are_gated_where_only_a_middle_shape_takes_them(emulator):
+    config = replace(QLORA_4B, quantize=None, layers=1)
+    with forced(emulator, True, processors=1320):
+        step = LargeCase("step", config, B=1, T=2304, other_shapes=((1, 64),))
+        assert preflight.cases_wired_like(step, emulator, "fast") == []
+        step = replace(step, other_shapes=((1, 64), (1, 2048)))
+        assert len(preflight.cases_wired_like(step, emulator, "fast")) == 1
 
 
 def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
