@@ -14,6 +14,7 @@ import parity
 from gpu.engine import Job, layer_count, recomputed_layers
 from gpu.ops import nf4_product
 from gpu.ops.lora import RANKS
+from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.runtimes.tuning import kept_choice
@@ -58,7 +59,9 @@ def gate_before_training(
         return
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
-    cases = [small_case(shallow, recompute), *cases_wired_like(step, runtime, precision)]
+    cases = cases_wired_like(step, runtime, precision)
+    if not (cases and _reads_only_4_bits(step, runtime, precision)):
+        cases.insert(0, small_case(shallow, recompute))
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
     runtime.load({variant for case, p in runs for variant in step_variants(runtime, case, p)})
     for case, case_precision in [*runs, (step, precision)]:
@@ -112,8 +115,7 @@ def cases_wired_like(step: LargeCase, runtime: Runtime, precision: Precision) ->
     config, cases = step.config, list[Case]()
     if isinstance(config, RwkvConfig):
         return cases
-    shapes = (step.B, step.T), *step.other_shapes
-    programs = (step.dry_program(runtime, precision, *shape) for shape in shapes)
+    programs = _programs(step, runtime, precision)
     files = {variant.file for program in programs for variant in program.variants}
     small = _small_transformer(config, step.recompute)
     assert isinstance(small.config, TransformerConfig)
@@ -126,6 +128,19 @@ def cases_wired_like(step: LargeCase, runtime: Runtime, precision: Precision) ->
         packed = replace(small.config, **whole)
         cases.append(replace(small, name=f"{small.name}, on 4 bits", config=packed))
     return cases
+
+
+def _reads_only_4_bits(step: LargeCase, runtime: Runtime, precision: Precision) -> bool:
+    """Then no layer is wired like `small_case`'s, whose matrices are decoded first."""
+    config, programs = step.config, _programs(step, runtime, precision)
+    decodes = any(call.name == "nf4_decode" for program in programs for call in program.calls)
+    quantized = not isinstance(config, RwkvConfig) and config.quantize and not config.unquantized
+    return bool(quantized) and not decodes
+
+
+def _programs(step: LargeCase, runtime: Runtime, precision: Precision) -> list[Program]:
+    shapes = (step.B, step.T), *step.other_shapes
+    return [step.dry_program(runtime, precision, *shape) for shape in shapes]
 
 
 def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:

@@ -94,7 +94,15 @@ def nf4_matmul(
     add: Array | None,
     rounding: Rounding = exact,
 ) -> Expected:
-    """The decoded weights are rounded."""
-    stored = Nf4((len(packed), 2 * packed.shape[1]), packed.ravel(), scales.ravel())
-    b = rounding(nf4.dequantize(stored))
-    return {"out": added(add, a @ (b.T if transpose_b else b))}
+    """The decoded weights are rounded. They are made a few rows at a time."""
+    out = np.zeros((len(a), len(packed) if transpose_b else 2 * packed.shape[1]), a.dtype)
+    scales = scales.reshape(len(packed), -1)
+    for first in range(0, len(packed), WIDENED_ROWS):
+        rows = slice(first, first + WIDENED_ROWS)
+        shape = len(packed[rows]), 2 * packed.shape[1]
+        b = rounding(nf4.dequantize(Nf4(shape, packed[rows].ravel(), scales[rows].ravel())))
+        if transpose_b:
+            out[:, rows] = a @ b.T
+        else:
+            out += a[:, rows] @ b
+    return {"out": added(add, out)}

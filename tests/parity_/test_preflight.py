@@ -18,6 +18,7 @@ from oracle.spec.transformer import QWEN3_4B, Lora
 from parity import preflight
 from parity.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
 from parity.large_case import LargeCase
+from parity.model_case import ModelCase
 from parity.planted.catalogue import BUGS
 from parity.planted.planting import planted
 from parity.samples import random_weights
@@ -227,6 +228,21 @@ def test_hoppers_products_are_gated_where_only_a_middle_shape_takes_them(emulato
         assert preflight.cases_wired_like(step, emulator, "fast") == []
         step = replace(step, other_shapes=((1, 64), (1, 2048)))
         assert len(preflight.cases_wired_like(step, emulator, "fast")) == 1
+
+
+@pytest.mark.parametrize(("T", "small_models"), [(128, 1), (512, 2)])
+def test_decoded_matrices_get_a_small_model_only_if_the_run_has_any(
+    emulator, monkeypatch, tmp_path, T, small_models
+):
+    ran = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(emulator, "load", lambda variants: None)
+    monkeypatch.setattr(
+        preflight, "run_case", lambda case, *_: ran.append(case) or SimpleNamespace(passed=True)
+    )
+    preflight.gate_before_training(emulator, QLORA_4B, "strict", (1, T), 1, print, False, [(1, 64)])
+    assert [type(case) for case in ran] == [ModelCase] * small_models + [LargeCase]
+    assert ran[-2].name.endswith("on 4 bits")
 
 
 def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
