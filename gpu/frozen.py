@@ -1,6 +1,7 @@
 """The weights that are not trained: resident once, in the type that the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from oracle.spec.parameters import parameter_table
 
 
 class FrozenStore:
-    """Matrices are `real` or 4-bit, and vectors float32. The host holds one tensor at a time."""
+    """Matrices are `real` or 4-bit, and vectors float32. The host holds two tensors at most."""
 
     def __init__(
         self,
@@ -42,11 +43,10 @@ class FrozenStore:
             self._homes |= dict.fromkeys(layout.shapes, (layout, layout.zeros(runtime, dtype)))
 
         double = not isinstance(config, RwkvConfig) and config.quantize == "nf4-double"
-        for name, parameter in self._table.items():
-            weight = weights[name]
+        for name, weight in _read_ahead(weights, list(self._table)):
             if isinstance(weight, Nf4):
                 self._quantized.upload(name, weight)
-            elif parameter.quantized:
+            elif self._table[name].quantized:
                 run_once(self._quantized.encoding(name, weight, double), inspector)
             else:
                 runtime.upload(self._view(name), weight)
@@ -90,3 +90,12 @@ class FrozenStore:
     def _view(self, name: str) -> Tensor:
         layout, flat = self._homes[name]
         return layout.view(flat, name)
+
+
+def _read_ahead(weights: StoredWeights, names: Sequence[str]) -> Iterator[tuple[str, Array | Nf4]]:
+    """Each is read while the one before it goes to the device."""
+    with ThreadPoolExecutor(1) as reader:
+        reading = [reader.submit(weights.__getitem__, name) for name in names[:1]]
+        for index, name in enumerate(names, 1):
+            reading += [reader.submit(weights.__getitem__, x) for x in names[index : index + 1]]
+            yield name, reading.pop(0).result()
