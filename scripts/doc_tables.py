@@ -11,7 +11,10 @@ from scripts.peer_chart import Race, chart
 DOCS = Path(__file__).parent.parent / "docs"
 SLOT = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CHART = DOCS / "figures" / "peers.svg"
-PROFILED = ("rwkv7-0.1b", "rwkv7-1.5b", "wkv7-wide", "wkv7-long", "moba-64k")
+PROFILED = (
+    *("rwkv7-0.1b", "rwkv7-1.5b", "wkv7-wide", "wkv7-long", "moba-64k"),
+    *("qwen3-4b-qlora-short", "qwen3-4b-qlora"),
+)
 MAIN_SHARE = 0.015  # of a workload's time
 # Each peer's name in the docs, and the package whose version follows it.
 PEER_NAMES = {
@@ -43,12 +46,16 @@ def parity(report: Report) -> str:
         )
         return f"{errors[name]:.1e} / {bounds[name]:.1e}" if name else ""
 
+    absent: Report = {"errors": {}, "bounds": {}}  # Hopper's cases have no `strict`
     by_precision = {(case["name"], case["precision"]): case for case in report["cases"]}
     columns = [("strict", ""), ("strict", "op"), ("fast", "op"), ("fast", "cosine")]
     return table(
         ["Case", "`strict`, whole model", "`strict`, ops", "`fast`, ops", "`fast`, 1 − cosine"],
         (
-            [f"`{name}`", *(worst(by_precision[name, p], kind) for p, kind in columns)]
+            [
+                f"`{name}`",
+                *(worst(by_precision.get((name, p), absent), kind) for p, kind in columns),
+            ]
             for name in dict.fromkeys(name for name, _ in by_precision)
         ),
     )
