@@ -1,6 +1,6 @@
 """The gate for a step too large for the oracle: each distinct op, sampled, at its real shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -94,8 +94,9 @@ class LargeCase:
         if self.picks and (batch := self._partly_trained()):
             replay.begin("a batch with ignored targets")
             engine.backward(batch)
-        for B, T in self.other_shapes:
-            if new := _kernels(self.dry_program(engine.runtime, engine.precision, B, T)) - kernels:
+        others = self.dry_programs(engine.runtime, engine.precision, self.other_shapes)
+        for (B, T), program in zip(self.other_shapes, others, strict=True):
+            if new := _kernels(program) - kernels:
                 replay.begin(f"a batch of {B} x {T}")
                 engine.backward(self._batch(np.random.default_rng(0), B, T))
                 kernels |= new
@@ -103,11 +104,15 @@ class LargeCase:
         groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}
         return results.CaseResult(self.name, engine.precision, groups, layers_of(self.config))
 
-    def dry_program(self, runtime: Runtime, precision: Precision, B: int, T: int) -> Program:
-        """What the gradients of such a batch launch. It takes no memory and times no product."""
+    def dry_programs(
+        self, runtime: Runtime, precision: Precision, shapes: Sequence[tuple[int, int]]
+    ) -> list[Program]:
+        """What the gradients of such batches launch. It takes no memory and times no product."""
+        if not shapes:
+            return []
         dry, weights = DryRuntime(runtime, workspaces=False), no_weights(self.config)
         engine = KernelEngine(dry, self.config, weights, precision, recompute=self.recompute)
-        return engine.record(Job((B, T), "gradients")).program
+        return [engine.record(Job(shape, "gradients")).program for shape in shapes]
 
     def _batch(self, rng: np.random.Generator, B: int, T: int) -> Batch:
         positions = samples.document_positions(B, T)

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -59,8 +59,9 @@ def gate_before_training(
         return
 
     say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
-    cases = cases_wired_like(step, runtime, precision)
-    if not (cases and _reads_only_4_bits(step, runtime, precision)):
+    programs = step.dry_programs(runtime, precision, [shape, *step.other_shapes])
+    cases = cases_wired_like(step, programs)
+    if not (cases and _reads_only_4_bits(shallow, programs)):
         cases.insert(0, small_case(shallow, recompute))
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
     runtime.load({variant for case, p in runs for variant in step_variants(runtime, case, p)})
@@ -110,12 +111,11 @@ def small_case(config: ModelConfig, recompute: bool | int) -> Case:
     return _small_transformer(config, recompute)
 
 
-def cases_wired_like(step: LargeCase, runtime: Runtime, precision: Precision) -> list[Case]:
-    """Small models on the products that the step takes for its sizes, and `small_case` does not."""
+def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]:
+    """Small models on the products that the step's `programs` take, and `small_case` does not."""
     config, cases = step.config, list[Case]()
     if isinstance(config, RwkvConfig):
         return cases
-    programs = _programs(step, runtime, precision)
     files = {variant.file for program in programs for variant in program.variants}
     small = _small_transformer(config, step.recompute)
     assert isinstance(small.config, TransformerConfig)
@@ -130,17 +130,11 @@ def cases_wired_like(step: LargeCase, runtime: Runtime, precision: Precision) ->
     return cases
 
 
-def _reads_only_4_bits(step: LargeCase, runtime: Runtime, precision: Precision) -> bool:
+def _reads_only_4_bits(config: ModelConfig, programs: Sequence[Program]) -> bool:
     """Then no layer is wired like `small_case`'s, whose matrices are decoded first."""
-    config, programs = step.config, _programs(step, runtime, precision)
     decodes = any(call.name == "nf4_decode" for program in programs for call in program.calls)
     quantized = not isinstance(config, RwkvConfig) and config.quantize and not config.unquantized
     return bool(quantized) and not decodes
-
-
-def _programs(step: LargeCase, runtime: Runtime, precision: Precision) -> list[Program]:
-    shapes = (step.B, step.T), *step.other_shapes
-    return [step.dry_program(runtime, precision, *shape) for shape in shapes]
 
 
 def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:

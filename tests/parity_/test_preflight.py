@@ -196,6 +196,11 @@ def test_the_small_cases_pass(runtime, config):
 QLORA_4B = replace(QWEN3_4B, layers=2, lora=Lora(rank=16), quantize="nf4")
 
 
+def wired_like(step, runtime, precision):
+    shapes = (step.B, step.T), *step.other_shapes
+    return preflight.cases_wired_like(step, step.dry_programs(runtime, precision, shapes))
+
+
 def ops_of(runtime, config, B, T):
     engine = KernelEngine(DryRuntime(runtime), config, no_weights(config), "fast")
     calls = engine.record(Job((B, T), "gradients")).program.calls
@@ -214,7 +219,7 @@ def ops_of(runtime, config, B, T):
 def test_a_small_model_takes_the_same_ops_as_the_run(emulator, config, hopper, lengths):
     with forced(emulator, hopper, processors=132):
         step = LargeCase("step", config, B=1, T=lengths[0], other_shapes=((1, lengths[-1]),))
-        cases = preflight.cases_wired_like(step, emulator, "fast")
+        cases = wired_like(step, emulator, "fast")
         for case, T in zip(cases, lengths, strict=True):
             small, real = getattr(case, "case", case), ops_of(emulator, config, 1, T)
             with forced(emulator, hopper, getattr(case, "processors", 132)):
@@ -225,9 +230,9 @@ def test_hoppers_products_are_gated_where_only_a_middle_shape_takes_them(emulato
     config = replace(QLORA_4B, quantize=None, layers=1)
     with forced(emulator, True, processors=1320):
         step = LargeCase("step", config, B=1, T=2304, other_shapes=((1, 64),))
-        assert preflight.cases_wired_like(step, emulator, "fast") == []
+        assert wired_like(step, emulator, "fast") == []
         step = replace(step, other_shapes=((1, 64), (1, 2048)))
-        assert len(preflight.cases_wired_like(step, emulator, "fast")) == 1
+        assert len(wired_like(step, emulator, "fast")) == 1
 
 
 @pytest.mark.parametrize(("T", "small_models"), [(128, 1), (512, 2)])
@@ -247,7 +252,7 @@ def test_decoded_matrices_get_a_small_model_only_if_the_run_has_any(
 
 def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
     step = LargeCase("step", QLORA_4B, B=1, T=8192)
-    assert preflight.cases_wired_like(step, emulator, "fast") == []
+    assert wired_like(step, emulator, "fast") == []
 
 
 @pytest.mark.parametrize(
