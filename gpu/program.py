@@ -45,6 +45,11 @@ class Program:
         self.outputs: dict[str, Tensor] = {}  # temporaries that outlive the last call
 
     @property
+    def hopper(self) -> bool:
+        """Whether ops may take Hopper's variants, which have only bfloat16."""
+        return self.runtime.hopper and self.precision == "fast"
+
+    @property
     def launches(self) -> list[Launch]:
         return [launch for call in self.calls for launch in call.launches]
 

@@ -151,7 +151,9 @@ class _Kernels:
                 raise ValueError("A selection of blocks needs a key head for each query head.")
         self.hopper = None
         if pattern.selected is None and hopper_attention.suits(p, heads.N):
-            self.hopper = hopper_attention.HopperKernels(p, qkv, pattern.positions, *heads)
+            self.hopper = hopper_attention.HopperKernels(
+                p, qkv, pattern.positions, heads.N, self.H, self.G
+            )
 
     def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
         """Its rows are the lists' entries, if there are any."""

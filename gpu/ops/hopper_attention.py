@@ -9,21 +9,21 @@ HEAD_SIZES = (64, 128)
 
 
 def suits(p: Program, N: int) -> bool:
-    return p.runtime.hopper and p.precision == "fast" and N in HEAD_SIZES
+    return p.hopper and N in HEAD_SIZES
 
 
 class HopperKernels:
     """On arguments that have been held to attention's contract."""
 
-    def __init__(self, p: Program, qkv: Tensor, positions: Tensor, N: int, group: int) -> None:
-        self._p, self._qkv, self._positions, self._N, self._group = p, qkv, positions, N, group
-        self._G = qkv.shape[1] // ((group + 2) * N)
+    def __init__(self, p: Program, qkv: Tensor, positions: Tensor, N: int, H: int, G: int) -> None:
+        self._p, self._qkv, self._positions = p, qkv, positions
+        self._N, self._H, self._G = N, H, G
 
     def forward(self, y: Tensor, log_total: Tensor) -> None:
-        self._launch("hopper_attention_forward", self._G * self._group, y=y, log_total=log_total)
+        self._launch("hopper_attention_forward", self._H, y=y, log_total=log_total)
 
     def backward(self, dy: Tensor, y: Tensor, log_total: Tensor, dqkv: Tensor) -> None:
-        (B, T), H = self._positions.shape, self._G * self._group
+        (B, T), H = self._positions.shape, self._H
         notes = self._p.empty(B, H, ROWS * ceil_div(T, ROWS), 2, dtype=FLOAT32)
         common = {"dy": dy.reshape(B, T, -1), "notes": notes, "dqkv": dqkv}
         y = y.reshape(B, T, -1)
@@ -42,7 +42,7 @@ class HopperKernels:
             positions=self._positions,
             B=B,
             T=T,
-            H=self._G * self._group,
-            group=self._group,
+            H=self._H,
+            group=self._H // self._G,
             **own,
         )

@@ -11,7 +11,7 @@ SUM, SWIGLU, SWIGLU_BACKWARD = range(3)
 ROWS, COLUMNS, CLUSTER, THREADS, RUN = 128, 256, 2, 384, 8
 SHARED_BYTES = 209 << 10
 
-LEAST_BUSY = 0.8  # below that, cuBLASLt's smaller tiles win
+LEAST_BUSY = 0.8  # an estimate of where cuBLASLt's smaller tiles begin to win
 
 
 class Factors(NamedTuple):
@@ -26,7 +26,7 @@ NO_ADAPTER = Factors()
 
 def suits(p: Program, m: int, n: int, k: int, rank: int) -> bool:
     """Whether the ops below take these sizes here, and their tiles keep the card busy."""
-    if not p.runtime.hopper or p.precision != "fast" or n % RUN or k % RUN or rank % RUN:
+    if not p.hopper or n % RUN or k % RUN or rank % RUN:
         return False
     tiles, clusters = _tiles(m, n), p.runtime.processors // CLUSTER
     return tiles >= LEAST_BUSY * clusters * ceil_div(tiles, clusters)

@@ -11,7 +11,7 @@ from oracle.spec.nf4 import BLOCK
 
 SUMMING_THREADS = 128
 FEWEST_STEPS = 4  # of a block, since each leaves a tile of partial sums
-MOST_ROWS = 256  # beyond that, decoding once for all rows is quicker
+MOST_ROWS = 256  # an estimate of where decoding once for all rows becomes quicker
 
 
 class Kernel(NamedTuple):
@@ -59,8 +59,7 @@ def nf4_matmul(
     expect_multiple(RUN, height)
     expect_aligned(a, b.packed, add)
 
-    hopper = p.runtime.hopper and p.precision == "fast"
-    kernel = HOPPER if hopper else PORTABLE[p.precision]
+    kernel = HOPPER if p.hopper else PORTABLE[p.precision]
     tiles = ceil_div(m, kernel.rows) * ceil_div(n, kernel.columns)
     steps = tiles * ceil_div(k, BLOCK)
     share = max(ceil_div(steps, kernel.per_processor * p.runtime.processors), FEWEST_STEPS)
