@@ -116,21 +116,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
 
     PerStackRow before = largest;
 #pragma unroll
-    for (int t = 0; t < PANEL_TILES; ++t) fold_rows<Max>(largest, scores[t]);
+    for (int t = 0; t < PANEL_TILES; ++t) largest = fold_rows<Max>(largest, scores[t]);
     largest = across_row<Max>(largest);
     PerStackRow rescale = weight(before, largest);
     total *= rescale;
-    out.scale(along_stack_rows(rescale));
+    out.scale(along_rows<Stack>(rescale));
 #pragma unroll
     for (int t = 0; t < PANEL_TILES; ++t) {
-      Stack p = weight(scores[t], along_stack_rows(largest));
-      fold_rows<Sum>(total, p);
+      Stack p = weight(scores[t], along_rows<Stack>(largest));
+      total = fold_rows<Sum>(total, p);
       out.add(p, values, t);
     }
   });
 
   total = across_row<Sum>(total);
-  out.scale(along_stack_rows(map(total, [](float e) { return __fdividef(1, e); })));
+  out.scale(along_rows<Stack>(map(total, [](float e) { return __fdividef(1, e); })));
   out.write(own.in(y, length, H, N), own.first, own.end);
   own.write(own.in(log_total, length, H, 1), normalising(largest, total));
 }
@@ -158,9 +158,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradien
   own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
     mask.for_tiles([&](int t, bool partly) {
       Stack scores = q.dot(keys, t), dp = dout.dot(values, t);
-      Stack p = weight(scores, along_stack_rows(shift));
+      Stack p = weight(scores, along_rows<Stack>(shift));
       if (partly) p = mask.keep(p, t, 0);
-      sums.add(p * (dp - along_stack_rows(mean_dp)), keys, t);
+      sums.add(p * (dp - along_rows<Stack>(mean_dp)), keys, t);
     });
   });
   sums.scale(SCALE);

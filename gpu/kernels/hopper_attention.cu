@@ -21,23 +21,6 @@ DEVICE void mask(Values<n>& x, int left, const Span (&spans)[2], float otherwise
   }
 }
 
-template <int WIDTH>
-DEVICE Band<WIDTH> along_band_rows(PerRow x) {
-  return Band<WIDTH>::each([&](int e) { return x[e / 2 % 2]; });
-}
-
-template <typename Op, int n>
-DEVICE PerRow fold_rows(PerRow so_far, const Values<n>& x) {
-#pragma unroll
-  for (int e = 0; e < n; ++e) so_far[e / 2 % 2] = Op::of(so_far[e / 2 % 2], x[e]);
-  return so_far;
-}
-
-template <typename Op>
-DEVICE PerRow across_row(PerRow x) {
-  return map(x, [](float e) { return across_lanes<Op, 4>(e); });
-}
-
 // The ring has the queries, then keys and values by turns, ROWS at a time from the last ones back.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forward(
     const __grid_constant__ BoxMap qkv, const int* positions, real* y, float* log_total,
@@ -75,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
       PerRow before = largest;
       largest = across_row<Max>(fold_rows<Max>(largest, scores));
       PerRow rescale = weight(before, largest);
-      scores = weight(scores, along_band_rows<ROWS>(largest));
+      scores = weight(scores, along_rows<Band<ROWS>>(largest));
       total = fold_rows<Sum>(total * rescale, scores);
       return rescale;
     };
@@ -97,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
       wait_for_batches<0>();
       pin(out);
       ring.release(values);
-      out *= along_band_rows<N>(rescale);
+      out *= along_rows<Band<N>>(rescale);
       p = scores;
     }
     p.add_times(out, *v, 0);
@@ -109,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
     wait_for_batches<0>();
     pin(out);
     ring.release(n++);
-    out *= along_band_rows<N>(map(total, [](float e) { return __fdividef(1, e); }));
+    out *= along_rows<Band<N>>(map(total, [](float e) { return __fdividef(1, e); }));
     shared.write(out, y, H * N, job, job.q_column());
   }
 }
@@ -159,12 +142,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
       wait_for_batches<1>();
       pin(scores);
       if (n > first) ring.release(n - 1);
-      Band<BOX> p = weight(scores, along_band_rows<BOX>(shift));
+      Band<BOX> p = weight(scores, along_rows<Band<BOX>>(shift));
       mask(p, key, keys, 0);
       pin(p);
       wait_for_batches<0>();
       pin(dp);
-      Operands<BOX>(p * (dp - along_band_rows<BOX>(mean_dp))).add_times(sums, keys_and_values, 0);
+      Operands<BOX>(p * (dp - along_rows<Band<BOX>>(mean_dp))).add_times(sums, keys_and_values, 0);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -178,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
   }
 }
 
-struct KeysShared : Shared<4> {
+struct KeysShared : Shared<KEYS_SLOTS> {
   HeadSheet k, v;
 };
 
@@ -204,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
         for (int query = job.first; query < end; query += BOX, ++n) {
           constexpr int BYTES = sizeof shared.notes[0];
           Barrier& slot = shared.fill_halves(n, job, query, qkv, head * N, dy, head * N, BYTES);
-          copy_bytes(shared.notes[n % 4], notes + job.note(head, query), BYTES, slot);
+          copy_bytes(shared.notes[n % KEYS_SLOTS], notes + job.note(head, query), BYTES, slot);
         }
       }
     }
@@ -226,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
         shared.k.times_transposed(scores, top, queries_and_dys, 0);
         shared.v.times_transposed(dp, top, queries_and_dys, BOX);
         auto noted = [&](int which) {
-          const float* own = shared.notes[n % 4][which] + column_of(0);
+          const float* own = shared.notes[n % KEYS_SLOTS][which] + column_of(0);
           return Band<BOX>::each([&](int e) { return load<2>(own + e / 4 * 8)[e % 2]; });
         };
         wait_for_batches<1>();

@@ -57,10 +57,13 @@ struct Jobs {
   }
 };
 
+constexpr int KEYS_SLOTS = 4;  // in the kernel of the keys' gradients
+
+// Only that kernel uses `notes`, one for each slot, and `own`, the barriers of its keys.
 template <int SLOTS>
 struct Shared {
   HeadSheet slots[SLOTS], results;
-  float notes[4][2][BOX];
+  float notes[KEYS_SLOTS][2][BOX];
   Ring<SLOTS> ring;
   Ring<1> own;
 

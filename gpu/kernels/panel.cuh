@@ -62,33 +62,12 @@ using Stack = Values<8 * WARP_TILES>;
 using PerStackRow = Values<2 * WARP_TILES>;
 
 // Which of this lane's rows holds its element e, and where that row stands in the block.
-DEVICE int stack_row(int e) { return e / 8 * 2 + e / 2 % 2; }
+DEVICE int stack_row(int e) { return own_row<Stack::SIZE, PerStackRow::SIZE>(e); }
 DEVICE int block_row(int r) { return WARP_ROWS * warp_index() + 8 * r + row_of(0); }
-
-DEVICE Tile tile_of(const Stack& x, int m) {
-  return Tile::each([&](int e) { return x[8 * m + e]; });
-}
-
-DEVICE Stack along_stack_rows(PerStackRow x) {
-  return Stack::each([&](int e) { return x[stack_row(e)]; });
-}
 
 DEVICE Stack along_stack_columns(const float* from) {
   Values<2> left = load<2>(from + column_of(0)), right = load<2>(from + column_of(4));
   return Stack::each([&](int e) { return e % 8 < 4 ? left[e % 2] : right[e % 2]; });
-}
-
-// Takes this lane's part of each row into `so_far`. `across_row` then joins the lanes' parts.
-template <typename Op>
-DEVICE void fold_rows(PerStackRow& so_far, const Stack& x) {
-#pragma unroll
-  for (int e = 0; e < 8 * WARP_TILES; ++e)
-    so_far[stack_row(e)] = Op::of(so_far[stack_row(e)], x[e]);
-}
-
-template <typename Op>
-DEVICE PerStackRow across_row(PerStackRow x) {
-  return map(x, [](float e) { return across_lanes<Op, 4>(e); });
 }
 
 // sum += a b, for tile m of the sum.

@@ -169,9 +169,9 @@ DEVICE void prefetch(const void* address) {
 }
 
 // Blocks take turns through a counter. What a block wrote before a barrier that precedes its
-// `give_turn` is seen by a thread that has waited for that turn. Only an earlier block may be waited
-// for. CUDA does not promise to start blocks in order, but every card does, and CUB's scans count
-// on it too. Should a turn never come, the kernel stops after a minute or so.
+// `give_turn` is seen by a thread that has waited for that turn. Only an earlier block may be
+// waited for. CUDA does not promise to start blocks in order, but every card does, and CUB's scans
+// count on it too. Should a turn never come, the kernel stops after a minute or so.
 DEVICE void give_turn(int* counter, int turn) {
 #ifndef EMULATED
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
 }
 
 // dx = dresidual (if not null) + the gradient that comes through the norm.
-// `partial` is null if the weight is frozen. Unless `y` is null, it gets the forward's result again.
+// `partial` is null if the weight is frozen. `y`, if not null, gets the forward's result again.
 extern "C" __global__ void __launch_bounds__(1024) rms_norm_backward(
     const real* dy, const real* dresidual, const real* x, const float* weight, real* dx,
     real* y, float* partial, float eps, i64 rows, int C, int strip_rows) {

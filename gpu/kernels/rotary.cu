@@ -16,7 +16,8 @@ struct Head {
   int channel;
   bool turns;
 
-  DEVICE Head(Strip strip, const float* bias, const float* q_norm, const float* k_norm, int H, int G)
+  DEVICE Head(Strip strip, const float* bias, const float* q_norm, const float* k_norm,
+              int H, int G)
       : channel(strip.channel % N), turns(strip.channel / N < H + G) {
     offset = BIAS ? strip.read(bias, 0) : Vec{};
     weight = NORM ? load<CHANNELS>((strip.channel / N < H ? q_norm : k_norm) + channel) : Vec{};

@@ -4,4 +4,6 @@
 
 constexpr int RUN = 8;
 
-DEVICE void put(real* to, Packed<real, RUN> run) { *reinterpret_cast<Packed<real, RUN>*>(to) = run; }
+DEVICE void put(real* to, Packed<real, RUN> run) {
+  *reinterpret_cast<Packed<real, RUN>*>(to) = run;
+}

@@ -176,8 +176,21 @@ DEVICE Tile where(F keep, Tile x, float otherwise = 0) {
 // One number for each of this lane's two rows.
 using PerRow = Values<2>;
 
-DEVICE Tile along_rows(PerRow x) {
-  return Tile::each([&](int e) { return x[e / 2 % 2]; });
+// Tiles may stand side by side or one above the other. Of the `rows` in which this lane has its n
+// elements of them, which holds element e.
+template <int n, int rows>
+DEVICE int own_row(int e) {
+  return e / (2 * n / rows) * 2 + e / 2 % 2;
+}
+
+template <int n>
+DEVICE Tile tile_of(const Values<n>& x, int t) {
+  return Tile::each([&](int e) { return x[8 * t + e]; });
+}
+
+template <typename Tiles = Tile, int rows>
+DEVICE Tiles along_rows(Values<rows> x) {
+  return Tiles::each([&](int e) { return x[own_row<Tiles::SIZE, rows>(e)]; });
 }
 
 // Every row is from[0..15].
@@ -191,6 +204,22 @@ DEVICE PerRow reduce_rows(Tile x) {
     float own = Op::of(Op::of(x[2 * r], x[2 * r + 1]), Op::of(x[2 * r + 4], x[2 * r + 5]));
     return across_lanes<Op, 4>(own);
   });
+}
+
+// Takes this lane's part of each row into `so_far`. `across_row` then joins the lanes' parts.
+template <typename Op, int rows, int n>
+DEVICE Values<rows> fold_rows(Values<rows> so_far, const Values<n>& x) {
+#pragma unroll
+  for (int e = 0; e < n; ++e) {
+    float& row = so_far[own_row<n, rows>(e)];
+    row = Op::of(row, x[e]);
+  }
+  return so_far;
+}
+
+template <typename Op, int rows>
+DEVICE Values<rows> across_row(Values<rows> x) {
+  return map(x, [](float e) { return across_lanes<Op, 4>(e); });
 }
 
 // Lane 4g + g / 2 holds the diagonal's elements in rows g and g + 8.

@@ -49,6 +49,7 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
 template <int n>
 struct Values {
+  static constexpr int SIZE = n;
   float v[n];
 
   DEVICE float& operator[](int i) { return v[i]; }

@@ -128,11 +128,6 @@ struct Ring {
 template <int WIDTH>
 using Band = Values<WIDTH / 2>;
 
-template <int n>
-DEVICE Tile tile_of(const Values<n>& x, int t) {
-  return Tile::each([&](int e) { return x[8 * t + e]; });
-}
-
 // Use it before a batch that adds to x, and after the wait for one that wrote it.
 template <int n>
 DEVICE void pin(Values<n>& x) {

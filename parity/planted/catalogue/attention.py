@@ -31,8 +31,8 @@ BUGS = [
         Kind.SIGN,
         Edit(
             "kernels/attention.cu",
-            "dp - along_stack_rows(mean_dp)",
-            "dp + along_stack_rows(mean_dp)",
+            "dp - along_rows<Stack>(mean_dp)",
+            "dp + along_rows<Stack>(mean_dp)",
         ),
         "attention-sharp",
         "attention_backward",

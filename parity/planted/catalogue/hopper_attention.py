@@ -59,7 +59,7 @@ BUGS = [
     Bug(
         "hopper-attention-dq-mean",
         Kind.SIGN,
-        Edit("kernels/hopper_attention.cu", "dp - along_band_rows", "dp + along_band_rows"),
+        Edit("kernels/hopper_attention.cu", "dp - along_rows", "dp + along_rows"),
         "hopper-attention-grouped",
         "attention_backward",
         check="out.q",
