@@ -6,12 +6,12 @@ from functools import cache
 from typing import NamedTuple
 
 from gpu.engine import Goal, Job, KernelEngine, layer_count
-from gpu.head import BUCKETS, LOGITS_PER_SLICE, bucket_size
+from gpu.head import BUCKETS, bucket_size, slice_height
 from gpu.placement import Scratch
 from gpu.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
 from gpu.runtimes.base import Runtime
 from gpu.runtimes.dry import DryRuntime, no_weights
-from gpu.tensor import INT32, ceil_div
+from gpu.tensor import INT32
 from oracle.spec.config import ModelConfig, Precision
 from oracle.spec.engine import RunShapes
 from oracle.spec.errors import OutOfMemoryError
@@ -109,8 +109,7 @@ def _largest_job(
 
     def head_size(rows: int) -> int:
         """A slice of the logits, and the picked rows with their gradient."""
-        height = ceil_div(rows, ceil_div(rows * V, LOGITS_PER_SLICE))
-        return height * V + rows * config.width * (1 if rows == most else 2)
+        return slice_height(rows, V) * V + rows * config.width * (1 if rows == most else 2)
 
     return Job(shape, goal, picked=max(sorted(counts), key=head_size) % most)
 

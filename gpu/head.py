@@ -34,6 +34,12 @@ def largest_bucket(rows: int) -> int:
     return (rows - 1) // bucket_size(rows) * bucket_size(rows)
 
 
+def slice_height(rows: int, V: int, logits_per_slice: int = LOGITS_PER_SLICE) -> int:
+    """The rows whose logits exist at one time. Slices are about equal, and whole tiles."""
+    slices = ceil_div(rows * V, logits_per_slice)
+    return min(16 * ceil_div(rows, 16 * slices), rows)
+
+
 def pick_trained(targets: Array) -> list[Array]:
     """targets (rows) -> the head's targets, then the two arrays of `Picks` if that saves rows.
 
@@ -71,8 +77,7 @@ class Head:
         scope, p, rows = self._scope, self._scope.p, targets.size
         x = embedding_forward(p, picks.forward, x) if picks else x
         dx = p.empty(*x.shape)
-        height = ceil_div(rows, ceil_div(rows * self._V, logits_per_slice))
-        height = 16 * ceil_div(height, 16)
+        height = slice_height(rows, self._V, logits_per_slice)
         for first in range(0, rows, height):
             part = slice(first, first + height)
             accumulate = scope.accumulate or first > 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
-from gpu.tensor import Buffer, Memory, ceil_div
+from gpu.tensor import ALIGNMENT, Buffer, Memory, aligned
 from oracle.spec.arrays import Array
 
 # Reuse makes a later op wait for an earlier one. Small ops are worth running side by side, so
@@ -20,7 +20,6 @@ REST_CALLS = 48
 # they need: SPARE_BYTES more, kept between these shares of it.
 LARGE_RESTS = (48, 16, 6, 2)
 SPARE_BYTES, SPARE_SHARES = 64 << 20, (0.02, 0.125)
-ALIGNMENT = 256
 
 
 class Life(NamedTuple):
@@ -87,7 +86,7 @@ def _in_turns(lives: Mapping[Buffer, Life], rest: int) -> Placement:
             free[rested.nbytes].append(offsets[rested])
         if not free[buffer.nbytes]:
             free[buffer.nbytes].append(end)
-            end += _padded(buffer)
+            end += aligned(buffer.nbytes)
         offsets[buffer] = free[buffer.nbytes].popleft()
     return Placement(offsets, end)
 
@@ -98,7 +97,7 @@ def _packed(lives: Mapping[Buffer, Life], above: Placement, most: float) -> Plac
         return above
     buffers = sorted(lives, key=lambda buffer: -buffer.nbytes)
     first, last = np.array([lives[buffer] for buffer in buffers]).T
-    sizes = np.array([_padded(buffer) for buffer in buffers])
+    sizes = np.array([aligned(buffer.nbytes) for buffer in buffers])
     offsets = np.zeros_like(sizes)
 
     def calls_from(i: int) -> Array:
@@ -125,10 +124,6 @@ def _packed(lives: Mapping[Buffer, Life], above: Placement, most: float) -> Plac
                 break
     placed = dict(zip(buffers, offsets.tolist(), strict=True))
     return Placement(above.offsets | placed, int((offsets + sizes).max()))
-
-
-def _padded(buffer: Buffer) -> int:
-    return ALIGNMENT * ceil_div(buffer.nbytes, ALIGNMENT)
 
 
 def _lives(program: Program) -> dict[Buffer, Life]:

@@ -17,6 +17,8 @@ FLOAT64: DType = np.dtype(np.float64)
 INT32: DType = np.dtype(np.int32)
 UINT8: DType = np.dtype(np.uint8)
 
+ALIGNMENT = 256  # of all memory, in bytes
+
 
 def real_dtype(precision: Precision) -> DType:
     """What the kernels call `real`: the type of activations and of the weights in products."""
@@ -27,9 +29,13 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def aligned(nbytes: int) -> int:
+    return ALIGNMENT * ceil_div(nbytes, ALIGNMENT)
+
+
 @dataclass(eq=False)
 class Memory:
-    """An allocation or a part of one, aligned to 256 bytes. It is freed with its `owner`."""
+    """An allocation or a part of one, at a multiple of ALIGNMENT. It is freed with its `owner`."""
 
     address: int
     nbytes: int

@@ -7,10 +7,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpu.tensor import Memory, ceil_div
+from gpu.tensor import Memory, aligned, ceil_div
 
 FENCE_BYTES = 1 << 20
-ALIGNMENT = 256
 
 # A new mapping costs more than most launches do, so small ones are used again.
 LARGEST_REUSED = 256 << 10
@@ -45,7 +44,7 @@ def fenced_memory(nbytes: int) -> Memory:
     lease = Lease(_spares[size].pop() if _spares[size] else Pages(size))
     if size <= LARGEST_REUSED:
         weakref.finalize(lease, _keep_spare, size, lease.pages)
-    return Memory(lease.pages.end - ALIGNMENT * ceil_div(nbytes, ALIGNMENT), nbytes, lease)
+    return Memory(lease.pages.end - aligned(nbytes), nbytes, lease)
 
 
 def _keep_spare(size: int, pages: Pages) -> None:

@@ -9,13 +9,12 @@ import numpy as np
 from gpu.launches import Product, ProductLaunch
 from gpu.runtimes.base import Runtime
 from gpu.sources import cache_folder, digest
-from gpu.tensor import UINT8, DType, Memory, Tensor, ceil_div
+from gpu.tensor import UINT8, DType, Memory, Tensor, aligned
 from oracle.spec.errors import OutOfMemoryError
 
 FEWEST_FLOPS = 1 << 28  # a smaller product is over before a clock can tell algorithms apart
 WORTHWHILE = 0.98  # of the first algorithm's time
 RANDOM_ELEMENTS = 1 << 16
-ALIGNMENT = 256
 
 _IDLE = ContextVar[Memory | None]("idle", default=None)
 
@@ -67,7 +66,7 @@ def trial_launch(runtime: Runtime, p: Product, workspace_bytes: int) -> ProductL
         if idle is None or used + tensor.nbytes > idle.nbytes:
             return runtime.zeros((size,), dtype)
         tensor.buffer.memory = Memory(idle.address + used, tensor.nbytes, idle)
-        used += ALIGNMENT * ceil_div(tensor.nbytes, ALIGNMENT)
+        used += aligned(tensor.nbytes)
         return tensor
 
     def random(size: int, dtype: DType) -> Tensor:
