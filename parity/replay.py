@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, count
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from gpu.program import Call, Program
 from gpu.runtimes.base import KernelFault
@@ -22,6 +24,10 @@ from parity.sites import Site, flatten, sites
 from parity.snapshot import Snapshot, evaluate, judge
 
 WORKERS = min(os.cpu_count() or 1, 8)
+# A smaller reference mostly holds Python's lock, for which each launch and copy would then wait.
+FEWEST_ELEMENTS_APART = 1 << 18
+
+Result = TypeVar("Result")
 
 # A call's checks. Its snapshot is kept only if one of them failed.
 Verdict = tuple[Snapshot | None, list[Check]]
@@ -31,7 +37,7 @@ _INTERRUPTED: WeakKeyDictionary[KernelFault, list[Check]] = WeakKeyDictionary()
 
 
 class Replay:
-    """An engine's inspector. The references run in other threads while the program goes on.
+    """An engine's inspector. Large references run in other threads while the program goes on.
 
     If `sampled`, each distinct form of call is checked once, on the entries that
     `parity.sampling` picks. `zeros` are patterns of the "op.result" names that the case declares
@@ -118,11 +124,14 @@ class Replay:
         return Snapshot(call.name, str(site.origin), inputs, written, labels, geometry, site)
 
     def _judge(self, snapshot: Snapshot, fast: bool) -> None:
+        values = chain(snapshot.inputs.values(), snapshot.written.values())
+        elements = sum(x.size for x in values if isinstance(x, np.ndarray))
+        submit = self._pool.submit if elements >= FEWEST_ELEMENTS_APART else _at_once
         rounded = None
         if fast and "rounding" in REFERENCES[snapshot.op].parameters:
-            rounded = self._pool.submit(evaluate, snapshot, rounding=to_bfloat16)
+            rounded = submit(evaluate, snapshot, rounding=to_bfloat16)
         # Jobs start in order, so `rounded` is under way before this one can wait for it.
-        self._pending.append(self._pool.submit(self._compare, snapshot, rounded))
+        self._pending.append(submit(self._compare, snapshot, rounded))
 
     def _compare(self, snapshot: Snapshot, rounded: Future[Expected] | None) -> Verdict:
         exact = evaluate(snapshot)
@@ -139,6 +148,12 @@ def _fault_check(fault: KernelFault, origin: Origin) -> Check:
     return Check(
         f"{origin.op}.{LAUNCH}", math.inf, bounds.GATE, f"{origin}; {fault}", origin=origin
     )
+
+
+def _at_once(function: Callable[..., Result], /, *arguments: Any, **named: Any) -> Future[Result]:
+    future = Future[Result]()
+    future.set_result(function(*arguments, **named))
+    return future
 
 
 def _run(program: Program, call: Call) -> None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from oracle.spec.arrays import Array
@@ -37,7 +38,7 @@ class Reference:
     internal: tuple[str, ...]
     as_stored: bool
 
-    @property
+    @cached_property
     def parameters(self) -> list[str]:
         return list(inspect.signature(self.function).parameters)
 
