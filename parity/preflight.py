@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 import gpu
 import oracle
 import parity
@@ -66,7 +68,8 @@ def gate_before_training(
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
     runtime.load({variant for case, p in runs for variant in step_variants(runtime, case, p)})
     for case, case_precision in [*runs, (step, precision)]:
-        result = run_case(case, runtime, case_precision)
+        with threadpool_limits(1, "blas"):  # the references already run side by side
+            result = run_case(case, runtime, case_precision)
         if not result.passed:
             culprit = result.culprit
             cause = f"{culprit.name} is wrong. {culprit}" if culprit else "it checked nothing."

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController
 
 import gpu.engine
 import gpu.head
@@ -62,6 +63,21 @@ def test_it_runs_again_if_an_algorithm_that_passed_is_no_longer_chosen(gate, emu
     assert not gate(emulator)
     kept.clear()
     assert gate(emulator)
+
+
+def test_blas_has_one_thread_in_the_gate_and_all_again_after_it(gate, emulator, monkeypatch):
+    blas, during = ThreadpoolController().select(user_api="blas"), set()
+    if not blas.info():
+        pytest.skip("this BLAS has no threads to set")
+
+    def threads():
+        return max(library["num_threads"] for library in blas.info())
+
+    passed = SimpleNamespace(passed=True)
+    monkeypatch.setattr(preflight, "run_case", lambda *_: during.add(threads()) or passed)
+    with blas.limit(limits=2):
+        assert gate(emulator)
+        assert (during, threads()) == ({1}, 2)
 
 
 def test_a_failure_stops_training_and_is_not_remembered(gate, plant):
