@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save
 
 from gradgate.files import atomic_write, trying_to
 from gradgate.formats.hub import ADAPTER_CONFIG, Folder
 from gradgate.formats.json_file import Fields
 from gradgate.formats.peft_config import read_lora, refuse_features
-from gradgate.formats.safetensors_file import StoredTensor, read_header
+from gradgate.formats.safetensors_file import StoredTensor, read_header, serialize
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE, Companions
 from gradgate.formats.weights import check_shapes
 from oracle.spec.arrays import Array, Weights
@@ -129,7 +128,7 @@ def write_adapter(
         description.write(f"{json.dumps(settings, indent=2)}\n".encode())
         description.flush()
         with atomic_write(folder / _WEIGHTS) as file:
-            file.write(save(tensors, metadata))
+            file.write(serialize(tensors, metadata))
 
 
 def _dimensions(shapes: dict[str, Shape]) -> dict[str, int]:

@@ -6,6 +6,7 @@ memory map would count as this process's memory, beside the copy that it returns
 
 import json
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from gradgate.files import refuse_lfs_pointer, trying_to
 from gradgate.formats.weights import finite
@@ -91,3 +93,12 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
         tensors[name] = StoredTensor(path, name, entry["dtype"], shape, data + start, end - start)
     return tensors, metadata
+
+
+def serialize(tensors: dict[str, Array], metadata: Mapping[str, str]) -> bytes:
+    """The same bytes each time, which the library's order of the metadata does not give."""
+    content = save(tensors, dict(metadata))
+    length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + length]) | {"__metadata__": dict(sorted(metadata.items()))}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length)
+    return b"".join([len(text).to_bytes(8, "little"), text, memoryview(content)[8 + length :]])

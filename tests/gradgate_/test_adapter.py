@@ -163,6 +163,15 @@ def test_an_adapter_remembers_the_quantisation_of_its_training(qwen3, adapter):
         assert read_source(qwen3, adapter=adapter).config == CONFIG
 
 
+def test_the_same_adapter_is_the_same_file(qwen3, adapter):
+    files = set()
+    for _ in range(20):
+        write_adapter(adapter, replace(CONFIG, quantize="nf4"), WEIGHTS, str(qwen3))
+        files.add((adapter / "adapter_model.safetensors").read_bytes())
+    assert len(files) == 1
+    assert int.from_bytes(files.pop()[:8], "little") % 8 == 0
+
+
 def test_a_failed_save_leaves_the_earlier_adapter_whole(qwen3, adapter, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
@@ -171,7 +180,7 @@ def test_a_failed_save_leaves_the_earlier_adapter_whole(qwen3, adapter, monkeypa
     before = {path.name: path.read_bytes() for path in adapter.iterdir()}
     config = replace(CONFIG, lora=Lora(rank=4, targets=("q",)))
     with monkeypatch.context() as patch, pytest.raises(GradgateError, match="No space left"):
-        patch.setattr(adapter_format, "save", full_disk)
+        patch.setattr(adapter_format, "serialize", full_disk)
         write_adapter(adapter, config, WEIGHTS, str(qwen3))
     assert {path.name: path.read_bytes() for path in adapter.iterdir()} == before
 
