@@ -32,7 +32,7 @@ def data(
     tokenizer: TokenizerOption = None,
 ) -> None:
     """Check a data file, and show which of its tokens would be trained."""
-    from gradgate.cli.progress import cuts
+    from gradgate.cli.data_summary import cuts
     from gradgate.sources import read_description
     from gradgate.tokenizer import tokenizer_for
     from gradgate.training.reader import Reader

@@ -43,7 +43,8 @@ def evaluate(
     precision: PrecisionOption = "fast",
 ) -> None:
     """Measure the loss and perplexity of the tokens that train would train."""
-    from gradgate.cli.progress import counted, cuts
+    from gradgate.cli.data_summary import cuts
+    from gradgate.cli.progress import counted
     from gradgate.inference import frozen_engine, mean_loss
     from gradgate.sources import read_source
     from gradgate.tokenizer import tokenizer_for

@@ -7,72 +7,18 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gradgate.backends import Backend
-from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
+from gradgate.cli.data_summary import show_data
+from gradgate.cli.model_summary import show_model
 from gradgate.terminal import note, say
-from gradgate.training.corpus import Corpus
-from gradgate.training.example_set import ExampleSet
 from gradgate.training.loop import StepRecord
 from gradgate.training.plan import Plan
 from oracle.spec.batch import Batch
-from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import parameter_count, trainable_table
-from oracle.spec.transformer import TransformerConfig
 
 
 def show_plan(plan: Plan, backend: Backend) -> None:
-    config, data, settings = plan.config, plan.data, plan.settings
-    if isinstance(config, RwkvConfig):
-        _show_rwkv(config)
-    else:
-        _show_transformer(config)
-    if isinstance(data, Corpus):
-        say(f"Data   {data.training.size:,} tokens to train on, {data.held_out.size:,} held out")
-    else:
-        say(f"Data   {_sizes(data, 'train on')}")
-        if LEARNT_FALLBACK in plan.source.companions and not chat_templates(plan.source.companions):
-            say("Chat   the plain template, since the model has none")
-    if plan.eval_data:
-        say(f"Eval   {_sizes(plan.eval_data, 'score')}")
-    tokens = f"{'' if isinstance(data, Corpus) else 'up to '}{settings.seq_len} tokens"
-    epochs = settings.steps / data.steps_per_epoch(settings)
-    say(f"Steps  {settings.steps:,} of {settings.rows_per_step} x {tokens} ({epochs:.2f} epochs)")
+    show_model(plan.config)
+    show_data(plan.data, plan.settings)
     say(f"Using  {backend}")
-
-
-def cuts(data: ExampleSet) -> str:
-    return f"{data.dropped:,} dropped and {data.truncated:,} truncated at --seq-len {data.seq_len}"
-
-
-def _sizes(data: ExampleSet, purpose: str) -> str:
-    sizes = f"{data.trained:,} tokens to {purpose} in {len(data.examples):,} examples"
-    return f"{sizes}; {cuts(data)}" if data.dropped or data.truncated else sizes
-
-
-def _show_rwkv(config: RwkvConfig) -> None:
-    name, attention = "RWKV-7", ""
-    if config.attention_blocks:
-        reach = f"chunk {config.chunk}, top-k {config.top_k}" if config.top_k else "dense"
-        name, attention = "RWKV-X", f" and {config.attention_blocks} attention ({reach})"
-    say(
-        f"Model  {name}, {parameter_count(config):,} parameters: width {config.width}, "
-        f"{config.rwkv_blocks} RWKV blocks{attention}"
-    )
-
-
-def _show_transformer(config: TransformerConfig) -> None:
-    trained = sum(parameter.size for parameter in trainable_table(config).values())
-    own = parameter_count(config) - trained if config.lora else trained
-    held = f"projections in {config.quantize}" if config.quantize else "frozen"
-    say(
-        f"Model  {config.family.title()}, {own:,} parameters: width {config.width}, "
-        f"{config.layers} layers, {held if config.lora else 'all trained'}"
-    )
-    if lora := config.lora:
-        stabilized = ", rank-stabilised" if lora.rank_stabilized else ""
-        say(
-            f"LoRA   {trained:,} parameters on {','.join(lora.targets)}: "
-            f"rank {lora.rank}, alpha {lora.alpha:g}{stabilized}"
-        )
 
 
 def counted(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:

@@ -90,8 +90,10 @@ def train(
 
     from gradgate.cli.progress import follow, show_plan
     from gradgate.training.adaptation import LoraFlags
+    from gradgate.training.data_plan import DataFlags
     from gradgate.training.loop import Trainer
-    from gradgate.training.plan import DataFlags, ModelFlags, plan_run
+    from gradgate.training.model_plan import ModelFlags
+    from gradgate.training.plan import plan_run
 
     folder = RunFolder(out or Path("runs", time.strftime("%Y%m%d-%H%M%S")))
     lora = LoraFlags(lora_rank, lora_alpha, lora_targets, rank_stabilized or None)

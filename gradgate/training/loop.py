@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gradgate.backends import Backend
@@ -37,14 +37,15 @@ class Trainer:
     """Making one runs the gate and puts the model on its back end."""
 
     def __init__(self, plan: Plan, backend: Backend, say: Callable[[str], None]) -> None:
-        self._plan = plan = plan.without_padding() if backend.name == "cpu" else plan
         config, settings = plan.config, plan.settings
         if backend.name == "cpu":
-            check_oracle_fits(config, backend.precision, plan.data.largest_shape(settings))
+            plan = replace(plan, data=plan.data.without_padding())
+            check_oracle_fits(config, backend.precision, plan.data.training.largest_shape(settings))
+        self._plan = plan
         self._engine = backend.training_engine(
             config,
             plan.starting_weights,
-            plan.shapes(),
+            plan.data.shapes(settings),
             settings.accumulation_steps,
             say,
             plan.recompute,
@@ -56,14 +57,17 @@ class Trainer:
         settings = self._plan.settings
         for step in range(1, settings.steps + 1):
             started = time.perf_counter()
-            batches, adamw = self._plan.data.batches_at(step, settings), settings.adamw_at(step)
+            batches, adamw = (
+                self._plan.data.training.batches_at(step, settings),
+                settings.adamw_at(step),
+            )
             report = self._engine.step(batches, adamw, l2wrap=settings.l2wrap)
             seconds = time.perf_counter() - started
 
             last = step == settings.steps
             evaluates = last or step % settings.eval_every == 0
             saves = last or step % settings.save_every == 0
-            held_out = self._plan.held_out_batches() if evaluates else ()
+            held_out = self._plan.data.held_out_batches(settings) if evaluates else ()
             tokens = sum(batch.trained for batch in batches)
             record = StepRecord(
                 step=step,

@@ -19,7 +19,9 @@ from gradgate.formats.run_folder import RunFolder
 from gradgate.formats.weights import LazyWeights
 from gradgate.sources import read_source
 from gradgate.training import loop, memory
-from gradgate.training.plan import DataFlags, ModelFlags, plan_run
+from gradgate.training.data_plan import DataFlags
+from gradgate.training.model_plan import ModelFlags
+from gradgate.training.plan import plan_run
 from oracle.engine import OracleEngine
 from oracle.spec.config import AdamW
 from oracle.spec.parameters import parameter_table, trainable_table
@@ -267,8 +269,10 @@ def test_the_held_out_loss_is_evals(tune, score, train, verse):
 
 def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tmp_path, capsys):
     plan = plan_run(ModelFlags(model=str(qwen3)), DataFlags(chats), {"steps": 1, "weight_decay": 1})
-    masked = replace(plan.data, examples=[Example(np.arange(4), np.arange(0))])
-    trainer = loop.Trainer(replace(plan, data=masked), Backend("fast"), print)
+    masked = replace(plan.data.training, examples=[Example(np.arange(4), np.arange(0))])
+    trainer = loop.Trainer(
+        replace(plan, data=replace(plan.data, training=masked)), Backend("fast"), print
+    )
     follow(trainer.run(RunFolder(run := tmp_path / "run")), steps=1, log_every=1)
     assert capsys.readouterr().err == "Step 1 was skipped: it has no token to train on.\n"
     assert [(row["tokens"], row["applied"]) for row in metrics(run)] == [(0, False)]

@@ -1,0 +1,63 @@
+"""Which model a run starts from, and what of it is trained."""
+
+from dataclasses import dataclass, replace
+
+from gradgate.sources import Source, read_source, with_attention
+from gradgate.tokenizer import BYTES, Tokenizer, check_fits, read_tokenizer, tokenizer_for
+from gradgate.training.adaptation import LoraFlags
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS, Preset, fine_tuning
+from gradgate.training.settings import Settings
+from oracle.spec.errors import GradgateError, check_positive
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """The flags of `gradgate train` that choose the model and what of it is trained."""
+
+    preset: str | None = None
+    model: str | None = None
+    adapter: str | None = None
+    quantize: str | None = None
+    lora: LoraFlags = LoraFlags()  # noqa: RUF009, as it is frozen
+    tokenizer: str | None = None
+    chunk: int | None = None
+    top_k: int | None = None
+    recompute: bool = False
+    memory_limit: float | None = None  # GiB
+
+
+def plan_model(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+    """With the settings that suit it. No large weight is read."""
+    if flags.preset is not None and flags.model is not None:
+        raise GradgateError("Give either --preset or --model, not both.")
+    if flags.memory_limit is not None:
+        check_positive("--memory-limit", flags.memory_limit)
+    return _from_scratch(flags) if flags.model is None else _trained(flags)
+
+
+def _trained(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+    source = read_source(
+        str(flags.model), flags.chunk, flags.top_k, adapter=flags.adapter, quantize=flags.quantize
+    )
+    source = replace(source, config=flags.lora.applied_to(source.config))
+    return source, tokenizer_for(source, flags.tokenizer), fine_tuning(source.config)
+
+
+def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+    others = {"--adapter": flags.adapter, "--quantize": flags.quantize}
+    if freezing := [flag for flag, value in others.items() if value is not None] + flags.lora.named:
+        raise GradgateError(f"{freezing[0]} adapts a trained model, so it needs --model.")
+    preset = _preset(DEFAULT_PRESET if flags.preset is None else flags.preset)
+    tokenizer = read_tokenizer(BYTES if flags.tokenizer is None else flags.tokenizer)
+    if preset.fixed_vocabulary:
+        check_fits(tokenizer, config := preset.config)
+    else:
+        config = replace(preset.config, vocab_size=tokenizer.vocab_size)
+    config = with_attention(config, flags.chunk, flags.top_k)
+    return Source(config, {}, seq_len=preset.settings.seq_len), tokenizer, preset.settings
+
+
+def _preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise GradgateError(f"--preset must be one of {', '.join(PRESETS)}, not {name!r}.")
+    return PRESETS[name]
