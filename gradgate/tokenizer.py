@@ -1,6 +1,7 @@
-"""Text to token ids and back: plain bytes, or a Hugging Face `tokenizer.json`."""
+"""Text to token ids and back: plain bytes, RWKV World, or a Hugging Face `tokenizer.json`."""
 
 import codecs
+import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +15,10 @@ import tokenizers
 from gradgate.formats.text import read_text
 from gradgate.formats.tokenizer_config import Companions, added_tokens, named_tokens, stop_ids
 from gradgate.sources import Source
+from gradgate.world import WORLD, WorldTokenizer, is_world_vocabulary
+from gradgate.world import world_vocabulary as world_vocabulary
 from oracle.spec.arrays import Array
-from oracle.spec.config import ModelConfig
+from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
 
 BYTES = "bytes"
@@ -33,7 +36,8 @@ _END_OF_TEXT = (
 
 
 class Tokenizer(Protocol):
-    definition: str  # what a checkpoint stores: "bytes", or the text of a tokenizer.json
+    definition: str  # what a checkpoint stores: "bytes", "world", or the text of a tokenizer.json
+    fingerprint: str  # a digest of all that decides a text's ids, the same in every process
     vocab_size: int
     start_of_text: list[int]  # what the tokenizer puts before a text: its BOS token, or nothing
     end_of_text: int | None
@@ -60,7 +64,7 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """A token is a byte of UTF-8. Byte 0, which text does not use, ends a document."""
 
-    definition = BYTES
+    definition = fingerprint = BYTES
     vocab_size = 256
     end_of_text: int | None = 0
     stop_ids = frozenset({0})
@@ -91,6 +95,7 @@ class JsonTokenizer:
     """A `tokenizer.json`, with what its model's other files say. `origin` names it in messages."""
 
     def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
+        self._arguments = definition, origin, dict(companions or {})
         self._compiled = _compiled(definition, origin)
         if not (vocabulary := self._compiled.get_vocab()):
             raise GradgateError(f"{origin} has an empty vocabulary.")
@@ -120,6 +125,12 @@ class JsonTokenizer:
             probes = ("a", "é \n", "😀")
             widths = [self.widths(ids).sum() for ids in self.encode_batch(probes)]
             self.byte_level = widths == [len(probe.encode()) for probe in probes]
+
+        decisive = [definition, more, self.end_of_text]
+        self.fingerprint = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JsonTokenizer, self._arguments
 
     def encode(self, text: str) -> Array:
         return self.encode_batch([text])[0]
@@ -186,21 +197,36 @@ class _Before1:
         return SimpleNamespace(step=lambda token: stream.step(self._tokenizer, token))
 
 
+_BUILT_IN: Mapping[str, type[Tokenizer]] = {BYTES: ByteTokenizer, WORLD: WorldTokenizer}
+
+
 def read_tokenizer(choice: str, companions: Companions | None = None) -> Tokenizer:
-    """`choice` is "bytes" or the path of a tokenizer.json."""
-    if choice == BYTES:
-        return ByteTokenizer()
-    return JsonTokenizer(read_text(Path(choice)), choice, companions)
+    """`choice` is "bytes", "world", or the path of a tokenizer.json or of the World vocabulary."""
+    definition = choice if choice in _BUILT_IN else read_text(Path(choice))
+    if is_world_vocabulary(definition, choice):
+        definition = WORLD
+    return _defined_by(definition, choice, companions)
+
+
+def _defined_by(definition: str, origin: str, companions: Companions | None) -> Tokenizer:
+    if definition in _BUILT_IN:
+        return _BUILT_IN[definition]()
+    return JsonTokenizer(definition, origin, companions)
 
 
 def tokenizer_for(source: Source, choice: str | None) -> Tokenizer:
-    """The chosen tokenizer, else the model's own, else bytes if the model can be a byte model."""
+    """The chosen tokenizer, else the model's own, else the one that its size stands for."""
     if choice is not None:
         tokenizer = read_tokenizer(choice, source.companions)
-    elif source.tokenizer not in (None, BYTES):
-        tokenizer = JsonTokenizer(str(source.tokenizer), "The model's tokenizer", source.companions)
-    elif source.tokenizer == BYTES or source.config.vocab_size <= ByteTokenizer.vocab_size:
+    elif source.tokenizer is not None:
+        tokenizer = _defined_by(source.tokenizer, "The model's tokenizer", source.companions)
+    elif source.config.vocab_size <= ByteTokenizer.vocab_size:
         tokenizer = ByteTokenizer()
+    elif (
+        isinstance(source.config, RwkvConfig)
+        and source.config.vocab_size == WorldTokenizer.vocab_size
+    ):
+        tokenizer = WorldTokenizer()
     else:
         raise GradgateError(
             f"This model has {source.config.vocab_size:,} tokens and comes without a tokenizer; "

@@ -22,6 +22,14 @@ ChatTemplateOption = Annotated[
     Path | None,
     Option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
 ]
+ColumnsOption = Annotated[
+    str | None,
+    Option(
+        "--columns",
+        metavar="PART=NAME,...",
+        help="Which column plays which part, as in 'prompt=Q,completion=A' or 'text=body'.",
+    ),
+]
 SeqLenOption = Annotated[
     int | None,
     Option("--seq-len", min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train."),
@@ -45,6 +53,6 @@ TokenizerOption = Annotated[
     Option(
         "--tokenizer",
         metavar="FILE",
-        help="A tokenizer.json, or 'bytes'. Default: the model's own.",
+        help="A tokenizer.json, 'world' for RWKV's, or 'bytes'. Default: the model's own.",
     ),
 ]

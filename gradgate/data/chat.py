@@ -1,5 +1,7 @@
 """A model's chat template and tokenizer together: conversations to text, prompts to ids."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +15,7 @@ from gradgate.data.replies import Frame, Span
 from gradgate.data.sandbox import Template
 from gradgate.data.tools import with_tools_as_text
 from gradgate.formats.json_file import Fields
-from gradgate.formats.jsonl import RowError
+from gradgate.formats.row import RowError
 from gradgate.formats.text import read_text
 from gradgate.formats.tokenizer_config import chat_templates, named_tokens, templates_in
 from gradgate.sources import Source
@@ -55,6 +57,15 @@ class Chat:
         self._sources = templates or {"default": FALLBACK}
         self._tokens = _default_tokens(tokenizer) | dict(tokens or {} if self.is_own else {})
         self._layouts: dict[str, _Layout] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_layouts": {}}  # a compiled template does not pickle
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all that decides a conversation's ids, the same in every process."""
+        decisive = [self._tokenizer.fingerprint, self.is_own, self._sources, self._tokens]
+        return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

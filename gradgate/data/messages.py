@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradgate.formats.jsonl import Object, RowError, excerpt, parse
+from gradgate.formats.row import Object, RowError, excerpt, fold, folded, parse
 
 Message = Object  # role and content, and perhaps tool_calls, reasoning_content, name and the like
 
@@ -17,6 +18,10 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # 0 or false: do not train it
+_IN_A_TURN = {"role", "from", "content", "value", "name", "tool_calls", "function_call"}
+_IN_A_TURN |= {"tool_call_id", *_REASONING, *_SWITCHES}
+_IN_A_PART = ("type", "text")
+_IN_A_CALL = ("id", "type", "function", "name", "description", "arguments", "parameters")
 
 
 @dataclass(frozen=True)
@@ -56,16 +61,15 @@ def read_messages(value: object, key: str) -> list[Message]:
 
 def read_tools(value: object, wrap: bool) -> list[Object]:
     """With `wrap`, a bare function gets the envelope that templates were trained with."""
-    tools = _objects(value or [], '"tools"')
-    return [_enveloped(tool) if wrap and "function" not in tool else tool for tool in tools]
+    return [_function(tool, wrap) for tool in _objects(value or [], '"tools"')]
 
 
 def _message(found: Object) -> Message:
-    message = {key: value for key, value in found.items() if value is not None}
+    message = {key: value for key, value in folded(found, _IN_A_TURN).items() if value is not None}
     role_key, content_key = ("from", "value") if "from" in message else ("role", "content")
     if role_key not in message:
         raise RowError(f'there is no "role" or "from", only {excerpt(list(message))}')
-    speaker = string(message.pop(role_key), f'"{role_key}"').lower()
+    speaker = fold(string(message.pop(role_key), f'"{role_key}"'))
     if speaker not in _ROLES:
         raise RowError(f"the role {excerpt(speaker)} is none of system, user, assistant and tool")
     role, content = _ROLES[speaker], message.pop(content_key, None)
@@ -90,8 +94,9 @@ def _message(found: Object) -> Message:
 
 def _text(content: object, key: str, role: str) -> str:
     parts: list[Any] = content if isinstance(content, list) else [None]
+    parts = [folded(part, _IN_A_PART) if isinstance(part, dict) else part for part in parts]
     typed = all(isinstance(part, dict) and "type" in part for part in parts)
-    others = [part["type"] for part in parts if part["type"] != "text"] if typed else []
+    others = [p["type"] for p in parts if fold(str(p["type"])) != "text"] if typed else []
     if role == "tool" and not isinstance(content, str) and (others or not typed or not parts):
         return json.dumps(content, ensure_ascii=False)
     if others:
@@ -103,7 +108,7 @@ def _text(content: object, key: str, role: str) -> str:
 
 def _call(call: Object) -> Object:
     """Templates expect the arguments as an object, where OpenAI's files hold a string of JSON."""
-    call = call if isinstance(call.get("function"), dict) else _enveloped(call)
+    call = _function(call, wrap=True)
     function = call["function"]
     name = string(function.get("name"), 'a tool call\'s "name"')
     arguments = function.get("arguments", function.get("parameters")) or {}
@@ -114,6 +119,14 @@ def _call(call: Object) -> Object:
     return call | _enveloped({"name": name, "arguments": arguments})
 
 
+def _function(found: Object, wrap: bool) -> Object:
+    """A tool or a call to one. The keys inside its parameters are the user's, and stay."""
+    found = folded(found, _IN_A_CALL)
+    if isinstance(found.get("function"), dict):
+        return found | {"function": folded(found["function"], _IN_A_CALL)}
+    return _enveloped(found) if wrap else found
+
+
 def _enveloped(function: Object) -> Object:
     return {"type": "function", "function": function}
 
@@ -122,6 +135,9 @@ def _objects(value: object, what: str) -> list[Object]:
     """A list of objects. One alone will do, and so will a string of JSON, as tables store them."""
     if isinstance(value, str):
         value = parse(value, what)
+    if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
+        with suppress(ValueError):  # Hugging Face's Sequence stores a list for each key
+            return [dict(zip(value, v, strict=True)) for v in zip(*value.values(), strict=True)]
     found = [value] if isinstance(value, dict) else value
     if not isinstance(found, list) or not all(isinstance(item, dict) for item in found):
         raise RowError(f"{what} is {excerpt(value)}, not a list of objects")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradgate.data.messages import Conversation, turn
 from gradgate.data.replies import Frame, Render
-from gradgate.formats.jsonl import Object, RowError
+from gradgate.formats.row import Object, RowError
 
 
 class Turn(NamedTuple):

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Any
 
 from gradgate.data.messages import Conversation, turn
-from gradgate.formats.jsonl import RowError
+from gradgate.formats.row import RowError
 
 Span = tuple[int, int]  # the start and end of some characters
 Render = Callable[[Conversation, bool], str]  # with or without the generation prompt

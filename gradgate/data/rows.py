@@ -1,63 +1,55 @@
-"""The kinds of row that a data file may hold, recognised from their keys."""
+"""A file of rows in any format, as texts and conversations, one at a time."""
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gradgate.data.messages import (
-    Conversation,
-    Message,
-    is_trained,
-    read_messages,
-    read_tools,
-    string,
-    turn,
-)
-from gradgate.formats.jsonl import Object, RowError, at_line, excerpt, read_objects
+from gradgate.data.columns import Columns, parse_columns
+from gradgate.data.kinds import TEXT, Completion, Row
+from gradgate.formats.compression import suffix_of
+from gradgate.formats.jsonl import read_objects
+from gradgate.formats.parquet import read_parquet
+from gradgate.formats.row import Object, at_line, excerpt, parse, place
+from gradgate.formats.table import read_table
 from oracle.spec.errors import GradgateError
 
-_DEEPEST = 64
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_SETTINGS = ("system", "tools", "functions", "chat_template_kwargs")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_BOOKKEEPING = ("id", "idx", "index", "source", "category", "meta", "metadata")
+__all__ = ["Completion", "Row", "has_only_text_rows", "parse_columns", "read_rows"]
+
+_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Completion(Conversation):
-    """A prompt and a completion as bare strings, which need no template."""
-
-
-Row = str | Conversation
-
-
-def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    """Each row with its line. Empty texts and unknown keys are left out, with a warning."""
-    rows = empty = 0
-    ignored: dict[str, None] = {}
-    for line, found in read_objects(path):
+def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[tuple[int, Row]]:
+    """Each row with its line. Empty rows and unknown keys are left out, with a warning."""
+    parts = Columns(columns)
+    rows = empty = silent = first_silent = 0
+    for line, found in _objects(path, parts):
         rows += 1
         with at_line(path, line):
-            kind = _kind_of(found)
-            row = _text(found) if kind is _TEXT else _conversation(found, kind)
-        if kind is not _TEXT:
-            known = (*kind.keys, *kind.optional, *_SETTINGS, *_BOOKKEEPING)
-            ignored |= {key: None for key in found if key not in known and found[key]}
-        if isinstance(row, str) and not row.strip():
-            empty += 1
-        else:
-            yield line, row
+            kind, values = parts.recognise(found)
+            if kind.is_empty(values):
+                empty += 1
+                continue
+            row = kind.read(_with_turns(values) if _is_table(path) else values)
+        if not isinstance(row, str) and _says_nothing(row.replies[-1]):
+            silent, first_silent = silent + 1, first_silent or line
+        yield line, row
 
     if not rows:
         raise GradgateError(f"{path} holds no rows.")
     if empty == rows:
-        raise GradgateError(f"Every row of {path} has an empty text.")
+        raise GradgateError(f"Every row of {path} is empty.")
+    if parts.never_seen:
+        names = excerpt(list(parts.never_seen))
+        raise GradgateError(f"--columns names {names}, which no row of {path} has.")
     if empty:
-        warnings.warn(f"Left out {empty} of {rows} rows of {path} as empty.", stacklevel=2)
-    if ignored:
-        warnings.warn(f"The keys {excerpt(list(ignored))} of {path} are not used.", stacklevel=2)
+        warnings.warn(f"Left out {empty:,} of {rows:,} rows of {path} as empty.", stacklevel=2)
+    if silent:
+        where = place(path, first_silent) + f" and {silent - 1:,} more" * (silent > 1)
+        warnings.warn(f"{where}: the reply is empty, and is trained so.", stacklevel=2)
+    if parts.unused:
+        names = excerpt(list(parts.unused))
+        warnings.warn(f"The keys {names} of {path} are not used.", stacklevel=2)
 
 
 def read_documents(path: Path) -> list[str]:
@@ -70,131 +62,32 @@ def read_documents(path: Path) -> list[str]:
     return documents
 
 
-def has_only_text_rows(path: Path) -> bool:
-    for line, found in read_objects(path):
-        with at_line(path, line):
-            if _kind_of(found) is not _TEXT:
+def has_only_text_rows(path: Path, columns: Mapping[str, str] | None = None) -> bool:
+    parts = Columns(columns)
+    with warnings.catch_warnings(action="ignore"):  # reading the rows will give them
+        for line, found in _objects(path, parts):
+            with at_line(path, line):
+                kind, values = parts.recognise(found)
+            if kind is not TEXT and not kind.is_empty(values):
                 return False
     return True
 
 
-@dataclass(frozen=True)
-class _Kind:
-    keys: tuple[str, ...]
-    messages: Callable[[Object], list[Message]]
-    optional: tuple[str, ...] = ()
+def _objects(path: Path, parts: Columns) -> Iterator[tuple[int, Object]]:
+    if suffix_of(path) == ".parquet":
+        return read_parquet(path, parts.is_wanted)
+    return read_table(path, parts.score) if _is_table(path) else read_objects(path)
 
 
-def _field(row: Object, key: str) -> str:
-    """Whole numbers are common as answers, and have only one spelling."""
-    return str(row[key]) if type(row[key]) is int else string(row[key], f'"{key}"')
+def _is_table(path: Path) -> bool:
+    return suffix_of(path) in (".csv", ".tsv")
 
 
-def _exchange(prompt: str, reply: str) -> list[Message]:
-    return [turn("user", prompt), turn("assistant", reply)]
+def _with_turns(cells: Object) -> Object:
+    """A prompt or a completion may be text or a list of turns, and a cell has no type to tell."""
+    lists = (key for key in ("prompt", "completion") if _TURNS.match(cells.get(key, "")))
+    return cells | {key: parse(cells[key], f'"{key}"') for key in lists}
 
 
-def _question(row: Object) -> list[Message]:
-    return _exchange(_field(row, "question"), _field(row, "answer"))
-
-
-def _prompt(row: Object) -> list[Message]:
-    """Replies within the prompt are context, and only the completion's are trained."""
-
-    def side(key: str, role: str) -> list[Message]:
-        value = row[key]
-        return (
-            read_messages(value, key) if isinstance(value, list) else [turn(role, _field(row, key))]
-        )
-
-    context = [m | {"weight": 0} if is_trained(m) else m for m in side("prompt", "user")]
-    return context + side("completion", "assistant")
-
-
-def _alpaca(row: Object) -> list[Message]:
-    history = row.get("history") or []
-    if not isinstance(history, list) or not all(map(_is_pair, history)):
-        raise RowError(f'"history" is {excerpt(history)}, not a list of [prompt, reply] pairs')
-    parts = [_field(row, "instruction"), "" if row.get("input") is None else _field(row, "input")]
-    pairs = [*history, ("\n\n".join(filter(None, parts)), _field(row, "output"))]
-    return [message for pair in pairs for message in _exchange(*pair)]
-
-
-def _is_pair(value: object) -> bool:
-    return isinstance(value, list) and list(map(type, value)) == [str, str]
-
-
-_TEXT = _Kind(("text",), lambda _: [])
-_PROMPT = _Kind(("prompt", "completion"), _prompt)
-_SHAREGPT = _Kind(
-    ("conversations",), lambda row: read_messages(row["conversations"], "conversations")
-)
-# Data sets often carry a flattened copy beside the turns, so the richest kind comes first.
-_KINDS = (
-    _Kind(("messages",), lambda row: read_messages(row["messages"], "messages")),
-    _SHAREGPT,
-    _PROMPT,
-    _Kind(("instruction", "output"), _alpaca, ("input", "history")),
-    _Kind(("question", "answer"), _question),
-    _TEXT,
-)
-
-
-def _kind_of(row: Object) -> _Kind:
-    """A null stands for a missing key, as in a table of mixed rows, unless nothing else fits."""
-    for keys in ({key for key, value in row.items() if value is not None}, set(row)):
-        for kind in _KINDS:
-            if keys.issuperset(kind.keys):
-                return kind
-    expected = ", ".join("/".join(kind.keys) for kind in _KINDS)
-    raise RowError(f"the row has the keys {excerpt(list(row))}, but needs one of {expected}")
-
-
-def _text(row: Object) -> str:
-    text = string(row["text"], '"text"')
-    _check_encodable(text, '"text"')
-    return text
-
-
-def _conversation(row: Object, kind: _Kind) -> Conversation:
-    for key in (*kind.keys, *kind.optional, *_SETTINGS):
-        _check_encodable(row.get(key), f'"{key}"')
-    _check_supervised_text(row)
-    messages = kind.messages(row)
-    if not any(map(is_trained, messages)):
-        raise RowError("the conversation has no reply to train on")
-    if row.get("system"):
-        system = turn("system", string(row["system"], '"system"'))
-        if messages[0]["role"] != "system":
-            messages.insert(0, system)
-        elif messages[0]["content"] != system["content"]:
-            raise RowError('"system" and the first turn give different system prompts')
-
-    tools = read_tools(row.get("tools") or row.get("functions"), wrap=kind is _SHAREGPT)
-    variables = row.get("chat_template_kwargs") or {}
-    if not isinstance(variables, dict):
-        raise RowError(f'"chat_template_kwargs" is {excerpt(variables)}, not an object')
-    _check_encodable([messages, tools], "JSON inside a string")
-    bare = kind is _PROMPT and not any(isinstance(row[key], list) for key in kind.keys)
-    shape = Completion if bare and len(messages) == 2 and not tools else Conversation
-    return shape(messages, tools, variables)
-
-
-def _check_supervised_text(row: Object) -> None:
-    for key in _MEDIA:
-        if row.get(key):
-            raise RowError(f'the row has "{key}", and only text is trained')
-    for key in ("label", "kto_tag"):
-        if row.get(key) is False:
-            raise RowError(f'"{key}" marks this reply as one to avoid; remove such rows')
-
-
-def _check_encodable(value: object, what: str, depth: int = 0) -> None:
-    if isinstance(value, str):
-        if not value.isascii() and (half := _SURROGATE.search(value)):
-            raise RowError(f"{what} holds {excerpt(half[0])}, half of a surrogate pair")
-    elif isinstance(value, list | dict):
-        if depth == _DEEPEST:
-            raise RowError(f"{what} is nested more than {_DEEPEST} deep")
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_encodable(item, what, depth + 1)
+def _says_nothing(reply: Object) -> bool:
+    return not (reply["content"].strip() or reply.get("tool_calls") or "reasoning_content" in reply)

@@ -14,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from gradgate.formats.jsonl import RowError
+from gradgate.formats.row import RowError
 from oracle.spec.errors import GradgateError
 
 SECONDS = 10  # for one conversation

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from gradgate.data.messages import Conversation, Message, turn
-from gradgate.formats.jsonl import Object
+from gradgate.formats.row import Object
 
 
 def with_tools_as_text(conversation: Conversation) -> Conversation:

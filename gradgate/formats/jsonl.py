@@ -2,152 +2,112 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from gradgate.formats.text import read_text
-from oracle.spec.errors import GradgateError
+from gradgate.formats.compression import suffix_of
+from gradgate.formats.cursor import Cursor
+from gradgate.formats.row import DECODER, Object, RowError, check_length, excerpt
+from gradgate.formats.row import at_line as at_line
 
-Object = dict[str, Any]
-
-_NOT_BLANK = re.compile(r"\S|\Z")
-_ONE_LINE = re.compile(".*")  # not splitlines(): JSON allows U+2028 and the like inside a string
-_ARRAY = re.compile(r"\s*\[")
 _FIRST_KEY = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
-_INDENTED = re.compile(r"\s*\{[ \t]*\n")
-
-
-class RowError(GradgateError):
-    """What is wrong with a row, as a clause. `at_line` makes a sentence of it."""
-
-
-@contextmanager
-def at_line(path: Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except RowError as problem:
-        raise GradgateError(f"{path}, line {line}: {problem}.") from None
+_INDENTED = re.compile(r"\{[ \t]*\n")
+_LONGEST_WORD = len("\\ud83d\\ude00")  # the parser blames the start of a word that is cut off
+_TOO_LONG = "a file must hold one array of rows, or one row a line"
 
 
 def read_objects(path: Path) -> Iterator[tuple[int, Object]]:
-    text = read_text(path)
-    cursor = _Cursor(path, text)
-    if _ARRAY.match(text):
-        yield from _array(cursor)
+    cursor = Cursor(path)
+    if cursor.skip("["):
+        yield from _array(path, cursor)
         return
-    indented = bool(_INDENTED.match(text))  # objects of several lines each, as jq prints them
+    cursor.read_more()
+    indented = _INDENTED.match(cursor.text)  # objects of several lines each, as jq prints them
     while cursor.peek():
-        yield cursor.line, cursor.take_object() if indented else cursor.take_line()
+        with at_line(path, line := cursor.line):
+            row = _take_object(cursor) if indented else _take_line(cursor)
+        yield line, row
 
 
 def holds_rows(path: Path) -> bool:
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    return suffix_of(path) in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 def looks_like_rows(text: str) -> bool:
     return bool(_FIRST_KEY.match(text))
 
 
-def excerpt(value: object) -> str:
-    try:
-        start = json.dumps(value, ensure_ascii=False)[:61]
-    except RecursionError:
-        return "a deeply nested value"
-    shown = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in start)
-    return shown if len(shown) <= 60 else f"{shown[:57]}..."
-
-
-def parse(text: str, what: str) -> Any:
-    """The value of JSON that a row holds inside a string."""
-    try:
-        return _DECODER.decode(text)
-    except (ValueError, RecursionError):
-        raise RowError(f"{what} is not valid JSON: {excerpt(text)}") from None
-
-
-def _array(cursor: "_Cursor") -> Iterator[tuple[int, Object]]:
-    cursor.skip("[")
+def _array(path: Path, cursor: Cursor) -> Iterator[tuple[int, Object]]:
+    is_parted = True
     while cursor.peek() not in ("]", ""):
-        yield cursor.line, cursor.take_object()
-        if not cursor.skip(",") and cursor.peek() not in ("]", ""):
-            raise cursor.error("a comma is missing before this row")
-    if not cursor.skip("]"):
-        raise cursor.error("the file ends before the array's closing bracket")
-    if cursor.peek():
-        raise cursor.error("more follows the array's closing bracket")
+        with at_line(path, line := cursor.line):
+            if not is_parted:
+                raise RowError("a comma is missing before this row")
+            row = _take_object(cursor)
+        yield line, row
+        is_parted = cursor.skip(",")
+    is_closed, more = cursor.skip("]"), cursor.peek()
+    with at_line(path, cursor.line):
+        if not is_closed:
+            raise RowError("the file ends before the array's closing bracket")
+        if more:
+            raise RowError("more follows the array's closing bracket")
 
 
-class _Cursor:
-    """A place in a file's text."""
+def _take_line(cursor: Cursor) -> Object:
+    _check_start(cursor)
+    line, column = cursor.line, cursor.column
+    text = cursor.take_line(_TOO_LONG).removesuffix("\n")  # JSON allows U+2028 inside a string
+    try:
+        row, end = _object_at(text, 0)
+    except json.JSONDecodeError as error:
+        raise _broken(error, 0, line, column) from None
+    if rest := text[end:].strip():
+        raise RowError(f"{excerpt(rest)} follows the object; give each row its own line")
+    return row
 
-    def __init__(self, path: Path, text: str) -> None:
-        self._path, self._text, self._at = path, text, 0
-        self.line = 1
 
-    def peek(self) -> str:
-        """Move to the next character that is not blank. The end of the file is ""."""
-        self._move(self._find(_NOT_BLANK).start())
-        return self._text[self._at : self._at + 1]
-
-    def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def take_object(self) -> Object:
-        with at_line(self._path, self.line):
-            row, end = _object_at(self._text, self._at)
-        self._move(end)
+def _take_object(cursor: Cursor) -> Object:
+    """Read on for as long as the fault may only be that the text in memory ends too soon."""
+    _check_start(cursor)
+    while True:
+        text, start = cursor.text, cursor.at
+        try:
+            row, end = _object_at(text, start)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated") or len(text) - error.pos <= _LONGEST_WORD:
+                check_length(len(text) - start, _TOO_LONG)
+                if cursor.read_more():
+                    continue
+            raise _broken(error, start, cursor.line, cursor.column) from None
+        check_length(end - start, _TOO_LONG)
+        cursor.take(end)
         return row
 
-    def take_line(self) -> Object:
-        start, self._at = self._at, self._find(_ONE_LINE).end()
-        margin = self._text.rfind("\n", 0, start) + 1
-        line = self._text[margin : self._at]
-        with at_line(self._path, self.line):
-            row, end = _object_at(line, start - margin)
-            if rest := line[end:].strip():
-                raise RowError(f"{excerpt(rest)} follows the object; give each row its own line")
-        return row
 
-    def error(self, cause: str) -> GradgateError:
-        return GradgateError(f"{self._path}, line {self.line}: {cause}.")
-
-    def _find(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        found = pattern.search(self._text, self._at)
-        assert found
-        return found
-
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
+def _check_start(cursor: Cursor) -> None:
+    start = cursor.text[cursor.at : cursor.at + 20].partition("\n")[0]
+    if start[0] == "[":
+        raise RowError("a JSON array starts here, but each row must be one object")
+    if start[0] != "{":
+        raise RowError(
+            f'the row is not an object like {{"text": "..."}}, but starts with {excerpt(start)}'
+        )
 
 
 def _object_at(text: str, start: int) -> tuple[Object, int]:
-    if text[start] == "[":
-        raise RowError("a JSON array starts here, but each row must be one object")
-    if text[start] != "{":
-        found = excerpt(text[start : start + 20].partition("\n")[0])
-        raise RowError(f'the row is not an object like {{"text": "..."}}, but starts with {found}')
     try:
-        return _DECODER.raw_decode(text, start)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text[start : error.pos] else ""
-        reason = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
-        raise RowError(f"not one whole JSON object ({reason})") from None
+        return DECODER.raw_decode(text, start)
+    except json.JSONDecodeError:
+        raise
     except (RecursionError, ValueError):
         raise RowError("the row is nested too deeply or holds too long a number") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Object:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise RowError(f"the key {excerpt(key)} appears twice")
-    return found
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+def _broken(error: json.JSONDecodeError, start: int, line: int, column: int) -> RowError:
+    """The object begins at `start` of the error's text, and in this line and column of the file."""
+    newlines = error.doc.count("\n", start, error.pos)
+    where = f"column {column + error.pos - start}"
+    if newlines:
+        where = f"line {line + newlines}, column {error.colno}"
+    return RowError(f"not one whole JSON object ({error.msg.removesuffix(' at')} at {where})")

@@ -1,56 +1,88 @@
 """Text files as editors really save them: with a byte-order mark, in UTF-16, with CRLF."""
 
 import codecs
+import re
+from collections.abc import Iterator
+from io import IncrementalNewlineDecoder
+from itertools import chain
 from pathlib import Path
 
-from gradgate.files import trying_to
+from gradgate.formats.compression import BLOCK, blocks
 from oracle.spec.errors import GradgateError
+
+LONGEST_WHOLE = 2**28  # characters in a file that is held whole, such as a tokenizer.json
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
+    codecs.BOM_UTF32_LE: "UTF-32LE",
+    codecs.BOM_UTF32_BE: "UTF-32BE",
+    codecs.BOM_UTF16_LE: "UTF-16LE",
+    codecs.BOM_UTF16_BE: "UTF-16BE",
 }
-_PACKED = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "Zstandard",
-    b"\xfd7zXZ": "xz",
-    b"PK\x03\x04": "zip",
-    b"PAR1\x15": "Parquet",
-    b"%PDF-": "PDF",
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a zip file or a workbook; unpack it, or save the sheet as CSV",
+    rb"(?s).{257}ustar[ \0]{1,2}[0\0]": "a tar archive; unpack it and give the folder",
+    rb"PAR1\x15": "a Parquet file; end its name in .parquet",
+    rb"ARROW1\0|\xff{4}": "an Arrow file; save it as Parquet",
+    rb"%PDF-": "a PDF file; extract its text first",
+    rb"version https://git-lfs": "only a Git LFS pointer; fetch the file with git lfs pull",
 }
+_MARKS_IN_MARGIN = re.compile("\n\ufeff+")  # as in files that were joined end to end
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without byte-order marks and with every line ending in a plain newline."""
-    with trying_to(f"read {path}"):
-        raw = path.read_bytes()
-    for magic, kind in _PACKED.items():
-        if raw.startswith(magic):
-            raise GradgateError(f"{path} is a {kind} file; extract its text first.")
+    """All of a file that is not data."""
+    pieces, size = [], 0
+    for piece in decoded(path):
+        pieces.append(piece)
+        if (size := size + len(piece)) > LONGEST_WHOLE:
+            raise GradgateError(f"{path} has more than {LONGEST_WHOLE:,} characters.")
+    return "".join(pieces)
 
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "UTF-8")
-    if encoding == "UTF-8" and b"\0" in raw:
-        raise GradgateError(
-            f"{path} holds zero bytes, so it is binary, or UTF-16 without a byte-order mark; "
-            "save it as UTF-8."
-        )
-    try:
-        text = _tidy(raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = _tidy(raw[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise GradgateError(
-            f"{path}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}; "
-            "save the file as UTF-8."
-        ) from None
-    if not text or text.isspace():
+
+def text_pieces(path: Path) -> Iterator[str]:
+    """A text to train on, cut anywhere. It ends in exactly one newline, since editors differ."""
+    newlines = 0
+    for piece in decoded(path):
+        if text := piece.rstrip("\n"):
+            yield from ("\n" * min(left, BLOCK) for left in range(newlines, 0, -BLOCK))
+            yield text
+            newlines = 0
+        newlines += len(piece) - len(text)
+    yield "\n"
+
+
+def decoded(path: Path) -> Iterator[str]:
+    """The file's text in pieces, without byte-order marks and with plain newlines."""
+    content = blocks(path)
+    first = next(content, b"")
+    encoding = _encoding(path, first)
+    decoder = IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line, last, is_blank = 1, "\n", True
+    for block in chain([first], content, [b""]):
+        if encoding == "UTF-8" and b"\0" in block:
+            raise GradgateError(
+                f"{path} holds zero bytes, so it is binary, or UTF-16 without a byte-order mark; "
+                "save it as UTF-8."
+            )
+        try:
+            piece = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            before = decoder.getstate()[1] % 2 * "\r" + error.object[: error.start].decode(encoding)
+            line += len(re.findall("\r\n?|\n", before))
+            raise GradgateError(
+                f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid "
+                f"{encoding}; save the file as UTF-8."
+            ) from None
+        if piece := _MARKS_IN_MARGIN.sub("\n", last + piece)[1:]:
+            line, last, is_blank = line + piece.count("\n"), piece[-1], is_blank and piece.isspace()
+            yield piece
+    if is_blank:
         raise GradgateError(f"{path} is empty.")
-    return text
 
 
-def _tidy(text: str) -> str:
-    """Files that were joined end to end have a byte-order mark at the start of later lines too."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+def _encoding(path: Path, start: bytes) -> str:
+    for magic, kind in _NOT_TEXT.items():
+        if re.match(magic, start):
+            raise GradgateError(f"{path} is {kind}.")
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "UTF-8")

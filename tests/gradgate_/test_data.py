@@ -44,7 +44,7 @@ def test_how_a_file_was_saved_does_not_change_its_tokens(tmp_path, save):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         ("one\r\ncafé\r\n".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("text".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
-        (gzip.compress(b"text", mtime=0), "is a gzip file"),
+        (gzip.compress(b"text", mtime=0)[:-9], "ends in the middle of its gzip data"),
     ],
 )
 def test_an_unreadable_file_is_named(tmp_path, raw, cause):
@@ -56,7 +56,7 @@ def test_an_unreadable_file_is_named(tmp_path, raw, cause):
     ("row", "cause"),
     [
         ('{"text": "cut', "not one whole JSON object (Unterminated string starting at column 10)"),
-        ('{"Text": "a"}', 'the row has the keys ["Text"], but needs one of'),
+        ('{"body": "a"}', 'the row has the keys ["body"], but needs one of'),
         ('{"text": null}', '"text" is null, not a string'),
         ('{"text": "a", "text": "b"}', 'the key "text" appears twice'),
         ('{"text": "\\ud83d"}', '"text" holds "\\ud83d", half of a surrogate pair'),

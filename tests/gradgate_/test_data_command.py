@@ -84,7 +84,6 @@ def test_train_counts_the_tokens_that_are_shown(cli, tmp_path):
     [
         ("chats.txt", json.dumps(HI).encode(), "end its name in .jsonl"),
         ("chats.txt", json.dumps([HI]).encode("utf-16"), "end its name in .jsonl"),
-        ("chats.CSV", b"question,answer\nHi,Ho\n", "convert it to JSONL"),
     ],
 )
 def test_rows_are_never_silently_taken_for_plain_text(

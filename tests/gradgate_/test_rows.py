@@ -23,7 +23,7 @@ GOOD = '{"question": "Hi", "answer": "Ho"}'
         ({"prompt": messages(*SYSTEM, *HI[:2]), "completion": messages(*HI[2:])}, SYSTEM + HI),
         ({"instruction": "Hi", "output": "Ho"}, HI),
         ({"instruction": "Hi", "input": "", "output": "Ho", "system": None}, HI),
-        ({"instruction": "a", "input": "b", "output": ""}, ("user", "a\n\nb", "assistant", "")),
+        ({"instruction": "a", "input": "b", "output": "c"}, ("user", "a\n\nb", "assistant", "c")),
         (
             {"instruction": "Hi", "output": "Ho", "system": "Be brief", "history": [["Hi", "Ho"]]},
             SYSTEM + HI + HI,

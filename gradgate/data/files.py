@@ -1,0 +1,106 @@
+"""From the files, folders and patterns that a user names to the data files that they mean."""
+
+import glob
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from gradgate.files import trying_to
+from gradgate.formats.compression import suffix_of
+from oracle.spec.errors import GradgateError
+
+_ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_TOKENS = (".idx", ".bin")
+_TEXT = (".txt", ".text", ".md", ".rst")  # in a folder; a file that is named may end in anything
+# Hidden files, Office's locks, and what data sets say about themselves.
+_NOT_DATA = re.compile(
+    r"\.|~\$|__MACOSX$|(readme|licen[cs]e)(\.|$)|(dataset_(infos?|dict)|state)\.json$",
+    re.IGNORECASE,
+)
+
+
+def kind_of(path: Path) -> Literal["text", "rows", "tokens"]:
+    if path.suffix in _TOKENS:
+        return "tokens"
+    return "rows" if suffix_of(path) in _ROWS else "text"
+
+
+def find_files(given: Sequence[Path]) -> list[Path]:
+    """Each file once, in the order given and then by name. A .bin and its .idx are the .idx."""
+    found: dict[Path, Path] = {}  # by where each really is
+    passed, repeated = [], []
+    for name in given:
+        with trying_to(f"read {name}"):
+            met = dict(_meant(name))
+            files = {path.resolve(): path for path in map(_indexed, filter(met.get, met))}
+        if not files:
+            raise GradgateError(
+                f"{name} holds no data file: none that ends in {', '.join(_ROWS + _TEXT)} or .idx "
+                f"and is not empty. Name others by a pattern, such as '{name}/**/*.py'."
+            )
+        passed += [path for path in met if not met[path]]
+        repeated += [
+            path for real, path in files.items() if found.setdefault(real, path) is not path
+        ]
+    _tell([path for path in passed if path.resolve() not in found], "empty, hidden or not data")
+    _tell(repeated, "given before")
+    return list(found.values())
+
+
+def _meant(name: Path) -> Iterator[tuple[Path, bool]]:
+    """Whatever the name covers, and whether it is taken."""
+    if name.is_dir():
+        yield from _within(name)
+    elif name.is_file():
+        yield name, True
+    elif name.exists():
+        raise GradgateError(f"{name} is not a file, and data is read more than once; save it.")
+    elif (index := Path(f"{name}.idx")).is_file():
+        yield index, True
+    elif matches := sorted(map(Path, glob.glob(str(name), recursive=True))):  # noqa: PTH207
+        for path in matches:
+            yield from _within(path) if path.is_dir() else [(path, _has_content(path))]
+    elif glob.escape(str(name)) != str(name):
+        raise GradgateError(f"No file matches {name}.")
+    else:
+        name.stat()  # the system says why
+
+
+def _within(folder: Path, above: Iterable[Path] = ()) -> Iterator[tuple[Path, bool]]:
+    """Links are followed, except back to a folder `above`."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if _NOT_DATA.match(path.name):
+            yield path, False
+        elif not path.is_dir():
+            yield path, _is_data(path) and _has_content(path)
+        elif path.resolve() not in above:
+            yield from _within(path, above)
+
+
+def _is_data(path: Path) -> bool:
+    if path.suffix in _TOKENS:
+        return all(path.with_suffix(suffix).exists() for suffix in _TOKENS)
+    return suffix_of(path) in _ROWS + _TEXT
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _indexed(path: Path) -> Path:
+    if kind_of(path) != "tokens":
+        return path
+    for half in map(path.with_suffix, _TOKENS):
+        if not half.is_file():
+            raise GradgateError(f"{path} is half of a pair of token files, but {half} is missing.")
+    return path.with_suffix(".idx")
+
+
+def _tell(paths: Sequence[Path], reason: str) -> None:
+    if paths:
+        more = f" and {len(paths) - 3:,} more" if paths[3:] else ""
+        names = ", ".join(map(str, paths[:3]))
+        warnings.warn(f"Passed over {names}{more}, as {reason}.", stacklevel=3)

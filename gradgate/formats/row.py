@@ -1,0 +1,80 @@
+"""What all files of rows share: the limits on a row, and how a bad one is named."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gradgate.formats.compression import suffix_of
+from oracle.spec.errors import GradgateError
+
+Object = dict[str, Any]
+
+LONGEST = 2**25  # characters, or bytes in Parquet
+DEEPEST = 64  # lists and objects within one another
+
+
+class RowError(GradgateError):
+    """What is wrong with a row, as a clause. `at_line` makes a sentence of it."""
+
+
+def place(path: Path, line: int) -> str:
+    """Parquet has no lines, so its rows are counted instead."""
+    return f"{path}, {'row' if suffix_of(path) == '.parquet' else 'line'} {line}"
+
+
+@contextmanager
+def at_line(path: Path, line: int) -> Iterator[None]:
+    try:
+        yield
+    except RowError as problem:
+        raise GradgateError(f"{place(path, line)}: {problem}.") from None
+
+
+def check_length(size: int, hint: str = "split it", unit: str = "characters") -> None:
+    if size > LONGEST:
+        raise RowError(f"the row is longer than {LONGEST:,} {unit}; {hint}")
+
+
+def excerpt(value: object) -> str:
+    try:
+        start = json.dumps(value, ensure_ascii=False, default=repr)[:61]
+    except RecursionError:
+        return "a deeply nested value"
+    shown = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in start)
+    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+
+
+def parse(text: str, what: str) -> Any:
+    """The value of JSON that a row holds inside a string."""
+    try:
+        return DECODER.decode(text)
+    except (ValueError, RecursionError):
+        is_repr = text.lstrip("[{ ").startswith("'")
+        hint = "; it looks like Python's repr, so write it with json.dumps" * is_repr
+        raise RowError(f"{what} is not valid JSON: {excerpt(text)}{hint}") from None
+
+
+def folded(found: Object, known: Collection[str]) -> Object:
+    """With the known keys as they are spelled here, whatever their case and the spaces around."""
+    pairs = [(fold(key) if fold(key) in known else key, value) for key, value in found.items()]
+    if len(result := dict(pairs)) == len(pairs):
+        return result
+    return result | without_repeats([pair for pair in pairs if pair[1] is not None])  # as padding
+
+
+def fold(name: str) -> str:
+    return name.strip().lower()
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> Object:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RowError(f"the key {excerpt(key)} appears twice")
+    return found
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)

@@ -1,0 +1,125 @@
+"""CSV and TSV as spreadsheets save them: with any usual delimiter, perhaps below a title."""
+
+import csv
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gradgate.formats import row
+from gradgate.formats.cursor import Cursor
+from gradgate.formats.row import Object, RowError, at_line, check_length, excerpt, without_repeats
+
+Score = Callable[[list[str]], int]  # of names as a header's; a RowError if they are none
+
+HEADER_WITHIN = 20  # lines
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # in a single column, a comma is part of the text
+_SEP_LINE = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
+_TOO_LONG = "is a quote left open?"
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+
+def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
+    """Each row's cells by the header's names, with the line where it starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * row.LONGEST))  # it is the whole process's
+    header = _find_header(path, score)
+    repeats = 0
+    for line, cells in _records(path, header):
+        if cells == header.names:
+            repeats += 1
+        elif len(cells) > 1 or "".join(cells).strip() or (cells and len(header.names) == 1):
+            with at_line(path, line):
+                named = _named(cells, header)
+            yield line, named
+    if repeats:
+        warnings.warn(
+            f"Left out the header of {path} where it recurs ({repeats:,}×).", stacklevel=2
+        )
+
+
+def _find_header(path: Path, score: Score) -> _Header:
+    """The first of the lines that score highest, with any delimiter."""
+    cursor, delimiters = Cursor(path), _DELIMITERS
+    best, top, filled = None, 0, []
+    problem: tuple[int, int, RowError] | None = None  # with the line that has the most cells
+    for line in range(1, HEADER_WITHIN + 1):
+        with at_line(path, line):
+            text = cursor.take_line(_TOO_LONG)
+        if line == 1 and (sep := _SEP_LINE.fullmatch(text)):
+            delimiters = sep[1]
+        elif text.strip(f'{delimiters}" \n'):
+            filled.append(line)
+            for header in _readings(line, text, delimiters):
+                try:
+                    if (points := score(header.names)) > top:
+                        best, top = header, points
+                except RowError as error:
+                    if not problem or (problem[0] == 1 < len(header.names) and len(filled) <= 2):
+                        problem = len(header.names), line, error
+    if not best:
+        with at_line(path, problem[1] if problem else 1):
+            raise RowError(f"found no header, since {problem[2] if problem else 'no line is one'}")
+    if above := filled.index(best.line):
+        warnings.warn(
+            f"Left out {above} line{'s' * (above > 1)} above the header of {path}.", stacklevel=2
+        )
+    return best
+
+
+def _readings(line: int, text: str, delimiters: str) -> Iterator[_Header]:
+    for delimiter in [d for d in delimiters if d in text] or _NO_DELIMITER:
+        # Only a header that has a space after each delimiter shows that the spaces are not text.
+        spaced = delimiter in text and text.count(delimiter) == text.count(f"{delimiter} ")
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+        with suppress(csv.Error):
+            yield _Header(line, next(csv.reader([text], **dialect)), dialect)
+
+
+def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    cursor, size = Cursor(path), 0
+    for _ in range(header.line):
+        cursor.take_line(_TOO_LONG)
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while text := cursor.take_line(_TOO_LONG):
+            check_length(size := size + len(text), _TOO_LONG)
+            yield text
+
+    reader = csv.reader(lines(), strict=True, **header.dialect)
+    while True:
+        size = 0
+        with at_line(path, line := cursor.line):
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                cause = "is never closed" if "end of data" in str(error) else "ends inside a cell"
+                raise RowError(
+                    f"a quote {cause}; put the whole cell in quotes, and double those within it"
+                ) from None
+        if cells is None:
+            return
+        yield line, cells
+
+
+def _named(cells: list[str], header: _Header) -> Object:
+    """Empty cells may follow the last name, and a column without a name goes by its number."""
+    width = max(at for at, name in enumerate(header.names, 1) if name.strip())
+    if not any(cells):
+        cells = [""] * width
+    if len(cells) < width or any(map(str.strip, cells[max(width, len(header.names)) :])):
+        raise RowError(
+            f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header {width}; quote "
+            f"any cell that holds {excerpt(header.dialect['delimiter'])} or a line break"
+        )
+    names = (name if name.strip() else f"column {at}" for at, name in enumerate(header.names, 1))
+    return without_repeats(list(zip(names, cells, strict=False)))
