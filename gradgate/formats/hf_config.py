@@ -1,6 +1,7 @@
 """`config.json` in its old and new layouts. What gradgate does not compute is refused by name."""
 
 import math
+from typing import Any
 
 from gradgate.formats.json_file import Fields
 from oracle.spec.errors import GradgateError, check_positive, check_size
@@ -81,6 +82,27 @@ def read_config(fields: Fields) -> TransformerConfig:
             rope=_rope_of(fields, sizes["max_position_embeddings"]),
             tied=fields.get("tie_word_embeddings", bool, False),
         )
+
+
+def config_values(config: TransformerConfig, length: int) -> dict[str, Any]:
+    """For a preset, which has no such file. Old and new versions of transformers read this."""
+    if config.rope != Rope(config.rope.theta):
+        raise ValueError("Only a model with a config.json scales RoPE.")
+    return {
+        "architectures": [f"{config.family.title()}ForCausalLM"],
+        "model_type": config.family,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.ffn_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "max_position_embeddings": length,
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope.theta,
+        "tie_word_embeddings": config.tied,
+    }
 
 
 def _family(fields: Fields) -> Family:

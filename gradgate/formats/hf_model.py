@@ -27,8 +27,8 @@ COMPANIONS = (
     LEARNT_FALLBACK,
 )
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _HEAD = "lm_head.weight"
 
@@ -65,7 +65,7 @@ def read_companions(folder: Folder) -> dict[str, str]:
 
 
 def holds_weights(folder: Folder) -> bool:
-    return any(name in folder for name in (_SINGLE, _INDEX, *_PICKLED))
+    return any(name in folder for name in (SINGLE, INDEX, *_PICKLED))
 
 
 def _tensors(folder: Folder) -> dict[str, StoredTensor]:
@@ -82,16 +82,16 @@ def _tensors(folder: Folder) -> dict[str, StoredTensor]:
 
 
 def _weight_files(folder: Folder) -> list[str]:
-    if _SINGLE in folder:
-        return [_SINGLE]
-    if _INDEX not in folder:
+    if SINGLE in folder:
+        return [SINGLE]
+    if INDEX not in folder:
         if holds_weights(folder):
             raise GradgateError(
                 f"{folder.name} has only pickled weights ({_PICKLED[0]}), which can run code; "
                 "convert them to safetensors, as transformers' save_pretrained does."
             )
-        raise GradgateError(f"{folder.name} holds no weights: neither {_SINGLE} nor {_INDEX}.")
-    index = folder.fields(_INDEX)
+        raise GradgateError(f"{folder.name} holds no weights: neither {SINGLE} nor {INDEX}.")
+    index = folder.fields(INDEX)
     places = index.need("weight_map", dict)
     files = sorted({index.inner("weight_map").need(name, str) for name in places})
     for file in files:

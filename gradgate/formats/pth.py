@@ -22,7 +22,7 @@ from oracle.spec.errors import GradgateError
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
-_DTYPES: dict[str, np.dtype[Any]] = {
+STORAGES: dict[str, np.dtype[Any]] = {
     "BFloat16Storage": np.dtype(bfloat16),
     "HalfStorage": np.dtype(np.float16),
     "FloatStorage": np.dtype(np.float32),
@@ -106,7 +106,7 @@ def _read_tensors(archive: ZipFile) -> dict[str, Array]:
         sharers.setdefault(view.storage, []).append(name)
     tensors: dict[str, Array] = {}
     for storage, sharing in sharers.items():
-        flat = np.frombuffer(archive.read(f"{root}data/{storage.key}"), _DTYPES[storage.kind])
+        flat = np.frombuffer(archive.read(f"{root}data/{storage.key}"), STORAGES[storage.kind])
         if flat.size != storage.size:
             raise _UnreadableError(f"is damaged: the storage of {sharing[0]} has the wrong size")
         tensors |= {name: _copy_out(views[name], flat) for name in sharing}
@@ -119,7 +119,7 @@ def _checked_views(state: object) -> dict[str, _View]:
     for name, view in state.items():
         if not (isinstance(name, str) and isinstance(view, _View)):
             raise _UnreadableError(f"is not a flat state dict: {name!r} does not name a tensor")
-        if view.storage.kind not in _DTYPES:
+        if view.storage.kind not in STORAGES:
             raise _UnreadableError(f"stores {name} in a {view.storage.kind}, not as floats")
         if not view.fits():
             raise _UnreadableError(f"is damaged: {name} does not fit in its storage")

@@ -5,8 +5,9 @@ memory map would count as this process's memory, beside the copy that it returns
 """
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,6 +94,24 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
         tensors[name] = StoredTensor(path, name, entry["dtype"], shape, data + start, end - start)
     return tensors, metadata
+
+
+def write_safetensors(
+    path: Path, shapes: Mapping[str, Shape], dtype: np.dtype[Any], read: Callable[[str], Array]
+) -> None:
+    """The library would need all tensors at once. `read` gives each in turn, contiguous."""
+    (kind,) = (name for name, stored in _FLOATS.items() if stored == dtype)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in shapes:
+            file.write(read(name).reshape(-1).view(np.uint8).data)
 
 
 def serialize(tensors: dict[str, Array], metadata: Mapping[str, str]) -> bytes:

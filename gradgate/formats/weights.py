@@ -58,14 +58,19 @@ def check_shapes(found: Mapping[str, Shape], wanted: Mapping[str, Shape], origin
 
 
 def finite(tensor: Array, name: str, origin: object) -> Array:
-    """The tensor itself, or an error. Its bits are compared, as 16-bit arithmetic is slow."""
+    """The tensor itself, or an error."""
+    if not is_finite(tensor):
+        raise GradgateError(f"{name} in {origin} holds NaN or infinity.")
+    return tensor
+
+
+def is_finite(tensor: Array) -> bool:
+    """Its bits are compared, as 16-bit arithmetic is slow."""
     unsigned = np.dtype(f"u{tensor.itemsize}")
     exponent = np.array(np.inf, tensor.dtype).view(unsigned)
     bits = tensor.reshape(-1).view(unsigned)
-    for start in range(0, bits.size, _SLICE):
-        if (bits[start : start + _SLICE] & exponent).max() == exponent:
-            raise GradgateError(f"{name} in {origin} holds NaN or infinity.")
-    return tensor
+    starts = range(0, bits.size, _SLICE)
+    return all((bits[start : start + _SLICE] & exponent).max() != exponent for start in starts)
 
 
 def _first_of(names: list[str]) -> str:

@@ -1,0 +1,1 @@
+"""Models and adapters in other tools' formats, written a tensor at a time."""

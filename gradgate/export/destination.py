@@ -1,0 +1,68 @@
+"""Files and folders that appear only once they are whole, and never in place of others."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradgate.files import trying_to
+from oracle.spec.errors import GradgateError
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield the name under which to write it."""
+    with trying_to(f"write {path}"):
+        _refuse_taken(path)
+        with _staging(path.parent, path.name) as staged:
+            yield staged / path.name
+            _flush(staged)
+            _move(staged / path.name, path)
+
+
+@contextmanager
+def new_folder(path: Path, last: str) -> Iterator[Path]:
+    """Yield a folder to fill.
+
+    An empty one that is already there may be a mount point or someone's working directory. So it
+    stays, and its files move in one by one, ending with the `last`, without which it is no model.
+    """
+    with trying_to(f"write {path}"):
+        empty = path.is_dir() and not any(path.iterdir())
+        if not empty:
+            _refuse_taken(path)
+        with _staging(path if empty else path.parent, path.name) as staged:
+            yield staged
+            _flush(staged)
+            if empty:
+                for file in sorted(staged.iterdir(), key=lambda file: file.name == last):
+                    _move(file, path / file.name)
+            else:
+                staged.rename(path)  # which replaces neither a file nor a folder with files
+
+
+def _refuse_taken(path: Path) -> None:
+    if os.path.lexists(path):
+        raise GradgateError(f"{path} already exists; choose another --out.")
+
+
+@contextmanager
+def _staging(parent: Path, name: str) -> Iterator[Path]:
+    staged = parent / f"{name}.{os.getpid()}.partial"
+    staged.mkdir(parents=True)
+    try:
+        yield staged
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _move(source: Path, target: Path) -> None:
+    target.touch(exist_ok=False)  # fails if the name was taken meanwhile
+    source.replace(target)

@@ -1,0 +1,116 @@
+"""From a request to its files. What a format cannot hold is refused before anything is written."""
+
+import warnings
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import cast
+
+from gradgate.export.destination import new_file, new_folder
+from gradgate.export.hugging_face import write_folder
+from gradgate.export.merging import base_dtype
+from gradgate.export.request import Request
+from gradgate.export.rwkv import write_rwkv
+from gradgate.export.text_side import text_side
+from gradgate.formats.adapter import read_adapter, write_adapter
+from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
+from gradgate.sources import Source, read_source
+from gradgate.sources.places import locate_adapter
+from gradgate.sources.source import adapted, quantized
+from gradgate.tokenizer import ByteTokenizer
+from gradgate.world import WORLD
+from oracle.spec.arrays import Weights
+from oracle.spec.config import RwkvConfig
+from oracle.spec.errors import GradgateError
+from oracle.spec.nf4 import Nf4
+from oracle.spec.parameters import parameter_table
+
+
+def run_export(request: Request) -> str:
+    """-> a line that says what was written."""
+    write = {"hf": _hf, "peft": _peft, "pth": _pth, "gguf": _gguf}[request.checked_format()]
+    return write(_as_trained(request), request)
+
+
+def _as_trained(request: Request) -> Source:
+    """With its base in 4 bits if the adapter learnt on such a one, or as --merge-onto says."""
+    source = read_source(request.model)
+    if request.adapter is not None:
+        adapter = read_adapter(locate_adapter(request.adapter))
+        source = adapted(quantized(source, adapter.quantize), adapter)
+    if isinstance(source.config, RwkvConfig):
+        return source
+    if request.merge_onto != "original":
+        return quantized(source, request.merge_onto) if request.merge_onto else source
+    first = next((n for n, p in parameter_table(source.config).items() if p.quantized), None)
+    if first and isinstance(source.weights[first], Nf4):
+        raise GradgateError(
+            f"{source.base} stores only 4 bits, so --merge-onto original needs the dense model "
+            "as --model, and the run as --adapter."
+        )
+    return replace(source, config=replace(source.config, quantize=None))
+
+
+def _hf(source: Source, request: Request) -> str:
+    if isinstance(source.config, RwkvConfig):
+        raise GradgateError("transformers has no RWKV-7; end --out in .pth or .gguf.")
+    text = None
+    if (
+        request.tokenizer
+        or source.tokenizer
+        or source.config.vocab_size <= ByteTokenizer.vocab_size
+    ):
+        text = text_side(source, request.tokenizer, request.chat_template)
+    if text is None or text.tokenizer.definition == WORLD:
+        cause = "transformers has no World tokenizer" if text else "This model has no tokenizer"
+        warnings.warn(f"{cause}, so the folder gets none, and no chat template.", stacklevel=2)
+        text = None
+    with new_folder(request.out, last=CONFIG) as folder:
+        write_folder(folder, source, text, dtype := request.dtype or base_dtype(source))
+    return f"Wrote {request.out}: a Hugging Face model in {dtype}{_merge_of(source)}."
+
+
+def _peft(source: Source, request: Request) -> str:
+    config = source.config
+    if isinstance(config, RwkvConfig) or not config.lora:
+        raise GradgateError(f"{request.model} has no adapter; give --adapter, or another --format.")
+    with new_folder(request.out, last=ADAPTER_CONFIG) as folder:
+        weights = cast(Weights, source.weights)
+        write_adapter(folder, config, weights, str(source.base), source.companions)
+    return f"Wrote {request.out}: an adapter for {source.base}, in PEFT's format."
+
+
+def _pth(source: Source, request: Request) -> str:
+    if not isinstance(config := source.config, RwkvConfig):
+        raise GradgateError(f"A .pth holds RWKV, not a {config.family}; export as hf or gguf.")
+    with new_file(request.out) as path:
+        write_rwkv(path, source, config, dtype := request.dtype or base_dtype(source))
+    if config.attention_blocks and config.top_k:
+        warnings.warn(
+            f"A .pth does not say how attention is sparse; load it with --chunk {config.chunk} "
+            f"--top-k {config.top_k}, which in RWKV-X is moba_topk {config.top_k + 1}.",
+            stacklevel=2,
+        )
+    name = "RWKV-X" if config.attention_blocks else "RWKV-7"
+    return f"Wrote {request.out}: {name} in {dtype}{_merge_of(source)}."
+
+
+def _gguf(source: Source, request: Request) -> str:
+    if isinstance(source.config, RwkvConfig) and source.config.attention_blocks:
+        raise GradgateError("llama.cpp does not run RWKV-X; end --out in .pth.")
+    if find_spec("gguf") is None:
+        raise GradgateError('GGUF needs its extra; in gradgate\'s folder, pip install ".[gguf]".')
+    from gradgate.export.gguf_file import write_gguf
+
+    text = text_side(source, request.tokenizer, request.chat_template)
+    with new_file(request.out) as path:
+        write_gguf(path, source, text, dtype := request.dtype or base_dtype(source))
+    return f"Wrote {request.out}: GGUF in {dtype}{_merge_of(source)}."
+
+
+def _merge_of(source: Source) -> str:
+    config = source.config
+    if isinstance(config, RwkvConfig):
+        return ""
+    if config.lora:
+        return f", with the adapter merged onto the {config.quantize or 'original'} base"
+    return f", decoded from {config.quantize}" if config.quantize else ""

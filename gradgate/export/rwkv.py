@@ -1,0 +1,34 @@
+"""The state dicts that RWKV-LM and RWKV-X load."""
+
+from pathlib import Path
+
+import numpy as np
+
+from gradgate.export.merging import FLOATS, Merged, rounded
+from gradgate.formats.pth_writer import write_pth
+from gradgate.sources import Source
+from oracle.spec.arrays import Array
+from oracle.spec.config import RwkvConfig
+
+
+def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> None:
+    merged, idle = Merged(source), _idle(source, config)
+    shapes = merged.shapes | {name: tensor.shape for name, tensor in idle.items()}
+
+    def read(name: str) -> Array:
+        return rounded(idle[name] if name in idle else merged[name], dtype, name)
+
+    write_pth(path, shapes, FLOATS[dtype], read)
+
+
+def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:
+    """What never runs, but a strict `load_state_dict` asks for.
+
+    RWKV-LM has a v0, v1 and v2 in block 0, and RWKV-X has none there.
+    """
+    C, rank, unused = config.width, config.low_rank.v, source.unused
+    shapes = {"v0": (1, 1, C), "v1": (C, rank), "v2": (rank, C)}
+    blend = {f"{config.prefix}blocks.0.att.{n}": np.zeros(shape) for n, shape in shapes.items()}
+    if config.attention_blocks:
+        return {name: tensor for name, tensor in unused.items() if name not in blend}
+    return blend | unused
