@@ -5,17 +5,18 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
-from gpu.engine import Goal, Job, KernelEngine, layer_count
+from gpu.engine import KernelEngine
 from gpu.head import BUCKETS, bucket_size, slice_height
+from gpu.jobs import Goal, Job, layer_count
 from gpu.placement import Scratch
 from gpu.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
 from gpu.runtimes.base import Runtime
 from gpu.runtimes.dry import DryRuntime, no_weights
+from gpu.segments import longest_job, segment_starts
 from gpu.tensor import INT32
-from oracle.spec.config import ModelConfig, Precision
+from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.engine import RunShapes
 from oracle.spec.errors import OutOfMemoryError
-from oracle.spec.transformer import TransformerConfig
 
 DRIVER_BYTES = 256 << 20  # for the kernels' code, and for its rounding of allocations
 WORKSPACE_BYTES = 32 << 20  # cuBLASLt may want them for a smaller job alone
@@ -51,7 +52,7 @@ def plan_memory(
     fewest = layers if recompute else 0
     budget(fewest)  # first, as the products' algorithms take some of the device when they load
     allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes() - DRIVER_BYTES
-    graphs = max(GRAPHS_PER_SHAPE * (len(shapes.trained) + len(shapes.scored)), FEWEST_KEPT)
+    graphs = max(GRAPHS_PER_SHAPE * len(_job_shapes(config, shapes)), FEWEST_KEPT)
 
     def excess(count: int) -> float:
         return budget(count).total - min(allowed, free - graphs * budget(count).graph)
@@ -77,8 +78,11 @@ def _budgets(
     dry = DryRuntime(runtime)
     engine, scratch = KernelEngine(dry, config, no_weights(config), precision), Scratch(dry)
     _ = engine.store.grad, engine.store.optimised, engine.store.groups  # made at first use
+    for B, T in (*shapes.trained, *shapes.scored):
+        if (segments := len(segment_starts(config, T))) > 1:
+            engine.seams(B).reserve(segments)
     resident, loading = dry.allocated_bytes, dry.peak_bytes
-    tokens = sum(map(math.prod, [*shapes.trained, *shapes.scored]))
+    tokens = sum(map(math.prod, _job_shapes(config, shapes)))
     integers = tokens * INTEGERS_PER_TOKEN * INT32.itemsize
     scoring, workspace = 0, WORKSPACE_BYTES if runtime.name == "cuda" else 0
     if shapes.scored:
@@ -98,12 +102,28 @@ def _budgets(
     return budget
 
 
+def _job_shapes(config: ModelConfig, shapes: RunShapes) -> list[tuple[int, int]]:
+    """One for each set of graphs. A row in segments has a first, later ones and a shorter last."""
+    found = []
+    for batches in (shapes.trained, shapes.scored):
+        places = set()
+        for B, T in batches:
+            starts = segment_starts(config, T)
+            kinds = (*starts[:2], starts[-1])
+            places |= {
+                (B, min(starts.step, T - start), start > 0, starts.step < T) for start in kinds
+            }
+        found += [(B, T) for B, T, *_ in places]
+    return found
+
+
 def _largest_job(
     config: ModelConfig, shapes: Collection[tuple[int, int]], goal: Goal, picks: bool
 ) -> Job:
     """The largest shape with the largest head, which may be that of fewer rows in taller slices."""
-    shape, V = max(shapes, key=math.prod), config.vocab_size
-    most, counts = math.prod(shape), set(map(math.prod, shapes))
+    job, V = longest_job(config, max(shapes, key=math.prod), goal), config.vocab_size
+    most = math.prod(job.shape)
+    counts = set(map(math.prod, _job_shapes(config, RunShapes(set(shapes)))))
     if picks:
         counts |= {n for rows in counts for n in range(bucket_size(rows), rows, bucket_size(rows))}
 
@@ -111,7 +131,7 @@ def _largest_job(
         """A slice of the logits, and the picked rows with their gradient."""
         return slice_height(rows, V) * V + rows * config.width * (1 if rows == most else 2)
 
-    return Job(shape, goal, picked=max(sorted(counts), key=head_size) % most)
+    return job._replace(picked=max(sorted(counts), key=head_size) % most)
 
 
 def _first_without(excess: Callable[[int], float], low: int, high: int) -> int:
@@ -134,10 +154,10 @@ def _in_gib(nbytes: float, rounded: Callable[[float], int] = math.ceil) -> str:
 
 def _remedy(config: ModelConfig, budget: Budget) -> str:
     resident = budget.total - budget.scratch
-    model = "a smaller model"
-    if isinstance(config, TransformerConfig) and not config.quantize:
-        model = "--quantize nf4 or a smaller model"
+    model = "a smaller model" if config.quantize else "--quantize nf4 or a smaller model"
+    segments = isinstance(config, RwkvConfig) and not config.attention_blocks
+    rows = "--batch-size, --seq-len or --segment" if segments else "--batch-size or --seq-len"
     return (
-        f"a lower --batch-size or --seq-len (activations take {_in_gib(budget.scratch)}), or "
+        f"a lower {rows} (activations take {_in_gib(budget.scratch)}), or "
         f"{model} (weights and optimiser take {_in_gib(resident)})"
     )

@@ -1,57 +1,33 @@
 """The `cuda` and `emulated` back ends: the kernels behind the engine protocol."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gpu.frozen import FrozenStore
 from gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
+from gpu.jobs import Goal, Job, Place, recomputed_layers
 from gpu.layers import Scope
-from gpu.layout import Runs
 from gpu.ops.adamw import adamw_decide, adamw_update, settings_of
 from gpu.parameters import ParameterStore
 from gpu.placement import REST_CALLS
 from gpu.program import Program
 from gpu.programs import Inspector, Programs, Recorded
 from gpu.runtimes.base import Runtime
-from gpu.rwkv.model import Rwkv
-from gpu.rwkv.time_mix import joined_vectors
+from gpu.rwkv.model import Rwkv, rwkv_runs
+from gpu.segments import Seams, segments_of
 from gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor, real_dtype
 from gpu.transformer.decoder import KernelDecoder
 from gpu.transformer.model import Transformer, check_sizes
-from gpu.transformer.projection import joined_names
+from gpu.transformer.projection import transformer_runs
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch, loss_weights
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.engine import Decoder, OptimizerState, StepReport
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import StoredWeights
-
-Goal = Literal["logits", "loss", "gradients", "update"]
-
-
-class Job(NamedTuple):
-    """What one program does with a batch of this shape. Each goal includes those before it.
-
-    The head runs on `picked` rows, or on all if that is 0.
-    """
-
-    shape: tuple[int, int]
-    goal: Goal
-    accumulate: bool = False
-    picked: int = 0
-
-
-def layer_count(config: ModelConfig) -> int:
-    """RWKV's layers are its blocks."""
-    return len(config.blocks) if isinstance(config, RwkvConfig) else config.layers
-
-
-def recomputed_layers(config: ModelConfig, recompute: bool | int) -> int:
-    is_flag = isinstance(recompute, bool | np.bool)
-    return layer_count(config) if is_flag and recompute else int(recompute)
 
 
 class KernelEngine:
@@ -78,16 +54,17 @@ class KernelEngine:
         self.runtime, self.config, self.inspector = runtime, config, inspector
         self.precision: Precision = precision
         if isinstance(config, RwkvConfig):
-            runs: Runs = joined_vectors(config)
+            runs = rwkv_runs(config)
         else:
             check_sizes(config)
-            runs = list(joined_names(config))
+            runs = transformer_runs(config)
         self.store = ParameterStore(runtime, config, precision, runs)
         self.store.write_weights(weights)
         self._frozen = FrozenStore(runtime, config, weights, precision, runs, inspector)
         self.recompute = recomputed_layers(config, recompute)
         self._logits_per_slice = logits_per_slice
         self._programs = Programs(runtime, rest_calls, scratch_bytes)
+        self._seams: dict[int, Seams] = {}
         # Whatever changes between steps lives on the device, where a graph can see it change.
         self._loss_weights = runtime.zeros((2,), FLOAT32)
         self._settings = runtime.tensor(settings_of(AdamW(lr=0), 0), FLOAT64)
@@ -116,7 +93,7 @@ class KernelEngine:
         self.runtime.upload(self._settings, settings_of(adamw, trained))
         for index, batch in enumerate(batches):
             last = index == len(batches) - 1
-            self._run(batch, "update" if last else "gradients", l2wrap, accumulate=index > 0)
+            self._take(batch, "update" if last else "gradients", l2wrap, accumulate=index > 0)
         loss, grad_norm, applied = self.runtime.download(self._report).tolist()
         return StepReport(loss, grad_norm, bool(applied))
 
@@ -147,6 +124,12 @@ class KernelEngine:
         """The program that ran most recently."""
         return self._programs.last
 
+    def seams(self, B: int) -> Seams:
+        assert isinstance(self.config, RwkvConfig)
+        if B not in self._seams:
+            self._seams[B] = Seams(self.runtime, self.config, B)
+        return self._seams[B]
+
     def record(self, job: Job) -> Recorded:
         """The job's program, not yet compiled or placed. It takes `_run`'s integers."""
         rows, store = job.shape[0] * job.shape[1], self.store
@@ -157,10 +140,14 @@ class KernelEngine:
 
         training = job.goal in ("gradients", "update")
         scope = self._scope(positions.reshape(*job.shape), training, job.accumulate)
+        if job.place != "whole":
+            scope = replace(scope, seams=self.seams(job.shape[0]).at(job.place))
         p, model, head = scope.p, self._model(scope), Head(scope, self.config)
         loss, verdict = self._report[:1], self._report[1:]
 
         x = model.forward(ids)
+        if job.goal == "seams":
+            return Recorded(p, integers)
         p.phase = "head"
         if job.goal == "logits":
             p.outputs["logits"] = head.logits(x)
@@ -188,14 +175,32 @@ class KernelEngine:
 
     def _loss(self, batch: Batch, goal: Goal, l2wrap: bool) -> float:
         self.runtime.upload(self._loss_weights, loss_weights([batch], l2wrap))
-        self._run(batch, goal, l2wrap)
+        self._take(batch, goal, l2wrap)
         return float(self.runtime.download(self._report)[0])
 
+    def _take(self, batch: Batch, goal: Goal, l2wrap: bool, accumulate: bool = False) -> None:
+        """The batch whole, or in segments that each add their share."""
+        segments = segments_of(self.config, batch)
+        if len(segments) == 1:
+            self._run(batch, goal, l2wrap, accumulate)
+            return
+        if not accumulate:
+            self.runtime.clear(self._report)
+            if goal != "loss":
+                self.runtime.clear(self.store.grad)
+        for index, own_goal in self.seams(batch.shape[0]).walk(len(segments), goal):
+            self._run(segments[index], own_goal, l2wrap, True, "later" if index else "first")
+
     def _run(
-        self, batch: Batch, goal: Goal, l2wrap: bool = False, accumulate: bool = False
+        self,
+        batch: Batch,
+        goal: Goal,
+        l2wrap: bool = False,
+        accumulate: bool = False,
+        place: Place = "whole",
     ) -> Program:
-        targets = batch.targets.ravel()
-        targets, *picks = [targets] if l2wrap or goal == "logits" else pick_trained(targets)
-        job = Job(batch.shape, goal, accumulate, targets.size if picks else 0)
+        targets, takes_all = batch.targets.ravel(), l2wrap or goal in ("seams", "logits")
+        targets, *picks = [targets] if takes_all else pick_trained(targets)
+        job = Job(batch.shape, goal, accumulate, targets.size if picks else 0, place)
         integers = batch.input_ids, batch.positions, targets, *picks
         return self._programs.run(job, lambda: self.record(job), integers, self.inspector)

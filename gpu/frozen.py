@@ -14,7 +14,7 @@ from gpu.quantized import QuantizedMatrices
 from gpu.runtimes.base import Runtime
 from gpu.tensor import FLOAT32, Tensor, real_dtype
 from oracle.spec.arrays import Array
-from oracle.spec.config import ModelConfig, Precision, RwkvConfig
+from oracle.spec.config import ModelConfig, Precision
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table
 
@@ -37,12 +37,13 @@ class FrozenStore:
             runtime, [p for p in self._table.values() if p.quantized], runs
         )
         self._homes: dict[str, tuple[Layout, Tensor]] = {}
-        plain = {name: p.shape for name, p in self._table.items() if not p.quantized}
-        for axes, dtype in ((1, FLOAT32), (2, real_dtype(precision))):
-            layout = Layout({n: s for n, s in plain.items() if len(s) == axes}, runs, config.head)
+        plain = [p for p in self._table.values() if not p.quantized]
+        for factors, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
+            shapes = {p.name: p.shape for p in plain if p.is_factor == factors}
+            layout = Layout(shapes, runs, config.head)
             self._homes |= dict.fromkeys(layout.shapes, (layout, layout.zeros(runtime, dtype)))
 
-        double = not isinstance(config, RwkvConfig) and config.quantize == "nf4-double"
+        double = config.quantize == "nf4-double"
         for name, weight in _read_ahead(weights, list(self._table)):
             if isinstance(weight, Nf4):
                 self._quantized.upload(name, weight)

@@ -1,11 +1,12 @@
 """The pieces that models are made of: ops bound to their parameters and gradients."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from gpu.frozen import FrozenStore
 from gpu.ops.matmul import matmul
 from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gpu.ops.seam import NO_SEAM, Seam
 from gpu.parameters import ParameterStore
 from gpu.program import Program
 from gpu.tensor import Tensor
@@ -24,6 +25,7 @@ class Scope:
     positions: Tensor
     training: bool = False
     accumulate: bool = False
+    seams: Mapping[str, Seam] = field(default_factory=dict)
     prefix: str = ""
 
     def under(self, prefix: str) -> "Scope":
@@ -40,6 +42,10 @@ class Scope:
     def grad(self, *names: str) -> Tensor | None:
         """None if they are frozen."""
         return self._trainable(self.store.grad, names)
+
+    def seam(self, name: str) -> Seam:
+        """What the norm or the state of this name carries between segments."""
+        return self.seams.get(self.prefix + name, NO_SEAM)
 
     def learn(self, names: Sequence[str], dy: Tensor, x: Tensor) -> None:
         """Writes the gradient dyᵀ x, unless they are frozen."""
@@ -59,17 +65,16 @@ class Scope:
 
 
 class Vectors:
-    """RWKV's per-channel parameters, as the rows of one matrix. They are never frozen."""
+    """RWKV's per-channel parameters, as the rows of one matrix."""
 
     def __init__(self, scope: Scope, names: Sequence[str]) -> None:
         self._scope, self._names = scope, names
         self.values = scope.vector(*names).reshape(len(names), -1)
 
     @property
-    def grad(self) -> Tensor:
+    def grad(self) -> Tensor | None:
         grad = self._scope.grad(*self._names)
-        assert grad is not None
-        return grad.reshape(*self.values.shape)
+        return grad and grad.reshape(*self.values.shape)
 
 
 class Linear:
@@ -105,13 +110,13 @@ class Norm:
     """LayerNorm and the token shifts that follow it. Outputs are stacked, one for each shift."""
 
     def __init__(self, scope: Scope, name: str, mixes: Sequence[str] = ()) -> None:
-        self._scope = scope
+        self._scope, self._seam = scope, scope.seam(name)
         self._vectors = Vectors(scope, [f"{name}.weight", f"{name}.bias", *mixes])
 
     def forward(self, x: Tensor) -> Tensor:
         s = self._scope
         self._x = x
-        y, self._stats = norm_shift_forward(s.p, x, s.positions, self._vectors.values)
+        y, self._stats = norm_shift_forward(s.p, x, s.positions, self._vectors.values, self._seam)
         return y
 
     def backward(self, dy: Tensor, dresidual: Tensor | None = None) -> Tensor:
@@ -126,4 +131,5 @@ class Norm:
             self._stats,
             vectors.grad,
             s.accumulate,
+            self._seam,
         )

@@ -13,14 +13,11 @@ from gradgate.training.memory import check_oracle_fits
 from gradgate.training.presets import fine_tuning
 from oracle.spec.batch import Batch
 from oracle.spec.engine import Engine
-from oracle.spec.transformer import TransformerConfig
 
 
 def frozen_engine(source: Source, backend: Backend) -> Engine:
-    """A transformer's weights then need neither master copies nor moments."""
-    config = source.config
-    if isinstance(config, TransformerConfig):
-        config = replace(config, frozen=True)
+    """The weights then need neither master copies nor moments."""
+    config = replace(source.config, frozen=True)
     if backend.name == "cpu":
         check_oracle_fits(config, backend.precision)
     return backend.engine(config, source.weights)

@@ -11,6 +11,7 @@ from gradgate.sources import Source, read_source
 from oracle.spec.arrays import Array, Grads
 from oracle.spec.batch import Batch
 from oracle.spec.config import Precision
+from oracle.spec.parameters import parameter_table
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Model:
 
     def __init__(self, source: Source, backend: Backend) -> None:
         self._vocab_size = source.config.vocab_size
-        self._unused = source.unused
+        used = parameter_table(source.config)
+        self._unused = {n: np.asarray(source.weights[n]) for n in source.weights if n not in used}
         self._engine = backend.engine(source.config, source.weights)
 
     def loss_and_grads(
@@ -71,7 +73,7 @@ def load(
     """Load a Hugging Face folder or name, a `.pth` file, a checkpoint, or a run's newest one.
 
     `adapter` is a PEFT adapter's folder or name; with one, only it is trainable. `quantize` is
-    "nf4", or "nf4-double" for double quantisation, and freezes the model. RWKV takes neither.
+    "nf4", or "nf4-double" for double quantisation, and freezes the model.
 
     `chunk` and `top_k` set RWKV-X's sparse attention: a query sees its own block of `chunk`
     tokens and `top_k` earlier ones, or all of them if `top_k` is 0. They default to what a

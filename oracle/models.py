@@ -11,14 +11,13 @@ from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.nf4 import Nf4, StoredWeights
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import TransformerConfig
+from oracle.spec.parameters import parameter_table, trainable_table
 from oracle.transformer import model as transformer
 
 
 def dense_weights(config: ModelConfig, stored: StoredWeights, dtype: DTypeLike) -> dict[str, Array]:
     """Copies of the values that the model computes with: quantised as it says, then decoded."""
-    double = isinstance(config, TransformerConfig) and config.quantize == "nf4-double"
+    double = config.quantize == "nf4-double"
     weights = {}
     for name, parameter in parameter_table(config).items():
         tensor = stored[name]
@@ -55,9 +54,9 @@ def loss_and_grads(
     selections: Selections | None = None,
 ) -> tuple[float, Grads]:
     """-> the loss, the gradients of what is trainable. See `spec.batch.loss_weights`."""
+    if not trainable_table(config):
+        return loss_weights[0] * summed_loss(batch, weights, config), {}
     if isinstance(config, RwkvConfig):
         outcome = rwkv.forward_and_backward(batch, weights, config, loss_weights, selections)
         return outcome.loss, outcome.grads
-    if not (config.trains_base or config.lora):
-        return loss_weights[0] * summed_loss(batch, weights, config), {}
     return transformer.forward_and_backward(batch, weights, config, loss_weights)

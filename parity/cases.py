@@ -6,16 +6,17 @@ from itertools import product
 
 import numpy as np
 
-from gpu.engine import Job, KernelEngine
+from gpu.engine import KernelEngine
 from gpu.ops.attention import Heads
 from gpu.ops.lora import RANKS
 from gpu.program import Program
 from gpu.runtimes import open_runtime
+from gpu.segments import longest_job
 from gpu.sources import Variant
 from oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
-from oracle.spec.parameters import parameter_count
-from oracle.spec.transformer import Lora, Rope, TransformerConfig
+from oracle.spec.parameters import parameter_count, trainable_table
+from oracle.spec.transformer import RWKV_PROJECTIONS, Lora, Rope, TransformerConfig
 from parity import bounds
 from parity.adamw_case import AdamWCase
 from parity.decode_case import DecodeCase
@@ -57,6 +58,9 @@ RAGGED = RwkvConfig(
 )
 
 SMALL = replace(RAGGED, width=64, attention_blocks=1, chunk=4, top_k=1)
+
+RWKV7 = replace(SMALL, attention_blocks=0)
+RWKV_LORA = Lora(rank=8, alpha=4, targets=tuple(RWKV_PROJECTIONS))
 
 # Each family has another kind of RoPE, short enough in its lengths that all its bands are in use.
 LLAMA = TransformerConfig(
@@ -131,6 +135,37 @@ _CASES: list[Case] = [
         replace(RAGGED, vocab_size=1100, width=320, attention_blocks=0),
         B=1,
         T=17,
+    ),
+    ModelCase("rwkvx-lora", replace(SMALL, lora=RWKV_LORA), B=2, T=9, ignored=0.5, micro_batches=2),
+    ModelCase(
+        "rwkvx-qlora",
+        replace(SMALL, lora=Lora(3, 2, ("r", "v", "down")), quantize="nf4-double"),
+        B=1,
+        T=9,
+        recompute=True,
+        rest_calls=0,
+    ),
+    ModelCase("rwkvx-attention-only", replace(RAGGED, width=64, train_only="attention"), B=1, T=9),
+    ModelCase(
+        "rwkv7-state",
+        replace(RWKV7, width=128, train_only="state"),
+        B=2,
+        T=9,
+        documents=((6,),),
+        micro_batches=2,
+    ),
+    # Documents start on a segment's edge and inside one.
+    ModelCase(
+        "rwkv7-segments", replace(RWKV7, segment=7), B=2, T=19, documents=((7,), (10,)), l2wrap=True
+    ),
+    ModelCase(
+        "rwkv7-state-segments",
+        replace(RWKV7, segment=5, train_only="state", quantize="nf4"),
+        B=2,
+        T=10,
+        micro_batches=2,
+        recompute=True,
+        rest_calls=0,
     ),
     ModelCase("llama", LLAMA, B=2, T=37, micro_batches=2, logits_per_slice=3000),
     ModelCase("qwen2", QWEN2, B=2, T=35, documents=((21, 23),), ignored=0.6, micro_batches=2),
@@ -224,8 +259,8 @@ def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
     T = 43
     if isinstance(config, RwkvConfig):
         T += config.chunk * (config.top_k + 1) if config.attention_blocks and config.top_k else 0
-    elif not config.trains_base:
-        config = replace(config, lora=config.lora or Lora())
+    if not trainable_table(config):
+        config = replace(config, lora=Lora(targets=tuple(config.projections)))
     if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
         return LargeCase("model", config, B=1, T=T, weights=weights)
     return ModelCase("model", config, B=2, T=T, weights=weights)
@@ -239,15 +274,21 @@ def every_variant() -> list[Variant]:
         variants.update(program.variants)
 
     runtime.load = lambda variants: None  # type: ignore[method-assign]
-    models: list[ModelConfig] = [RAGGED, QWEN2, QWEN3_QLORA, LLAMA_QLORA]
+    models: list[ModelConfig] = [
+        RAGGED,
+        replace(RWKV7, segment=70),
+        QWEN2,
+        QWEN3_QLORA,
+        LLAMA_QLORA,
+    ]
     models += [replace(LLAMA, head_size=16), replace(PACKED, quantize=None)]
     models += [replace(PACKED, lora=Lora(rank)) for rank in RANKS]
     for config, precision, hopper in product(models, PRECISIONS, (False, True)):
         weights = random_weights(np.random.default_rng(0), config)
         with forced(runtime, hopper):
             engine = KernelEngine(runtime, config, weights, precision, inspector=note)
-            note(engine.record(Job((1, 139), "update")).program)
-            if config != RAGGED:
+            note(engine.record(longest_job(config, (1, 139), "update")).program)
+            if isinstance(config, TransformerConfig):
                 engine.decoder(capacity=1).feed([0])
     for limit in (runtime.shared_limit, SMALLEST_SHARED_LIMIT):
         runtime.shared_limit = limit

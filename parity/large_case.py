@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpu.engine import Job, KernelEngine
+from gpu.engine import KernelEngine
 from gpu.head import largest_bucket
+from gpu.jobs import Job
 from gpu.launches import KernelLaunch
 from gpu.program import Program
 from gpu.runtimes.base import KernelFault, Runtime

@@ -18,7 +18,6 @@ from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.engine import OptimizerState, StepReport
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import TransformerConfig
 from parity import bounds, results, samples
 from parity.adamw_case import check_update
 from parity.layers import layers_of
@@ -182,7 +181,7 @@ class ModelCase:
 
 def _half_quantized(config: ModelConfig, weights: StoredWeights) -> StoredWeights:
     """Every other 4-bit matrix arrives as one, as from a file. The kernels quantise the rest."""
-    double = isinstance(config, TransformerConfig) and config.quantize == "nf4-double"
+    double = config.quantize == "nf4-double"
     chosen = [name for name, p in parameter_table(config).items() if p.quantized][1::2]
     return {
         name: quantize(x, double) if name in chosen and not isinstance(x, Nf4) else x

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 import gpu
 import oracle
 import parity
-from gpu.engine import Job, layer_count, recomputed_layers
+from gpu.jobs import Job, layer_count, recomputed_layers
 from gpu.ops import nf4_product
 from gpu.ops.lora import RANKS
 from gpu.program import Program

@@ -16,7 +16,6 @@ from oracle.spec.config import ModelConfig
 from oracle.spec.engine import OptimizerState
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import Parameter, parameter_table, trainable_table
-from oracle.spec.transformer import TransformerConfig
 
 DRAWN_AT_ONCE = 1 << 20
 
@@ -44,15 +43,18 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
         return uniform(rng, shape, 0.5, 1.5)
     # Keys are as small as RWKV-LM starts them. With large ones, the norm after WKV is nearly
     # singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
-    if fnmatchcase(parameter.name, "*blocks.*.att.key.weight"):
-        return spread(rng, shape, 0.1 * shape[1] ** -0.5)
+    gain = (
+        0.1 if fnmatchcase(parameter.name, "*blocks.*.att.key.*weight") and layer != "lora_A" else 1
+    )
     if layer == "lora_B":  # whatever its scale, about as strong as the matrix beside it
-        assert isinstance(config, TransformerConfig) and config.lora
-        return spread(rng, shape, 0.8 / config.lora.scale * shape[1] ** -0.5)
+        assert config.lora
+        return spread(rng, shape, 0.8 * gain / config.lora.scale * shape[1] ** -0.5)
+    if leaf == "time_state":  # as a few such keys leave it
+        return spread(rng, shape, 0.2)
     if leaf == "r_k":
         return spread(rng, shape)
     if leaf == "weight":
-        return spread(rng, shape, 1 if layer == "emb" else shape[1] ** -0.5)
+        return spread(rng, shape, 1 if layer == "emb" else gain * shape[1] ** -0.5)
     if leaf[-1] in "12":
         return spread(rng, shape, shape[0] ** -0.5)
     return spread(rng, shape, 0.3)

@@ -22,7 +22,11 @@ from parity.references import REFERENCES
 # Besides plain names there are: "tokens", the rows of the batch one after another; "heads", their
 # channels one after another; and "a|b", an axis whose first half is a and whose second is b.
 MEANINGS = {
-    "wkv_*state": ("batch", "head", "value channel", "key channel"),
+    **dict.fromkeys(
+        ("wkv_*state", "*wkv_*.after", "*wkv_*.dbefore"),
+        ("batch", "head", "value channel", "key channel"),
+    ),
+    **dict.fromkeys(("norm_*.after", "norm_*.dbefore"), ("batch", "channel")),
     "moba_select.out": ("batch", "token", "head", "choice"),
     "cache_append.cache": ("token", "key|value"),
     "rope_table.out": ("tokens", "cos|sin", "pair"),

@@ -4,6 +4,9 @@
 //
 // Every tensor is (B,T,H,N), but for those that wkv.cu describes. The launches are as there too.
 // vectors (7 or 8, C): see gates.cuh. partial (B spans, 7 or 8, C): each span's gradients of them.
+//
+// With SEAM, the optional states `before` and `after` a row and their gradients are (B,H,N,N).
+// If it is `learnt`, all rows share one `before` (H,N,N).
 #include "gates.cuh"
 #include "wkv_gradients.cuh"
 
@@ -27,7 +30,8 @@ struct GroupNorm {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
     const real* r, const real* raw_k, const real* raw_w, const real* raw_a, const real* raw_v,
     const real* v_first, const real* v_gate, const real* g, const float* vectors,
-    const int* positions, real* out, real* y, real* trace,
+    const int* positions, const float* before, int learnt, real* out, real* y, real* trace,
+    float* after,
     float* batons, int* turns, int T, int H, int heads, int window, int ahead) {
   Order order{u32(T), u32(H), u32(heads), u32(window), false};
   Span span(order, blockIdx.x);
@@ -35,11 +39,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
   Stored gate = span.fetch(g);
   Patch weight = span.vector(vectors, WEIGHT), bias = span.vector(vectors, BIAS);
   prefetch_ahead(order, ahead, nullptr, r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g);
-  Documents documents = find_documents(span, positions);
+  Documents documents = find_documents(span, positions, SEAM && !learnt);
   Inputs x = gated(raw);
   Patch bonus = head_sum(x.r * x.k * raw.r_k);
 
-  const Wound& s = forward_pass(span, x, documents, {nullptr, nullptr, batons, turns}, trace);
+  Relay relay{nullptr, nullptr, batons, turns};
+  i64 earlier_rows = learnt ? i64(span.head / H) * H * N * N : 0;
+  if (SEAM) relay.initial = before - earlier_rows, relay.final = after;
+  const Wound& s = forward_pass(span, x, documents, relay, trace);
   Patch result = s.forward.output.patch();
   if (y) span.write(y, result);
   span.write(out, (GroupNorm(result).unit * weight + bias + bonus * s.V.patch()) * gate.get());
@@ -77,8 +84,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
     const real* dout, const real* dv_later, const real* r, const real* raw_k, const real* raw_w,
     const real* raw_a, const real* raw_v, const real* v_first, const real* v_gate, const real* g,
     const float* vectors, const int* positions, const real* y, const real* trace,
-    real* dr, real* draw_k, real* draw_w, real* draw_a, real* draw_v, real* dv_first,
-    real* dv_gate, real* dg, float* partial,
+    const float* dafter, int learnt, real* dr, real* draw_k, real* draw_w, real* draw_a,
+    real* draw_v, real* dv_first, real* dv_gate, real* dg, float* dbefore, float* partial,
     float* batons, int* turns, int T, int H, int heads, int window, int ahead) {
   Order order{u32(T), u32(H), u32(heads), u32(window), true};
   Span span(order, blockIdx.x);
@@ -92,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
   Patch weight = span.vector(vectors, WEIGHT), bias = span.vector(vectors, BIAS);
   prefetch_ahead(order, ahead, trace,
                  dout, dv_later, r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate, g, y);
-  Documents documents = find_documents(span, positions);
+  Documents documents = find_documents(span, positions, SEAM && !learnt);
   GroupNorm norm(result.get());
   Patch dz = dresult.get() * gate.get(), dy = norm.backward(dz * weight);
   sums[WEIGHT] = warp_sums(dz * norm.unit);
@@ -106,10 +113,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
   auto at_last = [&] {
     raw = fetch_raw(span, projections, vectors), later = span.fetch(dv_later, dv_later);
   };
-  Relay relay{nullptr, nullptr, batons, turns};
+  Relay relay{SEAM ? dafter : nullptr, SEAM ? dbefore : nullptr, batons, turns};
   Gradients d = backward_pass(span, x, dy, documents, relay, at_last);
 
   Patch du = d.log_decay() * log_decay_slope(raw);
+  if (SEAM)  // the state's gradient also passes the tokens beyond the row's end
+    du = each_token([&](int t) { return span.has(t) ? token_of(du, t) : PerChannel{}; });
   span.write(draw_w, du);
   sums[W0] = warp_sums(du);
 

@@ -4,6 +4,9 @@
 //   vectors (2 + SHIFTS, C): the norm's weight and bias, then each shift's mix
 //   y (OUTPUTS, rows, C); stats (rows, 2): mean and 1 / deviation, kept for the backward
 //
+// With SEAM, the rows are segments of T tokens. `before` and `after` (B, C) are the normed token
+// before each and its own last. `before` and `dbefore` may be null if all of them start a document.
+//
 // Grid: one block per strip. Block: C / CHANNELS threads rounded up to a warp, at most MAX_THREADS.
 // Both kernels fetch their next rows before they reduce, so memory stays busy during the barriers.
 #include "strip.cuh"
@@ -27,8 +30,8 @@ using Fetched = Packed<real, CHANNELS>;
 using PerRow = Values<GROUP>;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_forward(
-    const real* x, const int* positions, const float* vectors, real* y, float* stats,
-    i64 rows, int C, int strip_rows) {
+    const real* x, const int* positions, const float* vectors, const float* before, real* y,
+    float* stats, float* after, i64 rows, int T, int C, int strip_rows) {
   Strip strip(rows, C, strip_rows);
   Fetched upcoming[GROUP];
   int upcoming_positions[GROUP];
@@ -70,10 +73,12 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_for
       i64 row = first + i;
       float scale = rsqrtf(variance[i] + EPS);
       Vec normed = centred(i) * scale * p[WEIGHT] + p[BIAS];
+      if (SEAM && before && row < rows && row % T == 0) previous = strip.read(before, row / T);
       Vec change = (starts_document[i] ? Vec{} : previous) - normed;
       previous = normed;
       if (row < strip.begin || row >= strip.end) continue;
       if (threadIdx.x == 0) store(stats + 2 * row, Values<2>{mean[i], scale});
+      if (SEAM && row % T == T - 1) strip.write(after, row / T, normed);
       if constexpr (SHIFTS == 0) strip.write(y, row, normed);
 #pragma unroll
       for (int s = 0; s < SHIFTS; ++s) strip.write(y, s * rows + row, normed + change * p[MIX + s]);
@@ -94,8 +99,8 @@ struct Input {
 // dx = dresidual (if not null) + the gradient that comes through the norm.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_backward(
     const real* dy, const real* dresidual, const real* x, const int* positions,
-    const float* vectors, const float* stats, real* dx, float* partial,
-    i64 rows, int C, int strip_rows) {
+    const float* vectors, const float* stats, const float* before, const float* dafter, real* dx,
+    float* dbefore, float* partial, i64 rows, int T, int C, int strip_rows) {
   Strip strip(rows, C, strip_rows);
   auto vector = [&](int i) { return load<CHANNELS>(vectors + strip.offset(i)); };
   auto fetch_input = [&](i64 row) {
@@ -149,6 +154,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
       // otherwise cancel where neighbours are alike.
       Vec change = (earlier_unit - unit) * p[WEIGHT], to_earlier{};
       if (position == 0) change = -(unit * p[WEIGHT] + vector(BIAS));
+      else if (SEAM && row % T == 0)
+        change = strip.read(before, row / T) - (unit * p[WEIGHT] + vector(BIAS));
+      if (SEAM && row % T == T - 1) from_later = strip.read(dafter, row / T);
 #pragma unroll
       for (int s = 0; s < SHIFTS; ++s) {
         Vec d = unpack(own[s]);
@@ -158,6 +166,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
       }
       dnormed = dnormed - to_earlier + from_later;
       from_later = position == 0 ? Vec{} : to_earlier;
+      if (SEAM && dbefore && row % T == 0) strip.write(dbefore, row / T, from_later);
     }
     Vec result = unpack(bypass);
     float earlier_scale = earlier.scale;

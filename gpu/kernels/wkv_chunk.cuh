@@ -32,10 +32,11 @@ struct Documents {
   DEVICE Tile up_to(Tile x) const { return within(where([](int t, int s) { return s <= t; }, x)); }
 };
 
-// Those of this warp's chunk.
-DEVICE Documents find_documents(Span span, const int* positions) {
+// Those of this warp's chunk. A row's first token takes the initial state, unless it `resumes` an
+// earlier segment: then only if it continues that one's document.
+DEVICE Documents find_documents(Span span, const int* positions, bool resumes = false) {
   int t = CHUNK * own_chunk() + lane_index() % CHUNK;
-  bool starts = t < span.tokens && span.start + t > 0 && positions[span.token + t] == 0;
+  bool starts = t < span.tokens && span.start + t + resumes > 0 && positions[span.token + t] == 0;
   return {__ballot_sync(ALL_LANES, starts) & 0xffff};
 }
 

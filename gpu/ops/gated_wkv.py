@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu.ops.contract import expect_aligned
+from gpu.ops.seam import NO_SEAM, Seam
 from gpu.ops.spans import N, Spans
 from gpu.ops.sum_strips import add_up
 from gpu.program import Program, op
@@ -46,14 +47,30 @@ class ProjectionGradients(NamedTuple):
 
 @op
 def gated_wkv_forward(
-    p: Program, x: Projections, vectors: Tensor, positions: Tensor, span: int, training: bool = True
+    p: Program,
+    x: Projections,
+    vectors: Tensor,
+    positions: Tensor,
+    span: int,
+    training: bool = True,
+    seam: Seam = NO_SEAM,
 ) -> Mixed:
-    spans, out = _plan(p, x, vectors, positions, span), p.empty(*x.r.shape)
+    spans, out = _plan(p, x, vectors, positions, span, seam), p.empty(*x.r.shape)
     result = Mixed(out, None, None)
     if training:
         result = Mixed(out, p.empty(*out.shape), p.empty(*spans.trace_shape))
     tensors = x._asdict() | result._asdict()
-    spans.launch(p, "gated_wkv_forward", vectors=vectors, positions=positions, **tensors)
+    spans.launch(
+        p,
+        "gated_wkv_forward",
+        {"SEAM": int(seam.is_open)},
+        vectors=vectors,
+        positions=positions,
+        before=seam.before,
+        learnt=seam.learnt,
+        after=seam.after,
+        **tensors,
+    )
     return result
 
 
@@ -70,11 +87,12 @@ def gated_wkv_backward(
     trace: Tensor,
     dr: Tensor,
     draw_k: Tensor,
-    dvectors: Tensor,
+    dvectors: Tensor | None,
     accumulate: bool,
+    seam: Seam = NO_SEAM,
 ) -> ProjectionGradients:
     """`dv_later` is what later blocks want of `v_first`. Block 0 adds it to its `draw_v`."""
-    spans = _plan(p, x, vectors, positions, span, dout, dv_later, y, dr, draw_k)
+    spans = _plan(p, x, vectors, positions, span, seam, dout, dv_later, y, dr, draw_k)
     expect_shape(spans.trace_shape, trace)
     expect_aligned(trace)
     others = (tensor and p.empty(*dout.shape) for tensor in x[2:])
@@ -83,6 +101,7 @@ def gated_wkv_backward(
     spans.launch(
         p,
         "gated_wkv_backward",
+        {"SEAM": int(seam.is_open)},
         **(x._asdict() | result._asdict()),
         dout=dout,
         dv_later=dv_later,
@@ -90,9 +109,13 @@ def gated_wkv_backward(
         positions=positions,
         y=y,
         trace=trace,
+        dafter=seam.dafter,
+        learnt=seam.learnt,
+        dbefore=seam.dbefore,
         partial=partial,
     )
-    add_up(p, partial, dvectors, accumulate)
+    if dvectors:
+        add_up(p, partial, dvectors, accumulate)
     return result
 
 
@@ -102,6 +125,7 @@ def _plan(
     vectors: Tensor,
     positions: Tensor,
     span: int,
+    seam: Seam,
     *others: Tensor | None,
 ) -> Spans:
     if (x.v_first is None) != (x.v_gate is None):
@@ -109,4 +133,5 @@ def _plan(
     spans = Spans.of(p, span, positions, *x, *others)
     expect_shape((len(VECTORS) - (x.v_first is None), spans.H * N), vectors)
     expect_aligned(vectors)
+    seam.expect_shape(spans.B, spans.H, N, N)
     return spans

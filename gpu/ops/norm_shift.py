@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpu.ops.contract import WIDEST_ACCESS, expect_aligned, expect_multiple
+from gpu.ops.seam import NO_SEAM, Seam
 from gpu.ops.sum_strips import Strips, add_up
 from gpu.program import Program, op
 from gpu.sources import Variant
@@ -20,9 +21,11 @@ class Normed(NamedTuple):
 
 
 @op
-def norm_shift_forward(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> Normed:
+def norm_shift_forward(
+    p: Program, x: Tensor, positions: Tensor, vectors: Tensor, seam: Seam = NO_SEAM
+) -> Normed:
     """x (rows,C); vectors: weight, bias, then each shift's mix -> y (max(shifts, 1),rows,C)."""
-    strips, kernels, outputs = _plan(p, x, positions, vectors)
+    strips, kernels, outputs = _plan(p, x, positions, vectors, seam)
     strips = replace(strips, chosen_height=_forward_height(strips.rows, vectors.shape[0] > 2))
     result = Normed(p.empty(outputs, *x.shape), p.empty(strips.rows, 2, dtype=FLOAT32))
     p.launch(
@@ -33,6 +36,9 @@ def norm_shift_forward(p: Program, x: Tensor, positions: Tensor, vectors: Tensor
         x=x,
         positions=positions,
         vectors=vectors,
+        before=seam.before,
+        after=seam.after,
+        T=positions.shape[-1],
         **result._asdict(),
         **strips.arguments,
     )
@@ -48,11 +54,12 @@ def norm_shift_backward(
     positions: Tensor,
     vectors: Tensor,
     stats: Tensor,
-    dvectors: Tensor,
+    dvectors: Tensor | None,
     accumulate: bool,
+    seam: Seam = NO_SEAM,
 ) -> Tensor:
     """-> dx, to which `dresidual` is added."""
-    strips, kernels, outputs = _plan(p, x, positions, vectors)
+    strips, kernels, outputs = _plan(p, x, positions, vectors, seam)
     strips = replace(strips, chosen_height=_backward_height(strips, outputs))
     expect_shape((outputs, *x.shape), dy)
     expect_shape(x.shape, dresidual)
@@ -70,15 +77,22 @@ def norm_shift_backward(
         positions=positions,
         vectors=vectors,
         stats=stats,
+        before=seam.before,
+        dafter=seam.dafter,
         dx=dx,
+        dbefore=seam.dbefore,
         partial=partial,
+        T=positions.shape[-1],
         **strips.arguments,
     )
-    add_up(p, partial, dvectors, accumulate)
+    if dvectors:
+        add_up(p, partial, dvectors, accumulate)
     return dx
 
 
-def _plan(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> tuple[Strips, Variant, int]:
+def _plan(
+    p: Program, x: Tensor, positions: Tensor, vectors: Tensor, seam: Seam
+) -> tuple[Strips, Variant, int]:
     shifts, C = vectors.shape[0] - 2, vectors.shape[1]
     if C > MAX_WIDTH:
         raise GradgateError(f"The kernels take widths up to {MAX_WIDTH}, not {C}.")
@@ -86,11 +100,14 @@ def _plan(p: Program, x: Tensor, positions: Tensor, vectors: Tensor) -> tuple[St
         raise ValueError("The vectors must begin with the norm's weight and bias.")
     expect_shape((positions.size, C), x)
     expect_aligned(x, vectors)
+    seam.expect_shape(positions.shape[0], C)
+    if seam.is_open and (seam.learnt or not (shifts and seam.after and seam.dafter)):
+        raise ValueError("A seam needs a shift, `after` and `dafter`, and cannot be learnt.")
     strips = Strips(positions.size, C, WIDEST_ACCESS // p.real.itemsize)
     expect_multiple(strips.channels, C)
     max_threads = next(limit for limit in (256, 512, 1024) if strips.row_threads <= limit)
     sizes = {"SHIFTS": shifts, "CHANNELS": strips.channels, "MAX_THREADS": max_threads}
-    return strips, p.variant("norm_shift", **sizes), max(shifts, 1)
+    return strips, p.variant("norm_shift", SEAM=int(seam.is_open), **sizes), max(shifts, 1)
 
 
 def _forward_height(rows: int, shifted: bool) -> int:

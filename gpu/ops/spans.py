@@ -1,5 +1,6 @@
 """How WKV's kernels are launched: a block for each span of a head (see wkv_span.cuh)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpu.launches import Argument
@@ -50,7 +51,9 @@ class Spans:
     def trace_shape(self) -> tuple[int, ...]:
         return self.B * self.H, ceil_div(self.T, self.span), N + self.span, N
 
-    def launch(self, p: Program, kernel: str, **arguments: Argument) -> None:
+    def launch(
+        self, p: Program, kernel: str, defines: Mapping[str, int], **arguments: Argument
+    ) -> None:
         """`kernel` is its file's name with _forward or _backward."""
         file, _, direction = kernel.rpartition("_")
         heads = self.B * self.H
@@ -58,7 +61,7 @@ class Spans:
         grid = ceil_div(turns.size, CLEARING_THREADS), CLEARING_THREADS
         p.launch(p.variant("turns"), "turns_clear", *grid, turns=turns, count=turns.size)
         p.launch(
-            p.variant(file, SPAN=self.span),
+            p.variant(file, SPAN=self.span, **defines),
             kernel,
             self.count * self.H,
             THREADS_PER_TOKEN * self.span,

@@ -69,8 +69,11 @@ class Runtime(ABC):
         """A resident tensor: one that keeps its contents between programs."""
         tensor = Tensor.unplaced(shape, dtype)
         tensor.buffer.memory = self.allocate(tensor.nbytes)
-        self._fill(tensor.address, 0, tensor.nbytes)
+        self.clear(tensor)
         return tensor
+
+    def clear(self, tensor: Tensor) -> None:
+        self._fill(tensor.address, 0, tensor.nbytes)
 
     def tensor(self, array: ArrayLike, dtype: DType) -> Tensor:
         """A resident copy."""

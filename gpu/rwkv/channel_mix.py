@@ -1,16 +1,18 @@
 """RWKV-7's channel-mix."""
 
-from gpu.layers import Linear, Norm, Scope
+from gpu.layers import Norm, Scope
 from gpu.ops.activation import activation_backward, activation_forward
+from gpu.rwkv.projection import Projection
 from gpu.tensor import Tensor
+from oracle.spec.config import RwkvConfig
 
 
 class ChannelMix:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, config: RwkvConfig) -> None:
         self._p = scope.p
         self._norm = Norm(scope, "ln2", ["ffn.x_k"])
-        self._key = Linear(scope, "ffn.key.weight")
-        self.output = Linear(scope, "ffn.value.weight")
+        self._key = Projection(scope, config, "up")
+        self.output = Projection(scope, config, "down")
 
     def hidden(self, x: Tensor) -> Tensor:
         self._hidden = self._key.forward(self._norm.forward(x)[0])

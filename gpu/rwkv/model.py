@@ -1,12 +1,21 @@
 """The model from the tokens up to the head."""
 
+from gpu.adapter import joined_names
 from gpu.layers import Norm, Scope
+from gpu.layout import Runs
 from gpu.ops.embedding import embedding_backward, embedding_forward
+from gpu.ops.gated_wkv import VECTORS
 from gpu.rwkv.channel_mix import ChannelMix
 from gpu.rwkv.self_attention import SelfAttention
 from gpu.rwkv.time_mix import FirstValue, TimeMix
 from gpu.tensor import Tensor
 from oracle.spec.config import RwkvConfig
+
+
+def rwkv_runs(config: RwkvConfig) -> Runs:
+    """The parameters that must be neighbours."""
+    vectors = [[f"{block.prefix}att.{name}" for name in VECTORS] for block in config.blocks]
+    return [*vectors, *joined_names(config, "r", "k", "v")]
 
 
 class Rwkv:
@@ -20,14 +29,17 @@ class Rwkv:
         self._first_norm = Norm(self._root, "blocks.0.ln0")
         self._last_norm = Norm(self._root, "ln_out")
         self._layers: list[TimeMix | SelfAttention | ChannelMix] = []
+        self._idle = 0  # layers before the first that is trained
+        if config.train_only == "attention":
+            self._idle = 2 * [block.kind for block in config.blocks].index("attention")
         first_value = FirstValue()
         for kind, number, prefix in config.blocks:
             block = scope.under(prefix)
             if kind == "rwkv":
-                self._layers.append(TimeMix(block, first_value, is_first=number == 0))
+                self._layers.append(TimeMix(block, config, first_value, is_first=number == 0))
             else:
-                self._layers.append(SelfAttention(block, config.chunk, config.top_k))
-            self._layers.append(ChannelMix(block))
+                self._layers.append(SelfAttention(block, config))
+            self._layers.append(ChannelMix(block, config))
 
     def forward(self, ids: Tensor) -> Tensor:
         """ids (rows) -> the head's input (rows,C)."""
@@ -43,11 +55,11 @@ class Rwkv:
     def backward(self, dy: Tensor) -> None:
         s = self._root
         dx = self._last_norm.backward(dy)
-        for index, layer in reversed(list(enumerate(self._layers))):
+        for index, layer in reversed(list(enumerate(self._layers))[self._idle :]):
             x = self._inputs[index]
             if index // 2 < self._recompute:
                 layer.output.keep(layer.hidden(x))
             dx = layer.backward(dx)
-        dx = self._first_norm.backward(dx)
         if dtable := s.grad("emb.weight"):
+            dx = self._first_norm.backward(dx)
             embedding_backward(s.p, dx, self._ids, dtable, s.accumulate)

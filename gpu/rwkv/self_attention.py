@@ -1,17 +1,19 @@
 """RWKV-X's attention layer."""
 
-from gpu.layers import Linear, Norm, Scope
+from gpu.layers import Norm, Scope
 from gpu.ops.attention import attention_backward, attention_forward
 from gpu.ops.moba import attention_pattern
+from gpu.rwkv.projection import Projection
 from gpu.tensor import Tensor
+from oracle.spec.config import RwkvConfig
 
 
 class SelfAttention:
-    def __init__(self, scope: Scope, chunk: int, top_k: int) -> None:
-        self._scope, self._chunk, self._top_k = scope, chunk, top_k
+    def __init__(self, scope: Scope, config: RwkvConfig) -> None:
+        self._scope, self._chunk, self._top_k = scope, config.chunk, config.top_k
         self._norm = Norm(scope, "ln1")
-        self._project = Linear(scope, "att.receptance.weight", "att.key.weight", "att.value.weight")
-        self.output = Linear(scope, "att.output.weight")
+        self._project = Projection(scope, config, "r", "k", "v")
+        self.output = Projection(scope, config, "o")
 
     def hidden(self, x: Tensor) -> Tensor:
         s = self._scope

@@ -6,9 +6,11 @@ from gpu.layers import Linear, Norm, Scope, Vectors
 from gpu.ops.activation import activation_backward, activation_forward
 from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
 from gpu.ops.spans import longest_span
-from gpu.tensor import Tensor
+from gpu.ops.sum_strips import sum_strips
+from gpu.rwkv.projection import Projection
+from gpu.tensor import FLOAT32, Tensor
 from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import SHIFTS
+from oracle.spec.parameters import SHIFTS, STATE
 
 ACTIVATIONS = {"w": "tanh", "a": None, "v": None, "g": "sigmoid"}
 
@@ -44,18 +46,46 @@ class LowRank:
         return self._down.backward(dhidden, out=out)
 
 
+class ReceptanceAndKey:
+    """One product of stacks, unless adapters set the two apart."""
+
+    def __init__(self, scope: Scope, config: RwkvConfig) -> None:
+        self._apart = [Projection(scope, config, name) for name in "rk" if config.lora]
+        self._both = Linear(scope, "att.receptance.weight", "att.key.weight")
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        if self._apart:
+            return [layer.forward(x[i]) for i, layer in enumerate(self._apart)]
+        both = self._both.forward(x)
+        return [both[0], both[1]]
+
+    def backward(self, dy: Tensor, out: Tensor) -> None:
+        for i, layer in enumerate(self._apart):
+            layer.backward(dy[i], out=out[i])
+        if not self._apart:
+            self._both.backward(dy, out=out)
+
+
 class TimeMix:
-    def __init__(self, scope: Scope, first_value: FirstValue, is_first: bool) -> None:
+    def __init__(
+        self, scope: Scope, config: RwkvConfig, first_value: FirstValue, is_first: bool
+    ) -> None:
         self._scope, self._first_value = scope, first_value
         self._norm = Norm(scope, "ln1", [f"att.x_{c}" for c in SHIFTS])
-        self._rk = Linear(scope, "att.receptance.weight", "att.key.weight")
-        self._v = Linear(scope, "att.value.weight")
+        self._rk = ReceptanceAndKey(scope, config)
+        self._v = Projection(scope, config, "v")
         self._low_rank = {c: LowRank(scope, c) for c in ("wag" if is_first else "wavg")}
         self._vectors = Vectors(
             scope, [f"att.{name}" for name in VECTORS[: -1 if is_first else None]]
         )
         self._span = longest_span(scope.p)
-        self.output = Linear(scope, "att.output.weight")
+        self.output = Projection(scope, config, "o")
+        self._seam = scope.seam(STATE)
+        if config.has_state and not self._seam.before:  # no segment comes before this one
+            state = scope.vector(STATE)
+            dbefore = scope.p.empty(scope.positions.shape[0], *state.shape, dtype=FLOAT32)
+            before = state.reshape(1, *state.shape)
+            self._seam = self._seam._replace(before=before, dbefore=dbefore, learnt=True)
 
     def hidden(self, x: Tensor) -> Tensor:
         s, p = self._scope, self._scope.p
@@ -67,7 +97,7 @@ class TimeMix:
         self._x = Projections(rk[0], rk[1], low["w"], low["a"], v, low["g"], first, low.get("v"))
         self._first_value.value = first or v
         out, self._y, self._trace = gated_wkv_forward(
-            p, self._x, self._vectors.values, s.positions, self._span, s.training
+            p, self._x, self._vectors.values, s.positions, self._span, s.training, self._seam
         )
         return out
 
@@ -89,7 +119,12 @@ class TimeMix:
             drk[1],
             self._vectors.grad,
             s.accumulate,
+            self._seam,
         )
+        if self._seam.learnt:
+            dbefore, dstate = self._seam.dbefore, s.grad(STATE)
+            assert dbefore and dstate
+            sum_strips(p, dbefore, dstate, s.accumulate)
         self._first_value.grad = d.dv_first
 
         # The value's shift feeds two projections: the full one and the blend's gate.
@@ -99,8 +134,3 @@ class TimeMix:
         for c, dlow in {"w": d.draw_w, "a": d.draw_a, "g": d.dg}.items():
             low_rank[c].backward(dlow, out=dshifted[SHIFTS.index(c)])
         return self._norm.backward(dshifted, dresidual=dx)
-
-
-def joined_vectors(config: RwkvConfig) -> list[list[str]]:
-    """The parameters that must be neighbours."""
-    return [[f"{block.prefix}att.{name}" for name in VECTORS] for block in config.blocks]

@@ -1,8 +1,8 @@
 """A layer's matrices that read the same input, as one product, by whichever kernel suits it."""
 
-from collections.abc import Iterator
-
+from gpu.adapter import Adapter, joined_names
 from gpu.layers import Scope
+from gpu.layout import Runs
 from gpu.ops import hopper_product
 from gpu.ops.hopper_product import (
     NO_ADAPTER,
@@ -16,20 +16,14 @@ from gpu.ops.matmul import matmul
 from gpu.ops.nf4_product import nf4_matmul
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.tensor import Tensor
-from gpu.transformer.adapter import Adapter
-from oracle.spec.transformer import PROJECTIONS, TransformerConfig, adapter_names
+from oracle.spec.transformer import PROJECTIONS, TransformerConfig
 
 JOINED = (("q", "k", "v"), ("gate", "up"))
 
 
-def joined_names(config: TransformerConfig) -> Iterator[list[str]]:
-    """The runs of parameters that are used as one, whether or not this model has them."""
-    for prefix in config.layer_prefixes:
-        for projections in JOINED:
-            modules = [prefix + PROJECTIONS[name] for name in projections]
-            yield [f"{module}.weight" for module in modules]
-            yield [f"{module}.bias" for module in modules]
-            yield from map(list, zip(*map(adapter_names, modules), strict=True))
+def transformer_runs(config: TransformerConfig) -> Runs:
+    """The parameters that must be neighbours."""
+    return [run for projections in JOINED for run in joined_names(config, *projections)]
 
 
 class Projection:
@@ -37,12 +31,9 @@ class Projection:
 
     def __init__(self, scope: Scope, config: TransformerConfig, *projections: str) -> None:
         self._scope, self._names = scope, [f"{PROJECTIONS[name]}.weight" for name in projections]
-        heights = {name: config.projection_shape(name)[0] for name in projections}
-        self._outputs = sum(heights.values())
+        self._outputs = sum(config.projection_shape(name)[0] for name in projections)
         self._inputs = config.projection_shape(projections[0])[1]
-        self._adapter = None
-        if config.lora and set(projections) & set(config.lora.targets):
-            self._adapter = Adapter(scope, config.lora, heights)
+        self._adapter = Adapter.of(scope, config, *projections)
         self._reads_4_bits = scope.frozen.multiplies_packed(
             scope.positions.size, scope.full(self._names)
         )

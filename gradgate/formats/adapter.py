@@ -15,14 +15,16 @@ from gradgate.formats.safetensors_file import StoredTensor, read_header, seriali
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE, Companions
 from gradgate.formats.weights import check_shapes
 from oracle.spec.arrays import Array, Weights
+from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import Shape, trainable_table
-from oracle.spec.transformer import PROJECTIONS, TransformerConfig
+from oracle.spec.transformer import TransformerConfig
 
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
 # A key of the weights' metadata, since peft warns of any that it does not know in its config.
 _QUANTIZE = "gradgate.quantize"
+_ATTENTION = "gradgate.attention"  # RWKV-X's chunk and top_k
 
 _MATRIX = re.compile(r"base_model\.model\.model\.layers\.(\d{1,9})\.\w+\.(\w+)_proj\.lora_([AB])\.")
 # What each projection's outputs and inputs say about a model.
@@ -39,22 +41,24 @@ _DIMENSIONS = {
 
 @dataclass(frozen=True)
 class Adapter:
-    """`quantize` is how its base was held in training, if gradgate wrote it."""
+    """`quantize` and `attention` are how its base was run in training, if gradgate wrote it."""
 
     folder: Folder
     fields: Fields
     tensors: dict[str, StoredTensor]
     quantize: str | None
+    attention: tuple[int | None, int | None] = (None, None)
 
     @property
     def base(self) -> str | None:
         return self.fields.get("base_model_name_or_path", str)
 
-    def fitted_to(self, model: TransformerConfig) -> tuple[TransformerConfig, dict[str, Array]]:
+    def fitted_to(self, model: ModelConfig) -> tuple[ModelConfig, dict[str, Array]]:
         """The model with this adapter, and the adapter's weights in at least float32."""
         found = {name: tensor.shape for name, tensor in self.tensors.items()}
         config = replace(model, lora=read_lora(self.fields, model))
-        self._check_dimensions(_dimensions(found), model)
+        if isinstance(model, TransformerConfig):
+            self._check_dimensions(_dimensions(found), model)
         table = trainable_table(config)
         check_shapes(found, {name: p.shape for name, p in table.items()}, self.folder.name)
         weights = {name: self.tensors[name].floats() for name in table}
@@ -88,12 +92,14 @@ def read_adapter(folder: Folder) -> Adapter:
     if _WEIGHTS not in folder:
         raise GradgateError(f"The adapter {folder.name} lacks {_WEIGHTS}.")
     tensors, metadata = read_header(folder.fetch(_WEIGHTS))
-    return Adapter(folder, fields, tensors, metadata.get(_QUANTIZE))
+    sizes = re.fullmatch(r"(\d{1,9}) (\d{1,9})", metadata.get(_ATTENTION, ""))
+    attention = (int(sizes[1]), int(sizes[2])) if sizes else (None, None)
+    return Adapter(folder, fields, tensors, metadata.get(_QUANTIZE), attention)
 
 
 def write_adapter(
     folder: Path,
-    config: TransformerConfig,
+    config: ModelConfig,
     weights: Weights,
     base: str,
     companions: Companions | None = None,
@@ -106,18 +112,24 @@ def write_adapter(
         raise ValueError("The model has no adapter.")
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if isinstance(config, RwkvConfig) else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "use_rslora": lora.rank_stabilized,
-        "target_modules": [f"{name}_proj" for name in PROJECTIONS if name in lora.targets],
+        "target_modules": [
+            re.sub(r".*\.(?=\w+_proj)", "", path)
+            for name, path in config.projections.items()
+            if name in lora.targets
+        ],
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
     tensors = {n: np.ascontiguousarray(weights[n], np.float32) for n in trainable_table(config)}
     metadata = {"format": "pt"} | ({_QUANTIZE: config.quantize} if config.quantize else {})
+    if isinstance(config, RwkvConfig) and config.attention_blocks:
+        metadata[_ATTENTION] = f"{config.chunk} {config.top_k}"
     with trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     for name, text in (companions or {}).items():

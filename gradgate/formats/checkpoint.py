@@ -19,7 +19,6 @@ from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import TransformerConfig
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 CHECKPOINT = Format("gradgate-checkpoint", version=1, noun="checkpoint")
@@ -29,8 +28,8 @@ CHECKPOINT = Format("gradgate-checkpoint", version=1, noun="checkpoint")
 class Checkpoint:
     """A model after `step` steps. The moments, twice its size, are read only on request.
 
-    With an adapter, `weights` hold only that. The others stay with `base`, which `base_digest`
-    recognises. Both are a `Source`'s, and a model that is trained whole stores neither.
+    With an adapter or a learnt state, `weights` hold only that. The others stay with `base`, which
+    `base_digest` recognises. Both are a `Source`'s, and other checkpoints store neither.
     """
 
     config: ModelConfig
@@ -54,7 +53,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerSta
     with CHECKPOINT.created(path) as file:
         write_config(file, config)
         file.attrs.update(settings=np.bytes_(json.dumps(checkpoint.settings)), step=checkpoint.step)
-        if checkpoint.base and isinstance(config, TransformerConfig) and not config.trains_base:
+        if checkpoint.base and not config.trains_base:
             base = {"location": checkpoint.base, "digest": checkpoint.base_digest}
             file.attrs["base"] = np.bytes_(json.dumps(base))
         _write_texts(file, {"tokenizer": checkpoint.tokenizer})
@@ -69,15 +68,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
     """A whole transformer's tensors are read only when they are asked for."""
     with CHECKPOINT.opened(path) as file:
         config, group = read_config(file, path), file["weights"]
-        if (config.rwkv_blocks if isinstance(config, RwkvConfig) else config.layers) > len(group):
+        layers = config.rwkv_blocks if isinstance(config, RwkvConfig) else config.layers
+        if layers > 2 * len(group):  # up to half of RWKV-X's may be idle
             raise ValueError("more blocks than tensors")
         base = json.loads(text(file, "base")) if "base" in file.attrs else {}
-        rwkv = isinstance(config, RwkvConfig)
-        if isinstance(config, TransformerConfig) and config.trains_base == bool(base):
+        if config.trains_base == bool(base):
             raise ValueError("only frozen weights have a base, and they need one")
+        whole_rwkv = isinstance(config, RwkvConfig) and not base
         return Checkpoint(
             config=config,
-            weights=_read_floats(group) if rwkv else _transformer_weights(group, config, path),
+            weights=_read_floats(group) if whole_rwkv else _trained_weights(group, config, path),
             tokenizer=_read_text(file["tokenizer"]),
             step=int(file.attrs["step"]),
             settings=dict(json.loads(text(file, "settings"))),
@@ -96,7 +96,7 @@ def read_optimizer_state(path: Path) -> OptimizerState:
         return OptimizerState(updates, _read_floats(group["m"]), _read_floats(group["v"]))
 
 
-def _transformer_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
+def _trained_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
     table = trainable_table(config)
     _check_floats(group)
     shapes = {name: dataset.shape for name, dataset in group.items()}

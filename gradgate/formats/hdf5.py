@@ -85,12 +85,12 @@ def write_config(file: h5py.File, config: ModelConfig) -> None:
 
 def read_config(file: h5py.File, path: Path) -> ModelConfig:
     architecture, sizes = text(file, "architecture"), json.loads(text(file, "config"))
+    if architecture not in ("rwkv", "transformer"):
+        raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
+    if lora := sizes.get("lora"):
+        sizes["lora"] = Lora(**lora | {"targets": tuple(lora["targets"])})
     if architecture == "rwkv":
         return RwkvConfig(**sizes | {"low_rank": LowRank(**sizes["low_rank"])})
-    if architecture != "transformer":
-        raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
-    if lora := sizes["lora"]:
-        sizes["lora"] = Lora(**lora | {"targets": tuple(lora["targets"])})
     parts = {"rope": Rope(**sizes["rope"]), "unquantized": tuple(sizes["unquantized"])}
     return TransformerConfig(**sizes | parts)
 

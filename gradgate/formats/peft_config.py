@@ -3,8 +3,9 @@
 import re
 
 from gradgate.formats.json_file import Fields
+from oracle.spec.config import ModelConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import PROJECTIONS, Lora, TransformerConfig
+from oracle.spec.transformer import Lora
 
 _READ = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"}
 _TARGETS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
@@ -52,7 +53,7 @@ def refuse_features(fields: Fields) -> None:
         fields.refuse("layers_to_transform", "gradgate adapts all layers alike")
 
 
-def read_lora(fields: Fields, model: TransformerConfig) -> Lora:
+def read_lora(fields: Fields, model: ModelConfig) -> Lora:
     """The defaults are peft's."""
     with fields.blamed():
         return Lora(
@@ -63,7 +64,7 @@ def read_lora(fields: Fields, model: TransformerConfig) -> Lora:
         )
 
 
-def _targets(fields: Fields, model: TransformerConfig) -> tuple[str, ...]:
+def _targets(fields: Fields, model: ModelConfig) -> tuple[str, ...]:
     wanted, excluded = _pattern(fields, "target_modules"), _pattern(fields, "exclude_modules")
 
     def adapted(module: str) -> bool:
@@ -77,7 +78,7 @@ def _targets(fields: Fields, model: TransformerConfig) -> tuple[str, ...]:
                 "neither the head nor the embedding."
             )
     targets = []
-    for name, path in PROJECTIONS.items():
+    for name, path in model.projections.items():
         layers = [adapted(prefix + path) for prefix in model.layer_prefixes]
         if all(layers):
             targets.append(name)
@@ -97,7 +98,7 @@ def _pattern(fields: Fields, key: str) -> str:
     if not isinstance(value, str):
         return "|".join(rf"(.*\.)?{re.escape(end)}" for end in fields.get(key, list, []))
     if value.lower() == "all-linear":
-        return r".*_proj"
+        return r".*(_proj|\.(att|ffn)\.\w+)"
     try:
         re.compile(value)
     except (re.error, OverflowError, RecursionError) as error:

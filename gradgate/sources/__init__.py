@@ -11,8 +11,7 @@ from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.sources.places import Location, locate, locate_adapter
 from gradgate.sources.reading import described, read_place
 from gradgate.sources.source import Source, adapted, quantized, with_attention
-from oracle.spec.config import RwkvConfig
-from oracle.spec.errors import GradgateError, check_choice
+from oracle.spec.errors import check_choice
 from oracle.spec.transformer import Quantization
 
 __all__ = ["Source", "read_description", "read_source", "with_attention"]
@@ -33,14 +32,7 @@ def read_source(
     with trying_to(f"read {source}"):
         found = read_place(locate(source))
 
-    if isinstance(found.config, RwkvConfig):
-        if extra or quantize:
-            raise GradgateError(
-                f"{source} is an RWKV model, and only transformers take "
-                f"{'an adapter' if extra else 'quantize'}."
-            )
-        return replace(found, config=with_attention(found.config, chunk, top_k))
-    with_attention(found.config, chunk, top_k)
+    found = replace(found, config=with_attention(found.config, chunk, top_k))
     found = quantized(found, quantize)
     return found if extra is None else adapted(found, extra)
 

@@ -16,9 +16,9 @@ from gradgate.formats.run_folder import ADAPTER
 from gradgate.formats.state_dict import check_weights, infer_config
 from gradgate.formats.weights import LazyWeights
 from gradgate.sources.places import locate
-from gradgate.sources.source import Source, adapted, quantized, transformer_config
+from gradgate.sources.source import Source, adapted, quantized, with_attention
 from oracle.spec.arrays import Weights
-from oracle.spec.config import RwkvConfig
+from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.transformer import TransformerConfig
@@ -32,6 +32,7 @@ def read_place(place: Path | Folder, as_base: bool = False) -> Source:
     if ADAPTER_CONFIG in place and not as_base:
         adapter = read_adapter(place)
         base = _read_folder(place) if whole else _base_of(adapter)
+        base = replace(base, config=with_attention(base.config, *adapter.attention))
         return adapted(quantized(base, adapter.quantize), adapter)
     if not whole:
         raise GradgateError(
@@ -61,7 +62,9 @@ def _read_file(path: Path, as_base: bool) -> Source:
     if start.startswith(ZIP_MAGIC):
         weights = read_pth(path)
         check_weights(weights, config := infer_config(weights, path), path)
-        return Source(config, weights)
+        return Source(
+            config, weights, base=str(path.resolve()), base_digest=_digest(config, weights)
+        )
 
     if not start:
         raise GradgateError(f"{path} is empty.")
@@ -74,28 +77,32 @@ def _read_file(path: Path, as_base: bool) -> Source:
 
 def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     config = saved.config
+    if isinstance(config, RwkvConfig):  # how it was trained has no say in what follows
+        config = replace(config, segment=0, train_only="state" if config.has_state else None)
     found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
-    if isinstance(config, RwkvConfig):
-        check_weights(cast(Weights, saved.weights), config, path)
-        return found
     if saved.base is None:
+        if isinstance(config, RwkvConfig):
+            check_weights(cast(Weights, saved.weights), config, path)
         return replace(found, base=str(path.resolve()), base_digest=_digest(config, saved.weights))
     if as_base:
         raise GradgateError(f"{path} holds only an adapter.")
 
     remedy = f"give that model with {path.parent / ADAPTER} as its adapter"
-    base = _read_base(saved.base, path, remedy)
-    stored = transformer_config(base)
-    plain = replace(config, lora=None, frozen=False)
-    if plain != replace(stored, quantize=stored.quantize or config.quantize) or (
-        saved.base_digest not in (None, base.base_digest)
-    ):
+    base = _read_base(saved.base, path, remedy if config.lora else "put it back")
+    if not _is_tuned_from(config, base.config) or saved.base_digest not in (None, base.base_digest):
         raise GradgateError(
-            f"{saved.base} is no longer the model that {path} was trained on; put that back, or "
-            f"{remedy}."
+            f"{saved.base} is no longer the model that {path} was trained on; put that back"
+            f"{f', or {remedy}' if config.lora else ''}."
         )
     weights = LazyWeights.joined(base.weights, saved.weights)
     return replace(found, weights=weights, base=base.base, base_digest=base.base_digest)
+
+
+def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:
+    plain = replace(config, lora=None, frozen=False)
+    if isinstance(plain, RwkvConfig) and isinstance(base, RwkvConfig):
+        plain = replace(plain, train_only=None, chunk=base.chunk, top_k=base.top_k)
+    return plain == replace(base, quantize=base.quantize or config.quantize)
 
 
 def _base_of(adapter: Adapter) -> Source:
@@ -109,18 +116,16 @@ def _read_base(base: str, user: object, remedy: str) -> Source:
     if not (os.path.exists(base) or is_hub_name(base)):  # noqa: PTH110, as Path's can raise
         raise GradgateError(f"{user} needs the model {base}, which is not there; {remedy}.")
     try:
-        found = read_place(locate(base), as_base=True)
+        return read_place(locate(base), as_base=True)
     except GradgateError as error:
         raise GradgateError(f"{user} needs the model {base}: {error}") from None
-    if isinstance(found.config, RwkvConfig):
-        raise GradgateError(f"{user} needs a transformer, but {base} is an RWKV model; {remedy}.")
-    return found
 
 
-def _digest(config: TransformerConfig, weights: StoredWeights) -> str:
+def _digest(config: ModelConfig, weights: StoredWeights) -> str:
     """Of two small tensors that any further training changes, or merging of an adapter."""
     digest = hashlib.sha256()
-    for name in ("model.norm.weight", f"{config.layer_prefixes[-1]}self_attn.v_proj.weight"):
+    norm = f"{config.prefix}ln_out" if isinstance(config, RwkvConfig) else "model.norm"
+    for name in (f"{norm}.weight", f"{config.layer_prefixes[-1]}{config.projections['v']}.weight"):
         tensor = weights[name]
         digest.update((tensor.packed if isinstance(tensor, Nf4) else tensor.astype("<f4")).data)
     return digest.hexdigest()

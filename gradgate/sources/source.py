@@ -15,7 +15,7 @@ from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
-from oracle.spec.parameters import parameter_table
+from oracle.spec.parameters import parameter_table, trainable_table
 from oracle.spec.transformer import Quantization, TransformerConfig
 
 
@@ -24,7 +24,7 @@ class Source:
     """A model and all its tensors, the adapter's included. A transformer's are read on request.
 
     `companions` are the texts of config.json, tokenizer_config.json and the like, by file name.
-    `base` is where a transformer's own weights are: an absolute path, or a name on the Hub.
+    `base` is where the model's own weights are: an absolute path, or a name on the Hub.
     `base_digest` tells that model from others of its size. A LoRA checkpoint stores both.
     """
 
@@ -43,8 +43,13 @@ class Source:
 
     @property
     def unused(self) -> dict[str, Array]:
-        """The tensors that the forward pass never reads. Engines drop them, so others keep them."""
-        table = parameter_table(self.config)
+        """What a checkpoint holds although no engine trains it. One that has a base holds none.
+
+        Those are tensors that the forward pass never reads, and those around trained attention.
+        """
+        if isinstance(self.config, TransformerConfig) or not self.config.trains_base:
+            return {}
+        table = trainable_table(self.config)
         return {name: np.asarray(self.weights[name]) for name in self.weights if name not in table}
 
 
@@ -65,7 +70,7 @@ def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) ->
 
 def quantized(source: Source, quantize: str | None) -> Source:
     """Matrices that are stored in 4 bits stay as they are."""
-    config = transformer_config(source)
+    config = source.config
     if quantize in (None, config.quantize):
         return source
     first = next((name for name, p in parameter_table(config).items() if p.quantized), None)
@@ -77,19 +82,20 @@ def quantized(source: Source, quantize: str | None) -> Source:
 
 def adapted(source: Source, adapter: Adapter) -> Source:
     """The adapter takes the place of one that the source has, as its tokenizer's files do."""
-    config, weights = adapter.fitted_to(transformer_config(source))
+    config, weights = adapter.fitted_to(source.config)
     if adapter.quantize and not config.quantize:
         warnings.warn(
             f"{adapter.folder.name} was trained on a 4-bit base; quantize to {adapter.quantize} "
             "for the results of its training.",
             stacklevel=2,
         )
-    joined = LazyWeights.joined(source.weights, weights)
+    earlier = trainable_table(source.config) if source.config.lora else {}
+    own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
     texts = {name: text for name, text in read_companions(adapter.folder).items() if name != CONFIG}
     return replace(
         source,
         config=config,
-        weights=joined.only(parameter_table(config)),
+        weights=LazyWeights.joined(own, weights),
         tokenizer=texts.pop(TOKENIZER, source.tokenizer),
         companions={**source.companions, **texts},
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError, check_choice
-from oracle.spec.transformer import PROJECTIONS, Lora
+from oracle.spec.transformer import Lora
 
 _FLAGS = {
     "rank": "--lora-rank",
@@ -27,34 +27,39 @@ class LoraFlags:
     @property
     def named(self) -> list[str]:
         """The flags that ask for an adapter."""
-        return [_FLAGS[name] for name in self._given()]
+        return [_FLAGS[name] for name in self._typed()]
 
     def applied_to(self, config: ModelConfig) -> ModelConfig:
-        """A quantised model gets an adapter even if no flag asks for one."""
-        if isinstance(config, RwkvConfig):
-            if self.named:
-                raise GradgateError(f"{self.named[0]} is for transformers; RWKV is trained whole.")
-            return config
+        """A quantised model gets an adapter even if no flag asks for one, unless it has a state."""
+        part = config.train_only if isinstance(config, RwkvConfig) else None
         if self.rank == 0:
-            held = {"a quantised model": config.quantize, "an adapter": config.lora}
+            held = {
+                "a quantised model": config.quantize,
+                "an adapter": config.lora,
+                f"training only the {part}": part,
+            }
             if against := self.named + [what for what, present in held.items() if present]:
                 raise GradgateError(
                     f"--lora-rank 0 trains every weight, which does not go with {against[0]}."
                 )
         if config.lora:
-            self._check_agree(config.lora)
-        elif self.named or config.quantize:
-            return replace(config, lora=Lora(**self._given()))
+            self._check_agree(config.lora, config)
+        elif self.named or (config.quantize and not part):
+            given: dict[str, Any] = {"targets": tuple(config.projections)} | self._given(config)
+            return replace(config, lora=Lora(**given))
         return config
 
-    def _given(self) -> dict[str, Any]:
-        targets = None if self.targets is None else _parse_targets(self.targets)
-        values = vars(self) | {"rank": self.rank or None, "targets": targets}
+    def _typed(self) -> dict[str, Any]:
+        values = vars(self) | {"rank": self.rank or None}
         return {name: value for name, value in values.items() if value is not None}
 
-    def _check_agree(self, lora: Lora) -> None:
-        own = vars(lora) | {"targets": _parse_targets(",".join(lora.targets))}
-        for name, value in self._given().items():
+    def _given(self, config: ModelConfig) -> dict[str, Any]:
+        targets = {} if self.targets is None else {"targets": _parse_targets(self.targets, config)}
+        return self._typed() | targets
+
+    def _check_agree(self, lora: Lora, config: ModelConfig) -> None:
+        own = vars(lora) | {"targets": _parse_targets(",".join(lora.targets), config)}
+        for name, value in self._given(config).items():
             if value != own[name]:
                 shown = ",".join(own[name]) if name == "targets" else own[name]
                 raise GradgateError(
@@ -63,9 +68,11 @@ class LoraFlags:
                 )
 
 
-def _parse_targets(text: str) -> tuple[str, ...]:
+def _parse_targets(text: str, config: ModelConfig) -> tuple[str, ...]:
     """In the order of use, so that the order typed has no say in the initial weights."""
-    names = [name.strip().removesuffix("_proj") for name in text.split(",")]
+    short = {path: name for name, path in config.projections.items()}
+    typed = (name.strip() for name in text.split(","))
+    names = [short.get(name, name.removesuffix("_proj")) for name in typed]
     for name in names:
-        check_choice("Each of --lora-targets", name, tuple(PROJECTIONS))
-    return tuple(name for name in PROJECTIONS if name in names)
+        check_choice("Each of --lora-targets", name, tuple(config.projections))
+    return tuple(name for name in config.projections if name in names)

@@ -20,15 +20,25 @@ _LOW_RANK_OUTPUTS = ("att.w2", "att.a2", "att.v2", "att.g2")
 
 
 def initial_weights(config: ModelConfig, seed: int) -> dict[str, Array]:
-    """All that is trainable: with LoRA, only the adapter."""
+    """All that is trainable: perhaps only an adapter, or a state."""
     rng = np.random.default_rng(seed)
-    if isinstance(config, RwkvConfig):
-        return _rwkv(config, rng)
-    return _adapter(config, rng) if config.lora else _transformer(config, rng)
+    if not config.trains_base:
+        return _adapter(config, rng)
+    return _rwkv(config, rng) if isinstance(config, RwkvConfig) else _transformer(config, rng)
 
 
-def _adapter(config: TransformerConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """PEFT's: A is uniform within ±1/√inputs, and B is zero, so the model starts unchanged."""
+def attention_block(block: Block, config: RwkvConfig) -> dict[str, Array]:
+    """The vectors of a new one, by their names within it."""
+    ones = np.ones(config.width, np.float32)
+    norms = {f"ln{i}.{name}": x for i in "12" for name, x in (("weight", ones), ("bias", 0 * ones))}
+    return norms | {"ffn.x_k": np.array([[_profiles(block, config)["ffn.x_k"]]], np.float32)}
+
+
+def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
+    """PEFT's: A is uniform within ±1/√inputs, and B is zero, as a state is.
+
+    So the model starts unchanged.
+    """
     weights = {}
     for name, p in trainable_table(config).items():
         weights[name] = np.zeros(p.shape, np.float32)

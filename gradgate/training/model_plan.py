@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from gradgate.sources import Source, read_source, with_attention
 from gradgate.tokenizer import BYTES, Tokenizer, check_fits, read_tokenizer, tokenizer_for
 from gradgate.training.adaptation import LoraFlags
+from gradgate.training.growth import grown
 from gradgate.training.presets import DEFAULT_PRESET, PRESETS, Preset, fine_tuning
 from gradgate.training.settings import Settings
+from oracle.spec.config import ModelConfig, Part, RwkvConfig
 from oracle.spec.errors import GradgateError, check_positive
 
 
@@ -24,6 +26,9 @@ class ModelFlags:
     top_k: int | None = None
     recompute: bool = False
     memory_limit: float | None = None  # GiB
+    train_only: Part | None = None
+    add_attention: int | None = None
+    segment: int | None = None
 
 
 def plan_model(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
@@ -36,15 +41,38 @@ def plan_model(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
 
 
 def _trained(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
-    source = read_source(
-        str(flags.model), flags.chunk, flags.top_k, adapter=flags.adapter, quantize=flags.quantize
-    )
-    source = replace(source, config=flags.lora.applied_to(source.config))
+    source = read_source(str(flags.model), adapter=flags.adapter, quantize=flags.quantize)
+    if flags.add_attention is not None:
+        if freezing := flags.lora.named or ["--train-only state"] * (flags.train_only == "state"):
+            raise GradgateError(
+                f"{freezing[0]} would leave the blocks of --add-attention untrained."
+            )
+        source = grown(source, flags.add_attention)
+    source = replace(source, config=flags.lora.applied_to(_steered(source.config, flags)))
     return source, tokenizer_for(source, flags.tokenizer), fine_tuning(source.config)
 
 
+def _steered(config: ModelConfig, flags: ModelFlags) -> ModelConfig:
+    """By the flags that only RWKV takes."""
+    config = with_attention(config, flags.chunk, flags.top_k)
+    if not isinstance(config, RwkvConfig):
+        for flag, value in {"--train-only": flags.train_only, "--segment": flags.segment}.items():
+            if value is not None:
+                raise GradgateError(f"{flag} is for RWKV, so a {config.family} does not take it.")
+        return config
+    if config.has_state and flags.train_only == "attention":
+        raise GradgateError("This model has a learnt state, and only that can be trained further.")
+    part = flags.train_only or config.train_only
+    return replace(config, train_only=part, segment=flags.segment or 0)
+
+
 def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
-    others = {"--adapter": flags.adapter, "--quantize": flags.quantize}
+    others = {
+        "--adapter": flags.adapter,
+        "--quantize": flags.quantize,
+        "--train-only": flags.train_only,
+        "--add-attention": flags.add_attention,
+    }
     if freezing := [flag for flag, value in others.items() if value is not None] + flags.lora.named:
         raise GradgateError(f"{freezing[0]} adapts a trained model, so it needs --model.")
     preset = _preset(DEFAULT_PRESET if flags.preset is None else flags.preset)
@@ -53,7 +81,7 @@ def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
         check_fits(tokenizer, config := preset.config)
     else:
         config = replace(preset.config, vocab_size=tokenizer.vocab_size)
-    config = with_attention(config, flags.chunk, flags.top_k)
+    config = _steered(config, flags)
     return Source(config, {}, seq_len=preset.settings.seq_len), tokenizer, preset.settings
 
 

@@ -10,6 +10,7 @@ from oracle.ops.embedding import embedding_backward, embedding_forward
 from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from oracle.ops.linear import linear_backward, linear_forward
 from oracle.rounding import stored
+from oracle.rwkv.adapter import merge_backward, merge_forward
 from oracle.rwkv.channel_mix import ChannelMixSaved, channel_mix_backward, channel_mix_forward
 from oracle.rwkv.self_attention import (
     AttentionSaved,
@@ -20,6 +21,7 @@ from oracle.rwkv.time_mix import TimeMixSaved, time_mix_backward, time_mix_forwa
 from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch
 from oracle.spec.config import RwkvConfig
+from oracle.spec.parameters import trainable_table
 
 # MoBA's choices (B,T,H,top_k), by the attention block's number.
 Selections = Mapping[int, Array]
@@ -50,6 +52,7 @@ def model_forward(
     batch: Batch, weights: Weights, config: RwkvConfig, selections: Selections | None = None
 ) -> tuple[Array, ModelSaved]:
     """-> logits (B,T,V). `selections` stand in for MoBA's own choices."""
+    weights = merge_forward(weights, config)
 
     def norm(x: Array, name: str) -> Array:
         return layer_norm_forward(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
@@ -82,6 +85,7 @@ def model_forward(
 def model_backward(dlogits: Array, s: ModelSaved, weights: Weights, config: RwkvConfig) -> Grads:
     """The forward pass from its last line to its first. `dx` is the residual stream's gradient."""
     grads: Grads = {}
+    weights = merge_forward(weights, config)
 
     def norm_backward(dy: Array, x: Array, name: str) -> Array:
         dx, dweight, dbias = layer_norm_backward(dy, x, weights[f"{name}.weight"])
@@ -108,7 +112,8 @@ def model_backward(dlogits: Array, s: ModelSaved, weights: Weights, config: Rwkv
 
     dembedded = norm_backward(dx, s.embedded, f"{root}blocks.0.ln0")
     grads[f"{root}emb.weight"] = embedding_backward(dembedded, s.input_ids, config.vocab_size)
-    return grads
+    grads |= merge_backward(grads, weights, config)
+    return {name: grads[name] for name in trainable_table(config)}
 
 
 def forward_and_backward(

@@ -51,7 +51,8 @@ def time_mix_forward(
 
     r, w, k, v, a, b = wkv_inputs = [split_heads(z) for z in (r, w, k, v, a, b)]
     B, _, H, N = r.shape
-    y, states = wkv_forward(r, w, k, v, a, b, np.zeros((B, H, N, N), x.dtype), positions)
+    initial = np.zeros((B, H, N, N), x.dtype) + p.get("time_state", 0)  # if one has been learnt
+    y, states = wkv_forward(r, w, k, v, a, b, initial, positions)
     out = merge_heads(readout_forward(y, r, k, v, split_heads(low["g"]), p))
 
     saved = TimeMixSaved(
@@ -73,7 +74,9 @@ def time_mix_backward(
 
     # r, k and v reach the output twice: through the state and through the bonus.
     unused = np.zeros_like(s.states[-1])
-    dr, dw, dk, dv, da, db, _ = wkv_backward(dy, unused, s.states, r, w, k, v, a, b, s.positions)
+    dr, dw, dk, dv, da, db, dS = wkv_backward(dy, unused, s.states, r, w, k, v, a, b, s.positions)
+    if "time_state" in p:
+        grads["time_state"] = dS.sum(axis=0)
     dr, dw, dk, dv, da, db, dg = (
         merge_heads(d) for d in (dr + dr_bonus, dw, dk + dk_bonus, dv + dv_bonus, da, db, dg)
     )

@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from oracle.spec.errors import GradgateError, check_size
-from oracle.spec.transformer import TransformerConfig
+from oracle.spec.errors import GradgateError, check_choice, check_size
+from oracle.spec.transformer import (
+    RWKV_PROJECTIONS,
+    Lora,
+    Quantization,
+    TransformerConfig,
+    check_tuning,
+)
 
 Precision = Literal["strict", "fast"]
+Part = Literal["state", "attention"]
 
 HEAD_SIZE = 64  # RWKV's
 L2WRAP_STRENGTH = 1e-4
@@ -41,6 +48,10 @@ class RwkvConfig:
 
     `top_k` counts the earlier blocks of `chunk` tokens that a query sees besides its own;
     0 is dense attention.
+
+    `lora`, `quantize` and `frozen` are as in a transformer. `train_only` freezes all but the
+    attention blocks, or all but a state with which each row starts. With a `segment` the kernels
+    take a row so many tokens at a time, which changes only the rounding.
     """
 
     vocab_size: int
@@ -51,11 +62,16 @@ class RwkvConfig:
     attention_blocks: int = 0
     chunk: int = 2048
     top_k: int = 0
+    lora: Lora | None = None
+    quantize: Quantization | None = None
+    frozen: bool = False
+    train_only: Part | None = None
+    segment: int = 0
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "width", "ffn_width", "rwkv_blocks", "chunk"):
             check_size(name, getattr(self, name), least=1)
-        for name in ("attention_blocks", "top_k"):
+        for name in ("attention_blocks", "top_k", "segment"):
             check_size(name, getattr(self, name), least=0)
         for name, rank in self.low_rank._asdict().items():
             check_size(f"low_rank.{name}", rank, least=1)
@@ -68,6 +84,20 @@ class RwkvConfig:
                 f"{self.attention_blocks} attention blocks need at least as many RWKV blocks, "
                 f"not {self.rwkv_blocks}."
             )
+        if self.segment and self.attention_blocks:
+            raise GradgateError("Attention needs a whole row, so RWKV-X takes no segments.")
+        check_tuning(self.lora, self.quantize, RWKV_PROJECTIONS)
+        if self.train_only is not None:
+            self._check_part()
+
+    def _check_part(self) -> None:
+        check_choice("train_only", self.train_only, get_args(Part))
+        if self.lora:
+            raise GradgateError(f"Train either an adapter or only the {self.train_only}, not both.")
+        if self.train_only == "attention" and not self.attention_blocks:
+            raise GradgateError("RWKV-7 has no attention blocks to train; add some first.")
+        if self.train_only == "attention" and self.quantize:
+            raise GradgateError("Attention blocks cannot be trained in a quantised model.")
 
     @classmethod
     def rwkv7(cls, blocks: int, width: int) -> "RwkvConfig":
@@ -77,6 +107,28 @@ class RwkvConfig:
     @property
     def heads(self) -> int:
         return self.width // HEAD_SIZE
+
+    @property
+    def trains_base(self) -> bool:
+        """Some or all of the model's own weights."""
+        return not (self.lora or self.quantize or self.frozen or self.has_state)
+
+    @property
+    def has_state(self) -> bool:
+        return self.train_only == "state"
+
+    @property
+    def projections(self) -> dict[str, str]:
+        return RWKV_PROJECTIONS
+
+    @property
+    def layer_prefixes(self) -> list[str]:
+        return [block.prefix for block in self.blocks]
+
+    def projection_shape(self, projection: str) -> tuple[int, int]:
+        """(outputs, inputs)."""
+        C, F = self.width, self.ffn_width
+        return {"up": (F, C), "down": (C, F)}.get(projection, (C, C))
 
     @property
     def prefix(self) -> str:

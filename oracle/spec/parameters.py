@@ -1,6 +1,7 @@
 """The parameter table: checkpoint names, shapes and optimiser groups."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
@@ -10,6 +11,7 @@ Shape = tuple[int, ...]
 
 # What the time-mix's six token shifts feed. The three square products come first.
 SHIFTS = "rkvwag"
+STATE = "att.time_state"  # (H, value channel, key channel)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Parameter:
         return math.prod(self.shape)
 
     @property
+    def is_factor(self) -> bool:
+        """Whether matrix products read it."""
+        return len(self.shape) == 2 and not self.name.endswith("r_k")
+
+    @property
     def lr_scale(self) -> float:
         return 2.0 if self.name.endswith("att.w0") else 1.0
 
@@ -40,7 +47,7 @@ class Parameter:
 def parameter_table(config: ModelConfig) -> dict[str, Parameter]:
     """Every parameter that takes part in the forward pass: in the order of use, adapters last."""
     parameters = _rwkv(config) if isinstance(config, RwkvConfig) else _transformer(config)
-    return {parameter.name: parameter for parameter in parameters}
+    return {parameter.name: parameter for parameter in (*parameters, *_adapter(config))}
 
 
 def trainable_table(config: ModelConfig) -> dict[str, Parameter]:
@@ -51,10 +58,26 @@ def parameter_count(config: ModelConfig) -> int:
     return sum(parameter.size for parameter in parameter_table(config).values())
 
 
+def adapted_modules(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """Those that have an adapter, each with its outputs and inputs."""
+    return {
+        prefix + path: config.projection_shape(projection)
+        for prefix in config.layer_prefixes
+        for projection, path in config.projections.items()
+        if config.lora and projection in config.lora.targets
+    }
+
+
+def _adapter(config: ModelConfig) -> Iterator[Parameter]:
+    rank = config.lora.rank if config.lora else 0
+    for module, (outputs, inputs) in adapted_modules(config).items():
+        yield from map(Parameter, adapter_names(module), ((rank, inputs), (outputs, rank)))
+
+
 def _transformer(config: TransformerConfig) -> list[Parameter]:
-    C, N, lora = config.width, config.head_size, config.lora
+    C, N = config.width, config.head_size
     shapes: dict[str, Shape] = {EMBEDDING: (config.vocab_size, C)}
-    adapter, quantized = [], set()
+    quantized = set()
     for prefix in config.layer_prefixes:
         shapes[f"{prefix}input_layernorm.weight"] = (C,)
         for projection, path in PROJECTIONS.items():
@@ -68,12 +91,8 @@ def _transformer(config: TransformerConfig) -> list[Parameter]:
                 shapes[f"{module}.bias"] = (outputs,)
             if config.quantize and module not in config.unquantized:
                 quantized.add(f"{module}.weight")
-            if lora and projection in lora.targets:
-                a, b = adapter_names(module)
-                adapter += [Parameter(a, (lora.rank, inputs)), Parameter(b, (outputs, lora.rank))]
     shapes |= {"model.norm.weight": (C,), config.head: (config.vocab_size, C)}
-    base = (Parameter(n, shape, config.trains_base, n in quantized) for n, shape in shapes.items())
-    return [*base, *adapter]
+    return [Parameter(n, shape, config.trains_base, n in quantized) for n, shape in shapes.items()]
 
 
 def _rwkv(config: RwkvConfig) -> list[Parameter]:
@@ -84,7 +103,17 @@ def _rwkv(config: RwkvConfig) -> list[Parameter]:
         shapes |= {block.prefix + name: shape for name, shape in _block(block, config).items()}
     shapes |= _norm(f"{root}ln_out", config)
     shapes[config.head] = embedding
-    return [Parameter(name, shape) for name, shape in shapes.items()]
+    projections = tuple(f"{path}.weight" for path in config.projections.values())
+    trained = "moba." if config.train_only == "attention" else ""
+    return [
+        Parameter(
+            name,
+            shape,
+            trainable=name.startswith(trained) if config.trains_base else name.endswith(STATE),
+            quantized=bool(config.quantize) and name.endswith(projections),
+        )
+        for name, shape in shapes.items()
+    ]
 
 
 def _norm(name: str, config: RwkvConfig) -> dict[str, Shape]:
@@ -112,4 +141,6 @@ def _time_mix(config: RwkvConfig, first: bool) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {f"att.{name}": (1, 1, C) for name in vectors}
     for c, rank in ranks.items():
         shapes |= {f"att.{c}1": (C, rank), f"att.{c}2": (rank, C)}
+    if config.has_state:
+        shapes[STATE] = (config.heads, HEAD_SIZE, HEAD_SIZE)
     return shapes | _norm("att.ln_x", config) | {"att.r_k": (config.heads, HEAD_SIZE)}

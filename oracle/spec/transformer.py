@@ -1,6 +1,7 @@
 """The sizes of a Llama, Qwen2 or Qwen3 model, and how it is adapted and quantised."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -16,6 +17,13 @@ EMBEDDING = "model.embed_tokens.weight"
 PROJECTIONS = {
     **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
     **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+
+# RWKV's six in a block, attention blocks included. `r` is their query.
+RWKV_PROJECTIONS = {
+    **{name[0]: f"att.{name}" for name in ("receptance", "key", "value", "output")},
+    "up": "ffn.key",
+    "down": "ffn.value",
 }
 
 
@@ -72,11 +80,18 @@ class Lora:
         if not self.targets:
             raise GradgateError("LoRA needs at least one target.")
         for target in self.targets:
-            check_choice("A LoRA target", target, tuple(PROJECTIONS))
+            check_choice("A LoRA target", target, tuple(PROJECTIONS | RWKV_PROJECTIONS))
 
     @property
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
+
+
+def check_tuning(lora: Lora | None, quantize: str | None, projections: Iterable[str]) -> None:
+    for target in lora.targets if lora else ():
+        check_choice("A LoRA target", target, tuple(projections))
+    if quantize is not None:
+        check_choice("quantize", quantize, get_args(Quantization))
 
 
 @dataclass(frozen=True)
@@ -109,8 +124,7 @@ class TransformerConfig:
             check_size(name, getattr(self, name), least=1)
         check_size("head_size", self.head_size, least=2)
         check_positive("norm_eps", self.norm_eps)
-        if self.quantize is not None:
-            check_choice("quantize", self.quantize, get_args(Quantization))
+        check_tuning(self.lora, self.quantize, PROJECTIONS)
         if self.head_size % 2:
             raise GradgateError(f"RoPE needs an even head size, not {self.head_size}.")
         if self.heads % self.kv_heads:
@@ -134,6 +148,10 @@ class TransformerConfig:
     @property
     def trains_base(self) -> bool:
         return not (self.lora or self.quantize or self.frozen)
+
+    @property
+    def projections(self) -> dict[str, str]:
+        return PROJECTIONS
 
     @property
     def head(self) -> str:

@@ -1,6 +1,6 @@
 """References for the time-mix's fused op. Heads are independent, so they are sampled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,10 @@ VECTORS = ("ln_x.weight", "ln_x.bias", "r_k", "w0", "a0", "k_k", "k_a", "v0")
 MOST_TOKENS = 4096
 
 
-@reference({"positions": "B _", "vectors": "_ HN", "*": "BT HN"}, internal=("trace",))
+@reference(
+    {"positions": "B _", "vectors": "_ HN", "before": "B H _ _", "after": "B H _ _", "*": "BT HN"},
+    internal=("trace",),
+)
 def gated_wkv_forward(
     r: Array,
     raw_k: Array,
@@ -33,20 +36,30 @@ def gated_wkv_forward(
     positions: Array,
     span: int,
     training: bool,
+    before: Array | None,
+    after: Array | None,
+    learnt: bool,
     rounding: Rounding | None = None,
 ) -> Expected:
     p, stored = _weights(vectors), rounding or exact
     w, k, a, b = gates.gates_forward(gates.Raw(raw_k, raw_w, raw_a), p)
     v = raw_v if v_first is None else value_blend_forward(raw_v, v_first, v_gate, p["v0"])
     r, w, k, v, a, b, g = _by_head(positions, r, w, k, v, a, b, g)
-    y, _ = _wkv([r, w, k, stored(v), a, b], positions, span, rounding)
+    takes = _takes_state(positions, learnt)
+    y, final, _ = _wkv(
+        [r, w, k, stored(v), a, b], takes * _or_zero(before), positions, span, rounding
+    )
     out = readout.readout_forward(stored(y), r, k, stored(v), g, p)
     results = {"out": out, "y": y} if training else {"out": out}
-    return {name: x.reshape(raw_k.shape) for name, x in results.items()}
+    expected = {name: x.reshape(raw_k.shape) for name, x in results.items()}
+    return expected | ({} if after is None else {"after": final})
 
 
 # The vectors' gradients need all rows.
-@reference({"positions": "_ _", "dvectors": "K HN", "*": "_ HN"})
+@reference(
+    {"positions": "_ _", "dvectors": "K HN", "*": "_ HN"}
+    | dict.fromkeys(("before", "dafter", "dbefore"), "_ H _ _")
+)
 def gated_wkv_backward(
     dout: Array,
     dv_later: Array | None,
@@ -62,8 +75,12 @@ def gated_wkv_backward(
     positions: Array,
     span: int,
     y: Array,
-    dvectors: Array,
+    dvectors: Array | None,
     accumulate: bool,
+    before: Array | None,
+    dafter: Array | None,
+    dbefore: Array | None,
+    learnt: bool,
     rounding: Rounding | None = None,
 ) -> Expected:
     p, stored, raw = _weights(vectors), rounding or exact, gates.Raw(raw_k, raw_w, raw_a)
@@ -72,8 +89,11 @@ def gated_wkv_backward(
     r, w, k, v, a, b, g, y, dout = _by_head(positions, r, w, k, v, a, b, g, y, dout)
 
     dy, dr_bonus, dk_bonus, dv_bonus, dg, grads = readout.readout_backward(dout, y, r, k, v, g, p)
-    _, backward = _wkv([r, w, k, stored(v), a, b], positions, span, rounding)
-    dr, dw, dk, dv, da, db = backward(stored(dy))
+    takes = _takes_state(positions, learnt)
+    *_, backward = _wkv(
+        [r, w, k, stored(v), a, b], takes * _or_zero(before), positions, span, rounding
+    )
+    dr, dw, dk, dv, da, db, dstate = backward(stored(dy), _or_zero(dafter))
     by_head = dr + dr_bonus, dw, dk + dk_bonus, dv + stored(dv_bonus), da, db, dg
     dr, dw, dk, dv, da, db, dg = (d.reshape(raw_k.shape) for d in by_head)
 
@@ -86,21 +106,38 @@ def gated_wkv_backward(
             dv, raw_v, v_first, v_gate, p["v0"]
         )
         expected["dv_first"] = added(dv_later, dv_first)
-    stacked = np.stack([(grads | gate_grads)[name].ravel() for name in p])
-    return expected | {"dvectors": added(dvectors, stacked, accumulate)}
+    if dbefore is not None:
+        expected["dbefore"] = takes * dstate
+    if dvectors is not None:
+        stacked = np.stack([(grads | gate_grads)[name].ravel() for name in p])
+        expected["dvectors"] = added(dvectors, stacked, accumulate)
+    return expected
 
 
 def _wkv(
-    inputs: list[Array], positions: Array, span: int, rounding: Rounding | None
-) -> tuple[Array, Callable[[Array], list[Array]]]:
-    """From a state of zeros -> y, and a function from dy to the inputs' gradients."""
+    inputs: list[Array], state: Array, positions: Array, span: int, rounding: Rounding | None
+) -> tuple[Array, Array, Callable[[Array, Array], Sequence[Array]]]:
+    """-> y, the final state, and a function from their gradients to the inputs' and the state's."""
     r, w, k, v, a, b = inputs
     zeros = np.zeros((len(r), r.shape[2], HEAD_SIZE, HEAD_SIZE))
     if rounding or positions.size > MOST_TOKENS:
         chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding or exact, span)
-        return chunked.forward(zeros)[0], lambda dy: chunked.backward(dy, zeros)[:-1]
-    y, states = wkv.wkv_forward(r, w, k, v, a, b, zeros, positions)
-    return y, lambda dy: [*wkv.wkv_backward(dy, zeros, states, r, w, k, v, a, b, positions)[:-1]]
+        return *chunked.forward(zeros + state), lambda dy, dS: chunked.backward(dy, zeros + dS)
+    y, states = wkv.wkv_forward(r, w, k, v, a, b, zeros + state, positions)
+    return (
+        y,
+        states[-1].copy(),
+        lambda dy, dS: wkv.wkv_backward(dy, zeros + dS, states, r, w, k, v, a, b, positions),
+    )
+
+
+def _takes_state(positions: Array, learnt: bool) -> Array:
+    """For each row, whether it starts from the state before it."""
+    return (learnt | (positions[:, 0] > 0))[:, None, None, None]
+
+
+def _or_zero(state: Array | None) -> Array:
+    return np.zeros(()) if state is None else state
 
 
 def _by_head(positions: Array, *tensors: Array) -> list[Array]:

@@ -8,8 +8,9 @@ import pytest
 
 from gpu import budget
 from gpu.budget import plan_memory
-from gpu.engine import Job, KernelEngine, layer_count
+from gpu.engine import KernelEngine
 from gpu.head import bucket_size
+from gpu.jobs import Job, layer_count
 from gpu.placement import Scratch
 from gpu.runtimes.dry import DryRuntime, no_weights
 from oracle.spec.engine import RunShapes

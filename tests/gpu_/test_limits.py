@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpu.engine import Job, KernelEngine
+from gpu.engine import KernelEngine
+from gpu.jobs import Job
 from gpu.launches import KernelLaunch
 from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
 from gpu.ops.nf4_product import MOST_ROWS

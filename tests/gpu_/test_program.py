@@ -6,7 +6,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from gpu.engine import Job, KernelEngine
+from gpu.engine import KernelEngine
+from gpu.jobs import Job
 from gpu.ops.activation import activation_backward, activation_forward
 from gpu.ops.matmul import matmul
 from gpu.placement import REST_CALLS, Scratch

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpu.engine import Job, KernelEngine
+from gpu.engine import KernelEngine
+from gpu.jobs import Job
 from gpu.launches import ProductLaunch
 from gpu.runtimes.dry import DryRuntime, no_weights
 from oracle.spec.transformer import QWEN3_4B, Lora

@@ -121,7 +121,7 @@ def test_what_is_not_computed_is_refused_by_name(qwen3, adapter, changes, cause)
 
 
 def test_what_is_no_adapter_is_named(qwen3, adapter, pth):
-    with pytest.raises(GradgateError, match="only transformers take an adapter"):
+    with pytest.raises(GradgateError, match="matches none of the model's projections"):
         read_source(pth, adapter=adapter)
     with pytest.raises(GradgateError, match="is not a PEFT adapter"):
         read_source(qwen3, adapter=qwen3)

@@ -63,7 +63,6 @@ def test_a_token_out_of_range_is_named(pth):
     ("arguments", "cause"),
     [
         ({"adapter": "lora"}, "The adapter lora does not exist"),
-        ({"quantize": "nf4"}, "is an RWKV model, and only transformers take quantize"),
         ({"quantize": "int8"}, "quantize must be one of nf4, nf4-double, not 'int8'"),
         ({"backend": "tpu"}, "backend must be one of auto, cuda, emulated, cpu, not 'tpu'"),
         ({"precision": "half"}, "precision must be one of strict, fast"),

@@ -9,8 +9,9 @@ from threadpoolctl import ThreadpoolController
 
 import gpu.engine
 import gpu.head
-from gpu.engine import Job, KernelEngine, layer_count
+from gpu.engine import KernelEngine
 from gpu.frozen import FrozenStore
+from gpu.jobs import Job, layer_count
 from gpu.quantized import QuantizedMatrices
 from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.transformer.model import Transformer

@@ -157,7 +157,7 @@ BUGS = [
         "adapter-gradient-unscaled",
         Kind.WIRING,
         Edit(
-            "transformer/adapter.py",
+            "adapter.py",
             "rank * i, scale, s.accumulate",
             "rank * i, 1.0, s.accumulate",
         ),

@@ -1,5 +1,6 @@
 """The adapters of matrices that are used as one."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from gpu.layers import Scope
@@ -8,7 +9,17 @@ from gpu.ops.lora import lora_backward, suits
 from gpu.ops.matmul import matmul
 from gpu.ops.pad import crop, pad
 from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.transformer import PROJECTIONS, Lora, adapter_names
+from oracle.spec.config import ModelConfig
+from oracle.spec.transformer import adapter_names
+
+
+def joined_names(config: ModelConfig, *projections: str) -> Iterator[list[str]]:
+    """In each layer, the runs that make them one, whether or not this model has all of those."""
+    for prefix in config.layer_prefixes:
+        modules = [prefix + config.projections[name] for name in projections]
+        yield [f"{module}.weight" for module in modules]
+        yield [f"{module}.bias" for module in modules]
+        yield from map(list, zip(*map(adapter_names, modules), strict=True))
 
 
 class Adapter:
@@ -17,7 +28,10 @@ class Adapter:
     Each pass gives the two factors of what is to be added to the frozen product.
     """
 
-    def __init__(self, scope: Scope, lora: Lora, heights: dict[str, int]) -> None:
+    def __init__(self, scope: Scope, config: ModelConfig, *projections: str) -> None:
+        lora = config.lora
+        assert lora
+        heights = {name: config.projection_shape(name)[0] for name in projections}
         self._scope, self._lora = replace(scope, prefix=""), lora
         self._heights, self._outputs = list(heights.values()), sum(heights.values())
         self._a: list[str] = []
@@ -25,12 +39,18 @@ class Adapter:
         top = 0
         for projection, height in heights.items():
             if projection in lora.targets:
-                a, b = adapter_names(scope.prefix + PROJECTIONS[projection])
+                a, b = adapter_names(scope.prefix + config.projections[projection])
                 self._a.append(a)
                 self._tops[b] = top
             top += height
         self.rank = lora.rank * len(self._tops)
         self._kept: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def of(cls, scope: Scope, config: ModelConfig, *projections: str) -> "Adapter | None":
+        """None if the model adapts none of them."""
+        adapts = config.lora and set(projections) & set(config.lora.targets)
+        return cls(scope, config, *projections) if adapts else None
 
     def forward(self, x: Tensor) -> Factors:
         """They are small, so they are kept even where the layer is computed again."""

@@ -1,0 +1,39 @@
+"""Growing a trained RWKV-7 into RWKV-X."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+from gradgate.sources import Source
+from gradgate.training.initialization import attention_block
+from oracle.spec.config import RwkvConfig
+from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import parameter_table
+
+CHUNK, TOP_K = 2048, 2  # as in most of RWKV-X's scripts
+
+
+def grown(source: Source, attention_blocks: int) -> Source:
+    """As in RWKV-X, each new block copies the six matrices of the block before it."""
+    old = source.config
+    if not isinstance(old, RwkvConfig) or old.attention_blocks:
+        raise GradgateError("--add-attention grows RWKV-7, but this model has attention already.")
+    if not old.trains_base:
+        raise GradgateError(
+            "--add-attention grows a plain model, without an adapter, a state or --quantize."
+        )
+    if attention_blocks < 1 or old.rwkv_blocks % attention_blocks:
+        even = [n for n in range(1, old.rwkv_blocks + 1) if old.rwkv_blocks % n == 0]
+        raise GradgateError(
+            f"--add-attention must divide the model's {old.rwkv_blocks} blocks evenly, so be one "
+            f"of {', '.join(map(str, even))}, not {attention_blocks}."
+        )
+
+    config = replace(old, attention_blocks=attention_blocks, chunk=CHUNK, top_k=TOP_K)
+    weights = {config.prefix + name: source.weights[name] for name in parameter_table(old)}
+    for earlier, block in pairwise(config.blocks):
+        if block.kind == "attention":
+            matrices = (f"{path}.weight" for path in config.projections.values())
+            own = {name: weights[earlier.prefix + name] for name in matrices}
+            own |= attention_block(block, config)
+            weights |= {block.prefix + name: tensor for name, tensor in own.items()}
+    return replace(source, config=config, weights=weights, base=None, base_digest=None)

@@ -1,0 +1,24 @@
+"""LoRA on RWKV, by its definition: each adapted matrix is W + scale · B A."""
+
+from oracle.spec.arrays import Grads, Weights
+from oracle.spec.config import RwkvConfig
+from oracle.spec.parameters import adapted_modules
+from oracle.spec.transformer import adapter_names
+
+
+def merge_forward(weights: Weights, config: RwkvConfig) -> Weights:
+    """-> the weights of a plain model that computes the same."""
+    merged, scale = dict(weights), config.lora.scale if config.lora else 0
+    for module in adapted_modules(config):
+        a, b = adapter_names(module)
+        merged[f"{module}.weight"] = weights[f"{module}.weight"] + scale * weights[b] @ weights[a]
+    return merged
+
+
+def merge_backward(dmerged: Grads, weights: Weights, config: RwkvConfig) -> Grads:
+    """-> the adapter's gradients."""
+    grads, scale = {}, config.lora.scale if config.lora else 0
+    for module in adapted_modules(config):
+        (a, b), d = adapter_names(module), scale * dmerged[f"{module}.weight"]
+        grads[a], grads[b] = weights[b].T @ d, d @ weights[a].T
+    return grads
