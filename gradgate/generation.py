@@ -179,7 +179,7 @@ class Writer:
             if sure := next(starts, len(held)):
                 yield held[:sure]
                 held = held[sure:]
-        yield held
+        yield "" if self.ended and held.isspace() else held  # the gap before the next turn
 
 
 def _size_for(tokens: int, least: int, most: int) -> int:

@@ -16,7 +16,6 @@ from gradgate.formats.text import read_text
 from gradgate.formats.tokenizer_config import Companions, added_tokens, named_tokens, stop_ids
 from gradgate.sources import Source
 from gradgate.world import WORLD, WorldTokenizer, is_world_vocabulary
-from gradgate.world import world_vocabulary as world_vocabulary
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from gradgate.data import fallbacks
 from gradgate.data.messages import Conversation, Message, is_trained
 from gradgate.data.outline import Outline
 from gradgate.data.replies import Frame, Span
@@ -20,16 +21,8 @@ from gradgate.formats.text import read_text
 from gradgate.formats.tokenizer_config import chat_templates, named_tokens, templates_in
 from gradgate.sources import Source
 from gradgate.tokenizer import Tokenizer
+from gradgate.world import WORLD
 from oracle.spec.errors import GradgateError
-
-FALLBACK = """\
-{{ bos_token }}
-{%- for message in messages %}
-    {{- message.role | capitalize }}: {{ message.content }}
-    {{- eos_token if message.role == "assistant" }}
-    {{- "\\n\\n" if add_generation_prompt or not loop.last }}
-{%- endfor %}
-{{- "Assistant:" if add_generation_prompt }}"""
 
 TOOLS_AS_TEXT = "the chat template cannot write the tool use, so it is spelled out in plain turns"
 REPLY_CUT = "the chat template leaves out the last reply's reasoning or other text"
@@ -43,7 +36,7 @@ class Rendering:
 
 
 class Chat:
-    """`templates` are by name, as in a tokenizer_config.json. Without any, the fallback is used."""
+    """`templates` are by name, as in a tokenizer_config.json. Without any, `fallback` is used."""
 
     def __init__(
         self,
@@ -54,7 +47,8 @@ class Chat:
     ) -> None:
         self.is_own = bool(templates)
         self._tokenizer, self._origin = tokenizer, origin
-        self._sources = templates or {"default": FALLBACK}
+        self.fallback = fallbacks.RWKV if tokenizer.definition == WORLD else fallbacks.PLAIN
+        self._sources = dict(templates) or {"default": self.fallback}
         self._tokens = _default_tokens(tokenizer) | dict(tokens or {} if self.is_own else {})
         self._layouts: dict[str, _Layout] = {}
 
@@ -70,14 +64,15 @@ class Chat:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The model's stop tokens, and the one with which the template ends a reply."""
-        special = self._tokenizer.special
-        ending = {special[text] for text in special if any(e.startswith(text) for e in self._ends)}
+        special, ends = self._tokenizer.special, [end.lstrip() for end in self._ends]
+        ending = {special[text] for text in special if any(end.startswith(text) for end in ends)}
         return self._tokenizer.stop_ids | ending
 
     @property
     def stop_texts(self) -> list[str]:
         """What ends a reply where the tokenizer has no special token for it."""
-        return [end for end in self._ends if not end.startswith(tuple(self._tokenizer.special))]
+        special = tuple(self._tokenizer.special)
+        return [end for end in self._ends if not end.lstrip().startswith(special)]
 
     @cached_property
     def _ends(self) -> list[str]:
@@ -102,10 +97,11 @@ class Chat:
             )
         layout, outline = self._layout(bool(conversation.tools)), Outline.of(conversation)
         remarks = []
-        if outline.uses_tools and layout.problem_with(outline):
+        is_rwkv = self._sources.get("default") == fallbacks.RWKV  # plain turns are its own way
+        if outline.uses_tools and (is_rwkv or layout.problem_with(outline)):
             conversation = with_tools_as_text(conversation)
             layout, outline = self._layout(has_tools=False), Outline.of(conversation)
-            remarks.append(TOOLS_AS_TEXT)
+            remarks += [] if is_rwkv else [TOOLS_AS_TEXT]
         if problem := layout.problem_with(outline):
             raise RowError(problem)
 

@@ -29,7 +29,7 @@ def parse_columns(text: str | None) -> Mapping[str, str] | None:
     if not _kinds_with(columns):
         raise GradgateError(
             f"--columns names {' and '.join(columns)}, which no one kind of row has; the kinds are "
-            f"{_listed(KINDS)}."
+            f"{_listed(KINDS, {})}."
         )
     return columns
 
@@ -49,7 +49,7 @@ class Columns:
 
     def score(self, names: list[str]) -> int:
         """How many names of a header mean something here, or a RowError if they are too few."""
-        self._recognised(dict.fromkeys(names), "it has the names")
+        self._recognised(dict.fromkeys(names), "the header has the names")
         return sum(map(self.is_wanted, set(names)))
 
     def recognise(self, found: Object) -> tuple[Kind, Object]:
@@ -59,7 +59,7 @@ class Columns:
             if part in row:
                 self.never_seen.pop(name, None)
         if kind is not TEXT and len(self.unused) < 20:
-            used = (*kind.keys, *kind.optional, *SETTINGS, *_BOOKKEEPING)
+            used = (*kind.keys, *kind.optional, *SETTINGS, *MEDIA, *_BOOKKEEPING)
             self.unused |= {key: None for key in row if row[key] and fold(key) not in used}
         return kind, row
 
@@ -67,12 +67,10 @@ class Columns:
         row = folded(self._renamed(found) if self._given else found, _KNOWN)
         if kind := kind_of_row(row, self._kinds):
             return kind, row
-        wanted = [[self._given.get(key, key) for key in kind.keys] for kind in self._kinds]
-        needed = ", ".join(map("/".join, wanted))
-        advice = f"with --columns needs {needed}" if self._given else f"needs one of {needed}"
-        raise RowError(
-            f"{subject} {excerpt(list(found))}, but {advice}{'; see --columns' * (not self._given)}"
-        )
+        needed = f"needs one of {_listed(KINDS, {})}; see --columns"
+        if self._given:
+            needed = f"with these --columns needs {_listed(self._kinds, self._given)}"
+        raise RowError(f"{subject} {excerpt(list(found))}, but {needed}")
 
     def _renamed(self, found: Object) -> Object:
         """A name is matched exactly if it can be, and otherwise in any case."""
@@ -93,5 +91,5 @@ def _kinds_with(parts: Iterable[str]) -> list[Kind]:
     return [kind for kind in KINDS if parts_of(kind).issuperset(parts)]
 
 
-def _listed(kinds: Iterable[Kind]) -> str:
-    return ", ".join("/".join(kind.keys) for kind in kinds)
+def _listed(kinds: Iterable[Kind], names: Mapping[str, str]) -> str:
+    return ", ".join("/".join(names.get(key, key) for key in kind.keys) for kind in kinds)

@@ -34,19 +34,22 @@ def find_files(given: Sequence[Path]) -> list[Path]:
     for name in given:
         with trying_to(f"read {name}"):
             met = dict(_meant(name))
-            files = {path.resolve(): path for path in map(_indexed, filter(met.get, met))}
-        if not files:
+        if not any(met.values()):
             raise GradgateError(
                 f"{name} holds no data file: none that ends in {', '.join(_ROWS + _TEXT)} or .idx "
-                f"and is not empty. Name others by a pattern, such as '{name}/**/*.py'."
+                "and is not empty. Name others by a pattern, such as 'code/**/*.py'."
             )
-        passed += [path for path in met if not met[path]]
-        repeated += [
-            path for real, path in files.items() if found.setdefault(real, path) is not path
-        ]
-    _tell([path for path in passed if path.resolve() not in found], "empty, hidden or not data")
+        for path, is_taken in met.items():
+            if not is_taken:
+                passed.append(path)
+            elif (real := path.resolve()) in found:
+                repeated.append(path)
+            else:
+                found[real] = path
+    taken = set(found.values())
+    _tell([path for path in passed if path not in taken], "empty, hidden or not data")
     _tell(repeated, "given before")
-    return list(found.values())
+    return list(dict.fromkeys(map(_indexed, found.values())))
 
 
 def _meant(name: Path) -> Iterator[tuple[Path, bool]]:

@@ -26,7 +26,7 @@ _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
 class Frame:
     """What a template puts around a reply."""
 
-    ends: list[str]  # its end markers, or without any, the headers that can follow it
+    ends: list[str]  # its end markers, or without any, the headers that can follow it, after a gap
     reply: re.Pattern[str]
     lookalike: re.Pattern[str]  # the first character of a header or marker
 
@@ -51,8 +51,9 @@ class Frame:
         if not all(text.strip() for text in (header, *ends)):
             raise RowError("the chat template does not mark its replies; give --chat-template")
         ending = f"(?:{_any_of(ends)})" if markers else rf"(?={_any_of(ends)}|\Z)"
+        gap = "" if markers else between.removesuffix(between.lstrip())
         return cls(
-            [text.strip() for text in ends],
+            [gap + text.strip() for text in ends],
             re.compile(f"{re.escape(header)}(.*?{ending})", re.DOTALL),
             re.compile(f"(?={_any_of(text.strip() for text in (header, *ends))})."),
         )

@@ -31,7 +31,7 @@ def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[
                 empty += 1
                 continue
             row = kind.read(_with_turns(values) if _is_table(path) else values)
-        if not isinstance(row, str) and _says_nothing(row.replies[-1]):
+        if not isinstance(row, str) and any(map(_says_nothing, row.messages)):
             silent, first_silent = silent + 1, first_silent or line
         yield line, row
 
@@ -46,7 +46,7 @@ def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[
         warnings.warn(f"Left out {empty:,} of {rows:,} rows of {path} as empty.", stacklevel=2)
     if silent:
         where = place(path, first_silent) + f" and {silent - 1:,} more" * (silent > 1)
-        warnings.warn(f"{where}: the reply is empty, and is trained so.", stacklevel=2)
+        warnings.warn(f"{where}: a prompt or a reply is empty, and is kept so.", stacklevel=2)
     if parts.unused:
         names = excerpt(list(parts.unused))
         warnings.warn(f"The keys {names} of {path} are not used.", stacklevel=2)
@@ -89,5 +89,6 @@ def _with_turns(cells: Object) -> Object:
     return cells | {key: parse(cells[key], f'"{key}"') for key in lists}
 
 
-def _says_nothing(reply: Object) -> bool:
-    return not (reply["content"].strip() or reply.get("tool_calls") or "reasoning_content" in reply)
+def _says_nothing(turn: Object) -> bool:
+    said = turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")
+    return not said and turn["role"] in ("user", "assistant")

@@ -4,18 +4,19 @@ import csv
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradgate.formats import row
 from gradgate.formats.cursor import Cursor
 from gradgate.formats.row import Object, RowError, at_line, check_length, excerpt, without_repeats
+from oracle.spec.errors import GradgateError
 
 Score = Callable[[list[str]], int]  # of names as a header's; a RowError if they are none
 
 HEADER_WITHIN = 20  # lines
 
+_LONGEST_HEADER = 2**16  # characters
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # in a single column, a comma is part of the text
 _SEP_LINE = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
@@ -26,6 +27,10 @@ class _Header(NamedTuple):
     line: int
     names: list[str]
     dialect: dict[str, Any]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(name.strip()) for name in self.names)
 
 
 def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
@@ -48,31 +53,43 @@ def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
 
 def _find_header(path: Path, score: Score) -> _Header:
     """The first of the lines that score highest, with any delimiter."""
+    candidates = list(_candidates(path))
+    scores: dict[int, int] = {}
+    problems: dict[int, RowError] = {}
+    for at, header in enumerate(candidates):
+        try:
+            points = score(header.names)
+        except RowError as problem:
+            problems[at] = problem
+            continue
+        # One known name below an equally wide line is a cell that happens to say "text".
+        above = (other for other in candidates if other.line < header.line)
+        if points > 1 or header.width == 1 or all(other.width != header.width for other in above):
+            scores[at] = points
+    if not scores:
+        likeliest = min(problems, key=lambda at: candidates[at].width == 1, default=None)
+        if likeliest is None:
+            raise GradgateError(f"{path} has no header in its first {HEADER_WITHIN} lines.")
+        with at_line(path, candidates[likeliest].line):
+            raise problems[likeliest]
+    best = candidates[max(scores, key=scores.__getitem__)]
+    if titles := len({header.line for header in candidates if header.line < best.line}):
+        warnings.warn(
+            f"Left out {titles} line{'s' * (titles > 1)} above the header of {path}.", stacklevel=2
+        )
+    return best
+
+
+def _candidates(path: Path) -> Iterator[_Header]:
+    """The first lines that are not blank, each split in every way that it can be."""
     cursor, delimiters = Cursor(path), _DELIMITERS
-    best, top, filled = None, 0, []
-    problem: tuple[int, int, RowError] | None = None  # with the line that has the most cells
     for line in range(1, HEADER_WITHIN + 1):
         with at_line(path, line):
-            text = cursor.take_line(_TOO_LONG)
+            text = cursor.take_line(_TOO_LONG)[:_LONGEST_HEADER]
         if line == 1 and (sep := _SEP_LINE.fullmatch(text)):
             delimiters = sep[1]
         elif text.strip(f'{delimiters}" \n'):
-            filled.append(line)
-            for header in _readings(line, text, delimiters):
-                try:
-                    if (points := score(header.names)) > top:
-                        best, top = header, points
-                except RowError as error:
-                    if not problem or (problem[0] == 1 < len(header.names) and len(filled) <= 2):
-                        problem = len(header.names), line, error
-    if not best:
-        with at_line(path, problem[1] if problem else 1):
-            raise RowError(f"found no header, since {problem[2] if problem else 'no line is one'}")
-    if above := filled.index(best.line):
-        warnings.warn(
-            f"Left out {above} line{'s' * (above > 1)} above the header of {path}.", stacklevel=2
-        )
-    return best
+            yield from _readings(line, text, delimiters)
 
 
 def _readings(line: int, text: str, delimiters: str) -> Iterator[_Header]:
@@ -80,8 +97,7 @@ def _readings(line: int, text: str, delimiters: str) -> Iterator[_Header]:
         # Only a header that has a space after each delimiter shows that the spaces are not text.
         spaced = delimiter in text and text.count(delimiter) == text.count(f"{delimiter} ")
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        with suppress(csv.Error):
-            yield _Header(line, next(csv.reader([text], **dialect)), dialect)
+        yield _Header(line, next(csv.reader([text], **dialect)), dialect)
 
 
 def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:

@@ -60,16 +60,17 @@ def decoded(path: Path) -> Iterator[str]:
     decoder = IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line, last, is_blank = 1, "\n", True
     for block in chain([first], content, [b""]):
-        if encoding == "UTF-8" and b"\0" in block:
+        pending = "\r" * (decoder.getstate()[1] & 1)  # it waits to see whether "\n" follows
+        if encoding == "UTF-8" and (at := block.find(0)) >= 0:
+            line += _line_breaks(pending + block[:at].decode("latin-1"))
             raise GradgateError(
-                f"{path} holds zero bytes, so it is binary, or UTF-16 without a byte-order mark; "
-                "save it as UTF-8."
+                f"{path}, line {line}: there is a zero byte, as in a binary file or in UTF-16 "
+                "without a byte-order mark; save the file as UTF-8 text."
             )
         try:
             piece = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            before = decoder.getstate()[1] % 2 * "\r" + error.object[: error.start].decode(encoding)
-            line += len(re.findall("\r\n?|\n", before))
+            line += _line_breaks(pending + error.object[: error.start].decode(encoding))
             raise GradgateError(
                 f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid "
                 f"{encoding}; save the file as UTF-8."
@@ -79,6 +80,10 @@ def decoded(path: Path) -> Iterator[str]:
             yield piece
     if is_blank:
         raise GradgateError(f"{path} is empty.")
+
+
+def _line_breaks(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n")
 
 
 def _encoding(path: Path, start: bytes) -> str:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from gradgate.data.chat import FALLBACK, Chat, read_templates
+from gradgate.data.chat import Chat, read_templates
 from gradgate.data.rows import Completion, read_rows
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.sources import Source
@@ -17,7 +17,7 @@ def companions_after(
     if template and (text := read_templates(template).get("default")):
         return {**source.companions, TEMPLATE: text}
     if not chat.is_own and _has_conversation(data):
-        return {**source.companions, LEARNT_FALLBACK: FALLBACK}
+        return {**source.companions, LEARNT_FALLBACK: chat.fallback}
     return source.companions
 
 

@@ -106,7 +106,7 @@ def test_a_reply_that_does_not_end_is_pointed_out(chat, monkeypatch):
     [
         ("<END>\n", b"a<EN<<END>b", "a<EN<"),
         ("<END>\n", [*b"a<EN", 258], "a<EN"),
-        ("\n", b"us\nuser: b", "us\n"),
+        ("\n", b"us\nuser: b", "us"),
     ],
 )
 def test_a_reply_stops_at_a_marker_that_is_no_special_token(chat, tmp_path, end, said, shown):

@@ -1,0 +1,129 @@
+"""The RWKV World tokenizer, and RWKV's form of a conversation."""
+
+import json
+import pickle
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from gradgate import GradgateError
+from gradgate.data.chat import Chat
+from gradgate.data.messages import Conversation
+from gradgate.generation import Sampler, Writer
+from gradgate.sources import Source
+from gradgate.tokenizer import ByteTokenizer, read_tokenizer, tokenizer_for
+from gradgate.world import END, world_vocabulary
+from tests.gradgate_.chats import examples_of, marked, messages, tokenizer, write_rows
+from tests.gradgate_.models import CHATML, QWEN3, RWKV7
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+WORLD = read_tokenizer("world")
+
+
+def test_the_reference_ids(vectors):
+    cases = json.loads((vectors / "world-tokenizer/expected.json").read_text())["cases"]
+    assert [ids.tolist() for ids in WORLD.encode_batch([c["text"] for c in cases])] == [
+        case["ids"] for case in cases
+    ]
+    assert ["".join(WORLD.decode(case["ids"])) for case in cases] == [c["text"] for c in cases]
+
+
+@pytest.mark.parametrize("text", ["   a", "a   ", "a\n\n\nb\n \n", "👩‍🔬 é\0", "<|endoftext|>"])
+def test_text_takes_the_longest_tokens_and_comes_back(tmp_path, text, numbers):
+    expected, rest = [], text.encode()
+    while rest:
+        token = next(rest[:n] for n in range(len(rest), 0, -1) if rest[:n] in numbers)
+        expected, rest = [*expected, numbers[token]], rest[len(token) :]
+    ids = WORLD.encode(text)
+    assert ids.tolist() == expected
+    assert "".join(WORLD.decode(ids)) == "".join(WORLD.spell(ids)) == text
+    assert WORLD.widths(ids).sum() == len(text.encode())
+    [document] = examples_of(write_rows(tmp_path / "a.jsonl", {"text": text}), None, WORLD)
+    assert document.input_ids.tolist() == [*expected, 0]
+
+
+@pytest.fixture(scope="module")
+def numbers():
+    return {text: number for number, text in world_vocabulary().items()}
+
+
+def test_ids_without_text_are_passed_over():
+    assert "".join(WORLD.decode([98, 0, 65535, 99])) == "ab"
+
+
+def test_it_is_the_default_only_for_rwkv_of_its_size():
+    config = replace(RWKV7, vocab_size=65536)
+    assert tokenizer_for(Source(config, {}), None).definition == "world"
+    assert tokenizer_for(Source(config, {}, "world"), None).definition == "world"
+    assert tokenizer_for(Source(config, {}, "bytes"), None).definition == "bytes"
+    for other in (replace(config, vocab_size=50277), replace(QWEN3, vocab_size=65536)):
+        with pytest.raises(GradgateError, match="comes without a tokenizer"):
+            tokenizer_for(Source(other, {}), None)
+
+
+def test_its_vocabulary_file_stands_for_it_and_no_other_does(tmp_path):
+    text = (files("pyrwkv_tokenizer") / "rwkv_vocab_v20230424.txt").read_bytes()
+    (tmp_path / "a.txt").write_bytes(text.replace(b"\n", b"\r\n"))
+    assert read_tokenizer(str(tmp_path / "a.txt")).definition == "world"
+    (tmp_path / "a.txt").write_bytes(text + b"65530 'more' 4\n")
+    with pytest.raises(GradgateError, match="differs from rwkv_vocab_v20230424"):
+        read_tokenizer(str(tmp_path / "a.txt"))
+
+
+def test_a_conversation_takes_rwkvs_form(tmp_path):
+    turns = messages("system", " S\r\n\r\nT", "user", "a\n\n\nb\n", "assistant", "c\n\nUser: d ")
+    turns += messages("user", "Assistant: e", "assistant", "f")
+    turns[-1]["reasoning_content"] = "Hm"
+    assert marked(write_rows(tmp_path / "a.jsonl", {"messages": turns}), None, WORLD) == [
+        "System: S\nT\n\nUser: a\nb\n\nAssistant:« c\n\nUser: d\n\n»"
+        f"User: Assistant: e\n\nAssistant:« <think>\nHm\n</think>\nf\n\n{END}»"
+    ]
+
+
+def test_tool_use_takes_rwkvs_form(tmp_path):
+    turns = messages("user", "Hi", "assistant", None, "tool", "1", "tool", "2", "assistant", "3")
+    turns[1]["tool_calls"] = [{"name": "f"}]
+    path = write_rows(tmp_path / "a.jsonl", {"messages": turns, "tools": [{"name": "f"}]})
+    assert marked(path, None, WORLD) == [
+        'System: <tools>\n{"name": "f"}\n</tools>\n\nUser: Hi\n\n'
+        'Assistant:« <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>\n\n»'
+        "User: <tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>\n\n"
+        f"Assistant:« 3\n\n{END}»"
+    ]
+
+
+class Scripted:
+    window = 99
+
+    def __init__(self, text):
+        self._ids = iter(WORLD.encode(text))
+
+    def logits_after(self, ids):
+        return np.arange(WORLD.vocab_size) == next(self._ids)
+
+
+@pytest.mark.parametrize("ending", ["\n\nUser: more", f"\n\n{END}", END])
+def test_a_reply_ends_at_the_next_turn_or_at_id_0(ending):
+    chat, reply = Chat(WORLD, {}), "Type User: and\n\nwait."
+    prompt = chat.prompt(messages("user", "What's 7×8?\n"))
+    assert prompt == [24281, 59, 30031, 460, 290, 2485, 57, 64, 261, 5585, 41693, 59]
+    writer = Writer(Scripted(f" {reply}{ending}"), WORLD, Sampler(0, 1), chat.stop_ids, 0)
+    assert "".join(writer.reply_to(prompt, 99, chat.stop_texts)) == reply
+    assert writer.ended
+
+
+def test_chats_pickle_and_differ_in_fingerprint_whenever_their_ids_may():
+    conversation = Conversation(messages("user", "Hi", "assistant", "Ho"))
+    own = {"default": CHATML}
+    vocabularies = [WORLD, ByteTokenizer(), tokenizer(), tokenizer(bos=True)]
+    chats = [Chat(each, templates) for each in vocabularies for templates in ({}, own)]
+    chats.append(Chat(WORLD, own, tokens={"bos_token": "<s>"}))
+    assert len({chat.fingerprint for chat in chats}) == len(chats)
+    for chat in chats:
+        expected = chat.fingerprint, chat.render(conversation), chat.prompt(conversation.messages)
+        copy = pickle.loads(pickle.dumps(chat))
+        got = copy.fingerprint, copy.render(conversation), copy.prompt(conversation.messages)
+        assert got == expected
