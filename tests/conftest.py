@@ -1,6 +1,7 @@
 """Fixtures for the whole suite."""
 
 import os
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -58,3 +59,18 @@ def plant(monkeypatch):
         return open_runtime("emulated")
 
     return edit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_caches(tmp_path_factory):
+    """Keeps the suite's tokens out of the user's cache, and leaves the compiled kernels there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADGATE_TOKEN_CACHE", str(folder := tmp_path_factory.mktemp("tokens")))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def token_cache(token_caches, monkeypatch):
+    """Each test starts with an empty one."""
+    monkeypatch.setenv("GRADGATE_TOKEN_CACHE", str(folder := token_caches / uuid.uuid4().hex))
+    return folder

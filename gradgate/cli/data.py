@@ -8,18 +8,26 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gradgate.cli.options import ChatTemplateOption, ModelOption, SeqLenOption, TokenizerOption
+from gradgate.cli.options import (
+    ChatTemplateOption,
+    ColumnsOption,
+    ModelOption,
+    SeqLenOption,
+    TokenizerOption,
+)
 from gradgate.terminal import note, printable, say
 
 if TYPE_CHECKING:
-    from gradgate.data.examples import Example
+    from gradgate.data.examples import Example, Examples
     from gradgate.tokenizer import Tokenizer
 
 SHOWN = 3
 
 
 def data(
-    file: Annotated[Path, Argument(metavar="FILE", help="Text or instruction data, as for train.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Files, folders or patterns, as for train.")
+    ],
     model: ModelOption,
     json: Annotated[
         bool, Option("--json", help='Print a line {"input_ids", "trained"} for each example.')
@@ -28,19 +36,22 @@ def data(
     limit: Annotated[
         int | None, Option(min=0, help=f"Examples to show. Default: {SHOWN}, or all with --json.")
     ] = None,
+    columns: ColumnsOption = None,
     chat_template: ChatTemplateOption = None,
     tokenizer: TokenizerOption = None,
 ) -> None:
-    """Check a data file, and show which of its tokens would be trained."""
+    """Check data, and show which of its tokens would be trained."""
     from gradgate.cli.data_summary import cuts
+    from gradgate.data.files import find_files
     from gradgate.sources import read_description
     from gradgate.tokenizer import tokenizer_for
-    from gradgate.training.reader import Reader
+    from gradgate.training.reader import Reader, Stream
 
     source = read_description(model)
     vocabulary = tokenizer_for(source, tokenizer)
-    reader = Reader(source, vocabulary, file, chat_template)
-    found = reader.examples(file, seq_len)
+    reader = Reader(source, vocabulary, chat_template, columns)
+    read = reader.read(find_files(files), seq_len)
+    found = reader.as_examples(read)
 
     if json:
         for ids, trained in found.examples[:limit]:
@@ -50,7 +61,7 @@ def data(
 
     tell = note if json else say
     tell(_counts(found.examples))
-    if reader.is_stream:
+    if isinstance(read, Stream):
         tell("This is one stream of text: train holds out its tail and cuts it anew each epoch.")
         return
     tell(f"{cuts(found)}.")
@@ -76,10 +87,12 @@ def _show(examples: Sequence["Example"], tokenizer: "Tokenizer") -> None:
         console.print(shown, end="\n" if shown.plain.endswith("\n") else "\n\n")
 
 
-def _counts(examples: Sequence["Example"]) -> str:
-    lengths, trained = zip(*((ids.size, trained.size) for ids, trained in examples), strict=True)
-    sizes = " to ".join(f"{size:,}" for size in sorted({min(lengths), max(lengths)}))
+def _counts(examples: "Examples") -> str:
+    from gradgate.cli.data_summary import plural
+
+    totals = examples.totals
+    sizes = " to ".join(f"{size:,}" for size in sorted({min(totals.sizes), max(totals.sizes)}))
     return (
-        f"{len(lengths):,} example{'s' * (len(lengths) > 1)} of {sizes} tokens; "
-        f"{sum(trained):,} of the {sum(lengths):,} tokens are trained."
+        f"{plural(len(examples), 'example')} of {sizes} tokens; "
+        f"{totals.trained:,} of the {totals.tokens:,} tokens are trained."
     )

@@ -1,11 +1,15 @@
 """The lines that say what a run trains on."""
 
+from dataclasses import replace
+
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
 from gradgate.terminal import say
 from gradgate.training.corpus import Corpus
 from gradgate.training.data_plan import RunData
 from gradgate.training.example_set import ExampleSet
 from gradgate.training.settings import Settings
+
+FEW_STEPS = 30
 
 
 def show_data(run: RunData, settings: Settings) -> None:
@@ -14,6 +18,8 @@ def show_data(run: RunData, settings: Settings) -> None:
         say(f"Data   {data.training.size:,} tokens to train on, {data.held_out.size:,} held out")
     else:
         say(f"Data   {_sizes(data, 'train on')}")
+        if data.packed:
+            say(f"Packed {_packing(data, settings)}")
         if LEARNT_FALLBACK in run.companions and not chat_templates(run.companions):
             say("Chat   the plain template, since the model has none")
     if run.evaluation:
@@ -24,9 +30,26 @@ def show_data(run: RunData, settings: Settings) -> None:
 
 
 def cuts(data: ExampleSet) -> str:
-    return f"{data.dropped:,} dropped and {data.truncated:,} truncated at --seq-len {data.seq_len}"
+    dropped, truncated = data.examples.dropped, data.examples.truncated
+    return f"{dropped:,} dropped and {truncated:,} truncated at --seq-len {data.seq_len}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _packing(data: ExampleSet, settings: Settings) -> str:
+    share = data.real_share(settings.batch_size)
+    line = f"into {plural(data.rows, 'row')}; {share:.1%} of the positions are real tokens"
+    steps = data.steps_per_epoch(settings)
+    if (
+        steps < FEW_STEPS
+        and (more := replace(data, packed=False).steps_per_epoch(settings)) > steps
+    ):
+        line += f". That leaves only {plural(steps, 'step')} an epoch; --no-pack gives {more:,}"
+    return line
 
 
 def _sizes(data: ExampleSet, purpose: str) -> str:
     sizes = f"{data.trained:,} tokens to {purpose} in {len(data.examples):,} examples"
-    return f"{sizes}; {cuts(data)}" if data.dropped or data.truncated else sizes
+    return f"{sizes}; {cuts(data)}" if data.examples.dropped or data.examples.truncated else sizes

@@ -14,6 +14,7 @@ from gradgate.cli.options import (
     BackendOption,
     ChatTemplateOption,
     ChunkOption,
+    ColumnsOption,
     ModelOption,
     PrecisionOption,
     QuantizeOption,
@@ -27,8 +28,13 @@ from oracle.spec.errors import GradgateError
 
 def evaluate(
     model: ModelOption,
-    file: Annotated[Path | None, Argument(metavar="[FILE]", help="The same as --data.")] = None,
-    data: Annotated[Path | None, Option(help="Text or instruction data, as for train.")] = None,
+    files: Annotated[
+        list[Path] | None, Argument(metavar="[FILE]...", help="The same as --data.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None, Option(help="A file, a folder or a pattern, as for train.")
+    ] = None,
+    columns: ColumnsOption = None,
     adapter: AdapterOption = None,
     quantize: QuantizeOption = None,
     seq_len: SeqLenOption = None,
@@ -45,33 +51,37 @@ def evaluate(
     """Measure the loss and perplexity of the tokens that train would train."""
     from gradgate.cli.data_summary import cuts
     from gradgate.cli.progress import counted
+    from gradgate.data.files import find_files
+    from gradgate.data.tokenising import name_of
     from gradgate.inference import frozen_engine, mean_loss
     from gradgate.sources import read_source
     from gradgate.tokenizer import tokenizer_for
     from gradgate.training.reader import Reader
 
-    if (path := file or data) is None or (file and data):
-        raise GradgateError("Give one data file, as in: gradgate eval --model SOURCE --data FILE.")
+    if not (given := [*(data or ()), *(files or ())]):
+        raise GradgateError("Give a data file, as in: gradgate eval --model SOURCE --data FILE.")
     source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
-    reader = Reader(source, tokenizer_for(source, tokenizer), path, chat_template)
-    found = reader.examples(path, seq_len)
-    if found.dropped or found.truncated:
-        note(f"In {path}, {cuts(found)}.")
+    reader = Reader(source, tokenizer_for(source, tokenizer), chat_template, columns)
+    paths = find_files(given)
+    found, name = reader.as_examples(reader.read(paths, seq_len)), name_of(paths)
+    dropped, truncated = found.examples.dropped, found.examples.truncated
+    if dropped or truncated:
+        note(f"In {name}, {cuts(found)}.")
 
     started = open_backend(backend, precision)
     found = replace(found, examples=found.examples[:limit], padded=started.name != "cpu")
     batches = counted(found.each_once(batch_size), found.trained)
     loss = mean_loss(frozen_engine(source, started), batches)
     if loss is None or not loss < math.log(1e308):
-        raise GradgateError(f"The model's loss on {path} is {loss}; its weights have diverged.")
+        raise GradgateError(f"The model's loss on {name} is {loss}; its weights have diverged.")
     result = {
         "loss": loss,
         "perplexity": math.exp(loss),
         "tokens": found.trained,
         "rows": len(found.examples),
         "seq_len": found.seq_len,
-        "dropped": found.dropped,
-        "truncated": found.truncated,
+        "dropped": dropped,
+        "truncated": truncated,
     }
     line = "loss {loss:.4f}  perplexity {perplexity:.5g}  ({tokens:,} tokens in {rows:,} rows)"
     say(jsonlib.dumps(result) if json else line.format(**result))

@@ -1,42 +1,59 @@
-"""A data file as examples: token ids, and the positions among them that are trained."""
+"""Examples: token ids, and the positions among them that are trained. They stay on the disk."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, overload
 
 import numpy as np
 
-from gradgate.data.chat import Chat, Rendering
-from gradgate.data.marking import encode_marked
-from gradgate.data.rows import Completion, read_rows
-from gradgate.formats.jsonl import at_line
+from gradgate.data.chat import Chat
+from gradgate.data.encoding import FIRST, MARK_BITS, TRAINED, Encoder
+from gradgate.data.token_cache import scratch_file
+from gradgate.data.tokenising import name_of, tokenise
+from gradgate.formats.long_array import LongArray
+from gradgate.ticker import ticking
 from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 
-_ROWS_AT_ONCE = 512
+ENTRY = np.dtype([("start", "i8"), ("size", "i4"), ("length", "i4"), ("trained", "i4")])
 
 
 class Example(NamedTuple):
     input_ids: Array  # int32
     trained: Array  # positions in input_ids; never 0, which nothing predicts
 
+    @property
+    def length(self) -> int:
+        """What it takes of a row: the tokens before the last trained one."""
+        return int(self.trained.max(initial=1))
+
+
+class Totals(NamedTuple):
+    tokens: int
+    inputs: int  # the sum of the lengths
+    trained: int
+    sizes: set[int]
+    lengths: set[int]
+
 
 @dataclass(frozen=True, eq=False)
 class Examples(Sequence[Example]):
-    """All the examples of a file, end to end, at five bytes a token."""
+    """A slice has a shorter table, and its other fields still describe all of the data."""
 
-    ids: Array
-    is_trained: Array
-    bounds: Array  # (examples, 2): where each starts and ends
+    marked: LongArray
+    table: LongArray  # an ENTRY for each example
+    digest: str
     dropped: int = 0  # rows in which no trained token was left
     truncated: int = 0  # examples that lost some of theirs
+    has_conversation: bool = False
 
     def __len__(self) -> int:
-        return len(self.bounds)
+        return self.table.size
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -44,90 +61,101 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: slice) -> "Examples": ...
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
-            return replace(self, bounds=self.bounds[index])
-        part = slice(*self.bounds[index])
-        return Example(self.ids[part], np.flatnonzero(self.is_trained[part]))
+            return replace(self, table=self.table[index])
+        return self.at(self.table[range(len(self))[index] :][:1].read()[0])
+
+    def at(self, entry: np.void) -> Example:
+        tokens = self.marked[int(entry["start"]) :][: int(entry["size"])].read()
+        trained = np.flatnonzero(tokens[1:] & TRAINED) + 1
+        return Example((tokens >> MARK_BITS).astype(np.int32), trained)
+
+    @cached_property
+    def totals(self) -> Totals:
+        sums, sizes, lengths = np.zeros(3, np.int64), set(), set()
+        for entries in self.table.blocks():
+            sums += [entries[field].sum() for field in ("size", "length", "trained")]
+            sizes.update(np.unique(entries["size"]).tolist())
+            lengths.update(np.unique(entries["length"]).tolist())
+        tokens, inputs, trained = sums.tolist()
+        return Totals(tokens, inputs, trained, sizes, lengths)
 
 
-def read_examples(path: Path, tokenizer: Tokenizer, chat: Chat, seq_len: int | None) -> Examples:
+def read_examples(
+    files: Path | Sequence[Path],
+    tokenizer: Tokenizer,
+    chat: Chat,
+    seq_len: int | None,
+    columns: Mapping[str, str] | None = None,
+    day: datetime | None = None,
+) -> Examples:
     """An example for each row, cut to `seq_len` tokens."""
-    kept, dropped, truncated, needed = [], 0, 0, []
-    for ids, is_trained in _encoded(path, tokenizer, chat):
-        is_trained[:1] = False
-        if is_trained[:seq_len].any():
-            truncated += bool(is_trained[seq_len or ids.size :].any())
-            kept.append((ids[:seq_len].copy(), is_trained[:seq_len].copy()))
-        else:
-            dropped += 1
-            needed += np.flatnonzero(is_trained)[:1].tolist()
-    if not kept and needed:
+    files = [files] if isinstance(files, Path) else files
+    marked, has_conversation = tokenise(files, Encoder(tokenizer, chat, day), columns)
+    examples = cut_examples(marked, seq_len or 2**31 - 1, name_of(files))
+    return replace(examples, has_conversation=has_conversation)
+
+
+def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:
+    """Marked tokens as examples of at most `seq_len`. `name` is the data's, for messages."""
+    digest, offset, dropped, truncated, earliest = hashlib.sha256(), 0, 0, 0, marked.size
+    with scratch_file() as file:
+        for tokens in ticking(_whole_examples(marked), f"Counting {name}", marked.size):
+            starts = np.flatnonzero(tokens & FIRST)
+            sizes = np.diff(starts, append=tokens.size)
+            places, wanted = np.arange(tokens.size) - starts.repeat(sizes), tokens & TRAINED > 0
+            trained = wanted & (places < seq_len)
+            entries = np.empty(starts.size, ENTRY)
+            entries["start"], entries["size"] = offset + starts, np.minimum(sizes, seq_len)
+            entries["length"] = np.maximum.reduceat(places * trained, starts)
+            entries["trained"] = np.add.reduceat(trained, starts)
+            kept = entries["trained"] > 0
+
+            file.write(entries[kept].tobytes())
+            used = places <= np.where(kept, entries["length"], -1).repeat(sizes)
+            digest.update(tokens[used].astype("<u4").tobytes())
+            offset += tokens.size
+            dropped += int(np.sum(~kept))
+            truncated += int(np.sum(kept & (np.add.reduceat(wanted, starts) > entries["trained"])))
+            earliest = int(places[wanted].min(initial=earliest))
+        file.flush()
+        table = LongArray.in_file(file, ENTRY, "the table of examples")
+
+    if table.size:
+        return Examples(marked, table, digest.hexdigest(), dropped, truncated)
+    if earliest < marked.size:
         raise GradgateError(
-            f"--seq-len {seq_len} cuts off every reply in {path}, since the earliest starts at "
-            f"token {min(needed) + 1:,}; raise it."
+            f"--seq-len {seq_len} cuts off every reply in {name}, since the earliest starts at "
+            f"token {earliest + 1:,}; raise it."
         )
-    if not kept:
-        raise GradgateError(
-            f"The tokenizer finds no token to train on in {path}; is it the model's?"
-        )
-
-    rows, masks = zip(*kept, strict=True)
-    bounds = np.array(list(pairwise(np.cumsum([0, *map(len, rows)]))))
-    return Examples(np.concatenate(rows), np.concatenate(masks), bounds, dropped, truncated)
+    raise GradgateError(f"The tokenizer finds no token to train on in {name}; is it the model's?")
 
 
-class _Draft(NamedTuple):
-    line: int
-    rendering: Rendering
-    is_bare: bool  # no template has put in the start and end tokens
+def cut_stream(tokens: LongArray, seq_len: int, name: str) -> Examples:
+    """Consecutive pieces that overlap by a token, so that all but the first are targets."""
+    if tokens.size < 2:
+        raise GradgateError(f"{name} has fewer than two tokens, so nothing to predict.")
+
+    def marked(start: int, stop: int) -> Array:
+        return tokens.between(start, stop).astype(np.int64) << MARK_BITS | TRAINED
+
+    def entries(start: int, stop: int) -> Array:
+        part = np.empty(stop - start, ENTRY)
+        part["start"] = np.arange(start, stop) * seq_len
+        part["length"] = part["trained"] = np.minimum(tokens.size - 1 - part["start"], seq_len)
+        part["size"] = part["length"] + 1
+        return part
+
+    table = LongArray(-(-(tokens.size - 1) // seq_len), entries)
+    return Examples(LongArray(tokens.size, marked), table, tokens.digest("<u4"))
 
 
-def _encoded(path: Path, tokenizer: Tokenizer, chat: Chat) -> Iterator[tuple[Array, Array]]:
-    drafts = _drafts(path, chat)
-    while batch := list(islice(drafts, _ROWS_AT_ONCE)):
-        try:
-            encoded = encode_marked([draft.rendering for draft in batch], tokenizer)
-        except GradgateError:
-            _blame(path, batch, tokenizer)
-            raise
-        for draft, pair in zip(batch, encoded, strict=True):
-            yield _framed(*pair, tokenizer) if draft.is_bare else pair
-
-
-def _drafts(path: Path, chat: Chat) -> Iterator[_Draft]:
-    remarks: dict[str, list[int]] = {}
-    for line, row in read_rows(path):
-        if isinstance(row, str):
-            yield _Draft(line, Rendering(row, [(0, len(row))]), is_bare=True)
-        elif isinstance(row, Completion) and not chat.is_own:
-            prompt, completion = (message["content"] for message in row.messages)
-            text = prompt + completion
-            yield _Draft(line, Rendering(text, [(len(prompt), len(text))]), is_bare=True)
+def _whole_examples(marked: LongArray) -> Iterator[Array]:
+    """The tokens in blocks, each of which ends where an example does."""
+    held: list[Array] = []
+    for block in marked.blocks():
+        if held and (starts := np.flatnonzero(block & FIRST)).size:
+            yield np.concatenate([*held, block[: starts[-1]]])
+            held = [block[starts[-1] :]]
         else:
-            with at_line(path, line):
-                rendering = chat.render(row)
-            for remark in rendering.remarks:
-                remarks.setdefault(remark, []).append(line)
-            yield _Draft(line, rendering, is_bare=False)
-    for remark, lines in remarks.items():
-        more = f" and {len(lines) - 1:,} more" if lines[1:] else ""
-        warnings.warn(f"{path}, line {lines[0]}{more}: {remark}.", stacklevel=2)
-
-
-def _framed(ids: Array, is_trained: Array, tokenizer: Tokenizer) -> tuple[Array, Array]:
-    """Add the start and end tokens, unless the text has spelled them out."""
-    start, end = tokenizer.start_of_text, [tokenizer.end_of_text]
-    start = [] if ids[: len(start)].tolist() == start else start
-    end = [] if end in ([None], ids[-1:].tolist()) else end
-    return (
-        np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)]),
-        np.concatenate([np.zeros(len(start), bool), is_trained, np.ones(len(end), bool)]),
-    )
-
-
-def _blame(path: Path, batch: Sequence[_Draft], tokenizer: Tokenizer) -> None:
-    """Name the row that the tokenizer refuses."""
-    for draft in batch:
-        try:
-            encode_marked([draft.rendering], tokenizer)
-        except GradgateError as error:
-            raise GradgateError(f"{path}, line {draft.line}: {error}") from None
+            held.append(block)
+    yield np.concatenate(held)

@@ -1,17 +1,20 @@
 """Training text as one stream of tokens, and the batches cut from it."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from gradgate.data.rows import read_documents
-from gradgate.formats.jsonl import holds_rows, looks_like_rows
-from gradgate.formats.text import read_text
+from gradgate.data.encoding import Encoder
+from gradgate.data.files import kind_of
+from gradgate.data.tokenising import tokenise
+from gradgate.formats.binidx import read_binidx
+from gradgate.formats.long_array import LongArray
 from gradgate.tokenizer import Tokenizer
+from gradgate.training.order import generator, locate
 from gradgate.training.settings import Settings
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
@@ -19,31 +22,42 @@ from oracle.spec.errors import GradgateError
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_AT_MOST = 65536
+HAND = 2**16  # rows that are shuffled among themselves
 
 
-def read_tokens(path: Path | None, tokenizer: Tokenizer) -> Array:
-    """A text file, or JSONL rows each followed by a separator. No path means Python's manual."""
-    if path is None:
-        return tokenizer.encode(_python_manual())
-    if not holds_rows(path):
-        return tokenizer.encode(_plain_text(path))
+def read_stream(
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    columns: Mapping[str, str] | None = None,
+) -> LongArray:
+    """The files end to end, with a separator after each row and each of several texts.
 
-    end = tokenizer.end_of_text
-    separator = tokenizer.encode("\n\n") if end is None else np.array([end], np.int32)
-    documents = map(tokenizer.encode, read_documents(path))
-    return np.concatenate([part for document in documents for part in (document, separator)])
+    No files means Python's manual.
+    """
+    if not files:
+        return LongArray.of(tokenizer.encode(_python_manual()))
+    parts = []
+    for are_tokens, alike in groupby(files, lambda path: kind_of(path) == "tokens"):
+        if are_tokens:
+            parts += [read_binidx(path, vocab_size) for path in alike]
+        else:
+            parts.append(tokenise([*alike], Encoder(tokenizer), columns, len(files) > 1)[0])
+    return LongArray.joined(parts)
 
 
 @dataclass(frozen=True)
 class Corpus:
     """A stream of tokens, split into a part to train on and a tail that is never trained on."""
 
-    training: Array
-    held_out: Array
+    training: LongArray
+    held_out: LongArray
     vocab_size: int
 
     @classmethod
-    def split(cls, tokens: Array, held_out: int | None, vocab_size: int, seq_len: int) -> "Corpus":
+    def split(
+        cls, tokens: LongArray, held_out: int | None, vocab_size: int, seq_len: int
+    ) -> "Corpus":
         """Hold out the last `held_out` tokens, by default a share of them."""
         if held_out is None:
             held_out = min(int(HELD_OUT_SHARE * tokens.size), HELD_OUT_AT_MOST)
@@ -67,15 +81,17 @@ class Corpus:
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
         """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
         T, rows = settings.seq_len, self.rows_per_epoch(settings.seq_len)
-        numbers = (step - 1) * settings.rows_per_step + np.arange(settings.rows_per_step)
-        epochs, places = np.divmod(numbers, rows)
-        starts = np.concatenate(
-            [
-                _row_starts(settings.seed, epoch, rows, T)[places[epochs == epoch]]
-                for epoch in range(epochs[0], epochs[-1] + 1)
-            ]
-        )
-        windows = self.training[(starts[:, None] + np.arange(T + 1)) % self.training.size]
+        first, last = (step - 1) * settings.rows_per_step, step * settings.rows_per_step
+        starts = [
+            start
+            for epoch in range(first // rows, (last - 1) // rows + 1)
+            for hand, part in locate(
+                _hand_sizes(rows), settings.seed, epoch, first - epoch * rows, last - epoch * rows
+            )
+            for start in _row_starts(settings.seed, epoch, hand, rows, T)[part].tolist()
+        ]
+        ring = LongArray.joined([self.training] * 2)
+        windows = np.stack([ring[start % self.training.size :][: T + 1].read() for start in starts])
         return [
             Batch.of(self.vocab_size, part[:, :-1], part[:, 1:])
             for part in np.split(windows, settings.accumulation_steps)
@@ -86,28 +102,25 @@ class Corpus:
         shape = (settings.batch_size, settings.seq_len)
         size = settings.batch_size * settings.seq_len
         for start in range(0, self.held_out.size - 1, size):
-            piece = self.held_out[start : start + size + 1]
+            piece = self.held_out[start : start + size + 1].read().astype(np.int32)
             padding = (0, size + 1 - piece.size)
             input_ids = np.pad(piece[:-1], padding)
             targets = np.pad(piece[1:], padding, constant_values=IGNORED)
             yield Batch.of(self.vocab_size, input_ids.reshape(shape), targets.reshape(shape))
 
 
+@lru_cache(maxsize=1)
+def _hand_sizes(rows: int) -> tuple[int, ...]:
+    hands = -(-rows // HAND)
+    return tuple(len(range(hand, rows, hands)) for hand in range(hands))
+
+
 @lru_cache(maxsize=2)
-def _row_starts(seed: int, epoch: int, rows: int, seq_len: int) -> Array:
+def _row_starts(seed: int, epoch: int, hand: int, rows: int, seq_len: int) -> Array:
     """Each epoch cuts the stream, closed into a ring, at new places, and shuffles the rows."""
-    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[epoch]))
-    return rng.integers(rows * seq_len) + seq_len * rng.permutation(rows)
-
-
-def _plain_text(path: Path) -> str:
-    text = read_text(path)
-    if (is_json := looks_like_rows(text)) or path.suffix.lower() in (".csv", ".tsv"):
-        remedy = "end its name in .jsonl" if is_json else "convert it to JSONL"
-        warnings.warn(
-            f"{path} is read as plain text; to have its rows read, {remedy}.", stacklevel=2
-        )
-    return text.rstrip("\n") + "\n"  # editors differ in this
+    rng = generator(seed, epoch)
+    offset, numbers = rng.integers(rows * seq_len), np.arange(hand, rows, len(_hand_sizes(rows)))
+    return offset + seq_len * (generator(seed, epoch, hand) if hand else rng).permutation(numbers)
 
 
 def _python_manual() -> str:

@@ -1,17 +1,20 @@
 """Which data a run trains on and scores, in which rows."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gradgate.data.files import find_files
+from gradgate.data.tokenising import name_of
 from gradgate.sources import Source
 from gradgate.tokenizer import Tokenizer
-from gradgate.training.corpus import Corpus, read_tokens
+from gradgate.training.corpus import Corpus
 from gradgate.training.example_set import ExampleSet
-from gradgate.training.reader import Reader
+from gradgate.training.reader import Reader, Stream
 from gradgate.training.settings import Settings
-from gradgate.training.templates import companions_after
 from oracle.spec.batch import Batch
 from oracle.spec.engine import RunShapes
 from oracle.spec.errors import GradgateError
@@ -21,11 +24,18 @@ from oracle.spec.errors import GradgateError
 class DataFlags:
     """Those that choose the data, and how much of it is trained on."""
 
-    data: Path | None = None
-    eval_data: Path | None = None
+    data: Any = ()
+    eval_data: Any = ()
     chat_template: Path | None = None
     held_out_tokens: int | None = None
     epochs: float | None = None
+    columns: str | None = None
+    pack: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("data", "eval_data"):  # until every caller gives sequences
+            if isinstance(given := getattr(self, name), Path | None):
+                object.__setattr__(self, name, [given] if given else [])
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,18 @@ class RunData:
     training: Corpus | ExampleSet
     evaluation: ExampleSet | None
     companions: Mapping[str, str]
+
+    @cached_property
+    def identity(self) -> Mapping[str, str | int | bool]:
+        """Equal for two runs exactly when the same settings give them the same batches."""
+        data, identity = self.training, dict[str, str | int | bool]()
+        if isinstance(data, Corpus):
+            for name, tokens in (("training", data.training), ("held-out", data.held_out)):
+                identity[f"{name} tokens"] = tokens.size
+                identity[f"digest of the {name} tokens"] = tokens.digest("<u4")
+        else:
+            identity |= _identity(data, "training") | {"packing": data.packed}
+        return identity | (_identity(self.evaluation, "held-out") if self.evaluation else {})
 
     def without_padding(self) -> "RunData":
         data = self.training
@@ -65,32 +87,47 @@ def plan_data(
     given: Mapping[str, Any],
 ) -> tuple[RunData, Settings]:
     """The settings are the `given` ones, over defaults that suit the model and the data."""
-    if flags.held_out_tokens is not None and flags.eval_data is not None:
+    if flags.held_out_tokens is not None and flags.eval_data:
         raise GradgateError("Give either --held-out-tokens or --eval-data, not both.")
-    reader = Reader(source, tokenizer, flags.data, flags.chat_template)
-    data, settings = _training_data(flags, reader, defaults, given)
-    evaluation = reader.examples(flags.eval_data, settings.seq_len) if flags.eval_data else None
+    reader = Reader(source, tokenizer, flags.chat_template, flags.columns, flags.pack)
+    files, eval_files = find_files(flags.data), find_files(flags.eval_data)
+    data, settings = _training_data(flags, files, reader, defaults, given)
+    evaluation = reader.scored(eval_files, settings.seq_len) if eval_files else None
     companions = source.companions
-    if flags.data and isinstance(data, ExampleSet):
-        companions = companions_after(source, reader.chat, flags.data, flags.chat_template)
+    if isinstance(data, ExampleSet):
+        companions = reader.companions_after(data)
     return RunData(data, evaluation, companions), settings
 
 
 def _training_data(
-    flags: DataFlags, reader: Reader, defaults: Settings, given: Mapping[str, Any]
+    flags: DataFlags,
+    files: Sequence[Path],
+    reader: Reader,
+    defaults: Settings,
+    given: Mapping[str, Any],
 ) -> tuple[Corpus | ExampleSet, Settings]:
-    settings = replace(defaults, **{"seq_len": reader.seq_len, **given})
-    if flags.data is None or reader.is_stream:
-        tokens = read_tokens(flags.data, reader.tokenizer)
+    settings = replace(defaults, **given)  # a bad one is refused before any long reading
+    data = reader.read(files, given.get("seq_len"))
+    if isinstance(data, Stream):
+        if flags.pack is False:
+            warnings.warn("--no-pack changes nothing, since the data is one stream.", stacklevel=2)
         tail = 0 if flags.eval_data else flags.held_out_tokens
-        return Corpus.split(tokens, tail, reader.vocab_size, settings.seq_len), settings
+        corpus = Corpus.split(data.tokens, tail, reader.vocab_size, data.seq_len)
+        return corpus, replace(settings, seq_len=data.seq_len)
 
     if flags.held_out_tokens:
         raise GradgateError(
-            f"--held-out-tokens cuts a stream of text, but {flags.data} holds separate examples; "
-            "give --eval-data a file of others."
+            f"--held-out-tokens cuts a stream of text, but {name_of(files)} holds separate "
+            "examples; give --eval-data a file of others."
         )
     if "eval_every" in given and not flags.eval_data:
         raise GradgateError("--eval-every needs --eval-data, since no example is held out.")
-    settings = replace(settings, l2wrap=False)  # it would also train the padding
-    return reader.examples(flags.data, settings.seq_len), settings
+    return data, replace(settings, seq_len=data.seq_len, l2wrap=False)  # it would train padding
+
+
+def _identity(data: ExampleSet, name: str) -> dict[str, str | int | bool]:
+    return {
+        f"{name} examples": len(data.examples),
+        f"{name} tokens": data.trained,
+        f"digest of the {name} tokens": data.examples.digest,
+    }

@@ -1,91 +1,147 @@
-"""Separate examples, one to a row, and the batches made of them."""
+"""Separate examples, packed into rows or one to a row, and the batches made of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby
+from functools import cached_property, lru_cache
+from itertools import groupby, islice
 
 import numpy as np
 
-from gradgate.data.examples import Example
+from gradgate.data.examples import Example, Examples
+from gradgate.training.order import generator, locate
+from gradgate.training.packing import Rows, best_fit, traded
 from gradgate.training.settings import Settings
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
 
 SHORTEST_PADDED_ROW = 64
+HAND = 2**14  # examples that are shuffled and packed among themselves
+DEALT_TOGETHER = 16  # neighbours, so that one read fetches their entries
+
+_Row = Sequence[Example]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ExampleSet:
-    """`padded` batches come in few shapes, as the kernels want. The others hold no padding."""
+    """`padded` batches come in few shapes, as the kernels want.
 
-    examples: Sequence[Example]
+    The others hold the same examples, step for step, but each in a row of its own length.
+    """
+
+    examples: Examples
     vocab_size: int
     seq_len: int
-    dropped: int = 0
-    truncated: int = 0
+    packed: bool = False
     padded: bool = True
 
     @property
     def trained(self) -> int:
-        return sum(example.trained.size for example in self.examples)
+        return self.examples.totals.trained
+
+    @property
+    def rows(self) -> int:
+        return sum(self._hand_sizes)
 
     def steps_per_epoch(self, settings: Settings) -> int:
         """The last may be short, so that no step holds examples of two epochs."""
-        return -(-len(self.examples) // settings.rows_per_step)
+        return -(-self.rows // settings.rows_per_step)
 
     def largest_shape(self, settings: Settings) -> tuple[int, int]:
-        longest = max(map(_length, self.examples))
+        longest = max(self.examples.totals.lengths)
         return self._padded_shape(settings.batch_size, longest) if self.padded else (1, longest)
 
     def shapes(self, batch_size: int) -> set[tuple[int, int]]:
-        """All that a padded batch can have."""
-        lengths = set(map(_length, self.examples))
-        return {self._padded_shape(batch_size, length) for length in lengths}
+        """All that a padded batch can have. Packed ones have one."""
+        return {self._padded_shape(batch_size, length) for length in self.examples.totals.lengths}
+
+    def real_share(self, batch_size: int) -> float:
+        """Of the positions in an epoch's packed batches, those that are not padding."""
+        ((B, T),) = self.shapes(batch_size)
+        return self.examples.totals.inputs / (-(-self.rows // B) * B * T)
 
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
         """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
         epoch, place = divmod(step - 1, self.steps_per_epoch(settings))
-        order = _shuffled(settings.seed, epoch, len(self.examples))
-        chosen = order[place * settings.rows_per_step :][: settings.rows_per_step]
-        return list(self._batches((self.examples[i] for i in chosen), settings.batch_size))
+        span = place * settings.rows_per_step, (place + 1) * settings.rows_per_step
+        rows: list[_Row] = []
+        for hand, part in locate(self._hand_sizes, settings.seed, epoch, *span):
+            entries, shuffled = _shuffled(self, settings.seed, epoch, hand)
+            rows += self._read(entries, shuffled[part])
+        rows.sort(key=_length, reverse=True)
+        return list(self._batches(rows, settings.batch_size))
 
     def each_once(self, batch_size: int) -> Iterator[Batch]:
-        return self._batches(self.examples, batch_size)
+        for entries in map(self.hand, range(self._hands)):
+            rows, lengths = self.rows_of(entries), entries["length"]
+            rows.sort(key=lambda row: -lengths[row].sum())
+            yield from self._batches(self._read(entries, rows), batch_size)
 
-    def _batches(self, examples: Iterable[Example], batch_size: int) -> Iterator[Batch]:
-        """Examples of like length share a batch."""
-        ordered = sorted(examples, key=_length, reverse=True)
-        for start in range(0, len(ordered), batch_size):
-            rows = ordered[start : start + batch_size]
+    def hand(self, number: int) -> Array:
+        """Its examples' entries in the table."""
+        starts = range(number * DEALT_TOGETHER, len(self.examples), self._hands * DEALT_TOGETHER)
+        table = self.examples.table
+        return np.concatenate([table[start : start + DEALT_TOGETHER].read() for start in starts])
+
+    def rows_of(self, entries: Array) -> Rows:
+        if self.packed:
+            return best_fit(entries["length"], self.seq_len)
+        return [[index] for index in range(entries.size)]
+
+    @property
+    def _hands(self) -> int:
+        return -(-len(self.examples) // HAND)
+
+    @cached_property
+    def _hand_sizes(self) -> tuple[int, ...]:
+        return tuple(len(self.rows_of(self.hand(number))) for number in range(self._hands))
+
+    def _read(self, entries: Array, rows: Rows) -> Iterator[_Row]:
+        return ([self.examples.at(entry) for entry in entries[row]] for row in rows)
+
+    def _batches(self, longest_first: Iterable[_Row], batch_size: int) -> Iterator[Batch]:
+        """Rows of like length share a batch."""
+        remaining = iter(longest_first)
+        while rows := list(islice(remaining, batch_size)):
             if self.padded:
                 yield self._batch(rows, self._padded_shape(batch_size, _length(rows[0])))
                 continue
-            for length, group in groupby(rows, _length):
+            apart = sorted(([each] for row in rows for each in row), key=_length, reverse=True)
+            for length, group in groupby(apart, _length):
                 alike = list(group)
                 yield self._batch(alike, (len(alike), length))
 
     def _padded_shape(self, batch_size: int, length: int) -> tuple[int, int]:
         """Rows are a power of two long, or half as much again."""
+        length = self.examples.totals.inputs if self.packed else length
         power = 1 << (length - 1).bit_length()
         bucket = power * 3 // 4 if length <= power * 3 // 4 else power
-        rows = min(batch_size, len(self.examples))
-        return rows, min(max(bucket, SHORTEST_PADDED_ROW), self.seq_len)
+        return min(batch_size, self.rows), min(max(bucket, SHORTEST_PADDED_ROW), self.seq_len)
 
-    def _batch(self, rows: Sequence[Example], shape: tuple[int, int]) -> Batch:
+    def _batch(self, rows: Sequence[_Row], shape: tuple[int, int]) -> Batch:
         """The models are causal, so any token will do for padding on the right."""
         input_ids, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
-        for row, example in enumerate(rows):
-            input_ids[row, : _length(example)] = example.input_ids[: _length(example)]
-            targets[row, example.trained - 1] = example.input_ids[example.trained]
-        return Batch.of(self.vocab_size, input_ids, targets)
+        starts, time = np.zeros(shape, np.int32), np.arange(shape[1])
+        for number, row in enumerate(rows):
+            at = 0
+            for example in row:
+                ids, trained, length = *example, example.length
+                input_ids[number, at : at + length] = ids[:length]
+                targets[number, at + trained - 1] = ids[trained]
+                starts[number, at] = at
+                at += length
+        return Batch.of(
+            self.vocab_size, input_ids, targets, time - np.maximum.accumulate(starts, 1)
+        )
 
 
-def _length(example: Example) -> int:
-    """Of its row: the tokens before the last trained one."""
-    return int(example.trained.max(initial=1))
+def _length(row: _Row) -> int:
+    return sum(example.length for example in row)
 
 
 @lru_cache(maxsize=2)
-def _shuffled(seed: int, epoch: int, count: int) -> Array:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[epoch])).permutation(count)
+def _shuffled(data: ExampleSet, seed: int, epoch: int, hand: int) -> tuple[Array, Rows]:
+    entries, rng = data.hand(hand), generator(seed, epoch, hand)
+    rows = data.rows_of(entries)
+    if data.packed:
+        rows = traded(rows, entries["length"], rng)
+    return entries, [rows[number] for number in rng.permutation(len(rows))]

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
+from gradgate.formats.long_array import LongArray
 from gradgate.tokenizer import ByteTokenizer, read_tokenizer
-from gradgate.training.corpus import Corpus, read_tokens
+from gradgate.training.corpus import Corpus, read_stream
 from gradgate.training.settings import Settings
 from tests.gradgate_.models import write_tokenizer
 
@@ -26,7 +27,7 @@ SAVED_AS = {
 
 def tokens_of(path, raw, tokenizer=None):
     path.write_bytes(raw)
-    return read_tokens(path, tokenizer or ByteTokenizer()).tolist()
+    return read_stream([path], tokenizer or ByteTokenizer(), 256).read().tolist()
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
@@ -99,14 +100,14 @@ def rows_at(corpus, steps, **settings):
 
 
 def test_each_epoch_trains_every_token_once_and_none_of_the_tail():
-    corpus = Corpus.split(np.arange(100), 20, 100, 8)
+    corpus = Corpus.split(LongArray.of(np.arange(100)), 20, 100, 8)
     first, second = np.split(rows_at(corpus, range(1, 11)), 2)
     assert sorted(first.flat) == sorted(second.flat) == list(range(80))
     assert not np.array_equal(first, second)
 
 
 def test_the_order_depends_only_on_the_seed_and_the_step():
-    corpus = Corpus.split(np.arange(100), 20, 100, 8)
+    corpus = Corpus.split(LongArray.of(np.arange(100)), 20, 100, 8)
     rows = rows_at(corpus, range(1, 13))
     assert np.array_equal(rows_at(corpus, [7]), rows[12:14])
     assert np.array_equal(rows_at(corpus, [1], batch_size=8, accumulation_steps=3), rows)
@@ -115,7 +116,7 @@ def test_the_order_depends_only_on_the_seed_and_the_step():
 
 @pytest.mark.parametrize("held_out", [2, 17, 18, 33])
 def test_held_out_batches_share_one_shape_and_score_each_token_once(held_out):
-    corpus = Corpus.split(np.arange(100), held_out, 100, 8)
+    corpus = Corpus.split(LongArray.of(np.arange(100)), held_out, 100, 8)
     batches = list(corpus.held_out_batches(Settings(steps=1, batch_size=2, seq_len=8, lr=1)))
     assert {batch.shape for batch in batches} == {(2, 8)}
     input_ids = np.concatenate([batch.input_ids[batch.targets >= 0] for batch in batches])
@@ -125,4 +126,6 @@ def test_held_out_batches_share_one_shape_and_score_each_token_once(held_out):
 
 @pytest.mark.parametrize(("size", "held_out"), [(1000, 50), (2_000_000, 65536)])
 def test_the_default_tail(size, held_out):
-    assert Corpus.split(np.zeros(size, np.int32), None, 1, 8).held_out.size == held_out
+    assert (
+        Corpus.split(LongArray.of(np.zeros(size, np.int32)), None, 1, 8).held_out.size == held_out
+    )

@@ -68,8 +68,7 @@ def test_nothing_is_trainable_in_eval_or_generate(evaluate, cli, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("", "Give one data file"),
-        ("rows.jsonl --data rows.jsonl", "Give one data file"),
+        ("", "Give a data file"),
         ("nowhere.jsonl", "Cannot read nowhere.jsonl"),
         ("rows.jsonl --seq-len 4", "cuts off every reply"),
         ("rows.jsonl --limit 0", "'--limit'"),

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradgate.data.examples import Example
+from gradgate.data.encoding import mark
+from gradgate.data.examples import cut_examples
+from gradgate.formats.long_array import LongArray
 from gradgate.training.example_set import ExampleSet
 from gradgate.training.settings import Settings
 from oracle.engine import OracleEngine
@@ -19,7 +21,12 @@ MODELS = pytest.mark.parametrize(
 
 
 def example(ids, first_trained=1):
-    return Example(np.array(ids, np.int32), np.arange(first_trained, len(ids)))
+    return mark(np.array(ids), np.arange(len(ids)) >= first_trained)
+
+
+def example_set(examples, seq_len, **options):
+    found = cut_examples(LongArray.of(np.concatenate(examples)), seq_len, "the data")
+    return ExampleSet(found, 256, seq_len, **options)
 
 
 def settings(**given):
@@ -28,7 +35,7 @@ def settings(**given):
 
 def order(steps, count=10, padded=True, **given):
     """The examples of each step. Example n starts with token n, and they differ in length."""
-    data = ExampleSet([example([n] * (2 + n % 3)) for n in range(count)], 256, 8, padded=padded)
+    data = example_set([example([n] * (2 + n % 3)) for n in range(count)], 8, padded=padded)
     return [
         sorted(
             n for b in data.batches_at(step, settings(**given)) for n in b.targets[:, 0] if n >= 0
@@ -54,7 +61,7 @@ def test_the_order_depends_only_on_the_seed_and_the_step():
 
 
 def test_padded_batches_come_in_few_shapes_and_the_others_hold_no_padding():
-    data = ExampleSet([example([1] * n) for n in range(2, 501)], 256, seq_len=500)
+    data = example_set([example([1] * n) for n in range(2, 501)], seq_len=500)
     chosen = settings(batch_size=2)
     batches = [batch for step in range(1, 251) for batch in data.batches_at(step, chosen)]
     assert {b.shape for b in batches} == {(2, T) for T in (64, 96, 128, 192, 256, 384, 500)}
@@ -67,13 +74,13 @@ def test_padded_batches_come_in_few_shapes_and_the_others_hold_no_padding():
 
 
 def test_a_row_fills_its_bucket_exactly_and_ends_at_its_last_target():
-    rows = [Example(np.ones(200, np.int32), np.array([last])) for last in (96, 97)]
-    assert [batch.shape for batch in ExampleSet(rows, 256, 200).each_once(1)] == [(1, 128), (1, 96)]
+    rows = [mark(np.ones(200), np.arange(200) == last) for last in (96, 97)]
+    assert [batch.shape for batch in example_set(rows, 200).each_once(1)] == [(1, 128), (1, 96)]
 
 
 @MODELS
 def test_padding_is_no_target_and_changes_no_logit_though_it_equals_the_end_token(config):
-    data = ExampleSet([example([5, 6, 0]), example([7, 8, 9, 10, 0])], 256, seq_len=6)
+    data = example_set([example([5, 6, 0]), example([7, 8, 9, 10, 0])], seq_len=6)
     (batch,) = data.each_once(2)
     assert batch.input_ids.tolist() == [[7, 8, 9, 10, 0, 0], [5, 6, 0, 0, 0, 0]]
     assert batch.targets.tolist() == [[8, 9, 10, 0] + [IGNORED] * 2, [6, 0] + [IGNORED] * 4]
@@ -91,7 +98,7 @@ def test_padding_is_no_target_and_changes_no_logit_though_it_equals_the_end_toke
 def test_rows_with_1_and_9_targets_are_divided_by_10(
     config, padded, batch_size, accumulation_steps
 ):
-    data = ExampleSet([example(range(4), 3), example(range(10, 22), 3)], 256, 16, padded=padded)
+    data = example_set([example(range(4), 3), example(range(10, 22), 3)], 16, padded=padded)
     engine = OracleEngine(config, random_weights(config), "strict")
     (nine, dnine), (one, done) = map(engine.loss_and_grads, data.each_once(1))
 

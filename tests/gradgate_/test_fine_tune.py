@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 import gradgate
 from gradgate.backends import Backend
 from gradgate.cli.progress import follow
-from gradgate.data.examples import Example
 from gradgate.formats.checkpoint import read_checkpoint, read_optimizer_state
+from gradgate.formats.long_array import LongArray
 from gradgate.formats.run_folder import RunFolder
 from gradgate.formats.weights import LazyWeights
 from gradgate.sources import read_source
@@ -48,8 +48,8 @@ def tune(cli, qwen3, chats):
 
 @pytest.fixture
 def score(cli, chats):
-    base = ("eval", "--backend", "cpu", "--data", chats, "--json")
-    return lambda flags: json.loads(cli(*base, *flags.split()).out)["loss"]
+    base = ("eval", "--backend", "cpu", "--json")
+    return lambda flags, data=chats: json.loads(cli(*base, data, *flags.split()).out)["loss"]
 
 
 def adapter(run="run"):
@@ -263,13 +263,16 @@ def test_the_held_out_loss_is_evals(tune, score, train, verse):
     assert [row["step"] for row in metrics() if "held_out_loss" in row] == [3, 5]
     assert metrics()[-1]["held_out_loss"] == pytest.approx(score("--model run"), rel=1e-6)
     assert "1,380 tokens to train on, 0 held out" in train("--eval-data", verse, "--out", "b").out
-    loss = score(f"--model b --data {verse}")
+    loss = score("--model b", verse)
     assert metrics("b")[-1]["held_out_loss"] == pytest.approx(loss, rel=1e-6)
 
 
 def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tmp_path, capsys):
-    plan = plan_run(ModelFlags(model=str(qwen3)), DataFlags(chats), {"steps": 1, "weight_decay": 1})
-    masked = replace(plan.data.training, examples=[Example(np.arange(4), np.arange(0))])
+    plan = plan_run(
+        ModelFlags(model=str(qwen3)), DataFlags([chats]), {"steps": 1, "weight_decay": 1}
+    )
+    unmarked = replace(plan.data.training.examples, marked=LongArray.of(np.zeros(999, int)))
+    masked = replace(plan.data.training, examples=unmarked)
     trainer = loop.Trainer(
         replace(plan, data=replace(plan.data, training=masked)), Backend("fast"), print
     )
@@ -283,7 +286,7 @@ def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tm
 
 
 def test_each_frozen_weight_is_read_once_and_only_by_the_engine(qwen3, chats, tmp_path):
-    plan = plan_run(ModelFlags(model=str(qwen3), quantize="nf4"), DataFlags(chats), {})
+    plan = plan_run(ModelFlags(model=str(qwen3), quantize="nf4"), DataFlags([chats]), {})
     reads, stored = [], plan.source.weights
     weights = LazyWeights({n: lambda n=n: reads.append(n) or stored[n] for n in stored})
     plan = replace(plan, source=replace(plan.source, weights=weights))

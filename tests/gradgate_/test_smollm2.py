@@ -18,16 +18,14 @@ def test_its_ids_losses_and_greedy_tokens(vectors, tmp_path):
     expected = json.loads((vectors / "smollm2" / "expected.json").read_text("utf-8"))
     source = read_source(expected["model"])
     tokenizer, engine = tokenizer_for(source, None), frozen_engine(source, Backend("fast"))
-    reader = Reader(source, tokenizer, tmp_path / "a.jsonl")
+    reader = Reader(source, tokenizer)
     chat = reader.chat
     context = context_for(engine, source.config, context_length(source))
     writer = Writer(context, tokenizer, Sampler(0, 1), chat.stop_ids, seed=0)
     assert (context.window, len(expected["conversations"])) == (8192, 3)
 
     for case in expected["conversations"]:
-        data = reader.examples(
-            write_rows(tmp_path / "a.jsonl", {"messages": case["messages"]}), 128
-        )
+        data = reader.read([write_rows(tmp_path / "a.jsonl", {"messages": case["messages"]})], 128)
         ((ids, trained),) = data.examples
         assert (ids.tolist(), trained.tolist()) == (case["input_ids"], case["assistant_positions"])
         assert mean_loss(engine, data.each_once(1)) == pytest.approx(case["loss"], rel=5e-5)

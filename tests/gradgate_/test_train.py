@@ -183,7 +183,6 @@ def test_running_out_of_memory_is_one_sentence(train, monkeypatch):
     ("flags", "cause"),
     [
         ("--data nowhere.txt", "Cannot read nowhere.txt: No such file or directory."),
-        ("--data .", "Cannot read .: Is a directory."),
         ("--out verse.txt/run", "Cannot use verse.txt/run as the run's folder: Not a directory."),
         ("--tokenizer verse.txt", "verse.txt is not a valid tokenizer.json"),
         ("--model model.pth --tokenizer big.json", "300 tokens, but the model's vocabulary only"),

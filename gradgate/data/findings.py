@@ -1,0 +1,51 @@
+"""What is noticed while data is tokenised, counted over all its files."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradgate.formats.row import excerpt, place
+
+Where = tuple[int, int]  # a file's number and a line
+
+_NAMED = 5
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    firsts: dict[str, Where] = field(default_factory=dict)
+
+    def add(self, what: str, where: Where, times: int = 1) -> None:
+        self.counts[what] += times
+        self.firsts.setdefault(what, where)
+
+
+@dataclass
+class Findings:
+    remarks: Tally = field(default_factory=Tally)  # how renderings differ from their rows
+    spellings: Tally = field(default_factory=Tally)  # of special tokens, in the user's own text
+    has_conversation: bool = False
+
+    def extend(self, later: "Findings") -> None:
+        for ours, theirs in ((self.remarks, later.remarks), (self.spellings, later.spellings)):
+            for what, where in theirs.firsts.items():
+                ours.add(what, where, theirs.counts[what])
+        self.has_conversation |= later.has_conversation
+
+    def warnings(self, files: Sequence[Path]) -> Iterator[tuple[int, str]]:
+        """Each with the number of the file that it names."""
+        for remark, (number, line) in self.remarks.firsts.items():
+            more = f" and {others:,} more" if (others := self.remarks.counts[remark] - 1) else ""
+            yield number, f"{place(files[number], line)}{more}: {remark}."
+        if counts := self.spellings.counts:
+            number, line = min(self.spellings.firsts.values())
+            named = [f"{count:,} of {excerpt(text)}" for text, count in counts.most_common(_NAMED)]
+            more = f" and {len(counts) - _NAMED:,} other kinds" if len(counts) > _NAMED else ""
+            yield (
+                number,
+                f"The data spells out special tokens, first in {place(files[number], line)}, and "
+                f"they are read as those tokens: {counts.total():,} in all, {', '.join(named)}"
+                f"{more}.",
+            )

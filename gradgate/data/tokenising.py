@@ -1,0 +1,164 @@
+"""Files of text or rows to tokens on the disk: streamed, on all cores, and only once."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import gradgate
+from gradgate.data.cutting import PART, parts_of
+from gradgate.data.encoding import Encoder, Passage, strings_in
+from gradgate.data.files import kind_of
+from gradgate.data.findings import Findings
+from gradgate.data.rows import read_rows
+from gradgate.data.token_cache import find_entry, write_entry
+from gradgate.data.workers import in_order
+from gradgate.files import trying_to
+from gradgate.formats.compression import BLOCK, suffix_of
+from gradgate.formats.jsonl import looks_like_rows
+from gradgate.formats.long_array import LongArray
+from gradgate.formats.text import text_pieces
+from gradgate.ticker import ticking
+from gradgate.tokenizer import Tokenizer
+from oracle.spec.arrays import Array
+from oracle.spec.errors import GradgateError
+
+_LIBRARIES = ("jinja2", "pyrwkv-tokenizer", "tokenizers")
+_ROW_COST = 64  # in characters, so that a job of tiny rows is small too
+
+
+class ConversationError(GradgateError):
+    """A stream met a row that is not text."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} holds conversations, not only text.")
+        self.path = path
+
+
+def tokenise(
+    files: Sequence[Path],
+    encoder: Encoder,
+    columns: Mapping[str, str] | None,
+    separates: bool = False,
+) -> tuple[LongArray, bool]:
+    """The tokens, and whether a template made any. It gives the first reading's warnings again.
+
+    If it `separates`, a plain text ends in the separator, as a row always does.
+    """
+    stamps = _stamps(files)
+    decisive = (encoder.chat or encoder.tokenizer).fingerprint, encoder.day, columns, separates
+    key = _key(files, sum(size for size, _ in stamps), decisive)
+    notes: dict[str, Any] = {"warnings": []}  # without names, since files may be renamed
+
+    def note(number: int, message: str) -> None:
+        notes["warnings"].append([number, message.split(str(files[number]), 1)])
+
+    def passages() -> Generator[Passage, None, None]:
+        for number, path in enumerate(files):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                if kind_of(path) == "text":
+                    yield from _parts(number, path, encoder.tokenizer, separates)
+                else:
+                    yield from _rows(number, path, columns, only_text=not encoder.chat)
+            for warning in caught or ():
+                if warning.category is UserWarning:
+                    note(number, str(warning.message))
+
+    def tokens() -> Generator[Array, None, None]:
+        findings = Findings()
+        with closing(passages()) as all_passages:
+            for ids, found in in_order(encoder, _jobs(all_passages)):
+                findings.extend(found)
+                yield ids
+        for path, before, after in zip(files, stamps, _stamps(files), strict=True):
+            if before != after:
+                raise GradgateError(f"{path} changed while it was being read; try again.")
+        for warning in findings.warnings(files):
+            note(*warning)
+        notes["has_conversation"] = findings.has_conversation
+
+    if not (entry := find_entry(key, encoder.dtype)):
+        with closing(tokens()) as blocks:
+            entry = write_entry(
+                key, encoder.dtype, ticking(blocks, f"Tokenising {name_of(files)}"), notes
+            )
+    for number, around in entry.notes["warnings"]:
+        warnings.warn(str(files[number]).join(around), stacklevel=2)
+    return entry.tokens, entry.notes["has_conversation"]
+
+
+def name_of(files: Sequence[Path]) -> str:
+    """For messages, where it is singular."""
+    if len(files) < 2:
+        return str(files[0]) if files else "Python's manual"
+    return f"the set of {len(files):,} files from {files[0]} on"
+
+
+def _parts(number: int, path: Path, tokenizer: Tokenizer, ends: bool) -> Iterator[Passage]:
+    line = 1
+    for context, text in parts_of(text_pieces(path), tokenizer, path):
+        if not context and looks_like_rows(text):
+            warnings.warn(
+                f"{path} is read as plain text; to have its rows read, end its name in .jsonl.",
+                stacklevel=2,
+            )
+        yield Passage(number, path, line, text, context, ends=False)
+        line += text.count("\n")
+    if ends:
+        yield Passage(number, path, line, "", "")
+
+
+def _rows(
+    number: int, path: Path, columns: Mapping[str, str] | None, only_text: bool
+) -> Iterator[Passage]:
+    for line, row in read_rows(path, columns):
+        if only_text and not isinstance(row, str):
+            raise ConversationError(path)
+        yield Passage(number, path, line, row)
+
+
+def _jobs(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    job, size = [], 0
+    for passage in passages:
+        job.append(passage)
+        if (size := size + _ROW_COST + sum(map(len, strings_in(passage.row)))) >= PART:
+            yield job
+            job, size = [], 0
+    if job:
+        yield job
+
+
+def _stamps(files: Sequence[Path]) -> list[tuple[int, int]]:
+    stamps = []
+    for path in files:
+        with trying_to(f"read {path}"):
+            stamps.append((path.stat().st_size, path.stat().st_mtime_ns))
+    return stamps
+
+
+def _key(files: Sequence[Path], total: int, decisive: object) -> str:
+    """A name's suffix says how the file is read, and the rest of it does not matter."""
+
+    def content() -> Iterator[bytes]:
+        for path in files:
+            with trying_to(f"read {path}"), path.open("rb") as file:
+                yield ascii([suffix_of(path), path.stat().st_size]).encode()
+                yield from iter(lambda: file.read(BLOCK), b"")
+
+    digest = hashlib.sha256(json.dumps([_code(), decisive], default=str, sort_keys=True).encode())
+    for block in ticking(content(), f"Reading {name_of(files)}", total):
+        digest.update(block)
+    return digest.hexdigest()[:32]
+
+
+@cache
+def _code() -> list[str]:
+    """What stands for gradgate's own source, and for the libraries that make the tokens."""
+    sources = sorted(Path(gradgate.__file__).parent.rglob("*.py"))
+    digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources))
+    return [digest.hexdigest(), *map(metadata.version, _LIBRARIES)]
