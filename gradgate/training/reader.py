@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from gradgate.data.chat import FALLBACK, chat_for, read_templates
+from gradgate.data.chat import chat_for, read_templates
 from gradgate.data.examples import cut_stream, read_examples
 from gradgate.data.files import kind_of
 from gradgate.data.rows import parse_columns, read_rows
@@ -80,7 +80,7 @@ class Reader:
         if self._template and (text := read_templates(self._template).get("default")):
             return {**companions, TEMPLATE: text}
         if data.examples.has_conversation and not self.chat.is_own:
-            return {**companions, LEARNT_FALLBACK: FALLBACK}
+            return {**companions, LEARNT_FALLBACK: self.chat.fallback}
         return companions
 
     def _read(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
