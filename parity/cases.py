@@ -26,6 +26,7 @@ from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.product_cases import FoldedCase, LoraCase, PackedCase, ProductCase
 from parity.samples import random_weights
+from parity.seam_case import SeamCase
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
 from parity.variants import Case, Forced, forced
 
@@ -216,6 +217,7 @@ _CASES: list[Case] = [
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of 3 to 11 rows
     GatesCase("gates-extreme", B=1, T=7, H=3, extreme=True),
     GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
+    SeamCase("seams", B=3, T=75, H=2, documents=((21, 75),)),
     WideCase("rows-wide", B=1, T=5, H=18),
     SkewedCase("tokens-skewed", B=1, T=4139, V=1500),
     WindowCase("windows", B=1, T=37),
@@ -293,6 +295,6 @@ def every_variant() -> list[Variant]:
     for limit in (runtime.shared_limit, SMALLEST_SHARED_LIMIT):
         runtime.shared_limit = limit
         for case, precision in product(CASES.values(), PRECISIONS):
-            if isinstance(case, WkvCase | GatesCase | ProductCase):
+            if isinstance(case, WkvCase | GatesCase | SeamCase | ProductCase):
                 note(case.program(runtime, precision))
     return sorted(variants, key=lambda variant: variant.label)

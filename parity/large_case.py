@@ -7,11 +7,11 @@ import numpy as np
 
 from gpu.engine import KernelEngine
 from gpu.head import largest_bucket
-from gpu.jobs import Job
 from gpu.launches import KernelLaunch
 from gpu.program import Program
 from gpu.runtimes.base import KernelFault, Runtime
 from gpu.runtimes.dry import DryRuntime, no_weights
+from gpu.segments import longest_job, segment_starts
 from gpu.sources import Variant
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
@@ -83,7 +83,7 @@ class LargeCase:
 
         def take_op_by_op() -> dict[str, Array]:
             engine.inspector = replay
-            replay.begin("step 1", self.micro_batches if self.updates else 1)
+            replay.begin("step 1", self.micro_batches if self.updates else 1, self.T)
             return take(bounds.ADAMW_SETTINGS)
 
         try:
@@ -93,12 +93,12 @@ class LargeCase:
             raise
         checked, kernels = take_op_by_op(), _kernels(engine.last_program)
         if self.picks and (batch := self._partly_trained()):
-            replay.begin("a batch with ignored targets")
+            replay.begin("a batch with ignored targets", T=self.T)
             engine.backward(batch)
         others = self.dry_programs(engine.runtime, engine.precision, self.other_shapes)
         for (B, T), program in zip(self.other_shapes, others, strict=True):
             if new := _kernels(program) - kernels:
-                replay.begin(f"a batch of {B} x {T}")
+                replay.begin(f"a batch of {B} x {T}", T=T)
                 engine.backward(self._batch(np.random.default_rng(0), B, T))
                 kernels |= new
         engine.inspector = None
@@ -113,7 +113,8 @@ class LargeCase:
             return []
         dry, weights = DryRuntime(runtime, workspaces=False), no_weights(self.config)
         engine = KernelEngine(dry, self.config, weights, precision, recompute=self.recompute)
-        return [engine.record(Job(shape, "gradients")).program for shape in shapes]
+        jobs = (longest_job(self.config, shape, "gradients") for shape in shapes)
+        return [engine.record(job).program for job in jobs]
 
     def _batch(self, rng: np.random.Generator, B: int, T: int) -> Batch:
         positions = samples.document_positions(B, T)
@@ -121,12 +122,15 @@ class LargeCase:
 
     def _partly_trained(self) -> Batch | None:
         """It fills the head's largest bucket short of all rows, so no slice is only filler."""
-        rng, rows = np.random.default_rng(0), self.B * self.T
+        rng, starts = np.random.default_rng(0), segment_starts(self.config, self.T)
+        rows = self.B * starts.step
         picked = largest_bucket(rows)
         if not picked:
             return None
         batch = self._batch(rng, self.B, self.T)
-        batch.targets.flat[rng.choice(rows, rows - picked + 1, replace=False)] = IGNORED
+        ignored = np.zeros((self.B, starts.step), bool)
+        ignored.flat[rng.choice(rows, rows - picked + 1, replace=False)] = True
+        batch.targets[np.tile(ignored, len(starts))[:, : self.T]] = IGNORED
         return batch
 
 

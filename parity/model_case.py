@@ -110,7 +110,7 @@ class ModelCase:
         for number, rate in enumerate(RATES, 1):
             step = Step(self._batches(rng), replace(bounds.ADAMW_SETTINGS, lr=rate))
             eager.restore(*state)
-            replay.begin(f"step {number}", self.micro_batches)
+            replay.begin(f"step {number}", self.micro_batches, self.T)
             checked = self._take(eager, step)
             if not groups:
                 groups = self._against_oracle(graph, state, step, checked, replay)

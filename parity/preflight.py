@@ -13,19 +13,20 @@ from threadpoolctl import threadpool_limits
 import gpu
 import oracle
 import parity
-from gpu.jobs import Job, layer_count, recomputed_layers
+from gpu.jobs import layer_count, recomputed_layers
 from gpu.ops import nf4_product
 from gpu.ops.lora import RANKS
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.runtimes.tuning import kept_choice
+from gpu.segments import longest_job, segment_starts
 from gpu.sources import Variant, cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import BLOCK
-from oracle.spec.transformer import TransformerConfig
-from parity.cases import CASES, gated_precisions
+from oracle.spec.transformer import Lora, TransformerConfig
+from parity.cases import CASES, RAGGED, gated_precisions
 from parity.gate import run_case
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
@@ -51,6 +52,7 @@ def gate_before_training(
     # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
     shallow, batches = _shallow(config), min(accumulation_steps, 3)
     recompute = _recomputed_alike(config, recompute, shallow)
+    shape, *other_shapes = (_few_segments(config, x) for x in (shape, *other_shapes))
     step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
     step = replace(step, other_shapes=tuple(sorted(set(other_shapes) - {shape})))
     run = precision, repr(step), repr(runtime.tunes)
@@ -92,7 +94,7 @@ def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Var
     if not isinstance(case, ModelCase):
         return set()
     engine = case.engine(DryRuntime(runtime), no_weights(case.config), precision)
-    return engine.record(Job((case.B, case.T), "update")).program.variants
+    return engine.record(longest_job(case.config, (case.B, case.T), "update")).program.variants
 
 
 def _still_holds(receipt: Path) -> bool:
@@ -107,10 +109,7 @@ def _still_holds(receipt: Path) -> bool:
 def small_case(config: ModelConfig, recompute: bool | int) -> Case:
     """Wired like this run's shallow model, with the head on some of the rows."""
     if isinstance(config, RwkvConfig):
-        ragged = CASES["rwkvx-ragged"]
-        assert isinstance(ragged, ModelCase)
-        recompute = _recomputed_alike(config, recompute, ragged.config)
-        return replace(ragged, ignored=0.6, recompute=recompute)
+        return _small_rwkv(config, recompute)
     return _small_transformer(config, recompute)
 
 
@@ -140,6 +139,19 @@ def _reads_only_4_bits(config: ModelConfig, programs: Sequence[Program]) -> bool
     return bool(quantized) and not decodes
 
 
+def _small_rwkv(config: RwkvConfig, recompute: bool | int) -> ModelCase:
+    ragged = CASES["rwkvx-ragged"]
+    assert isinstance(ragged, ModelCase)
+    small = replace(RAGGED, attention_blocks=0, segment=64) if config.segment else RAGGED
+    small = replace(
+        small, lora=_small_lora(config), quantize=config.quantize, train_only=config.train_only
+    )
+    if config.lora:  # so that its kernel takes the matrices that it takes in the run
+        small = replace(small, ffn_width=72 + config.ffn_width % 8)
+    recompute = _recomputed_alike(config, recompute, small)
+    return replace(ragged, config=small, ignored=0.6, recompute=recompute)
+
+
 def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:
     kv_heads = min(config.kv_heads, 2)
     small = replace(
@@ -149,10 +161,14 @@ def _small_transformer(config: TransformerConfig, recompute: bool | int) -> Mode
         ffn_width=80 + config.ffn_width % 8,
         heads=kv_heads * min(config.group, 3),
         kv_heads=kv_heads,
-        lora=config.lora and replace(config.lora, rank=_small_rank(config.lora.rank), alpha=3),
+        lora=_small_lora(config),
     )
     name = "a small model like this run's"
     return ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+
+
+def _small_lora(config: ModelConfig) -> Lora | None:
+    return config.lora and replace(config.lora, rank=_small_rank(config.lora.rank), alpha=3)
 
 
 def _small_rank(rank: int) -> int:
@@ -174,6 +190,13 @@ def _shallow(config: ModelConfig) -> ModelConfig:
     # The first layer is quantised throughout, and the second keeps dense whatever any layer does.
     dense = sorted({f"model.layers.1.{name.split('.', 3)[-1]}" for name in config.unquantized})
     return replace(config, layers=2, unquantized=tuple(dense))
+
+
+def _few_segments(config: ModelConfig, shape: tuple[int, int]) -> tuple[int, int]:
+    """A first, a middle and the last one. More would launch nothing new."""
+    B, T = shape
+    starts = segment_starts(config, T)
+    return B, T - starts.step * len(starts[3:])
 
 
 def source_digest() -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpu.program import Call, Program
 from gpu.runtimes.base import KernelFault
+from gpu.segments import segment_starts
 from gpu.tensor import Tensor
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig
@@ -64,10 +65,14 @@ class Replay:
                 _INTERRUPTED[fault] = [*self.checks(), _fault_check(fault, site.origin)]
                 raise
 
-    def begin(self, step: str, micro_batches: int = 1) -> None:
-        """Names the step that the next programs belong to."""
+    def begin(self, step: str, micro_batches: int = 1, T: int = 1) -> None:
+        """Names the step that the next programs belong to. T decides how many segments it has."""
         named = [f"{step}, micro-batch {number + 1}" for number in range(micro_batches)]
-        self._steps = iter(named if micro_batches > 1 else [step])
+        named = named if micro_batches > 1 else [step]
+        if self._config and (count := len(segment_starts(self._config, T))) > 1:
+            there_and_back = [*range(1, count), *range(count, 0, -1)]
+            named = [f"{name}, segment {number}" for name in named for number in there_and_back]
+        self._steps = iter(named)
 
     def checks(self) -> list[Check]:
         """Waits for the references. Of each op's result: every failure, or else the worst call."""

@@ -1,5 +1,7 @@
 """Small random models, and batches for them."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
@@ -13,6 +15,7 @@ from oracle.spec.nf4 import BLOCK
 from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import (
     PROJECTIONS,
+    RWKV_PROJECTIONS,
     Family,
     Lora,
     Quantization,
@@ -42,6 +45,21 @@ def rwkv_config(dice: Dice) -> RwkvConfig:
     )
 
 
+def tuned_rwkv_config(dice: Dice) -> RwkvConfig:
+    """With an adapter, a state or frozen RWKV blocks, or in segments, or both."""
+    config = rwkv_config(dice)
+    quantize = dice.choice((None, None, *get_args(Quantization)))
+    match dice.choice(("lora", "state", "neither")):
+        case "lora":
+            lora = _lora(dice, dice.choice((1, RUN)), RWKV_PROJECTIONS)
+            config = replace(config, lora=lora, quantize=quantize)
+        case "state":
+            config = replace(config, train_only="state", quantize=quantize)
+        case _ if config.attention_blocks:
+            return replace(config, train_only="attention")
+    return config if config.attention_blocks else replace(config, segment=dice.size(40, CHUNK))
+
+
 def transformer_config(dice: Dice, adapted: bool) -> TransformerConfig:
     """Every other one has sizes that Hopper's products and those on 4 bits take."""
     kv_heads, whole = dice.size(2), dice.one_in(2)
@@ -59,7 +77,7 @@ def transformer_config(dice: Dice, adapted: bool) -> TransformerConfig:
         norm_eps=dice.choice((1e-6, 1e-2)),
         rope=_rope(dice),
         tied=dice.one_in(2),
-        lora=_lora(dice, RUN if whole else 1) if adapted else None,
+        lora=_lora(dice, RUN if whole else 1, PROJECTIONS) if adapted else None,
         quantize=quantize,
         unquantized=("model.layers.0.self_attn.k_proj",) if quantize and dice.one_in(3) else (),
     )
@@ -102,6 +120,6 @@ def _rope(dice: Dice) -> Rope:
     )
 
 
-def _lora(dice: Dice, step: int) -> Lora:
-    targets = tuple(name for name in PROJECTIONS if dice.one_in(2)) or tuple(PROJECTIONS)
+def _lora(dice: Dice, step: int, projections: Collection[str]) -> Lora:
+    targets = tuple(name for name in projections if dice.one_in(2)) or tuple(projections)
     return Lora(dice.size(33, 8, step=step), dice.choice((8, 0.5)), targets, dice.one_in(2))

@@ -72,7 +72,7 @@ class Model:
             return {"loss": np.array(loss)} | engine.store.read(engine.store.grad)
 
         replay, graph = Replay(zeros=ANY_ZERO, config=config), new_engine(rest_calls=0)
-        replay.begin("step 1", count)
+        replay.begin("step 1", count, batches[0].shape[1])
         checked = step(new_engine(inspector=replay, rest_calls=None))
         repeats = same_step(step(graph), checked)
 

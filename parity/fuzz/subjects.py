@@ -42,6 +42,7 @@ SUBJECTS: dict[str, Subject] = {
     "nf4": matrix_ops.Nf4(),
     "adamw": matrix_ops.Update(),
     "rwkv": Model(configs.rwkv_config),
+    "rwkv-tuned": Model(configs.tuned_rwkv_config),
     "transformer": Model(partial(configs.transformer_config, adapted=False)),
     "lora": Model(partial(configs.transformer_config, adapted=True)),
     "future": properties.Future(),
@@ -54,7 +55,16 @@ SUBJECTS: dict[str, Subject] = {
 }
 
 # These have the most ways to go wrong.
-THRICE_AS_OFTEN = ("wkv", "gated-wkv", "attention", "moba", "rwkv", "transformer", "lora")
+THRICE_AS_OFTEN = (
+    "wkv",
+    "gated-wkv",
+    "attention",
+    "moba",
+    "rwkv",
+    "rwkv-tuned",
+    "transformer",
+    "lora",
+)
 
 ONLY_ON_HOPPER = ("hopper-attention", "adapted-matmul", "matmul-swiglu")
 ALSO_ON_HOPPER = ("nf4-matmul", "rwkv", "transformer", "lora", "future", "other-rows")

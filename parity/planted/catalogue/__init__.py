@@ -14,12 +14,13 @@ from parity.planted.catalogue import (
     rwkv,
     split,
     transformer,
+    tuning,
     wkv,
 )
 
 MODULES = (
     *(wkv, relay, gates, attention, hopper_attention, products, rwkv, transformer, common, split),
-    *(lora, host, projections, gpu_only),
+    *(lora, host, projections, tuning, gpu_only),
 )
 PARTS = [module.BUGS for module in MODULES]
 BUGS = {bug.name: bug for part in PARTS for bug in part}

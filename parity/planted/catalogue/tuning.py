@@ -1,0 +1,153 @@
+"""Bugs in RWKV's adapters, its learnt state and its segments."""
+
+from gpu.sources import Edit
+from parity.planted.bug import Bug, Kind
+
+BUGS = [
+    Bug(
+        "shift-from-the-row-above",
+        Kind.CARRY,
+        Edit(
+            "kernels/norm_shift.cu", "previous = strip.read(before, row / T)", "previous = previous"
+        ),
+        "seams",
+        "norm_shift_forward",
+    ),
+    Bug(
+        "seam-takes-first-token",
+        Kind.INDEX,
+        Edit(
+            "kernels/norm_shift.cu",
+            "row % T == T - 1) strip.write(after",
+            "row % T == 0) strip.write(after",
+        ),
+        "seams",
+        "norm_shift_forward",
+        check="after",
+    ),
+    Bug(
+        "seam-gradient-never-enters",
+        Kind.CARRY,
+        Edit(
+            "kernels/norm_shift.cu",
+            "from_later = strip.read(dafter, row / T)",
+            "from_later = Vec{}",
+        ),
+        "seams",
+        "norm_shift_backward",
+    ),
+    Bug(
+        "seam-gradient-leaves-document",
+        Kind.MASK,
+        Edit(
+            "kernels/norm_shift.cu",
+            "strip.write(dbefore, row / T, from_later)",
+            "strip.write(dbefore, row / T, to_earlier)",
+        ),
+        "seams",
+        "norm_shift_backward",
+        check="dbefore",
+        only="dbefore",
+    ),
+    Bug(
+        "mix-gradient-misses-seam",
+        Kind.TERM,
+        Edit("kernels/norm_shift.cu", "change = strip.read(before, row / T) - (", "change = -("),
+        "seams",
+        "norm_shift_backward",
+        check="dvectors[2]",
+        only="dvectors",
+    ),
+    Bug(
+        "state-enters-new-document",
+        Kind.MASK,
+        Edit("kernels/wkv_chunk.cuh", "t + resumes > 0", "t > 0"),
+        "seams",
+        "gated_wkv_forward",
+    ),
+    Bug(
+        "decay-gradient-past-the-end",
+        Kind.MASK,
+        Edit(
+            "kernels/gated_wkv.cu",
+            "span.has(t) ? token_of(du, t) : PerChannel{}",
+            "token_of(du, t)",
+        ),
+        "seams",
+        "gated_wkv_backward",
+        check="dvectors[3]",
+        only="dvectors[3]",
+    ),
+    Bug(
+        "state-gradient-never-enters",
+        Kind.CARRY,
+        Edit("kernels/gated_wkv.cu", "SEAM ? dafter : nullptr", "nullptr"),
+        "seams",
+        "gated_wkv_backward",
+    ),
+    Bug(
+        "learnt-state-of-first-head",
+        Kind.INDEX,
+        Edit("kernels/gated_wkv.cu", "i64(span.head / H) * H * N * N", "i64(span.head) * N * N"),
+        "rwkv7-state",
+        "gated_wkv_forward",
+    ),
+    Bug(
+        "learnt-state-overwritten",
+        Kind.OVERWRITE,
+        Edit("rwkv/time_mix.py", "dstate, s.accumulate", "dstate, False"),
+        "rwkv7-state",
+        check="time_state",
+        only="time_state",
+        precisions=("strict",),
+    ),
+    Bug(
+        "segments-truncate-gradients",
+        Kind.CARRY,
+        Edit("segments.py", "copy(self._dafter, self._dbefore)", "pass"),
+        "rwkv7-segments",
+        check="att.w0",
+        precisions=("strict",),
+    ),
+    Bug(
+        "segments-keep-last-seam",
+        Kind.STALE,
+        Edit("segments.py", "copy(self._before, self._kept[index - 1])", "pass"),
+        "rwkv7-segments",
+        check="loss",
+        precisions=("strict",),
+    ),
+    Bug(
+        "segments-inherit-gradient",
+        Kind.STALE,
+        Edit("segments.py", "self._runtime.clear(self._dafter)", "pass"),
+        "rwkv7-state-segments",
+        check="time_state",
+        precisions=("strict",),
+    ),
+    Bug(
+        "rwkv-adapter-drops-residual",
+        Kind.WIRING,
+        Edit("rwkv/projection.py", "transpose_b=True, add=add", "transpose_b=True"),
+        "rwkvx-lora",
+        check="logits",
+        precisions=("strict",),
+    ),
+    Bug(
+        "rwkv-adapter-passes-nothing-back",
+        Kind.WIRING,
+        Edit("rwkv/projection.py", "add = matmul(self._scope.p, narrow, wide, add=add)", "pass"),
+        "rwkvx-lora",
+        check="lora_A.weight",
+        only="lora_",
+        precisions=("strict",),
+    ),
+    Bug(
+        "backward-stops-too-soon",
+        Kind.SHORT,
+        Edit("rwkv/model.py", '.index("attention")', '.index("attention") + 1'),
+        "rwkvx-attention-only",
+        check="moba.0.att.key.weight",
+        precisions=("strict",),
+    ),
+]
