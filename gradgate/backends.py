@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from functools import partial
+from typing import TYPE_CHECKING, Literal, cast, get_args
 
 from gradgate.terminal import note
 from oracle.spec.config import ModelConfig, Precision
 from oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
 
 if TYPE_CHECKING:
+    from gpu.engine import KernelEngine
     from gpu.runtimes.base import Runtime
+    from gpu.tensor import Tensor
+    from oracle.spec.arrays import Weights
     from oracle.spec.engine import Engine, RunShapes
     from oracle.spec.nf4 import StoredWeights
 
@@ -70,6 +74,9 @@ class Backend:
         budget = plan_memory(runtime, config, precision, shapes, recompute)
         say(f"Memory {budget}")
         self.gate(config, shapes, accumulation_steps, say, budget.recompute)
+        if runtime.peak_bytes > budget.total:
+            say(f"The checks before training took {runtime.peak_bytes / 2**30:.3f} GiB at most.")
+        runtime.peak_bytes = runtime.allocated_bytes  # from here on it is the run's own
         return KernelEngine(
             runtime,
             config,
@@ -101,6 +108,24 @@ class Backend:
                 recompute=recompute,
                 other_shapes=shapes.trained,
             )
+
+
+def trained_tensors(engine: "Engine") -> tuple["Weights", ...]:
+    """The weights and the two moments. From a device, each is fetched only when it is asked for."""
+    from gradgate.formats.weights import LazyWeights
+    from oracle.engine import OracleEngine
+
+    if isinstance(engine, OracleEngine):
+        state = engine.optimizer_state()
+        return engine.weights(), state.m, state.v
+    store = cast("KernelEngine", engine).store
+
+    def lazily(flat: "Tensor") -> "Weights":
+        fetch = store.runtime.download
+        readers = {name: partial(fetch, store.view(flat, name)) for name in store.table}
+        return cast("Weights", LazyWeights(readers))
+
+    return tuple(map(lazily, (store.master, store.optimised.m, store.optimised.v)))
 
 
 def open_backend(name: BackendName, precision: Precision, tunes: bool = False) -> Backend:

@@ -1,8 +1,9 @@
 """Opening files so that a failure is one sentence and a half-written file is never seen."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,5 +38,22 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
+            sync_folder(path.parent)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put its list of names on the disk, where the file system can do that."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def partial_files(folder: Path) -> list[Path]:
+    """Those that `atomic_write` is writing there, or was when it was killed."""
+    found = folder.glob("*.partial")
+    return sorted(path for path in found if re.search(r"\.\d+\.partial$", path.name))

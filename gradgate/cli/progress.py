@@ -30,17 +30,18 @@ def counted(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:
             bar.advance(task, batch.trained)
 
 
-def follow(records: Iterable[StepRecord], steps: int, log_every: int) -> None:
-    """Show each step as it is taken."""
+def follow(records: Iterable[StepRecord], steps: int, log_every: int, taken: int = 0) -> None:
+    """Show each step after those already `taken`."""
     on_terminal, bar = sys.stdout.isatty(), _bar()
-    task = bar.add_task("", total=steps)
+    task = bar.add_task("", total=steps, completed=taken)
     skipped = 0
     with bar:
         for record in records:
             status = f"loss {record.loss:.4f}  {record.tokens_per_s:,.0f} tokens/s"
             bar.update(task, completed=record.step, description=status)
             where = f"step {record.step:>{len(str(steps))}}/{steps}"
-            if not on_terminal and (record.step % log_every == 0 or record.step in (1, steps)):
+            logged = record.step % log_every == 0 or record.step in (taken + 1, steps)
+            if logged and not on_terminal:
                 say(f"{where}  {status}  lr {record.lr:.2e}  grad norm {record.grad_norm:.3f}")
             if not record.tokens:
                 note(f"Step {record.step} was skipped: it has no token to train on.")
@@ -52,7 +53,8 @@ def follow(records: Iterable[StepRecord], steps: int, log_every: int) -> None:
             if record.checkpoint:
                 say(f"{where}  saved {record.checkpoint}")
     if skipped:
-        note(f"{skipped} of {steps} steps were skipped and changed nothing; try a lower --lr.")
+        tried = record.step - taken
+        note(f"{skipped} of {tried} steps were skipped and changed nothing; try a lower --lr.")
 
 
 def _bar(transient: bool = False) -> Progress:

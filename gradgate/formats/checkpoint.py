@@ -1,19 +1,27 @@
 """gradgate's own checkpoints: one HDF5 file each, specified in docs/formats.md."""
 
 import json
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import h5py
 import numpy as np
 
 from gradgate.files import trying_to
-from gradgate.formats.hdf5 import Format, read_config, text, write_arrays, write_config
+from gradgate.formats.hdf5 import (
+    DamagedError,
+    Format,
+    read_config,
+    text,
+    write_arrays,
+    write_config,
+)
 from gradgate.formats.weights import LazyWeights, check_shapes, finite
-from oracle.spec.arrays import Array
+from oracle.spec.arrays import Array, Weights
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
@@ -22,6 +30,7 @@ from oracle.spec.parameters import trainable_table
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 CHECKPOINT = Format("gradgate-checkpoint", version=1, noun="checkpoint")
+_TENSORS = ("weights", "optimizer/m", "optimizer/v")
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,19 @@ class Checkpoint:
         return value if isinstance(value, int) and value > 0 else None
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerState) -> None:
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. Its rate and its rows follow from `step` and `identity`."""
+
+    step: int
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    held_out_loss: float | None = None
+
+
+def write_checkpoint(
+    path: Path, checkpoint: Checkpoint, optimizer: OptimizerState, progress: Progress | None = None
+) -> None:
+    """Tensors are asked for one at a time. Without `progress`, no run can resume from it."""
     config = checkpoint.config
     with CHECKPOINT.created(path) as file:
         write_config(file, config)
@@ -56,6 +77,10 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, optimizer: OptimizerSta
         if checkpoint.base and not config.trains_base:
             base = {"location": checkpoint.base, "digest": checkpoint.base_digest}
             file.attrs["base"] = np.bytes_(json.dumps(base))
+        if progress:
+            file.attrs["identity"] = np.bytes_(json.dumps(progress.identity))
+            if progress.held_out_loss is not None:
+                file.attrs["held_out_loss"] = progress.held_out_loss
         _write_texts(file, {"tokenizer": checkpoint.tokenizer})
         _write_texts(file.create_group("companions"), checkpoint.companions)
         write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
@@ -89,28 +114,71 @@ def read_checkpoint(path: Path) -> Checkpoint:
         )
 
 
-def read_optimizer_state(path: Path) -> OptimizerState:
+def read_progress(path: Path) -> Progress:
     with CHECKPOINT.opened(path) as file:
-        group = file["optimizer"]
-        updates = int(group.attrs["updates"])
-        return OptimizerState(updates, _read_floats(group["m"]), _read_floats(group["v"]))
+        identity = json.loads(text(file, "identity")) if "identity" in file.attrs else {}
+        loss = file.attrs.get("held_out_loss")
+        return Progress(int(file.attrs["step"]), dict(identity), loss and float(loss))
+
+
+def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
+    """The weights and the moments, each read only when it is asked for."""
+    with CHECKPOINT.opened(path) as file:
+        weights, m, v = (_lazily(file[name], path) for name in _TENSORS)
+        return weights, OptimizerState(int(file["optimizer"].attrs["updates"]), m, v)
+
+
+def read_optimizer_state(path: Path) -> OptimizerState:
+    state = read_trained(path)[1]
+    return OptimizerState(state.updates, dict(state.m), dict(state.v))
+
+
+def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:
+    """The last whose checksums hold, with or without those of the moments."""
+    if len(paths) == 1 and not moments:  # whoever reads it will find any damage
+        return paths[0]
+    for newer, path in enumerate(reversed(paths)):
+        try:
+            _read_through(path, moments)
+        except DamagedError:
+            continue
+        for damaged in paths[len(paths) - newer :]:
+            message = f"{damaged} is truncated or damaged, so {path.name} takes its place."
+            warnings.warn(message, stacklevel=2)
+        return path
+    raise DamagedError(f"Every checkpoint in {paths[0].parent} is truncated or damaged.")
+
+
+def _read_through(path: Path, moments: bool) -> None:
+    def read(name: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset) and (moments or not name.startswith("optimizer/")):
+            item[()]
+
+    with CHECKPOINT.opened(path) as file:
+        dict(file.attrs)
+        file.visititems(read)
 
 
 def _trained_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
-    table = trainable_table(config)
-    _check_floats(group)
+    table, weights = trainable_table(config), _lazily(group, path)
     shapes = {name: dataset.shape for name, dataset in group.items()}
     check_shapes(shapes, {name: p.shape for name, p in table.items()}, path)
-    return LazyWeights({name: partial(_read_weight, path, _version(path), name) for name in table})
+    return LazyWeights.joined(weights).only(table)
 
 
-def _read_weight(path: Path, version: tuple[int, ...], name: str) -> Array:
+def _lazily(group: h5py.Group, path: Path) -> Weights:
+    _check_floats(group)
+    read = partial(_read_tensor, path, _version(path), group.name)
+    return cast(Weights, LazyWeights({name: partial(read, name) for name in group}))
+
+
+def _read_tensor(path: Path, version: tuple[int, ...], group: str, name: str) -> Array:
     """Opening has checked this `version` of the file, which takes too long to repeat."""
     with trying_to(f"read {path}"):
         if _version(path) != version:
             raise GradgateError(f"{path} was replaced while it was being read.")
     with CHECKPOINT.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
-        return finite(file["weights"][name][...], name, path)
+        return finite(file[group][name][...], name, path)
 
 
 def _version(path: Path) -> tuple[int, ...]:

@@ -16,6 +16,10 @@ from oracle.spec.errors import GradgateError
 from oracle.spec.transformer import Lora, Rope, TransformerConfig
 
 
+class DamagedError(GradgateError):
+    """A file is not as it was written."""
+
+
 @dataclass(frozen=True)
 class Format:
     """`noun` is what messages call such a file."""
@@ -58,9 +62,11 @@ class Format:
             raise
         except MemoryError:
             raise GradgateError(f"There is not enough memory to read {path}.") from None
+        except (FileNotFoundError, PermissionError) as error:
+            raise GradgateError(f"Cannot read {path}: {error.strerror}.") from error
         except Exception as error:  # h5py has no exception type of its own
             message = f"{path} is truncated or damaged; use another {self.noun}."
-            raise GradgateError(message) from error
+            raise DamagedError(message) from error
 
 
 def text(file: h5py.File, attribute: str) -> str:

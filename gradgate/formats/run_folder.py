@@ -1,18 +1,27 @@
-"""A run's folder: `metrics.jsonl`, one `step-N.h5` for each save, and the latest `adapter`."""
+"""A run's folder: the names in it, and who may write there. docs/formats.md specifies it."""
 
+import errno
 import json
-import math
 import os
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any, BinaryIO, Self
 
-from gradgate.files import trying_to
-from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
+from gradgate.files import atomic_write, partial_files, sync_folder, trying_to
+from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder
 from oracle.spec.errors import GradgateError
 
-METRICS = "metrics.jsonl"
 ADAPTER = "adapter"
+BEST = "best.h5"
+CURVE = "loss.png"
+IDENTITY = "identity.json"
+LOCK = ".lock"
+METRICS = "metrics.jsonl"
+RESOLVED = "run.toml"
+TENSORBOARD = "tensorboard"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -22,28 +31,79 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 class RunFolder:
-    """Where one run writes. It is checked at once, but made only when a step has finished."""
+    """Where one process writes one run. A new one is checked at once, but made only by `claim`.
 
-    def __init__(self, path: Path) -> None:
-        with trying_to(f"use {path} as the run's folder"):
-            _check_free(path)
+    With `resume`, it may hold a run already. It is then `continued`, and locked from the start.
+    """
+
+    def __init__(self, path: Path, resume: bool = False) -> None:
         self.path = path
         self.adapter_path = path / ADAPTER
-        self._claimed = False
+        self.metrics_path = path / METRICS
+        self._lock: BinaryIO | None = None
+        with self._using():
+            self.continued = resume and _can_resume(path)
+            if self.continued:
+                self._take_lock()
+            else:
+                _check_free(path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock:
+            self._lock.close()
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / f"step-{step:06}.h5"
 
-    def append_metrics(self, metrics: Mapping[str, float]) -> None:
-        """JSON has no NaN or infinity, so those become null."""
-        line = json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()})
-        path = self.path / METRICS
-        mode = "a" if self._claimed else "x"  # of two runs started together, only one goes on
-        with trying_to(f"write {path}"):
-            self.path.mkdir(parents=True, exist_ok=True)
-            with path.open(mode) as file:
-                print(line, file=file)
-        self._claimed = True
+    def identity(self) -> dict[str, Any]:
+        """What `claim` was last given."""
+        return Folder(self.path).fields(IDENTITY).values
+
+    def claim(self, identity: Mapping[str, Any], config: str) -> None:
+        """Of two new runs that were started together, only one gets past this."""
+        if not self.continued:
+            with self._using():
+                self.path.mkdir(parents=True, exist_ok=True)
+                sync_folder(self.path.parent)
+                self._take_lock()
+                _check_free(self.path)
+        # The identity comes first, since it is what marks the other files as a run's.
+        for name, text in {
+            IDENTITY: f"{json.dumps(identity, indent=1)}\n",
+            RESOLVED: config,
+        }.items():
+            with atomic_write(self.path / name) as file:
+                file.write(text.encode(errors="replace"))
+
+    def clear_partial_files(self) -> None:
+        with self._using():
+            for path in partial_files(self.path) + partial_files(self.adapter_path):
+                path.unlink(missing_ok=True)
+
+    def _using(self) -> AbstractContextManager[None]:
+        return trying_to(f"use {self.path} as the run's folder")
+
+    def _take_lock(self) -> None:
+        """The system frees it however this process ends, and no child inherits it."""
+        import fcntl
+
+        lock = (self.path / LOCK).open("ab")
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            lock.close()
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise GradgateError(f"Another process is training in {self.path}.") from None
+            message = f"{self.path} cannot be locked ({error.strerror}); start no other run in it."
+            warnings.warn(message, stacklevel=2)
+        self._lock = lock
+
+
+def _can_resume(path: Path) -> bool:
+    return path.is_dir() and (_is_taken(path / IDENTITY) or bool(checkpoints_in(path)))
 
 
 def _check_free(path: Path) -> None:
@@ -51,11 +111,17 @@ def _check_free(path: Path) -> None:
     if not nearest.is_dir():
         raise NotADirectoryError("Not a directory")
     if nearest == path:
-        if _is_taken(path / METRICS) or _is_taken(path / ADAPTER) or checkpoints_in(path):
-            raise GradgateError(f"{path} already holds a run; choose another --out.")
+        if _can_resume(path):
+            raise GradgateError(
+                f"{path} already holds a run; add --resume to go on with it, or choose another "
+                "--out."
+            )
         described = (path / CONFIG).exists() or (path / ADAPTER_CONFIG).exists()
         if described and any(path.glob("*.safetensors")):
             raise GradgateError(f"{path} holds a model; choose another --out.")
+        for name in (METRICS, ADAPTER, RESOLVED, BEST, CURVE, TENSORBOARD):
+            if _is_taken(path / name):
+                raise GradgateError(f"A run would overwrite {path / name}; choose another --out.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise PermissionError("Permission denied")
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from gradgate.files import trying_to
+from gradgate.formats.checkpoint import newest_sound
 from gradgate.formats.hub import ADAPTER_CONFIG, Folder, is_hub_name, open_repository
 from gradgate.formats.run_folder import ADAPTER, checkpoints_in
 from oracle.spec.errors import GradgateError
@@ -24,7 +25,7 @@ def locate(source: Location) -> Path | Folder:
     if not path.is_dir():
         return path
     saved = checkpoints_in(path)
-    return saved[-1] if saved else Folder(path)
+    return newest_sound(saved) if saved else Folder(path)
 
 
 def locate_adapter(adapter: Location) -> Folder:

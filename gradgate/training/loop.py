@@ -1,18 +1,21 @@
 """The training loop, the same for every model and back end."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gradgate.backends import Backend
-from gradgate.formats.adapter import write_adapter
-from gradgate.formats.checkpoint import Checkpoint, write_checkpoint
-from gradgate.formats.run_folder import RunFolder
+from gradgate.backends import Backend, trained_tensors
+from gradgate.formats.checkpoint import Progress, read_trained
+from gradgate.formats.metrics import append_metrics
+from gradgate.formats.weights import LazyWeights
 from gradgate.inference import mean_loss
+from gradgate.training.identity import identity_of, on_machine
 from gradgate.training.memory import check_oracle_fits
 from gradgate.training.plan import Plan
-from oracle.spec.transformer import TransformerConfig
+from gradgate.training.saves import Saves
+from oracle.spec.engine import OptimizerState
 
 
 @dataclass(frozen=True)
@@ -27,21 +30,27 @@ class StepRecord:
     tokens_per_s: float
     applied: bool
     held_out_loss: float | None
-    checkpoint: Path | None
+    checkpoint: Path | None = None
 
     def metrics(self) -> dict[str, float]:
         return {k: v for k, v in vars(self).items() if k != "checkpoint" and v is not None}
 
 
 class Trainer:
-    """Making one runs the gate and puts the model on its back end."""
+    """Making one runs the gate and puts the model on its back end, as it was last saved."""
 
-    def __init__(self, plan: Plan, backend: Backend, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, backend: Backend, saves: Saves, say: Callable[[str], None]
+    ) -> None:
         config, settings = plan.config, plan.settings
+        self.identity = on_machine(identity_of(plan, backend.precision), backend)
         if backend.name == "cpu":
             plan = replace(plan, data=plan.data.without_padding())
             check_oracle_fits(config, backend.precision, plan.data.training.largest_shape(settings))
-        self._plan = plan
+        if saved := saves.latest and read_trained(saves.latest):  # then nothing is drawn
+            weights = LazyWeights.joined(plan.source.weights, saved[0])
+            plan = replace(plan, source=replace(plan.source, weights=weights))
+        self._plan, self._saves, self._updates = plan, saves, 0
         self._engine = backend.training_engine(
             config,
             plan.starting_weights,
@@ -51,53 +60,56 @@ class Trainer:
             plan.recompute,
             plan.memory_limit,
         )
+        if saved:
+            self._engine.restore(*saved)
+            self._updates = saved[1].updates
 
-    def run(self, folder: RunFolder) -> Iterator[StepRecord]:
-        """Take every step, yielding each once it is on the disk."""
-        settings = self._plan.settings
-        for step in range(1, settings.steps + 1):
-            started = time.perf_counter()
-            batches, adamw = (
-                self._plan.data.training.batches_at(step, settings),
-                settings.adamw_at(step),
-            )
-            report = self._engine.step(batches, adamw, l2wrap=settings.l2wrap)
-            seconds = time.perf_counter() - started
+    def run(
+        self, config: str = "", stopping: Callable[[], object] = lambda: False
+    ) -> Generator[StepRecord, None, None]:
+        """Take the steps that are left, yielding each once it is on the disk.
 
-            last = step == settings.steps
-            evaluates = last or step % settings.eval_every == 0
-            saves = last or step % settings.save_every == 0
-            held_out = self._plan.data.held_out_batches(settings) if evaluates else ()
-            tokens = sum(batch.trained for batch in batches)
-            record = StepRecord(
-                step=step,
-                loss=report.loss,
-                lr=adamw.lr,
-                grad_norm=report.grad_norm,
-                tokens=tokens,
-                tokens_per_s=tokens / seconds,
-                applied=report.applied,
-                held_out_loss=mean_loss(self._engine, held_out),
-                checkpoint=folder.checkpoint_path(step) if saves else None,
-            )
-            folder.append_metrics(record.metrics())
-            if saves:
-                self._save(folder, step)
-            yield record
+        The folder gets its `config` when a step has worked. Once `stopping`, it saves and ends.
+        """
+        settings, folder = self._plan.settings, self._saves.folder
+        first = self._saves.progress.step + 1
+        for step in range(first, settings.steps + 1):
+            due = step == settings.steps or step % settings.save_every == 0
+            record = self._take(step, evaluates=due or step % settings.eval_every == 0)
+            if step == first:
+                folder.claim(self.identity, config)
+            append_metrics(folder.metrics_path, record.metrics())
+            try:
+                yield replace(record, checkpoint=self._save(record)) if due else record
+            finally:  # Ctrl-C also ends whatever reads the output, so showing the step may fail
+                if (stops := stopping()) and not due:
+                    self._save(record)
+            if stops:
+                return
 
-    def _save(self, folder: RunFolder, step: int) -> None:
-        source, weights = self._plan.source, self._engine.weights()
-        checkpoint = Checkpoint(
-            config=source.config,
-            weights=weights | source.unused,
-            tokenizer=self._plan.tokenizer.definition,
+    def _take(self, step: int, evaluates: bool) -> StepRecord:
+        data, settings = self._plan.data, self._plan.settings
+        started = time.perf_counter()
+        batches, adamw = data.training.batches_at(step, settings), settings.adamw_at(step)
+        report = self._engine.step(batches, adamw, l2wrap=settings.l2wrap)
+        seconds = time.perf_counter() - started
+
+        self._updates += report.applied
+        tokens = sum(batch.trained for batch in batches)
+        held_out = data.held_out_batches(settings) if evaluates else ()
+        return StepRecord(
             step=step,
-            settings=asdict(self._plan.settings),
-            companions=source.companions,
-            base=source.base,
-            base_digest=source.base_digest,
+            loss=report.loss,
+            lr=adamw.lr,
+            grad_norm=report.grad_norm,
+            tokens=tokens,
+            tokens_per_s=tokens / seconds,
+            applied=report.applied,
+            held_out_loss=mean_loss(self._engine, held_out),
         )
-        write_checkpoint(folder.checkpoint_path(step), checkpoint, self._engine.optimizer_state())
-        if isinstance(source.config, TransformerConfig) and source.config.lora:
-            base = str(source.base)
-            write_adapter(folder.adapter_path, source.config, weights, base, source.companions)
+
+    def _save(self, record: StepRecord) -> Path:
+        loss, (weights, m, v) = record.held_out_loss, trained_tensors(self._engine)
+        known = loss is not None and math.isfinite(loss)
+        progress = Progress(record.step, self.identity, loss if known else None)
+        return self._saves.write(progress, weights, OptimizerState(self._updates, m, v))

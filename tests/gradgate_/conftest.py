@@ -24,6 +24,12 @@ def only_one_download(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    """Drawing takes longer than most runs here. test_curve.py does without this."""
+    monkeypatch.setattr("gradgate.training.curve.draw", lambda folder: None)
+
+
 @pytest.fixture
 def pth(tmp_path):
     return write_pth(tmp_path / "model.pth", random_weights(RWKVX))
@@ -59,8 +65,8 @@ def cli(capsys, monkeypatch, tmp_path):
 def train(cli, verse):
     """A very short run into `run`. Later flags override these."""
     sizes = ("--steps", 2, "--batch-size", 2, "--seq-len", 16)
-    base = ("train", "--backend", "cpu", "--data", verse, "--out", "run", *sizes)
-    return lambda *flags: cli(*base, *flags)
+    base = ("train", "--backend", "cpu", "--out", "run", *sizes)
+    return lambda *flags: cli(*base, *(() if "--data" in flags else ("--data", verse)), *flags)
 
 
 @pytest.fixture
@@ -71,10 +77,10 @@ def fake_gpu(monkeypatch):
     def open_runtime(name, guarded=False):
         if not gpu.present:
             raise BackendUnavailableError("No driver was found.")
-        return SimpleNamespace(name=name, device="a test card")
+        return SimpleNamespace(name=name, device="a test card", allocated_bytes=0, peak_bytes=0)
 
     def plan_memory(runtime, config, precision, shapes, recompute):
-        return SimpleNamespace(recompute=3 if recompute else 1, scratch=0)
+        return SimpleNamespace(recompute=3 if recompute else 1, scratch=0, total=0)
 
     def engine(runtime, config, weights, precision, recompute=0, scratch_bytes=0):
         gpu.log.append(("engine", runtime.name, precision))

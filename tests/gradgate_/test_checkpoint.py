@@ -128,4 +128,4 @@ def test_a_full_disk_is_one_sentence_and_leaves_no_partial_file(tmp_path, verse,
     done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
     assert done.returncode == 2
     assert done.stderr == f"Error: Cannot write {out}/step-000001.h5: File too large.\n"
-    assert [file.name for file in out.iterdir()] == ["metrics.jsonl"]
+    assert not list(out.glob("step-*"))

@@ -18,7 +18,7 @@ from gradgate.formats.long_array import LongArray
 from gradgate.formats.run_folder import RunFolder
 from gradgate.formats.weights import LazyWeights
 from gradgate.sources import read_source
-from gradgate.training import loop, memory
+from gradgate.training import loop, memory, saves
 from gradgate.training.data_plan import DataFlags
 from gradgate.training.model_plan import ModelFlags
 from gradgate.training.plan import plan_run
@@ -42,8 +42,9 @@ def chats(tmp_path):
 @pytest.fixture
 def tune(cli, qwen3, chats):
     """Into `run`. Later flags override these."""
-    base = ("train", "--backend", "cpu", "--model", "qwen3", "--data", chats.name, "--out", "run")
-    return lambda flags="": cli(*base, *flags.split())
+    base = ("train", "--backend", "cpu", "--model", "qwen3", "--out", "run")
+    data = ("--data", chats.name)
+    return lambda flags="": cli(*base, *(() if "--data" in flags else data), *flags.split())
 
 
 @pytest.fixture
@@ -128,8 +129,8 @@ def test_a_new_adapter_is_pefts_and_leaves_the_model_as_it_was(tune, score):
 
 
 def test_every_save_writes_the_adapter(tune, monkeypatch):
-    seen, write = [], loop.write_adapter
-    monkeypatch.setattr(loop, "write_adapter", lambda *a: (write(*a), seen.append(adapter())))
+    seen, write = [], saves.write_adapter
+    monkeypatch.setattr(saves, "write_adapter", lambda *a: (write(*a), seen.append(adapter())))
     tune("--lora-rank 2 --save-every 2")
     saved = [dict(read_checkpoint(Path(f"run/step-00000{n}.h5")).weights) for n in (2, 4, 5)]
     np.testing.assert_equal(seen, saved)
@@ -267,16 +268,19 @@ def test_the_held_out_loss_is_evals(tune, score, train, verse):
     assert metrics("b")[-1]["held_out_loss"] == pytest.approx(loss, rel=1e-6)
 
 
+def steps_of(plan, path):
+    with RunFolder(path) as folder:
+        yield from loop.Trainer(plan, Backend("fast"), saves.Saves(folder, plan, 1), print).run()
+
+
 def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tmp_path, capsys):
     plan = plan_run(
         ModelFlags(model=str(qwen3)), DataFlags([chats]), {"steps": 1, "weight_decay": 1}
     )
     unmarked = replace(plan.data.training.examples, marked=LongArray.of(np.zeros(999, int)))
     masked = replace(plan.data.training, examples=unmarked)
-    trainer = loop.Trainer(
-        replace(plan, data=replace(plan.data, training=masked)), Backend("fast"), print
-    )
-    follow(trainer.run(RunFolder(run := tmp_path / "run")), steps=1, log_every=1)
+    plan = replace(plan, data=replace(plan.data, training=masked))
+    follow(steps_of(plan, run := tmp_path / "run"), steps=1, log_every=1)
     assert capsys.readouterr().err == "Step 1 was skipped: it has no token to train on.\n"
     assert [(row["tokens"], row["applied"]) for row in metrics(run)] == [(0, False)]
     np.testing.assert_equal(gradgate.load(run, backend="cpu").weights(), random_weights(QWEN3))
@@ -292,7 +296,7 @@ def test_each_frozen_weight_is_read_once_and_only_by_the_engine(qwen3, chats, tm
     plan = replace(plan, source=replace(plan.source, weights=weights))
     plan.starting_weights()
     assert not reads
-    list(loop.Trainer(plan, Backend("fast"), print).run(RunFolder(tmp_path / "run")))
+    list(steps_of(plan, tmp_path / "run"))
     assert Counter(reads) == Counter(list(parameter_table(QWEN3)))
 
 
@@ -327,7 +331,7 @@ def test_a_model_too_large_for_the_cpu_is_refused(tune, cli, monkeypatch):
         ("--epochs 0", "--epochs must be above 0"),
         ("--model sliding", "sliding_window"),
         ("--out qwen3", "qwen3 holds a model"),
-        ("--out used", "used already holds a run"),
+        ("--out used", "would overwrite used/adapter"),
     ],
 )
 def test_bad_input_is_found_before_the_model_is_loaded(tune, pth, verse, monkeypatch, flags, cause):

@@ -35,7 +35,7 @@ def test_a_run_learns_its_text_and_recites_it(train, cli):
         "step 20",
         "step 40",
     ]
-    assert sorted(path.name for path in Path("run").glob("*.h5*")) == [
+    assert sorted(path.name for path in Path("run").glob("step-*")) == [
         "step-000030.h5",
         "step-000040.h5",
     ]
@@ -164,7 +164,7 @@ def test_a_failed_gate_stops_the_run(train, fake_gpu):
 def test_another_run_is_never_overwritten(train):
     train()
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
-    assert train("--seed", 1).err == "Error: run already holds a run; choose another --out.\n"
+    assert train("--seed", 1).err.startswith("Error: run already holds a run; add --resume")
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
 
 

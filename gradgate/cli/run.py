@@ -1,0 +1,89 @@
+"""A run of `gradgate train` from its plan to its last line, whether new, resumed or stopped."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+
+from gradgate.backends import open_backend
+from gradgate.cli.progress import follow, show_plan
+from gradgate.cli.run_config import resolved_config
+from gradgate.cli.run_flags import RunFlags
+from gradgate.formats.metrics import read_metrics
+from gradgate.formats.run_folder import TENSORBOARD, RunFolder
+from gradgate.formats.tensorboard import Events, check_tensorboard
+from gradgate.terminal import say
+from gradgate.training.curve import Curve
+from gradgate.training.identity import identity_of, warn_of_another_machine
+from gradgate.training.loop import StepRecord, Trainer
+from gradgate.training.plan import plan_run
+from gradgate.training.saves import Saves
+from gradgate.training.signals import StopRequest
+
+SIGNALLED = 128  # plus the signal's number, as a shell reports it
+
+
+def run_in(folder: RunFolder, flags: RunFlags) -> int:
+    """The exit status."""
+    if flags.tensorboard:
+        check_tensorboard()
+    plan = plan_run(flags.of_model(), flags.of_data(), flags.of_settings())
+    saves, steps = Saves(folder, plan, flags.keep), plan.settings.steps
+    if folder.continued:
+        saves.go_back(identity_of(plan, flags.precision))
+    if (taken := saves.progress.step) >= steps:
+        say(f"The run in {folder.path} has already finished, at step {taken}.")
+        if flags.tensorboard:
+            _events(folder).close()
+        Curve(folder.path).finish()
+        _show_results(saves)
+        return 0
+
+    backend = open_backend(flags.backend, flags.precision, tunes=not flags.deterministic)
+    show_plan(plan, backend)
+    if saves.latest:
+        say(f"Resuming from {saves.latest}, at step {taken + 1}.")
+    elif flags.resume:
+        say(f"{folder.path} has no checkpoint yet, so the run starts from step 1.")
+    config = resolved_config(flags, plan, backend.name)
+    trainer, curve = Trainer(plan, backend, saves, say), Curve(folder.path)
+    if saves.latest:
+        warn_of_another_machine(saves.progress.identity, trainer.identity)
+    with StopRequest() as stop, closing(trainer.run(config, lambda: stop.signal)) as records:
+        follow(_watched(records, folder, curve, flags.tensorboard), steps, flags.log_every, taken)
+    curve.finish()
+
+    if backend.runtime and backend.name == "cuda":
+        say(f"Peak   {backend.runtime.peak_bytes / 2**30:.3f} GiB allocated on the GPU")
+    if stop.signal and saves.progress.step < steps:
+        again = shlex.join(["gradgate", "train", "--resume", "--out", str(folder.path)])
+        say(f"Stopped and saved after step {saves.progress.step}. To go on: {again}")
+        return SIGNALLED + stop.signal
+    _show_results(saves)
+    return 0
+
+
+def _watched(
+    records: Iterable[StepRecord], folder: RunFolder, curve: Curve, tensorboard: bool
+) -> Iterator[StepRecord]:
+    """The same records, once the curve and TensorBoard have had them."""
+    events = None
+    with ExitStack() as stack:
+        for record in records:
+            if events:
+                events.add(record.metrics())
+            elif tensorboard:  # only now is there a folder, whose metrics include this step
+                events = stack.enter_context(closing(_events(folder)))
+            curve.refresh()
+            yield record
+
+
+def _events(folder: RunFolder) -> Events:
+    return Events(folder.path / TENSORBOARD, read_metrics(folder.metrics_path))
+
+
+def _show_results(saves: Saves) -> None:
+    if saves.best and saves.best[1] != saves.latest:
+        loss, path = saves.best
+        say(f"The best checkpoint is not the last but {path}, with held-out loss {loss:.4f}.")
+    if saves.folder.adapter_path.exists():
+        say(f"The adapter is in {saves.folder.adapter_path}, in PEFT's format.")

@@ -1,0 +1,100 @@
+"""What decides a run's bits, so that a resumed run can be held to the one that it continues."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradgate.backends import Backend
+from gradgate.sources import Source
+from gradgate.training.plan import Plan
+from oracle.spec.config import Precision
+from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import trainable_table
+
+Identity = Mapping[str, Any]
+
+_FREE = ("eval_every", "save_every")
+_MACHINE = "machine"
+_DIGESTED_TENSORS = 8
+_MOST_NAMED = 4
+
+
+def identity_of(plan: Plan, precision: Precision) -> Identity:
+    """Flat JSON. Its keys are the words in which a change is reported."""
+    settings = {name: v for name, v in asdict(plan.settings).items() if name not in _FREE}
+    parts = {
+        "": settings | {"precision": precision},
+        "model ": asdict(plan.config),
+        "digest of the ": {
+            "base": plan.source.base_digest,
+            "starting weights": _starting_digest(plan.source),
+            "tokenizer": hashlib.sha256(plan.tokenizer.definition.encode()).hexdigest(),
+        },
+        "data ": plan.data.identity,
+    }
+    return {
+        k: v for name, part in json.loads(json.dumps(parts)).items() for k, v in _flat(name, part)
+    }
+
+
+def on_machine(identity: Identity, backend: Backend) -> Identity:
+    """With what may change, at the price of other rounding."""
+    where = backend.name
+    if backend.runtime and backend.name == "cuda":
+        timing = "without" if backend.runtime.tunes else "with"
+        where += f" ({backend.runtime.device}) {timing} --deterministic"
+    return {**identity, _MACHINE: where}
+
+
+def check_same(saved: Identity, present: Identity, folder: Path) -> None:
+    """A key that only the present one has came with a later version, and is passed over."""
+    changes = [
+        _change(key, value, present.get(key))
+        for key, value in saved.items()
+        if key != _MACHINE and value != present.get(key)
+    ]
+    if changes:
+        more = f", and {len(changes) - _MOST_NAMED} more" if changes[_MOST_NAMED:] else ""
+        raise GradgateError(
+            f"This is not the run in {folder}: {', '.join(changes[:_MOST_NAMED])}{more}; undo "
+            "that, or start a new run in another --out."
+        )
+
+
+def warn_of_another_machine(saved: Identity, present: Identity) -> None:
+    before, now = saved.get(_MACHINE), present[_MACHINE]
+    if before != now:
+        warnings.warn(
+            f"The run was on {before} and goes on on {now}, so it will round differently from an "
+            "unbroken one.",
+            stacklevel=2,
+        )
+
+
+def _flat(prefix: str, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    pairs = []
+    for name, value in values.items():
+        key = prefix + name
+        pairs += _flat(f"{key} ", value) if isinstance(value, dict) else [(key, value)]
+    return pairs
+
+
+def _starting_digest(source: Source) -> str:
+    """Of the smallest trained tensors that the source brings, which any training changes."""
+    table, digest = trainable_table(source.config), hashlib.sha256()
+    brought = sorted((p.size, name) for name, p in table.items() if name in source.weights)
+    for _, name in brought[:_DIGESTED_TENSORS]:
+        digest.update(np.asarray(source.weights[name], "<f4").tobytes())
+    return digest.hexdigest()
+
+
+def _change(key: str, before: Any, now: Any) -> str:
+    if "digest" in key:
+        return f"the {key} differs"
+    return f"{key} was {json.dumps(before)} and is {json.dumps(now)}"

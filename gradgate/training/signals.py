@@ -1,0 +1,46 @@
+"""Turning Ctrl-C and SIGTERM into a request that the training loop can answer with a save."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+# `timeout` and other wrappers pass on a signal that the process has had already.
+ECHO_S = 0.1
+_SHOW_CURSOR = b"\x1b[?25h\n"  # the progress bar hides it
+
+
+class StopRequest:
+    """While it is entered, the first signal is only noted, and a second ends the process."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._since = 0.0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as a shell has it for background jobs
+                self._before[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, _: object) -> None:
+        if self.signal is None:
+            self.signal, self._since = number, time.monotonic()
+            _write(2, b"Saving after this step. A second signal ends the run at once.\n")
+        elif time.monotonic() - self._since > ECHO_S:
+            if os.isatty(1):
+                _write(1, _SHOW_CURSOR)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def _write(descriptor: int, text: bytes) -> None:
+    """Past Python's buffers, which the signal may have caught in the middle of a write."""
+    with suppress(OSError):
+        os.write(descriptor, text)
