@@ -32,9 +32,37 @@ class Budget(NamedTuple):
     scratch: int
     total: int
     graph: int
+    weights: int
+    optimiser: int  # gradients and moments
 
     def __str__(self) -> str:
-        return f"{_in_gib(self.total)}, with {self.recompute} of {self.layers} layers recomputed"
+        return f"{in_gib(self.total)}, with {self.recompute} of {self.layers} layers recomputed"
+
+
+class Fit(NamedTuple):
+    """A budget, beside the device's `free` bytes and those that the runtime's limit `allowed`."""
+
+    budget: Budget
+    free: float
+    allowed: float
+
+    @property
+    def needed(self) -> int:
+        """Of the free bytes, with the least that the driver can do with."""
+        return self.budget.total + FEWEST_KEPT * self.budget.graph + DRIVER_BYTES
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.free and self.budget.total <= self.allowed
+
+    @property
+    def lack(self) -> str:
+        """Why it does not fit."""
+        start = "Even with every layer recomputed, this run needs"
+        if self.needed <= self.free:
+            return f"{start} {in_gib(self.budget.total)}, more than --memory-limit"
+        there = in_gib(self.free, math.floor)
+        return f"{start} {in_gib(self.needed)} of the GPU, which has {there} free"
 
 
 def plan_memory(
@@ -44,6 +72,21 @@ def plan_memory(
     shapes: RunShapes,
     recompute: bool = False,
 ) -> Budget:
+    """`best_fit`'s budget, or an error if that does not fit."""
+    fit = best_fit(runtime, config, precision, shapes, recompute)
+    if not fit.fits:
+        either = "raise that, or " if fit.needed <= fit.free else ""
+        raise OutOfMemoryError(f"{fit.lack}; {either}use {_remedy(config, fit.budget)}.")
+    return fit.budget
+
+
+def best_fit(
+    runtime: Runtime,
+    config: ModelConfig,
+    precision: Precision,
+    shapes: RunShapes,
+    recompute: bool = False,
+) -> Fit:
     """The fewest recomputed layers, or all, within the runtime's limit and its free memory.
 
     Room for all the run's graphs comes before kept layers, since a capture outlasts a step.
@@ -51,24 +94,14 @@ def plan_memory(
     budget, layers = _budgets(runtime, config, precision, shapes), layer_count(config)
     fewest = layers if recompute else 0
     budget(fewest)  # first, as the products' algorithms take some of the device when they load
-    allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes() - DRIVER_BYTES
+    allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes()
     graphs = max(GRAPHS_PER_SHAPE * len(_job_shapes(config, shapes)), FEWEST_KEPT)
 
     def excess(count: int) -> float:
-        return budget(count).total - min(allowed, free - graphs * budget(count).graph)
+        room = free - DRIVER_BYTES - graphs * budget(count).graph
+        return budget(count).total - min(allowed, room)
 
-    chosen = budget(_first_without(excess, fewest, layers))
-    on_device = chosen.total + FEWEST_KEPT * chosen.graph
-    if on_device > free:
-        needed, there = on_device + DRIVER_BYTES, free + DRIVER_BYTES
-        lack = f"{_in_gib(needed)} of the GPU, which has {_in_gib(there, math.floor)} free; use"
-    elif chosen.total > allowed:
-        lack = f"{_in_gib(chosen.total)}, more than --memory-limit; raise that, or use"
-    else:
-        return chosen
-    raise OutOfMemoryError(
-        f"Even with every layer recomputed, this run needs {lack} {_remedy(config, chosen)}."
-    )
+    return Fit(budget(_first_without(excess, fewest, layers)), free, allowed)
 
 
 def _budgets(
@@ -77,7 +110,9 @@ def _budgets(
     """By recording the run's largest jobs, for a model that has no memory."""
     dry = DryRuntime(runtime)
     engine, scratch = KernelEngine(dry, config, no_weights(config), precision), Scratch(dry)
+    weights = dry.allocated_bytes
     _ = engine.store.grad, engine.store.optimised, engine.store.groups  # made at first use
+    optimiser = dry.allocated_bytes - weights
     for B, T in (*shapes.trained, *shapes.scored):
         if (segments := len(segment_starts(config, T))) > 1:
             engine.seams(B).reserve(segments)
@@ -97,7 +132,7 @@ def _budgets(
         nbytes = max(scratch.bytes_for(program), scoring) + workspace
         total = max(resident + integers + nbytes, loading)
         graph = GRAPH_BYTES_PER_LAUNCH * len(program.launches)
-        return Budget(count, layer_count(config), nbytes, total, graph)
+        return Budget(count, layer_count(config), nbytes, total, graph, weights, optimiser)
 
     return budget
 
@@ -145,7 +180,7 @@ def _first_without(excess: Callable[[int], float], low: int, high: int) -> int:
     return high
 
 
-def _in_gib(nbytes: float, rounded: Callable[[float], int] = math.ceil) -> str:
+def in_gib(nbytes: float, rounded: Callable[[float], int] = math.ceil) -> str:
     """To three digits or more, and rounded up, so that it will do as a limit."""
     gib = max(nbytes, 1) / 2**30
     places = max(2 - math.floor(math.log10(gib)), 2)
@@ -158,6 +193,6 @@ def _remedy(config: ModelConfig, budget: Budget) -> str:
     segments = isinstance(config, RwkvConfig) and not config.attention_blocks
     rows = "--batch-size, --seq-len or --segment" if segments else "--batch-size or --seq-len"
     return (
-        f"a lower {rows} (activations take {_in_gib(budget.scratch)}), or "
-        f"{model} (weights and optimiser take {_in_gib(resident)})"
+        f"a lower {rows} (activations take {in_gib(budget.scratch)}), or "
+        f"{model} (weights and optimiser take {in_gib(resident)})"
     )

@@ -1,4 +1,4 @@
-"""A stand-in for a runtime, on which a model's memory can be counted before it takes any."""
+"""Stand-ins for a runtime, on which a model's memory can be counted before it takes any."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,6 +13,8 @@ from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig
 from oracle.spec.parameters import parameter_table
 
+_SHARED_KIB = {80: 163, 90: 227, 100: 227}  # that a block can have, where it is not 99
+
 
 def no_weights(config: ModelConfig) -> dict[str, Array]:
     """They have the model's shapes, and take no memory."""
@@ -20,8 +22,26 @@ def no_weights(config: ModelConfig) -> dict[str, Array]:
     return {name: np.broadcast_to(zero, p.shape) for name, p in parameter_table(config).items()}
 
 
-class DryRuntime(Runtime):
-    """Programs are recorded as they would be for `real`. Nothing is held, compiled or run.
+class _Hollow(Runtime):
+    """Nothing is held, compiled or run."""
+
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return lambda: None
+
+    def _allocate(self, nbytes: int) -> Memory:
+        return Memory(0, nbytes, None)
+
+    def upload(self, tensor: Tensor, values: ArrayLike) -> None: ...
+    def load(self, variants: Iterable[Variant]) -> None: ...
+    def run(self, launch: Launch) -> None: ...
+    def synchronize(self) -> None: ...
+    def _copy(self, to: int, source: int, nbytes: int) -> None: ...
+    def _fill(self, address: int, byte: int, nbytes: int) -> None: ...
+    def _compile(self, variant: Variant, source: str, edited: bool) -> None: ...
+
+
+class DryRuntime(_Hollow):
+    """Programs are recorded as they would be for `real`.
 
     To know their `workspaces`, `real` may have to time the products.
     """
@@ -37,16 +57,21 @@ class DryRuntime(Runtime):
     def workspace_bytes(self, product: Product) -> int:
         return self._real.workspace_bytes(product) if self._workspaces else 0
 
-    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return lambda: None
 
-    def _allocate(self, nbytes: int) -> Memory:
-        return Memory(0, nbytes, None)
+class DescribedCard(_Hollow):
+    """A GPU that is not here, with `free` bytes. Only a real one knows its products' workspaces."""
 
-    def upload(self, tensor: Tensor, values: ArrayLike) -> None: ...
-    def load(self, variants: Iterable[Variant]) -> None: ...
-    def run(self, launch: Launch) -> None: ...
-    def synchronize(self) -> None: ...
-    def _copy(self, to: int, source: int, nbytes: int) -> None: ...
-    def _fill(self, address: int, byte: int, nbytes: int) -> None: ...
-    def _compile(self, variant: Variant, source: str, edited: bool) -> None: ...
+    name = "cuda"
+
+    def __init__(self, device: str, free: float, architecture: int, processors: int) -> None:
+        super().__init__()
+        self.device, self._free = device, free
+        self.architecture, self.processors = architecture, processors
+        self.shared_limit = _SHARED_KIB.get(architecture, 99) << 10
+        self.hopper = architecture == 90
+
+    def free_bytes(self) -> float:
+        return self._free
+
+    def workspace_bytes(self, product: Product) -> int:
+        return 0

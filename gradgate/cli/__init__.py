@@ -13,9 +13,11 @@ from gradgate.cli.bench import bench
 from gradgate.cli.check import check
 from gradgate.cli.data import data
 from gradgate.cli.eval import evaluate
+from gradgate.cli.export import export
 from gradgate.cli.fuzz import fuzz
 from gradgate.cli.generate import generate
 from gradgate.cli.parity import parity
+from gradgate.cli.plan import plan
 from gradgate.cli.train import train
 from gradgate.terminal import note, say
 from oracle.spec.errors import GradgateError
@@ -31,9 +33,11 @@ app.command()(fuzz)
 app.command()(check)
 app.command()(bench)
 app.command()(data)
+app.command()(plan)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(generate)
+app.command()(export)
 
 
 def _show_version(wanted: bool) -> None:
