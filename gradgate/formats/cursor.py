@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gradgate.formats.row import check_length
+from gradgate.formats.row import LONGEST, check_length
 from gradgate.formats.text import decoded
 
 _NOT_BLANK = re.compile(r"\S")
@@ -18,9 +18,10 @@ class Cursor:
         self.line = self.column = 1
 
     def read_more(self) -> bool:
-        """Drop what lies behind, and double what lies ahead. At the file's end there is no more."""
+        """Drop what lies behind and double what lies ahead, or say that the file has no more."""
         ahead, size = [self.text[self.at :]], 0
-        while size <= len(ahead[0]) and (piece := next(self._pieces, "")):
+        wanted = max(min(len(ahead[0]), LONGEST - len(ahead[0])), 0)  # not far past a row's limit
+        while size <= wanted and (piece := next(self._pieces, "")):
             ahead.append(piece)
             size += len(piece)
         self.text, self.at = "".join(ahead), 0

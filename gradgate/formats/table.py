@@ -15,12 +15,13 @@ from oracle.spec.errors import GradgateError
 Score = Callable[[list[str]], int]  # of names as a header's; a RowError if they are none
 
 HEADER_WITHIN = 20  # lines
+MOST_LINES = 2**20  # in a row
 
 _LONGEST_HEADER = 2**16  # characters
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # in a single column, a comma is part of the text
 _SEP_LINE = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
-_TOO_LONG = "is a quote left open?"
+_TOO_LONG = "look for a quote that is left open"
 
 
 class _Header(NamedTuple):
@@ -109,6 +110,8 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
         nonlocal size
         while text := cursor.take_line(_TOO_LONG):
             check_length(size := size + len(text), _TOO_LONG)
+            if cursor.line - line > MOST_LINES:
+                raise RowError(f"the row is longer than {MOST_LINES:,} lines; {_TOO_LONG}")
             yield text
 
     reader = csv.reader(lines(), strict=True, **header.dialect)

@@ -287,6 +287,12 @@ def test_the_limit_is_on_a_row_and_not_on_the_file(saved, monkeypatch, kind):
         rows_of(saved(f"a.{kind}", FORMATS[kind]([*rows, {"text": "a\n" * 501}])))
 
 
+def test_an_open_quote_takes_only_so_many_lines(saved, monkeypatch):
+    monkeypatch.setattr("gradgate.formats.table.MOST_LINES", 3)
+    with pytest.raises(GradgateError, match="line 5: the row is longer than 3 lines"):
+        rows_of(saved("a.csv", 'text\n"a\nb\nc"\n"' + "d\n" * 9))
+
+
 @pytest.mark.parametrize(
     ("name", "start", "repeated", "end"),
     [
