@@ -58,18 +58,19 @@ def generate(
     """Chat with a model or continue a text, printing the words as they come."""
     from gradgate.data.chat import chat_for
     from gradgate.data.messages import turn
+    from gradgate.formats.tokenizer_config import LEARNT_FALLBACK
     from gradgate.generation import Sampler, Writer, check_text, context_for, encode_prompt
     from gradgate.inference import context_length, frozen_engine
     from gradgate.sources import read_source
     from gradgate.tokenizer import tokenizer_for
-    from gradgate.training.templates import chats
 
     sampler = Sampler(temperature, top_p)
     check_text(f"{system}{prompt}")
     source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
     vocabulary = tokenizer_for(source, tokenizer)
     template = chat_for(source, vocabulary, chat_template)
-    chat = chats(source, template) if chat is None else chat
+    if chat is None:
+        chat = template.is_own or LEARNT_FALLBACK in source.companions
     if not chat and (system is not None or chat_template):
         flag = "--chat-template" if chat_template else "--system"
         raise GradgateError(f"{flag} is for a chat, but this would continue text; give --chat.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from gradgate.data.columns import Columns, parse_columns
-from gradgate.data.kinds import TEXT, Completion, Row
+from gradgate.data.kinds import Completion, Row
 from gradgate.formats.compression import suffix_of
 from gradgate.formats.jsonl import read_objects
 from gradgate.formats.parquet import read_parquet
@@ -14,7 +14,7 @@ from gradgate.formats.row import Object, at_line, excerpt, parse, place
 from gradgate.formats.table import read_table
 from oracle.spec.errors import GradgateError
 
-__all__ = ["Completion", "Row", "has_only_text_rows", "parse_columns", "read_rows"]
+__all__ = ["Completion", "Row", "parse_columns", "read_rows"]
 
 _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 
@@ -50,27 +50,6 @@ def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[
     if parts.unused:
         names = excerpt(list(parts.unused))
         warnings.warn(f"The keys {names} of {path} are not used.", stacklevel=2)
-
-
-def read_documents(path: Path) -> list[str]:
-    """The texts of a file that has only `text` rows."""
-    documents = []
-    for line, row in read_rows(path):
-        if not isinstance(row, str):
-            raise GradgateError(f'{path}, line {line}: this is a conversation, not a "text" row.')
-        documents.append(row)
-    return documents
-
-
-def has_only_text_rows(path: Path, columns: Mapping[str, str] | None = None) -> bool:
-    parts = Columns(columns)
-    with warnings.catch_warnings(action="ignore"):  # reading the rows will give them
-        for line, found in _objects(path, parts):
-            with at_line(path, line):
-                kind, values = parts.recognise(found)
-            if kind is not TEXT and not kind.is_empty(values):
-                return False
-    return True
 
 
 def _objects(path: Path, parts: Columns) -> Iterator[tuple[int, Object]]:

@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradgate.formats.compression import suffix_of
 from gradgate.formats.cursor import Cursor
-from gradgate.formats.row import DECODER, Object, RowError, check_length, excerpt
-from gradgate.formats.row import at_line as at_line
+from gradgate.formats.row import DECODER, Object, RowError, at_line, check_length, excerpt
 
 _FIRST_KEY = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 _INDENTED = re.compile(r"\{[ \t]*\n")
@@ -27,10 +25,6 @@ def read_objects(path: Path) -> Iterator[tuple[int, Object]]:
         with at_line(path, line := cursor.line):
             row = _take_object(cursor) if indented else _take_line(cursor)
         yield line, row
-
-
-def holds_rows(path: Path) -> bool:
-    return suffix_of(path) in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 def looks_like_rows(text: str) -> bool:

@@ -16,7 +16,7 @@ from collections import deque
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.rows import has_only_text_rows, parse_columns, read_rows
+from gradgate.data.rows import parse_columns, read_rows
 from gradgate.formats import compression, row
 from gradgate.formats.text import read_text, text_pieces
 from tests.gradgate_.chats import messages
@@ -213,7 +213,6 @@ def test_columns_name_the_parts(saved, kind):
     path = saved(f"a.{kind}", FORMATS[kind]([{"Q": q, "text": a, "id": 1} for q, a in PAIRS]))
     assert turns_of(path, "Prompt = q, completion=text") == TURNS
     assert rows_of(path, "text=Q") == [question for question, _ in PAIRS]
-    assert not has_only_text_rows(path, parse_columns("question=Q,answer=text"))
     with pytest.raises(GradgateError, match=r'\["Q", "text", "id"\], but .* needs body'):
         rows_of(path, "text=body")
     with pytest.raises(GradgateError, match=r'--columns names \["rules"\], which no row'):

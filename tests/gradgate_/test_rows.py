@@ -4,7 +4,7 @@ import re
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.rows import has_only_text_rows, read_rows
+from gradgate.data.rows import read_rows
 from tests.gradgate_.chats import WITH_TOOLS, chatml, marked, messages, write_rows
 
 HI = ("user", "Hi", "assistant", "Ho")
@@ -147,9 +147,3 @@ def test_a_broken_layout_is_named(tmp_path, text, cause):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(GradgateError, match=re.escape(f"a.json{cause}")):
         list(read_rows(tmp_path / "a.json"))
-
-
-def test_one_conversation_makes_a_file_more_than_text(tmp_path):
-    text, path = {"text": "a"}, tmp_path / "a.jsonl"
-    assert has_only_text_rows(write_rows(path, text, text))
-    assert not has_only_text_rows(write_rows(path, text, json.loads(GOOD)))
