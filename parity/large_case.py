@@ -53,7 +53,8 @@ class LargeCase:
         """The engine, its loading already inspected, and a function that steps -> the loss."""
         rng, config = np.random.default_rng(seed), self.config
         weights = samples.CaseWeights(rng, config, self.weights)
-        replay = Replay(sampled=True, zeros=structural_zeros(self.T), config=config)
+        zeros = structural_zeros(segment_starts(config, self.T).step)
+        replay = Replay(sampled=True, zeros=zeros, config=config)
         engine = KernelEngine(
             runtime, config, weights, precision, recompute=self.recompute, inspector=replay
         )
@@ -123,13 +124,13 @@ class LargeCase:
     def _partly_trained(self) -> Batch | None:
         """It fills the head's largest bucket short of all rows, so no slice is only filler."""
         rng, starts = np.random.default_rng(0), segment_starts(self.config, self.T)
-        rows = self.B * starts.step
-        picked = largest_bucket(rows)
-        if not picked:
+        ignored = np.zeros((self.B, starts.step), bool)  # alike in each segment
+        free = np.flatnonzero(ignored | ~samples.at_seams(self.config, self.T)[: starts.step])
+        count = ignored.size - largest_bucket(ignored.size) + 1
+        if count > free.size:
             return None
         batch = self._batch(rng, self.B, self.T)
-        ignored = np.zeros((self.B, starts.step), bool)
-        ignored.flat[rng.choice(rows, rows - picked + 1, replace=False)] = True
+        ignored.flat[rng.choice(free, count, replace=False)] = True
         batch.targets[np.tile(ignored, len(starts))[:, : self.T]] = IGNORED
         return batch
 

@@ -148,10 +148,9 @@ class ModelCase:
 
     def _batches(self, rng: np.random.Generator) -> list[Batch]:
         positions = samples.document_positions(self.B, self.T, self.documents)
-        V = self.config.vocab_size
-        return [
-            samples.random_batch(rng, V, positions, self.ignored) for _ in range(self.micro_batches)
-        ]
+        V, kept = self.config.vocab_size, samples.at_seams(self.config, self.T) & (self.ignored < 1)
+        ignored = np.where(kept, 0, self.ignored)
+        return [samples.random_batch(rng, V, positions, ignored) for _ in range(self.micro_batches)]
 
     def _take(self, engine: KernelEngine, step: Step) -> Taken:
         poison_gradients(engine)

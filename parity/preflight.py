@@ -149,7 +149,8 @@ def _small_rwkv(config: RwkvConfig, recompute: bool | int) -> ModelCase:
     if config.lora:  # so that its kernel takes the matrices that it takes in the run
         small = replace(small, ffn_width=72 + config.ffn_width % 8)
     recompute = _recomputed_alike(config, recompute, small)
-    return replace(ragged, config=small, ignored=0.6, recompute=recompute)
+    batches = 1 if config.trains_base else 2  # adapters and states add up in their own ways
+    return replace(ragged, config=small, ignored=0.6, micro_batches=batches, recompute=recompute)
 
 
 def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:

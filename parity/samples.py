@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
+from gpu.segments import segment_starts
 from gpu.tensor import BFLOAT16, ceil_div
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
@@ -117,8 +118,16 @@ def document_positions(B: int, T: int, starts: Sequence[Sequence[int]] = ()) -> 
     return positions
 
 
-def random_batch(rng: Generator, vocab_size: int, positions: Array, ignored: float = 0) -> Batch:
-    """`ignored` is the share of targets left out."""
+def at_seams(config: ModelConfig, T: int) -> Array:
+    """The tokens that begin a segment. They need a target, or their seams' gradients are zero."""
+    starts = segment_starts(config, T)
+    return np.isin(np.arange(T), starts if starts[1:] else ())
+
+
+def random_batch(
+    rng: Generator, vocab_size: int, positions: Array, ignored: float | Array = 0
+) -> Batch:
+    """`ignored` is the share of targets left out, in all or at each token."""
     ids, targets = rng.integers(vocab_size, size=(2, *positions.shape))
     targets[rng.random(positions.shape) < ignored] = IGNORED
     return Batch.of(vocab_size, ids, targets, positions)

@@ -1,0 +1,71 @@
+"""RWKV with an adapter, a learnt state, or only its attention trained."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from oracle.rwkv.model import model_backward, model_forward
+from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import parameter_table, trainable_table
+from oracle.spec.transformer import RWKV_PROJECTIONS, Lora
+from tests.oracle_.finite_differences import check_gradients
+from tests.oracle_.samples import CONFIG, packed, random_batch, random_weights
+
+NARROW = replace(CONFIG, width=64, rwkv_blocks=2, attention_blocks=1)
+LORA = Lora(3, 5, tuple(RWKV_PROJECTIONS))
+
+
+@pytest.mark.parametrize(
+    ("change", "count", "mark"),
+    [
+        ({"lora": LORA}, 36, "lora_"),
+        ({"train_only": "state"}, 2, "time_state"),
+        ({"train_only": "attention"}, 11, "moba."),
+    ],
+)
+def test_gradient_of_all_that_is_trained(rng, change, count, mark):
+    config = replace(NARROW, **change)
+    weights, batch = random_weights(rng, config), random_batch(rng, packed([2, 8], [10]))
+    trained = {name: weights[name] for name in trainable_table(config)}
+    assert [mark in name for name in trained] == [True] * count
+
+    def forward(**trained):
+        return model_forward(batch, weights | trained, config)[0]
+
+    def backward(dlogits):
+        return model_backward(dlogits, model_forward(batch, weights, config)[1], weights, config)
+
+    check_gradients(forward, backward, trained, directions=1)
+
+
+def test_a_state_of_zeros_changes_nothing(rng):
+    config = replace(NARROW, train_only="state")
+    weights, batch = random_weights(rng, config), random_batch(rng, packed([10]))
+    plain = model_forward(batch, {n: weights[n] for n in parameter_table(NARROW)}, NARROW)[0]
+    assert np.abs(model_forward(batch, weights, config)[0] - plain).max() > 1e-2
+    zeros = {name: 0 * weights[name] for name in trainable_table(config)}
+    np.testing.assert_array_equal(model_forward(batch, weights | zeros, config)[0], plain)
+
+
+def test_only_the_six_large_matrices_are_quantised():
+    table = parameter_table(replace(NARROW, quantize="nf4", lora=LORA))
+    own = {name.split(".", 3)[-1] for name, p in table.items() if p.quantized and "blocks" in name}
+    assert own == {f"{path}.weight" for path in RWKV_PROJECTIONS.values()}
+    assert sum(p.quantized for p in table.values()) == 3 * 6
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"segment": 8}, "RWKV-X takes no segments"),
+        ({"lora": Lora()}, "must be one of r, k, v, o, up, down, not 'q'"),
+        ({"lora": LORA, "train_only": "state"}, "either an adapter or only the state"),
+        ({"train_only": "attention", "attention_blocks": 0}, "no attention blocks"),
+        ({"train_only": "attention", "quantize": "nf4"}, "in a quantised model"),
+        ({"train_only": "head"}, "must be one of state, attention"),
+    ],
+)
+def test_what_does_not_go_together_is_refused(change, cause):
+    with pytest.raises(GradgateError, match=cause):
+        replace(NARROW, **change)

@@ -1,0 +1,43 @@
+"""The short gate before RWKV is tuned."""
+
+from dataclasses import replace
+
+import pytest
+
+from oracle.spec.errors import GradgateError
+from parity import preflight
+from parity.cases import RWKV7, RWKV_LORA, SMALL
+from parity.planted.catalogue import BUGS
+from parity.planted.planting import planted
+
+TUNED = {
+    "rwkv-adapter-passes-nothing-back": replace(SMALL, lora=RWKV_LORA, quantize="nf4"),
+    "learnt-state-overwritten": replace(RWKV7, train_only="state"),
+    "segments-truncate-gradients": replace(RWKV7, segment=4),
+    "backward-stops-too-soon": replace(SMALL, train_only="attention"),
+}
+
+
+@pytest.fixture(autouse=True)
+def least_model_and_no_receipts(monkeypatch, tmp_path):
+    monkeypatch.setattr(preflight, "cache_folder", lambda name: tmp_path / name)
+    ragged = replace(preflight.CASES["rwkvx-ragged"], B=1, T=66, documents=())
+    monkeypatch.setattr(preflight, "RAGGED", SMALL)
+    monkeypatch.setitem(preflight.CASES, "rwkvx-ragged", ragged)
+
+
+@pytest.mark.parametrize("bug", TUNED)
+def test_it_finds_a_bug_that_only_this_kind_of_run_meets(bug):
+    with planted(BUGS[bug].edit, "emulated") as runtime, pytest.raises(GradgateError) as failure:
+        preflight.gate_before_training(runtime, TUNED[bug], "strict", (1, 9), 1, print)
+    assert "The gate failed on rwkvx-ragged" in str(failure.value)
+    assert "tests nothing" not in str(failure.value)
+
+
+@pytest.mark.parametrize(("segment", "checked"), [(32, 65), (1, 3)])
+def test_it_takes_three_segments_of_a_long_row(emulator, monkeypatch, segment, checked):
+    run_case, lengths = preflight.run_case, []
+    monkeypatch.setattr(preflight, "run_case", lambda c, *x: lengths.append(c.T) or run_case(c, *x))
+    config = replace(RWKV7, segment=segment)
+    preflight.gate_before_training(emulator, config, "strict", (1, 32_001), 1, print)
+    assert lengths == [66, checked]
