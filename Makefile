@@ -21,13 +21,14 @@ help:  ## Show this list
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
 	@echo
 	@echo 'ARGS="..." is passed on. Each target sets up the virtual environment it needs;'
-	@echo 'PYTHON=python3 uses that interpreter instead and installs nothing.'
+	@echo 'PYTHON=python3 uses that interpreter instead and installs nothing in it.'
 
 test:  ## Run the tests
 	$(PYTHON) -m pytest $(ARGS)
 
-crosscheck:  ## Compare with transformers, peft and bitsandbytes on the CPU
-	$(PYTHON) -m pytest tests/crosscheck $(ARGS)
+crosscheck: $(if $(shell command -v llama-debug),,.venv-llama/installed)
+crosscheck:  ## Compare with transformers, peft, bitsandbytes, rwkv and llama.cpp on the CPU
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(PYTHON) -m pytest tests/crosscheck $(ARGS)
 
 parity:  ## Check the kernels' gradients against the oracle
 	$(PYTHON) -m gradgate parity $(ARGS)
@@ -63,6 +64,12 @@ lint:  ## Check style, formatting, types and the direction of imports
 
 kernels:  ## Compile every kernel with NVRTC 12 and 13 for each architecture; needs no GPU
 	$(PYTHON) -m scripts.compile_kernels $(ARGS)
+
+.venv-llama/installed:
+	@command -v micromamba >/dev/null || { echo >&2 'The cross-checks need llama.cpp: put its' \
+		'llama-server and llama-debug on PATH, or micromamba, which then installs them.'; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+	@touch $@
 
 .venv-cpu/installed: EXTRAS := dev
 .venv-cuda12/installed: EXTRAS := dev,cuda12

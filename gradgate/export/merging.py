@@ -1,5 +1,7 @@
 """A model's dense weights with its adapter folded in, computed when each is asked for."""
 
+from dataclasses import replace
+
 import numpy as np
 from ml_dtypes import bfloat16
 
@@ -28,19 +30,17 @@ class Merged:
     def __init__(self, source: Source) -> None:
         self._config, self._weights = source.config, source.weights
         self._table = parameter_table(source.config)
-        adapter = {part for name in self._table for part in _adapter_of(name)}
-        self.shapes = {name: p.shape for name, p in self._table.items() if name not in adapter}
+        plain = parameter_table(replace(source.config, lora=None))
+        self.shapes = {name: parameter.shape for name, parameter in plain.items()}
 
     def __getitem__(self, name: str) -> Array:
         """In its stored type if nothing changes it, else in at least float32."""
         config, weight = self._config, self._weights[name]
-        if isinstance(config, RwkvConfig):
-            return np.asarray(weight)
         if self._table[name].quantized and not isinstance(weight, Nf4):
             weight = quantize(weight, double=config.quantize == "nf4-double")
         if isinstance(weight, Nf4):
             weight = dequantize(weight)
-        a, b = _adapter_of(name)
+        a, b = adapter_names(name.removesuffix(".weight"))
         if config.lora and a in self._table:
             with np.errstate(all="ignore"):  # `rounded` says so if anything overflowed
                 update = np.asarray(self._weights[b]) @ np.asarray(self._weights[a])
@@ -48,10 +48,6 @@ class Merged:
                 update += weight
             return update
         return weight
-
-
-def _adapter_of(name: str) -> tuple[str, str]:
-    return adapter_names(name.removesuffix(".weight"))
 
 
 def rounded(tensor: Array, dtype: str, name: str) -> Array:
@@ -73,12 +69,8 @@ def too_large(tensor: Array, dtype: str, name: str) -> GradgateError:
 
 
 def base_dtype(source: Source) -> str:
-    """Weights that were trained whole are float32, but their config.json remembers the base's."""
-    if isinstance(source.config, RwkvConfig):
-        return "bfloat16"
-    embedding = np.asarray(source.weights[next(iter(parameter_table(source.config)))])
-    if embedding.itemsize == 2:
-        return embedding.dtype.name
+    """A checkpoint is float32 whatever its base was, but a config.json in it remembers that."""
     fields = Fields.parse(source.companions.get(CONFIG, "{}"), f"The model's {CONFIG}")
-    stated = fields.get("dtype", str, fields.get("torch_dtype", str))
-    return stated if stated in FLOATS else "float32"
+    usual = "bfloat16" if isinstance(source.config, RwkvConfig) else "float32"
+    known = source.dtype or fields.get("dtype", str) or fields.get("torch_dtype", str) or usual
+    return known if known in FLOATS else "float32"

@@ -3,19 +3,22 @@
 import warnings
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
+from gradgate.export.adapters import as_entrenar
 from gradgate.export.destination import new_file, new_folder
 from gradgate.export.hugging_face import write_folder
 from gradgate.export.merging import base_dtype
 from gradgate.export.request import Request
-from gradgate.export.rwkv import write_rwkv
+from gradgate.export.rwkv import write_rwkv, write_state
 from gradgate.export.text_side import text_side
-from gradgate.formats.adapter import read_adapter, write_adapter
+from gradgate.formats.adapter import write_adapter
+from gradgate.formats.entrenar import write_entrenar
 from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.sources import Source, read_source
-from gradgate.sources.places import locate_adapter
 from gradgate.sources.source import adapted, quantized
+from gradgate.sources.tunings import read_tuning
 from gradgate.tokenizer import ByteTokenizer
 from gradgate.world import WORLD
 from oracle.spec.arrays import Weights
@@ -23,22 +26,28 @@ from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4
 from oracle.spec.parameters import parameter_table
+from oracle.spec.transformer import Lora
 
 
 def run_export(request: Request) -> str:
     """-> a line that says what was written."""
-    write = {"hf": _hf, "peft": _peft, "pth": _pth, "gguf": _gguf}[request.checked_format()]
-    return write(_as_trained(request), request)
+    writers = {"hf": _hf, "peft": _peft, "pth": _pth, "gguf": _gguf, "entrenar": _entrenar}
+    chosen, source = request.checked_format(), _as_trained(request)
+    if isinstance(source.config, RwkvConfig) and source.config.has_state:
+        if chosen != "pth":
+            raise GradgateError(
+                f"{chosen} cannot hold this model's learnt state; end --out in .pth."
+            )
+        return _state(source, request)
+    return writers[chosen](source, request)
 
 
 def _as_trained(request: Request) -> Source:
     """With its base in 4 bits if the adapter learnt on such a one, or as --merge-onto says."""
     source = read_source(request.model)
     if request.adapter is not None:
-        adapter = read_adapter(locate_adapter(request.adapter))
-        source = adapted(quantized(source, adapter.quantize), adapter)
-    if isinstance(source.config, RwkvConfig):
-        return source
+        tuning = read_tuning(request.adapter)
+        source = adapted(quantized(source, tuning.quantize), tuning)
     if request.merge_onto != "original":
         return quantized(source, request.merge_onto) if request.merge_onto else source
     first = next((n for n, p in parameter_table(source.config).items() if p.quantized), None)
@@ -70,13 +79,33 @@ def _hf(source: Source, request: Request) -> str:
 
 
 def _peft(source: Source, request: Request) -> str:
-    config = source.config
-    if isinstance(config, RwkvConfig) or not config.lora:
-        raise GradgateError(f"{request.model} has no adapter; give --adapter, or another --format.")
+    _lora_of(source, request)
     with new_folder(request.out, last=ADAPTER_CONFIG) as folder:
         weights = cast(Weights, source.weights)
-        write_adapter(folder, config, weights, str(source.base), source.companions)
+        write_adapter(folder, source.config, weights, str(source.base), source.companions)
     return f"Wrote {request.out}: an adapter for {source.base}, in PEFT's format."
+
+
+def _entrenar(source: Source, request: Request) -> str:
+    if isinstance(config := source.config, RwkvConfig):
+        raise GradgateError("entrenar's seven modules are a transformer's; export RWKV as pth.")
+    saved = as_entrenar(source, _lora_of(source, request), request.adapter or request.model)
+    out = request.out if request.out.suffix.lower() == ".json" else request.out / saved.file_name
+    with new_file(out) as path:
+        write_entrenar(path, saved, config)
+    _warn_of_4_bits(source, out)
+    kept = "with Adam's moments" if saved.moments.updates else "with moments of zero"
+    return f"Wrote {out}: entrenar's checkpoint, {kept}."
+
+
+def _state(source: Source, request: Request) -> str:
+    if request.merge_onto:
+        raise GradgateError("A state is not merged, so leave --merge-onto out.")
+    with new_file(request.out) as path:
+        write_state(path, source, dtype := request.dtype or "float32")
+    _warn_of_4_bits(source, request.out)
+    _warn_of_sparsity(source)
+    return f"Wrote {request.out}: a state for {source.base}, in {dtype}."
 
 
 def _pth(source: Source, request: Request) -> str:
@@ -84,12 +113,7 @@ def _pth(source: Source, request: Request) -> str:
         raise GradgateError(f"A .pth holds RWKV, not a {config.family}; export as hf or gguf.")
     with new_file(request.out) as path:
         write_rwkv(path, source, config, dtype := request.dtype or base_dtype(source))
-    if config.attention_blocks and config.top_k:
-        warnings.warn(
-            f"A .pth does not say how attention is sparse; load it with --chunk {config.chunk} "
-            f"--top-k {config.top_k}, which in RWKV-X is moba_topk {config.top_k + 1}.",
-            stacklevel=2,
-        )
+    _warn_of_sparsity(source)
     name = "RWKV-X" if config.attention_blocks else "RWKV-7"
     return f"Wrote {request.out}: {name} in {dtype}{_merge_of(source)}."
 
@@ -107,10 +131,28 @@ def _gguf(source: Source, request: Request) -> str:
     return f"Wrote {request.out}: GGUF in {dtype}{_merge_of(source)}."
 
 
+def _lora_of(source: Source, request: Request) -> Lora:
+    if source.config.lora is None:
+        raise GradgateError(f"{request.model} has no adapter; give --adapter, or another --format.")
+    return source.config.lora
+
+
+def _warn_of_4_bits(source: Source, out: Path) -> None:
+    if kind := source.config.quantize:
+        warnings.warn(f"{out} does not say that its base was {kind}; quantize that.", stacklevel=2)
+
+
+def _warn_of_sparsity(source: Source) -> None:
+    if isinstance(config := source.config, RwkvConfig) and config.attention_blocks and config.top_k:
+        warnings.warn(
+            f"A .pth does not say how attention is sparse; load it with --chunk {config.chunk} "
+            f"--top-k {config.top_k}, which in RWKV-X is moba_topk {config.top_k + 1}.",
+            stacklevel=2,
+        )
+
+
 def _merge_of(source: Source) -> str:
     config = source.config
-    if isinstance(config, RwkvConfig):
-        return ""
     if config.lora:
         return f", with the adapter merged onto the {config.quantize or 'original'} base"
     return f", decoded from {config.quantize}" if config.quantize else ""

@@ -1,4 +1,4 @@
-"""The state dicts that RWKV-LM and RWKV-X load."""
+"""The state dicts that RWKV-LM and RWKV-X load, and the learnt states that RWKV's tools load."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from gradgate.formats.pth_writer import write_pth
 from gradgate.sources import Source
 from oracle.spec.arrays import Array
 from oracle.spec.config import RwkvConfig
+from oracle.spec.parameters import STATE, parameter_table
 
 
 def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> None:
@@ -21,12 +22,20 @@ def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> No
     write_pth(path, shapes, FLOATS[dtype], read)
 
 
+def write_state(path: Path, source: Source, dtype: str) -> None:
+    """RWKV-PEFT's layout for RWKV-7 is ours: (head, value channel, key channel)."""
+    merged = Merged(source)
+    shapes = {name: shape for name, shape in merged.shapes.items() if name.endswith(STATE)}
+    write_pth(path, shapes, FLOATS[dtype], lambda name: rounded(merged[name], dtype, name))
+
+
 def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:
     """What never runs, but a strict `load_state_dict` asks for.
 
     RWKV-LM has a v0, v1 and v2 in block 0, and RWKV-X has none there.
     """
-    C, rank, unused = config.width, config.low_rank.v, source.unused
+    C, rank, used = config.width, config.low_rank.v, parameter_table(config)
+    unused = {name: np.asarray(source.weights[name]) for name in source.weights if name not in used}
     shapes = {"v0": (1, 1, C), "v1": (C, rank), "v2": (rank, C)}
     blend = {f"{config.prefix}blocks.0.att.{n}": np.zeros(shape) for n, shape in shapes.items()}
     if config.attention_blocks:

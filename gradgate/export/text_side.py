@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gradgate.data import fallbacks
 from gradgate.data.chat import chat_for, read_templates
 from gradgate.formats.tokenizer_config import (
     LEARNT_FALLBACK,
@@ -15,6 +16,7 @@ from gradgate.formats.tokenizer_config import (
 )
 from gradgate.sources import Source
 from gradgate.tokenizer import Tokenizer, tokenizer_for
+from gradgate.world import WORLD
 from oracle.spec.errors import GradgateError
 
 
@@ -41,10 +43,12 @@ def text_side(source: Source, tokenizer_choice: str | None, template: Path | Non
     tokens = {name: text for name, text in spelt.items() if text} | named_tokens(source.companions)
 
     templates = read_templates(template) if template else chat_templates(source.companions)
-    if not templates and (learnt := source.companions.get(LEARNT_FALLBACK)):
+    usual = fallbacks.RWKV if tokenizer.definition == WORLD else None  # which all such models know
+    if not templates and (learnt := source.companions.get(LEARNT_FALLBACK, usual)):
         # It was trained with the BOS that the tokenizer adds, not with one that a file only names.
         setting = f"{{% set bos_token = {json.dumps(start, ensure_ascii=False)} %}}"
-        templates = {"default": setting + learnt}
+        portable = learnt.replace("| select |", '| reject("eq", "") |')  # llama.cpp needs a test
+        templates = {"default": setting + portable}
     stops, stop_texts = tokenizer.stop_ids, []
     if templates:
         with suppress(GradgateError):  # a template that only other tools can run is passed on

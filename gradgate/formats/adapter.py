@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,7 +59,7 @@ class Adapter:
         found = {name: tensor.shape for name, tensor in self.tensors.items()}
         config = replace(model, lora=read_lora(self.fields, model))
         if isinstance(model, TransformerConfig):
-            self._check_dimensions(_dimensions(found), model)
+            check_dimensions(found, model, self.folder.name, self.base)
         table = trainable_table(config)
         check_shapes(found, {name: p.shape for name, p in table.items()}, self.folder.name)
         weights = {name: self.tensors[name].floats() for name in table}
@@ -66,17 +67,20 @@ class Adapter:
             n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in weights.items()
         }
 
-    def _check_dimensions(self, ours: dict[str, int], model: TransformerConfig) -> None:
-        theirs = {"layers": model.layers, "width": model.width}
-        for projection, names in _DIMENSIONS.items():
-            theirs |= zip(names, model.projection_shape(projection), strict=True)
-        if any(size != theirs[name] for name, size in ours.items()):
-            known = [name for name in theirs if name in ours]
-            made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (ours, theirs))
-            raise GradgateError(
-                f"The adapter {self.folder.name} was made for a model with {made}, but this one "
-                f"has {given}; use its own base{f', {self.base}' if self.base else ''}."
-            )
+
+def check_dimensions(
+    shapes: Mapping[str, Shape], model: TransformerConfig, adapter: object, base: str | None = None
+) -> None:
+    ours, theirs = _dimensions(shapes), {"layers": model.layers, "width": model.width}
+    for projection, names in _DIMENSIONS.items():
+        theirs |= zip(names, model.projection_shape(projection), strict=True)
+    if any(size != theirs[name] for name, size in ours.items()):
+        known = [name for name in theirs if name in ours]
+        made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (ours, theirs))
+        raise GradgateError(
+            f"The adapter {adapter} was made for a model with {made}, but this one has {given}; "
+            f"use its own base{f', {base}' if base else ''}."
+        )
 
 
 def read_adapter(folder: Folder) -> Adapter:
@@ -143,7 +147,7 @@ def write_adapter(
             file.write(serialize(tensors, metadata))
 
 
-def _dimensions(shapes: dict[str, Shape]) -> dict[str, int]:
+def _dimensions(shapes: Mapping[str, Shape]) -> dict[str, int]:
     """Those sizes of its base that an adapter's shapes give away."""
     sizes: dict[str, int] = {}
     for name, shape in shapes.items():

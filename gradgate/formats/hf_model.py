@@ -33,7 +33,8 @@ _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _HEAD = "lm_head.weight"
 
 
-def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights]:
+def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
+    """-> also the type in which the embedding is stored."""
     fields = folder.fields(CONFIG)
     config, claimed = read_config(fields), claims_nf4(fields)
     # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
@@ -56,7 +57,7 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights]:
     readers: dict[str, Reader] = {name: tensor.floats for name, tensor in dense.items()}
     for name, matrix in quantized.items():  # a list of modules to skip often forgets the head
         readers[name] = matrix.read if table[name].quantized else matrix.decoded
-    return config, LazyWeights(readers).only(table)
+    return config, LazyWeights(readers).only(table), dense[EMBEDDING].float_type
 
 
 def read_companions(folder: Folder) -> dict[str, str]:

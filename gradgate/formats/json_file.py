@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -27,9 +27,12 @@ class Fields:
     origin: str
 
     @classmethod
-    def parse(cls, text: str | bytes, origin: str) -> "Fields":
+    def parse(
+        cls, text: str | bytes, origin: str, hook: Callable[[dict[str, Any]], Any] | None = None
+    ) -> "Fields":
+        """`hook` may replace each object as soon as it is parsed."""
         try:
-            values = json.loads(text)
+            values = json.loads(text, object_hook=hook)
         except (ValueError, RecursionError) as error:
             raise GradgateError(f"{origin} is not valid JSON ({error}).") from None
         if not isinstance(values, dict):
@@ -80,5 +83,5 @@ def _is_a(value: Any, kind: type) -> bool:
 
 
 def _shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 80 else f"{text[:77]}..."

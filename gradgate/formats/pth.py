@@ -7,7 +7,11 @@ exists until its description has been checked against the bytes.
 
 import math
 import pickle
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile
@@ -16,8 +20,10 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.lib.stride_tricks import as_strided
 
+from gradgate.formats.weights import LazyWeights, finite
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
+from oracle.spec.parameters import Shape
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
@@ -77,11 +83,59 @@ class _TensorUnpickler(pickle.Unpickler):
         return _Storage(kind, key, size)
 
 
-def read_pth(path: Path) -> dict[str, Array]:
-    """The tensors of a flat state dict, each its own array, widened to at least float32."""
+@dataclass(frozen=True)
+class StateDict:
+    """Each of the `weights` is read on request, into its own array of at least float32."""
+
+    weights: LazyWeights
+    shapes: dict[str, Shape]
+    dtypes: dict[str, str]  # as stored, such as "bfloat16"
+
+
+def read_pth(path: Path) -> StateDict:
+    """All of it is checked now. The file stays open, so it may be moved or replaced meanwhile."""
+    with _blamed(path):
+        archive = ZipFile(path)
+        root, views = _read_index(archive)
+
+    def flat(name: str) -> Array:
+        storage = views[name].storage
+        values = np.frombuffer(archive.read(f"{root}data/{storage.key}"), STORAGES[storage.kind])
+        if values.size != storage.size:
+            raise _UnreadableError(f"is damaged: the storage of {name} has the wrong size")
+        return values
+
+    # DeepSpeed saves views of a few huge storages, which would take too long to read for each.
+    users, kept = Counter(view.storage for view in views.values()), dict[_Storage, Array]()
+
+    def stored(name: str) -> Array:
+        view = views[name]
+        values = kept[view.storage] if view.storage in kept else flat(name)
+        if users[view.storage] > 1:
+            kept[view.storage] = values
+        return _strided(view, values)
+
+    def read(name: str) -> Array:
+        with _blamed(path):
+            tensor = stored(name)
+            return tensor.astype(np.promote_types(tensor.dtype, np.float32), order="C")
+
+    with _blamed(path):
+        for name in views:
+            finite(np.ascontiguousarray(stored(name)), name, path)
+    return StateDict(
+        LazyWeights({name: partial(read, name) for name in views}),
+        {name: view.shape for name, view in views.items()},
+        {name: STORAGES[view.storage.kind].name for name, view in views.items()},
+    )
+
+
+@contextmanager
+def _blamed(path: Path) -> Iterator[None]:
     try:
-        with ZipFile(path) as archive:
-            return _read_tensors(archive)
+        yield
+    except GradgateError:
+        raise
     except _UnreadableError as problem:
         raise GradgateError(f"{path} {problem}.") from None
     except MemoryError:
@@ -90,7 +144,8 @@ def read_pth(path: Path) -> dict[str, Array]:
         raise GradgateError(f"{path} is truncated or damaged; copy or save it again.") from error
 
 
-def _read_tensors(archive: ZipFile) -> dict[str, Array]:
+def _read_index(archive: ZipFile) -> tuple[str, dict[str, _View]]:
+    """-> the folder in the archive, and the tensors' descriptions."""
     names = archive.namelist()
     index = next((name for name in names if name.endswith("/data.pkl")), None)
     if index is None:
@@ -99,18 +154,7 @@ def _read_tensors(archive: ZipFile) -> dict[str, Array]:
     if f"{root}byteorder" in names and archive.read(f"{root}byteorder") != b"little":
         raise _UnreadableError("was saved on a big-endian machine, which is not supported")
     with archive.open(index) as file:
-        views = _checked_views(_TensorUnpickler(file).load())
-
-    sharers: dict[_Storage, list[str]] = {}
-    for name, view in views.items():
-        sharers.setdefault(view.storage, []).append(name)
-    tensors: dict[str, Array] = {}
-    for storage, sharing in sharers.items():
-        flat = np.frombuffer(archive.read(f"{root}data/{storage.key}"), STORAGES[storage.kind])
-        if flat.size != storage.size:
-            raise _UnreadableError(f"is damaged: the storage of {sharing[0]} has the wrong size")
-        tensors |= {name: _copy_out(views[name], flat) for name in sharing}
-    return {name: tensors[name] for name in views}
+        return root, _checked_views(_TensorUnpickler(file).load())
 
 
 def _checked_views(state: object) -> dict[str, _View]:
@@ -126,8 +170,7 @@ def _checked_views(state: object) -> dict[str, _View]:
     return state
 
 
-def _copy_out(view: _View, flat: Array) -> Array:
+def _strided(view: _View, flat: Array) -> Array:
     raw = flat[view.offset :].view(f"u{flat.itemsize}")  # as_strided does not know bfloat16
     strides = [step * flat.itemsize for step in view.strides]
-    tensor = as_strided(raw, view.shape, strides).view(flat.dtype)
-    return tensor.astype(np.promote_types(flat.dtype, np.float32), order="C")
+    return as_strided(raw, view.shape, strides).view(flat.dtype)

@@ -41,6 +41,11 @@ class StoredTensor:
     start: int
     nbytes: int
 
+    @property
+    def float_type(self) -> str:
+        """NumPy's name for it."""
+        return np.dtype(_FLOATS[self.dtype]).name
+
     def check_floats(self) -> None:
         if self.dtype not in _FLOATS:
             raise GradgateError(

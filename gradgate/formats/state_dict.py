@@ -2,37 +2,37 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from oracle.spec.arrays import Weights
 from oracle.spec.config import HEAD_SIZE, LowRank, RwkvConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import Shape, parameter_table
+from oracle.spec.parameters import STATE, Shape, parameter_table
 
 # A name that gives each older architecture away. The newest is first, as it shares some.
 _OLDER = {"time_maa_x": "RWKV-6", "time_faaaa": "RWKV-5", "time_first": "RWKV-4"}
 
 
-def infer_config(weights: Weights, path: Path) -> RwkvConfig:
+def infer_config(shapes: Mapping[str, Shape], path: Path) -> RwkvConfig:
     """Read every size from the shapes. Attention is dense, since no shape says otherwise."""
-    root = "rwkv." if any(name.startswith("rwkv.") for name in weights) else ""
+    if shapes and all(name.endswith(STATE) for name in shapes):
+        raise GradgateError(f"{path} holds only a state; give it as the adapter of its model.")
+    root = "rwkv." if any(name.startswith("rwkv.") for name in shapes) else ""
     for mark, version in _OLDER.items():
-        if f"{root}blocks.0.att.{mark}" in weights:
+        if f"{root}blocks.0.att.{mark}" in shapes:
             raise GradgateError(f"{path} holds {version}; only RWKV-7 and RWKV-X are supported.")
 
     def matrix(name: str) -> Shape:
-        if root + name not in weights:
+        if root + name not in shapes:
             raise GradgateError(f"{path} is not a whole RWKV-7 or RWKV-X: it lacks {root}{name}.")
-        shape: Shape = weights[root + name].shape
+        shape = shapes[root + name]
         if len(shape) != 2 or 0 in shape:
             raise GradgateError(f"{root}{name} in {path} has shape {shape}, not a matrix's.")
         return shape
 
     def count(prefix: str) -> int:
-        found = (re.match(rf"{re.escape(prefix)}(\d+)\.", name) for name in weights)
+        found = (re.match(rf"{re.escape(prefix)}(\d+)\.", name) for name in shapes)
         return len({match[1] for match in found if match})
 
     vocab_size, width = matrix("emb.weight")
@@ -51,23 +51,21 @@ def infer_config(weights: Weights, path: Path) -> RwkvConfig:
     )
 
 
-def check_weights(weights: Weights, config: RwkvConfig, path: Path) -> None:
-    """Every parameter is there, in its shape and finite, and no tensor is a stranger."""
+def check_weights(shapes: Mapping[str, Shape], config: RwkvConfig, path: Path) -> None:
+    """Every parameter is there, in its shape, and no tensor is a stranger."""
     table = parameter_table(config)
     for name, parameter in table.items():
-        if name not in weights:
+        if name not in shapes:
             raise GradgateError(f"{path} lacks the tensor {name}.")
-        if (shape := weights[name].shape) != parameter.shape:
+        if (shape := shapes[name]) != parameter.shape:
             raise GradgateError(
                 f"{name} in {path} has shape {shape}, but the model needs {parameter.shape}."
             )
 
     known = table.keys() | _rwkv7_names(config)
-    for name, tensor in weights.items():
+    for name in shapes:
         if name not in known:
             raise GradgateError(f"{path} holds {name}, which is no part of RWKV-7 or RWKV-X.")
-        if not np.isfinite(tensor).all():
-            raise GradgateError(f"{name} in {path} holds NaN or infinity.")
 
     if idle := config.rwkv_blocks + config.attention_blocks - len(config.blocks):
         warnings.warn(

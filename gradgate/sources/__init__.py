@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import get_args
 
 from gradgate.files import trying_to
-from gradgate.formats.adapter import read_adapter
 from gradgate.formats.hf_config import read_config
 from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
-from gradgate.sources.places import Location, locate, locate_adapter
+from gradgate.sources.places import Location, locate
 from gradgate.sources.reading import described, read_place
 from gradgate.sources.source import Source, adapted, quantized, with_attention
+from gradgate.sources.tunings import read_tuning
 from oracle.spec.errors import check_choice
 from oracle.spec.transformer import Quantization
 
@@ -28,13 +28,13 @@ def read_source(
     """Each setting that is None stays as the source has it. A `.pth` has dense attention."""
     if quantize is not None:
         check_choice("quantize", quantize, get_args(Quantization))
-    extra = None if adapter is None else read_adapter(locate_adapter(adapter))
+    extra = None if adapter is None else read_tuning(adapter)
     with trying_to(f"read {source}"):
         found = read_place(locate(source))
 
-    found = replace(found, config=with_attention(found.config, chunk, top_k))
     found = quantized(found, quantize)
-    return found if extra is None else adapted(found, extra)
+    found = found if extra is None else adapted(found, extra)
+    return replace(found, config=with_attention(found.config, chunk, top_k))
 
 
 def read_description(source: Location) -> Source:

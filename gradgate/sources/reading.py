@@ -14,9 +14,9 @@ from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
 from gradgate.formats.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
 from gradgate.formats.run_folder import ADAPTER
 from gradgate.formats.state_dict import check_weights, infer_config
-from gradgate.formats.weights import LazyWeights
+from gradgate.formats.weights import LazyWeights, finite
 from gradgate.sources.places import locate
-from gradgate.sources.source import Source, adapted, quantized, with_attention
+from gradgate.sources.source import Source, adapted, quantized
 from oracle.spec.arrays import Weights
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
@@ -32,7 +32,6 @@ def read_place(place: Path | Folder, as_base: bool = False) -> Source:
     if ADAPTER_CONFIG in place and not as_base:
         adapter = read_adapter(place)
         base = _read_folder(place) if whole else _base_of(adapter)
-        base = replace(base, config=with_attention(base.config, *adapter.attention))
         return adapted(quantized(base, adapter.quantize), adapter)
     if not whole:
         raise GradgateError(
@@ -42,8 +41,8 @@ def read_place(place: Path | Folder, as_base: bool = False) -> Source:
 
 
 def _read_folder(folder: Folder) -> Source:
-    config, weights = read_model(folder)
-    found = described(folder, config, weights)
+    config, weights, dtype = read_model(folder)
+    found = replace(described(folder, config, weights), dtype=dtype)
     return replace(found, base=folder.address, base_digest=_digest(config, weights))
 
 
@@ -60,16 +59,17 @@ def _read_file(path: Path, as_base: bool) -> Source:
     if start.startswith(HDF5_MAGIC):
         return _from_checkpoint(read_checkpoint(path), path, as_base)
     if start.startswith(ZIP_MAGIC):
-        weights = read_pth(path)
-        check_weights(weights, config := infer_config(weights, path), path)
-        return Source(
-            config, weights, base=str(path.resolve()), base_digest=_digest(config, weights)
-        )
+        stored = read_pth(path)
+        check_weights(stored.shapes, config := infer_config(stored.shapes, path), path)
+        found = Source(config, stored.weights, dtype=stored.dtypes[config.head])
+        return replace(found, base=str(path.resolve()), base_digest=_digest(config, found.weights))
 
     if not start:
         raise GradgateError(f"{path} is empty.")
     if start.startswith(LEGACY_MAGIC):
         raise GradgateError(f"{path} is in the format of PyTorch before 1.6; save it again.")
+    if path.name.startswith("lora-checkpoint-step"):
+        raise GradgateError(f"{path} does not name its base; give it as that model's adapter.")
     if path.suffix in (".safetensors", ".json"):
         raise GradgateError(f"{path} is one file of a Hugging Face model; give its folder.")
     raise GradgateError(f"{path} is neither a PyTorch .pth file nor a gradgate checkpoint.")
@@ -82,20 +82,23 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
     if saved.base is None:
         if isinstance(config, RwkvConfig):
-            check_weights(cast(Weights, saved.weights), config, path)
+            tensors = cast(Weights, saved.weights).items()
+            check_weights({n: finite(t, n, path).shape for n, t in tensors}, config, path)
         return replace(found, base=str(path.resolve()), base_digest=_digest(config, saved.weights))
     if as_base:
         raise GradgateError(f"{path} holds only an adapter.")
 
-    remedy = f"give that model with {path.parent / ADAPTER} as its adapter"
-    base = _read_base(saved.base, path, remedy if config.lora else "put it back")
+    remedy = f"give that model with {path.parent / ADAPTER if config.lora else path} as its adapter"
+    base = _read_base(saved.base, path, remedy)
     if not _is_tuned_from(config, base.config) or saved.base_digest not in (None, base.base_digest):
         raise GradgateError(
-            f"{saved.base} is no longer the model that {path} was trained on; put that back"
-            f"{f', or {remedy}' if config.lora else ''}."
+            f"{saved.base} is no longer the model that {path} was trained on; put that back, or "
+            f"{remedy}."
         )
     weights = LazyWeights.joined(base.weights, saved.weights)
-    return replace(found, weights=weights, base=base.base, base_digest=base.base_digest)
+    return replace(
+        found, weights=weights, base=base.base, base_digest=base.base_digest, dtype=base.dtype
+    )
 
 
 def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:

@@ -8,11 +8,13 @@ from typing import cast
 import numpy as np
 
 from gradgate.formats.adapter import Adapter
-from gradgate.formats.hf_model import TOKENIZER, read_companions
+from gradgate.formats.hf_model import TOKENIZER
 from gradgate.formats.hub import CONFIG
 from gradgate.formats.weights import LazyWeights
+from gradgate.sources.tunings import Tuning, from_peft
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig, RwkvConfig
+from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table, trainable_table
@@ -21,11 +23,14 @@ from oracle.spec.transformer import Quantization, TransformerConfig
 
 @dataclass(frozen=True)
 class Source:
-    """A model and all its tensors, the adapter's included. A transformer's are read on request.
+    """A model and all its tensors, the adapter's included. Most are read on request.
 
     `companions` are the texts of config.json, tokenizer_config.json and the like, by file name.
     `base` is where the model's own weights are: an absolute path, or a name on the Hub.
     `base_digest` tells that model from others of its size. A LoRA checkpoint stores both.
+    `dtype` is the type in which the base is stored, unless that is a checkpoint.
+
+    Of all adapters only entrenar's brings its `moments`, by trainable name, and its last `loss`.
     """
 
     config: ModelConfig
@@ -35,6 +40,9 @@ class Source:
     companions: Mapping[str, str] = field(default_factory=dict)
     base: str | None = None
     base_digest: str | None = None
+    dtype: str | None = None
+    moments: OptimizerState | None = None
+    loss: float | None = None
 
     @property
     def is_published(self) -> bool:
@@ -80,24 +88,27 @@ def quantized(source: Source, quantize: str | None) -> Source:
     return replace(source, config=replace(config, quantize=cast(Quantization, quantize)))
 
 
-def adapted(source: Source, adapter: Adapter) -> Source:
-    """The adapter takes the place of one that the source has, as its tokenizer's files do."""
-    config, weights = adapter.fitted_to(source.config)
-    if adapter.quantize and not config.quantize:
+def adapted(source: Source, adapter: Tuning | Adapter) -> Source:
+    """It takes the place of one that the source has, as its tokenizer's files do."""
+    tuning = from_peft(adapter) if isinstance(adapter, Adapter) else adapter
+    config, weights = tuning.fitted_to(source.config)
+    if tuning.quantize and not config.quantize:
         warnings.warn(
-            f"{adapter.folder.name} was trained on a 4-bit base; quantize to {adapter.quantize} "
-            "for the results of its training.",
+            f"{tuning.name} was trained on a 4-bit base; quantize to {tuning.quantize} for the "
+            "results of its training.",
             stacklevel=2,
         )
     earlier = trainable_table(source.config) if source.config.lora else {}
     own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
-    texts = {name: text for name, text in read_companions(adapter.folder).items() if name != CONFIG}
+    texts = dict(tuning.texts)
     return replace(
         source,
-        config=config,
+        config=with_attention(config, *tuning.attention),
         weights=LazyWeights.joined(own, weights),
         tokenizer=texts.pop(TOKENIZER, source.tokenizer),
         companions={**source.companions, **texts},
+        moments=tuning.moments,
+        loss=tuning.loss,
     )
 
 

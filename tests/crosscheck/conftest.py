@@ -1,10 +1,17 @@
 """Only `make crosscheck` runs this folder. Without one of the peers it fails and does not skip."""
 
+import shutil
 from importlib.util import find_spec
 
 import pytest
 
-PEERS = ("torch", "transformers", "peft", "bitsandbytes", "trl")
+from tests.crosscheck.llama_cpp import PROGRAMS
+
+PEERS = ("torch", "transformers", "peft", "bitsandbytes", "trl", "gguf", "rwkv", "rwkv_x")
 
 if missing := [name for name in PEERS if find_spec(name) is None]:
     raise pytest.UsageError(f"The cross-checks need {', '.join(missing)}; run make crosscheck.")
+if missing := [name for name in PROGRAMS if shutil.which(name) is None]:
+    raise pytest.UsageError(
+        f"The cross-checks need llama.cpp's {', '.join(missing)} on PATH; run make crosscheck."
+    )

@@ -23,7 +23,7 @@ def test_views_of_one_storage_become_separate_float32_arrays(tmp_path, dtype):
         "transposed": view("0", flat, 2, (3, 2), (1, 3)),
         "parameter": call("torch._utils", "_rebuild_parameter", view("0", flat, 1, (3,), (5,))),
     }
-    tensors = read_pth(write_entries(tmp_path / "a.pth", entries, {"0": flat}))
+    tensors = read_pth(write_entries(tmp_path / "a.pth", entries, {"0": flat})).weights
     assert tensors["transposed"].tolist() == [[2, 5], [3, 6], [4, 7]]
     assert tensors["parameter"].tolist() == [1, 6, 11]
     assert all(t.dtype == np.float32 and t.flags.owndata for t in tensors.values())
@@ -65,7 +65,7 @@ def test_every_size_comes_from_the_shapes(tmp_path, config):
     source = read_source(write_pth(tmp_path / "a.pth", weights))
     assert source.config == config
     assert (source.config.chunk, source.config.top_k) == (2048, 0)
-    np.testing.assert_equal(source.weights, weights)
+    np.testing.assert_equal(dict(source.weights), weights)
 
 
 def test_rwkv_blocks_that_never_run_are_kept_with_a_warning(tmp_path):

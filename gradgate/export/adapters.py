@@ -1,0 +1,59 @@
+"""An adapter as entrenar's checkpoint, with what its training left: moments, step and loss."""
+
+import math
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gradgate.formats.checkpoint import read_checkpoint, read_optimizer_state
+from gradgate.formats.entrenar import EntrenarCheckpoint
+from gradgate.formats.metrics import read_metrics
+from gradgate.formats.run_folder import METRICS
+from gradgate.sources import Source
+from gradgate.sources.places import locate
+from oracle.spec.arrays import Weights
+from oracle.spec.engine import OptimizerState
+from oracle.spec.nf4 import StoredWeights
+from oracle.spec.parameters import trainable_table
+from oracle.spec.transformer import PROJECTIONS, Lora
+
+
+def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:
+    """`origin` is what the user gave for the adapter. A PEFT folder knows nothing of training."""
+    weights = {name: np.asarray(source.weights[name]) for name in trainable_table(source.config)}
+    moments, loss = source.moments, source.loss
+    if moments is None:
+        moments, loss = _from_run(origin, weights) or (OptimizerState(0, {}, {}), None)
+
+    if missing := [name for name in PROJECTIONS if name not in lora.targets]:
+        message = f"entrenar needs all seven modules, so {', '.join(missing)} are added with B = 0."
+        warnings.warn(message, stacklevel=2)
+    lora, rng = replace(lora, targets=tuple(PROJECTIONS)), np.random.default_rng(0)
+    zeros = {}
+    for name, parameter in trainable_table(replace(source.config, lora=lora)).items():
+        zeros[name] = np.broadcast_to(np.float32(0), shape := parameter.shape)
+        if name not in weights:  # A must not be zero as well, or neither could ever learn
+            is_a = name.endswith("lora_A.weight")
+            weights[name] = rng.uniform(-1, 1, shape) / math.sqrt(shape[1]) if is_a else zeros[name]
+    moments = replace(moments, m={**zeros, **moments.m}, v={**zeros, **moments.v})
+    return EntrenarCheckpoint(lora, weights, moments, loss or 0.0)
+
+
+def _from_run(origin: str, weights: Weights) -> tuple[OptimizerState, float | None] | None:
+    if not (Path(origin).exists() and isinstance(path := locate(origin), Path)):
+        return None
+    saved = read_checkpoint(path)
+    # A run's `adapter` folder is written after its checkpoint, so a kill can leave it behind.
+    if _in_float32(saved.weights) != _in_float32(weights):
+        warnings.warn(f"{path} is of another step, so its moments are left out.", stacklevel=2)
+        return None
+    rows = read_metrics(path.with_name(METRICS))
+    loss = next((row.get("loss") for row in rows if row["step"] == saved.step), None)
+    moments = replace(read_optimizer_state(path), updates=saved.step)
+    return moments, loss if isinstance(loss, float) and math.isfinite(loss) else None
+
+
+def _in_float32(weights: StoredWeights) -> dict[str, bytes]:
+    return {name: np.asarray(weight, np.float32).tobytes() for name, weight in weights.items()}

@@ -1,0 +1,128 @@
+"""entrenar's LoRA checkpoint: one JSON object with seven modules a layer, and Adam's moments."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradgate.formats.json_file import Fields
+from gradgate.formats.text import decoded
+from gradgate.formats.weights import finite
+from oracle.spec.arrays import Array, Weights
+from oracle.spec.engine import OptimizerState
+from oracle.spec.errors import GradgateError, check_size
+from oracle.spec.transformer import PROJECTIONS, Lora, TransformerConfig, adapter_names
+
+_LISTS = ("a", "b", "m_a", "v_a", "m_b", "v_b")
+
+
+@dataclass(frozen=True)
+class EntrenarCheckpoint:
+    """Its tensors have PEFT's names. `moments.updates` is the file's `step`."""
+
+    lora: Lora
+    weights: Weights
+    moments: OptimizerState
+    loss: float
+
+    @property
+    def file_name(self) -> str:
+        return f"lora-checkpoint-step{self.moments.updates}.json"
+
+
+def write_entrenar(path: Path, saved: EntrenarCheckpoint, model: TransformerConfig) -> None:
+    """The adapter must have all seven modules. The text is made one module at a time."""
+    lora = saved.lora
+    head = {
+        "step": saved.moments.updates,
+        "rank": lora.rank,
+        "alpha": float(lora.scale * lora.rank if lora.rank_stabilized else lora.alpha),
+        "loss": saved.loss,
+        "hidden_size": model.width,
+        "num_layers": model.layers,
+    }
+    with path.open("w", encoding="ascii") as file:
+        file.write(json.dumps(head, allow_nan=False)[:-1] + ', "layers": [')
+        for number, prefix in enumerate(model.layer_prefixes):
+            modules = (f'\n"{n}": {_text(saved, prefix + at)}' for n, at in PROJECTIONS.items())
+            file.write(f"{', ' if number else ''}{{{','.join(modules)}}}")
+        file.write("]}\n")
+
+
+def _text(saved: EntrenarCheckpoint, module: str) -> str:
+    a, b = adapter_names(module)
+    parts = {"": saved.weights, "m_": saved.moments.m, "v_": saved.moments.v}
+    lists = []
+    for key in _LISTS:
+        name = a if key.endswith("a") else b
+        values = finite(np.array(parts[key[:-1]][name], np.float32), name, "the adapter")
+        numbers = ("%.9g," * values.size) % tuple(values.ravel().tolist())  # all of a float32
+        lists.append(f'"{key}": [{numbers[:-1]}]')
+    (rank, inputs), (outputs, _) = saved.weights[a].shape, saved.weights[b].shape
+    return f'{{{", ".join(lists)}, "rank": {rank}, "in_dim": {inputs}, "out_dim": {outputs}}}'
+
+
+def read_entrenar(path: Path) -> EntrenarCheckpoint:
+    """It is checked against itself. Whether it fits a model is for its user to say."""
+    fields = Fields.parse("".join(decoded(path)), str(path), _with_arrays)
+    layers = fields.values.get("layers")
+    if not isinstance(layers, list) or not layers:
+        raise GradgateError(f"{path} is not an entrenar LoRA checkpoint: it has no list of layers.")
+    with fields.blamed():
+        lora = Lora(fields.need("rank", int), fields.need("alpha", float))
+        check_size("step", step := fields.need("step", int), least=0)
+    if fields.need("num_layers", int) != len(layers):
+        fields.refuse("num_layers", f"it holds {len(layers)}")
+
+    parts: dict[str, dict[str, Array]] = {"": {}, "m_": {}, "v_": {}}
+    for module, stored in _modules(layers, path):
+        if stored.need("rank", int) != lora.rank:
+            stored.refuse("rank", f"the checkpoint's is {lora.rank}")
+        names = dict(zip("ab", adapter_names(module), strict=True))
+        for key in _LISTS:
+            parts[key[:-1]][names[key[-1]]] = _matrix(stored, key, lora.rank)
+    if (width := next(iter(parts[""].values())).shape[1]) != fields.need("hidden_size", int):
+        fields.refuse("hidden_size", f"the in_dim of its first q is {width}")
+    moments = OptimizerState(step, parts["m_"], parts["v_"])
+    return EntrenarCheckpoint(lora, parts[""], moments, fields.get("loss", float, 0.0))
+
+
+def _with_arrays(values: dict[str, Any]) -> dict[str, Any]:
+    """As soon as a module is parsed, since Python's numbers take eight times the room."""
+    for key in _LISTS:
+        if isinstance(items := values.get(key), list) and set(map(type, items)) <= {int, float}:
+            with np.errstate(over="ignore"), suppress(OverflowError):
+                values[key] = np.array(items, np.float32)
+    return values
+
+
+def _modules(layers: list[Any], path: Path) -> Iterator[tuple[str, Fields]]:
+    for number, layer in enumerate(layers):
+        if not isinstance(layer, dict) or layer.keys() != PROJECTIONS.keys():
+            raise GradgateError(
+                f"Layer {number} of {path} must hold exactly {', '.join(PROJECTIONS)}."
+            )
+        for name, at in PROJECTIONS.items():
+            inner = Fields(layer, f"layer {number} of {path}").inner(name)
+            yield f"model.layers.{number}.{at}", inner
+
+
+def _matrix(module: Fields, key: str, rank: int) -> Array:
+    if not isinstance(flat := module.values.get(key), np.ndarray):
+        raise GradgateError(f"{key} of {module.origin} must be a flat list of numbers.")
+    if key.endswith("a"):
+        shape = rank, module.need("in_dim", int)
+    else:
+        shape = module.need("out_dim", int), rank
+    if flat.size != math.prod(shape):
+        raise GradgateError(
+            f"{key} of {module.origin} has {flat.size:,} numbers, not {shape[0]} × {shape[1]}."
+        )
+    if key.startswith("v") and (flat < 0).any():
+        raise GradgateError(f"{key} of {module.origin} holds a negative mean of squares.")
+    return finite(flat.reshape(shape), key, module.origin)
