@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from oracle.spec.errors import GradgateError
@@ -34,26 +34,29 @@ def in_order(function: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Itera
     """Like `map`, also in which error it raises. A worker holds one job at a time."""
     jobs, count = iter(jobs), min(cores(), MOST)
     yield from map(function, islice(jobs, ALONE if count > 1 else None))
+    rest = _or_error(jobs)
+    first = list(islice(rest, count))
     with ExitStack() as stack:
-        idle: list[_Worker] = []
+        idle = [stack.enter_context(_Worker()) for _ in first]
+        for worker in idle:
+            worker.send(function)
         busy: deque[_Worker] = deque()
-        while True:
-            try:
-                job = next(jobs)
-            except StopIteration:
-                break
-            except GradgateError:
+        for job in chain(first, rest):
+            if isinstance(job, GradgateError):
                 yield from (worker.receive() for worker in busy)  # an earlier job may fail too
-                raise
-            if not busy:
-                idle = [stack.enter_context(_Worker()) for _ in range(count)]
-                for worker in idle:
-                    worker.send(function)
+                raise job
             done = [] if idle else [busy[0].receive()]
             busy.append(idle.pop() if idle else busy.popleft())
             busy[-1].send(job)
             yield from done
         yield from (worker.receive() for worker in busy)
+
+
+def _or_error(jobs: Iterator[_Job]) -> Iterator[_Job | GradgateError]:
+    try:
+        yield from jobs
+    except GradgateError as error:
+        yield error
 
 
 def cores() -> int:
