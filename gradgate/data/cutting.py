@@ -19,12 +19,13 @@ from oracle.spec.errors import GradgateError
 PART = 2**18  # characters
 LONGEST_UNCUT = 2**24
 CONTEXT = 256
+SEARCHED = 2**16  # for one cut
 
-# A cut must hold wherever the text before it is taken to start.
-_STARTS = (CONTEXT, CONTEXT - 1, 199, 157)
+# A cut must hold however much is seen on either side.
+_REACHES = (CONTEXT - 1, 199, 157)
 # The likeliest places first: before a word's space, at the edge of a word, anywhere.
 _PLACES = [re.compile(place) for place in (r"(?<=\S)(?= \w)", r"\b", "")]
-_TRIED = 8
+_TRIED = 16
 
 
 def parts_of(
@@ -34,11 +35,11 @@ def parts_of(
     context, text, at = "", "", PART
     for piece in pieces:
         text += piece
-        while at + 3 * CONTEXT <= len(text):
+        while at + SEARCHED + CONTEXT <= len(text):
             if cut := _cut_near(text, at, tokenizer):
                 yield context, text[:cut]
                 context, text, at = text[cut - CONTEXT : cut], text[cut:], PART
-            elif (at := at + PART // 4) > LONGEST_UNCUT:
+            elif (at := at + SEARCHED) > LONGEST_UNCUT:
                 raise GradgateError(
                     f"{name} has {LONGEST_UNCUT:,} characters on end that the tokenizer can only "
                     "take at once; break them up."
@@ -52,7 +53,7 @@ def encode_after(context: str, text: str, tokenizer: Tokenizer) -> Array:
 
 def _cut_near(text: str, start: int, tokenizer: Tokenizer) -> int | None:
     for pattern in _PLACES:
-        places = pattern.finditer(text, start, start + 2 * CONTEXT)
+        places = pattern.finditer(text, start, start + SEARCHED)
         for place in islice(places, _TRIED):
             with suppress(GradgateError):  # a closed vocabulary refuses half a word
                 if _holds(text, place.start(), tokenizer):
@@ -62,11 +63,13 @@ def _cut_near(text: str, start: int, tokenizer: Tokenizer) -> int | None:
 
 def _holds(text: str, cut: int, tokenizer: Tokenizer) -> bool:
     """Whether a token ends here, and neither side changes the other's tokens."""
-    ahead = set()
-    for start in _STARTS:
-        before = tokenizer.encode(text[cut - start : cut])
-        both = tokenizer.encode(text[cut - start : cut + CONTEXT])
-        if not 0 < before.size < both.size or not np.array_equal(before, both[: before.size]):
-            return False
-        ahead.add(both[before.size :].tobytes())
-    return len(ahead) == 1
+
+    def ahead(back: int, forth: int) -> bytes | None:
+        before = tokenizer.encode(text[cut - back : cut])
+        both = tokenizer.encode(text[cut - back : cut + forth])
+        is_edge = 0 < before.size < both.size and np.array_equal(before, both[: before.size])
+        return both[before.size :].tobytes() if is_edge else None
+
+    if not (tokens := ahead(CONTEXT, CONTEXT)):
+        return False
+    return all(ahead(reach, CONTEXT) == tokens and ahead(CONTEXT, reach) for reach in _REACHES)
