@@ -24,18 +24,13 @@ from oracle.spec.errors import GradgateError
 class DataFlags:
     """Those that choose the data, and how much of it is trained on."""
 
-    data: Any = ()
-    eval_data: Any = ()
+    data: Sequence[Path] = ()
+    eval_data: Sequence[Path] = ()
     chat_template: Path | None = None
     held_out_tokens: int | None = None
     epochs: float | None = None
     columns: str | None = None
     pack: bool | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("data", "eval_data"):  # until every caller gives sequences
-            if isinstance(given := getattr(self, name), Path | None):
-                object.__setattr__(self, name, [given] if given else [])
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Reader:
                 "--pack does not go with a learnt starting state, which only a row's first "
                 "example would start from."
             )
-        self._packs = bool(pack)
+        self._packs = pack is not False and not has_state
 
     def read(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
         """No files means Python's manual. A flag that this data has no use for is an error."""

@@ -41,8 +41,8 @@ def chats(tmp_path):
 
 @pytest.fixture
 def tune(cli, qwen3, chats):
-    """Into `run`. Later flags override these."""
-    base = ("train", "--backend", "cpu", "--model", "qwen3", "--out", "run")
+    """Into `run`, an example a row. Later flags override these."""
+    base = ("train", "--backend", "cpu", "--model", "qwen3", "--out", "run", "--no-pack")
     data = ("--data", chats.name)
     return lambda flags="": cli(*base, *(() if "--data" in flags else data), *flags.split())
 
@@ -68,8 +68,8 @@ def test_the_documented_command_counts_the_rows_that_are_too_long(cli, tmp_path)
     done = cli(*command.split())
     assert (done.status, done.err) == (0, "")
     said = "128 tokens to train on in 6 examples; 2 dropped and 1 truncated at --seq-len 128"
-    assert done.out.index(said) < done.out.index("step 1/6")
-    assert sorted(row["tokens"] for row in metrics()) == [2, 3, 4, 5, 6, 108]
+    assert done.out.index(said) < done.out.index("step 1/2")
+    assert sorted(row["tokens"] for row in metrics()) == [20, 108]
     assert " ".join(metrics()[-1]) == "step loss lr grad_norm tokens tokens_per_s applied"
     assert metrics()[0]["lr"] == pytest.approx(5e-4)
     assert read_source("run").config == replace(QWEN3, lora=Lora(), quantize="nf4")

@@ -77,7 +77,8 @@ def test_no_job_is_recorded_or_captured_twice(tune, card, monkeypatch):
     rows = [{"question": "q" * n, "answer": "a" * m} for n in (1, 40, 90) for m in (1, 45, 140)]
     write_rows(Path("chats.jsonl"), *rows)
     write_rows(Path("held.jsonl"), rows[0], {"question": "q", "answer": "a" * 2000})
-    done = tune("--steps 15 --accumulation-steps 2 --eval-data held.jsonl --eval-every 2 --out run")
+    flags = "--steps 15 --accumulation-steps 2 --eval-data held.jsonl --eval-every 2 --no-pack"
+    done = tune(f"{flags} --out run")
     assert done.status == 0
     assert len({job.shape for job in jobs}) >= 6
     assert (max(jobs.values()), jobs.total()) == (1, len(captures))
