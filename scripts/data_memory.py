@@ -79,7 +79,15 @@ def peak(process: int) -> float:
 
 def measure(path: Path, *flags: str) -> dict[str, float]:
     """With the sum of the peaks of a new process and of its workers."""
-    command = [sys.executable, "-m", "scripts.data_memory", *sys.argv[1:], "--use", str(path), *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "scripts.data_memory",
+        *sys.argv[1:],
+        "--use",
+        str(path),
+        *flags,
+    ]
     environment, workers = os.environ | {VARIABLE: str(path.parent)}, {}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         while process.poll() is None:

@@ -29,6 +29,14 @@ def vectors():
 
 
 @pytest.fixture(scope="session")
+def data_folder(vectors):
+    """Public data sets as they were published."""
+    if not (folder := vectors.parent / "data").is_dir():
+        pytest.skip("no folder named data stands beside GRADGATE_VECTORS")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def emulator():
     return open_runtime("emulated")
 
