@@ -1,11 +1,12 @@
 """What is noticed while data is tokenised, counted over all its files."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradgate.formats.row import excerpt, place
+from oracle.spec.arrays import Array
 
 Where = tuple[int, int]  # a file's number and a line
 
@@ -28,11 +29,14 @@ class Findings:
     spellings: Tally = field(default_factory=Tally)  # of special tokens, in the user's own text
     has_conversation: bool = False
 
-    def extend(self, later: "Findings") -> None:
-        for ours, theirs in ((self.remarks, later.remarks), (self.spellings, later.spellings)):
-            for what, where in theirs.firsts.items():
-                ours.add(what, where, theirs.counts[what])
-        self.has_conversation |= later.has_conversation
+    def taken_from(self, results: Iterable[tuple[Array, "Findings"]]) -> Iterator[Array]:
+        """Add each job's findings to these, and pass its tokens on."""
+        for tokens, later in results:
+            for ours, theirs in ((self.remarks, later.remarks), (self.spellings, later.spellings)):
+                for what, where in theirs.firsts.items():
+                    ours.add(what, where, theirs.counts[what])
+            self.has_conversation |= later.has_conversation
+            yield tokens
 
     def warnings(self, files: Sequence[Path]) -> Iterator[tuple[int, str]]:
         """Each with the number of the file that it names."""

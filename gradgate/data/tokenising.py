@@ -72,9 +72,8 @@ def tokenise(
     def tokens() -> Generator[Array, None, None]:
         findings = Findings()
         with closing(passages()) as all_passages:
-            for ids, found in in_order(encoder, _jobs(all_passages)):
-                findings.extend(found)
-                yield ids
+            results = in_order(encoder, _jobs(all_passages))
+            yield from ticking(findings.taken_from(results), f"Tokenising {name_of(files)}")
         for path, before, after in zip(files, stamps, _stamps(files), strict=True):
             if before != after:
                 raise GradgateError(f"{path} changed while it was being read; try again.")
@@ -84,9 +83,7 @@ def tokenise(
 
     if not (entry := find_entry(key, encoder.dtype)):
         with closing(tokens()) as blocks:
-            entry = write_entry(
-                key, encoder.dtype, ticking(blocks, f"Tokenising {name_of(files)}"), notes
-            )
+            entry = write_entry(key, encoder.dtype, blocks, notes)
     for number, around in entry.notes["warnings"]:
         warnings.warn(str(files[number]).join(around), stacklevel=2)
     return entry.tokens, entry.notes["has_conversation"]

@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from gradgate.files import trying_to
 from oracle.spec.errors import GradgateError
 
 ALONE = 8  # jobs that are done before any worker is started
@@ -37,7 +38,8 @@ def in_order(function: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Itera
     rest = _or_error(jobs)
     first = list(islice(rest, count))
     with ExitStack() as stack:
-        idle = [stack.enter_context(_Worker()) for _ in first]
+        with trying_to("start a tokenising process"):
+            idle = [stack.enter_context(_Worker()) for _ in first]
         for worker in idle:
             worker.send(function)
         busy: deque[_Worker] = deque()

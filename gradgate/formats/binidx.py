@@ -1,6 +1,7 @@
 """RWKV-LM's token files: the ids end to end in a .bin, and where each document is in an .idx."""
 
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
 
 
-def read_binidx(index: Path, vocab_size: int) -> LongArray:
-    """The ids, in place, once they and the index have been checked."""
+def read_binidx(index: Path, vocab_size: int, spelled: int = 2**31) -> LongArray:
+    """The ids, in place and checked. The run's tokenizer knows the first `spelled` of them."""
     path = index.with_suffix(".bin")
     dtype, size = _promised(index)
     refuse_lfs_pointer(path)
@@ -28,13 +29,20 @@ def read_binidx(index: Path, vocab_size: int) -> LongArray:
                 "incomplete or belongs to another pair."
             )
         tokens = LongArray.in_file(file, dtype, path)
+    highest = 0
     for number, ids in enumerate(ticking(tokens.blocks(), f"Checking {path}", tokens.size)):
-        if ids.min() < 0 or ids.max() >= vocab_size:
+        if ids.min() < 0 or (highest := max(highest, int(ids.max()))) >= vocab_size:
             at = int(np.argmax((ids < 0) | (ids >= vocab_size)))
             raise GradgateError(
                 f"{path}, token {number * BLOCK + at + 1:,}: the id {ids[at]} is outside the "
-                f"model's vocabulary (0 to {vocab_size - 1:,}); was it made by another tokenizer?"
+                f"model's vocabulary (0 to {vocab_size - 1:,}); check --model or --tokenizer."
             )
+    if highest >= spelled:
+        warnings.warn(
+            f"{path} has ids up to {highest:,}, but the tokenizer only {spelled:,} tokens; give "
+            "--tokenizer the one that made the file, such as 'world'.",
+            stacklevel=2,
+        )
     return tokens
 
 

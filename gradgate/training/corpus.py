@@ -40,7 +40,7 @@ def read_stream(
     parts = []
     for are_tokens, alike in groupby(files, lambda path: kind_of(path) == "tokens"):
         if are_tokens:
-            parts += [read_binidx(path, vocab_size) for path in alike]
+            parts += [read_binidx(path, vocab_size, tokenizer.vocab_size) for path in alike]
         else:
             parts.append(tokenise([*alike], Encoder(tokenizer), columns, len(files) > 1)[0])
     return LongArray.joined(parts)
