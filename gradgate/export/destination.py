@@ -1,6 +1,7 @@
 """Files and folders that appear only once they are whole, and never in place of others."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def _refuse_taken(path: Path) -> None:
 
 @contextmanager
 def _staging(parent: Path, name: str) -> Iterator[Path]:
-    staged = parent / f"{name}.{os.getpid()}.partial"
+    staged = parent / f"{name}.{secrets.token_hex(4)}.unfinished"
     staged.mkdir(parents=True)
     try:
         yield staged

@@ -53,11 +53,13 @@ def _token_ids(text: TextSide, size: int) -> dict[str, Any]:
     tokenizer = text.tokenizer
     if tokenizer.start_of_text[1:]:
         _refuse("it puts several tokens before a text")
-    endings = (tokenizer.encode(ending).tolist() for ending in text.stop_texts)
     stops = [token for token in text.stop_ids if 0 <= token < size]
-    stops += [ids[0] for ids in endings if len(ids) == 1]
-    if stops[3:]:
-        warnings.warn(f"GGUF names only three stop tokens, so not {stops[3:]}.", stacklevel=2)
+    if unnamed := [*text.stop_texts, *tokenizer.spell(stops[3:])]:  # it has keys for three tokens
+        warnings.warn(
+            f"GGUF cannot say that a reply also ends at {' or '.join(map(repr, unnamed))}; tell "
+            "llama.cpp to stop there.",
+            stacklevel=2,
+        )
     ids = dict(zip(("eos", "eot", "eom"), stops, strict=False))
     for key, name in {"bos": "bos", "unknown": "unk", "padding": "pad"}.items():
         if (token := tokenizer.special.get(text.tokens.get(f"{name}_token", ""))) is not None:

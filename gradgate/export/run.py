@@ -62,13 +62,9 @@ def _as_trained(request: Request) -> Source:
 def _hf(source: Source, request: Request) -> str:
     if isinstance(source.config, RwkvConfig):
         raise GradgateError("transformers has no RWKV-7; end --out in .pth or .gguf.")
-    text = None
-    if (
-        request.tokenizer
-        or source.tokenizer
-        or source.config.vocab_size <= ByteTokenizer.vocab_size
-    ):
-        text = text_side(source, request.tokenizer, request.chat_template)
+    reads_bytes = source.config.vocab_size <= ByteTokenizer.vocab_size
+    known = request.tokenizer or source.tokenizer or reads_bytes
+    text = text_side(source, request.tokenizer, request.chat_template) if known else None
     if text is None or text.tokenizer.definition == WORLD:
         cause = "transformers has no World tokenizer" if text else "This model has no tokenizer"
         warnings.warn(f"{cause}, so the folder gets none, and no chat template.", stacklevel=2)
@@ -139,7 +135,7 @@ def _lora_of(source: Source, request: Request) -> Lora:
 
 def _warn_of_4_bits(source: Source, out: Path) -> None:
     if kind := source.config.quantize:
-        warnings.warn(f"{out} does not say that its base was {kind}; quantize that.", stacklevel=2)
+        warnings.warn(f"{out} does not record that its base was {kind}.", stacklevel=2)
 
 
 def _warn_of_sparsity(source: Source) -> None:

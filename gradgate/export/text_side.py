@@ -1,7 +1,7 @@
 """How a model reads and writes text, in the terms that other tools ask for."""
 
 import json
-from contextlib import suppress
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,13 @@ def text_side(source: Source, tokenizer_choice: str | None, template: Path | Non
         templates = {"default": setting + portable}
     stops, stop_texts = tokenizer.stop_ids, []
     if templates:
-        with suppress(GradgateError):  # a template that only other tools can run is passed on
+        try:
             chat = chat_for(source, tokenizer, template)
             stops, stop_texts = chat.stop_ids, chat.stop_texts
+        except GradgateError as error:
+            if template:
+                raise
+            warnings.warn(f"{error} It is exported as it is.", stacklevel=2)
     stop_ids = sorted(stops, key=lambda token: (token != end, token))
     return TextSide(
         tokenizer, templates, tokens, added_tokens(source.companions), stop_ids, stop_texts

@@ -88,12 +88,11 @@ def _from_checkpoint(path: Path) -> Tuning:
     if (config := saved.config).trains_base:
         raise GradgateError(f"{path} holds a whole model, not an adapter; give it as the model.")
     shapes = {name: parameter.shape for name, parameter in trainable_table(config).items()}
-    sparse = isinstance(config, RwkvConfig) and config.attention_blocks
     return Tuning(
         str(path),
         partial(_fit, path, config.lora, shapes, saved.weights),
         config.quantize,
-        (config.chunk, config.top_k) if sparse and isinstance(config, RwkvConfig) else (None, None),
+        (config.chunk, config.top_k) if isinstance(config, RwkvConfig) else (None, None),
         _without_config({**saved.companions, TOKENIZER: saved.tokenizer}),
     )
 

@@ -146,6 +146,7 @@ def test_the_comparison_notices_a_wrong_pre_tokenizer(tmp_path, monkeypatch, nam
     assert theirs != ours
 
 
+@pytest.mark.filterwarnings("ignore:GGUF cannot say")
 def test_rwkv7_with_the_world_tokenizer(tmp_path):
     model = write_pth(tmp_path / "model.pth", random_weights(replace(RWKV, vocab_size=65_536)))
     source = read_source(model)

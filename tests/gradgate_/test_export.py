@@ -144,6 +144,14 @@ def test_named_templates_all_stay(tmp_path, qwen3):
     )
 
 
+def test_a_broken_template_is_refused_unless_it_is_the_models_own(tmp_path, qwen3):
+    (template := qwen3 / "chat_template.jinja").write_text("{% if %}")
+    with pytest.raises(GradgateError, match=r"chat_template\.jinja"):
+        export(qwen3, tmp_path / "out", chat_template=template)
+    with pytest.warns(UserWarning, match="exported as it is"):
+        assert (export(qwen3, tmp_path / "out") / template.name).read_text() == "{% if %}"
+
+
 def test_a_tied_head_is_stored_once_and_one_that_differs_is_untied(tmp_path):
     tied = export(write_model(tmp_path / "tied", LLAMA), tmp_path / "a")
     assert values(tied / "config.json")["tie_word_embeddings"] is True

@@ -9,6 +9,9 @@ from ml_dtypes import bfloat16
 
 from gradgate import GradgateError
 from gradgate.export import run
+from gradgate.export.gguf_vocabulary import vocabulary_keys
+from gradgate.export.text_side import text_side
+from gradgate.sources import read_source
 from oracle.spec.transformer import EMBEDDING
 from tests.gradgate_.exports import WORDS, byte_level, export, sentencepiece, with_tokenizer
 from tests.gradgate_.models import (
@@ -16,12 +19,14 @@ from tests.gradgate_.models import (
     LLAMA,
     QWEN2,
     QWEN3,
+    RWKV7,
     edit_json,
     edit_tensors,
     random_weights,
     write_model,
     write_tokenizer,
 )
+from tests.gradgate_.torch_files import write_pth
 
 LARGE = replace(LLAMA, vocab_size=704)
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
@@ -45,6 +50,15 @@ def test_it_has_the_bases_type_its_template_and_its_stop_tokens(tmp_path):
         (2, "BF16"),
     }
     assert "output.weight" not in tensors
+
+
+def test_a_world_model_chats_and_the_texts_that_end_its_replies_are_named(tmp_path):
+    base = write_pth(tmp_path / "a.pth", random_weights(replace(RWKV7, vocab_size=65_536)))
+    with pytest.warns(UserWarning, match=r"also ends at '\\n\\nUser:' or '\\n\\nAssistant:'"):
+        keys = vocabulary_keys(text := text_side(read_source(base), None, None), 65_536)
+    assert "Assistant:" in text.templates["default"]
+    assert keys["tokenizer.ggml.eos_token_id"] == 0
+    assert keys["tokenizer.ggml.tokens"][261] == r"\x0a\x0a"
 
 
 def test_a_token_that_only_tokenizer_config_adds_is_there(tmp_path, qwen3):
