@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from dataclasses import replace
 from importlib.resources import files
 
@@ -9,14 +10,17 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
+from gradgate.data import fallbacks
 from gradgate.data.chat import Chat
 from gradgate.data.messages import Conversation
+from gradgate.formats.tokenizer_config import LEARNT_FALLBACK
 from gradgate.generation import Sampler, Writer
-from gradgate.sources import Source
+from gradgate.sources import Source, read_source
 from gradgate.tokenizer import ByteTokenizer, read_tokenizer, tokenizer_for
 from gradgate.world import END, world_vocabulary
 from tests.gradgate_.chats import examples_of, marked, messages, tokenizer, write_rows
-from tests.gradgate_.models import CHATML, QWEN3, RWKV7
+from tests.gradgate_.models import CHATML, QWEN3, RWKV7, random_weights
+from tests.gradgate_.torch_files import write_pth
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -93,6 +97,25 @@ def test_tool_use_takes_rwkvs_form(tmp_path):
         "User: <tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>\n\n"
         f"Assistant:« 3\n\n{END}»"
     ]
+
+
+def test_real_tool_calls_are_trained_and_their_results_are_not(data_folder):
+    path = data_folder / "sharegpt-tools.json"
+    for row, text in zip(json.loads(path.read_bytes()), marked(path, None, WORLD), strict=True):
+        speakers = [turn["from"] for turn in row["conversations"]]
+        trained = re.findall("«(.*?)»", text, re.DOTALL)
+        assert len(trained) == speakers.count("gpt") + speakers.count("function_call")
+        assert "".join(trained).count("<tool_call>") == speakers.count("function_call")
+        assert "<tool_response>" not in "".join(trained)
+        assert text.count("User: <tool_response>") == speakers.count("observation")
+
+
+def test_a_run_remembers_the_tokenizer_and_the_form(train, tmp_path):
+    model = write_pth(tmp_path / "w.pth", random_weights(replace(RWKV7, vocab_size=65536)))
+    data = write_rows(tmp_path / "a.jsonl", {"question": "Hi", "answer": "Ho"})
+    assert train("--model", model, "--data", data, "--steps", 1, "--batch-size", 1).status == 0
+    source = read_source(tmp_path / "run")
+    assert (source.tokenizer, source.companions[LEARNT_FALLBACK]) == ("world", fallbacks.RWKV)
 
 
 class Scripted:
