@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -41,37 +41,42 @@ def fit_run(flags: RunFlags, card: Runtime) -> tuple[Outline, Fit]:
 
 
 def remedies(flags: RunFlags, run: Outline, fit: Fit, card: Runtime) -> Iterator[Remedy]:
-    """Each has been planned in full, and fits. Those that change the result least come first."""
+    """Each has been planned in full, and fits. Those that keep more of the model come first."""
     if fit.needed <= fit.free:
-        yield from _tried(flags, {"memory_limit": float(in_gib(fit.budget.total).split()[0])}, card)
-    cuts = list(_cuts(run))
+        enough = {"memory_limit": float(in_gib(fit.budget.total).split()[0])}
+        if (found := _tried(flags, enough, card)) and found.fits:
+            yield Remedy(enough, found)
     for lighter in _lighter_models(flags, run):
-        changes = [lighter | cut for cut in cuts]
-
-        def fits(change: Change) -> bool:
-            return bool(_tried(replace(flags, recompute=True), change, card))
-
-        if fits(changes[-1]):
-            least = bisect_left(changes, True, hi=len(changes) - 1, key=fits)
-            yield from _tried(flags, changes[least], card)
-            if not cuts[least].keys() & {"seq_len"}:  # no lighter model would keep more
+        if remedy := _least_cut(flags, lighter, _cuts(run), card):
+            yield remedy
+            if "seq_len" not in remedy.change:  # a lighter model would keep no more of the step
                 break
     if fit.needed > fit.free:
-        for name in CARDS:
-            larger = described_card(name)
-            if larger.free_bytes() >= fit.needed and (found := _tried(flags, {}, larger)):
-                yield Remedy({"card": name}, found[0].fit)
+        for larger in map(described_card, CARDS):
+            found = _tried(flags, {}, larger) if larger.free_bytes() >= fit.needed else None
+            if found and found.fits:
+                yield Remedy({"card": larger.device}, found)
                 break
 
 
-def _tried(flags: RunFlags, change: Change, card: Runtime) -> list[Remedy]:
-    """The change, if the run can take it and then fits."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            fit = fit_run(replace(flags, **change), card)[1]
-    except GradgateError:  # such as rows too short for any example
-        return []
-    return [Remedy(change, fit)] if fit.fits else []
+def _least_cut(
+    flags: RunFlags, lighter: Change, cuts: Iterable[Change], card: Runtime
+) -> Remedy | None:
+    """One after the other, since very short segments need more memory again."""
+    for cut in cuts:
+        if fit := _tried(flags, lighter | cut, card):
+            if fit.fits:
+                return Remedy(lighter | cut, fit)
+            if fit.budget.weights + fit.budget.optimiser > min(fit.free, fit.allowed):
+                break
+    return None
+
+
+def _tried(flags: RunFlags, change: Change, card: Runtime) -> Fit | None:
+    """None if the run cannot take the change, such as rows too short for any example."""
+    with suppress(GradgateError), warnings.catch_warnings(action="ignore"):
+        return fit_run(replace(flags, **change), card)[1]
+    return None
 
 
 def _lighter_models(flags: RunFlags, run: Outline) -> Iterator[Change]:
