@@ -4,6 +4,7 @@ import difflib
 import glob
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -75,6 +76,7 @@ def resolved_config(flags: RunFlags, plan: "Plan", backend: str) -> str:
     """With the defaults that the run took, and with paths that hold from any folder."""
     import tomli_w
 
+    from gradgate.training.example_set import ExampleSet
     from gradgate.training.presets import DEFAULT_PRESET
 
     values = vars(flags) | asdict(plan.settings) | {"backend": backend}
@@ -84,6 +86,8 @@ def resolved_config(flags: RunFlags, plan: "Plan", backend: str) -> str:
     if lora := plan.config.lora:
         values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha}
         values |= {"lora_targets": ",".join(lora.targets), "rank_stabilized": lora.rank_stabilized}
+    if isinstance(plan.data.training, ExampleSet):
+        values["pack"] = plan.data.training.packed
     if next(plan.data.held_out_batches(plan.settings), None) is None:
         values["eval_every"] = None
     chosen = {name: values[name] for name in _KEYS if values[name] is not None}
@@ -120,6 +124,8 @@ def _checked(table: Fields, key: str, hint: Any) -> Any:
     texts = table.get(key, list) if listed else [table.get(key, str)]
     if not (texts and all(texts)) or "\0" in "".join(texts):
         table.refuse(key, "that names nothing")
+    if not all(os.fsdecode(t.encode(sys.getfilesystemencoding(), "replace")) == t for t in texts):
+        table.refuse(key, "this locale cannot spell that; use a UTF-8 one")
     return list(map(Path, texts)) if many else kind(texts[0])
 
 

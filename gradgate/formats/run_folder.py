@@ -22,6 +22,7 @@ LOCK = ".lock"
 METRICS = "metrics.jsonl"
 RESOLVED = "run.toml"
 TENSORBOARD = "tensorboard"
+_NAMES = (IDENTITY, METRICS, ADAPTER, RESOLVED, BEST, CURVE, TENSORBOARD)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -70,6 +71,7 @@ class RunFolder:
                 sync_folder(self.path.parent)
                 self._take_lock()
                 _check_free(self.path)
+            self.clear_partial_files()
         # The identity comes first, since it is what marks the other files as a run's.
         for name, text in {
             IDENTITY: f"{json.dumps(identity, indent=1)}\n",
@@ -79,8 +81,10 @@ class RunFolder:
                 file.write(text.encode(errors="replace"))
 
     def clear_partial_files(self) -> None:
+        """Only a run's own, since an export into the folder may be under way."""
         with self._using():
-            for path in partial_files(self.path) + partial_files(self.adapter_path):
+            own = [p for p in partial_files(self.path) if p.name.startswith(("step-", *_NAMES))]
+            for path in own + partial_files(self.adapter_path):
                 path.unlink(missing_ok=True)
 
     def _using(self) -> AbstractContextManager[None]:
@@ -119,7 +123,7 @@ def _check_free(path: Path) -> None:
         described = (path / CONFIG).exists() or (path / ADAPTER_CONFIG).exists()
         if described and any(path.glob("*.safetensors")):
             raise GradgateError(f"{path} holds a model; choose another --out.")
-        for name in (METRICS, ADAPTER, RESOLVED, BEST, CURVE, TENSORBOARD):
+        for name in _NAMES:
             if _is_taken(path / name):
                 raise GradgateError(f"A run would overwrite {path / name}; choose another --out.")
     if not os.access(nearest, os.W_OK | os.X_OK):

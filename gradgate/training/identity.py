@@ -29,14 +29,13 @@ def identity_of(plan: Plan, precision: Precision) -> Identity:
     """Flat JSON. Its keys are the words in which a change is reported."""
     settings = {name: v for name, v in asdict(plan.settings).items() if name not in _FREE}
     parts = {
-        "": settings | {"precision": precision},
+        "": {**settings, "precision": precision, **plan.data.identity},
         "model ": asdict(plan.config),
         "digest of the ": {
             "base": plan.source.base_digest,
             "starting weights": _starting_digest(plan.source),
             "tokenizer": hashlib.sha256(plan.tokenizer.definition.encode()).hexdigest(),
         },
-        "data ": plan.data.identity,
     }
     return {
         k: v for name, part in json.loads(json.dumps(parts)).items() for k, v in _flat(name, part)

@@ -2,6 +2,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -151,6 +152,21 @@ def test_the_gate_and_the_engine_recompute_what_was_planned(train, fake_gpu, fla
 def test_a_deterministic_run_times_no_algorithms(train, fake_gpu, flags):
     assert train("--backend", "cuda", *flags).status == 0
     assert fake_gpu.tunes == [not flags]
+
+
+def test_on_a_gpu_the_runs_own_peak_is_told_apart_from_the_gates(train, fake_gpu, monkeypatch):
+    runtime, step = SimpleNamespace(name="cuda", device="", allocated_bytes=0), OracleEngine.step
+
+    def allocating(*args, **kwargs):
+        runtime.peak_bytes = max(runtime.peak_bytes, 3 << 29)
+        return step(*args, **kwargs)
+
+    runtime.peak_bytes = 2 << 30
+    monkeypatch.setattr(sys.modules["gpu.runtimes"], "open_runtime", lambda *_: runtime)
+    monkeypatch.setattr(OracleEngine, "step", allocating)
+    out = train("--backend", "cuda").out
+    assert "The checks before training took 2.000 GiB at most.\n" in out
+    assert out.endswith("Peak   1.500 GiB allocated on the GPU\n")
 
 
 def test_a_failed_gate_stops_the_run(train, fake_gpu):
