@@ -31,7 +31,7 @@ from gradgate.training.settings import Settings
 
 SIZES = {"batch_size": 8, "seq_len": 2048}
 HEADER = """\
-| Data | MB | Tokens | Tokenising | of it, the parent | Time | An epoch | From the cache | A step |
+| Data | MB | Trained tokens | Tokenising | Parent alone | Time | An epoch | Next start | A step |
 |---|---|---|---|---|---|---|---|---|"""
 
 
@@ -93,7 +93,9 @@ def measure(path: Path, *flags: str) -> dict[str, float]:
         while process.poll() is None:
             with suppress(OSError, IndexError):  # one has just ended
                 children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-                workers |= {child: peak(int(child)) for child in children.split()}
+                for child in children.split():  # one that has yet to exec has its parent's peak
+                    if b"data.workers" in Path(f"/proc/{child}/cmdline").read_bytes():
+                        workers[child] = peak(int(child))
             time.sleep(0.02)
         if process.returncode:
             raise SystemExit(process.returncode)

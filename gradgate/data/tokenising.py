@@ -84,8 +84,7 @@ def tokenise(
     if not (entry := find_entry(key, encoder.dtype)):
         with closing(tokens()) as blocks:
             entry = write_entry(key, encoder.dtype, blocks, notes)
-    for number, around in entry.notes["warnings"]:
-        warnings.warn(str(files[number]).join(around), stacklevel=2)
+    _warn(entry.notes["warnings"], files)
     return entry.tokens, entry.notes["has_conversation"]
 
 
@@ -94,6 +93,16 @@ def name_of(files: Sequence[Path]) -> str:
     if len(files) < 2:
         return str(files[0]) if files else "Python's manual"
     return f"the set of {len(files):,} files from {files[0]} on"
+
+
+def _warn(noted: Iterable[tuple[int, list[str]]], files: Sequence[Path]) -> None:
+    """Each is a file's number and the words around its name. Shards that agree share a line."""
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for number, around in noted:
+        alike.setdefault(tuple(around), []).append(number)
+    for words, (first, *others) in alike.items():
+        more = f" The same goes for {len(others):,} more of the files." if others else ""
+        warnings.warn(str(files[first]).join(words) + more, stacklevel=3)
 
 
 def _parts(number: int, path: Path, tokenizer: Tokenizer, ends: bool) -> Iterator[Passage]:

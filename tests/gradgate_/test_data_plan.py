@@ -100,6 +100,15 @@ def test_special_tokens_in_the_users_text_are_counted(cli, files, monkeypatch):
     )
 
 
+def test_shards_share_a_warning(cli, files):
+    for number in range(3):
+        write_rows(Path(f"shard-{number}.jsonl"), HI | {"extra": 1})
+    assert cli("data", "shard-*", "--model", "qwen3").err == (
+        'Warning: The keys ["extra"] of shard-0.jsonl are not used. The same goes for 2 more of '
+        "the files.\n"
+    )
+
+
 def identity(*names, model="qwen3", seq_len=32, **flags):
     given = DataFlags(list(map(Path, names)), **flags)
     data = plan_run(ModelFlags(model=model), given, {"seq_len": seq_len}).data
