@@ -105,7 +105,7 @@ def read_pth(path: Path) -> StateDict:
             raise _UnreadableError(f"is damaged: the storage of {name} has the wrong size")
         return values
 
-    # DeepSpeed saves views of a few huge storages, which would take too long to read for each.
+    # Tensors may be views of a few huge storages, which would take too long to read for each.
     users, kept = Counter(view.storage for view in views.values()), dict[_Storage, Array]()
 
     def stored(name: str) -> Array:
