@@ -37,7 +37,7 @@ def test_peft_computes_our_loss_from_our_adapter(tmp_path, capsys, config, flags
     base, run = write_model(tmp_path / "base", config), tmp_path / "run"
     data = write_rows(tmp_path / "chats.jsonl", *({"messages": chat} for chat in CHATS))
     common = ["--data", str(data), "--backend", "cpu"]
-    training = ["--model", str(base), "--out", str(run), "--epochs", "3", "--lr", "1e-2"]
+    training = ["--model", str(base), "--out", str(run), "--steps", "9", "--lr", "1e-2"]
     assert main(["train", *common, *training, *flags.split()]) == 0
     assert main(["eval", *common, "--model", str(run), "--json"]) == 0
     ours = json.loads(capsys.readouterr().out.splitlines()[-1])["loss"]
