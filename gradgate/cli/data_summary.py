@@ -1,7 +1,5 @@
 """The lines that say what a run trains on."""
 
-from dataclasses import replace
-
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
 from gradgate.terminal import say
 from gradgate.training.corpus import Corpus
@@ -41,11 +39,8 @@ def plural(count: int, noun: str) -> str:
 def _packing(data: ExampleSet, settings: Settings) -> str:
     share = data.real_share(settings.batch_size)
     line = f"into {plural(data.rows, 'row')}; {share:.1%} of the positions are real tokens"
-    steps = data.steps_per_epoch(settings)
-    if (
-        steps < FEW_STEPS
-        and (more := replace(data, packed=False).steps_per_epoch(settings)) > steps
-    ):
+    steps, more = data.steps_per_epoch(settings), -(-len(data.examples) // settings.rows_per_step)
+    if steps < min(FEW_STEPS, more):
         line += f". That leaves only {plural(steps, 'step')} an epoch; --no-pack gives {more:,}"
     return line
 
