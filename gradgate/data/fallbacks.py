@@ -16,7 +16,8 @@ RWKV = """\
 {% for message in messages %}
     {{- message.role | capitalize ~ ": " }}
     {%- if message.role != "assistant" %}
-        {{- message.content.replace("\\r\\n", "\\n").split("\\n") | select | join("\\n") | trim }}
+        {%- set lines = message.content.replace("\\r\\n", "\\n").split("\\n") %}
+        {{- lines | reject("eq", "") | join("\\n") | trim }}
     {%- elif message.reasoning_content %}
         {{- "<think>\\n" ~ message.reasoning_content | trim ~ "\\n</think>\\n" }}
         {{- message.content | trim }}
