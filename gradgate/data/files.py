@@ -4,11 +4,13 @@ import glob
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 from gradgate.files import trying_to
 from gradgate.formats.compression import suffix_of
+from gradgate.formats.run_folder import ADAPTER, IDENTITY, LOCK, METRICS, RESOLVED
 from oracle.spec.errors import GradgateError
 
 _ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -63,8 +65,13 @@ def _meant(name: Path) -> Iterator[tuple[Path, bool]]:
     elif (index := Path(f"{name}.idx")).is_file():
         yield index, True
     elif matches := sorted(map(Path, glob.glob(str(name), recursive=True))):  # noqa: PTH207
+        fixed = len([*takewhile(lambda part: glob.escape(part) == part, name.parts)])
         for path in matches:
-            yield from _within(path) if path.is_dir() else [(path, _has_content(path))]
+            matched = (each for each in (path, *path.parents) if len(each.parts) > fixed)
+            if any(map(_is_output, matched)):
+                yield path, False
+            else:
+                yield from _within(path) if path.is_dir() else [(path, _has_content(path))]
     elif glob.escape(str(name)) != str(name):
         raise GradgateError(f"No file matches {name}.")
     else:
@@ -75,12 +82,18 @@ def _within(folder: Path, above: Iterable[Path] = ()) -> Iterator[tuple[Path, bo
     """Links are followed, except back to a folder `above`."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
-        if _NOT_DATA.match(path.name):
+        if _NOT_DATA.match(path.name) or _is_output(path):
             yield path, False
         elif not path.is_dir():
             yield path, _is_data(path) and _has_content(path)
         elif path.resolve() not in above:
             yield from _within(path, above)
+
+
+def _is_output(path: Path) -> bool:
+    """A run's folder, or what a run wrote beside its data. A data set may be identity.json too."""
+    folder = path.parent if path.name in (IDENTITY, METRICS, ADAPTER) else path
+    return (folder / IDENTITY).exists() and any((folder / n).exists() for n in (LOCK, RESOLVED))
 
 
 def _is_data(path: Path) -> bool:

@@ -43,6 +43,21 @@ def test_a_pattern_takes_any_file_and_the_order_given_is_kept(make):
         assert found("z.txt", "d/../z.txt") == ["z.txt"]
 
 
+@pytest.mark.parametrize("name", ["d", "d/*", "d/**/*.json*"])
+def test_a_run_among_its_data_is_passed_over(make, name):
+    data = ["d/a.jsonl", "d/sets/identity.json"]
+    make(*data, "d/run/identity.json", "d/run/run.toml", "d/run/merged/config.json")
+    with pytest.warns(UserWarning, match="Passed over d/run"):
+        assert found(name) == data
+
+
+@pytest.mark.parametrize("name", ["d", "d/*.json*"])
+def test_a_run_may_share_its_datas_folder(make, name):
+    make("d/a.jsonl", "d/identity.json", "d/.lock", "d/metrics.jsonl", "d/adapter/a.json")
+    with pytest.warns(UserWarning, match="Passed over"):
+        assert found(name) == ["d/a.jsonl"]
+
+
 @pytest.mark.parametrize("names", [["a.v1"], ["a.v1.bin"], ["a.*"], ["a.v1.bin", "a.v1.idx"]])
 def test_a_pair_of_token_files_is_its_index(make, names):
     make("a.v1.bin", "a.v1.idx")
