@@ -1,5 +1,6 @@
 """Random weights and inputs that leave a bug nowhere to hide."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,12 +14,13 @@ from gpu.segments import segment_starts
 from gpu.tensor import BFLOAT16, ceil_div
 from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import ModelConfig
+from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.engine import OptimizerState
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import Parameter, parameter_table, trainable_table
 
 DRAWN_AT_ONCE = 1 << 20
+ADAPTER_SHARE = 0.8
 
 
 def uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
@@ -42,14 +44,10 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
         return uniform(rng, shape, -5, 3)
     if leaf in ("k_k", "k_a") or (leaf == "weight" and len(shape) == 1):
         return uniform(rng, shape, 0.5, 1.5)
-    # Keys are as small as RWKV-LM starts them. With large ones, the norm after WKV is nearly
-    # singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
-    gain = (
-        0.1 if fnmatchcase(parameter.name, "*blocks.*.att.key.*weight") and layer != "lora_A" else 1
-    )
+    gain = 1 if layer == "lora_A" else _gain(parameter.name, config)
     if layer == "lora_B":  # whatever its scale, about as strong as the matrix beside it
         assert config.lora
-        return spread(rng, shape, 0.8 * gain / config.lora.scale * shape[1] ** -0.5)
+        return spread(rng, shape, ADAPTER_SHARE * gain / config.lora.scale * shape[1] ** -0.5)
     if leaf == "time_state":  # as a few such keys leave it
         return spread(rng, shape, 0.2)
     if leaf == "r_k":
@@ -59,6 +57,18 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
     if leaf[-1] in "12":
         return spread(rng, shape, shape[0] ** -0.5)
     return spread(rng, shape, 0.3)
+
+
+def _gain(name: str, config: ModelConfig) -> float:
+    """RWKV's keys are as small as RWKV-LM starts them, and an adapter makes no matrix larger.
+
+    With larger ones, the norm after WKV is nearly singular wherever r · k is close to 0, and a few
+    such tokens drown out all other gradients.
+    """
+    gain = 0.1 if fnmatchcase(name, "*blocks.*.att.key.*") else 1
+    targets = config.lora.targets if isinstance(config, RwkvConfig) and config.lora else ()
+    adapted = any(f".{config.projections[target]}." in name for target in targets)
+    return gain / math.hypot(1, ADAPTER_SHARE) if adapted else gain
 
 
 def random_weights(rng: Generator, config: ModelConfig) -> dict[str, Array]:

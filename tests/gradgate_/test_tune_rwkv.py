@@ -153,3 +153,11 @@ def test_what_does_not_go_together_is_refused(train, rwkv7, pth, qwen3, tmp_path
     result = train(*flags.split())
     assert (result.status, (tmp_path / "run").exists()) == (2, False)
     assert cause in result.err
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_the_kernels_score_a_frozen_model_as_the_oracle_does(cli, pth, verse, quantize):
+    flags = ["eval", verse, "--model", pth, "--limit", 1, "--seq-len", 20, "--precision", "strict"]
+    flags += ["--json", *(("--quantize", quantize) if quantize else ())]
+    cpu, kernels = (json.loads(cli(*flags, "--backend", x).out) for x in ("cpu", "emulated"))
+    assert kernels["loss"] == pytest.approx(cpu["loss"], rel=1e-5)
