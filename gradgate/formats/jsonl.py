@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gradgate.formats.cursor import Cursor
-from gradgate.formats.row import DECODER, Object, RowError, at_line, check_length, excerpt
+from gradgate.formats.row import (
+    DECODER,
+    Object,
+    RowError,
+    at_line,
+    check_length,
+    check_values,
+    excerpt,
+)
 
 _FIRST_KEY = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 _INDENTED = re.compile(r"\{[ \t]*\n")
@@ -90,6 +98,7 @@ def _check_start(cursor: Cursor) -> None:
 
 
 def _object_at(text: str, start: int) -> tuple[Object, int]:
+    check_values(text, start)
     try:
         return DECODER.raw_decode(text, start)
     except json.JSONDecodeError:

@@ -1,6 +1,7 @@
 """What all files of rows share: the limits on a row, and how a bad one is named."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,12 @@ from oracle.spec.errors import GradgateError
 Object = dict[str, Any]
 
 LONGEST = 2**25  # characters, or bytes in Parquet
+MOST_VALUES = 2**20  # in JSON, by its commas and opening brackets
 DEEPEST = 64  # lists and objects within one another
+
+# The next bracket or comma that is not within a string, or the end.
+_MARK = re.compile(r'(?:[^][{},"]++|"(?:[^"\\]++|\\.)*+"?)*+([][{},]|\Z)', re.DOTALL)
+_DEEPER = {"[": 1, "{": 1, ",": 0, "]": -1, "}": -1}
 
 
 class RowError(GradgateError):
@@ -38,6 +44,18 @@ def check_length(size: int, hint: str = "split it", unit: str = "characters") ->
         raise RowError(f"the row is longer than {LONGEST:,} {unit}; {hint}")
 
 
+def check_values(text: str, start: int = 0) -> None:
+    """This comes before parsing, which takes 25 times the memory of a text of tiny values."""
+    if len(text) - start <= 2 * MOST_VALUES:
+        return
+    depth = values = 0
+    for mark in _MARK.finditer(text, start):
+        if not mark[1] or (depth := depth + _DEEPER[mark[1]]) <= 0:
+            return
+        if (values := values + (mark[1] in "[{,")) > MOST_VALUES:
+            raise RowError(f"the row has more than {MOST_VALUES:,} values; split it")
+
+
 def excerpt(value: object) -> str:
     try:
         start = json.dumps(value, ensure_ascii=False, default=repr)[:61]
@@ -49,6 +67,7 @@ def excerpt(value: object) -> str:
 
 def parse(text: str, what: str) -> Any:
     """The value of JSON that a row holds inside a string."""
+    check_values(text)
     try:
         return DECODER.decode(text)
     except (ValueError, RecursionError):

@@ -286,6 +286,20 @@ def test_the_limit_is_on_a_row_and_not_on_the_file(saved, monkeypatch, kind):
         rows_of(saved(f"a.{kind}", FORMATS[kind]([*rows, {"text": "a\n" * 501}])))
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
+def test_a_rows_values_are_limited_but_not_its_texts_commas(saved, monkeypatch, kind):
+    monkeypatch.setattr(row, "MOST_VALUES", 50)
+
+    def content(*all_turns):
+        cell = json.dumps if kind == "csv" else list
+        return FORMATS[kind]([{"messages": cell(turns)} for turns in all_turns])
+
+    turns = messages("user", '\\"[{,' * 99, "assistant", "a\\")
+    assert turns_of(saved(f"a.{kind}", content(*[turns] * 20))) == [turns] * 20
+    with pytest.raises(GradgateError, match="the row has more than 50 values"):
+        rows_of(saved(f"a.{kind}", content(turns, turns * 20)))
+
+
 def test_an_open_quote_takes_only_so_many_lines(saved, monkeypatch):
     monkeypatch.setattr("gradgate.formats.table.MOST_LINES", 3)
     with pytest.raises(GradgateError, match="line 5: the row is longer than 3 lines"):
@@ -301,6 +315,7 @@ def test_an_open_quote_takes_only_so_many_lines(saved, monkeypatch):
         ("a.jsonl", '{"text": "a"}\n', " \n", ""),
         ("a.csv", "text\n", "a" * 999 + "\n", ""),
         ("a.json", '[{"text": "', "a", None),
+        ("a.json", '[{"text": [', "{},", None),
         ("a.jsonl", '{"text": "', "a", None),
         ("a.csv", 'text\n"', "a\n", None),
     ],
@@ -309,13 +324,14 @@ def test_an_open_quote_takes_only_so_many_lines(saved, monkeypatch):
 def test_a_bomb_is_read_or_refused_in_little_memory(saved, monkeypatch, name, start, repeated, end):
     monkeypatch.setattr(compression, "BLOCK", 2**14)
     monkeypatch.setattr(row, "LONGEST", 2**15)
+    monkeypatch.setattr(row, "MOST_VALUES", 2**12)
     text = start + repeated * (2**23 // len(repeated)) + (end or "")
     path = saved(name, gzip.compress(text.encode(), 1))
     items = text_pieces(path) if name == "a.txt" else read_rows(path)
     tracemalloc.start()
     try:
         if end is None:
-            with pytest.raises(GradgateError, match="the row is longer than"):
+            with pytest.raises(GradgateError, match="the row (is longer|has more) than"):
                 deque(items, 0)
         else:
             deque(items, 0)
