@@ -58,7 +58,7 @@ class JsonTokenizer:
         with suppress(GradgateError):  # a closed vocabulary refuses other text
             self.start_of_text = self._added_before(min(vocabulary, key=lambda t: not t.isalpha()))
             probes = ("a", "é \n", "😀")
-            widths = [self.widths(ids).sum() for ids in self.encode_batch(probes)]
+            widths = [self.widths(self.encode(probe)).sum() for probe in probes]
             self.byte_level = widths == [len(probe.encode()) for probe in probes]
 
         decisive = [definition, more, self.end_of_text]
@@ -67,17 +67,14 @@ class JsonTokenizer:
     def __reduce__(self) -> tuple[Any, ...]:
         return JsonTokenizer, self._arguments
 
-    def encode(self, text: str) -> Array:
-        return self.encode_batch([text])[0]
-
-    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[Array]:
+    def encode(self, text: str, add_special_tokens: bool = False) -> Array:
         try:
-            encoded = self._compiled.encode_batch(
-                texts, add_special_tokens=add_special_tokens, padding=None, truncation=None
+            [encoded] = self._compiled.encode_batch(
+                [text], add_special_tokens=add_special_tokens, padding=None, truncation=None
             )
         except Exception as error:
             raise GradgateError(f"The tokenizer cannot encode this text ({error}).") from None
-        return [np.array(each.ids, np.int32) for each in encoded]
+        return np.array(encoded.ids, np.int32)
 
     def widths(self, ids: Array) -> Array:
         return self._widths[ids]
@@ -91,7 +88,7 @@ class JsonTokenizer:
         return [stream.step(int(token)) or "" for token in ids]
 
     def _added_before(self, word: str) -> list[int]:
-        bare, framed = (self.encode_batch([word], add)[0].tolist() for add in (False, True))
+        bare, framed = (self.encode(word, add).tolist() for add in (False, True))
         starts = (n for n in range(len(framed)) if framed[n : n + len(bare)] == bare)
         return framed[: next(starts, 0)]
 

@@ -32,9 +32,6 @@ class Tokenizer(Protocol):
     def encode(self, text: str) -> Array:
         """The int32 ids of the text alone, with nothing added and nothing cut off."""
 
-    def encode_batch(self, texts: Sequence[str]) -> list[Array]:
-        """The same for many texts."""
-
     def widths(self, ids: Array) -> Array:
         """Each token's length in the vocabulary's own alphabet, where "ĠcafÃ©" is 6 long."""
 
@@ -60,9 +57,6 @@ class ByteTokenizer:
 
     def encode(self, text: str) -> Array:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
-
-    def encode_batch(self, texts: Sequence[str]) -> list[Array]:
-        return [self.encode(text) for text in texts]
 
     def widths(self, ids: Array) -> Array:
         return np.ones_like(ids)

@@ -38,9 +38,6 @@ class WorldTokenizer:
             first += [0, *ids]
         return np.array(first, np.int32)
 
-    def encode_batch(self, texts: Sequence[str]) -> list[Array]:
-        return [self.encode(text) for text in texts]
-
     def widths(self, ids: Array) -> Array:
         return _widths()[ids]
 

@@ -13,8 +13,8 @@ import numpy as np
 from gradgate.data.chat import Chat, Rendering
 from gradgate.data.cutting import encode_after
 from gradgate.data.findings import Findings
+from gradgate.data.kinds import Completion, Row
 from gradgate.data.marking import encode_marked
-from gradgate.data.rows import Completion, Row
 from gradgate.formats.row import at_line, place
 from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
@@ -85,7 +85,7 @@ class Encoder:
         for remark in rendering.remarks:
             findings.remarks.add(remark, (passage.number, passage.line))
         try:
-            (pair,) = encode_marked([rendering], self.tokenizer)
+            pair = encode_marked(rendering, self.tokenizer)
         except GradgateError as error:
             raise _blamed(passage, error) from None
         return mark(*(_framed(*pair, self.tokenizer) if is_bare else pair))

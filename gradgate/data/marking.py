@@ -14,12 +14,10 @@ from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 
 
-def encode_marked(
-    renderings: Sequence[Rendering], tokenizer: Tokenizer
-) -> list[tuple[Array, Array]]:
-    """Each text's ids, and which of those tokens reach into a trained span."""
-    encoded = tokenizer.encode_batch([rendering.text for rendering in renderings])
-    return [(ids, _marks(r, ids, tokenizer)) for r, ids in zip(renderings, encoded, strict=True)]
+def encode_marked(rendering: Rendering, tokenizer: Tokenizer) -> tuple[Array, Array]:
+    """The text's ids, and which of those tokens reach into a trained span."""
+    ids = tokenizer.encode(rendering.text)
+    return ids, _marks(rendering, ids, tokenizer)
 
 
 def _marks(rendering: Rendering, ids: Array, tokenizer: Tokenizer) -> Array:

@@ -5,16 +5,14 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gradgate.data.columns import Columns, parse_columns
-from gradgate.data.kinds import Completion, Row
+from gradgate.data.columns import Columns
+from gradgate.data.kinds import Row
 from gradgate.formats.compression import suffix_of
 from gradgate.formats.jsonl import read_objects
 from gradgate.formats.parquet import read_parquet
 from gradgate.formats.row import Object, at_line, excerpt, parse, place
 from gradgate.formats.table import read_table
 from oracle.spec.errors import GradgateError
-
-__all__ = ["Completion", "Row", "parse_columns", "read_rows"]
 
 _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradgate.data.chat import chat_for, read_templates
+from gradgate.data.columns import parse_columns
 from gradgate.data.examples import cut_stream, read_examples
 from gradgate.data.files import kind_of
-from gradgate.data.rows import parse_columns, read_rows
+from gradgate.data.rows import read_rows
 from gradgate.data.tokenising import ConversationError, name_of
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE

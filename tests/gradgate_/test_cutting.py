@@ -67,7 +67,7 @@ def test_the_parts_give_the_tokens_of_the_whole(monkeypatch, make):
     monkeypatch.setattr(cutting, "SEARCHED", 40)
     vocabulary, pieces = make(), [TEXT[at : at + 301] for at in range(0, len(TEXT), 301)]
     whole = vocabulary.encode(TEXT).tolist()
-    assert np.concatenate(vocabulary.encode_batch(pieces)).tolist() != whole
+    assert np.concatenate([*map(vocabulary.encode, pieces)]).tolist() != whole
 
     parts = list(cutting.parts_of(pieces, vocabulary, "a.txt"))
     assert len(parts) > len(pieces) / 3

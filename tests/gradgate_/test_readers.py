@@ -16,7 +16,8 @@ from collections import deque
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.rows import parse_columns, read_rows
+from gradgate.data.columns import parse_columns
+from gradgate.data.rows import read_rows
 from gradgate.formats import compression, row
 from gradgate.formats.text import read_text, text_pieces
 from tests.gradgate_.chats import messages

@@ -29,9 +29,7 @@ WORLD = read_tokenizer("world")
 
 def test_the_reference_ids(vectors):
     cases = json.loads((vectors / "world-tokenizer/expected.json").read_text())["cases"]
-    assert [ids.tolist() for ids in WORLD.encode_batch([c["text"] for c in cases])] == [
-        case["ids"] for case in cases
-    ]
+    assert [WORLD.encode(case["text"]).tolist() for case in cases] == [c["ids"] for c in cases]
     assert ["".join(WORLD.decode(case["ids"])) for case in cases] == [c["text"] for c in cases]
 
 
