@@ -46,7 +46,7 @@ def check_length(size: int, hint: str = "split it", unit: str = "characters") ->
 
 def check_values(text: str, start: int = 0) -> None:
     """This comes before parsing, which takes 25 times the memory of a text of tiny values."""
-    if len(text) - start <= 2 * MOST_VALUES:
+    if len(text) - start <= MOST_VALUES:
         return
     depth = values = 0
     for mark in _MARK.finditer(text, start):

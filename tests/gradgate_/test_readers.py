@@ -255,6 +255,13 @@ def test_the_nulls_that_pad_parquets_structs_are_dropped(saved):
     assert rows_of(saved("a.parquet", parquet(padded, row_group_size=2))) == expected
 
 
+def test_a_null_argument_survives_parquet_in_a_string_of_json(saved):
+    turns = messages("user", "Hi", "assistant", "")
+    turns[1]["tool_calls"] = [{"name": "f", "arguments": '{"b": null, "a": 1}'}]
+    [(_, reply)] = turns_of(saved("a.parquet", parquet([{"messages": turns}])))
+    assert [*reply["tool_calls"][0]["function"]["arguments"].items()] == [("b", None), ("a", 1)]
+
+
 def test_parquets_other_ways_to_store_turns(saved):
     pyarrow = pytest.importorskip("pyarrow")
     lists = [{"messages": {"role": ["user", "assistant"], "content": list(p)}} for p in PAIRS]
