@@ -42,6 +42,7 @@ def data(
 ) -> None:
     """Check data, and show which of its tokens would be trained."""
     from gradgate.cli.data_summary import cuts
+    from gradgate.data.fallbacks import name_of_form
     from gradgate.data.files import find_files
     from gradgate.sources import read_description
     from gradgate.tokenizer import tokenizer_for
@@ -65,8 +66,9 @@ def data(
         tell("This is one stream of text: train holds out its tail and cuts it anew each epoch.")
         return
     tell(f"{cuts(found)}.")
-    if not reader.chat.is_own:
-        tell("The model has no chat template, so conversations take the plain one.")
+    if found.examples.has_conversation and not reader.chat.is_own:
+        form = name_of_form(reader.chat.fallback)
+        tell(f"The model has no chat template, so conversations take {form}.")
 
 
 def _show(examples: Sequence["Example"], tokenizer: "Tokenizer") -> None:

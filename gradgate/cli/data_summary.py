@@ -1,5 +1,6 @@
 """The lines that say what a run trains on."""
 
+from gradgate.data.fallbacks import name_of_form
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
 from gradgate.terminal import say
 from gradgate.training.corpus import Corpus
@@ -18,8 +19,8 @@ def show_data(run: RunData, settings: Settings) -> None:
         say(f"Data   {_sizes(data, 'train on')}")
         if data.packed:
             say(f"Packed {_packing(data, settings)}")
-        if LEARNT_FALLBACK in run.companions and not chat_templates(run.companions):
-            say("Chat   the plain template, since the model has none")
+        if (learnt := run.companions.get(LEARNT_FALLBACK)) and not chat_templates(run.companions):
+            say(f"Chat   {name_of_form(learnt)}, since the model has no template of its own")
     if run.evaluation:
         say(f"Eval   {_sizes(run.evaluation, 'score')}")
     tokens = f"{'' if isinstance(data, Corpus) else 'up to '}{settings.seq_len} tokens"

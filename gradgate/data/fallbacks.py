@@ -28,3 +28,7 @@ RWKV = """\
     {{- eos_token if loop.last and message.role == "assistant" and not add_generation_prompt }}
 {%- endfor %}
 {{- "Assistant:" if add_generation_prompt }}"""
+
+
+def name_of_form(template: str) -> str:
+    return "RWKV's form" if template == RWKV else "the plain template"

@@ -67,6 +67,12 @@ def test_plain_text_is_shown_as_the_stream_that_it_is(cli, pth, verse):
     assert "one stream of text" in out
 
 
+@pytest.mark.parametrize(("row", "said"), [(HI, True), ({"prompt": "a", "completion": "b"}, False)])
+def test_the_plain_template_is_named_only_if_it_is_used(cli, pth, tmp_path, row, said):
+    out = cli("data", write_rows(tmp_path / "a.jsonl", row), "--model", pth).out
+    assert ("conversations take the plain template" in out) == said
+
+
 def test_train_counts_the_tokens_that_are_shown(cli, tmp_path):
     write_model(tmp_path / "model")
     write_rows(tmp_path / "a.jsonl", HI, {"text": "abc"}, {"question": "x" * 3000, "answer": "y"})

@@ -108,10 +108,12 @@ def test_real_tool_calls_are_trained_and_their_results_are_not(data_folder):
         assert text.count("User: <tool_response>") == speakers.count("observation")
 
 
-def test_a_run_remembers_the_tokenizer_and_the_form(train, tmp_path):
+def test_a_run_remembers_the_tokenizer_and_the_form(train, cli, tmp_path):
     model = write_pth(tmp_path / "w.pth", random_weights(replace(RWKV7, vocab_size=65536)))
     data = write_rows(tmp_path / "a.jsonl", {"question": "Hi", "answer": "Ho"})
-    assert train("--model", model, "--data", data, "--steps", 1, "--batch-size", 1).status == 0
+    assert "conversations take RWKV's form" in cli("data", data, "--model", model).out
+    done = train("--model", model, "--data", data, "--steps", 1, "--batch-size", 1)
+    assert "Chat   RWKV's form" in done.out
     source = read_source(tmp_path / "run")
     assert (source.tokenizer, source.companions[LEARNT_FALLBACK]) == ("world", fallbacks.RWKV)
 
