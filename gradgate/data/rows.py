@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from gradgate.data.columns import Columns
@@ -10,10 +11,11 @@ from gradgate.data.kinds import Row
 from gradgate.formats.compression import suffix_of
 from gradgate.formats.jsonl import read_objects
 from gradgate.formats.parquet import read_parquet
-from gradgate.formats.row import Object, at_line, excerpt, parse, place
+from gradgate.formats.row import Object, RowError, at_line, excerpt, parse, place
 from gradgate.formats.table import read_table
 from oracle.spec.errors import GradgateError
 
+_FIRST_KEY = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
 
 
@@ -48,6 +50,17 @@ def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[
     if parts.unused:
         names = excerpt(list(parts.unused))
         warnings.warn(f"The keys {names} of {path} are not used.", stacklevel=2)
+
+
+def suffix_for_rows(text: str) -> str | None:
+    """For a plain text that starts as rows do. Excel saves a sheet as "Unicode Text" in a .txt."""
+    if _FIRST_KEY.match(text):
+        return ".jsonl"
+    header = text.lstrip().partition("\n")[0][:1000].replace('"', "")
+    with suppress(RowError):
+        if Columns(None).score(re.split("[,\t;|]", header)) > 1:
+            return ".tsv" if "\t" in header else ".csv"
+    return None
 
 
 def _objects(path: Path, parts: Columns) -> Iterator[tuple[int, Object]]:

@@ -15,12 +15,11 @@ from gradgate.data.cutting import PART, parts_of
 from gradgate.data.encoding import Encoder, Passage, strings_in
 from gradgate.data.files import kind_of
 from gradgate.data.findings import Findings
-from gradgate.data.rows import read_rows
+from gradgate.data.rows import read_rows, suffix_for_rows
 from gradgate.data.token_cache import find_entry, write_entry
 from gradgate.data.workers import in_order
 from gradgate.files import trying_to
 from gradgate.formats.compression import BLOCK, suffix_of
-from gradgate.formats.jsonl import looks_like_rows
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.text import text_pieces
 from gradgate.ticker import ticking
@@ -108,9 +107,9 @@ def _warn(noted: Iterable[tuple[int, list[str]]], files: Sequence[Path]) -> None
 def _parts(number: int, path: Path, tokenizer: Tokenizer, ends: bool) -> Iterator[Passage]:
     line = 1
     for context, text in parts_of(text_pieces(path), tokenizer, path):
-        if not context and looks_like_rows(text):
+        if not context and (suffix := suffix_for_rows(text)):
             warnings.warn(
-                f"{path} is read as plain text; to have its rows read, end its name in .jsonl.",
+                f"{path} is read as plain text; to have its rows read, end its name in {suffix}.",
                 stacklevel=2,
             )
         yield Passage(number, path, line, text, context, ends=False)

@@ -16,7 +16,6 @@ from gradgate.formats.row import (
     excerpt,
 )
 
-_FIRST_KEY = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 _INDENTED = re.compile(r"\{[ \t]*\n")
 _LONGEST_WORD = len("\\ud83d\\ude00")  # the parser blames the start of a word that is cut off
 _TOO_LONG = "a file must hold one array of rows, or one row a line"
@@ -33,10 +32,6 @@ def read_objects(path: Path) -> Iterator[tuple[int, Object]]:
         with at_line(path, line := cursor.line):
             row = _take_object(cursor) if indented else _take_line(cursor)
         yield line, row
-
-
-def looks_like_rows(text: str) -> bool:
-    return bool(_FIRST_KEY.match(text))
 
 
 def _array(path: Path, cursor: Cursor) -> Iterator[tuple[int, Object]]:

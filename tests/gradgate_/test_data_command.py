@@ -90,6 +90,8 @@ def test_train_counts_the_tokens_that_are_shown(cli, tmp_path):
     [
         ("chats.txt", json.dumps(HI).encode(), "end its name in .jsonl"),
         ("chats.txt", json.dumps([HI]).encode("utf-16"), "end its name in .jsonl"),
+        ("sheet.txt", "Question\tAnswer\r\nHi\tHo".encode("utf-16"), "end its name in .tsv"),
+        ("sheet.txt", b'"id";"prompt";"completion"\n1;Hi;Ho', "end its name in .csv"),
     ],
 )
 def test_rows_are_never_silently_taken_for_plain_text(
