@@ -1,6 +1,7 @@
 """From the files, folders and patterns that a user names to the data files that they mean."""
 
 import glob
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,13 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 from gradgate.files import trying_to
-from gradgate.formats.compression import suffix_of
+from gradgate.formats.compression import blocks, suffix_of
 from gradgate.formats.run_folder import ADAPTER, IDENTITY, LOCK, METRICS, RESOLVED
 from oracle.spec.errors import GradgateError
 
 _ROWS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TOKENS = (".idx", ".bin")
 _TEXT = (".txt", ".text", ".md", ".rst")  # in a folder; a file that is named may end in anything
+_LONGEST_BLANK = 1024  # bytes in a file that is opened to see whether it is empty
 # Hidden files, Office's locks, and what data sets say about themselves.
 _NOT_DATA = re.compile(
     r"\.|~\$|__MACOSX$|(readme|licen[cs]e)(\.|$)|(dataset_(infos?|dict)|state)\.json$",
@@ -64,6 +66,8 @@ def _meant(name: Path) -> Iterator[tuple[Path, bool]]:
         raise GradgateError(f"{name} is not a file, and data is read more than once; save it.")
     elif (index := Path(f"{name}.idx")).is_file():
         yield index, True
+    elif (expanded := Path(os.path.expanduser(name))) != name:  # noqa: PTH111, as Path's can raise
+        yield from _meant(expanded)  # quotes keep the shell from it
     elif matches := sorted(map(Path, glob.glob(str(name), recursive=True))):  # noqa: PTH207
         fixed = len([*takewhile(lambda part: glob.escape(part) == part, name.parts)])
         for path in matches:
@@ -103,7 +107,12 @@ def _is_data(path: Path) -> bool:
 
 
 def _has_content(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0
+    """A lone newline or byte-order mark is none, nor is an archive of nothing."""
+    if not path.is_file():
+        return False
+    if path.stat().st_size > _LONGEST_BLANK or path.suffix in _TOKENS:
+        return True
+    return bool(next(blocks(path), b"").strip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff"))
 
 
 def _indexed(path: Path) -> Path:

@@ -1,3 +1,4 @@
+import gzip
 import os
 from pathlib import Path
 
@@ -41,6 +42,21 @@ def test_a_pattern_takes_any_file_and_the_order_given_is_kept(make):
     assert found("d/**/*") == ["d/a/c.py", "d/b.py"]
     with pytest.warns(UserWarning, match=r"Passed over d/\.\./z\.txt, as given before"):
         assert found("z.txt", "d/../z.txt") == ["z.txt"]
+
+
+@pytest.mark.parametrize("name", ["d", "d/*"])
+@pytest.mark.parametrize("blank", [b"\n", "\r\n".encode("utf-16"), gzip.compress(b"", mtime=0)])
+def test_a_blank_file_is_passed_over_like_an_empty_one(make, name, blank):
+    make("d/a.txt")
+    Path("d/b.txt").write_bytes(blank)
+    with pytest.warns(UserWarning, match=r"Passed over d/b\.txt, as empty"):
+        assert found(name) == ["d/a.txt"]
+
+
+def test_a_pattern_in_quotes_may_start_at_home(make, tmp_path, monkeypatch):
+    make("home/a.txt")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert found("~/*.txt") == [str(tmp_path / "home/a.txt")]
 
 
 @pytest.mark.parametrize("name", ["d", "d/*", "d/**/*.json*"])
