@@ -15,6 +15,7 @@ from gradgate.data.cutting import encode_after
 from gradgate.data.findings import Findings
 from gradgate.data.kinds import Completion, Row
 from gradgate.data.marking import encode_marked
+from gradgate.data.messages import without_copies
 from gradgate.formats.row import at_line, place
 from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
@@ -112,7 +113,9 @@ def mark(ids: Array, is_trained: Array) -> Array:
 
 
 def strings_in(row: Row) -> Iterator[str]:
-    left: list[object] = [row] if isinstance(row, str) else [row.messages, row.tools, row.variables]
+    left: list[object] = [row]
+    if not isinstance(row, str):
+        left = [[*map(without_copies, row.messages)], row.tools, row.variables]
     while left:
         value = left.pop()
         if isinstance(value, str):

@@ -43,6 +43,11 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and all(message.get(key, 1) for key in _SWITCHES)
 
 
+def without_copies(message: Message) -> Message:
+    """Reasoning is there under several names, since templates differ in which they read."""
+    return {key: value for key, value in message.items() if key not in _REASONING[1:]}
+
+
 def string(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise RowError(f"{what} is {excerpt(value)}, not a string")

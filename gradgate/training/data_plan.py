@@ -86,12 +86,23 @@ def plan_data(
         raise GradgateError("Give either --held-out-tokens or --eval-data, not both.")
     reader = Reader(source, tokenizer, flags.chat_template, flags.columns, flags.pack)
     files, eval_files = find_files(flags.data), find_files(flags.eval_data)
+    _warn_of_overlap(files, eval_files)
     data, settings = _training_data(flags, files, reader, defaults, given)
     evaluation = reader.scored(eval_files, settings.seq_len) if eval_files else None
     companions = source.companions
     if isinstance(data, ExampleSet):
         companions = reader.companions_after(data)
     return RunData(data, evaluation, companions), settings
+
+
+def _warn_of_overlap(files: Sequence[Path], eval_files: Sequence[Path]) -> None:
+    """A folder takes in its test file unnoticed. The very same files are meant so."""
+    trained, scored = ({path.resolve() for path in paths} for paths in (files, eval_files))
+    if trained != scored and (both := [path for path in files if path.resolve() in scored]):
+        warnings.warn(
+            f"{name_of(both)} is in both --data and --eval-data, and so is not held out.",
+            stacklevel=3,
+        )
 
 
 def _training_data(

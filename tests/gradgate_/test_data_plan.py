@@ -100,6 +100,18 @@ def test_special_tokens_in_the_users_text_are_counted(cli, files, monkeypatch):
     )
 
 
+def test_a_special_token_in_reasoning_is_counted_once(cli, files):
+    turns = messages("user", "a", "assistant", "b")
+    turns[1]["reasoning"] = END
+    write_rows(Path("b.jsonl"), {"messages": turns})
+    assert "tokens: 1 in all" in cli("data", "b.jsonl", "--model", "qwen3").err
+
+
+def test_held_out_files_that_a_folder_also_trains_on_are_named(files):
+    with pytest.warns(UserWarning, match=r"texts/1\.txt is in both --data and --eval-data"):
+        identity("texts", seq_len=4, eval_data=[Path("texts/../texts/1.txt")])
+
+
 def test_shards_share_a_warning(cli, files):
     for number in range(3):
         write_rows(Path(f"shard-{number}.jsonl"), HI | {"extra": 1})
