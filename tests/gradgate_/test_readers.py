@@ -339,7 +339,7 @@ def test_a_bomb_is_read_or_refused_in_little_memory(saved, monkeypatch, name, st
     tracemalloc.start()
     try:
         if end is None:
-            with pytest.raises(GradgateError, match="the row (is longer|has more) than"):
+            with pytest.raises(GradgateError, match=r"the row (is longer|has more) than"):
                 deque(items, 0)
         else:
             deque(items, 0)
