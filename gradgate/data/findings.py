@@ -41,8 +41,7 @@ class Findings:
     def warnings(self, files: Sequence[Path]) -> Iterator[tuple[int, str]]:
         """Each with the number of the file that it names."""
         for remark, (number, line) in self.remarks.firsts.items():
-            more = f" and {others:,} more" if (others := self.remarks.counts[remark] - 1) else ""
-            yield number, f"{place(files[number], line)}{more}: {remark}."
+            yield number, f"{place(files[number], line, self.remarks.counts[remark])}: {remark}."
         if counts := self.spellings.counts:
             number, line = min(self.spellings.firsts.values())
             named = [f"{count:,} of {excerpt(text)}" for text, count in counts.most_common(_NAMED)]

@@ -45,7 +45,7 @@ def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[
     if empty:
         warnings.warn(f"Left out {empty:,} of {rows:,} rows of {path} as empty.", stacklevel=2)
     if silent:
-        where = place(path, first_silent) + f" and {silent - 1:,} more" * (silent > 1)
+        where = place(path, first_silent, silent)
         warnings.warn(f"{where}: a prompt or a reply is empty, and is kept so.", stacklevel=2)
     if parts.unused:
         names = excerpt(list(parts.unused))

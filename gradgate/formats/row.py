@@ -26,9 +26,10 @@ class RowError(GradgateError):
     """What is wrong with a row, as a clause. `at_line` makes a sentence of it."""
 
 
-def place(path: Path, line: int) -> str:
-    """Parquet has no lines, so its rows are counted instead."""
-    return f"{path}, {'row' if suffix_of(path) == '.parquet' else 'line'} {line}"
+def place(path: Path, line: int, count: int = 1) -> str:
+    """The first of `count`. Parquet has no lines, so its rows are counted instead."""
+    more = f" and {count - 1:,} more" * (count > 1)
+    return f"{path}, {'row' if suffix_of(path) == '.parquet' else 'line'} {line}{more}"
 
 
 @contextmanager

@@ -4,12 +4,22 @@ import csv
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradgate.formats import row
 from gradgate.formats.cursor import Cursor
-from gradgate.formats.row import Object, RowError, at_line, check_length, excerpt, without_repeats
+from gradgate.formats.row import (
+    Object,
+    RowError,
+    at_line,
+    check_length,
+    excerpt,
+    fold,
+    place,
+    without_repeats,
+)
 from oracle.spec.errors import GradgateError
 
 Score = Callable[[list[str]], int]  # of names as a header's; a RowError if they are none
@@ -38,9 +48,11 @@ def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
     """Each row's cells by the header's names, with the line where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * row.LONGEST))  # it is the whole process's
     header = _find_header(path, score)
-    repeats = 0
+    names, repeats, merged, first_merged = list(map(fold, header.names)), 0, 0, 0
     for line, cells in _records(path, header):
-        if cells == header.names:
+        if header.dialect["delimiter"] == "\t" and _could_be_rows(cells):
+            merged, first_merged = merged + 1, first_merged or line
+        if all(fold(cell) == name for cell, name in zip_longest(cells, names, fillvalue="")):
             repeats += 1
         elif len(cells) > 1 or "".join(cells).strip() or (cells and len(header.names) == 1):
             with at_line(path, line):
@@ -50,6 +62,18 @@ def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
         warnings.warn(
             f"Left out the header of {path} where it recurs ({repeats:,}×).", stacklevel=2
         )
+    if merged:
+        warnings.warn(
+            f"{place(path, first_merged, merged)}: quotes join lines that each look like a row. If "
+            "they are text, put the whole cell in quotes, and double those within it.",
+            stacklevel=2,
+        )
+
+
+def _could_be_rows(cells: list[str]) -> bool:
+    """Many tools write TSV without quoting, and a cell that opens with a quote then runs on."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _find_header(path: Path, score: Score) -> _Header:

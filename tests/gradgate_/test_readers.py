@@ -165,6 +165,16 @@ def test_what_a_sheet_has_besides_its_rows_is_counted(saved, text, warning):
         assert turns_of(saved("a.csv", text)) == TURNS
 
 
+def test_a_header_that_recurs_in_other_letters_is_no_row(saved):
+    with pytest.warns(UserWarning, match="where it recurs"):
+        assert turns_of(saved("a.csv", f"Question,Answer\n{table(ROWS)}")) == TURNS
+
+
+def test_a_stray_quote_that_joins_rows_of_tsv_is_reported(saved):
+    with pytest.warns(UserWarning, match="line 3: quotes join lines that each look like a row"):
+        rows_of(saved("a.tsv", 'question\tanswer\na\tb\n"Open\tc\nd\te\n5 by 7"\tf\n'))
+
+
 def test_an_empty_cell_is_reported(saved):
     with pytest.warns(UserWarning, match="line 3 and 1 more: a prompt or a reply is empty"):
         assert len(rows_of(saved("a.csv", "question,answer\na,b\nTotal,\n,c\n"))) == 3
