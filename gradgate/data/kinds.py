@@ -37,8 +37,8 @@ class Kind:
     optional: tuple[str, ...] = ()
 
     def is_empty(self, row: Object) -> bool:
-        values = (row.get(key, "") for key in (*self.keys, *self.optional))
-        return all(isinstance(value, str) and not value.strip() for value in values)
+        values = (row.get(key) for key in (*self.keys, *self.optional))
+        return all(not v.strip() if isinstance(v, str) else v in (None, []) for v in values)
 
     def read(self, row: Object) -> Row:
         if self is not TEXT:
@@ -111,8 +111,9 @@ KINDS = (
 def kind_of_row(row: Object, kinds: Sequence[Kind]) -> Kind | None:
     """In a table of mixed rows, nulls and empty cells stand for missing keys, if any kind fits."""
     fitting = [kind for kind in kinds if all(key in row for key in kind.keys)]
-    whole = [kind for kind in fitting if all(row[key] is not None for key in kind.keys)]
-    return next(iter([kind for kind in whole if not kind.is_empty(row)] or whole or fitting), None)
+    filled = [kind for kind in fitting if not kind.is_empty(row)]
+    whole = [kind for kind in filled if all(row[key] is not None for key in kind.keys)]
+    return next(iter(whole or filled or fitting), None)
 
 
 def _conversation(row: Object, kind: Kind) -> Conversation:

@@ -20,6 +20,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # 0 or false: do not train it
 _IN_A_TURN = {"role", "from", "content", "value", "name", "tool_calls", "function_call"}
 _IN_A_TURN |= {"tool_call_id", *_REASONING, *_SWITCHES}
+_TEXTS = ("text", "input_text", "output_text")  # the types of a part
 _IN_A_PART = ("type", "text")
 _IN_A_CALL = ("id", "type", "function", "name", "description", "arguments", "parameters")
 
@@ -101,7 +102,7 @@ def _text(content: object, key: str, role: str) -> str:
     parts: list[Any] = content if isinstance(content, list) else [None]
     parts = [folded(part, _IN_A_PART) if isinstance(part, dict) else part for part in parts]
     typed = all(isinstance(part, dict) and "type" in part for part in parts)
-    others = [p["type"] for p in parts if fold(str(p["type"])) != "text"] if typed else []
+    others = [p["type"] for p in parts if fold(str(p["type"])) not in _TEXTS] if typed else []
     if role == "tool" and not isinstance(content, str) and (others or not typed or not parts):
         return json.dumps(content, ensure_ascii=False)
     if others:

@@ -180,6 +180,25 @@ def test_an_empty_cell_is_reported(saved):
         assert len(rows_of(saved("a.csv", "question,answer\na,b\nTotal,\n,c\n"))) == 3
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_a_row_of_nulls_is_as_empty_as_one_of_empty_cells(saved, kind):
+    with pytest.warns(UserWarning, match="Left out 1 of 3 rows"):
+        assert turns_of(saved(f"a.{kind}", FORMATS[kind]([*ROWS, dict.fromkeys(ROWS[0])]))) == TURNS
+
+
+def test_half_a_row_is_not_empty_for_another_kinds_empty_key(saved):
+    half = {"messages": [], "question": "a", "answer": None, "text": ""}
+    with pytest.raises(GradgateError, match='line 3: "answer" is null'):
+        rows_of(saved("a.jsonl", FORMATS["jsonl"]([*ROWS, half])))
+
+
+def test_parts_may_be_typed_as_in_openais_responses(saved):
+    parts = ([{"type": f"{side}_text", "text": side}] for side in ("input", "output"))
+    turns = messages("user", next(parts), "assistant", next(parts))
+    found = turns_of(saved("a.jsonl", json.dumps({"messages": turns})))
+    assert found == [messages("user", "input", "assistant", "output")]
+
+
 def test_a_single_column_keeps_its_commas(saved):
     assert rows_of(saved("a.csv", 'text\na, b; c\n"d\n""e"""\n')) == ["a, b; c", 'd\n"e"']
 
