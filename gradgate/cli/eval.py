@@ -39,7 +39,9 @@ def evaluate(
     quantize: QuantizeOption = None,
     seq_len: SeqLenOption = None,
     batch_size: Annotated[int, Option(min=1, help="Rows at once; the result is the same.")] = 1,
-    limit: Annotated[int | None, Option(min=1, help="Only this many, from the start.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Only the first examples, or rows of a text.")
+    ] = None,
     json: Annotated[bool, Option("--json", help="Print the result as a JSON object.")] = False,
     chat_template: ChatTemplateOption = None,
     tokenizer: TokenizerOption = None,
@@ -49,21 +51,22 @@ def evaluate(
     precision: PrecisionOption = "fast",
 ) -> None:
     """Measure the loss and perplexity of the tokens that train would train."""
-    from gradgate.cli.data_summary import cuts
+    from gradgate.cli.data_summary import cuts, plural
     from gradgate.cli.progress import counted
     from gradgate.data.files import find_files
     from gradgate.data.tokenising import name_of
     from gradgate.inference import frozen_engine, mean_loss
     from gradgate.sources import read_source
     from gradgate.tokenizer import tokenizer_for
-    from gradgate.training.reader import Reader
+    from gradgate.training.reader import Reader, Stream
 
     if not (given := [*(data or ()), *(files or ())]):
         raise GradgateError("Give a data file, as in: gradgate eval --model SOURCE --data FILE.")
     source = read_source(model, chunk, top_k, adapter=adapter, quantize=quantize)
     reader = Reader(source, tokenizer_for(source, tokenizer), chat_template, columns)
     paths = find_files(given)
-    found, name = reader.as_examples(reader.read(paths, seq_len)), name_of(paths)
+    read, name = reader.read(paths, seq_len), name_of(paths)
+    found = reader.as_examples(read)
     dropped, truncated = found.examples.dropped, found.examples.truncated
     if dropped or truncated:
         note(f"In {name}, {cuts(found)}.")
@@ -83,5 +86,6 @@ def evaluate(
         "dropped": dropped,
         "truncated": truncated,
     }
-    line = "loss {loss:.4f}  perplexity {perplexity:.5g}  ({tokens:,} tokens in {rows:,} rows)"
-    say(jsonlib.dumps(result) if json else line.format(**result))
+    scored = plural(len(found.examples), "row" if isinstance(read, Stream) else "example")
+    line = "loss {loss:.4f}  perplexity {perplexity:.5g}  ({tokens:,} tokens in {scored})"
+    say(jsonlib.dumps(result) if json else line.format(scored=scored, **result))

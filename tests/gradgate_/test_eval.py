@@ -47,7 +47,7 @@ def test_what_is_cut_is_said(evaluate):
     done = evaluate("rows.jsonl --seq-len 24")
     assert done.err == "In rows.jsonl, 1 dropped and 1 truncated at --seq-len 24.\n"
     assert done.out.startswith("loss ")
-    assert done.out.endswith("(5 tokens in 2 rows)\n")
+    assert done.out.endswith("(5 tokens in 2 examples)\n")
 
 
 def test_every_token_of_a_text_but_the_first_is_scored(evaluate, pth, verse):
