@@ -68,6 +68,12 @@ def test_sharegpt_and_openai_spell_the_same_tool_use(tmp_path):
     assert marked(path, WITH_TOOLS) == [json.dumps([tool]) + chatml(*HI[:2], *used, *HI[2:])] * 2
 
 
+def test_a_conversation_without_turns_is_an_empty_row(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", {"messages": []}, {"messages": [], "text": "a"})
+    with pytest.warns(UserWarning, match="Left out 1 of 2 rows"):
+        assert list(read_rows(path)) == [(2, "a")]
+
+
 def test_keys_that_are_not_used_are_named(tmp_path):
     row = {"question": "Hi", "answer": "Ho", "context": "A hall", "text": "Hi Ho", "id": 1}
     with pytest.warns(UserWarning, match=re.escape('keys ["context", "text"] of')):
@@ -91,7 +97,6 @@ def reply(**fields):
         ({"conversations": SHAREGPT, "images": ["a.png"]}, 'the row has "images"'),
         ({"conversations": SHAREGPT, "tools": "[{"}, '"tools" is not valid JSON'),
         ({"messages": ["Hi"]}, '"messages" is ["Hi"], not a list of objects'),
-        ({"messages": []}, "the conversation has no reply"),
         ({"messages": messages(*HI[:2])}, "the conversation has no reply"),
         ({"messages": messages(*SYSTEM, *HI), "system": "Be long"}, "different system prompts"),
         (reply(role="narrator"), 'in turn 2 of "messages", the role "narrator" is none of'),
