@@ -11,7 +11,6 @@ from gradgate.sources import Source, read_source
 from oracle.spec.arrays import Array, Grads
 from oracle.spec.batch import Batch
 from oracle.spec.config import Precision
-from oracle.spec.parameters import parameter_table
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,7 @@ class Model:
 
     def __init__(self, source: Source, backend: Backend) -> None:
         self._vocab_size = source.config.vocab_size
-        used = parameter_table(source.config)
-        self._unused = {n: np.asarray(source.weights[n]) for n in source.weights if n not in used}
+        self._idle = dict(source.idle)
         self._engine = backend.engine(source.config, source.weights)
 
     def loss_and_grads(
@@ -56,8 +54,8 @@ class Model:
 
         That includes the adapter's, and those that the model never uses. 4-bit ones are decoded.
         """
-        unused = {name: tensor.copy() for name, tensor in self._unused.items()}
-        tensors = self._engine.frozen_weights() | self._engine.weights() | unused
+        idle = {name: tensor.copy() for name, tensor in self._idle.items()}
+        tensors = self._engine.frozen_weights() | self._engine.weights() | idle
         return {n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in tensors.items()}
 
 
@@ -72,8 +70,9 @@ def load(
 ) -> Model:
     """Load a Hugging Face folder or name, a `.pth` file, a checkpoint, or a run's newest one.
 
-    `adapter` is a PEFT adapter's folder or name; with one, only it is trainable. `quantize` is
-    "nf4", or "nf4-double" for double quantisation, and freezes the model.
+    `adapter` is a PEFT adapter's folder or name, entrenar's JSON, an RWKV state's `.pth`, or a run
+    or checkpoint of an adapter or a state; with one, only it is trainable. `quantize` is "nf4", or
+    "nf4-double" for double quantisation, and freezes the model.
 
     `chunk` and `top_k` set RWKV-X's sparse attention: a query sees its own block of `chunk`
     tokens and `top_k` earlier ones, or all of them if `top_k` is 0. They default to what a

@@ -10,13 +10,14 @@ from oracle.spec.config import Precision
 from oracle.spec.transformer import Quantization
 
 MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
+ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RWKV state"
 
 ModelOption = Annotated[str, Option("--model", metavar="SOURCE", help=f"The model: {MODELS}.")]
 AdapterOption = Annotated[
-    str | None, Option("--adapter", metavar="FOLDER", help="A LoRA adapter in PEFT's format.")
+    str | None, Option("--adapter", metavar="SOURCE", help=f"What tunes the model: {ADAPTERS}.")
 ]
 QuantizeOption = Annotated[
-    Quantization | None, Option("--quantize", help="Hold a transformer's projections in 4 bits.")
+    Quantization | None, Option("--quantize", help="Hold the model's projections in 4 bits.")
 ]
 ChatTemplateOption = Annotated[
     Path | None,

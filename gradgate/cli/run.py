@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 
 from gradgate.backends import open_backend
 from gradgate.cli.progress import follow, show_plan
@@ -15,6 +16,7 @@ from gradgate.terminal import say
 from gradgate.training.curve import Curve
 from gradgate.training.identity import identity_of, warn_of_another_machine
 from gradgate.training.loop import StepRecord, Trainer
+from gradgate.training.origin import plan_in, warn_of_a_passing_base
 from gradgate.training.plan import plan_run
 from gradgate.training.saves import Saves
 from gradgate.training.signals import StopRequest
@@ -26,7 +28,8 @@ def run_in(folder: RunFolder, flags: RunFlags) -> int:
     """The exit status."""
     if flags.tensorboard:
         check_tensorboard()
-    plan = plan_run(flags.of_model(), flags.of_data(), flags.of_settings())
+    plan_for = partial(plan_run, flags=flags.of_data(), settings=flags.of_settings())
+    plan = plan_in(folder, flags.of_model(), plan_for, say)
     saves, steps = Saves(folder, plan, flags.keep), plan.settings.steps
     if folder.continued:
         saves.go_back(identity_of(plan, flags.precision))
@@ -40,6 +43,7 @@ def run_in(folder: RunFolder, flags: RunFlags) -> int:
 
     backend = open_backend(flags.backend, flags.precision, tunes=not flags.deterministic)
     show_plan(plan, backend)
+    warn_of_a_passing_base(plan.source)
     if saves.latest:
         say(f"Resuming from {saves.latest}, at step {taken + 1}.")
     elif flags.resume:

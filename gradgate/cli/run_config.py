@@ -83,6 +83,8 @@ def resolved_config(flags: RunFlags, plan: "Plan", backend: str) -> str:
     values |= dict.fromkeys(("out", "resume", "epochs"))
     if flags.model is None:
         values["preset"] = flags.preset or DEFAULT_PRESET
+    elif plan.source.checkpoint and not plan.began:  # another run's newest or best may change
+        values["model"] = str(plan.source.checkpoint)
     if lora := plan.config.lora:
         values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha}
         values |= {"lora_targets": ",".join(lora.targets), "rank_stabilized": lora.rank_stabilized}

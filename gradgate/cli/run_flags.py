@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from gradgate.cli.options import (
+    ADAPTERS,
     MODELS,
     BackendOption,
     ChatTemplateOption,
@@ -67,9 +68,9 @@ class RunFlags:
     rank_stabilized: Annotated[
         bool, Option(help="Divide alpha by the rank's square root instead.")
     ] = False
-    adapter: Annotated[
-        str | None, Option(metavar="FOLDER", help="Go on training this PEFT adapter.")
-    ] = None
+    adapter: Annotated[str | None, Option(metavar="SOURCE", help=f"Go on training {ADAPTERS}.")] = (
+        None
+    )
     quantize: QuantizeOption = None
     train_only: Annotated[
         Part | None,

@@ -51,7 +51,7 @@ def _from_run(origin: str, weights: Weights) -> tuple[OptimizerState, float | No
         return None
     rows = read_metrics(path.with_name(METRICS))
     loss = next((row.get("loss") for row in rows if row["step"] == saved.step), None)
-    moments = replace(read_optimizer_state(path), updates=saved.step)
+    moments = read_optimizer_state(path)
     return moments, loss if isinstance(loss, float) and math.isfinite(loss) else None
 
 

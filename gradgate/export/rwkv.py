@@ -9,7 +9,7 @@ from gradgate.formats.pth_writer import write_pth
 from gradgate.sources import Source
 from oracle.spec.arrays import Array
 from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import STATE, parameter_table
+from oracle.spec.parameters import STATE
 
 
 def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> None:
@@ -34,8 +34,7 @@ def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:
 
     RWKV-LM has a v0, v1 and v2 in block 0, and RWKV-X has none there.
     """
-    C, rank, used = config.width, config.low_rank.v, parameter_table(config)
-    unused = {name: np.asarray(source.weights[name]) for name in source.weights if name not in used}
+    C, rank, unused = config.width, config.low_rank.v, dict(source.idle)
     shapes = {"v0": (1, 1, C), "v1": (C, rank), "v2": (rank, C)}
     blend = {f"{config.prefix}blocks.0.att.{n}": np.zeros(shape) for n, shape in shapes.items()}
     if config.attention_blocks:

@@ -47,8 +47,7 @@ def text_side(source: Source, tokenizer_choice: str | None, template: Path | Non
     if not templates and (learnt := source.companions.get(LEARNT_FALLBACK, usual)):
         # It was trained with the BOS that the tokenizer adds, not with one that a file only names.
         setting = f"{{% set bos_token = {json.dumps(start, ensure_ascii=False)} %}}"
-        portable = learnt.replace("| select |", '| reject("eq", "") |')  # llama.cpp needs a test
-        templates = {"default": setting + portable}
+        templates = {"default": setting + learnt}
     stops, stop_texts = tokenizer.stop_ids, []
     if templates:
         try:

@@ -82,7 +82,7 @@ def write_checkpoint(
             if progress.held_out_loss is not None:
                 file.attrs["held_out_loss"] = progress.held_out_loss
         _write_texts(file, {"tokenizer": checkpoint.tokenizer})
-        _write_texts(file.create_group("companions"), checkpoint.companions)
+        _write_texts(file.create_group("companions"), dict(sorted(checkpoint.companions.items())))
         write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
         write_arrays(file.create_group("optimizer/m"), optimizer.m)
         write_arrays(file.create_group("optimizer/v"), optimizer.v)

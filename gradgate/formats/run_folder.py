@@ -25,6 +25,10 @@ TENSORBOARD = "tensorboard"
 _NAMES = (IDENTITY, METRICS, ADAPTER, RESOLVED, BEST, CURVE, TENSORBOARD)
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:06}.h5"
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
     found = (re.fullmatch(r"step-(\d+)\.h5", path.name) for path in folder.iterdir())
@@ -55,9 +59,6 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         if self._lock:
             self._lock.close()
-
-    def checkpoint_path(self, step: int) -> Path:
-        return self.path / f"step-{step:06}.h5"
 
     def identity(self) -> dict[str, Any]:
         """What `claim` was last given."""

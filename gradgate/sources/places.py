@@ -28,6 +28,11 @@ def locate(source: Location) -> Path | Folder:
     return newest_sound(saved) if saved else Folder(path)
 
 
+def is_gone(source: str) -> bool:
+    """Neither here nor, by its spelling, on the Hub."""
+    return not (os.path.exists(source) or is_hub_name(source))  # noqa: PTH110, as Path's can raise
+
+
 def locate_adapter(adapter: Location) -> Folder:
     """A run's folder stands for the adapter in it."""
     path = Path(adapter)
@@ -35,8 +40,6 @@ def locate_adapter(adapter: Location) -> Folder:
         if path.is_dir():
             inner = Folder(path / ADAPTER)
             return inner if ADAPTER_CONFIG in inner and checkpoints_in(path) else Folder(path)
-        if path.exists():
-            raise GradgateError(f"{adapter} is a file; give the folder with {ADAPTER_CONFIG}.")
     if is_hub_name(name := os.fspath(adapter)):
         return open_repository(name)
-    raise GradgateError(f"The adapter {adapter} does not exist; give its folder or its Hub name.")
+    raise GradgateError(f"The adapter {adapter} does not exist; give its path or its Hub name.")

@@ -1,7 +1,6 @@
 """Reading whichever kind of model lies in a place, and the base that it refers to."""
 
 import hashlib
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -10,18 +9,22 @@ from gradgate.files import refuse_lfs_pointer
 from gradgate.formats.adapter import Adapter, read_adapter
 from gradgate.formats.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
 from gradgate.formats.hf_model import TOKENIZER, holds_weights, read_companions, read_model
-from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
+from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder
 from gradgate.formats.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
-from gradgate.formats.run_folder import ADAPTER
 from gradgate.formats.state_dict import check_weights, infer_config
 from gradgate.formats.weights import LazyWeights, finite
-from gradgate.sources.places import locate
+from gradgate.sources.places import is_gone, locate
 from gradgate.sources.source import Source, adapted, quantized
+from gradgate.sources.tunings import from_peft
 from oracle.spec.arrays import Weights
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.transformer import TransformerConfig
+
+
+class MissingBaseError(GradgateError):
+    """The model to which an adapter or a checkpoint refers is not there."""
 
 
 def read_place(place: Path | Folder, as_base: bool = False) -> Source:
@@ -32,7 +35,8 @@ def read_place(place: Path | Folder, as_base: bool = False) -> Source:
     if ADAPTER_CONFIG in place and not as_base:
         adapter = read_adapter(place)
         base = _read_folder(place) if whole else _base_of(adapter)
-        return adapted(quantized(base, adapter.quantize), adapter)
+        base = replace(base, checkpoint=None)  # which would stand for it without the adapter
+        return adapted(quantized(base, adapter.quantize), from_peft(adapter))
     if not whole:
         raise GradgateError(
             f"{place.name} holds no checkpoint (step-N.h5) and no Hugging Face model ({CONFIG})."
@@ -80,6 +84,7 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     if isinstance(config, RwkvConfig):  # how it was trained has no say in what follows
         config = replace(config, segment=0, train_only="state" if config.has_state else None)
     found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
+    found = replace(found, checkpoint=path.resolve())
     if saved.base is None:
         if isinstance(config, RwkvConfig):
             tensors = cast(Weights, saved.weights).items()
@@ -88,7 +93,7 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     if as_base:
         raise GradgateError(f"{path} holds only an adapter.")
 
-    remedy = f"give that model with {path.parent / ADAPTER if config.lora else path} as its adapter"
+    remedy = f"give that model with {path} as its adapter"
     base = _read_base(saved.base, path, remedy)
     if not _is_tuned_from(config, base.config) or saved.base_digest not in (None, base.base_digest):
         raise GradgateError(
@@ -116,8 +121,8 @@ def _base_of(adapter: Adapter) -> Source:
 
 
 def _read_base(base: str, user: object, remedy: str) -> Source:
-    if not (os.path.exists(base) or is_hub_name(base)):  # noqa: PTH110, as Path's can raise
-        raise GradgateError(f"{user} needs the model {base}, which is not there; {remedy}.")
+    if is_gone(base):
+        raise MissingBaseError(f"{user} needs the model {base}, which is not there; {remedy}.")
     try:
         return read_place(locate(base), as_base=True)
     except GradgateError as error:

@@ -1,24 +1,22 @@
 """A model that has been read, and the changes that a user can ask for."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import cast
 
-import numpy as np
-
-from gradgate.formats.adapter import Adapter
 from gradgate.formats.hf_model import TOKENIZER
 from gradgate.formats.hub import CONFIG
 from gradgate.formats.weights import LazyWeights
-from gradgate.sources.tunings import Tuning, from_peft
-from oracle.spec.arrays import Array
+from gradgate.sources.tunings import Tuning
+from oracle.spec.arrays import Weights
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.transformer import Quantization, TransformerConfig
+from oracle.spec.transformer import Quantization
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Source:
     `base` is where the model's own weights are: an absolute path, or a name on the Hub.
     `base_digest` tells that model from others of its size. A LoRA checkpoint stores both.
     `dtype` is the type in which the base is stored, unless that is a checkpoint.
+    `checkpoint` is the one that was read, for which a run's folder or its `best.h5` only stands.
 
     Of all adapters only entrenar's brings its `moments`, by trainable name, and its last `loss`.
     """
@@ -41,6 +40,7 @@ class Source:
     base: str | None = None
     base_digest: str | None = None
     dtype: str | None = None
+    checkpoint: Path | None = None
     moments: OptimizerState | None = None
     loss: float | None = None
 
@@ -50,15 +50,18 @@ class Source:
         return CONFIG in self.companions
 
     @property
-    def unused(self) -> dict[str, Array]:
-        """What a checkpoint holds although no engine trains it. One that has a base holds none.
+    def idle(self) -> Weights:
+        """The tensors that the forward pass never reads."""
+        return self._other_than(parameter_table(self.config))
 
-        Those are tensors that the forward pass never reads, and those around trained attention.
-        """
-        if isinstance(self.config, TransformerConfig) or not self.config.trains_base:
-            return {}
-        table = trainable_table(self.config)
-        return {name: np.asarray(self.weights[name]) for name in self.weights if name not in table}
+    @property
+    def saved_untrained(self) -> Weights:
+        """What a checkpoint holds besides the trained tensors. One that has a base holds none."""
+        return self._other_than(trainable_table(self.config)) if self.config.trains_base else {}
+
+    def _other_than(self, names: Container[str]) -> Weights:
+        others = (name for name in self.weights if name not in names)
+        return cast(Weights, LazyWeights.joined(self.weights).only(others))
 
 
 def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) -> ModelConfig:
@@ -88,9 +91,8 @@ def quantized(source: Source, quantize: str | None) -> Source:
     return replace(source, config=replace(config, quantize=cast(Quantization, quantize)))
 
 
-def adapted(source: Source, adapter: Tuning | Adapter) -> Source:
+def adapted(source: Source, tuning: Tuning) -> Source:
     """It takes the place of one that the source has, as its tokenizer's files do."""
-    tuning = from_peft(adapter) if isinstance(adapter, Adapter) else adapter
     config, weights = tuning.fitted_to(source.config)
     if tuning.quantize and not config.quantize:
         warnings.warn(
@@ -110,8 +112,3 @@ def adapted(source: Source, adapter: Tuning | Adapter) -> Source:
         moments=tuning.moments,
         loss=tuning.loss,
     )
-
-
-def transformer_config(source: Source) -> TransformerConfig:
-    assert isinstance(source.config, TransformerConfig)
-    return source.config

@@ -1,10 +1,13 @@
 """Growing a trained RWKV-7 into RWKV-X."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
+from gradgate.formats.weights import LazyWeights
 from gradgate.sources import Source
 from gradgate.training.initialization import attention_block
+from oracle.spec.arrays import Array
 from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
@@ -29,11 +32,13 @@ def grown(source: Source, attention_blocks: int) -> Source:
         )
 
     config = replace(old, attention_blocks=attention_blocks, chunk=CHUNK, top_k=TOP_K)
-    weights = {config.prefix + name: source.weights[name] for name in parameter_table(old)}
+    origins = {config.prefix + name: name for name in parameter_table(old)}
+    vectors: dict[str, Array] = {}
     for earlier, block in pairwise(config.blocks):
         if block.kind == "attention":
             matrices = (f"{path}.weight" for path in config.projections.values())
-            own = {name: weights[earlier.prefix + name] for name in matrices}
-            own |= attention_block(block, config)
-            weights |= {block.prefix + name: tensor for name, tensor in own.items()}
+            origins |= {block.prefix + name: origins[earlier.prefix + name] for name in matrices}
+            vectors |= {block.prefix + n: x for n, x in attention_block(block, config).items()}
+    copies = LazyWeights({n: partial(source.weights.__getitem__, at) for n, at in origins.items()})
+    weights = LazyWeights.joined(copies, vectors)
     return replace(source, config=config, weights=weights, base=None, base_digest=None)

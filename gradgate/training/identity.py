@@ -37,9 +37,13 @@ def identity_of(plan: Plan, precision: Precision) -> Identity:
             "tokenizer": hashlib.sha256(plan.tokenizer.definition.encode()).hexdigest(),
         },
     }
-    return {
-        k: v for name, part in json.loads(json.dumps(parts)).items() for k, v in _flat(name, part)
-    }
+    plain = json.loads(json.dumps(parts))
+    return {k: v for name, part in plain.items() for k, v in _flat(name, part)} | dict(plan.began)
+
+
+def beginning_of(saved: Identity) -> Identity:
+    """The keys that only the run's starting model and adapter can give."""
+    return {key: saved.get(key) for key in ("digest of the base", "digest of the starting weights")}
 
 
 def on_machine(identity: Identity, backend: Backend) -> Identity:

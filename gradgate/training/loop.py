@@ -5,16 +5,19 @@ import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from gradgate.backends import Backend, trained_tensors
 from gradgate.formats.checkpoint import Progress, read_trained
 from gradgate.formats.metrics import append_metrics
 from gradgate.formats.weights import LazyWeights
 from gradgate.inference import mean_loss
+from gradgate.sources import Source
 from gradgate.training.identity import identity_of, on_machine
 from gradgate.training.memory import check_oracle_fits
 from gradgate.training.plan import Plan
 from gradgate.training.saves import Saves
+from oracle.spec.arrays import Weights
 from oracle.spec.engine import OptimizerState
 
 
@@ -60,9 +63,11 @@ class Trainer:
             plan.recompute,
             plan.memory_limit,
         )
-        if saved:
-            self._engine.restore(*saved)
-            self._updates = saved[1].updates
+        if start := saved or _brought(plan.source):
+            self._engine.restore(*start)
+            self._updates = start[1].updates
+            if not saved:
+                say(f"AdamW goes on from the adapter's moments, after {self._updates:,} updates.")
 
     def run(
         self, config: str = "", stopping: Callable[[], object] = lambda: False
@@ -113,3 +118,11 @@ class Trainer:
         known = loss is not None and math.isfinite(loss)
         progress = Progress(record.step, self.identity, loss if known else None)
         return self._saves.write(progress, weights, OptimizerState(self._updates, m, v))
+
+
+def _brought(source: Source) -> tuple[Weights, OptimizerState] | None:
+    """Moments of zero are none, and after any updates they would make the first steps too long."""
+    moments = source.moments
+    if moments and moments.updates and any(v.any() for v in moments.v.values()):
+        return cast(Weights, LazyWeights.joined(source.weights).only(moments.m)), moments
+    return None

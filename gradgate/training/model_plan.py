@@ -1,5 +1,6 @@
 """Which model a run starts from, and what of it is trained."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gradgate.sources import Source, read_source, with_attention
@@ -31,17 +32,20 @@ class ModelFlags:
     segment: int | None = None
 
 
-def plan_model(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+def plan_model(
+    flags: ModelFlags, read: Callable[..., Source] = read_source
+) -> tuple[Source, Tokenizer, Settings]:
     """With the settings that suit it. No large weight is read."""
     if flags.preset is not None and flags.model is not None:
         raise GradgateError("Give either --preset or --model, not both.")
     if flags.memory_limit is not None:
         check_positive("--memory-limit", flags.memory_limit)
-    return _from_scratch(flags) if flags.model is None else _trained(flags)
+    if flags.model is None:
+        return _from_scratch(flags)
+    return _trained(read(flags.model, adapter=flags.adapter, quantize=flags.quantize), flags)
 
 
-def _trained(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
-    source = read_source(str(flags.model), adapter=flags.adapter, quantize=flags.quantize)
+def _trained(source: Source, flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
     if flags.add_attention is not None:
         if freezing := flags.lora.named or ["--train-only state"] * (flags.train_only == "state"):
             raise GradgateError(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradgate.formats.weights import LazyWeights
@@ -23,7 +23,10 @@ LONGEST_WARMUP = 100
 
 @dataclass(frozen=True)
 class Plan:
-    """`source` lacks the weights that the run is to draw: a new adapter's, or a preset's all."""
+    """`source` lacks the weights that the run is to draw: a new adapter's, or a preset's all.
+
+    If it is the run's own checkpoint, `began` has the identity's digests of what it stands in for.
+    """
 
     source: Source
     tokenizer: Tokenizer
@@ -31,6 +34,7 @@ class Plan:
     settings: Settings
     recompute: bool = False
     memory_limit: float | None = None  # GiB
+    began: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def config(self) -> ModelConfig:

@@ -16,7 +16,7 @@ from gradgate.formats.checkpoint import (
     write_checkpoint,
 )
 from gradgate.formats.metrics import rewind_metrics, sync_metrics
-from gradgate.formats.run_folder import BEST, RunFolder, checkpoints_in
+from gradgate.formats.run_folder import BEST, RunFolder, checkpoint_name, checkpoints_in
 from gradgate.formats.weights import LazyWeights
 from gradgate.training.identity import Identity, check_same
 from gradgate.training.plan import Plan
@@ -71,10 +71,10 @@ class Saves:
 
     def write(self, progress: Progress, weights: Weights, optimizer: OptimizerState) -> Path:
         """Nothing is removed until the new checkpoint and the metrics up to it are on the disk."""
-        source, path = self._plan.source, self.folder.checkpoint_path(progress.step)
+        source, path = self._plan.source, self.folder.path / checkpoint_name(progress.step)
         checkpoint = Checkpoint(
             config=source.config,
-            weights=LazyWeights.joined(weights, source.unused),
+            weights=LazyWeights.joined(weights, source.saved_untrained),
             tokenizer=self._plan.tokenizer.definition,
             step=progress.step,
             settings=asdict(self._plan.settings),
@@ -90,21 +90,24 @@ class Saves:
 
     def _follow_up(self, weights: Weights) -> None:
         """What a save does after its checkpoint. Doing it twice does no harm."""
+        self._losses = {p: loss for p, loss in self._losses.items() if p.exists()}  # or renamed
         source, best = self._plan.source, self.best and self.best[1]
         if source.config.lora:
             path = self.folder.adapter_path
             write_adapter(path, source.config, weights, str(source.base), source.companions)
-        if best:
-            self._link(best)
+        self._link(best)
         for path in list(self._losses)[: -self._keep]:
             if path != best:
                 with trying_to(f"remove {path}"):
                     path.unlink(missing_ok=True)
                 del self._losses[path]
 
-    def _link(self, best: Path) -> None:
+    def _link(self, best: Path | None) -> None:
         link = self.folder.path / BEST
         partial = link.with_name(f"{BEST}.{os.getpid()}.partial")
         with suppress(OSError):  # some file systems have no links
-            partial.symlink_to(best.name)
-            partial.replace(link)
+            if best:
+                partial.symlink_to(best.name)
+                partial.replace(link)
+            elif link.is_symlink():
+                link.unlink()

@@ -101,6 +101,26 @@ def test_it_converts_to_peft_merges_and_trains_on(tmp_path, qwen3):
     assert read_source(run).config.lora == Lora(3, 4.5)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "emulated"])
+def test_training_goes_on_from_its_moments(train, tmp_path, qwen3, backend):
+    given = write(tmp_path / "given.json", by_the_specification())
+    flags = "--model", qwen3, "--adapter", given, "--steps", 1, "--backend", backend
+    assert "AdamW goes on from the adapter's moments, after 40 updates." in train(*flags).out
+    before = read_source(qwen3, adapter=given).moments
+    after = read_source(qwen3, adapter=export(tmp_path / "run", tmp_path / "next.json")).moments
+    assert after.updates == 41
+    gradient = (after.m[A] - 0.9 * before.m[A]) / 0.1
+    assert 0 < np.linalg.norm(gradient) < 1
+    np.testing.assert_allclose(after.v[A], 0.999 * before.v[A] + 0.001 * gradient**2, rtol=1e-4)
+
+
+def test_moments_of_zero_are_none_whatever_the_step(train, tmp_path, qwen3):
+    adapter = random_adapter(tmp_path / "adapter", QWEN3, qwen3)
+    values = json.loads(export(adapter, tmp_path / "a.json").read_text()) | {"step": 500}
+    train("--model", qwen3, "--adapter", write(tmp_path / "b.json", values))
+    assert read_optimizer_state(tmp_path / "run/step-000002.h5").updates == 2
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -47,7 +47,7 @@ def test_a_source_knows_its_place_and_its_small_files(qwen3, monkeypatch):
     (qwen3 / "chat_template.jinja").write_text("{{ é }}", "utf-8")
     monkeypatch.chdir(qwen3.parent)
     source = read_source("qwen3")
-    assert (source.config, source.base, source.unused) == (QWEN3, str(qwen3), {})
+    assert (source.config, source.base, source.saved_untrained) == (QWEN3, str(qwen3), {})
     assert source.tokenizer == (qwen3 / "tokenizer.json").read_text()
     assert source.companions.keys() == {
         "config.json",

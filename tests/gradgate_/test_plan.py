@@ -123,6 +123,11 @@ def test_no_weight_of_a_model_on_the_hub_is_fetched(plan, cli, qwen3, monkeypatc
     monkeypatch.setattr("gradgate.sources.places.open_repository", lambda _: Repository(qwen3))
     assert plan(f"--model some/model --card 8 {flags}") == local
     assert plan("--model run/adapter --card 8 --data chats.jsonl") == local
+    cli("export", "--model", "run", "--out", "a.json")
+    assert (
+        plan("--model some/model --card 8 --data chats.jsonl --quantize nf4 --adapter a.json")
+        == local
+    )
     edit_json(qwen3 / "config.json", quantization_config={"load_in_4bit": True})
     assert plan("--model some/model --card 8 --data chats.jsonl --lora-rank 2") == local
     assert "config.json" in fetched
@@ -152,7 +157,7 @@ def test_a_card_is_a_name_or_a_size(text, name, gib):
         ("--card 2080", "not '2080'"),
         ("--card 0", "from 1 to 999 GiB"),
         ("--card 8 --memory-limit 0", "--memory-limit must be"),
-        ("--card 8 --model wide --segment 16", "only for RWKV"),
+        ("--card 8 --model wide --segment 16", "--segment is for RWKV"),
         ("--card 8 --batch-size 0", "--batch-size must be from 1"),
     ],
 )

@@ -73,7 +73,7 @@ def test_rwkv_blocks_that_never_run_are_kept_with_a_warning(tmp_path):
     weights = {name: w for name, w in weights.items() if not name.startswith("moba.2.")}
     with pytest.warns(UserWarning, match="the last 1 will not run"):
         source = read_source(write_pth(tmp_path / "a.pth", weights))
-    assert set(source.unused) == {name for name in weights if name.startswith("rwkv.blocks.2.")}
+    assert set(source.idle) == {name for name in weights if name.startswith("rwkv.blocks.2.")}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from gpu.runtimes.base import Runtime
 from gradgate.formats.checkpoint import read_trained
 from gradgate.sources import read_source
 from gradgate.training.loop import Trainer
+from oracle.spec.errors import GradgateError
 from tests.gradgate_.chats import write_rows
+from tests.gradgate_.exports import random_adapter
 from tests.gradgate_.models import QWEN3, RWKV7, VERSE, random_weights, write_model
 from tests.gradgate_.test_train import metrics
 from tests.gradgate_.torch_files import write_pth
@@ -243,6 +245,48 @@ def test_each_change_is_named_and_refused(run, at):
     assert files() == before
 
 
+@pytest.mark.parametrize(
+    ("flags", "gone"),
+    [
+        ("--model qwen3", "qwen3"),
+        ("--model rwkv7.pth --add-attention 1 --train-only attention", "rwkv7.pth"),
+        ("--model qwen3 --quantize nf4 --adapter start", "start"),
+    ],
+)
+def test_what_it_started_from_may_be_gone(run, flags, gone):
+    write_pth(Path("rwkv7.pth"), random_weights(RWKV7))
+    random_adapter(Path("start"), QWEN3, "qwen3")
+    flags += " --data chats.jsonl --steps 4 --batch-size 1 --seq-len 80 --save-every 1 --keep 1"
+    run(f"{flags} --out whole")
+    run(flags, at=2)
+    Path(gone).rename("elsewhere")
+    assert "seed was 0 and is 1" in run("--resume --seed 1").err
+    assert f"{gone} is gone, but the checkpoint has all" in run("--resume", at=3).out
+    assert run("--resume").status == 0
+    assert outcome() == outcome("whole")
+    assert files()["run.toml"] == files("whole")["run.toml"]
+
+
+def test_but_not_an_adapters_base(run):
+    run(LORA, at=3)
+    Path("qwen3").rename("moved")
+    assert "qwen3 does not exist" in run("--resume").err
+    with pytest.raises(GradgateError, match=r"give that model with run/step-000002\.h5 as its"):
+        read_source("run")
+
+
+def test_a_run_keeps_to_the_checkpoint_that_it_started_from(run):
+    run(f"{TEXT} --keep 1 --out first", at=3)
+    run(f"{TEXT} --model first --out whole")
+    assert run(f"{TEXT} --model first", at=3).err == ""
+    adapts = f"{LORA} --steps 1 --model first"
+    assert "first/step-000002.h5 is of an unfinished run" in run(f"{adapts} --out early").err
+    run("--resume --out first")
+    assert run(f"{adapts} --out late").err == ""
+    assert run("--resume").status == 0
+    assert outcome() == outcome("whole")
+
+
 def test_another_starting_adapter_is_refused(run):
     for seed in (1, 2):
         run(f"{LORA} --steps 1 --seed {seed} --out start{seed}")
@@ -281,6 +325,18 @@ def test_the_newest_and_the_best_are_kept_across_a_resume(run, monkeypatch):
     ]
     assert Path("run/best.h5").readlink() == Path("step-000002.h5")
     assert "not the last but run/step-000002.h5, with held-out loss 1.0000." in done.out
+
+
+def test_the_link_never_points_to_a_best_that_was_renamed(run, monkeypatch):
+    def loss(*_):
+        if Path("run/step-000002.h5").exists():
+            Path("run/step-000002.h5").rename("run/mine.h5")
+        return next(losses)
+
+    losses = iter([9, 1, 9, 3, 9, 2])
+    monkeypatch.setattr("gradgate.training.loop.mean_loss", loss)
+    run(TEXT)
+    assert Path("run/best.h5").readlink() == Path("step-000006.h5")
 
 
 def test_a_full_disk_loses_nothing_that_was_saved(run, monkeypatch):

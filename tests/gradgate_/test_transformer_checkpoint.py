@@ -72,9 +72,10 @@ def test_a_checkpoint_can_be_the_base_of_an_adapter(tmp_path, full):
 
 def test_a_base_that_moved_is_named_with_a_remedy_that_works(qlora, qwen3):
     moved = qwen3.rename(qwen3.with_name("moved"))
-    with pytest.raises(GradgateError, match=f"{qwen3}, which is not there; .* {qlora}/adapter as"):
+    saved = qlora / "step-000003.h5"
+    with pytest.raises(GradgateError, match=f"{qwen3}, which is not there; .* {saved} as"):
         read_source(qlora)
-    assert read_source(moved, adapter=qlora / "adapter", quantize="nf4-double").config == QLORA
+    assert read_source(moved, adapter=saved, quantize="nf4-double").config == QLORA
 
 
 @pytest.mark.parametrize("change", ["config", "weights"])

@@ -3,12 +3,14 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import gradgate
 from gradgate.formats.checkpoint import read_checkpoint
+from gradgate.formats.weights import LazyWeights
 from gradgate.sources import read_source
 from gradgate.training.growth import grown
 from oracle.spec.errors import GradgateError
@@ -119,6 +121,14 @@ def test_new_blocks_start_as_in_rwkvx(rwkv7):
         mix = 1 - (np.arange(64) / 64) ** ((1 - j / 4) ** 4)
         np.testing.assert_allclose(new.pop(f"moba.{j}.ffn.x_k"), mix[None, None], rtol=1e-6)
     assert not new
+
+
+def test_neither_growing_nor_saving_holds_the_frozen_tensors(rwkv7):
+    source, read = read_source(rwkv7), []
+    weights = LazyWeights({name: partial(read.append, name) for name in source.weights})
+    source = grown(replace(source, weights=weights), 2)
+    frozen = replace(source, config=replace(source.config, train_only="attention")).saved_untrained
+    assert (set(frozen), read) == ({f"rwkv.{name}" for name in random_weights(DEEP)}, [])
 
 
 def test_growth_trains_the_new_blocks_and_then_all(train, rwkv7, tmp_path):
