@@ -58,7 +58,7 @@ def test_an_unreadable_file_is_named(tmp_path, raw, cause):
     [
         ('{"text": "cut', "not one whole JSON object (Unterminated string starting at column 10)"),
         ('{"body": "a"}', 'the row has the keys ["body"], but needs one of'),
-        ('{"text": null}', '"text" is null, not a string'),
+        ('{"text": false}', '"text" is false, not a string'),
         ('{"text": "a", "text": "b"}', 'the key "text" appears twice'),
         ('{"text": "\\ud83d"}', '"text" holds "\\ud83d", half of a surrogate pair'),
         ('[{"text": "a"}]', "a JSON array starts here"),
