@@ -115,7 +115,7 @@ DEFAULT_PRESET = "rwkvx-tiny"
 def fine_tuning(config: ModelConfig) -> Settings:
     """For a model that is already trained. A transformer's steps are counted from its data."""
     if isinstance(config, RwkvConfig):
-        lr = 0.01 if config.has_state else 2e-4 if config.lora else 5e-5
+        lr = 0.1 if config.has_state else 2e-4 if config.lora else 5e-5
         return Settings(steps=500, batch_size=4, seq_len=512, lr=lr)
     lr = 2e-4 if config.lora else 2e-5
     return _transformer_settings(

@@ -133,7 +133,7 @@ def _wkv(
 
 def _takes_state(positions: Array, learnt: bool) -> Array:
     """For each row, whether it starts from the state before it."""
-    return (learnt | (positions[:, 0] > 0))[:, None, None, None]
+    return (bool(learnt) | (positions[:, 0] > 0))[:, None, None, None]
 
 
 def _or_zero(state: Array | None) -> Array:
