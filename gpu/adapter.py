@@ -10,7 +10,7 @@ from gpu.ops.matmul import matmul
 from gpu.ops.pad import crop, pad
 from gpu.tensor import FLOAT32, Tensor
 from oracle.spec.config import ModelConfig
-from oracle.spec.transformer import adapter_names
+from oracle.spec.tuning import adapter_names
 
 
 def joined_names(config: ModelConfig, *projections: str) -> Iterator[list[str]]:

@@ -16,7 +16,8 @@ from gpu.sources import Variant
 from oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import parameter_count, trainable_table
-from oracle.spec.transformer import RWKV_PROJECTIONS, Lora, Rope, TransformerConfig
+from oracle.spec.transformer import Rope, TransformerConfig
+from oracle.spec.tuning import RWKV_PROJECTIONS, Lora
 from parity import bounds
 from parity.adamw_case import AdamWCase
 from parity.decode_case import DecodeCase

@@ -25,7 +25,8 @@ from gpu.sources import Variant, cache_folder, digest
 from oracle.spec.config import ModelConfig, Precision, RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import BLOCK
-from oracle.spec.transformer import Lora, TransformerConfig
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import Lora
 from parity.cases import CASES, RAGGED, gated_precisions
 from parity.gate import run_case
 from parity.large_case import LargeCase

@@ -7,7 +7,8 @@ from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
 from gpu.tensor import Tensor
 from gpu.transformer.projection import Projection
-from oracle.spec.transformer import PROJECTIONS, TransformerConfig
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import PROJECTIONS
 
 
 class RmsNorm:

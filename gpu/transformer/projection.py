@@ -16,7 +16,8 @@ from gpu.ops.matmul import matmul
 from gpu.ops.nf4_product import nf4_matmul
 from gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gpu.tensor import Tensor
-from oracle.spec.transformer import PROJECTIONS, TransformerConfig
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import PROJECTIONS
 
 JOINED = (("q", "k", "v"), ("gate", "up"))
 

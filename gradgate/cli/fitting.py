@@ -14,7 +14,7 @@ from gradgate.training.cards import CARDS, described_card
 from gradgate.training.outline import Outline, outline_run
 from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError, check_positive
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 
 SHORTEST_ROW = 128
 

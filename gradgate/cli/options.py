@@ -7,7 +7,7 @@ from typer import Option
 
 from gradgate.backends import BackendName
 from oracle.spec.config import Precision
-from oracle.spec.transformer import Quantization
+from oracle.spec.tuning import Quantization
 
 MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
 ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RWKV state"

@@ -19,7 +19,7 @@ from gradgate.cli.reports import (
 )
 from gradgate.terminal import printable
 from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import Quantization
+from oracle.spec.tuning import Quantization
 
 
 def parity(

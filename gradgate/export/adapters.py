@@ -17,7 +17,7 @@ from oracle.spec.arrays import Weights
 from oracle.spec.engine import OptimizerState
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import PROJECTIONS, Lora
+from oracle.spec.tuning import PROJECTIONS, Lora
 
 
 def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:

@@ -15,7 +15,7 @@ from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import adapter_names
+from oracle.spec.tuning import adapter_names
 
 FLOATS = {
     "bfloat16": np.dtype(bfloat16),

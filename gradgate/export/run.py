@@ -26,7 +26,7 @@ from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 
 
 def run_export(request: Request) -> str:

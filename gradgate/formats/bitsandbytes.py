@@ -16,7 +16,7 @@ from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import BLOCK, NEST, NF4_VALUES, NestedScales, Nf4
 from oracle.spec.parameters import Shape
-from oracle.spec.transformer import Quantization
+from oracle.spec.tuning import Quantization
 
 _STATE = ".quant_state.bitsandbytes__"
 _SLICE = BLOCK << 14  # weights decoded at a time

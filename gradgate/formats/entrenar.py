@@ -16,7 +16,8 @@ from gradgate.formats.weights import finite
 from oracle.spec.arrays import Array, Weights
 from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError, check_size
-from oracle.spec.transformer import PROJECTIONS, Lora, TransformerConfig, adapter_names
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import PROJECTIONS, Lora, adapter_names
 
 _LISTS = ("a", "b", "m_a", "v_a", "m_b", "v_b")
 

@@ -13,7 +13,8 @@ import numpy as np
 from gradgate.files import atomic_write
 from oracle.spec.config import LowRank, ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import Lora, Rope, TransformerConfig
+from oracle.spec.transformer import Rope, TransformerConfig
+from oracle.spec.tuning import Lora
 
 
 class DamagedError(GradgateError):

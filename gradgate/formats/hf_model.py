@@ -14,7 +14,8 @@ from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.weights import LazyWeights, Reader, check_shapes
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import EMBEDDING, PROJECTIONS, TransformerConfig
+from oracle.spec.transformer import EMBEDDING, TransformerConfig
+from oracle.spec.tuning import PROJECTIONS
 
 TOKENIZER = "tokenizer.json"
 COMPANIONS = (

@@ -5,7 +5,7 @@ import re
 from gradgate.formats.json_file import Fields
 from oracle.spec.config import ModelConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 
 _READ = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"}
 _TARGETS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}

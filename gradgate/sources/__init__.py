@@ -12,7 +12,7 @@ from gradgate.sources.reading import described, read_place
 from gradgate.sources.source import Source, adapted, quantized, with_attention
 from gradgate.sources.tunings import read_tuning
 from oracle.spec.errors import check_choice
-from oracle.spec.transformer import Quantization
+from oracle.spec.tuning import Quantization
 
 __all__ = ["Source", "read_description", "read_source", "with_attention"]
 

@@ -16,7 +16,7 @@ from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.transformer import Quantization
+from oracle.spec.tuning import Quantization
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from oracle.spec.engine import OptimizerState
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import STATE, Shape, trainable_table
-from oracle.spec.transformer import Lora, TransformerConfig
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import Lora
 
 Fit = Callable[[ModelConfig], tuple[ModelConfig, StoredWeights]]
 

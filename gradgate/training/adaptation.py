@@ -5,7 +5,7 @@ from typing import Any
 
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError, check_choice
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 
 _FLAGS = {
     "rank": "--lora-rank",

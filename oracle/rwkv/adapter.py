@@ -3,7 +3,7 @@
 from oracle.spec.arrays import Grads, Weights
 from oracle.spec.config import RwkvConfig
 from oracle.spec.parameters import adapted_modules
-from oracle.spec.transformer import adapter_names
+from oracle.spec.tuning import adapter_names
 
 
 def merge_forward(weights: Weights, config: RwkvConfig) -> Weights:

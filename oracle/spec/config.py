@@ -5,13 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from oracle.spec.errors import GradgateError, check_choice, check_size
-from oracle.spec.transformer import (
-    RWKV_PROJECTIONS,
-    Lora,
-    Quantization,
-    TransformerConfig,
-    check_tuning,
-)
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import RWKV_PROJECTIONS, Lora, Quantization, check_tuning
 
 Precision = Literal["strict", "fast"]
 Part = Literal["state", "attention"]

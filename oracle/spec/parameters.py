@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
-from oracle.spec.transformer import EMBEDDING, PROJECTIONS, TransformerConfig, adapter_names
+from oracle.spec.transformer import EMBEDDING, TransformerConfig
+from oracle.spec.tuning import PROJECTIONS, adapter_names
 
 Shape = tuple[int, ...]
 

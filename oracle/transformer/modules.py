@@ -8,7 +8,8 @@ from oracle.ops.lora import lora_backward, lora_forward
 from oracle.ops.rms_norm import frozen_rms_norm_backward, rms_norm_backward, rms_norm_forward
 from oracle.ops.shapes import sum_like
 from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.transformer import EMBEDDING, PROJECTIONS, TransformerConfig, adapter_names
+from oracle.spec.transformer import EMBEDDING, TransformerConfig
+from oracle.spec.tuning import PROJECTIONS, adapter_names
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from gpu.ops.attention import Heads
 from gpu.program import Program
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
-from oracle.spec.transformer import QWEN3_4B, Lora
+from oracle.spec.transformer import QWEN3_4B
+from oracle.spec.tuning import Lora
 from parity import results
 from parity.bench.floors import Work, work_of
 from parity.large_case import LargeCase

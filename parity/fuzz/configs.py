@@ -13,16 +13,8 @@ from oracle.spec.batch import Batch
 from oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
 from oracle.spec.nf4 import BLOCK
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import (
-    PROJECTIONS,
-    RWKV_PROJECTIONS,
-    Family,
-    Lora,
-    Quantization,
-    Rope,
-    RopeKind,
-    TransformerConfig,
-)
+from oracle.spec.transformer import Family, Rope, RopeKind, TransformerConfig
+from oracle.spec.tuning import PROJECTIONS, RWKV_PROJECTIONS, Lora, Quantization
 from parity.fuzz.dice import Dice
 from parity.fuzz.trial import Inputs
 from parity.samples import random_weight

@@ -16,7 +16,7 @@ from gradgate.export import hugging_face
 from gradgate.sources import read_source
 from gradgate.tokenizer import tokenizer_for
 from oracle.spec.config import LowRank, RwkvConfig
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from tests.crosscheck.test_files import peer_model
 from tests.gradgate_.chats import TRIMMING, messages
 from tests.gradgate_.exports import (

@@ -19,7 +19,8 @@ from gradgate.formats.json_file import Fields
 from gradgate.sources import read_source
 from oracle.ops.rope import rope_tables
 from oracle.spec.nf4 import Nf4
-from oracle.spec.transformer import EMBEDDING, Lora
+from oracle.spec.transformer import EMBEDDING
+from oracle.spec.tuning import Lora
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, random_weights, write_model
 from tests.oracle_.samples import error
 

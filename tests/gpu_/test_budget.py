@@ -15,7 +15,8 @@ from gpu.placement import Scratch
 from gpu.runtimes.dry import DryRuntime, no_weights
 from oracle.spec.engine import RunShapes
 from oracle.spec.errors import OutOfMemoryError
-from oracle.spec.transformer import QWEN3_4B, Lora
+from oracle.spec.transformer import QWEN3_4B
+from oracle.spec.tuning import Lora
 from parity.cases import RAGGED
 from parity.samples import document_positions, random_batch, random_weights
 

@@ -26,7 +26,7 @@ from oracle.spec.config import LowRank
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import BLOCK
 from oracle.spec.parameters import Parameter
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from parity import bounds
 from parity.cases import CASES, LLAMA, LLAMA_QLORA, PRECISIONS, QWEN3, RAGGED
 from parity.decode_case import DecodeCase

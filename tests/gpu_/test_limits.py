@@ -19,7 +19,7 @@ from gpu.program import Program
 from gpu.programs import run_once
 from gpu.tensor import INT32, ceil_div
 from oracle.ops import attention
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from parity import bounds, results
 from parity.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
 from parity.large_case import LargeCase

@@ -22,7 +22,8 @@ from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import Lora, Rope
+from oracle.spec.transformer import Rope
+from oracle.spec.tuning import Lora
 from parity.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
 from parity.decode_case import DecodeCase
 from parity.metric import compare_all

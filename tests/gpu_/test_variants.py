@@ -9,7 +9,8 @@ from gpu.engine import KernelEngine
 from gpu.jobs import Job
 from gpu.launches import ProductLaunch
 from gpu.runtimes.dry import DryRuntime, no_weights
-from oracle.spec.transformer import QWEN3_4B, Lora
+from oracle.spec.transformer import QWEN3_4B
+from oracle.spec.tuning import Lora
 from parity.cases import QWEN2, every_variant
 from parity.variants import forced
 

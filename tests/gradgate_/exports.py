@@ -11,7 +11,7 @@ from gradgate.export.request import Request
 from gradgate.export.run import run_export
 from gradgate.formats.adapter import write_adapter
 from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.models import SPECIAL_TOKENS, byte_tokenizer
 from tests.gradgate_.torch_files import write_pth

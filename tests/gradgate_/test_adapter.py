@@ -12,7 +12,7 @@ from gradgate.sources import read_source
 from oracle.engine import OracleEngine
 from oracle.spec.batch import Batch
 from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import Lora, adapter_names
+from oracle.spec.tuning import Lora, adapter_names
 from tests.gradgate_.models import QWEN3, edit_json, edit_tensors, random_weights, write_model
 
 CONFIG = replace(QWEN3, lora=Lora(rank=4, alpha=6.5, rank_stabilized=True))

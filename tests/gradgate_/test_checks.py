@@ -8,7 +8,7 @@ import pytest
 
 from gradgate.formats.adapter import write_adapter
 from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from tests.gradgate_.models import QWEN3, random_weights
 
 

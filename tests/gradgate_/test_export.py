@@ -17,7 +17,8 @@ from gradgate.formats.adapter import write_adapter
 from gradgate.sources import read_source
 from gradgate.tokenizer import tokenizer_for
 from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.transformer import EMBEDDING, adapter_names
+from oracle.spec.transformer import EMBEDDING
+from oracle.spec.tuning import adapter_names
 from tests.gradgate_.chats import TRIMMING
 from tests.gradgate_.exports import TEXT, export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import (

@@ -25,7 +25,7 @@ from gradgate.training.plan import plan_run
 from oracle.engine import OracleEngine
 from oracle.spec.config import AdamW
 from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import CHATML, QWEN3, edit_json, random_weights, write_model
 from tests.gradgate_.test_train import metrics

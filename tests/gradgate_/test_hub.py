@@ -11,7 +11,7 @@ from gradgate import GradgateError
 from gradgate.formats.adapter import write_adapter
 from gradgate.sources import read_description, read_source
 from oracle.spec.parameters import parameter_count
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from tests.gradgate_.models import QWEN3, SMOLLM2, edit_json, random_weights, write_model
 
 NAME = "owner/model"

@@ -13,7 +13,8 @@ from gradgate.training.presets import PRESETS
 from gradgate.training.settings import Settings
 from oracle.spec.config import LowRank, RwkvConfig
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import QWEN3_4B, Lora
+from oracle.spec.transformer import QWEN3_4B
+from oracle.spec.tuning import Lora
 
 CONFIG = RwkvConfig(512, 128, 256, LowRank(32, 32, 32, 512), rwkv_blocks=4, attention_blocks=2)
 

@@ -12,7 +12,8 @@ from gradgate.formats.checkpoint import Checkpoint, write_checkpoint
 from gradgate.sources import read_source
 from oracle.spec.engine import OptimizerState
 from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import Lora, Rope
+from oracle.spec.transformer import Rope
+from oracle.spec.tuning import Lora
 from tests.gradgate_.models import QWEN3, edit_json, edit_tensors, random_weights
 
 QLORA = replace(QWEN3, lora=Lora(rank=2, targets=("q", "up")), quantize="nf4-double")

@@ -10,7 +10,8 @@ from oracle.ops.cross_entropy import cross_entropy_forward
 from oracle.rounding import rounded_products
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.transformer import EMBEDDING, Lora, adapter_names
+from oracle.spec.transformer import EMBEDDING
+from oracle.spec.tuning import Lora, adapter_names
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import QWEN3, error, packed, random_batch, random_weights, worst_error
 

@@ -14,7 +14,7 @@ from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import Lora
+from oracle.spec.tuning import Lora
 from tests.oracle_.samples import (
     CONFIG,
     OBSERVE,

@@ -8,7 +8,7 @@ import pytest
 from oracle.rwkv.model import model_backward, model_forward
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.transformer import RWKV_PROJECTIONS, Lora
+from oracle.spec.tuning import RWKV_PROJECTIONS, Lora
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import CONFIG, packed, random_batch, random_weights
 

@@ -16,7 +16,8 @@ from gpu.quantized import QuantizedMatrices
 from gpu.runtimes.dry import DryRuntime, no_weights
 from gpu.transformer.model import Transformer
 from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import QWEN3_4B, Lora
+from oracle.spec.transformer import QWEN3_4B
+from oracle.spec.tuning import Lora
 from parity import preflight
 from parity.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
 from parity.large_case import LargeCase

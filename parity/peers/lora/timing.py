@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from oracle.spec.transformer import Lora, Rope, TransformerConfig
+from oracle.spec.transformer import Rope, TransformerConfig
+from oracle.spec.tuning import Lora
 from parity.peers.lora.base_model import random_folder
 from parity.peers.lora.peers import PEERS, Model
 from parity.peers.pytorch.timing import FASTEST_FIRST, Spec, Updater, time_steps
