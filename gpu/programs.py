@@ -44,12 +44,13 @@ class Programs:
 
     If `rest_calls` is None, no two temporaries share memory. `reserved` bytes of scratch are for a
     run with few jobs, which are then all kept as long as the device has room for their graphs.
+    Such a run allocates nothing to time a product.
     """
 
     def __init__(self, runtime: Runtime, rest_calls: int | None, reserved: int = 0) -> None:
         self._runtime = runtime
         self._scratch = None if rest_calls is None else Scratch(runtime, rest_calls, reserved)
-        self._keeps_all = reserved > 0
+        self._is_planned = reserved > 0
         self._recorded: dict[Hashable, Recorded] = {}
 
     @property
@@ -75,9 +76,9 @@ class Programs:
         return recorded.program
 
     def _prepare(self, record: Callable[[], Recorded]) -> Recorded:
-        with trials_in(self._scratch.memory if self._scratch else None):
+        with trials_in(self._scratch.memory if self._scratch else None, only=self._is_planned):
             recorded = record()
-        if not self._keeps_all:
+        if not self._is_planned:
             self._forget(keep=KEPT_PROGRAMS - 1)
         if self._scratch:
             self._scratch.place(recorded.program, before_growing=lambda: self._forget(keep=0))

@@ -16,7 +16,7 @@ FEWEST_FLOPS = 1 << 28  # a smaller product is over before a clock can tell algo
 WORTHWHILE = 0.98  # of the first algorithm's time
 RANDOM_ELEMENTS = 1 << 16
 
-_IDLE = ContextVar[Memory | None]("idle", default=None)
+_IDLE = ContextVar[tuple[Memory | None, bool]]("idle", default=(None, False))
 
 
 def fastest(runtime: Runtime, product: Product, time_all: Callable[[], Sequence[float]]) -> int:
@@ -47,9 +47,12 @@ def _choose(name: str, time_all: Callable[[], Sequence[float]]) -> int:
 
 
 @contextlib.contextmanager
-def trials_in(idle: Memory | None) -> Iterator[None]:
-    """Meanwhile a trial overwrites this memory, and allocates only what does not fit there."""
-    token = _IDLE.set(idle)
+def trials_in(idle: Memory | None, only: bool = False) -> Iterator[None]:
+    """Meanwhile a trial overwrites this memory, and allocates what does not fit there.
+
+    If it has `only` this, a larger product is not timed.
+    """
+    token = _IDLE.set((idle, only))
     try:
         yield
     finally:
@@ -58,12 +61,14 @@ def trials_in(idle: Memory | None) -> Iterator[None]:
 
 def trial_launch(runtime: Runtime, p: Product, workspace_bytes: int) -> ProductLaunch:
     """On random factors, since zeros would let the card draw less power and run faster."""
-    idle, used = _IDLE.get(), 0
+    (idle, only), used = _IDLE.get(), 0
 
     def empty(size: int, dtype: DType) -> Tensor:
         nonlocal used
         tensor = Tensor.unplaced((size,), dtype)
         if idle is None or used + tensor.nbytes > idle.nbytes:
+            if only:
+                raise OutOfMemoryError("The trial does not fit the memory that was planned.")
             return runtime.zeros((size,), dtype)
         tensor.buffer.memory = Memory(idle.address + used, tensor.nbytes, idle)
         used += aligned(tensor.nbytes)

@@ -10,8 +10,9 @@ import pytest
 from gpu.launches import Product
 from gpu.ops.matmul import LONGEST_SPLIT_SUM, matmul
 from gpu.program import Program
+from gpu.programs import Programs, Recorded
 from gpu.runtimes import tuning
-from gpu.tensor import BFLOAT16, FLOAT32
+from gpu.tensor import BFLOAT16, FLOAT32, INT32
 from oracle.spec.errors import OutOfMemoryError
 from parity.product_cases import ProductCase
 
@@ -75,6 +76,23 @@ def test_a_trial_allocates_only_what_does_not_fit_in_idle_memory(runtime, idle, 
         assert runtime.allocated_bytes - before == allocated
     spans = sorted((x.address, x.address + x.nbytes) for x, _ in launch.accesses())
     assert all(end <= begin for (_, end), (begin, _) in pairwise(spans))
+
+
+@pytest.mark.parametrize(("reserved", "extra"), [(0, True), (50_000, False)])
+def test_a_planned_run_allocates_nothing_for_a_trial(emulator, reserved, extra):
+    def time_all():
+        tuning.trial_launch(emulator, PRODUCT, 256)
+        return [2, 1]
+
+    def record():
+        chosen.append(tuning.fastest(emulator, PRODUCT, time_all))
+        return Recorded(Program(emulator, "fast"), integers)
+
+    programs, chosen = Programs(emulator, 0, reserved), []
+    integers = emulator.zeros((1,), INT32)
+    emulator.peak_bytes = before = emulator.allocated_bytes
+    programs.run("job", record, [np.zeros(1)], inspector=lambda program: None)
+    assert (emulator.peak_bytes > before, chosen) == (extra, [int(extra)])
 
 
 @pytest.mark.parametrize("precision", ["strict", "fast"])
