@@ -2,17 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
-import numpy as np
-
-from gpu.engine import KernelEngine
 from gpu.ops.attention import Heads
-from gpu.ops.lora import RANKS
-from gpu.program import Program
-from gpu.runtimes import open_runtime
-from gpu.segments import longest_job
-from gpu.sources import Variant
 from oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
 from oracle.spec.parameters import parameter_count, trainable_table
@@ -26,13 +17,11 @@ from parity.model_case import ModelCase
 from parity.nf4_case import Nf4Case
 from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.product_cases import FoldedCase, LoraCase, PackedCase, ProductCase
-from parity.samples import random_weights
 from parity.seam_case import SeamCase
 from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
-from parity.variants import Case, Forced, forced
+from parity.variants import Case, Forced
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
-SMALLEST_SHARED_LIMIT = 99 << 10  # of sm_86, sm_89 and sm_120
 
 # Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
 LARGEST_WHOLE_MODEL = 50_000_000
@@ -267,35 +256,3 @@ def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
     if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
         return LargeCase("model", config, B=1, T=T, weights=weights)
     return ModelCase("model", config, B=2, T=T, weights=weights)
-
-
-def every_variant() -> list[Variant]:
-    """Every kernel, in both precisions, as models with all the features launch it on any card."""
-    runtime, variants = open_runtime("emulated"), set[Variant]()
-
-    def note(program: Program) -> None:
-        variants.update(program.variants)
-
-    runtime.load = lambda variants: None  # type: ignore[method-assign]
-    models: list[ModelConfig] = [
-        RAGGED,
-        replace(RWKV7, segment=70),
-        QWEN2,
-        QWEN3_QLORA,
-        LLAMA_QLORA,
-    ]
-    models += [replace(LLAMA, head_size=16), replace(PACKED, quantize=None)]
-    models += [replace(PACKED, lora=Lora(rank)) for rank in RANKS]
-    for config, precision, hopper in product(models, PRECISIONS, (False, True)):
-        weights = random_weights(np.random.default_rng(0), config)
-        with forced(runtime, hopper):
-            engine = KernelEngine(runtime, config, weights, precision, inspector=note)
-            note(engine.record(longest_job(config, (1, 139), "update")).program)
-            if isinstance(config, TransformerConfig):
-                engine.decoder(capacity=1).feed([0])
-    for limit in (runtime.shared_limit, SMALLEST_SHARED_LIMIT):
-        runtime.shared_limit = limit
-        for case, precision in product(CASES.values(), PRECISIONS):
-            if isinstance(case, WkvCase | GatesCase | SeamCase | ProductCase):
-                note(case.program(runtime, precision))
-    return sorted(variants, key=lambda variant: variant.label)

@@ -1,7 +1,7 @@
 """Compile every kernel variant with each supported NVRTC, for each supported architecture.
 
 This needs no GPU, only the `compilers` extra. A warning counts as a failure.
-Hopper's variants are compiled for sm_90a alone.
+Hopper's variants are compiled for sm_90a alone, and none for a card whose shared memory it exceeds.
 """
 
 import argparse
@@ -13,10 +13,9 @@ from importlib import metadata
 from itertools import product
 from typing import NamedTuple
 
-from parity.cases import every_variant
+from parity.inventory import SHARED_LIMITS, variants_within
 
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
-ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_120")
 
 
 class Job(NamedTuple):
@@ -74,10 +73,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make kernels", description=__doc__)
     parser.add_argument("--match", default="", help="only variants whose label contains this")
     parser.add_argument("--nvrtc", nargs="+", type=int, choices=WHEELS, default=list(WHEELS))
-    parser.add_argument("--arch", nargs="+", default=ARCHITECTURES)
+    parser.add_argument("--arch", nargs="+", default=list(SHARED_LIMITS))
     arguments = parser.parse_args()
 
-    variants = [variant for variant in every_variant() if arguments.match in variant.label]
+    limits = {arch: SHARED_LIMITS.get(arch, min(SHARED_LIMITS.values())) for arch in arguments.arch}
+    usable = {arch: variants_within(limit) for arch, limit in limits.items()}
+    matching = {v for found in usable.values() for v in found if arguments.match in v.label}
+    variants = sorted(matching, key=lambda variant: variant.label)
     if not variants:
         sys.exit(f"No variant's label contains {arguments.match!r}.")
     for version in arguments.nvrtc:
@@ -91,7 +93,7 @@ def main() -> int:
             arch + "a" * variant.needs_hopper,
         )
         for variant, version, arch in product(variants, arguments.nvrtc, arguments.arch)
-        if arch == "sm_90" or not variant.needs_hopper
+        if variant in usable[arch] and (arch == "sm_90" or not variant.needs_hopper)
     ]
     if not jobs:
         sys.exit("Hopper's variants are compiled only for sm_90.")

@@ -15,7 +15,8 @@ from gpu.program import Program
 from gpu.schedule import assign_streams, dependencies
 from gpu.sources import KERNELS, signatures
 from gpu.tensor import FLOAT32, Tensor
-from parity.cases import QWEN3_QLORA, RAGGED, every_variant
+from parity.cases import QWEN3_QLORA, RAGGED
+from parity.inventory import every_variant
 from parity.samples import random_weights
 from tests.gpu_.op_programs import OpProgram, flattened, record_again
 

@@ -8,10 +8,13 @@ from gpu.ops import spans
 from gpu.ops.spans import SPANS, longest_span
 from gpu.program import Program
 from gpu.runtimes.emulated import EmulationError
-from parity.cases import PRECISIONS, SMALLEST_SHARED_LIMIT
+from parity.cases import PRECISIONS
+from parity.inventory import SHARED_LIMITS
 from parity.op_cases import WkvCase
 from parity.token_cases import GatesCase
 from tests.parity_.trials import misses, simplest
+
+SMALLEST_SHARED_LIMIT = min(SHARED_LIMITS.values())
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
 each_op = pytest.mark.parametrize("case", [WkvCase, GatesCase])

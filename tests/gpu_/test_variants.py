@@ -11,7 +11,8 @@ from gpu.launches import ProductLaunch
 from gpu.runtimes.dry import DryRuntime, no_weights
 from oracle.spec.transformer import QWEN3_4B
 from oracle.spec.tuning import Lora
-from parity.cases import QWEN2, every_variant
+from parity.cases import QWEN2
+from parity.inventory import every_variant
 from parity.variants import forced
 
 FULL = replace(QWEN3_4B, layers=1)

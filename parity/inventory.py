@@ -1,0 +1,73 @@
+"""The kernel variants that a card can be asked to run."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from gpu.engine import KernelEngine
+from gpu.ops.lora import RANKS
+from gpu.program import Program
+from gpu.runtimes import open_runtime
+from gpu.segments import longest_job
+from gpu.sources import Variant
+from oracle.spec.config import ModelConfig
+from oracle.spec.transformer import TransformerConfig
+from oracle.spec.tuning import Lora
+from parity.cases import (
+    CASES,
+    LLAMA,
+    LLAMA_QLORA,
+    PACKED,
+    PRECISIONS,
+    QWEN2,
+    QWEN3_QLORA,
+    RAGGED,
+    RWKV7,
+)
+from parity.op_cases import WkvCase
+from parity.product_cases import ProductCase
+from parity.samples import random_weights
+from parity.seam_case import SeamCase
+from parity.token_cases import GatesCase
+from parity.variants import forced
+
+# The shared memory that a block can have.
+SHARED_LIMITS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "sm_120": 99 << 10}
+
+
+def every_variant() -> list[Variant]:
+    """On any card."""
+    found = set[Variant]().union(*map(variants_within, set(SHARED_LIMITS.values())))
+    return sorted(found, key=lambda variant: variant.label)
+
+
+def variants_within(shared_limit: int) -> set[Variant]:
+    """Every kernel, in both precisions, as models with all features launch it on such a card."""
+    runtime, variants = open_runtime("emulated"), set[Variant]()
+
+    def note(program: Program) -> None:
+        variants.update(program.variants)
+
+    runtime.shared_limit = shared_limit
+    runtime.load = lambda variants: None  # type: ignore[method-assign]
+    models: list[ModelConfig] = [
+        RAGGED,
+        replace(RWKV7, segment=70),
+        QWEN2,
+        QWEN3_QLORA,
+        LLAMA_QLORA,
+    ]
+    models += [replace(LLAMA, head_size=16), replace(PACKED, quantize=None)]
+    models += [replace(PACKED, lora=Lora(rank)) for rank in RANKS]
+    for config, precision, hopper in product(models, PRECISIONS, (False, True)):
+        weights = random_weights(np.random.default_rng(0), config)
+        with forced(runtime, hopper):
+            engine = KernelEngine(runtime, config, weights, precision, inspector=note)
+            note(engine.record(longest_job(config, (1, 139), "update")).program)
+            if isinstance(config, TransformerConfig):
+                engine.decoder(capacity=1).feed([0])
+    for case, precision in product(CASES.values(), PRECISIONS):
+        if isinstance(case, WkvCase | GatesCase | SeamCase | ProductCase):
+            note(case.program(runtime, precision))
+    return variants
