@@ -9,6 +9,7 @@ from gpu.engine import KernelEngine
 from gpu.ops.lora import RANKS
 from gpu.program import Program
 from gpu.runtimes import open_runtime
+from gpu.runtimes.architectures import COMPILED, shared_limit
 from gpu.segments import longest_job
 from gpu.sources import Variant
 from oracle.spec.config import ModelConfig
@@ -32,24 +33,21 @@ from parity.seam_case import SeamCase
 from parity.token_cases import GatesCase
 from parity.variants import forced
 
-# The shared memory that a block can have.
-SHARED_LIMITS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "sm_120": 99 << 10}
-
 
 def every_variant() -> list[Variant]:
     """On any card."""
-    found = set[Variant]().union(*map(variants_within, set(SHARED_LIMITS.values())))
+    found = set[Variant]().union(*map(variants_within, set(map(shared_limit, COMPILED))))
     return sorted(found, key=lambda variant: variant.label)
 
 
-def variants_within(shared_limit: int) -> set[Variant]:
+def variants_within(shared_bytes: int) -> set[Variant]:
     """Every kernel, in both precisions, as models with all features launch it on such a card."""
     runtime, variants = open_runtime("emulated"), set[Variant]()
 
     def note(program: Program) -> None:
         variants.update(program.variants)
 
-    runtime.shared_limit = shared_limit
+    runtime.shared_limit = shared_bytes
     runtime.load = lambda variants: None  # type: ignore[method-assign]
     models: list[ModelConfig] = [
         RAGGED,

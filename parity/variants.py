@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from gpu.runtimes.architectures import HOPPER
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import Precision
 from oracle.spec.errors import GradgateError
@@ -20,7 +21,7 @@ class Case(Protocol):
 
 def has_hopper(backend: str, architecture: int) -> bool:
     """Later cards have other instructions."""
-    return backend == "emulated" or architecture == 90
+    return backend == "emulated" or architecture == HOPPER
 
 
 def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:

@@ -13,7 +13,8 @@ from importlib import metadata
 from itertools import product
 from typing import NamedTuple
 
-from parity.inventory import SHARED_LIMITS, variants_within
+from gpu.runtimes.architectures import COMPILED, HOPPER, shared_limit
+from parity.inventory import variants_within
 
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 
@@ -73,11 +74,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make kernels", description=__doc__)
     parser.add_argument("--match", default="", help="only variants whose label contains this")
     parser.add_argument("--nvrtc", nargs="+", type=int, choices=WHEELS, default=list(WHEELS))
-    parser.add_argument("--arch", nargs="+", default=list(SHARED_LIMITS))
+    parser.add_argument("--arch", nargs="+", type=int, default=COMPILED, help="89 is sm_89")
     arguments = parser.parse_args()
 
-    limits = {arch: SHARED_LIMITS.get(arch, min(SHARED_LIMITS.values())) for arch in arguments.arch}
-    usable = {arch: variants_within(limit) for arch, limit in limits.items()}
+    usable = {arch: variants_within(shared_limit(arch)) for arch in arguments.arch}
     matching = {v for found in usable.values() for v in found if arguments.match in v.label}
     variants = sorted(matching, key=lambda variant: variant.label)
     if not variants:
@@ -90,10 +90,10 @@ def main() -> int:
             variant.source(),
             variant.options,
             version,
-            arch + "a" * variant.needs_hopper,
+            f"sm_{arch}{'a' * variant.needs_hopper}",
         )
         for variant, version, arch in product(variants, arguments.nvrtc, arguments.arch)
-        if variant in usable[arch] and (arch == "sm_90" or not variant.needs_hopper)
+        if variant in usable[arch] and (arch == HOPPER or not variant.needs_hopper)
     ]
     if not jobs:
         sys.exit("Hopper's variants are compiled only for sm_90.")

@@ -12,8 +12,8 @@ import cupy
 from cupy.cuda import runtime as cudart
 
 from gpu.launches import Launch, Product, ProductLaunch
-from gpu.runtimes import tuning
-from gpu.runtimes.base import STREAMS, Runtime
+from gpu.runtimes import architectures, tuning
+from gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gpu.runtimes.box_map import describe
 from gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
 from gpu.schedule import assign_streams
@@ -52,9 +52,13 @@ class CudaRuntime(Runtime):
         self.processors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
         self.architecture = 10 * properties["major"] + properties["minor"]
-        self.hopper = self.architecture == 90
-        if self.architecture < 80:
+        if self.architecture < architectures.OLDEST:
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
+        if architectures.portable_is_forced():
+            self.device += " (portable)"  # so no report or cached gate stands for the card's own
+            self.architecture = architectures.PORTABLE
+            self.shared_limit = architectures.shared_limit(self.architecture)
+        self.hopper = self.architecture == architectures.HOPPER
         try:
             self._cublas, nvrtc = Cublas(), cupy.cuda.nvrtc.getVersion()
         except Exception as error:  # each library reports a missing file in its own way
@@ -174,6 +178,9 @@ class CudaRuntime(Runtime):
             return
         kernel = self._modules[launch.variant][launch.name]
         if launch.shared_bytes and launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            # Where the limit is forced, the driver would allow more.
+            if (needed := launch.shared_bytes + kernel.shared_size_bytes) > self.shared_limit:
+                raise KernelFault(f"{launch.name} needs {needed} bytes of shared memory, too many.")
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
         values = launch.values(describe)
         with stream:

@@ -6,14 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpu.launches import Launch, Product
+from gpu.runtimes.architectures import HOPPER, shared_limit
 from gpu.runtimes.base import Runtime
 from gpu.sources import Variant
 from gpu.tensor import BFLOAT16, Memory, Tensor
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig
 from oracle.spec.parameters import parameter_table
-
-_SHARED_KIB = {80: 163, 90: 227, 100: 227}  # that a block can have, where it is not 99
 
 
 def no_weights(config: ModelConfig) -> dict[str, Array]:
@@ -67,8 +66,8 @@ class DescribedCard(_Hollow):
         super().__init__()
         self.device, self._free = device, free
         self.architecture, self.processors = architecture, processors
-        self.shared_limit = _SHARED_KIB.get(architecture, 99) << 10
-        self.hopper = architecture == 90
+        self.shared_limit = shared_limit(architecture)
+        self.hopper = architecture == HOPPER
 
     def free_bytes(self) -> float:
         return self._free

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from gpu.launches import KernelLaunch, Launch, Product, ProductLaunch
+from gpu.runtimes import architectures
 from gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gpu.runtimes.fenced import fenced_memory
 from gpu.schedule import assign_streams
@@ -60,9 +61,9 @@ class EmulatedRuntime(Runtime):
     """
 
     name = "emulated"
-    architecture = 80
+    architecture = architectures.OLDEST
     processors = 2
-    shared_limit = 227 << 10  # as on Hopper
+    shared_limit = architectures.shared_limit(architectures.HOPPER)
     patience_s = PATIENCE_S
     # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
     # a band and wrote its result to one would leave no trace.

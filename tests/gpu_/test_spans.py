@@ -7,14 +7,14 @@ import pytest
 from gpu.ops import spans
 from gpu.ops.spans import SPANS, longest_span
 from gpu.program import Program
+from gpu.runtimes.architectures import PORTABLE, shared_limit
 from gpu.runtimes.emulated import EmulationError
 from parity.cases import PRECISIONS
-from parity.inventory import SHARED_LIMITS
 from parity.op_cases import WkvCase
 from parity.token_cases import GatesCase
 from tests.parity_.trials import misses, simplest
 
-SMALLEST_SHARED_LIMIT = min(SHARED_LIMITS.values())
+SMALLEST_SHARED_LIMIT = shared_limit(PORTABLE)
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
 each_op = pytest.mark.parametrize("case", [WkvCase, GatesCase])
