@@ -23,6 +23,6 @@ def open_runtime(name: str, guarded: bool = False, card: int | None = None) -> R
     except ImportError as error:
         raise BackendUnavailableError(
             f"The cuda back end cannot import {error.name or 'CuPy'}: install gradgate's extra "
-            "cuda12 or cuda13, whichever fits the NVIDIA driver."
+            "cuda12 or cuda13; `gradgate doctor` says which fits the NVIDIA driver."
         ) from error
     return CudaRuntime(guarded, card)

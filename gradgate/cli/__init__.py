@@ -12,6 +12,7 @@ from gradgate import __version__
 from gradgate.cli.bench import bench
 from gradgate.cli.check import check
 from gradgate.cli.data import data
+from gradgate.cli.doctor import doctor
 from gradgate.cli.errors import COULD_NOT_RUN, complaint
 from gradgate.cli.eval import evaluate
 from gradgate.cli.export import export
@@ -33,6 +34,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(generate)
 app.command()(export)
+app.command()(doctor)
 
 
 def _show_version(wanted: bool) -> None:
