@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help test test-slow crosscheck parity fuzz planted bench demo figures lint kernels
+.PHONY: help test test-slow test-install crosscheck parity fuzz planted bench demo figures lint kernels
 
 # The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
@@ -8,7 +8,7 @@ GPU := $(shell echo $(CUDA) | awk '$$1 >= 13 { print "cuda13" } $$1 == 12 { prin
 ifndef PYTHON
 VENV := .venv-$(or $(GPU),cpu)
 PYTHON := $(VENV)/bin/python
-test test-slow parity fuzz planted bench demo figures lint: $(VENV)/installed
+test test-slow test-install parity fuzz planted bench demo figures lint: $(VENV)/installed
 # Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
 kernels: PYTHON := .venv-compilers/bin/python
 kernels: .venv-compilers/installed
@@ -18,7 +18,7 @@ crosscheck: .venv-crosscheck/installed
 endif
 
 help:  ## Show this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s%s\n", $$1, $$2 }' Makefile
 	@echo
 	@echo 'ARGS="..." is passed on. Each target sets up the virtual environment it needs;'
 	@echo 'PYTHON=python3 uses that interpreter instead and installs nothing in it.'
@@ -31,6 +31,9 @@ test:  ## Run the tests, but for the slow ones
 
 test-slow:  ## Run the slow tests
 	$(PYTEST) -m slow $(ARGS)
+
+test-install:  ## Install the last commit as a wheel and from git, on Python 3.11 and 3.12, and run it
+	$(PYTEST) tests/install $(ARGS)
 
 crosscheck: $(if $(shell command -v llama-debug),,.venv-llama/installed)
 crosscheck:  ## Compare with transformers, peft, bitsandbytes, rwkv and llama.cpp on the CPU

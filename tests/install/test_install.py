@@ -1,0 +1,73 @@
+"""gradgate as a stranger gets it: installed by pip in a new environment, far from the checkout.
+
+These tests need a package index, so they have their own target. They install what is committed.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PYTHONS = ("3.11", "3.12")
+PACKAGES = ("gpu", "gradgate", "oracle", "parity")
+CASES = ("rwkvx-sparse", "hopper-attention-grouped")  # together they read both emulator headers
+PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
+
+
+def run(*command, cwd, **variables):
+    own = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=own | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """From a clone, since setuptools would also pack what an earlier build has left behind."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, *PIP, "wheel", "--no-deps", f"git+{ROOT.as_uri()}", cwd=folder)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def test_the_wheel_holds_every_file_of_the_packages(wheel):
+    committed = run("git", "ls-tree", "-r", "--name-only", "HEAD", *PACKAGES, cwd=ROOT).split()
+    with zipfile.ZipFile(wheel) as archive:
+        packed = [name for name in archive.namelist() if ".dist-info/" not in name]
+    assert sorted(packed) == sorted(committed)
+
+
+@pytest.mark.parametrize("version", PYTHONS)
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version):
+    python = shutil.which(f"python{version}")
+    assert python, f"python{version} is not on PATH"
+    run(python, "-m", "venv", "--without-pip", "env", cwd=tmp_path, PYENV_VERSION=version)
+    source = request.getfixturevalue("wheel") if way == "wheel" else f"git+{ROOT.as_uri()}"
+    install = ("--python", "env/bin/python", "install", "--no-compile", source)
+    run(sys.executable, *PIP, *install, cwd=tmp_path)
+    (folder := tmp_path / "empty").mkdir()
+
+    def gradgate(*arguments):
+        return run(tmp_path / "env/bin/gradgate", *arguments, cwd=folder)
+
+    assert f"Python {version}." in gradgate("doctor", "--backend", "emulated")
+
+    chosen = [f"--case={name}" for name in CASES]
+    gradgate("parity", *chosen, "--json=gate.json", "--html=gate.html")
+    report = json.loads((folder / "gate.json").read_text())
+    assert (report["backend"], report["passed"]) == ("emulated", True)
+    assert {case["name"] for case in report["cases"]} == set(CASES)
+
+    gradgate("train", "--steps=20", "--out=run")
+    steps = (folder / "run/metrics.jsonl").read_text().splitlines()
+    losses = [json.loads(step)["loss"] for step in steps]
+    assert len(losses) == 20
+    assert losses[-1] < losses[0] - 1
+    assert gradgate("generate", "--model=run", "--prompt=The", "--tokens=5").startswith("The")
