@@ -45,13 +45,13 @@ def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
         total, room = total + size, room - size
 
     places: dict[str, str] = {}
+    is_sharded = len(shards) > 1
     for number, shapes in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
-        write_safetensors(
-            folder / file, shapes, FLOATS[dtype], lambda n: rounded(merged[n], dtype, n)
-        )
-        places |= dict.fromkeys(shapes, file)
-    if shards[1:]:
+        shard = f"model-{number:05}-of-{len(shards):05}.safetensors" if is_sharded else SINGLE
+        with (folder / shard).open("wb") as file:
+            write_safetensors(file, shapes, FLOATS[dtype], lambda n: rounded(merged[n], dtype, n))
+        places |= dict.fromkeys(shapes, shard)
+    if is_sharded:
         _write(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 

@@ -12,7 +12,7 @@ from gradgate.files import atomic_write, trying_to
 from gradgate.formats.hub import ADAPTER_CONFIG, Folder
 from gradgate.formats.json_file import Fields
 from gradgate.formats.peft_config import read_lora, refuse_features
-from gradgate.formats.safetensors_file import StoredTensor, read_header, serialize
+from gradgate.formats.safetensors_file import StoredTensor, read_header, write_safetensors
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE, Companions
 from gradgate.formats.weights import check_shapes
 from oracle.spec.arrays import Array, Weights
@@ -23,7 +23,7 @@ from oracle.spec.transformer import TransformerConfig
 
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
-# A key of the weights' metadata, since peft warns of any that it does not know in its config.
+# Keys of the weights' metadata, since peft warns of any that it does not know in its config.
 _QUANTIZE = "gradgate.quantize"
 _ATTENTION = "gradgate.attention"  # RWKV-X's chunk and top_k
 
@@ -71,12 +71,13 @@ class Adapter:
 def check_dimensions(
     shapes: Mapping[str, Shape], model: TransformerConfig, adapter: object, base: str | None = None
 ) -> None:
-    ours, theirs = _dimensions(shapes), {"layers": model.layers, "width": model.width}
+    """Refuse an adapter whose `shapes` are for another model, with the sizes of both."""
+    needed, actual = _dimensions(shapes), {"layers": model.layers, "width": model.width}
     for projection, names in _DIMENSIONS.items():
-        theirs |= zip(names, model.projection_shape(projection), strict=True)
-    if any(size != theirs[name] for name, size in ours.items()):
-        known = [name for name in theirs if name in ours]
-        made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (ours, theirs))
+        actual |= zip(names, model.projection_shape(projection), strict=True)
+    if any(size != actual[name] for name, size in needed.items()):
+        known = [name for name in actual if name in needed]
+        made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (needed, actual))
         raise GradgateError(
             f"The adapter {adapter} was made for a model with {made}, but this one has {given}; "
             f"use its own base{f', {base}' if base else ''}."
@@ -112,28 +113,12 @@ def write_adapter(
 
     Templates among the `companions` go beside them, since the base may have another or none.
     """
-    if (lora := config.lora) is None:
-        raise ValueError("The model has no adapter.")
-    settings = {
-        "peft_type": "LORA",
-        "task_type": None if isinstance(config, RwkvConfig) else "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": lora.rank,
-        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
-        "use_rslora": lora.rank_stabilized,
-        "target_modules": [
-            re.sub(r".*\.(?=\w+_proj)", "", path)
-            for name, path in config.projections.items()
-            if name in lora.targets
-        ],
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": True,
-    }
-    tensors = {n: np.ascontiguousarray(weights[n], np.float32) for n in trainable_table(config)}
-    metadata = {"format": "pt"} | ({_QUANTIZE: config.quantize} if config.quantize else {})
-    if isinstance(config, RwkvConfig) and config.attention_blocks:
-        metadata[_ATTENTION] = f"{config.chunk} {config.top_k}"
+    settings = _settings(config, base)
+    shapes = {name: parameter.shape for name, parameter in sorted(trainable_table(config).items())}
+
+    def read(name: str) -> Array:
+        return np.ascontiguousarray(weights[name], np.float32)
+
     with trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     for name, text in (companions or {}).items():
@@ -144,7 +129,38 @@ def write_adapter(
         description.write(f"{json.dumps(settings, indent=2)}\n".encode())
         description.flush()
         with atomic_write(folder / _WEIGHTS) as file:
-            file.write(serialize(tensors, metadata))
+            write_safetensors(file, shapes, np.dtype(np.float32), read, _metadata(config))
+
+
+def _settings(config: ModelConfig, base: str) -> dict[str, object]:
+    """The content of adapter_config.json."""
+    if (lora := config.lora) is None:
+        raise ValueError("The model has no adapter.")
+    return {
+        "peft_type": "LORA",
+        "task_type": None if isinstance(config, RwkvConfig) else "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
+        "use_rslora": lora.rank_stabilized,
+        "target_modules": [
+            re.sub(r".*\.(?=\w+_proj)", "", path)  # "q_proj", but RWKV's whole "att.key"
+            for name, path in config.projections.items()
+            if name in lora.targets
+        ],
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def _metadata(config: ModelConfig) -> dict[str, str]:
+    metadata = {}
+    if isinstance(config, RwkvConfig) and config.attention_blocks:
+        metadata[_ATTENTION] = f"{config.chunk} {config.top_k}"
+    if config.quantize:
+        metadata[_QUANTIZE] = config.quantize
+    return metadata
 
 
 def _dimensions(shapes: Mapping[str, Shape]) -> dict[str, int]:

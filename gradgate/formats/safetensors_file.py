@@ -2,6 +2,9 @@
 
 The library checks a file's structure. The bytes are then read directly, because the pages of its
 memory map would count as this process's memory, beside the copy that it returns.
+
+Its writer needs all tensors at once, and orders the metadata differently from run to run. The one
+here holds a single tensor, and gives the same bytes each time.
 """
 
 import json
@@ -11,12 +14,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from gradgate.files import refuse_lfs_pointer, trying_to
 from gradgate.formats.weights import finite
@@ -102,27 +104,21 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
 
 
 def write_safetensors(
-    path: Path, shapes: Mapping[str, Shape], dtype: np.dtype[Any], read: Callable[[str], Array]
+    file: BinaryIO,
+    shapes: Mapping[str, Shape],
+    dtype: np.dtype[Any],
+    read: Callable[[str], Array],
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """The library would need all tensors at once. `read` gives each in turn, contiguous."""
+    """`read` is called once for each name, and gives a contiguous tensor of `dtype`."""
     (kind,) = (name for name, stored in _FLOATS.items() if stored == dtype)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name, shape in shapes.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in shapes:
-            file.write(read(name).reshape(-1).view(np.uint8).data)
-
-
-def serialize(tensors: dict[str, Array], metadata: Mapping[str, str]) -> bytes:
-    """The same bytes each time, which the library's order of the metadata does not give."""
-    content = save(tensors, dict(metadata))
-    length = int.from_bytes(content[:8], "little")
-    header = json.loads(content[8 : 8 + length]) | {"__metadata__": dict(sorted(metadata.items()))}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length)
-    return b"".join([len(text).to_bytes(8, "little"), text, memoryview(content)[8 + length :]])
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in shapes:
+        file.write(read(name).reshape(-1).view(np.uint8).data)

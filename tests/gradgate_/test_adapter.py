@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save
 
 import gradgate
 from gradgate import GradgateError
@@ -172,6 +173,11 @@ def test_the_same_adapter_is_the_same_file(qwen3, adapter):
     assert int.from_bytes(files.pop()[:8], "little") % 8 == 0
 
 
+def test_it_is_the_file_that_the_library_writes(adapter):
+    tensors = {name: WEIGHTS[name] for name in trainable_table(CONFIG)}
+    assert (adapter / "adapter_model.safetensors").read_bytes() == save(tensors, {"format": "pt"})
+
+
 def test_a_failed_save_leaves_the_earlier_adapter_whole(qwen3, adapter, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
@@ -180,7 +186,7 @@ def test_a_failed_save_leaves_the_earlier_adapter_whole(qwen3, adapter, monkeypa
     before = {path.name: path.read_bytes() for path in adapter.iterdir()}
     config = replace(CONFIG, lora=Lora(rank=4, targets=("q",)))
     with monkeypatch.context() as patch, pytest.raises(GradgateError, match="No space left"):
-        patch.setattr(adapter_format, "serialize", full_disk)
+        patch.setattr(adapter_format, "write_safetensors", full_disk)
         write_adapter(adapter, config, WEIGHTS, str(qwen3))
     assert {path.name: path.read_bytes() for path in adapter.iterdir()} == before
 

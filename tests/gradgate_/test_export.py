@@ -251,8 +251,8 @@ def test_an_empty_folder_is_filled_in_place_and_missing_parents_are_made(tmp_pat
 
 
 def test_a_full_disk_leaves_nothing(tmp_path, qwen3, monkeypatch):
-    def fill(path, *_):
-        path.write_bytes(b"half")
+    def fill(file, *_):
+        file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(hugging_face, "write_safetensors", fill)
