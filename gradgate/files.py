@@ -9,6 +9,10 @@ from typing import BinaryIO
 
 from oracle.spec.errors import GradgateError
 
+# A clone without Git LFS has a few lines of text in place of each large file.
+LFS_MAGIC = b"version https://git-lfs"
+LFS_POINTER = "only a Git LFS pointer; fetch the file with git lfs pull"
+
 
 @contextmanager
 def trying_to(action: str) -> Iterator[None]:
@@ -19,12 +23,24 @@ def trying_to(action: str) -> Iterator[None]:
         raise GradgateError(f"Cannot {action}: {error.strerror or error}.") from error
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    """A clone without Git LFS has a few lines of text in place of each large file."""
+def first_bytes(path: Path) -> bytes:
+    """Enough of them to tell a file's format. A Git LFS pointer is refused."""
     with trying_to(f"read {path}"), path.open("rb") as file:
         start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        raise GradgateError(f"{path} is only a Git LFS pointer; fetch the file with git lfs pull.")
+    if start.startswith(LFS_MAGIC):
+        raise GradgateError(f"{path} is {LFS_POINTER}.")
+    return start
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    first_bytes(path)
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """The file's size and time, to tell later whether it has changed."""
+    with trying_to(f"read {path}"):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 @contextmanager

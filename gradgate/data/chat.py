@@ -170,7 +170,7 @@ def read_templates(path: Path) -> dict[str, str]:
     text = read_text(path)
     if path.suffix.lower() != ".json":
         return {"default": text}
-    if templates := templates_in(Fields.parse(text, str(path)).values, str(path)):
+    if templates := templates_in(Fields.parse(text, str(path))):
         return templates
     raise GradgateError(f'{path} has no "chat_template".')
 

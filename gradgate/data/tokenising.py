@@ -18,7 +18,7 @@ from gradgate.data.findings import Findings
 from gradgate.data.rows import read_rows, suffix_for_rows
 from gradgate.data.token_cache import find_entry, write_entry
 from gradgate.data.workers import in_order
-from gradgate.files import trying_to
+from gradgate.files import stamp, trying_to
 from gradgate.formats.compression import BLOCK, suffix_of
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.text import text_pieces
@@ -49,7 +49,7 @@ def tokenise(
 
     If it `separates`, a plain text ends in the separator, as a row always does.
     """
-    stamps = _stamps(files)
+    stamps = [stamp(path) for path in files]
     decisive = (encoder.chat or encoder.tokenizer).fingerprint, encoder.day, columns, separates
     key = _key(files, sum(size for size, _ in stamps), decisive)
     notes: dict[str, Any] = {"warnings": []}  # without names, since files may be renamed
@@ -73,8 +73,8 @@ def tokenise(
         with closing(passages()) as all_passages:
             results = in_order(encoder, _jobs(all_passages))
             yield from ticking(findings.taken_from(results), f"Tokenising {name_of(files)}")
-        for path, before, after in zip(files, stamps, _stamps(files), strict=True):
-            if before != after:
+        for path, before in zip(files, stamps, strict=True):
+            if stamp(path) != before:
                 raise GradgateError(f"{path} changed while it was being read; try again.")
         for warning in findings.warnings(files):
             note(*warning)
@@ -136,14 +136,6 @@ def _jobs(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
             job, size = [], 0
     if job:
         yield job
-
-
-def _stamps(files: Sequence[Path]) -> list[tuple[int, int]]:
-    stamps = []
-    for path in files:
-        with trying_to(f"read {path}"):
-            stamps.append((path.stat().st_size, path.stat().st_mtime_ns))
-    return stamps
 
 
 def _key(files: Sequence[Path], total: int, decisive: object) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 import gguf
 import numpy as np
 
+from gradgate.export.dtypes import rounded, too_large
 from gradgate.export.gguf_layout import Tensor, rwkv_layout, transformer_layout
 from gradgate.export.gguf_vocabulary import vocabulary_keys
-from gradgate.export.merging import Merged, rounded, too_large
+from gradgate.export.merging import Merged
 from gradgate.export.text_side import TextSide
 from gradgate.inference import context_length
 from gradgate.sources import Source
@@ -44,7 +45,7 @@ def write_gguf(path: Path, source: Source, text: TextSide, dtype: str) -> None:
     for key, value in (keys | vocabulary_keys(text, config.vocab_size)).items():
         writer.add_key_value(key, value, _value_type(value))
     if text.templates:
-        writer.add_chat_template([{"name": n, "template": t} for n, t in text.templates.items()])
+        writer.add_chat_template(text.listed_templates)
 
     for name, tensor in layout.tensors.items():
         kind = _TYPES[_dtype_of(tensor, dtype)][0]

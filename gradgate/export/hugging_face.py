@@ -6,14 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gradgate.export.merging import FLOATS, Merged, rounded
+from gradgate.export.dtypes import FLOATS, rounded
+from gradgate.export.merging import Merged
 from gradgate.export.text_side import TextSide
 from gradgate.formats.hf_config import config_values
 from gradgate.formats.hf_model import INDEX, SINGLE, TOKENIZER
 from gradgate.formats.hub import CONFIG
-from gradgate.formats.json_file import Fields
 from gradgate.formats.safetensors_file import write_safetensors
-from gradgate.formats.tokenizer_config import TEMPLATE
+from gradgate.formats.tokenizer_config import (
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    companion_fields,
+)
 from gradgate.inference import context_length
 from gradgate.sources import Source
 from gradgate.tokenizer import BYTES
@@ -22,13 +28,9 @@ from oracle.spec.transformer import TransformerConfig
 
 SHARD_BYTES = 5 * 10**9
 
-_GENERATION = "generation_config.json"
-_SETTINGS = "tokenizer_config.json"
-_NAMED_TOKENS = "special_tokens_map.json"
-
 
 def write_folder(folder: Path, source: Source, text: TextSide | None, dtype: str) -> None:
-    files = {CONFIG: _config(source, text, dtype)} | _text_files(source, text)
+    files = {CONFIG: _config(source, text, dtype), **_text_files(source, text)}
     for name, content in files.items():
         _write(folder / name, content)
     _write_weights(folder, Merged(source), dtype)
@@ -55,11 +57,11 @@ def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
         _write(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _config(source: Source, text: TextSide | None, dtype: str) -> Any:
+def _config(source: Source, text: TextSide | None, dtype: str) -> dict[str, Any]:
     """The base's own keys stay, as other tools may need some that gradgate does not read."""
     config = source.config
     assert isinstance(config, TransformerConfig)
-    values = _values(source, CONFIG)
+    values = companion_fields(source.companions, CONFIG).values
     if not values:
         values = config_values(config, context_length(source))
         values |= {"bos_token_id": None, "eos_token_id": None} | (_token_ids(text) if text else {})
@@ -69,31 +71,32 @@ def _config(source: Source, text: TextSide | None, dtype: str) -> Any:
 
 
 def _text_files(source: Source, text: TextSide | None) -> dict[str, Any]:
-    kept = {n: source.companions[n] for n in (_GENERATION, _NAMED_TOKENS) if n in source.companions}
+    """The tokenizer and its companions by name, each as text or as a JSON object."""
+    companions = source.companions
+    kept = {n: companions[n] for n in (GENERATION_CONFIG, SPECIAL_TOKENS) if n in companions}
     if text is None:
         return kept
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **text.tokens}
-    settings |= {
-        key: value for key, value in _values(source, _SETTINGS).items() if value is not None
-    }
+    own = companion_fields(companions, TOKENIZER_CONFIG).values
+    settings |= {key: value for key, value in own.items() if value is not None}
     settings.pop("chat_template", None)  # which older tools would take instead of the run's
     definition = text.tokenizer.definition
     files: dict[str, Any] = {
         TOKENIZER: _byte_tokenizer() if definition == BYTES else definition,
-        _SETTINGS: settings,
-        _GENERATION: _values(source, _GENERATION) | _token_ids(text),
+        TOKENIZER_CONFIG: settings,
+        GENERATION_CONFIG: companion_fields(companions, GENERATION_CONFIG).values
+        | _token_ids(text),
     }
     if text.templates.keys() == {"default"}:
         files[TEMPLATE] = text.templates["default"]
     elif text.templates:
-        named = [{"name": name, "template": each} for name, each in text.templates.items()]
-        files[_SETTINGS] = settings | {"chat_template": named}
+        files[TOKENIZER_CONFIG] = settings | {"chat_template": text.listed_templates}
     return kept | files
 
 
 def _token_ids(text: TextSide) -> dict[str, Any]:
     ids = {"bos_token_id": text.tokenizer.start_of_text[:1], "eos_token_id": text.stop_ids}
-    return {key: some if some[1:] else some[0] for key, some in ids.items() if some}
+    return {key: some if len(some) > 1 else some[0] for key, some in ids.items() if some}
 
 
 def _byte_tokenizer() -> dict[str, Any]:
@@ -111,10 +114,6 @@ def _byte_tokenizer() -> dict[str, Any]:
         "decoder": level | {"use_regex": True},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
-
-
-def _values(source: Source, file: str) -> dict[str, Any]:
-    return Fields.parse(source.companions.get(file, "{}"), f"The model's {file}").values
 
 
 def _write(path: Path, content: str | Mapping[str, Any]) -> None:

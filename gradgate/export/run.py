@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
-from gradgate.export.adapters import as_entrenar
 from gradgate.export.destination import new_file, new_folder
+from gradgate.export.dtypes import base_dtype
+from gradgate.export.entrenar import as_entrenar
 from gradgate.export.hugging_face import write_folder
-from gradgate.export.merging import base_dtype
 from gradgate.export.request import Request
 from gradgate.export.rwkv import write_rwkv, write_state
 from gradgate.export.text_side import text_side
@@ -24,13 +24,11 @@ from gradgate.world import WORLD
 from oracle.spec.arrays import Weights
 from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError
-from oracle.spec.nf4 import Nf4
-from oracle.spec.parameters import parameter_table
 from oracle.spec.tuning import Lora
 
 
 def run_export(request: Request) -> str:
-    """-> a line that says what was written."""
+    """Write what is asked for, and return a line that says so."""
     writers = {"hf": _hf, "peft": _peft, "pth": _pth, "gguf": _gguf, "entrenar": _entrenar}
     chosen, source = request.checked_format(), _as_trained(request)
     if isinstance(source.config, RwkvConfig) and source.config.has_state:
@@ -50,8 +48,7 @@ def _as_trained(request: Request) -> Source:
         source = adapted(quantized(source, tuning.quantize), tuning)
     if request.merge_onto != "original":
         return quantized(source, request.merge_onto) if request.merge_onto else source
-    first = next((n for n, p in parameter_table(source.config).items() if p.quantized), None)
-    if first and isinstance(source.weights[first], Nf4):
+    if source.is_stored_in_4_bits:
         raise GradgateError(
             f"{source.base} stores only 4 bits, so --merge-onto original needs the dense model "
             "as --model, and the run as --adapter."
@@ -69,8 +66,9 @@ def _hf(source: Source, request: Request) -> str:
         cause = "transformers has no World tokenizer" if text else "This model has no tokenizer"
         warnings.warn(f"{cause}, so the folder gets none, and no chat template.", stacklevel=2)
         text = None
+    dtype = request.dtype or base_dtype(source)
     with new_folder(request.out, last=CONFIG) as folder:
-        write_folder(folder, source, text, dtype := request.dtype or base_dtype(source))
+        write_folder(folder, source, text, dtype)
     return f"Wrote {request.out}: a Hugging Face model in {dtype}{_merge_of(source)}."
 
 
@@ -97,8 +95,9 @@ def _entrenar(source: Source, request: Request) -> str:
 def _state(source: Source, request: Request) -> str:
     if request.merge_onto:
         raise GradgateError("A state is not merged, so leave --merge-onto out.")
+    dtype = request.dtype or "float32"
     with new_file(request.out) as path:
-        write_state(path, source, dtype := request.dtype or "float32")
+        write_state(path, source, dtype)
     _warn_of_4_bits(source, request.out)
     _warn_of_sparsity(source)
     return f"Wrote {request.out}: a state for {source.base}, in {dtype}."
@@ -107,8 +106,9 @@ def _state(source: Source, request: Request) -> str:
 def _pth(source: Source, request: Request) -> str:
     if not isinstance(config := source.config, RwkvConfig):
         raise GradgateError(f"A .pth holds RWKV, not a {config.family}; export as hf or gguf.")
+    dtype = request.dtype or base_dtype(source)
     with new_file(request.out) as path:
-        write_rwkv(path, source, config, dtype := request.dtype or base_dtype(source))
+        write_rwkv(path, source, config, dtype)
     _warn_of_sparsity(source)
     name = "RWKV-X" if config.attention_blocks else "RWKV-7"
     return f"Wrote {request.out}: {name} in {dtype}{_merge_of(source)}."
@@ -122,8 +122,9 @@ def _gguf(source: Source, request: Request) -> str:
     from gradgate.export.gguf_file import write_gguf
 
     text = text_side(source, request.tokenizer, request.chat_template)
+    dtype = request.dtype or base_dtype(source)
     with new_file(request.out) as path:
-        write_gguf(path, source, text, dtype := request.dtype or base_dtype(source))
+        write_gguf(path, source, text, dtype)
     return f"Wrote {request.out}: GGUF in {dtype}{_merge_of(source)}."
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gradgate.export.merging import FLOATS, Merged, rounded
+from gradgate.export.dtypes import FLOATS, rounded
+from gradgate.export.merging import Merged
 from gradgate.formats.pth_writer import write_pth
 from gradgate.sources import Source
 from oracle.spec.arrays import Array

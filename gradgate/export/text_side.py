@@ -31,6 +31,11 @@ class TextSide:
     stop_ids: list[int]  # the end of a text first
     stop_texts: list[str]  # what ends a reply where no special token does
 
+    @property
+    def listed_templates(self) -> list[dict[str, str]]:
+        """In the form in which transformers and gguf take several."""
+        return [{"name": name, "template": text} for name, text in self.templates.items()]
+
 
 def text_side(source: Source, tokenizer_choice: str | None, template: Path | None) -> TextSide:
     tokenizer = tokenizer_for(source, tokenizer_choice)

@@ -61,7 +61,7 @@ class Adapter:
         if isinstance(model, TransformerConfig):
             check_dimensions(found, model, self.folder.name, self.base)
         table = trainable_table(config)
-        check_shapes(found, {name: p.shape for name, p in table.items()}, self.folder.name)
+        check_shapes(found, table, self.folder.name)
         weights = {name: self.tensors[name].floats() for name in table}
         return config, {
             n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in weights.items()

@@ -11,7 +11,7 @@ from typing import Any, cast
 import h5py
 import numpy as np
 
-from gradgate.files import trying_to
+from gradgate.files import stamp
 from gradgate.formats.hdf5 import (
     DamagedError,
     Format,
@@ -162,28 +162,22 @@ def _read_through(path: Path, moments: bool) -> None:
 def _trained_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
     table, weights = trainable_table(config), _lazily(group, path)
     shapes = {name: dataset.shape for name, dataset in group.items()}
-    check_shapes(shapes, {name: p.shape for name, p in table.items()}, path)
+    check_shapes(shapes, table, path)
     return LazyWeights.joined(weights).only(table)
 
 
 def _lazily(group: h5py.Group, path: Path) -> Weights:
     _check_floats(group)
-    read = partial(_read_tensor, path, _version(path), group.name)
+    read = partial(_read_tensor, path, stamp(path), group.name)
     return cast(Weights, LazyWeights({name: partial(read, name) for name in group}))
 
 
-def _read_tensor(path: Path, version: tuple[int, ...], group: str, name: str) -> Array:
-    """Opening has checked this `version` of the file, which takes too long to repeat."""
-    with trying_to(f"read {path}"):
-        if _version(path) != version:
-            raise GradgateError(f"{path} was replaced while it was being read.")
+def _read_tensor(path: Path, checked: tuple[int, int], group: str, name: str) -> Array:
+    """`checked` is the file's stamp from when it passed the checks, too slow to repeat."""
+    if stamp(path) != checked:
+        raise GradgateError(f"{path} was replaced while it was being read.")
     with CHECKPOINT.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
         return finite(file[group][name][...], name, path)
-
-
-def _version(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _write_texts(group: h5py.Group, texts: Mapping[str, str]) -> None:

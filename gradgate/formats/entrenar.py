@@ -19,6 +19,8 @@ from oracle.spec.errors import GradgateError, check_size
 from oracle.spec.transformer import TransformerConfig
 from oracle.spec.tuning import PROJECTIONS, Lora, adapter_names
 
+ENTRENAR_PREFIX = "lora-checkpoint-step"  # of its files' names
+
 _LISTS = ("a", "b", "m_a", "v_a", "m_b", "v_b")
 
 
@@ -33,7 +35,7 @@ class EntrenarCheckpoint:
 
     @property
     def file_name(self) -> str:
-        return f"lora-checkpoint-step{self.moments.updates}.json"
+        return f"{ENTRENAR_PREFIX}{self.moments.updates}.json"
 
 
 def write_entrenar(path: Path, saved: EntrenarCheckpoint, model: TransformerConfig) -> None:

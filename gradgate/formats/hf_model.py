@@ -10,7 +10,14 @@ from gradgate.formats.bitsandbytes import StoredNf4, claims_nf4, take_quantized
 from gradgate.formats.hf_config import read_config
 from gradgate.formats.hub import CONFIG, Folder
 from gradgate.formats.safetensors_file import StoredTensor, read_header
-from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
+from gradgate.formats.tokenizer_config import (
+    GENERATION_CONFIG,
+    JSON_TEMPLATE,
+    LEARNT_FALLBACK,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+)
 from gradgate.formats.weights import LazyWeights, Reader, check_shapes
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
@@ -18,24 +25,25 @@ from oracle.spec.transformer import EMBEDDING, TransformerConfig
 from oracle.spec.tuning import PROJECTIONS
 
 TOKENIZER = "tokenizer.json"
-COMPANIONS = (
-    CONFIG,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    TEMPLATE,
-    LEARNT_FALLBACK,
-)
-
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+
+_COMPANIONS = (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    JSON_TEMPLATE,
+    TEMPLATE,
+    LEARNT_FALLBACK,
+    TOKENIZER,
+)
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _HEAD = "lm_head.weight"
 
 
 def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
-    """-> also the type in which the embedding is stored."""
+    """Its config, its weights, and the type in which its embedding is stored."""
     fields = folder.fields(CONFIG)
     config, claimed = read_config(fields), claims_nf4(fields)
     # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
@@ -54,7 +62,7 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
 
     table = parameter_table(config)
     shapes = {name: tensor.shape for name, tensor in (dense | quantized).items()}
-    check_shapes(shapes, {name: p.shape for name, p in table.items()}, folder.name)
+    check_shapes(shapes, table, folder.name)
     readers: dict[str, Reader] = {name: tensor.floats for name, tensor in dense.items()}
     for name, matrix in quantized.items():  # a list of modules to skip often forgets the head
         readers[name] = matrix.read if table[name].quantized else matrix.decoded
@@ -63,7 +71,7 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
 
 def read_companions(folder: Folder) -> dict[str, str]:
     """The text of those small files beside the weights that are there, the tokenizer included."""
-    return {name: folder.text(name) for name in (*COMPANIONS, TOKENIZER) if name in folder}
+    return {name: folder.text(name) for name in _COMPANIONS if name in folder}
 
 
 def holds_weights(folder: Folder) -> bool:

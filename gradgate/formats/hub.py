@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gradgate.files import refuse_lfs_pointer
 from gradgate.formats.json_file import Fields
 from gradgate.formats.text import read_text
 from oracle.spec.errors import GradgateError
@@ -34,8 +33,7 @@ class Folder:
         return self.path / file
 
     def text(self, file: str) -> str:
-        refuse_lfs_pointer(path := self.fetch(file))
-        return read_text(path)
+        return read_text(self.fetch(file))
 
     def fields(self, file: str) -> Fields:
         return Fields.parse(self.text(file), str(Path(self.name, file)))

@@ -7,6 +7,7 @@ from io import IncrementalNewlineDecoder
 from itertools import chain
 from pathlib import Path
 
+from gradgate.files import LFS_MAGIC, LFS_POINTER
 from gradgate.formats.compression import BLOCK, blocks
 from oracle.spec.errors import GradgateError
 
@@ -25,7 +26,7 @@ _NOT_TEXT = {
     rb"PAR1\x15": "a Parquet file; end its name in .parquet",
     rb"ARROW1\0|\xff{4}": "an Arrow file; save it as Parquet",
     rb"%PDF-": "a PDF file; extract its text first",
-    rb"version https://git-lfs": "only a Git LFS pointer; fetch the file with git lfs pull",
+    LFS_MAGIC: LFS_POINTER,
 }
 _MARKS_IN_MARGIN = re.compile("\n\ufeff+")  # as in files that were joined end to end
 

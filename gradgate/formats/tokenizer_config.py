@@ -3,22 +3,32 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gradgate.formats.hub import CONFIG
 from gradgate.formats.json_file import Fields
 from oracle.spec.errors import GradgateError
 
-Companions = Mapping[str, str]  # a file's name to its text
+Companions = Mapping[str, str]  # the small files beside a model's weights, from name to text
 
+GENERATION_CONFIG = "generation_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+JSON_TEMPLATE = "chat_template.json"
 TEMPLATE = "chat_template.jinja"
 # The plain template, once a run has learnt it. It has its own name, since a model with a template
 # of its own reads some rows differently.
 LEARNT_FALLBACK = "fallback_template.jinja"
 
 
+def companion_fields(companions: Companions, file: str) -> Fields:
+    """That JSON file's object, which is empty if the model lacks the file."""
+    return Fields.parse(companions.get(file, "{}"), f"The model's {file}")
+
+
 def named_tokens(companions: Companions) -> dict[str, str]:
-    """Such as {"eos_token": "</s>"}."""
+    """The special tokens by their roles, such as {"eos_token": "</s>"}."""
     named = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for name, token in _settings(companions, file).items():
+    for file in (SPECIAL_TOKENS, TOKENIZER_CONFIG):
+        for name, token in companion_fields(companions, file).values.items():
             text = token.get("content") if isinstance(token, dict) else token
             if name.endswith("_token") and isinstance(text, str):
                 named[name] = text
@@ -27,7 +37,7 @@ def named_tokens(companions: Companions) -> dict[str, str]:
 
 def added_tokens(companions: Companions) -> list[dict[str, Any]]:
     """Those that tokenizer_config.json lists, by rising id, in the form of a tokenizer.json's."""
-    listed = _settings(companions, "tokenizer_config.json").get("added_tokens_decoder")
+    listed = companion_fields(companions, TOKENIZER_CONFIG).values.get("added_tokens_decoder")
     tokens = listed.items() if isinstance(listed, dict) else ()
     flags = ("special", "single_word", "lstrip", "rstrip")
     return [
@@ -42,8 +52,8 @@ def added_tokens(companions: Companions) -> list[dict[str, Any]]:
 def stop_ids(companions: Companions) -> list[int]:
     """The tokens at which the model's makers end a generation."""
     found: list[Any] = []
-    for file in ("config.json", "generation_config.json"):
-        ids = _settings(companions, file).get("eos_token_id")
+    for file in (CONFIG, GENERATION_CONFIG):
+        ids = companion_fields(companions, file).values.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     return [token for token in found if type(token) is int]
 
@@ -52,24 +62,21 @@ def chat_templates(companions: Companions) -> dict[str, str]:
     """The model's templates by name, which is "default" where there is only one."""
     if companions.get(TEMPLATE, "").strip():
         return {"default": companions[TEMPLATE]}
-    for file in ("tokenizer_config.json", "chat_template.json"):
-        if templates := templates_in(_settings(companions, file), f"The model's {file}"):
+    for file in (TOKENIZER_CONFIG, JSON_TEMPLATE):
+        if templates := templates_in(companion_fields(companions, file)):
             return templates
     return {}
 
 
-def templates_in(settings: Mapping[str, Any], origin: str) -> dict[str, str]:
-    found = settings.get("chat_template") or {}
+def templates_in(fields: Fields) -> dict[str, str]:
+    found = fields.values.get("chat_template") or {}
     if isinstance(found, str):
         return {"default": found}
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
         found = {str(entry.get("name")): entry.get("template") for entry in found}
     if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
         raise GradgateError(
-            f'{origin} has a "chat_template" that is neither text nor a list of named templates.'
+            f'{fields.origin} has a "chat_template" that is neither text nor a list of named '
+            "templates."
         )
     return found
-
-
-def _settings(companions: Companions, file: str) -> dict[str, Any]:
-    return Fields.parse(companions.get(file, "{}"), f"The model's {file}").values

@@ -8,7 +8,7 @@ import numpy as np
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 from oracle.spec.nf4 import Nf4, StoredWeights
-from oracle.spec.parameters import Shape
+from oracle.spec.parameters import Parameter, Shape
 
 Reader = Callable[[], Array | Nf4]
 
@@ -42,7 +42,9 @@ class LazyWeights(Mapping[str, Array | Nf4]):
         return len(self._readers)
 
 
-def check_shapes(found: Mapping[str, Shape], wanted: Mapping[str, Shape], origin: object) -> None:
+def check_shapes(
+    found: Mapping[str, Shape], wanted: Mapping[str, Parameter], origin: object
+) -> None:
     """Exactly the wanted tensors are there, each in its shape."""
     missing = [name for name in wanted if name not in found]
     extra = [name for name in found if name not in wanted]
@@ -50,8 +52,8 @@ def check_shapes(found: Mapping[str, Shape], wanted: Mapping[str, Shape], origin
     problems += [f"holds {_first_of(extra)}, which its config has no place for"] if extra else []
     if problems:
         raise GradgateError(f"{origin} {', and '.join(problems)}.")
-    for name, shape in wanted.items():
-        if found[name] != shape:
+    for name, parameter in wanted.items():
+        if found[name] != (shape := parameter.shape):
             raise GradgateError(
                 f"{name} in {origin} has shape {found[name]}, but its config needs {shape}."
             )

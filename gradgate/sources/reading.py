@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from gradgate.files import refuse_lfs_pointer
+from gradgate.files import first_bytes
 from gradgate.formats.adapter import Adapter, read_adapter
 from gradgate.formats.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
+from gradgate.formats.entrenar import ENTRENAR_PREFIX
 from gradgate.formats.hf_model import TOKENIZER, holds_weights, read_companions, read_model
 from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG, Folder
 from gradgate.formats.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
@@ -57,9 +58,7 @@ def described(folder: Folder, config: TransformerConfig, weights: StoredWeights)
 
 def _read_file(path: Path, as_base: bool) -> Source:
     """Go by a file's first bytes, whatever its name."""
-    refuse_lfs_pointer(path)
-    with path.open("rb") as file:
-        start = file.read(32)
+    start = first_bytes(path)
     if start.startswith(HDF5_MAGIC):
         return _from_checkpoint(read_checkpoint(path), path, as_base)
     if start.startswith(ZIP_MAGIC):
@@ -72,7 +71,7 @@ def _read_file(path: Path, as_base: bool) -> Source:
         raise GradgateError(f"{path} is empty.")
     if start.startswith(LEGACY_MAGIC):
         raise GradgateError(f"{path} is in the format of PyTorch before 1.6; save it again.")
-    if path.name.startswith("lora-checkpoint-step"):
+    if path.name.startswith(ENTRENAR_PREFIX):
         raise GradgateError(f"{path} does not name its base; give it as that model's adapter.")
     if path.suffix in (".safetensors", ".json"):
         raise GradgateError(f"{path} is one file of a Hugging Face model; give its folder.")

@@ -50,6 +50,12 @@ class Source:
         return CONFIG in self.companions
 
     @property
+    def is_stored_in_4_bits(self) -> bool:
+        """As bitsandbytes saves a model, and not just to be quantised when it is loaded."""
+        quantized = [name for name, p in parameter_table(self.config).items() if p.quantized]
+        return bool(quantized) and isinstance(self.weights[quantized[0]], Nf4)
+
+    @property
     def idle(self) -> Weights:
         """The tensors that the forward pass never reads."""
         return self._other_than(parameter_table(self.config))
@@ -84,8 +90,7 @@ def quantized(source: Source, quantize: str | None) -> Source:
     config = source.config
     if quantize in (None, config.quantize):
         return source
-    first = next((name for name, p in parameter_table(config).items() if p.quantized), None)
-    if first and isinstance(source.weights[first], Nf4):
+    if source.is_stored_in_4_bits:
         warnings.warn(f"{source.base} is already {config.quantize}, and stays so.", stacklevel=2)
         return source
     return replace(source, config=replace(config, quantize=cast(Quantization, quantize)))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from gradgate.files import refuse_lfs_pointer, trying_to
+from gradgate.files import first_bytes, trying_to
 from gradgate.formats.adapter import Adapter, check_dimensions, read_adapter
 from gradgate.formats.checkpoint import HDF5_MAGIC, read_checkpoint
-from gradgate.formats.entrenar import read_entrenar
+from gradgate.formats.entrenar import ENTRENAR_PREFIX, read_entrenar
 from gradgate.formats.hf_model import TOKENIZER, read_companions
 from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.formats.pth import ZIP_MAGIC, read_pth
@@ -51,7 +51,7 @@ def read_tuning(location: Location) -> Tuning:
         if ADAPTER_CONFIG not in folder and path.is_dir():
             if isinstance(saved := locate(location), Path):  # a run that tuned a state
                 return _from_file(saved)
-            if found := sorted(path.glob("lora-checkpoint-step*.json")):
+            if found := sorted(path.glob(f"{ENTRENAR_PREFIX}*.json")):
                 raise GradgateError(
                     f"{path} holds entrenar's checkpoints; give one, as {found[0]}."
                 )
@@ -66,10 +66,8 @@ def from_peft(adapter: Adapter) -> Tuning:
 
 
 def _from_file(path: Path) -> Tuning:
-    refuse_lfs_pointer(path)
-    with path.open("rb") as file:
-        start = file.read(len(HDF5_MAGIC))
-    if start == HDF5_MAGIC:
+    start = first_bytes(path)
+    if start.startswith(HDF5_MAGIC):
         return _from_checkpoint(path)
     if start.startswith(ZIP_MAGIC):
         stored = read_pth(path)
@@ -116,7 +114,7 @@ def _fit(
         config = replace(model, lora=lora)
     else:
         config = replace(model, lora=lora) if lora else replace(model, train_only="state")
-    check_shapes(shapes, {name: p.shape for name, p in trainable_table(config).items()}, path)
+    check_shapes(shapes, trainable_table(config), path)
     return config, weights
 
 
