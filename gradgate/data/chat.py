@@ -156,9 +156,9 @@ class _Layout:
         return self._problems[outline]
 
 
-def chat_for(source: Source | None, tokenizer: Tokenizer, template: Path | None = None) -> Chat:
+def chat_for(source: Source, tokenizer: Tokenizer, template: Path | None = None) -> Chat:
     """The template in the given file, else the model's own, else the fallback."""
-    companions = source.companions if source else {}
+    companions = source.companions
     tokens = named_tokens(companions)
     if template is None:
         return Chat(tokenizer, chat_templates(companions), "The model's chat template", tokens)

@@ -81,17 +81,16 @@ class Examples(Sequence[Example]):
 
 
 def read_examples(
-    files: Path | Sequence[Path],
+    files: Sequence[Path],
     tokenizer: Tokenizer,
     chat: Chat,
-    seq_len: int | None,
+    seq_len: int,
     columns: Mapping[str, str] | None = None,
     day: datetime | None = None,
 ) -> Examples:
     """An example for each row, cut to `seq_len` tokens."""
-    files = [files] if isinstance(files, Path) else files
     marked, has_conversation = tokenise(files, Encoder(tokenizer, chat, day), columns)
-    examples = cut_examples(marked, seq_len or 2**31 - 1, name_of(files))
+    examples = cut_examples(marked, seq_len, name_of(files))
     return replace(examples, has_conversation=has_conversation)
 
 

@@ -1,5 +1,6 @@
 """RWKV-LM's token files: the ids end to end in a .bin, and where each document is in an .idx."""
 
+import os
 import struct
 import warnings
 from pathlib import Path
@@ -17,13 +18,13 @@ _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
 
 
-def read_binidx(index: Path, vocab_size: int, spelled: int = 2**31) -> LongArray:
-    """The ids, in place and checked. The run's tokenizer knows the first `spelled` of them."""
+def read_binidx(index: Path, vocab_size: int, tokenizer_size: int) -> LongArray:
+    """The ids, left on the disk. One beyond the model's vocabulary is an error."""
     path = index.with_suffix(".bin")
     dtype, size = _promised(index)
     refuse_lfs_pointer(path)
     with trying_to(f"read {path}"), path.open("rb") as file:
-        if (found := file.seek(0, 2)) != size:
+        if (found := file.seek(0, os.SEEK_END)) != size:
             raise GradgateError(
                 f"{path} has {found:,} bytes, but {index} describes {size:,}; one of them is "
                 "incomplete or belongs to another pair."
@@ -31,16 +32,17 @@ def read_binidx(index: Path, vocab_size: int, spelled: int = 2**31) -> LongArray
         tokens = LongArray.in_file(file, dtype, path)
     highest = 0
     for number, ids in enumerate(ticking(tokens.blocks(), f"Checking {path}", tokens.size)):
-        if ids.min() < 0 or (highest := max(highest, int(ids.max()))) >= vocab_size:
+        highest = max(highest, int(ids.max()))
+        if ids.min() < 0 or highest >= vocab_size:
             at = int(np.argmax((ids < 0) | (ids >= vocab_size)))
             raise GradgateError(
                 f"{path}, token {number * BLOCK + at + 1:,}: the id {ids[at]} is outside the "
                 f"model's vocabulary (0 to {vocab_size - 1:,}); check --model or --tokenizer."
             )
-    if highest >= spelled:
+    if highest >= tokenizer_size:
         warnings.warn(
-            f"{path} has ids up to {highest:,}, but the tokenizer only {spelled:,} tokens; give "
-            "--tokenizer the one that made the file, such as 'world'.",
+            f"{path} has ids up to {highest:,}, but the tokenizer only {tokenizer_size:,} tokens; "
+            "give --tokenizer the one that made the file, such as 'world'.",
             stacklevel=2,
         )
     return tokens
@@ -63,8 +65,9 @@ def _promised(index: Path) -> tuple[np.dtype, int]:
             raise GradgateError(f"{index} is of version {version}, and only version 1 is read.")
         if code not in _TYPES:
             raise damaged(f"{code} is not the code of a type of integer")
+        # The tables: each document's int32 size, its int64 offset, and each group's int64 start.
         needed = _HEADER.size + 12 * documents + 8 * groups
-        if (found := file.seek(0, 2)) != needed:
+        if (found := file.seek(0, os.SEEK_END)) != needed:
             raise damaged(f"it has {found:,} bytes, and its header calls for {needed:,}")
         sizes = LongArray.in_file(file, "<i4", index, _HEADER.size)[:documents]
         offsets = LongArray.in_file(file, "<i8", index, _HEADER.size + 4 * documents)[:documents]

@@ -10,15 +10,15 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from gradgate.data.chat import chat_for
+from gradgate.data.chat import Chat, chat_for, read_templates
 from gradgate.data.examples import read_examples
 from gradgate.sources import read_source
 from gradgate.tokenizer import read_tokenizer, tokenizer_for
-from tests.gradgate_.models import edit_json, write_model
+from tests.gradgate_.chats import UNCUT
+from tests.gradgate_.models import SMOLLM2, edit_json, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*leaves out the last reply's reasoning")
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOCK = Path(find_spec("trl").origin).parent / "chat_templates"
 
 CHATML = ("<|im_start|>", "assistant\n", "<|im_end|>")
@@ -119,8 +119,8 @@ def test_ids_and_masks_match_transformers(tmp_path, folder, name):
     file = str(folder / "tokenizer.json")
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=file, bos_token=BOS)
     ours = read_tokenizer(file)
-    chat = chat_for(None, ours, STOCK / f"{name}.jinja")
-    examples = read_examples(tmp_path / "rows.jsonl", ours, chat, None)
+    chat = Chat(ours, read_templates(STOCK / f"{name}.jinja"))
+    examples = read_examples([tmp_path / "rows.jsonl"], ours, chat, UNCUT)
 
     for row, example in zip(rows, examples, strict=True):
         ids = theirs.apply_chat_template(row["messages"], row["tools"], chat_template=template)
@@ -155,7 +155,7 @@ def test_the_smollm2_vector(tmp_path, vectors):
     source = read_source(SMOLLM2)
     tokenizer = tokenizer_for(source, None)
     chat = chat_for(source, tokenizer)
-    examples = read_examples(tmp_path / "rows.json", tokenizer, chat, None)
+    examples = read_examples([tmp_path / "rows.json"], tokenizer, chat, UNCUT)
 
     for case, example in zip(cases, examples, strict=True):
         assert example.input_ids.tolist() == case["input_ids"]

@@ -8,6 +8,7 @@ from gradgate.tokenizer import JsonTokenizer
 from tests.gradgate_.models import CHATML, byte_tokenizer
 
 START, END = "<|im_start|>", "<|im_end|>"
+UNCUT = 2**31 - 1  # a length that no example reaches
 
 # Like Qwen3's: only the last reply keeps its reasoning, and gets an empty one if it has none.
 THINKING = """\
@@ -72,13 +73,13 @@ def write_rows(path, *rows):
     return path
 
 
-def examples_of(path, template=CHATML, vocabulary=None, seq_len=None):
+def examples_of(path, template=CHATML, vocabulary=None, seq_len=UNCUT):
     vocabulary = vocabulary or tokenizer()
     chat = Chat(vocabulary, {"default": template} if template else {})
-    return read_examples(path, vocabulary, chat, seq_len)
+    return read_examples([path], vocabulary, chat, seq_len)
 
 
-def marked(path, template=CHATML, vocabulary=None, seq_len=None):
+def marked(path, template=CHATML, vocabulary=None, seq_len=UNCUT):
     """Each example's text, with what is trained in «guillemets»."""
     vocabulary = vocabulary or tokenizer()
     shown = []

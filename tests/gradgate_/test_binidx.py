@@ -27,7 +27,7 @@ def write_binidx(stem, documents=DOCUMENTS, code=8, dtype="<u2"):
 def test_the_vector_is_read_and_its_texts_give_the_same_ids(vectors):
     expected = json.loads((vectors / "binidx" / "expected.json").read_text())
     documents = [document["ids"] for document in expected["documents"]]
-    tokens = read_binidx(vectors / "binidx" / "docs.idx", 65536)
+    tokens = read_binidx(vectors / "binidx" / "docs.idx", 65536, 65536)
     assert tokens.size == expected["n_tokens"]
     assert tokens.read().tolist() == [n for ids in documents for n in ids]
 
@@ -42,7 +42,7 @@ def test_the_vector_is_read_and_its_texts_give_the_same_ids(vectors):
 )
 def test_every_type_of_integer_is_read(tmp_path, monkeypatch, code, dtype):
     monkeypatch.setattr("gradgate.formats.long_array.BLOCK", 3)
-    tokens = read_binidx(write_binidx(tmp_path / "a", DOCUMENTS, code, dtype), 101)
+    tokens = read_binidx(write_binidx(tmp_path / "a", DOCUMENTS, code, dtype), 101, 101)
     assert tokens.read().tolist() == [5, 6, 0, 7, 0, 100, 9, 8, 0]
 
 
@@ -67,12 +67,12 @@ def test_a_damaged_pair_is_refused(tmp_path, suffix, damage, cause):
     path = (index := write_binidx(tmp_path / "a")).with_suffix(suffix)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(GradgateError, match=cause):
-        read_binidx(index, 256)
+        read_binidx(index, 256, 256)
 
 
 def test_a_negative_id_is_refused(tmp_path):
     with pytest.raises(GradgateError, match="token 2: the id -100"):
-        read_binidx(write_binidx(tmp_path / "a", [[1, -100]], 4, "<i4"), 256)
+        read_binidx(write_binidx(tmp_path / "a", [[1, -100]], 4, "<i4"), 256, 256)
 
 
 def test_ids_that_only_the_model_knows_cast_doubt_on_the_tokenizer(tmp_path):
@@ -81,7 +81,7 @@ def test_ids_that_only_the_model_knows_cast_doubt_on_the_tokenizer(tmp_path):
 
 
 def test_a_file_that_shrinks_during_a_run_is_named(tmp_path):
-    tokens = read_binidx(write_binidx(tmp_path / "a"), 256)
+    tokens = read_binidx(write_binidx(tmp_path / "a"), 256, 256)
     (tmp_path / "a.bin").write_bytes(b"ab")
     with pytest.raises(GradgateError, match=r"a\.bin was cut short"):
         tokens.read()
