@@ -30,11 +30,12 @@ class JsonTokenizer:
     """A `tokenizer.json`, with what its model's other files say. `origin` names it in messages."""
 
     def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
-        self._arguments = definition, origin, dict(companions or {})
+        companions = dict(companions or {})
+        self._arguments = definition, origin, companions
         self._compiled = _compiled(definition, origin)
         if not (vocabulary := self._compiled.get_vocab()):
             raise GradgateError(f"{origin} has an empty vocabulary.")
-        if more := [t for t in added_tokens(companions or {}) if t["content"] not in vocabulary]:
+        if more := [t for t in added_tokens(companions) if t["content"] not in vocabulary]:
             first_id = max(vocabulary.values()) + 1
             self._compiled = _compiled(_with_tokens(definition, more, first_id), origin)
             vocabulary = self._compiled.get_vocab()
@@ -43,10 +44,10 @@ class JsonTokenizer:
         self._widths = np.zeros(self.vocab_size, np.int32)
         self._widths[list(vocabulary.values())] = list(map(len, vocabulary))
 
-        ends = (named_tokens(companions or {}).get("eos_token"), *_END_OF_TEXT)
+        ends = (named_tokens(companions).get("eos_token"), *_END_OF_TEXT)
         self.end_of_text = next((vocabulary[end] for end in ends if end in vocabulary), None)
         self.stop_ids = frozenset(
-            token for token in (self.end_of_text, *stop_ids(companions or {})) if token is not None
+            token for token in (self.end_of_text, *stop_ids(companions)) if token is not None
         )
         self.special: Mapping[str, int] = {
             token.content: number
@@ -56,7 +57,8 @@ class JsonTokenizer:
         self.start_of_text: list[int] = []
         self.byte_level = False
         with suppress(GradgateError):  # a closed vocabulary refuses other text
-            self.start_of_text = self._added_before(min(vocabulary, key=lambda t: not t.isalpha()))
+            word = min(vocabulary, key=lambda token: not token.isalpha())  # of letters, if any is
+            self.start_of_text = self._added_before(word)
             probes = ("a", "é \n", "😀")
             widths = [self.widths(self.encode(probe)).sum() for probe in probes]
             self.byte_level = widths == [len(probe.encode()) for probe in probes]
@@ -88,6 +90,7 @@ class JsonTokenizer:
         return [stream.step(int(token)) or "" for token in ids]
 
     def _added_before(self, word: str) -> list[int]:
+        """The special tokens that the tokenizer puts in front of a word."""
         bare, framed = (self.encode(word, add).tolist() for add in (False, True))
         starts = (n for n in range(len(framed)) if framed[n : n + len(bare)] == bare)
         return framed[: next(starts, 0)]

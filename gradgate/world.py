@@ -1,4 +1,8 @@
-"""The RWKV World tokenizer: at each place, the longest token that matches the UTF-8 bytes."""
+"""The RWKV World tokenizer: at each place, the longest token that matches the UTF-8 bytes.
+
+`pyrwkv_tokenizer` encodes. It can neither decode nor list a token that is only part of a character,
+so the tokens' bytes are read here from its vocabulary file.
+"""
 
 import ast
 import codecs
@@ -33,10 +37,10 @@ class WorldTokenizer:
         self.special: Mapping[str, int] = {END: 0}
 
     def encode(self, text: str) -> Array:
-        first, *rest = map(_matcher().encode, text.split(END))
-        for ids in rest:
-            first += [0, *ids]
-        return np.array(first, np.int32)
+        ids, *rest = map(_matcher().encode, text.split(END))
+        for more in rest:
+            ids += [0, *more]
+        return np.array(ids, np.int32)
 
     def widths(self, ids: Array) -> Array:
         return _widths()[ids]

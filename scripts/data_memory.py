@@ -66,8 +66,9 @@ def use(path: Path, model: str | None, choice: str | None, whole_epoch: bool) ->
     data, settings = plan_data(DataFlags([path], pack=True), source, tokenizer, defaults, SIZES)
     steps, trained = int(data.training.steps_per_epoch(settings)), data.identity["training tokens"]
     ready = time.perf_counter()
-    for step in range(1, steps * whole_epoch + 1):
-        data.training.batches_at(step, settings)
+    if whole_epoch:
+        for step in range(1, steps + 1):
+            data.training.batches_at(step, settings)
     step_ms = 1000 * (time.perf_counter() - ready) / steps
     return {"tokens": int(trained), "s": ready - started, "ms": step_ms, "own": peak(os.getpid())}
 
@@ -79,15 +80,8 @@ def peak(process: int) -> float:
 
 def measure(path: Path, *flags: str) -> dict[str, float]:
     """With the sum of the peaks of a new process and of its workers."""
-    command = [
-        sys.executable,
-        "-m",
-        "scripts.data_memory",
-        *sys.argv[1:],
-        "--use",
-        str(path),
-        *flags,
-    ]
+    itself = [sys.executable, "-m", "scripts.data_memory", *sys.argv[1:]]
+    command = [*itself, "--use", str(path), *flags]
     environment, workers = os.environ | {VARIABLE: str(path.parent)}, {}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         while process.poll() is None:

@@ -49,7 +49,9 @@ class Chat:
         self._tokenizer, self._origin = tokenizer, origin
         self.fallback = fallbacks.RWKV if tokenizer.definition == WORLD else fallbacks.PLAIN
         self._sources = dict(templates) or {"default": self.fallback}
-        self._tokens = _default_tokens(tokenizer) | dict(tokens or {} if self.is_own else {})
+        self._tokens = _default_tokens(tokenizer)
+        if self.is_own:
+            self._tokens |= tokens or {}
         self._layouts: dict[str, _Layout] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -147,6 +149,7 @@ class _Layout:
         return self._template.render({"documents": None, **conversation.variables, **given})
 
     def problem_with(self, outline: Outline) -> str | None:
+        """Why the template would garble conversations with this outline, if it would."""
         if outline not in self._problems:
             try:
                 outline.check(self.render, self.frame)

@@ -41,7 +41,7 @@ class Columns:
         self._given = given or {}
         self._kinds = _kinds_with(self._given)
         self._named = set(map(fold, self._given.values()))
-        self.never_seen = dict.fromkeys(self._given.values())
+        self.never_seen = dict.fromkeys(self._given.values())  # names that no row has had so far
         self.unused: dict[str, None] = {}  # the first keys that a conversation had no use for
 
     def is_wanted(self, name: str) -> bool:

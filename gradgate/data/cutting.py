@@ -16,22 +16,23 @@ from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 
-PART = 2**18  # characters
+# All in characters.
+PART = 2**18
 LONGEST_UNCUT = 2**24
-CONTEXT = 256
+CONTEXT = 256  # encoded before a part, and on either side of a cut that is tested
 SEARCHED = 2**16  # for one cut
 
 # A cut must hold however much is seen on either side.
 _REACHES = (CONTEXT - 1, 199, 157)
 # The likeliest places first: before a word's space, at the edge of a word, anywhere.
 _PLACES = [re.compile(place) for place in (r"(?<=\S)(?= \w)", r"\b", "")]
-_TRIED = 16
+_TRIED = 16  # places of each kind
 
 
 def parts_of(
     pieces: Iterable[str], tokenizer: Tokenizer, name: object
 ) -> Iterator[tuple[str, str]]:
-    """Pieces that were cut anywhere -> each part's context and the part, for `encode_after`."""
+    """From pieces that were cut anywhere, each part's context and the part, for `encode_after`."""
     context, text, at = "", "", PART
     for piece in pieces:
         text += piece
@@ -48,7 +49,9 @@ def parts_of(
 
 
 def encode_after(context: str, text: str, tokenizer: Tokenizer) -> Array:
-    return tokenizer.encode(context + text)[tokenizer.encode(context).size if context else 0 :]
+    """The ids that `text` has where it follows `context`."""
+    skipped = tokenizer.encode(context).size if context else 0
+    return tokenizer.encode(context + text)[skipped:]
 
 
 def _cut_near(text: str, start: int, tokenizer: Tokenizer) -> int | None:
@@ -65,6 +68,7 @@ def _holds(text: str, cut: int, tokenizer: Tokenizer) -> bool:
     """Whether a token ends here, and neither side changes the other's tokens."""
 
     def ahead(back: int, forth: int) -> bytes | None:
+        """The ids after the cut with this much text on either side, or None if it splits one."""
         before = tokenizer.encode(text[cut - back : cut])
         both = tokenizer.encode(text[cut - back : cut + forth])
         is_edge = 0 < before.size < both.size and np.array_equal(before, both[: before.size])

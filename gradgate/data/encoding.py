@@ -21,8 +21,10 @@ from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 
-# An example's token is its id above two bits: whether it is trained, and whether it is the first.
-TRAINED, FIRST, MARK_BITS = 1, 2, 2
+# In an example, a token is "marked": its id is shifted left, to make room for two flags.
+MARK_BITS = 2
+TRAINED = 0b01
+FIRST = 0b10  # of its example
 
 
 class Passage(NamedTuple):
@@ -32,7 +34,7 @@ class Passage(NamedTuple):
     path: Path
     line: int
     row: Row
-    context: str | None = None  # only a plain text's parts have one
+    context: str | None = None  # the text just before it; only a plain text's parts have one
     ends: bool = True  # whether a separator follows it in a stream
 
 
@@ -46,7 +48,9 @@ class Encoder:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.min_scalar_type((self.tokenizer.vocab_size << MARK_BITS * bool(self.chat)) - 1)
+        """The narrowest that holds every token."""
+        shift = MARK_BITS if self.chat else 0
+        return np.min_scalar_type((self.tokenizer.vocab_size << shift) - 1)
 
     def __call__(self, passages: Sequence[Passage]) -> tuple[Array, Findings]:
         findings, parts = Findings(), []
@@ -86,12 +90,15 @@ class Encoder:
         for remark in rendering.remarks:
             findings.remarks.add(remark, (passage.number, passage.line))
         try:
-            pair = encode_marked(rendering, self.tokenizer)
+            ids, is_trained = encode_marked(rendering, self.tokenizer)
         except GradgateError as error:
             raise _blamed(passage, error) from None
-        return mark(*(_framed(*pair, self.tokenizer) if is_bare else pair))
+        if is_bare:
+            ids, is_trained = _framed(ids, is_trained, self.tokenizer)
+        return mark(ids, is_trained)
 
     def _count_spellings(self, passage: Passage, findings: Findings) -> None:
+        """Note where the data spells out a special token."""
         for text in strings_in(passage.row):
             line, at = passage.line, 0
             for found in self._special.finditer(text):
@@ -106,13 +113,16 @@ class Encoder:
 
 
 def mark(ids: Array, is_trained: Array) -> Array:
-    """An empty example gets a token, so that it is counted when it is dropped."""
-    marked = ids.astype(np.int64) << MARK_BITS | is_trained if ids.size else np.zeros(1, np.int64)
-    marked[0] = marked[0] & ~TRAINED | FIRST
+    """One example's marked tokens. An empty one gets a token, to be counted when it is dropped."""
+    if not ids.size:
+        return np.array([FIRST], np.int64)
+    marked = (ids.astype(np.int64) << MARK_BITS) | is_trained
+    marked[0] = (marked[0] & ~TRAINED) | FIRST  # nothing predicts it
     return marked
 
 
 def strings_in(row: Row) -> Iterator[str]:
+    """Every string among its values, however deep."""
     left: list[object] = [row]
     if not isinstance(row, str):
         left = [[*map(without_copies, row.messages)], row.tools, row.variables]
@@ -126,9 +136,12 @@ def strings_in(row: Row) -> Iterator[str]:
 
 def _framed(ids: Array, is_trained: Array, tokenizer: Tokenizer) -> tuple[Array, Array]:
     """Add the start and end tokens, unless the text has spelled them out."""
-    start, end = tokenizer.start_of_text, [tokenizer.end_of_text]
-    start = [] if ids[: len(start)].tolist() == start else start
-    end = [] if end in ([None], ids[-1:].tolist()) else end
+    start = tokenizer.start_of_text
+    if ids[: len(start)].tolist() == start:
+        start = []
+    end = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
+    if ids[-1:].tolist() == end:
+        end = []
     return (
         np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)]),
         np.concatenate([np.zeros(len(start), bool), is_trained, np.ones(len(end), bool)]),
@@ -137,6 +150,5 @@ def _framed(ids: Array, is_trained: Array, tokenizer: Tokenizer) -> tuple[Array,
 
 def _blamed(passage: Passage, error: GradgateError) -> GradgateError:
     is_row = passage.context is None
-    return GradgateError(
-        f"{place(passage.path, passage.line) if is_row else passage.path}: {error}"
-    )
+    where = place(passage.path, passage.line) if is_row else passage.path
+    return GradgateError(f"{where}: {error}")

@@ -20,6 +20,7 @@ from gradgate.tokenizer import Tokenizer
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 
+# Where an example starts among the tokens, how many it has, its `length`, and how many are trained.
 ENTRY = np.dtype([("start", "i8"), ("size", "i4"), ("length", "i4"), ("trained", "i4")])
 
 
@@ -45,7 +46,7 @@ class Totals(NamedTuple):
 class Examples(Sequence[Example]):
     """A slice has a shorter table, and its other fields still describe all of the data."""
 
-    marked: LongArray
+    marked: LongArray  # all tokens, with the flags of encoding.py
     table: LongArray  # an ENTRY for each example
     digest: str
     dropped: int = 0  # rows in which no trained token was left
@@ -62,10 +63,13 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
             return replace(self, table=self.table[index])
-        return self.at(self.table[range(len(self))[index] :][:1].read()[0])
+        number = range(len(self))[index]  # negative, or out of range, as in any sequence
+        [entry] = self.table.between(number, number + 1)
+        return self.at(entry)
 
     def at(self, entry: np.void) -> Example:
-        tokens = self.marked[int(entry["start"]) :][: int(entry["size"])].read()
+        start = int(entry["start"])
+        tokens = self.marked[start : start + int(entry["size"])].read()
         trained = np.flatnonzero(tokens[1:] & TRAINED) + 1
         return Example((tokens >> MARK_BITS).astype(np.int32), trained)
 
@@ -96,12 +100,15 @@ def read_examples(
 
 def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:
     """Marked tokens as examples of at most `seq_len`. `name` is the data's, for messages."""
-    digest, offset, dropped, truncated, earliest = hashlib.sha256(), 0, 0, 0, marked.size
+    digest = hashlib.sha256()
+    offset = dropped = truncated = 0
+    earliest = marked.size  # of the places within an example at which training would start
     with scratch_file() as file:
         for tokens in ticking(_whole_examples(marked), f"Counting {name}", marked.size):
             starts = np.flatnonzero(tokens & FIRST)
             sizes = np.diff(starts, append=tokens.size)
-            places, wanted = np.arange(tokens.size) - starts.repeat(sizes), tokens & TRAINED > 0
+            places = np.arange(tokens.size) - starts.repeat(sizes)  # each token's, in its example
+            wanted = (tokens & TRAINED) > 0
             trained = wanted & (places < seq_len)
             entries = np.empty(starts.size, ENTRY)
             entries["start"], entries["size"] = offset + starts, np.minimum(sizes, seq_len)
@@ -110,6 +117,7 @@ def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:
             kept = entries["trained"] > 0
 
             file.write(entries[kept].tobytes())
+            # Only the tokens up to an example's last trained one have a say in a run.
             used = places <= np.where(kept, entries["length"], -1).repeat(sizes)
             digest.update(tokens[used].astype("<u4").tobytes())
             offset += tokens.size
@@ -135,7 +143,7 @@ def cut_stream(tokens: LongArray, seq_len: int, name: str) -> Examples:
         raise GradgateError(f"{name} has fewer than two tokens, so nothing to predict.")
 
     def marked(start: int, stop: int) -> Array:
-        return tokens.between(start, stop).astype(np.int64) << MARK_BITS | TRAINED
+        return (tokens.between(start, stop).astype(np.int64) << MARK_BITS) | TRAINED
 
     def entries(start: int, stop: int) -> Array:
         part = np.empty(stop - start, ENTRY)

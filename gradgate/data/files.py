@@ -69,13 +69,16 @@ def _meant(name: Path) -> Iterator[tuple[Path, bool]]:
     elif (expanded := Path(os.path.expanduser(name))) != name:  # noqa: PTH111, as Path's can raise
         yield from _meant(expanded)  # quotes keep the shell from it
     elif matches := sorted(map(Path, glob.glob(str(name), recursive=True))):  # noqa: PTH207
+        # A run's folder that is named before any wildcard is meant.
         fixed = len([*takewhile(lambda part: glob.escape(part) == part, name.parts)])
         for path in matches:
             matched = (each for each in (path, *path.parents) if len(each.parts) > fixed)
             if any(map(_is_output, matched)):
                 yield path, False
+            elif path.is_dir():
+                yield from _within(path)
             else:
-                yield from _within(path) if path.is_dir() else [(path, _has_content(path))]
+                yield path, _has_content(path)
     elif glob.escape(str(name)) != str(name):
         raise GradgateError(f"No file matches {name}.")
     else:
@@ -116,6 +119,7 @@ def _has_content(path: Path) -> bool:
 
 
 def _indexed(path: Path) -> Path:
+    """The .idx for either of a pair of token files, and any other file itself."""
     if kind_of(path) != "tokens":
         return path
     for half in map(path.with_suffix, _TOKENS):

@@ -17,7 +17,7 @@ from gradgate.formats.row import DEEPEST, Object, RowError, excerpt, parse
 
 SETTINGS = ("system", "tools", "functions", "chat_template_kwargs")  # of any conversation
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-VERDICTS = ("label", "kto_tag")
+VERDICTS = ("label", "kto_tag")  # in preference data, false for a bad reply
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -32,6 +32,8 @@ Row = str | Conversation
 
 @dataclass(frozen=True)
 class Kind:
+    """A row of this kind has all the `keys`, and `messages` makes its turns of them."""
+
     keys: tuple[str, ...]
     messages: Callable[[Object], list[Message]]
     optional: tuple[str, ...] = ()
@@ -43,7 +45,8 @@ class Kind:
     def read(self, row: Object) -> Row:
         if self is not TEXT:
             return _conversation(row, self)
-        _check_encodable(text := string(row["text"], '"text"'), '"text"')
+        text = string(row["text"], '"text"')
+        _check_encodable(text, '"text"')
         return text
 
 

@@ -35,13 +35,17 @@ def _marks(rendering: Rendering, ids: Array, tokenizer: Tokenizer) -> Array:
 def _places(text: str, cuts: Sequence[int], whole: int, tokenizer: Tokenizer) -> Array:
     """The width of the text before each cut. `whole` is that of all of it."""
 
+    def byte_count(part: str) -> int:
+        return len(part.encode())
+
     def width(part: str) -> int:
         return int(tokenizer.widths(tokenizer.encode(part)).sum())
 
     if tokenizer.byte_level:
         # The widths of pieces add up, and are their bytes unless the tokenizer normalises some.
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-        for widths in (map(len, map(str.encode, pieces)), map(width, pieces)):
-            if (places := np.cumsum(list(widths)))[-1] == whole:
+        for measure in (byte_count, width):
+            places = np.cumsum([measure(piece) for piece in pieces])
+            if places[-1] == whole:
                 return places[:-1]
     return np.array([width(text[:cut]) for cut in cuts])

@@ -16,7 +16,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
-    """A file has few of these, so each is checked only once."""
+    """A conversation without its texts. A file has few different ones, each checked once."""
 
     turns: tuple[Turn, ...]
     has_tools: bool

@@ -27,7 +27,7 @@ class Frame:
     """What a template puts around a reply."""
 
     ends: list[str]  # its end markers, or without any, the headers that can follow it, after a gap
-    reply: re.Pattern[str]
+    reply: re.Pattern[str]  # a header, and as its group the reply with its end marker
     lookalike: re.Pattern[str]  # the first character of a header or marker
 
     @classmethod

@@ -62,7 +62,8 @@ def write_entry(
     key: str, dtype: np.dtype, blocks: Iterable[Array], notes: Mapping[str, Any]
 ) -> Entry:
     """The notes are read after the last block. A cache that is unusable costs only a warning."""
-    path, checksum, count = folder() / f"{key}.tokens", zlib.crc32(key.encode()), 0
+    path = folder() / f"{key}.tokens"
+    checksum, count = zlib.crc32(key.encode()), 0
     with _draft(path) as file:
         for block in blocks:
             checksum, count = zlib.crc32(block.data, checksum), count + block.size

@@ -45,9 +45,10 @@ def tokenise(
     columns: Mapping[str, str] | None,
     separates: bool = False,
 ) -> tuple[LongArray, bool]:
-    """The tokens, and whether a template made any. It gives the first reading's warnings again.
+    """The files' tokens, and whether a chat template rendered any of them.
 
-    If it `separates`, a plain text ends in the separator, as a row always does.
+    With `separates`, a plain text ends in the separator, as a row always does. The warnings are
+    cached with the tokens, so every reading gives them.
     """
     stamps = [stamp(path) for path in files]
     decisive = (encoder.chat or encoder.tokenizer).fingerprint, encoder.day, columns, separates
@@ -88,7 +89,7 @@ def tokenise(
 
 
 def name_of(files: Sequence[Path]) -> str:
-    """For messages, where it is singular."""
+    """What messages call the files, as a singular. No files means Python's manual."""
     if len(files) < 2:
         return str(files[0]) if files else "Python's manual"
     return f"the set of {len(files):,} files from {files[0]} on"
@@ -139,7 +140,7 @@ def _jobs(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def _key(files: Sequence[Path], total: int, decisive: object) -> str:
-    """A name's suffix says how the file is read, and the rest of it does not matter."""
+    """The cache's key. Of a file's name only the suffix counts, since it says how it is read."""
 
     def content() -> Iterator[bytes]:
         for path in files:

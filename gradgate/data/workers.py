@@ -19,7 +19,7 @@ from gradgate.files import trying_to
 from oracle.spec.errors import GradgateError
 
 ALONE = 8  # jobs that are done before any worker is started
-MOST = 16  # one reader cannot feed more
+MOST = 16  # workers; one reader cannot feed more
 
 _ONE_THREAD = {
     "OPENBLAS_NUM_THREADS": "1",

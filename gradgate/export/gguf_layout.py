@@ -18,6 +18,7 @@ from oracle.spec.parameters import Shape
 from oracle.spec.transformer import Rope, TransformerConfig
 
 _RWKV_CONTEXT = 1 << 20  # it has no limit, but the file must state one
+# gguf's own map knows RWKV-7 only under the names that it has on Hugging Face.
 _RWKV_NAMES = {
     "emb": "token_embd",
     "ln_out": "output_norm",
@@ -32,7 +33,7 @@ _SHIFTS = "rwkvag"  # in llama.cpp's order
 
 @dataclass(frozen=True)
 class Tensor:
-    """One that is not `large` stays in float32."""
+    """Only a `large` one takes the file's type. The others stay in float32."""
 
     shape: Shape
     read: Callable[[], Array]
@@ -82,7 +83,7 @@ def transformer_layout(config: TransformerConfig, merged: Merged, context: int) 
 
 
 def paired_rows(weight: Array, head_size: int) -> Array:
-    """transformers turns a head's channels i and i + N/2 together; for Llama, ggml neighbours."""
+    """RoPE pairs a head's channels i and i + N/2, but llama.cpp's Llama pairs 2i and 2i + 1."""
     return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).swapaxes(1, 2)
 
 

@@ -2,6 +2,7 @@
 
 The file cannot describe how text is split. It names one of llama.cpp's built-in ways, so a
 tokenizer.json must be recognised as one of those, or llama.cpp would feed the model other tokens.
+`gguf.vocab` does not do that, and reads only a folder's files, which a checkpoint does not have.
 """
 
 import json
@@ -33,6 +34,7 @@ _SPACE = "▁"  # SentencePiece's
 _SPACES_MARKED = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _SPACE_FIRST = {"type": "Prepend", "prepend": _SPACE}
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_ESCAPED = re.compile(rb"[^ -~]|\\")  # all but printable ASCII, and the backslash
 
 
 def vocabulary_keys(text: TextSide, size: int) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def vocabulary_keys(text: TextSide, size: int) -> dict[str, Any]:
 
 def _token_ids(text: TextSide, size: int) -> dict[str, Any]:
     tokenizer = text.tokenizer
-    if tokenizer.start_of_text[1:]:
+    if len(tokenizer.start_of_text) > 1:
         _refuse("it puts several tokens before a text")
     stops = [token for token in text.stop_ids if 0 <= token < size]
     if unnamed := [*text.stop_texts, *tokenizer.spell(stops[3:])]:  # it has keys for three tokens
@@ -73,7 +75,7 @@ def _token_ids(text: TextSide, size: int) -> dict[str, Any]:
 def _longest_match(tokens: Mapping[int, bytes], size: int) -> dict[str, Any]:
     """RWKV's kind. It matches unused tokens too, so those start with a byte that no text has."""
     spelt = (tokens.get(number) or b"\xff[PAD%d]" % number for number in range(size))
-    escaped = (re.sub(rb"[^ -\[\]-~]", lambda m: rb"\x%02x" % m[0][0], token) for token in spelt)
+    escaped = (_ESCAPED.sub(lambda found: rb"\x%02x" % ord(found[0]), token) for token in spelt)
     kinds = [TokenType.NORMAL if number in tokens else TokenType.UNUSED for number in range(size)]
     return {"model": "rwkv", "tokens": [token.decode() for token in escaped], "token_type": kinds}
 
@@ -93,8 +95,8 @@ def _bpe(definition: dict[str, Any], text: TextSide, size: int) -> dict[str, Any
         listed = [" ".join(pair) for pair in merges or [(_SPACE, _SPACE)]]
         keys = {"model": "gpt2", "pre": _split_name(definition), "merges": listed}
 
-    known = {token["content"]: token for token in definition.get("added_tokens") or ()}
-    for added in ({token["content"]: token for token in text.added_tokens} | known).values():
+    all_added = [*text.added_tokens, *(definition.get("added_tokens") or ())]
+    for added in {token["content"]: token for token in all_added}.values():  # the later counts
         if any(map(added.get, ("lstrip", "rstrip", "single_word"))):
             warnings.warn(f"GGUF cannot say how {added['content']} treats spaces.", stacklevel=2)
         number = added.get("id", int(text.tokenizer.encode(added["content"])[-1]))
@@ -105,7 +107,8 @@ def _bpe(definition: dict[str, Any], text: TextSide, size: int) -> dict[str, Any
 
 
 def _split_name(definition: dict[str, Any]) -> str:
-    """llama.cpp does not normalise, but nearly all text is in NFC as it is."""
+    """llama.cpp's name for how this tokenizer splits a text."""
+    # llama.cpp does not normalise, but nearly all text is in NFC as it is.
     if _steps(definition, "normalizer") not in ([], [{"type": "NFC"}]):
         _refuse("it normalises text")
     steps = tuple(map(_split_step, _steps(definition, "pre_tokenizer")))

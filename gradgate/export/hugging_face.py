@@ -37,6 +37,7 @@ def write_folder(folder: Path, source: Source, text: TextSide | None, dtype: str
 
 
 def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
+    """A tensor that is larger than a shard gets one to itself."""
     shards: list[dict[str, Shape]] = []
     total = room = 0
     for name, shape in merged.shapes.items():
@@ -100,7 +101,10 @@ def _token_ids(text: TextSide) -> dict[str, Any]:
 
 
 def _byte_tokenizer() -> dict[str, Any]:
-    """Byte-level BPE without merges. Its alphabet gives invisible bytes the letters from 256 on."""
+    """Byte-level BPE without merges. Its alphabet gives invisible bytes the letters from 256 on.
+
+    It is spelled out because `tokenizers` has no table from bytes to those letters.
+    """
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     invisible = [byte for byte in range(256) if byte not in visible]
     letters = [chr(b if b in visible else 256 + invisible.index(b)) for b in range(256)]

@@ -25,6 +25,7 @@ class Merged:
         """In its stored type if nothing changes it, else in at least float32."""
         config, weight = self._config, self._weights[name]
         if self._table[name].quantized and not isinstance(weight, Nf4):
+            # Training saw it rounded to 4 bits, so that is what the adapter corrects.
             weight = quantize(weight, double=config.quantize == "nf4-double")
         if isinstance(weight, Nf4):
             weight = dequantize(weight)

@@ -16,7 +16,7 @@ from gradgate.formats.hdf5 import (
     DamagedError,
     Format,
     read_config,
-    text,
+    text_attribute,
     write_arrays,
     write_config,
 )
@@ -90,13 +90,16 @@ def write_checkpoint(
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """A whole transformer's tensors are read only when they are asked for."""
+    """A whole RWKV's tensors are read at once, and all others when they are asked for.
+
+    Here as wherever a file is `opened`, a ValueError reaches the user as "damaged".
+    """
     with CHECKPOINT.opened(path) as file:
         config, group = read_config(file, path), file["weights"]
         layers = config.rwkv_blocks if isinstance(config, RwkvConfig) else config.layers
         if layers > 2 * len(group):  # up to half of RWKV-X's may be idle
             raise ValueError("more blocks than tensors")
-        base = json.loads(text(file, "base")) if "base" in file.attrs else {}
+        base = json.loads(text_attribute(file, "base")) if "base" in file.attrs else {}
         if config.trains_base == bool(base):
             raise ValueError("only frozen weights have a base, and they need one")
         whole_rwkv = isinstance(config, RwkvConfig) and not base
@@ -105,7 +108,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             weights=_read_floats(group) if whole_rwkv else _trained_weights(group, config, path),
             tokenizer=_read_text(file["tokenizer"]),
             step=int(file.attrs["step"]),
-            settings=dict(json.loads(text(file, "settings"))),
+            settings=dict(json.loads(text_attribute(file, "settings"))),
             companions={
                 name: _read_text(item) for name, item in file.get("companions", {}).items()
             },
@@ -116,9 +119,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def read_progress(path: Path) -> Progress:
     with CHECKPOINT.opened(path) as file:
-        identity = json.loads(text(file, "identity")) if "identity" in file.attrs else {}
+        identity = json.loads(text_attribute(file, "identity")) if "identity" in file.attrs else {}
         loss = file.attrs.get("held_out_loss")
-        return Progress(int(file.attrs["step"]), dict(identity), loss and float(loss))
+        loss = None if loss is None else float(loss)
+        return Progress(int(file.attrs["step"]), dict(identity), loss)
 
 
 def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
@@ -129,12 +133,13 @@ def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
 
 
 def read_optimizer_state(path: Path) -> OptimizerState:
+    """With the moments in memory."""
     state = read_trained(path)[1]
     return OptimizerState(state.updates, dict(state.m), dict(state.v))
 
 
 def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:
-    """The last whose checksums hold, with or without those of the moments."""
+    """The last of them whose checksums hold. Those of the moments count only with `moments`."""
     if len(paths) == 1 and not moments:  # whoever reads it will find any damage
         return paths[0]
     for newer, path in enumerate(reversed(paths)):

@@ -45,9 +45,11 @@ class Cursor:
         return found[0]
 
     def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self.take(self.at + found)
-        return found
+        """Move past it if it comes next, blanks aside, and say whether it did."""
+        if self.peek() != character:
+            return False
+        self.take(self.at + 1)
+        return True
 
     def take_line(self, hint: str) -> str:
         """The rest of the line with its newline, or "". `hint` is for a line that is too long."""

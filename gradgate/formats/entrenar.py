@@ -21,7 +21,15 @@ from oracle.spec.tuning import PROJECTIONS, Lora, adapter_names
 
 ENTRENAR_PREFIX = "lora-checkpoint-step"  # of its files' names
 
-_LISTS = ("a", "b", "m_a", "v_a", "m_b", "v_b")
+# A module's lists in the file's order: whether each holds weights or a moment, and of which matrix.
+_LISTS = {
+    "a": ("weights", "A"),
+    "b": ("weights", "B"),
+    "m_a": ("m", "A"),
+    "v_a": ("v", "A"),
+    "m_b": ("m", "B"),
+    "v_b": ("v", "B"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,17 +61,18 @@ def write_entrenar(path: Path, saved: EntrenarCheckpoint, model: TransformerConf
         file.write(json.dumps(head, allow_nan=False)[:-1] + ', "layers": [')
         for number, prefix in enumerate(model.layer_prefixes):
             modules = (f'\n"{n}": {_text(saved, prefix + at)}' for n, at in PROJECTIONS.items())
-            file.write(f"{', ' if number else ''}{{{','.join(modules)}}}")
+            file.write((", {" if number else "{") + ",".join(modules) + "}")
         file.write("]}\n")
 
 
 def _text(saved: EntrenarCheckpoint, module: str) -> str:
+    """One module as JSON. `json` would give each float32 the 17 digits of a float64."""
     a, b = adapter_names(module)
-    parts = {"": saved.weights, "m_": saved.moments.m, "v_": saved.moments.v}
+    parts = {"weights": saved.weights, "m": saved.moments.m, "v": saved.moments.v}
     lists = []
-    for key in _LISTS:
-        name = a if key.endswith("a") else b
-        values = finite(np.array(parts[key[:-1]][name], np.float32), name, "the adapter")
+    for key, (part, matrix) in _LISTS.items():
+        name = a if matrix == "A" else b
+        values = finite(np.array(parts[part][name], np.float32), name, "the adapter")
         numbers = ("%.9g," * values.size) % tuple(values.ravel().tolist())  # all of a float32
         lists.append(f'"{key}": [{numbers[:-1]}]')
     (rank, inputs), (outputs, _) = saved.weights[a].shape, saved.weights[b].shape
@@ -82,21 +91,22 @@ def read_entrenar(path: Path) -> EntrenarCheckpoint:
     if fields.need("num_layers", int) != len(layers):
         fields.refuse("num_layers", f"it holds {len(layers)}")
 
-    parts: dict[str, dict[str, Array]] = {"": {}, "m_": {}, "v_": {}}
+    parts: dict[str, dict[str, Array]] = {"weights": {}, "m": {}, "v": {}}
     for module, stored in _modules(layers, path):
         if stored.need("rank", int) != lora.rank:
             stored.refuse("rank", f"the checkpoint's is {lora.rank}")
-        names = dict(zip("ab", adapter_names(module), strict=True))
-        for key in _LISTS:
-            parts[key[:-1]][names[key[-1]]] = _matrix(stored, key, lora.rank)
-    if (width := next(iter(parts[""].values())).shape[1]) != fields.need("hidden_size", int):
+        a, b = adapter_names(module)
+        for key, (part, matrix) in _LISTS.items():
+            parts[part][a if matrix == "A" else b] = _matrix(stored, key, lora.rank)
+    first = next(iter(parts["weights"].values()))
+    if (width := first.shape[1]) != fields.need("hidden_size", int):
         fields.refuse("hidden_size", f"the in_dim of its first q is {width}")
-    moments = OptimizerState(step, parts["m_"], parts["v_"])
-    return EntrenarCheckpoint(lora, parts[""], moments, fields.get("loss", float, 0.0))
+    moments = OptimizerState(step, parts["m"], parts["v"])
+    return EntrenarCheckpoint(lora, parts["weights"], moments, fields.get("loss", float, 0.0))
 
 
 def _with_arrays(values: dict[str, Any]) -> dict[str, Any]:
-    """As soon as a module is parsed, since Python's numbers take eight times the room."""
+    """Convert a module's lists once it is parsed, as Python's floats take eight times the room."""
     for key in _LISTS:
         if isinstance(items := values.get(key), list) and set(map(type, items)) <= {int, float}:
             with np.errstate(over="ignore"), suppress(OverflowError):
@@ -118,7 +128,8 @@ def _modules(layers: list[Any], path: Path) -> Iterator[tuple[str, Fields]]:
 def _matrix(module: Fields, key: str, rank: int) -> Array:
     if not isinstance(flat := module.values.get(key), np.ndarray):
         raise GradgateError(f"{key} of {module.origin} must be a flat list of numbers.")
-    if key.endswith("a"):
+    part, matrix = _LISTS[key]
+    if matrix == "A":
         shape = rank, module.need("in_dim", int)
     else:
         shape = module.need("out_dim", int), rank
@@ -126,6 +137,6 @@ def _matrix(module: Fields, key: str, rank: int) -> Array:
         raise GradgateError(
             f"{key} of {module.origin} has {flat.size:,} numbers, not {shape[0]} × {shape[1]}."
         )
-    if key.startswith("v") and (flat < 0).any():
+    if part == "v" and (flat < 0).any():
         raise GradgateError(f"{key} of {module.origin} holds a negative mean of squares.")
     return finite(flat.reshape(shape), key, module.origin)

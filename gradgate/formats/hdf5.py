@@ -42,7 +42,7 @@ class Format:
     def opened(self, path: Path) -> Iterator[h5py.File]:
         """A file that this version can read and that makes HDF5 open no other file."""
         with self.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
-            if "format" not in file.attrs or text(file, "format") != self.name:
+            if "format" not in file.attrs or text_attribute(file, "format") != self.name:
                 raise GradgateError(f"{path} is an HDF5 file, but not a gradgate {self.noun}.")
             if (version := int(file.attrs["format_version"])) > self.version:
                 raise GradgateError(
@@ -57,6 +57,7 @@ class Format:
 
     @contextmanager
     def blamed(self, path: Path) -> Iterator[None]:
+        """Turn whatever goes wrong while the file is read into one sentence."""
         try:
             yield
         except GradgateError:
@@ -70,8 +71,8 @@ class Format:
             raise DamagedError(message) from error
 
 
-def text(file: h5py.File, attribute: str) -> str:
-    value = file.attrs[attribute]
+def text_attribute(file: h5py.File, name: str) -> str:
+    value = file.attrs[name]
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
@@ -91,7 +92,10 @@ def write_config(file: h5py.File, config: ModelConfig) -> None:
 
 
 def read_config(file: h5py.File, path: Path) -> ModelConfig:
-    architecture, sizes = text(file, "architecture"), json.loads(text(file, "config"))
+    architecture, sizes = (
+        text_attribute(file, "architecture"),
+        json.loads(text_attribute(file, "config")),
+    )
     if architecture not in ("rwkv", "transformer"):
         raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
     if lora := sizes.get("lora"):

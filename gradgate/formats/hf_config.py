@@ -25,6 +25,7 @@ _QWEN2 = _LLAMA | {
     "max_position_embeddings": 32_768,
 }
 _SIZES = {"llama": _LLAMA, "qwen2": _QWEN2, "qwen3": _QWEN2 | {"head_dim": 128}}
+_DERIVED = ("num_key_value_heads", "head_dim")
 
 # Keys that must be absent, null, false or zero, and what each would turn on.
 _FEATURES = {
@@ -59,13 +60,7 @@ def read_config(fields: Fields) -> TransformerConfig:
     """The model without its quantisation, which its tensors describe."""
     family = _family(fields)
     with fields.blamed():
-        sizes = {}
-        for key, default in _SIZES[family].items():
-            # A null is derived even where an absent key has a default.
-            size = fields.get(key, int, None if _LLAMA[key] is None else default)
-            if (size := size if key in fields.values else default) is not None:
-                check_size(key, size, least=1)
-                sizes[key] = size
+        sizes = _sizes(fields, family)
         width, heads = sizes["hidden_size"], sizes["num_attention_heads"]
         _refuse_features(fields, family)
         _refuse_sliding_window(fields, family, sizes["num_hidden_layers"])
@@ -118,6 +113,18 @@ def _family(fields: Fields) -> Family:
     return family
 
 
+def _sizes(fields: Fields, family: Family) -> dict[str, int]:
+    """Without those that follow from the others."""
+    sizes = {}
+    for key, default in _SIZES[family].items():
+        if key in _DERIVED and key in fields.values:
+            default = None  # a null is derived even where an absent key has a default
+        if (size := fields.get(key, int, default)) is not None:
+            check_size(key, size, least=1)
+            sizes[key] = size
+    return sizes
+
+
 def _refuse_features(fields: Fields, family: Family) -> None:
     for key, feature in _FEATURES.items():
         if fields.values.get(key):
@@ -151,6 +158,7 @@ def _refuse_sliding_window(fields: Fields, family: Family, layers: int) -> None:
 
 
 def _rope_of(fields: Fields, length: int) -> Rope:
+    """From the new layout, the old one, or both if they agree."""
     layouts = [fields.inner(key) for key in ("rope_parameters", "rope_scaling")]
     given = [layout for layout in layouts if layout.values] or layouts[:1]
     ropes = {_rope(layout, fields, length) for layout in given}

@@ -1,4 +1,4 @@
-"""A model as transformers saves it. All but its values is checked before a matrix is read."""
+"""A model as transformers saves it. Names, shapes and types are checked before any value."""
 
 import re
 import warnings
@@ -131,6 +131,7 @@ def _settle_head(
 
 
 def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Their types may differ, so they are compared as float64, a small piece at a time."""
     if first.shape != second.shape:
         return False
     a, b = (np.array_split(tensor.floats().reshape(-1), 256) for tensor in (first, second))

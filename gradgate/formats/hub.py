@@ -1,4 +1,8 @@
-"""A model's or an adapter's files: a local folder, or a repository on the Hugging Face Hub."""
+"""A model's or an adapter's files: a local folder, or a repository on the Hugging Face Hub.
+
+Files are downloaded one by one and not as a snapshot, so that a model can be described or refused
+before any of its weights are fetched.
+"""
 
 import re
 from collections.abc import Iterator

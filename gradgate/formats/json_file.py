@@ -40,6 +40,7 @@ class Fields:
         return cls(values, origin)
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """`float` takes whole numbers too, and `list` means a list of strings."""
         value = self.values.get(key)
         if value is None:
             return default

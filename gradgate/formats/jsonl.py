@@ -1,4 +1,8 @@
-"""Files of JSON objects, one a line or all in one array, each with the line where it starts."""
+"""Files of JSON objects, one a line or all in one array, each with the line where it starts.
+
+`json` parses each object. Only what lies between them is read here, since `json.load` would hold a
+whole array in memory and say nothing of its rows' lines.
+"""
 
 import json
 import re

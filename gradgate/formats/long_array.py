@@ -1,4 +1,7 @@
-"""Arrays that are too long for memory, and are read a part at a time."""
+"""Arrays that are too long for memory, and are read a part at a time.
+
+`np.memmap` is not used, since mapped pages count as the process's memory.
+"""
 
 import hashlib
 import os
@@ -17,7 +20,7 @@ from gradgate.ticker import ticking
 from oracle.spec.arrays import Array
 from oracle.spec.errors import GradgateError
 
-BLOCK = 2**18
+BLOCK = 2**18  # values
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class LongArray:
     """One axis. A slice is a view, and `read` gives the values."""
 
     size: int
-    between: Callable[[int, int], Array]
+    between: Callable[[int, int], Array]  # reads the values from a start up to a stop
 
     @classmethod
     def of(cls, array: Array) -> "LongArray":
@@ -33,10 +36,7 @@ class LongArray:
 
     @classmethod
     def in_file(cls, file: IO[bytes], dtype: DTypeLike, name: object, skip: int = 0) -> "LongArray":
-        """All after `skip` bytes. It stays readable when the file is closed or deleted.
-
-        The file is not mapped, since mapped pages count as the process's memory.
-        """
+        """All after `skip` bytes. It stays readable when the file is closed or deleted."""
         width, descriptor = np.dtype(dtype).itemsize, os.dup(file.fileno())
 
         def between(start: int, stop: int) -> Array:

@@ -106,7 +106,8 @@ def read_pth(path: Path) -> StateDict:
         return values
 
     # Tensors may be views of a few huge storages, which would take too long to read for each.
-    users, kept = Counter(view.storage for view in views.values()), dict[_Storage, Array]()
+    users = Counter(view.storage for view in views.values())
+    kept: dict[_Storage, Array] = {}
 
     def stored(name: str) -> Array:
         view = views[name]
@@ -145,7 +146,7 @@ def _blamed(path: Path) -> Iterator[None]:
 
 
 def _read_index(archive: ZipFile) -> tuple[str, dict[str, _View]]:
-    """-> the folder in the archive, and the tensors' descriptions."""
+    """The folder within the archive, and the tensors' descriptions."""
     names = archive.namelist()
     index = next((name for name in names if name.endswith("/data.pkl")), None)
     if index is None:

@@ -41,7 +41,7 @@ def write_pth(
 
 
 def _index(shapes: Mapping[str, Shape], kind: str) -> bytes:
-    """Python's pickler would want to import the names that the pickle refers to."""
+    """data.pkl, opcode by opcode, since Python's pickler would import the names it refers to."""
     items = []
     for key, (name, shape) in enumerate(shapes.items()):
         where = (_plain(str(key)), _plain("cpu"), _plain(math.prod(shape)))

@@ -27,13 +27,15 @@ class RowError(GradgateError):
 
 
 def place(path: Path, line: int, count: int = 1) -> str:
-    """The first of `count`. Parquet has no lines, so its rows are counted instead."""
-    more = f" and {count - 1:,} more" * (count > 1)
-    return f"{path}, {'row' if suffix_of(path) == '.parquet' else 'line'} {line}{more}"
+    """For a message, such as "a.jsonl, line 3 and 2 more". Parquet has rows in place of lines."""
+    unit = "row" if suffix_of(path) == ".parquet" else "line"
+    more = f" and {count - 1:,} more" if count > 1 else ""
+    return f"{path}, {unit} {line}{more}"
 
 
 @contextmanager
 def at_line(path: Path, line: int) -> Iterator[None]:
+    """Give a RowError its file and line."""
     try:
         yield
     except RowError as problem:
@@ -52,12 +54,14 @@ def check_values(text: str, start: int = 0) -> None:
     depth = values = 0
     for mark in _MARK.finditer(text, start):
         if not mark[1] or (depth := depth + _DEEPER[mark[1]]) <= 0:
-            return
-        if (values := values + (mark[1] in "[{,")) > MOST_VALUES:
+            return  # at the end of the text, or of the row
+        values += mark[1] in "[{,"
+        if values > MOST_VALUES:
             raise RowError(f"the row has more than {MOST_VALUES:,} values; split it")
 
 
 def excerpt(value: object) -> str:
+    """For a message: the value as JSON, in at most 60 printable characters."""
     try:
         start = json.dumps(value, ensure_ascii=False, default=repr)[:61]
     except RecursionError:
@@ -73,7 +77,7 @@ def parse(text: str, what: str) -> Any:
         return DECODER.decode(text)
     except (ValueError, RecursionError):
         is_repr = text.lstrip("[{ ").startswith("'")
-        hint = "; it looks like Python's repr, so write it with json.dumps" * is_repr
+        hint = "; it looks like Python's repr, so write it with json.dumps" if is_repr else ""
         raise RowError(f"{what} is not valid JSON: {excerpt(text)}{hint}") from None
 
 
@@ -82,7 +86,8 @@ def folded(found: Object, known: Collection[str]) -> Object:
     pairs = [(fold(key) if fold(key) in known else key, value) for key, value in found.items()]
     if len(result := dict(pairs)) == len(pairs):
         return result
-    return result | without_repeats([pair for pair in pairs if pair[1] is not None])  # as padding
+    # Two spellings of a key may meet if one is null, as in a table of mixed rows.
+    return result | without_repeats([(key, value) for key, value in pairs if value is not None])
 
 
 def fold(name: str) -> str:

@@ -65,7 +65,7 @@ class RunFolder:
         return Folder(self.path).fields(IDENTITY).values
 
     def claim(self, identity: Mapping[str, Any], config: str) -> None:
-        """Of two new runs that were started together, only one gets past this."""
+        """Make the folder and write these two. Of new runs that start together, only one can."""
         if not self.continued:
             with self._using():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -74,10 +74,8 @@ class RunFolder:
                 _check_free(self.path)
             self.clear_partial_files()
         # The identity comes first, since it is what marks the other files as a run's.
-        for name, text in {
-            IDENTITY: f"{json.dumps(identity, indent=1)}\n",
-            RESOLVED: config,
-        }.items():
+        texts = {IDENTITY: f"{json.dumps(identity, indent=1)}\n", RESOLVED: config}
+        for name, text in texts.items():
             with atomic_write(self.path / name) as file:
                 file.write(text.encode(errors="replace"))
 

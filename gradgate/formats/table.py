@@ -1,4 +1,8 @@
-"""CSV and TSV as spreadsheets save them: with any usual delimiter, perhaps below a title."""
+"""CSV and TSV as spreadsheets save them: with any usual delimiter, perhaps below a title.
+
+`csv` reads the cells. Its Sniffer guesses from counts of characters, which prose misleads, so the
+header and the delimiter are instead those that give the most names that the caller knows.
+"""
 
 import csv
 import re
@@ -22,7 +26,8 @@ from gradgate.formats.row import (
 )
 from oracle.spec.errors import GradgateError
 
-Score = Callable[[list[str]], int]  # of names as a header's; a RowError if they are none
+# How many of a line's names are known. It raises a RowError if they cannot be a header.
+Score = Callable[[list[str]], int]
 
 HEADER_WITHIN = 20  # lines
 MOST_LINES = 2**20  # in a row
@@ -48,13 +53,14 @@ def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
     """Each row's cells by the header's names, with the line where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * row.LONGEST))  # it is the whole process's
     header = _find_header(path, score)
-    names, repeats, merged, first_merged = list(map(fold, header.names)), 0, 0, 0
+    names = [fold(name) for name in header.names]
+    repeats = merged = first_merged = 0
     for line, cells in _records(path, header):
         if header.dialect["delimiter"] == "\t" and _could_be_rows(cells):
             merged, first_merged = merged + 1, first_merged or line
         if all(fold(cell) == name for cell, name in zip_longest(cells, names, fillvalue="")):
             repeats += 1
-        elif len(cells) > 1 or "".join(cells).strip() or (cells and len(header.names) == 1):
+        elif not _is_blank_line(cells, header):
             with at_line(path, line):
                 named = _named(cells, header)
             yield line, named
@@ -68,6 +74,13 @@ def read_table(path: Path, score: Score) -> Iterator[tuple[int, Object]]:
             "they are text, put the whole cell in quotes, and double those within it.",
             stacklevel=2,
         )
+
+
+def _is_blank_line(cells: list[str], header: _Header) -> bool:
+    """In a table of one column, a line of spaces is a cell."""
+    if len(cells) == 1 and len(header.names) > 1:
+        return not cells[0].strip()
+    return not cells
 
 
 def _could_be_rows(cells: list[str]) -> bool:

@@ -32,7 +32,7 @@ _MARKS_IN_MARGIN = re.compile("\n\ufeff+")  # as in files that were joined end t
 
 
 def read_text(path: Path) -> str:
-    """All of a file that is not data."""
+    """A whole file, such as a config or a template. Training data is read in pieces."""
     pieces, size = [], 0
     for piece in decoded(path):
         pieces.append(piece)
@@ -43,7 +43,7 @@ def read_text(path: Path) -> str:
 
 def text_pieces(path: Path) -> Iterator[str]:
     """A text to train on, cut anywhere. It ends in exactly one newline, since editors differ."""
-    newlines = 0
+    newlines = 0  # held back until more text follows
     for piece in decoded(path):
         if text := piece.rstrip("\n"):
             yield from ("\n" * min(left, BLOCK) for left in range(newlines, 0, -BLOCK))
@@ -77,7 +77,8 @@ def decoded(path: Path) -> Iterator[str]:
                 f"{encoding}; save the file as UTF-8."
             ) from None
         if piece := _MARKS_IN_MARGIN.sub("\n", last + piece)[1:]:
-            line, last, is_blank = line + piece.count("\n"), piece[-1], is_blank and piece.isspace()
+            line, last = line + piece.count("\n"), piece[-1]
+            is_blank = is_blank and piece.isspace()
             yield piece
     if is_blank:
         raise GradgateError(f"{path} is empty.")

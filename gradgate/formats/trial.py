@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gradgate.files import trying_to
-from gradgate.formats.hdf5 import Format, read_config, text, write_arrays, write_config
+from gradgate.formats.hdf5 import Format, read_config, text_attribute, write_arrays, write_config
 from oracle.spec.errors import GradgateError
 from parity.fuzz.subjects import SUBJECTS
 from parity.fuzz.trial import Trial
@@ -30,15 +30,16 @@ def write_trial(path: Path, trial: Trial) -> None:
 
 def read_trial(path: Path) -> Trial:
     with trying_to(f"read {path}"):
-        path.open("rb").close()
+        path.open("rb").close()  # `opened` would call a folder a damaged file
     with TRIAL.opened(path) as file:
-        subject = text(file, "subject")
+        subject = text_attribute(file, "subject")
         if subject not in SUBJECTS:
             raise GradgateError(f"{path} is a case of {subject!r}; upgrade gradgate.")
-        (precision,) = (p for p in SUBJECTS[subject].precisions if p == text(file, "precision"))
+        stored = text_attribute(file, "precision")
+        (precision,) = (known for known in SUBJECTS[subject].precisions if known == stored)
         config = {"config": read_config(file, path)} if "config" in file.attrs else {}
         arrays = {name: dataset[...] for name, dataset in file["arrays"].items()}
-        settings = json.loads(text(file, "settings"))
+        settings = json.loads(text_attribute(file, "settings"))
         numbers = all(isinstance(x, int | float) for x in settings.values())
         if not numbers or not all(x.dtype.kind in "if" and x.size for x in arrays.values()):
             raise ValueError("an input is not made of numbers")

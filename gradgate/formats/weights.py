@@ -67,7 +67,7 @@ def finite(tensor: Array, name: str, origin: object) -> Array:
 
 
 def is_finite(tensor: Array) -> bool:
-    """Its bits are compared, as 16-bit arithmetic is slow."""
+    """No exponent is all ones. `np.isfinite` is slow on 16-bit types, so the bits are compared."""
     unsigned = np.dtype(f"u{tensor.itemsize}")
     exponent = np.array(np.inf, tensor.dtype).view(unsigned)
     bits = tensor.reshape(-1).view(unsigned)

@@ -52,6 +52,7 @@ def _read_folder(folder: Folder) -> Source:
 
 
 def described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
+    """With the folder's tokenizer and other small files."""
     companions = read_companions(folder)
     return Source(config, weights, companions.pop(TOKENIZER, None), companions=companions)
 
@@ -63,7 +64,8 @@ def _read_file(path: Path, as_base: bool) -> Source:
         return _from_checkpoint(read_checkpoint(path), path, as_base)
     if start.startswith(ZIP_MAGIC):
         stored = read_pth(path)
-        check_weights(stored.shapes, config := infer_config(stored.shapes, path), path)
+        config = infer_config(stored.shapes, path)
+        check_weights(stored.shapes, config, path)
         found = Source(config, stored.weights, dtype=stored.dtypes[config.head])
         return replace(found, base=str(path.resolve()), base_digest=_digest(config, found.weights))
 

@@ -86,7 +86,7 @@ def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) ->
 
 
 def quantized(source: Source, quantize: str | None) -> Source:
-    """Matrices that are stored in 4 bits stay as they are."""
+    """Set to be quantised when it is loaded. Matrices that are stored in 4 bits stay so."""
     config = source.config
     if quantize in (None, config.quantize):
         return source
@@ -97,7 +97,7 @@ def quantized(source: Source, quantize: str | None) -> Source:
 
 
 def adapted(source: Source, tuning: Tuning) -> Source:
-    """It takes the place of one that the source has, as its tokenizer's files do."""
+    """With the tuning in place of any adapter that it has, and with the tuning's tokenizer."""
     config, weights = tuning.fitted_to(source.config)
     if tuning.quantize and not config.quantize:
         warnings.warn(
