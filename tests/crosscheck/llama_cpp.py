@@ -16,7 +16,7 @@ _FLAGS += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
 
 
 def last_logits(model, text):
-    """-> the text's ids, and the logits that follow them."""
+    """The text's ids, and the logits that follow them."""
     folder = model.with_name(f"{model.stem}-logits")
     command = ["llama-debug", "-m", model, *_FLAGS, "--no-escape", "-p", text, "--save-logits"]
     done = subprocess.run([*command, "--logits-output-dir", folder], capture_output=True)

@@ -17,16 +17,9 @@ from gradgate.sources import read_source
 from gradgate.tokenizer import tokenizer_for
 from oracle.spec.config import LowRank, RwkvConfig
 from oracle.spec.tuning import Lora
-from tests.crosscheck.test_files import peer_model
+from tests.crosscheck.peer_models import in_4_bits, peer_model
 from tests.gradgate_.chats import TRIMMING, messages
-from tests.gradgate_.exports import (
-    TEXT,
-    export,
-    logits,
-    random_adapter,
-    random_state,
-    trained_on_chats,
-)
+from tests.gradgate_.exports import export, logits, random_adapter, random_state, trained_on_chats
 from tests.gradgate_.models import (
     LLAMA,
     QWEN2,
@@ -36,6 +29,7 @@ from tests.gradgate_.models import (
     random_weights,
     write_model,
 )
+from tests.gradgate_.tokenizer_files import TEXT
 from tests.gradgate_.torch_files import write_pth
 from tests.oracle_.samples import error
 
@@ -80,13 +74,7 @@ def test_transformers_loads_a_merged_model(tmp_path, monkeypatch, config, quanti
 
 def test_a_base_that_bitsandbytes_saved_is_merged_as_peft_runs_it(tmp_path):
     config = replace(QWEN2, width=64, ffn_width=320)
-    settings = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.float32,
-    )
-    base = peer_model(write_model(tmp_path / "dense", config), quantization_config=settings)
+    base = in_4_bits(write_model(tmp_path / "dense", config), double=True)
     base.save_pretrained(tmp_path / "4bit")
     adapter = random_adapter(tmp_path / "adapter", config, tmp_path / "4bit")
     with pytest.warns(UserWarning, match="has no tokenizer"):

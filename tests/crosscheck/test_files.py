@@ -21,6 +21,7 @@ from oracle.ops.rope import rope_tables
 from oracle.spec.nf4 import Nf4
 from oracle.spec.transformer import EMBEDDING
 from oracle.spec.tuning import Lora
+from tests.crosscheck.peer_models import peer_model
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, random_weights, write_model
 from tests.oracle_.samples import error
 
@@ -29,11 +30,6 @@ TOLERANCE = 1e-5  # the peer runs in float32
 WIDE = replace(QWEN2, width=64, ffn_width=320)  # more than one group of 256 scales
 YARN = {"type": "yarn", "factor": 4.0}
 ORIGINAL = "original_max_position_embeddings"
-
-
-def peer_model(folder, dtype=torch.float32, **options):
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    return load(folder, dtype=dtype, device_map="cpu", **options)
 
 
 def assert_equal_logits(peer, source, **options):

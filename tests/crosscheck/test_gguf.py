@@ -16,18 +16,9 @@ from gradgate.world import END
 from oracle.spec.config import LowRank, RwkvConfig
 from tests.crosscheck.llama_cpp import last_logits, served
 from tests.gradgate_.chats import messages
-from tests.gradgate_.exports import (
-    TEXT,
-    WORDS,
-    byte_level,
-    export,
-    logits,
-    random_adapter,
-    sentencepiece,
-    trained_on_chats,
-    with_tokenizer,
-)
+from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, SMOLLM2, random_weights, write_model
+from tests.gradgate_.tokenizer_files import TEXT, WORDS, byte_level, sentencepiece, with_tokenizer
 from tests.gradgate_.torch_files import write_pth
 from tests.oracle_.samples import error
 

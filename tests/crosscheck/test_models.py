@@ -4,16 +4,17 @@
 """
 
 import numpy as np
+import peft
 import pytest
+import torch
+import transformers
+from bitsandbytes import functional
 
 import gradgate
 from oracle.ops.nf4 import dequantize, quantize
 from oracle.spec.batch import IGNORED
+from tests.crosscheck.peer_models import in_4_bits
 from tests.oracle_.samples import error
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-peft = pytest.importorskip("peft")
 
 # Even in a float64 model, transformers computes RMSNorm and RoPE in float32. 4-bit layers are
 # float32 throughout. Both bounds are those of the reference vectors.
@@ -85,19 +86,6 @@ def saved_adapter(folder, model, **settings):
     return adapted
 
 
-def in_4_bits(folder, double):
-    pytest.importorskip("bitsandbytes")
-    settings = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=double,
-        bnb_4bit_compute_dtype=torch.float32,
-    )
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=settings, dtype=torch.float32, device_map="cpu"
-    )
-
-
 def assert_agrees(peer, source, tolerance=TOLERANCE, **options):
     """The logits, the loss, and the gradients of exactly what the peer trains."""
     input_ids, targets = torch.randint(V, (2, 3, 19))
@@ -167,7 +155,6 @@ def test_qlora_on_a_checkpoint_that_bitsandbytes_quantised(tmp_path, double):
 
 @pytest.mark.parametrize("shape", [(5, 13), (3, 50), (96, 640)])
 def test_nf4_has_the_bytes_of_bitsandbytes(shape):
-    functional = pytest.importorskip("bitsandbytes.functional")
     weight = torch.randn(shape)
     packed, state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
     stored = quantize(weight.numpy())

@@ -4,8 +4,9 @@ import json
 
 from gradgate.data.chat import Chat
 from gradgate.data.examples import read_examples
-from gradgate.tokenizer import JsonTokenizer
+from gradgate.json_tokenizer import JsonTokenizer
 from tests.gradgate_.models import CHATML, byte_tokenizer
+from tests.gradgate_.tokenizer_files import ADDS_BOS
 
 START, END = "<|im_start|>", "<|im_end|>"
 UNCUT = 2**31 - 1  # a length that no example reaches
@@ -56,15 +57,7 @@ def tokenizer(bos=False, merges=(), **parts):
     vocabulary |= {a + b: 259 + n for n, (a, b) in enumerate(merges)}
     definition["model"]["merges"] = [list(pair) for pair in merges]
     if bos:
-        token = {"id": "<|endoftext|>", "ids": [256], "tokens": ["<|endoftext|>"]}
-        start = {"SpecialToken": {"id": "<|endoftext|>", "type_id": 0}}
-        a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-        definition["post_processor"] = {
-            "type": "TemplateProcessing",
-            "single": [start, a],
-            "pair": [start, a, b],
-            "special_tokens": {"<|endoftext|>": token},
-        }
+        definition["post_processor"] = ADDS_BOS
     return JsonTokenizer(json.dumps(definition), "The tokenizer")
 
 

@@ -1,6 +1,3 @@
-"""The layout is written out here. tests/crosscheck reads files of the library itself."""
-
-import json
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -13,37 +10,16 @@ from gradgate.formats import bitsandbytes
 from gradgate.sources import read_source
 from oracle.ops.nf4 import dequantize, quantize
 from oracle.spec.nf4 import NF4_VALUES
-from tests.gradgate_.models import QWEN3, edit_json, edit_tensors, random_weights, write_model
+from tests.gradgate_.bitsandbytes_files import MATRICES, SETTINGS, WEIGHTS, parts, write_in_4_bits
+from tests.gradgate_.models import QWEN3, edit_json, edit_tensors
 
-WEIGHTS = random_weights(QWEN3)
-MATRICES = [name for name in WEIGHTS if name.endswith("_proj.weight")]
 UP = "model.layers.0.mlp.up_proj.weight"
-SETTINGS = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-
-
-def parts(name, double=False, storage=np.uint8, **changes):
-    stored = quantize(WEIGHTS[name], double)
-    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": stored.shape}
-    tensors = {"": stored.packed.view(storage)[:, None], ".quant_map": NF4_VALUES}
-    tensors[".absmax"] = stored.scales.codes if double else stored.scales
-    if double:
-        state |= {"nested_blocksize": 256, "nested_offset": stored.scales.offset}
-        tensors[".nested_absmax"] = stored.scales.absmax
-        tensors[".nested_quant_map"] = stored.scales.values
-    text = json.dumps(state | changes).encode()
-    tensors[".quant_state.bitsandbytes__nf4"] = np.frombuffer(text, np.uint8)
-    return {name + suffix: tensor for suffix, tensor in tensors.items()}
-
-
-def write(folder, names=MATRICES, shards=1, **options):
-    tensors = WEIGHTS | {k: v for name in names for k, v in parts(name, **options).items()}
-    return write_model(folder, QWEN3, tensors, None, shards, quantization_config=SETTINGS)
 
 
 @pytest.mark.parametrize("storage", [np.uint8, bfloat16, np.float32])
 @pytest.mark.parametrize("kind", ["nf4", "nf4-double"])
 def test_a_quantised_file_is_the_model_quantised_at_load(tmp_path, qwen3, kind, storage):
-    folder = write(tmp_path / "4bit", shards=3, double=kind != "nf4", storage=storage)
+    folder = write_in_4_bits(tmp_path / "4bit", shards=3, double=kind != "nf4", storage=storage)
     source = read_source(folder)
     assert source.config == replace(QWEN3, quantize=kind)
     np.testing.assert_equal(
@@ -55,7 +31,7 @@ def test_a_quantised_file_is_the_model_quantised_at_load(tmp_path, qwen3, kind, 
 
 
 def test_modules_that_were_skipped_stay_dense(tmp_path):
-    folder = write(tmp_path, [name for name in MATRICES if name != UP])
+    folder = write_in_4_bits(tmp_path, [name for name in MATRICES if name != UP])
     assert read_source(folder).config.unquantized == ("model.layers.0.mlp.up_proj",)
     np.testing.assert_equal(gradgate.load(folder, backend="cpu").weights()[UP], WEIGHTS[UP])
 
@@ -63,14 +39,14 @@ def test_modules_that_were_skipped_stay_dense(tmp_path):
 @pytest.mark.parametrize("double", [False, True])
 def test_a_quantised_head_is_decoded(tmp_path, monkeypatch, double):
     monkeypatch.setattr(bitsandbytes, "_SLICE", 5 * 64)
-    source = read_source(write(tmp_path, [*MATRICES, "lm_head.weight"], double=double))
+    source = read_source(write_in_4_bits(tmp_path, [*MATRICES, "lm_head.weight"], double=double))
     expected = dequantize(quantize(WEIGHTS["lm_head.weight"], double))
     np.testing.assert_equal(source.weights["lm_head.weight"], expected)
 
 
 def test_the_files_own_quantisation_stands(tmp_path):
     with pytest.warns(UserWarning, match="already nf4-double"):
-        source = read_source(write(tmp_path, double=True), quantize="nf4")
+        source = read_source(write_in_4_bits(tmp_path, double=True), quantize="nf4")
     assert source.config.quantize == "nf4-double"
 
 
@@ -91,7 +67,7 @@ def test_the_files_own_quantisation_stands(tmp_path):
     ],
 )
 def test_another_layout_is_refused_by_name(tmp_path, changes, cause):
-    edit_tensors(write(tmp_path) / "model.safetensors", changes)
+    edit_tensors(write_in_4_bits(tmp_path) / "model.safetensors", changes)
     with pytest.raises(GradgateError, match=cause):
         read_source(tmp_path)
 

@@ -10,7 +10,8 @@ import pytest
 
 from gradgate import GradgateError
 from gradgate.data import cutting
-from gradgate.tokenizer import JsonTokenizer, read_tokenizer
+from gradgate.json_tokenizer import JsonTokenizer
+from gradgate.tokenizer import read_tokenizer
 from tests.gradgate_.chats import tokenizer
 from tests.gradgate_.models import byte_tokenizer
 

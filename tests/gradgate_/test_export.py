@@ -2,7 +2,6 @@
 
 import errno
 import json
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -19,8 +18,10 @@ from gradgate.tokenizer import tokenizer_for
 from oracle.ops.nf4 import dequantize, quantize
 from oracle.spec.transformer import EMBEDDING
 from oracle.spec.tuning import adapter_names
+from tests.gradgate_.allocations import peak_of
+from tests.gradgate_.bitsandbytes_files import MATRICES, write_in_4_bits
 from tests.gradgate_.chats import TRIMMING
-from tests.gradgate_.exports import TEXT, export, logits, random_adapter, trained_on_chats
+from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import (
     CHATML,
     LLAMA,
@@ -31,8 +32,7 @@ from tests.gradgate_.models import (
     random_weights,
     write_model,
 )
-from tests.gradgate_.test_bitsandbytes import MATRICES
-from tests.gradgate_.test_bitsandbytes import write as in_4_bits
+from tests.gradgate_.tokenizer_files import TEXT
 from tests.oracle_.samples import error
 
 IDS = list(TEXT.encode()[:12])
@@ -85,7 +85,7 @@ def test_another_base_to_merge_onto(tmp_path, qwen3, trained, onto):
 
 
 def test_a_base_that_is_stored_in_4_bits_is_decoded(tmp_path, qwen3):
-    base = in_4_bits(tmp_path / "4bit", MATRICES[1:], double=True)
+    base = write_in_4_bits(tmp_path / "4bit", MATRICES[1:], double=True)
     adapter = random_adapter(tmp_path / "adapter", read_source(base).config, base)
     out = export(adapter, tmp_path / "out")
     assert read_source(out).config == QWEN3
@@ -187,10 +187,8 @@ def test_a_large_model_is_sharded_and_never_whole_in_memory(tmp_path, monkeypatc
     config = replace(QWEN3, width=256, ffn_width=256, head_size=64, layers=24)
     adapter = random_adapter(tmp_path / "adapter", config, write_model(tmp_path / "base", config))
     monkeypatch.setattr(hugging_face, "SHARD_BYTES", 10**7)
-    tracemalloc.start()
-    out = export(adapter, tmp_path / "out")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    out = tmp_path / "out"
+    peak = peak_of(lambda: export(adapter, out))
     index = values(out / "model.safetensors.index.json")
     shards = {file: load_file(out / file) for file in index["weight_map"].values()}
     sizes = [sum(tensor.nbytes for tensor in shard.values()) for shard in shards.values()]

@@ -13,7 +13,7 @@ from gradgate.export.gguf_vocabulary import vocabulary_keys
 from gradgate.export.text_side import text_side
 from gradgate.sources import read_source
 from oracle.spec.transformer import EMBEDDING
-from tests.gradgate_.exports import WORDS, byte_level, export, sentencepiece, with_tokenizer
+from tests.gradgate_.exports import export
 from tests.gradgate_.models import (
     CHATML,
     LLAMA,
@@ -26,6 +26,7 @@ from tests.gradgate_.models import (
     write_model,
     write_tokenizer,
 )
+from tests.gradgate_.tokenizer_files import WORDS, byte_level, sentencepiece, with_tokenizer
 from tests.gradgate_.torch_files import write_pth
 
 LARGE = replace(LLAMA, vocab_size=704)
@@ -45,10 +46,8 @@ def test_it_has_the_bases_type_its_template_and_its_stop_tokens(tmp_path):
     assert keys["tokenizer.chat_template"] == CHATML
     assert [keys[f"tokenizer.ggml.{name}_token_id"] for name in ("eos", "eot")] == [258, 256]
     assert keys["tokenizer.ggml.token_type"][255:] == [1, 3, 3, 3, 5, 5, 5, 5, 5]
-    assert {(len(t.shape), t.tensor_type.name) for t in tensors.values()} == {
-        (1, "F32"),
-        (2, "BF16"),
-    }
+    types = {(len(t.shape), t.tensor_type.name) for t in tensors.values()}
+    assert types == {(1, "F32"), (2, "BF16")}
     assert "output.weight" not in tensors
 
 
@@ -122,10 +121,8 @@ def test_a_space_that_llama_cpp_adds_more_often_is_a_warning(tmp_path):
     base = with_tokenizer(write_model(tmp_path / "base", LARGE), definition)
     with pytest.warns(UserWarning, match="after a special token"):
         keys, _ = read(export(base, tmp_path / "a.gguf"))
-    assert (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.add_space_prefix"]) == (
-        "llama",
-        True,
-    )
+    assert keys["tokenizer.ggml.model"] == "llama"
+    assert keys["tokenizer.ggml.add_space_prefix"]
 
 
 @pytest.mark.parametrize(

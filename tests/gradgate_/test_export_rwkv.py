@@ -1,6 +1,5 @@
 """RWKV's `.pth` files: whole models and learnt states."""
 
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ import gradgate
 from gradgate import GradgateError
 from gradgate.formats.pth import read_pth
 from gradgate.sources import read_source
+from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.exports import export, logits, random_adapter, random_state, trained_on_chats
 from tests.gradgate_.models import RWKV7, RWKVX, random_weights
 from tests.gradgate_.torch_files import write_pth
@@ -76,11 +76,7 @@ def test_a_preset_is_bfloat16_and_its_sparse_attention_is_spelt_out(cli, tmp_pat
 def test_the_model_is_never_whole_in_memory(tmp_path):
     config = replace(RWKV7, width=256, ffn_width=1024, rwkv_blocks=12)
     base = write_pth(tmp_path / "base.pth", random_weights(config))
-    tracemalloc.start()
-    export(base, tmp_path / "out.pth")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < base.stat().st_size / 5
+    assert peak_of(lambda: export(base, tmp_path / "out.pth")) < base.stat().st_size / 5
 
 
 def test_a_file_that_is_replaced_after_it_was_opened_still_gives_its_own_weights(tmp_path, rwkv7):

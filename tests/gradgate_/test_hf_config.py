@@ -45,11 +45,8 @@ def test_rope_at_the_top_or_nested_gives_equal_logits_unlike_the_default(tmp_pat
 
 def test_the_head_size_need_not_follow_from_the_width(qwen3):
     config = json.loads((qwen3 / "config.json").read_text())
-    assert [config[key] for key in ("hidden_size", "num_attention_heads", "head_dim")] == [
-        32,
-        4,
-        16,
-    ]
+    sizes = [config[key] for key in ("hidden_size", "num_attention_heads", "head_dim")]
+    assert sizes == [32, 4, 16]
     grads = gradgate.load(qwen3, backend="cpu").loss_and_grads([[1, 2]], [[2, 3]]).grads
     assert grads["model.layers.0.self_attn.q_proj.weight"].shape == (64, 32)
 

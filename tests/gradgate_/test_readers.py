@@ -10,7 +10,6 @@ import pickle
 import re
 import sys
 import tarfile
-import tracemalloc
 from collections import deque
 
 import pytest
@@ -20,6 +19,7 @@ from gradgate.data.columns import parse_columns
 from gradgate.data.rows import read_rows
 from gradgate.formats import compression, row
 from gradgate.formats.text import read_text, text_pieces
+from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import messages
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -365,13 +365,12 @@ def test_a_bomb_is_read_or_refused_in_little_memory(saved, monkeypatch, name, st
     text = start + repeated * (2**23 // len(repeated)) + (end or "")
     path = saved(name, gzip.compress(text.encode(), 1))
     items = text_pieces(path) if name == "a.txt" else read_rows(path)
-    tracemalloc.start()
-    try:
+
+    def read():
         if end is None:
             with pytest.raises(GradgateError, match=r"the row (is longer|has more) than"):
                 deque(items, 0)
         else:
             deque(items, 0)
-        assert tracemalloc.get_traced_memory()[1] < len(text) / 3
-    finally:
-        tracemalloc.stop()
+
+    assert peak_of(read) < len(text) / 3

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -17,6 +16,7 @@ from gradgate.data.chat import Chat
 from gradgate.data.examples import read_examples
 from gradgate.tokenizer import ByteTokenizer
 from gradgate.training.corpus import read_stream
+from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import END, THINKING, tokenizer, write_rows
 from tests.gradgate_.models import CHATML
 
@@ -208,11 +208,7 @@ def test_memory_does_not_grow_with_a_text(tmp_path, monkeypatch):
 
     def peak(megabytes):
         (path := tmp_path / "a.txt").write_bytes(b"a few words\n" * (megabytes * 10**6 // 12))
-        tracemalloc.start()
-        read_stream([path], ByteTokenizer(), 256).digest("<u4")
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
+        return peak_of(lambda: read_stream([path], ByteTokenizer(), 256).digest("<u4"))
 
     assert peak(5) + 2**20 > peak(25)
 

@@ -22,7 +22,8 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 def save(run, source, config):
     """As the trainer does."""
-    weights = {name: random_weights(config)[name] for name in trainable_table(config)}
+    trained = trainable_table(config)
+    weights = {name: w for name, w in random_weights(config).items() if name in trained}
     kept = source.companions, source.base, source.base_digest
     run.mkdir()
     saved = Checkpoint(config, weights, source.tokenizer, 3, {"seq_len": 24}, *kept)
