@@ -3,18 +3,20 @@
 import codecs
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from gradgate.formats.text import read_text
 from gradgate.formats.tokenizer_config import Companions
 from gradgate.json_tokenizer import JsonTokenizer
-from gradgate.sources import Source
 from gradgate.world import WORLD, WorldTokenizer, is_world_vocabulary
 from oracle.spec.arrays import Array
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.errors import GradgateError
+
+if TYPE_CHECKING:  # a tokenising process starts much sooner without the readers of models
+    from gradgate.sources import Source
 
 BYTES = "bytes"
 
@@ -86,7 +88,7 @@ def _defined_by(definition: str, origin: str, companions: Companions | None) -> 
     return JsonTokenizer(definition, origin, companions)
 
 
-def tokenizer_for(source: Source, choice: str | None) -> Tokenizer:
+def tokenizer_for(source: "Source", choice: str | None) -> Tokenizer:
     """The chosen tokenizer, else the model's own, else the one that its size stands for."""
     if choice is not None:
         tokenizer = read_tokenizer(choice, source.companions)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradgate.data import fallbacks
 from gradgate.data.messages import Conversation, Message, is_trained
@@ -19,10 +20,12 @@ from gradgate.formats.json_file import Fields
 from gradgate.formats.row import RowError
 from gradgate.formats.text import read_text
 from gradgate.formats.tokenizer_config import chat_templates, named_tokens, templates_in
-from gradgate.sources import Source
 from gradgate.tokenizer import Tokenizer
 from gradgate.world import WORLD
 from oracle.spec.errors import GradgateError
+
+if TYPE_CHECKING:  # a tokenising process starts much sooner without the readers of models
+    from gradgate.sources import Source
 
 TOOLS_AS_TEXT = "the chat template cannot write the tool use, so it is spelled out in plain turns"
 REPLY_CUT = "the chat template leaves out the last reply's reasoning or other text"
@@ -159,7 +162,7 @@ class _Layout:
         return self._problems[outline]
 
 
-def chat_for(source: Source, tokenizer: Tokenizer, template: Path | None = None) -> Chat:
+def chat_for(source: "Source", tokenizer: Tokenizer, template: Path | None = None) -> Chat:
     """The template in the given file, else the model's own, else the fallback."""
     companions = source.companions
     tokens = named_tokens(companions)

@@ -171,6 +171,12 @@ def test_workers_report_the_first_bad_row(tmp_path, parallel):
         read(write_rows(tmp_path / "a.jsonl", *rows), picky)
 
 
+def test_a_worker_imports_no_reader_of_models(pytestconfig):
+    script = "import sys, gradgate.data.encoding, gradgate.data.workers; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
+    assert not {"h5py", "ml_dtypes", "safetensors"} & set(modules.decode().split())
+
+
 def test_a_worker_that_dies_is_an_error(parallel):
     with pytest.raises(GradgateError, match="ended with status -9"):
         list(workers.in_order(signal.raise_signal, [signal.SIGCHLD, signal.SIGKILL]))
