@@ -81,12 +81,12 @@ def _text_files(source: Source, text: TextSide | None) -> dict[str, Any]:
     own = companion_fields(companions, TOKENIZER_CONFIG).values
     settings |= {key: value for key, value in own.items() if value is not None}
     settings.pop("chat_template", None)  # which older tools would take instead of the run's
+    generation = companion_fields(companions, GENERATION_CONFIG).values
     definition = text.tokenizer.definition
     files: dict[str, Any] = {
         TOKENIZER: _byte_tokenizer() if definition == BYTES else definition,
         TOKENIZER_CONFIG: settings,
-        GENERATION_CONFIG: companion_fields(companions, GENERATION_CONFIG).values
-        | _token_ids(text),
+        GENERATION_CONFIG: generation | _token_ids(text),
     }
     if text.templates.keys() == {"default"}:
         files[TEMPLATE] = text.templates["default"]
