@@ -117,6 +117,7 @@ def test_truncation_and_a_changed_weight_are_noticed(path):
             read_source(path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_sentence_and_leaves_no_partial_file(tmp_path, verse, pytestconfig):
     script = (
         "import resource, sys; from gradgate.cli import main;"

@@ -14,6 +14,7 @@ from gradgate.training.reader import Reader
 from tests.gradgate_.chats import write_rows
 
 
+@pytest.mark.slow
 def test_its_ids_losses_and_greedy_tokens(vectors, tmp_path):
     expected = json.loads((vectors / "smollm2" / "expected.json").read_text("utf-8"))
     source = read_source(expected["model"])
