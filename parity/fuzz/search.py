@@ -25,6 +25,10 @@ from parity.variants import can_run_hopper
 ROUNDS = (3, 6, 12, 24)
 SHRINKING_SECONDS = 120
 
+# Hypothesis likes to draw the numbers that it finds in the project's sources, so any edit would
+# change a seed's cases. Counted from here, an index meets none of them, and all are equally likely.
+FIRST_INDEX = 7**21
+
 SETTINGS = hypothesis.settings(
     database=None,
     deadline=None,
@@ -36,7 +40,10 @@ SETTINGS = hypothesis.settings(
 
 @strategies.composite
 def trials_of(draw: strategies.DrawFn, name: str, has_hopper: bool) -> Trial:
-    return draw_trial(name, Dice(lambda n: draw(strategies.integers(0, n - 1))), has_hopper)
+    def index_below(n: int) -> int:
+        return draw(strategies.integers(FIRST_INDEX, FIRST_INDEX + n - 1)) - FIRST_INDEX
+
+    return draw_trial(name, Dice(index_below), has_hopper)
 
 
 class Search:

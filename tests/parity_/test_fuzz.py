@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,7 +115,7 @@ def test_an_output_that_is_written_again_is_fuzzed(subject, bug):
     assert found == {f"op {BUGS[bug].only}"}
 
 
-def test_a_seed_fixes_the_cases(emulator, monkeypatch):
+def test_a_seed_fixes_the_cases_whatever_numbers_the_sources_hold(emulator, monkeypatch, tmp_path):
     def cases(seed):
         seen = []
         monkeypatch.setattr(
@@ -125,6 +126,9 @@ def test_a_seed_fixes_the_cases(emulator, monkeypatch):
 
     first = cases(1)
     assert len(set(first)) == 20
+    (tmp_path / "many_numbers.py").write_text(f"NUMBERS = {list(range(100, 600))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    import_module("many_numbers")
     assert first == cases(1) != cases(2)
 
 
