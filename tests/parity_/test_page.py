@@ -69,7 +69,7 @@ def test_the_map_shows_the_wrong_cell_between_labelled_axes():
     assert np.argwhere(cells).tolist() == [[8 + 3, 20 + 15]]
     assert cells.max() == 3  # 10 to 100 times the bound
     assert {"batch 0", "batch 1", "head 0", "head 1", "tile edge"} <= set(page.texts)
-    tiles = next(path["d"] for path in page.all("path") if path["class"] == "tiles")
+    tiles = next(path["d"] for path in page.all("path") if path.get("class") == "tiles")
     assert tiles == "M40 0v100M50 0v100M90 0v100"
 
 
