@@ -15,9 +15,10 @@ from oracle.spec.arrays import Grads, Weights
 from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.engine import OptimizerState
 from oracle.spec.parameters import trainable_table
-from parity import bounds, results, samples
+from parity import bounds, kinds, samples
 from parity.metric import Check, compare_all, largest
 from parity.replay import Replay
+from parity.results import CaseResult
 
 
 def check_update(
@@ -53,7 +54,7 @@ class AdamWCase:
     adamw: AdamW = bounds.ADAMW_SETTINGS
     refusals: bool = False
 
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         rng, table = np.random.default_rng(seed), trainable_table(self.config)
         weights = {name: samples.uniform(rng, p.shape, -1, 1) for name, p in table.items()}
         grads = {name: samples.spread(rng, p.shape, self.deviation) for name, p in table.items()}
@@ -79,5 +80,5 @@ class AdamWCase:
 
         updated = store.read(store.master)
         checks = check_update(self.config, weights, moments, grads, self.adamw, updated)
-        groups = {results.ADAMW: checks, results.OPS: replay.checks()}
-        return results.CaseResult(self.name, precision, groups)
+        groups = {kinds.ADAMW: checks, kinds.OPS: replay.checks()}
+        return CaseResult(self.name, precision, groups)

@@ -45,11 +45,16 @@ FAINTEST_SLOPE = 1e-4
 # So no tensor is measured against less than this share of the run's largest.
 FAINTEST_RESULT = 1e-3
 
-# A fuzzed case is ill-conditioned if the rounded oracle misses too, in one of this many ways of
-# rounding. Among thousands of cases the kernels also meet rare roundings, so the oracle gets the
-# larger number if it has come within this factor of their error. Only this share of cases may be.
-EXCUSE_DRAWS, NEAR_MISS_DRAWS, NEAR_MISS = 32, 1024, 5
-EXCUSED_SHARE = 0.05
+# A fuzzed case is ill-conditioned, and excused, if the rounded oracle misses too in one of this
+# many ways of rounding.
+EXCUSE_DRAWS = 32
+
+# Among thousands of cases the kernels also meet rare roundings. So an oracle that has come within
+# this factor of their error gets this many ways instead.
+NEAR_MISS = 5
+NEAR_MISS_DRAWS = 1024
+
+EXCUSED_SHARE = 0.05  # of a run's cases, at most
 FEWEST_CASES = 100  # a shorter run is too small a sample for a share, and counts as this many
 
 

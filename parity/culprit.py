@@ -54,7 +54,7 @@ class Culprit:
 
 
 def find_culprit(groups: Mapping[str, Sequence[Check]], layers: Sequence[str]) -> Culprit | None:
-    """the ops' failures must be in the order they ran, as `Replay.checks` has them."""
+    """The ops' failures must be in the order they ran, as `Replay.checks` has them."""
     failed = {kind: [c for c in checks if not c.passed] for kind, checks in groups.items()}
     ops = [check for check in failed.get(OPS, ()) if check.origin]
     if departed := [check for check in ops if not check.void]:

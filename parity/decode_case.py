@@ -12,10 +12,11 @@ from oracle.spec.arrays import Array
 from oracle.spec.batch import Batch
 from oracle.spec.config import Precision
 from oracle.spec.transformer import TransformerConfig
-from parity import bounds, results, samples
+from parity import bounds, kinds, samples
 from parity.metric import compare_all
 from parity.model_case import same_step
 from parity.replay import Replay
+from parity.results import CaseResult
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class DecodeCase:
     config: TransformerConfig
     pieces: tuple[int, ...]
 
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         rng, config, replay = np.random.default_rng(seed), self.config, Replay()
         weights, ends = samples.random_weights(rng, config), list(accumulate(self.pieces))
         ids = rng.integers(config.vocab_size, size=ends[-1])
@@ -38,10 +39,10 @@ class DecodeCase:
             return {f"logits[{end - 1}]": decoder.feed(piece.tolist()) for end, piece in pieces}
 
         checked = fed(replay)
-        groups = {results.OPS: replay.checks(), results.GRAPH: same_step(fed(None), checked)}
+        groups = {kinds.OPS: replay.checks(), kinds.GRAPH: same_step(fed(None), checked)}
         if precision == "strict":
             dense = dense_weights(config, weights, np.float64)
             logits = model_logits(Batch.of(config.vocab_size, [ids]), dense, config)[0]
             expected = {f"logits[{end - 1}]": logits[end - 1] for end in ends}
-            groups = {results.MODEL: compare_all(checked, expected, bounds.GATE)} | groups
-        return results.CaseResult(self.name, precision, groups)
+            groups = {kinds.MODEL: compare_all(checked, expected, bounds.GATE)} | groups
+        return CaseResult(self.name, precision, groups)

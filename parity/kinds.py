@@ -1,4 +1,4 @@
-"""The kinds of check."""
+"""The kinds of check, by which a case's result groups them."""
 
 from parity.metric import Check
 

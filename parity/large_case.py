@@ -17,10 +17,11 @@ from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
-from parity import bounds, results, samples
+from parity import bounds, kinds, samples
 from parity.layers import layers_of
 from parity.model_case import poison_gradients, same_step, structural_zeros
 from parity.replay import Replay
+from parity.results import CaseResult
 
 TAIL = 4096  # elements of each gradient in which the graph is compared with the checked step
 
@@ -44,7 +45,7 @@ class LargeCase:
     other_shapes: tuple[tuple[int, int], ...] = ()
     weights: StoredWeights = field(default_factory=dict)
 
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         return self.check(*self.prepare(runtime, precision, seed))
 
     def prepare(
@@ -68,16 +69,15 @@ class LargeCase:
 
         return engine, step
 
-    def check(self, engine: KernelEngine, step: Callable[[AdamW], float]) -> results.CaseResult:
+    def check(self, engine: KernelEngine, step: Callable[[AdamW], float]) -> CaseResult:
         """Checks the very programs that `step` goes on to replay."""
 
         def take(adamw: AdamW) -> dict[str, Array]:
             poison_gradients(engine)
             loss, store = step(adamw), engine.store
             tails = {name: store.view(store.grad, name).reshape(-1)[-TAIL:] for name in store.table}
-            return {"loss": np.array(loss)} | {
-                n: engine.runtime.download(x) for n, x in tails.items()
-            }
+            grads = {name: engine.runtime.download(tail) for name, tail in tails.items()}
+            return {"loss": np.array(loss)} | grads
 
         replay, engine.inspector = engine.inspector, None
         assert isinstance(replay, Replay)
@@ -103,8 +103,8 @@ class LargeCase:
                 engine.backward(self._batch(np.random.default_rng(0), B, T))
                 kernels |= new
         engine.inspector = None
-        groups = {results.OPS: replay.checks(), results.GRAPH: same_step(replayed, checked)}
-        return results.CaseResult(self.name, engine.precision, groups, layers_of(self.config))
+        groups = {kinds.OPS: replay.checks(), kinds.GRAPH: same_step(replayed, checked)}
+        return CaseResult(self.name, engine.precision, groups, layers_of(self.config))
 
     def dry_programs(
         self, runtime: Runtime, precision: Precision, shapes: Sequence[tuple[int, int]]

@@ -28,10 +28,11 @@ def layers_of(config: ModelConfig) -> tuple[str, ...]:
 
 
 def layers_of_calls(config: ModelConfig, calls: Sequence[Call]) -> list[str]:
-    """Each half of a layer begins with a norm, and its backward ends with that norm's, but
-    for the products that read the output which that writes again.
+    """Each call's layer, or an empty name where that cannot be told.
 
-    A norm is known by its weight. Where the layer cannot be told, the name is empty.
+    The norms mark the layers, and each is known by its weight: half a layer begins with a norm,
+    and its backward ends with that norm's backward. If that writes the norm's output again, the
+    later products that read it belong to the same layer.
     """
     weights = {
         index: call.arguments.get("vectors") or call.arguments["weight"]

@@ -16,6 +16,9 @@ from parity.position import Frame, Position, coordinates_at, plain_names
 # The 16-bit types' significant bits, and `frexp`'s exponent for their smallest normal number.
 HALVES = {BFLOAT16: (8, -125), np.dtype(np.float16): (11, -13)}
 
+# The scale of a tensor that must be all zero.
+LEAST_SCALE = float(np.finfo(np.float32).tiny)
+
 # A function is called only if the check fails.
 Framing = Frame | Callable[[], Frame] | None
 

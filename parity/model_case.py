@@ -18,14 +18,15 @@ from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.engine import OptimizerState, StepReport
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table
-from parity import bounds, results, samples
+from parity import bounds, kinds, samples
 from parity.adamw_case import check_update
 from parity.layers import layers_of
-from parity.metric import Check, compare_all
+from parity.metric import LEAST_SCALE, Check, compare_all
 from parity.replay import Replay
+from parity.results import CaseResult
 from parity.whole_model import Problem, check_directions, check_gradients, check_values
 
-RATES = (1e-2, 2e-3, 5e-3)
+RATES = (1e-2, 2e-3, 5e-3)  # one for each step, so that a rate frozen at capture shows
 
 # A row of one token has no past: no decay, nothing to erase, and only one key to attend to.
 ZERO_FOR_ONE_TOKEN = (
@@ -91,7 +92,7 @@ class ModelCase:
     recompute: bool | int = False
     weights: StoredWeights = field(default_factory=dict)
 
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         rng = np.random.default_rng(seed)
         weights: StoredWeights = samples.random_weights(rng, self.config)
         if self.weights:
@@ -112,21 +113,21 @@ class ModelCase:
             eager.restore(*state)
             replay.begin(f"step {number}", self.micro_batches, self.T)
             checked = self._take(eager, step)
-            if not groups:
+            if number == 1:
                 groups = self._against_oracle(graph, state, step, checked, replay)
-                groups |= {results.OPS: [], results.GRAPH: [], results.ADAMW: []}
+                groups |= {kinds.OPS: [], kinds.GRAPH: [], kinds.ADAMW: []}
 
             replayed = self._take(graph, step)
             after = graph.weights()
-            groups[results.GRAPH] += same_step(replayed.tensors, checked.tensors)
-            groups[results.ADAMW] += check_update(
+            groups[kinds.GRAPH] += same_step(replayed.tensors, checked.tensors)
+            groups[kinds.ADAMW] += check_update(
                 self.config, *state, replayed.grads, step.adamw, after
             )
             state = State(dense | after, graph.optimizer_state())
-        groups[results.OPS] = replay.checks()
+        groups[kinds.OPS] = replay.checks()
         if self.l2wrap and precision == "strict":
-            groups[results.L2WRAP] = self._l2wrap_alone(graph, state.weights, rng)
-        return results.CaseResult(self.name, precision, groups, layers_of(self.config))
+            groups[kinds.L2WRAP] = self._l2wrap_alone(graph, state.weights, rng)
+        return CaseResult(self.name, precision, groups, layers_of(self.config))
 
     def engine(
         self,
@@ -165,9 +166,9 @@ class ModelCase:
             self.config, state.weights, step.batches, self.l2wrap, replay.selections, zeros
         )
         if engine.precision == "fast":
-            return {results.COSINE: check_directions(problem, taken.grads)}
+            return {kinds.COSINE: check_directions(problem, taken.grads)}
         logits = engine.logits(step.batches[0])
-        return {results.MODEL: check_values(problem, taken.report.loss, logits, taken.grads)}
+        return {kinds.MODEL: check_values(problem, taken.report.loss, logits, taken.grads)}
 
     def _l2wrap_alone(
         self, engine: KernelEngine, weights: Weights, rng: np.random.Generator
@@ -195,6 +196,5 @@ def poison_gradients(engine: KernelEngine) -> None:
 
 def same_step(replayed: Mapping[str, Array], checked: Mapping[str, Array]) -> list[Check]:
     """A graph replay against the checked step. They must be equal."""
-    tiny = float(np.finfo(np.float32).tiny)
-    scales = {name: tiny for name, x in checked.items() if not x.any()}
+    scales = {name: LEAST_SCALE for name, x in checked.items() if not x.any()}
     return compare_all(replayed, checked, bounds.GRAPH, scales)

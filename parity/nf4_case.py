@@ -13,9 +13,10 @@ from gpu.tensor import FLOAT32, UINT8
 from oracle.spec.config import Precision
 from oracle.spec.nf4 import BLOCK, NF4_VALUES
 from oracle.spec.parameters import Parameter
-from parity import bounds, results
+from parity import bounds, kinds
 from parity.metric import Check, Origin
 from parity.replay import Replay
+from parity.results import CaseResult
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Nf4Case:
     name: str
     shape: tuple[int, int]
 
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         weight = np.random.default_rng(seed).normal(size=self.shape).astype(np.float32)
         zeros, constant, outlier, midpoints = weight.reshape(-1)[: 4 * BLOCK].reshape(4, BLOCK)
         zeros[:], constant[:], outlier[9] = 0, 0.3, -20
@@ -35,7 +36,7 @@ class Nf4Case:
         matrices.decode(p, self.name, p.empty(*self.shape))
         run_once(p, replay)
         checks = [*replay.checks(), _nan_is_kept(runtime, precision)]
-        return results.CaseResult(self.name, precision, {results.OPS: checks})
+        return CaseResult(self.name, precision, {kinds.OPS: checks})
 
 
 def _nan_is_kept(runtime: Runtime, precision: Precision) -> Check:

@@ -19,8 +19,9 @@ from gpu.tensor import FLOAT32, INT32, Tensor
 from oracle.ops.unit_length import unit_length_forward
 from oracle.spec.arrays import Array
 from oracle.spec.config import HEAD_SIZE, Precision
-from parity import results
+from parity import kinds
 from parity.replay import Replay
+from parity.results import CaseResult
 from parity.samples import document_positions, random_batch, spread, uniform
 from parity.sampling import Geometry
 
@@ -33,10 +34,10 @@ class OpCase(ABC):
     H: int = 1
     documents: tuple[tuple[int, ...], ...] = ()
 
-    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> results.CaseResult:
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         replay = Replay()
         replay(self.program(runtime, precision, seed))
-        return results.CaseResult(self.name, precision, {results.OPS: replay.checks()})
+        return CaseResult(self.name, precision, {kinds.OPS: replay.checks()})
 
     def program(self, runtime: Runtime, precision: Precision, seed: int = 0) -> Program:
         """Ready to run, on inputs of its own."""

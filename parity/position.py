@@ -92,7 +92,7 @@ class Frame:
 
 
 class Sheet(NamedTuple):
-    """A tensor seen as a matrix. With `tokens`, each row is one."""
+    """A tensor seen as a matrix. With `tokens`, each row belongs to a token."""
 
     shape: tuple[int, int]
     rows: Coordinates

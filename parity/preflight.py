@@ -108,7 +108,7 @@ def _still_holds(receipt: Path) -> bool:
 
 
 def small_case_like(config: ModelConfig) -> ModelCase:
-    """For a model of any depth."""
+    """`small_case` for a model of any depth, with nothing recomputed."""
     return small_case(_shallow(config), recompute=False)
 
 
@@ -179,7 +179,7 @@ def _small_lora(config: ModelConfig) -> Lora | None:
 
 
 def _small_rank(rank: int) -> int:
-    """It takes the same kernels: it is the same, or too high for LoRA's own and as divisible."""
+    """One that takes the same kernels: itself, or one beyond `RANKS` that is equal modulo 8."""
     return min(rank, max(RANKS) + 1 + (rank - 1) % 8)
 
 

@@ -69,8 +69,8 @@ class Replay:
         """Names the step that the next programs belong to. T decides how many segments it has."""
         named = [f"{step}, micro-batch {number + 1}" for number in range(micro_batches)]
         named = named if micro_batches > 1 else [step]
-        if self._config and (count := len(segment_starts(self._config, T))) > 1:
-            there_and_back = [*range(1, count), *range(count, 0, -1)]
+        if self._config and (last := len(segment_starts(self._config, T))) > 1:
+            there_and_back = [*range(1, last), *range(last, 0, -1)]
             named = [f"{name}, segment {number}" for name in named for number in there_and_back]
         self._steps = iter(named)
 
@@ -126,7 +126,7 @@ class Replay:
             for name, tensor in _written(call, arguments).items()
             if name not in reference.internal
         }
-        return Snapshot(call.name, str(site.origin), inputs, written, labels, geometry, site)
+        return Snapshot(call.name, inputs, written, labels, geometry, site)
 
     def _judge(self, snapshot: Snapshot, fast: bool) -> None:
         values = chain(snapshot.inputs.values(), snapshot.written.values())

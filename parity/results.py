@@ -6,10 +6,10 @@ from typing import Any
 
 from oracle.spec.config import Precision
 from parity.culprit import Culprit, find_culprit
-from parity.kinds import ADAMW, COSINE, GRAPH, L2WRAP, MODEL, OPS, full_name
+from parity.kinds import OPS, full_name
 from parity.metric import Check
 
-__all__ = ["ADAMW", "COSINE", "GRAPH", "L2WRAP", "MODEL", "OPS", "CaseResult"]
+__all__ = ["OPS", "CaseResult"]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from parity.references import REFERENCES
 # The first pattern that fits "op.result" names its axes; stacks and qkv count as their parts.
 # Besides plain names there are: "tokens", the rows of the batch one after another; "heads", their
 # channels one after another; and "a|b", an axis whose first half is a and whose second is b.
-MEANINGS = {
+AXES = {
     **dict.fromkeys(
         ("wkv_*state", "*wkv_*.after", "*wkv_*.dbefore"),
         ("batch", "head", "value channel", "key channel"),
@@ -65,7 +65,7 @@ class Site:
         if labels[:1] == ["K"]:
             shape, kept = shape[1:], kept[1:]
         label = f"{self.origin.op}.{result}"
-        meanings = next((x for pattern, x in MEANINGS.items() if fnmatchcase(label, pattern)), ())
+        meanings = next((x for pattern, x in AXES.items() if fnmatchcase(label, pattern)), ())
         if len(meanings) != len(shape) or (label == "matmul.out" and not self.rows):
             meanings = plain_names(shape)
         axes = [

@@ -24,17 +24,16 @@ class Snapshot:
     """One call's inputs from before it ran, and what it wrote."""
 
     op: str
-    place: str
     inputs: dict[str, Any]
     written: dict[str, Array]
     labels: Callable[[str], list[str]]
     geometry: sampling.Geometry
-    site: Site | None = None
+    site: Site
 
     def framing(self, name: str) -> Framing:
         """What the axes of a result, or of a part of one, mean."""
-        site, labels = self.site, self.labels(name.partition("[")[0].partition(".")[0])
-        return partial(site.frame, name, labels, self.geometry) if site else None
+        labels = self.labels(name.partition("[")[0].partition(".")[0])
+        return partial(self.site.frame, name, labels, self.geometry)
 
 
 def is_real(x: Any) -> bool:
@@ -86,23 +85,21 @@ def judge(
     return [
         replace(
             check,
-            detail=f"{snapshot.place}; {check.detail}",
+            detail=f"{snapshot.site.origin}; {check.detail}",
             void=check.void or (spoilt and not check.passed),
-            origin=snapshot.site.origin if snapshot.site else None,
+            origin=snapshot.site.origin,
         )
         for check in checks
     ]
 
 
 def _split(snapshot: Snapshot, results: Mapping[str, Any]) -> dict[str, Any]:
-    arrays = {name: x for name, x in results.items() if not isinstance(x, Versus)}
-    pieces = (
-        sampling.parts(name, x, snapshot.labels(name), snapshot.geometry)
-        for name, x in arrays.items()
-    )
-    return {name: x for name, x in results.items() if name not in arrays} | {
-        name: part for piece in pieces for name, part in piece
-    }
+    """Each `Versus` as it is, and then the parts of each array."""
+    split: dict[str, Any] = {name: x for name, x in results.items() if isinstance(x, Versus)}
+    for name, x in results.items():
+        if not isinstance(x, Versus):
+            split.update(sampling.parts(name, x, snapshot.labels(name), snapshot.geometry))
+    return split
 
 
 def _scale(label: str, wanted: Array, expected: Mapping[str, Any], zeros: Sequence[str]) -> float:

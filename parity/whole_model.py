@@ -13,7 +13,15 @@ from oracle.spec.arrays import Array, Grads, Weights
 from oracle.spec.batch import Batch, loss_weights
 from oracle.spec.config import ModelConfig
 from parity import bounds
-from parity.metric import Check, compare, compare_all, compare_direction, largest, to_bfloat16
+from parity.metric import (
+    LEAST_SCALE,
+    Check,
+    compare,
+    compare_all,
+    compare_direction,
+    largest,
+    to_bfloat16,
+)
 from parity.position import Frame, Tokens
 
 
@@ -102,7 +110,7 @@ def _widened(weights: Weights) -> Weights:
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
     """A declared zero is measured against the largest gradient of its layer, or else of any."""
     sizes, scales = {name: largest(grad) for name, grad in expected.items()}, {}
-    overall = max(sizes.values()) or float(np.finfo(np.float32).tiny)
+    overall = max(sizes.values()) or LEAST_SCALE
     noise = bounds.ORACLE_NOISE * overall
     for name, size in sizes.items():
         if size <= noise and any(fnmatchcase(name, pattern) for pattern in problem.zeros):

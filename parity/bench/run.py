@@ -10,13 +10,15 @@ from rich.console import Console
 from gpu.runtimes.base import Runtime
 from oracle.spec.config import Precision
 from oracle.spec.errors import GradgateError
-from parity import results
+from parity import kinds
 from parity.bench import timing
 from parity.bench.floors import Ceilings
 from parity.bench.workloads import Workload
 from parity.cases import CASES, PRECISIONS, gated_precisions
-from parity.gate import GateReport, print_case, run_gate
+from parity.gate import GateReport, run_gate
 from parity.peers.launch import Answer, run_peer
+from parity.printing import print_case
+from parity.results import CaseResult
 
 
 @dataclass
@@ -130,7 +132,7 @@ class Benchmark:
         report: BenchReport,
         workload: Workload,
         precision: Precision,
-        apart: list[results.CaseResult],
+        apart: list[CaseResult],
     ) -> Measurement | None:
         runtime, case = self._runtime, workload.case
         gc.collect()
@@ -147,9 +149,9 @@ class Benchmark:
         ceilings = report.ceilings[precision]
         floor_ms = workload.work(gated.program).least_ms(ceilings)
         own = [result for result in apart + gated.checks if result.precision == precision]
-        kinds = (results.MODEL, results.OPS)
+        counted = kinds.MODEL, kinds.OPS
         checks = (
-            check for result in own for kind in kinds for check in result.groups.get(kind, ())
+            check for result in own for kind in counted for check in result.groups.get(kind, ())
         )
         worst = max(checks, key=lambda check: check.error)
         return Measurement(
@@ -164,7 +166,7 @@ class Benchmark:
             profile=timing.profile(gated.program, ceilings)._asdict() if self._profile else None,
         )
 
-    def _accept(self, report: BenchReport, done: list[results.CaseResult]) -> bool:
+    def _accept(self, report: BenchReport, done: list[CaseResult]) -> bool:
         print_case(self._console, done)
         report.gate.cases.extend(done)
         return report.gate.passed

@@ -1,11 +1,11 @@
 """The benchmark's results on a terminal."""
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from parity.bench.run import BenchReport, Measurement
+from parity.printing import plain_table
 
 
 def print_report(console: Console, report: BenchReport) -> None:
@@ -53,7 +53,7 @@ def _print_profile(console: Console, workload: Measurement) -> None:
 
 
 def _table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = plain_table()
     table.add_column(Text(first), no_wrap=True)
     for heading in others:
         table.add_column(heading, justify="right")

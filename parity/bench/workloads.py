@@ -13,18 +13,19 @@ from gpu.runtimes.base import Runtime
 from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
 from oracle.spec.transformer import QWEN3_4B
 from oracle.spec.tuning import Lora
-from parity import results
+from parity import kinds
 from parity.bench.floors import Work, work_of
 from parity.large_case import LargeCase
 from parity.model_case import ModelCase
 from parity.op_cases import AttentionCase, WkvCase
 from parity.replay import Replay
+from parity.results import CaseResult
 
 
 class Gated(NamedTuple):
     """A workload after its checks. `step` replays `program`, waits, and says if all was finite."""
 
-    checks: list[results.CaseResult]
+    checks: list[CaseResult]
     program: Program
     step: Callable[[], bool]
 
@@ -39,7 +40,7 @@ class ModelWorkload:
     whole: bool = False
     deterministic: bool = False
 
-    def gate_apart(self, runtime: Runtime, precision: Precision) -> list[results.CaseResult]:
+    def gate_apart(self, runtime: Runtime, precision: Precision) -> list[CaseResult]:
         """The checks that need memory of their own."""
         c = self.case
         runtime.tunes = not self.deterministic
@@ -80,13 +81,13 @@ class OpWorkload:
     steps: int
     precisions: tuple[Precision, ...] = ("fast",)
 
-    def gate_apart(self, runtime: Runtime, precision: Precision) -> list[results.CaseResult]:
+    def gate_apart(self, runtime: Runtime, precision: Precision) -> list[CaseResult]:
         return []
 
     def gate(self, runtime: Runtime, precision: Precision) -> Gated:
         program, replay = self.case.program(runtime, precision), Replay(sampled=True)
         replay(program)
-        result = results.CaseResult(self.case.name, precision, {results.OPS: replay.checks()})
+        result = CaseResult(self.case.name, precision, {kinds.OPS: replay.checks()})
         # Here dy is given, but in a model the backward has to wait for the forward.
         phases = groupby(program.calls, lambda call: call.phase)
         graphs = [runtime.capture([x for c in calls for x in c.launches]) for _, calls in phases]

@@ -5,13 +5,14 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from parity import results
+from parity import kinds
 from parity.foreign.cases import Case
 from parity.foreign.dtypes import DTYPES, is_half, roundoff
 from parity.foreign.hints import common_trait
 from parity.foreign.ops import Op
 from parity.foreign.ops.norms import NEAR_EPS, ZERO_ROWS
 from parity.metric import Check
+from parity.results import CaseResult
 
 REPR_WIDTH = 240  # pytest cuts the middle out of a longer one
 LINE_WIDTH = 100
@@ -35,11 +36,11 @@ class CheckReport:
     outcomes: list[tuple[Case, list[Check]]]
 
     @property
-    def cases(self) -> list[results.CaseResult]:
+    def cases(self) -> list[CaseResult]:
         """Smallest first."""
         half = is_half(DTYPES[self.dtype])
         return [
-            results.CaseResult(case.name, "fast" if half else "strict", {results.MODEL: checks})
+            CaseResult(case.name, "fast" if half else "strict", {kinds.MODEL: checks})
             for case, checks in self.outcomes
         ]
 

@@ -33,7 +33,7 @@ from parity.fuzz.configs import (
 from parity.fuzz.dice import Dice
 from parity.fuzz.op_subject import Uploads
 from parity.fuzz.trial import Groups, Inputs
-from parity.metric import compare_all, largest
+from parity.metric import LEAST_SCALE, compare_all, largest
 from parity.samples import document_positions, spread
 
 Tensors = dict[str, Array]
@@ -63,7 +63,7 @@ class Property(ABC):
     def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups:
         got, expected = self.both(runtime, precision, inputs)
         sizes = {name: largest(x) for name, x in expected.items()}
-        least = bounds.FAINTEST_RESULT * max(sizes.values()) or float(np.finfo(np.float32).tiny)
+        least = bounds.FAINTEST_RESULT * max(sizes.values()) or LEAST_SCALE
         scales = {name: max(size, least) for name, size in sizes.items()}
         bound = bounds.REGROUPED if self.exact else self.bound
         return {kinds.PROPERTY: compare_all(got, expected, bound, scales)}
@@ -215,9 +215,8 @@ class EverythingSelected(Property):
             dqkv = attention_backward(p, up.real("dy"), qkv, pattern, attended)
             run_once(p)
             parts = runtime.download(attended.y), *np.hsplit(runtime.download(dqkv), 3)
-            return {
-                n: a.astype(np.float32) for n, a in zip(("y", "dq", "dk", "dv"), parts, strict=True)
-            }
+            named = zip(("y", "dq", "dk", "dv"), parts, strict=True)
+            return {name: part.astype(np.float32) for name, part in named}
 
         return run(selects=True), run(selects=False)
 

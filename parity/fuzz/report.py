@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from gpu.runtimes.base import Runtime
@@ -14,7 +12,8 @@ from oracle.spec.errors import GradgateError
 from parity import bounds, kinds
 from parity.fuzz.subjects import trial_case
 from parity.fuzz.trial import Trial
-from parity.gate import GateReport, print_case, print_verdict, ran_on, run_case
+from parity.gate import GateReport, print_verdict, ran_on, run_case
+from parity.printing import plain_table, print_case, run_verdict
 from parity.results import CaseResult
 from parity.variants import applies, needs_hopper
 
@@ -90,7 +89,7 @@ class FuzzReport:
 
 
 def print_report(console: Console, report: FuzzReport) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = plain_table()
     table.add_column("subject", no_wrap=True)
     for heading in ("cases", "excused", ""):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -106,7 +105,7 @@ def print_report(console: Console, report: FuzzReport) -> None:
         print_case(console, [failure.result])
     if report.excused_too_many:
         console.print(f"More than {bounds.EXCUSED_SHARE:.0%} of the cases were ill-conditioned.")
-    verdict = Text("passed", "bold green") if report.passed else Text("FAILED", "bold red")
+    verdict = run_verdict(report.passed)
     run = f"seed {report.seed}, {report.seconds:.0f} s, {report.runtime.device}"
     console.print(Text.assemble("Fuzzing ", verdict, f": {report}; {run}."), soft_wrap=True)
 

@@ -74,7 +74,8 @@ class Search:
             all_failed = len(report.failures) == len(report.tallies)
             return self._stopped or all_failed or report.seconds > seconds or report.cases >= cases
 
-        for number, name in ((number, name) for number in count() for name in report.tallies):
+        turns = ((number, name) for number in count() for name in report.tallies)
+        for number, name in turns:
             if is_over():
                 break
             if not report.tallies[name].failure:

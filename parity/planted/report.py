@@ -4,12 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from parity.planted.trial import Outcome, Status
+from parity.printing import plain_table, run_verdict
 
 STYLES = {Status.CAUGHT: "green", Status.NEEDS_GPU: "yellow"}  # every other status fails the run
 
@@ -36,7 +35,7 @@ class PlantedReport:
         }
 
     def print(self, console: Console) -> None:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        table = plain_table()
         for heading in ("bug\nkind", "where", "caught by\nop or check named"):
             table.add_column(heading, overflow="fold")
         for outcome in self.outcomes:
@@ -55,7 +54,7 @@ class PlantedReport:
                 console.print(Text.assemble(label, f" {outcome.bug.name}: {outcome.detail}"))
         counts = Counter(outcome.status for outcome in self.outcomes)
         tally = ", ".join(f"{status}: {counts[status]}" for status in Status if counts[status])
-        ending = ("passed", "bold green") if self.passed else ("FAILED", "bold red")
+        ending = run_verdict(self.passed)
         console.print(Text.assemble("\nPlanted bugs ", ending, f" ({tally}), {self.device}."))
 
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 from parity.cases import CASES, QWEN3_LORA, RAGGED
+from parity.kinds import COSINE, MODEL, OPS
 from parity.layers import layers_of
 from parity.metric import Check, Origin, compare, compare_direction
 from parity.page import MOST_MAPS, plots, render_page
 from parity.position import Frame
-from parity.results import COSINE, MODEL, OPS, CaseResult
+from parity.results import CaseResult
 
 RECORDED = Path(__file__).parents[2] / "docs" / "figures" / "parity-emulated.json"
 

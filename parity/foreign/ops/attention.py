@@ -107,8 +107,8 @@ class Attention(Op):
             {"y": dy},
             {"positions": positions} if self.documents else {},
             zeros=("dq", "dk") if T == 1 else (),
-            by_row=case.values
-            not in (HIGH, LOW),  # one channel, by chance small, is all of dk's row
+            # With those scores one channel, by chance small, is all of a row of dk.
+            by_row=case.values not in (HIGH, LOW),
             hidden={"positions": positions, "selected": None, "chunk": 0},
         )
 

@@ -137,11 +137,9 @@ def _near_ties(
         own = scores[query]
         sure = np.flatnonzero(own > first_out[query] + slack).tolist()
         close = set(np.flatnonzero(own >= last_in[query] - slack).tolist()) - set(sure)
-        yield (
-            query,
-            [
-                [*sure, *chosen]
-                for chosen in combinations(sorted(close), top_k - len(sure))
-                if own[list(close - set(chosen))].max() <= own[list(chosen)].min() + slack
-            ],
-        )
+        choices = [
+            [*sure, *chosen]
+            for chosen in combinations(sorted(close), top_k - len(sure))
+            if own[list(close - set(chosen))].max() <= own[list(chosen)].min() + slack
+        ]
+        yield query, choices
