@@ -27,7 +27,7 @@ def wkv_forward(
     state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
-    r, w, k, v, a, b = (_by_head(x, positions) for x in (r, w, k, v, a, b))
+    r, w, k, v, a, b = by_head(positions, r, w, k, v, a, b)
     initial = _state(state, r)
     if rounding:
         y, final = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span).forward(initial)
@@ -52,7 +52,7 @@ def wkv_backward(
     dfinal_state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
-    dy, r, w, k, v, a, b = (_by_head(x, positions) for x in (dy, r, w, k, v, a, b))
+    dy, r, w, k, v, a, b = by_head(positions, dy, r, w, k, v, a, b)
     initial, dfinal = _state(state, r), _state(dfinal_state, r)
     if rounding:
         chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span)
@@ -67,8 +67,9 @@ def wkv_backward(
     return expected | ({} if state is None else {"dstate": dstate})
 
 
-def _by_head(x: Array, positions: Array) -> Array:
-    return x.reshape(*positions.shape, -1, HEAD_SIZE)
+def by_head(positions: Array, *tensors: Array) -> list[Array]:
+    """Each (rows,C) -> (B,T,H,N)."""
+    return [x.reshape(*positions.shape, -1, HEAD_SIZE) for x in tensors]
 
 
 def _state(given: Array | None, r: Array) -> Array:

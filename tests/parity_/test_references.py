@@ -1,13 +1,17 @@
-"""The restated ops equal the oracle, and the selection check tells wrong from tied."""
+"""Where the references stand, and that the restated ops, the selection check and sampling hold."""
+
+from importlib import import_module
 
 import numpy as np
 import pytest
 
+from gpu.sources import KERNELS
 from oracle.ops import attention, moba, wkv
 from oracle.rounding import exact
 from parity import sampling
 from parity.metric import compare
-from parity.references.attention import moba_select
+from parity.references import REFERENCES
+from parity.references.moba import moba_select
 from parity.rounded.attention import BlockwiseAttention
 from parity.rounded.wkv import ChunkedWkv
 from parity.samples import document_positions
@@ -16,6 +20,13 @@ from parity.samples import document_positions
 def assert_equal(got, expected):
     for a, b in zip(got, expected, strict=True):
         assert compare("x", a, b, 1e-11).passed
+
+
+@pytest.mark.parametrize("op", REFERENCES)
+def test_an_ops_launcher_kernel_and_reference_stand_in_files_of_one_name(op):
+    file = REFERENCES[op].function.__module__.rpartition(".")[2]
+    assert getattr(import_module(f"gpu.ops.{file}"), op).__module__ == f"gpu.ops.{file}"
+    assert (KERNELS / f"{file}.cu").exists() or op == "matmul"  # which is cuBLASLt's
 
 
 @pytest.mark.parametrize("span", [None, 32, 64])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gpu.ops.gated_wkv import VECTORS
 from oracle.ops import wkv
 from oracle.ops.value_blend import value_blend_backward, value_blend_forward
 from oracle.rounding import Rounding, exact
@@ -11,9 +12,8 @@ from oracle.rwkv import gates, readout
 from oracle.spec.arrays import Array, Weights
 from oracle.spec.config import HEAD_SIZE
 from parity.references.registry import Expected, added, reference
+from parity.references.wkv import by_head
 from parity.rounded.wkv import ChunkedWkv
-
-VECTORS = ("ln_x.weight", "ln_x.bias", "r_k", "w0", "a0", "k_k", "k_a", "v0")
 
 # Beyond this, every token's state is too much to keep, and the unrounded chunks are the truth.
 MOST_TOKENS = 4096
@@ -44,7 +44,7 @@ def gated_wkv_forward(
     p, stored = _weights(vectors), rounding or exact
     w, k, a, b = gates.gates_forward(gates.Raw(raw_k, raw_w, raw_a), p)
     v = raw_v if v_first is None else value_blend_forward(raw_v, v_first, v_gate, p["v0"])
-    r, w, k, v, a, b, g = _by_head(positions, r, w, k, v, a, b, g)
+    r, w, k, v, a, b, g = by_head(positions, r, w, k, v, a, b, g)
     takes = _takes_state(positions, learnt)
     y, final, _ = _wkv(
         [r, w, k, stored(v), a, b], takes * _or_zero(before), positions, span, rounding
@@ -86,7 +86,7 @@ def gated_wkv_backward(
     p, stored, raw = _weights(vectors), rounding or exact, gates.Raw(raw_k, raw_w, raw_a)
     w, k, a, b = gates.gates_forward(raw, p)
     v = raw_v if v_first is None else value_blend_forward(raw_v, v_first, v_gate, p["v0"])
-    r, w, k, v, a, b, g, y, dout = _by_head(positions, r, w, k, v, a, b, g, y, dout)
+    r, w, k, v, a, b, g, y, dout = by_head(positions, r, w, k, v, a, b, g, y, dout)
 
     dy, dr_bonus, dk_bonus, dv_bonus, dg, grads = readout.readout_backward(dout, y, r, k, v, g, p)
     takes = _takes_state(positions, learnt)
@@ -94,8 +94,8 @@ def gated_wkv_backward(
         [r, w, k, stored(v), a, b], takes * _or_zero(before), positions, span, rounding
     )
     dr, dw, dk, dv, da, db, dstate = backward(stored(dy), _or_zero(dafter))
-    by_head = dr + dr_bonus, dw, dk + dk_bonus, dv + stored(dv_bonus), da, db, dg
-    dr, dw, dk, dv, da, db, dg = (d.reshape(raw_k.shape) for d in by_head)
+    totals = dr + dr_bonus, dw, dk + dk_bonus, dv + stored(dv_bonus), da, db, dg
+    dr, dw, dk, dv, da, db, dg = (d.reshape(raw_k.shape) for d in totals)
 
     d, gate_grads = gates.gates_backward(gates.Gated(dw, dk, da, db), raw, p)
     expected = {"dr": dr, "draw_k": d.k, "draw_w": d.w, "draw_a": d.a, "dg": dg}
@@ -138,10 +138,6 @@ def _takes_state(positions: Array, learnt: bool) -> Array:
 
 def _or_zero(state: Array | None) -> Array:
     return np.zeros(()) if state is None else state
-
-
-def _by_head(positions: Array, *tensors: Array) -> list[Array]:
-    return [x.reshape(*positions.shape, -1, HEAD_SIZE) for x in tensors]
 
 
 def _weights(vectors: Array) -> Weights:

@@ -1,56 +1,11 @@
-"""References for the ops that any model has: products, norms, activations, embedding, loss."""
-
-from collections.abc import Mapping
-from typing import Any
+"""References for LayerNorm with its token shifts."""
 
 import numpy as np
 
-from oracle.ops import embedding
-from oracle.ops.activations import ACTIVATIONS
-from oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward, l2wrap_backward
 from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from oracle.ops.token_shift import token_shift_backward, token_shift_forward
 from oracle.spec.arrays import Array
-from parity.references.registry import Axes, Expected, added, reference
-
-
-def _matmul_axes(arguments: Mapping[str, Any]) -> Axes:
-    stack = "K " * (len(arguments["a"].shape) - 2)
-    return {
-        "a": stack + ("_ S" if arguments["transpose_a"] else "S _"),
-        "b": stack + ("S _" if arguments["transpose_b"] else "_ S"),
-        "*": stack + "S S",
-    }
-
-
-@reference(_matmul_axes)
-def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, add: Array | None) -> Expected:
-    return {"out": added(add, (a.mT if transpose_a else a) @ (b.mT if transpose_b else b))}
-
-
-@reference({})
-def sum_strips(partial: Array, total: Array, accumulate: bool) -> Expected:
-    return {"total": added(total, partial.sum(axis=0), accumulate)}
-
-
-@reference({"ids": "_", "*": "_ S"})
-def embedding_forward(ids: Array, table: Array) -> Expected:
-    return {"out": embedding.embedding_forward(ids, table)}
-
-
-@reference({"ids": "_", "*": "_ S"})
-def embedding_backward(dy: Array, ids: Array, dtable: Array, accumulate: bool) -> Expected:
-    return {"dtable": added(dtable, embedding.embedding_backward(dy, ids, len(dtable)), accumulate)}
-
-
-@reference({"*": "S _"})
-def activation_forward(x: Array, kind: str) -> Expected:
-    return {"x": ACTIVATIONS[kind][0](x)}
-
-
-@reference({"*": "S _"})
-def activation_backward(dy: Array, y: Array, kind: str) -> Expected:
-    return {"dy": ACTIVATIONS[kind][1](dy, y)}
+from parity.references.registry import Expected, added, reference
 
 
 @reference(
@@ -105,13 +60,3 @@ def _preceded(x: Array, positions: Array, before: Array | None = None) -> tuple[
     longer = np.pad(x.reshape(*positions.shape, -1), ((0, 0), (1, 0), (0, 0)))
     longer[:, 0] = 0 if before is None else before
     return longer, np.pad(positions, ((0, 0), (1, 0)))
-
-
-@reference({"targets": "S", "weights": "_", "*": "S _"})
-def cross_entropy(logits: Array, targets: Array, weights: Array, V: int) -> Expected:
-    (per_target, l2wrap), real = weights, logits[:, :V]
-    dlogits = cross_entropy_backward(per_target, real, targets) + l2wrap_backward(l2wrap, real)
-    return {
-        "out": per_target * cross_entropy_forward(real, targets)[:, None],
-        "logits": np.pad(dlogits, ((0, 0), (0, logits.shape[1] - V))),
-    }
