@@ -36,6 +36,7 @@ from gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
 from oracle.spec.nf4 import BLOCK, NF4_VALUES
 from oracle.spec.transformer import Rope
 from parity.bounds import ADAMW_SETTINGS
+from parity.metric import compare_all
 from parity.product_cases import packed_matrix
 from parity.variants import can_run_hopper, forced
 
@@ -125,6 +126,11 @@ def run_poisoned(program):
 def failed(checks):
     assert checks
     return [check for check in checks if not check.passed]
+
+
+def assert_close(got, expected, bound):
+    failures = failed(compare_all(got, expected, bound))
+    assert not failures, failures
 
 
 def record_again(p, call, changes):

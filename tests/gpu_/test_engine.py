@@ -1,7 +1,6 @@
 """The kernels behind the engine protocol, emulated and on a GPU."""
 
 import gc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,30 +12,25 @@ from oracle.engine import OracleEngine
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW
 from oracle.spec.errors import GradgateError
-from parity.cases import RAGGED
-from parity.metric import compare_all
+from parity.cases import SMALL
 from parity.samples import document_positions, random_batch, random_weights
+from tests.gpu_.op_programs import assert_close
 
-CONFIG = replace(RAGGED, width=64, attention_blocks=1, chunk=4, top_k=1)
-V = CONFIG.vocab_size
+V = SMALL.vocab_size
 
 
 @pytest.fixture
 def weights(rng):
-    return random_weights(rng, CONFIG)
+    return random_weights(rng, SMALL)
 
 
 @pytest.fixture
 def engine(runtime, weights):
-    return KernelEngine(runtime, CONFIG, weights, "strict")
+    return KernelEngine(runtime, SMALL, weights, "strict")
 
 
 def batch_of(rng, B, T):
     return random_batch(rng, V, document_positions(B, T))
-
-
-def assert_close(got, expected, bound):
-    assert [check for check in compare_all(got, expected, bound) if not check.passed] == []
 
 
 def state_of(engine):
@@ -62,7 +56,7 @@ def test_the_kernels_match_the_original_implementations(runtime, vectors, case, 
 
 
 def test_training_follows_the_oracle(engine, weights, rng):
-    oracle = OracleEngine(CONFIG, weights, "strict")
+    oracle = OracleEngine(SMALL, weights, "strict")
     for lr in (1e-3, 3e-3, 2e-3):
         batches, adamw = [batch_of(rng, 2, 9), batch_of(rng, 1, 13)], AdamW(lr, eps=1e-4)
         got, expected = (e.step(batches, adamw, l2wrap=True) for e in (engine, oracle))
@@ -99,7 +93,7 @@ def test_the_future_does_not_change_the_past(engine, rng):
 @pytest.mark.parametrize("precision", ["strict", "fast"])
 def test_a_step_that_is_not_finite_changes_nothing(runtime, weights, rng, precision):
     weights["rwkv.emb.weight"][7] = np.inf
-    engine = KernelEngine(runtime, CONFIG, weights, precision)
+    engine = KernelEngine(runtime, SMALL, weights, precision)
     good, bad = (Batch.of(V, [[1, token, 3]], [[4, 5, 6]]) for token in (2, 7))
     assert engine.step([good], AdamW(1e-2)).applied
     before, loss = state_of(engine), engine.loss(good)
@@ -164,4 +158,4 @@ def test_too_little_gpu_memory_is_one_sentence(runtime):
 def test_a_width_beyond_the_kernels_is_refused(emulator, weights, monkeypatch):
     monkeypatch.setattr("gpu.ops.norm_shift.MAX_WIDTH", 32)
     with pytest.raises(GradgateError, match="widths up to 32, not 64"):
-        KernelEngine(emulator, CONFIG, weights, "fast").logits(Batch.of(V, [[1]]))
+        KernelEngine(emulator, SMALL, weights, "fast").logits(Batch.of(V, [[1]]))

@@ -26,16 +26,12 @@ from oracle.spec.transformer import Rope
 from oracle.spec.tuning import Lora
 from parity.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
 from parity.decode_case import DecodeCase
-from parity.metric import compare_all
 from parity.model_case import ModelCase
 from parity.replay import Replay
 from parity.samples import document_positions, random_batch, random_weights
+from tests.gpu_.op_programs import assert_close
 
 V = LLAMA.vocab_size
-
-
-def assert_close(got, expected, bound):
-    assert [check for check in compare_all(got, expected, bound) if not check.passed] == []
 
 
 def batch_of(rng, B, T, ignored=0):

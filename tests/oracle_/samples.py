@@ -1,11 +1,9 @@
 """Random models and inputs, and the measure that results are compared by."""
 
-import math
-
 import numpy as np
 
 from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW, LowRank, RwkvConfig
+from oracle.spec.config import LowRank, RwkvConfig
 from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import Rope, TransformerConfig
 
@@ -32,9 +30,6 @@ QWEN3 = TransformerConfig(
     norm_eps=1e-2,
     rope=Rope(theta=50, kind="yarn", factor=3, original_length=16, attention_factor=1.2),
 )
-
-# After this step from zero moments, m is the raw gradient and the weights are as they were.
-OBSERVE = AdamW(lr=0, beta1=0, max_grad_norm=math.inf)
 
 
 def error(actual, expected):
@@ -71,17 +66,6 @@ def random_weights(rng, config):
 def random_batch(rng, positions):
     input_ids, targets = rng.integers(CONFIG.vocab_size, size=(2, *positions.shape))
     return Batch.of(CONFIG.vocab_size, input_ids, targets, positions)
-
-
-def rows(batch):
-    pairs = zip(batch.input_ids, batch.targets, strict=True)
-    return [Batch.of(CONFIG.vocab_size, [ids], [targets]) for ids, targets in pairs]
-
-
-def snapshot(engine):
-    state = engine.optimizer_state()
-    tensors = [*engine.weights().values(), *state.m.values(), *state.v.values()]
-    return state.updates, hash(b"".join(tensor.tobytes() for tensor in tensors))
 
 
 def wkv_inputs(rng, B, T, H=2, N=5):

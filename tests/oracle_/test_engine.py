@@ -1,6 +1,7 @@
-"""Training steps on the `cpu` back end."""
+"""Training steps on the `cpu` back end. A test takes RWKV-X, unless it is for `each_model`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,29 +12,40 @@ from oracle.ops.cross_entropy import cross_entropy_forward
 from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW
 from oracle.spec.engine import StepReport
+from oracle.spec.tuning import Lora
 from tests.oracle_.samples import (
     CONFIG,
-    OBSERVE,
+    QWEN3,
     error,
     packed,
     random_batch,
     random_weights,
-    rows,
-    snapshot,
     worst_error,
 )
 
 ADAMW = AdamW(lr=1e-2, weight_decay=0.1)
+# After this step from zero moments, m is the raw gradient and the weights are as they were.
+OBSERVE = AdamW(lr=0, beta1=0, max_grad_norm=math.inf)
+QLORA = replace(QWEN3, lora=Lora(rank=3, alpha=2), quantize="nf4-double")
+
+each_model = pytest.mark.parametrize(
+    "config", [CONFIG, QWEN3, QLORA], ids=["rwkvx", "qwen3", "qlora"]
+)
 
 
 @pytest.fixture
-def weights(rng):
-    return random_weights(rng, CONFIG)
+def config():
+    return CONFIG
 
 
 @pytest.fixture
-def engine(weights):
-    return OracleEngine(CONFIG, weights, "strict")
+def weights(rng, config):
+    return random_weights(rng, config)
+
+
+@pytest.fixture
+def engine(config, weights):
+    return OracleEngine(config, weights, "strict")
 
 
 @pytest.fixture
@@ -44,11 +56,23 @@ def batch(rng):
     return batch
 
 
+def rows(batch):
+    pairs = zip(batch.input_ids, batch.targets, strict=True)
+    return [Batch.of(CONFIG.vocab_size, [ids], [targets]) for ids, targets in pairs]
+
+
+def snapshot(engine):
+    state = engine.optimizer_state()
+    tensors = [*engine.weights().values(), *state.m.values(), *state.v.values()]
+    return state.updates, hash(b"".join(tensor.tobytes() for tensor in tensors))
+
+
 def gradients(engine, batches, l2wrap=False):
     assert engine.step(batches, OBSERVE, l2wrap).applied
     return engine.optimizer_state().m
 
 
+@each_model
 def test_micro_batches_share_one_divisor(engine, batch):
     loss, grads = engine.loss_and_grads(batch)
     total = cross_entropy_forward(engine.logits(batch), batch.targets).sum()
@@ -58,8 +82,10 @@ def test_micro_batches_share_one_divisor(engine, batch):
     assert worst_error(engine.optimizer_state().m, grads) < 1e-12
 
 
+@each_model
 def test_a_micro_batch_without_targets_adds_nothing(engine, batch):
     masked = Batch.of(CONFIG.vocab_size, batch.input_ids)
+    assert engine.step([batch, masked], OBSERVE) == engine.step([batch], OBSERVE)
     assert worst_error(gradients(engine, [masked, batch]), gradients(engine, [batch])) == 0
 
 
@@ -84,6 +110,7 @@ def test_the_first_step_clips_and_follows_the_optimiser_groups(engine, weights, 
         assert error(engine.weights()[name], expected) < 1e-9
 
 
+@each_model
 @pytest.mark.parametrize("l2wrap", [False, True])
 def test_a_step_without_targets_changes_nothing(engine, batch, l2wrap):
     engine.step([batch], ADAMW)
@@ -120,9 +147,10 @@ def test_a_non_finite_step_changes_nothing(engine, batch, name, value, finite_lo
     assert snapshot(engine) == before
 
 
-def test_a_restored_engine_continues_identically(engine, weights, batch):
+@each_model
+def test_a_restored_engine_continues_identically(engine, config, weights, batch):
     engine.step([batch], ADAMW)
-    resumed = OracleEngine(CONFIG, weights, "strict")
+    resumed = OracleEngine(config, weights, "strict")
     resumed.restore(engine.weights(), engine.optimizer_state())
     assert resumed.step([batch], ADAMW) == engine.step([batch], ADAMW)
     assert snapshot(resumed) == snapshot(engine)

@@ -8,23 +8,19 @@ import numpy as np
 import pytest
 
 from oracle.engine import OracleEngine
-from oracle.ops.cross_entropy import cross_entropy_forward
 from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.batch import IGNORED, Batch
+from oracle.spec.batch import IGNORED
 from oracle.spec.config import AdamW
 from oracle.spec.errors import GradgateError
 from oracle.spec.parameters import parameter_table
 from oracle.spec.tuning import Lora
 from tests.oracle_.samples import (
     CONFIG,
-    OBSERVE,
     QWEN3,
     error,
     packed,
     random_batch,
     random_weights,
-    rows,
-    snapshot,
     worst_error,
 )
 
@@ -50,32 +46,6 @@ def batch(rng):
     batch = random_batch(rng, packed([9], [9]))
     batch.targets[0, :-1] = IGNORED
     return batch
-
-
-def test_micro_batches_share_one_divisor(engine, batch):
-    loss, grads = engine.loss_and_grads(batch)
-    total = cross_entropy_forward(engine.logits(batch), batch.targets).sum()
-    report = engine.step([*rows(batch), Batch.of(V, batch.input_ids)], OBSERVE)
-    assert [loss, engine.loss(batch), report.loss] == pytest.approx([total / 10] * 3, rel=1e-14)
-    assert worst_error(engine.optimizer_state().m, grads) < 1e-12
-
-
-@pytest.mark.parametrize("l2wrap", [False, True])
-def test_a_step_without_targets_changes_nothing(engine, batch, l2wrap):
-    engine.step([batch], ADAMW)
-    before, masked = snapshot(engine), Batch.of(V, batch.input_ids)
-    report = engine.step([masked], ADAMW, l2wrap)
-    assert (report.loss, report.applied, engine.loss(masked)) == (0, False, 0)
-    assert snapshot(engine) == before
-
-
-def test_a_restored_engine_continues_identically(rng, config, batch):
-    weights = random_weights(rng, config)
-    engine, resumed = (OracleEngine(config, weights, "strict") for _ in range(2))
-    engine.step([batch], ADAMW)
-    resumed.restore(engine.weights(), engine.optimizer_state())
-    assert resumed.step([batch], ADAMW) == engine.step([batch], ADAMW)
-    assert snapshot(resumed) == snapshot(engine)
 
 
 def test_an_adapter_learns_while_its_base_stays_as_it_is(rng, batch):
