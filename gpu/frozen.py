@@ -38,8 +38,8 @@ class FrozenStore:
         )
         self._homes: dict[str, tuple[Layout, Tensor]] = {}
         plain = [p for p in self._table.values() if not p.quantized]
-        for factors, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
-            shapes = {p.name: p.shape for p in plain if p.is_factor == factors}
+        for is_factor, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
+            shapes = {p.name: p.shape for p in plain if p.is_factor == is_factor}
             layout = Layout(shapes, runs, config.head)
             self._homes |= dict.fromkeys(layout.shapes, (layout, layout.zeros(runtime, dtype)))
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from oracle.spec.config import ModelConfig, RwkvConfig
+from oracle.spec.config import ModelConfig
 
 Goal = Literal["seams", "logits", "loss", "gradients", "update"]
 Place = Literal["whole", "first", "later"]
@@ -25,9 +25,10 @@ class Job(NamedTuple):
 
 def layer_count(config: ModelConfig) -> int:
     """RWKV's layers are its blocks."""
-    return len(config.blocks) if isinstance(config, RwkvConfig) else config.layers
+    return len(config.layer_prefixes)
 
 
 def recomputed_layers(config: ModelConfig, recompute: bool | int) -> int:
+    """True stands for all of them."""
     is_flag = isinstance(recompute, bool | np.bool)
     return layer_count(config) if is_flag and recompute else int(recompute)

@@ -41,10 +41,8 @@ class QuantizedMatrices:
     def encoding(self, name: str, weight: Array, double: bool) -> Program:
         """In either precision the weight is quantised as it was stored, not rounded first."""
         runtime, packed = self._runtime, self._packed[name]
-        p, blocks = (
-            Program(runtime, "fast" if weight.dtype == BFLOAT16 else "strict"),
-            packed.shape[0],
-        )
+        blocks = packed.shape[0]
+        p = Program(runtime, "fast" if weight.dtype == BFLOAT16 else "strict")
         p.phase = "loading"
         padded, scales = runtime.zeros((blocks, BLOCK), p.real), runtime.zeros((blocks,), FLOAT32)
         runtime.upload(padded.reshape(-1)[: weight.size], weight.reshape(-1))

@@ -86,7 +86,8 @@ class Shards:
             size = (bucket.part.stop - bucket.part.start) * SEGMENT
             first = bucket.whole.start * SEGMENT + rank * size
             start, stop = (min(max(x, span.start), span.stop) for x in (first, first + size))
-            found += [slice(start - span.start, stop - span.start)] * (start < stop)
+            if start < stop:
+                found.append(slice(start - span.start, stop - span.start))
         return found
 
     def _held_before(self, element: int) -> int:

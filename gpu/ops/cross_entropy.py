@@ -6,7 +6,7 @@ from gpu.tensor import FLOAT32, Tensor, expect_shape
 from oracle.spec.errors import GradgateError
 
 MAX_VOCABULARY = 2**24  # a token's number is compared as a float
-KEPT_BYTES = 96 << 10  # of a row, in shared memory
+KEPT_BYTES = 96 << 10  # of a row, in shared memory; every card has room for that
 
 
 @op

@@ -44,7 +44,8 @@ def lora_backward(
     strips = sum(ceil_div(width, strip) for width in widths)
     wanted = max(BLOCKS_PER_PROCESSOR * p.runtime.processors // strips, 1)
     height = ROWS * ceil_div(m, ROWS * wanted)
-    parts, (second, third, *_) = ceil_div(m, height), running_sums([*widths, 0])
+    parts = ceil_div(m, height)
+    second, third, *_ = running_sums([*widths, 0])  # where those adapters' columns begin
     common: dict[str, Argument] = {
         "dnarrow_parts": p.empty(strips, m, TILE, dtype=FLOAT32),
         "db_parts": p.empty(parts, n, TILE, dtype=FLOAT32),
@@ -52,8 +53,10 @@ def lora_backward(
     common |= {"m": m, "n": n, "second": second, "third": third, "adapters": adapters}
     kernels, dnarrow = p.variant("lora", RANK=rank), p.empty(*narrow.shape)
     own: dict[str, Argument] = {"dy": dy, "narrow": narrow, "b": b, "height": height}
+    # lora.cu's `Shared`: both halves of dy, narrow twice, and b. Each row is padded by 8.
     shared_bytes = (ROWS * (strip + 16) + (2 * ROWS + strip) * (TILE + 8)) * p.real.itemsize
     p.launch(kernels, "lora_backward", (strips, parts), THREADS, shared_bytes, **own, **common)
+
     own = {"dnarrow": dnarrow, "db": db, "scale": scale, "parts": parts, "accumulate": accumulate}
     blocks = ceil_div(dnarrow.size + db.size, 4 * THREADS)
     p.launch(kernels, "lora_backward_sums", blocks, THREADS, **own, **common)

@@ -1,4 +1,4 @@
-"""Plain matrix products, which the runtime hands to cuBLASLt."""
+"""Plain matrix products, which the runtime hands to cuBLASLt. Only split.cu is ours."""
 
 import math
 
@@ -32,7 +32,8 @@ def matmul(
     `add` may be `out` only in float32. In place, some of cuBLASLt's kernels round the product to
     bfloat16 before they add, and that second rounding fails the gate.
     """
-    *stack, m, k = (*a.shape[:-2], *a.shape[:-3:-1]) if transpose_a else a.shape
+    *stack, rows, columns = a.shape
+    m, k = (columns, rows) if transpose_a else (rows, columns)
     n = b.shape[-2 if transpose_b else -1]
     out = p.empty(*stack, m, n) if out is None else out
     expect_shape((*stack, n, k) if transpose_b else (*stack, k, n), b)

@@ -8,8 +8,7 @@ from gpu.tensor import Tensor, ceil_div, expect_shape
 from oracle.spec.nf4 import BLOCK, NEST
 
 THREADS = NEST
-RUN = 8
-RUNS_DECODED = 4
+RUN, RUNS_DECODED = 8, 4  # as in run.cuh and nf4.cu
 
 
 class Nested(NamedTuple):

@@ -50,10 +50,10 @@ def nf4_matmul(
     p: Program, a: Tensor, b: Nf4Matrix, transpose_b: bool, add: Tensor | None = None
 ) -> Tensor:
     """-> a b + add."""
-    (m, k), (height, blocks) = a.shape, b.scales.shape
-    n = height if transpose_b else blocks * BLOCK
+    (m, k), (height, row_scales) = a.shape, b.scales.shape
+    n = height if transpose_b else row_scales * BLOCK
     expect_shape((n, k // 2) if transpose_b else (k, n // 2), b.packed)
-    expect_shape((height, blocks * BLOCK // 2), b.packed)
+    expect_shape((height, row_scales * BLOCK // 2), b.packed)
     expect_shape((16,), b.values)
     expect_shape((m, n), add)
     expect_multiple(RUN, height)
@@ -66,13 +66,12 @@ def nf4_matmul(
     blocks = ceil_div(steps, share)
     partial = p.empty(blocks + tiles - 1, kernel.rows, kernel.columns, dtype=FLOAT32)
     common: dict[str, Argument] = {"partial": partial, "n": n, "k": k, "share": share}
-    own, portable = (
-        p.variant(x, TRANSPOSED=int(transpose_b)) for x in (kernel.name, "nf4_product")
-    )
+    own = p.variant(kernel.name, TRANSPOSED=int(transpose_b))
     factors = {"a": a, "m": m, **b._asdict()}
     p.launch(own, kernel.name, blocks, kernel.threads, kernel.shared_bytes, **factors, **common)
 
     out, grid = p.empty(m, n), (m, ceil_div(n, 4 * SUMMING_THREADS))
     common |= {"add": add, "out": out, "columns": kernel.columns}
+    portable = p.variant("nf4_product", TRANSPOSED=int(transpose_b))
     p.launch(portable, "nf4_product_sum", grid, SUMMING_THREADS, **common)
     return out

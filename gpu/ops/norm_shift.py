@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from gpu.ops.contract import WIDEST_ACCESS, expect_aligned, expect_multiple
 from gpu.ops.seam import NO_SEAM, Seam
-from gpu.ops.sum_strips import Strips, add_up
+from gpu.ops.strips import Strips
+from gpu.ops.sum_strips import add_up
 from gpu.program import Program, op
 from gpu.sources import Variant
 from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape

@@ -1,7 +1,8 @@
 """RMSNorm."""
 
 from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.ops.sum_strips import Strips, add_up
+from gpu.ops.strips import Strips
+from gpu.ops.sum_strips import add_up
 from gpu.program import Program, op
 from gpu.tensor import Tensor, expect_shape
 

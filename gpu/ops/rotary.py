@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from gpu.ops.attention import Heads
 from gpu.ops.contract import expect_aligned
-from gpu.ops.sum_strips import Strips, add_up
+from gpu.ops.strips import Strips
+from gpu.ops.sum_strips import add_up
 from gpu.program import Program, op
 from gpu.tensor import FLOAT32, Tensor, expect_shape
 
@@ -85,8 +86,6 @@ def _launch(
         raise ValueError("Give the bias, or both norms, or neither.")
     defines = {"BIAS": int(bool(vectors.bias)), "NORM": int(bool(vectors.q_norm))}
     arguments = tensors | vectors._asdict() | strips.arguments
-    kernels, (grid, block) = (
-        p.variant("rotary", HEAD_SIZE=heads.N, **defines),
-        strips.grid_and_block,
-    )
+    kernels = p.variant("rotary", HEAD_SIZE=heads.N, **defines)
+    grid, block = strips.grid_and_block
     p.launch(kernels, kernel, grid, block, table=table, eps=eps, H=H, G=G, **arguments)

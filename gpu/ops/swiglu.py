@@ -5,6 +5,7 @@ from gpu.program import Program, op
 from gpu.tensor import Tensor, ceil_div, expect_shape
 
 THREADS = 128
+RUN = 8  # channels to a thread, if F is a multiple of it
 
 
 @op
@@ -26,6 +27,6 @@ def _launch(p: Program, kernel: str, gate_up: Tensor, **narrow: Tensor | None) -
     expect_multiple(2, gate_up.shape[1])
     expect_shape((rows, F), *narrow.values())
     expect_aligned(gate_up, *narrow.values())
-    run = 1 if F % 8 else 8
+    run = 1 if F % RUN else RUN
     grid = rows, ceil_div(F, run * THREADS)
     p.launch(p.variant("swiglu", RUN=run), kernel, grid, THREADS, gate_up=gate_up, F=F, **narrow)

@@ -75,9 +75,8 @@ class TimeMix:
         self._rk = ReceptanceAndKey(scope, config)
         self._v = Projection(scope, config, "v")
         self._low_rank = {c: LowRank(scope, c) for c in ("wag" if is_first else "wavg")}
-        self._vectors = Vectors(
-            scope, [f"att.{name}" for name in VECTORS[: -1 if is_first else None]]
-        )
+        names = VECTORS[:-1] if is_first else VECTORS
+        self._vectors = Vectors(scope, [f"att.{name}" for name in names])
         self._span = longest_span(scope.p)
         self.output = Projection(scope, config, "o")
         self._seam = scope.seam(STATE)

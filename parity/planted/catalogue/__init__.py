@@ -18,9 +18,21 @@ from parity.planted.catalogue import (
     wkv,
 )
 
-MODULES = (
-    *(wkv, relay, gates, attention, hopper_attention, products, rwkv, transformer, common, split),
-    *(lora, host, projections, tuning, gpu_only),
-)
-PARTS = [module.BUGS for module in MODULES]
+PARTS = [
+    wkv.BUGS,
+    relay.BUGS,
+    gates.BUGS,
+    attention.BUGS,
+    hopper_attention.BUGS,
+    products.BUGS,
+    rwkv.BUGS,
+    transformer.BUGS,
+    common.BUGS,
+    split.BUGS,
+    lora.BUGS,
+    host.BUGS,
+    projections.BUGS,
+    tuning.BUGS,
+    gpu_only.BUGS,
+]
 BUGS = {bug.name: bug for part in PARTS for bug in part}

@@ -14,7 +14,7 @@ BUGS = [
     Bug(
         "strips-always-two-rows",
         Kind.FROZEN,
-        Edit("ops/sum_strips.py", '"strip_rows": self.height', '"strip_rows": 2'),
+        Edit("ops/strips.py", '"strip_rows": self.height', '"strip_rows": 2'),
         "norms-tall",
         "norm_shift_forward",
     ),
@@ -156,11 +156,7 @@ BUGS = [
     Bug(
         "adapter-gradient-unscaled",
         Kind.WIRING,
-        Edit(
-            "adapter.py",
-            "rank * i, scale, s.accumulate",
-            "rank * i, 1.0, s.accumulate",
-        ),
+        Edit("adapter.py", "rank * i, scale, s.accumulate", "rank * i, 1.0, s.accumulate"),
         "llama-qlora",
         check="lora_B.weight",
         only="lora_B",

@@ -28,11 +28,7 @@ BUGS = [
     Bug(
         "turn-never-given",
         Kind.ENDLESS,
-        Edit(
-            "kernels/wkv_scan.cuh",
-            "relay.pass_on(span);",
-            "",
-        ),
+        Edit("kernels/wkv_scan.cuh", "relay.pass_on(span);", ""),
         "wkv7-aligned",
         "wkv_forward",
         check="launch",
