@@ -1,5 +1,9 @@
 // An elementwise function, in place. One of TANH, SIGMOID and SQUARED_RELU is defined.
-// The backward needs only the output y. A thread takes 8 of the `count` elements.
+// The backward needs only the output y, and turns dy into dx.
+//
+//   x, y, dy (count)
+//
+// Grid: a thread for every 8 elements, in blocks of any size.
 #include "values.cuh"
 
 using Run = Values<8>;

@@ -1,4 +1,7 @@
 // Global-norm clipping and AdamW over the flat parameter buffers.
+//
+//   grad, weight, m, v, rounded (count), aligned to 16 bytes; loss, updates (1)
+//
 // `count` is a multiple of SEGMENT, and a segment never holds parameters of two groups.
 //
 // Denormals are flushed to zero, so v loses gradients below about 1e-18. With an eps that small
@@ -27,7 +30,7 @@ extern "C" __global__ void adamw_measure(const float* grad, float* squares, i64 
   if (threadIdx.x == 0) squares[blockIdx.x] = block_total;
 }
 
-// Decides whether this update happens, and counts it if so. One warp.
+// Decides whether this update happens, and counts it if so. `squares` (1) is their total. One warp.
 extern "C" __global__ void adamw_decide(
     const float* squares, const float* loss, const double* settings,
     int* updates, float* verdict, float* factors) {
@@ -43,7 +46,7 @@ extern "C" __global__ void adamw_decide(
 }
 
 // groups (count / SEGMENT, 2): each segment's multiplier for the rate, and 1 if it decays.
-// With FAST, `rounded` gets the new weights in bfloat16. A thread takes 4 elements.
+// With FAST, `rounded` gets the new weights in bfloat16. Grid: a thread for every 4 elements.
 extern "C" __global__ void adamw_update(
     const float* grad, const float* groups, const double* settings, const float* verdict,
     const float* factors, float* weight, float* m, float* v, real* rounded, i64 count) {

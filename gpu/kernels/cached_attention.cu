@@ -1,6 +1,7 @@
 // Attention for generation: a few new tokens of one row, against the keys and values kept so far.
 //
-//   qkv (rows, H + 2 G, N); positions (rows); cache (capacity, 2 G, N); y (rows, H, N)
+//   qkv (rows, H + 2 G, N); positions (rows), below capacity; cache (capacity, 2 G, N)
+//   y (rows, H, N)
 #include "reduce.cuh"
 
 constexpr int THREADS = 256, RUN = 8;
@@ -17,7 +18,7 @@ extern "C" __global__ void cache_append(
     store(to + c, load<RUN>(from + c));
 }
 
-// Grid: rows by H. Each team runs an online softmax over its share of the keys.
+// Grid: rows by H. Block: THREADS. Each team runs an online softmax over its share of the keys.
 extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(
     const real* qkv, const int* positions, const real* cache, real* y, int H, int G) {
   __shared__ float totals[TEAMS], outs[TEAMS][N];

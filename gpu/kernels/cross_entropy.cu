@@ -3,7 +3,7 @@
 //   logits (rows, stride): V logits, then padding up to a multiple of 8, whose gradient is 0
 //   targets (rows), negative where ignored
 //   weights (2): each target's weight in the loss, and L2Wrap's at every position
-//   losses (rows): each row's weighted loss
+//   losses (rows): each row's weighted loss, without L2Wrap
 //
 // One block per row, any whole number of warps. It passes over the row twice. The last `kept`
 // elements, a multiple of 8 that includes the padding, stay in dynamic shared memory, and only the

@@ -1,4 +1,4 @@
-// Token embedding. ids (rows), table (V, C), y (rows, C). C is a multiple of 4.
+// Token embedding. ids (rows); table, dtable (V, C); y, dy (rows, C). C is a multiple of 4.
 //
 // The backward sums each token's rows of dy in a fixed order, in three launches. The first groups
 // the rows by token, the second sums frequent tokens' rows in pieces, and the third adds up.
@@ -115,7 +115,7 @@ extern "C" __global__ void embedding_pieces(
   }
 }
 
-// Writes all of dtable, or adds to it. One block per token of the vocabulary, any block size.
+// Writes all of dtable, or if `accumulate` adds to it. Grid: V blocks of any size.
 extern "C" __global__ void embedding_backward(
     const real* dy, const int* order, const int* spans, const float* pieces, float* dtable,
     int C, int accumulate) {

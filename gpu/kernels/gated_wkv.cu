@@ -2,6 +2,8 @@
 //
 //   out = (group_norm(y) + (r · k · r_k) v) g,  head by head
 //
+// In oracle/ these are rwkv/gates.py, ops/value_blend.py, ops/wkv.py and rwkv/readout.py.
+//
 // Every tensor is (B,T,H,N), but for those that wkv.cu describes. The launches are as there too.
 // vectors (7 or 8, C): see gates.cuh. partial (B spans, 7 or 8, C): each span's gradients of them.
 //
@@ -31,8 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
     const real* r, const real* raw_k, const real* raw_w, const real* raw_a, const real* raw_v,
     const real* v_first, const real* v_gate, const real* g, const float* vectors,
     const int* positions, const float* before, int learnt, real* out, real* y, real* trace,
-    float* after,
-    float* batons, int* turns, int T, int H, int heads, int window, int ahead) {
+    float* after, float* batons, int* turns, int T, int H, int heads, int window, int ahead) {
   Order order{u32(T), u32(H), u32(heads), u32(window), false};
   Span span(order, blockIdx.x);
   Raw raw = fetch_raw(span, {r, raw_k, raw_w, raw_a, raw_v, v_first, v_gate}, vectors);

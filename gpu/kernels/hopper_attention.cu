@@ -1,10 +1,10 @@
 // Dense causal attention on Hopper, for heads of 64 or 128. The algebra is attention.cu's.
 //
 //   qkv, dqkv (B,T,(H + 2 G) N); y, dy (B,T,H N); positions (B,T); log_total (B,T,H)
-//   notes (B,H,T rounded up to ROWS / BOX,2,BOX): the queries' log_total and dy · y
+//   notes (B,H,padded / BOX,2,BOX): the queries' log_total and dy · y, with T `padded` to ROWS
 //
 // Grid: any, since a block takes one job after another. Block: THREADS. Dynamic shared memory:
-// `Shared`.
+// `Shared<6>`, or `KeysShared` for the keys' gradients.
 #include "hopper_sweep.cuh"
 #include "softmax.cuh"
 
@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
   if (is_filler()) {
     if (threadIdx.x > 0) return;
     for (u32 done = 0; job.next(); ++done) {
-      int end = job.last_query();
+      int end = job.queries_end();
       Barrier& keys = shared.own.claim(done, 2 * sizeof(HeadSheet));
       for (int top = 0; top < ROWS; top += BOX) {
         shared.k.fill(top, qkv, job.row, job.first + top, job.k_column(), keys);
@@ -196,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
 
   int top = BOX * (warpgroup() - 1);
   for (u32 done = 0; job.next(); ++done) {
-    int end = agreed(job.last_query());
+    int end = agreed(job.queries_end());
     Span queries[2] = {job.queries_of(0), job.queries_of(1)};
     Band<N> dk{}, dv{};
     shared.own.take(done);

@@ -10,6 +10,8 @@
 //   SWIGLU_BACKWARD   the product is the gradient of out. gate_up (m,2n) becomes its own gradient,
 //                     and out (m,n) the SwiGLU that it had
 //
+// In oracle/ops these are linear.py, lora.py and swiglu.py.
+//
 // The workers only multiply. They leave each tile in shared memory, and the first warpgroup's spare
 // warps end it while the next is under way. A cluster's blocks lie above each other, and share b.
 //

@@ -37,6 +37,7 @@ struct Jobs {
   DEVICE int own(int r) const { return first + warp_row() + row_of(2 * r); }
   DEVICE i64 token(int r) const { return i64(row) * T + min(own(r), T - 1); }
 
+  // Where a query's log_total stands in `notes`. Its dy · y is BOX further on.
   DEVICE i64 note(int head, int query) const {
     return 2 * ((i64(row) * H + head) * per_head() * ROWS + query) - query % BOX;
   }
@@ -49,7 +50,7 @@ struct Jobs {
 
   // Of all that the job's rows meet: the first key, and the end of the queries.
   DEVICE int first_key() const { return first - positions[i64(row) * T + first]; }
-  DEVICE int last_query() const { return queries_from(min(first + ROWS, T) - 1).end; }
+  DEVICE int queries_end() const { return queries_from(min(first + ROWS, T) - 1).end; }
 
  private:
   DEVICE Span queries_from(int key) const {

@@ -5,6 +5,8 @@
 //   dy (m,n): their columns side by side, from 0, `second` and `third` on, in multiples of 8
 //   b, db (n,RANK); narrow, dnarrow (m,adapters,RANK). RANK is 8 or 16.
 //
+// In oracle/ops/lora.py that is the way back through b. The rest are plain products.
+//
 // A block takes `height` rows of a strip of at most WIDTH of one adapter's columns, and leaves its
 // parts of both sums: dnarrow_parts (strips,m,TILE) and db_parts (grid rows,n,TILE).
 #include "tile.cuh"
@@ -111,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) lora_backward(
   }
 }
 
-// Adds up the parts, of which db has `parts`. A thread takes four elements: of dnarrow, then of db.
+// Adds up the parts, of which db has `parts`. If `accumulate`, db is added to.
+// Grid: a thread for every four elements, of dnarrow and then of db.
 extern "C" __global__ void lora_backward_sums(
     const float* dnarrow_parts, const float* db_parts, real* dnarrow, float* db, float scale,
     int m, int n, int second, int third, int adapters, int parts, int accumulate) {

@@ -4,7 +4,7 @@
 //   places (B,T,H,top_k): each choice's entry in the lists of moba_lists.cu, or -1
 //   parts (B,T top_k,H,N), part_log_totals (B,T top_k,H): a result for each entry
 //
-// One thread for each RUN channels of the `count` = B T H queries.
+// Grid: a thread for every RUN channels of the `count` = B T H queries, in blocks of any size.
 #include "softmax.cuh"
 
 constexpr int RUN = 16;

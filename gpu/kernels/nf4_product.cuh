@@ -3,6 +3,8 @@
 //   a (m,k) b, where b is stored as (n,k) if TRANSPOSED, and else as (k,n), in rows of whole blocks
 //   packed, scales, values: as in nf4.cu
 //
+// In oracle/ops that is nf4.py's `dequantize`, and then linear.py.
+//
 // With few rows there are too few tiles to fill a card. So all tiles' steps, of BLOCK inner indices
 // each, are counted through, and every block takes an equal `share` of them. What block i adds to
 // tile j goes to partial[i + j] (ROWS,COLUMNS), and nf4_product_sum adds those up.

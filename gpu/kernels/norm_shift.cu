@@ -1,8 +1,10 @@
 // LayerNorm followed by SHIFTS token shifts, in one pass. With no shift it is a plain LayerNorm.
+// In oracle/ops these are layer_norm.py and token_shift.py.
 //
-//   x (rows, C); positions (rows), 0 where a document starts
+//   x (rows, C), C a multiple of CHANNELS; positions (rows), 0 where a document starts
 //   vectors (2 + SHIFTS, C): the norm's weight and bias, then each shift's mix
 //   y (OUTPUTS, rows, C); stats (rows, 2): mean and 1 / deviation, kept for the backward
+//   partial (strips, 2 + SHIFTS, C): each strip's gradients of the vectors
 //
 // With SEAM, the rows are segments of T tokens. `before` and `after` (B, C) are the normed token
 // before each and its own last. `before` and `dbefore` may be null if all of them start a document.

@@ -1,5 +1,5 @@
 // A matrix as a window of a larger one, (height, width) at (top, left), and the way back.
-// One thread for each of the `count` elements written.
+// Grid: a thread for each of the `count` elements written. Nothing need be aligned.
 #include "values.cuh"
 
 DEVICE i64 element() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -1,4 +1,4 @@
-// RMSNorm. x, y (rows, C); weight (C). C is a multiple of CHANNELS.
+// RMSNorm. x, y (rows, C); weight (C); partial (strips, C). C is a multiple of CHANNELS.
 //
 // Grid: one block per strip. Block: C / CHANNELS threads rounded up to a warp.
 #include "strip.cuh"

@@ -1,5 +1,6 @@
 // All that lies between the q/k/v product and attention, in one pass: the BIAS, each query and key
 // head's RMS NORM, and their rotation. Channel c of a head turns with channel c + N / 2.
+// In oracle/ops the last two are rms_norm.py and rope.py.
 //
 //   raw, qkv (rows, C): H query heads, G of keys and G of values
 //   table (rows, 2, N / 2): cos and sin; bias (C); q_norm, k_norm (N)

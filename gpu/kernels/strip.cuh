@@ -1,6 +1,6 @@
 // How the per-token kernels divide a (rows, C) tensor, where rows = B T.
 //
-// Block x takes a strip of consecutive rows, and a thread keeps its CHANNELS through all of them.
+// A block takes `strip_rows` consecutive rows, and a thread keeps its CHANNELS through them all.
 // So per-channel parameters and their gradients stay in registers. Each strip writes its part of
 // those gradients to `partial` (strips, vectors, C), which sum_strips.cu then adds up.
 #pragma once

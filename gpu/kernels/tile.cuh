@@ -167,10 +167,10 @@ DEVICE void write_shared(real* corner, int stride, Operand x) {
 
 // ---- Masks and reductions ----
 
-// x where keep(row, column), and `otherwise` elsewhere.
+// x where keep(row, column), and 0 elsewhere.
 template <typename F>
-DEVICE Tile where(F keep, Tile x, float otherwise = 0) {
-  return Tile::each([&](int e) { return keep(row_of(e), column_of(e)) ? x[e] : otherwise; });
+DEVICE Tile where(F keep, Tile x) {
+  return Tile::each([&](int e) { return keep(row_of(e), column_of(e)) ? x[e] : 0; });
 }
 
 // One number for each of this lane's two rows.

@@ -2,6 +2,9 @@
 //
 // Every kernel computes in float32. FAST only decides what is stored and what the tensor cores
 // multiply.
+//
+// Unless a kernel's contract says otherwise, it overwrites its outputs, takes no dynamic shared
+// memory, and may move 16 bytes at a time, so its tensors of `real` must be aligned to that.
 #pragma once
 #include "ptx.cuh"
 

@@ -1,7 +1,7 @@
 // What Hopper's kernels are built on. They take bfloat16 only.
 //
-// A block has three warpgroups. In the first, one thread fills a ring of slots in shared memory.
-// The other two are workers, who multiply what is in the slots. Each has 64 of the block's ROWS.
+// A block has three warpgroups. The first fills a ring of slots in shared memory. The other two
+// are workers, who multiply what is in the slots. Each has 64 of the block's ROWS.
 #pragma once
 #include "hopper_ptx.cuh"
 #include "run.cuh"
@@ -146,8 +146,6 @@ DEVICE void wgmma(Values<n>& d, Operand a, u32 b, bool adds = true) {
 template <int WIDTH>
 struct Operands {
   Operand tiles[WIDTH / TILE];
-
-  Operands() = default;
 
   DEVICE Operands(const Band<WIDTH>& x) {
 #pragma unroll

@@ -1,11 +1,12 @@
 // WKV by itself, in chunks of 16 tokens on tensor cores. wkv_chunk.cuh has the algebra.
 //
-//   r, w, k, v, a, b, y and their gradients (B,T,H,N); positions (B,T)
+//   r, w, k, v, a, b, y and their gradients (B,T,H,N), w at most -1/2; positions (B,T)
 //   states (B,H,N,N) in float32, each optional; trace (B H, spans, TRACE)
 //   batons (B,H,N,N), and turns (B,H,TURN_STRIDE), which are zero at the start: see Relay
 //
 // Grid: B H spans, in the `Order` that `heads` and `window` give. Block: THREADS.
 // Dynamic shared memory: Wound, or backward Unwound.
+// A block prefetches the inputs of the one `ahead` places later.
 #include "wkv_gradients.cuh"
 
 struct Fetched {

@@ -40,7 +40,7 @@ DEVICE Documents find_documents(Span span, const int* positions, bool resumes = 
   return {__ballot_sync(ALL_LANES, starts) & 0xffff};
 }
 
-// WKV's inputs, or their gradients.
+// WKV's inputs.
 struct Inputs {
   Patch r, log_decay, k, v, a, b;
 };

@@ -5,6 +5,7 @@
 #pragma once
 #include "wkv_scan.cuh"
 
+// The backward pass's shared memory.
 struct Unwound : Prepared {
   Sheet<SPAN> U, dY, dpairs, dlog_decay;
   Sheet<N> S[CHUNKS];
@@ -129,17 +130,4 @@ DEVICE Gradients backward_pass(Span span, Inputs x, Patch dy, Documents document
   at_last();
   __syncthreads();  // the keys' gradients are ready
   return {s, decay};
-}
-
-// While this block waits for its inputs, it asks for those of the block `ahead` places later.
-// `traces` is optional.
-template <typename... Pointers>
-DEVICE void prefetch_ahead(Order order, int ahead, const real* traces, Pointers... tensors) {
-  if (blockIdx.x + ahead >= gridDim.x) return;
-  Span next(order, blockIdx.x + ahead);
-  next.prefetch_all(tensors...);
-  if (!traces) return;
-#pragma unroll 1
-  for (int i = threadIdx.x * LINE; i < TRACE; i += THREADS * LINE)
-    prefetch(traces + trace_offset(next) + i);
 }

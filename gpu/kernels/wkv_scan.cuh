@@ -172,6 +172,20 @@ DEVICE i64 trace_offset(Span span) {
   return (i64(span.head) * span.steps + span.start / SPAN) * TRACE;
 }
 
+// While this block waits for its inputs, it asks for those of the block `ahead` places later.
+// `traces` is optional.
+template <typename... Pointers>
+DEVICE void prefetch_ahead(Order order, int ahead, const real* traces, Pointers... tensors) {
+  if (blockIdx.x + ahead >= gridDim.x) return;
+  Span next(order, blockIdx.x + ahead);
+  next.prefetch_all(tensors...);
+  if (!traces) return;
+#pragma unroll 1
+  for (int i = threadIdx.x * LINE; i < TRACE; i += THREADS * LINE)
+    prefetch(traces + trace_offset(next) + i);
+}
+
+// The forward pass's shared memory.
 struct Wound : Prepared {
   Pass forward;
 };

@@ -69,7 +69,7 @@ BUGS = [
         "wkv-prefetch-past-end",
         Kind.TAIL,
         Edit(
-            "kernels/wkv_gradients.cuh",
+            "kernels/wkv_scan.cuh",
             "blockIdx.x + ahead >= gridDim.x",
             "blockIdx.x + ahead > gridDim.x + 1",
         ),
