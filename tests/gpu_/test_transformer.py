@@ -135,6 +135,7 @@ def test_an_upload_converts_a_piece_at_a_time(runtime, monkeypatch):
     assert np.array_equal(runtime.download(tensor), array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [replace(LLAMA_QLORA, layers=12), replace(SMALL, vocab_size=V, rwkv_blocks=12)]
 )
