@@ -1,31 +1,48 @@
+import re
+
 import pytest
 
-from scripts.doc_tables import CHART, DOCS, TABLES, filled, peers, peers_chart, side_by_side
+from scripts.command_reference import command_reference, commands
+from scripts.doc_tables import CHART, PAGES, TABLES, filled
+from scripts.figure_tables import peers, peers_chart, read
 from scripts.scaling_tables import Network, expected_ms
 
+STALE = "run python -m scripts.doc_tables"
 
-def test_the_docs_tables_are_those_of_the_committed_reports():
-    pages = [path.read_text("utf-8") for path in DOCS.glob("*.md")]
-    assert sum(page.count("<!-- table:") for page in pages) == len(TABLES)
-    assert [filled(page) for page in pages] == pages
+
+def test_the_generated_tables_are_those_of_the_reports_and_the_code():
+    pages = [path.read_text("utf-8") for path in PAGES]
+    assert sorted(re.findall(r"<!-- table: (.*) -->", "".join(pages))) == sorted(TABLES)
+    assert [filled(page) for page in pages] == pages, STALE
 
 
 def test_so_is_the_chart():
-    assert CHART.read_text("utf-8") == peers_chart()
+    assert CHART.read_text("utf-8") == peers_chart(read("bench")), STALE
 
 
-def test_peers_that_ran_side_by_side_get_rows_and_the_fastest_replaces_a_slower_record():
+def test_each_command_lists_its_flags_and_a_shared_one_is_explained_once():
+    sections = dict(part.split("\n", 1) for part in command_reference().split("### ")[1:])
+    sections["`gradgate plan`"] += sections["`gradgate train`"]
+    for name, command in commands().items():
+        flags = {p.opts[0] for p in command.params if p.param_type_name == "option"}
+        assert set(re.findall(r"`(--[\w-]+)", sections[f"`gradgate {name}`"])) == flags
+    assert command_reference().count("| `--quantize ") == 1
+
+
+def test_a_peer_that_ran_side_by_side_replaces_its_record_only_if_it_was_faster():
     workload = {"name": "qwen3-4b-lora", "precision": "fast", "ms": 10.0, "peak_gib": 1.0}
-    workload["peers"] = {"peft": 40.0, "unsloth (uncompiled)": 20.0}
-    workload["peer_gib"] = {"peft": 4.0, "unsloth (uncompiled)": 2.0}
-    workload["peer_versions"] = {"peft": {"peft": "1"}, "unsloth (uncompiled)": {"unsloth": "2"}}
-    report = {"workloads": [workload]}
-    best = "| Unsloth 2 (uncompiled) | 20 | 2.00× | 50% of 2.0 GiB |"
-    assert side_by_side(report).splitlines()[2:] == [
-        f"| `qwen3-4b-lora` | 10 {best}",
-        "|  |  | PEFT 1 | 40 | 4.00× | 25% of 4.0 GiB |",
+    workload["peers"] = {"peft": 40.0, "unsloth (uncompiled)": 20.0, "peft-liger": 9000.0}
+    workload["peer_gib"] = {"peft": 4.0, "unsloth (uncompiled)": 2.0, "peft-liger": 3.0}
+    workload["peer_versions"] = {
+        "peft": {"peft": "1"},
+        "unsloth (uncompiled)": {"unsloth": "2"},
+        "peft-liger": {"liger_kernel": "3"},
+    }
+    recorded = read("peers")["qwen3-4b-lora"]["others"]["PEFT + Liger"]
+    assert peers({"workloads": [workload]}).splitlines()[2:] == [
+        "| `qwen3-4b-lora` | Unsloth 2 (uncompiled) | 20 | 2.00× | 50% of 2.0 GiB | "
+        f"PEFT 1: 40, PEFT + Liger: {recorded} |"
     ]
-    assert best in peers(report)
 
 
 def test_the_scaling_hides_only_what_overlaps():

@@ -1,0 +1,198 @@
+"""The manual's tables of measured figures, and its chart, from the reports in docs/figures."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scripts.markdown import table
+from scripts.peer_chart import Race, chart
+
+FIGURES = Path(__file__).parent.parent / "docs" / "figures"
+HEADLINES = {
+    "rwkv7-0.1b": "RWKV-7 0.1B, a whole step of 64 × 512 tokens",
+    "rwkv7-1.5b": "RWKV-7 1.5B, a whole step of 4 × 4,096 tokens",
+    "moba-64k": "MoBA on 65,536 tokens, forward and backward",
+    "qwen3-4b-qlora-short": "Qwen3-4B, a whole QLoRA step of 128 tokens",
+    "qwen3-4b-qlora": "The same on 4 × 2,048 tokens",
+    "qwen3-4b-qlora-lean": "The same, recomputing activations",
+}
+# The kinds of check in the gate's report, each by the word before its tensors' names.
+CHECKS = {
+    ("strict", ""): "`strict`, whole model",
+    ("strict", "l2wrap"): "`strict`, L2Wrap alone",
+    ("strict", "op"): "`strict`, ops replayed",
+    ("fast", "op"): "`fast`, ops replayed",
+    ("fast", "cosine"): "`fast`, 1 − cosine",
+    ("fast", "adamw"): "`fast`, AdamW",
+}
+PROFILED = (
+    *("rwkv7-0.1b", "rwkv7-1.5b", "wkv7-wide", "wkv7-long", "moba-64k"),
+    *("qwen3-4b-qlora-short", "qwen3-4b-qlora"),
+)
+MAIN_SHARE = 0.03  # of a workload's time
+# Each peer's name in the docs, and the package whose version follows it.
+PEER_NAMES = {
+    "pytorch": ("plain PyTorch", "torch"),
+    "peft": ("PEFT", "peft"),
+    "peft-liger": ("PEFT + Liger", "liger_kernel"),
+    "unsloth": ("Unsloth", "unsloth"),
+}
+
+Report = dict[str, Any]
+
+
+class Peer(NamedTuple):
+    """One that has a `version` ran side by side with gradgate."""
+
+    name: str
+    ms: float
+    gib: float | None = None
+    version: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+
+def read(name: str) -> Report:
+    return dict(json.loads((FIGURES / f"{name}.json").read_text("utf-8")))
+
+
+def card(report: Report) -> str:
+    return f"{report['device']}; {report['toolchain']}.\n\n"
+
+
+def headlines(report: Report, planted_bugs: Report) -> str:
+    workloads = {(w["name"], w["precision"]): w for w in report["workloads"]}
+
+    def row(name: str) -> list[str]:
+        w = workloads[name, "fast"]
+        best = peers_of(w)[0]
+        theirs = f"{best}: {best.ms:.0f} ms" + (f" in {best.gib:.1f} GiB" if best.gib else "")
+        ours = f"{w['ms']:.1f} ms in {w['peak_gib']:.1f} GiB"
+        return [HEADLINES[name], ours, theirs, f"{best.ms / w['ms']:.1f}×"]
+
+    strict, fast = (workloads["rwkvx-small", precision] for precision in ("strict", "fast"))
+    statuses = [bug["status"] for bug in planted_bugs["bugs"]]
+    headings = [f"On an {report['device']}, in bfloat16", "gradgate", "Best peer", "Speed-up"]
+    return (
+        f"{table(headings, map(row, HEADLINES))}\n"
+        f"An RWKV-X of 35 M parameters takes {fast['ms']:.1f} ms forward and backward on 512 "
+        f"tokens, or {strict['ms']:.1f} ms in float32,\nwhere the gate's worst error is "
+        f"{strict['gate_error']:.1e}. The gate catches {statuses.count('caught')} of "
+        f"{len(statuses)} planted bugs.\n"
+    )
+
+
+def parity(report: Report) -> str:
+    def row(precision: str, kind: str) -> list[str]:
+        checks = [
+            (error, case["bounds"][name], name.rpartition(" ")[2], case["name"])
+            for case in report["cases"]
+            for name, error in case["errors"].items()
+            if (case["precision"], name.rpartition(" ")[0]) == (precision, kind)
+        ]
+        error, bound, tensor, case = max(checks, key=lambda x: x[0] and x[0] / x[1])
+        figures = f"{error:.1e}", f"{bound:.1e}"
+        return [CHECKS[precision, kind], f"{len(checks):,}", f"`{tensor}` in `{case}`", *figures]
+
+    passed = [case["passed"] for case in report["cases"]]
+    headings = ["Check", "Tensors", "Closest to its bound", "Error", "Bound"]
+    verdict = f"{sum(passed)} of {len(passed)} cases passed, counting each precision.\n"
+    return f"{card(report)}{table(headings, (row(*check) for check in CHECKS))}\n{verdict}"
+
+
+def bench(report: Report) -> str:
+    def row(w: Report) -> list[str]:
+        return [
+            f"`{w['name']}`",
+            w["precision"],
+            f"{w['ms']:.2f}",
+            f"{w['tokens_per_s']:,}",
+            f"{w['share_of_peak']:.0%}",
+            f"{w['peak_gib']:.1f}",
+            f"{w['gate_error']:.1e} / {w['gate_bound']:.1e}",
+        ]
+
+    headings = ["Workload", "Precision", "ms", "Tokens/s", "Of peak", "GiB", "Gate"]
+    return card(report) + table(headings, map(row, report["workloads"]))
+
+
+def peers_of(w: Report) -> list[Peer]:
+    """The fastest first. Each has the shorter of its recorded time and its time side by side."""
+    found = []
+    if recorded := read("peers").get(w["name"]):
+        found.append(Peer(recorded["name"], recorded["ms"], recorded.get("gib")))
+        found += [Peer(name, ms) for name, ms in recorded["others"].items()]
+    for key, ms in w["peers"].items():
+        peer, space, variant = key.partition(" ")
+        name, package = PEER_NAMES[peer]
+        version = f"{w['peer_versions'][key][package]}{space}{variant}"
+        found.append(Peer(name, ms, w["peer_gib"][key], version))
+    fastest: dict[str, Peer] = {}
+    for peer in sorted(found, key=lambda peer: peer.ms):
+        fastest.setdefault(peer.name, peer)
+    return list(fastest.values())
+
+
+def with_peers(report: Report) -> list[tuple[Report, list[Peer]]]:
+    """The workloads in bfloat16 that have any."""
+    pairs = ((w, peers_of(w)) for w in report["workloads"] if w["precision"] == "fast")
+    return [(w, found) for w, found in pairs if found]
+
+
+def peers(report: Report) -> str:
+    def row(w: Report, best: Peer, *others: Peer) -> list[str]:
+        memory = f"{w['peak_gib'] / best.gib:.0%} of {best.gib:.1f} GiB" if best.gib else ""
+        figures = f"{best.ms:.4g}", f"{best.ms / w['ms']:.2f}×", memory
+        rest = ", ".join(f"{peer}: {peer.ms:.4g}" for peer in others)
+        return [f"`{w['name']}`", str(best), *figures, rest]
+
+    headings = ["Workload", "Best peer", "Its ms", "Speed-up", "Our memory", "Others, ms"]
+    return table(headings, (row(w, *found) for w, found in with_peers(report)))
+
+
+def peers_chart(report: Report) -> str:
+    races = [Race(w["name"], w["ms"], str(best), best.ms) for w, (best, *_) in with_peers(report)]
+    return chart(f"Time of a step in bfloat16 on an {report['device']}", races)
+
+
+def floors(report: Report) -> str:
+    def rows(w: Report) -> Iterable[list[str]]:
+        times, least = w["profile"]["kernels"], w["profile"]["floors"]
+        main = (kernel for kernel, ms in times.items() if ms >= MAIN_SHARE * sum(times.values()))
+        for place, kernel in enumerate(main):
+            ms, floor = times[kernel], least[kernel]
+            figures = f"{ms:.2f}", f"{floor:.2f}", f"{ms / floor:.1f}×"
+            yield ["" if place else f"`{w['name']}`", f"`{kernel}`", *figures]
+
+    profiled = (w for w in report["workloads"] if w["name"] in PROFILED)
+    headings = ["Workload", "Kernel", "ms", "Floor, ms", "Distance"]
+    ceilings = report["ceilings"]["fast"]
+    return (
+        f"{table(headings, (row for w in profiled for row in rows(w)))}\n"
+        f"The floors are at {ceilings['flops_per_s'] / 1e12:.0f} TFLOP/s and "
+        f"{ceilings['bytes_per_s'] / 1e12:.2f} TB/s, as measured in the same run.\n"
+    )
+
+
+def fuzz(*reports: Report) -> str:
+    def row(report: Report) -> list[str]:
+        failed = sum(subject["failure"] is not None for subject in report["subjects"].values())
+        counts = str(report["seed"]), f"{report['cases']:,}", str(failed)
+        return [report["device"], *counts, f"{report['excused'] / report['cases']:.1%}"]
+
+    return table(["Device", "Seed", "Cases", "Failed", "Excused"], map(row, reports))
+
+
+def planted(report: Report) -> str:
+    def row(label: str, bugs: Sequence[Report]) -> list[str]:
+        caught = [bug["backend"] for bug in bugs if bug["status"] == "caught"]
+        return [label, *map(str, (len(bugs), caught.count("cuda"), caught.count("emulated")))]
+
+    bugs = report["bugs"]
+    files = {"kernels and headers": (".cu", ".cuh"), "launchers, wiring and graph": (".py",)}
+    return card(report) + table(
+        ["Edits to", "Bugs", "Caught on the GPU", "Caught on the emulator"],
+        (row(x, [bug for bug in bugs if bug["file"].endswith(files[x])]) for x in files),
+    )
