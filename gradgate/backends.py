@@ -19,6 +19,20 @@ BackendName = Literal["auto", "cuda", "emulated", "cpu"]
 
 
 @dataclass(frozen=True)
+class Demand:
+    """What a training run asks of a device, which decides its memory and what the gate checks.
+
+    `recompute` asks that every layer be recomputed, which saves memory and changes no result.
+    """
+
+    config: ModelConfig
+    shapes: "RunShapes"
+    micro_batches: int  # in a step
+    recompute: bool = False
+    memory_limit: float | None = None  # GiB
+
+
+@dataclass(frozen=True)
 class Backend:
     """A back end that has started. Without a runtime for the kernels, it is the oracle."""
 
@@ -43,24 +57,17 @@ class Backend:
         return KernelEngine(self.runtime, config, weights, self.precision)
 
     def training_engine(
-        self,
-        config: ModelConfig,
-        weights: Callable[[], "StoredWeights"],
-        shapes: "RunShapes",
-        accumulation_steps: int,
-        say: Callable[[str], None],
-        recompute: bool = False,
-        memory_limit: float | None = None,
+        self, demand: Demand, weights: Callable[[], "StoredWeights"], say: Callable[[str], None]
     ) -> "Engine":
         """Plans the memory, passes the gate, and only then loads the weights."""
-        run = config, shapes, accumulation_steps, say, recompute, memory_limit
-        if not ((budget := self.checked_budget(*run)) and self.runtime):
-            return self.engine(config, weights())
+        budget = self.checked_budget(demand, say)
+        if not (budget and self.runtime):
+            return self.engine(demand.config, weights())
         from gpu.engine import KernelEngine
 
         return KernelEngine(
             self.runtime,
-            config,
+            demand.config,
             weights(),
             self.precision,
             recompute=budget.recompute,
@@ -68,22 +75,15 @@ class Backend:
         )
 
     def checked_budget(
-        self,
-        config: ModelConfig,
-        shapes: "RunShapes",
-        accumulation_steps: int,
-        say: Callable[[str], None],
-        recompute: bool,
-        memory_limit: float | None,
-        ranks: int = 0,
+        self, demand: Demand, say: Callable[[str], None], ranks: int = 0
     ) -> "Budget | None":
-        """The memory of a run that has passed the gate, or of one of its `ranks`.
+        """The memory of a run, or of one of its `ranks`. The oracle has no budget.
 
-        The limit is in GiB. `recompute` saves the kernels memory and changes no result. The oracle
-        knows neither, and has no budget.
+        On a GPU, this holds the kernels of the run's steps to the oracle, and raises if they fail.
         """
-        if (runtime := self.runtime) is None:
-            if memory_limit is not None:
+        runtime, config, shapes = self.runtime, demand.config, demand.shapes
+        if runtime is None:
+            if demand.memory_limit is not None:
                 raise GradgateError(
                     "--memory-limit is for a GPU, and the cpu back end cannot keep to it; leave it "
                     "out."
@@ -91,37 +91,26 @@ class Backend:
             return None
         from gpu.budget import plan_memory
 
-        runtime.limit = math.inf if memory_limit is None else memory_limit * 2**30
-        budget = plan_memory(runtime, config, self.precision, shapes, recompute, ranks)
+        runtime.limit = math.inf if demand.memory_limit is None else demand.memory_limit * 2**30
+        budget = plan_memory(runtime, config, self.precision, shapes, demand.recompute, ranks)
         say(f"Memory {budget}")
-        self.gate(config, shapes, accumulation_steps, say, budget.recompute)
+        if runtime.name == "cuda":
+            from parity.preflight import gate_before_training
+
+            gate_before_training(
+                runtime,
+                config,
+                self.precision,
+                shape=shapes.largest,
+                accumulation_steps=demand.micro_batches,
+                say=say,
+                recompute=budget.recompute,
+                other_shapes=shapes.trained,
+            )
         if runtime.peak_bytes > budget.total:
             say(f"The checks before training took {runtime.peak_bytes / 2**30:.3f} GiB at most.")
         runtime.peak_bytes = runtime.allocated_bytes  # from here on it is the run's own
         return budget
-
-    def gate(
-        self,
-        config: ModelConfig,
-        shapes: "RunShapes",
-        accumulation_steps: int,
-        say: Callable[[str], None],
-        recompute: bool | int = False,
-    ) -> None:
-        """On a GPU, hold the kernels of a training step to the oracle, and raise if they fail."""
-        if self.runtime is not None and self.name == "cuda":
-            from parity.preflight import gate_before_training
-
-            gate_before_training(
-                self.runtime,
-                config,
-                self.precision,
-                shape=shapes.largest,
-                accumulation_steps=accumulation_steps,
-                say=say,
-                recompute=recompute,
-                other_shapes=shapes.trained,
-            )
 
 
 def open_backend(

@@ -24,11 +24,11 @@ import numpy as np
 
 from gpu.replica import KernelReplica
 from gpu.tensor import Tensor
-from gradgate.backends import Backend
+from gradgate.backends import Backend, Demand
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.weights import LazyWeights
 from gradgate.parallel.ranks import Ranks
-from gradgate.parallel.replica import held, queue_step
+from gradgate.parallel.replica import Kind, held, queue_step
 from gradgate.parallel.team import Team
 from gradgate.training.corpus import Corpus
 from gradgate.training.learner import Learner, Solo
@@ -37,8 +37,10 @@ from gradgate.training.settings import Settings
 from oracle.spec.batch import loss_weights
 from oracle.spec.config import ModelConfig, RwkvConfig
 from oracle.spec.engine import RunShapes
+from parity import bounds
 from parity.bench.timing import WARM_UPS, median_ms
 from parity.bench.workloads import QLORA
+from parity.metric import compare
 from parity.samples import CaseWeights
 
 RANKS = (8, 64)
@@ -77,10 +79,18 @@ class Stopwatch:
 class Workload:
     def __init__(self, name: str, backend: Backend) -> None:
         self.config, B, T, micro_batches, self.steps = WORKLOADS[name]
-        self.name, self.backend, self.runtime = name, backend, backend.runtime
+        self.backend, self.runtime = backend, backend.runtime
         l2wrap = isinstance(self.config, RwkvConfig)
-        self.settings = Settings(99, B, T, 1e-4, micro_batches, l2wrap=l2wrap)
-        self.shapes = RunShapes({(B, T)}, {(B, T)}, ignores_targets=not l2wrap)
+        self.settings = Settings(
+            steps=99,
+            batch_size=B,
+            seq_len=T,
+            lr=1e-4,
+            accumulation_steps=micro_batches,
+            l2wrap=l2wrap,
+        )
+        shapes = RunShapes({(B, T)}, {(B, T)}, ignores_targets=not l2wrap)
+        self.demand = Demand(self.config, shapes, micro_batches)
         tokens = np.random.default_rng(0).integers(self.config.vocab_size, size=1 << 24)
         self.corpus = Corpus.split(LongArray.of(tokens), 0, self.config.vocab_size, T)
         self.weights = _alike_in_every_layer(self.config)
@@ -89,7 +99,7 @@ class Workload:
         """The two take turns, so that the card's clock treats them alike."""
         gc.collect()
         s = self.settings
-        run = self.config, lambda: self.weights, self.shapes, s.micro_batches, print, False, None
+        run = self.demand, lambda: self.weights, print
         learners: list[Learner] = [Solo(self.backend.training_engine(*run)), team.load(*run)]
         losses, times, error = [], [], 0.0
         batches_at = cache(partial(self.corpus.batches_at, settings=s))
@@ -115,8 +125,7 @@ class Workload:
     def first_of(self, ranks: int) -> dict[str, Any]:
         gc.collect()
         s, runtime = self.settings, self.runtime
-        run = self.config, self.shapes, s.micro_batches, print, False, None
-        budget = self.backend.checked_budget(*run, ranks=ranks)
+        budget = self.backend.checked_budget(self.demand, print, ranks)
         assert runtime and budget
         plan = budget.recompute, budget.scratch
         replica = KernelReplica(runtime, self.config, self.weights, "fast", 0, ranks, *plan)
@@ -124,7 +133,7 @@ class Workload:
         for name, parameter in shards.table.items():
             flat = store.real if parameter.is_factor else store.vectors
             replica.write(store.view(flat, name), self.weights[name])
-            replica.write(held(replica, 0, name), shards.cut(name, self.weights[name], 0))
+            replica.write(held(replica, Kind.WEIGHT, name), shards.cut(name, self.weights[name], 0))
         replica.reserve()
 
         batches, times = self.corpus.batches_at(1, s), []
@@ -157,9 +166,8 @@ def _worst_difference(plain: Learner, other: Learner) -> float:
     errors = []
     for wanted, got in zip(plain.trained_tensors(), other.trained_tensors(), strict=True):
         for name in list(wanted)[:: len(wanted) // 20]:
-            expected = wanted[name]
-            errors.append(np.abs(got[name] - expected).max() / np.abs(expected).max())
-    return float(np.max(errors))
+            errors.append(compare(name, got[name], wanted[name], bounds.GATE).error)
+    return max(errors)
 
 
 def _alike_in_every_layer(config: ModelConfig) -> LazyWeights:

@@ -54,7 +54,7 @@ def run_in(folder: RunFolder, flags: RunFlags, team: "Team | None" = None) -> in
         say(f"Resuming from {saves.latest}, at step {taken + 1}.")
     elif flags.resume:
         say(f"{folder.path} has no checkpoint yet, so the run starts from step 1.")
-    config = resolved_config(flags, plan, backend.name)
+    toml = resolved_config(flags, plan, backend.name)
     trainer, curve = Trainer(plan, backend, saves, say, team), Curve(folder.path)
     if saves.latest:
         warn_of_another_machine(saves.progress.identity, trainer.identity)
@@ -64,7 +64,7 @@ def run_in(folder: RunFolder, flags: RunFlags, team: "Team | None" = None) -> in
 
     # Ctrl-C may have ended whatever reads the output, and mpirun kills all if it cannot write.
     stop = StopRequest(quiet=team is not None)
-    with stop, closing(trainer.run(config, signal)) as records:
+    with stop, closing(trainer.run(toml, signal)) as records:
         follow(_watched(records, folder, curve, flags.tensorboard), steps, flags.log_every, taken)
     curve.finish()
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
-from gradgate.backends import Backend, BackendName, open_backend
+from gradgate.backends import Backend, BackendName, Demand, open_backend
 from gradgate.data.workers import cores
 from gradgate.formats.weights import LazyWeights
 from gradgate.parallel.links import connect
 from gradgate.parallel.oracle_replica import OracleReplica
 from gradgate.parallel.ranks import Ranks
-from gradgate.parallel.replica import Links, Replica, begin, held, queue_step
+from gradgate.parallel.replica import Kind, Links, Replica, begin, held, queue_step
 from gradgate.training.signals import StopRequest
 from oracle.spec.arrays import Array
 from oracle.spec.batch import Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision
-from oracle.spec.engine import RunShapes, StepReport
+from oracle.spec.engine import StepReport
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table
 
@@ -44,7 +44,7 @@ class Member:
         self._dealt: Sequence[Batch] = ()
 
     def open(self, name: BackendName, precision: Precision, tunes: bool) -> tuple[str, int]:
-        """On the back end that the first rank gets -> the machine, and the ranks on its GPU."""
+        """Start the back end that the first rank gets -> the machine, and the ranks on this GPU."""
         start = partial(open_backend, precision=precision, tunes=tunes, card=self.ranks.place)
         first = None if self.ranks.rank else start(name)
         name = self.ranks.broadcast(first and first.name)
@@ -52,20 +52,15 @@ class Member:
         self.links = connect(self.ranks, runtime := self.backend.runtime)
         return self.ranks.machine, runtime.sharers if runtime else 1
 
-    def check(
-        self,
-        config: ModelConfig,
-        shapes: RunShapes,
-        micro_batches: int,
-        recompute: bool,
-        memory_limit: float | None,
-    ) -> None:
-        """Plan the memory and pass the gate. Those that go first fill the caches of the rest."""
-        run = config, shapes, micro_batches, self.say, recompute, memory_limit
-        own = 2 if self.ranks.place else 1 if self.ranks.rank else 0
-        for turn in range(3):
-            if turn == own:
-                self._budget = self.backend.checked_budget(*run, ranks=self.ranks.count)
+    def check(self, demand: Demand) -> None:
+        """Plan the memory and pass the gate. Those that go first fill the caches of the rest.
+
+        The turns are the first rank's, that of each other machine's first, and that of all others.
+        """
+        config, leads_machine = demand.config, self.ranks.place == 0
+        for own_turn in (not self.ranks.rank, self.ranks.rank and leads_machine, not leads_machine):
+            if own_turn:
+                self._budget = self.backend.checked_budget(demand, self.say, self.ranks.count)
             self.ranks.meet()
         if self.backend.runtime and self.backend.name == "cuda" and self.links:
             from gradgate.parallel.rehearsal import rehearse
@@ -88,11 +83,11 @@ class Member:
             self.replica = OracleReplica(*model)
             self._share_the_cores()
 
-    def write(self, cuts: Sequence[Array] | None, kind: int, name: str) -> None:
+    def write(self, cuts: Sequence[Array] | None, kind: Kind, name: str) -> None:
         """The first rank has every rank's cut of the tensor."""
         self.replica.write(held(self.replica, kind, name), self.ranks.scatter(cuts, in_bulk=True))
 
-    def read(self, kind: int, name: str) -> list[Array]:
+    def read(self, kind: Kind, name: str) -> list[Array]:
         """The first rank gets every rank's cut of the tensor."""
         return self.ranks.gather(self.replica.read(held(self.replica, kind, name)), in_bulk=True)
 
@@ -127,7 +122,7 @@ class Member:
         return self.ranks.broadcast(None if self.ranks.rank else self.weights[name])
 
     def _share_the_cores(self) -> None:
-        """A launcher may have given each rank its own already."""
+        """Among the ranks that may use the same ones, since a launcher may have pinned each."""
         own = self.ranks.machine, hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0)
         share = max(cores() // self.ranks.exchange(own).count(own), 1)
         for library in ThreadpoolController().select(user_api="blas").lib_controllers:

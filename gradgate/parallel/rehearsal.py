@@ -10,7 +10,7 @@ from gpu.engine import KernelEngine
 from gpu.replica import KernelReplica
 from gpu.runtimes.base import Runtime
 from gradgate.parallel.ranks import Ranks
-from gradgate.parallel.replica import Links, begin, held, queue_step
+from gradgate.parallel.replica import Kind, Links, begin, held, queue_step
 from oracle.spec.batch import loss_weights
 from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.errors import GradgateError
@@ -48,7 +48,7 @@ def checks(
     replica = KernelReplica(runtime, config, weights, precision, ranks.rank, ranks.count, fine=True)
     shards = replica.shards
     for name in shards.table:
-        replica.write(held(replica, 0, name), shards.cut(name, weights[name], ranks.rank))
+        replica.write(held(replica, Kind.WEIGHT, name), shards.cut(name, weights[name], ranks.rank))
     begin(replica, links, updates=0)
 
     positions = samples.document_positions(case.B, case.T)
@@ -73,6 +73,7 @@ def checks(
     for name in shards.table:
         weight, mean = (shards.cut(name, x[name], ranks.rank) for x in (updated, means))
         if weight.size:
-            own_weight, own_mean = (replica.read(held(replica, kind, name)) for kind in (0, 1))
+            own_weight = replica.read(held(replica, Kind.WEIGHT, name))
+            own_mean = replica.read(held(replica, Kind.M, name))
             yield compare(f"{name}'s gradient", own_mean, mean, bounds.GATE, largest(means[name]))
             yield compare(name, own_weight, weight, bounds.ADAMW, max(1, largest(updated[name])))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from enum import IntEnum
 from typing import Any, Protocol
 
 from gpu.shards import Shards
@@ -11,6 +12,14 @@ from oracle.spec.config import AdamW
 from oracle.spec.engine import StepReport
 
 Flat = Any  # an array or a device's tensor, of which only slices and `reshape` are used
+
+
+class Kind(IntEnum):
+    """What a rank holds a shard of: the master weights, and AdamW's two moments."""
+
+    WEIGHT = 0
+    M = 1
+    V = 2
 
 
 class Replica(Protocol):
@@ -24,7 +33,7 @@ class Replica(Protocol):
 
     @property
     def held(self) -> Sequence[Flat]:
-        """This rank's shard of the master weights, and of each moment."""
+        """This rank's shard of each `Kind`."""
 
     @property
     def tallies(self) -> Flat:
@@ -98,8 +107,8 @@ def queue_step(
     links.all_gather(replica.copies)
 
 
-def held(replica: Replica, kind: int, name: str) -> Flat:
-    """This rank's cut of a tensor: of its master weights (0), or of one of its moments (1, 2)."""
+def held(replica: Replica, kind: Kind, name: str) -> Flat:
+    """This rank's cut of a tensor's master weights, or of one of its moments."""
     return replica.held[kind].reshape(-1)[replica.shards.held(name)]
 
 

@@ -1,7 +1,8 @@
 """All ranks as the first one's trainer sees them: one model, which takes whole steps."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
@@ -9,15 +10,16 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 import numpy as np
 
 from gpu.tensor import ceil_div
-from gradgate.backends import Backend, BackendName
+from gradgate.backends import Backend, BackendName, Demand
 from gradgate.formats.weights import LazyWeights
 from gradgate.parallel.member import Call, Member
 from gradgate.parallel.ranks import Ranks
+from gradgate.parallel.replica import Kind
 from gradgate.training.learner import Upcoming
 from oracle.spec.arrays import Array, Weights
 from oracle.spec.batch import Batch, loss_weights
-from oracle.spec.config import AdamW, ModelConfig, Precision
-from oracle.spec.engine import OptimizerState, RunShapes, StepReport
+from oracle.spec.config import AdamW, Precision
+from oracle.spec.engine import OptimizerState, StepReport
 from oracle.spec.nf4 import StoredWeights
 
 P = ParamSpec("P")
@@ -69,26 +71,19 @@ class Team:
         return self._own.backend
 
     def load(
-        self,
-        config: ModelConfig,
-        weights: Callable[[], StoredWeights],
-        shapes: RunShapes,
-        micro_batches: int,
-        say: Callable[[str], None],
-        recompute: bool,
-        memory_limit: float | None,
+        self, demand: Demand, weights: Callable[[], StoredWeights], say: Callable[[str], None]
     ) -> "Team":
         """As `Backend.training_engine`. Only this rank reads or draws weights."""
-        self._own.say, most = say, ceil_div(micro_batches, self.size)
-        self._all(Member.check, config, shapes, most, recompute, memory_limit)
+        self._own.say, most = say, ceil_div(demand.micro_batches, self.size)
+        self._all(Member.check, replace(demand, micro_batches=most))
         self._own.weights = stored = weights()
-        self._all(Member.build, config)
+        self._all(Member.build, demand.config)
         self._own.weights = {}
-        self._spread([stored], updates=0)
+        self._spread({Kind.WEIGHT: stored}, updates=0)
         return self
 
     def restore(self, weights: Weights, state: OptimizerState) -> None:
-        self._spread([weights, state.m, state.v], state.updates)
+        self._spread({Kind.WEIGHT: weights, Kind.M: state.m, Kind.V: state.v}, state.updates)
 
     def step(
         self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool, upcoming: Upcoming
@@ -113,27 +108,28 @@ class Team:
 
     def trained_tensors(self) -> tuple[Weights, ...]:
         names = self._own.replica.shards.table
-        readers = ({n: partial(self._collect, kind, n) for n in names} for kind in range(3))
+        readers = ({n: partial(self._collect, kind, n) for n in names} for kind in Kind)
         return tuple(cast(Weights, LazyWeights(each)) for each in readers)
 
     def dismiss(self) -> None:
         self._all(Member.leave)
 
-    def _spread(self, kinds: Sequence[StoredWeights], updates: int) -> None:
+    def _spread(self, kinds: Mapping[Kind, StoredWeights], updates: int) -> None:
         shards = self._own.replica.shards
-        for kind, tensors in enumerate(kinds):
+        for kind, tensors in kinds.items():
             for name in shards.table:
-                cut = partial(shards.cut, name, np.asarray(tensors[name]))
-                cuts = list(map(cut, range(self.size)))
+                tensor = np.asarray(tensors[name])
+                cuts = [shards.cut(name, tensor, rank) for rank in range(self.size)]
                 self._each(Member.write, [cuts, *[None] * (self.size - 1)], kind, name)
         self._all(Member.begin, updates)
 
-    def _collect(self, kind: int, name: str) -> Array:
+    def _collect(self, kind: Kind, name: str) -> Array:
         return self._own.replica.shards.joined(name, self._all(Member.read, kind, name)[0])
 
     def _all(
         self, method: Callable[Concatenate[Member, P], Answer], *same: P.args, **_: P.kwargs
     ) -> list[Answer]:
+        """Every rank's member calls the method with the same arguments -> their answers."""
         return self._ask([Call(method, same)] * self.size)
 
     def _each(
@@ -143,6 +139,7 @@ class Team:
         *same: P.args,
         **_: P.kwargs,
     ) -> list[Answer]:
+        """Like `_all`, but each rank's first argument is its own of the `shares`."""
         return self._ask([Call(method, (share, *same)) for share in shares])
 
     def _ask(self, calls: Sequence[Call]) -> list[Any]:

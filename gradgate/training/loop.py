@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from gradgate.backends import Backend
+from gradgate.backends import Backend, Demand
 from gradgate.formats.checkpoint import Progress, read_trained
 from gradgate.formats.metrics import append_metrics
 from gradgate.formats.weights import LazyWeights
@@ -64,26 +64,28 @@ class Trainer:
         if backend.name == "cpu":
             plan = replace(plan, data=plan.data.without_padding())
             check_oracle_fits(config, backend.precision, plan.data.training.largest_shape(settings))
-        if saved := saves.latest and read_trained(saves.latest):  # then nothing is drawn
+        if saved := saves.latest and read_trained(saves.latest):  # so no weights are drawn
             weights = LazyWeights.joined(plan.source.weights, saved[0])
             plan = replace(plan, source=replace(plan.source, weights=weights))
         self._plan, self._saves, self._updates = plan, saves, 0
         self._batches_at = lru_cache(1)(partial(plan.data.training.batches_at, settings=settings))
-        model = config, plan.starting_weights, plan.data.shapes(settings), settings.micro_batches
-        run = *model, say, plan.recompute, plan.memory_limit
-        self._learner: Learner = team.load(*run) if team else Solo(backend.training_engine(*run))
-        if start := saved or _brought(plan.source):
+        shapes = plan.data.shapes(settings)
+        demand = Demand(config, shapes, settings.micro_batches, plan.recompute, plan.memory_limit)
+        self._learner: Learner
+        if team:
+            self._learner = team.load(demand, plan.starting_weights, say)
+        else:
+            self._learner = Solo(backend.training_engine(demand, plan.starting_weights, say))
+        if start := saved or _adapters_state(plan.source):
             self._learner.restore(*start)
             self._updates = start[1].updates
             if not saved:
                 say(f"AdamW goes on from the adapter's moments, after {self._updates:,} updates.")
 
-    def run(
-        self, config: str = "", stopping: Callable[[], object] = lambda: False
-    ) -> Generator[StepRecord, None, None]:
+    def run(self, toml: str, stopping: Callable[[], object]) -> Generator[StepRecord, None, None]:
         """Take the steps that are left, yielding each once it is on the disk.
 
-        The folder gets its `config` when a step has worked. Once `stopping`, it saves and ends.
+        The folder gets the run's `toml` when a step has worked. Once `stopping`, it saves and ends.
         """
         settings, folder = self._settings, self._saves.folder
         first = self._saves.progress.step + 1
@@ -91,7 +93,7 @@ class Trainer:
             due = step == settings.steps or step % settings.save_every == 0
             record = self._take(step, evaluates=due or step % settings.eval_every == 0)
             if step == first:
-                folder.claim(self.identity, config)
+                folder.claim(self.identity, toml)
             append_metrics(folder.metrics_path, record.metrics())
             due = due or bool(stopping())  # before anything is shown
             try:
@@ -131,8 +133,11 @@ class Trainer:
         return self._saves.write(progress, weights, OptimizerState(self._updates, m, v))
 
 
-def _brought(source: Source) -> tuple[Weights, OptimizerState] | None:
-    """Moments of zero are none, and after any updates they would make the first steps too long."""
+def _adapters_state(source: Source) -> tuple[Weights, OptimizerState] | None:
+    """The weights and moments of a starting adapter that comes with AdamW's state.
+
+    Moments of zero count as none: with any updates, they would make the first steps too long.
+    """
     moments = source.moments
     if moments and moments.updates and any(v.any() for v in moments.v.values()):
         return cast(Weights, LazyWeights.joined(source.weights).only(moments.m)), moments

@@ -270,7 +270,8 @@ def test_the_held_out_loss_is_evals(tune, score, train, verse):
 
 def steps_of(plan, path):
     with RunFolder(path) as folder:
-        yield from loop.Trainer(plan, Backend("fast"), saves.Saves(folder, plan, 1), print).run()
+        trainer = loop.Trainer(plan, Backend("fast"), saves.Saves(folder, plan, 1), print)
+        yield from trainer.run(toml="", stopping=lambda: False)
 
 
 def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tmp_path, capsys):
