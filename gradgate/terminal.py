@@ -12,15 +12,15 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
+def one_line(text: str) -> str:
+    return printable(text.replace("\n", " "))
+
+
 def say(line: str) -> None:
     """One line of results, on stdout."""
-    print(_one_line(line), flush=True)
+    print(one_line(line), flush=True)
 
 
 def note(line: str) -> None:
     """One line beside the results, on stderr."""
-    print(_one_line(line), file=sys.stderr, flush=True)
-
-
-def _one_line(text: str) -> str:
-    return printable(text.replace("\n", " "))
+    print(one_line(line), file=sys.stderr, flush=True)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
-from gradgate.terminal import printable
+from gradgate.terminal import one_line
 
 EVERY = 0.5  # seconds, so that a short pass shows nothing
 
@@ -24,7 +24,7 @@ def ticking(parts: Iterable[_Part], doing: str, total: int | None = None) -> Ite
             done += len(part)
             if time.monotonic() - last >= EVERY:
                 count = f"{done / total:.0%}" if total else f"{done:,} tokens"
-                line = printable(f"{doing}: {count}".replace("\n", " "))
+                line = one_line(f"{doing}: {count}")
                 _show(line[1 - shutil.get_terminal_size().columns :])
                 last = time.monotonic()
             yield part

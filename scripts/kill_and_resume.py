@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradgate.files import partial_files
-from gradgate.formats.run_folder import ADAPTER, METRICS, RESOLVED, checkpoints_in
+from gradgate.formats.run_folder import ADAPTER, METRICS, RESOLVED, checkpoint_name, checkpoints_in
 
 POLL_S = 0.0005
 STARTING_POLL_S = 0.005  # until the run has printed its plan
@@ -73,7 +73,7 @@ class Run:
 
     def bytes_being_saved(self, step: int, pid: int) -> int:
         with suppress(FileNotFoundError):
-            return (self.folder / f"step-{step:06}.h5.{pid}.partial").stat().st_size
+            return (self.folder / f"{checkpoint_name(step)}.{pid}.partial").stat().st_size
         return -1
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -130,15 +130,14 @@ def comparisons(run: Run, unbroken: Run) -> Iterator[tuple[str, bool]]:
     """Each thing that is compared, and whether the two runs have it alike."""
 
     def names(folder: Path) -> list[Path]:
-        return sorted(path.relative_to(folder) for path in folder.rglob("*"))
+        """Without TensorBoard's events, whose names hold a time."""
+        found = (path for path in folder.rglob("*") if not path.name.startswith("events."))
+        return sorted(path.relative_to(folder) for path in found)
 
     def untimed(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [row | {"tokens_per_s": None} for row in rows]
 
-    def listed(folder: Path) -> list[Path]:
-        return [name for name in names(folder) if not name.name.startswith("events.")]
-
-    yield "the names of the files", listed(run.folder) == listed(unbroken.folder)
+    yield "the names of the files", names(run.folder) == names(unbroken.folder)
     yield f"{METRICS}, but for its speeds", untimed(run.metrics()) == untimed(unbroken.metrics())
     for name in names(unbroken.folder):
         if name.suffix == ".h5" or name.parent.name == ADAPTER or name.name == RESOLVED:

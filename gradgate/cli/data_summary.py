@@ -1,5 +1,7 @@
 """The lines that say what a run trains on."""
 
+import math
+
 from gradgate.data.fallbacks import name_of_form
 from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
 from gradgate.terminal import say
@@ -34,15 +36,16 @@ def cuts(data: ExampleSet) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _packing(data: ExampleSet, settings: Settings) -> str:
     share = data.real_share(settings.batch_size)
     line = f"into {plural(data.rows, 'row')}; {share:.1%} of the positions are real tokens"
-    steps, more = data.steps_per_epoch(settings), -(-len(data.examples) // settings.rows_per_step)
-    if steps < min(FEW_STEPS, more):
-        line += f". That leaves only {plural(steps, 'step')} an epoch; --no-pack gives {more:,}"
+    steps = data.steps_per_epoch(settings)
+    apart = math.ceil(len(data.examples) / settings.rows_per_step)
+    if steps < min(FEW_STEPS, apart):
+        line += f". That leaves only {plural(steps, 'step')} an epoch; --no-pack gives {apart:,}"
     return line
 
 

@@ -2,32 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from gradgate.backends import Backend
-from gradgate.cli.data_summary import show_data
-from gradgate.cli.model_summary import show_model
 from gradgate.terminal import note, say
 from gradgate.training.loop import StepRecord
-from gradgate.training.plan import Plan
 from oracle.spec.batch import Batch
-
-if TYPE_CHECKING:
-    from gradgate.parallel.team import Team
-
-
-def show_plan(plan: Plan, backend: Backend, team: "Team | None" = None) -> None:
-    show_model(plan.config)
-    show_data(plan.data, plan.settings)
-    say(f"Using  {backend}")
-    if team:
-        settings = plan.settings.dealt_to(team.size)
-        fewest, more = divmod(settings.micro_batches, team.size)
-        batches = f"{fewest} or {fewest + 1}" if more else fewest
-        say(f"Ranks  {team}; each takes {batches} x {settings.batch_size} rows of a step")
 
 
 def counted(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:

@@ -6,8 +6,10 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gradgate.backends import open_backend
-from gradgate.cli.progress import follow, show_plan
+from gradgate.backends import Backend, open_backend
+from gradgate.cli.data_summary import show_data
+from gradgate.cli.model_summary import show_model
+from gradgate.cli.progress import follow
 from gradgate.cli.run_config import resolved_config
 from gradgate.cli.run_flags import RunFlags
 from gradgate.formats.metrics import read_metrics
@@ -19,7 +21,7 @@ from gradgate.training.curve import Curve
 from gradgate.training.identity import identity_of, ranks_of_a_step, warn_of_another_machine
 from gradgate.training.loop import StepRecord, Trainer
 from gradgate.training.origin import identity_in, plan_in, warn_of_a_passing_base
-from gradgate.training.plan import plan_run
+from gradgate.training.plan import Plan, plan_run
 from gradgate.training.saves import Saves
 from gradgate.training.signals import SIGNALLED, StopRequest
 
@@ -48,7 +50,7 @@ def run_in(folder: RunFolder, flags: RunFlags, team: "Team | None" = None) -> in
 
     start = team.open if team else open_backend
     backend = start(flags.backend, flags.precision, not flags.deterministic)
-    show_plan(plan, backend, team)
+    _show_plan(plan, backend, team)
     warn_of_a_passing_base(plan.source)
     if saves.latest:
         say(f"Resuming from {saves.latest}, at step {taken + 1}.")
@@ -78,6 +80,17 @@ def run_in(folder: RunFolder, flags: RunFlags, team: "Team | None" = None) -> in
         return SIGNALLED + number
     _show_results(saves)
     return 0
+
+
+def _show_plan(plan: Plan, backend: Backend, team: "Team | None") -> None:
+    show_model(plan.config)
+    show_data(plan.data, plan.settings)
+    say(f"Using  {backend}")
+    if team:
+        settings = plan.settings.dealt_to(team.size)
+        fewest, more = divmod(settings.micro_batches, team.size)
+        batches = f"{fewest} or {fewest + 1}" if more else fewest
+        say(f"Ranks  {team}; each takes {batches} x {settings.batch_size} rows of a step")
 
 
 def _watched(

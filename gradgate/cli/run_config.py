@@ -148,6 +148,7 @@ def _anchored(name: str, value: Any, folder: Path) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """With each path as text, for TOML."""
     if isinstance(value, list):
         return list(map(_plain, value))
     return str(value) if isinstance(value, Path) else value

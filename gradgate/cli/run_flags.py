@@ -150,7 +150,7 @@ class RunFlags:
 
 
 def takes_run_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Have Typer see each of them in place of the command's `**flags`."""
+    """Have Typer see each of them in place of the command's `**values`."""
     *own, _ = inspect.signature(command).parameters.values()
     shared = inspect.signature(RunFlags).parameters.values()
     command.__dict__["__signature__"] = inspect.Signature([*own, *shared])

@@ -37,7 +37,7 @@ def become_mpirun(ranks: int, arguments: Sequence[str]) -> NoReturn:
     # Within a Slurm job, it would otherwise spread the ranks over all of the job's machines.
     here = ["-host", f"localhost:{ranks}", "-n", str(ranks)]
     own = {"PYTHONPATH": os.pathsep.join(sys.path), "HYDRA_LAUNCHER": "fork"}
-    # Its reading would stop a background job, and it cannot start with a closed output.
+    # mpirun's reading of stdin would stop a background job, and it needs open outputs.
     nothing, streams = os.open(os.devnull, os.O_RDWR), (None, sys.__stdout__, sys.__stderr__)
     for descriptor in (number for number, stream in enumerate(streams) if stream is None):
         os.set_inheritable(os.dup2(nothing, descriptor), True)
@@ -46,8 +46,10 @@ def become_mpirun(ranks: int, arguments: Sequence[str]) -> NoReturn:
 
 
 def _started_by_mpirun() -> int:
-    """Open MPI's, or MPICH's."""
-    return _number("OMPI_COMM_WORLD_SIZE", *["PMI_SIZE"] * ("MPI_LOCALNRANKS" in os.environ))
+    """How many ranks Open MPI's or MPICH's mpirun has started, or else 0."""
+    if "MPI_LOCALNRANKS" in os.environ:  # Slurm sets PMI_SIZE too, but not this
+        return _number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    return _number("OMPI_COMM_WORLD_SIZE")
 
 
 def _number(*variables: str) -> int:

@@ -1,5 +1,6 @@
 """Training text as one stream of tokens, and the batches cut from it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,7 +23,7 @@ from oracle.spec.errors import GradgateError
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_AT_MOST = 65536
-HAND = 2**16  # rows that are shuffled among themselves
+HAND = 2**16  # rows that are shuffled among themselves; see `order`
 
 
 def read_stream(
@@ -82,14 +83,11 @@ class Corpus:
         """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
         T, rows = settings.seq_len, self.rows_per_epoch(settings.seq_len)
         first, last = (step - 1) * settings.rows_per_step, step * settings.rows_per_step
-        starts = [
-            start
-            for epoch in range(first // rows, (last - 1) // rows + 1)
-            for hand, part in locate(
-                _hand_sizes(rows), settings.seed, epoch, first - epoch * rows, last - epoch * rows
-            )
-            for start in _row_starts(settings.seed, epoch, hand, rows, T)[part].tolist()
-        ]
+        starts: list[int] = []
+        for epoch in range(first // rows, (last - 1) // rows + 1):
+            span = first - epoch * rows, last - epoch * rows
+            for hand, part in locate(_hand_sizes(rows), settings.seed, epoch, *span):
+                starts += _row_starts(settings.seed, epoch, hand, rows, T)[part].tolist()
         size, ring = self.training.size, LongArray.joined([self.training] * 2)
         windows = np.stack([ring.between(start % size, start % size + T + 1) for start in starts])
         return [
@@ -111,7 +109,7 @@ class Corpus:
 
 @lru_cache(maxsize=1)
 def _hand_sizes(rows: int) -> tuple[int, ...]:
-    hands = -(-rows // HAND)
+    hands = math.ceil(rows / HAND)
     return tuple(len(range(hand, rows, hands)) for hand in range(hands))
 
 
@@ -119,8 +117,10 @@ def _hand_sizes(rows: int) -> tuple[int, ...]:
 def _row_starts(seed: int, epoch: int, hand: int, rows: int, seq_len: int) -> Array:
     """Each epoch cuts the stream, closed into a ring, at new places, and shuffles the rows."""
     rng = generator(seed, epoch)
-    offset, numbers = rng.integers(rows * seq_len), np.arange(hand, rows, len(_hand_sizes(rows)))
-    return offset + seq_len * (generator(seed, epoch, hand) if hand else rng).permutation(numbers)
+    offset = rng.integers(rows * seq_len)  # the same for every hand
+    if hand:
+        rng = generator(seed, epoch, hand)
+    return offset + seq_len * rng.permutation(np.arange(hand, rows, len(_hand_sizes(rows))))
 
 
 def _python_manual() -> str:

@@ -1,5 +1,6 @@
 """The picture of a run's loss. `python -m gradgate.training.curve FOLDER` draws it."""
 
+import math
 import os
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def draw(folder: Path) -> None:
     axes = figure.add_subplot(xlabel="step", ylabel="loss, nats per token")
     (steps, losses), (scored, held_out) = _series(folder / METRICS)
     if steps.size:
-        span = -(-steps.size // MOST_POINTS)
+        span = math.ceil(steps.size / MOST_POINTS)
         starts = np.arange(0, steps.size, span)
         sizes = np.diff(starts, append=steps.size)
         x, mean = (np.add.reduceat(values, starts) / sizes for values in (steps, losses))

@@ -22,7 +22,7 @@ from oracle.spec.errors import GradgateError
 
 @dataclass(frozen=True)
 class DataFlags:
-    """Those that choose the data, and how much of it is trained on."""
+    """The flags of `gradgate train` that choose the data, and how much of it is trained on."""
 
     data: Sequence[Path] = ()
     eval_data: Sequence[Path] = ()
@@ -35,7 +35,7 @@ class DataFlags:
 
 @dataclass(frozen=True)
 class RunData:
-    """`companions` are the source's, as they should be once it has been trained on this."""
+    """`companions` are the model's text files, such as its template, as the run will save them."""
 
     training: Corpus | ExampleSet
     evaluation: ExampleSet | None

@@ -1,5 +1,6 @@
 """Separate examples, packed into rows or one to a row, and the batches made of them."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -15,7 +16,7 @@ from oracle.spec.arrays import Array
 from oracle.spec.batch import IGNORED, Batch
 
 SHORTEST_PADDED_ROW = 64
-HAND = 2**14  # examples that are shuffled and packed among themselves
+HAND = 2**14  # examples that are shuffled and packed among themselves; see `order`
 DEALT_TOGETHER = 16  # neighbours, so that one read fetches their entries
 
 _Row = Sequence[Example]
@@ -44,7 +45,7 @@ class ExampleSet:
 
     def steps_per_epoch(self, settings: Settings) -> int:
         """The last may be short, so that no step holds examples of two epochs."""
-        return -(-self.rows // settings.rows_per_step)
+        return math.ceil(self.rows / settings.rows_per_step)
 
     def largest_shape(self, settings: Settings) -> tuple[int, int]:
         longest = max(self.examples.totals.lengths)
@@ -57,7 +58,7 @@ class ExampleSet:
     def real_share(self, batch_size: int) -> float:
         """Of the positions in an epoch's packed batches, those that are not padding."""
         ((B, T),) = self.shapes(batch_size)
-        return self.examples.totals.inputs / (-(-self.rows // B) * B * T)
+        return self.examples.totals.inputs / (math.ceil(self.rows / B) * B * T)
 
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
         """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
@@ -89,7 +90,7 @@ class ExampleSet:
 
     @property
     def _hands(self) -> int:
-        return -(-len(self.examples) // HAND)
+        return math.ceil(len(self.examples) / HAND)
 
     @cached_property
     def _hand_sizes(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from gradgate.formats.weights import LazyWeights
 from gradgate.sources import Source
-from gradgate.training.initialization import attention_block
+from gradgate.training.initialization import attention_vectors
 from oracle.spec.arrays import Array
 from oracle.spec.config import RwkvConfig
 from oracle.spec.errors import GradgateError
@@ -38,7 +38,7 @@ def grown(source: Source, attention_blocks: int) -> Source:
         if block.kind == "attention":
             matrices = (f"{path}.weight" for path in config.projections.values())
             origins |= {block.prefix + name: origins[earlier.prefix + name] for name in matrices}
-            vectors |= {block.prefix + n: x for n, x in attention_block(block, config).items()}
+            vectors |= {block.prefix + n: x for n, x in attention_vectors(block, config).items()}
     copies = LazyWeights({n: partial(source.weights.__getitem__, at) for n, at in origins.items()})
     weights = LazyWeights.joined(copies, vectors)
     return replace(source, config=config, weights=weights, base=None, base_digest=None)

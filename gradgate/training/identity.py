@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from oracle.spec.parameters import trainable_table
 
 Identity = Mapping[str, Any]
 
-_FREE = ("eval_every", "save_every")
+_FREE = ("eval_every", "save_every")  # settings that change no bit
 _ROWS = ("batch_size", "accumulation_steps", "ranks")  # only their product must stay
 _MACHINE = "machine"
 _DIGESTED_TENSORS = 8
@@ -39,8 +39,10 @@ def identity_of(plan: Plan, precision: Precision) -> Identity:
             "tokenizer": hashlib.sha256(plan.tokenizer.definition.encode()).hexdigest(),
         },
     }
-    plain = json.loads(json.dumps(parts))
-    return {k: v for name, part in plain.items() for k, v in _flat(name, part)} | dict(plan.began)
+    identity: dict[str, Any] = {}
+    for prefix, part in json.loads(json.dumps(parts)).items():  # as a saved one will read
+        identity.update(_flat(prefix, part))
+    return identity | dict(plan.began)
 
 
 def beginning_of(saved: Identity) -> Identity:
@@ -54,11 +56,16 @@ def on_machine(identity: Identity, backend: Backend, ranks: int = 1) -> Identity
     if backend.runtime and backend.name == "cuda":
         timing = "without" if backend.runtime.tunes else "with"
         where += f" ({backend.runtime.device}) {timing} --deterministic"
-    return {**identity, _MACHINE: where + f" in {ranks} ranks" * (ranks > 1)}
+    if ranks > 1:
+        where += f" in {ranks} ranks"
+    return {**identity, _MACHINE: where}
 
 
 def ranks_of_a_step(saved: Identity, given: Mapping[str, Any], present: int) -> int:
-    """A resumed run takes whichever count keeps its rows under the `given` sizes, if any does."""
+    """The `ranks` of a run's settings, when so many are `present`.
+
+    A resumed run takes whichever count keeps a step's rows under the `given` sizes, if any does.
+    """
     wanted, rows, before = given.get("ranks", present), _rows(saved), saved.get("ranks", 1)
     if rows is None:
         return wanted
@@ -96,9 +103,11 @@ def warn_of_another_machine(saved: Identity, present: Identity) -> None:
 
 
 def _rows(identity: Identity) -> int | None:
-    """In a step, if it says so."""
-    factors = [{"ranks": 1, **identity}.get(name) for name in _ROWS]
-    return math.prod(cast(list[int], factors)) if {*map(type, factors)} == {int} else None
+    """Of a step, or None if the identity does not give them."""
+    sizes = {"ranks": 1, **identity}
+    if any(type(sizes.get(name)) is not int for name in _ROWS):
+        return None
+    return math.prod(sizes[name] for name in _ROWS)
 
 
 def _flat(prefix: str, values: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -27,10 +27,10 @@ def initial_weights(config: ModelConfig, seed: int) -> dict[str, Array]:
     return _rwkv(config, rng) if isinstance(config, RwkvConfig) else _transformer(config, rng)
 
 
-def attention_block(block: Block, config: RwkvConfig) -> dict[str, Array]:
-    """The vectors of a new one, by their names within it."""
-    ones = np.ones(config.width, np.float32)
-    norms = {f"ln{i}.{name}": x for i in "12" for name, x in (("weight", ones), ("bias", 0 * ones))}
+def attention_vectors(block: Block, config: RwkvConfig) -> dict[str, Array]:
+    """Those of a new attention block, by their names within it."""
+    ones, zeros = np.ones(config.width, np.float32), np.zeros(config.width, np.float32)
+    norms = {"ln1.weight": ones, "ln1.bias": zeros, "ln2.weight": ones, "ln2.bias": zeros}
     return norms | {"ffn.x_k": np.array([[_profiles(block, config)["ffn.x_k"]]], np.float32)}
 
 

@@ -7,10 +7,10 @@ from gradgate.sources import Source, read_source, with_attention
 from gradgate.tokenizer import BYTES, Tokenizer, check_fits, read_tokenizer, tokenizer_for
 from gradgate.training.adaptation import LoraFlags
 from gradgate.training.growth import grown
-from gradgate.training.presets import DEFAULT_PRESET, PRESETS, Preset, fine_tuning
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS, fine_tuning
 from gradgate.training.settings import Settings
 from oracle.spec.config import ModelConfig, Part, RwkvConfig
-from oracle.spec.errors import GradgateError, check_positive
+from oracle.spec.errors import GradgateError, check_choice, check_positive
 
 
 @dataclass(frozen=True)
@@ -35,29 +35,28 @@ class ModelFlags:
 def plan_model(
     flags: ModelFlags, read: Callable[..., Source] = read_source
 ) -> tuple[Source, Tokenizer, Settings]:
-    """With the settings that suit it. No large weight is read."""
+    """The model, its tokenizer, and the default settings that suit it. No large weight is read."""
     if flags.preset is not None and flags.model is not None:
         raise GradgateError("Give either --preset or --model, not both.")
     if flags.memory_limit is not None:
         check_positive("--memory-limit", flags.memory_limit)
     if flags.model is None:
         return _from_scratch(flags)
-    return _trained(read(flags.model, adapter=flags.adapter, quantize=flags.quantize), flags)
+    return _from_trained(read(flags.model, adapter=flags.adapter, quantize=flags.quantize), flags)
 
 
-def _trained(source: Source, flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
+def _from_trained(source: Source, flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
     if flags.add_attention is not None:
-        if freezing := flags.lora.named or ["--train-only state"] * (flags.train_only == "state"):
-            raise GradgateError(
-                f"{freezing[0]} would leave the blocks of --add-attention untrained."
-            )
+        if flags.lora.named or flags.train_only == "state":
+            freezing = next(iter(flags.lora.named), "--train-only state")
+            raise GradgateError(f"{freezing} would leave the blocks of --add-attention untrained.")
         source = grown(source, flags.add_attention)
-    source = replace(source, config=flags.lora.applied_to(_steered(source.config, flags)))
+    source = replace(source, config=flags.lora.applied_to(_with_rwkv_flags(source.config, flags)))
     return source, tokenizer_for(source, flags.tokenizer), fine_tuning(source.config)
 
 
-def _steered(config: ModelConfig, flags: ModelFlags) -> ModelConfig:
-    """By the flags that only RWKV takes."""
+def _with_rwkv_flags(config: ModelConfig, flags: ModelFlags) -> ModelConfig:
+    """A transformer refuses each of them."""
     config = with_attention(config, flags.chunk, flags.top_k)
     if not isinstance(config, RwkvConfig):
         for flag, value in {"--train-only": flags.train_only, "--segment": flags.segment}.items():
@@ -79,17 +78,13 @@ def _from_scratch(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
     }
     if freezing := [flag for flag, value in others.items() if value is not None] + flags.lora.named:
         raise GradgateError(f"{freezing[0]} adapts a trained model, so it needs --model.")
-    preset = _preset(DEFAULT_PRESET if flags.preset is None else flags.preset)
+    name = DEFAULT_PRESET if flags.preset is None else flags.preset
+    check_choice("--preset", name, tuple(PRESETS))
+    preset = PRESETS[name]
     tokenizer = read_tokenizer(BYTES if flags.tokenizer is None else flags.tokenizer)
     if preset.fixed_vocabulary:
         check_fits(tokenizer, config := preset.config)
     else:
         config = replace(preset.config, vocab_size=tokenizer.vocab_size)
-    config = _steered(config, flags)
+    config = _with_rwkv_flags(config, flags)
     return Source(config, {}, seq_len=preset.settings.seq_len), tokenizer, preset.settings
-
-
-def _preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise GradgateError(f"--preset must be one of {', '.join(PRESETS)}, not {name!r}.")
-    return PRESETS[name]

@@ -13,6 +13,7 @@ from oracle.spec.arrays import Array
 
 
 def generator(seed: int, epoch: int, hand: int = 0) -> np.random.Generator:
+    """An independent one for each epoch and hand."""
     key = [epoch, hand] if hand else [epoch]
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 

@@ -1,4 +1,4 @@
-"""What a run starts from may not last as long as the run."""
+"""Finding what a resumed run started from, which may not last as long as the run does."""
 
 import warnings
 from collections.abc import Callable

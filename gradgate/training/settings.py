@@ -39,10 +39,10 @@ class Settings:
             elif not least <= value < 2**63:
                 raise GradgateError(f"{flag} must be from {least} to 2^63 - 1, not {value}.")
         if self.rows_per_step * self.seq_len >= 2**31:
+            where = f" on {self.ranks:,} ranks" if self.ranks > 1 else ""
             raise GradgateError(
                 "--batch-size, --accumulation-steps and --seq-len make a step of "
-                f"{self.rows_per_step * self.seq_len:,} tokens"
-                f"{f' on {self.ranks:,} ranks' * (self.ranks > 1)}, but the limit is 2^31 - 1."
+                f"{self.rows_per_step * self.seq_len:,} tokens{where}, but the limit is 2^31 - 1."
             )
 
     @property
@@ -54,7 +54,7 @@ class Settings:
         return self.batch_size * self.micro_batches
 
     def dealt_to(self, ranks: int) -> "Settings":
-        """The same rows in equal shares, if they can be, and in batches that are no larger."""
+        """The same rows in equal shares for so many ranks, if they divide, in no larger batches."""
         share, left = divmod(self.rows_per_step, ranks)
         if left:
             return self
