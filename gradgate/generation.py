@@ -1,6 +1,7 @@
 """Sampling text, a token at a time."""
 
 import math
+import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -160,7 +161,8 @@ class Writer:
     def text_after(self, prompt: Sequence[int], tokens: int) -> Iterator[str]:
         if len(prompt) > (window := self._context.window):
             note(f"The model sees only the last {window} of the prompt's tokens; see --window.")
-        return self._tokenizer.decode(islice(self.tokens_after(prompt), tokens), prompt)
+        sampled = islice(self.tokens_after(prompt), min(tokens, sys.maxsize))
+        return self._tokenizer.decode(sampled, prompt)
 
     def reply_to(self, prompt: Sequence[int], tokens: int, ends: Sequence[str]) -> Iterator[str]:
         """Without the space that some templates put between a reply and its header."""

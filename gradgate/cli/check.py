@@ -30,55 +30,72 @@ def check(
     op: Annotated[
         str,
         Argument(
-            metavar="OP", help="attention, moba, wkv7, layer_norm, rms_norm or cross_entropy."
+            metavar="OP",
+            help="What it computes: attention, moba, wkv7, layer_norm, rms_norm or cross_entropy.",
         ),
     ],
     kernel: Annotated[
-        str, Argument(metavar="MODULE:FUNCTION", help="Or path/to/file.py:function.")
+        str,
+        Argument(metavar="MODULE:FUNCTION", help="The kernel; path/to/file.py:function works too."),
     ],
     framework: Annotated[
         str | None,
         Option(
             metavar="NAME",
-            help="torch, jax, numpy or cupy; by default, the one that the module imports.",
+            help="Whose arrays it takes: torch, jax, numpy or cupy. Default: the one that its "
+            "module imports.",
         ),
     ] = None,
     dtype: Annotated[
-        str, Option(metavar="NAME", help="float64, float32, bfloat16 or float16.")
+        str, Option(metavar="NAME", help="The inputs' type: float64, float32, bfloat16 or float16.")
     ] = "float32",
     device: Annotated[
         str | None,
-        Option(metavar="NAME", help="cpu, cuda or cuda:N; by default, a GPU if there is one."),
+        Option(
+            metavar="NAME",
+            help="Where it runs: cpu, cuda or cuda:N. Default: a GPU if there is one.",
+        ),
     ] = None,
-    multiple_of: Annotated[list[str] | None, _limit("The kernel needs multiples, as T=16")] = None,
-    at_least: Annotated[list[str] | None, _limit("The least that it takes, as T=2")] = None,
-    at_most: Annotated[list[str] | None, _limit("The most that it takes, as C=4096")] = None,
+    multiple_of: Annotated[
+        list[str] | None, _limit("Try only multiples of N for this size, as T=16")
+    ] = None,
+    at_least: Annotated[list[str] | None, _limit("Try no less for this size, as T=2")] = None,
+    at_most: Annotated[list[str] | None, _limit("Try no more for this size, as C=4096")] = None,
     one_of: Annotated[
-        list[str] | None, _limit("All that it takes, as N=64,128", "SIZE=N,...")
+        list[str] | None, _limit("Try only these values for this size, as N=64,128", "SIZE=N,...")
     ] = None,
     grouped: Annotated[
         bool, Option("--grouped", help="Give attention or moba fewer key/value heads.")
     ] = False,
     documents: Annotated[
-        bool, Option("--documents", help="Pack documents; the last argument is `positions`.")
+        bool,
+        Option(
+            "--documents",
+            help="Pack documents in rows; the kernel's last argument is their positions.",
+        ),
     ] = False,
     state: Annotated[
         bool, Option("--state", help="wkv7 takes a state and returns (y, final_state).")
     ] = False,
     eps: Annotated[
-        float | None, Option(help="By default 1e-5 for layer_norm and 1e-6 for rms_norm.")
+        float | None,
+        Option(
+            metavar="X", help="A norm's epsilon. Default: 1e-5 for layer_norm, 1e-6 for rms_norm."
+        ),
     ] = None,
     reduction: Annotated[
-        str | None, Option(metavar="NAME", help="Of cross_entropy: none (default), mean or sum.")
+        str | None,
+        Option(metavar="NAME", help="cross_entropy's: none, mean or sum. Default: none."),
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Draws the inputs.")] = 0,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Decides the random inputs.")] = 0,
     json: JsonOption = None,
     html: HtmlOption = None,
 ) -> None:
-    """Hold your own kernel to the oracle. Exits 0 if it passes, 1 if not, 2 if it could not run.
+    """Check your own kernel against the oracle.
 
     For torch and jax, the function is the forward. For numpy and cupy it returns (output,
-    backward), and backward(doutput) returns the inputs' gradients.
+    backward), and backward(doutput) returns the inputs' gradients. Exits 0 if it passes, 1 if not,
+    2 if it could not run.
 
     \b
     attention      fn(q, k, v)                all [B,T,H,N]; causal, scaled by 1/sqrt(N)

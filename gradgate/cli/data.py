@@ -26,7 +26,7 @@ SHOWN = 3
 
 def data(
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Files, folders or patterns, as for train.")
+        list[Path], Argument(metavar="FILE", help="Data files, folders or globs, as for train.")
     ],
     model: ModelOption,
     json: Annotated[
@@ -34,7 +34,8 @@ def data(
     ] = False,
     seq_len: SeqLenOption = None,
     limit: Annotated[
-        int | None, Option(min=0, help=f"Examples to show. Default: {SHOWN}, or all with --json.")
+        int | None,
+        Option(metavar="N", min=0, help=f"Examples to show. Default: {SHOWN}, or all with --json."),
     ] = None,
     columns: ColumnsOption = None,
     chat_template: ChatTemplateOption = None,

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from gradgate.backends import open_backend
 from gradgate.cli.options import (
+    DATA,
     AdapterOption,
     BackendOption,
     ChatTemplateOption,
@@ -29,18 +30,21 @@ from oracle.spec.errors import GradgateError
 def evaluate(
     model: ModelOption,
     files: Annotated[
-        list[Path] | None, Argument(metavar="[FILE]...", help="The same as --data.")
+        list[Path] | None, Argument(metavar="FILE", help="The same as --data.")
     ] = None,
     data: Annotated[
-        list[Path] | None, Option(help="A file, a folder or a pattern, as for train.")
+        list[Path] | None, Option(metavar="PATH", help=f"{DATA} to score; may be repeated.")
     ] = None,
     columns: ColumnsOption = None,
     adapter: AdapterOption = None,
     quantize: QuantizeOption = None,
     seq_len: SeqLenOption = None,
-    batch_size: Annotated[int, Option(min=1, help="Rows at once; the result is the same.")] = 1,
+    batch_size: Annotated[
+        int, Option(metavar="N", min=1, help="Rows to score at once; it changes only the rounding.")
+    ] = 1,
     limit: Annotated[
-        int | None, Option(min=1, help="Only the first examples, or rows of a text.")
+        int | None,
+        Option(metavar="N", min=1, help="Score only the first N examples, or rows of a text."),
     ] = None,
     json: Annotated[bool, Option("--json", help="Print the result as a JSON object.")] = False,
     chat_template: ChatTemplateOption = None,
@@ -50,7 +54,10 @@ def evaluate(
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
 ) -> None:
-    """Measure the loss and perplexity of the tokens that train would train."""
+    """Measure a model's loss and perplexity on data.
+
+    The tokens that count are those that train would train: of a conversation, only the replies.
+    """
     from gradgate.cli.data_summary import cuts, plural
     from gradgate.cli.progress import counted
     from gradgate.data.files import find_files

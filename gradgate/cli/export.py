@@ -12,22 +12,35 @@ from gradgate.terminal import say
 
 def export(
     model: ModelOption,
-    out: Annotated[Path, Option(help="A new file or folder.")],
+    out: Annotated[
+        Path, Option(metavar="PATH", help="The file or folder to write; it must be new.")
+    ],
     adapter: AdapterOption = None,
     format: Annotated[
-        Format | None, Option(help="Default: pth, gguf or entrenar by the suffix, else hf.")
+        Format | None,
+        Option(
+            help="A Hugging Face folder, a PEFT adapter, RWKV's .pth, llama.cpp's .gguf or "
+            "entrenar's .json. Default: by the suffix of --out, else hf."
+        ),
     ] = None,
     dtype: Annotated[
-        Dtype | None, Option(help="Default: the base's. Only GGUF takes q8_0.")
+        Dtype | None,
+        Option(help="The weights' type; only gguf takes q8_0. Default: the base model's."),
     ] = None,
     merge_onto: Annotated[
         Base | None,
-        Option(help="The base as stored, or rounded to 4 bits. Default: as it was trained."),
+        Option(
+            help="Merge an adapter into the base model as it is stored, or as rounded to 4 bits. "
+            "Default: as the adapter was trained."
+        ),
     ] = None,
     chat_template: ChatTemplateOption = None,
     tokenizer: TokenizerOption = None,
 ) -> None:
-    """Write a model for transformers, PEFT, RWKV's tools, llama.cpp or entrenar."""
+    """Write a model in another tool's format.
+
+    Those are the formats of transformers, PEFT, RWKV's tools, llama.cpp and entrenar.
+    """
     from gradgate.export.run import run_export
 
     request = Request(model, out, adapter, format, dtype, merge_onto, chat_template, tokenizer)

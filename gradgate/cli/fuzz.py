@@ -21,13 +21,16 @@ MINUTES = 5
 
 def fuzz(
     minutes: Annotated[
-        float | None, Option(metavar="M", help=f"Stop after this long. Default: {MINUTES}.")
+        float | None,
+        Option(
+            metavar="X", help=f"Stop after this many minutes. Default: {MINUTES}, without --cases."
+        ),
     ] = None,
     cases: Annotated[
         int | None, Option(metavar="N", min=1, help="Stop after this many distinct cases.")
     ] = None,
     seed: Annotated[
-        int | None, Option(metavar="S", min=0, help="Draws the cases. Default: a new one.")
+        int | None, Option(metavar="N", min=0, help="Decides the random cases. Default: a new one.")
     ] = None,
     subject: Annotated[
         list[str] | None,
@@ -39,9 +42,10 @@ def fuzz(
     backend: BackendOption = "auto",
     json: JsonOption = None,
 ) -> None:
-    """Hold the kernels to the oracle on random cases. Exits 0 if they pass, 1 if not.
+    """Check the kernels against the oracle on random cases.
 
-    A failure is shrunk and saved, for parity --replay. Ctrl-C ends the run with its report.
+    A failure is shrunk and saved, for parity --replay. Ctrl-C ends the run with its report. Exits 0
+    if the kernels pass, 1 if not, 2 if it could not run.
     """
     try:
         from hypothesis.configuration import set_hypothesis_home_dir

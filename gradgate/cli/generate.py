@@ -29,22 +29,52 @@ REPLY_TOKENS = 1024
 def generate(
     model: ModelOption,
     prompt: Annotated[
-        str | None, Option(help="A user's turn, or text to continue. Without it, chat on stdin.")
+        str | None,
+        Option(
+            metavar="TEXT",
+            help="A user's turn, or text to continue. Without it, a chat takes turns from stdin.",
+        ),
     ] = None,
-    system: Annotated[str | None, Option(help="A chat's system message.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A chat's system message.")] = None,
     chat: Annotated[
         bool | None,
-        Option("--chat/--raw", help="Reply or continue. Default: reply if there is a template."),
+        Option(
+            "--chat/--raw",
+            help="Reply to the prompt, or continue it. Default: reply if the model has a chat "
+            "template or was trained on conversations.",
+        ),
     ] = None,
     tokens: Annotated[
         int | None,
-        Option(min=1, max=sys.maxsize, help="The most to add. Default: 200, or 1,024 in a reply."),
+        Option(
+            metavar="N",
+            min=1,
+            help=f"The most tokens to generate. Default: {TEXT_TOKENS}, or "
+            f"{REPLY_TOKENS:,} in a reply.",
+        ),
     ] = None,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_p: Annotated[float, Option(help="Sample from the likeliest tokens up to this.")] = 0.95,
-    seed: Annotated[int | None, Option(min=0, help="Makes the sample repeatable.")] = None,
+    temperature: Annotated[
+        float,
+        Option(metavar="X", help="Higher is more random; 0 always takes the likeliest token."),
+    ] = 0.8,
+    top_p: Annotated[
+        float,
+        Option(
+            metavar="X",
+            help="Sample from the likeliest tokens that together have this probability.",
+        ),
+    ] = 0.95,
+    seed: Annotated[
+        int | None,
+        Option(metavar="N", min=0, help="Makes the sample repeatable. Default: a new one."),
+    ] = None,
     window: Annotated[
-        int | None, Option(min=1, help="Tokens that the model sees. Default: as it was trained.")
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="How many of the latest tokens the model sees. Default: as it was trained.",
+        ),
     ] = None,
     adapter: AdapterOption = None,
     quantize: QuantizeOption = None,
@@ -55,7 +85,7 @@ def generate(
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
 ) -> None:
-    """Chat with a model or continue a text, printing the words as they come."""
+    """Chat with a model, or have it continue a text."""
     from gradgate.data.chat import chat_for
     from gradgate.data.messages import turn
     from gradgate.formats.tokenizer_config import LEARNT_FALLBACK

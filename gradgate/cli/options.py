@@ -11,49 +11,86 @@ from oracle.spec.tuning import Quantization
 
 MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
 ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RWKV state"
+DATA = "A file, folder or quoted glob"
 
 ModelOption = Annotated[str, Option("--model", metavar="SOURCE", help=f"The model: {MODELS}.")]
 AdapterOption = Annotated[
-    str | None, Option("--adapter", metavar="SOURCE", help=f"What tunes the model: {ADAPTERS}.")
+    str | None, Option("--adapter", metavar="SOURCE", help=f"Apply this to the model: {ADAPTERS}.")
 ]
 QuantizeOption = Annotated[
-    Quantization | None, Option("--quantize", help="Hold the model's projections in 4 bits.")
+    Quantization | None,
+    Option(
+        "--quantize",
+        help="Hold the model's projections frozen in 4 bits, as QLoRA does. nf4-double quantises "
+        "their scales too.",
+    ),
 ]
 ChatTemplateOption = Annotated[
     Path | None,
-    Option("--chat-template", metavar="FILE", help="A Jinja template, in place of the model's."),
+    Option(
+        "--chat-template", metavar="FILE", help="A Jinja chat template, in place of the model's."
+    ),
 ]
 ColumnsOption = Annotated[
     str | None,
     Option(
         "--columns",
         metavar="PART=NAME,...",
-        help="Which column plays which part, as in 'prompt=Q,completion=A' or 'text=body'.",
+        help="Which column of the data plays which part, as in 'prompt=Q,completion=A' or "
+        "'text=body'.",
     ),
 ]
 SeqLenOption = Annotated[
     int | None,
-    Option("--seq-len", min=1, max=2**31 - 1, help="Tokens in a row. Default: as for train."),
+    Option(
+        "--seq-len",
+        metavar="N",
+        min=1,
+        max=2**31 - 1,
+        help="The most tokens in a row. Default: as for train.",
+    ),
 ]
 BackendOption = Annotated[
     BackendName,
-    Option("--backend", help="A GPU, its kernels emulated on the CPU, or the NumPy oracle."),
+    Option(
+        "--backend",
+        help="cuda is a GPU, emulated runs its kernels on the CPU, and cpu is the NumPy oracle. "
+        "auto takes a GPU if there is one.",
+    ),
 ]
 PrecisionOption = Annotated[
-    Precision, Option("--precision", help="On a GPU, strict is float32 and fast is bfloat16.")
+    Precision,
+    Option(
+        "--precision",
+        help="The kernels compute strict in float32 and fast in bfloat16; the oracle takes float64 "
+        "and float32.",
+    ),
 ]
 ChunkOption = Annotated[
-    int | None, Option("--chunk", min=1, help="Tokens in a block of RWKV-X's sparse attention.")
+    int | None,
+    Option(
+        "--chunk",
+        metavar="N",
+        min=1,
+        help="Tokens in a block of RWKV-X's sparse attention. Default: the model's.",
+    ),
 ]
 TopKOption = Annotated[
     int | None,
-    Option("--top-k", min=0, help="Earlier blocks that a query attends to; 0 is dense attention."),
+    Option(
+        "--top-k",
+        metavar="N",
+        min=0,
+        help="Earlier blocks that a token of RWKV-X attends to; 0 is dense attention. Default: the "
+        "model's.",
+    ),
 ]
 TokenizerOption = Annotated[
     str | None,
     Option(
         "--tokenizer",
         metavar="FILE",
-        help="A tokenizer.json, 'world' for RWKV's, or 'bytes'. Default: the model's own.",
+        help="A tokenizer.json, 'world' for RWKV's, or 'bytes'. Default: the model's own, and "
+        "bytes for a preset.",
     ),
 ]

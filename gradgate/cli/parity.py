@@ -7,7 +7,15 @@ from typing import Annotated
 from typer import Exit, Option
 
 from gradgate.backends import open_kernels
-from gradgate.cli.options import BackendOption, ChunkOption, PrecisionOption, TopKOption
+from gradgate.cli.options import (
+    MODELS,
+    AdapterOption,
+    BackendOption,
+    ChunkOption,
+    PrecisionOption,
+    QuantizeOption,
+    TopKOption,
+)
 from gradgate.cli.reports import (
     FAILED,
     HtmlOption,
@@ -19,7 +27,6 @@ from gradgate.cli.reports import (
 )
 from gradgate.terminal import printable
 from oracle.spec.errors import GradgateError
-from oracle.spec.tuning import Quantization
 
 
 def parity(
@@ -28,24 +35,17 @@ def parity(
         Option(metavar="NAME", help="Run only this case, or planted bug; may be repeated."),
     ] = None,
     model: Annotated[
-        str | None,
-        Option(
-            metavar="SOURCE",
-            help="Check this model instead: a Hugging Face folder or name, a .pth file, a "
-            "checkpoint or a run's folder.",
-        ),
+        str | None, Option(metavar="SOURCE", help=f"Check this model instead: {MODELS}.")
     ] = None,
-    adapter: Annotated[
-        str | None, Option(metavar="FOLDER", help="Check the model with this PEFT adapter.")
-    ] = None,
-    quantize: Annotated[
-        Quantization | None, Option(help="Hold the model's projections in 4 bits.")
-    ] = None,
+    adapter: AdapterOption = None,
+    quantize: QuantizeOption = None,
     chunk: ChunkOption = None,
     top_k: TopKOption = None,
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
-    seed: Annotated[int, Option(min=0, help="Draws the weights and the tokens.")] = 0,
+    seed: Annotated[
+        int, Option(metavar="N", min=0, help="Decides the random weights and tokens.")
+    ] = 0,
     planted: Annotated[
         bool, Option("--planted", help="Plant bugs, and show that the gate catches each.")
     ] = False,
@@ -56,9 +56,10 @@ def parity(
     json: JsonOption = None,
     html: HtmlOption = None,
 ) -> None:
-    """Hold the kernels to the oracle. Exits 0 if they pass, 1 if not, 2 if it could not run.
+    """Check the kernels' gradients against the NumPy oracle.
 
-    Fast precision passes only if strict does, so it runs both.
+    This is the gate. Fast precision passes only if strict does, so it runs both. Exits 0 if the
+    kernels pass, 1 if not, 2 if it could not run.
     """
     from rich.console import Console
 

@@ -28,12 +28,20 @@ def plan(
     context: Context,
     card: Annotated[
         str | None,
-        Option(metavar="NAME|GIB", help="Such as H100, 4090 or 24. Default: the GPU here."),
+        Option(
+            metavar="NAME|GIB",
+            help="The GPU to plan for, by name or memory, such as H100, 4090 or 24. Default: the "
+            "one here.",
+        ),
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object instead.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the plan as a JSON object.")] = False,
     **values: Any,
 ) -> int:
-    """Say whether train's run would fit a card, and what to change if not."""
+    """Say whether a run would fit a GPU, and what to change if not.
+
+    It takes the flags of train, and loads no weights. Without --data, every row counts as full.
+    Exits 0 if the run fits, 1 if not.
+    """
     from gradgate.cli.fitting import fit_run, remedies
 
     flags, runtime = gather_flags(context, values), _open_card(card)

@@ -20,11 +20,11 @@ Item = TypeVar("Item")
 
 JsonOption = Annotated[
     Path | None,
-    Option("--json", metavar="FILE", dir_okay=False, help="Also write the report here."),
+    Option("--json", metavar="FILE", dir_okay=False, help="Also write the report as JSON."),
 ]
 HtmlOption = Annotated[
     Path | None,
-    Option("--html", metavar="FILE", dir_okay=False, help="Also draw the report, as one page."),
+    Option("--html", metavar="FILE", dir_okay=False, help="Also draw the report as one HTML page."),
 ]
 
 

@@ -10,6 +10,7 @@ from typer import Option
 
 from gradgate.cli.options import (
     ADAPTERS,
+    DATA,
     MODELS,
     BackendOption,
     ChatTemplateOption,
@@ -20,13 +21,25 @@ from gradgate.cli.options import (
     TokenizerOption,
     TopKOption,
 )
-from gradgate.training.presets import PRESETS
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS
 from gradgate.training.settings import Settings
 from oracle.spec.config import Part
+from oracle.spec.tuning import Lora
 
 if TYPE_CHECKING:
     from gradgate.training.data_plan import DataFlags
     from gradgate.training.model_plan import ModelFlags
+
+_SUITED = "Default: depends on the model."
+
+
+def _flag(metavar: str, meaning: str, least: int | None = None) -> Any:
+    return Option(metavar=metavar, help=meaning, min=least)
+
+
+def _switch(meaning: str) -> Any:
+    """It has a --no- form too, to override a config."""
+    return Option(help=meaning, show_default=False)
 
 
 @dataclass(frozen=True)
@@ -34,97 +47,159 @@ class RunFlags:
     """None leaves the choice to the model and the data."""
 
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="These flags as TOML. Typed ones come first.")
+        Path | None, _flag("FILE", "Read flags from this TOML file. Typed flags override it.")
     ] = None
-    out: Annotated[Path | None, Option(help="The run's folder. Default: runs/DATE-TIME.")] = None
+    out: Annotated[
+        Path | None,
+        _flag("DIR", "The folder for checkpoints and metrics. Default: runs/DATE-TIME."),
+    ] = None
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in --out, with the flags saved there.")
     ] = False
     data: Annotated[
         list[Path] | None,
-        Option(
-            metavar="PATH", help="A file, folder or glob; repeatable. Default: Python's manual."
-        ),
+        _flag("PATH", f"{DATA} to train on; may be repeated. Default: Python's manual."),
     ] = None
     columns: ColumnsOption = None
     pack: Annotated[
-        bool | None, Option(help="Put several examples in a row. Default: wherever possible.")
+        bool | None, _switch("Put several examples in a row. Default: wherever possible.")
     ] = None
     chat_template: ChatTemplateOption = None
     preset: Annotated[
-        str | None, Option(help=f"Start from scratch: {', '.join(PRESETS)}. Default: the first.")
+        str | None,
+        _flag(
+            "NAME",
+            f"Train this model from scratch: {', '.join(PRESETS)}. Default, without --model: "
+            f"{DEFAULT_PRESET}.",
+        ),
     ] = None
-    model: Annotated[str | None, Option(metavar="SOURCE", help=f"Start from {MODELS}.")] = None
+    model: Annotated[str | None, _flag("SOURCE", f"Fine-tune this model: {MODELS}.")] = None
     tokenizer: TokenizerOption = None
     lora_rank: Annotated[
-        int | None, Option(min=0, help="Train an adapter, by default of rank 16. 0 trains all.")
+        int | None,
+        _flag(
+            "N",
+            "Train only a LoRA adapter of this rank; 0 trains every weight. Default: "
+            f"{Lora.rank} with --quantize or another LoRA flag, else 0.",
+            least=0,
+        ),
     ] = None
-    lora_alpha: Annotated[float | None, Option(help="Scales it by alpha / rank. Default: 32.")] = (
-        None
-    )
+    lora_alpha: Annotated[
+        float | None,
+        _flag("X", f"Scale the adapter's output by alpha / rank. Default: {Lora.alpha:g}."),
+    ] = None
     lora_targets: Annotated[
-        str | None, Option(metavar="LIST", help="Such as q,k,v,o. Default: all projections.")
+        str | None, _flag("LIST", "The projections to adapt, such as q,k,v,o. Default: all.")
     ] = None
     rank_stabilized: Annotated[
-        bool, Option(help="Divide alpha by the rank's square root instead.")
+        bool, _switch("Scale the adapter's output by alpha / sqrt(rank) instead.")
     ] = False
-    adapter: Annotated[str | None, Option(metavar="SOURCE", help=f"Go on training {ADAPTERS}.")] = (
-        None
-    )
+    adapter: Annotated[str | None, _flag("SOURCE", f"Go on training {ADAPTERS}.")] = None
     quantize: QuantizeOption = None
     train_only: Annotated[
         Part | None,
-        Option(help="Freeze RWKV but for a starting state, or its attention blocks."),
+        Option(help="Freeze RWKV, and train only a starting state or its attention blocks."),
     ] = None
     add_attention: Annotated[
-        int | None,
-        Option(metavar="N", help="Grow RWKV-7 into RWKV-X with this many attention blocks."),
+        int | None, _flag("N", "Grow RWKV-7 into RWKV-X with this many attention blocks.")
     ] = None
     segment: Annotated[
-        int | None,
-        Option(metavar="N", help="Take RWKV-7's rows this many tokens at a time, to save memory."),
+        int | None, _flag("N", "Take RWKV-7's rows this many tokens at a time, to save memory.")
     ] = None
     chunk: ChunkOption = None
     top_k: TopKOption = None
-    steps: Annotated[int | None, Option(help="Updates to make.")] = None
-    epochs: Annotated[float | None, Option(help="Passes over the data, instead of steps.")] = None
-    batch_size: Annotated[int | None, Option(help="Rows in a rank's micro-batch.")] = None
-    accumulation_steps: Annotated[int | None, Option(help="Micro-batches in a rank's step.")] = None
-    seq_len: Annotated[int | None, Option(help="The most tokens in a row.")] = None
-    lr: Annotated[float | None, Option(help="Peak learning rate; it ends at a tenth.")] = None
-    warmup_steps: Annotated[int | None, Option(help="Steps before the peak rate.")] = None
-    weight_decay: Annotated[float | None, Option(help="Of the large matrices.")] = None
-    seed: Annotated[int | None, Option(help="For the initial weights and the data order.")] = None
+    steps: Annotated[
+        int | None,
+        _flag(
+            "N",
+            "Optimiser steps to take. Default: one epoch; but on plain text, the preset's, or 500 "
+            "to fine-tune RWKV.",
+        ),
+    ] = None
+    epochs: Annotated[
+        float | None, _flag("X", "Passes over the data, in place of --steps; may be a fraction.")
+    ] = None
+    batch_size: Annotated[
+        int | None, _flag("N", f"Rows that one GPU takes at once: a micro-batch. {_SUITED}")
+    ] = None
+    accumulation_steps: Annotated[
+        int | None,
+        _flag("N", "Micro-batches that one GPU adds up for a step. Default: the preset's, or 1."),
+    ] = None
+    seq_len: Annotated[
+        int | None, _flag("N", f"The most tokens in a row; longer examples are cut. {_SUITED}")
+    ] = None
+    lr: Annotated[
+        float | None,
+        _flag("X", f"The peak learning rate, which falls to a tenth by the last step. {_SUITED}"),
+    ] = None
+    warmup_steps: Annotated[
+        int | None, _flag("N", f"Steps in which the rate climbs to its peak. {_SUITED}")
+    ] = None
+    weight_decay: Annotated[
+        float | None, _flag("X", f"AdamW's decay of the large matrices. {_SUITED}")
+    ] = None
+    seed: Annotated[
+        int | None,
+        _flag("N", f"Decides the initial weights and the data's order. Default: {Settings.seed}."),
+    ] = None
     held_out_tokens: Annotated[
         int | None,
-        Option(min=0, help="Tokens kept back at a text's end. Default: 5%, at most 65,536."),
+        _flag(
+            "N",
+            "Tokens at a text's end that are scored and never trained on. Default: 5%, at most "
+            "65,536.",
+            least=0,
+        ),
     ] = None
     eval_data: Annotated[
-        list[Path] | None, Option(metavar="PATH", help="Like --data, for the held-out loss.")
+        list[Path] | None, _flag("PATH", f"{DATA} to score for the held-out loss; may be repeated.")
     ] = None
-    eval_every: Annotated[int | None, Option(help="Steps between held-out losses.")] = None
-    save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None
-    keep: Annotated[int, Option(min=1, help="Newest checkpoints to keep, besides the best.")] = 3
-    log_every: Annotated[int, Option(min=1, help="Steps between lines, without a terminal.")] = 10
-    tensorboard: Annotated[bool, Option(help="Also write the metrics for TensorBoard.")] = False
+    eval_every: Annotated[
+        int | None, _flag("N", f"Steps between held-out losses. Default: {Settings.eval_every}.")
+    ] = None
+    save_every: Annotated[
+        int | None,
+        _flag(
+            "N",
+            f"Steps between checkpoints, besides the last. Default: {Settings.save_every:,}.",
+        ),
+    ] = None
+    keep: Annotated[
+        int, _flag("N", "Keep this many of the newest checkpoints, besides the best.", least=1)
+    ] = 3
+    log_every: Annotated[
+        int,
+        _flag("N", "Steps between lines of progress, where the output is no terminal.", least=1),
+    ] = 10
+    tensorboard: Annotated[bool, _switch("Also write the metrics for TensorBoard.")] = False
     gpus: Annotated[
-        int | None, Option(min=1, help="Start this many ranks on this machine, through mpirun.")
+        int | None,
+        _flag("N", "Train on this many GPUs here, each in a process (a rank) of mpirun.", least=1),
     ] = None
     ranks: Annotated[
         int | None,
-        Option(min=1, help="Give a step the rows of so many ranks. Default: those that take it."),
+        _flag(
+            "N",
+            "Give each step the rows of this many GPUs, however many really run. Default: those "
+            "that run.",
+            least=1,
+        ),
     ] = None
     backend: BackendOption = "auto"
     precision: PrecisionOption = "fast"
     deterministic: Annotated[
-        bool, Option(help="Give the same bits on every card of this kind.")
+        bool, _switch("Give the same bits on every card of one kind, at some cost in speed.")
     ] = False
-    recompute: Annotated[bool, Option(help="Recompute every layer, even if fewer would do.")] = (
-        False
-    )
+    recompute: Annotated[
+        bool,
+        _switch(
+            "Save memory by running every layer again in the backward pass. Default: only as many "
+            "as it takes to fit."
+        ),
+    ] = False
     memory_limit: Annotated[
-        float | None,
-        Option(metavar="GIB", help="The most to allocate on the GPU. Default: what is free."),
+        float | None, _flag("GIB", "The most GiB to allocate on the GPU. Default: what is free.")
     ] = None
 
     def of_model(self) -> "ModelFlags":

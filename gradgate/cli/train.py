@@ -29,7 +29,15 @@ if TYPE_CHECKING:
 
 @takes_run_flags
 def train(context: Context, **values: Any) -> int:
-    """Pre-train a preset, or fine-tune a model: whole, with LoRA or with QLoRA."""
+    """Pre-train a model, or fine-tune one: whole, LoRA or QLoRA.
+
+    Without any flag, a tiny model learns the text of Python's manual. Ctrl-C saves and stops.
+
+    \b
+    gradgate train --preset rwkvx-small --data book.txt --out run
+    gradgate train --model Qwen/Qwen3-4B --data chats.jsonl --quantize nf4
+    gradgate train --resume --out run
+    """
     launched = 0 if values["gpus"] == 1 else launched_ranks()
     if not launched:
         flags = gather_flags(context, values)
