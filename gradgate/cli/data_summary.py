@@ -50,5 +50,5 @@ def _packing(data: ExampleSet, settings: Settings) -> str:
 
 
 def _sizes(data: ExampleSet, purpose: str) -> str:
-    sizes = f"{data.trained:,} tokens to {purpose} in {len(data.examples):,} examples"
+    sizes = f"{data.trained:,} tokens to {purpose} in {plural(len(data.examples), 'example')}"
     return f"{sizes}; {cuts(data)}" if data.examples.dropped or data.examples.truncated else sizes

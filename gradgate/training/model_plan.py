@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gradgate.sources import Source, read_source, with_attention
+from gradgate.sources.places import is_gone
 from gradgate.tokenizer import BYTES, Tokenizer, check_fits, read_tokenizer, tokenizer_for
 from gradgate.training.adaptation import LoraFlags
 from gradgate.training.growth import grown
@@ -42,6 +43,8 @@ def plan_model(
         check_positive("--memory-limit", flags.memory_limit)
     if flags.model is None:
         return _from_scratch(flags)
+    if flags.model in PRESETS and is_gone(flags.model):
+        raise GradgateError(f"{flags.model} is a preset, so give it as --preset, not as --model.")
     return _from_trained(read(flags.model, adapter=flags.adapter, quantize=flags.quantize), flags)
 
 

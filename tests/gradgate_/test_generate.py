@@ -155,7 +155,7 @@ def test_characters_are_streamed_whole():
 
 def test_the_text_stays_text_and_stops_at_its_end(generate, monkeypatch):
     script(monkeypatch, "\x1b[2J\r\x9b[/b]\t日\0unseen".encode())
-    out = generate("--prompt", "[b]\a", "--tokens", 99).out
+    out = generate("--prompt", "[b]\a", "--tokens", 10**30).out
     assert out == "[b]\ufffd\ufffd[2J\ufffd\ufffd[/b]\t日\n"
 
 
@@ -177,6 +177,7 @@ def test_a_large_vocabulary_needs_its_tokenizer_named(generate, tmp_path):
         ("--top-p", "nan", "--top-p must be above 0"),
         ("--system", "Be brief.", "--system is for a chat"),
         ("--adapter", "nowhere", "The adapter nowhere does not exist"),
+        ("hello", "there", "give the text as --prompt"),
         ("--tokens", 0, "'--tokens'"),
         ("--prompt", "caf\udce9", "The prompt is not valid UTF-8"),
         ("--model", "no\x1b\nwhere", "no\ufffd where does not exist"),

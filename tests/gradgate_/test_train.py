@@ -204,6 +204,8 @@ def test_running_out_of_memory_is_one_sentence(train, monkeypatch):
         ("--model model.pth --tokenizer big.json", "300 tokens, but the model's vocabulary only"),
         ("--model model.pth --preset rwkvx-tiny", "either --preset or --model"),
         ("--preset huge", "--preset must be one of rwkvx-tiny,"),
+        ("--model llama-tiny", "llama-tiny is a preset, so give it as --preset"),
+        ("--data verse.txt more.txt", "(more.txt); give each file its own --data"),
         ("--epochs 1", "either --steps or --epochs"),
         ("--seq-len 5000", "too few for --seq-len 5000"),
         ("--held-out-tokens 9999", "0 tokens to train on after holding out 1,380"),
