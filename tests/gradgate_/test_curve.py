@@ -9,7 +9,7 @@ import pytest
 from gradgate.formats.metrics import append_metrics
 from gradgate.training import curve
 from gradgate.training.loop import Trainer
-from tests.gradgate_.test_train import metrics
+from tests.gradgate_.runs import metrics
 
 PNG = b"\x89PNG"
 TINY = ("--preset", "llama-tiny", "--held-out-tokens", 9)

@@ -13,8 +13,8 @@ from gradgate.training.model_plan import ModelFlags
 from gradgate.training.plan import plan_run
 from tests.gradgate_.chats import END, START, messages, write_rows
 from tests.gradgate_.models import CHATML
+from tests.gradgate_.runs import metrics
 from tests.gradgate_.test_binidx import write_binidx
-from tests.gradgate_.test_train import metrics
 
 HI, HO = {"question": "Hi", "answer": "Ho"}, {"question": "Ho", "answer": "Hi"}
 

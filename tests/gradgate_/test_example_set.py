@@ -6,31 +6,15 @@ import numpy as np
 import pytest
 
 from gradgate.data.encoding import mark
-from gradgate.data.examples import cut_examples
-from gradgate.formats.long_array import LongArray
-from gradgate.training.example_set import ExampleSet
-from gradgate.training.settings import Settings
 from oracle.engine import OracleEngine
 from oracle.spec.batch import IGNORED
 from oracle.spec.config import AdamW
+from tests.gradgate_.example_sets import example, example_set, settings
 from tests.gradgate_.models import QWEN3, RWKVX, random_weights
 
 MODELS = pytest.mark.parametrize(
     "config", [QWEN3, replace(RWKVX, chunk=2, top_k=1)], ids=["qwen3", "rwkvx"]
 )
-
-
-def example(ids, first_trained=1):
-    return mark(np.array(ids), np.arange(len(ids)) >= first_trained)
-
-
-def example_set(examples, seq_len, **options):
-    found = cut_examples(LongArray.of(np.concatenate(examples)), seq_len, "the data")
-    return ExampleSet(found, 256, seq_len, **options)
-
-
-def settings(**given):
-    return Settings(**{"steps": 99, "batch_size": 1, "seq_len": 2048, "lr": 1} | given)
 
 
 def order(steps, count=10, padded=True, **given):

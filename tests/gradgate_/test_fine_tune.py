@@ -28,7 +28,7 @@ from oracle.spec.parameters import parameter_table, trainable_table
 from oracle.spec.tuning import Lora
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import CHATML, QWEN3, edit_json, random_weights, write_model
-from tests.gradgate_.test_train import metrics
+from tests.gradgate_.runs import assert_same_steps, metrics
 
 # Row n has a prompt of 22 tokens and n + 2 trained ones.
 ROWS = [{"question": f"{n}+{n}", "answer": "a" * (n + 1)} for n in range(5)]
@@ -232,8 +232,7 @@ def test_padding_and_accumulation_change_no_result(tune, pth, fake_gpu):
         common = f"--model {model} --precision strict --lr 1e-3 --epochs 2"
         tune(f"{common} --out a{number} --batch-size 4")
         tune(f"{common} --out b{number} --batch-size 2 --accumulation-steps 2 --backend cuda")
-        for exact, padded in zip(metrics(f"a{number}"), metrics(f"b{number}"), strict=True):
-            assert padded | {"tokens_per_s": 0} == pytest.approx(exact | {"tokens_per_s": 0})
+        assert_same_steps(f"b{number}", f"a{number}")
     assert fake_gpu.log == [("gate", (2, 64), 2), ("engine", "cuda", "strict")] * 2
 
 
@@ -242,8 +241,7 @@ def test_the_kernels_train_an_adapter_as_the_oracle_does(tune):
     tune(f"{flags} --eval-data chats.jsonl")
     done = tune(f"{flags} --eval-data chats.jsonl --backend emulated --recompute --out kernels")
     assert (done.status, done.err) == (0, "")
-    for ours, theirs in zip(metrics("kernels"), metrics(), strict=True):
-        assert ours | {"tokens_per_s": 0} == pytest.approx(theirs | {"tokens_per_s": 0}, rel=1e-3)
+    assert_same_steps("kernels", "run", rel=1e-3)
 
 
 def test_a_transformer_gets_the_usual_optimiser_and_a_short_warm_up(tune, monkeypatch):

@@ -15,9 +15,9 @@ from gradgate.training.corpus import Corpus
 from gradgate.training.reader import Reader
 from oracle.spec.batch import IGNORED
 from tests.gradgate_.chats import write_rows
+from tests.gradgate_.example_sets import example, example_set, settings
 from tests.gradgate_.models import QWEN3, RWKV7, RWKVX, SMOLLM2, random_weights
-from tests.gradgate_.test_example_set import example, example_set, settings
-from tests.gradgate_.test_train import metrics
+from tests.gradgate_.runs import assert_same_steps, metrics
 from tests.gradgate_.torch_files import write_pth
 
 SPARSE = replace(RWKVX, chunk=4, top_k=1)
@@ -132,8 +132,7 @@ def test_the_kernels_take_the_steps_of_the_oracle_which_keeps_examples_apart(run
     run(f"{flags} --out run")
     done = run(f"{flags} --backend emulated --out kernels")
     assert (done.status, done.err, 1 < len(metrics()) < 6) == (0, "", True)
-    for ours, theirs in zip(metrics("kernels"), metrics(), strict=True):
-        assert ours | {"tokens_per_s": 0} == pytest.approx(theirs | {"tokens_per_s": 0}, rel=1e-3)
+    assert_same_steps("kernels", "run", rel=1e-3)
 
 
 def test_the_summary_gives_the_share_and_says_when_few_steps_are_left(run):

@@ -19,7 +19,7 @@ from oracle.spec.errors import GradgateError
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.exports import random_adapter
 from tests.gradgate_.models import QWEN3, RWKV7, VERSE, random_weights, write_model
-from tests.gradgate_.test_train import metrics
+from tests.gradgate_.runs import files, metrics, outcome
 from tests.gradgate_.torch_files import write_pth
 
 ROWS = [{"question": f"{n}+{n}", "answer": "a" * (n + 1)} for n in range(10)]
@@ -54,19 +54,6 @@ def run(cli, qwen3, verse, monkeypatch, capsys):
             monkeypatch.setattr(Trainer, "_take", take)
 
     return train
-
-
-def files(folder="run"):
-    found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
-
-
-def outcome(folder="run"):
-    """The last checkpoint, the adapter, and the metrics without their speeds."""
-    found = files(folder)
-    last = max(name for name in found if name.endswith(".h5"))
-    kept = {name: data for name, data in found.items() if name == last or "adapter" in name}
-    return kept, [row | {"tokens_per_s": None} for row in metrics(folder)]
 
 
 def truncate(path):

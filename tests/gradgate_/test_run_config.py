@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.gradgate_.models import VERSE
-from tests.gradgate_.test_resume import outcome
-from tests.gradgate_.test_train import metrics
+from tests.gradgate_.runs import metrics, outcome
 
 CONFIG = """\
 preset = "llama-tiny"

@@ -1,4 +1,3 @@
-import json
 import math
 import sys
 from pathlib import Path
@@ -12,12 +11,8 @@ from gradgate.formats.checkpoint import read_checkpoint, read_optimizer_state
 from gradgate.sources import read_source
 from oracle.engine import OracleEngine
 from tests.gradgate_.models import RWKV7, VERSE, random_weights, write_tokenizer
+from tests.gradgate_.runs import assert_same_steps, files, metrics
 from tests.gradgate_.torch_files import write_pth
-
-
-def metrics(folder="run"):
-    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
 
 
 def test_a_run_learns_its_text_and_recites_it(train, cli):
@@ -63,8 +58,7 @@ def test_the_seed_decides_everything(train):
 def test_accumulation_equals_one_large_batch(train):
     train("--precision", "strict", "--out", "a", "--batch-size", 4)
     train("--precision", "strict", "--out", "b", "--accumulation-steps", 2)
-    for whole, split in zip(metrics("a"), metrics("b"), strict=True):
-        assert split | {"tokens_per_s": 0} == pytest.approx(whole | {"tokens_per_s": 0}, rel=1e-8)
+    assert_same_steps("b", "a", rel=1e-8)
 
 
 def test_epochs_set_the_steps(cli, verse):
@@ -179,9 +173,9 @@ def test_a_failed_gate_stops_the_run(train, fake_gpu):
 
 def test_another_run_is_never_overwritten(train):
     train()
-    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    before = files()
     assert train("--seed", 1).err.startswith("Error: run already holds a run; add --resume")
-    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+    assert files() == before
 
 
 def test_running_out_of_memory_is_one_sentence(train, monkeypatch):

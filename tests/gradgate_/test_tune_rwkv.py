@@ -14,11 +14,14 @@ from gradgate.formats.weights import LazyWeights
 from gradgate.sources import read_source
 from gradgate.training.growth import grown
 from oracle.spec.errors import GradgateError
+from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import RWKV7, random_weights
+from tests.gradgate_.runs import metrics
 from tests.gradgate_.torch_files import write_pth
 
 IDS = np.frombuffer(b"the cat sat on the mat\nthe cat sat", np.uint8)[None]
 DEEP = replace(RWKV7, rwkv_blocks=4)
+MATRICES = ("att.receptance", "att.key", "att.value", "att.output", "ffn.key", "ffn.value")
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def load(source, **options):
 
 
 def losses(run):
-    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [row["loss"] for row in metrics(run)]
 
 
 def changed(before, after):
@@ -82,13 +85,11 @@ def test_a_base_that_has_changed_is_refused(train, rwkv7, tmp_path):
 
 def test_only_replies_are_trained_and_a_state_keeps_them_apart(train, rwkv7, tmp_path):
     rows = [{"question": f"{n} + {n}?", "answer": str(2 * n)} for n in range(1, 5)]
-    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_rows(tmp_path / "sums.jsonl", *rows)
     flags = "--model", rwkv7, "--data", "sums.jsonl", "--steps", 1, "--seq-len", 200
     train(*flags, "--batch-size", 1, "--lora-rank", 2, "--pack")
     train(*flags, "--batch-size", 1, "--train-only", "state", "--out", "state")
-    packed, apart = (
-        json.loads((tmp_path / x / "metrics.jsonl").read_text()) for x in ("run", "state")
-    )
+    (packed,), (apart,) = metrics("run"), metrics("state")
     assert (packed["tokens"], apart["tokens"]) == (4 * 3, 3)  # a space, a digit and the end
 
 
@@ -105,14 +106,7 @@ def test_new_blocks_start_as_in_rwkvx(rwkv7):
     assert [b.prefix for b in source.config.blocks][2::3] == ["moba.0.", "moba.1."]
     np.testing.assert_equal({name: new.pop(f"rwkv.{name}") for name in old}, old)
     for j, before in enumerate((1, 3)):
-        for name in (
-            "att.receptance",
-            "att.key",
-            "att.value",
-            "att.output",
-            "ffn.key",
-            "ffn.value",
-        ):
+        for name in MATRICES:
             copy = new.pop(f"moba.{j}.{name}.weight")
             np.testing.assert_array_equal(copy, old[f"blocks.{before}.{name}.weight"])
         for norm in ("ln1", "ln2"):

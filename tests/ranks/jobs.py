@@ -1,6 +1,5 @@
 """Real ranks under mpirun. A job may run several commands, since starting takes longest."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ import numpy as np
 from gradgate.formats.checkpoint import read_trained
 from gradgate.formats.run_folder import checkpoints_in
 from scripts.kill_and_resume import ROOT
+from tests.gradgate_.runs import untimed
 
 MPIRUN = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or "mpirun"
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "OPENBLAS_NUM_THREADS": "1"}
@@ -58,15 +58,10 @@ def train(ranks, *commands, patch=""):
     return result
 
 
-def metrics(run):
-    lines = Path(run, "metrics.jsonl").read_text().splitlines()
-    return [{k: v for k, v in json.loads(line).items() if k != "tokens_per_s"} for line in lines]
-
-
 def worst_difference(run, expected):
     """Of every step's metrics, and the last weights and moments, each relative to its largest."""
     pairs = []
-    for got, wanted in zip(metrics(run), metrics(expected), strict=True):
+    for got, wanted in zip(untimed(run), untimed(expected), strict=True):
         assert got.keys() == wanted.keys()
         pairs += [(float(got[key]), float(x)) for key, x in wanted.items() if got[key] != x]
     saved = (read_trained(checkpoints_in(Path(folder))[-1]) for folder in (run, expected))

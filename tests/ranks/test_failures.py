@@ -12,7 +12,8 @@ import pytest
 from gradgate.formats.checkpoint import newest_sound, read_progress
 from gradgate.formats.run_folder import checkpoints_in
 from gradgate.parallel.launch import launched_ranks
-from tests.ranks.jobs import ENVIRONMENT, finish, metrics, start, train, training
+from tests.gradgate_.runs import metrics
+from tests.ranks.jobs import ENVIRONMENT, finish, start, train, training
 
 PROMPT_S = 30
 TINY = "--preset llama-tiny --backend cpu --batch-size 1 --seq-len 8 --data verse.txt --out run"

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 from gradgate.cli import main
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import VERSE, write_model
-from tests.ranks.jobs import metrics, train, worst_difference
+from tests.gradgate_.runs import metrics
+from tests.ranks.jobs import train, worst_difference
 
 BOUND = 1e-9
 STRICT = "--backend cpu --precision strict --steps 10 --save-every 5"

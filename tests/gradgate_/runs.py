@@ -1,0 +1,35 @@
+"""Reading what a run has left in its folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+
+def metrics(folder="run"):
+    """Every line must be strict JSON."""
+    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
+
+
+def untimed(folder="run"):
+    """The metrics without their speeds, which no two runs share."""
+    return [{k: v for k, v in row.items() if k != "tokens_per_s"} for row in metrics(folder)]
+
+
+def assert_same_steps(folder, expected, rel=None):
+    for ours, theirs in zip(untimed(folder), untimed(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=rel), (ours, theirs)
+
+
+def files(folder="run"):
+    found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
+
+
+def outcome(folder="run"):
+    """The last checkpoint, the adapter, and the metrics without their speeds."""
+    found = files(folder)
+    last = max(name for name in found if name.endswith(".h5"))
+    kept = {name: data for name, data in found.items() if name == last or "adapter" in name}
+    return kept, untimed(folder)
