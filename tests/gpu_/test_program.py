@@ -13,10 +13,8 @@ from gpu.ops.matmul import matmul
 from gpu.placement import REST_CALLS, Scratch
 from gpu.program import Program
 from gpu.schedule import assign_streams, dependencies
-from gpu.sources import KERNELS, signatures
 from gpu.tensor import FLOAT32, Tensor
 from parity.cases import QWEN3_QLORA, RAGGED
-from parity.inventory import every_variant
 from parity.samples import random_weights
 from tests.gpu_.op_programs import OpProgram, flattened, record_again
 
@@ -98,16 +96,6 @@ def test_what_a_kernel_would_get_wrong_is_refused(emulator, name, op, changes, m
     }
     with pytest.raises(ValueError, match=message):
         record_again(p, call, changes)
-
-
-def test_the_compile_check_covers_every_kernel_file():
-    files = {path.stem for path in KERNELS.glob("*.cu")}
-    variants = every_variant()
-    hoppers = {file for file in files if file.startswith("hopper_")}
-    for fast, unused in ((0, hoppers), (1, {"split"})):
-        assert {v.file for v in variants if ("FAST", fast) in v.defines} == files - unused
-    for file in files:
-        assert len(signatures(file)) == (KERNELS / f"{file}.cu").read_text().count("__global__")
 
 
 @pytest.fixture(params=[REST_CALLS, 0])

@@ -1,4 +1,4 @@
-"""Which kernels a model takes at Qwen3-4B's sizes. Nothing is held or run."""
+"""Which kernels are compiled, and which a model takes at Qwen3-4B's sizes. None is run."""
 
 from collections import Counter
 from dataclasses import replace
@@ -9,6 +9,7 @@ from gpu.engine import KernelEngine
 from gpu.jobs import Job
 from gpu.launches import ProductLaunch
 from gpu.runtimes.dry import DryRuntime, no_weights
+from gpu.sources import KERNELS, signatures
 from oracle.spec.transformer import QWEN3_4B
 from oracle.spec.tuning import Lora
 from parity.cases import QWEN2
@@ -34,6 +35,15 @@ def step(emulator, config, T, hopper, precision="fast"):
 @pytest.fixture(scope="module")
 def compiled():
     return set(every_variant())
+
+
+def test_the_compile_check_covers_every_kernel_file(compiled):
+    files = {path.stem for path in KERNELS.glob("*.cu")}
+    hoppers = {file for file in files if file.startswith("hopper_")}
+    for fast, unused in ((0, hoppers), (1, {"split"})):
+        assert {v.file for v in compiled if ("FAST", fast) in v.defines} == files - unused
+    for file in files:
+        assert len(signatures(file)) == (KERNELS / f"{file}.cu").read_text().count("__global__")
 
 
 @pytest.mark.parametrize(
