@@ -5,7 +5,7 @@ import numpy as np
 TOLERANCE = 1e-7
 # Rounding spoils a small step where an input has little effect, and curvature a large one where
 # it has much. A right gradient agrees at one of these, and a wrong one at none.
-STEPS = (1e-4, 1e-5, 1e-6, 1e-7)
+STEPS = (1e-5, 1e-6, 1e-4, 1e-7)  # the likeliest first
 
 
 def check_gradients(forward, backward, inputs, zero=(), directions=3):
@@ -36,8 +36,11 @@ def check_gradients(forward, backward, inputs, zero=(), directions=3):
         assert (lengths[name] < 1e-12 * longest) == (name in zero), f"d{name} is {lengths[name]}"
         scale = longest if name in zero else lengths[name]
         for direction in rng.normal(size=(directions, *grad.shape)):
-            slopes = np.array([slope(name, direction, step) for step in STEPS])
-            error = np.abs(slopes - np.vdot(grad, direction)).min() / scale
+            error = np.inf
+            for step in STEPS:
+                miss = abs(slope(name, direction, step) - np.vdot(grad, direction))
+                if (error := np.minimum(error, miss / scale)) < TOLERANCE:  # a NaN stays
+                    break
             assert error < TOLERANCE, f"d{name} is off by {error:.1e}"
 
 
