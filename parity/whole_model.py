@@ -24,6 +24,9 @@ from parity.metric import (
 )
 from parity.position import Frame, Tokens
 
+# Takes the loss, the first micro-batch's logits and the gradients.
+Checker = Callable[[float, Array, Grads], list[Check]]
+
 
 class Problem(NamedTuple):
     """One step's inputs. `selections` are the GPU's own, which the replay has checked."""
@@ -37,17 +40,25 @@ class Problem(NamedTuple):
 
 
 def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> list[Check]:
-    """For `strict`. `logits` are the first micro-batch's."""
+    return value_checker(problem)(loss, logits, grads)
+
+
+def value_checker(problem: Problem) -> Checker:
+    """For `strict`. The oracle runs once, however many results are then held to it."""
     with rounded_products(exact):
         expected_loss, expected_logits, expected = oracle_values(problem)
     results = {"loss": np.array(expected_loss), "logits": expected_logits}
     scale = _zero_scales(problem, results).get
     frame = Frame(("batch", "token", "logit"), Tokens(problem.batches[0].positions))
-    return [
-        compare("loss", np.array(loss), results["loss"], bounds.GATE, scale("loss", 0)),
-        compare("logits", logits, expected_logits, bounds.GATE, scale("logits", 0), frame),
-        *compare_all(grads, expected, bounds.GATE, _zero_scales(problem, expected)),
-    ]
+
+    def check(loss: float, logits: Array, grads: Grads) -> list[Check]:
+        return [
+            compare("loss", np.array(loss), results["loss"], bounds.GATE, scale("loss", 0)),
+            compare("logits", logits, expected_logits, bounds.GATE, scale("logits", 0), frame),
+            *compare_all(grads, expected, bounds.GATE, _zero_scales(problem, expected)),
+        ]
+
+    return check
 
 
 def check_gradients(problem: Problem, grads: Grads) -> list[Check]:

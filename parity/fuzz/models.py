@@ -29,11 +29,12 @@ from parity.metric import Check
 from parity.model_case import poison_gradients, same_step
 from parity.replay import Replay
 from parity.whole_model import (
+    Checker,
     Problem,
-    check_values,
     direction_checker,
     micro_batches,
     oracle_values,
+    value_checker,
 )
 
 DIFFERENCED = 4  # of a model's parameters in each trial
@@ -93,9 +94,9 @@ class Model:
         }
 
 
-def _judge(problem: Problem, precision: Precision) -> Callable[[float, Array, Grads], list[Check]]:
+def _judge(problem: Problem, precision: Precision) -> Checker:
     if precision == "strict":
-        return partial(check_values, problem)
+        return value_checker(problem)
     check = direction_checker(problem)
     return lambda loss, logits, grads: check(grads)
 

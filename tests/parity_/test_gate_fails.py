@@ -8,7 +8,7 @@ from oracle.engine import OracleEngine
 from parity.cases import CASES, SMALL
 from parity.large_case import LargeCase
 from parity.samples import document_positions, random_batch, random_weights
-from parity.whole_model import Problem, check_directions, check_values
+from parity.whole_model import Problem, check_directions, value_checker
 
 
 def failures(result):
@@ -28,15 +28,14 @@ def test_sampling_reaches_the_last_row(plant):
 def test_each_corrupted_gradient_is_named(rng):
     config = replace(SMALL, top_k=0)
     weights, batch = random_weights(rng, config), random_batch(rng, 75, document_positions(1, 6))
-    oracle, problem = (
-        OracleEngine(config, weights, "strict"),
-        Problem(config, weights, [batch], False, [], ()),
-    )
+    oracle = OracleEngine(config, weights, "strict")
+    problem = Problem(config, weights, [batch], False, [], ())
     (loss, grads), logits = oracle.loss_and_grads(batch), oracle.logits(batch)
+    check_values = value_checker(problem)
     for name, grad in grads.items():
         wrong = grad.copy()
         wrong.flat[-1] += 2e-3 * np.abs(grad).max()
-        checks = check_values(problem, loss, logits, grads | {name: wrong})
+        checks = check_values(loss, logits, grads | {name: wrong})
         assert [check.name for check in checks if not check.passed] == [name]
     flipped = check_directions(problem, {name: -grad for name, grad in grads.items()})
     assert not any(check.passed for check in flipped)
