@@ -42,6 +42,7 @@ def bench(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
     fits = {"ms": 7.0, "gib": 3.5, "versions": {"torch": "2"}}
     answers = {

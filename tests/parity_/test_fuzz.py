@@ -33,6 +33,7 @@ def fuzz(runtime, subjects, cases, seed=0):
     return Search(runtime, subjects, lambda trial: "kept.h5", seed).run(cases=cases)
 
 
+@pytest.mark.slow
 def test_a_short_run_passes_and_reaches_every_subject_and_op(runtime, monkeypatch):
     ops = set()
 
@@ -181,7 +182,9 @@ def test_finite_differences_see_a_slope_that_is_slightly_off(rng):
     assert [(check.name, check.passed) for check in checks] == [("dx", True), ("dy", False)]
 
 
-@pytest.mark.parametrize("subject", ["swiglu", "matmul-swiglu", "transformer"])
+@pytest.mark.parametrize(
+    "subject", ["swiglu", "matmul-swiglu", pytest.param("transformer", marks=pytest.mark.slow)]
+)
 def test_a_wrong_oracle_fails_the_finite_differences(emulator, monkeypatch, subject):
     def doubled(dy, gate, up):
         return dy * up, dy * gate

@@ -47,6 +47,7 @@ def gate(monkeypatch):
     return ran
 
 
+@pytest.mark.slow
 def test_it_runs_again_for_another_shape_card_or_source(gate, emulator, monkeypatch):
     assert gate(emulator)
     assert not gate(emulator)
@@ -95,6 +96,7 @@ def test_a_transformer_passes_at_any_shape(gate, runtime, config, shape):
     assert gate(runtime, shape, config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "named"),
     [
@@ -189,6 +191,8 @@ def uploads_4_bits_backwards(monkeypatch):
     monkeypatch.setattr(QuantizedMatrices, "upload", upload)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("first_step_only")
 @pytest.mark.parametrize(
     ("bug", "config"),
     [
@@ -205,6 +209,7 @@ def test_it_sees_the_wiring_of_this_run(emulator, monkeypatch, bug, config):
         preflight.gate_before_training(emulator, config, "strict", (1, 6), 1, print, recompute=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [CONFIG, replace(QWEN3_4B, lora=Lora(), quantize="nf4")])
 def test_the_small_cases_pass(runtime, config):
     case = preflight.small_case(preflight._shallow(config), recompute=False)
@@ -273,6 +278,7 @@ def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
     assert wired_like(step, emulator, "fast") == []
 
 
+@pytest.mark.usefixtures("first_step_only")
 @pytest.mark.parametrize(
     ("bug", "quantize", "case"),
     [

@@ -26,6 +26,8 @@ def least_model_and_no_receipts(monkeypatch, tmp_path):
     monkeypatch.setitem(preflight.CASES, "rwkvx-ragged", ragged)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("first_step_only")
 @pytest.mark.parametrize("bug", TUNED)
 def test_it_finds_a_bug_that_only_this_kind_of_run_meets(bug):
     with planted(BUGS[bug].edit, "emulated") as runtime, pytest.raises(GradgateError) as failure:
@@ -34,6 +36,7 @@ def test_it_finds_a_bug_that_only_this_kind_of_run_meets(bug):
     assert "tests nothing" not in str(failure.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("segment", "checked"), [(32, 65), (1, 3)])
 def test_it_takes_three_segments_of_a_long_row(emulator, monkeypatch, segment, checked):
     run_case, lengths = preflight.run_case, []

@@ -1,0 +1,11 @@
+"""Fixtures for the gate's own tests."""
+
+import pytest
+
+from parity import model_case
+
+
+@pytest.fixture
+def first_step_only(monkeypatch):
+    """For tests that expect a model's case to fail: later steps could only add failures."""
+    monkeypatch.setattr(model_case, "RATES", model_case.RATES[:1])
