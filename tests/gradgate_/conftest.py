@@ -1,14 +1,19 @@
 import sys
+from functools import cache
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import typer.main
 
 from gradgate.cli import main
 from oracle.engine import OracleEngine
 from oracle.spec.errors import BackendUnavailableError, GradgateError
 from tests.gradgate_.models import RWKVX, SMOLLM2, VERSE, random_weights, write_model
 from tests.gradgate_.torch_files import write_pth
+
+# Typer builds every command anew for each call, which takes as long as many a test.
+command_of = cache(typer.main.get_command)
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +57,7 @@ def cli(capsys, monkeypatch, tmp_path):
     """Runs a command in `tmp_path`, and returns its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # so that train's default is undone after
+    monkeypatch.setattr(typer.main, "get_command", command_of)
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])

@@ -81,7 +81,14 @@ def test_a_mean_must_not_count_ignored_targets():
         ("attention", "groups", SMALL | {"grouped": True}, "y dq dk dv", "where G > 1"),
         ("attention", "documents", SMALL | {"documents": True}, "y dq dk dv", ""),
         ("moba", "dense", SMALL, "y dq dk dv", "where some blocks are not selected"),
-        ("moba", "short mean", SMALL | {"dtype": "bfloat16"}, "y dq dk dv", ""),
+        pytest.param(
+            "moba",
+            "short mean",
+            SMALL | {"dtype": "bfloat16"},
+            "y dq dk dv",
+            "",
+            marks=pytest.mark.slow,
+        ),
         ("moba", "threshold", SMALL, "y dq dk dv", "with tied blocks"),
         ("moba", "chooses again", SMALL, "dq dk dv", "with tied blocks"),
         ("wkv7", "sign", SMALL, "dw", ""),
@@ -186,6 +193,7 @@ def test_attention_may_not_round_its_scores():
     assert any("sharp" in case.name and not case.passed for case in report.cases)
 
 
+@pytest.mark.slow
 def test_moba_may_break_ties_and_near_ties_either_way():
     assert gradgate.check("moba", partial(moba, ties="earlier"), **SMALL)
     limits = {"one_of": {"N": 16, "chunk": 4, "T": 48, "B": 2, "H": 2}}

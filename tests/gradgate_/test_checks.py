@@ -47,6 +47,7 @@ def test_a_case_of_hoppers_kernels_says_where_it_cannot_run(cli, monkeypatch):
     assert (done.status, done.out) == (2, "") and "hopper-products checks Hopper's" in done.err
 
 
+@pytest.mark.slow
 def test_a_freshly_trained_model_can_be_gated(cli, train, tmp_path):
     train("--steps", 1, "--lr", 0)  # its output matrices are still zero
     flags = ("--backend", "emulated", "--precision", "strict", "--top-k", 0)

@@ -164,7 +164,7 @@ def test_a_templates_date_does_not_change_overnight(cli, files):
 def test_every_file_of_real_data_trains_as_it_is(cli, data_folder):
     paths = [path for path in sorted(data_folder.iterdir()) if path.name != "README.md"]
     assert len(paths) >= 6
-    sizes = ("--steps", 1, "--batch-size", 1, "--seq-len", 256)
+    sizes = ("--steps", 1, "--batch-size", 1, "--seq-len", 256, "--held-out-tokens", 0)
     for path in paths:
         flags = ("--preset", "llama-tiny", "--backend", "cpu", "--out", path.stem, *sizes)
         done = cli("train", "--data", path, *flags)

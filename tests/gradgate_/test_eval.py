@@ -92,17 +92,8 @@ def test_bad_input_is_one_line(evaluate, verse, flags, cause):
 def test_a_closed_or_full_stdout_is_no_traceback(
     qwen3, verse, pytestconfig, redirection, status, error
 ):
-    command = [
-        sys.executable,
-        "-m",
-        "gradgate",
-        "eval",
-        verse,
-        "--model",
-        qwen3,
-        "--backend",
-        "cpu",
-    ]
+    flags = verse, "--model", qwen3, "--backend", "cpu", "--seq-len", "16", "--limit", "1"
+    command = [sys.executable, "-m", "gradgate", "eval", *flags]
     shell = ["sh", "-c", f'"$@" {redirection}', "sh", *command]
     done = subprocess.run(shell, capture_output=True, text=True, cwd=pytestconfig.rootpath)
     assert (done.returncode, done.stderr) == (status, error)

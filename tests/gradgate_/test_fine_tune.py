@@ -178,6 +178,7 @@ def test_a_preset_can_be_pre_trained_and_then_adapted(train, tune, cli):
     assert cli("generate", "--model", "run", "--system", "Be brief.", *flags).status == 0
 
 
+@pytest.mark.slow
 def test_rwkv_learns_conversations_and_then_chats(cli, chats):
     flags = ("--backend", "cpu", "--data", chats, "--out", "run", "--epochs", 25)
     assert cli("train", *flags).status == 0

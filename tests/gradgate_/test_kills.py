@@ -14,6 +14,8 @@ from gradgate.formats.run_folder import checkpoints_in
 from scripts.kill_and_resume import ROOT, Run, comparisons, kill_and_resume
 from tests.gradgate_.runs import metrics
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "--preset llama-tiny --steps 1000000 --save-every 1000000 --batch-size 1 --seq-len 8"
 # A shell has its background jobs ignore Ctrl-C, and so would a child of such a test run.
 MAIN = (

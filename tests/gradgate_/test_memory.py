@@ -35,6 +35,7 @@ def planned(done):
     return float(gib), int(layers)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_limit_and_gives_the_same_bits(tune, card):
     refused = tune("--memory-limit 1e-6 --out none")
     least = float(re.search(r"needs ([\d.]+) GiB, more than --memory-limit", refused.err)[1])

@@ -71,6 +71,7 @@ def test_the_parts_add_up_and_are_what_the_parameters_take(plan, wide):
     assert parts["optimiser"] == pytest.approx(3 * 4 * gib, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "changes"),
     [
@@ -100,6 +101,7 @@ def test_each_change_that_is_offered_fits(plan, wide, flags, changes):
         assert (changed["fits"], changed["peak_gib"]) == (True, change["peak_gib"])
 
 
+@pytest.mark.slow
 def test_the_words_say_the_same(cli, wide):
     fits, lacks = (cli("plan", "--model", wide, "--card", card) for card in ("h200", "1"))
     assert (fits.status, lacks.status) == (0, 1)

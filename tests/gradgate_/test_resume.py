@@ -25,6 +25,7 @@ from tests.gradgate_.torch_files import write_pth
 ROWS = [{"question": f"{n}+{n}", "answer": "a" * (n + 1)} for n in range(10)]
 LORA = "--model qwen3 --data chats.jsonl --lora-rank 2 --steps 6 --save-every 2 --no-pack"
 TEXT = "--model qwen3 --data verse.txt --steps 6 --save-every 2 --seq-len 8 --held-out-tokens 9"
+SLOW = pytest.mark.slow
 
 
 class Killed(BaseException):
@@ -65,9 +66,9 @@ def truncate(path):
     [
         "--model qwen3 --precision strict",
         "--model qwen3 --lora-rank 2",
-        "--model small --quantize nf4 --lora-rank 2 --backend emulated",
-        "--model small --backend emulated",
-        "--model model.pth --lora-rank 2",
+        pytest.param("--model small --quantize nf4 --lora-rank 2 --backend emulated", marks=SLOW),
+        pytest.param("--model small --backend emulated", marks=SLOW),
+        pytest.param("--model model.pth --lora-rank 2", marks=SLOW),
     ],
 )
 def test_a_stop_in_the_second_of_three_epochs_changes_no_order_rate_or_bit(run, pth, flags):
@@ -165,7 +166,7 @@ def flip_a_bit_of(tensors):
     [
         (TEXT, truncate),
         (LORA, flip_a_bit_of(lambda weights, _: weights)),
-        (f"{LORA} --backend emulated", truncate),
+        pytest.param(f"{LORA} --backend emulated", truncate, marks=SLOW),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_older_one(run, flags, spoil):
@@ -204,6 +205,7 @@ def test_a_checkpoint_of_another_version_is_not_taken_for_damaged(run, attribute
     assert files() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [2, 4])
 def test_each_change_is_named_and_refused(run, at):
     run(f"{TEXT} --lora-rank 2", at=at)
@@ -232,6 +234,7 @@ def test_each_change_is_named_and_refused(run, at):
     assert files() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "gone"),
     [
@@ -262,6 +265,7 @@ def test_but_not_an_adapters_base(run):
         read_source("run")
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_the_checkpoint_that_it_started_from(run):
     run(f"{TEXT} --keep 1 --out first", at=3)
     run(f"{TEXT} --model first --out whole")
@@ -281,6 +285,7 @@ def test_another_starting_adapter_is_refused(run):
     assert "digest of the starting weights differs" in run("--resume --adapter start2").err
 
 
+@pytest.mark.slow
 def test_what_changes_no_bit_may_change_and_is_remembered(run):
     run(f"{LORA} --backend emulated --out whole")
     run(f"{LORA} --backend emulated", at=3)

@@ -93,6 +93,7 @@ def test_only_replies_are_trained_and_a_state_keeps_them_apart(train, rwkv7, tmp
     assert (packed["tokens"], apart["tokens"]) == (4 * 3, 3)  # a space, a digit and the end
 
 
+@pytest.mark.slow
 def test_segments_train_as_whole_rows_do(train, rwkv7, tmp_path):
     flags = "--model", rwkv7, "--precision", "strict", "--lr", 0.01, "--held-out-tokens", 20
     train(*flags, "--out", "whole")

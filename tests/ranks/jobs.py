@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,20 @@ from scripts.kill_and_resume import ROOT
 from tests.gradgate_.runs import untimed
 
 MPIRUN = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or "mpirun"
-ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "OPENBLAS_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+    "OPENBLAS_NUM_THREADS": "1",
+    # The ranks may outnumber the cores, so one that waits sleeps: in MPICH, and by the prelude.
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "16",
+}
 # A shell has its background jobs ignore Ctrl-C, and so would a child of such a test run.
 PRELUDE = """
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 import gradgate.training.curve; gradgate.training.curve.draw = id
 import gpu.shards; gpu.shards.SMALLEST_BUCKET = 1
+import gradgate.parallel.ranks as waits; waits.ALERT_S, waits.DOZE_S = 0, 0.001
 from gradgate.cli import main
 RANK = int(os.environ["PMI_RANK"])
 """
@@ -58,15 +66,23 @@ def train(ranks, *commands, patch=""):
     return result
 
 
+@lru_cache(maxsize=4)
+def _trained(checkpoint):
+    """Its updates, and its weights and moments. Many runs are compared with the same one."""
+    weights, state = read_trained(checkpoint)
+    return state.updates, [dict(tensors) for tensors in (weights, state.m, state.v)]
+
+
 def worst_difference(run, expected):
     """Of every step's metrics, and the last weights and moments, each relative to its largest."""
     pairs = []
     for got, wanted in zip(untimed(run), untimed(expected), strict=True):
         assert got.keys() == wanted.keys()
         pairs += [(float(got[key]), float(x)) for key, x in wanted.items() if got[key] != x]
-    saved = (read_trained(checkpoints_in(Path(folder))[-1]) for folder in (run, expected))
-    (weights, state), (wanted, wanted_state) = saved
-    assert (list(weights), state.updates) == (list(wanted), wanted_state.updates)
-    for got, tensors in ((weights, wanted), (state.m, wanted_state.m), (state.v, wanted_state.v)):
+    (updates, saved), (wanted_updates, wanted) = (
+        _trained(checkpoints_in(Path(folder).absolute())[-1]) for folder in (run, expected)
+    )
+    assert (list(saved[0]), updates) == (list(wanted[0]), wanted_updates)
+    for got, tensors in zip(saved, wanted, strict=True):
         pairs += [(got[name], x) for name, x in tensors.items()]
     return np.max([np.abs(a - b).max() / (np.abs(b).max() or 1e-300) for a, b in pairs])

@@ -20,7 +20,7 @@ TINY = "--preset llama-tiny --backend cpu --batch-size 1 --seq-len 8 --data vers
 ENDLESS = f"{TINY} --steps 1000000 --log-every 1 --held-out-tokens 0"
 TELL_PID = "open(f'{RANK}.pid', 'w').write(str(os.getpid()))"
 
-pytestmark = pytest.mark.usefixtures("cli", "verse")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cli", "verse")]
 
 
 def pids():

@@ -29,6 +29,8 @@ from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, RWKV7, RWKVX, random_weights
 from tests.ranks.jobs import finish, start, train, training, worst_difference
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "rwkvx": replace(RWKVX, chunk=4, top_k=1),
     "attention-only": replace(RWKVX, train_only="attention"),
@@ -148,13 +150,20 @@ def links(request, runtime):
     return SimpleNamespace(name=request.param, patch=APART * (request.param == "NCCL"))
 
 
-def test_three_ranks_pass_the_rehearsal(runtime, links):
+def test_three_ranks_pass_the_rehearsal(runtime, links, tmp_path):
     code = f"""
+import fcntl
 from gpu.runtimes import open_runtime
 from gradgate.parallel import links, ranks, rehearsal
 from parity.model_case import ModelCase
 from tests.ranks.test_kernels import MODELS
 runtime, three = open_runtime({runtime.name!r}), ranks.Ranks(3)
+load = runtime.load
+def load_in_turn(variants):  # so that only one rank compiles each kernel
+    with open({str(tmp_path / "lock")!r}, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        load(variants)
+runtime.load = load_in_turn
 own = links.connect(three, runtime)
 for name, config in MODELS.items():
     case = ModelCase(name, config, B=1, T=11, ignored=0.3)

@@ -15,6 +15,8 @@ from tests.gradgate_.models import VERSE, write_model
 from tests.gradgate_.runs import metrics
 from tests.ranks.jobs import train, worst_difference
 
+pytestmark = pytest.mark.slow
+
 BOUND = 1e-9
 STRICT = "--backend cpu --precision strict --steps 10 --save-every 5"
 # A step has four rows.
