@@ -43,8 +43,9 @@ DEVICE void mma_bf16(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
-  emulator::mma(d, a, b0, b1, [](u32 x, u32 y) {
-    return low_bf16(x) * low_bf16(y) + high_bf16(x) * high_bf16(y);
+  emulator::mma(d, a, b0, b1, [](emulator::Bits x, emulator::Bits y) {
+    using emulator::Square;
+    return Square(x << 16) * Square(y << 16) + Square(x & 0xffff0000) * Square(y & 0xffff0000);
   });
 #endif
 }
@@ -57,8 +58,8 @@ DEVICE void mma_tf32(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
-  emulator::mma(d, a, b0, b1, [](u32 x, u32 y) {
-    return __uint_as_float(x & 0xffffe000) * __uint_as_float(y & 0xffffe000);
+  emulator::mma(d, a, b0, b1, [](emulator::Bits x, emulator::Bits y) {
+    return emulator::Square(x & 0xffffe000) * emulator::Square(y & 0xffffe000);
   });
 #endif
 }

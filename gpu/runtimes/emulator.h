@@ -98,6 +98,7 @@ struct Bytes {
 
 static Thread threads[MAX_BLOCK];
 static int started;
+static int direction;  // from one lane to the next: 1 or -1
 static bool block_vote;
 static bool signalled;  // something has happened that a polling thread may be waiting for
 static unsigned long long blocks_begun;
@@ -106,9 +107,15 @@ static volatile sig_atomic_t progressed;  // a block has begun since the watchdo
 
 static Thread& thread() { return threads[threadIdx.x]; }
 
+// At a warp operation a lane wakes the next one itself, which halves the switches.
 static __attribute__((noinline)) void yield(State state) {
   thread().state = state;
-  if (!_setjmp(thread().context)) _longjmp(scheduler, 1);
+  if (_setjmp(thread().context)) return;
+  unsigned next = threadIdx.x + direction;
+  if (state != AT_WARP_BARRIER || next / 32 != threadIdx.x / 32 || threads[next].state != READY)
+    _longjmp(scheduler, 1);
+  threadIdx.x = next;
+  _longjmp(thread().context, 1);
 }
 
 static __attribute__((noinline)) void resume(int index) {
@@ -152,7 +159,7 @@ static void run_warp(Thread* lanes, bool reversed) {
 
 static void run_block(bool reversed) {
   int count = blockDim.x;
-  progressed = true, ++blocks_begun;
+  progressed = true, ++blocks_begun, direction = reversed ? -1 : 1;
   memset(setup.shared, 0xff, setup.shared_bytes);  // NaN
   for (Bytes array : shared_arrays) memset(array.begin, 0xff, array.count);
   for (Thread* t = threads; t < threads + count; ++t)
@@ -182,18 +189,29 @@ const Value* exchange(Value value) {
   return lanes;
 }
 
-// The m16n8 tensor-core product. `times` multiplies one register of a by one of b.
+// What a lane holds of a product: two rows by two columns, in the order of `d`.
+using Square = float __attribute__((vector_size(16)));
+using Bits = unsigned __attribute__((vector_size(16)));
+
+// The m16n8 tensor-core product. `times` multiplies registers of a by those of b, four at once.
+// Inlined, it would be most of what there is to compile.
 template <typename F>
-void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1, F times) {
+__attribute__((noinline)) void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1,
+                                   F times) {
+  // A lane spreads its registers to the places of a Square in which they will be needed.
   struct Fragments {
-    unsigned a[4], b[2];
+    Bits a[2], b[2];
   };
-  auto lanes = exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  static const Bits COLUMNS[2] = {{~0u, 0, ~0u, 0}, {0, ~0u, 0, ~0u}};
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int e = 0; e < 4; ++e)
-    for (int k = 0; k < 8; ++k)
-      d[e] += times(lanes[4 * g + k % 4].a[e / 2 + k / 4 * 2],
-                    lanes[4 * (2 * t + e % 2) + k % 4].b[k / 4]);
+  auto lanes = exchange(Fragments{{{a[0], a[0], a[1], a[1]}, {a[2], a[2], a[3], a[3]}},
+                                  {b0 & COLUMNS[g % 2], b1 & COLUMNS[g % 2]}});
+  const Fragments *rows = lanes + 4 * g, *left = lanes + 8 * t, *right = left + 4;
+  Square total;
+  memcpy(&total, d, sizeof total);
+  for (int half = 0; half < 2; ++half)
+    for (int k = 0; k < 4; ++k) total += times(rows[k].a[half], left[k].b[half] | right[k].b[half]);
+  memcpy(d, &total, sizeof total);
 }
 
 static void* dynamic_shared(size_t bytes) {

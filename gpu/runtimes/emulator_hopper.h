@@ -107,10 +107,6 @@ struct Product {
     return swizzled(corner + 128 * i + j / 64 * next_box + j % 64 * 2);
   }
 
-  // Two rows by two columns, in the order of `d`.
-  using Square = float __attribute__((vector_size(16)));
-  using Bits = unsigned __attribute__((vector_size(16)));
-
   static unsigned pair(const Half* first) { return *(const unsigned*)first; }
 
   // Of two pairs, one for each column: the first halves, and the second.
