@@ -20,7 +20,8 @@ def segment_groups(layout: Layout, table: Mapping[str, Parameter]) -> Array:
     """(segments,2), as `adamw_update` takes them. Tensors that share a segment share a group."""
     groups = np.zeros((layout.segments, 2), np.float32)
     for name, parameter in table.items():
-        groups[layout.segments_of(name)] = parameter.lr_scale, parameter.decays
+        rows = layout.segments_of(name)
+        groups[rows, 0], groups[rows, 1] = parameter.lr_scale, parameter.decays
     return groups
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradgate.backends import Backend
 from gradgate.formats.hub import CONFIG
-from gradgate.formats.json_file import Fields
+from gradgate.formats.tokenizer_config import companion_fields
 from gradgate.sources import Source
 from gradgate.training.memory import check_oracle_fits
 from gradgate.training.presets import fine_tuning
@@ -47,6 +47,5 @@ def row_length(source: Source) -> int:
 
 def context_length(source: Source) -> int:
     """How many tokens the model was made to see at once."""
-    fields = Fields.parse(source.companions.get(CONFIG, "{}"), f"The model's {CONFIG}")
-    stated = fields.get("max_position_embeddings", int, 0)
+    stated = companion_fields(source.companions, CONFIG).get("max_position_embeddings", int, 0)
     return stated if stated > 0 else row_length(source)

@@ -121,7 +121,7 @@ class EmulatedRuntime(Runtime):
         exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
         headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
         source = "".join(headers) + _SHARED.sub(_share, source) + exports
-        level = "-O1" if edited else "-O2"  # an edited kernel runs too little to repay more
+        level = "-Og" if edited else "-O2"  # an edited kernel runs too little to repay more
         command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
         name = f"{variant.file}-{digest(source, self.toolchain, self.device, *command)}.so"
         library = cache_folder("emulator") / name

@@ -23,7 +23,12 @@ from gradgate.cli.plan import plan
 from gradgate.cli.train import train
 from gradgate.terminal import note, say
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(parity)
 app.command()(fuzz)
 app.command()(check)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gradgate
-from tests.gradgate_.test_train import metrics
+from tests.gradgate_.runs import metrics
 
 # Three logits after "the cat" at steps 3 and 6, and the losses of steps 4 to 6.
 KNOWN = {

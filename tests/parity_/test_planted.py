@@ -52,7 +52,7 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
     assert {bug.kind for bug in bugs} == set(Kind)
 
 
-# Without these the emulator runs just the same. docs/planted.md says why.
+# Without these the emulator runs just the same. docs/gate.md says why.
 UNSEEN_BARRIERS = {"hopper_ptx.cuh": 1, "hopper_sweep.cuh": 1}
 
 
