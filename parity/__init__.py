@@ -1,8 +1,7 @@
 """The gate, which holds the kernels to the oracle, and the benchmark that stands behind it.
 
 What is run
-    cases                  every case by name; start here
-    *_case, *_cases        the kinds of case: a whole model, a large one, single ops
+    cases/                 every case by name, and a module for each kind of case; start here
     samples                their random weights and inputs
     variants, inventory    Hopper's kernels or the portable ones; all that a card may compile
 

@@ -26,11 +26,11 @@ from parity.cases import (
     RAGGED,
     RWKV7,
 )
-from parity.op_cases import WkvCase
-from parity.product_cases import ProductCase
+from parity.cases.ops import WkvCase
+from parity.cases.products import ProductCase
+from parity.cases.seams import SeamCase
+from parity.cases.tokens import GatesCase
 from parity.samples import random_weights
-from parity.seam_case import SeamCase
-from parity.token_cases import GatesCase
 from parity.variants import forced
 
 

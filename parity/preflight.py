@@ -28,9 +28,9 @@ from oracle.spec.nf4 import BLOCK
 from oracle.spec.transformer import TransformerConfig
 from oracle.spec.tuning import Lora
 from parity.cases import CASES, RAGGED, gated_precisions
+from parity.cases.large import LargeCase
+from parity.cases.model import ModelCase
 from parity.gate import run_case
-from parity.large_case import LargeCase
-from parity.model_case import ModelCase
 from parity.variants import Case, Forced, applies, forced
 
 WHOLE_BLOCKS: dict[str, Any] = {"width": 2 * BLOCK, "ffn_width": 3 * BLOCK}

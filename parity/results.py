@@ -6,10 +6,8 @@ from typing import Any
 
 from oracle.spec.config import Precision
 from parity.culprit import Culprit, find_culprit
-from parity.kinds import OPS, full_name
+from parity.kinds import full_name
 from parity.metric import Check
-
-__all__ = ["OPS", "CaseResult"]
 
 
 @dataclass(frozen=True)

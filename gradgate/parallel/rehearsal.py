@@ -15,8 +15,8 @@ from oracle.spec.batch import loss_weights
 from oracle.spec.config import AdamW, ModelConfig, Precision
 from oracle.spec.errors import GradgateError
 from parity import bounds, samples
+from parity.cases.model import ModelCase
 from parity.metric import Check, compare, largest
-from parity.model_case import ModelCase
 from parity.preflight import small_case_like
 
 # Both steps start from the same weights, so no rounding is carried from one into the other. Under

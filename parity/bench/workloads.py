@@ -15,9 +15,9 @@ from oracle.spec.transformer import QWEN3_4B
 from oracle.spec.tuning import Lora
 from parity import kinds
 from parity.bench.floors import Work, work_of
-from parity.large_case import LargeCase
-from parity.model_case import ModelCase
-from parity.op_cases import AttentionCase, WkvCase
+from parity.cases.large import LargeCase
+from parity.cases.model import ModelCase
+from parity.cases.ops import AttentionCase, WkvCase
 from parity.replay import Replay
 from parity.results import CaseResult
 

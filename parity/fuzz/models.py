@@ -19,6 +19,7 @@ from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.parameters import parameter_table
 from parity import kinds
 from parity.cases import PRECISIONS
+from parity.cases.model import poison_gradients, same_step
 from parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
 from parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
 from parity.fuzz.dice import Dice
@@ -26,7 +27,6 @@ from parity.fuzz.differences import Arrays, check_slopes
 from parity.fuzz.op_subject import ANY_ZERO, replayed
 from parity.fuzz.trial import Groups, Inputs
 from parity.metric import Check
-from parity.model_case import poison_gradients, same_step
 from parity.replay import Replay
 from parity.whole_model import (
     Checker,

@@ -22,12 +22,12 @@ from oracle.ops.nf4 import quantize
 from oracle.rounding import exact
 from oracle.spec.arrays import Array
 from oracle.spec.nf4 import BLOCK
+from parity.cases.products import packed_matrix
 from parity.fuzz.dice import Dice
 from parity.fuzz.differences import Arrays, check_slopes
 from parity.fuzz.op_subject import OpSubject, Uploads, expected
 from parity.fuzz.trial import Inputs
 from parity.metric import Check
-from parity.product_cases import packed_matrix
 
 BOX = 64  # the inner indices of one slot, and a worker's rows
 BAND = 8 * CLUSTER * ROWS  # the rows that the clusters take before they go further down

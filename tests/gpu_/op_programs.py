@@ -36,8 +36,8 @@ from gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
 from oracle.spec.nf4 import BLOCK, NF4_VALUES
 from oracle.spec.transformer import Rope
 from parity.bounds import ADAMW_SETTINGS
+from parity.cases.products import packed_matrix
 from parity.metric import compare_all
-from parity.product_cases import packed_matrix
 from parity.variants import can_run_hopper, forced
 
 RECORDERS = {}

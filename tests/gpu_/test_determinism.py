@@ -13,7 +13,7 @@ from gpu.tensor import FLOAT32, INT32
 from oracle.spec.batch import Batch
 from oracle.spec.config import AdamW
 from parity.cases import LLAMA, PRECISIONS, SMALL
-from parity.model_case import same_step
+from parity.cases.model import same_step
 from parity.samples import random_weights, spread
 
 MODELS = {"rwkvx": SMALL, "llama": replace(LLAMA, layers=1)}

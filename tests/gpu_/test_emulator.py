@@ -12,8 +12,8 @@ from gpu.runtimes.base import KernelFault
 from gpu.runtimes.emulated import EmulationError
 from gpu.tensor import FLOAT32
 from oracle.spec.errors import BackendUnavailableError
-from parity.op_cases import AttentionCase, LossCase, WkvCase
-from parity.product_cases import PackedCase
+from parity.cases.ops import AttentionCase, LossCase, WkvCase
+from parity.cases.products import PackedCase
 from parity.variants import Forced
 
 

@@ -29,10 +29,10 @@ from oracle.spec.parameters import Parameter
 from oracle.spec.tuning import Lora
 from parity import bounds
 from parity.cases import CASES, LLAMA, LLAMA_QLORA, PRECISIONS, QWEN3, RAGGED
-from parity.decode_case import DecodeCase
+from parity.cases.decode import DecodeCase
+from parity.cases.model import poison_gradients, same_step, structural_zeros
+from parity.cases.ops import WkvCase
 from parity.metric import compare_all, to_bfloat16
-from parity.model_case import poison_gradients, same_step, structural_zeros
-from parity.op_cases import WkvCase
 from parity.replay import Replay
 from parity.samples import document_positions, random_batch, random_weights, spread, uniform
 from parity.whole_model import Problem, check_directions, check_values

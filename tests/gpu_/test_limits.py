@@ -20,9 +20,9 @@ from gpu.programs import run_once
 from gpu.tensor import INT32, ceil_div
 from oracle.ops import attention
 from oracle.spec.tuning import Lora
-from parity import bounds, results
+from parity import bounds, kinds
 from parity.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
-from parity.large_case import LargeCase
+from parity.cases.large import LargeCase
 from parity.metric import compare, compare_all, to_bfloat16
 from parity.replay import Replay
 from parity.rounded.attention import BlockwiseAttention
@@ -74,7 +74,7 @@ def test_more_tokens_or_heads_than_a_grid_axis_holds(runtime, model, many, preci
     engine, _ = case.prepare(runtime, precision)
     result = case.check(engine, lambda adamw: engine.step([batch], adamw, l2wrap=True).loss)
     assert result.failures == []
-    checked = {check.name.partition(".")[0] for check in result.groups[results.OPS]}
+    checked = {check.name.partition(".")[0] for check in result.groups[kinds.OPS]}
     assert checked == {call.name for call in engine.last_program.calls}
     assert ("moba_select" in checked) == (model == "rwkvx")
 

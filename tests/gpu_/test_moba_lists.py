@@ -9,7 +9,7 @@ from gpu.ops.moba_lists import make_lists
 from gpu.program import Program, op
 from gpu.programs import run_once
 from gpu.tensor import INT32
-from parity.op_cases import AttentionCase
+from parity.cases.ops import AttentionCase
 from parity.samples import document_positions, spread
 from tests.gpu_.op_programs import run_poisoned
 

@@ -10,8 +10,8 @@ from gpu.program import Program
 from gpu.runtimes.architectures import PORTABLE, shared_limit
 from gpu.runtimes.emulated import EmulationError
 from parity.cases import PRECISIONS
-from parity.op_cases import WkvCase
-from parity.token_cases import GatesCase
+from parity.cases.ops import WkvCase
+from parity.cases.tokens import GatesCase
 from tests.parity_.trials import misses, simplest
 
 SMALLEST_SHARED_LIMIT = shared_limit(PORTABLE)

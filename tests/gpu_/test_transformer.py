@@ -25,8 +25,8 @@ from oracle.spec.parameters import parameter_table
 from oracle.spec.transformer import Rope
 from oracle.spec.tuning import Lora
 from parity.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
-from parity.decode_case import DecodeCase
-from parity.model_case import ModelCase
+from parity.cases.decode import DecodeCase
+from parity.cases.model import ModelCase
 from parity.replay import Replay
 from parity.samples import document_positions, random_batch, random_weights
 from tests.gpu_.op_programs import assert_close

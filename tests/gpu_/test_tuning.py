@@ -14,7 +14,7 @@ from gpu.programs import Programs, Recorded
 from gpu.runtimes import tuning
 from gpu.tensor import BFLOAT16, FLOAT32, INT32
 from oracle.spec.errors import OutOfMemoryError
-from parity.product_cases import ProductCase
+from parity.cases.products import ProductCase
 
 PRODUCT = Product(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
 

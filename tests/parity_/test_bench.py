@@ -15,8 +15,8 @@ from parity.bench.run import Benchmark
 from parity.bench.tables import print_report
 from parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
 from parity.cases import CASES, QWEN3_QLORA, RAGGED
-from parity.large_case import LargeCase
-from parity.op_cases import AttentionCase, WkvCase
+from parity.cases.large import LargeCase
+from parity.cases.ops import AttentionCase, WkvCase
 
 CONFIG = replace(RAGGED, width=64, attention_blocks=1)
 TINY = [

@@ -15,13 +15,13 @@ from gpu.runtimes.emulated import EmulationError
 from oracle.spec.batch import IGNORED
 from parity import replay as replaying
 from parity.cases import LLAMA, QWEN2, QWEN3_QLORA, RAGGED
-from parity.decode_case import DecodeCase
+from parity.cases.decode import DecodeCase
+from parity.cases.large import LargeCase
+from parity.cases.model import ModelCase
+from parity.cases.ops import AttentionCase, LossCase, WkvCase
 from parity.gate import run_case
 from parity.kinds import OPS
-from parity.large_case import LargeCase
 from parity.layers import layers_of, layers_of_calls
-from parity.model_case import ModelCase
-from parity.op_cases import AttentionCase, LossCase, WkvCase
 from parity.printing import print_case
 from parity.replay import Replay
 from parity.results import CaseResult

@@ -7,7 +7,7 @@ from gpu.ops.hopper_product import NO_ADAPTER, matmul_swiglu_backward, matmul_sw
 from gpu.program import Program
 from gpu.sources import KERNELS, signatures
 from parity.bench.floors import IN_PART, IN_PLACE, Ceilings, Work, work_of
-from parity.op_cases import AttentionCase
+from parity.cases.ops import AttentionCase
 
 
 def test_the_tensors_that_count_twice_or_not_at_all_exist():

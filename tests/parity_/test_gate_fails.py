@@ -6,7 +6,7 @@ import numpy as np
 
 from oracle.engine import OracleEngine
 from parity.cases import CASES, SMALL
-from parity.large_case import LargeCase
+from parity.cases.large import LargeCase
 from parity.samples import document_positions, random_batch, random_weights
 from parity.whole_model import Problem, check_directions, value_checker
 
@@ -44,7 +44,7 @@ def test_each_corrupted_gradient_is_named(rng):
 def test_a_zero_gradient_that_the_case_did_not_declare(emulator, monkeypatch):
     case = replace(CASES["rwkvx-small"], T=1, documents=())
     assert case.run(emulator, "strict").passed
-    monkeypatch.setattr("parity.model_case.ZERO_FOR_ONE_TOKEN", ())
+    monkeypatch.setattr("parity.cases.model.ZERO_FOR_ONE_TOKEN", ())
     assert {"rwkv.blocks.0.att.w0", "op gated_wkv_backward.draw_w"} <= failures(
         case.run(emulator, "strict")
     )

@@ -12,7 +12,7 @@ from rich.console import Console
 from gpu.sources import KERNELS, Edit, signatures
 from oracle.spec.errors import GradgateError
 from parity.cases import CASES
-from parity.op_cases import OpCase
+from parity.cases.ops import OpCase
 from parity.planted import run_planted
 from parity.planted.bug import Kind
 from parity.planted.catalogue import BUGS, PARTS

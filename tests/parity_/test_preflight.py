@@ -20,8 +20,8 @@ from oracle.spec.transformer import QWEN3_4B
 from oracle.spec.tuning import Lora
 from parity import preflight
 from parity.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
-from parity.large_case import LargeCase
-from parity.model_case import ModelCase
+from parity.cases.large import LargeCase
+from parity.cases.model import ModelCase
 from parity.planted.catalogue import BUGS
 from parity.planted.planting import planted
 from parity.samples import random_weights

@@ -155,7 +155,7 @@ def test_three_ranks_pass_the_rehearsal(runtime, links, tmp_path):
 import fcntl
 from gpu.runtimes import open_runtime
 from gradgate.parallel import links, ranks, rehearsal
-from parity.model_case import ModelCase
+from parity.cases.model import ModelCase
 from tests.ranks.test_kernels import MODELS
 runtime, three = open_runtime({runtime.name!r}), ranks.Ranks(3)
 load = runtime.load

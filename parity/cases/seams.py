@@ -11,7 +11,7 @@ from gpu.ops.seam import Seam
 from gpu.ops.spans import N, longest_span
 from gpu.program import Program
 from gpu.tensor import FLOAT32, INT32, Tensor
-from parity.op_cases import OpCase
+from parity.cases.ops import OpCase
 from parity.samples import document_positions, spread, uniform
 
 

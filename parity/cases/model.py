@@ -19,7 +19,7 @@ from oracle.spec.engine import OptimizerState, StepReport
 from oracle.spec.nf4 import Nf4, StoredWeights
 from oracle.spec.parameters import parameter_table
 from parity import bounds, kinds, samples
-from parity.adamw_case import check_update
+from parity.cases.adamw import check_update
 from parity.layers import layers_of
 from parity.metric import LEAST_SCALE, Check, compare_all
 from parity.replay import Replay

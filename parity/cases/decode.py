@@ -13,8 +13,8 @@ from oracle.spec.batch import Batch
 from oracle.spec.config import Precision
 from oracle.spec.transformer import TransformerConfig
 from parity import bounds, kinds, samples
+from parity.cases.model import same_step
 from parity.metric import compare_all
-from parity.model_case import same_step
 from parity.replay import Replay
 from parity.results import CaseResult
 

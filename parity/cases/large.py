@@ -18,8 +18,8 @@ from oracle.spec.batch import IGNORED, Batch
 from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
 from oracle.spec.nf4 import StoredWeights
 from parity import bounds, kinds, samples
+from parity.cases.model import poison_gradients, same_step, structural_zeros
 from parity.layers import layers_of
-from parity.model_case import poison_gradients, same_step, structural_zeros
 from parity.replay import Replay
 from parity.results import CaseResult
 

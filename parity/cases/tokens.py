@@ -20,7 +20,7 @@ from gpu.tensor import FLOAT32, INT32, Tensor
 from oracle.ops.unit_length import SHORTEST, unit_length_forward
 from oracle.spec.config import HEAD_SIZE
 from oracle.spec.transformer import Rope
-from parity.op_cases import OpCase
+from parity.cases.ops import OpCase
 from parity.samples import spread, uniform
 
 

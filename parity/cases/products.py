@@ -21,7 +21,7 @@ from gpu.tensor import FLOAT32, UINT8, Tensor
 from oracle.ops.nf4 import quantize
 from oracle.spec.arrays import Array
 from oracle.spec.nf4 import NF4_VALUES
-from parity.op_cases import OpCase
+from parity.cases.ops import OpCase
 from parity.samples import spread
 
 

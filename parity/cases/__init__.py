@@ -10,15 +10,15 @@ from oracle.spec.parameters import parameter_count, trainable_table
 from oracle.spec.transformer import Rope, TransformerConfig
 from oracle.spec.tuning import RWKV_PROJECTIONS, Lora
 from parity import bounds
-from parity.adamw_case import AdamWCase
-from parity.decode_case import DecodeCase
-from parity.large_case import LargeCase
-from parity.model_case import ModelCase
-from parity.nf4_case import Nf4Case
-from parity.op_cases import AttentionCase, LossCase, WkvCase
-from parity.product_cases import FoldedCase, LoraCase, PackedCase, ProductCase
-from parity.seam_case import SeamCase
-from parity.token_cases import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
+from parity.cases.adamw import AdamWCase
+from parity.cases.decode import DecodeCase
+from parity.cases.large import LargeCase
+from parity.cases.model import ModelCase
+from parity.cases.nf4 import Nf4Case
+from parity.cases.ops import AttentionCase, LossCase, WkvCase
+from parity.cases.products import FoldedCase, LoraCase, PackedCase, ProductCase
+from parity.cases.seams import SeamCase
+from parity.cases.tokens import FarRopeCase, GatesCase, NormCase, SkewedCase, WideCase, WindowCase
 from parity.variants import Case, Forced
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
