@@ -58,7 +58,8 @@ def _as_trained(request: Request) -> Source:
 
 def _hf(source: Source, request: Request) -> str:
     if isinstance(source.config, RwkvConfig):
-        raise GradgateError("transformers has no RWKV; end --out in .pth, or in .gguf for RWKV-7.")
+        endings = ".pth" if source.config.attention_blocks else ".pth or .gguf"
+        raise GradgateError(f"transformers has no RWKV; end --out in {endings}.")
     reads_bytes = source.config.vocab_size <= ByteTokenizer.vocab_size
     known = request.tokenizer or source.tokenizer or reads_bytes
     text = text_side(source, request.tokenizer, request.chat_template) if known else None
