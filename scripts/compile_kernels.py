@@ -8,66 +8,57 @@ import argparse
 import ctypes
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from importlib import metadata
-from itertools import product
-from typing import NamedTuple
 
+from gpu.runtimes import nvrtc
 from gpu.runtimes.architectures import COMPILED, HOPPER, shared_limit
+from gpu.sources import Variant
 from parity.inventory import variants_within
 
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 
-
-class Job(NamedTuple):
-    label: str
-    source: str
-    options: tuple[str, ...]
-    version: int
-    arch: str
+Job = tuple[Variant, int]  # and the architecture
 
 
-@cache
-def load_nvrtc(version: int) -> ctypes.CDLL:
-    """Load it by its path in the wheel, since a search could find another one."""
-    wheel = WHEELS[version]
+def libraries_of(version: int) -> list[str]:
+    """NVRTC and its built-ins, by their paths in the wheel."""
     try:
-        paths = {file.name: str(file.locate()) for file in metadata.files(wheel) or ()}
-        library = paths[f"libnvrtc.so.{version}"]
-    except (metadata.PackageNotFoundError, KeyError):
-        sys.exit(f"NVRTC {version} is missing: install {wheel}, or the `compilers` extra.")
-    for name, path in paths.items():
-        if name.startswith("libnvrtc-builtins.so"):
-            ctypes.CDLL(path)  # NVRTC will ask for it by name alone
+        files = metadata.files(WHEELS[version]) or ()
+    except metadata.PackageNotFoundError:
+        sys.exit(f"NVRTC {version} is missing: install the `compilers` extra.")
+    names = "libnvrtc.so", "libnvrtc-builtins.so"
+    return [str(file.locate()) for file in files if file.name.startswith(names)]
 
-    nvrtc, major, minor = ctypes.CDLL(library), ctypes.c_int(), ctypes.c_int()
-    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    if major.value != version:
-        sys.exit(f"{wheel} holds NVRTC {major.value}.{minor.value}, not {version}.")
-    nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
-    return nvrtc
+
+def use_nvrtc(version: int, libraries: list[str]) -> None:
+    """The bindings take one that the process has loaded, before they search."""
+    for library in libraries:
+        ctypes.CDLL(library)
+    if nvrtc.version()[0] != version:
+        sys.exit(f"NVRTC {nvrtc.version()} was loaded in place of {version}.")
 
 
 def complaint(job: Job) -> str:
-    """Compile to machine code -> what went wrong, or nothing."""
-    nvrtc, program = load_nvrtc(job.version), ctypes.c_void_p()
-    options = [option.encode() for option in (*job.options, f"-arch={job.arch}")]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), job.source.encode(), None, 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(
-        program, len(options), (ctypes.c_char_p * len(options))(*options)
-    )
-    log_size, cubin_size = ctypes.c_size_t(), ctypes.c_size_t()
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(log_size))
-    nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(cubin_size))
-    log = ctypes.create_string_buffer(log_size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    """What went wrong, or nothing."""
+    variant, architecture = job
+    options = nvrtc.options_for(variant, architecture)
+    if not options[-1].startswith(f"-arch=sm_{architecture}"):
+        return "This NVRTC does not know the architecture."
+    try:
+        compiled = nvrtc.compile_kernel(variant.source(), options)
+    except RuntimeError as error:
+        return str(error)
+    return compiled.warnings or ("" if compiled.cubin else "No machine code came out.")
 
-    if message := log.value.decode(errors="replace").strip():
-        return message
-    if status or not cubin_size.value:
-        return f"No machine code came out ({nvrtc.nvrtcGetErrorString(status).decode()})."
-    return ""
+
+def failures(jobs: list[Job], version: int) -> int:
+    count, setup = 0, (version, libraries_of(version))
+    with ProcessPoolExecutor(initializer=use_nvrtc, initargs=setup) as pool:
+        for (variant, architecture), message in zip(jobs, pool.map(complaint, jobs), strict=True):
+            if message:
+                count += 1
+                print(f"FAILED {variant.label}, NVRTC {version}, sm_{architecture}\n{message}\n")
+    return count
 
 
 def main() -> int:
@@ -77,35 +68,19 @@ def main() -> int:
     parser.add_argument("--arch", nargs="+", type=int, default=COMPILED, help="89 is sm_89")
     arguments = parser.parse_args()
 
-    usable = {arch: variants_within(shared_limit(arch)) for arch in arguments.arch}
-    matching = {v for found in usable.values() for v in found if arguments.match in v.label}
-    variants = sorted(matching, key=lambda variant: variant.label)
-    if not variants:
-        sys.exit(f"No variant's label contains {arguments.match!r}.")
-    for version in arguments.nvrtc:
-        load_nvrtc(version)
     jobs = [
-        Job(
-            variant.label,
-            variant.source(),
-            variant.options,
-            version,
-            f"sm_{arch}{'a' * variant.needs_hopper}",
-        )
-        for variant, version, arch in product(variants, arguments.nvrtc, arguments.arch)
-        if variant in usable[arch] and (arch == HOPPER or not variant.needs_hopper)
+        (variant, architecture)
+        for architecture in arguments.arch
+        for variant in sorted(variants_within(shared_limit(architecture)), key=lambda v: v.label)
+        if arguments.match in variant.label and (architecture == HOPPER or not variant.needs_hopper)
     ]
     if not jobs:
-        sys.exit("Hopper's variants are compiled only for sm_90.")
+        sys.exit(f"No variant for these architectures has {arguments.match!r} in its label.")
 
-    print(f"Compiling {len(variants)} variants, {len(jobs)} times in all.", flush=True)
-    failed = 0
-    with ProcessPoolExecutor() as pool:
-        for job, message in zip(jobs, pool.map(complaint, jobs), strict=True):
-            if message:
-                failed += 1
-                print(f"FAILED {job.label}, NVRTC {job.version}, {job.arch}\n{message}\n")
-    print(f"kernels: {len(jobs) - failed} passed, {failed} failed")
+    total = len(jobs) * len(arguments.nvrtc)
+    print(f"Compiling {len(dict(jobs))} variants, {total} times in all.", flush=True)
+    failed = sum(failures(jobs, version) for version in arguments.nvrtc)
+    print(f"kernels: {total - failed} passed, {failed} failed")
     return 1 if failed else 0
 
 

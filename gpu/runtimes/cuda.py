@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import cupy
 from cupy.cuda import runtime as cudart
 
 from gpu.launches import Launch, Product, ProductLaunch
-from gpu.runtimes import architectures, tuning
+from gpu.runtimes import architectures, nvrtc, tuning
 from gpu.runtimes.base import STREAMS, KernelFault, Runtime
+from gpu.runtimes.binaries import load_or_build
 from gpu.runtimes.box_map import describe
 from gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
 from gpu.schedule import assign_streams
-from gpu.sources import Variant, signatures
+from gpu.sources import Variant, cache_folder, digest, signatures
 from gpu.tensor import Memory
 from oracle.spec.errors import BackendUnavailableError, OutOfMemoryError
 
@@ -51,7 +53,7 @@ class CudaRuntime(Runtime):
         self.slot = self._card.pci_bus_id
         self.processors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
-        self.architecture = 10 * properties["major"] + properties["minor"]
+        self.architecture = self._target = 10 * properties["major"] + properties["minor"]
         if self.architecture < architectures.OLDEST:
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
         if architectures.portable_is_forced():
@@ -60,7 +62,7 @@ class CudaRuntime(Runtime):
             self.shared_limit = architectures.shared_limit(self.architecture)
         self.hopper = self.architecture == architectures.HOPPER
         try:
-            self._cublas, nvrtc = Cublas(), cupy.cuda.nvrtc.getVersion()
+            self._cublas, (major, minor) = Cublas(), nvrtc.version()
         except Exception as error:  # each library reports a missing file in its own way
             cause = str(error).partition("\n")[0]
             raise BackendUnavailableError(
@@ -68,7 +70,7 @@ class CudaRuntime(Runtime):
                 "cuda12 or cuda13."
             ) from error
         self.toolchain = (
-            f"NVRTC {nvrtc[0]}.{nvrtc[1]}, cuBLASLt {self._cublas.version}, "
+            f"NVRTC {major}.{minor}, cuBLASLt {self._cublas.version}, "
             f"CuPy {cupy.__version__}, driver for CUDA {cudart.driverGetVersion()}"
         )
         self._stream = self._streams[0]
@@ -208,10 +210,18 @@ class CudaRuntime(Runtime):
         cudart.memsetAsync(address, byte, nbytes, self._stream.ptr)
 
     def _compile(self, variant: Variant, source: str, edited: bool) -> dict[str, Any]:
-        self._card.use()  # this is a worker thread
-        target = ("-arch=sm_90a",) if variant.needs_hopper else ()
-        module = cupy.RawModule(code=source, options=variant.options + target)
-        return {kernel: module.get_function(kernel) for kernel in signatures(variant.file)}
+        options = nvrtc.options_for(variant, self._target)
+
+        def build(file: Path) -> None:
+            file.write_bytes(nvrtc.compile_kernel(source, options).cubin)
+
+        def load(file: Path) -> dict[str, Any]:
+            self._card.use()  # this is a worker thread
+            module = cupy.RawModule(path=str(file))
+            return {kernel: module.get_function(kernel) for kernel in signatures(variant.file)}
+
+        name = f"{variant.file}-{digest(source, self.toolchain, *options)}.cubin"
+        return load_or_build(cache_folder("cubins") / name, build, load, keep=not edited)
 
 
 def _event() -> Any:

@@ -6,7 +6,6 @@ import platform
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 from gpu.launches import KernelLaunch, Launch, Product, ProductLaunch
 from gpu.runtimes import architectures
 from gpu.runtimes.base import STREAMS, KernelFault, Runtime
+from gpu.runtimes.binaries import load_or_build
 from gpu.runtimes.fenced import fenced_memory
 from gpu.schedule import assign_streams
 from gpu.sources import Variant, cache_folder, digest, signatures
@@ -123,20 +123,16 @@ class EmulatedRuntime(Runtime):
         source = "".join(headers) + _SHARED.sub(_share, source) + exports
         level = "-Og" if edited else "-O2"  # an edited kernel runs too little to repay more
         command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
-        name = f"{variant.file}-{digest(source, self.toolchain, self.device, *command)}.so"
-        library = cache_folder("emulator") / name
-        if library.exists():
-            return ctypes.CDLL(str(library))
-        with tempfile.TemporaryDirectory() as folder:
-            built = str(Path(folder) / name)
+
+        def build(file: Path) -> None:
             result = subprocess.run(
-                [*command, "-o", built], input=source.encode(), capture_output=True, check=False
+                [*command, "-o", file], input=source.encode(), capture_output=True, check=False
             )
             if result.returncode:
                 raise RuntimeError(f"{variant.label} did not compile:\n{result.stderr.decode()}")
-            if not edited:
-                _keep(Path(built), library)
-            return ctypes.CDLL(built)
+
+        name = f"{variant.file}-{digest(source, self.toolchain, self.device, *command)}.so"
+        return load_or_build(cache_folder("emulator") / name, build, _open, keep=not edited)
 
     def _run_kernel(self, launch: KernelLaunch) -> None:
         values = [np.array(value) for value in launch.values(_describe)]
@@ -182,15 +178,8 @@ def _share(declaration: re.Match[str]) -> str:
     return declaration[0] + "".join(calls)
 
 
-def _keep(built: Path, library: Path) -> None:
-    """Put a library in the cache, whole or not at all. Without a cache it is only slower."""
-    partial = library.with_suffix(f".{os.getpid()}.partial")
-    try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(built, partial)
-        partial.replace(library)
-    except OSError:
-        return
+def _open(library: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(library))
 
 
 def _latest_first(launches: Sequence[Launch]) -> list[Launch]:

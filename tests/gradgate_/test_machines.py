@@ -21,7 +21,14 @@ LIBRARIES = (
     *("cupy", "cupy.cuda", "cuda", "cuda.bindings", "cuda.bindings.driver", "cuda.pathfinder"),
     *("nvmath", "nvmath.bindings", "nvmath.bindings.cublasLt"),
 )
-USERS = ("cuda", "cublas", "box_map")
+USERS = ("cuda", "cublas", "box_map", "nvrtc")
+NVRTC_RESULTS = {
+    "Version": (12, 8),
+    "GetSupportedArchs": ([75, 80, 86, 89, 90, 100, 120],),
+    "CreateProgram": ("program",),
+    **dict.fromkeys(("GetProgramLogSize", "GetCUBINSize"), (0,)),
+    **dict.fromkeys(("CompileProgram", "GetProgramLog", "GetCUBIN"), ()),
+}
 
 
 class DriverError(Exception):
@@ -29,7 +36,7 @@ class DriverError(Exception):
 
 
 @pytest.fixture
-def cuda(monkeypatch):
+def cuda(monkeypatch, tmp_path):
     """Stands in for all of the libraries, on an H200. What imports them does so afresh."""
     library = MagicMock()
     library.cuda = library.runtime = library
@@ -42,6 +49,9 @@ def cuda(monkeypatch):
         "minor": 0,
     }
     library.__version__ = "14.2.0"
+    for call, results in NVRTC_RESULTS.items():
+        getattr(library.nvrtc, f"nvrtc{call}").return_value = (0, *results)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # its kernels are empty
     monkeypatch.delenv("GRADGATE_PORTABLE", raising=False)
     for name in LIBRARIES:
         monkeypatch.setitem(sys.modules, name, library)
@@ -49,6 +59,7 @@ def cuda(monkeypatch):
         monkeypatch.setitem(sys.modules, f"gpu.runtimes.{name}", None)
         monkeypatch.setattr(gpu.runtimes, name, None, raising=False)
         del sys.modules[f"gpu.runtimes.{name}"]
+        monkeypatch.delattr(gpu.runtimes, name)
     return library
 
 
@@ -66,7 +77,7 @@ def test_the_cpu_trains_and_a_gpu_request_names_the_remedy(train, cuda, missing,
     elif missing == "driver":
         cuda.Device.side_effect = DriverError("cudaErrorInsufficientDriver")
     else:
-        cuda.nvrtc.getVersion.side_effect = OSError("libnvrtc.so: no such file")
+        cuda.nvrtc.nvrtcVersion.side_effect = OSError("libnvrtc.so: no such file")
     refused, fallen_back = train("--backend", "cuda"), train("--backend", "auto")
     assert (refused.status, fallen_back.status) == (2, 0)
     assert remedy in refused.err
@@ -97,6 +108,27 @@ def test_the_forced_limit_counts_static_shared_memory_too(cuda, monkeypatch):
     with pytest.raises(KernelFault, match="split_tf32 needs 101377 bytes"):
         runtime.run(launch)
     assert kernel.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("card", "portable", "file", "target"),
+    [
+        ((9, 0), "0", "hopper_product", b"-arch=sm_90a"),
+        ((9, 0), "0", "split", b"-arch=sm_90"),
+        ((9, 0), "1", "split", b"-arch=sm_90"),
+        ((12, 1), "0", "split", b"-arch=sm_120"),
+    ],
+)
+def test_nvrtc_is_told_one_architecture_and_asked_once(
+    cuda, monkeypatch, card, portable, file, target
+):
+    """NVRTC 12 refuses two."""
+    monkeypatch.setenv("GRADGATE_PORTABLE", portable)
+    cuda.getDeviceProperties.return_value |= {"major": card[0], "minor": card[1]}
+    for _ in range(2):
+        gpu.runtimes.open_runtime("cuda").load([Variant(file, ())])
+    (call,) = cuda.nvrtc.nvrtcCompileProgram.call_args_list
+    assert [option for option in call.args[2] if b"arch" in option] == [target]
 
 
 def test_a_misspelt_switch_is_refused(cuda, monkeypatch):
