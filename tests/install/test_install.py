@@ -13,10 +13,14 @@ from pathlib import Path
 
 import pytest
 
+from parity.cases import CASES
+
 ROOT = Path(__file__).parents[2]
-PYTHONS = ("3.11", "3.12")
 PACKAGES = ("gpu", "gradgate", "oracle", "parity")
-CASES = ("rwkvx-sparse", "hopper-attention-grouped")  # together they read both emulator headers
+SOME_CASES = (
+    "rwkvx-sparse",
+    "hopper-attention-grouped",
+)  # they need both of the emulator's headers
 PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
@@ -43,9 +47,16 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
     assert sorted(packed) == sorted(committed)
 
 
-@pytest.mark.parametrize("version", PYTHONS)
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version):
+@pytest.mark.parametrize(
+    ("way", "version", "cases"),
+    [
+        ("wheel", "3.12", ()),  # the whole gate, which takes minutes
+        ("wheel", "3.11", SOME_CASES),
+        ("git", "3.12", SOME_CASES),
+        ("git", "3.11", SOME_CASES),
+    ],
+)
+def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version, cases):
     python = shutil.which(f"python{version}")
     assert python, f"python{version} is not on PATH"
     run(python, "-m", "venv", "--without-pip", "env", cwd=tmp_path, PYENV_VERSION=version)
@@ -59,11 +70,11 @@ def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version)
 
     assert f"Python {version}." in gradgate("doctor", "--backend", "emulated")
 
-    chosen = [f"--case={name}" for name in CASES]
+    chosen = [f"--case={name}" for name in cases]
     gradgate("parity", *chosen, "--json=gate.json", "--html=gate.html")
     report = json.loads((folder / "gate.json").read_text())
     assert (report["backend"], report["passed"]) == ("emulated", True)
-    assert {case["name"] for case in report["cases"]} == set(CASES)
+    assert {case["name"] for case in report["cases"]} == set(cases or CASES)
 
     gradgate("train", "--steps=20", "--out=run")
     steps = (folder / "run/metrics.jsonl").read_text().splitlines()
