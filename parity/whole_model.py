@@ -119,10 +119,16 @@ def _widened(weights: Weights) -> Weights:
 
 
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
-    """A declared zero is measured against the largest gradient of its layer, or else of any."""
+    """A declared zero is measured against the largest gradient of its layer, or else of any.
+
+    If all that is trained has none, a share of the logits' gradient is the only scale left.
+    """
     sizes, scales = {name: largest(grad) for name, grad in expected.items()}, {}
     overall = max(sizes.values()) or LEAST_SCALE
     noise = bounds.ORACLE_NOISE * overall
+    trained = sum(batch.trained for batch in problem.batches)
+    if trained and overall < bounds.ORACLE_NOISE / trained:
+        overall, noise = bounds.FAINTEST_RESULT / trained, bounds.ORACLE_NOISE / trained
     for name, size in sizes.items():
         if size <= noise and any(fnmatchcase(name, pattern) for pattern in problem.zeros):
             layer = name.removesuffix(".weight").rpartition(".")[0] + "."

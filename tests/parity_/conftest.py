@@ -2,10 +2,10 @@
 
 import pytest
 
-from parity import model_case
+from parity.cases import model
 
 
 @pytest.fixture
 def first_step_only(monkeypatch):
     """For tests that expect a model's case to fail: later steps could only add failures."""
-    monkeypatch.setattr(model_case, "RATES", model_case.RATES[:1])
+    monkeypatch.setattr(model, "RATES", model.RATES[:1])

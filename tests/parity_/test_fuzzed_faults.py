@@ -8,6 +8,7 @@ import pytest
 from gpu.ops.adamw import settings_of
 from gpu.ops.spans import SPANS
 from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gpu.parameters import ParameterStore
 from gpu.program import Program
 from gpu.programs import run_once
 from oracle.ops.unit_length import unit_length_forward
@@ -148,3 +149,31 @@ def test_the_gate_judges_a_rotation_without_norms_or_biases(emulator):
     trial = simplest("rotary")
     assert not {"bias", "q_norm"} & trial.inputs.keys()
     assert misses(emulator, trial) == []
+
+
+def equal_logits():
+    """Every row of the head is the same, so the logits' gradients cancel in it."""
+    x = simplest("lora").inputs
+    x |= model_inputs(Dice(lambda n: 0), replace(x["config"], vocab_size=9, tied=True), 1, 1)
+    (name,) = (name for name in x if name.endswith("embed_tokens.weight"))
+    return Trial("lora", "strict", x | {name: np.tile(x[name][:1], (9, 1))})
+
+
+def target_in_a_later_document():
+    """The state reaches only the first, which shares a chunk of WKV with the second."""
+    config = replace(simplest("rwkv").inputs["config"], rwkv_blocks=2, train_only="state")
+    x = simplest("rwkv").inputs | model_inputs(Dice(lambda n: 0), config, 1, 8)
+    x["positions"], x["targets"] = document_positions(1, 8, [[4]]), np.array([[IGNORED] * 7 + [1]])
+    return Trial("rwkv-tuned", "strict", x)
+
+
+@pytest.mark.parametrize("trial", [equal_logits, target_in_a_later_document])
+def test_where_all_that_is_trained_has_no_gradient_rounding_passes_and_a_leak_does_not(
+    emulator, monkeypatch, trial
+):
+    assert run_trial(emulator, trial()).failures == []
+    read = ParameterStore.read
+    monkeypatch.setattr(
+        ParameterStore, "read", lambda *a: {n: x + 1e-5 for n, x in read(*a).items()}
+    )
+    assert run_trial(emulator, trial()).failures != []
