@@ -66,6 +66,8 @@ figures:  ## On a GPU, record the reports and rewrite the docs' tables from them
 	GRADGATE_PORTABLE=1 $(PYTHON) -m gradgate bench --json docs/figures/bench-portable.json
 	$(PYTHON) -m scripts.scaling docs/figures/ranks.json
 	$(PYTHON) -m scripts.doc_tables
+	mkdir -p runs && $(PYTHON) -m scripts.failing_page runs/report.html
+	chromium --headless --hide-scrollbars --window-size=1100,850 --screenshot=docs/figures/report.png runs/report.html
 
 lint:  ## Check style, formatting, types and the direction of imports
 	$(PYTHON) -m ruff check $(ARGS)

@@ -1,0 +1,18 @@
+"""Write the gate's page for a planted bug: the one of which the README shows a picture."""
+
+import sys
+from pathlib import Path
+
+from gradgate.backends import open_kernels
+from gradgate.cli.reports import write_page
+from parity.cases import CASES, PRECISIONS
+from parity.gate import run_case
+from parity.planted.catalogue import BUGS
+
+BUG, CASE = "wkv-decay-of-state", "rwkvx-ragged"
+
+if __name__ == "__main__":
+    runtime = open_kernels("auto")
+    runtime.edit = BUGS[BUG].edit
+    results = [run_case(CASES[CASE], runtime, precision) for precision in PRECISIONS]
+    write_page(Path(sys.argv[1]), f"The gate, {runtime.device}", results)
