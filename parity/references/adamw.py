@@ -6,7 +6,7 @@ from oracle import adamw
 from oracle.spec.arrays import Array
 from oracle.spec.config import AdamW
 from parity import bounds
-from parity.metric import largest
+from parity.metric import LEAST_SCALE, largest
 from parity.references.registry import Expected, Versus, reference
 
 PIECE = 1 << 14  # segments; a large model's gradient is never widened to float64 whole
@@ -15,7 +15,9 @@ PIECE = 1 << 14  # segments; a large model's gradient is never widened to float6
 @reference({}, as_stored=True)
 def adamw_measure(grad: Array) -> Expected:
     norm = adamw.global_norm(grad[first : first + PIECE] for first in range(0, len(grad), PIECE))
-    return {"out": np.array([norm**2])}
+    # Float32 loses each square that is below its normal numbers, as of a gradient under 1e-19.
+    lost = grad.size * LEAST_SCALE if norm else 0
+    return {"out": Versus(np.array([norm**2]), bounds.GATE, max(norm**2, lost / bounds.GATE))}
 
 
 @reference({"verdict": "K"}, internal=("out",))

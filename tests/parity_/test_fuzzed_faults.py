@@ -177,3 +177,9 @@ def test_where_all_that_is_trained_has_no_gradient_rounding_passes_and_a_leak_do
         ParameterStore, "read", lambda *a: {n: x + 1e-5 for n, x in read(*a).items()}
     )
     assert run_trial(emulator, trial()).failures != []
+
+
+def test_the_gate_judges_a_gradient_whose_squares_float32_cannot_hold(runtime):
+    x = simplest("adamw").inputs
+    faint = {"grad": np.float32(3e-23) * np.sign(x["grad"])}
+    assert run_trial(runtime, Trial("adamw", "strict", x | faint)).failures == []
