@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help test test-slow test-install crosscheck parity fuzz planted bench demo figures lint kernels
+.PHONY: help doctor test test-slow test-install crosscheck parity fuzz planted bench demo figures lint kernels
 
 # The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
@@ -8,7 +8,7 @@ GPU := $(shell echo $(CUDA) | awk '$$1 >= 13 { print "cuda13" } $$1 == 12 { prin
 ifndef PYTHON
 VENV := .venv-$(or $(GPU),cpu)
 PYTHON := $(VENV)/bin/python
-test test-slow test-install parity fuzz planted bench demo figures lint: $(VENV)/installed
+doctor test test-slow test-install parity fuzz planted bench demo figures lint: $(VENV)/installed
 # Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
 kernels: PYTHON := .venv-compilers/bin/python
 kernels: .venv-compilers/installed
@@ -22,6 +22,9 @@ help:  ## Show this list
 	@echo
 	@echo 'ARGS="..." is passed on. Each target sets up the virtual environment it needs;'
 	@echo 'PYTHON=python3 uses that interpreter instead and installs nothing in it.'
+
+doctor:  ## Say what is missing on this machine, and how to mend it
+	$(PYTHON) -m gradgate doctor $(ARGS)
 
 # The tests share the cores as processes, each with one thread.
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 8

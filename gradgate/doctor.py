@@ -1,6 +1,8 @@
 """What each back end needs of a machine, whether it is here, and the remedy if not."""
 
 import re
+import shlex
+import sys
 import warnings
 from collections.abc import Iterator
 from importlib import import_module, metadata
@@ -14,7 +16,7 @@ from gpu.sources import Variant
 from oracle.spec.errors import BackendUnavailableError, GradgateError
 
 CUDAS = (12, 13)  # those that have an extra
-LIBRARIES = {"NVRTC": "nvrtc", "cuBLASLt": "cublasLt"}
+LIBRARIES = {"nvrtc": "nvidia-cuda-nvrtc", "cublasLt": "nvidia-cublas"}  # wheels of CUDA 13
 BINDINGS = {"cuda-bindings": "cuda.bindings.driver", "nvmath-python": "nvmath.bindings.cublasLt"}
 EXTRAS = {  # the module that each brings, and what needs it
     "fuzz": ("hypothesis", "gradgate fuzz"),
@@ -41,13 +43,15 @@ class Finding(NamedTuple):
 def examine_cuda() -> list[Finding]:
     """All that is wrong at once. If nothing is, the back end starts and compiles a kernel."""
     findings, cuda = _driver_and_cards()
-    installed = cupy_packages()
-    findings.append(cupy := _cupy(installed, cuda))
+    cupys = {name: version for name, version in _packages().items() if _CUPY.fullmatch(name)}
+    findings.append(cupy := _cupy(cupys, cuda))
     if not cupy.remedy:  # its remedy brings the rest too
-        extra = _extra_of(installed, cuda)
-        findings += _cuda_wheels(extra)
+        # A driver for CUDA 13 runs CuPy for 12 too.
+        cupys_cuda = next((x for x in CUDAS if f"cupy-cuda{x}x" in cupys), cuda)
+        findings += _cuda_wheels(cupys_cuda, cuda)
         if not any(finding.remedy for finding in findings):
-            findings.append(_start("cuda", "Kernels", f"In a new environment: {_install(extra)}"))
+            remedy = f"Install gradgate with its extra cuda{cuda} in a new environment."
+            findings.append(_start("cuda", "Kernels", remedy))
     return findings
 
 
@@ -61,13 +65,6 @@ def examine_extras() -> list[Finding]:
         Finding(extra, f"for {use}", "" if find_spec(module) else _install(extra))
         for extra, (module, use) in EXTRAS.items()
     ]
-
-
-def cupy_packages() -> dict[str, str]:
-    """Their versions by name. All of them write to the one folder `cupy`."""
-    found = ((package.metadata["Name"] or "", package) for package in metadata.distributions())
-    named = ((name.lower().replace("_", "-"), package) for name, package in found)
-    return {name: package.version for name, package in named if _CUPY.fullmatch(name)}
 
 
 def _driver_and_cards() -> tuple[list[Finding], int]:
@@ -104,37 +101,45 @@ def _cards(cards: list[Card]) -> Iterator[Finding]:
         yield Finding(f"Card {index}", found, remedy)
 
 
-def _cupy(installed: dict[str, str], cuda: int) -> Finding:
-    found = " and ".join(f"{name} {version}" for name, version in sorted(installed.items()))
-    install = _install(f"cuda{cuda}")
-    if not installed:
-        return Finding("CuPy", "not installed", install)
-    replace = f"pip uninstall {' '.join(sorted(installed))} && {install}"
-    if len(installed) > 1:
-        return Finding("CuPy", f"{found}, which overwrite each other's files", replace)
-    if not set(installed) <= {"cupy", *(f"cupy-cuda{x}x" for x in CUDAS if x <= cuda)}:
-        return Finding("CuPy", f"{found}, which does not fit CUDA {cuda}", replace)
+def _cupy(cupys: dict[str, str], cuda: int) -> Finding:
+    """All of CuPy's packages write to the one folder `cupy`, and both of NCCL's to one too."""
+    found = " and ".join(f"{name} {version}" for name, version in sorted(cupys.items()))
+    nccls = [f"nvidia-nccl-cu{x}" for x in CUDAS] if len(cupys) > 1 else []
+    remedy = _install(f"cuda{cuda}", *cupys, *nccls, *_too_new_for(cuda))
+    if not cupys:
+        return Finding("CuPy", "not installed", remedy)
+    if len(cupys) > 1:
+        return Finding("CuPy", f"{found}, which overwrite each other's files", remedy)
+    if not set(cupys) <= {"cupy", *(f"cupy-cuda{x}x" for x in CUDAS if x <= cuda)}:
+        return Finding("CuPy", f"{found}, which does not fit CUDA {cuda}", remedy)
     if cause := _import_error("cupy"):
-        return Finding("CuPy", f"{found}, which does not load: {cause}", replace)
+        return Finding("CuPy", f"{found}, which does not load: {cause}", remedy)
     return Finding("CuPy", found)
 
 
-def _extra_of(installed: dict[str, str], cuda: int) -> str:
-    """A driver for CUDA 13 runs CuPy for 12 too, whose libraries must then be of 12."""
-    return f"cuda{next((x for x in CUDAS if f'cupy-cuda{x}x' in installed), cuda)}"
-
-
-def _cuda_wheels(extra: str) -> Iterator[Finding]:
-    for name, module in BINDINGS.items():
+def _cuda_wheels(cupys_cuda: int, drivers_cuda: int) -> Iterator[Finding]:
+    extra = f"cuda{cupys_cuda}"
+    for package, module in BINDINGS.items():
         cause = _import_error(module)
-        yield Finding(name, cause or "installed", _install(extra) if cause else "")
-    for name, library in LIBRARIES.items():
-        try:  # the search that CuPy and nvmath-python make
-            loaded = import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library)
+        yield Finding(package, cause or "installed", _install(extra, package) if cause else "")
+    for library, wheel in LIBRARIES.items():
+        try:  # the search that CuPy and the bindings make
+            path = str(import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library).abs_path)
         except (ImportError, RuntimeError, OSError):
-            yield Finding(name, "not found", _install(extra))
+            yield Finding(
+                library, "not found", _install(extra, wheel + "-cu12" * (cupys_cuda == 12))
+            )
+            continue
+        if (major := re.search(r"\.so\.(\d+)", path)) and int(major[1]) > drivers_cuda:
+            remedy = _install(extra, *_too_new_for(drivers_cuda))
+            yield Finding(library, f"{path}, which is too new for the driver", remedy)
         else:
-            yield Finding(name, str(loaded.abs_path))
+            yield Finding(library, path)
+
+
+def _too_new_for(cuda: int) -> list[str]:
+    """The search prefers CUDA 13's wheels wherever they are installed."""
+    return [*LIBRARIES.values(), "nvidia-cuda-runtime", "nvidia-nccl-cu13"] if cuda < 13 else []
 
 
 def _start(backend: str, subject: str, remedy: str) -> Finding:
@@ -163,7 +168,16 @@ def _cause(error: BaseException) -> str:
     return " ".join(str(error).split())[:200]
 
 
-def _install(extra: str) -> str:
-    """By name only if pip has it already, since it would otherwise look for that on an index."""
-    installed = any(x.read_text("INSTALLER") for x in metadata.distributions(name="gradgate"))
-    return f'pip install "{"gradgate" if installed else "."}[{extra}]"'
+def _install(extra: str, *unwanted: str) -> str:
+    """The command, which first removes the `unwanted`: pip takes a damaged package for done."""
+    pip, packages = f"{shlex.quote(sys.executable)} -m pip", _packages()
+    # By name only if pip has it already, since it would otherwise look for that on an index.
+    install = f'{pip} install "{"gradgate" if "gradgate" in packages else "."}[{extra}]"'
+    removed = " ".join(sorted(packages.keys() & unwanted))
+    return f"{pip} uninstall {removed} && {install}" if removed else install
+
+
+def _packages() -> dict[str, str]:
+    """The versions of those that are installed, which a checkout's own metadata is not."""
+    installed = (x for x in metadata.distributions() if x.read_text("INSTALLER") is not None)
+    return {(x.metadata["Name"] or "").lower().replace("_", "-"): x.version for x in installed}

@@ -13,6 +13,7 @@ from importlib import metadata
 from gpu.runtimes import nvrtc
 from gpu.runtimes.architectures import COMPILED, HOPPER, shared_limit
 from gpu.sources import Variant
+from oracle.spec.errors import GradgateError
 from parity.inventory import variants_within
 
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
@@ -41,12 +42,9 @@ def use_nvrtc(version: int, libraries: list[str]) -> None:
 def complaint(job: Job) -> str:
     """What went wrong, or nothing."""
     variant, architecture = job
-    options = nvrtc.options_for(variant, architecture)
-    if not options[-1].startswith(f"-arch=sm_{architecture}"):
-        return "This NVRTC does not know the architecture."
     try:
-        compiled = nvrtc.compile_kernel(variant.source(), options)
-    except RuntimeError as error:
+        compiled = nvrtc.compile_kernel(variant.source(), nvrtc.options_for(variant, architecture))
+    except (GradgateError, RuntimeError) as error:
         return str(error)
     return compiled.warnings or ("" if compiled.cubin else "No machine code came out.")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from gpu.sources import Variant
+from oracle.spec.errors import BackendUnavailableError
 
 FLAGS = ("-ftz=true", "--device-as-default-execution-space")
 
@@ -24,10 +25,16 @@ def version() -> tuple[int, int]:
 
 
 def options_for(variant: Variant, architecture: int) -> tuple[str, ...]:
-    """A card that is newer than this NVRTC gets the code of the newest that it knows."""
+    """A card also runs the code of an earlier one of its generation, as sm_121 does sm_120's."""
     (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
-    target = max(x for x in known if x <= architecture)
-    return (*variant.options, *FLAGS, f"-arch=sm_{target}{'a' * variant.needs_hopper}")
+    usable = [x for x in known if x <= architecture and x // 10 == architecture // 10]
+    if not usable:
+        major, minor = version()
+        raise BackendUnavailableError(
+            f"NVRTC {major}.{minor} is too old for sm_{architecture}: install the newest wheels of "
+            "gradgate's extra cuda13."
+        )
+    return (*variant.options, *FLAGS, f"-arch=sm_{max(usable)}{'a' * variant.needs_hopper}")
 
 
 def compile_kernel(source: str, options: tuple[str, ...]) -> Compiled:

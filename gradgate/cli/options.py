@@ -54,8 +54,8 @@ BackendOption = Annotated[
     BackendName,
     Option(
         "--backend",
-        help="cuda is a GPU, emulated runs its kernels on the CPU, and cpu is the NumPy oracle. "
-        "auto takes a GPU if there is one.",
+        help="cuda is a GPU, emulated runs its kernels on the CPU, and cpu is the NumPy oracle, "
+        "which the checks do not take. auto takes a GPU if there is one.",
     ),
 ]
 PrecisionOption = Annotated[

@@ -119,7 +119,7 @@ def _gguf(source: Source, request: Request) -> str:
     if isinstance(source.config, RwkvConfig) and source.config.attention_blocks:
         raise GradgateError("llama.cpp does not run RWKV-X; end --out in .pth.")
     if find_spec("gguf") is None:
-        raise GradgateError('GGUF needs its extra; in gradgate\'s folder, pip install ".[gguf]".')
+        raise GradgateError("GGUF needs the package gguf: install gradgate's extra gguf.")
     from gradgate.export.gguf_file import write_gguf
 
     text = text_side(source, request.tokenizer, request.chat_template)

@@ -24,7 +24,9 @@ def read_parquet(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[tuple
         import pyarrow
         from pyarrow.parquet import ParquetFile
     except ImportError:
-        raise GradgateError(f"Reading {path} needs: pip install 'gradgate[parquet]'") from None
+        raise GradgateError(
+            f"Reading {path} needs pyarrow: install gradgate's extra parquet."
+        ) from None
 
     numbers = count(1)
     with _seekable(path) as file:

@@ -139,5 +139,5 @@ def test_a_model_that_llama_cpp_would_run_differently_is_refused(tmp_path, confi
 
 def test_without_its_extra_the_remedy_is_named(tmp_path, qwen3, monkeypatch):
     monkeypatch.setattr(run, "find_spec", lambda name: None)
-    with pytest.raises(GradgateError, match=r'pip install "\.\[gguf\]"'):
+    with pytest.raises(GradgateError, match="install gradgate's extra gguf"):
         export(qwen3, tmp_path / "a.gguf")

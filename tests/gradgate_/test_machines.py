@@ -1,6 +1,7 @@
 """Machines that lack something or have other cards: what commands say there, `doctor` above all."""
 
 import re
+import shlex
 import subprocess
 import sys
 from importlib import metadata
@@ -131,6 +132,12 @@ def test_nvrtc_is_told_one_architecture_and_asked_once(
     assert [option for option in call.args[2] if b"arch" in option] == [target]
 
 
+def test_a_card_of_a_generation_that_nvrtc_does_not_know_names_the_remedy(cuda):
+    cuda.getDeviceProperties.return_value |= {"major": 11, "minor": 0}
+    with pytest.raises(GradgateError, match=r"NVRTC 12.8 is too old for sm_110: .* cuda13"):
+        gpu.runtimes.open_runtime("cuda").load([Variant("split", ())])
+
+
 def test_a_misspelt_switch_is_refused(cuda, monkeypatch):
     monkeypatch.setenv("GRADGATE_PORTABLE", "yes")
     with pytest.raises(GradgateError, match="GRADGATE_PORTABLE must be one of 0, 1, not 'yes'"):
@@ -161,6 +168,7 @@ def doctor(cli, cuda, fake_driver, monkeypatch, tmp_path):
         search = metadata.Distribution.discover
         monkeypatch.setattr(metadata, "distributions", lambda **k: search(path=[tmp_path], **k))
         result = cli("doctor", *flags)
+        result.out = result.out.replace(f"{shlex.quote(sys.executable)} -m pip", "pip")
         problems = dict(re.findall(r"PROBLEM +(.*)\n +Remedy: (.*)", result.out))
         return SimpleNamespace(status=result.status, out=result.out, problems=problems)
 
@@ -199,6 +207,11 @@ def test_a_sound_machine_has_no_problem(doctor):
             "cupy-cuda13x 14.2.0, which does not fit CUDA 12",
             'pip uninstall cupy-cuda13x && pip install "gradgate[cuda12]"',
         ),
+        (
+            {"driver": 12080, "packages": ["cupy-cuda13x", "nvidia-cublas", "nvidia-cublas-cu12"]},
+            "which does not fit CUDA 12",
+            'pip uninstall cupy-cuda13x nvidia-cublas && pip install ".[cuda12]"',
+        ),
         ({"driver": 11080}, "Driver: for CUDA 11.8", "version 525 or newer"),
     ],
 )
@@ -213,26 +226,40 @@ def test_an_old_second_card_is_no_problem(doctor):
     assert doctor(cards="080075").problems == {}
 
 
-@pytest.mark.parametrize(("library", "name"), [("nvrtc", "NVRTC"), ("cublasLt", "cuBLASLt")])
-def test_a_missing_cuda_wheel_is_that_of_the_installed_cupy(doctor, cuda, library, name):
+@pytest.mark.parametrize(
+    ("library", "first"), [("nvrtc", ""), ("cublasLt", "pip uninstall nvidia-cublas-cu12 && ")]
+)
+def test_a_missing_or_damaged_cuda_wheel_is_that_of_the_installed_cupy(
+    doctor, cuda, library, first
+):
     def load(wanted):
         if wanted == library:
             raise RuntimeError(f"Failure finding {wanted}")
         return SimpleNamespace(abs_path=wanted)
 
     cuda.load_nvidia_dynamic_lib = load
-    found = doctor(packages=["cupy-cuda12x", "gradgate"])
-    assert found.problems == {f"{name}: not found": 'pip install "gradgate[cuda12]"'}
+    found = doctor(packages=["cupy-cuda12x", "gradgate", "nvidia-cublas-cu12"])
+    assert found.problems == {f"{library}: not found": first + 'pip install "gradgate[cuda12]"'}
+
+
+def test_a_cuda_wheel_that_is_too_new_for_the_driver_must_go(doctor, cuda):
+    paths = {"nvrtc": "libnvrtc.so.13", "cublasLt": "libcublasLt.so.12"}
+    cuda.load_nvidia_dynamic_lib = lambda library: SimpleNamespace(abs_path=paths[library])
+    found = doctor(driver=12080, packages=["cupy-cuda12x", "nvidia-cuda-nvrtc"])
+    assert found.problems == {
+        "nvrtc: libnvrtc.so.13, which is too new for the driver": "pip uninstall nvidia-cuda-nvrtc"
+        ' && pip install ".[cuda12]"'
+    }
 
 
 @pytest.mark.parametrize(
-    ("module", "subject"), [("cupy", "CuPy"), ("nvmath.bindings.cublasLt", "nvmath-python")]
+    ("module", "package"), [("cupy", "cupy-cuda13x"), ("nvmath.bindings.cublasLt", "nvmath-python")]
 )
-def test_a_package_that_does_not_import_is_installed_again(doctor, module, subject):
+def test_a_package_that_does_not_import_is_installed_again(doctor, module, package):
     sys.modules[module] = None
-    ((said, advised),) = doctor().problems.items()
-    assert said.startswith(subject)
-    assert advised.endswith('pip install "gradgate[cuda13]"')
+    ((said, advised),) = doctor(packages=["cupy-cuda13x", "nvmath-python"]).problems.items()
+    assert package in said
+    assert advised == f'pip uninstall {package} && pip install ".[cuda13]"'
 
 
 def test_a_kernel_that_does_not_load_is_a_problem(doctor, cuda):

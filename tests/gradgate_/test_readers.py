@@ -310,7 +310,7 @@ def test_a_bad_parquet_file_is_named(saved, monkeypatch):
         with pytest.raises(GradgateError, match=cause):
             rows_of(saved("a.parquet", broken))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(GradgateError, match=re.escape("pip install 'gradgate[parquet]'")):
+    with pytest.raises(GradgateError, match="install gradgate's extra parquet"):
         rows_of(saved("a.parquet", content))
 
 

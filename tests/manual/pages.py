@@ -3,6 +3,7 @@
 import re
 import shlex
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -11,8 +12,9 @@ from markdown_it import MarkdownIt
 from scripts.doc_tables import PAGES
 
 # The only reasons why code is not run. One stands in a comment: on a line of its own for the
-# whole block, or after a command for that command.
-NEEDS = r"# .*\b[Nn]eeds (a GPU|a cluster|PyTorch)\b"
+# whole block, or after a command for that command. CI has one environment with PyTorch.
+LACKING = "a GPU|a cluster" if find_spec("torch") else "a GPU|a cluster|PyTorch"
+NEEDS = rf"# .*\b[Nn]eeds ({LACKING})\b"
 EXITS = r"# exits (\d+)$"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

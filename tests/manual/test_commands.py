@@ -40,13 +40,14 @@ def parse(name, *arguments):
 
 
 class Reader:
-    """Follows a page in a folder that has only `book.txt`, with this checkout as `gradgate`."""
+    """Follows a page in a folder of the files that it takes for granted, with this checkout."""
 
     def __init__(self, home):
         self.folder, programs = home / "work", home / "bin"
         self.folder.mkdir()
         programs.mkdir()
         (self.folder / "book.txt").write_text(VERSE * 15)
+        (self.folder / "examples").symlink_to(ROOT / "examples")
         # Like the installed command, it does not import from the current folder.
         script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m gradgate "$@"\n'
         (programs / "gradgate").write_text(script)
