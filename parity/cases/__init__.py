@@ -118,6 +118,7 @@ _CASES: list[Case] = [
         logits_per_slice=12_000,
         rest_calls=0,
     ),
+    # This and qwen2-small are the least models that most planted bugs need.
     ModelCase("rwkvx-small", SMALL, B=1, T=18, documents=((5,),)),
     ModelCase("rwkvx-lean", replace(SMALL, rwkv_blocks=3), B=1, T=9, recompute=True, rest_calls=0),
     ModelCase("rwkvx-one-token", replace(DENSE, rwkv_blocks=2), B=2, T=1),
@@ -182,6 +183,7 @@ _CASES: list[Case] = [
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
+    # Its tokens erase along nearly one direction, so each depends on its whole chunk.
     WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
     WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
     Forced(SHARP, hopper=False),
@@ -206,6 +208,7 @@ _CASES: list[Case] = [
     NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of 3 to 11 rows
     GatesCase("gates-extreme", B=1, T=7, H=3, extreme=True),
+    # The spans of cards with less shared memory, across documents.
     GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
     SeamCase("seams", B=3, T=75, H=2, documents=((21, 75),)),
     WideCase("rows-wide", B=1, T=5, H=18),
