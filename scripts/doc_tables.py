@@ -51,6 +51,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "fuzz": lambda: figure_tables.fuzz(read("fuzz"), read("fuzz-emulated")),
     "planted": lambda: figure_tables.planted(read("planted")),
     "bench": lambda: figure_tables.bench(read("bench")),
+    "portable": lambda: figure_tables.portable(read("bench-portable"), read("bench")),
     "peers": lambda: figure_tables.peers(read("bench")),
     "floors": lambda: figure_tables.floors(read("bench")),
     "ranks": lambda: card(read("ranks")) + table(*scaling_tables.one_rank(read("ranks"))),

@@ -118,6 +118,18 @@ def bench(report: Report) -> str:
     return card(report) + table(headings, map(row, report["workloads"]))
 
 
+def portable(report: Report, own: Report) -> str:
+    """Beside the times of the card's `own` kernels."""
+    own_ms = {(w["name"], w["precision"]): w["ms"] for w in own["workloads"]}
+
+    def row(w: Report) -> list[str]:
+        ratio = w["ms"] / own_ms[w["name"], w["precision"]]
+        return [f"`{w['name']}`", w["precision"], f"{w['ms']:.2f}", f"{ratio:.2f}×"]
+
+    headings = ["Workload", "Precision", "Portable, ms", "Of the usual time"]
+    return table(headings, map(row, report["workloads"]))
+
+
 def peers_of(w: Report) -> list[Peer]:
     """The fastest first. Each has the shorter of its recorded time and its time side by side."""
     found = []
