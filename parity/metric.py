@@ -129,8 +129,10 @@ def compare_direction(
     elif lengths := float(np.linalg.norm(a) * np.linalg.norm(b)):
         cosine = float(a @ b) / lengths
         check = Check(name, max(1 - cosine, 0), bound, f"cosine {cosine:.6f}")
+    elif b.any():  # it has nothing of the oracle's direction, like one at a right angle
+        check = Check(name, 1, bound, "all zero, unlike the oracle's")
     else:
-        return Check(name, math.inf, bound, "all zero, here or in the oracle", void=not b.any())
+        return Check(name, math.inf, bound, "the oracle's value is all zero", void=True)
     if check.passed:
         return check
     # An element counts as wrong if that error in all of them could turn the tensor too far.

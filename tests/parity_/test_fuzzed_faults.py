@@ -1,6 +1,7 @@
 """The faults that fuzzing has found, in the kernels and in the gate."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
 from gpu.parameters import ParameterStore
 from gpu.program import Program
 from gpu.programs import run_once
+from gradgate.formats.trial import read_trial
 from oracle.ops.unit_length import unit_length_forward
 from oracle.spec.batch import IGNORED
 from oracle.spec.config import AdamW
@@ -183,3 +185,24 @@ def test_the_gate_judges_a_gradient_whose_squares_float32_cannot_hold(runtime):
     x = simplest("adamw").inputs
     faint = {"grad": np.float32(3e-23) * np.sign(x["grad"])}
     assert run_trial(runtime, Trial("adamw", "strict", x | faint)).failures == []
+
+
+KEYS = "model.layers.0.self_attn.k_proj.weight"
+
+
+def test_a_gradient_that_rounding_wipes_out_is_excused(emulator):
+    """Scores near 1e4 leave the keys a gradient of 2e-14, and in bfloat16 none."""
+    result = run_trial(emulator, read_trial(Path(__file__).with_name("one-winner.h5")))
+    assert result.failures == []
+    assert [(check.name, check.error) for check in result.groups[kinds.EXCUSED]] == [(KEYS, 1)]
+
+
+def test_a_gradient_that_is_simply_lost_is_not_excused(emulator, monkeypatch):
+    x = simplest("transformer").inputs
+    trial = Trial("transformer", "fast", x | model_inputs(Dice(lambda n: 0), x["config"], 1, 8))
+    assert misses(emulator, trial) == []
+    read = ParameterStore.read
+    monkeypatch.setattr(ParameterStore, "read", lambda *a: read(*a) | {KEYS: 0 * read(*a)[KEYS]})
+    assert [(check.name, check.error) for _, check in run_trial(emulator, trial).failures] == [
+        (KEYS, 1)
+    ]

@@ -106,6 +106,11 @@ def test_direction_is_one_minus_the_cosine():
     assert check.error == pytest.approx(1 - 0.5**0.5)
 
 
+def test_a_tensor_of_zeros_points_nowhere_and_meets_no_bound():
+    check = compare_direction("x", np.zeros(2), np.array([1e-14, 0]), bounds.COSINE_CEILING)
+    assert (check.error, check.passed, check.void) == (1, False, False)
+
+
 def test_calibrated_bounds_cannot_become_meaningless():
     assert bounds.rounded_op_bound(1e-5) == bounds.rounded_op_bound(math.inf) == 1e-3
     assert bounds.rounded_op_bound(2e-3) == pytest.approx(6e-3)
