@@ -6,13 +6,16 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import typer
 
+from gradgate.formats.pth_writer import write_pth
 from scripts.command_reference import commands
 from scripts.doc_tables import PAGES, ROOT
-from tests.gradgate_.models import VERSE
+from tests.gradgate_.models import RWKV7, VERSE, random_weights
 from tests.manual.pages import Block, blocks_of, commands_of, each_page, spans_of
 
 TARGETS = set(re.findall(r"^([a-z][\w-]*):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE))
@@ -48,6 +51,12 @@ class Reader:
         programs.mkdir()
         (self.folder / "book.txt").write_text(VERSE * 15)
         (self.folder / "examples").symlink_to(ROOT / "examples")
+        (self.folder / "chats.jsonl").write_text('{"question": "2 + 2?", "answer": "4"}\n')
+        (self.folder / "corpus").mkdir()
+        (self.folder / "corpus/verse.txt").write_text(VERSE)
+        weights = random_weights(replace(RWKV7, rwkv_blocks=4))
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        write_pth(self.folder / "rwkv7.pth", shapes, np.dtype("float32"), weights.get)
         # Like the installed command, it does not import from the current folder.
         script = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m gradgate "$@"\n'
         (programs / "gradgate").write_text(script)
