@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpu.layers import Scope
-from gpu.ops.hopper_product import Factors
-from gpu.ops.lora import lora_backward, suits
-from gpu.ops.matmul import matmul
-from gpu.ops.pad import crop, pad
-from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.config import ModelConfig
-from oracle.spec.tuning import adapter_names
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops.hopper_matmul import Factors
+from gradgate.gpu.ops.lora import lora_backward, suits
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.ops.pad import crop, pad
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.lora import adapter_names
 
 
 def joined_names(config: ModelConfig, *projections: str) -> Iterator[list[str]]:

@@ -5,19 +5,19 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
-from gpu.engine import KernelEngine
-from gpu.head import BUCKETS, bucket_size, slice_height
-from gpu.jobs import Goal, Job, layer_count
-from gpu.placement import Scratch
-from gpu.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
-from gpu.replica import KernelReplica
-from gpu.runtimes.base import Runtime
-from gpu.runtimes.dry import DryRuntime, no_weights
-from gpu.segments import longest_job, segment_starts
-from gpu.tensor import INT32
-from oracle.spec.config import ModelConfig, Precision, RwkvConfig
-from oracle.spec.engine import RunShapes
-from oracle.spec.errors import OutOfMemoryError
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.placement import Scratch
+from gradgate.gpu.graph.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
+from gradgate.gpu.head import BUCKETS, bucket_size, slice_height
+from gradgate.gpu.jobs import Goal, Job, layer_count
+from gradgate.gpu.replica import KernelReplica
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.gpu.segments import longest_job, segment_starts
+from gradgate.gpu.tensor import INT32
+from gradgate.oracle.spec.config import ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.engine import RunShapes
+from gradgate.oracle.spec.errors import OutOfMemoryError
 
 DRIVER_BYTES = 256 << 20  # for the kernels' code, and for its rounding of allocations
 NCCL_BYTES = 1 << 30  # an allowance for its buffers, which grow with the links that it finds

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpu.ops.adamw import adamw_decide, adamw_measure, adamw_update, settings_of
-from gpu.parameters import ParameterStore
-from gpu.passes import Passes, runs_of
-from gpu.program import Program
-from gpu.tensor import real_dtype
-from gpu.transformer.decoder import KernelDecoder
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.batch import Batch, loss_weights
-from oracle.spec.config import AdamW, RwkvConfig
-from oracle.spec.engine import Decoder, OptimizerState, StepReport
-from oracle.spec.errors import GradgateError
-from oracle.spec.nf4 import StoredWeights
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.adamw import adamw_decide, adamw_measure, adamw_update, settings_of
+from gradgate.gpu.passes import Passes, runs_of
+from gradgate.gpu.tensor import real_dtype
+from gradgate.gpu.transformer.decoder import KernelDecoder
+from gradgate.gpu.weights.trainable import ParameterStore
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import Batch, loss_weights
+from gradgate.oracle.spec.config import AdamW, RwkvConfig
+from gradgate.oracle.spec.engine import Decoder, OptimizerState, StepReport
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.nf4 import StoredWeights
 
 
 class KernelEngine(Passes[ParameterStore]):

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu.layers import Linear, Scope
-from gpu.ops.cross_entropy import cross_entropy
-from gpu.ops.embedding import embedding_forward
-from gpu.ops.sum_strips import sum_strips
-from gpu.tensor import Tensor, ceil_div
-from gpu.token_rows import TokenRows
-from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED
-from oracle.spec.config import ModelConfig
+from gradgate.gpu.layers import Linear, Scope
+from gradgate.gpu.ops.cross_entropy import cross_entropy
+from gradgate.gpu.ops.embedding import embedding_forward
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.tensor import Tensor, ceil_div
+from gradgate.gpu.token_rows import TokenRows
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import ModelConfig
 
 LOGITS_PER_SLICE = 1 << 28
 BUCKETS = 4  # of the number of trained positions, since each count needs a graph of its own
@@ -87,7 +87,7 @@ class Head:
             head = Linear(own, self._name)
             logits = head.forward(x[part])
             losses = cross_entropy(p, logits, targets[part], weights, self._V)
-            sum_strips(p, losses, loss, accumulate)
+            reduce_partials(p, losses, loss, accumulate)
             if scope.training:
                 head.backward(logits, out=dx[part])
                 TokenRows(own, self._config).head_backward(logits, x[part])

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.config import ModelConfig
 
 Goal = Literal["seams", "logits", "loss", "gradients", "update"]
 Place = Literal["whole", "first", "later"]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gpu.sources import Variant, signatures
-from gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType, Tensor
+from gradgate.gpu.sources import Variant, signatures
+from gradgate.gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType, Tensor
 
 Argument = Tensor | int | float | None
 
 _SCALARS: dict[str, Any] = {"int": np.int32, "i64": np.int64, "float": np.float32}
-BOX_MAP = "BoxMap"  # a matrix or a stack of them, which Hopper's copy engine reads
+TENSOR_MAP = "TensorMap"  # a matrix or a stack of them, which Hopper's copy engine reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class KernelLaunch:
             value = self.arguments[name]
             if pointer:
                 fits = value is None or (isinstance(value, Tensor) and value.dtype == dtypes[type_])
-            elif type_ == BOX_MAP:
+            elif type_ == TENSOR_MAP:
                 fits = value is None or (isinstance(value, Tensor) and value.dtype == BFLOAT16)
             elif type_ == "float":
                 fits = isinstance(value, int | float)
@@ -59,13 +59,13 @@ class KernelLaunch:
         ]
 
     def values(self, describe: Callable[[int, tuple[int, ...]], bytes]) -> tuple[Any, ...]:
-        """The arguments as the kernel receives them. `describe` makes a BoxMap's bytes."""
+        """The arguments as the kernel receives them. `describe` makes a TensorMap's bytes."""
         values: list[Any] = []
         for name, type_, _, _ in signatures(self.variant.file)[self.name]:
             value = self.arguments[name]
             if isinstance(value, int | float):
                 values.append(_SCALARS[type_](value))
-            elif type_ == BOX_MAP:
+            elif type_ == TENSOR_MAP:
                 boxes = describe(value.address, (1, *value.shape)[-3:]) if value else b""
                 values.append(np.frombuffer(boxes.ljust(128, b"\0"), [("map", np.uint64, 16)]))
             else:
@@ -100,7 +100,7 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class ProductLaunch:
+class MatmulLaunch:
     form: Product
     a: Tensor
     b: Tensor
@@ -116,4 +116,4 @@ class ProductLaunch:
         return reads + [(x, True) for x in (self.out, self.workspace) if x is not None]
 
 
-Launch = KernelLaunch | ProductLaunch
+Launch = KernelLaunch | MatmulLaunch

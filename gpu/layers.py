@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpu.frozen import FrozenStore
-from gpu.ops.matmul import matmul
-from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
-from gpu.ops.seam import NO_SEAM, Seam
-from gpu.parameters import Store
-from gpu.program import Program
-from gpu.tensor import Tensor
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.carried_state import NO_CARRY, CarriedState
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.frozen import FrozenStore
+from gradgate.gpu.weights.trainable import Store
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Scope:
     positions: Tensor
     training: bool = False
     accumulate: bool = False
-    seams: Mapping[str, Seam] = field(default_factory=dict)
+    seams: Mapping[str, CarriedState] = field(default_factory=dict)
     prefix: str = ""
 
     def under(self, prefix: str) -> "Scope":
@@ -43,9 +43,9 @@ class Scope:
         """None if they are frozen."""
         return self._trainable(self.store.grad, names)
 
-    def seam(self, name: str) -> Seam:
+    def seam(self, name: str) -> CarriedState:
         """What the norm or the state of this name carries between segments."""
-        return self.seams.get(self.prefix + name, NO_SEAM)
+        return self.seams.get(self.prefix + name, NO_CARRY)
 
     def learn(self, names: Sequence[str], dy: Tensor, x: Tensor) -> None:
         """Writes the gradient dyᵀ x, unless they are frozen."""

@@ -8,25 +8,25 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from gpu.frozen import FrozenStore
-from gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
-from gpu.jobs import Goal, Job, Place, recomputed_layers
-from gpu.layers import Scope
-from gpu.layout import Runs
-from gpu.ops.adamw import settings_of
-from gpu.parameters import Store
-from gpu.placement import REST_CALLS
-from gpu.program import Program
-from gpu.programs import Inspector, Programs, Recorded
-from gpu.runtimes.base import Runtime
-from gpu.rwkv.model import Rwkv, rwkv_runs
-from gpu.segments import Seams, segments_of
-from gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor
-from gpu.transformer.model import Transformer, check_sizes
-from gpu.transformer.projection import transformer_runs
-from oracle.spec.batch import Batch, loss_weights
-from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
-from oracle.spec.nf4 import StoredWeights
+from gradgate.gpu.graph.placement import REST_CALLS
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import Inspector, Programs, Recorded
+from gradgate.gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
+from gradgate.gpu.jobs import Goal, Job, Place, recomputed_layers
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops.adamw import settings_of
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.rwkv.model import Rwkv, rwkv_runs
+from gradgate.gpu.segments import Seams, segments_of
+from gradgate.gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor
+from gradgate.gpu.transformer.model import Transformer, check_sizes
+from gradgate.gpu.transformer.projection import transformer_runs
+from gradgate.gpu.weights.frozen import FrozenStore
+from gradgate.gpu.weights.layout import Runs
+from gradgate.gpu.weights.trainable import Store
+from gradgate.oracle.spec.batch import Batch, loss_weights
+from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.nf4 import StoredWeights
 
 AnyStore = TypeVar("AnyStore", bound=Store)
 

@@ -7,20 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_measure, adamw_update, settings_of
-from gpu.ops.sum_strips import sum_strips
-from gpu.parameters import Store, segment_groups
-from gpu.passes import Passes, runs_of
-from gpu.placement import place_apart
-from gpu.program import Program
-from gpu.runtimes.base import Runtime
-from gpu.shards import Bucket, Shards
-from gpu.tensor import FLOAT32, Tensor, real_dtype
-from oracle.spec.arrays import Array
-from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW, ModelConfig, Precision
-from oracle.spec.engine import StepReport
-from oracle.spec.nf4 import StoredWeights
+from gradgate.gpu.graph.placement import place_apart
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.adamw import (
+    SEGMENT,
+    Optimised,
+    adamw_decide,
+    adamw_measure,
+    adamw_update,
+    settings_of,
+)
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.passes import Passes, runs_of
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import FLOAT32, Tensor, real_dtype
+from gradgate.gpu.weights.shards import Bucket, Shards
+from gradgate.gpu.weights.trainable import Store, segment_groups
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision
+from gradgate.oracle.spec.engine import StepReport
+from gradgate.oracle.spec.nf4 import StoredWeights
 
 
 class _Graph(NamedTuple):
@@ -60,7 +67,7 @@ class ShardedStore(Store):
 
 
 class KernelReplica(Passes[ShardedStore]):
-    """`gradgate.parallel.replica` describes its methods. Only `frozen` weights are loaded here.
+    """`gradgate.distributed.replica` describes its methods. Only `frozen` weights are loaded here.
 
     No graph holds a collective: NCCL would then need every rank to replay the same one, and ranks
     differ in their rows' lengths. Instead the backward pass is one graph for each bucket. An event
@@ -161,15 +168,15 @@ class KernelReplica(Passes[ShardedStore]):
         squares, tally = p.empty(len(buckets), 1, dtype=FLOAT32), self.tallies[self.shards.rank]
         for number, bucket in enumerate(buckets):
             adamw_measure(p, self.grad[bucket.part], out=squares[number])
-        sum_strips(p, squares, tally[:1], accumulate=False)
-        sum_strips(p, self._report[:1].reshape(1, 1), tally[1:], accumulate=False)
+        reduce_partials(p, squares, tally[:1], accumulate=False)
+        reduce_partials(p, self._report[:1].reshape(1, 1), tally[1:], accumulate=False)
         return _graph_of(p)
 
     @cached_property
     def _update(self) -> _Graph:
         p, store, outcome = Program(self.runtime, self.precision), self.store, self._outcome
         shared = self._settings, self._updates, outcome[2:]
-        sum_strips(p, self.tallies, outcome[:2], accumulate=False)
+        reduce_partials(p, self.tallies, outcome[:2], accumulate=False)
         factors = adamw_decide(p, outcome[:1], outcome[1:2], *shared)
         for bucket in self.shards.buckets:
             grad, groups = self.grad[bucket.part], store.groups[bucket.held]

@@ -6,14 +6,14 @@ each shift's last token. Then the segments are trained last to first, and hand b
 
 from collections.abc import Iterator
 
-from gpu.jobs import Goal, Job, Place
-from gpu.layout import Layout
-from gpu.ops.seam import Seam
-from gpu.runtimes.base import Runtime
-from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.batch import Batch
-from oracle.spec.config import HEAD_SIZE, ModelConfig, RwkvConfig
-from oracle.spec.parameters import STATE
+from gradgate.gpu.jobs import Goal, Job, Place
+from gradgate.gpu.ops.carried_state import CarriedState
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.gpu.weights.layout import Layout
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import HEAD_SIZE, ModelConfig, RwkvConfig
+from gradgate.oracle.spec.parameters import STATE
 
 
 def segment_starts(config: ModelConfig, T: int) -> range:
@@ -50,14 +50,14 @@ class Seams:
     def reserve(self, segments: int) -> None:
         self._kept += [self._new() for _ in range(segments - 1 - len(self._kept))]
 
-    def at(self, place: Place) -> dict[str, Seam]:
+    def at(self, place: Place) -> dict[str, CarriedState]:
         """By the name of the norm or the state."""
         flats = self._before, self._after, self._dafter, self._dbefore
         seams = {}
         for name in self._layout.shapes:
             before, after, dafter, dbefore = (self._layout.view(flat, name) for flat in flats)
-            later = Seam(before, after, dafter, dbefore)
-            seams[name] = later if place == "later" else Seam(None, after, dafter)
+            later = CarriedState(before, after, dafter, dbefore)
+            seams[name] = later if place == "later" else CarriedState(None, after, dafter)
         return seams
 
     def walk(self, segments: int, goal: Goal) -> Iterator[tuple[int, Goal]]:

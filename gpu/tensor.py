@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from oracle.spec.config import Precision
+from gradgate.oracle.spec.config import Precision
 
 DType = np.dtype[Any]
 

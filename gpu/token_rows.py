@@ -7,13 +7,13 @@ is one-hot for the k-th token. Multiplying by S first means that G is never form
 
 from dataclasses import replace
 
-from gpu.layers import Scope
-from gpu.ops.embedding import embedding_forward
-from gpu.ops.matmul import matmul
-from gpu.ops.pad import crop, pad
-from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.config import ModelConfig
-from oracle.spec.parameters import token_rows, trained_tokens
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops.embedding import embedding_forward
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.ops.pad import crop, pad
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.parameters import token_rows, trained_tokens
 
 
 class TokenRows:

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
 from gradgate.terminal import note
-from oracle.spec.config import ModelConfig, Precision
-from oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
 
 if TYPE_CHECKING:
-    from gpu.budget import Budget
-    from gpu.runtimes.base import Runtime
-    from oracle.spec.engine import Engine, RunShapes
-    from oracle.spec.nf4 import StoredWeights
+    from gradgate.gpu.budget import Budget
+    from gradgate.gpu.runtimes.base import Runtime
+    from gradgate.oracle.spec.engine import Engine, RunShapes
+    from gradgate.oracle.spec.nf4 import StoredWeights
 
 BackendName = Literal["auto", "cuda", "emulated", "cpu"]
 
 
 @dataclass(frozen=True)
-class Demand:
+class RunRequirements:
     """What a training run asks of a device, which decides its memory and what the gate checks.
 
     `recompute` asks that every layer be recomputed, which saves memory and changes no result.
@@ -49,21 +49,24 @@ class Backend:
 
     def engine(self, config: ModelConfig, weights: "StoredWeights") -> "Engine":
         if self.runtime is None:
-            from oracle.engine import OracleEngine
+            from gradgate.oracle.engine import OracleEngine
 
             return OracleEngine(config, weights, self.precision)
-        from gpu.engine import KernelEngine
+        from gradgate.gpu.engine import KernelEngine
 
         return KernelEngine(self.runtime, config, weights, self.precision)
 
     def training_engine(
-        self, demand: Demand, weights: Callable[[], "StoredWeights"], say: Callable[[str], None]
+        self,
+        demand: RunRequirements,
+        weights: Callable[[], "StoredWeights"],
+        say: Callable[[str], None],
     ) -> "Engine":
         """Plans the memory, passes the gate, and only then loads the weights."""
         budget = self.checked_budget(demand, say)
         if not (budget and self.runtime):
             return self.engine(demand.config, weights())
-        from gpu.engine import KernelEngine
+        from gradgate.gpu.engine import KernelEngine
 
         return KernelEngine(
             self.runtime,
@@ -75,7 +78,7 @@ class Backend:
         )
 
     def checked_budget(
-        self, demand: Demand, say: Callable[[str], None], ranks: int = 0
+        self, demand: RunRequirements, say: Callable[[str], None], ranks: int = 0
     ) -> "Budget | None":
         """The memory of a run, or of one of its `ranks`. The oracle has no budget.
 
@@ -89,13 +92,13 @@ class Backend:
                     "out."
                 )
             return None
-        from gpu.budget import plan_memory
+        from gradgate.gpu.budget import plan_memory
 
         runtime.limit = math.inf if demand.memory_limit is None else demand.memory_limit * 2**30
         budget = plan_memory(runtime, config, self.precision, shapes, demand.recompute, ranks)
         say(f"Memory {budget}")
         if runtime.name == "cuda":
-            from parity.preflight import gate_before_training
+            from gradgate.parity.gate.preflight import gate_before_training
 
             gate_before_training(
                 runtime,
@@ -132,7 +135,7 @@ def open_backend(
 
 def open_kernels(name: BackendName, guarded: bool = False, card: int | None = None) -> "Runtime":
     """Here `auto` falls back to the emulator, as checks need, and says why."""
-    from gpu.runtimes import open_runtime
+    from gradgate.gpu.runtimes import open_runtime
 
     if name == "cpu":
         raise GradgateError("The cpu back end is the oracle itself; check cuda or emulated.")
@@ -145,7 +148,7 @@ def _try_cuda(
     fallback: BackendName, guarded: bool = False, card: int | None = None
 ) -> "Runtime | None":
     """None if it does not start, after a line that says why and names the fallback."""
-    from gpu.runtimes import open_runtime
+    from gradgate.gpu.runtimes import open_runtime
 
     try:
         return open_runtime("cuda", guarded, card)

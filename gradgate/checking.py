@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from oracle.spec.errors import GradgateError, check_size
-from parity.foreign.dtypes import dtype_of
-from parity.foreign.frameworks import open_framework
-from parity.foreign.limits import Limits
-from parity.foreign.ops import open_op
-from parity.foreign.report import CheckReport
-from parity.foreign.run import run_check
+from gradgate.oracle.spec.errors import GradgateError, check_size
+from gradgate.parity.check.dtypes import dtype_of
+from gradgate.parity.check.frameworks import open_framework
+from gradgate.parity.check.limits import Limits
+from gradgate.parity.check.ops import open_op
+from gradgate.parity.check.report import CheckReport
+from gradgate.parity.check.run import run_check
 
 __all__ = ["CheckReport", "check"]
 

@@ -9,11 +9,11 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from gpu.runtimes import open_runtime
-from gpu.runtimes.architectures import OLDEST
-from gpu.runtimes.driver import Card, Driver
-from gpu.sources import Variant
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.gpu.runtimes.architectures import OLDEST
+from gradgate.gpu.runtimes.driver import Card, Driver
+from gradgate.gpu.sources import Variant
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
 CUDAS = (12, 13)  # those that have an extra
 LIBRARIES = {"nvrtc": "nvidia-cuda-nvrtc", "cublasLt": "nvidia-cublas"}  # wheels of CUDA 13

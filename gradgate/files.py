@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 # A clone without Git LFS has a few lines of text in place of each large file.
 LFS_MAGIC = b"version https://git-lfs"

@@ -9,13 +9,13 @@ from typing import Protocol
 
 import numpy as np
 
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.engine import Decoder, Engine
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import note
-from gradgate.tokenizer import Tokenizer
-from oracle.spec.arrays import Array
-from oracle.spec.batch import Batch
-from oracle.spec.config import ModelConfig, RwkvConfig
-from oracle.spec.engine import Decoder, Engine
-from oracle.spec.errors import GradgateError
+from gradgate.tokenization.tokenizer import Tokenizer
 
 _SHORTEST_ROW = 32
 _SMALLEST_CACHE = 2048

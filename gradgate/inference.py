@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from gradgate.backends import Backend
-from gradgate.formats.hub import CONFIG
-from gradgate.formats.tokenizer_config import companion_fields
-from gradgate.sources import Source
-from gradgate.training.memory import check_oracle_fits
+from gradgate.formats.huggingface.hub import CONFIG
+from gradgate.formats.huggingface.tokenizer_config import companion_fields
+from gradgate.models import Source
+from gradgate.models.memory import check_oracle_fits
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.engine import Engine
 from gradgate.training.presets import fine_tuning
-from oracle.spec.batch import Batch
-from oracle.spec.config import RwkvConfig
-from oracle.spec.engine import Engine
 
 
 def frozen_engine(source: Source, backend: Backend) -> Engine:

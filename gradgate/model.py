@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradgate.backends import Backend, BackendName, open_backend
-from gradgate.sources import Source, read_source
-from oracle.spec.arrays import Array, Grads
-from oracle.spec.batch import Batch
-from oracle.spec.config import Precision
+from gradgate.models import Source, read_source
+from gradgate.oracle.spec.arrays import Array, Grads
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import Precision
 
 
 @dataclass(frozen=True)

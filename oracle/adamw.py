@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from oracle.spec.config import AdamW
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import AdamW
 
 
 def global_norm(grads: Iterable[Array]) -> float:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oracle.adamw import adamw_update, clip_factor, global_norm
-from oracle.models import dense_weights, loss_and_grads, model_logits, summed_loss
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.batch import Batch, loss_weights
-from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
-from oracle.spec.engine import Decoder, OptimizerState, StepReport
-from oracle.spec.errors import GradgateError
-from oracle.spec.nf4 import StoredWeights
-from oracle.spec.parameters import trainable_table
-from oracle.transformer.decoder import OracleDecoder
+from gradgate.oracle.adamw import adamw_update, clip_factor, global_norm
+from gradgate.oracle.models import dense_weights, loss_and_grads, model_logits, summed_loss
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import Batch, loss_weights
+from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.engine import Decoder, OptimizerState, StepReport
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.oracle.transformer.decoder import OracleDecoder
 
 
 def dtype_of(precision: Precision) -> type[np.floating]:

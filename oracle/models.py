@@ -3,16 +3,16 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from oracle.ops.cross_entropy import cross_entropy_forward
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.rwkv import model as rwkv
-from oracle.rwkv.model import Selections
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import ModelConfig, RwkvConfig
-from oracle.spec.nf4 import Nf4, StoredWeights
-from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.transformer import model as transformer
+from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.rwkv import model as rwkv
+from gradgate.oracle.rwkv.model import Selections
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
+from gradgate.oracle.transformer import model as transformer
 
 
 def dense_weights(config: ModelConfig, stored: StoredWeights, dtype: DTypeLike) -> dict[str, Array]:

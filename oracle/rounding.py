@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from oracle.spec.arrays import Array
+from gradgate.oracle.spec.arrays import Array
 
 Rounding = Callable[[Array], Array]
 

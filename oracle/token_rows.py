@@ -1,8 +1,8 @@
 """Token rows: an adapter's own rows of the embedding and the head, in place of the frozen ones."""
 
-from oracle.spec.arrays import Weights
-from oracle.spec.config import ModelConfig
-from oracle.spec.parameters import token_rows, trained_tokens
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.parameters import token_rows, trained_tokens
 
 
 def with_token_rows(weights: Weights, config: ModelConfig) -> Weights:

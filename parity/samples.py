@@ -10,14 +10,19 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from gpu.segments import segment_starts
-from gpu.tensor import BFLOAT16, ceil_div
-from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import ModelConfig, RwkvConfig
-from oracle.spec.engine import OptimizerState
-from oracle.spec.nf4 import Nf4, StoredWeights
-from oracle.spec.parameters import Parameter, parameter_table, trainable_table, trained_tokens
+from gradgate.gpu.segments import segment_starts
+from gradgate.gpu.tensor import BFLOAT16, ceil_div
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.parameters import (
+    Parameter,
+    parameter_table,
+    trainable_table,
+    trained_tokens,
+)
 
 DRAWN_AT_ONCE = 1 << 20
 ADAPTER_SHARE = 0.8

@@ -11,11 +11,11 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
-from gpu.runtimes import nvrtc
-from gpu.runtimes.architectures import COMPILED, HOPPER, PORTABLE, shared_limit
-from gpu.sources import Variant
-from oracle.spec.errors import GradgateError
-from parity.inventory import variants_within
+from gradgate.gpu.runtimes import nvrtc
+from gradgate.gpu.runtimes.architectures import COMPILED, HOPPER, PORTABLE, shared_limit
+from gradgate.gpu.sources import Variant
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.gate.inventory import variants_within
 
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 

@@ -21,12 +21,12 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from gradgate.data.token_cache import VARIABLE
-from gradgate.data.workers import cores
-from gradgate.sources import read_description
-from gradgate.tokenizer import tokenizer_for
-from gradgate.training.data_plan import DataFlags, plan_data
-from gradgate.training.model_plan import ModelFlags, plan_model
+from gradgate.data.tokens.token_cache import VARIABLE
+from gradgate.data.tokens.workers import cores
+from gradgate.models import read_description
+from gradgate.tokenization.tokenizer import tokenizer_for
+from gradgate.training.planning.data_plan import DataFlags, plan_data
+from gradgate.training.planning.model_plan import ModelFlags, plan_model
 from gradgate.training.settings import Settings
 
 SIZES = {"batch_size": 8, "seq_len": 2048}

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.parameters import parameter_count
 from gradgate.training.presets import PRESETS, Preset
-from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import parameter_count
 from scripts import figure_tables, scaling_tables
 from scripts.command_reference import command_reference
 from scripts.figure_tables import FIGURES, card, read

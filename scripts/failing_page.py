@@ -5,9 +5,9 @@ from pathlib import Path
 
 from gradgate.backends import open_kernels
 from gradgate.cli.reports import write_page
-from parity.cases import CASES, PRECISIONS
-from parity.gate import run_case
-from parity.planted.catalogue import BUGS
+from gradgate.parity.gate.cases import CASES, PRECISIONS
+from gradgate.parity.gate.run import run_case
+from gradgate.parity.planted.catalogue import BUGS
 
 BUG, CASE = "wkv-decay-of-state", "rwkvx-ragged"
 

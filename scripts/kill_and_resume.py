@@ -23,7 +23,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradgate.files import partial_files
-from gradgate.formats.run_folder import ADAPTER, METRICS, RESOLVED, checkpoint_name, checkpoints_in
+from gradgate.formats.native.run_folder import (
+    ADAPTER,
+    METRICS,
+    RESOLVED,
+    checkpoint_name,
+    checkpoints_in,
+)
 
 POLL_S = 0.0005
 STARTING_POLL_S = 0.005  # until the run has printed its plan

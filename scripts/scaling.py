@@ -22,26 +22,26 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpu.replica import KernelReplica
-from gpu.tensor import Tensor
-from gradgate.backends import Backend, Demand
+from gradgate.backends import Backend, RunRequirements
+from gradgate.distributed.coordinator import Coordinator
+from gradgate.distributed.ranks import Ranks
+from gradgate.distributed.replica import Kind, held, queue_step
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.weights import LazyWeights
-from gradgate.parallel.ranks import Ranks
-from gradgate.parallel.replica import Kind, held, queue_step
-from gradgate.parallel.team import Team
-from gradgate.training.corpus import Corpus
+from gradgate.gpu.replica import KernelReplica
+from gradgate.gpu.tensor import Tensor
+from gradgate.oracle.spec.batch import loss_weights
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.engine import RunShapes
+from gradgate.parity.bench.timing import WARM_UPS, median_ms
+from gradgate.parity.bench.workloads import QLORA
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import compare
+from gradgate.parity.samples import CaseWeights
+from gradgate.training.batches.corpus import Corpus
 from gradgate.training.learner import Learner, Solo
 from gradgate.training.presets import PRESETS
 from gradgate.training.settings import Settings
-from oracle.spec.batch import loss_weights
-from oracle.spec.config import ModelConfig, RwkvConfig
-from oracle.spec.engine import RunShapes
-from parity import bounds
-from parity.bench.timing import WARM_UPS, median_ms
-from parity.bench.workloads import QLORA
-from parity.metric import compare
-from parity.samples import CaseWeights
 
 RANKS = (8, 64)
 
@@ -90,12 +90,12 @@ class Workload:
             l2wrap=l2wrap,
         )
         shapes = RunShapes({(B, T)}, {(B, T)}, ignores_targets=not l2wrap)
-        self.demand = Demand(self.config, shapes, micro_batches)
+        self.demand = RunRequirements(self.config, shapes, micro_batches)
         tokens = np.random.default_rng(0).integers(self.config.vocab_size, size=1 << 24)
         self.corpus = Corpus.split(LongArray.of(tokens), 0, self.config.vocab_size, T)
         self.weights = _alike_in_every_layer(self.config)
 
-    def beside_plain(self, team: Team) -> dict[str, float]:
+    def beside_plain(self, team: Coordinator) -> dict[str, float]:
         """The two take turns, so that the card's clock treats them alike."""
         gc.collect()
         s = self.settings
@@ -183,7 +183,7 @@ def _alike_in_every_layer(config: ModelConfig) -> LazyWeights:
 
 
 def measure(name: str, ranks: Ranks) -> dict[str, Any]:
-    team = Team(ranks)
+    team = Coordinator(ranks)
     w = Workload(name, team.open("cuda", "fast", tunes=True))
     s = w.settings
     result: dict[str, Any] = {"name": name, "shape": [s.micro_batches, s.batch_size, s.seq_len]}

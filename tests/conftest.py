@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpu.runtimes import open_runtime
-from gpu.sources import Variant
-from oracle.spec.errors import BackendUnavailableError
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.gpu.sources import Variant
+from gradgate.oracle.spec.errors import BackendUnavailableError
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ DEVICE void mask(Values<n>& x, int left, const Span (&spans)[2], float otherwise
 
 // The ring has the queries, then keys and values by turns, ROWS at a time from the last ones back.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forward(
-    const __grid_constant__ BoxMap qkv, const int* positions, real* y, float* log_total,
+    const __grid_constant__ TensorMap qkv, const int* positions, real* y, float* log_total,
     int B, int T, int H, int group) {
   auto& shared = open_shared<Shared<6>>();
   auto& ring = shared.ring;
@@ -99,8 +99,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
 
 // Writes dq and the notes. The ring has y, dy and q, then BOX keys above their values in each slot.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_gradients(
-    const __grid_constant__ BoxMap dy, const __grid_constant__ BoxMap y,
-    const __grid_constant__ BoxMap qkv, const float* log_total, const int* positions, float* notes,
+    const __grid_constant__ TensorMap dy, const __grid_constant__ TensorMap y,
+    const __grid_constant__ TensorMap qkv, const float* log_total, const int* positions, float* notes,
     real* dqkv, int B, int T, int H, int group) {
   auto& shared = open_shared<Shared<6>>();
   auto& ring = shared.ring;
@@ -168,7 +168,7 @@ struct KeysShared : Shared<KEYS_SLOTS> {
 // Writes dk and dv. Here rows are keys, which stay in shared memory. The ring has BOX queries above
 // their dy in each slot, for one head of the group after another.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gradients(
-    const __grid_constant__ BoxMap dy, const __grid_constant__ BoxMap qkv, const float* notes,
+    const __grid_constant__ TensorMap dy, const __grid_constant__ TensorMap qkv, const float* notes,
     const int* positions, real* dqkv, int B, int T, int H, int group) {
   auto& shared = open_shared<KeysShared>();
   Jobs job(B, T, H / group, H, group, positions);

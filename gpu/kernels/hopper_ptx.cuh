@@ -10,7 +10,7 @@ constexpr int CLUSTER = 2;
 
 #ifndef EMULATED
 // A tensor (batches, rows, columns), as the driver describes it. Outside it lie zeros.
-struct alignas(64) BoxMap {
+struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
@@ -22,7 +22,7 @@ struct Barrier {
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 #else
 using emulator::Barrier;
-using emulator::BoxMap;
+using emulator::TensorMap;
 using emulator::shared_address;
 #endif
 
@@ -79,7 +79,7 @@ DEVICE void wait(Barrier& barrier, u32 phase) {
 
 // ---- The copy engine. One thread starts a copy, and its bytes count at the barrier. ----
 
-DEVICE void copy_box(void* to, const BoxMap& map, int batch, int row, int column,
+DEVICE void copy_box(void* to, const TensorMap& map, int batch, int row, int column,
                      Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -118,7 +118,7 @@ DEVICE bool copies_part(int part) {
 #endif
 }
 
-DEVICE void copy_box_to_cluster(void* to, const BoxMap& map, int row, int column,
+DEVICE void copy_box_to_cluster(void* to, const TensorMap& map, int row, int column,
                                 Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -71,8 +71,8 @@ struct Shared {
   DEVICE void open() { ring.open(), own.open(); }
 
   // Item n is BOX tokens of one head, above the same tokens of another.
-  DEVICE Barrier& fill_halves(u32 n, const Jobs& job, int token, const BoxMap& upper, int column,
-                              const BoxMap& lower, int lower_column, int more_bytes = 0) {
+  DEVICE Barrier& fill_halves(u32 n, const Jobs& job, int token, const TensorMap& upper, int column,
+                              const TensorMap& lower, int lower_column, int more_bytes = 0) {
     Barrier& barrier = ring.claim(n, sizeof(HeadSheet) + more_bytes);
     slots[n % SLOTS].fill(0, upper, job.row, token, column, barrier);
     slots[n % SLOTS].fill(BOX, lower, job.row, token, lower_column, barrier);
@@ -80,7 +80,7 @@ struct Shared {
   }
 
   // Item n is ROWS tokens of one head.
-  DEVICE void fill(u32 n, const BoxMap& map, const Jobs& job, int token, int column) {
+  DEVICE void fill(u32 n, const TensorMap& map, const Jobs& job, int token, int column) {
     Barrier& barrier = ring.claim(n, sizeof(HeadSheet));
     for (int top = 0; top < ROWS; top += BOX)
       slots[n % SLOTS].fill(top, map, job.row, token + top, column, barrier);

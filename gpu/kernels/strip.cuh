@@ -2,7 +2,7 @@
 //
 // A block takes `strip_rows` consecutive rows, and a thread keeps its CHANNELS through them all.
 // So per-channel parameters and their gradients stay in registers. Each strip writes its part of
-// those gradients to `partial` (strips, vectors, C), which sum_strips.cu then adds up.
+// those gradients to `partial` (strips, vectors, C), which reduce_partials.cu then adds up.
 #pragma once
 #include "reduce.cuh"
 

@@ -45,7 +45,7 @@ struct alignas(1024) Sheet {
   }
 
   // Starts copying BOX rows to those from `top` on.
-  DEVICE void fill(int top, const BoxMap& map, int batch, int row, int column, Barrier& barrier) {
+  DEVICE void fill(int top, const TensorMap& map, int batch, int row, int column, Barrier& barrier) {
 #pragma unroll
     for (int c = 0; c < WIDTH; c += BOX) copy_box(at(top, c), map, batch, row, column + c, barrier);
   }

@@ -1,8 +1,8 @@
 """Elementwise functions, in place: "tanh", "sigmoid" and "squared_relu"."""
 
-from gpu.ops.contract import expect_aligned
-from gpu.program import Program, op
-from gpu.tensor import Tensor, ceil_div, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 
 THREADS = 128
 PER_BLOCK = 8 * THREADS

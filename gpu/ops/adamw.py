@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from gpu.ops.contract import expect_aligned
-from gpu.ops.sum_strips import add_up
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
-from oracle.spec.config import AdamW
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.ops.reduce_partials import add_up
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.config import AdamW
 
 SEGMENT = 64
 THREADS = 256

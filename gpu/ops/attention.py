@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from gpu.launches import Argument
-from gpu.ops import hopper_attention
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
-from oracle.spec.config import HEAD_SIZE
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.ops import hopper_attention
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.config import HEAD_SIZE
 
 PANEL = 64
 THREADS = 128

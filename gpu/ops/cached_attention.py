@@ -1,9 +1,9 @@
 """Attention over a key/value cache (capacity,2GN). The caller keeps positions below capacity."""
 
-from gpu.ops.attention import Heads
-from gpu.ops.contract import expect_aligned
-from gpu.program import Program, op
-from gpu.tensor import Tensor, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.attention import Heads
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.tensor import Tensor, expect_shape
 
 THREADS = 256
 

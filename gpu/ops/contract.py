@@ -1,6 +1,6 @@
 """What the kernels that move several elements at once ask of their tensors."""
 
-from gpu.tensor import Tensor
+from gradgate.gpu.tensor import Tensor
 
 WIDEST_ACCESS = 16  # bytes
 

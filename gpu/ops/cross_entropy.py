@@ -1,9 +1,9 @@
 """Cross-entropy with L2Wrap, whose gradient replaces the logits."""
 
-from gpu.ops.contract import expect_aligned
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, expect_shape
-from oracle.spec.errors import GradgateError
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
+from gradgate.oracle.spec.errors import GradgateError
 
 MAX_VOCABULARY = 2**24  # a token's number is compared as a float
 KEPT_BYTES = 96 << 10  # of a row, in shared memory; every card has room for that

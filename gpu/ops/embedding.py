@@ -1,9 +1,9 @@
 """Token embedding."""
 
-from gpu.launches import Argument
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
 
 THREADS = 128
 RUN = 4  # channels to a thread

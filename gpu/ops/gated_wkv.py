@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from gpu.ops.contract import expect_aligned
-from gpu.ops.seam import NO_SEAM, Seam
-from gpu.ops.spans import N, Spans
-from gpu.ops.sum_strips import add_up
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.carried_state import NO_CARRY, CarriedState
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.ops.reduce_partials import add_up
+from gradgate.gpu.ops.spans import N, Spans
+from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
 
 # The rows of `vectors`, in gates.cuh's order. Block 0 lacks the last.
 VECTORS = ("ln_x.weight", "ln_x.bias", "r_k", "w0", "a0", "k_k", "k_a", "v0")
@@ -53,7 +53,7 @@ def gated_wkv_forward(
     positions: Tensor,
     span: int,
     training: bool = True,
-    seam: Seam = NO_SEAM,
+    seam: CarriedState = NO_CARRY,
 ) -> Mixed:
     spans, out = _plan(p, x, vectors, positions, span, seam), p.empty(*x.r.shape)
     result = Mixed(out, None, None)
@@ -89,7 +89,7 @@ def gated_wkv_backward(
     draw_k: Tensor,
     dvectors: Tensor | None,
     accumulate: bool,
-    seam: Seam = NO_SEAM,
+    seam: CarriedState = NO_CARRY,
 ) -> ProjectionGradients:
     """`dv_later` is what later blocks want of `v_first`. Block 0 adds it to its `draw_v`."""
     spans = _plan(p, x, vectors, positions, span, seam, dout, dv_later, y, dr, draw_k)
@@ -125,7 +125,7 @@ def _plan(
     vectors: Tensor,
     positions: Tensor,
     span: int,
-    seam: Seam,
+    seam: CarriedState,
     *others: Tensor | None,
 ) -> Spans:
     if (x.v_first is None) != (x.v_gate is None):

@@ -1,8 +1,8 @@
 """The launches of dense attention's Hopper variant."""
 
-from gpu.launches import Argument
-from gpu.program import Program
-from gpu.tensor import FLOAT32, Tensor, ceil_div
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div
 
 ROWS, THREADS = 128, 384  # as in warpgroup.cuh
 HEAD_SIZES = (64, 128)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import accumulate as running_sums
 
-from gpu.launches import Argument
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
 THREADS, ROWS, TILE, RUN = 128, 64, 16, 8  # as in lora.cu
 STRIP = {"fast": 512, "strict": 128}

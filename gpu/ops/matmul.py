@@ -2,9 +2,9 @@
 
 import math
 
-from gpu.launches import Product, ProductLaunch
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import MatmulLaunch, Product
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
 SIDE, THREADS = 32, 256  # split.cu's
 # A float32 product is split for the tensor cores if that repays the copies. Their sums round
@@ -71,7 +71,7 @@ def matmul(
     )
     words = ceil_div(p.runtime.workspace_bytes(product), FLOAT32.itemsize)
     workspace = p.empty(words, dtype=FLOAT32) if words else None
-    p.add(ProductLaunch(product, a, b, add, out, workspace))
+    p.add(MatmulLaunch(product, a, b, add, out, workspace))
     return out
 
 

@@ -1,11 +1,11 @@
 """MoBA's block selection."""
 
-from gpu.launches import Argument
-from gpu.ops.attention import Pattern
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.program import Program, op
-from gpu.tensor import INT32, Tensor, ceil_div, expect_shape
-from oracle.spec.config import HEAD_SIZE
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.ops.attention import Pattern
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.tensor import INT32, Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.config import HEAD_SIZE
 
 THREADS = 128
 QUERIES = 64  # of one block of threads

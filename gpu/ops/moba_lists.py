@@ -5,9 +5,9 @@ They are parts of attention's ops, not ops of their own.
 
 from typing import NamedTuple
 
-from gpu.launches import Argument
-from gpu.program import Program
-from gpu.tensor import INT32, Tensor, ceil_div
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.tensor import INT32, Tensor, ceil_div
 
 PIECE = 1024  # the choices that one warp sorts
 SCAN_THREADS = 256

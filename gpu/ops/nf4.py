@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from gpu.ops.contract import expect_aligned
-from gpu.program import Program, op
-from gpu.tensor import Tensor, ceil_div, expect_shape
-from oracle.spec.nf4 import BLOCK, NEST
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.nf4 import BLOCK, NEST
 
 THREADS = NEST
 RUN, RUNS_DECODED = 8, 4  # as in run.cuh and nf4.cu

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu.ops.contract import WIDEST_ACCESS, expect_aligned, expect_multiple
-from gpu.ops.seam import NO_SEAM, Seam
-from gpu.ops.strips import Strips
-from gpu.ops.sum_strips import add_up
-from gpu.program import Program, op
-from gpu.sources import Variant
-from gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
-from oracle.spec.errors import GradgateError
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.carried_state import NO_CARRY, CarriedState
+from gradgate.gpu.ops.contract import WIDEST_ACCESS, expect_aligned, expect_multiple
+from gradgate.gpu.ops.reduce_partials import add_up
+from gradgate.gpu.ops.strips import Strips
+from gradgate.gpu.sources import Variant
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.errors import GradgateError
 
 MAX_WIDTH = 4096  # one block holds a row
 GROUP = 4  # the forward takes up to this many rows at a time
@@ -23,7 +23,7 @@ class Normed(NamedTuple):
 
 @op
 def norm_shift_forward(
-    p: Program, x: Tensor, positions: Tensor, vectors: Tensor, seam: Seam = NO_SEAM
+    p: Program, x: Tensor, positions: Tensor, vectors: Tensor, seam: CarriedState = NO_CARRY
 ) -> Normed:
     """x (rows,C); vectors: weight, bias, then each shift's mix -> y (max(shifts, 1),rows,C)."""
     strips, kernels, outputs = _plan(p, x, positions, vectors, seam)
@@ -57,7 +57,7 @@ def norm_shift_backward(
     stats: Tensor,
     dvectors: Tensor | None,
     accumulate: bool,
-    seam: Seam = NO_SEAM,
+    seam: CarriedState = NO_CARRY,
 ) -> Tensor:
     """-> dx, to which `dresidual` is added."""
     strips, kernels, outputs = _plan(p, x, positions, vectors, seam)
@@ -92,7 +92,7 @@ def norm_shift_backward(
 
 
 def _plan(
-    p: Program, x: Tensor, positions: Tensor, vectors: Tensor, seam: Seam
+    p: Program, x: Tensor, positions: Tensor, vectors: Tensor, seam: CarriedState
 ) -> tuple[Strips, Variant, int]:
     shifts, C = vectors.shape[0] - 2, vectors.shape[1]
     if C > MAX_WIDTH:

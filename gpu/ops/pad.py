@@ -1,7 +1,7 @@
 """Putting a matrix into a window of a larger one, and taking a gradient back out."""
 
-from gpu.program import Program, op
-from gpu.tensor import Tensor, ceil_div
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.tensor import Tensor, ceil_div
 
 THREADS = 256
 

@@ -1,10 +1,10 @@
 """RMSNorm."""
 
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.ops.strips import Strips
-from gpu.ops.sum_strips import add_up
-from gpu.program import Program, op
-from gpu.tensor import Tensor, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.ops.reduce_partials import add_up
+from gradgate.gpu.ops.strips import Strips
+from gradgate.gpu.tensor import Tensor, expect_shape
 
 CHANNELS = 8
 MAX_WIDTH = 1024 * CHANNELS  # one block holds a row

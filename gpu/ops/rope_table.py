@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from gpu.ops.contract import expect_multiple
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, FLOAT64, Tensor
-from oracle.spec.transformer import Rope
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_multiple
+from gradgate.gpu.tensor import FLOAT32, FLOAT64, Tensor
+from gradgate.oracle.spec.transformer import Rope
 
 
 @op

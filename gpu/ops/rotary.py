@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from gpu.ops.attention import Heads
-from gpu.ops.contract import expect_aligned
-from gpu.ops.strips import Strips
-from gpu.ops.sum_strips import add_up
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.attention import Heads
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.ops.reduce_partials import add_up
+from gradgate.gpu.ops.strips import Strips
+from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
 
 
 class HeadVectors(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpu.launches import Argument
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.program import Program
-from gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
-from oracle.spec.config import HEAD_SIZE
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.config import HEAD_SIZE
 
 N = HEAD_SIZE
 CHUNK = 16

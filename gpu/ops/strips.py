@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpu.program import Program
-from gpu.tensor import FLOAT32, Tensor, ceil_div
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """SwiGLU, on the joined gate/up product."""
 
-from gpu.ops.contract import expect_aligned, expect_multiple
-from gpu.program import Program, op
-from gpu.tensor import Tensor, ceil_div, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 
 THREADS = 128
 RUN = 8  # channels to a thread, if F is a multiple of it

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from gpu.ops.contract import expect_aligned
-from gpu.ops.spans import N, Spans
-from gpu.program import Program, op
-from gpu.tensor import FLOAT32, Tensor, expect_shape
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned
+from gradgate.gpu.ops.spans import N, Spans
+from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
 
 
 class WkvInputs(NamedTuple):

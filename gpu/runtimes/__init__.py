@@ -1,7 +1,7 @@
 """Where programs run: on a GPU, or emulated on the CPU."""
 
-from gpu.runtimes.base import Runtime
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
 __all__ = ["Runtime", "open_runtime"]
 
@@ -13,13 +13,13 @@ def open_runtime(name: str, guarded: bool = False, card: int | None = None) -> R
     `card` picks one of several GPUs.
     """
     if name == "emulated":
-        from gpu.runtimes.emulated import EmulatedRuntime
+        from gradgate.gpu.runtimes.emulated import EmulatedRuntime
 
         return EmulatedRuntime()
     if name != "cuda":
         raise GradgateError(f"Kernels run on the cuda and emulated back ends, not on {name!r}.")
     try:
-        from gpu.runtimes.cuda import CudaRuntime
+        from gradgate.gpu.runtimes.cuda import CudaRuntime
     except ImportError as error:
         raise BackendUnavailableError(
             f"The cuda back end cannot import {error.name or 'CuPy'}: install gradgate's extra "

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 
-from oracle.spec.errors import check_choice
+from gradgate.oracle.spec.errors import check_choice
 
 OLDEST = 80  # Ampere
 HOPPER = 90

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpu.launches import Launch, Product
-from gpu.sources import Edit, Variant
-from gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
-from oracle.spec.arrays import Array
-from oracle.spec.errors import GradgateError, OutOfMemoryError
+from gradgate.gpu.launches import Launch, Product
+from gradgate.gpu.sources import Edit, Variant
+from gradgate.gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError, OutOfMemoryError
 
 # Launches that do not depend on each other are spread over this many streams of a graph.
 STREAMS = 6

@@ -7,8 +7,8 @@ import numpy as np
 from nvmath import CudaDataType
 from nvmath.bindings import cublas, cublasLt
 
-from gpu.launches import Product, ProductLaunch
-from gpu.tensor import BFLOAT16, FLOAT32, DType
+from gradgate.gpu.launches import MatmulLaunch, Product
+from gradgate.gpu.tensor import BFLOAT16, FLOAT32, DType
 
 MAX_WORKSPACE_BYTES = 32 << 20
 CANDIDATES = 8
@@ -36,7 +36,7 @@ class Cublas:
         self._handle = cublasLt.create()
         self.version = cublasLt.get_version()
 
-    def multiply(self, plan: Plan, launch: ProductLaunch, stream: int) -> None:
+    def multiply(self, plan: Plan, launch: MatmulLaunch, stream: int) -> None:
         workspace = launch.workspace
         beta, add = (_ZERO, launch.out) if launch.add is None else (_ONE, launch.add)
         cublasLt.matmul(

@@ -12,18 +12,19 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime as cudart
 
-from gpu.launches import Launch, Product, ProductLaunch
-from gpu.runtimes import architectures, nvrtc, tuning, unified
-from gpu.runtimes.base import STREAMS, KernelFault, Runtime
-from gpu.runtimes.binaries import load_or_build
-from gpu.runtimes.box_map import describe
-from gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
-from gpu.runtimes.uploads import Uploads
-from gpu.schedule import assign_streams
-from gpu.sources import Variant, cache_folder, digest, signatures
-from gpu.tensor import Memory
-from oracle.spec.arrays import Array
-from oracle.spec.errors import BackendUnavailableError, OutOfMemoryError
+from gradgate.gpu.launches import Launch, MatmulLaunch, Product
+from gradgate.gpu.runtimes import architectures, nvrtc, unified
+from gradgate.gpu.runtimes import autotune as tuning
+from gradgate.gpu.runtimes.base import STREAMS, KernelFault, Runtime
+from gradgate.gpu.runtimes.binaries import load_or_build
+from gradgate.gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
+from gradgate.gpu.runtimes.schedule import assign_streams
+from gradgate.gpu.runtimes.tensor_map import describe
+from gradgate.gpu.runtimes.uploads import Uploads
+from gradgate.gpu.sources import Variant, cache_folder, digest, signatures
+from gradgate.gpu.tensor import Memory
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import BackendUnavailableError, OutOfMemoryError
 
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 LAUNCHES_AHEAD = 100  # well within what the driver queues without blocking
@@ -186,7 +187,7 @@ class CudaRuntime(Runtime):
         return [statistics.median(times[first :: len(runs)]) for first in range(len(runs))]
 
     def _launch(self, launch: Launch, stream: Any) -> None:
-        if isinstance(launch, ProductLaunch):
+        if isinstance(launch, MatmulLaunch):
             self._cublas.multiply(self._plan(launch.form), launch, stream.ptr)
             return
         kernel = self._modules[launch.variant][launch.name]

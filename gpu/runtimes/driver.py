@@ -3,7 +3,7 @@
 import ctypes
 from typing import NamedTuple
 
-from oracle.spec.errors import BackendUnavailableError
+from gradgate.oracle.spec.errors import BackendUnavailableError
 
 LIBRARY = "libcuda.so.1"
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpu.launches import Launch, Product
-from gpu.runtimes.architectures import HOPPER, shared_limit
-from gpu.runtimes.base import Runtime
-from gpu.sources import Variant
-from gpu.tensor import BFLOAT16, Memory, Tensor
-from oracle.spec.arrays import Array
-from oracle.spec.config import ModelConfig
-from oracle.spec.parameters import parameter_table
+from gradgate.gpu.launches import Launch, Product
+from gradgate.gpu.runtimes.architectures import HOPPER, shared_limit
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.sources import Variant
+from gradgate.gpu.tensor import BFLOAT16, Memory, Tensor
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.parameters import parameter_table
 
 
 def no_weights(config: ModelConfig) -> dict[str, Array]:

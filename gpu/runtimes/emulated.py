@@ -13,16 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from gpu.launches import KernelLaunch, Launch, Product, ProductLaunch
-from gpu.runtimes import architectures
-from gpu.runtimes.base import STREAMS, KernelFault, Runtime
-from gpu.runtimes.binaries import load_or_build
-from gpu.runtimes.fenced import fenced_memory
-from gpu.schedule import assign_streams
-from gpu.sources import Variant, cache_folder, digest, signatures
-from gpu.tensor import Memory, Tensor
-from oracle.spec.arrays import Array
-from oracle.spec.errors import BackendUnavailableError
+from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch, Product
+from gradgate.gpu.runtimes import architectures
+from gradgate.gpu.runtimes.base import STREAMS, KernelFault, Runtime
+from gradgate.gpu.runtimes.binaries import load_or_build
+from gradgate.gpu.runtimes.fenced import fenced_memory
+from gradgate.gpu.runtimes.schedule import assign_streams
+from gradgate.gpu.sources import Variant, cache_folder, digest, signatures
+from gradgate.gpu.tensor import Memory, Tensor
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import BackendUnavailableError
 
 HEADERS = [Path(__file__).with_name(name) for name in ("emulator.h", "emulator_hopper.h")]
 
@@ -85,7 +85,7 @@ class EmulatedRuntime(Runtime):
         return 0
 
     def run(self, launch: Launch) -> None:
-        if isinstance(launch, ProductLaunch):
+        if isinstance(launch, MatmulLaunch):
             self._multiply(launch)
         else:
             self._run_kernel(launch)
@@ -152,7 +152,7 @@ class EmulatedRuntime(Runtime):
                 self._mend_bands(tensor)
             raise EmulationError(f"{launch.name}: {fault.decode()}.")
 
-    def _multiply(self, launch: ProductLaunch) -> None:
+    def _multiply(self, launch: MatmulLaunch) -> None:
         def read(tensor: Tensor, transpose: bool = False) -> Array:
             array = self.download(tensor).astype(np.float32)
             if launch.form.split:
@@ -165,7 +165,7 @@ class EmulatedRuntime(Runtime):
 
 
 def _describe(address: int, shape: tuple[int, ...]) -> bytes:
-    """A BoxMap, under the driver's conditions."""
+    """A TensorMap, under the driver's conditions."""
     if address % 16 or shape[-1] % 8:
         raise ValueError(f"The rows of a tensor {shape} are not aligned for the copy engine.")
     return np.array([address, *shape], np.int64).tobytes()

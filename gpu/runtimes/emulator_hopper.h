@@ -22,7 +22,7 @@ static Half* swizzled(unsigned address) {
 // ---- The copy engine ----
 
 // The fields of `_describe` in emulated.py.
-struct BoxMap {
+struct TensorMap {
   const Half* data;
   long long batches, rows, columns;
 };
@@ -32,7 +32,7 @@ struct Transfer {
   void* to;
   int bytes;
   const void* from;
-  BoxMap map;
+  TensorMap map;
   int batch, row, column;
   const void* barrier;
 

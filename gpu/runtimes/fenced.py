@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpu.tensor import Memory, aligned, ceil_div
+from gradgate.gpu.tensor import Memory, aligned, ceil_div
 
 FENCE_BYTES = 1 << 20
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from cupy.cuda import nccl
 
-from gpu.runtimes.cuda import CudaRuntime
-from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from gradgate.gpu.runtimes.cuda import CudaRuntime
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
 
 def new_name() -> Any:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from gpu.runtimes.architectures import PORTABLE, target_for
-from gpu.sources import Variant
-from oracle.spec.errors import BackendUnavailableError
+from gradgate.gpu.runtimes.architectures import PORTABLE, target_for
+from gradgate.gpu.sources import Variant
+from gradgate.oracle.spec.errors import BackendUnavailableError
 
 FLAGS = ("-ftz=true", "--device-as-default-execution-space")
 

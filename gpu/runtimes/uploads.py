@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from oracle.spec.arrays import Array
+from gradgate.oracle.spec.arrays import Array
 
 MOST_KEPT_BYTES = 8 << 20  # many micro-batches' tokens
 

@@ -1,10 +1,10 @@
 """RWKV-7's channel-mix."""
 
-from gpu.layers import Norm, Scope
-from gpu.ops.activation import activation_backward, activation_forward
-from gpu.rwkv.projection import Projection
-from gpu.tensor import Tensor
-from oracle.spec.config import RwkvConfig
+from gradgate.gpu.layers import Norm, Scope
+from gradgate.gpu.ops.activation import activation_backward, activation_forward
+from gradgate.gpu.rwkv.projection import Projection
+from gradgate.gpu.tensor import Tensor
+from gradgate.oracle.spec.config import RwkvConfig
 
 
 class ChannelMix:

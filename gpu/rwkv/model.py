@@ -1,16 +1,16 @@
 """The model from the tokens up to the head."""
 
-from gpu.adapter import joined_names
-from gpu.layers import Norm, Scope
-from gpu.layout import Runs
-from gpu.ops.embedding import embedding_backward, embedding_forward
-from gpu.ops.gated_wkv import VECTORS
-from gpu.rwkv.channel_mix import ChannelMix
-from gpu.rwkv.self_attention import SelfAttention
-from gpu.rwkv.time_mix import FirstValue, TimeMix
-from gpu.tensor import Tensor
-from gpu.token_rows import TokenRows
-from oracle.spec.config import RwkvConfig
+from gradgate.gpu.adapter import joined_names
+from gradgate.gpu.layers import Norm, Scope
+from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
+from gradgate.gpu.ops.gated_wkv import VECTORS
+from gradgate.gpu.rwkv.channel_mix import ChannelMix
+from gradgate.gpu.rwkv.self_attention import SelfAttention
+from gradgate.gpu.rwkv.time_mix import FirstValue, TimeMix
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.token_rows import TokenRows
+from gradgate.gpu.weights.layout import Runs
+from gradgate.oracle.spec.config import RwkvConfig
 
 
 def rwkv_runs(config: RwkvConfig) -> Runs:

@@ -1,10 +1,10 @@
 """A block's large matrices, with their adapters if they have any."""
 
-from gpu.adapter import Adapter
-from gpu.layers import Linear, Scope
-from gpu.ops.matmul import matmul
-from gpu.tensor import Tensor
-from oracle.spec.config import RwkvConfig
+from gradgate.gpu.adapter import Adapter
+from gradgate.gpu.layers import Linear, Scope
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.tensor import Tensor
+from gradgate.oracle.spec.config import RwkvConfig
 
 
 class Projection(Linear):

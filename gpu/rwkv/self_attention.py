@@ -1,11 +1,11 @@
 """RWKV-X's attention layer."""
 
-from gpu.layers import Norm, Scope
-from gpu.ops.attention import attention_backward, attention_forward
-from gpu.ops.moba import attention_pattern
-from gpu.rwkv.projection import Projection
-from gpu.tensor import Tensor
-from oracle.spec.config import RwkvConfig
+from gradgate.gpu.layers import Norm, Scope
+from gradgate.gpu.ops.attention import attention_backward, attention_forward
+from gradgate.gpu.ops.moba import attention_pattern
+from gradgate.gpu.rwkv.projection import Projection
+from gradgate.gpu.tensor import Tensor
+from gradgate.oracle.spec.config import RwkvConfig
 
 
 class SelfAttention:

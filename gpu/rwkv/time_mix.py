@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from gpu.layers import Linear, Norm, Scope, Vectors
-from gpu.ops.activation import activation_backward, activation_forward
-from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
-from gpu.ops.spans import longest_span
-from gpu.ops.sum_strips import sum_strips
-from gpu.rwkv.projection import Projection
-from gpu.tensor import FLOAT32, Tensor
-from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import SHIFTS, STATE
+from gradgate.gpu.layers import Linear, Norm, Scope, Vectors
+from gradgate.gpu.ops.activation import activation_backward, activation_forward
+from gradgate.gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.ops.spans import longest_span
+from gradgate.gpu.rwkv.projection import Projection
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.parameters import SHIFTS, STATE
 
 ACTIVATIONS = {"w": "tanh", "a": None, "v": None, "g": "sigmoid"}
 
@@ -123,7 +123,7 @@ class TimeMix:
         if self._seam.learnt:
             dbefore, dstate = self._seam.dbefore, s.grad(STATE)
             assert dbefore and dstate
-            sum_strips(p, dbefore, dstate, s.accumulate)
+            reduce_partials(p, dbefore, dstate, s.accumulate)
         self._first_value.grad = d.dv_first
 
         # The value's shift feeds two projections: the full one and the blend's gate.

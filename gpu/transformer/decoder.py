@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpu.head import Head
-from gpu.layers import Scope
-from gpu.ops.embedding import embedding_forward
-from gpu.placement import REST_CALLS
-from gpu.programs import Inspector, Programs, Recorded
-from gpu.runtimes.base import Runtime
-from gpu.tensor import INT32, DType, Tensor
-from gpu.transformer.model import Transformer
-from oracle.spec.arrays import Array
-from oracle.spec.batch import Batch
-from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import TransformerConfig
+from gradgate.gpu.graph.placement import REST_CALLS
+from gradgate.gpu.graph.programs import Inspector, Programs, Recorded
+from gradgate.gpu.head import Head
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops.embedding import embedding_forward
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import INT32, DType, Tensor
+from gradgate.gpu.transformer.model import Transformer
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 PROMPT_ROWS = 64
 

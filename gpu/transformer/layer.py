@@ -1,14 +1,14 @@
 """One layer: attention, then SwiGLU, each behind an RMSNorm and added to the residual stream."""
 
-from gpu.layers import Scope
-from gpu.ops.attention import Heads, Pattern, attention_backward, attention_forward
-from gpu.ops.cached_attention import cache_append, cached_attention
-from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
-from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
-from gpu.tensor import Tensor
-from gpu.transformer.projection import Projection
-from oracle.spec.transformer import TransformerConfig
-from oracle.spec.tuning import PROJECTIONS
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops.attention import Heads, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.cached_attention import cache_append, cached_attention
+from gradgate.gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.transformer.projection import Projection
+from gradgate.oracle.spec.lora import PROJECTIONS
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 
 class RmsNorm:

@@ -1,15 +1,15 @@
 """The model from the tokens up to the head."""
 
-from gpu.layers import Scope
-from gpu.ops.attention import HEAD_SIZES
-from gpu.ops.embedding import embedding_backward, embedding_forward
-from gpu.ops.rms_norm import CHANNELS, MAX_WIDTH
-from gpu.ops.rope_table import rope_table
-from gpu.tensor import Tensor
-from gpu.token_rows import TokenRows
-from gpu.transformer.layer import FeedForward, RmsNorm, SelfAttention
-from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import EMBEDDING, TransformerConfig
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops.attention import HEAD_SIZES
+from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
+from gradgate.gpu.ops.rms_norm import CHANNELS, MAX_WIDTH
+from gradgate.gpu.ops.rope_table import rope_table
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.token_rows import TokenRows
+from gradgate.gpu.transformer.layer import FeedForward, RmsNorm, SelfAttention
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.transformer import EMBEDDING, TransformerConfig
 
 
 def check_sizes(config: TransformerConfig) -> None:

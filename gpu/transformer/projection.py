@@ -1,10 +1,9 @@
 """A layer's matrices that read the same input, as one product, by whichever kernel suits it."""
 
-from gpu.adapter import Adapter, joined_names
-from gpu.layers import Scope
-from gpu.layout import Runs
-from gpu.ops import hopper_product
-from gpu.ops.hopper_product import (
+from gradgate.gpu.adapter import Adapter, joined_names
+from gradgate.gpu.layers import Scope
+from gradgate.gpu.ops import hopper_matmul
+from gradgate.gpu.ops.hopper_matmul import (
     NO_ADAPTER,
     Factors,
     Widened,
@@ -12,12 +11,13 @@ from gpu.ops.hopper_product import (
     matmul_swiglu_backward,
     matmul_swiglu_forward,
 )
-from gpu.ops.matmul import matmul
-from gpu.ops.nf4_product import nf4_matmul
-from gpu.ops.swiglu import swiglu_backward, swiglu_forward
-from gpu.tensor import Tensor
-from oracle.spec.transformer import TransformerConfig
-from oracle.spec.tuning import PROJECTIONS
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.ops.nf4_matmul import nf4_matmul
+from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.layout import Runs
+from gradgate.oracle.spec.lora import PROJECTIONS
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 JOINED = (("q", "k", "v"), ("gate", "up"))
 
@@ -47,7 +47,7 @@ class Projection:
 
     def forward_into_swiglu(self, x: Tensor) -> Widened:
         s = self._scope
-        if self._folds(forward=True) and self._outputs % (2 * hopper_product.RUN) == 0:
+        if self._folds(forward=True) and self._outputs % (2 * hopper_matmul.RUN) == 0:
             return matmul_swiglu_forward(s.p, x, s.matrix(*self._names), self._adapted(x))
         gate_up = self.forward(x)
         return Widened(gate_up, swiglu_forward(s.p, gate_up))
@@ -80,7 +80,7 @@ class Projection:
         """Whether Hopper's kernel takes the product, and so the adapter and SwiGLU with it."""
         s, rank = self._scope, self._adapter.rank if self._adapter else 0
         n, k = (self._outputs, self._inputs) if forward else (self._inputs, self._outputs)
-        return not self._reads_4_bits and hopper_product.suits(s.p, s.positions.size, n, k, rank)
+        return not self._reads_4_bits and hopper_matmul.suits(s.p, s.positions.size, n, k, rank)
 
     def _product(
         self, a: Tensor, forward: bool, adapter: Factors, add: Tensor | None = None

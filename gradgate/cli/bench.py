@@ -6,8 +6,8 @@ from typer import Exit, Option
 
 from gradgate.cli.options import BackendOption
 from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
-from oracle.spec.config import Precision
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
 
 def bench(
@@ -30,11 +30,11 @@ def bench(
     """Pass the gate, then measure speed and memory. Needs a GPU."""
     from rich.console import Console
 
-    from gpu.runtimes import open_runtime
-    from parity.bench.run import Benchmark
-    from parity.bench.tables import print_report
-    from parity.bench.workloads import WORKLOADS
-    from parity.peers.launch import PEERS
+    from gradgate.gpu.runtimes import open_runtime
+    from gradgate.parity.bench.run import Benchmark
+    from gradgate.parity.bench.tables import print_report
+    from gradgate.parity.bench.workloads import WORKLOADS
+    from gradgate.parity.peers.launch import PEERS
 
     workloads = choose("workload", workload or list(WORKLOADS), WORKLOADS)
     chosen = choose("peer", peer or (list(PEERS) if peers else []), {name: name for name in PEERS})

@@ -18,8 +18,8 @@ from gradgate.cli.reports import (
     write_page,
     write_report,
 )
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import printable
-from oracle.spec.errors import GradgateError
 
 
 def _limit(meaning: str, metavar: str = "SIZE=N") -> Any:
@@ -151,7 +151,7 @@ def _read_limits(flag: str, texts: list[str] | None) -> dict[str, int | list[int
 
 
 def _find(kernel: str) -> Any:
-    from parity.foreign.calling import describe_error
+    from gradgate.parity.check.calling import describe_error
 
     place, _, name = kernel.rpartition(":")
     if not place or not name:

@@ -20,8 +20,8 @@ from gradgate.cli.options import (
 from gradgate.terminal import note, printable, say
 
 if TYPE_CHECKING:
-    from gradgate.data.examples import Example, Examples
-    from gradgate.tokenizer import Tokenizer
+    from gradgate.data.tokens.examples import Example, Examples
+    from gradgate.tokenization.tokenizer import Tokenizer
 
 SHOWN = 3
 
@@ -48,11 +48,11 @@ def data(
     """Check data, and show which of its tokens would be trained."""
     from gradgate.cli.data_summary import cuts
     from gradgate.cli.run_columns import columns_of_run
-    from gradgate.data.fallbacks import name_of_form
-    from gradgate.data.files import find_files
-    from gradgate.sources import read_description
-    from gradgate.tokenizer import tokenizer_for
-    from gradgate.training.reader import Reader, Stream
+    from gradgate.data.chat.fallbacks import name_of_form
+    from gradgate.data.rows.files import find_files
+    from gradgate.models import read_description
+    from gradgate.tokenization.tokenizer import tokenizer_for
+    from gradgate.training.planning.reader import Reader, Stream
 
     source = read_description(model, revision)
     vocabulary = tokenizer_for(source, tokenizer)

@@ -2,12 +2,12 @@
 
 import math
 
-from gradgate.data.fallbacks import name_of_form
-from gradgate.formats.tokenizer_config import LEARNT_FALLBACK, chat_templates
+from gradgate.data.chat.fallbacks import name_of_form
+from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, chat_templates
 from gradgate.terminal import say
-from gradgate.training.corpus import Corpus
-from gradgate.training.data_plan import RunData
-from gradgate.training.example_set import ExampleSet
+from gradgate.training.batches.corpus import Corpus
+from gradgate.training.batches.example_set import ExampleSet
+from gradgate.training.planning.data_plan import RunData
 from gradgate.training.settings import Settings
 
 FEW_STEPS = 30

@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 COULD_NOT_RUN = 2
 

@@ -27,8 +27,8 @@ from gradgate.cli.options import (
     TokenizerOption,
     TopKOption,
 )
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import note, say
-from oracle.spec.errors import GradgateError
 
 
 def evaluate(
@@ -68,14 +68,14 @@ def evaluate(
     from gradgate.cli.data_summary import cuts, plural
     from gradgate.cli.progress import counted
     from gradgate.cli.run_columns import columns_of_run
-    from gradgate.data.files import find_held_out
-    from gradgate.data.tokenising import name_of
+    from gradgate.data.rows.files import find_held_out
+    from gradgate.data.tokens.tokenising import name_of
     from gradgate.inference import frozen_engine, losses_of, mean_loss
-    from gradgate.sources import read_source
-    from gradgate.tokenizer import tokenizer_for
-    from gradgate.training.capacity import Capacity
-    from gradgate.training.reader import Reader, Stream
-    from gradgate.training.sizing import within_memory
+    from gradgate.models import read_source
+    from gradgate.tokenization.tokenizer import tokenizer_for
+    from gradgate.training.planning.capacity import Capacity
+    from gradgate.training.planning.reader import Reader, Stream
+    from gradgate.training.planning.sizing import within_memory
 
     if not (given := [*(data or ()), *(files or ())]):
         raise GradgateError("Give a data file, as in: gradgate eval --model SOURCE --data FILE.")

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpu.budget import Fit, best_fit, in_gib
-from gpu.runtimes.base import Runtime
 from gradgate.backends import Backend
 from gradgate.cli.run_flags import RunFlags
-from gradgate.training.capacity import Capacity
-from gradgate.training.cards import CARDS, described_card
-from gradgate.training.outline import Outline, outline_run
-from oracle.spec.config import RwkvConfig
-from oracle.spec.errors import GradgateError, check_positive
-from oracle.spec.tuning import Lora
+from gradgate.gpu.budget import Fit, best_fit, in_gib
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError, check_positive
+from gradgate.oracle.spec.lora import Lora
+from gradgate.training.planning.capacity import Capacity
+from gradgate.training.planning.dry_run import Outline, outline_run
+from gradgate.training.planning.gpus import CARDS, described_card
 
 SHORTEST_ROW = 128
 GPUS = (2, 4, 8)  # that a machine commonly has

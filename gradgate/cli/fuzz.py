@@ -13,8 +13,8 @@ from gradgate.backends import open_kernels
 from gradgate.cli.options import BackendOption
 from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
 from gradgate.files import trying_to
+from gradgate.oracle.spec.errors import GradgateError, check_positive
 from gradgate.terminal import say
-from oracle.spec.errors import GradgateError, check_positive
 
 MINUTES = 5
 
@@ -53,14 +53,14 @@ def fuzz(
         raise GradgateError("Fuzzing needs Hypothesis: install gradgate's extra fuzz.") from None
     from rich.console import Console
 
-    from gpu.sources import cache_folder
-    from gradgate.formats.trial import write_trial
+    from gradgate.formats.native.trial import write_trial
+    from gradgate.gpu.sources import cache_folder
 
     set_hypothesis_home_dir(cache_folder("hypothesis"))
-    from parity.fuzz.report import print_report
-    from parity.fuzz.search import Search
-    from parity.fuzz.subjects import SUBJECTS, subjects_for
-    from parity.fuzz.trial import Trial
+    from gradgate.parity.fuzz.report import print_report
+    from gradgate.parity.fuzz.search import Search
+    from gradgate.parity.fuzz.subjects import SUBJECTS, subjects_for
+    from gradgate.parity.fuzz.trial import Trial
 
     def keep(trial: Trial) -> str:
         path = out / f"{trial.subject}-{trial.fingerprint}.h5"

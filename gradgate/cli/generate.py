@@ -21,8 +21,8 @@ from gradgate.cli.options import (
     TokenizerOption,
     TopKOption,
 )
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import note, printable
-from oracle.spec.errors import GradgateError
 
 TEXT_TOKENS = 200
 REPLY_TOKENS = 1024
@@ -91,13 +91,13 @@ def generate(
     precision: PrecisionOption = "fast",
 ) -> None:
     """Chat with a model, or have it continue a text."""
-    from gradgate.data.chat import chat_for
-    from gradgate.data.messages import turn
-    from gradgate.formats.tokenizer_config import LEARNT_FALLBACK
+    from gradgate.data.chat.chat import chat_for
+    from gradgate.data.rows.messages import turn
+    from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK
     from gradgate.generation import Sampler, Writer, check_text, context_for, encode_prompt
     from gradgate.inference import default_window, frozen_engine
-    from gradgate.sources import read_source
-    from gradgate.tokenizer import tokenizer_for
+    from gradgate.models import read_source
+    from gradgate.tokenization.tokenizer import tokenizer_for
 
     sampler = Sampler(temperature, top_p)
     check_text(f"{system}{prompt}")

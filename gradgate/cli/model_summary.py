@@ -1,9 +1,9 @@
 """The lines that say which model a run trains."""
 
 from gradgate.cli.data_summary import plural
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 from gradgate.terminal import say
-from oracle.spec.config import ModelConfig, RwkvConfig
-from oracle.spec.parameters import parameter_count, trainable_table
 
 
 def show_model(config: ModelConfig) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from typer import Option
 
 from gradgate.backends import BackendName
-from oracle.spec.config import Precision
-from oracle.spec.tuning import Quantization
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.lora import Quantization
 
 MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
 ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RWKV state"

@@ -26,8 +26,8 @@ from gradgate.cli.reports import (
     write_page,
     write_report,
 )
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import printable
-from oracle.spec.errors import GradgateError
 
 
 def parity(
@@ -79,22 +79,22 @@ def parity(
     prepare_report(json, html)
 
     if planted:
-        from parity.planted import run_planted
+        from gradgate.parity.planted import run_planted
 
         found = run_planted(backend, Console(), case or ())
         write_report(json, found.as_json())
         raise Exit(0 if found.passed else FAILED)
     if replay:
-        from gradgate.formats.trial import read_trial
-        from parity.fuzz.report import replay_trials
+        from gradgate.formats.native.trial import read_trial
+        from gradgate.parity.fuzz.report import replay_trials
 
         trials = {printable(str(path)): read_trial(path) for path in replay}
         report = replay_trials(open_kernels(backend, guarded=True), trials, Console())
     else:
-        from gradgate.sources import read_source
-        from parity.cases import CASES, case_for_model
-        from parity.gate import run_gate
-        from parity.variants import applies, needs_hopper
+        from gradgate.models import read_source
+        from gradgate.parity.gate.cases import CASES, case_for_model
+        from gradgate.parity.gate.run import run_gate
+        from gradgate.parity.gate.variants import applies, needs_hopper
 
         cases = choose("case", case or ([] if model else list(CASES)), CASES)
         if model:

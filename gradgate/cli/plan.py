@@ -11,14 +11,14 @@ from gradgate.backends import open_kernels
 from gradgate.cli.reports import FAILED
 from gradgate.cli.run_config import gather_flags
 from gradgate.cli.run_flags import takes_run_flags
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 from gradgate.terminal import say
-from oracle.spec.errors import BackendUnavailableError, GradgateError
 
 if TYPE_CHECKING:
-    from gpu.budget import Budget, Fit
-    from gpu.runtimes.base import Runtime
     from gradgate.cli.fitting import Remedy
-    from gradgate.training.outline import Outline
+    from gradgate.gpu.budget import Budget, Fit
+    from gradgate.gpu.runtimes.base import Runtime
+    from gradgate.training.planning.dry_run import Outline
 
 GIB = 2**30
 
@@ -60,7 +60,7 @@ def plan(
 
 
 def _open_card(name: str | None) -> "Runtime":
-    from gradgate.training.cards import described_card
+    from gradgate.training.planning.gpus import described_card
 
     try:
         return open_kernels("cuda") if name is None else described_card(name)

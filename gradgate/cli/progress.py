@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from gradgate.oracle.spec.batch import Batch
 from gradgate.terminal import note, say
 from gradgate.training.loop import StepRecord
-from oracle.spec.batch import Batch
 
 
 def counted(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 from gradgate.files import atomic_write, trying_to
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 if TYPE_CHECKING:
-    from parity.results import CaseResult
+    from gradgate.parity.report.results import CaseResult
 
 FAILED = 1
 
@@ -53,7 +53,7 @@ def write_report(path: Path | None, report: Mapping[str, Any]) -> None:
 
 def write_page(path: Path | None, title: str, cases: Sequence["CaseResult"]) -> None:
     if path:
-        from parity.page import render_page
+        from gradgate.parity.report.page import render_page
 
         with atomic_write(path) as file:
             file.write(render_page(title, cases).encode(errors="replace"))

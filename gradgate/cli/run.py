@@ -14,29 +14,29 @@ from gradgate.cli.model_summary import show_model
 from gradgate.cli.progress import follow
 from gradgate.cli.run_config import resolved_config, starts_as_before
 from gradgate.cli.run_flags import RunFlags
-from gradgate.formats.hub import split_revision
-from gradgate.formats.metrics import read_metrics
-from gradgate.formats.run_folder import TENSORBOARD, RunFolder
-from gradgate.formats.tensorboard import Events, check_tensorboard
-from gradgate.parallel.launch import launcher_of
-from gradgate.sources.places import pinned
+from gradgate.distributed.launch import launcher_of
+from gradgate.formats.huggingface.hub import split_revision
+from gradgate.formats.native.metrics import read_metrics
+from gradgate.formats.native.run_folder import TENSORBOARD, RunFolder
+from gradgate.formats.native.tensorboard import Events, check_tensorboard
+from gradgate.models.places import pinned
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.signals import SIGNALLED, StopRequest
 from gradgate.terminal import say
-from gradgate.training.capacity import Capacity
-from gradgate.training.curve import Curve
-from gradgate.training.disk_space import check_disk_space
-from gradgate.training.identity import identity_of, ranks_of_a_step, warn_of_another_machine
 from gradgate.training.loop import StepRecord, Trainer
-from gradgate.training.origin import identity_in, plan_in
-from gradgate.training.plan import Plan, plan_run
-from gradgate.training.saves import Saves
-from gradgate.training.signals import SIGNALLED, StopRequest
-from oracle.spec.errors import GradgateError
+from gradgate.training.planning.capacity import Capacity
+from gradgate.training.planning.plan import Plan, plan_run
+from gradgate.training.saving.curve import Curve
+from gradgate.training.saving.disk_space import check_disk_space
+from gradgate.training.saving.identity import identity_of, ranks_of_a_step, warn_of_another_machine
+from gradgate.training.saving.origin import identity_in, plan_in
+from gradgate.training.saving.saves import Saves
 
 if TYPE_CHECKING:
-    from gradgate.parallel.team import Team
+    from gradgate.distributed.coordinator import Coordinator
 
 
-def run_in(folder: RunFolder, flags: RunFlags, team: "Team | None" = None) -> int:
+def run_in(folder: RunFolder, flags: RunFlags, team: "Coordinator | None" = None) -> int:
     """The exit status. Of a team's ranks, only the first comes here."""
     if flags.tensorboard:
         check_tensorboard()
@@ -115,7 +115,7 @@ def _with_commits(flags: RunFlags) -> RunFlags:
     return replace(flags, model=model, revision=revision, adapter=adapter)
 
 
-def _show_plan(plan: Plan, backend: Backend, team: "Team | None") -> None:
+def _show_plan(plan: Plan, backend: Backend, team: "Coordinator | None") -> None:
     show_model(plan.config)
     show_data(plan.data, plan.settings)
     say(f"Using  {backend}")

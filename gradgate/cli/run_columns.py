@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradgate.cli.run_config import read_config
-from gradgate.data.columns import parse_columns
-from gradgate.data.files import kind_of
-from gradgate.data.rows import first_row, rows_or_faults
-from gradgate.formats.run_folder import IDENTITY, RESOLVED
-from oracle.spec.errors import GradgateError
+from gradgate.data.rows.columns import parse_columns
+from gradgate.data.rows.files import kind_of
+from gradgate.data.rows.reading import first_row, rows_or_faults
+from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
+from gradgate.oracle.spec.errors import GradgateError
 
 
 def columns_of_run(

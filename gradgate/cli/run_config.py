@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 from typer import Context
 
 from gradgate.cli.run_flags import RunFlags
-from gradgate.formats.hub import split_revision
+from gradgate.formats.huggingface.hub import split_revision
 from gradgate.formats.json_file import Fields
-from gradgate.formats.run_folder import BEST, RESOLVED
+from gradgate.formats.native.run_folder import BEST, RESOLVED
 from gradgate.formats.text import read_text
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 if TYPE_CHECKING:
-    from gradgate.training.plan import Plan
+    from gradgate.training.planning.plan import Plan
 
 # A later choice of one takes back an earlier choice of the other.
 _RIVALS = ({"steps", "epochs"}, {"preset", "model"}, {"held_out_tokens", "eval_data"})
@@ -77,7 +77,7 @@ def resolved_config(flags: RunFlags, plan: "Plan", backend: str) -> str:
     """With the defaults that the run took, and with paths that hold from any folder."""
     import tomli_w
 
-    from gradgate.training.example_set import ExampleSet
+    from gradgate.training.batches.example_set import ExampleSet
     from gradgate.training.presets import DEFAULT_PRESET
 
     values = vars(flags) | asdict(plan.settings) | {"backend": backend}

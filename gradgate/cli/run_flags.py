@@ -24,14 +24,14 @@ from gradgate.cli.options import (
     TokenizerOption,
     TopKOption,
 )
+from gradgate.oracle.spec.config import Part
+from gradgate.oracle.spec.lora import Lora
 from gradgate.training.presets import DEFAULT_PRESET, PRESETS
 from gradgate.training.settings import Settings
-from oracle.spec.config import Part
-from oracle.spec.tuning import Lora
 
 if TYPE_CHECKING:
-    from gradgate.training.data_plan import DataFlags
-    from gradgate.training.model_plan import ModelFlags
+    from gradgate.training.planning.data_plan import DataFlags
+    from gradgate.training.planning.model_plan import ModelFlags
 
 _SUITED = "Default: depends on the model."
 
@@ -238,15 +238,15 @@ class RunFlags:
     ] = None
 
     def of_model(self) -> "ModelFlags":
-        from gradgate.training.adaptation import LoraFlags
-        from gradgate.training.model_plan import ModelFlags
+        from gradgate.training.planning.adaptation import LoraFlags
+        from gradgate.training.planning.model_plan import ModelFlags
 
         stabilized = self.rank_stabilized or None
         lora = LoraFlags(self.lora_rank, self.lora_alpha, self.lora_targets, stabilized)
         return ModelFlags(lora=lora, **self._shared_with(ModelFlags))
 
     def of_data(self) -> "DataFlags":
-        from gradgate.training.data_plan import DataFlags
+        from gradgate.training.planning.data_plan import DataFlags
 
         return DataFlags(**self._shared_with(DataFlags))
 

@@ -14,17 +14,17 @@ from gradgate import __version__
 from gradgate.cli.errors import COULD_NOT_RUN, complaint
 from gradgate.cli.run_config import gather_flags
 from gradgate.cli.run_flags import RunFlags, takes_run_flags
-from gradgate.formats.run_folder import RunFolder, dated_folder
-from gradgate.parallel.launch import become_mpirun, launched_ranks
-from gradgate.parallel.ranks import Ranks
-from gradgate.parallel.relay import outliving_the_output
+from gradgate.distributed.launch import become_mpirun, launched_ranks
+from gradgate.distributed.ranks import Ranks
+from gradgate.distributed.relay import outliving_the_output
+from gradgate.formats.native.run_folder import RunFolder, dated_folder
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.signals import SIGNALLED
 from gradgate.terminal import note, optional_output
 from gradgate.training.presets import DEFAULT_PRESET
-from gradgate.training.signals import SIGNALLED
-from oracle.spec.errors import GradgateError
 
 if TYPE_CHECKING:
-    from gradgate.parallel.team import Team
+    from gradgate.distributed.coordinator import Coordinator
 
 
 @takes_run_flags
@@ -64,7 +64,7 @@ def train(context: Context, **values: Any) -> int:
 def _as_rank(ranks: Ranks, context: Context, values: dict[str, Any]) -> int:
     commands = ranks.gather((__version__, values))
     if ranks.rank:
-        from gradgate.parallel.member import serve
+        from gradgate.distributed.worker import serve
 
         serve(ranks)
         return 0
@@ -80,9 +80,9 @@ def _as_rank(ranks: Ranks, context: Context, values: dict[str, Any]) -> int:
         flags = replace(flags, gpus=None)
     _choose_threads(flags)
 
-    from gradgate.parallel.team import Team
+    from gradgate.distributed.coordinator import Coordinator
 
-    status = _run(flags, team := Team(ranks))
+    status = _run(flags, team := Coordinator(ranks))
     team.dismiss()
     return status
 
@@ -95,7 +95,7 @@ def _choose_threads(flags: RunFlags) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-def _run(flags: RunFlags, team: "Team | None" = None) -> int:
+def _run(flags: RunFlags, team: "Coordinator | None" = None) -> int:
     from gradgate.cli.run import run_in
 
     place = nullcontext(flags.out) if flags.out else dated_folder(Path("runs"))

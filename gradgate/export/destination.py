@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gradgate.files import trying_to
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 
 @contextmanager

@@ -3,13 +3,13 @@
 import numpy as np
 from ml_dtypes import bfloat16
 
-from gradgate.formats.hub import CONFIG
-from gradgate.formats.tokenizer_config import companion_fields
+from gradgate.formats.huggingface.hub import CONFIG
+from gradgate.formats.huggingface.tokenizer_config import companion_fields
 from gradgate.formats.weights import is_finite
-from gradgate.sources import Source
-from oracle.spec.arrays import Array
-from oracle.spec.config import RwkvConfig
-from oracle.spec.errors import GradgateError
+from gradgate.models import Source
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
 
 FLOATS = {
     "bfloat16": np.dtype(bfloat16),

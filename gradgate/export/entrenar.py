@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from gradgate.formats.checkpoint import read_optimizer_state, read_progress
 from gradgate.formats.entrenar import EntrenarCheckpoint
-from gradgate.formats.metrics import read_metrics
-from gradgate.formats.run_folder import METRICS
-from gradgate.sources import Source
-from gradgate.sources.places import locate
-from oracle.spec.engine import OptimizerState
-from oracle.spec.parameters import trainable_table
-from oracle.spec.tuning import PROJECTIONS, Lora
+from gradgate.formats.native.checkpoint import read_optimizer_state, read_progress
+from gradgate.formats.native.metrics import read_metrics
+from gradgate.formats.native.run_folder import METRICS
+from gradgate.models import Source
+from gradgate.models.places import locate
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.lora import PROJECTIONS, Lora
+from gradgate.oracle.spec.parameters import trainable_table
 
 
 def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:

@@ -14,9 +14,9 @@ from gradgate.export.gguf_vocabulary import vocabulary_keys
 from gradgate.export.merging import Merged
 from gradgate.export.text_side import TextSide
 from gradgate.inference import context_length
-from gradgate.sources import Source
-from oracle.spec.arrays import Array
-from oracle.spec.config import RwkvConfig
+from gradgate.models import Source
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import RwkvConfig
 
 # For each --dtype: the type of its tensors, and of a file that is mostly made of them.
 _TYPES = {

@@ -10,12 +10,12 @@ import gguf
 import numpy as np
 
 from gradgate.export.merging import Merged
-from oracle.ops.rope import rope_frequencies
-from oracle.spec.arrays import Array
-from oracle.spec.config import HEAD_SIZE, RwkvConfig
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import Shape
-from oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.ops.rope import rope_frequencies
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE, RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import Shape
+from gradgate.oracle.spec.transformer import Rope, TransformerConfig
 
 _RWKV_CONTEXT = 1 << 20  # it has no limit, but the file must state one
 # gguf's own map knows RWKV-7 only under the names that it has on Hugging Face.

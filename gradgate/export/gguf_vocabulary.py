@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 from gguf import TokenType
 
 from gradgate.export.text_side import TextSide
-from gradgate.tokenizer import BYTES
-from gradgate.world import WORLD, world_vocabulary
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.tokenization.tokenizer import BYTES
+from gradgate.tokenization.world import WORLD, world_vocabulary
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -8,15 +8,15 @@ from gradgate.export.dtypes import FLOATS, rounded
 from gradgate.export.merging import Merged
 from gradgate.export.text_files import as_json, text_files, token_ids
 from gradgate.export.text_side import TextSide
-from gradgate.formats.hf_config import config_values
-from gradgate.formats.hf_model import INDEX, SINGLE
-from gradgate.formats.hub import CONFIG
+from gradgate.formats.huggingface.config import config_values
+from gradgate.formats.huggingface.hub import CONFIG
+from gradgate.formats.huggingface.model import INDEX, SINGLE
+from gradgate.formats.huggingface.tokenizer_config import companion_fields
 from gradgate.formats.safetensors_file import write_safetensors
-from gradgate.formats.tokenizer_config import companion_fields
 from gradgate.inference import context_length
-from gradgate.sources import Source
-from oracle.spec.parameters import Shape
-from oracle.spec.transformer import TransformerConfig
+from gradgate.models import Source
+from gradgate.oracle.spec.parameters import Shape
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 SHARD_BYTES = 5 * 10**9
 

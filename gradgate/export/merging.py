@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradgate.sources import Source
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.arrays import Array
-from oracle.spec.nf4 import Nf4
-from oracle.spec.parameters import parameter_table, token_rows, trained_tokens
-from oracle.spec.tuning import adapter_names
+from gradgate.models import Source
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.lora import adapter_names
+from gradgate.oracle.spec.nf4 import Nf4
+from gradgate.oracle.spec.parameters import parameter_table, token_rows, trained_tokens
 
 
 class Merged:

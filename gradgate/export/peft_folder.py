@@ -5,10 +5,10 @@ from pathlib import Path
 from gradgate.export.text_files import text_files
 from gradgate.export.text_side import TextSide
 from gradgate.files import atomic_write, trying_to
-from gradgate.formats.adapter import write_adapter
-from gradgate.formats.tokenizer_config import LEARNT_FALLBACK
-from gradgate.sources import Source
-from oracle.spec.arrays import Weights
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK
+from gradgate.models import Source
+from gradgate.oracle.spec.arrays import Weights
 
 
 def write_peft_folder(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 Format = Literal["hf", "peft", "pth", "gguf", "entrenar"]
 Dtype = Literal["bfloat16", "float16", "float32", "q8_0"]

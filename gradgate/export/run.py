@@ -14,16 +14,16 @@ from gradgate.export.request import Request
 from gradgate.export.rwkv import write_rwkv, write_state
 from gradgate.export.text_side import TextSide, text_side
 from gradgate.formats.entrenar import write_entrenar
-from gradgate.formats.hub import ADAPTER_CONFIG, CONFIG
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.formats.record import attention_of
-from gradgate.sources import Source, read_source
-from gradgate.sources.source import quantized
-from gradgate.tokenizer import has_tokenizer, tokenizer_for
-from gradgate.world import WORLD
-from oracle.spec.arrays import Weights
-from oracle.spec.config import RwkvConfig
-from oracle.spec.errors import GradgateError
-from oracle.spec.tuning import Lora
+from gradgate.models import Source, read_source
+from gradgate.models.source import quantized
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.tokenization.tokenizer import has_tokenizer, tokenizer_for
+from gradgate.tokenization.world import WORLD
 
 
 def run_export(request: Request) -> str:

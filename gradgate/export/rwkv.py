@@ -7,13 +7,13 @@ import numpy as np
 
 from gradgate.export.dtypes import FLOATS, rounded
 from gradgate.export.merging import Merged
-from gradgate.formats.hf_model import TOKENIZER
-from gradgate.formats.pth_writer import write_pth
+from gradgate.formats.huggingface.model import TOKENIZER
 from gradgate.formats.record import Record, attention_of
-from gradgate.sources import Source
-from oracle.spec.arrays import Array
-from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import STATE
+from gradgate.formats.rwkv.pth_writer import write_pth
+from gradgate.models import Source
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.parameters import STATE
 
 
 def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> None:

@@ -4,17 +4,17 @@ import json
 from typing import Any
 
 from gradgate.export.text_side import TextSide
-from gradgate.formats.hf_model import TOKENIZER
-from gradgate.formats.tokenizer_config import (
+from gradgate.formats.huggingface.model import TOKENIZER
+from gradgate.formats.huggingface.tokenizer_config import (
     GENERATION_CONFIG,
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER_CONFIG,
     companion_fields,
 )
-from gradgate.sources import Source
-from gradgate.tokenizer import BYTES
-from gradgate.world import WORLD
+from gradgate.models import Source
+from gradgate.tokenization.tokenizer import BYTES
+from gradgate.tokenization.world import WORLD
 
 
 def text_files(source: Source, text: TextSide | None) -> dict[str, str]:

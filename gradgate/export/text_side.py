@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradgate.data import fallbacks
-from gradgate.data.chat import chat_for, read_templates
-from gradgate.formats.tokenizer_config import (
+from gradgate.data.chat import fallbacks
+from gradgate.data.chat.chat import chat_for, read_templates
+from gradgate.formats.huggingface.tokenizer_config import (
     LEARNT_FALLBACK,
     added_tokens,
     chat_templates,
     named_tokens,
     stop_ids,
 )
-from gradgate.sources import Source
-from gradgate.tokenizer import Tokenizer
-from gradgate.world import WORLD
-from oracle.spec.errors import GradgateError
+from gradgate.models import Source
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.tokenization.tokenizer import Tokenizer
+from gradgate.tokenization.world import WORLD
 
 
 @dataclass(frozen=True)

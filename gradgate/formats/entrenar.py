@@ -15,11 +15,11 @@ from gradgate.formats.json_file import Fields
 from gradgate.formats.record import Record
 from gradgate.formats.text import decoded
 from gradgate.formats.weights import finite
-from oracle.spec.arrays import Array, Weights
-from oracle.spec.engine import OptimizerState
-from oracle.spec.errors import GradgateError, check_size
-from oracle.spec.transformer import TransformerConfig
-from oracle.spec.tuning import PROJECTIONS, Lora, adapter_names
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.errors import GradgateError, check_size
+from gradgate.oracle.spec.lora import PROJECTIONS, Lora, adapter_names
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 ENTRENAR_PREFIX = "lora-checkpoint-step"  # of its files' names
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 _KINDS = {
     bool: "true or false",

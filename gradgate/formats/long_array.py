@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gradgate.files import trying_to
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.ticker import ticking
-from oracle.spec.arrays import Array
-from oracle.spec.errors import GradgateError
 
 BLOCK = 2**18  # values
 

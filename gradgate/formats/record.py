@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
 
 _ATTENTION = "gradgate.attention"
 _QUANTIZE = "gradgate.quantize"

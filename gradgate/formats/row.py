@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgate.formats.compression import suffix_of
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 Object = dict[str, Any]
 

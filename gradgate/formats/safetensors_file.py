@@ -22,9 +22,9 @@ from safetensors import SafetensorError, safe_open
 
 from gradgate.files import refuse_lfs_pointer, trying_to
 from gradgate.formats.weights import finite
-from oracle.spec.arrays import Array
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import Shape
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import Shape
 
 _FLOATS: dict[str, Any] = {"BF16": bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # One thread copies and checks a cached file far more slowly than a GPU takes it.

@@ -10,7 +10,7 @@ from pathlib import Path
 from gradgate.files import LFS_MAGIC, LFS_POINTER
 from gradgate.formats.compression import BLOCK, blocks
 from gradgate.formats.row import RowError
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 LONGEST_WHOLE = 2**28  # characters in a file that is held whole, such as a tokenizer.json
 

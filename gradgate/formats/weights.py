@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from oracle.spec.errors import GradgateError
-from oracle.spec.nf4 import Nf4, StoredWeights
-from oracle.spec.parameters import Parameter, Shape
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.parameters import Parameter, Shape
 
 Reader = Callable[[], Array | Nf4]
 

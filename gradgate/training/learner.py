@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from gradgate.formats.weights import LazyWeights
 from gradgate.inference import losses_of
-from oracle.engine import OracleEngine
-from oracle.spec.arrays import Weights
-from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW
-from oracle.spec.engine import Engine, OptimizerState, StepReport
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.engine import Engine, OptimizerState, StepReport
 
 if TYPE_CHECKING:
-    from gpu.engine import KernelEngine
-    from gpu.tensor import Tensor
+    from gradgate.gpu.engine import KernelEngine
+    from gradgate.gpu.tensor import Tensor
 
 Upcoming = Callable[[], Sequence[Batch]]
 

@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from gradgate.backends import Backend, Demand
-from gradgate.formats.checkpoint import Progress, read_trained
-from gradgate.formats.metrics import append_metrics
+from gradgate.backends import Backend, RunRequirements
+from gradgate.formats.native.checkpoint import Progress, read_trained
+from gradgate.formats.native.metrics import append_metrics
 from gradgate.formats.weights import LazyWeights
 from gradgate.inference import mean_loss
-from gradgate.sources import Source
-from gradgate.training.identity import identity_of, on_machine
+from gradgate.models import Source
+from gradgate.models.memory import check_oracle_fits
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.learner import Learner, Solo
-from gradgate.training.memory import check_oracle_fits
-from gradgate.training.origin import keep_base
-from gradgate.training.plan import Plan
-from gradgate.training.saves import Saves
-from oracle.spec.arrays import Weights
-from oracle.spec.engine import OptimizerState
-from oracle.spec.errors import GradgateError
+from gradgate.training.planning.plan import Plan
+from gradgate.training.saving.identity import identity_of, on_machine
+from gradgate.training.saving.origin import keep_base
+from gradgate.training.saving.saves import Saves
 
 if TYPE_CHECKING:
-    from gradgate.parallel.team import Team
+    from gradgate.distributed.coordinator import Coordinator
 
 SAVE_EVERY_S = 15 * 60
 MOST_NON_FINITE = 3  # steps in a row, at which a run has diverged
@@ -64,7 +64,7 @@ class Trainer:
         backend: Backend,
         saves: Saves,
         say: Callable[[str], None],
-        team: "Team | None" = None,
+        team: "Coordinator | None" = None,
     ) -> None:
         config, ranks = plan.config, team.size if team else 1
         self._settings = settings = plan.settings.dealt_to(ranks)
@@ -80,7 +80,9 @@ class Trainer:
         self._saved_at = self._reading_s = 0.0
         self._batches_at = lru_cache(1)(partial(plan.data.training.batches_at, settings=settings))
         shapes = plan.data.shapes(settings)
-        demand = Demand(config, shapes, settings.micro_batches, plan.recompute, plan.memory_limit)
+        demand = RunRequirements(
+            config, shapes, settings.micro_batches, plan.recompute, plan.memory_limit
+        )
         self._learner: Learner
         if team:
             self._learner = team.load(demand, plan.starting_weights, say)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
+from gradgate.oracle.spec.config import LowRank, ModelConfig, RwkvConfig
+from gradgate.oracle.spec.transformer import Rope, TransformerConfig
 from gradgate.training.settings import Settings
-from oracle.spec.config import LowRank, ModelConfig, RwkvConfig
-from oracle.spec.transformer import Rope, TransformerConfig
 
 DEFAULT_SEQ_LEN = 2048
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from oracle.spec.config import AdamW
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.errors import GradgateError
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle.rounding import mean_dp, product
-from oracle.spec.arrays import Array
+from gradgate.oracle.rounding import mean_dp, product
+from gradgate.oracle.spec.arrays import Array
 
 
 def causal_mask(positions: Array) -> Array:

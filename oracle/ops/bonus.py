@@ -1,7 +1,7 @@
 """RWKV-7's bonus: a token reads its own value directly, past the state."""
 
-from oracle.ops.shapes import sum_like
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.shapes import sum_like
+from gradgate.oracle.spec.arrays import Array
 
 
 def bonus_forward(r: Array, k: Array, v: Array, r_k: Array) -> Array:

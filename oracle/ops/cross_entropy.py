@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED
 
 
 def cross_entropy_forward(logits: Array, targets: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oracle.spec.arrays import Array
+from gradgate.oracle.spec.arrays import Array
 
 
 def embedding_forward(ids: Array, table: Array) -> Array:

@@ -1,7 +1,7 @@
 """A linear layer without bias."""
 
-from oracle.rounding import product
-from oracle.spec.arrays import Array
+from gradgate.oracle.rounding import product
+from gradgate.oracle.spec.arrays import Array
 
 
 def linear_forward(x: Array, weight: Array) -> Array:

@@ -1,7 +1,7 @@
 """What a LoRA adapter adds to a linear layer's output: scale · x Aᵀ Bᵀ."""
 
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.spec.arrays import Array
 
 
 def lora_forward(x: Array, a: Array, b: Array, scale: float) -> Array:

@@ -1,8 +1,8 @@
 """A narrow two-layer network: activation(x @ down) @ up."""
 
-from oracle.ops.activations import ACTIVATIONS
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.activations import ACTIVATIONS
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.spec.arrays import Array
 
 
 def low_rank_forward(x: Array, down: Array, up: Array, activation: str) -> tuple[Array, Array]:

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from oracle.ops.attention import causal_mask
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.attention import causal_mask
+from gradgate.oracle.spec.arrays import Array
 
 NO_BLOCK = -1
 

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from oracle.spec.nf4 import BLOCK, NEST, NESTED_VALUES, NF4_VALUES, NestedScales, Nf4
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.nf4 import BLOCK, NEST, NESTED_VALUES, NF4_VALUES, NestedScales, Nf4
 
 
 def quantize(weight: Array, double: bool = False) -> Nf4:

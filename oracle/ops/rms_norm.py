@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle.ops.shapes import sum_like
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.shapes import sum_like
+from gradgate.oracle.spec.arrays import Array
 
 
 def rms_norm_forward(x: Array, weight: Array, eps: float) -> Array:

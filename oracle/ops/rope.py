@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from oracle.spec.transformer import Rope
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.transformer import Rope
 
 
 def rope_forward(x: Array, cos: Array, sin: Array) -> Array:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle.ops.activations import sigmoid_forward
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.activations import sigmoid_forward
+from gradgate.oracle.spec.arrays import Array
 
 
 def soft_clamp_forward(u: Array) -> Array:

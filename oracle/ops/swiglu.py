@@ -1,7 +1,7 @@
 """SwiGLU: `up`, gated by silu(gate) = gate · sigmoid(gate)."""
 
-from oracle.ops.activations import sigmoid_backward, sigmoid_forward
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.activations import sigmoid_backward, sigmoid_forward
+from gradgate.oracle.spec.arrays import Array
 
 
 def swiglu_forward(gate: Array, up: Array) -> Array:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle.ops.shapes import sum_like
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.shapes import sum_like
+from gradgate.oracle.spec.arrays import Array
 
 
 def token_shift_forward(x: Array, mix: Array, positions: Array) -> Array:

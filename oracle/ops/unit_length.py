@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oracle.spec.arrays import Array
+from gradgate.oracle.spec.arrays import Array
 
 SHORTEST = 1e-12
 

@@ -1,8 +1,8 @@
 """RWKV-7's value residual: later blocks blend their value with the first block's."""
 
-from oracle.ops.activations import sigmoid_backward, sigmoid_forward
-from oracle.ops.shapes import sum_like
-from oracle.spec.arrays import Array
+from gradgate.oracle.ops.activations import sigmoid_backward, sigmoid_forward
+from gradgate.oracle.ops.shapes import sum_like
+from gradgate.oracle.spec.arrays import Array
 
 
 def value_blend_forward(v: Array, v_first: Array, gate: Array, bias: Array) -> Array:

@@ -11,8 +11,8 @@ where decay = exp(-exp(w)). The model makes b point against a, so the middle ter
 
 import numpy as np
 
-from oracle.rounding import state_product
-from oracle.spec.arrays import Array
+from gradgate.oracle.rounding import state_product
+from gradgate.oracle.spec.arrays import Array
 
 
 def wkv_forward(

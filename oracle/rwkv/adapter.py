@@ -1,10 +1,10 @@
 """LoRA on RWKV, by its definition: each adapted matrix is W + scale · B A."""
 
-from oracle.spec.arrays import Grads, Weights
-from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import adapted_modules, token_rows, trained_tokens
-from oracle.spec.tuning import adapter_names
-from oracle.token_rows import with_token_rows
+from gradgate.oracle.spec.arrays import Grads, Weights
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.lora import adapter_names
+from gradgate.oracle.spec.parameters import adapted_modules, token_rows, trained_tokens
+from gradgate.oracle.token_rows import with_token_rows
 
 
 def merge_forward(weights: Weights, config: RwkvConfig) -> Weights:

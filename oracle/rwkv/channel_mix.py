@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from oracle.ops.activations import squared_relu_backward, squared_relu_forward
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.ops.token_shift import token_shift_backward, token_shift_forward
-from oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.ops.activations import squared_relu_backward, squared_relu_forward
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
 
 
 class ChannelMixSaved(NamedTuple):

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from oracle.ops.activations import sigmoid_backward, sigmoid_forward
-from oracle.ops.shapes import merge_heads, split_heads, sum_like
-from oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
-from oracle.ops.unit_length import unit_length_backward, unit_length_forward
-from oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.ops.activations import sigmoid_backward, sigmoid_forward
+from gradgate.oracle.ops.shapes import merge_heads, split_heads, sum_like
+from gradgate.oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
+from gradgate.oracle.ops.unit_length import unit_length_backward, unit_length_forward
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
 
 
 class Raw(NamedTuple):

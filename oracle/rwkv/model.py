@@ -5,23 +5,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward, l2wrap_backward
-from oracle.ops.embedding import embedding_backward, embedding_forward
-from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.rounding import stored
-from oracle.rwkv.adapter import merge_backward, merge_forward
-from oracle.rwkv.channel_mix import ChannelMixSaved, channel_mix_backward, channel_mix_forward
-from oracle.rwkv.self_attention import (
+from gradgate.oracle.ops.cross_entropy import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    l2wrap_backward,
+)
+from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
+from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.rounding import stored
+from gradgate.oracle.rwkv.adapter import merge_backward, merge_forward
+from gradgate.oracle.rwkv.channel_mix import (
+    ChannelMixSaved,
+    channel_mix_backward,
+    channel_mix_forward,
+)
+from gradgate.oracle.rwkv.self_attention import (
     AttentionSaved,
     self_attention_backward,
     self_attention_forward,
 )
-from oracle.rwkv.time_mix import TimeMixSaved, time_mix_backward, time_mix_forward
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.batch import Batch
-from oracle.spec.config import RwkvConfig
-from oracle.spec.parameters import trainable_table
+from gradgate.oracle.rwkv.time_mix import TimeMixSaved, time_mix_backward, time_mix_forward
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.parameters import trainable_table
 
 # MoBA's choices (B,T,H,top_k), by the attention block's number.
 Selections = Mapping[int, Array]

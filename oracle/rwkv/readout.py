@@ -1,9 +1,9 @@
 """The time-mix's readout: normalise WKV's output per head, add the bonus, apply the gate."""
 
-from oracle.ops.bonus import bonus_backward, bonus_forward
-from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
-from oracle.ops.shapes import merge_heads, split_heads
-from oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.ops.bonus import bonus_backward, bonus_forward
+from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from gradgate.oracle.ops.shapes import merge_heads, split_heads
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
 
 EPS = 64e-5
 

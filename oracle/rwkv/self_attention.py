@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle.ops.attention import attention_backward, attention_forward, causal_mask
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.ops.moba import block_scores, moba_mask, select_blocks
-from oracle.ops.shapes import merge_heads, split_heads
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.config import RwkvConfig
+from gradgate.oracle.ops.attention import attention_backward, attention_forward, causal_mask
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.ops.moba import block_scores, moba_mask, select_blocks
+from gradgate.oracle.ops.shapes import merge_heads, split_heads
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.config import RwkvConfig
 
 QKV = ("receptance.weight", "key.weight", "value.weight")
 

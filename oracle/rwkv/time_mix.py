@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.ops.low_rank import low_rank_backward, low_rank_forward
-from oracle.ops.shapes import merge_heads, split_heads
-from oracle.ops.token_shift import token_shift_backward, token_shift_forward
-from oracle.ops.value_blend import value_blend_backward, value_blend_forward
-from oracle.ops.wkv import wkv_backward, wkv_forward
-from oracle.rwkv.gates import Gated, Raw, gates_backward, gates_forward
-from oracle.rwkv.readout import readout_backward, readout_forward
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.parameters import SHIFTS
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.ops.low_rank import low_rank_backward, low_rank_forward
+from gradgate.oracle.ops.shapes import merge_heads, split_heads
+from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
+from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
+from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
+from gradgate.oracle.rwkv.gates import Gated, Raw, gates_backward, gates_forward
+from gradgate.oracle.rwkv.readout import readout_backward, readout_forward
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.parameters import SHIFTS
 
 FULL = {"r": "receptance.weight", "k": "key.weight", "v": "value.weight"}
 LOW_RANK = {"w": "tanh", "a": "identity", "v": "identity", "g": "sigmoid"}

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oracle.spec.arrays import Array
-from oracle.spec.config import L2WRAP_STRENGTH
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import L2WRAP_STRENGTH
+from gradgate.oracle.spec.errors import GradgateError
 
 IGNORED = -100
 

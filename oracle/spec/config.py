@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from oracle.spec.errors import GradgateError, check_choice, check_size
-from oracle.spec.transformer import TransformerConfig
-from oracle.spec.tuning import RWKV_PROJECTIONS, Lora, Quantization, check_tuning
+from gradgate.oracle.spec.errors import GradgateError, check_choice, check_size
+from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora, Quantization, check_tuning
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 Precision = Literal["strict", "fast"]
 Part = Literal["state", "attention"]

@@ -5,9 +5,9 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import AdamW
 
 
 @dataclass(frozen=True)

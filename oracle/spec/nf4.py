@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oracle.spec.arrays import Array
+from gradgate.oracle.spec.arrays import Array
 
 BLOCK = 64  # weights that share a scale, along the flattened matrix
 NEST = 256  # scales that share a second scale, with double quantisation

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
-from oracle.spec.transformer import EMBEDDING, TransformerConfig
-from oracle.spec.tuning import PROJECTIONS, adapter_names, token_rows_name
+from gradgate.oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
+from gradgate.oracle.spec.lora import PROJECTIONS, adapter_names, token_rows_name
+from gradgate.oracle.spec.transformer import EMBEDDING, TransformerConfig
 
 Shape = tuple[int, ...]
 

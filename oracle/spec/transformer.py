@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
-from oracle.spec.tuning import PROJECTIONS, Lora, Quantization, check_tuning
+from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
+from gradgate.oracle.spec.lora import PROJECTIONS, Lora, Quantization, check_tuning
 
 Family = Literal["llama", "qwen2", "qwen3"]
 RopeKind = Literal["default", "linear", "llama3", "yarn"]

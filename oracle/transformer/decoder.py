@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oracle.ops.rope import rope_tables
-from oracle.spec.arrays import Array, Weights
-from oracle.spec.batch import Batch
-from oracle.spec.errors import GradgateError, check_size
-from oracle.spec.transformer import TransformerConfig
-from oracle.token_rows import with_token_rows
-from oracle.transformer.layer import layer_forward
-from oracle.transformer.modules import Modules
-from oracle.transformer.self_attention import Past, Places
+from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.errors import GradgateError, check_size
+from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.token_rows import with_token_rows
+from gradgate.oracle.transformer.layer import layer_forward
+from gradgate.oracle.transformer.modules import Modules
+from gradgate.oracle.transformer.self_attention import Past, Places
 
 
 class OracleDecoder:

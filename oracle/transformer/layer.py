@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from oracle.spec.arrays import Array
-from oracle.transformer.mlp import MlpSaved, mlp_backward, mlp_forward
-from oracle.transformer.modules import Modules
-from oracle.transformer.self_attention import (
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.transformer.mlp import MlpSaved, mlp_backward, mlp_forward
+from gradgate.oracle.transformer.modules import Modules
+from gradgate.oracle.transformer.self_attention import (
     AttentionSaved,
     Past,
     Places,

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from oracle.ops.swiglu import swiglu_backward, swiglu_forward
-from oracle.spec.arrays import Array
-from oracle.transformer.modules import Modules
+from gradgate.oracle.ops.swiglu import swiglu_backward, swiglu_forward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.transformer.modules import Modules
 
 
 class MlpSaved(NamedTuple):

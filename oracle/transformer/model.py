@@ -2,16 +2,20 @@
 
 import numpy as np
 
-from oracle.ops.attention import causal_mask
-from oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward, l2wrap_backward
-from oracle.ops.rope import rope_tables
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.transformer import TransformerConfig
-from oracle.token_rows import with_token_rows
-from oracle.transformer.layer import layer_backward, layer_forward
-from oracle.transformer.modules import Modules
-from oracle.transformer.self_attention import Places
+from gradgate.oracle.ops.attention import causal_mask
+from gradgate.oracle.ops.cross_entropy import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    l2wrap_backward,
+)
+from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.token_rows import with_token_rows
+from gradgate.oracle.transformer.layer import layer_backward, layer_forward
+from gradgate.oracle.transformer.modules import Modules
+from gradgate.oracle.transformer.self_attention import Places
 
 
 def forward_and_backward(

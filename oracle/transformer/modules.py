@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 
-from oracle.ops.embedding import embedding_backward, embedding_forward
-from oracle.ops.linear import frozen_linear_backward, linear_backward, linear_forward
-from oracle.ops.lora import lora_backward, lora_forward
-from oracle.ops.rms_norm import frozen_rms_norm_backward, rms_norm_backward, rms_norm_forward
-from oracle.ops.shapes import sum_like
-from oracle.spec.arrays import Array, Grads, Weights
-from oracle.spec.parameters import token_rows, trained_tokens
-from oracle.spec.transformer import EMBEDDING, TransformerConfig
-from oracle.spec.tuning import PROJECTIONS, adapter_names
+from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
+from gradgate.oracle.ops.linear import frozen_linear_backward, linear_backward, linear_forward
+from gradgate.oracle.ops.lora import lora_backward, lora_forward
+from gradgate.oracle.ops.rms_norm import (
+    frozen_rms_norm_backward,
+    rms_norm_backward,
+    rms_norm_forward,
+)
+from gradgate.oracle.ops.shapes import sum_like
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.lora import PROJECTIONS, adapter_names
+from gradgate.oracle.spec.parameters import token_rows, trained_tokens
+from gradgate.oracle.spec.transformer import EMBEDDING, TransformerConfig
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oracle.ops.attention import (
+from gradgate.oracle.ops.attention import (
     attention_backward,
     attention_forward,
     share_heads_backward,
     share_heads_forward,
 )
-from oracle.ops.rope import rope_backward, rope_forward
-from oracle.ops.shapes import merge_heads, split_heads
-from oracle.spec.arrays import Array
-from oracle.transformer.modules import Modules
+from gradgate.oracle.ops.rope import rope_backward, rope_forward
+from gradgate.oracle.ops.shapes import merge_heads, split_heads
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.transformer.modules import Modules
 
 # Earlier tokens' keys, already turned, and their values: each (B,T,G,N).
 Past = tuple[Array, Array]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu.launches import KernelLaunch, Launch, ProductLaunch
-from gpu.ops.hopper_product import SWIGLU, SWIGLU_BACKWARD
-from gpu.tensor import Tensor
+from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch
+from gradgate.gpu.ops.hopper_matmul import SWIGLU, SWIGLU_BACKWARD
+from gradgate.gpu.tensor import Tensor
 
 # A signature only shows that these are written. They are read first.
 IN_PLACE = {
@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
 
 def work_of(launch: Launch) -> Work:
-    if isinstance(launch, ProductLaunch):
+    if isinstance(launch, MatmulLaunch):
         tensors = launch.a, launch.b, launch.add, launch.out
         return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
@@ -50,7 +50,7 @@ def work_of(launch: Launch) -> Work:
         names += ("gate_up",)  # which only this ending reads
     whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
-    if launch.name in ("hopper_product", "nf4_product", "hopper_nf4_product"):
+    if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
         return Work(_product_flops(launch), moved)
     attends = launch.name.removeprefix("hopper_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)

@@ -7,18 +7,18 @@ from typing import Any
 
 from rich.console import Console
 
-from gpu.runtimes.base import Runtime
-from oracle.spec.config import Precision
-from oracle.spec.errors import GradgateError
-from parity import kinds
-from parity.bench import timing
-from parity.bench.floors import Ceilings
-from parity.bench.workloads import Workload
-from parity.cases import CASES, PRECISIONS, gated_precisions
-from parity.gate import GateReport, run_gate
-from parity.peers.launch import Answer, run_peer
-from parity.printing import print_case
-from parity.results import CaseResult
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.bench import timing
+from gradgate.parity.bench.floors import Ceilings
+from gradgate.parity.bench.workloads import Workload
+from gradgate.parity.compare import kinds
+from gradgate.parity.gate.cases import CASES, PRECISIONS, gated_precisions
+from gradgate.parity.gate.run import GateReport, run_gate
+from gradgate.parity.peers.launch import Answer, run_peer
+from gradgate.parity.report.printing import print_case
+from gradgate.parity.report.results import CaseResult
 
 
 @dataclass

@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from parity.bench.run import BenchReport, Measurement
-from parity.printing import plain_table
+from gradgate.parity.bench.run import BenchReport, Measurement
+from gradgate.parity.report.printing import plain_table
 
 
 def print_report(console: Console, report: BenchReport) -> None:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu.ops.matmul import matmul
-from gpu.placement import Scratch
-from gpu.program import Program
-from gpu.runtimes.base import Runtime
-from gpu.tensor import FLOAT32
-from oracle.spec.config import Precision
-from parity.bench.floors import Ceilings, work_of
-from parity.samples import spread
+from gradgate.gpu.graph.placement import Scratch
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import FLOAT32
+from gradgate.oracle.spec.config import Precision
+from gradgate.parity.bench.floors import Ceilings, work_of
+from gradgate.parity.samples import spread
 
 WARM_UPS = 3
 

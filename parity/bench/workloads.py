@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu.ops.attention import Heads
-from gpu.program import Program
-from gpu.runtimes.base import Runtime
-from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
-from oracle.spec.transformer import QWEN3_4B
-from oracle.spec.tuning import Lora
-from parity import kinds
-from parity.bench.floors import Work, work_of
-from parity.cases.large import LargeCase
-from parity.cases.model import ModelCase
-from parity.cases.ops import AttentionCase, WkvCase
-from parity.replay import Replay
-from parity.results import CaseResult
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.attention import Heads
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.bench.floors import Work, work_of
+from gradgate.parity.compare import kinds
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.cases.ops import AttentionCase, WkvCase
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.report.results import CaseResult
 
 
 class Gated(NamedTuple):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from oracle.rounding import Rounding
-from parity import bounds
-from parity.metric import Check
-from parity.rounded import shifted_rounding
+from gradgate.oracle.rounding import Rounding
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.rounded import shifted_rounding
 
 # Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
 FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS = 24, 21, 8

@@ -6,18 +6,18 @@ from typing import Any, get_args
 
 import numpy as np
 
-from gpu.ops.attention import HEAD_SIZES, PANEL
-from gpu.ops.hopper_product import RUN
-from gpu.ops.spans import CHUNK
-from oracle.spec.batch import Batch
-from oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
-from oracle.spec.nf4 import BLOCK
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import Family, Rope, RopeKind, TransformerConfig
-from oracle.spec.tuning import PROJECTIONS, RWKV_PROJECTIONS, Lora, Quantization
-from parity.fuzz.dice import Dice
-from parity.fuzz.trial import Inputs
-from parity.samples import random_weight
+from gradgate.gpu.ops.attention import HEAD_SIZES, PANEL
+from gradgate.gpu.ops.hopper_matmul import RUN
+from gradgate.gpu.ops.spans import CHUNK
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
+from gradgate.oracle.spec.lora import PROJECTIONS, RWKV_PROJECTIONS, Lora, Quantization
+from gradgate.oracle.spec.nf4 import BLOCK
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import Family, Rope, RopeKind, TransformerConfig
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.trial import Inputs
+from gradgate.parity.samples import random_weight
 
 LONGEST = PANEL + 2
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED
-from parity.samples import document_positions, spread, uniform
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.parity.samples import document_positions, spread, uniform
 
 Item = TypeVar("Item")
 

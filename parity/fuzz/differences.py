@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from parity import bounds
-from parity.metric import Check
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import Check
 
 # Rounding spoils a small step and curvature a large one. A right gradient agrees at one of these,
 # and a wrong one at none. The last is for a zero key, whose length is clamped at 1e-12.

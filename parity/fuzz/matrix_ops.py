@@ -5,31 +5,38 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_measure, adamw_update, settings_of
-from gpu.ops.cross_entropy import KEPT_BYTES, cross_entropy
-from gpu.ops.embedding import PIECE, SORTERS, embedding_backward, embedding_forward
-from gpu.ops.matmul import SHORTEST_SPLIT_SIDE, SIDE, matmul
-from gpu.ops.nf4 import RUN
-from gpu.ops.pad import crop, pad
-from gpu.ops.sum_strips import sum_strips
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.quantized import QuantizedMatrices
-from gpu.runtimes.base import Runtime
-from gpu.tensor import FLOAT32, FLOAT64, INT32
-from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED
-from oracle.spec.config import AdamW, Precision
-from oracle.spec.nf4 import BLOCK, NEST
-from oracle.spec.parameters import Parameter
-from parity import bounds
-from parity.cases import PRECISIONS
-from parity.fuzz.dice import Dice
-from parity.fuzz.differences import Arrays, check_slopes
-from parity.fuzz.op_subject import ANY_ZERO, OpSubject, Uploads, expected, replayed
-from parity.fuzz.trial import Groups, Inputs
-from parity.metric import Check
-from parity.replay import Replay
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.adamw import (
+    SEGMENT,
+    Optimised,
+    adamw_decide,
+    adamw_measure,
+    adamw_update,
+    settings_of,
+)
+from gradgate.gpu.ops.cross_entropy import KEPT_BYTES, cross_entropy
+from gradgate.gpu.ops.embedding import PIECE, SORTERS, embedding_backward, embedding_forward
+from gradgate.gpu.ops.matmul import SHORTEST_SPLIT_SIDE, SIDE, matmul
+from gradgate.gpu.ops.nf4 import RUN
+from gradgate.gpu.ops.pad import crop, pad
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import FLOAT32, FLOAT64, INT32
+from gradgate.gpu.weights.quantized import QuantizedMatrices
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import AdamW, Precision
+from gradgate.oracle.spec.nf4 import BLOCK, NEST
+from gradgate.oracle.spec.parameters import Parameter
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.differences import Arrays, check_slopes
+from gradgate.parity.fuzz.op_subject import ANY_ZERO, OpSubject, Uploads, expected, replayed
+from gradgate.parity.fuzz.trial import Groups, Inputs
+from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.gate.replay import Replay
 
 
 class Embedding(OpSubject):
@@ -122,7 +129,7 @@ class SumStrips(OpSubject):
         return x | {"accumulate": dice.one_in(2)}
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        sum_strips(p, up.float32("partial"), up.float32("total"), x["accumulate"])
+        reduce_partials(p, up.float32("partial"), up.float32("total"), x["accumulate"])
 
 
 class Update(OpSubject):

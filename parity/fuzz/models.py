@@ -6,29 +6,29 @@ from functools import partial
 
 import numpy as np
 
-from gpu.engine import KernelEngine
-from gpu.head import LOGITS_PER_SLICE
-from gpu.ops.attention import PANEL
-from gpu.ops.spans import CHUNK
-from gpu.runtimes.base import Runtime
-from oracle.models import dense_weights, loss_and_grads, model_logits
-from oracle.ops.cross_entropy import cross_entropy_forward
-from oracle.rounding import rounded_products
-from oracle.spec.arrays import Array, Grads
-from oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
-from oracle.spec.parameters import parameter_table
-from parity import kinds
-from parity.cases import PRECISIONS
-from parity.cases.model import poison_gradients, same_step
-from parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
-from parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
-from parity.fuzz.dice import Dice
-from parity.fuzz.differences import Arrays, check_slopes
-from parity.fuzz.op_subject import ANY_ZERO, replayed
-from parity.fuzz.trial import Groups, Inputs
-from parity.metric import Check
-from parity.replay import Replay
-from parity.whole_model import (
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.head import LOGITS_PER_SLICE
+from gradgate.gpu.ops.attention import PANEL
+from gradgate.gpu.ops.spans import CHUNK
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.models import dense_weights, loss_and_grads, model_logits
+from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
+from gradgate.oracle.rounding import rounded_products
+from gradgate.oracle.spec.arrays import Array, Grads
+from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.parity.compare import kinds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
+from gradgate.parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.differences import Arrays, check_slopes
+from gradgate.parity.fuzz.op_subject import ANY_ZERO, replayed
+from gradgate.parity.fuzz.trial import Groups, Inputs
+from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.gate.cases.model import poison_gradients, same_step
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.whole_model import (
     Checker,
     Problem,
     direction_checker,

@@ -8,25 +8,31 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpu.ops.spans import SPANS, longest_span
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.runtimes.base import Runtime
-from gpu.tensor import FLOAT32, INT32, DType, Tensor
-from oracle.spec.arrays import Array
-from oracle.spec.batch import Batch
-from oracle.spec.config import Precision
-from parity import kinds
-from parity.cases import PRECISIONS
-from parity.fuzz.conditioning import FLOAT32_BITS, OPERAND_BITS, SPLIT_BITS, excuse, rounding_to
-from parity.fuzz.dice import Dice
-from parity.fuzz.differences import Arrays, check_slopes
-from parity.fuzz.trial import Groups, Inputs
-from parity.metric import Check
-from parity.references import REFERENCES
-from parity.references.registry import Versus
-from parity.replay import Replay
-from parity.snapshot import Snapshot, evaluate, is_real, judge
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.spans import SPANS, longest_span
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import FLOAT32, INT32, DType, Tensor
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import Precision
+from gradgate.parity.compare import kinds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.conditioning import (
+    FLOAT32_BITS,
+    OPERAND_BITS,
+    SPLIT_BITS,
+    excuse,
+    rounding_to,
+)
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.differences import Arrays, check_slopes
+from gradgate.parity.fuzz.trial import Groups, Inputs
+from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.snapshot import Snapshot, evaluate, is_real, judge
+from gradgate.parity.references import REFERENCES
+from gradgate.parity.references.registry import Versus
 
 # Zero keys, ignored targets and single tokens make many results zero.
 ANY_ZERO = ("*",)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu.ops.hopper_product import (
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.hopper_matmul import (
     CLUSTER,
     COLUMNS,
     ROWS,
@@ -14,20 +15,19 @@ from gpu.ops.hopper_product import (
     matmul_swiglu_backward,
     matmul_swiglu_forward,
 )
-from gpu.ops.lora import RANKS, lora_backward
-from gpu.ops.nf4_product import nf4_matmul
-from gpu.program import Program
-from oracle.ops.linear import linear_forward
-from oracle.ops.nf4 import quantize
-from oracle.rounding import exact
-from oracle.spec.arrays import Array
-from oracle.spec.nf4 import BLOCK
-from parity.cases.products import packed_matrix
-from parity.fuzz.dice import Dice
-from parity.fuzz.differences import Arrays, check_slopes
-from parity.fuzz.op_subject import OpSubject, Uploads, expected
-from parity.fuzz.trial import Inputs
-from parity.metric import Check
+from gradgate.gpu.ops.lora import RANKS, lora_backward
+from gradgate.gpu.ops.nf4_matmul import nf4_matmul
+from gradgate.oracle.ops.linear import linear_forward
+from gradgate.oracle.ops.nf4 import quantize
+from gradgate.oracle.rounding import exact
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.nf4 import BLOCK
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.differences import Arrays, check_slopes
+from gradgate.parity.fuzz.op_subject import OpSubject, Uploads, expected
+from gradgate.parity.fuzz.trial import Inputs
+from gradgate.parity.gate.cases.products import packed_matrix
 
 BOX = 64  # the inner indices of one slot, and a worker's rows
 BAND = 8 * CLUSTER * ROWS  # the rows that the clusters take before they go further down

@@ -7,22 +7,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpu.engine import KernelEngine
-from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
-from gpu.ops.moba import moba_select
-from gpu.ops.spans import CHUNK, SPANS
-from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.runtimes.base import Runtime
-from gpu.tensor import Tensor, ceil_div
-from oracle.spec.arrays import Array
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import HEAD_SIZE, AdamW, Precision
-from oracle.spec.parameters import token_rows, trainable_table, trained_tokens
-from parity import bounds, kinds
-from parity.cases import PRECISIONS
-from parity.fuzz.configs import (
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.moba import moba_select
+from gradgate.gpu.ops.spans import CHUNK, SPANS
+from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import Tensor, ceil_div
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import HEAD_SIZE, AdamW, Precision
+from gradgate.oracle.spec.parameters import token_rows, trainable_table, trained_tokens
+from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.compare.metric import LEAST_SCALE, compare_all, largest
+from gradgate.parity.fuzz.configs import (
     LONGEST,
     any_config,
     batch_of,
@@ -30,11 +30,11 @@ from parity.fuzz.configs import (
     transformer_config,
     weights_of,
 )
-from parity.fuzz.dice import Dice
-from parity.fuzz.op_subject import Uploads
-from parity.fuzz.trial import Groups, Inputs
-from parity.metric import LEAST_SCALE, compare_all, largest
-from parity.samples import document_positions, spread
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.op_subject import Uploads
+from gradgate.parity.fuzz.trial import Groups, Inputs
+from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.samples import document_positions, spread
 
 Tensors = dict[str, Array]
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from gpu.runtimes.base import Runtime
-from oracle.spec.errors import GradgateError
-from parity import bounds, kinds
-from parity.fuzz.subjects import trial_case
-from parity.fuzz.trial import Trial
-from parity.gate import GateReport, print_verdict, ran_on, run_case
-from parity.printing import plain_table, print_case, run_verdict
-from parity.results import CaseResult
-from parity.variants import applies, needs_hopper
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.fuzz.subjects import trial_case
+from gradgate.parity.fuzz.trial import Trial
+from gradgate.parity.gate.run import GateReport, print_verdict, ran_on, run_case
+from gradgate.parity.gate.variants import applies, needs_hopper
+from gradgate.parity.report.printing import plain_table, print_case, run_verdict
+from gradgate.parity.report.results import CaseResult
 
 
 class Failure(NamedTuple):

@@ -11,15 +11,15 @@ import hypothesis
 from hypothesis import strategies
 from hypothesis.errors import NoSuchExample
 
-from gpu.runtimes.base import Runtime
-from parity import bounds, kinds
-from parity.fuzz.dice import Dice
-from parity.fuzz.report import Failure, FuzzReport, Tally
-from parity.fuzz.subjects import THRICE_AS_OFTEN, draw_trial, run_trial
-from parity.fuzz.trial import Trial
-from parity.metric import Check
-from parity.results import CaseResult
-from parity.variants import can_run_hopper
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.report import Failure, FuzzReport, Tally
+from gradgate.parity.fuzz.subjects import THRICE_AS_OFTEN, draw_trial, run_trial
+from gradgate.parity.fuzz.trial import Trial
+from gradgate.parity.gate.variants import can_run_hopper
+from gradgate.parity.report.results import CaseResult
 
 # A subject's trials in each round. The first are few, so that a short run reaches every subject.
 ROUNDS = (3, 6, 12, 24)

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpu.ops import hopper_attention
-from gpu.ops.attention import (
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import hopper_attention
+from gradgate.gpu.ops.attention import (
     HEAD_SIZES,
     PANEL,
     Heads,
@@ -14,22 +15,21 @@ from gpu.ops.attention import (
     attention_backward,
     attention_forward,
 )
-from gpu.ops.cached_attention import cache_append, cached_attention
-from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
-from gpu.ops.moba import moba_select
-from gpu.ops.norm_shift import MAX_WIDTH, norm_shift_backward, norm_shift_forward
-from gpu.ops.spans import CHUNK, SPANS
-from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gpu.program import Program
-from oracle.ops.moba import block_scores, select_blocks
-from oracle.ops.unit_length import SHORTEST, unit_length_forward
-from oracle.spec.arrays import Array
-from oracle.spec.config import HEAD_SIZE
-from parity.fuzz.dice import Dice
-from parity.fuzz.op_subject import OpSubject, Uploads, expected
-from parity.fuzz.trial import Inputs
-from parity.metric import Check
-from parity.sampling import Geometry
+from gradgate.gpu.ops.cached_attention import cache_append, cached_attention
+from gradgate.gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
+from gradgate.gpu.ops.moba import moba_select
+from gradgate.gpu.ops.norm_shift import MAX_WIDTH, norm_shift_backward, norm_shift_forward
+from gradgate.gpu.ops.spans import CHUNK, SPANS
+from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gradgate.oracle.ops.moba import block_scores, select_blocks
+from gradgate.oracle.ops.unit_length import SHORTEST, unit_length_forward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.op_subject import OpSubject, Uploads, expected
+from gradgate.parity.fuzz.trial import Inputs
 
 STRONGEST, WEAKEST = -0.5, -20  # of w
 

@@ -4,16 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gpu.runtimes.base import Runtime
-from oracle.spec.config import Precision
-from parity.fuzz import configs, matrix_ops, product_ops, properties, sequence_ops, token_ops
-from parity.fuzz.dice import Dice
-from parity.fuzz.models import Model
-from parity.fuzz.trial import Subject, Trial
-from parity.gate import run_case
-from parity.layers import layers_of
-from parity.results import CaseResult
-from parity.variants import Forced, can_run_hopper, needs_hopper
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.config import Precision
+from gradgate.parity.fuzz import (
+    configs,
+    matrix_ops,
+    product_ops,
+    properties,
+    sequence_ops,
+    token_ops,
+)
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.models import Model
+from gradgate.parity.fuzz.trial import Subject, Trial
+from gradgate.parity.gate.run import run_case
+from gradgate.parity.gate.variants import Forced, can_run_hopper, needs_hopper
+from gradgate.parity.report.layers import layers_of
+from gradgate.parity.report.results import CaseResult
 
 SUBJECTS: dict[str, Subject] = {
     "wkv": sequence_ops.Wkv(),

@@ -5,20 +5,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpu.ops import rms_norm
-from gpu.ops.activation import PER_BLOCK, activation_backward, activation_forward
-from gpu.ops.attention import HEAD_SIZES, Heads
-from gpu.ops.rope_table import rope_table
-from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
-from gpu.ops.swiglu import swiglu_backward, swiglu_forward
-from gpu.program import Program
-from oracle.ops.rope import rope_tables
-from oracle.spec.transformer import Rope
-from parity.fuzz.configs import transformer_config
-from parity.fuzz.dice import Dice
-from parity.fuzz.op_subject import OpSubject, Uploads, expected
-from parity.fuzz.trial import Inputs
-from parity.metric import Check
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import rms_norm
+from gradgate.gpu.ops.activation import PER_BLOCK, activation_backward, activation_forward
+from gradgate.gpu.ops.attention import HEAD_SIZES, Heads
+from gradgate.gpu.ops.rope_table import rope_table
+from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
+from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.transformer import Rope
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.configs import transformer_config
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.op_subject import OpSubject, Uploads, expected
+from gradgate.parity.fuzz.trial import Inputs
 
 EPSILONS = (1e-6, 1e-5, 1e-2)
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpu.runtimes.base import Runtime
-from oracle.spec.config import Precision
-from parity.fuzz.dice import Dice
-from parity.metric import Check
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.config import Precision
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz.dice import Dice
 
 # Arrays, numbers and flags by name. A model's sizes stand under "config".
 Inputs = Mapping[str, Any]

@@ -1,17 +1,17 @@
-"""Times one peer alone, with its messages shown: `python -m parity.peers PEER WORKLOAD...`."""
+"""Times one peer alone and shows its messages: `python -m gradgate.parity.peers PEER WORKLOAD`."""
 
 import json
 import sys
 from collections.abc import Sequence
 
-from parity.bench.workloads import WORKLOADS
-from parity.peers.launch import PEERS, run_peer
+from gradgate.parity.bench.workloads import WORKLOADS
+from gradgate.parity.peers.launch import PEERS, run_peer
 
 
 def main(arguments: Sequence[str]) -> int | str:
     """Prints a line of JSON for each workload. -> the exit status, or a complaint."""
     if len(arguments) < 2 or arguments[0] not in PEERS:
-        return f"Usage: python -m parity.peers {{{','.join(PEERS)}}} WORKLOAD..."
+        return f"Usage: python -m gradgate.parity.peers {{{','.join(PEERS)}}} WORKLOAD..."
     peer, *names = arguments
     known = [name for name, workload in WORKLOADS.items() if peer in workload.peers]
     if unknown := [name for name in names if name not in known]:

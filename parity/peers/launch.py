@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from threading import Event, Timer
 from typing import Any
 
-import parity
+import gradgate
 
 Spec = dict[str, Any]
 Answer = dict[str, Any]
@@ -25,10 +25,10 @@ READY = {"ready": True}
 OUT_OF_MEMORY = {"error": "It ran out of GPU memory."}
 # Each peer's module, and whether its processes wait for their turn.
 PEERS = {
-    "pytorch": ("parity.peers.pytorch", False),
-    "peft": ("parity.peers.lora", True),
-    "peft-liger": ("parity.peers.lora", True),
-    "unsloth": ("parity.peers.lora", True),
+    "pytorch": ("gradgate.parity.peers.pytorch", False),
+    "peft": ("gradgate.parity.peers.lora", True),
+    "peft-liger": ("gradgate.parity.peers.lora", True),
+    "unsloth": ("gradgate.parity.peers.lora", True),
 }
 
 
@@ -116,5 +116,5 @@ def _start(module: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
 def _import_path() -> str:
     """The caller's PYTHONPATH and this package, as seen from any working directory."""
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    folders = [*map(Path, given), Path(parity.__path__[0]).parent]
+    folders = [*map(Path, given), Path(gradgate.__path__[0]).parent]
     return os.pathsep.join(str(folder.absolute()) for folder in folders)

@@ -1,5 +1,5 @@
 """Bugs that are planted in the real sources, to show that the gate fails on each and names it."""
 
-from parity.planted.run import run_planted
+from gradgate.parity.planted.run import run_planted
 
 __all__ = ["run_planted"]

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gpu.sources import Edit, signatures
-from oracle.spec.config import Precision
+from gradgate.gpu.sources import Edit, signatures
+from gradgate.oracle.spec.config import Precision
 
 
 class Kind(StrEnum):

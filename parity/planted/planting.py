@@ -9,9 +9,9 @@ from importlib import import_module
 from types import CodeType
 from typing import Any
 
-from gpu.runtimes import Runtime, open_runtime
-from gpu.runtimes.emulated import EmulatedRuntime
-from gpu.sources import Edit
+from gradgate.gpu.runtimes import Runtime, open_runtime
+from gradgate.gpu.runtimes.emulated import EmulatedRuntime
+from gradgate.gpu.sources import Edit
 
 PATIENCE_S = 2  # no block of the gate's cases takes half as long
 
@@ -36,7 +36,7 @@ def planted(edit: Edit | None, backend: str) -> Iterator[Runtime]:
         return
     # Exchanging the code reaches every name under which the function has been imported.
     code = _edited_function(edit)
-    module = import_module("gpu." + edit.file.removesuffix(".py").replace("/", "."))
+    module = import_module("gradgate.gpu." + edit.file.removesuffix(".py").replace("/", "."))
     member = reduce(getattr, code.co_qualname.split("."), module)
     wrapped: Any = getattr(member, "fget", getattr(member, "func", member))
     function = inspect.unwrap(wrapped)

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from parity.planted.trial import Outcome, Status
-from parity.printing import plain_table, run_verdict
+from gradgate.parity.planted.trial import Outcome, Status
+from gradgate.parity.report.printing import plain_table, run_verdict
 
 STYLES = {Status.CAUGHT: "green", Status.NEEDS_GPU: "yellow"}  # every other status fails the run
 

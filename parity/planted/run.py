@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import track
 from rich.text import Text
 
-from gpu.runtimes import Runtime, open_runtime
-from oracle.spec.errors import BackendUnavailableError, GradgateError
-from parity.cases import CASES
-from parity.planted.bug import Bug
-from parity.planted.catalogue import BUGS
-from parity.planted.planting import check_applies
-from parity.planted.report import PlantedReport
-from parity.planted.trial import Outcome, Status, control, trial
-from parity.variants import has_hopper, is_hoppers
+from gradgate.gpu.runtimes import Runtime, open_runtime
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
+from gradgate.parity.gate.cases import CASES
+from gradgate.parity.gate.variants import has_hopper, is_hoppers
+from gradgate.parity.planted.bug import Bug
+from gradgate.parity.planted.catalogue import BUGS
+from gradgate.parity.planted.planting import check_applies
+from gradgate.parity.planted.report import PlantedReport
+from gradgate.parity.planted.trial import Outcome, Status, control, trial
 
 MOST_WORKERS = 12  # on a GPU, each has a context of its own
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import product
 
-from oracle.spec.config import Precision
-from parity.cases import CASES, PRECISIONS
-from parity.gate import run_case
-from parity.planted.bug import Bug
-from parity.planted.planting import planted
-from parity.results import CaseResult
-from parity.variants import applies
+from gradgate.oracle.spec.config import Precision
+from gradgate.parity.gate.cases import CASES, PRECISIONS
+from gradgate.parity.gate.run import run_case
+from gradgate.parity.gate.variants import applies
+from gradgate.parity.planted.bug import Bug
+from gradgate.parity.planted.planting import planted
+from gradgate.parity.report.results import CaseResult
 
 
 class Status(StrEnum):

@@ -8,7 +8,7 @@ the expected results and written arguments by name.
 import pkgutil
 from importlib import import_module
 
-from parity.references.registry import REFERENCES
+from gradgate.parity.references.registry import REFERENCES
 
 __all__ = ["REFERENCES"]
 

@@ -1,8 +1,8 @@
 """References for the elementwise functions."""
 
-from oracle.ops.activations import ACTIVATIONS
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, reference
+from gradgate.oracle.ops.activations import ACTIVATIONS
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, reference
 
 
 @reference({"*": "S _"})

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from oracle import adamw
-from oracle.spec.arrays import Array
-from oracle.spec.config import AdamW
-from parity import bounds
-from parity.metric import LEAST_SCALE, largest
-from parity.references.registry import Expected, Versus, reference
+from gradgate.oracle import adamw
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import AdamW
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import LEAST_SCALE, largest
+from gradgate.parity.references.registry import Expected, Versus, reference
 
 PIECE = 1 << 14  # segments; a large model's gradient is never widened to float64 whole
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from oracle.ops import attention, moba
-from oracle.rounding import Rounding, exact
-from oracle.spec.arrays import Array
-from oracle.spec.config import HEAD_SIZE
-from parity.references.registry import Expected, reference
-from parity.rounded.attention import BlockwiseAttention
-from parity.sampling import Geometry
+from gradgate.oracle.ops import attention, moba
+from gradgate.oracle.rounding import Rounding, exact
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.references.registry import Expected, reference
+from gradgate.parity.rounded.attention import BlockwiseAttention
 
 # Beyond this, T x T masks are too large, and the blockwise form without rounding is the truth.
 LONGEST_DENSE = 2048

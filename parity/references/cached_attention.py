@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from oracle.ops import attention
-from oracle.spec.arrays import Array
-from parity.references.attention import split_qkv
-from parity.references.registry import Expected, reference
+from gradgate.oracle.ops import attention
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.attention import split_qkv
+from gradgate.parity.references.registry import Expected, reference
 
 
 @reference({})

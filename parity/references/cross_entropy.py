@@ -2,9 +2,13 @@
 
 import numpy as np
 
-from oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward, l2wrap_backward
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, reference
+from gradgate.oracle.ops.cross_entropy import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    l2wrap_backward,
+)
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, reference
 
 
 @reference({"targets": "S", "weights": "_", "*": "S _"})

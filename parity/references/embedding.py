@@ -1,8 +1,8 @@
 """References for the token embedding."""
 
-from oracle.ops import embedding
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, added, reference
+from gradgate.oracle.ops import embedding
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, added, reference
 
 
 @reference({"ids": "_", "*": "_ S"})

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpu.ops.gated_wkv import VECTORS
-from oracle.ops import wkv
-from oracle.ops.value_blend import value_blend_backward, value_blend_forward
-from oracle.rounding import Rounding, exact
-from oracle.rwkv import gates, readout
-from oracle.spec.arrays import Array, Weights
-from oracle.spec.config import HEAD_SIZE
-from parity.references.registry import Expected, added, reference
-from parity.references.wkv import by_head
-from parity.rounded.wkv import ChunkedWkv
+from gradgate.gpu.ops.gated_wkv import VECTORS
+from gradgate.oracle.ops import wkv
+from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
+from gradgate.oracle.rounding import Rounding, exact
+from gradgate.oracle.rwkv import gates, readout
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.parity.references.registry import Expected, added, reference
+from gradgate.parity.references.wkv import by_head
+from gradgate.parity.rounded.wkv import ChunkedWkv
 
 # Beyond this, every token's state is too much to keep, and the unrounded chunks are the truth.
 MOST_TOKENS = 4096

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from oracle.ops.linear import linear_backward
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, added, reference
+from gradgate.oracle.ops.linear import linear_backward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, added, reference
 
 WIDENED_ROWS = 128  # of dy, to float64 at a time
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from oracle.spec.arrays import Array
-from parity.references.registry import Axes, Expected, added, reference
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Axes, Expected, added, reference
 
 
 def _matmul_axes(arguments: Mapping[str, Any]) -> Axes:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from oracle.ops import moba
-from oracle.spec.arrays import Array
-from parity import bounds
-from parity.references.attention import AXES, split_qkv
-from parity.references.registry import Expected, Versus, reference
+from gradgate.oracle.ops import moba
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare import bounds
+from gradgate.parity.references.attention import AXES, split_qkv
+from gradgate.parity.references.registry import Expected, Versus, reference
 
 
 @reference(AXES | {"out": "B _ H _"})

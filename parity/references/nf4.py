@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from oracle.ops import nf4
-from oracle.spec.arrays import Array
-from oracle.spec.nf4 import BLOCK, NestedScales, Nf4
-from parity.references.registry import Expected, reference
+from gradgate.oracle.ops import nf4
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.nf4 import BLOCK, NestedScales, Nf4
+from gradgate.parity.references.registry import Expected, reference
 
 BY_BLOCK = {"values": "_", "scales": "S", "*": "S _"}
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
-from oracle.ops.token_shift import token_shift_backward, token_shift_forward
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, added, reference
+from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, added, reference
 
 
 @reference(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, added, reference
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, added, reference
 
 
 @reference({})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from oracle.spec.arrays import Array
+from gradgate.oracle.spec.arrays import Array
 
 
 class Versus(NamedTuple):

@@ -1,8 +1,8 @@
 """References for RMSNorm."""
 
-from oracle.ops import rms_norm
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, added, reference
+from gradgate.oracle.ops import rms_norm
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, added, reference
 
 
 @reference({"weight": "_", "*": "S _"})

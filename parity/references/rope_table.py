@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from oracle.ops.rope import rope_tables
-from oracle.spec.arrays import Array
-from oracle.spec.transformer import Rope
-from parity.references.registry import Expected, reference
+from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.transformer import Rope
+from gradgate.parity.references.registry import Expected, reference
 
 
 @reference({})

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from oracle.ops import rms_norm
-from oracle.ops.rope import rope_backward, rope_forward
-from oracle.spec.arrays import Array
-from parity.references.registry import Axes, Expected, added, reference
-from parity.sampling import Geometry
+from gradgate.oracle.ops import rms_norm
+from gradgate.oracle.ops.rope import rope_backward, rope_forward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.references.registry import Axes, Expected, added, reference
 
 
 def _rotary_axes(arguments: Mapping[str, Any]) -> Axes:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from oracle.ops import swiglu
-from oracle.spec.arrays import Array
-from parity.references.registry import Expected, reference
+from gradgate.oracle.ops import swiglu
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.references.registry import Expected, reference
 
 
 @reference({"*": "S _"})

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from oracle.ops import wkv
-from oracle.rounding import Rounding
-from oracle.spec.arrays import Array
-from oracle.spec.config import HEAD_SIZE
-from parity.references.registry import Expected, reference
-from parity.rounded.wkv import ChunkedWkv
+from gradgate.oracle.ops import wkv
+from gradgate.oracle.rounding import Rounding
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.parity.references.registry import Expected, reference
+from gradgate.parity.rounded.wkv import ChunkedWkv
 
 AXES = {"positions": "B _", "*": "BT HN"} | dict.fromkeys(
     ("state", "final_state", "dstate", "dfinal_state"), "B H _ _"

@@ -6,8 +6,8 @@ Without rounding they equal the oracle, and the tests hold them to that.
 
 import numpy as np
 
-from oracle.rounding import Rounding
-from oracle.spec.arrays import Array
+from gradgate.oracle.rounding import Rounding
+from gradgate.oracle.spec.arrays import Array
 
 
 def shifted_rounding(bits: int, shift: float) -> Rounding:

@@ -10,9 +10,9 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from gpu.ops.attention import PANEL
-from oracle.rounding import Rounding
-from oracle.spec.arrays import Array
+from gradgate.gpu.ops.attention import PANEL
+from gradgate.oracle.rounding import Rounding
+from gradgate.oracle.spec.arrays import Array
 
 Where = tuple[int, Array | slice, int]  # a row, some tokens, a head
 

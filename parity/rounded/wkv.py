@@ -8,9 +8,9 @@ rebuilds each chunk's state from the rounded one at its span's start.
 
 import numpy as np
 
-from gpu.ops.spans import CHUNK
-from oracle.rounding import Rounding, exact
-from oracle.spec.arrays import Array
+from gradgate.gpu.ops.spans import CHUNK
+from gradgate.oracle.rounding import Rounding, exact
+from gradgate.oracle.spec.arrays import Array
 
 
 class ChunkedWkv:

@@ -7,8 +7,8 @@ import datasets
 import pytest
 from datasets.data_files import get_data_patterns, resolve_pattern
 
-from gradgate.data.files import find_files, find_splits
-from gradgate.data.rows import read_rows
+from gradgate.data.rows.files import find_files, find_splits
+from gradgate.data.rows.reading import read_rows
 from tests.gradgate_.chats import messages, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passed over")

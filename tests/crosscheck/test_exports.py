@@ -11,12 +11,12 @@ import pytest
 import torch
 import transformers
 
-from gradgate.data.chat import chat_for
+from gradgate.data.chat.chat import chat_for
 from gradgate.export import hugging_face
-from gradgate.sources import read_source
-from gradgate.tokenizer import tokenizer_for
-from oracle.spec.config import LowRank, RwkvConfig
-from oracle.spec.tuning import Lora
+from gradgate.models import read_source
+from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.lora import Lora
+from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.crosscheck.peer_models import in_4_bits, peer_model
 from tests.gradgate_.chats import TRIMMING, messages
 from tests.gradgate_.exports import export, logits, random_adapter, random_state, trained_on_chats

@@ -13,14 +13,14 @@ import transformers
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.adapter import write_adapter
-from gradgate.formats.hf_config import read_config
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.formats.huggingface.config import read_config
 from gradgate.formats.json_file import Fields
-from gradgate.sources import read_source
-from oracle.ops.rope import rope_tables
-from oracle.spec.nf4 import Nf4
-from oracle.spec.transformer import EMBEDDING
-from oracle.spec.tuning import Lora
+from gradgate.models import read_source
+from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.nf4 import Nf4
+from gradgate.oracle.spec.transformer import EMBEDDING
 from tests.crosscheck.peer_models import peer_model
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, random_weights, write_model
 from tests.oracle_.samples import error

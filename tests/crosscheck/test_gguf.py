@@ -6,14 +6,14 @@ from itertools import islice
 import pytest
 
 from gradgate.backends import Backend
-from gradgate.data.chat import chat_for
+from gradgate.data.chat.chat import chat_for
 from gradgate.export import gguf_layout, gguf_vocabulary
 from gradgate.generation import Sampler, Writer, context_for
 from gradgate.inference import frozen_engine
-from gradgate.sources import read_source
-from gradgate.tokenizer import tokenizer_for
-from gradgate.world import END
-from oracle.spec.config import LowRank, RwkvConfig
+from gradgate.models import read_source
+from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.tokenization.tokenizer import tokenizer_for
+from gradgate.tokenization.world import END
 from tests.crosscheck.llama_cpp import last_logits, served
 from tests.gradgate_.chats import messages
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats

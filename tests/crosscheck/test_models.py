@@ -11,8 +11,8 @@ import transformers
 from bitsandbytes import functional
 
 import gradgate
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.batch import IGNORED
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.batch import IGNORED
 from tests.crosscheck.peer_models import in_4_bits
 from tests.oracle_.samples import error
 

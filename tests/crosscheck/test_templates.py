@@ -19,11 +19,11 @@ from tokenizers import (
     trainers,
 )
 
-from gradgate.data.chat import Chat, chat_for, read_templates
-from gradgate.data.examples import read_examples
-from gradgate.formats.tokenizer_config import chat_templates
-from gradgate.sources import read_source
-from gradgate.tokenizer import read_tokenizer, tokenizer_for
+from gradgate.data.chat.chat import Chat, chat_for, read_templates
+from gradgate.data.tokens.examples import read_examples
+from gradgate.formats.huggingface.tokenizer_config import chat_templates
+from gradgate.models import read_source
+from gradgate.tokenization.tokenizer import read_tokenizer, tokenizer_for
 from tests.gradgate_.chats import UNCUT
 from tests.gradgate_.models import SMOLLM2, edit_json, write_model
 

@@ -3,42 +3,49 @@
 import numpy as np
 import pytest
 
-from gpu.ops.activation import activation_backward, activation_forward
-from gpu.ops.adamw import SEGMENT, Optimised, adamw_decide, adamw_measure, adamw_update, settings_of
-from gpu.ops.attention import Heads, Pattern, attention_backward, attention_forward
-from gpu.ops.cached_attention import cache_append, cached_attention
-from gpu.ops.cross_entropy import cross_entropy
-from gpu.ops.embedding import embedding_backward, embedding_forward
-from gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
-from gpu.ops.hopper_product import (
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.activation import activation_backward, activation_forward
+from gradgate.gpu.ops.adamw import (
+    SEGMENT,
+    Optimised,
+    adamw_decide,
+    adamw_measure,
+    adamw_update,
+    settings_of,
+)
+from gradgate.gpu.ops.attention import Heads, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.cached_attention import cache_append, cached_attention
+from gradgate.gpu.ops.cross_entropy import cross_entropy
+from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
+from gradgate.gpu.ops.gated_wkv import VECTORS, Projections, gated_wkv_backward, gated_wkv_forward
+from gradgate.gpu.ops.hopper_matmul import (
     Factors,
     adapted_matmul,
     matmul_swiglu_backward,
     matmul_swiglu_forward,
 )
-from gpu.ops.lora import lora_backward
-from gpu.ops.matmul import matmul
-from gpu.ops.moba import moba_select
-from gpu.ops.nf4 import nf4_decode, nf4_encode
-from gpu.ops.nf4_product import nf4_matmul
-from gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
-from gpu.ops.pad import crop, pad
-from gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
-from gpu.ops.rope_table import rope_table
-from gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
-from gpu.ops.spans import N, longest_span
-from gpu.ops.sum_strips import sum_strips
-from gpu.ops.swiglu import swiglu_backward, swiglu_forward
-from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
-from oracle.spec.nf4 import BLOCK, NF4_VALUES
-from oracle.spec.transformer import Rope
-from parity.bounds import ADAMW_SETTINGS
-from parity.cases.products import packed_matrix
-from parity.metric import compare_all
-from parity.variants import can_run_hopper, forced
+from gradgate.gpu.ops.lora import lora_backward
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.ops.moba import moba_select
+from gradgate.gpu.ops.nf4 import nf4_decode, nf4_encode
+from gradgate.gpu.ops.nf4_matmul import nf4_matmul
+from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gradgate.gpu.ops.pad import crop, pad
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gradgate.gpu.ops.rope_table import rope_table
+from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
+from gradgate.gpu.ops.spans import N, longest_span
+from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
+from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gradgate.gpu.tensor import FLOAT32, FLOAT64, INT32, UINT8, Tensor
+from gradgate.oracle.spec.nf4 import BLOCK, NF4_VALUES
+from gradgate.oracle.spec.transformer import Rope
+from gradgate.parity.compare.bounds import ADAMW_SETTINGS
+from gradgate.parity.compare.metric import compare_all
+from gradgate.parity.gate.cases.products import packed_matrix
+from gradgate.parity.gate.variants import can_run_hopper, forced
 
 RECORDERS = {}
 SPAN = 32  # or the longest that the card holds
@@ -290,8 +297,8 @@ def _pad(p, make, C):
 
 
 @recorder
-def _sum_strips(p, make, C):
-    sum_strips(p, make.rows(C, dtype=FLOAT32), make.fixed(C), accumulate=True)
+def _reduce_partials(p, make, C):
+    reduce_partials(p, make.rows(C, dtype=FLOAT32), make.fixed(C), accumulate=True)
 
 
 @recorder
@@ -320,7 +327,7 @@ def _lora(p, make, C):
 
 
 @recorder
-def _hopper_product(p, make, C):
+def _hopper_matmul(p, make, C):
     x, b = make.rows(C), make.fixed(C, C, dtype=p.real)
     for transposed in (True, False):
         adapted_matmul(p, x, b, transposed, Factors(x, b), add=make.rows(C))

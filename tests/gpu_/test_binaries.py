@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpu.runtimes import open_runtime
-from gpu.sources import Edit, Variant
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.gpu.sources import Edit, Variant
 
 SMALL = Variant("turns", ())
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 import pytest
 
-from gpu import budget
-from gpu.budget import plan_memory
-from gpu.engine import KernelEngine
-from gpu.head import bucket_size
-from gpu.jobs import Job, layer_count
-from gpu.placement import Scratch
-from gpu.runtimes.dry import DryRuntime, no_weights
-from oracle.spec.engine import RunShapes
-from oracle.spec.errors import OutOfMemoryError
-from oracle.spec.transformer import QWEN3_4B
-from oracle.spec.tuning import Lora
-from parity.cases import RAGGED
-from parity.samples import document_positions, random_batch, random_weights
+from gradgate.gpu import budget
+from gradgate.gpu.budget import plan_memory
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.placement import Scratch
+from gradgate.gpu.head import bucket_size
+from gradgate.gpu.jobs import Job, layer_count
+from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.oracle.spec.engine import RunShapes
+from gradgate.oracle.spec.errors import OutOfMemoryError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.gate.cases import RAGGED
+from gradgate.parity.samples import document_positions, random_batch, random_weights
 
 QLORA = replace(QWEN3_4B, lora=Lora(), quantize="nf4-double")
 SHAPES = RunShapes({(4, 2048)})

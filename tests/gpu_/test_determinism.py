@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpu.engine import KernelEngine
-from gpu.ops.embedding import PIECE, embedding_backward
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.tensor import FLOAT32, INT32
-from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW
-from parity.cases import LLAMA, PRECISIONS, SMALL
-from parity.cases.model import same_step
-from parity.samples import random_weights, spread
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.embedding import PIECE, embedding_backward
+from gradgate.gpu.tensor import FLOAT32, INT32
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import AdamW
+from gradgate.parity.gate.cases import LLAMA, PRECISIONS, SMALL
+from gradgate.parity.gate.cases.model import same_step
+from gradgate.parity.samples import random_weights, spread
 
 MODELS = {"rwkvx": SMALL, "llama": replace(LLAMA, layers=1)}
 

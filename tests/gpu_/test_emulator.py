@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from gpu.ops.sum_strips import sum_strips
-from gpu.program import Program
-from gpu.runtimes import open_runtime
-from gpu.runtimes.base import KernelFault
-from gpu.runtimes.emulated import EmulationError
-from gpu.tensor import FLOAT32
-from oracle.spec.errors import BackendUnavailableError
-from parity.cases.ops import AttentionCase, LossCase, WkvCase
-from parity.cases.products import PackedCase
-from parity.variants import Forced
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.gpu.runtimes.base import KernelFault
+from gradgate.gpu.runtimes.emulated import EmulationError
+from gradgate.gpu.tensor import FLOAT32
+from gradgate.oracle.spec.errors import BackendUnavailableError
+from gradgate.parity.gate.cases.ops import AttentionCase, LossCase, WkvCase
+from gradgate.parity.gate.cases.products import PackedCase
+from gradgate.parity.gate.variants import Forced
 
 
 def test_a_write_past_the_end_is_caught(plant):
@@ -32,7 +32,7 @@ def test_a_warp_operation_that_some_lanes_skip_is_caught(plant):
 
 
 def test_too_little_shared_memory_is_caught(emulator, monkeypatch):
-    monkeypatch.setattr("gpu.ops.spans._shared_bytes", lambda p, span, backward: 1024)
+    monkeypatch.setattr("gradgate.gpu.ops.spans._shared_bytes", lambda p, span, backward: 1024)
     with pytest.raises(EmulationError, match="shared memory"):
         WkvCase("wkv", B=1, T=3).run(emulator, "fast")
     monkeypatch.undo()
@@ -43,7 +43,9 @@ def test_a_guarded_runtime_blames_the_launch_or_the_graph_that_overruns(runtime)
     guarded = open_runtime(runtime.name, guarded=True)
     p, total = Program(guarded, "strict"), guarded.zeros((8,), FLOAT32)
     for width in (9, 8):
-        sum_strips(p, guarded.zeros((2, width), FLOAT32), replace(total, shape=(width,)), False)
+        reduce_partials(
+            p, guarded.zeros((2, width), FLOAT32), replace(total, shape=(width,)), False
+        )
     guarded.load(p.variants)
     overrun, within = p.launches
     assert total.address % 256 == 0
@@ -76,14 +78,14 @@ def test_a_wild_access_ends_only_the_launch(plant, emulator, new, fault):
 
 def test_a_lone_block_gets_both_thread_orders(plant):
     runtime = plant(
-        "sum_strips",
+        "reduce_partials",
         "  sums[warp_index()][",
         "  *total = threadIdx.x;\n  return;\n  sums[warp_index()][",
     )
 
     def last_threads(precision, captured):
         p, total = Program(runtime, precision), runtime.zeros((1,), FLOAT32)
-        sum_strips(p, runtime.zeros((512, 1), FLOAT32), total, accumulate=False)
+        reduce_partials(p, runtime.zeros((512, 1), FLOAT32), total, accumulate=False)
         runtime.load(p.variants)
         run = runtime.capture(p.launches) if captured else lambda: runtime.run(*p.launches)
         return [run() or runtime.download(total)[0] for _ in range(2)]
@@ -99,8 +101,8 @@ def multiply_on_hopper(runtime):
 
 def test_a_wait_in_vain_ends_only_the_launch(plant, emulator):
     assert multiply_on_hopper(emulator).passed
-    runtime = plant("hopper_nf4_product", "ring.open(1 + 128)", "ring.open(2 + 128)")
-    with pytest.raises(EmulationError, match="hopper_nf4_product: a barrier is waited for in vain"):
+    runtime = plant("hopper_nf4_matmul", "ring.open(1 + 128)", "ring.open(2 + 128)")
+    with pytest.raises(EmulationError, match="hopper_nf4_matmul: a barrier is waited for in vain"):
         multiply_on_hopper(runtime)
     assert multiply_on_hopper(emulator).passed
 
@@ -113,7 +115,7 @@ def test_a_copy_that_is_not_waited_for_leaves_nan(plant):
 
 
 def test_a_product_that_is_not_waited_for_writes_nothing(plant):
-    result = multiply_on_hopper(plant("hopper_nf4_product", "wait_for_batches<0>();", ""))
+    result = multiply_on_hopper(plant("hopper_nf4_matmul", "wait_for_batches<0>();", ""))
     assert result.culprit.op == "nf4_matmul"
     assert " is 0, expected" in result.failures[-1][1].detail
 

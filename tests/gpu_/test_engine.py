@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gpu.engine import KernelEngine
-from gradgate.sources import read_source
-from oracle.engine import OracleEngine
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import AdamW
-from oracle.spec.errors import GradgateError
-from parity.cases import SMALL
-from parity.samples import document_positions, random_batch, random_weights
+from gradgate.gpu.engine import KernelEngine
+from gradgate.models import read_source
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.gate.cases import SMALL
+from gradgate.parity.samples import document_positions, random_batch, random_weights
 from tests.gpu_.op_programs import assert_close
 
 V = SMALL.vocab_size
@@ -127,7 +127,7 @@ def test_all_shapes_share_the_memory_of_the_largest(engine, runtime, rng, monkey
         gc.collect()
         return runtime.allocated_bytes - before
 
-    monkeypatch.setattr("gpu.programs.KEPT_PROGRAMS", 4)
+    monkeypatch.setattr("gradgate.gpu.graph.programs.KEPT_PROGRAMS", 4)
     gc.collect()
     before = runtime.allocated_bytes
     largest = held_after([40])
@@ -156,6 +156,6 @@ def test_too_little_gpu_memory_is_one_sentence(runtime):
 
 
 def test_a_width_beyond_the_kernels_is_refused(emulator, weights, monkeypatch):
-    monkeypatch.setattr("gpu.ops.norm_shift.MAX_WIDTH", 32)
+    monkeypatch.setattr("gradgate.gpu.ops.norm_shift.MAX_WIDTH", 32)
     with pytest.raises(GradgateError, match="widths up to 32, not 64"):
         KernelEngine(emulator, SMALL, weights, "fast").logits(Batch.of(V, [[1]]))

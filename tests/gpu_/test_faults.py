@@ -5,37 +5,43 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpu.engine import KernelEngine
-from gpu.ops.attention import attention_backward, attention_forward
-from gpu.ops.cross_entropy import cross_entropy
-from gpu.ops.moba import attention_pattern
-from gpu.ops.spans import CHUNK, N, longest_span
-from gpu.ops.sum_strips import sum_strips
-from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.quantized import QuantizedMatrices
-from gpu.runtimes import open_runtime
-from gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.backends import Backend
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.attention import attention_backward, attention_forward
+from gradgate.gpu.ops.cross_entropy import cross_entropy
+from gradgate.gpu.ops.moba import attention_pattern
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.ops.spans import CHUNK, N, longest_span
+from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
+from gradgate.gpu.weights.quantized import QuantizedMatrices
 from gradgate.model import Model
-from gradgate.sources import Source
-from oracle.models import dense_weights
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.config import LowRank
-from oracle.spec.errors import GradgateError
-from oracle.spec.nf4 import BLOCK
-from oracle.spec.parameters import Parameter
-from oracle.spec.tuning import Lora
-from parity import bounds
-from parity.cases import CASES, LLAMA, LLAMA_QLORA, PRECISIONS, QWEN3, RAGGED
-from parity.cases.decode import DecodeCase
-from parity.cases.model import poison_gradients, same_step, structural_zeros
-from parity.cases.ops import WkvCase
-from parity.metric import compare_all, to_bfloat16
-from parity.replay import Replay
-from parity.samples import document_positions, random_batch, random_weights, spread, uniform
-from parity.whole_model import Problem, check_directions, check_values
+from gradgate.models import Source
+from gradgate.oracle.models import dense_weights
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.config import LowRank
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.nf4 import BLOCK
+from gradgate.oracle.spec.parameters import Parameter
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import compare_all, to_bfloat16
+from gradgate.parity.gate.cases import CASES, LLAMA, LLAMA_QLORA, PRECISIONS, QWEN3, RAGGED
+from gradgate.parity.gate.cases.decode import DecodeCase
+from gradgate.parity.gate.cases.model import poison_gradients, same_step, structural_zeros
+from gradgate.parity.gate.cases.ops import WkvCase
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.whole_model import Problem, check_directions, check_values
+from gradgate.parity.samples import (
+    document_positions,
+    random_batch,
+    random_weights,
+    spread,
+    uniform,
+)
 from tests.gpu_.op_programs import (
     RECORDERS,
     OpProgram,
@@ -128,7 +134,7 @@ def test_a_state_is_carried_through_a_partial_chunk(guarded, T, precision):
     assert WkvCase("ragged", B=2, T=T, carried=True).run(guarded, precision).failures == []
 
 
-TAKE_70 = ("head", "loss", "activation", "swiglu", "rope_table", "pad", "sum_strips")
+TAKE_70 = ("head", "loss", "activation", "swiglu", "rope_table", "pad", "reduce_partials")
 HAVE_NO_WIDTH = ("nf4", "adamw")
 
 
@@ -181,7 +187,7 @@ def test_views_of_tokens_and_weights_equal_their_copies(runtime, rng, model, vie
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_an_uploaded_view_equals_its_copy(runtime, rng, monkeypatch, view, precision):
-    monkeypatch.setattr("gpu.runtimes.base.PIECE", 16)
+    monkeypatch.setattr("gradgate.gpu.runtimes.base.PIECE", 16)
     real = Program(runtime, precision).real
     for dtype in (real, np.float64):
         array = VIEWS[view](rng.normal(size=(5, 3, 7)).astype(dtype))
@@ -212,7 +218,7 @@ UNALIGNED = {
     "gated_wkv_backward": "dvectors",
     "pad": "part out",
     "crop": "whole out",
-    "sum_strips": "partial total",
+    "reduce_partials": "partial total",
     "nf4_encode": "values scales",
     "nf4_decode": "values scales",
     "nf4_matmul": "values scales",
@@ -275,7 +281,7 @@ def test_two_segments_of_32_tokens_give_the_loss_and_gradients_of_64(runtime, rn
             x = WkvInputs(*(runtime.tensor(array[part], p.real) for array in inputs))
             y, final, trace = wkv_forward(p, x, positions, span, state)
             losses = cross_entropy(p, y, runtime.tensor(targets[part], INT32), weights, C)
-            sum_strips(p, losses, loss, accumulate=True)
+            reduce_partials(p, losses, loss, accumulate=True)
             saved.append((y, x, positions, span, trace, state))
             state = final
         for arguments in reversed(saved):

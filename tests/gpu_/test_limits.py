@@ -9,24 +9,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpu.engine import KernelEngine
-from gpu.jobs import Job
-from gpu.launches import KernelLaunch
-from gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
-from gpu.ops.nf4_product import MOST_ROWS
-from gpu.ops.spans import N
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.tensor import INT32, ceil_div
-from oracle.ops import attention
-from oracle.spec.tuning import Lora
-from parity import bounds, kinds
-from parity.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
-from parity.cases.large import LargeCase
-from parity.metric import compare, compare_all, to_bfloat16
-from parity.replay import Replay
-from parity.rounded.attention import BlockwiseAttention
-from parity.samples import document_positions, random_batch, random_weights, spread
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.jobs import Job
+from gradgate.gpu.launches import KernelLaunch
+from gradgate.gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.nf4_matmul import MOST_ROWS
+from gradgate.gpu.ops.spans import N
+from gradgate.gpu.tensor import INT32, ceil_div
+from gradgate.oracle.ops import attention
+from gradgate.oracle.spec.lora import Lora
+from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.compare.metric import compare, compare_all, to_bfloat16
+from gradgate.parity.gate.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.rounded.attention import BlockwiseAttention
+from gradgate.parity.samples import document_positions, random_batch, random_weights, spread
 from tests.gpu_.op_programs import RECORDERS, SPAN, OpProgram, failed, run_poisoned
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)

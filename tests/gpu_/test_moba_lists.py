@@ -3,14 +3,20 @@
 import numpy as np
 import pytest
 
-from gpu.ops.attention import Attended, Heads, Pattern, attention_backward, attention_forward
-from gpu.ops.moba import moba_select
-from gpu.ops.moba_lists import make_lists
-from gpu.program import Program, op
-from gpu.programs import run_once
-from gpu.tensor import INT32
-from parity.cases.ops import AttentionCase
-from parity.samples import document_positions, spread
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.attention import (
+    Attended,
+    Heads,
+    Pattern,
+    attention_backward,
+    attention_forward,
+)
+from gradgate.gpu.ops.moba import moba_select
+from gradgate.gpu.ops.moba_lists import make_lists
+from gradgate.gpu.tensor import INT32
+from gradgate.parity.gate.cases.ops import AttentionCase
+from gradgate.parity.samples import document_positions, spread
 from tests.gpu_.op_programs import run_poisoned
 
 lists_alone = op(make_lists)
@@ -81,7 +87,7 @@ def test_later_choices_change_no_bit_of_earlier_gradients(runtime, rng):
 
 
 def test_heads_may_fill_several_bands_and_a_part_of_one(runtime, monkeypatch):
-    monkeypatch.setattr("gpu.ops.attention.BAND_BLOCKS", 4)
+    monkeypatch.setattr("gradgate.gpu.ops.attention.BAND_BLOCKS", 4)
     case = AttentionCase("bands", B=1, T=130, H=3, chunk=40, top_k=1)
     assert case.run(runtime, "fast").failures == []
 

@@ -6,16 +6,16 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from gpu.engine import KernelEngine
-from gpu.jobs import Job
-from gpu.ops.activation import activation_backward, activation_forward
-from gpu.ops.matmul import matmul
-from gpu.placement import REST_CALLS, Scratch
-from gpu.program import Program
-from gpu.schedule import assign_streams, dependencies
-from gpu.tensor import FLOAT32, Tensor
-from parity.cases import QWEN3_QLORA, RAGGED
-from parity.samples import random_weights
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.placement import REST_CALLS, Scratch
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.jobs import Job
+from gradgate.gpu.ops.activation import activation_backward, activation_forward
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.runtimes.schedule import assign_streams, dependencies
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.parity.gate.cases import QWEN3_QLORA, RAGGED
+from gradgate.parity.samples import random_weights
 from tests.gpu_.op_programs import OpProgram, flattened, record_again
 
 

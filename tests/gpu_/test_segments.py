@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpu.budget import plan_memory
-from gpu.engine import KernelEngine
-from gpu.runtimes.dry import DryRuntime
-from oracle.spec.batch import IGNORED
-from oracle.spec.config import AdamW, RwkvConfig
-from oracle.spec.engine import RunShapes
-from parity.cases import RWKV7
-from parity.samples import document_positions, random_batch, random_weights
+from gradgate.gpu.budget import plan_memory
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.runtimes.dry import DryRuntime
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import AdamW, RwkvConfig
+from gradgate.oracle.spec.engine import RunShapes
+from gradgate.parity.gate.cases import RWKV7
+from gradgate.parity.samples import document_positions, random_batch, random_weights
 
 
 @pytest.mark.parametrize("segment", [1, 32, 50])

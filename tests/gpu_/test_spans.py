@@ -4,14 +4,14 @@ from itertools import pairwise
 
 import pytest
 
-from gpu.ops import spans
-from gpu.ops.spans import SPANS, longest_span
-from gpu.program import Program
-from gpu.runtimes.architectures import LEAST_SHARED_BYTES
-from gpu.runtimes.emulated import EmulationError
-from parity.cases import PRECISIONS
-from parity.cases.ops import WkvCase
-from parity.cases.tokens import GatesCase
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import spans
+from gradgate.gpu.ops.spans import SPANS, longest_span
+from gradgate.gpu.runtimes.architectures import LEAST_SHARED_BYTES
+from gradgate.gpu.runtimes.emulated import EmulationError
+from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.gate.cases.ops import WkvCase
+from gradgate.parity.gate.cases.tokens import GatesCase
 from tests.parity_.trials import misses, simplest
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)

@@ -9,26 +9,26 @@ import pytest
 from safetensors.numpy import load_file
 
 import gradgate
-from gpu.engine import KernelEngine
-from gpu.head import pick_trained
-from gpu.launches import ProductLaunch
-from gpu.ops.rope_table import rope_table
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.tensor import BFLOAT16, FLOAT32, INT32
-from oracle.engine import OracleEngine
-from oracle.ops.nf4 import quantize
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import AdamW
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import Rope
-from oracle.spec.tuning import Lora
-from parity.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
-from parity.cases.decode import DecodeCase
-from parity.cases.model import ModelCase
-from parity.replay import Replay
-from parity.samples import document_positions, random_batch, random_weights
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.head import pick_trained
+from gradgate.gpu.launches import MatmulLaunch
+from gradgate.gpu.ops.rope_table import rope_table
+from gradgate.gpu.tensor import BFLOAT16, FLOAT32, INT32
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.ops.nf4 import quantize
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import Rope
+from gradgate.parity.gate.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
+from gradgate.parity.gate.cases.decode import DecodeCase
+from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.samples import document_positions, random_batch, random_weights
 from tests.gpu_.op_programs import assert_close
 
 V = LLAMA.vocab_size
@@ -124,8 +124,8 @@ def test_frozen_weights_are_held_once_and_4_bit_ones_in_4_bits(runtime, rng):
 
 
 def test_an_upload_converts_a_piece_at_a_time(runtime, monkeypatch):
-    monkeypatch.setattr("gpu.runtimes.base.PIECE", 1000)
-    monkeypatch.setattr("gpu.runtimes.uploads.MOST_KEPT_BYTES", 4000)  # a piece of float32
+    monkeypatch.setattr("gradgate.gpu.runtimes.base.PIECE", 1000)
+    monkeypatch.setattr("gradgate.gpu.runtimes.uploads.MOST_KEPT_BYTES", 4000)  # a piece of float32
     array = (np.arange(300_300) % 251).astype(BFLOAT16).reshape(300, -1)
     tensor = runtime.zeros(array.shape, FLOAT32)
     tracemalloc.start()
@@ -156,7 +156,7 @@ def test_the_head_runs_on_trained_positions_only(emulator, rng):
     ids = rng.integers(V, size=(4, 32))
     engine.backward(Batch.of(V, ids, np.where(np.arange(32) < 27, IGNORED, ids)))
     calls = [call for call in engine.last_program.calls if call.phase == "head"]
-    products = [x.form for call in calls for x in call.launches if isinstance(x, ProductLaunch)]
+    products = [x.form for call in calls for x in call.launches if isinstance(x, MatmulLaunch)]
     assert [product.m for product in products] == [32, 32]
 
 

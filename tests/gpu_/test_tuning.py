@@ -7,14 +7,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from gpu.launches import Product
-from gpu.ops.matmul import LONGEST_SPLIT_SUM, matmul
-from gpu.program import Program
-from gpu.programs import Programs, Recorded
-from gpu.runtimes import tuning
-from gpu.tensor import BFLOAT16, FLOAT32, INT32
-from oracle.spec.errors import OutOfMemoryError
-from parity.cases.products import ProductCase
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import Programs, Recorded
+from gradgate.gpu.launches import Product
+from gradgate.gpu.ops.matmul import LONGEST_SPLIT_SUM, matmul
+from gradgate.gpu.runtimes import autotune as tuning
+from gradgate.gpu.tensor import BFLOAT16, FLOAT32, INT32
+from gradgate.oracle.spec.errors import OutOfMemoryError
+from gradgate.parity.gate.cases.products import ProductCase
 
 PRODUCT = Product(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
 

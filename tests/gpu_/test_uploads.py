@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpu.tensor import INT32, UINT8
+from gradgate.gpu.tensor import INT32, UINT8
 
 
 @pytest.mark.parametrize("size", [5, 1 << 16, 3 << 20])

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from gpu.engine import KernelEngine
-from gpu.jobs import Job
-from gpu.launches import ProductLaunch
-from gpu.runtimes.dry import DryRuntime, no_weights
-from gpu.sources import KERNELS, signatures
-from oracle.spec.transformer import QWEN3_4B
-from oracle.spec.tuning import Lora
-from parity.cases import QWEN2
-from parity.inventory import every_variant
-from parity.variants import forced
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.jobs import Job
+from gradgate.gpu.launches import MatmulLaunch
+from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.gpu.sources import KERNELS, signatures
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.gate.cases import QWEN2
+from gradgate.parity.gate.inventory import every_variant
+from gradgate.parity.gate.variants import forced
 
 FULL = replace(QWEN3_4B, layers=1)
 LORA = replace(FULL, lora=Lora(rank=16))
@@ -49,12 +49,12 @@ def test_the_compile_check_covers_every_kernel_file(compiled):
 @pytest.mark.parametrize(
     ("config", "T", "hopper", "precision", "ops", "hoppers"),
     [
-        (FULL, 8192, True, "fast", FOLDED, {"attention", "product"}),
-        (LORA, 8192, True, "fast", FOLDED, {"attention", "product"}),
-        (QLORA, 8192, True, "fast", FOLDED, {"attention", "product"}),
+        (FULL, 8192, True, "fast", FOLDED, {"attention", "matmul"}),
+        (LORA, 8192, True, "fast", FOLDED, {"attention", "matmul"}),
+        (QLORA, 8192, True, "fast", FOLDED, {"attention", "matmul"}),
         (replace(FULL, lora=Lora(rank=5)), 8192, True, "fast", PLAIN, {"attention"}),
         (LORA, 128, True, "fast", PLAIN, {"attention"}),
-        (QLORA, 256, True, "fast", PACKED, {"attention", "nf4_product"}),
+        (QLORA, 256, True, "fast", PACKED, {"attention", "nf4_matmul"}),
         (QLORA, 256, True, "strict", PACKED, set()),
         (QLORA, 256, False, "fast", PACKED, set()),
         (QLORA, 257, False, "fast", PLAIN, set()),
@@ -75,6 +75,6 @@ def test_two_layers_have_the_products_of_any_number(emulator):
     def forms(layers):
         config = replace(QWEN2, width=72, ffn_width=88, layers=layers)
         launches = step(emulator, config, 8, hopper=False).launches
-        return {x.form for x in launches if isinstance(x, ProductLaunch)}
+        return {x.form for x in launches if isinstance(x, MatmulLaunch)}
 
     assert all(forms(layers) == forms(2) for layers in range(3, 6))

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from oracle.ops.nf4 import quantize
-from oracle.spec.nf4 import NF4_VALUES
+from gradgate.oracle.ops.nf4 import quantize
+from gradgate.oracle.spec.nf4 import NF4_VALUES
 from tests.gradgate_.models import QWEN3, random_weights, write_model
 
 WEIGHTS = random_weights(QWEN3)

@@ -2,9 +2,9 @@
 
 import json
 
-from gradgate.data.chat import Chat
-from gradgate.data.examples import read_examples
-from gradgate.json_tokenizer import JsonTokenizer
+from gradgate.data.chat.chat import Chat
+from gradgate.data.tokens.examples import read_examples
+from gradgate.tokenization.json_tokenizer import JsonTokenizer
 from tests.gradgate_.models import CHATML, byte_tokenizer
 from tests.gradgate_.tokenizer_files import ADDS_BOS
 

@@ -7,8 +7,8 @@ import pytest
 import typer.main
 
 from gradgate.cli import main
-from oracle.engine import OracleEngine
-from oracle.spec.errors import BackendUnavailableError, GradgateError
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 from tests.gradgate_.models import RWKVX, SMOLLM2, VERSE, random_weights, write_model
 from tests.gradgate_.torch_files import write_pth
 
@@ -32,7 +32,7 @@ def only_one_download(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     """Drawing takes longer than most runs here. test_curve.py does without this."""
-    monkeypatch.setattr("gradgate.training.curve.draw", lambda folder: None)
+    monkeypatch.setattr("gradgate.training.saving.curve.draw", lambda folder: None)
 
 
 @pytest.fixture
@@ -101,10 +101,10 @@ def fake_gpu(monkeypatch):
             raise GradgateError("The gate failed.")
 
     modules = {
-        "gpu.runtimes": SimpleNamespace(open_runtime=open_runtime),
-        "gpu.budget": SimpleNamespace(plan_memory=plan_memory),
-        "gpu.engine": SimpleNamespace(KernelEngine=engine),
-        "parity.preflight": SimpleNamespace(gate_before_training=gate),
+        "gradgate.gpu.runtimes": SimpleNamespace(open_runtime=open_runtime),
+        "gradgate.gpu.budget": SimpleNamespace(plan_memory=plan_memory),
+        "gradgate.gpu.engine": SimpleNamespace(KernelEngine=engine),
+        "gradgate.parity.gate.preflight": SimpleNamespace(gate_before_training=gate),
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)

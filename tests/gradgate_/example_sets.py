@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gradgate.data.encoding import mark
-from gradgate.data.examples import cut_examples
+from gradgate.data.tokens.encoding import mark
+from gradgate.data.tokens.examples import cut_examples
 from gradgate.formats.long_array import LongArray
-from gradgate.training.example_set import ExampleSet
+from gradgate.training.batches.example_set import ExampleSet
 from gradgate.training.settings import Settings
 
 

@@ -8,9 +8,9 @@ import gradgate
 from gradgate.cli import main
 from gradgate.export.request import Request
 from gradgate.export.run import run_export
-from gradgate.formats.adapter import write_adapter
-from oracle.spec.parameters import trainable_table
-from oracle.spec.tuning import Lora
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.torch_files import write_pth
 

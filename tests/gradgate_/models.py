@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from oracle.spec.config import LowRank, RwkvConfig
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import TransformerConfig
 
 RWKV7 = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2)
 RWKVX = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2, attention_blocks=1)

@@ -7,13 +7,13 @@ from safetensors.numpy import save
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats import adapter as adapter_format
-from gradgate.formats.adapter import write_adapter
-from gradgate.sources import read_source
-from oracle.engine import OracleEngine
-from oracle.spec.batch import Batch
-from oracle.spec.parameters import trainable_table
-from oracle.spec.tuning import Lora, adapter_names
+from gradgate.formats.huggingface import adapter as adapter_format
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.models import read_source
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.lora import Lora, adapter_names
+from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.models import QWEN3, edit_json, edit_tensors, random_weights, write_model
 
 CONFIG = replace(QWEN3, lora=Lora(rank=4, alpha=6.5, rank_stabilized=True))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data import files
-from gradgate.data.rows import read_rows
+from gradgate.data.rows import files
+from gradgate.data.rows.reading import read_rows
 from tests.gradgate_.chats import messages
 
 pyarrow = pytest.importorskip("pyarrow")

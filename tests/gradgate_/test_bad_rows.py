@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data import token_cache, tokenising, workers
-from gradgate.data.chat import Chat
-from gradgate.data.encoding import Encoder
-from gradgate.data.rows import first_row
+from gradgate.data.chat.chat import Chat
+from gradgate.data.rows.reading import first_row
+from gradgate.data.tokens import token_cache, tokenising, workers
+from gradgate.data.tokens.encoding import Encoder
 from gradgate.formats import compression, row
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import tokenizer

@@ -9,8 +9,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 from gradgate import GradgateError
-from gradgate.sources import read_source
-from oracle.spec.parameters import parameter_table
+from gradgate.models import read_source
+from gradgate.oracle.spec.parameters import parameter_table
 from tests.gradgate_.bitsandbytes_files import MATRICES, write_in_4_bits
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import (
@@ -167,7 +167,7 @@ def test_a_run_keeps_a_base_that_is_another_runs_checkpoint(train, monkeypatch, 
 
 def test_a_large_models_digest_is_cached_until_a_file_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("gradgate.sources.digest._SMALLEST_CACHED", 0)
+    monkeypatch.setattr("gradgate.models.digest._SMALLEST_CACHED", 0)
     base = write_model(tmp_path / "base")
     first = read_source(base).digest
     assert first.text == replace(first, weights={}).text

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.formats.binidx import read_binidx
-from gradgate.tokenizer import read_tokenizer
-from gradgate.training.corpus import read_stream
+from gradgate.formats.datasets.binidx import read_binidx
+from gradgate.tokenization.tokenizer import read_tokenizer
+from gradgate.training.batches.corpus import read_stream
 
 DOCUMENTS = [[5, 6, 0], [], [7, 0], [100, 9, 8, 0]]
 

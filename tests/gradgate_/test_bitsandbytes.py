@@ -6,10 +6,10 @@ from ml_dtypes import bfloat16
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats import bitsandbytes
-from gradgate.sources import read_source
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.nf4 import NF4_VALUES
+from gradgate.formats.huggingface import bitsandbytes
+from gradgate.models import read_source
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.nf4 import NF4_VALUES
 from tests.gradgate_.bitsandbytes_files import MATRICES, SETTINGS, WEIGHTS, parts, write_in_4_bits
 from tests.gradgate_.models import QWEN3, edit_json, edit_tensors
 

@@ -4,12 +4,13 @@ from datetime import datetime
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data import sandbox, workers
-from gradgate.data.chat import chat_for
-from gradgate.data.messages import Conversation
-from gradgate.formats.tokenizer_config import chat_templates, with_templates
-from gradgate.sources import Source, read_source
-from gradgate.tokenizer import tokenizer_for
+from gradgate.data.chat import sandbox
+from gradgate.data.chat.chat import chat_for
+from gradgate.data.rows.messages import Conversation
+from gradgate.data.tokens import workers
+from gradgate.formats.huggingface.tokenizer_config import chat_templates, with_templates
+from gradgate.models import Source, read_source
+from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.gradgate_.chats import WITH_TOOLS, messages, write_rows
 from tests.gradgate_.models import CHATML, QWEN3, byte_tokenizer, write_model
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradgate
-from parity import bounds
+from gradgate.parity.compare import bounds
 from tests.gradgate_.numpy_kernels import cross_entropy, flash, moba, norm, wkv7
 
 KERNELS = {

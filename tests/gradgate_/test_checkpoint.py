@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.formats.checkpoint import (
+from gradgate.formats.native.checkpoint import (
     Checkpoint,
     read_checkpoint,
     read_optimizer_state,
     write_checkpoint,
 )
-from gradgate.sources import read_source
-from oracle.spec.engine import OptimizerState
+from gradgate.models import read_source
+from gradgate.oracle.spec.engine import OptimizerState
 from tests.gradgate_.models import RWKVX, random_weights
 
 CONFIG = replace(RWKVX, chunk=8, top_k=3)

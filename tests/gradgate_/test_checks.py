@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from gradgate.formats.adapter import write_adapter
-from oracle.spec.parameters import trainable_table
-from oracle.spec.tuning import Lora
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.models import QWEN3, random_weights
 
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gpu.runtimes.cuda", None)
+    monkeypatch.setitem(sys.modules, "gradgate.gpu.runtimes.cuda", None)
 
 
 def test_without_a_gpu_the_gate_says_why_and_is_emulated(cli, no_gpu, tmp_path):
@@ -42,7 +42,9 @@ def test_a_case_of_hoppers_kernels_says_where_it_cannot_run(cli, monkeypatch):
     flags = "parity", "--backend", "emulated", "--case", "nf4", "--case", "hopper-products"
     done = cli(*flags, "--precision", "strict")
     assert (done.status, done.out) == (2, "") and "only in fast precision" in done.err
-    monkeypatch.setattr("parity.variants.has_hopper", lambda backend, architecture: False)
+    monkeypatch.setattr(
+        "gradgate.parity.gate.variants.has_hopper", lambda backend, architecture: False
+    )
     done = cli(*flags)
     assert (done.status, done.out) == (2, "") and "hopper-products checks Hopper's" in done.err
 

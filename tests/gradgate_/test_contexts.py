@@ -3,7 +3,7 @@
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.sandbox import Template
+from gradgate.data.chat.sandbox import Template
 from tests.gradgate_.chats import (
     END,
     FORGETTING,
@@ -120,7 +120,7 @@ def test_a_reply_that_no_form_keeps_whole_is_refused(shown):
 
 
 def test_a_conversation_whose_examples_would_fill_memory_is_refused(shown, monkeypatch):
-    monkeypatch.setattr("gradgate.data.contexts.LONGEST", 10_000)
+    monkeypatch.setattr("gradgate.data.chat.contexts.LONGEST", 10_000)
     with pytest.raises(GradgateError, match="more than 10,000 characters in all; split the row"):
         shown(reasoned(TWICE * 20, *["Hm"] * 40), THINKING)
 

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from gradgate.data.chat import Chat
+from gradgate.data.chat.chat import Chat
 from gradgate.generation import Writer
-from gradgate.json_tokenizer import JsonTokenizer
-from gradgate.tokenizer import ByteTokenizer
-from gradgate.training.corpus import read_stream
-from gradgate.world import END as WORLD_END
-from gradgate.world import WorldTokenizer
+from gradgate.tokenization.json_tokenizer import JsonTokenizer
+from gradgate.tokenization.tokenizer import ByteTokenizer
+from gradgate.tokenization.world import END as WORLD_END
+from gradgate.tokenization.world import WorldTokenizer
+from gradgate.training.batches.corpus import read_stream
 from tests.gradgate_.chats import (
     END,
     START,

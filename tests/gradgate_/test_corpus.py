@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradgate.formats.long_array import LongArray
-from gradgate.training.corpus import Corpus
+from gradgate.training.batches.corpus import Corpus
 from gradgate.training.settings import Settings
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gradgate.formats.metrics import append_metrics
-from gradgate.training import curve
+from gradgate.formats.native.metrics import append_metrics
 from gradgate.training.loop import Trainer
+from gradgate.training.saving import curve
 from tests.gradgate_.runs import metrics
 
 PNG = b"\x89PNG"

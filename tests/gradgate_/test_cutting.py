@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data import cutting
-from gradgate.json_tokenizer import JsonTokenizer
-from gradgate.tokenizer import read_tokenizer
+from gradgate.data.tokens import cutting
+from gradgate.tokenization.json_tokenizer import JsonTokenizer
+from gradgate.tokenization.tokenizer import read_tokenizer
 from tests.gradgate_.chats import tokenizer
 from tests.gradgate_.models import byte_tokenizer
 

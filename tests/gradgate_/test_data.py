@@ -6,8 +6,8 @@ import re
 import pytest
 
 from gradgate import GradgateError
-from gradgate.tokenizer import ByteTokenizer, read_tokenizer
-from gradgate.training.corpus import read_stream
+from gradgate.tokenization.tokenizer import ByteTokenizer, read_tokenizer
+from gradgate.training.batches.corpus import read_stream
 from tests.gradgate_.models import write_tokenizer
 
 SAVED_AS = {

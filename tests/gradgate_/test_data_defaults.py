@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gradgate.training import memory
-from gradgate.training.data_plan import DataFlags
+from gradgate.models import memory
+from gradgate.oracle.spec.batch import IGNORED
 from gradgate.training.loop import Trainer
-from gradgate.training.model_plan import ModelFlags
-from gradgate.training.plan import plan_run
-from oracle.spec.batch import IGNORED
+from gradgate.training.planning.data_plan import DataFlags
+from gradgate.training.planning.model_plan import ModelFlags
+from gradgate.training.planning.plan import plan_run
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import RWKV7, edit_json, random_weights
 from tests.gradgate_.runs import assert_same_steps, metrics, outcome

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from gradgate.data import cutting
-from gradgate.data.chat import TOKEN_AS_TEXT
-from gradgate.training.data_plan import DataFlags
-from gradgate.training.model_plan import ModelFlags
-from gradgate.training.plan import plan_run
+from gradgate.data.chat.chat import TOKEN_AS_TEXT
+from gradgate.data.tokens import cutting
+from gradgate.training.planning.data_plan import DataFlags
+from gradgate.training.planning.model_plan import ModelFlags
+from gradgate.training.planning.plan import plan_run
 from tests.gradgate_.chats import END, START, messages, write_rows
 from tests.gradgate_.models import CHATML
 from tests.gradgate_.runs import metrics

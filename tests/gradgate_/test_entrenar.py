@@ -10,10 +10,10 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.checkpoint import read_optimizer_state
-from gradgate.sources import read_source
-from oracle.spec.parameters import trainable_table
-from oracle.spec.tuning import PROJECTIONS, Lora, adapter_names
+from gradgate.formats.native.checkpoint import read_optimizer_state
+from gradgate.models import read_source
+from gradgate.oracle.spec.lora import PROJECTIONS, Lora, adapter_names
+from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import QWEN3, write_model
 from tests.oracle_.samples import error

@@ -8,7 +8,7 @@ import pytest
 
 import gradgate
 from gradgate.backends import Backend
-from oracle.spec.parameters import trainable_table
+from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import QWEN3, VERSE, random_weights, write_model
 

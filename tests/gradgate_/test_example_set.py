@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradgate.data.encoding import mark
-from oracle.engine import OracleEngine
-from oracle.spec.batch import IGNORED
-from oracle.spec.config import AdamW
+from gradgate.data.tokens.encoding import mark
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import AdamW
 from tests.gradgate_.example_sets import example, example_set, settings
 from tests.gradgate_.models import QWEN3, RWKVX, random_weights
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from gradgate import GradgateError
-from gradgate.json_tokenizer import JsonTokenizer
-from gradgate.tokenizer import ByteTokenizer, read_tokenizer
+from gradgate.tokenization.json_tokenizer import JsonTokenizer
+from gradgate.tokenization.tokenizer import ByteTokenizer, read_tokenizer
 from tests.gradgate_.chats import (
     END,
     START,
@@ -200,7 +200,7 @@ def test_a_row_that_the_tokenizer_refuses_is_named(tmp_path):
 
 
 def test_rows_keep_their_order_across_batches_of_encoding(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradgate.data.tokenising.PART", 2**14)  # about 200 of these rows
+    monkeypatch.setattr("gradgate.data.tokens.tokenising.PART", 2**14)  # about 200 of these rows
     rows = [{"question": "n?", "answer": n} for n in range(1100)]
     expected = [chatml("user", "n?", "assistant", n) for n in range(1100)]
     assert marked(write_rows(tmp_path / "a.jsonl", *rows)) == expected

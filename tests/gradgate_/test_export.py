@@ -12,12 +12,12 @@ from safetensors.numpy import load_file
 from gradgate import GradgateError
 from gradgate.export import hugging_face
 from gradgate.export.destination import new_file, new_folder
-from gradgate.formats.adapter import write_adapter
-from gradgate.sources import read_source
-from gradgate.tokenizer import tokenizer_for
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.transformer import EMBEDDING
-from oracle.spec.tuning import adapter_names
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.models import read_source
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.lora import adapter_names
+from gradgate.oracle.spec.transformer import EMBEDDING
+from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.bitsandbytes_files import MATRICES, write_in_4_bits
 from tests.gradgate_.chats import TRIMMING

@@ -9,8 +9,8 @@ from ml_dtypes import bfloat16
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.pth import read_pth
-from gradgate.sources import read_source
+from gradgate.formats.rwkv.pth import read_pth
+from gradgate.models import read_source
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.exports import export, logits, random_adapter, random_state, trained_on_chats
 from tests.gradgate_.models import RWKV7, RWKVX, byte_tokenizer, random_weights

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.files import find_files, kind_of
+from gradgate.data.rows.files import find_files, kind_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 

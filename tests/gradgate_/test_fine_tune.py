@@ -13,19 +13,20 @@ from safetensors.numpy import load_file
 import gradgate
 from gradgate.backends import Backend
 from gradgate.cli.progress import follow
-from gradgate.formats.checkpoint import read_checkpoint, read_optimizer_state
 from gradgate.formats.long_array import LongArray
-from gradgate.formats.run_folder import RunFolder
+from gradgate.formats.native.checkpoint import read_checkpoint, read_optimizer_state
+from gradgate.formats.native.run_folder import RunFolder
 from gradgate.formats.weights import LazyWeights
-from gradgate.sources import read_source
-from gradgate.training import loop, memory, saves
-from gradgate.training.data_plan import DataFlags
-from gradgate.training.model_plan import ModelFlags
-from gradgate.training.plan import plan_run
-from oracle.engine import OracleEngine
-from oracle.spec.config import AdamW
-from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.tuning import Lora
+from gradgate.models import memory, read_source
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
+from gradgate.training import loop
+from gradgate.training.planning.data_plan import DataFlags
+from gradgate.training.planning.model_plan import ModelFlags
+from gradgate.training.planning.plan import plan_run
+from gradgate.training.saving import saves
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import CHATML, QWEN3, edit_json, random_weights, write_model
 from tests.gradgate_.runs import assert_same_steps, metrics

@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 import pytest
 
-from gradgate.formats.trial import read_trial, write_trial
-from parity.fuzz.subjects import SUBJECTS
-from parity.planted.catalogue import BUGS
-from parity.planted.planting import planted
+from gradgate.formats.native.trial import read_trial, write_trial
+from gradgate.parity.fuzz.subjects import SUBJECTS
+from gradgate.parity.planted.catalogue import BUGS
+from gradgate.parity.planted.planting import planted
 from tests.parity_.trials import drawn_whole, simplest
 
 FUZZ = "fuzz", "--backend", "emulated", "--seed", 0
@@ -34,7 +34,7 @@ def test_minutes_end_a_run(cli):
 
 def test_a_failure_is_saved_and_fails_again_until_the_bug_is_gone(cli, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, planted(BUGS["crop-overwritten"].edit, "emulated") as bad:
-        patch.setattr("gpu.runtimes.open_runtime", lambda name, guarded, card: bad)
+        patch.setattr("gradgate.gpu.runtimes.open_runtime", lambda name, guarded, card: bad)
         found = cli(*FUZZ, "--subject", "window", "--out", "it's here")
         command = shlex.split(found.out.partition("again with: gradgate")[2].splitlines()[0])
         again = cli(*command, "--html", "page.html")

@@ -8,9 +8,9 @@ import pytest
 
 from gradgate import GradgateError
 from gradgate.generation import Cached, Recomputed, Sampler, Writer, encode_prompt
-from gradgate.tokenizer import ByteTokenizer
-from oracle.engine import OracleEngine
-from oracle.spec.batch import Batch
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.batch import Batch
+from gradgate.tokenization.tokenizer import ByteTokenizer
 from tests.gradgate_.chats import tokenizer
 from tests.gradgate_.models import QWEN3, RWKVX, edit_json, random_weights, write_tokenizer
 from tests.gradgate_.torch_files import write_pth

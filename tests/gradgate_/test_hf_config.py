@@ -6,10 +6,10 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.hf_config import read_config
+from gradgate.formats.huggingface.config import read_config
 from gradgate.formats.json_file import Fields
-from gradgate.sources import read_source
-from oracle.spec.transformer import Rope
+from gradgate.models import read_source
+from gradgate.oracle.spec.transformer import Rope
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, config_json, write_model
 
 LLAMA3 = {

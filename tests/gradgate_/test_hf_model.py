@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.sources import read_description, read_source
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import EMBEDDING
+from gradgate.models import read_description, read_source
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import EMBEDDING
 from tests.gradgate_.models import (
     LLAMA,
     QWEN3,
@@ -63,7 +63,7 @@ def test_a_source_knows_its_place_and_its_small_files(qwen3, monkeypatch):
 
 MEASURE = """
 import re, sys
-from gradgate.sources import read_source
+from gradgate.models import read_source
 
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

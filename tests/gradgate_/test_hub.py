@@ -12,10 +12,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.adapter import write_adapter
-from gradgate.sources import read_description, read_source
-from oracle.spec.parameters import parameter_count
-from oracle.spec.tuning import Lora
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.models import read_description, read_source
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import parameter_count
 from tests.gradgate_.exports import random_adapter
 from tests.gradgate_.models import QWEN3, SMOLLM2, edit_json, random_weights, write_model
 from tests.gradgate_.runs import outcome

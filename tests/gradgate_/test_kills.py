@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gradgate.formats.run_folder import checkpoints_in
+from gradgate.formats.native.run_folder import checkpoints_in
 from scripts.kill_and_resume import ROOT, Run, comparisons, kill_and_resume
 from tests.gradgate_.runs import metrics, wait_for_more_steps
 
@@ -22,7 +22,7 @@ ENDLESS += " --held-out-tokens 0"
 MAIN = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     "signal.signal(signal.SIGHUP, signal.SIG_DFL); {}\n"
-    "from gradgate.cli import main; import gradgate.training.curve as c; c.draw = id\n"
+    "from gradgate.cli import main; import gradgate.training.saving.curve as c; c.draw = id\n"
     "sys.exit(main())"
 )
 
@@ -113,7 +113,7 @@ def test_a_signal_that_comes_twice_and_closes_the_output_still_saves(start):
 
 def test_a_lost_terminal_saves_however_often_it_is_signalled(start):
     process = start(
-        "import time, gradgate.training.saves as s; write = s.Saves.write\n"
+        "import time, gradgate.training.saving.saves as s; write = s.Saves.write\n"
         "def slowly(*arguments):\n"
         "    time.sleep(0.2); signal.raise_signal(signal.SIGHUP); return write(*arguments)\n"
         "s.Saves.write = slowly"
@@ -136,7 +136,8 @@ def test_a_run_under_nohup_outlives_its_terminal_and_its_reader(start):
 
 def test_a_second_signal_ends_the_run_at_once(start):
     process = start(
-        "import time, gradgate.training.saves as s; s.Saves.write = lambda *_: time.sleep(60)"
+        "import time, gradgate.training.saving.saves as s\n"
+        "s.Saves.write = lambda *_: time.sleep(60)"
     )
     process.terminate()
     assert process.stderr.readline().startswith("Saving after this step.")

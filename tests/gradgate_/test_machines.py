@@ -14,23 +14,23 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-import gpu.runtimes
-from gpu.runtimes.architectures import COMPILED
-from gpu.runtimes.base import KernelFault
-from gpu.sources import KERNELS, Variant
-from gpu.tensor import INT32
-from gradgate.parallel.links import connect
-from gradgate.training.cards import CARDS
-from oracle.spec.errors import GradgateError
-from parity.cases import CASES
-from parity.inventory import variants_within
-from parity.variants import applies
+import gradgate.gpu.runtimes
+from gradgate.distributed.links import connect
+from gradgate.gpu.runtimes.architectures import COMPILED
+from gradgate.gpu.runtimes.base import KernelFault
+from gradgate.gpu.sources import KERNELS, Variant
+from gradgate.gpu.tensor import INT32
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.gate.cases import CASES
+from gradgate.parity.gate.inventory import variants_within
+from gradgate.parity.gate.variants import applies
+from gradgate.training.planning.gpus import CARDS
 
 LIBRARIES = (
     *("cupy", "cupy.cuda", "cuda", "cuda.bindings", "cuda.bindings.driver", "cuda.pathfinder"),
     *("nvmath", "nvmath.bindings", "nvmath.bindings.cublasLt"),
 )
-USERS = ("cuda", "cublas", "box_map", "nvrtc", "nccl")
+USERS = ("cuda", "cublas", "tensor_map", "nvrtc", "nccl")
 NVRTC_RESULTS = {
     "Version": (12, 8),
     "GetSupportedArchs": ([75, 80, 86, 87, 89, 90, 100, 101, 120],),
@@ -66,10 +66,10 @@ def cuda(monkeypatch, tmp_path):
     for name in LIBRARIES:
         monkeypatch.setitem(sys.modules, name, library)
     for name in USERS:  # set first, so that the stand-in's users are dropped afterwards
-        monkeypatch.setitem(sys.modules, f"gpu.runtimes.{name}", None)
-        monkeypatch.setattr(gpu.runtimes, name, None, raising=False)
-        del sys.modules[f"gpu.runtimes.{name}"]
-        monkeypatch.delattr(gpu.runtimes, name)
+        monkeypatch.setitem(sys.modules, f"gradgate.gpu.runtimes.{name}", None)
+        monkeypatch.setattr(gradgate.gpu.runtimes, name, None, raising=False)
+        del sys.modules[f"gradgate.gpu.runtimes.{name}"]
+        monkeypatch.delattr(gradgate.gpu.runtimes, name)
     return library
 
 
@@ -95,9 +95,9 @@ def test_the_cpu_trains_and_a_gpu_request_names_the_remedy(train, cuda, missing,
 
 
 def test_the_switch_makes_any_card_an_a100_with_the_least_shared_memory(cuda, monkeypatch):
-    own = gpu.runtimes.open_runtime("cuda")
+    own = gradgate.gpu.runtimes.open_runtime("cuda")
     monkeypatch.setenv("GRADGATE_PORTABLE", "1")
-    forced = gpu.runtimes.open_runtime("cuda")
+    forced = gradgate.gpu.runtimes.open_runtime("cuda")
     assert (own.device, own.hopper, own.shared_limit) == ("H200", True, 232_448)
     assert (forced.device, forced.hopper) == ("H200 (portable)", False)
     assert (forced.architecture, forced.shared_limit) == (80, 101_376)
@@ -113,7 +113,7 @@ def preprocessed(cuda, monkeypatch, file, major, portable):
     """What NVRTC is left with of a kernel's source, on a card of that generation."""
     monkeypatch.setenv("GRADGATE_PORTABLE", portable)
     cuda.getDeviceProperties.return_value |= {"major": major}
-    gpu.runtimes.open_runtime("cuda").load([Variant(file, (("FAST", 1),))])
+    gradgate.gpu.runtimes.open_runtime("cuda").load([Variant(file, (("FAST", 1),))])
     source = cuda.nvrtc.nvrtcCreateProgram.call_args.args[0]
     defines = [x for x in cuda.nvrtc.nvrtcCompileProgram.call_args.args[2] if x.startswith(b"-D")]
     own = f"-D__CUDA_ARCH__={major}00", "-D__CUDACC_VER_MAJOR__=13"
@@ -133,7 +133,7 @@ def test_the_portable_path_is_sm_80s_source(cuda, monkeypatch, tmp_path, major):
 
 def test_the_forced_limit_counts_static_shared_memory_too(cuda, monkeypatch):
     monkeypatch.setenv("GRADGATE_PORTABLE", "1")
-    runtime, variant = gpu.runtimes.open_runtime("cuda"), Variant("split", ())
+    runtime, variant = gradgate.gpu.runtimes.open_runtime("cuda"), Variant("split", ())
     kernel = cuda.RawModule.return_value.get_function.return_value
     kernel.max_dynamic_shared_size_bytes, kernel.shared_size_bytes = 47 << 10, 1 << 10
     runtime.load([variant])
@@ -149,7 +149,7 @@ def test_the_forced_limit_counts_static_shared_memory_too(cuda, monkeypatch):
 @pytest.mark.parametrize(
     ("card", "portable", "file", "target"),
     [
-        ((9, 0), "0", "hopper_product", b"-arch=sm_90a"),
+        ((9, 0), "0", "hopper_matmul", b"-arch=sm_90a"),
         ((9, 0), "0", "split", b"-arch=sm_90"),
         ((9, 0), "1", "split", b"-arch=sm_90"),
         ((8, 7), "0", "split", b"-arch=sm_87"),
@@ -166,7 +166,7 @@ def test_nvrtc_is_told_one_architecture_and_asked_once(
     monkeypatch.setenv("GRADGATE_PORTABLE", portable)
     cuda.getDeviceProperties.return_value |= {"major": card[0], "minor": card[1]}
     for _ in range(2):
-        gpu.runtimes.open_runtime("cuda").load([Variant(file, ())])
+        gradgate.gpu.runtimes.open_runtime("cuda").load([Variant(file, ())])
     (call,) = cuda.nvrtc.nvrtcCompileProgram.call_args_list
     assert [option for option in call.args[2] if b"arch" in option] == [target]
 
@@ -175,7 +175,7 @@ def test_nvrtc_is_told_one_architecture_and_asked_once(
 def test_a_tegra_or_a_generation_that_nvrtc_does_not_know_names_the_remedy(cuda, card):
     cuda.getDeviceProperties.return_value |= {"major": card // 10, "minor": card % 10}
     with pytest.raises(GradgateError, match=rf"NVRTC 12.8 is too old for sm_{card}: .* cuda13"):
-        gpu.runtimes.open_runtime("cuda").load([Variant("split", ())])
+        gradgate.gpu.runtimes.open_runtime("cuda").load([Variant("split", ())])
 
 
 def test_every_generation_of_the_named_cards_is_compiled():
@@ -209,7 +209,7 @@ def late(cuda):
 
     cuda.Stream, cuda.Memory = new_stream, memory
     cuda.memcpyAsync = lambda to, source, n, kind, ptr: streams[ptr].copies.append((to, source, n))
-    return gpu.runtimes.open_runtime("cuda"), streams.values()
+    return gradgate.gpu.runtimes.open_runtime("cuda"), streams.values()
 
 
 @pytest.mark.parametrize("size", [3, 3 << 20])
@@ -254,10 +254,10 @@ def test_the_page_cache_is_free_memory_to_an_integrated_gpu(
         f"SwapFree:  16777216 kB\nHugePages_Total:  {huge_pages}\n"
         f"HugePages_Free:  {huge_pages * 9 // 10}\nHugepagesize:  2048 kB\n"
     )
-    monkeypatch.setattr("gpu.runtimes.unified.MEMINFO", meminfo)
+    monkeypatch.setattr("gradgate.gpu.runtimes.unified.MEMINFO", meminfo)
     cuda.getDeviceProperties.return_value |= {"integrated": integrated}
     cuda.memGetInfo.return_value = 3 << 30, 120 << 30
-    assert gpu.runtimes.open_runtime("cuda").free_bytes() == free_gib << 30
+    assert gradgate.gpu.runtimes.open_runtime("cuda").free_bytes() == free_gib << 30
 
 
 @pytest.mark.parametrize(
@@ -270,12 +270,12 @@ def test_a_rank_that_sees_one_gpu_takes_it_and_nccl_avoids_those_it_may_not_open
     """The other rank has a GPU of its own, and `other_devices` are the files that it may open."""
     for name in ("nvidia0", "nvidia1", "nvidiactl"):
         (tmp_path / name).touch()
-    monkeypatch.setattr("gradgate.parallel.isolation.DEVICES", tmp_path)
+    monkeypatch.setattr("gradgate.distributed.isolation.DEVICES", tmp_path)
     monkeypatch.setattr(os, "access", lambda path, mode: path.name != "nvidia0")
     monkeypatch.setattr(os, "environ", {"NCCL_CUMEM_HOST_ENABLE": "1"})
     cuda.getDeviceCount.return_value, started_with = 1, {}
     cuda.nccl.get_unique_id = lambda: started_with.update(os.environ)
-    runtime = gpu.runtimes.open_runtime("cuda", card=5)
+    runtime = gradgate.gpu.runtimes.open_runtime("cuda", card=5)
     assert cuda.Device.call_args_list[0].args == (0,)
 
     answers = iter(["another bus", frozenset(other_devices)])
@@ -290,7 +290,7 @@ def test_a_rank_that_sees_one_gpu_takes_it_and_nccl_avoids_those_it_may_not_open
 def test_a_misspelt_switch_is_refused(cuda, monkeypatch):
     monkeypatch.setenv("GRADGATE_PORTABLE", "yes")
     with pytest.raises(GradgateError, match="GRADGATE_PORTABLE must be one of 0, 1, not 'yes'"):
-        gpu.runtimes.open_runtime("cuda")
+        gradgate.gpu.runtimes.open_runtime("cuda")
 
 
 @pytest.fixture(scope="module")
@@ -306,7 +306,9 @@ def doctor(cli, cuda, fake_driver, monkeypatch, tmp_path):
     """Examines a sound machine but for the arguments, and gives each problem with its remedy."""
 
     def run(*flags, driver=13000, cards="090", packages=("cupy-cuda13x", "gradgate")):
-        monkeypatch.setattr("gpu.runtimes.driver.LIBRARY", fake_driver if driver else "absent.so")
+        monkeypatch.setattr(
+            "gradgate.gpu.runtimes.driver.LIBRARY", fake_driver if driver else "absent.so"
+        )
         monkeypatch.setenv("FAKE_CUDA", str(driver))
         monkeypatch.setenv("FAKE_CARDS", cards)
         for name in packages:

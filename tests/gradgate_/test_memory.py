@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from gpu.engine import KernelEngine
-from gpu.runtimes.emulated import EmulatedRuntime
-from gradgate.training.plan import Plan
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.runtimes.emulated import EmulatedRuntime
+from gradgate.training.planning.plan import Plan
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import QWEN3, write_model
 
@@ -18,7 +18,7 @@ from tests.gradgate_.models import QWEN3, write_model
 def card(monkeypatch):
     """The emulator that the runs get."""
     runtime = EmulatedRuntime()
-    monkeypatch.setattr("gpu.runtimes.open_runtime", lambda *_: runtime)
+    monkeypatch.setattr("gradgate.gpu.runtimes.open_runtime", lambda *_: runtime)
     return runtime
 
 
@@ -76,7 +76,7 @@ def test_no_job_is_recorded_or_captured_twice(tune, card, monkeypatch):
     monkeypatch.setattr(card, "capture", lambda launches: captures.append(1) or (lambda: None))
     monkeypatch.setattr("gradgate.training.loop.MOST_NON_FINITE", 99)  # as no kernel runs
     monkeypatch.setattr("gradgate.training.loop.Trainer._is_sound", lambda *_: True)
-    monkeypatch.setattr("gpu.programs.KEPT_PROGRAMS", 4)
+    monkeypatch.setattr("gradgate.gpu.graph.programs.KEPT_PROGRAMS", 4)
     rows = [{"question": "q" * n, "answer": "a" * m} for n in (1, 40, 90) for m in (1, 45, 140)]
     write_rows(Path("chats.jsonl"), *rows)
     write_rows(Path("held.jsonl"), rows[0], {"question": "q", "answer": "a" * 2000})

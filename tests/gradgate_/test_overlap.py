@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gradgate.formats.checkpoint import read_progress
 from gradgate.formats.long_array import BLOCK, LongArray
-from gradgate.tokenizer import ByteTokenizer
-from gradgate.training import overlap
+from gradgate.formats.native.checkpoint import read_progress
+from gradgate.tokenization.tokenizer import ByteTokenizer
+from gradgate.training.batches import overlap
 from gradgate.training.loop import Trainer
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import messages, write_rows

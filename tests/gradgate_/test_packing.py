@@ -9,11 +9,11 @@ import pytest
 
 from gradgate.backends import Backend
 from gradgate.formats.long_array import LongArray
-from gradgate.sources import Source, read_description
-from gradgate.tokenizer import ByteTokenizer, tokenizer_for
-from gradgate.training.corpus import Corpus
-from gradgate.training.reader import Reader
-from oracle.spec.batch import IGNORED
+from gradgate.models import Source, read_description
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.tokenization.tokenizer import ByteTokenizer, tokenizer_for
+from gradgate.training.batches.corpus import Corpus
+from gradgate.training.planning.reader import Reader
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.example_sets import example, example_set, settings
 from tests.gradgate_.models import QWEN3, RWKV7, RWKVX, SMOLLM2, random_weights
@@ -54,7 +54,7 @@ def flat(steps):
 @pytest.mark.parametrize("hand", [2**14, 48])
 @pytest.mark.parametrize("packed", [True, False])
 def test_an_epoch_holds_each_example_once_and_whole_in_a_new_order(monkeypatch, hand, packed):
-    monkeypatch.setattr("gradgate.training.example_set.HAND", hand)
+    monkeypatch.setattr("gradgate.training.batches.example_set.HAND", hand)
     data = numbered(packed=packed)
     second, first = steps_of(data, 1), steps_of(data, 0)
     assert sorted(flat(first)) == sorted(flat(second)) == [*range(200)]
@@ -72,7 +72,7 @@ def test_examples_get_other_neighbours_each_epoch():
 
 
 def test_a_stream_in_many_hands_still_trains_each_token_once_an_epoch(monkeypatch):
-    monkeypatch.setattr("gradgate.training.corpus.HAND", 5)
+    monkeypatch.setattr("gradgate.training.batches.corpus.HAND", 5)
     corpus = Corpus.split(LongArray.of(np.arange(92)), 0, 92, 4)
     batches = [corpus.batches_at(n, settings(batch_size=2, seq_len=4))[0] for n in range(1, 24)]
     first, second = np.split(np.concatenate([batch.input_ids for batch in batches]), 2)

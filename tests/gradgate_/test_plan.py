@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from gpu.runtimes.emulated import EmulatedRuntime
 from gradgate.backends import Backend
-from gradgate.formats.hub import Folder
-from gradgate.training import cards, outline
-from oracle.spec.errors import BackendUnavailableError
-from oracle.spec.parameters import parameter_count
-from oracle.spec.transformer import QWEN3_4B
+from gradgate.formats.huggingface.hub import Folder
+from gradgate.gpu.runtimes.emulated import EmulatedRuntime
+from gradgate.oracle.spec.errors import BackendUnavailableError
+from gradgate.oracle.spec.parameters import parameter_count
+from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.training.planning import dry_run as outline
+from gradgate.training.planning import gpus as cards
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import config_json, edit_json
 
@@ -54,7 +55,7 @@ def wide(qwen3):
 )
 def test_the_peak_is_within_a_tenth_of_a_real_runs(plan, cli, qwen3, verse, monkeypatch, flags):
     runtime = EmulatedRuntime()
-    monkeypatch.setattr("gpu.runtimes.open_runtime", lambda *_: runtime)
+    monkeypatch.setattr("gradgate.gpu.runtimes.open_runtime", lambda *_: runtime)
     write_rows(Path("chats.jsonl"), *[{"question": "q", "answer": "a" * 30}] * 2)
     planned = plan(flags)
     assert (runtime.peak_bytes, Path("runs").exists()) == (0, False)
@@ -122,7 +123,7 @@ def test_no_weight_of_a_model_on_the_hub_is_fetched(plan, cli, qwen3, monkeypatc
     cli("train", "--backend", "cpu", "--model", qwen3, "--out", "run", *flags.split())
     edit_json(Path("run/adapter/adapter_config.json"), base_model_name_or_path="some/model")
     local = plan(f"--model qwen3 --card 8 {flags}")
-    monkeypatch.setattr("gradgate.sources.places.open_repository", lambda _: Repository(qwen3))
+    monkeypatch.setattr("gradgate.models.places.open_repository", lambda _: Repository(qwen3))
     assert plan(f"--model some/model --card 8 {flags}") == local
     assert plan("--model run/adapter --card 8 --data chats.jsonl") == local
     cli("export", "--model", "run", "--out", "a.json")
@@ -167,7 +168,7 @@ def test_what_cannot_be_planned_is_one_line(cli, wide, monkeypatch, flags, cause
     def no_gpu(*_):
         raise BackendUnavailableError("No driver.")
 
-    monkeypatch.setattr("gpu.runtimes.open_runtime", no_gpu)
+    monkeypatch.setattr("gradgate.gpu.runtimes.open_runtime", no_gpu)
     done = cli("plan", *flags.split())
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert cause in done.err

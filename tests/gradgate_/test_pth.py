@@ -8,8 +8,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 from gradgate import GradgateError
-from gradgate.formats.pth import read_pth
-from gradgate.sources import read_source
+from gradgate.formats.rwkv.pth import read_pth
+from gradgate.models import read_source
 from tests.gradgate_.models import RWKV7, RWKVX, random_weights
 from tests.gradgate_.torch_files import call, view, write_entries, write_pth
 

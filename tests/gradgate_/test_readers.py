@@ -15,9 +15,9 @@ from collections import deque
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.columns import parse_columns
-from gradgate.data.files import kind_of
-from gradgate.data.rows import read_rows
+from gradgate.data.rows.columns import parse_columns
+from gradgate.data.rows.files import kind_of
+from gradgate.data.rows.reading import read_rows
 from gradgate.formats import compression, row
 from gradgate.formats.text import read_text, text_pieces
 from tests.gradgate_.allocations import peak_of
@@ -370,7 +370,7 @@ def test_a_rows_values_are_limited_but_not_its_texts_commas(saved, monkeypatch, 
 
 
 def test_an_open_quote_takes_only_so_many_lines(saved, monkeypatch):
-    monkeypatch.setattr("gradgate.formats.table.MOST_LINES", 3)
+    monkeypatch.setattr("gradgate.formats.datasets.table.MOST_LINES", 3)
     with pytest.raises(GradgateError, match="line 5: the row is longer than 3 lines"):
         rows_of(saved("a.csv", 'text\n"a\nb\nc"\n"' + "d\n" * 9))
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.training import memory
-from gradgate.training.initialization import initial_weights
+from gradgate.models import memory
+from gradgate.models.initialization import initial_weights
+from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import QWEN3_4B
 from gradgate.training.presets import PRESETS
 from gradgate.training.settings import Settings
-from oracle.spec.config import LowRank, RwkvConfig
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import QWEN3_4B
-from oracle.spec.tuning import Lora
 
 CONFIG = RwkvConfig(512, 128, 256, LowRank(32, 32, 32, 512), rwkv_blocks=4, attention_blocks=2)
 

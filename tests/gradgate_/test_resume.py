@@ -12,11 +12,11 @@ import h5py
 import numpy as np
 import pytest
 
-from gpu.runtimes.base import Runtime
-from gradgate.formats.checkpoint import read_trained
-from gradgate.sources import read_source
+from gradgate.formats.native.checkpoint import read_trained
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.models import read_source
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.loop import Trainer
-from oracle.spec.errors import GradgateError
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.exports import logits, random_adapter
 from tests.gradgate_.models import QWEN3, RWKV7, VERSE, random_weights, write_model
@@ -362,7 +362,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(run, monkeypatch):
     run(f"{LORA} --keep 1", at=3)
     saved = outcome()[0]
     with monkeypatch.context() as patch:
-        patch.setattr("gradgate.formats.checkpoint.write_arrays", full)
+        patch.setattr("gradgate.formats.native.checkpoint.write_arrays", full)
         done = run("--resume")
     assert done.err == "Error: Cannot write run/step-000004.h5: No space left on device.\n"
     assert outcome()[0] == saved

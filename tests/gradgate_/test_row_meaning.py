@@ -7,8 +7,8 @@ import re
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.columns import parse_columns
-from gradgate.data.rows import read_rows
+from gradgate.data.rows.columns import parse_columns
+from gradgate.data.rows.reading import read_rows
 from tests.gradgate_.chats import THINKING, chatml, marked, messages, write_rows
 from tests.gradgate_.test_readers import FORMATS
 

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.rows import read_rows
+from gradgate.data.rows.reading import read_rows
 from tests.gradgate_.chats import WITH_TOOLS, chatml, marked, messages, write_rows
 
 HI = ("user", "Hi", "assistant", "Ho")

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from gradgate.formats.safetensors_file import read_header
-from oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.errors import GradgateError
 
 
 @pytest.fixture

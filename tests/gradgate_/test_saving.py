@@ -15,14 +15,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradgate.formats.checkpoint import read_progress, read_trained
-from gradgate.formats.run_folder import checkpoints_in
+from gradgate.formats.native.checkpoint import read_progress, read_trained
+from gradgate.formats.native.run_folder import checkpoints_in
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.engine import StepReport
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training import loop
-from gradgate.training.corpus import Corpus
+from gradgate.training.batches.corpus import Corpus
 from gradgate.training.settings import Settings
-from oracle.engine import OracleEngine
-from oracle.spec.engine import StepReport
-from oracle.spec.errors import GradgateError
 from tests.gradgate_.runs import files, metrics, outcome
 
 TINY = "--preset llama-tiny --held-out-tokens 9 --warmup-steps 0"
@@ -202,9 +202,9 @@ def test_a_run_goes_on_without_tensorboard(run, monkeypatch):
 @pytest.mark.parametrize(
     "failing",
     [
-        "gradgate.training.curve.Curve.refresh",
+        "gradgate.training.saving.curve.Curve.refresh",
         "gradgate.training.loop.append_metrics",
-        "gradgate.training.corpus.locate",
+        "gradgate.training.batches.corpus.locate",
     ],
 )
 def test_an_error_between_steps_saves_first(run, steps, monkeypatch, failing):

@@ -8,9 +8,9 @@ import pytest
 from gradgate.backends import Backend
 from gradgate.generation import Sampler, Writer, context_for
 from gradgate.inference import context_length, frozen_engine, losses_of, mean_loss
-from gradgate.sources import read_source
-from gradgate.tokenizer import tokenizer_for
-from gradgate.training.reader import Reader
+from gradgate.models import read_source
+from gradgate.tokenization.tokenizer import tokenizer_for
+from gradgate.training.planning.reader import Reader
 from tests.gradgate_.chats import write_rows
 
 

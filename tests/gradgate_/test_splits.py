@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data import files
+from gradgate.data.rows import files
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError, ticker
-from gradgate.data import token_cache as cache
-from gradgate.data import tokenising, workers
-from gradgate.data.chat import Chat
-from gradgate.data.examples import read_examples
-from gradgate.tokenizer import ByteTokenizer
-from gradgate.training.corpus import read_stream
+from gradgate.data.chat.chat import Chat
+from gradgate.data.tokens import token_cache as cache
+from gradgate.data.tokens import tokenising, workers
+from gradgate.data.tokens.examples import read_examples
+from gradgate.tokenization.tokenizer import ByteTokenizer
+from gradgate.training.batches.corpus import read_stream
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import END, THINKING, tokenizer, write_rows
 from tests.gradgate_.models import CHATML
@@ -172,7 +172,7 @@ def test_workers_report_the_first_bad_row(tmp_path, parallel):
 
 
 def test_a_worker_imports_no_reader_of_models(pytestconfig):
-    script = "import sys, gradgate.data.encoding, gradgate.data.workers; print(*sys.modules)"
+    script = "import sys; from gradgate.data.tokens import encoding, workers; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
     assert not {"h5py", "ml_dtypes", "safetensors"} & set(modules.decode().split())
 
@@ -184,7 +184,8 @@ def test_a_worker_that_dies_is_an_error(parallel):
 
 STALLED = """
 import itertools, time, numpy as np
-from gradgate.data import token_cache, workers
+from gradgate.data.tokens import token_cache
+from gradgate.data.tokens import workers
 workers.ALONE, workers.cores = 0, lambda: 2
 def blocks():
     for _ in workers.in_order(abs, itertools.count()):

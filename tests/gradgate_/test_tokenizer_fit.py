@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.sources import Source, read_source
-from gradgate.tokenizer import tokenizer_for
+from gradgate.models import Source, read_source
+from gradgate.tokenization.tokenizer import tokenizer_for
 from gradgate.training.presets import PRESETS
 from tests.gradgate_.models import QWEN3, RWKV7, byte_tokenizer, write_model, write_tokenizer
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data.rows import read_rows
+from gradgate.data.rows.reading import read_rows
 from tests.gradgate_.chats import messages
 from tests.gradgate_.test_readers import FORMATS
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from gradgate.data.chat import Chat
-from gradgate.data.examples import read_examples
+from gradgate.data.chat.chat import Chat
+from gradgate.data.tokens.examples import read_examples
 from tests.gradgate_.chats import INST, UNCUT, WITH_TOOLS, chatml, marked, tokenizer, write_rows
 from tests.gradgate_.models import CHATML
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import gradgate
-from gradgate.formats.checkpoint import read_checkpoint, read_optimizer_state
-from gradgate.sources import read_source
-from oracle.engine import OracleEngine
+from gradgate.formats.native.checkpoint import read_checkpoint, read_optimizer_state
+from gradgate.models import read_source
+from gradgate.oracle.engine import OracleEngine
 from tests.gradgate_.models import RWKV7, VERSE, random_weights, write_tokenizer
 from tests.gradgate_.runs import assert_same_steps, files, metrics
 from tests.gradgate_.torch_files import write_pth
@@ -157,7 +157,7 @@ def test_on_a_gpu_the_runs_own_peak_is_told_apart_from_the_gates(train, fake_gpu
         return step(*args, **kwargs)
 
     runtime.peak_bytes = 2 << 30
-    monkeypatch.setattr(sys.modules["gpu.runtimes"], "open_runtime", lambda *_: runtime)
+    monkeypatch.setattr(sys.modules["gradgate.gpu.runtimes"], "open_runtime", lambda *_: runtime)
     monkeypatch.setattr(OracleEngine, "step", allocating)
     out = train("--backend", "cuda").out
     assert "The checks before training took 2.000 GiB at most.\n" in out

@@ -7,13 +7,13 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.adapter import write_adapter
-from gradgate.formats.checkpoint import Checkpoint, write_checkpoint
-from gradgate.sources import read_source
-from oracle.spec.engine import OptimizerState
-from oracle.spec.parameters import trainable_table
-from oracle.spec.transformer import Rope
-from oracle.spec.tuning import Lora
+from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.formats.native.checkpoint import Checkpoint, write_checkpoint
+from gradgate.models import read_source
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.oracle.spec.transformer import Rope
 from tests.gradgate_.models import QWEN3, edit_json, edit_tensors, random_weights
 
 QLORA = replace(QWEN3, lora=Lora(rank=2, targets=("q", "up")), quantize="nf4-double")

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import gradgate
-from gradgate.formats.checkpoint import read_checkpoint
+from gradgate.formats.native.checkpoint import read_checkpoint
 from gradgate.formats.weights import LazyWeights
-from gradgate.sources import read_source
-from gradgate.training.growth import grown
-from oracle.spec.errors import GradgateError
+from gradgate.models import read_source
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.training.planning.growth import grown
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import RWKV7, random_weights
 from tests.gradgate_.runs import metrics

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.data import fallbacks
-from gradgate.data.chat import Chat
-from gradgate.data.messages import Conversation
+from gradgate.data.chat import fallbacks
+from gradgate.data.chat.chat import Chat
+from gradgate.data.rows.messages import Conversation
 from gradgate.export.text_side import text_side
-from gradgate.formats.tokenizer_config import LEARNT_FALLBACK
+from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK
 from gradgate.generation import Sampler, Writer
-from gradgate.sources import Source, read_source
-from gradgate.tokenizer import ByteTokenizer, read_tokenizer, tokenizer_for
-from gradgate.world import END, world_vocabulary
+from gradgate.models import Source, read_source
+from gradgate.tokenization.tokenizer import ByteTokenizer, read_tokenizer, tokenizer_for
+from gradgate.tokenization.world import END, world_vocabulary
 from tests.gradgate_.chats import examples_of, marked, messages, tokenizer, write_rows
 from tests.gradgate_.models import CHATML, QWEN3, RWKV7, random_weights
 from tests.gradgate_.torch_files import write_pth

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from parity.cases import CASES
+from gradgate.parity.gate.cases import CASES
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("gpu", "gradgate", "oracle", "parity")
+LINKED = ("gpu", "oracle", "parity")
 SOME_CASES = (
     "rwkvx-sparse",
     "hopper-attention-grouped",
@@ -40,8 +40,12 @@ def wheel(tmp_path_factory):
     return built
 
 
-def test_the_wheel_holds_every_file_of_the_packages(wheel):
-    committed = run("git", "ls-tree", "-r", "--name-only", "HEAD", *PACKAGES, cwd=ROOT).split()
+def test_the_wheel_holds_every_file_of_the_packages_under_one_name(wheel):
+    names = run(
+        "git", "ls-tree", "-r", "--name-only", "HEAD", "gradgate", *LINKED, cwd=ROOT
+    ).split()
+    committed = {f"gradgate/{name.removeprefix('gradgate/')}" for name in names}
+    committed -= {f"gradgate/{link}" for link in LINKED}
     with zipfile.ZipFile(wheel) as archive:
         packed = [name for name in archive.namelist() if ".dist-info/" not in name]
     assert sorted(packed) == sorted(committed)
@@ -67,11 +71,15 @@ def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version,
         install += ("--only-binary", ":all:")
     run(sys.executable, *PIP, *install, cwd=tmp_path)
     (folder := tmp_path / "empty").mkdir()
+    for name in LINKED:  # a user's own modules, which `python -m` finds first
+        (folder / f"{name}.py").write_text("raise SystemExit('not gradgate')")
 
     def gradgate(*arguments):
         return run(tmp_path / "env/bin/gradgate", *arguments, cwd=folder)
 
     assert f"Python {version}." in gradgate("doctor", "--backend", "emulated")
+
+    run(tmp_path / "env/bin/python", "-m", "gradgate", "plan", "--card=4090", cwd=folder)
 
     chosen = [f"--case={name}" for name in cases]
     gradgate("parity", *chosen, "--json=gate.json", "--html=gate.html")
@@ -79,7 +87,7 @@ def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version,
     assert (report["backend"], report["passed"]) == ("emulated", True)
     assert {case["name"] for case in report["cases"]} == set(cases or CASES)
 
-    code = "from gradgate.world import *; print(WorldTokenizer().encode('User: What'))"
+    code = "from gradgate.tokenization.world import *; print(WorldTokenizer().encode('User: What'))"
     assert run(tmp_path / "env/bin/python", "-c", code, cwd=folder) == "[24281    59 30031]\n"
 
     gradgate("train", "--steps=20", "--out=run")

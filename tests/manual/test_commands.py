@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import typer
 
-from gradgate.formats.pth_writer import write_pth
 from gradgate.formats.record import Record
+from gradgate.formats.rwkv.pth_writer import write_pth
 from scripts.command_reference import commands
 from scripts.doc_tables import PAGES, ROOT
 from tests.gradgate_.models import RWKV7, VERSE, random_weights

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from oracle.spec.batch import Batch
-from oracle.spec.config import LowRank, RwkvConfig
-from oracle.spec.parameters import parameter_table
-from oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import Rope, TransformerConfig
 
 # No two sizes are equal, so a transposed or swapped tensor cannot pass.
 CONFIG = RwkvConfig(

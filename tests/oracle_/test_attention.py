@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 
-from oracle.ops.attention import (
+from gradgate.oracle.ops.attention import (
     attention_backward,
     attention_forward,
     causal_mask,
     share_heads_backward,
     share_heads_forward,
 )
-from oracle.ops.moba import NO_BLOCK, block_scores, moba_mask, select_blocks
+from gradgate.oracle.ops.moba import NO_BLOCK, block_scores, moba_mask, select_blocks
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import error, normal, packed
 

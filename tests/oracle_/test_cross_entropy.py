@@ -3,8 +3,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward, l2wrap_backward
-from oracle.spec.batch import IGNORED
+from gradgate.oracle.ops.cross_entropy import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    l2wrap_backward,
+)
+from gradgate.oracle.spec.batch import IGNORED
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import error, normal
 

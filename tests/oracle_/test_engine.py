@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.adamw import global_norm
-from oracle.engine import OracleEngine
-from oracle.ops.cross_entropy import cross_entropy_forward
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.config import AdamW
-from oracle.spec.engine import StepReport
-from oracle.spec.tuning import Lora
+from gradgate.oracle.adamw import global_norm
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.engine import StepReport
+from gradgate.oracle.spec.lora import Lora
 from tests.oracle_.samples import (
     CONFIG,
     QWEN3,

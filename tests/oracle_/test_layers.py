@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.rwkv.channel_mix import channel_mix_backward, channel_mix_forward
-from oracle.rwkv.gates import Gated, Raw, gates_backward, gates_forward
-from oracle.rwkv.readout import readout_backward, readout_forward
-from oracle.rwkv.self_attention import self_attention_backward, self_attention_forward
-from oracle.rwkv.time_mix import time_mix_backward, time_mix_forward
-from oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.rwkv.channel_mix import channel_mix_backward, channel_mix_forward
+from gradgate.oracle.rwkv.gates import Gated, Raw, gates_backward, gates_forward
+from gradgate.oracle.rwkv.readout import readout_backward, readout_forward
+from gradgate.oracle.rwkv.self_attention import self_attention_backward, self_attention_forward
+from gradgate.oracle.rwkv.time_mix import time_mix_backward, time_mix_forward
+from gradgate.oracle.spec.config import HEAD_SIZE
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import CONFIG, normal, packed, random_weights
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.ops.cross_entropy import cross_entropy_forward
-from oracle.rwkv.model import forward_and_backward, model_backward, model_forward
-from oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
+from gradgate.oracle.rwkv.model import forward_and_backward, model_backward, model_forward
+from gradgate.oracle.spec.batch import IGNORED, Batch
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import CONFIG, error, packed, random_batch, random_weights, worst_error
 

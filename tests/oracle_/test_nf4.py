@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from oracle.ops.nf4 import dequantize, nest, quantize, unnest
-from oracle.spec.nf4 import BLOCK, NEST, NESTED_VALUES, NF4_VALUES
+from gradgate.oracle.ops.nf4 import dequantize, nest, quantize, unnest
+from gradgate.oracle.spec.nf4 import BLOCK, NEST, NESTED_VALUES, NF4_VALUES
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,20 +5,20 @@ from functools import partial
 import numpy as np
 import pytest
 
-from oracle.ops.activations import ACTIVATIONS, sigmoid_forward
-from oracle.ops.bonus import bonus_backward, bonus_forward
-from oracle.ops.embedding import embedding_backward, embedding_forward
-from oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
-from oracle.ops.linear import linear_backward, linear_forward
-from oracle.ops.lora import lora_backward, lora_forward
-from oracle.ops.low_rank import low_rank_backward, low_rank_forward
-from oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
-from oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
-from oracle.ops.swiglu import swiglu_backward, swiglu_forward
-from oracle.ops.token_shift import token_shift_backward, token_shift_forward
-from oracle.ops.unit_length import SHORTEST, unit_length_backward, unit_length_forward
-from oracle.ops.value_blend import value_blend_backward, value_blend_forward
-from oracle.rounding import rounded_products
+from gradgate.oracle.ops.activations import ACTIVATIONS, sigmoid_forward
+from gradgate.oracle.ops.bonus import bonus_backward, bonus_forward
+from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
+from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.ops.lora import lora_backward, lora_forward
+from gradgate.oracle.ops.low_rank import low_rank_backward, low_rank_forward
+from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gradgate.oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
+from gradgate.oracle.ops.swiglu import swiglu_backward, swiglu_forward
+from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
+from gradgate.oracle.ops.unit_length import SHORTEST, unit_length_backward, unit_length_forward
+from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
+from gradgate.oracle.rounding import rounded_products
 from tests.oracle_.finite_differences import TOLERANCE, check_gradients
 from tests.oracle_.samples import error, normal, packed
 

@@ -4,8 +4,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from oracle.ops.rope import rope_backward, rope_forward, rope_frequencies, rope_tables
-from oracle.spec.transformer import Rope
+from gradgate.oracle.ops.rope import rope_backward, rope_forward, rope_frequencies, rope_tables
+from gradgate.oracle.spec.transformer import Rope
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import QWEN3, error, normal
 

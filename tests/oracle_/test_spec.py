@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.spec.batch import IGNORED, Batch, loss_weights
-from oracle.spec.config import AdamW, LowRank
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.batch import IGNORED, Batch, loss_weights
+from gradgate.oracle.spec.config import AdamW, LowRank
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import parameter_table
 from tests.oracle_.samples import CONFIG
 
 

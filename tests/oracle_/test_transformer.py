@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.models import dense_weights, loss_and_grads, model_logits, summed_loss
-from oracle.ops.cross_entropy import cross_entropy_forward
-from oracle.rounding import rounded_products
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.transformer import EMBEDDING
-from oracle.spec.tuning import Lora, adapter_names
+from gradgate.oracle.models import dense_weights, loss_and_grads, model_logits, summed_loss
+from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
+from gradgate.oracle.rounding import rounded_products
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.lora import Lora, adapter_names
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
+from gradgate.oracle.spec.transformer import EMBEDDING
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import QWEN3, error, packed, random_batch, random_weights, worst_error
 

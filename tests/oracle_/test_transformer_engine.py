@@ -7,13 +7,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from oracle.engine import OracleEngine
-from oracle.ops.nf4 import dequantize, quantize
-from oracle.spec.batch import IGNORED
-from oracle.spec.config import AdamW
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_table
-from oracle.spec.tuning import Lora
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.parameters import parameter_table
 from tests.oracle_.samples import (
     CONFIG,
     QWEN3,

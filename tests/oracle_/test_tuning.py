@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.rwkv.model import model_backward, model_forward
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_table, trainable_table
-from oracle.spec.tuning import RWKV_PROJECTIONS, Lora
+from gradgate.oracle.rwkv.model import model_backward, model_forward
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import CONFIG, packed, random_batch, random_weights
 

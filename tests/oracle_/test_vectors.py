@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gradgate.sources import read_source
-from oracle.adamw import adamw_update, clip_factor, global_norm
-from oracle.engine import OracleEngine
-from oracle.ops.attention import attention_backward, attention_forward
-from oracle.ops.moba import block_scores, moba_mask, select_blocks
-from oracle.ops.nf4 import dequantize, quantize, unnest
-from oracle.ops.wkv import wkv_backward, wkv_forward
-from oracle.rwkv.model import model_forward
-from oracle.spec.batch import Batch
-from oracle.spec.config import AdamW
-from oracle.spec.nf4 import NESTED_VALUES, NF4_VALUES, NestedScales, Nf4
+from gradgate.models import read_source
+from gradgate.oracle.adamw import adamw_update, clip_factor, global_norm
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.ops.attention import attention_backward, attention_forward
+from gradgate.oracle.ops.moba import block_scores, moba_mask, select_blocks
+from gradgate.oracle.ops.nf4 import dequantize, quantize, unnest
+from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
+from gradgate.oracle.rwkv.model import model_forward
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.nf4 import NESTED_VALUES, NF4_VALUES, NestedScales, Nf4
 from tests.oracle_.samples import error, packed
 
 

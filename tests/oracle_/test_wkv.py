@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 
-from oracle.ops.wkv import wkv_backward, wkv_forward
+from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import error, packed, wkv_inputs, worst_error
 

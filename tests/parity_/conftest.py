@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity.cases import model
+from gradgate.parity.gate.cases import model
 
 
 @pytest.fixture

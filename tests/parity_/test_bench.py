@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from gpu.runtimes import open_runtime
-from oracle.spec.errors import GradgateError
-from oracle.spec.parameters import parameter_table
-from parity.bench import timing
-from parity.bench.run import Benchmark
-from parity.bench.tables import print_report
-from parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
-from parity.cases import CASES, QWEN3_QLORA, RAGGED
-from parity.cases.large import LargeCase
-from parity.cases.ops import AttentionCase, WkvCase
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.parity.bench import timing
+from gradgate.parity.bench.run import Benchmark
+from gradgate.parity.bench.tables import print_report
+from gradgate.parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
+from gradgate.parity.gate.cases import CASES, QWEN3_QLORA, RAGGED
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.cases.ops import AttentionCase, WkvCase
 
 CONFIG = replace(RAGGED, width=64, attention_blocks=1)
 TINY = [
@@ -29,7 +29,7 @@ TINY = [
 
 @pytest.fixture
 def bench(monkeypatch):
-    monkeypatch.setattr("parity.bench.run.CASES", {"adamw": CASES["adamw"]})
+    monkeypatch.setattr("gradgate.parity.bench.run.CASES", {"adamw": CASES["adamw"]})
     monkeypatch.setattr(timing, "measure_ceilings", lambda *_: timing.Ceilings(1e9, 1e9))
 
     def run(runtime, peers=()):
@@ -52,7 +52,8 @@ def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
         ("unsloth", "qlora"): fits | {"variant": "uncompiled"},
     }
     monkeypatch.setattr(
-        "parity.bench.run.run_peer", lambda peer, specs: ((n, answers[peer, n]) for n in specs)
+        "gradgate.parity.bench.run.run_peer",
+        lambda peer, specs: ((n, answers[peer, n]) for n in specs),
     )
     report, shown = bench(open_runtime("emulated"), peers=["pytorch", "unsloth"])
     assert [w["name"] for w in report["workloads"]] == ["model", "wkv", "moba", "qlora"]

@@ -9,24 +9,24 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-import gpu.transformer.layer
-from gpu.engine import KernelEngine
-from gpu.runtimes.emulated import EmulationError
-from oracle.spec.batch import IGNORED
-from parity import replay as replaying
-from parity.cases import LLAMA, QWEN2, QWEN3_QLORA, RAGGED
-from parity.cases.decode import DecodeCase
-from parity.cases.large import LargeCase
-from parity.cases.model import ModelCase
-from parity.cases.ops import AttentionCase, LossCase, WkvCase
-from parity.gate import run_case
-from parity.kinds import OPS
-from parity.layers import layers_of, layers_of_calls
-from parity.printing import print_case
-from parity.replay import Replay
-from parity.results import CaseResult
-from parity.samples import document_positions, random_batch, random_weights
-from parity.sites import flatten
+import gradgate.gpu.transformer.layer
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.runtimes.emulated import EmulationError
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.parity.compare.kinds import OPS
+from gradgate.parity.gate import replay as replaying
+from gradgate.parity.gate.cases import LLAMA, QWEN2, QWEN3_QLORA, RAGGED
+from gradgate.parity.gate.cases.decode import DecodeCase
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.cases.ops import AttentionCase, LossCase, WkvCase
+from gradgate.parity.gate.locations import flatten
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.run import run_case
+from gradgate.parity.report.layers import layers_of, layers_of_calls
+from gradgate.parity.report.printing import print_case
+from gradgate.parity.report.results import CaseResult
+from gradgate.parity.samples import document_positions, random_batch, random_weights
 
 TINY = replace(LLAMA, width=16, ffn_width=16, head_size=16)
 RWKVX = replace(RAGGED, rwkv_blocks=1, attention_blocks=1, chunk=4, top_k=1)
@@ -226,13 +226,13 @@ def test_ops_that_received_nan_do_not_drown_the_culprit(emulator, spoil):
 
 
 def test_wrong_wiring_names_the_last_layer_with_wrong_gradients(emulator, monkeypatch):
-    backward = gpu.transformer.layer.RmsNorm.backward
+    backward = gradgate.gpu.transformer.layer.RmsNorm.backward
 
     def without_the_residual(self, dy, dresidual=None, y=None):
         lost = self._scope.prefix == "model.layers.2." and self._name.startswith("input")
         return backward(self, dy, None if lost else dresidual, y)
 
-    monkeypatch.setattr(gpu.transformer.layer.RmsNorm, "backward", without_the_residual)
+    monkeypatch.setattr(gradgate.gpu.transformer.layer.RmsNorm, "backward", without_the_residual)
     result = ModelCase("tiny", replace(TINY, layers=3), B=1, T=5).run(emulator, "strict")
     assert (result.culprit.op, result.culprit.layer) == ("", "model.layers.1")
     assert str(result.culprit).startswith("No op departs from its reference, but model.layers.1.")

@@ -9,23 +9,29 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from gpu.launches import KernelLaunch
-from gpu.sources import Edit
-from oracle.ops import swiglu
-from oracle.spec.errors import GradgateError
-from parity import bounds, kinds
-from parity.fuzz import search
-from parity.fuzz.conditioning import excuse
-from parity.fuzz.differences import check_slopes
-from parity.fuzz.report import FuzzReport, Tally, replay_trials
-from parity.fuzz.search import ROUNDS, Search
-from parity.fuzz.subjects import ONLY_ON_HOPPER, SUBJECTS, THRICE_AS_OFTEN, run_trial, subjects_for
-from parity.metric import Check
-from parity.planted.catalogue import BUGS
-from parity.planted.planting import planted
-from parity.references import REFERENCES
-from parity.replay import Replay
-from parity.variants import can_run_hopper, forced
+from gradgate.gpu.launches import KernelLaunch
+from gradgate.gpu.sources import Edit
+from gradgate.oracle.ops import swiglu
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.fuzz import search
+from gradgate.parity.fuzz.conditioning import excuse
+from gradgate.parity.fuzz.differences import check_slopes
+from gradgate.parity.fuzz.report import FuzzReport, Tally, replay_trials
+from gradgate.parity.fuzz.search import ROUNDS, Search
+from gradgate.parity.fuzz.subjects import (
+    ONLY_ON_HOPPER,
+    SUBJECTS,
+    THRICE_AS_OFTEN,
+    run_trial,
+    subjects_for,
+)
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.variants import can_run_hopper, forced
+from gradgate.parity.planted.catalogue import BUGS
+from gradgate.parity.planted.planting import planted
+from gradgate.parity.references import REFERENCES
 from tests.parity_.trials import drawn, drawn_whole, misses, simplest
 
 
@@ -87,8 +93,8 @@ def test_a_trial_takes_the_same_kernels_and_grids_on_any_card(emulator, monkeypa
 def test_models_draw_every_kind_of_product_and_attention(emulator, monkeypatch):
     trials = (drawn_whole("lora", seed) for seed in range(60))
     names = {x.name for trial in trials for x in launched(emulator, trial, monkeypatch)}
-    kernels = {"attention_forward", "nf4_product"}
-    assert names >= {"hopper_product", *kernels, *(f"hopper_{name}" for name in kernels)}
+    kernels = {"attention_forward", "nf4_matmul"}
+    assert names >= {"hopper_matmul", *kernels, *(f"hopper_{name}" for name in kernels)}
 
 
 def test_hoppers_attention_gets_long_rows_at_both_head_sizes():
@@ -134,7 +140,7 @@ def test_a_seed_fixes_the_cases_whatever_numbers_the_sources_hold(emulator, monk
 
 
 def test_a_failure_shrinks_and_the_other_subjects_go_on():
-    edit = Edit("kernels/sum_strips.cu", "< strips ?", "< min(strips, 20) ?")
+    edit = Edit("kernels/reduce_partials.cu", "< strips ?", "< min(strips, 20) ?")
     with planted(edit, "emulated") as runtime:
         report = fuzz(runtime, ["sum-strips", "window"], 20)
     (failure,) = report.failures

@@ -6,23 +6,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpu.ops.adamw import settings_of
-from gpu.ops.spans import SPANS
-from gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gpu.parameters import ParameterStore
-from gpu.program import Program
-from gpu.programs import run_once
-from gradgate.formats.trial import read_trial
-from oracle.ops.unit_length import unit_length_forward
-from oracle.spec.batch import IGNORED
-from oracle.spec.config import AdamW
-from parity import kinds
-from parity.fuzz.configs import model_inputs
-from parity.fuzz.dice import Dice
-from parity.fuzz.op_subject import Uploads
-from parity.fuzz.subjects import run_trial
-from parity.fuzz.trial import Trial
-from parity.samples import document_positions, spread, uniform
+from gradgate.formats.native.trial import read_trial
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.adamw import settings_of
+from gradgate.gpu.ops.spans import SPANS
+from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
+from gradgate.gpu.weights.trainable import ParameterStore
+from gradgate.oracle.ops.unit_length import unit_length_forward
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import AdamW
+from gradgate.parity.compare import kinds
+from gradgate.parity.fuzz.configs import model_inputs
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.op_subject import Uploads
+from gradgate.parity.fuzz.subjects import run_trial
+from gradgate.parity.fuzz.trial import Trial
+from gradgate.parity.samples import document_positions, spread, uniform
 from tests.parity_.trials import misses, simplest
 
 each_precision = pytest.mark.parametrize("precision", ["strict", "fast"])

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from oracle.engine import OracleEngine
-from parity.cases import CASES, SMALL
-from parity.cases.large import LargeCase
-from parity.samples import document_positions, random_batch, random_weights
-from parity.whole_model import Problem, check_directions, value_checker
+from gradgate.oracle.engine import OracleEngine
+from gradgate.parity.gate.cases import CASES, SMALL
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.whole_model import Problem, check_directions, value_checker
+from gradgate.parity.samples import document_positions, random_batch, random_weights
 
 
 def failures(result):
@@ -44,7 +44,7 @@ def test_each_corrupted_gradient_is_named(rng):
 def test_a_zero_gradient_that_the_case_did_not_declare(emulator, monkeypatch):
     case = replace(CASES["rwkvx-small"], T=1, documents=())
     assert case.run(emulator, "strict").passed
-    monkeypatch.setattr("parity.cases.model.ZERO_FOR_ONE_TOKEN", ())
+    monkeypatch.setattr("gradgate.parity.gate.cases.model.ZERO_FOR_ONE_TOKEN", ())
     assert {"rwkv.blocks.0.att.w0", "op gated_wkv_backward.draw_w"} <= failures(
         case.run(emulator, "strict")
     )

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from gpu.tensor import BFLOAT16
-from parity import bounds
-from parity.metric import compare, compare_all, compare_direction
-from parity.position import Frame, Tokens
-from parity.results import CaseResult
-from parity.samples import document_positions
+from gradgate.gpu.tensor import BFLOAT16
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import compare, compare_all, compare_direction
+from gradgate.parity.compare.position import Frame, Tokens
+from gradgate.parity.report.results import CaseResult
+from gradgate.parity.samples import document_positions
 
 
 def test_the_error_is_the_largest_difference_over_the_largest_value():

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parity.cases import CASES, QWEN3_LORA, RAGGED
-from parity.kinds import COSINE, MODEL, OPS
-from parity.layers import layers_of
-from parity.metric import Check, Origin, compare, compare_direction
-from parity.page import MOST_MAPS, plots, render_page
-from parity.position import Frame
-from parity.results import CaseResult
+from gradgate.parity.compare.kinds import COSINE, MODEL, OPS
+from gradgate.parity.compare.metric import Check, Origin, compare, compare_direction
+from gradgate.parity.compare.position import Frame
+from gradgate.parity.gate.cases import CASES, QWEN3_LORA, RAGGED
+from gradgate.parity.report.layers import layers_of
+from gradgate.parity.report.page import MOST_MAPS, plots, render_page
+from gradgate.parity.report.results import CaseResult
 
 RECORDED = Path(__file__).parents[2] / "docs" / "figures" / "parity-emulated.json"
 

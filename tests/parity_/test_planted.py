@@ -9,20 +9,20 @@ from functools import cache
 import pytest
 from rich.console import Console
 
-from gpu.sources import KERNELS, Edit, signatures
-from oracle.spec.errors import GradgateError
-from parity.cases import CASES
-from parity.cases.ops import OpCase
-from parity.planted import run_planted
-from parity.planted.bug import Kind
-from parity.planted.catalogue import BUGS, PARTS
-from parity.planted.planting import check_applies, planted
-from parity.planted.report import PlantedReport
-from parity.planted.run import home_of, try_bugs
-from parity.planted.trial import Outcome, Status, control, trial
-from parity.preflight import step_variants
-from parity.references import REFERENCES
-from parity.variants import Forced, forced
+from gradgate.gpu.sources import KERNELS, Edit, signatures
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.gate.cases import CASES
+from gradgate.parity.gate.cases.ops import OpCase
+from gradgate.parity.gate.preflight import step_variants
+from gradgate.parity.gate.variants import Forced, forced
+from gradgate.parity.planted import run_planted
+from gradgate.parity.planted.bug import Kind
+from gradgate.parity.planted.catalogue import BUGS, PARTS
+from gradgate.parity.planted.planting import check_applies, planted
+from gradgate.parity.planted.report import PlantedReport
+from gradgate.parity.planted.run import home_of, try_bugs
+from gradgate.parity.planted.trial import Outcome, Status, control, trial
+from gradgate.parity.references import REFERENCES
 
 GAIN = BUGS["rope-gain"]
 
@@ -140,8 +140,8 @@ def test_only_a_failure_that_names_the_right_op_is_a_catch():
 
 
 def test_a_case_that_fails_without_the_bug_catches_nothing(monkeypatch):
-    monkeypatch.setattr("parity.planted.run._workers", lambda: ThreadPoolExecutor(1))
-    monkeypatch.setattr("parity.bounds.GATE", 0)
+    monkeypatch.setattr("gradgate.parity.planted.run._workers", lambda: ThreadPoolExecutor(1))
+    monkeypatch.setattr("gradgate.parity.compare.bounds.GATE", 0)
     (outcome,) = try_bugs([GAIN], "emulated", console())
     assert outcome.status == Status.ERROR and "without a bug" in outcome.detail
 

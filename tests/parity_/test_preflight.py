@@ -7,25 +7,25 @@ import numpy as np
 import pytest
 from threadpoolctl import ThreadpoolController
 
-import gpu.head
-import gpu.passes
-from gpu.engine import KernelEngine
-from gpu.frozen import FrozenStore
-from gpu.jobs import Job, layer_count
-from gpu.quantized import QuantizedMatrices
-from gpu.runtimes.dry import DryRuntime, no_weights
-from gpu.transformer.model import Transformer
-from oracle.spec.errors import GradgateError
-from oracle.spec.transformer import QWEN3_4B
-from oracle.spec.tuning import Lora
-from parity import preflight
-from parity.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
-from parity.cases.large import LargeCase
-from parity.cases.model import ModelCase
-from parity.planted.catalogue import BUGS
-from parity.planted.planting import planted
-from parity.samples import random_weights
-from parity.variants import forced
+import gradgate.gpu.head
+import gradgate.gpu.passes
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.jobs import Job, layer_count
+from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.gpu.transformer.model import Transformer
+from gradgate.gpu.weights.frozen import FrozenStore
+from gradgate.gpu.weights.quantized import QuantizedMatrices
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.gate import preflight
+from gradgate.parity.gate.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.variants import forced
+from gradgate.parity.planted.catalogue import BUGS
+from gradgate.parity.planted.planting import planted
+from gradgate.parity.samples import random_weights
 
 CONFIG = replace(RAGGED, width=64, rwkv_blocks=4)
 
@@ -111,13 +111,13 @@ def test_it_checks_the_loading_and_the_picking_of_rows(gate, plant, file, old, n
 
 
 def test_it_checks_the_head_on_all_rows_and_on_some(gate, emulator, monkeypatch):
-    heights, loss = set(), gpu.head.cross_entropy
+    heights, loss = set(), gradgate.gpu.head.cross_entropy
 
     def noted(p, logits, *rest):
         heights.add(logits.shape[0])
         return loss(p, logits, *rest)
 
-    monkeypatch.setattr("gpu.head.cross_entropy", noted)
+    monkeypatch.setattr("gradgate.gpu.head.cross_entropy", noted)
     assert gate(emulator, (2, 32), LLAMA_QLORA)
     assert heights == {64, 48}
 
@@ -143,7 +143,7 @@ def test_it_launches_what_the_run_does_however_much_is_recomputed(
 
 
 def test_it_checks_other_shapes_if_they_take_other_kernels(emulator, monkeypatch):
-    monkeypatch.setattr("gpu.ops.nf4_product.MOST_ROWS", 4)
+    monkeypatch.setattr("gradgate.gpu.ops.nf4_matmul.MOST_ROWS", 4)
     config = replace(LLAMA_QLORA, width=64, layers=1)
     for shortest in (4, 5):
         case = LargeCase("short", config, B=1, T=8, other_shapes=((1, 6), (1, shortest)))
@@ -161,11 +161,11 @@ def test_a_large_lora_scale_raises_no_alarm(emulator, precision):
 
 
 def picks_the_wrong_rows(monkeypatch):
-    def rolled(targets, pick=gpu.passes.pick_trained):
+    def rolled(targets, pick=gradgate.gpu.passes.pick_trained):
         targets, *picks = pick(targets)
         return [targets, np.roll(picks[0], 1), picks[1]] if picks else [targets]
 
-    monkeypatch.setattr("gpu.passes.pick_trained", rolled)
+    monkeypatch.setattr("gradgate.gpu.passes.pick_trained", rolled)
 
 
 def recomputes_from_another_input(monkeypatch):

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from oracle.spec.errors import GradgateError
-from parity import preflight
-from parity.cases import RWKV7, RWKV_LORA, SMALL
-from parity.planted.catalogue import BUGS
-from parity.planted.planting import planted
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.gate import preflight
+from gradgate.parity.gate.cases import RWKV7, RWKV_LORA, SMALL
+from gradgate.parity.planted.catalogue import BUGS
+from gradgate.parity.planted.planting import planted
 
 TUNED = {
     "rwkv-adapter-passes-nothing-back": replace(SMALL, lora=RWKV_LORA, quantize="nf4"),

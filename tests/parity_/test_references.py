@@ -5,16 +5,16 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from gpu.sources import KERNELS
-from oracle.ops import attention, moba, wkv
-from oracle.rounding import exact
-from parity import sampling
-from parity.metric import compare
-from parity.references import REFERENCES
-from parity.references.moba import moba_select
-from parity.rounded.attention import BlockwiseAttention
-from parity.rounded.wkv import ChunkedWkv
-from parity.samples import document_positions
+from gradgate.gpu.sources import KERNELS
+from gradgate.oracle.ops import attention, moba, wkv
+from gradgate.oracle.rounding import exact
+from gradgate.parity.compare import sampling
+from gradgate.parity.compare.metric import compare
+from gradgate.parity.references import REFERENCES
+from gradgate.parity.references.moba import moba_select
+from gradgate.parity.rounded.attention import BlockwiseAttention
+from gradgate.parity.rounded.wkv import ChunkedWkv
+from gradgate.parity.samples import document_positions
 
 
 def assert_equal(got, expected):
@@ -25,7 +25,10 @@ def assert_equal(got, expected):
 @pytest.mark.parametrize("op", REFERENCES)
 def test_an_ops_launcher_kernel_and_reference_stand_in_files_of_one_name(op):
     file = REFERENCES[op].function.__module__.rpartition(".")[2]
-    assert getattr(import_module(f"gpu.ops.{file}"), op).__module__ == f"gpu.ops.{file}"
+    assert (
+        getattr(import_module(f"gradgate.gpu.ops.{file}"), op).__module__
+        == f"gradgate.gpu.ops.{file}"
+    )
     assert (KERNELS / f"{file}.cu").exists() or op == "matmul"  # which is cuBLASLt's
 
 

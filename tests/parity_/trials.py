@@ -2,10 +2,10 @@
 
 import random
 
-from parity import kinds
-from parity.fuzz.dice import Dice
-from parity.fuzz.subjects import SUBJECTS, draw_trial, run_trial
-from parity.fuzz.trial import Trial
+from gradgate.parity.compare import kinds
+from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.fuzz.subjects import SUBJECTS, draw_trial, run_trial
+from gradgate.parity.fuzz.trial import Trial
 
 
 def simplest(subject, precision="strict", **changes):

@@ -8,14 +8,14 @@ from importlib.util import find_spec
 
 import pytest
 
-from parity.bench.workloads import WORKLOADS
-from parity.peers.lora import __main__ as lora
+from gradgate.parity.bench.workloads import WORKLOADS
+from gradgate.parity.peers.lora import __main__ as lora
 
 
 def test_without_pytorch_or_a_gpu_the_answer_is_one_line_with_the_cause(pytestconfig):
     spec = {"kind": "wkv", "B": 1, "T": 16, "H": 1, "steps": 1}
     output = subprocess.check_output(
-        [sys.executable, "-m", "parity.peers.pytorch", json.dumps(spec)],
+        [sys.executable, "-m", "gradgate.parity.peers.pytorch", json.dumps(spec)],
         cwd=pytestconfig.rootpath,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )

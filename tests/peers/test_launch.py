@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from parity.peers import __main__ as command
-from parity.peers import launch
+from gradgate.parity.peers import __main__ as command
+from gradgate.parity.peers import launch
 
 STAND_IN = """
 import json, sys, time

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from oracle.engine import OracleEngine
-from oracle.spec.batch import IGNORED, Batch
-from oracle.spec.parameters import parameter_table
-from parity.bench.workloads import LORA
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.parity.bench.workloads import LORA
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("peft")
 pytest.importorskip("bitsandbytes")
 
-from parity.peers.lora import peers, timing  # noqa: E402
+from gradgate.parity.peers.lora import peers, timing  # noqa: E402
 
 torch.set_num_threads(1)
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from oracle.engine import OracleEngine
-from oracle.ops.wkv import wkv_backward, wkv_forward
-from oracle.spec.batch import IGNORED
+from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
+from gradgate.oracle.spec.batch import IGNORED
 from tests.oracle_.samples import (
     CONFIG,
     packed,
@@ -21,7 +21,7 @@ from tests.oracle_.samples import (
 
 torch = pytest.importorskip("torch")
 
-from parity.peers.pytorch import model, timing  # noqa: E402
+from gradgate.parity.peers.pytorch import model, timing  # noqa: E402
 
 torch.set_num_threads(1)  # at these sizes, threads only wait for each other
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gradgate.formats.checkpoint import read_trained
-from gradgate.formats.run_folder import checkpoints_in
+from gradgate.formats.native.checkpoint import read_trained
+from gradgate.formats.native.run_folder import checkpoints_in
 from scripts.kill_and_resume import ROOT
 from tests.gradgate_.runs import untimed
 
@@ -28,9 +28,9 @@ PRELUDE = """
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-import gradgate.training.curve; gradgate.training.curve.draw = id
-import gpu.shards; gpu.shards.SMALLEST_BUCKET = 1
-import gradgate.parallel.ranks as waits; waits.ALERT_S, waits.DOZE_S = 0, 0.001
+import gradgate.training.saving.curve; gradgate.training.saving.curve.draw = id
+import gradgate.gpu.weights.shards; gradgate.gpu.weights.shards.SMALLEST_BUCKET = 1
+import gradgate.distributed.ranks as waits; waits.ALERT_S, waits.DOZE_S = 0, 0.001
 from gradgate.cli import main
 RANK = int(os.environ["PMI_RANK"])
 """

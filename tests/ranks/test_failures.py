@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from gradgate.formats.checkpoint import newest_sound, read_progress
-from gradgate.formats.run_folder import checkpoints_in
-from gradgate.parallel.launch import launched_ranks
+from gradgate.distributed.launch import launched_ranks
+from gradgate.formats.native.checkpoint import newest_sound, read_progress
+from gradgate.formats.native.run_folder import checkpoints_in
 from tests.gradgate_.runs import metrics, wait_for_more_steps
 from tests.ranks.jobs import ENVIRONMENT, finish, start, train, training
 
@@ -40,7 +40,7 @@ def until(process, words):
 def on_rank_1(method, action, call=1):
     """Code by which its replica does something more, at the `call`-th use of a method."""
     return f"""
-from gradgate.parallel.oracle_replica import OracleReplica as R
+from gradgate.distributed.oracle_replica import OracleReplica as R
 real, calls = R.{method}, []
 def method(self, *arguments):
     calls.append(1)
@@ -87,15 +87,15 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_by_all():
     spoil = on_rank_1("backward", "self.grad[-1] = float('nan')", call=3)
     check = """
 import zlib
-from gradgate.parallel.member import Member
-step, seen = Member.step, []
+from gradgate.distributed.worker import Worker
+step, seen = Worker.step, []
 def watched(self, *arguments):
     report = step(self, *arguments)
     seen.append(zlib.crc32(b''.join(x.tobytes() for x, _ in self.replica.copies)))
     assert len(set(self.ranks.exchange((seen[-1], report.applied)))) == 1
     assert len(set(seen)) == len(seen) - (len(seen) >= 3)
     return report
-Member.step = watched
+Worker.step = watched
 watched.__module__, watched.__qualname__ = step.__module__, step.__qualname__
 """
     result = train(2, f"{TINY} --steps 4", patch=spoil + check)
@@ -221,7 +221,7 @@ def test_processes_that_mpi_does_not_connect_are_refused():
 )
 def test_what_counts_as_launched(monkeypatch, variables, has_mpi, ranks):
     monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr("gradgate.parallel.launch.find_spec", lambda name: has_mpi)
+    monkeypatch.setattr("gradgate.distributed.launch.find_spec", lambda name: has_mpi)
     assert launched_ranks() == ranks
 
 

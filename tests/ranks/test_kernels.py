@@ -9,22 +9,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu.jobs import Job
-from gpu.ops.adamw import SEGMENT, adamw_measure
-from gpu.passes import runs_of
-from gpu.program import Program
-from gpu.programs import run_once
-from gpu.replica import KernelReplica
-from gpu.runtimes.dry import no_weights
-from gpu.schedule import in_stages
-from gpu.shards import Shards
-from gpu.tensor import FLOAT32
-from gradgate.parallel.links import StagedLinks
-from gradgate.parallel.rehearsal import rehearse
-from oracle.spec.config import AdamW
-from oracle.spec.errors import GradgateError
-from oracle.spec.tuning import Lora
-from parity import bounds
+from gradgate.distributed.link_check import rehearse
+from gradgate.distributed.links import StagedLinks
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.jobs import Job
+from gradgate.gpu.ops.adamw import SEGMENT, adamw_measure
+from gradgate.gpu.passes import runs_of
+from gradgate.gpu.replica import KernelReplica
+from gradgate.gpu.runtimes.dry import no_weights
+from gradgate.gpu.runtimes.schedule import in_stages
+from gradgate.gpu.tensor import FLOAT32
+from gradgate.gpu.weights.shards import Shards
+from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.parity.compare import bounds
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, RWKV7, RWKVX, random_weights
 from tests.ranks.jobs import finish, start, train, training, worst_difference
@@ -153,9 +153,11 @@ def links(request, runtime):
 def test_three_ranks_pass_the_rehearsal(runtime, links, tmp_path):
     code = f"""
 import fcntl
-from gpu.runtimes import open_runtime
-from gradgate.parallel import links, ranks, rehearsal
-from parity.cases.model import ModelCase
+from gradgate.gpu.runtimes import open_runtime
+from gradgate.distributed import links
+from gradgate.distributed import ranks
+from gradgate.distributed import link_check as rehearsal
+from gradgate.parity.gate.cases.model import ModelCase
 from tests.ranks.test_kernels import MODELS
 runtime, three = open_runtime({runtime.name!r}), ranks.Ranks(3)
 load = runtime.load
@@ -202,7 +204,7 @@ def test_a_link_that_breaks_while_every_rank_lives_ends_the_job(runtime):
         pytest.skip("needs a GPU")
     code = """
 import time
-from gradgate.parallel import member
+from gradgate.distributed import worker as member
 queue, steps = member.queue_step, []
 def queue_step(replica, links, *arguments):
     steps.append(1)

@@ -39,7 +39,7 @@ def copy_until_step_5(run, to):
 def runs(tmp_path_factory):
     """Folders such as `lora-4` for four ranks, and `lora-4-2` for that run resumed by two."""
     with chdir(folder := tmp_path_factory.mktemp("ranks")), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gradgate.training.curve.draw", lambda folder: None)
+        patch.setattr("gradgate.training.saving.curve.draw", lambda folder: None)
         patch.setenv("OPENBLAS_NUM_THREADS", "1")
         Path("verse.txt").write_text("".join(f"{n} {VERSE[: n % 23]}\n" for n in range(150)))
         write_model(Path("qwen3"))

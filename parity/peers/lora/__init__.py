@@ -1,8 +1,8 @@
 """PEFT, PEFT with Liger's kernels, and Unsloth, each on a Qwen3 of random weights.
 
-`parity.peers.launch` starts one in a folder where it may leave files, and gives it its turn:
+`launch.py` starts one in a folder where it may leave files, and gives it its turn:
 
-    python -m parity.peers.lora SPEC_JSON
+    python -m gradgate.parity.peers.lora SPEC_JSON
 
 The spec has `peer`, `B`, `T`, `steps`, `recompute`, and as `config` the fields of a
 `TransformerConfig`. A whole step is timed: forward, backward, clipping and fused AdamW.

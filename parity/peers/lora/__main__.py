@@ -11,7 +11,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from parity.peers.launch import OUT_OF_MEMORY, READY
+from gradgate.parity.peers.launch import OUT_OF_MEMORY, READY
 
 COMMON = ("peft", "transformers", "torch")
 # In the order of import: Unsloth patches the others, so it has to be first.
@@ -35,7 +35,7 @@ def answer(spec: dict[str, Any]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         return {"error": f"PyTorch {torch.__version__} finds no GPU."}
 
-    from parity.peers.lora.timing import measure
+    from gradgate.parity.peers.lora.timing import measure
 
     gc.freeze()
     gc.enable()
@@ -65,5 +65,5 @@ def main(spec: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
-        sys.exit("Usage: python -m parity.peers.lora SPEC_JSON")
+        sys.exit("Usage: python -m gradgate.parity.peers.lora SPEC_JSON")
     main(json.loads(sys.argv[1]))

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from oracle.spec.tuning import Lora, Quantization
+from gradgate.oracle.spec.lora import Lora, Quantization
 
 Model = Any
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from oracle.spec.transformer import Rope, TransformerConfig
-from oracle.spec.tuning import Lora
-from parity.peers.lora.base_model import random_folder
-from parity.peers.lora.peers import PEERS, Model
-from parity.peers.pytorch.timing import FASTEST_FIRST, Spec, Updater, time_steps
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.parity.peers.lora.base_model import random_folder
+from gradgate.parity.peers.lora.peers import PEERS, Model
+from gradgate.parity.peers.pytorch.timing import FASTEST_FIRST, Spec, Updater, time_steps
 
 
 class Training:

@@ -2,7 +2,7 @@
 
 It runs in a process of its own, so that gradgate never imports PyTorch:
 
-    python -m parity.peers.pytorch '{"kind": "wkv", "B": 8, "T": 4096, "H": 64, "steps": 5}'
+    python -m gradgate.parity.peers.pytorch '{"kind": "wkv", "B": 8, "T": 4096, "H": 64, ...}'
 
 | kind      | sizes        | what is timed                                  |
 |-----------|--------------|------------------------------------------------|

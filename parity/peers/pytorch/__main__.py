@@ -13,7 +13,7 @@ def answer(spec: dict[str, Any]) -> dict[str, Any]:
     if not torch.cuda.is_available():
         return {"error": f"PyTorch {torch.__version__} finds no GPU."}
 
-    from parity.peers.pytorch.timing import measure
+    from gradgate.parity.peers.pytorch.timing import measure
 
     torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 products
     versions = {"torch": torch.__version__, "cudnn": str(torch.backends.cudnn.version())}
@@ -22,5 +22,5 @@ def answer(spec: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
-        sys.exit("Usage: python -m parity.peers.pytorch SPEC_JSON")
+        sys.exit("Usage: python -m gradgate.parity.peers.pytorch SPEC_JSON")
     print(json.dumps(answer(json.loads(sys.argv[1]))))

@@ -8,9 +8,9 @@ from torch.nn import functional
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from oracle.spec.config import HEAD_SIZE, Block, RwkvConfig
-from oracle.spec.parameters import SHIFTS
-from parity.peers.pytorch.wkv import wkv
+from gradgate.oracle.spec.config import HEAD_SIZE, Block, RwkvConfig
+from gradgate.oracle.spec.parameters import SHIFTS
+from gradgate.parity.peers.pytorch.wkv import wkv
 
 Tensors = Mapping[str, Tensor]
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from oracle.spec.config import HEAD_SIZE, AdamW, LowRank, RwkvConfig
-from oracle.spec.parameters import Parameter, parameter_table
-from parity.peers.pytorch.model import attention, model_loss
-from parity.peers.pytorch.wkv import wkv
+from gradgate.oracle.spec.config import HEAD_SIZE, AdamW, LowRank, RwkvConfig
+from gradgate.oracle.spec.parameters import Parameter, parameter_table
+from gradgate.parity.peers.pytorch.model import attention, model_loss
+from gradgate.parity.peers.pytorch.wkv import wkv
 
 Spec = Mapping[str, Any]
 Workload = Callable[[], object]

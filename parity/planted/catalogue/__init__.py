@@ -1,6 +1,6 @@
 """Every planted bug. Each names a cheap case of the gate that catches it."""
 
-from parity.planted.catalogue import (
+from gradgate.parity.planted.catalogue import (
     attention,
     common,
     gates,

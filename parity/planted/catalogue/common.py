@@ -1,7 +1,7 @@
 """Bugs in the kernels that all models share, and in the headers."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(
@@ -185,14 +185,14 @@ BUGS = [
     Bug(
         "strips-one-turn",
         Kind.SHORT,
-        Edit("kernels/sum_strips.cu", "strip += BATCH * warps", "strip += strips"),
+        Edit("kernels/reduce_partials.cu", "strip += BATCH * warps", "strip += strips"),
         "norms-tall",
         "rms_norm_backward",
     ),
     Bug(
         "strips-barrier",
         Kind.BARRIER,
-        Edit("kernels/sum_strips.cu", "__syncthreads();", ""),
+        Edit("kernels/reduce_partials.cu", "__syncthreads();", ""),
         "norms-extreme",
         "norm_shift_backward",
     ),

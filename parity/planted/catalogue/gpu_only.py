@@ -1,7 +1,7 @@
 """Bugs in code that only a GPU runs: the inline PTX, cuBLASLt's calls and a graph's capture."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(
@@ -159,7 +159,7 @@ BUGS = [
     Bug(
         "box-map-not-swizzled",
         Kind.INDEX,
-        Edit("runtimes/box_map.py", "SWIZZLE_128B", "SWIZZLE_NONE"),
+        Edit("runtimes/tensor_map.py", "SWIZZLE_128B", "SWIZZLE_NONE"),
         "hopper-attention-grouped",
         "attention_forward",
         needs_gpu=True,

@@ -1,7 +1,7 @@
 """Bugs in Hopper's attention, and in the headers that all of Hopper's kernels are built on."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(

@@ -1,7 +1,7 @@
 """Bugs in the launchers, the models' wiring and the graph."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(
@@ -89,7 +89,7 @@ BUGS = [
         "tokens-frozen-in-graph",
         Kind.FROZEN,
         Edit(
-            "programs.py",
+            "graph/programs.py",
             "self._runtime.upload(recorded.integers,",
             "recorded.replays or self._runtime.upload(recorded.integers,",
         ),
@@ -99,14 +99,14 @@ BUGS = [
     Bug(
         "memory-reused-too-soon",
         Kind.ALIAS,
-        Edit("placement.py", "+ rest < life.first", "<= life.first and ending[0] in offsets"),
+        Edit("graph/placement.py", "+ rest < life.first", "<= life.first and ending[0] in offsets"),
         "qwen2-small",
         check="graph grad_norm",
     ),
     Bug(
         "large-temporaries-overlap",
         Kind.ALIAS,
-        Edit("placement.py", "tops[:-1] >= size", "tops[:-1] >= size // 2"),
+        Edit("graph/placement.py", "tops[:-1] >= size", "tops[:-1] >= size // 2"),
         "qwen3-qlora",
         check="graph grad_norm",
     ),
@@ -114,7 +114,7 @@ BUGS = [
         "waits-for-latest-only",
         Kind.WAIT,
         Edit(
-            "schedule.py",
+            "runtimes/schedule.py",
             "result.append(needs - {index})",
             "result.append(set(sorted(needs - {index})[-1:]))",
         ),
@@ -124,7 +124,7 @@ BUGS = [
     Bug(
         "writer-overtakes-reader",
         Kind.WAIT,
-        Edit("schedule.py", "writer + readers if written else writer", "writer"),
+        Edit("runtimes/schedule.py", "writer + readers if written else writer", "writer"),
         "qwen3-qlora",
         check="graph grad_norm",
     ),

@@ -1,7 +1,7 @@
 """Bugs in the adapters' backward."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 
 def _bug(name: str, kind: Kind, old: str, new: str, check: str = "") -> Bug:

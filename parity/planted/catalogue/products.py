@@ -1,34 +1,34 @@
 """Bugs in Hopper's products, and in those on 4 bits."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(
         "product-last-slot-only",
         Kind.OVERWRITE,
-        Edit("kernels/hopper_product.cu", "t > 0 || item > first", "t > 0"),
+        Edit("kernels/hopper_matmul.cu", "t > 0 || item > first", "t > 0"),
         "hopper-products",
         "adapted_matmul",
     ),
     Bug(
         "product-rank-rounded-down",
         Kind.SHORT,
-        Edit("kernels/hopper_product.cu", "TILE * t < min(rank", "TILE * (t + 1) <= min(rank"),
+        Edit("kernels/hopper_matmul.cu", "TILE * t < min(rank", "TILE * (t + 1) <= min(rank"),
         "hopper-products",
         "adapted_matmul",
     ),
     Bug(
         "product-adds-nothing",
         Kind.TERM,
-        Edit("kernels/hopper_product.cu", "part += widened", "widened"),
+        Edit("kernels/hopper_matmul.cu", "part += widened", "widened"),
         "hopper-products",
         "adapted_matmul",
     ),
     Bug(
         "product-first-band-only",
         Kind.INDEX,
-        Edit("kernels/hopper_product.cu", "above + within % height", "within % height"),
+        Edit("kernels/hopper_matmul.cu", "above + within % height", "within % height"),
         "hopper-products-tall",
         "matmul_swiglu_forward",
         needs_emulator=True,
@@ -36,7 +36,7 @@ BUGS = [
     Bug(
         "product-rows-past-end",
         Kind.TAIL,
-        Edit("kernels/hopper_product.cu", "min(ROWS, m - tile.top)", "ROWS"),
+        Edit("kernels/hopper_matmul.cu", "min(ROWS, m - tile.top)", "ROWS"),
         "hopper-products",
         "adapted_matmul",
         check="launch",
@@ -44,7 +44,7 @@ BUGS = [
     Bug(
         "product-columns-past-end",
         Kind.TAIL,
-        Edit("kernels/hopper_product.cu", "left < n ?", "true ?"),
+        Edit("kernels/hopper_matmul.cu", "left < n ?", "true ?"),
         "hopper-products",
         "adapted_matmul",
     ),
@@ -52,7 +52,7 @@ BUGS = [
         "product-slot-released",
         Kind.EARLY,
         Edit(
-            "kernels/hopper_product.cu",
+            "kernels/hopper_matmul.cu",
             "wait_for_batches<0>(), shared.ring.release(item++);",
             "shared.ring.release(item++), wait_for_batches<0>();",
         ),
@@ -62,14 +62,14 @@ BUGS = [
     Bug(
         "product-addend-unawaited",
         Kind.WAIT,
-        Edit("kernels/hopper_product.cu", "wait_for_copies();", ""),
+        Edit("kernels/hopper_matmul.cu", "wait_for_copies();", ""),
         "hopper-products",
         "adapted_matmul",
     ),
     Bug(
         "product-tile-not-vacated",
         Kind.WAIT,
-        Edit("kernels/hopper_product.cu", "wait(shared.vacated, tile.taken - 1);", ""),
+        Edit("kernels/hopper_matmul.cu", "wait(shared.vacated, tile.taken - 1);", ""),
         "hopper-products-tall",
         "matmul_swiglu_forward",
     ),
@@ -77,7 +77,7 @@ BUGS = [
         "product-last-tile-unawaited",
         Kind.WAIT,
         Edit(
-            "kernels/hopper_product.cu",
+            "kernels/hopper_matmul.cu",
             "wait(shared.multiplied, tile.taken - 1);\n    end_tile",
             "end_tile",
         ),
@@ -87,7 +87,7 @@ BUGS = [
     Bug(
         "product-up-beside-gate",
         Kind.INDEX,
-        Edit("kernels/hopper_product.cu", "j / OUTPUTS * n;", "j / OUTPUTS * OUTPUTS;"),
+        Edit("kernels/hopper_matmul.cu", "j / OUTPUTS * n;", "j / OUTPUTS * OUTPUTS;"),
         "hopper-swiglu",
         "matmul_swiglu_forward",
         check="matmul_swiglu_forward.gate_up",
@@ -95,35 +95,35 @@ BUGS = [
     Bug(
         "product-dup-is-dgate",
         Kind.FORMULA,
-        Edit("kernels/hopper_product.cu", "swiglu.dup(dy)", "swiglu.dgate(dy)"),
+        Edit("kernels/hopper_matmul.cu", "swiglu.dup(dy)", "swiglu.dgate(dy)"),
         "hopper-swiglu",
         "matmul_swiglu_backward",
     ),
     Bug(
         "product-last-tile-ended-twice",
         Kind.ALIAS,
-        Edit("kernels/hopper_product.cu", "if (tile.more()) end_tile", "end_tile"),
+        Edit("kernels/hopper_matmul.cu", "if (tile.more()) end_tile", "end_tile"),
         "hopper-swiglu",
         "matmul_swiglu_backward",
     ),
     Bug(
         "hopper-nf4-wrong-inner-indices",
         Kind.INDEX,
-        Edit("kernels/hopper_nf4_product.cu", "across(0, i / 2)", "across(0, i / 4)"),
+        Edit("kernels/hopper_nf4_matmul.cu", "across(0, i / 2)", "across(0, i / 4)"),
         "hopper-nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "hopper-nf4-last-row",
         Kind.MASK,
-        Edit("kernels/hopper_nf4_product.cu", "row < rows)", "row < rows - 1)"),
+        Edit("kernels/hopper_nf4_matmul.cu", "row < rows)", "row < rows - 1)"),
         "hopper-nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "hopper-nf4-codes-unawaited",
         Kind.WAIT,
-        Edit("kernels/hopper_nf4_product.cu", "arrive_after_copies(barrier)", "arrive(barrier)"),
+        Edit("kernels/hopper_nf4_matmul.cu", "arrive_after_copies(barrier)", "arrive(barrier)"),
         "hopper-nf4-products",
         "nf4_matmul",
     ),
@@ -131,7 +131,7 @@ BUGS = [
         "hopper-nf4-slot-released",
         Kind.EARLY,
         Edit(
-            "kernels/hopper_nf4_product.cu",
+            "kernels/hopper_nf4_matmul.cu",
             "wait_for_batches<0>();\n"
             "      pin(sums[0]), pin(sums[1]);\n"
             "      shared.ring.release(item++);",
@@ -143,56 +143,56 @@ BUGS = [
     Bug(
         "nf4-product-barrier",
         Kind.BARRIER,
-        Edit("kernels/nf4_product.cu", "__syncthreads();", ""),
+        Edit("kernels/nf4_matmul.cu", "__syncthreads();", ""),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "nf4-product-copies-unawaited",
         Kind.WAIT,
-        Edit("kernels/nf4_product.cu", "wait_for_copies();", ""),
+        Edit("kernels/nf4_matmul.cu", "wait_for_copies();", ""),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "nf4-product-sum-past-end",
         Kind.TAIL,
-        Edit("kernels/nf4_product.cu", " && step.inner + j < k", ""),
+        Edit("kernels/nf4_matmul.cu", " && step.inner + j < k", ""),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "nf4-product-first-half-twice",
         Kind.INDEX,
-        Edit("kernels/nf4_product.cu", "[32 * half + TILE * t]", "[TILE * t]"),
+        Edit("kernels/nf4_matmul.cu", "[32 * half + TILE * t]", "[TILE * t]"),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "nf4-sum-misses-last-part",
         Kind.SHORT,
-        Edit("kernels/nf4_product.cu", "block <= last", "block < last"),
+        Edit("kernels/nf4_matmul.cu", "block <= last", "block < last"),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "nf4-sum-past-row",
         Kind.TAIL,
-        Edit("kernels/nf4_product.cu", "if (column >= n) return;", ""),
+        Edit("kernels/nf4_matmul.cu", "if (column >= n) return;", ""),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "steps-share-a-part",
         Kind.ALIAS,
-        Edit("kernels/nf4_product.cuh", "i64(blockIdx.x + tile)", "i64(blockIdx.x)"),
+        Edit("kernels/nf4_matmul.cuh", "i64(blockIdx.x + tile)", "i64(blockIdx.x)"),
         "nf4-products",
         "nf4_matmul",
     ),
     Bug(
         "codes-past-last-row",
         Kind.TAIL,
-        Edit("kernels/nf4_product.cuh", "min(left + row, n - 1)", "left + row"),
+        Edit("kernels/nf4_matmul.cuh", "min(left + row, n - 1)", "left + row"),
         "nf4-products",
         "nf4_matmul",
         check="launch",
@@ -200,7 +200,7 @@ BUGS = [
     Bug(
         "codes-neighbours-scale",
         Kind.INDEX,
-        Edit("kernels/nf4_product.cuh", "scale[1] * unit", "scale[0] * unit"),
+        Edit("kernels/nf4_matmul.cuh", "scale[1] * unit", "scale[0] * unit"),
         "nf4-products",
         "nf4_matmul",
     ),

@@ -1,7 +1,7 @@
 """Bugs in the launchers of Hopper's kernels and the 4-bit product, and in the wiring round them."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(
@@ -15,14 +15,14 @@ BUGS = [
     Bug(
         "product-launched-without-rank",
         Kind.TERM,
-        Edit("ops/hopper_product.py", '"rank": rank}', '"rank": 0}'),
+        Edit("ops/hopper_matmul.py", '"rank": rank}', '"rank": 0}'),
         "hopper-products",
         "adapted_matmul",
     ),
     Bug(
         "nf4-too-few-parts",
         Kind.STRAY,
-        Edit("ops/nf4_product.py", "blocks + tiles - 1", "blocks"),
+        Edit("ops/nf4_matmul.py", "blocks + tiles - 1", "blocks"),
         "nf4-products",
         "nf4_matmul",
         check="launch",

@@ -3,8 +3,8 @@
 A GPU would wait for ever for a turn that does not come, so only the emulator runs those.
 """
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(

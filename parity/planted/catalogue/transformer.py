@@ -1,7 +1,7 @@
 """Bugs in the transformers' per-token kernels, the adapters' windows and NF4."""
 
-from gpu.sources import Edit
-from parity.planted.bug import Bug, Kind
+from gradgate.gpu.sources import Edit
+from gradgate.parity.planted.bug import Bug, Kind
 
 BUGS = [
     Bug(

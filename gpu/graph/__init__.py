@@ -1,0 +1,1 @@
+"""Programs: recording ops, placing their temporaries, and replaying them as CUDA graphs."""

@@ -1,0 +1,117 @@
+"""The weights that are not trained: resident once, in the type that the kernels read."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import Inspector, run_once
+from gradgate.gpu.ops import nf4_matmul
+from gradgate.gpu.ops.pad import pad
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, real_dtype
+from gradgate.gpu.weights.layout import Layout, Runs
+from gradgate.gpu.weights.quantized import QuantizedMatrices
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.parameters import parameter_table, token_rows, trained_tokens
+
+
+class FrozenStore:
+    """Matrices are `real` or 4-bit, and vectors float32. The host holds two tensors at most."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        config: ModelConfig,
+        weights: StoredWeights,
+        precision: Precision,
+        runs: Runs,
+        inspector: Inspector | None,
+    ) -> None:
+        self._runtime = runtime
+        self._table = {n: p for n, p in parameter_table(config).items() if not p.trainable}
+        self._quantized = QuantizedMatrices(
+            runtime, [p for p in self._table.values() if p.quantized], runs
+        )
+        self._homes: dict[str, tuple[Layout, Tensor]] = {}
+        plain = [p for p in self._table.values() if not p.quantized]
+        for is_factor, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
+            shapes = {p.name: p.shape for p in plain if p.is_factor == is_factor}
+            layout = Layout(shapes, runs, config.head)
+            self._homes |= dict.fromkeys(layout.shapes, (layout, layout.zeros(runtime, dtype)))
+
+        self._tokens = tokens = trained_tokens(config)
+        self._replaced: dict[str, Array] = {}  # the rows that an adapter's own will overwrite
+        double = config.quantize == "nf4-double"
+        for name, weight in _read_ahead(weights, list(self._table)):
+            if isinstance(weight, Nf4):
+                self._quantized.upload(name, weight)
+            elif self._table[name].quantized:
+                run_once(self._quantized.encoding(name, weight, double), inspector)
+            else:
+                runtime.upload(self._view(name), weight)
+                if name in token_rows(config):
+                    self._replaced[name] = weight[tokens].astype(real_dtype(precision))
+            del weight  # before the next is read
+
+        self.token_selector: Tensor | None = None  # see gpu/token_rows.py
+        if tokens:
+            layout, flat = self._homes[config.head]
+            padded = layout.joined(flat, [config.head]).shape[0], 8 * ceil_div(len(tokens), 8)
+            selector = np.zeros(padded, real_dtype(precision))
+            selector[tokens, range(len(tokens))] = 1
+            self.token_selector = runtime.tensor(selector, real_dtype(precision))
+
+    def joined(self, p: Program, names: Sequence[str]) -> Tensor:
+        """Neighbours as one tensor. If any is 4-bit, that is a temporary, decoded here."""
+        if all(name in self._homes for name in names):
+            layout, flat = self._homes[names[0]]
+            return layout.joined(flat, names)
+        shapes = [self._table[name].shape for name in names]
+        whole, top = p.empty(sum(rows for rows, _ in shapes), shapes[0][1]), 0
+        for name, (rows, _) in zip(names, shapes, strict=True):
+            if name in self._homes:
+                pad(p, self._view(name), whole[top : top + rows], top=0, left=0, scale=1)
+            else:
+                self._quantized.decode(p, name, whole[top : top + rows])
+            top += rows
+        return whole
+
+    def multiplies_packed(self, rows: int, names: Sequence[str]) -> bool:
+        """Whether a product of so many rows should read these neighbours as 4 bits."""
+        found = (self._table.get(name) for name in names)
+        return all(x and x.quantized and nf4_matmul.suits(rows, *x.shape) for x in found)
+
+    def packed(self, p: Program, names: Sequence[str]) -> nf4_matmul.Nf4Matrix:
+        return self._quantized.joined(p, names)
+
+    def read(self) -> dict[str, Array]:
+        """In float32."""
+        tensors = {name: self._read(name) for name in self._table}
+        for name, rows in self._replaced.items():
+            tensors[name][self._tokens] = rows
+        return tensors
+
+    def _read(self, name: str) -> Array:
+        if name in self._homes:
+            return self._runtime.download(self._view(name)).astype(np.float32, copy=False)
+        p = Program(self._runtime, "strict")
+        decoded = self.joined(p, [name])
+        run_once(p)
+        return self._runtime.download(decoded)
+
+    def _view(self, name: str) -> Tensor:
+        layout, flat = self._homes[name]
+        return layout.view(flat, name)
+
+
+def _read_ahead(weights: StoredWeights, names: Sequence[str]) -> Iterator[tuple[str, Array | Nf4]]:
+    """Each is read while the one before it goes to the device."""
+    with ThreadPoolExecutor(1) as reader:
+        reading = [reader.submit(weights.__getitem__, name) for name in names[:1]]
+        for index, name in enumerate(names, 1):
+            reading += [reader.submit(weights.__getitem__, x) for x in names[index : index + 1]]
+            yield name, reading.pop(0).result()

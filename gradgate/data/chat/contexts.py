@@ -1,0 +1,154 @@
+"""Giving each reply the context that a model has when it writes that reply.
+
+That is the template's prompt for the turns before it. Most templates only add to it as the
+conversation goes on, so that one text holds every reply. Others rewrite the past: Qwen3's drops
+earlier reasoning, and Mistral's moves the tools and the system prompt to the last question. A reply
+that the whole conversation does not show as it was written then takes a text that ends with it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from gradgate.data.chat.defacing import Written
+from gradgate.data.chat.layout import Layout
+from gradgate.data.chat.reasoning import CLOSE, OPEN, forms_of, is_whole
+from gradgate.data.chat.replies import Span
+from gradgate.data.rows.messages import Conversation, Message, is_trained
+from gradgate.formats.row import RowError
+
+LONGEST = 2**26  # characters in all texts of a conversation that takes several
+
+
+class Text(NamedTuple):
+    written: Written
+    replies: list[Span]
+
+
+class _Prompt(NamedTuple):
+    context: Written  # up to the end of the reply's header
+    prefill: str  # what follows that, such as "<think>\n"
+
+
+class Contexts:
+    """The texts of one conversation. A reply goes by its number among the replies."""
+
+    def __init__(self, layout: Layout, conversation: Conversation) -> None:
+        self._layout, self._conversation = layout, conversation
+        self._replies = conversation.replies
+        self._turns = [n for n, m in enumerate(conversation.messages) if m["role"] == "assistant"]
+        written = layout.write(conversation)
+        self.whole = Text(written, layout.replies(written, len(self._replies)))
+
+    def texts(self, only_grows: bool) -> list[Text]:
+        """The fewest texts that hold each trained reply once, each with the spans that it trains.
+
+        With `only_grows`, the contexts are known to be right as long as every reply is whole.
+        """
+        left = [number for number, reply in enumerate(self._replies) if is_trained(reply)]
+        if only_grows and all(self._wholeness(self.whole)):
+            return [_only(self.whole, left)]
+        texts: list[Text] = []
+        while left:
+            text, shown = self.whole, [] if texts else self._shown(self.whole, left)
+            if left[-1] not in shown:
+                text = self._ending_with(left[-1])
+                shown = [*self._shown(text, left[:-1]), left[-1]]
+            texts.append(_only(text, shown))
+            left = sorted({*left} - {*shown})
+            if left and sum(len(each.written.text) for each in texts) > LONGEST:
+                raise RowError(
+                    "the chat template rewrites earlier turns, so the replies take examples of "
+                    f"their own, with more than {LONGEST:,} characters in all; split the row"
+                )
+        return texts[::-1]
+
+    def only_grows(self) -> bool:
+        """Whether the whole conversation shows every reply as it was written."""
+        numbers = range(len(self._replies))
+        return len(self._shown(self.whole, numbers)) == len(numbers)
+
+    def _shown(self, text: Text, numbers: Sequence[int]) -> list[int]:
+        """Those of the replies that are whole in the text, and follow their prompts."""
+        shown, wanted = [], {*numbers}
+        for are_whole, run in groupby(enumerate(self._wholeness(text)), lambda pair: pair[1]):
+            if are_whole:
+                shown += self._prompted(text, [number for number, _ in run if number in wanted])
+        return shown
+
+    def _wholeness(self, text: Text) -> Iterator[bool]:
+        for reply, (start, end) in zip(self._replies, text.replies, strict=False):
+            yield is_whole(reply, text.written.text[start:end])
+
+    def _prompted(self, text: Text, numbers: list[int]) -> list[int]:
+        """Of a run of replies that are all whole in the text, those that follow their prompts.
+
+        A template rewrites the past up to some turn, so they are found by bisection. A prompt for
+        each would take quadratic time.
+        """
+        if len(numbers) <= 2:
+            return [number for number in numbers if self._follows_prompt(text, number)]
+        ends = self._prompted(text, [numbers[0], numbers[-1]])
+        if len(ends) != 1:
+            return numbers if ends else []
+        half = len(numbers) // 2
+        return self._prompted(text, numbers[:half]) + self._prompted(text, numbers[half:])
+
+    def _follows_prompt(self, text: Text, number: int) -> bool:
+        if not (prompt := self._prompt(number)):
+            return True
+        start, written = text.replies[number][0], text.written.text
+        if written[:start].rstrip() != prompt.context.text.rstrip():
+            return False
+        if written.startswith(prompt.prefill, start):
+            return True
+        last = self._as_last(number, self._replies[number])  # which may lack the prefill too
+        return not last.written.text.startswith(prompt.prefill, last.replies[-1][0])
+
+    def _ending_with(self, number: int) -> Text:
+        for form in forms_of(self._replies[number]):
+            written, replies = self._as_last(number, form)
+            start, end = replies[-1]
+            if is_whole(form, written.text[start:end]):
+                break
+        else:
+            raise RowError(
+                f"the chat template leaves out some of turn {self._turns[number] + 1}'s text; "
+                "change the turn or give --chat-template"
+            )
+        if prompt := self._prompt(number):
+            header = written[len(written.text[:start].rstrip()) : start]  # its white space
+            context = prompt.context[: len(prompt.context.text.rstrip())]
+            written = Written.joined(context, header, _prefilled(written[start:], prompt.prefill))
+        return Text(written, self._layout.replies(written, number + 1))
+
+    def _as_last(self, number: int, reply: Message) -> Text:
+        written = self._layout.write(self._before(number, reply))
+        return Text(written, self._layout.replies(written, number + 1))
+
+    def _prompt(self, number: int) -> _Prompt | None:
+        """The prompt for a reply, or None if no question precedes it or no header opens it."""
+        before = self._before(number)
+        if not before.messages or before.messages[-1]["role"] not in ("user", "tool"):
+            return None
+        written = self._layout.write(before, generation_prompt=True)
+        earlier = self._layout.first_replies(written, number)
+        end = self._layout.frame.opening(written.defaced, earlier[-1][1] if earlier else 0)
+        return None if end is None else _Prompt(written[:end], written.text[end:])
+
+    def _before(self, number: int, *more: Message) -> Conversation:
+        earlier = self._conversation.messages[: self._turns[number]]
+        return replace(self._conversation, messages=[*earlier, *more])
+
+
+def _only(text: Text, numbers: Sequence[int]) -> Text:
+    return Text(text.written, [text.replies[number] for number in numbers])
+
+
+def _prefilled(reply: Written, prefill: str) -> Written:
+    """Where the prompt opens the reasoning, the reply goes on from exactly that."""
+    if prefill.strip() != OPEN or CLOSE not in reply.text or reply.text.startswith(prefill):
+        return reply
+    rest = reply.text.lstrip().removeprefix(OPEN).lstrip()
+    return Written.joined(Written(prefill, prefill), reply[-len(rest) :])

@@ -1,0 +1,75 @@
+"""Telling a template's control tokens and headers from those that the data only spells.
+
+A conversation that spells any is rendered a second time, with their first characters replaced.
+The two texts have the same length, and what is left in the second is the template's own.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradgate.data.chat.replies import Span, any_of
+from gradgate.data.rows.messages import Conversation, Message
+
+# Models write these in their replies, so there they are tokens even if they are special ones.
+REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+
+_SUBSTITUTES = {"~": "^", "\0": "\1"}  # as long as the original, also in JSON
+
+
+@dataclass(frozen=True)
+class Written:
+    """A conversation's text, and its twin in which the data spells no control token."""
+
+    text: str
+    defaced: str
+
+    def __getitem__(self, part: slice) -> "Written":
+        return Written(self.text[part], self.defaced[part])
+
+    @classmethod
+    def joined(cls, *parts: "Written") -> "Written":
+        return cls("".join(part.text for part in parts), "".join(part.defaced for part in parts))
+
+
+class Defacer:
+    """Replaces the first character wherever a conversation spells one of the given texts.
+
+    `controls` are those of control tokens, and `others` those of headers and end markers.
+    """
+
+    def __init__(self, controls: Collection[str], others: Collection[str] = ()) -> None:
+        self._control = re.compile(any_of(controls))
+        self._anywhere = re.compile(any_of({*controls, *others}))
+        self._in_replies = re.compile(any_of({*controls} - REPLY_TAGS | {*others}))
+
+    def __call__(self, conversation: Conversation) -> Conversation:
+        tools, variables = _defaced([conversation.tools, conversation.variables], self._anywhere)
+        messages = [*map(self._message, conversation.messages)]
+        return replace(conversation, messages=messages, tools=tools, variables=variables)
+
+    def literals(self, written: Written) -> list[Span]:
+        """Where the data spells a control token."""
+        if written.text == written.defaced:
+            return []
+        found = self._control.finditer(written.text)
+        return [token.span() for token in found if written.defaced[token.start()] != token[0][0]]
+
+    def _message(self, message: Message) -> Message:
+        pattern = self._in_replies if message["role"] == "assistant" else self._anywhere
+        return {k: v if k == "role" else _defaced(v, pattern) for k, v in message.items()}
+
+
+def _defaced(value: Any, pattern: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        pieces, at = [], 0
+        while found := pattern.search(value, at):  # they may overlap
+            pieces += [value[at : found.start()], _SUBSTITUTES.get(found[0][0], "~")]
+            at = found.start() + 1
+        return "".join([*pieces, value[at:]])
+    if isinstance(value, list):
+        return [_defaced(item, pattern) for item in value]
+    if isinstance(value, dict):
+        return {_defaced(key, pattern): _defaced(item, pattern) for key, item in value.items()}
+    return value

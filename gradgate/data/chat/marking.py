@@ -1,0 +1,53 @@
+"""From spans of a text to its tokens.
+
+`tokenizers` 1.0 gives no offsets. So a place in a text is measured by the width of the tokens for
+all that precedes it, which does not depend on how tokens merge across that place.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from gradgate.data.chat.chat import Rendering
+from gradgate.data.chat.literals import encode_around
+from gradgate.oracle.spec.arrays import Array
+from gradgate.tokenization.tokenizer import Tokenizer
+
+
+def encode_marked(rendering: Rendering, tokenizer: Tokenizer) -> tuple[Array, Array]:
+    """The text's ids, and which of those tokens reach into a trained span."""
+    ids = encode_around(rendering.text, rendering.literals, tokenizer)
+    return ids, _marks(rendering, ids, tokenizer)
+
+
+def _marks(rendering: Rendering, ids: Array, tokenizer: Tokenizer) -> Array:
+    if rendering.trained == [(0, len(rendering.text))]:
+        return np.ones(ids.size, bool)
+    edges = np.concatenate([[0], tokenizer.widths(ids).cumsum()])
+    cuts = [at for span in rendering.trained for at in span]
+    marks = np.zeros(ids.size, bool)
+    for start, end in _places(rendering, cuts, edges[-1], tokenizer).reshape(-1, 2):
+        if start < end:
+            marks[edges.searchsorted(start, "right") - 1 : edges.searchsorted(end)] = True
+    return marks
+
+
+def _places(rendering: Rendering, cuts: Sequence[int], whole: int, tokenizer: Tokenizer) -> Array:
+    """The width of the text before each cut. `whole` is that of all of it."""
+    text = rendering.text
+
+    def byte_count(start: int, end: int) -> int:
+        return len(text[start:end].encode())
+
+    def width(start: int, end: int) -> int:
+        literals = [(a - start, b - start) for a, b in rendering.literals if start <= a < b <= end]
+        return int(tokenizer.widths(encode_around(text[start:end], literals, tokenizer)).sum())
+
+    if tokenizer.byte_level:
+        # The widths of pieces add up, and are their bytes unless the tokenizer normalises some.
+        for measure in (byte_count, width):
+            places = np.cumsum([measure(*piece) for piece in pairwise([0, *cuts, len(text)])])
+            if places[-1] == whole:
+                return places[:-1]
+    return np.array([width(0, cut) for cut in cuts])

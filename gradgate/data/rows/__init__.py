@@ -1,0 +1,1 @@
+"""Finding data files, and reading their rows as texts and conversations."""

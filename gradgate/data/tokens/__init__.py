@@ -1,0 +1,1 @@
+"""Tokenising texts and conversations on all cores, into a cache on the disk."""

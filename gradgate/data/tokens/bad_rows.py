@@ -1,0 +1,99 @@
+"""Bad rows: the error that the first one gives, or the list of all that are skipped."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gradgate.data.chat.chat import UnusableTemplateError
+from gradgate.data.tokens.encoding import Encoder, Passage
+from gradgate.data.tokens.findings import BadRow, Findings
+from gradgate.data.tokens.token_cache import find_report, scratch_file, write_report
+from gradgate.formats.row import RowError, place, refusal
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
+
+SHOWN = 10  # in a warning; a longer list is in a file
+
+
+@dataclass(frozen=True)
+class RowGuard:
+    """Runs an Encoder, and either skips the rows that it refuses or says how to."""
+
+    encoder: Encoder
+    skips: bool
+
+    def __call__(self, job: Sequence[Passage | BadRow]) -> tuple[Array, Findings]:
+        findings = Findings()
+        parts = findings.taken_from(self._results(job))
+        return np.concatenate([np.empty(0, self.encoder.dtype), *parts]), findings
+
+    def _results(self, job: Sequence[Passage | BadRow]) -> Iterator[tuple[Array, Findings]]:
+        for item in job:
+            result = item if isinstance(item, BadRow) else self._encoded(item)
+            if isinstance(result, BadRow):
+                result = np.empty(0, self.encoder.dtype), Findings(bad_rows=[result])
+            yield result
+
+    def _encoded(self, passage: Passage) -> tuple[Array, Findings] | BadRow:
+        try:
+            return self.encoder(passage)
+        except UnusableTemplateError as problem:
+            raise GradgateError(f"{place(passage.path, passage.line)}: {problem}.") from None
+        except RowError as problem:
+            if self.skips:
+                return BadRow(passage.number, passage.line, str(problem))
+            raise refusal(passage.path, passage.line, problem) from None
+
+
+class SkippedRows:
+    """The rows that one reading skips. The first are in memory, and a report has them all."""
+
+    def __init__(self, key: str, files: Sequence[Path]) -> None:
+        self.count = 0
+        self.first: list[BadRow] = []
+        self._files = files
+        self._key = hashlib.sha256(ascii([key, files]).encode()).hexdigest()[: len(key)]
+        self._report: Path | None = None
+
+    def taken_from(
+        self, results: Iterable[tuple[Array, Findings]]
+    ) -> Iterator[tuple[Array, Findings]]:
+        """Take the bad rows out of each job's findings, and pass the rest on."""
+        with scratch_file() as file:
+            for tokens, findings in results:
+                rows, findings.bad_rows = findings.bad_rows, []
+                self.count += len(rows)
+                self.first += rows[: SHOWN - len(self.first)]
+                lines = (f"{self._listed(row)}\n" for row in rows)
+                file.write("".join(lines).encode(errors="backslashreplace"))
+                yield tokens, findings
+            if self.count > SHOWN:
+                self._report = write_report(self._key, file)
+
+    def recall(self, count: int, first: Iterable[tuple[int, int, str]]) -> bool:
+        """Take over what an earlier reading noted, or say that its report is gone."""
+        self._report = find_report(self._key)
+        if count > SHOWN and not self._report:
+            return False
+        self.count, self.first = count, [BadRow(*row) for row in first]
+        return True
+
+    def summary(self) -> str:
+        lines = [self._heading(), *map(self._listed, self.first)]
+        if self._report:
+            lines.append(f"and {self.count - SHOWN:,} more. All are listed in {self._report}")
+        return "\n  ".join(lines)
+
+    def one_line(self) -> str:
+        """The count and the first of them, for an error."""
+        more = f" And {self.count - 1:,} more." * (self.count > 1)
+        return f"{self._heading()} {self._listed(self.first[0])}{more}"
+
+    def _heading(self) -> str:
+        return f"Skipped {self.count:,} bad row{'s' * (self.count > 1)}:"
+
+    def _listed(self, row: BadRow) -> str:
+        return f"{place(self._files[row.number], row.line)}: {' '.join(row.cause.splitlines())}."

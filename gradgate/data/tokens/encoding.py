@@ -1,0 +1,181 @@
+"""From rows and parts of texts to tokens. This is the work that processes share."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gradgate.data.chat.chat import Chat, Rendering
+from gradgate.data.chat.marking import encode_marked
+from gradgate.data.chat.replies import any_of
+from gradgate.data.rows.kinds import Completion, Row
+from gradgate.data.rows.messages import without_copies
+from gradgate.data.tokens.cutting import encode_after
+from gradgate.data.tokens.findings import Findings
+from gradgate.formats.row import RowError
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.tokenization.tokenizer import Tokenizer
+
+# In an example, a token is "marked": its id is shifted left, to make room for two flags.
+MARK_BITS = 2
+TRAINED = 0b01
+FIRST = 0b10  # of its example
+
+
+class Passage(NamedTuple):
+    """A row, or a part of a plain text."""
+
+    number: int  # of its file
+    path: Path
+    line: int
+    row: Row
+    context: str | None = None  # the text just before it; only a plain text's parts have one
+    ends: bool = True  # whether a separator follows it in a stream
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """It makes marked examples with a `chat`, and a stream without. `day` is a template's today."""
+
+    tokenizer: Tokenizer
+    chat: Chat | None = None
+    day: datetime | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The narrowest that holds every token."""
+        shift = MARK_BITS if self.chat else 0
+        return np.min_scalar_type((self.tokenizer.vocab_size << shift) - 1)
+
+    def __call__(self, passage: Passage) -> tuple[Array, Findings]:
+        """The passage's tokens and what was noticed in it. A bad row raises a RowError."""
+        findings = Findings()
+        if self.chat:
+            parts = self._examples(passage, self.chat, findings)
+        else:
+            parts = self._stream(passage, findings)
+        return np.concatenate(parts).astype(self.dtype), findings
+
+    def separator(self) -> Array:
+        end = self.tokenizer.end_of_text
+        return self.tokenizer.encode("\n\n") if end is None else np.array([end], np.int32)
+
+    def _stream(self, passage: Passage, findings: Findings) -> list[Array]:
+        assert isinstance(passage.row, str)
+        self._count_spellings(passage, findings)
+        try:
+            ids = encode_after(passage.context or "", passage.row, self.tokenizer)
+        except GradgateError as error:
+            raise _blamed(passage, error) from None
+        last = _last_token(passage.row, ids, self.tokenizer)
+        has_end = last is not None and last == self.tokenizer.end_of_text
+        return [ids, self.separator()] if passage.ends and not has_end else [ids]
+
+    def _examples(self, passage: Passage, chat: Chat, findings: Findings) -> list[Array]:
+        row = passage.row
+        if isinstance(row, str):
+            return [self._bare_example(passage, "", row, chat, findings)]
+        if isinstance(row, Completion) and not chat.is_own:
+            prompt, completion = (message["content"] for message in row.messages)
+            return [self._bare_example(passage, prompt, completion, chat, findings)]
+        renderings = chat.render(row, self.day)
+        findings.has_conversation = True
+        for remark in dict.fromkeys(remark for each in renderings for remark in each.remarks):
+            findings.remarks.add(remark, (passage.number, passage.line))
+        return [mark(*self._encode(passage, rendering)) for rendering in renderings]
+
+    def _bare_example(
+        self, passage: Passage, context: str, text: str, chat: Chat, findings: Findings
+    ) -> Array:
+        """No template puts in the start and end tokens, so the data may spell any token."""
+        self._count_spellings(passage, findings)
+        whole, tokenizer = context + text, self.tokenizer
+        ids, is_trained = self._encode(passage, Rendering(whole, [(len(context), len(whole))]))
+        start = [] if _has_start(whole, ids, tokenizer) else tokenizer.start_of_text
+        end = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
+        if _ends_a_reply(_last_token(whole, ids, tokenizer), chat, tokenizer):
+            end = []
+        return mark(
+            np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)]),
+            np.concatenate([np.zeros(len(start), bool), is_trained, np.ones(len(end), bool)]),
+        )
+
+    def _encode(self, passage: Passage, rendering: Rendering) -> tuple[Array, Array]:
+        try:
+            return encode_marked(rendering, self.tokenizer)
+        except GradgateError as error:
+            raise _blamed(passage, error) from None
+
+    def _count_spellings(self, passage: Passage, findings: Findings) -> None:
+        """Note where the data spells out a special token."""
+        for text in strings_in(passage.row):
+            line, at = passage.line, 0
+            for found in self._special.finditer(text):
+                if passage.context is not None:
+                    line, at = line + text.count("\n", at, found.start()), found.start()
+                findings.spellings.add(found[0], (passage.number, line))
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.tokenizer.special))
+
+
+def mark(ids: Array, is_trained: Array) -> Array:
+    """One example's marked tokens. An empty one gets a token, to be counted when it is dropped."""
+    if not ids.size:
+        return np.array([FIRST], np.int64)
+    marked = (ids.astype(np.int64) << MARK_BITS) | is_trained
+    marked[0] = (marked[0] & ~TRAINED) | FIRST  # nothing predicts it
+    return marked
+
+
+def strings_in(row: Row) -> Iterator[str]:
+    """Every string among its values, however deep."""
+    left: list[object] = [row]
+    if not isinstance(row, str):
+        left = [[*map(without_copies, row.messages)], row.tools, row.variables]
+    while left:
+        value = left.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, list | dict):
+            left += value.values() if isinstance(value, dict) else value
+
+
+def _has_start(text: str, ids: Array, tokenizer: Tokenizer) -> bool:
+    """Whether the text spells the start token itself, perhaps after white space."""
+    start = tokenizer.start_of_text
+    is_spelt = text.lstrip().startswith("".join(tokenizer.spell(start)) or " ")
+    return is_spelt or ids[: len(start)].tolist() == start
+
+
+def _last_token(text: str, ids: Array, tokenizer: Tokenizer) -> int | None:
+    """The last token, or the special one before trailing white space, as templates leave it."""
+    if text[-1:].isspace():
+        text = text.rstrip()
+        spelt = [token for token in tokenizer.special if text.endswith(token)]
+        if spelt:
+            return tokenizer.special[max(spelt, key=len)]
+    return int(ids[-1]) if ids.size else None
+
+
+def _ends_a_reply(token: int | None, chat: Chat, tokenizer: Tokenizer) -> bool:
+    if token in tokenizer.stop_ids:
+        return True
+    with suppress(GradgateError):  # a broken template does not stop training on plain text
+        return token in tokenizer.special.values() and token in chat.stop_ids
+    return False
+
+
+def _blamed(passage: Passage, error: GradgateError) -> GradgateError:
+    """The tokenizer's error as that of the row, or of the plain text."""
+    if passage.context is None:
+        return RowError(str(error).removesuffix("."))
+    return GradgateError(f"{passage.path}: {error}")

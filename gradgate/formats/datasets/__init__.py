@@ -1,0 +1,1 @@
+"""Files of rows or of tokens, one format a module."""

@@ -1,0 +1,160 @@
+"""LoRA adapters in PEFT's format: `adapter_config.json` and `adapter_model.safetensors`."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from gradgate.files import atomic_write, trying_to
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, Folder, split_revision
+from gradgate.formats.huggingface.peft_config import read_lora, refuse_features, token_indices
+from gradgate.formats.json_file import Fields
+from gradgate.formats.record import Record, attention_of
+from gradgate.formats.safetensors_file import StoredTensor, read_header, write_safetensors
+from gradgate.formats.weights import check_shapes
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import Shape, trainable_table
+from gradgate.oracle.spec.transformer import TransformerConfig
+
+_WEIGHTS = "adapter_model.safetensors"
+_PICKLED = "adapter_model.bin"
+
+_MATRIX = re.compile(r"base_model\.model\.model\.layers\.(\d{1,9})\.\w+\.(\w+)_proj\.lora_([AB])\.")
+# What each projection's outputs and inputs say about a model.
+_DIMENSIONS = {
+    "q": ("query width", "width"),
+    "k": ("key/value width", "width"),
+    "v": ("key/value width", "width"),
+    "o": ("width", "query width"),
+    "gate": ("feed-forward width", "width"),
+    "up": ("feed-forward width", "width"),
+    "down": ("width", "feed-forward width"),
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The `record` is in the weights' metadata, as peft warns of unknown keys in its config."""
+
+    folder: Folder
+    fields: Fields
+    tensors: dict[str, StoredTensor]
+    record: Record
+
+    @property
+    def base(self) -> str | None:
+        """A path, or a name on the Hub with any revision."""
+        base = self.fields.get("base_model_name_or_path", str)
+        revision = self.fields.get("revision", str)
+        return f"{base}@{revision}" if base and revision and not os.path.exists(base) else base  # noqa: PTH110
+
+    def fitted_to(self, model: ModelConfig) -> tuple[ModelConfig, dict[str, Array]]:
+        """The model with this adapter, and the adapter's weights in at least float32."""
+        found = {name: tensor.shape for name, tensor in self.tensors.items()}
+        config = replace(model, lora=read_lora(self.fields, model))
+        if isinstance(model, TransformerConfig):
+            check_dimensions(found, model, self.folder.name, self.base)
+        table = trainable_table(config)
+        check_shapes(found, table, self.folder.name)
+        weights = {name: self.tensors[name].floats() for name in table}
+        return config, {
+            n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in weights.items()
+        }
+
+
+def check_dimensions(
+    shapes: Mapping[str, Shape], model: TransformerConfig, adapter: object, base: str | None = None
+) -> None:
+    """Refuse an adapter whose `shapes` are for another model, with the sizes of both."""
+    needed, actual = _dimensions(shapes), {"layers": model.layers, "width": model.width}
+    for projection, names in _DIMENSIONS.items():
+        actual |= zip(names, model.projection_shape(projection), strict=True)
+    if any(size != actual[name] for name, size in needed.items()):
+        known = [name for name in actual if name in needed]
+        made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (needed, actual))
+        raise GradgateError(
+            f"The adapter {adapter} was made for a model with {made}, but this one has {given}; "
+            f"use its own base{f', {base}' if base else ''}."
+        )
+
+
+def read_adapter(folder: Folder) -> Adapter:
+    if ADAPTER_CONFIG not in folder:
+        raise GradgateError(f"{folder.name} is not a PEFT adapter: it lacks {ADAPTER_CONFIG}.")
+    fields = folder.fields(ADAPTER_CONFIG)
+    refuse_features(fields)
+    if _WEIGHTS not in folder and _PICKLED in folder:
+        raise GradgateError(
+            f"{folder.name} has only pickled weights ({_PICKLED}), which can run code; convert "
+            "them to safetensors, as peft's save_pretrained does."
+        )
+    if _WEIGHTS not in folder:
+        raise GradgateError(f"The adapter {folder.name} lacks {_WEIGHTS}.")
+    tensors, metadata = read_header(folder.fetch(_WEIGHTS))
+    return Adapter(folder, fields, tensors, Record.parse(metadata))
+
+
+def write_adapter(
+    folder: Path,
+    config: ModelConfig,
+    weights: Weights,
+    base: str,
+    base_digest: str | None = None,
+) -> None:
+    """An earlier adapter's two files are replaced only once both new ones are written."""
+    settings = _settings(config, base)
+    record = Record(attention_of(config), config.quantize, base_digest=base_digest)
+    shapes = {name: parameter.shape for name, parameter in sorted(trainable_table(config).items())}
+
+    def read(name: str) -> Array:
+        return np.ascontiguousarray(weights[name], np.float32)
+
+    with trying_to(f"make the folder {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with atomic_write(folder / ADAPTER_CONFIG) as description:
+        description.write(f"{json.dumps(settings, indent=2)}\n".encode())
+        description.flush()
+        with atomic_write(folder / _WEIGHTS) as file:
+            write_safetensors(file, shapes, np.dtype(np.float32), read, record.metadata)
+
+
+def _settings(config: ModelConfig, base: str) -> dict[str, object]:
+    """The content of adapter_config.json."""
+    if (lora := config.lora) is None:
+        raise ValueError("The model has no adapter.")
+    name, revision = split_revision(base)
+    optional = {"revision": revision, "trainable_token_indices": token_indices(config)}
+    return {
+        "peft_type": "LORA",
+        "task_type": None if isinstance(config, RwkvConfig) else "CAUSAL_LM",
+        "base_model_name_or_path": name,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
+        "use_rslora": lora.rank_stabilized,
+        "target_modules": [
+            re.sub(r".*\.(?=\w+_proj)", "", path)  # "q_proj", but RWKV's whole "att.key"
+            for name, path in config.projections.items()
+            if name in lora.targets
+        ],
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _dimensions(shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """Those sizes of its base that an adapter's shapes give away."""
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if (match := _MATRIX.match(name)) and match[2] in _DIMENSIONS and len(shape) == 2:
+            sizes["layers"] = max(sizes.get("layers", 0), int(match[1]) + 1)
+            axis = "BA".index(match[3])  # B is (outputs, rank) and A is (rank, inputs)
+            sizes.setdefault(_DIMENSIONS[match[2]][axis], shape[axis])
+    return sizes

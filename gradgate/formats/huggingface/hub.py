@@ -1,0 +1,160 @@
+"""A model's or an adapter's files: a local folder, or a repository on the Hugging Face Hub.
+
+Files are downloaded one by one and not as a snapshot, so that a model can be described or refused
+before any of its weights are fetched. A repository is spelled OWNER/NAME or OWNER/NAME@REVISION.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradgate.formats.json_file import Fields
+from gradgate.formats.text import read_text
+from gradgate.oracle.spec.errors import GradgateError
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+_FILE_SUFFIXES = (".pth", ".pt", ".bin", ".h5", ".safetensors", ".gguf", ".json")
+_TIMEOUT_S = 10
+
+
+class Folder:
+    """A local folder. `name` is what the user called it; `address` finds it from anywhere."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        self.address = str(path.resolve())
+
+    def __contains__(self, file: str) -> bool:
+        path = self.path / file
+        return path.exists() or path.is_symlink()  # a broken link is an error, not an absence
+
+    def names(self, directory: str) -> list[str]:
+        """The files directly in one of its directories, as `fetch` takes them."""
+        return sorted(f"{directory}/{path.name}" for path in (self.path / directory).glob("*"))
+
+    def fetch(self, file: str) -> Path:
+        return self.path / file
+
+    def text(self, file: str) -> str:
+        return read_text(self.fetch(file))
+
+    def fields(self, file: str) -> Fields:
+        return Fields.parse(self.text(file), str(Path(self.name, file)))
+
+
+class _CachedRepository(Folder):
+    """What an earlier download left in the Hub's cache."""
+
+    def __init__(self, name: str, snapshot: Path) -> None:
+        super().__init__(snapshot)
+        self.name, self.address = name, f"{name}@{snapshot.name}"
+
+
+class _Repository(Folder):
+    """Downloads a file when it is first needed. All come from the commit that the first did.
+
+    That one is asked for by `revision`, so that the cache learns which commit a branch means.
+    """
+
+    def __init__(self, name: str, revision: str | None, files: set[str]) -> None:
+        self.name, self._files, self._commit = name, files, revision
+        if first := next((file for file in (CONFIG, ADAPTER_CONFIG) if file in files), None):
+            self.path = self.fetch(first).parent
+            self._commit = self.path.name
+        self.address = at_revision(name, self._commit)
+
+    def __contains__(self, file: str) -> bool:
+        return file in self._files
+
+    def names(self, directory: str) -> list[str]:
+        return sorted(file for file in self._files if file.rpartition("/")[0] == directory)
+
+    def fetch(self, file: str) -> Path:
+        import huggingface_hub
+
+        with _asking_for(self.name, f"Cannot download {file} of {self.name}"):
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit))
+
+
+def is_hub_name(text: str) -> bool:
+    """Only OWNER/NAME is looked up, so most mistyped paths never reach the network."""
+    found = _HUB_NAME.fullmatch(text)
+    return found is not None and not found[1].endswith(_FILE_SUFFIXES)
+
+
+def split_revision(location: str) -> tuple[str, str | None]:
+    """A Hub name and its revision, if it has one. A path stays whole."""
+    found = None if os.path.exists(location) else _HUB_NAME.fullmatch(location)  # noqa: PTH110
+    return (found[1], found[2]) if found else (location, None)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """The name with this branch, tag or commit in place of any that it has."""
+    if revision is None:
+        return name
+    if os.path.exists(name) or not is_hub_name(name):  # noqa: PTH110, as Path's can raise
+        raise GradgateError(f"--revision is for a model on the Hub, and {name} is not one.")
+    if not is_hub_name(spelled := f"{split_revision(name)[0]}@{revision}"):
+        raise GradgateError(f"--revision must be a branch, a tag or a commit, not {revision!r}.")
+    return spelled
+
+
+def open_repository(location: str) -> Folder:
+    """If the Hub does not answer, or no longer has it, an earlier download serves."""
+    import huggingface_hub
+
+    name, revision = split_revision(location)
+    try:
+        failure = f"{location} does not exist here, and the Hugging Face Hub failed"
+        with _asking_for(location, failure):
+            info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_S)
+    except GradgateError:
+        if snapshot := _snapshot(name, revision):
+            return _CachedRepository(name, snapshot)
+        raise
+    return _Repository(name, revision, {file.rfilename for file in info.siblings or []})
+
+
+def _snapshot(name: str, revision: str | None) -> Path | None:
+    import huggingface_hub
+
+    for file in (CONFIG, ADAPTER_CONFIG):
+        try:
+            path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+        except ValueError:  # not a name that the Hub allows
+            break
+        if isinstance(path, str):
+            return Path(path).parent
+    return None
+
+
+@contextmanager
+def _asking_for(location: str, failure: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    name, revision = split_revision(location)
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise GradgateError(
+            f"{name} is gated; ask for access at https://huggingface.co/{name}, then log in with "
+            "`hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise GradgateError(f"{name} has no branch, tag or commit {revision}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise GradgateError(
+            f"{name} does not exist here or on the Hugging Face Hub; check its spelling, or set "
+            "HF_TOKEN if it is private."
+        ) from None
+    except Exception as error:  # the HTTP library, and so its errors, differ between versions
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise GradgateError(
+            f"{failure} ({reason or type(error).__name__}); check the name and the connection."
+        ) from error

@@ -1,0 +1,156 @@
+"""A model as transformers saves it. Names, shapes and types are checked before any value."""
+
+import re
+import warnings
+from dataclasses import replace
+from fnmatch import fnmatch
+
+import numpy as np
+
+from gradgate.formats.huggingface.bitsandbytes import StoredNf4, claims_nf4, take_quantized
+from gradgate.formats.huggingface.config import read_config
+from gradgate.formats.huggingface.hub import CONFIG, Folder
+from gradgate.formats.huggingface.tokenizer_config import (
+    GENERATION_CONFIG,
+    JSON_TEMPLATE,
+    LEARNT_FALLBACK,
+    MORE_TEMPLATES,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    companion_name,
+)
+from gradgate.formats.safetensors_file import StoredTensor, read_header
+from gradgate.formats.weights import LazyWeights, Reader, check_shapes
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import PROJECTIONS
+from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.transformer import EMBEDDING, TransformerConfig
+
+TOKENIZER = "tokenizer.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_COMPANIONS = (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    JSON_TEMPLATE,
+    TEMPLATE,
+    LEARNT_FALLBACK,
+    TOKENIZER,
+)
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_HEAD = "lm_head.weight"
+
+
+def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
+    """Its config, its weights, and the type in which its embedding is stored."""
+    fields = folder.fields(CONFIG)
+    config, claimed = read_config(fields), claims_nf4(fields)
+    # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
+    dense = {n: t for n, t in _tensors(folder).items() if not n.endswith("rotary_emb.inv_freq")}
+    quantized = take_quantized(dense)
+    if claimed and not quantized:
+        raise GradgateError(
+            f"{folder.name} has a quantization_config but no 4-bit tensor; remove that key from "
+            f"{CONFIG}."
+        )
+    if config.layers > len(dense) + len(quantized):
+        fields.refuse("num_hidden_layers", f"there are only {len(dense) + len(quantized)} tensors")
+    for tensor in dense.values():
+        tensor.check_floats()
+    config = _with_quantization(_settle_head(config, dense, folder), quantized, folder)
+
+    table = parameter_table(config)
+    shapes = {name: tensor.shape for name, tensor in (dense | quantized).items()}
+    check_shapes(shapes, table, folder.name)
+    readers: dict[str, Reader] = {name: tensor.floats for name, tensor in dense.items()}
+    for name, matrix in quantized.items():  # a list of modules to skip often forgets the head
+        readers[name] = matrix.read if table[name].quantized else matrix.decoded
+    return config, LazyWeights(readers).only(table), dense[EMBEDDING].float_type
+
+
+def read_companions(folder: Folder) -> dict[str, str]:
+    """The text of those small files beside the weights that are there, the tokenizer included."""
+    files = [name for name in _COMPANIONS if name in folder]
+    files += [name for name in folder.names(MORE_TEMPLATES) if fnmatch(name, "*/[!.]*.jinja")]
+    return {companion_name(name): folder.text(name) for name in files}
+
+
+def holds_weights(folder: Folder) -> bool:
+    return any(name in folder for name in (SINGLE, INDEX, *_PICKLED))
+
+
+def _tensors(folder: Folder) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for file in _weight_files(folder):
+        shard, _ = read_header(folder.fetch(file))
+        if twice := sorted(shard.keys() & tensors.keys()):
+            raise GradgateError(
+                f"{folder.name} holds {twice[0]} twice, in {tensors[twice[0]].path.name} and "
+                f"{file}; download or copy it again."
+            )
+        tensors |= shard
+    return tensors
+
+
+def _weight_files(folder: Folder) -> list[str]:
+    if SINGLE in folder:
+        return [SINGLE]
+    if INDEX not in folder:
+        if holds_weights(folder):
+            raise GradgateError(
+                f"{folder.name} has only pickled weights ({_PICKLED[0]}), which can run code; "
+                "convert them to safetensors, as transformers' save_pretrained does."
+            )
+        raise GradgateError(f"{folder.name} holds no weights: neither {SINGLE} nor {INDEX}.")
+    index = folder.fields(INDEX)
+    places = index.need("weight_map", dict)
+    files = sorted({index.inner("weight_map").need(name, str) for name in places})
+    for file in files:
+        # By its spelling, not by where it leads: a snapshot in the Hub's cache is all links.
+        if re.search(r"^[/\\]|[:\0]|(^|[/\\])\.\.($|[/\\])", file):
+            raise GradgateError(f"{index.origin} names {file}, which is outside its folder.")
+        if file not in folder:
+            raise GradgateError(f"{folder.name} lacks the shard {file}; download or copy it.")
+    return files
+
+
+def _settle_head(
+    config: TransformerConfig, tensors: dict[str, StoredTensor], folder: Folder
+) -> TransformerConfig:
+    """A tied model may store either matrix or both. Like transformers, untie two that differ."""
+    if not config.tied or _HEAD not in tensors:
+        return config
+    if EMBEDDING not in tensors or _equal(tensors[EMBEDDING], tensors[_HEAD]):
+        tensors.setdefault(EMBEDDING, tensors.pop(_HEAD))
+        return config
+    warnings.warn(
+        f"{folder.name} sets tie_word_embeddings, but its {_HEAD} differs from the embedding, so "
+        "they stay untied.",
+        stacklevel=2,
+    )
+    return replace(config, tied=False)
+
+
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Their types may differ, so they are compared as float64, a small piece at a time."""
+    if first.shape != second.shape:
+        return False
+    a, b = (np.array_split(tensor.floats().reshape(-1), 256) for tensor in (first, second))
+    return all(np.array_equal(x.astype(float), y.astype(float)) for x, y in zip(a, b, strict=True))
+
+
+def _with_quantization(
+    config: TransformerConfig, quantized: dict[str, StoredNf4], folder: Folder
+) -> TransformerConfig:
+    if not quantized:
+        return config
+    kinds = {matrix.quantization for matrix in quantized.values()}
+    if len(kinds) > 1:
+        raise GradgateError(f"{folder.name} uses double quantisation for only some matrices.")
+    modules = (layer + path for layer in config.layer_prefixes for path in PROJECTIONS.values())
+    unquantized = tuple(module for module in modules if f"{module}.weight" not in quantized)
+    return replace(config, quantize=kinds.pop(), unquantized=unquantized)

@@ -1,0 +1,117 @@
+"""What the files beside a tokenizer.json say: special tokens, stop tokens and chat templates."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradgate.formats.huggingface.hub import CONFIG
+from gradgate.formats.json_file import Fields
+from gradgate.oracle.spec.errors import GradgateError
+
+Companions = Mapping[str, str]  # the small files beside a model's weights, from name to text
+
+GENERATION_CONFIG = "generation_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+JSON_TEMPLATE = "chat_template.json"
+TEMPLATE = "chat_template.jinja"
+# The plain template, once a run has learnt it. It has its own name, since a model with a template
+# of its own reads some rows differently.
+LEARNT_FALLBACK = "fallback_template.jinja"
+MORE_TEMPLATES = "additional_chat_templates"  # a directory with a NAME.jinja for each
+# Their companions' names begin so. A slash would make a group in a checkpoint.
+_NAMED = f"{MORE_TEMPLATES}:"
+_PLAIN_NAME = re.compile(r"[^/\\:\0]+")  # one that can be a file's
+
+
+def companion_fields(companions: Companions, file: str) -> Fields:
+    """That JSON file's object, which is empty if the model lacks the file."""
+    return Fields.parse(companions.get(file, "{}"), f"The model's {file}")
+
+
+def named_tokens(companions: Companions) -> dict[str, str]:
+    """The special tokens by their roles, such as {"eos_token": "</s>"}."""
+    named = {}
+    for file in (SPECIAL_TOKENS, TOKENIZER_CONFIG):
+        for name, token in companion_fields(companions, file).values.items():
+            text = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(text, str):
+                named[name] = text
+    return named
+
+
+def added_tokens(companions: Companions) -> list[dict[str, Any]]:
+    """Those that tokenizer_config.json lists, by rising id, in the form of a tokenizer.json's."""
+    listed = companion_fields(companions, TOKENIZER_CONFIG).values.get("added_tokens_decoder")
+    tokens = listed.items() if isinstance(listed, dict) else ()
+    flags = ("special", "single_word", "lstrip", "rstrip")
+    return [
+        {"content": token["content"]}
+        | {flag: bool(token.get(flag)) for flag in flags}
+        | {"normalized": bool(token.get("normalized", not token.get("special")))}
+        for _, token in sorted(tokens, key=lambda entry: (len(entry[0]), entry[0]))
+        if isinstance(token, dict) and isinstance(token.get("content"), str) and token["content"]
+    ]
+
+
+def stop_ids(companions: Companions) -> list[int]:
+    """The tokens at which the model's makers end a generation."""
+    found: list[Any] = []
+    for file in (CONFIG, GENERATION_CONFIG):
+        ids = companion_fields(companions, file).values.get("eos_token_id")
+        found += ids if isinstance(ids, list) else [ids]
+    return [token for token in found if type(token) is int]
+
+
+def with_stop_ids(companions: Companions, ids: Sequence[int]) -> dict[str, str]:
+    generation = companion_fields(companions, GENERATION_CONFIG).values | {"eos_token_id": ids}
+    return {**companions, GENERATION_CONFIG: json.dumps(generation, indent=2)}
+
+
+def chat_templates(companions: Companions) -> dict[str, str]:
+    """The model's templates by name, which is "default" where there is only one.
+
+    As in transformers, those in files of their own take the place of those in JSON.
+    """
+    files = {"default": companions.get(TEMPLATE, "")} | {
+        name.removeprefix(_NAMED).removesuffix(".jinja"): text
+        for name, text in companions.items()
+        if name.startswith(_NAMED)
+    }
+    files = {name: text for name, text in files.items() if text.strip()}
+    if "default" in files:
+        return files
+    for file in (TOKENIZER_CONFIG, JSON_TEMPLATE):
+        if templates := templates_in(companion_fields(companions, file)):
+            return templates | files
+    return files
+
+
+def with_templates(companions: Companions, templates: Mapping[str, str]) -> dict[str, str]:
+    """The companions with these templates, which have a default, in place of the model's."""
+    kept = {name: text for name, text in companions.items() if not name.startswith(_NAMED)}
+    return kept | {
+        TEMPLATE if name == "default" else f"{_NAMED}{name}.jinja": text
+        for name, text in templates.items()
+        if _PLAIN_NAME.fullmatch(name)
+    }
+
+
+def companion_name(path: str) -> str:
+    """What a file in a model's folder is called among the companions."""
+    return path.replace(f"{MORE_TEMPLATES}/", _NAMED)
+
+
+def templates_in(fields: Fields) -> dict[str, str]:
+    found = fields.values.get("chat_template") or {}
+    if isinstance(found, str):
+        return {"default": found}
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        found = {str(entry.get("name")): entry.get("template") for entry in found}
+    if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
+        raise GradgateError(
+            f'{fields.origin} has a "chat_template" that is neither text nor a list of named '
+            "templates."
+        )
+    return found

@@ -1,0 +1,1 @@
+"""The files that gradgate itself defines: checkpoints, run folders and fuzzed cases."""

@@ -1,0 +1,204 @@
+"""gradgate's own checkpoints: one HDF5 file each, specified in docs/formats.md."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import h5py
+import numpy as np
+
+from gradgate.files import stamp
+from gradgate.formats.native.hdf5 import (
+    DamagedError,
+    Format,
+    read_config,
+    text_attribute,
+    write_arrays,
+    write_config,
+)
+from gradgate.formats.weights import LazyWeights, check_shapes, finite
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.parameters import trainable_table
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+CHECKPOINT = Format("gradgate-checkpoint", version=2, noun="checkpoint")
+_TENSORS = ("weights", "optimizer/m", "optimizer/v")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model after `step` steps. The moments, twice its size, are read only on request.
+
+    With an adapter or a learnt state, `weights` hold only that. The others stay with `base`, which
+    `base_digest` recognises. Both are a `Source`'s, and other checkpoints store neither.
+    """
+
+    config: ModelConfig
+    weights: StoredWeights
+    tokenizer: str
+    step: int
+    settings: Mapping[str, Any]
+    companions: Mapping[str, str] = field(default_factory=dict)
+    base: str | None = None
+    base_digest: str | None = None
+
+    @property
+    def seq_len(self) -> int | None:
+        """The length of the rows that it was trained on, if its settings say."""
+        value = self.settings.get("seq_len")
+        return value if isinstance(value, int) and value > 0 else None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. Its rate and its rows follow from `step` and `identity`."""
+
+    step: int
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    held_out_loss: float | None = None
+
+
+def write_checkpoint(
+    path: Path, checkpoint: Checkpoint, optimizer: OptimizerState, progress: Progress | None = None
+) -> None:
+    """Tensors are asked for one at a time. Without `progress`, no run can resume from it."""
+    config = checkpoint.config
+    with CHECKPOINT.created(path) as file:
+        write_config(file, config)
+        file.attrs.update(settings=np.bytes_(json.dumps(checkpoint.settings)), step=checkpoint.step)
+        if checkpoint.base and not config.trains_base:
+            base = {"location": checkpoint.base, "digest": checkpoint.base_digest}
+            file.attrs["base"] = np.bytes_(json.dumps(base))
+        if progress:
+            file.attrs["identity"] = np.bytes_(json.dumps(progress.identity))
+            if progress.held_out_loss is not None:
+                file.attrs["held_out_loss"] = progress.held_out_loss
+        _write_texts(file, {"tokenizer": checkpoint.tokenizer})
+        _write_texts(file.create_group("companions"), dict(sorted(checkpoint.companions.items())))
+        write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
+        write_arrays(file.create_group("optimizer/m"), optimizer.m)
+        write_arrays(file.create_group("optimizer/v"), optimizer.v)
+        file["optimizer"].attrs["updates"] = optimizer.updates
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """A whole RWKV's tensors are read at once, and all others when they are asked for.
+
+    Here as wherever a file is `opened`, a ValueError reaches the user as "damaged".
+    """
+    with CHECKPOINT.opened(path) as file:
+        config, group = read_config(file, path), file["weights"]
+        layers = config.rwkv_blocks if isinstance(config, RwkvConfig) else config.layers
+        if layers > 2 * len(group):  # up to half of RWKV-X's may be idle
+            raise ValueError("more blocks than tensors")
+        base = json.loads(text_attribute(file, "base")) if "base" in file.attrs else {}
+        if config.trains_base == bool(base):
+            raise ValueError("only frozen weights have a base, and they need one")
+        whole_rwkv = isinstance(config, RwkvConfig) and not base
+        return Checkpoint(
+            config=config,
+            weights=_read_floats(group) if whole_rwkv else _trained_weights(group, config, path),
+            tokenizer=_read_text(file["tokenizer"]),
+            step=int(file.attrs["step"]),
+            settings=dict(json.loads(text_attribute(file, "settings"))),
+            companions={
+                name: _read_text(item) for name, item in file.get("companions", {}).items()
+            },
+            base=str(base["location"]) if base else None,
+            base_digest=base.get("digest"),
+        )
+
+
+def read_progress(path: Path) -> Progress:
+    with CHECKPOINT.opened(path) as file:
+        identity = json.loads(text_attribute(file, "identity")) if "identity" in file.attrs else {}
+        loss = file.attrs.get("held_out_loss")
+        loss = None if loss is None else float(loss)
+        return Progress(int(file.attrs["step"]), dict(identity), loss)
+
+
+def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
+    """The weights and the moments, each read only when it is asked for."""
+    with CHECKPOINT.opened(path) as file:
+        weights, m, v = (_lazily(file[name], path) for name in _TENSORS)
+        return weights, OptimizerState(int(file["optimizer"].attrs["updates"]), m, v)
+
+
+def read_optimizer_state(path: Path) -> OptimizerState:
+    """With the moments in memory."""
+    state = read_trained(path)[1]
+    return OptimizerState(state.updates, dict(state.m), dict(state.v))
+
+
+def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:
+    """The last of them whose checksums hold. Those of the moments count only with `moments`."""
+    if len(paths) == 1 and not moments:  # whoever reads it will find any damage
+        return paths[0]
+    for newer, path in enumerate(reversed(paths)):
+        try:
+            _read_through(path, moments)
+        except DamagedError:
+            continue
+        for damaged in paths[len(paths) - newer :]:
+            message = f"{damaged} is truncated or damaged, so {path.name} takes its place."
+            warnings.warn(message, stacklevel=2)
+        return path
+    raise DamagedError(f"Every checkpoint in {paths[0].parent} is truncated or damaged.")
+
+
+def _read_through(path: Path, moments: bool) -> None:
+    def read(name: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset) and (moments or not name.startswith("optimizer/")):
+            item[()]
+
+    with CHECKPOINT.opened(path) as file:
+        dict(file.attrs)
+        file.visititems(read)
+
+
+def _trained_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
+    table, weights = trainable_table(config), _lazily(group, path)
+    shapes = {name: dataset.shape for name, dataset in group.items()}
+    check_shapes(shapes, table, path)
+    return LazyWeights.joined(weights).only(table)
+
+
+def _lazily(group: h5py.Group, path: Path) -> Weights:
+    _check_floats(group)
+    read = partial(_read_tensor, path, stamp(path), group.name)
+    return cast(Weights, LazyWeights({name: partial(read, name) for name in group}))
+
+
+def _read_tensor(path: Path, checked: tuple[int, int], group: str, name: str) -> Array:
+    """`checked` is the file's stamp from when it passed the checks, too slow to repeat."""
+    if stamp(path) != checked:
+        raise GradgateError(f"{path} was replaced while it was being read.")
+    with CHECKPOINT.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
+        return finite(file[group][name][...], name, path)
+
+
+def _write_texts(group: h5py.Group, texts: Mapping[str, str]) -> None:
+    write_arrays(group, {name: np.frombuffer(t.encode(), np.uint8) for name, t in texts.items()})
+
+
+def _read_text(dataset: h5py.Dataset) -> str:
+    return dataset[()].tobytes().decode()
+
+
+def _check_floats(group: h5py.Group) -> None:
+    for name, dataset in group.items():
+        if dataset.dtype.kind != "f" or not dataset.id.get_storage_size():
+            raise ValueError(f"{name} holds no floats")
+
+
+def _read_floats(group: h5py.Group) -> dict[str, Array]:
+    _check_floats(group)
+    return {name: dataset[...] for name, dataset in group.items()}

@@ -1,0 +1,1 @@
+"""RWKV-LM's and RWKV-X's `.pth` files."""

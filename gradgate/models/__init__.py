@@ -1,0 +1,52 @@
+"""Finding and reading a model: from Hugging Face, a `.pth` file, a checkpoint or a run's folder."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from gradgate.files import trying_to
+from gradgate.formats.huggingface.config import read_config
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, at_revision
+from gradgate.models.adapters import read_tuning
+from gradgate.models.bases import check_base
+from gradgate.models.places import Location, locate
+from gradgate.models.reading import described, read_place
+from gradgate.models.source import DENSE, Source, adapted, quantized, with_attention
+from gradgate.oracle.spec.errors import check_choice
+from gradgate.oracle.spec.lora import Quantization
+
+__all__ = ["Source", "read_description", "read_source", "with_attention"]
+
+
+def read_source(
+    source: Location,
+    chunk: int | None = None,
+    top_k: int | None = None,
+    *,
+    adapter: Location | None = None,
+    quantize: str | None = None,
+    revision: str | None = None,
+    allow_other_base: bool = False,
+) -> Source:
+    """Each setting that is None stays as the source has it, or as the adapter was trained."""
+    if quantize is not None:
+        check_choice("quantize", quantize, (*get_args(Quantization), DENSE))
+    tuning = None if adapter is None else read_tuning(adapter)
+    with trying_to(f"read {source}"):
+        found = read_place(locate(at_revision(os.fspath(source), revision)))
+        if tuning:
+            base, found = found, adapted(found, tuning)  # which says more of a base of other sizes
+            if not allow_other_base:
+                check_base(base, tuning)
+    found = quantized(found, quantize)
+    return replace(found, config=with_attention(found.config, chunk, top_k))
+
+
+def read_description(source: Location, revision: str | None = None) -> Source:
+    """For work on text alone. A Hugging Face model's weights are neither fetched nor needed."""
+    with trying_to(f"read {source}"):
+        place = locate(at_revision(os.fspath(source), revision))
+        if isinstance(place, Path) or CONFIG not in place or ADAPTER_CONFIG in place:
+            return read_place(place)
+        return described(place, read_config(place.fields(CONFIG)), {})

@@ -1,0 +1,126 @@
+"""What `adapter` can name: a PEFT adapter, entrenar's checkpoint, an RWKV state, or a run's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from gradgate.files import first_bytes, trying_to
+from gradgate.formats.entrenar import ENTRENAR_PREFIX, read_entrenar
+from gradgate.formats.huggingface.adapter import Adapter, check_dimensions, read_adapter
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
+from gradgate.formats.huggingface.model import TOKENIZER, read_companions
+from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
+from gradgate.formats.native.checkpoint import HDF5_MAGIC, read_checkpoint
+from gradgate.formats.record import Record, attention_of
+from gradgate.formats.rwkv.pth import ZIP_MAGIC, read_pth
+from gradgate.formats.weights import check_shapes
+from gradgate.models.places import Location, locate_adapter
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.parameters import STATE, Shape, trainable_table
+from gradgate.oracle.spec.transformer import TransformerConfig
+
+Fit = Callable[[ModelConfig], tuple[ModelConfig, StoredWeights]]
+
+
+@dataclass(frozen=True)
+class Tuning(Record):
+    """`fitted_to` gives a model's config with this added, and the tensors that it adds."""
+
+    _: KW_ONLY
+    name: str
+    fitted_to: Fit
+    base: str | None = None  # where its base was
+    moments: OptimizerState | None = None
+    loss: float | None = None
+
+
+def read_tuning(location: Location) -> Tuning:
+    """A run's folder stands for its newest checkpoint."""
+    path = Path(location)
+    with trying_to(f"read {location}"):
+        place = locate_adapter(location)
+        if isinstance(place, Path):
+            return _from_file(place)
+        if ADAPTER_CONFIG not in place and (found := sorted(path.glob(f"{ENTRENAR_PREFIX}*.json"))):
+            raise GradgateError(f"{path} holds entrenar's checkpoints; give one, as {found[0]}.")
+        return from_peft(read_adapter(place))
+
+
+def from_peft(adapter: Adapter) -> Tuning:
+    texts = _without_config(read_companions(adapter.folder))
+    if (fallback := texts.get(LEARNT_FALLBACK)) and texts.get(TEMPLATE, "").endswith(fallback):
+        del texts[TEMPLATE]  # it is that one again, for transformers
+    record = replace(adapter.record, texts=texts)
+    name = adapter.folder.name
+    return Tuning(**vars(record), name=name, fitted_to=adapter.fitted_to, base=adapter.base)
+
+
+def _from_file(path: Path) -> Tuning:
+    start = first_bytes(path)
+    if start.startswith(HDF5_MAGIC):
+        return _from_checkpoint(path)
+    if start.startswith(ZIP_MAGIC):
+        stored = read_pth(path)
+        if other := next((name for name in stored.shapes if not name.endswith(STATE)), None):
+            raise GradgateError(f"{path} is not only a state: it holds {other}.")
+        fit = partial(_fit, path, None, stored.shapes, stored.weights)
+        return Tuning(**vars(stored.record), name=str(path), fitted_to=fit)
+    if path.name == ADAPTER_CONFIG or path.suffix == ".safetensors":
+        raise GradgateError(f"{path} is a file; give the folder with {ADAPTER_CONFIG}.")
+    saved = read_entrenar(path)
+    shapes = {name: weight.shape for name, weight in saved.weights.items()}
+    fit = partial(_fit, path, saved.lora, shapes, saved.weights)
+    return Tuning(
+        quantize=saved.quantize,
+        name=str(path),
+        fitted_to=fit,
+        moments=saved.moments,
+        loss=saved.loss,
+    )
+
+
+def _from_checkpoint(path: Path) -> Tuning:
+    saved = read_checkpoint(path)
+    if (config := saved.config).trains_base:
+        raise GradgateError(f"{path} holds a whole model, not an adapter; give it as the model.")
+    shapes = {name: parameter.shape for name, parameter in trainable_table(config).items()}
+    return Tuning(
+        attention_of(config),
+        config.quantize,
+        saved.base_digest,
+        _without_config({**saved.companions, TOKENIZER: saved.tokenizer}),
+        name=str(path),
+        fitted_to=partial(_fit, path, config.lora, shapes, saved.weights),
+        base=saved.base,
+    )
+
+
+def _fit(
+    path: Path,
+    lora: Lora | None,
+    shapes: Mapping[str, Shape],
+    weights: StoredWeights,
+    model: ModelConfig,
+) -> tuple[ModelConfig, StoredWeights]:
+    """Without `lora`, the weights are a state."""
+    is_rwkv = not any(".layers." in name for name in shapes)
+    if is_rwkv != isinstance(model, RwkvConfig):
+        kinds = ("RWKV", "a transformer") if is_rwkv else ("a transformer", "RWKV")
+        raise GradgateError(f"{path} is for {kinds[0]}, but this model is {kinds[1]}.")
+    config: ModelConfig
+    if isinstance(model, TransformerConfig):
+        check_dimensions(shapes, model, path)
+        config = replace(model, lora=lora)
+    else:
+        config = replace(model, lora=lora) if lora else replace(model, train_only="state")
+    check_shapes(shapes, trainable_table(config), path)
+    return config, weights
+
+
+def _without_config(texts: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in texts.items() if name != CONFIG}

@@ -1,0 +1,64 @@
+"""Refusing a run that the CPU's memory cannot hold, which Linux would end without a word."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gradgate.oracle.spec.config import HEAD_SIZE, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import parameter_count, trainable_table
+
+
+def check_oracle_fits(
+    config: ModelConfig, precision: Precision, trained_shape: tuple[int, int] | None = None
+) -> None:
+    """Counts only what the oracle is sure to hold at once, so no possible run is refused."""
+    needed, present = _least_floats(config, trained_shape) * _itemsize(precision), _memory()
+    if present and needed > present:
+        rows = ", --batch-size or --seq-len" if trained_shape else ""
+        raise GradgateError(
+            f"On the cpu back end this run needs over {needed / 2**30:,.1f} GiB of memory, and "
+            f"there are {present / 2**30:,.1f}; use a GPU or a smaller model{rows}."
+        )
+
+
+def oracle_has_room(config: ModelConfig, precision: Precision, shape: tuple[int, int]) -> bool:
+    """Counts the passing arrays too, and leaves half of the memory to spare."""
+    B, T = shape
+    attends = not isinstance(config, RwkvConfig) or config.attention_blocks
+    passing = 4 * B * T * (config.vocab_size + (config.heads * T if attends else 0))
+    needed = (_least_floats(config, shape) + passing) * _itemsize(precision)
+    return 2 * needed <= (_memory() or math.inf)
+
+
+def _least_floats(config: ModelConfig, trained_shape: tuple[int, int] | None) -> int:
+    floats = parameter_count(config)
+    if trained_shape:
+        B, T = trained_shape
+        floats += 3 * sum(p.size for p in trainable_table(config).values())  # gradient, moments
+        floats += B * T * _kept_per_token(config, T)
+    return floats
+
+
+def _itemsize(precision: Precision) -> int:
+    return 8 if precision == "strict" else 4
+
+
+def _kept_per_token(config: ModelConfig, T: int) -> int:
+    """For the backward pass, WKV keeps every state and attention every probability."""
+    C, F = config.width, config.ffn_width
+    if not isinstance(config, RwkvConfig):
+        return config.layers * (config.heads * (T + 4 * config.head_size) + 3 * F + 4 * C)
+    kept = (HEAD_SIZE * C if block.kind == "rwkv" else config.heads * T for block in config.blocks)
+    return sum(floats + F + 10 * C for floats in kept) + 2 * config.vocab_size
+
+
+def _memory() -> int | None:
+    """The machine's bytes, or its container's if those are fewer. None if neither will say."""
+    limits = []
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)

@@ -1,0 +1,46 @@
+"""From what the user typed to a file, a folder or a repository on the Hub."""
+
+import os
+from pathlib import Path
+
+from gradgate.formats.huggingface.hub import Folder, at_revision, is_hub_name, open_repository
+from gradgate.formats.native.checkpoint import newest_sound
+from gradgate.formats.native.run_folder import checkpoints_in
+from gradgate.oracle.spec.errors import GradgateError
+
+Location = str | os.PathLike[str]
+
+
+def locate(source: Location) -> Path | Folder:
+    """A model's file, or its folder of Hugging Face files. What is here comes before the Hub."""
+    path = Path(source)
+    if not os.path.exists(source):  # noqa: PTH110, as a Path takes "" for "."
+        if is_hub_name(name := os.fspath(source)):
+            return open_repository(name)
+        raise GradgateError(
+            f"{source} does not exist; a model is a Hugging Face folder, a name such as "
+            "Qwen/Qwen3-4B, a .pth file, a checkpoint or a run's folder."
+        )
+    if not path.is_dir():
+        return path
+    saved = checkpoints_in(path)
+    return newest_sound(saved) if saved else Folder(path)
+
+
+def pinned(source: str, revision: str | None = None) -> str:
+    """A name on the Hub with the commit that it means now. A path stays as it is."""
+    location = at_revision(source, revision)
+    if os.path.exists(location) or not is_hub_name(location):  # noqa: PTH110
+        return location
+    return open_repository(location).address
+
+
+def is_gone(source: str) -> bool:
+    """Neither here nor, by its spelling, on the Hub."""
+    return not (os.path.exists(source) or is_hub_name(source))  # noqa: PTH110, as Path's can raise
+
+
+def locate_adapter(adapter: Location) -> Path | Folder:
+    if is_gone(os.fspath(adapter)):
+        raise GradgateError(f"The adapter {adapter} does not exist; give its path or its Hub name.")
+    return locate(adapter)

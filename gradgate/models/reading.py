@@ -1,0 +1,189 @@
+"""Reading whichever kind of model lies in a place, and the base that it refers to."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from gradgate.files import first_bytes
+from gradgate.formats.entrenar import ENTRENAR_PREFIX
+from gradgate.formats.huggingface.adapter import read_adapter
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, split_revision
+from gradgate.formats.huggingface.model import TOKENIZER, holds_weights, read_companions, read_model
+from gradgate.formats.native.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
+from gradgate.formats.native.run_folder import BASE
+from gradgate.formats.rwkv.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
+from gradgate.formats.rwkv.state_dict import check_weights, infer_config
+from gradgate.formats.weights import LazyWeights, finite
+from gradgate.models.adapters import Tuning, from_peft
+from gradgate.models.digest import Digest
+from gradgate.models.places import is_gone, locate
+from gradgate.models.source import Source, adapted, with_attention
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.transformer import TransformerConfig
+
+
+class MissingBaseError(GradgateError):
+    """The model to which an adapter or a checkpoint refers is not there."""
+
+
+def read_place(place: Path | Folder, as_base: bool = False) -> Source:
+    """A base is read without following it further, so references cannot form a loop."""
+    if isinstance(place, Path):
+        return _read_file(place, as_base)
+    whole = CONFIG in place and (ADAPTER_CONFIG not in place or holds_weights(place))
+    if ADAPTER_CONFIG in place and not as_base:
+        tuning = from_peft(read_adapter(place))
+        base = _base_in_or_beside(place, tuning) if whole else _base_of(place, tuning)
+        base = replace(base, checkpoint=None)  # which would stand for it without the adapter
+        return adapted(base, tuning)
+    if not whole:
+        raise GradgateError(
+            f"{place.name} holds no checkpoint (step-N.h5) and no Hugging Face model ({CONFIG})."
+        )
+    return _read_folder(place)
+
+
+def read_base(location: str) -> Source:
+    return read_place(locate(location), as_base=True)
+
+
+def _read_folder(folder: Folder) -> Source:
+    config, weights, dtype = read_model(folder)
+    digest = Digest(config, weights, sorted(folder.path.glob("*.safetensors*")))
+    return replace(
+        described(folder, config, weights), dtype=dtype, base=folder.address, digest=digest
+    )
+
+
+def described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
+    """With the folder's tokenizer and other small files."""
+    companions = read_companions(folder)
+    return Source(config, weights, companions.pop(TOKENIZER, None), companions=companions)
+
+
+def _read_file(path: Path, as_base: bool) -> Source:
+    """Go by a file's first bytes, whatever its name."""
+    start = first_bytes(path)
+    if start.startswith(HDF5_MAGIC):
+        return _from_checkpoint(read_checkpoint(path), path, as_base)
+    if start.startswith(ZIP_MAGIC):
+        return _from_pth(path)
+
+    if not start:
+        raise GradgateError(f"{path} is empty.")
+    if start.startswith(LEGACY_MAGIC):
+        raise GradgateError(f"{path} is in the format of PyTorch before 1.6; save it again.")
+    if path.name.startswith(ENTRENAR_PREFIX):
+        raise GradgateError(f"{path} does not name its base; give it as that model's adapter.")
+    if path.suffix in (".safetensors", ".json"):
+        raise GradgateError(f"{path} is one file of a Hugging Face model; give its folder.")
+    raise GradgateError(f"{path} is neither a PyTorch .pth file nor a gradgate checkpoint.")
+
+
+def _from_pth(path: Path) -> Source:
+    stored = read_pth(path)
+    config = infer_config(stored.shapes, path)
+    check_weights(stored.shapes, config, path)
+    companions = dict(stored.record.texts)
+    return Source(
+        with_attention(config, *stored.record.attention),
+        stored.weights,
+        companions.pop(TOKENIZER, None),
+        companions=companions,
+        base=str(path.resolve()),
+        digest=Digest(config, stored.weights, [path]),
+        dtype=stored.dtypes[config.head],
+    )
+
+
+def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
+    config = saved.config
+    if isinstance(config, RwkvConfig):  # how it was trained has no say in what follows
+        config = replace(config, segment=0, train_only="state" if config.has_state else None)
+    found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
+    found = replace(found, checkpoint=path.resolve())
+    if saved.base is None:
+        if isinstance(config, RwkvConfig):
+            tensors = cast(Weights, saved.weights).items()
+            check_weights({n: finite(t, n, path).shape for n, t in tensors}, config, path)
+        return replace(
+            found, base=str(path.resolve()), digest=Digest(config, saved.weights, [path])
+        )
+    if as_base:
+        raise GradgateError(f"{path} holds only an adapter.")
+
+    remedy = f"give that model with {path} as its adapter"
+    base = _own_base(saved.base, saved.base_digest, path.resolve().parent, path, remedy)
+    if not _is_tuned_from(config, base.config):
+        raise _replaced(saved.base, path, remedy)
+    weights = LazyWeights.joined(base.weights, saved.weights)
+    return replace(found, weights=weights, base=base.base, digest=base.digest, dtype=base.dtype)
+
+
+def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:
+    plain = replace(config, lora=None, frozen=False)
+    if isinstance(plain, RwkvConfig) and isinstance(base, RwkvConfig):
+        plain = replace(plain, train_only=None, chunk=base.chunk, top_k=base.top_k)
+    return plain == replace(base, quantize=base.quantize or config.quantize)
+
+
+def _base_of(folder: Folder, tuning: Tuning) -> Source:
+    remedy = f"give its base as the model and {folder.name} as the adapter"
+    if not tuning.base:
+        raise GradgateError(f"{folder.name} is only an adapter; {remedy}.")
+    run = folder.path.resolve().parent
+    return _own_base(tuning.base, tuning.base_digest, run, folder.name, remedy)
+
+
+def _base_in_or_beside(folder: Folder, tuning: Tuning) -> Source:
+    """The base for an adapter that lies beside weights, into which it may be merged already.
+
+    That is those weights if they are known to be its base, and otherwise the model that it names.
+    """
+    if tuning.base_digest:
+        if _has(own := _read_folder(folder), tuning.base_digest):
+            return own
+    elif tuning.base and _is_same_place(tuning.base, folder):
+        return _read_folder(folder)
+    if not tuning.base or is_gone(tuning.base) or _is_same_place(tuning.base, folder):
+        raise GradgateError(
+            f"{folder.name} holds both weights and an adapter, which may be merged into them "
+            f"already; move {ADAPTER_CONFIG} and its safetensors to a folder of their own, and "
+            "give that as the adapter only if it is not."
+        )
+    return _base_of(folder, tuning)
+
+
+def _is_same_place(location: str, folder: Folder) -> bool:
+    name = split_revision(location)[0]
+    return split_revision(folder.address)[0] in (name, os.path.realpath(name))
+
+
+def _own_base(location: str, digest: str | None, run: Path, user: object, remedy: str) -> Source:
+    """The model in that location, unless the `run`'s folder keeps it, held to its digest."""
+    kept = run / BASE
+    if digest and kept.is_file() and _has(base := read_base(str(kept)), digest):
+        return base
+    if is_gone(location):
+        raise MissingBaseError(f"{user} needs the model {location}, which is not there; {remedy}.")
+    try:
+        base = read_base(location)
+    except GradgateError as error:
+        raise GradgateError(f"{user} needs the model {location}: {error} Or {remedy}.") from None
+    if digest and not _has(base, digest):
+        raise _replaced(location, user, remedy)
+    return base
+
+
+def _has(base: Source, digest: str) -> bool:
+    return base.digest is not None and base.digest.matches(digest)
+
+
+def _replaced(location: str, user: object, remedy: str) -> GradgateError:
+    return GradgateError(
+        f"{location} is no longer the model that {user} was trained on; put that back, or {remedy}."
+    )

@@ -1,0 +1,129 @@
+"""A model that has been read, and the changes that a user can ask for."""
+
+import warnings
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import cast
+
+from gradgate.formats.huggingface.hub import CONFIG
+from gradgate.formats.huggingface.model import TOKENIZER
+from gradgate.formats.huggingface.tokenizer_config import chat_templates, with_templates
+from gradgate.formats.weights import LazyWeights
+from gradgate.models.adapters import Tuning
+from gradgate.models.digest import Digest
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Quantization
+from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
+
+DENSE = "none"  # as a quantisation
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model and all its tensors, the adapter's included. Most are read on request.
+
+    `companions` are the texts of config.json, tokenizer_config.json and the like, by file name.
+    `base` is where the model's own weights are: an absolute path, or a name on the Hub with its
+    commit. `digest` tells that model from others of its size. An adapter stores both.
+    `dtype` is the type in which the base is stored, unless that is a checkpoint.
+    `checkpoint` is the one that was read, for which a run's folder or its `best.h5` only stands.
+
+    Of all adapters only entrenar's brings its `moments`, by trainable name, and its last `loss`.
+    """
+
+    config: ModelConfig
+    weights: StoredWeights
+    tokenizer: str | None = None
+    seq_len: int | None = None
+    companions: Mapping[str, str] = field(default_factory=dict)
+    base: str | None = None
+    digest: Digest | None = None
+    dtype: str | None = None
+    checkpoint: Path | None = None
+    moments: OptimizerState | None = None
+    loss: float | None = None
+
+    @property
+    def base_digest(self) -> str | None:
+        return self.digest.text if self.digest else None
+
+    @property
+    def is_published(self) -> bool:
+        """A Hugging Face model or a run that tuned one. RWKV and the presets' runs are not."""
+        return CONFIG in self.companions
+
+    @property
+    def is_stored_in_4_bits(self) -> bool:
+        """As bitsandbytes saves a model, and not just to be quantised when it is loaded."""
+        quantized = [name for name, p in parameter_table(self.config).items() if p.quantized]
+        return bool(quantized) and isinstance(self.weights[quantized[0]], Nf4)
+
+    @property
+    def idle(self) -> Weights:
+        """The tensors that the forward pass never reads."""
+        return self._other_than(parameter_table(self.config))
+
+    @property
+    def saved_untrained(self) -> Weights:
+        """What a checkpoint holds besides the trained tensors. One that has a base holds none."""
+        return self._other_than(trainable_table(self.config)) if self.config.trains_base else {}
+
+    def _other_than(self, names: Container[str]) -> Weights:
+        others = (name for name in self.weights if name not in names)
+        return cast(Weights, LazyWeights.joined(self.weights).only(others))
+
+
+def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) -> ModelConfig:
+    """Override those of MoBA's two settings that are given."""
+    if isinstance(config, RwkvConfig):
+        return replace(
+            config,
+            chunk=config.chunk if chunk is None else chunk,
+            top_k=config.top_k if top_k is None else top_k,
+        )
+    if chunk is not None or top_k is not None:
+        raise GradgateError(
+            f"chunk and top_k set RWKV-X's sparse attention, so a {config.family} takes neither."
+        )
+    return config
+
+
+def quantized(source: Source, quantize: str | None) -> Source:
+    """Set to be quantised when it is loaded. Matrices that are stored in 4 bits stay so.
+
+    None changes nothing, and "none" takes back the quantisation of an adapter's training.
+    """
+    config = source.config
+    if quantize in (None, config.quantize or DENSE):
+        return source
+    if source.is_stored_in_4_bits:
+        warnings.warn(f"{source.base} is already {config.quantize}, and stays so.", stacklevel=2)
+        return source
+    kind = None if quantize == DENSE else cast(Quantization, quantize)
+    return replace(source, config=replace(config, quantize=kind))
+
+
+def adapted(source: Source, tuning: Tuning) -> Source:
+    """With the tuning in place of any adapter that it has, and set up as it was trained."""
+    config, weights = tuning.fitted_to(quantized(source, tuning.quantize).config)
+    earlier = trainable_table(source.config) if source.config.lora else {}
+    own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
+    texts = dict(tuning.texts)
+    tokenizer = texts.pop(TOKENIZER, source.tokenizer)
+    companions = {**source.companions, **texts}
+    if "default" in (templates := chat_templates(texts)):  # so that none of the base's is left
+        companions = with_templates(companions, templates)
+    return replace(
+        source,
+        config=with_attention(config, *tuning.attention),
+        weights=LazyWeights.joined(own, weights),
+        tokenizer=tokenizer,
+        companions=companions,
+        moments=tuning.moments,
+        loss=tuning.loss,
+    )

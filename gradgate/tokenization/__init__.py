@@ -1,0 +1,1 @@
+"""Tokenizers: plain bytes, RWKV World and Hugging Face's."""

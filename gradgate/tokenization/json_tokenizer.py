@@ -1,0 +1,145 @@
+"""A Hugging Face `tokenizer.json`, through either generation of `tokenizers`."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from gradgate.formats.huggingface.tokenizer_config import (
+    Companions,
+    added_tokens,
+    named_tokens,
+    stop_ids,
+)
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
+
+# A tokenizer.json does not say which token ends a text. Unless its model does, try the usual ones.
+_END_OF_TEXT = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|rwkv_tokenizer_end_of_text|>",
+    "</s>",
+    "<eos>",
+    "[EOS]",
+    "[SEP]",
+)
+
+
+class JsonTokenizer:
+    """A `tokenizer.json`, with what its model's other files say. `origin` names it in messages."""
+
+    def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
+        companions = dict(companions or {})
+        self._arguments = definition, origin, companions
+        self.complete_definition = definition  # with the tokens that only the companions list
+        self._compiled = _compiled(definition, origin)
+        if not (vocabulary := self._compiled.get_vocab()):
+            raise GradgateError(f"{origin} has an empty vocabulary.")
+        if more := [t for t in added_tokens(companions) if t["content"] not in vocabulary]:
+            first_id = max(vocabulary.values()) + 1
+            self.complete_definition = _with_tokens(definition, more, first_id)
+            self._compiled = _compiled(self.complete_definition, origin)
+            vocabulary = self._compiled.get_vocab()
+        self.definition = definition
+        self.vocab_size = max(vocabulary.values()) + 1  # ids may have gaps
+        self._widths = np.zeros(self.vocab_size, np.int32)
+        self._widths[list(vocabulary.values())] = list(map(len, vocabulary))
+
+        ends = (named_tokens(companions).get("eos_token"), *_END_OF_TEXT)
+        self.end_of_text = next((vocabulary[end] for end in ends if end in vocabulary), None)
+        self.stop_ids = frozenset(
+            token for token in (self.end_of_text, *stop_ids(companions)) if token is not None
+        )
+        self.special: Mapping[str, int] = {
+            token.content: number
+            for number, token in self._compiled.added_tokens.items()
+            if token.special
+        }
+        self.added: Mapping[str, int] = {
+            token.content: number for number, token in self._compiled.added_tokens.items()
+        }
+        self.start_of_text: list[int] = []
+        self.byte_level = False
+        with suppress(GradgateError):  # a closed vocabulary refuses other text
+            word = min(vocabulary, key=lambda token: not token.isalpha())  # of letters, if any is
+            self.start_of_text = self._added_before(word)
+            probes = ("a", "é \n", "😀")
+            widths = [self.widths(self.encode(probe)).sum() for probe in probes]
+            self.byte_level = widths == [len(probe.encode()) for probe in probes]
+
+        decisive = [definition, more, self.end_of_text]
+        self.fingerprint = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JsonTokenizer, self._arguments
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> Array:
+        try:
+            [encoded] = self._compiled.encode_batch(
+                [text], add_special_tokens=add_special_tokens, padding=None, truncation=None
+            )
+        except Exception as error:
+            raise GradgateError(f"The tokenizer cannot encode this text ({error}).") from None
+        return np.array(encoded.ids, np.int32)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._compiled.get_vocab()
+
+    def widths(self, ids: Array) -> Array:
+        return self._widths[ids]
+
+    def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
+        stream = self._compiled.decode_stream(prompt, skip_special_tokens=True)
+        return (text for token in ids if (text := stream.step(token)))
+
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        stream = self._compiled.decode_stream([], skip_special_tokens=False)
+        return [stream.step(int(token)) or "" for token in ids]
+
+    def _added_before(self, word: str) -> list[int]:
+        """The special tokens that the tokenizer puts in front of a word."""
+        bare, framed = (self.encode(word, add).tolist() for add in (False, True))
+        starts = (n for n in range(len(framed)) if framed[n : n + len(bare)] == bare)
+        return framed[: next(starts, 0)]
+
+
+def _compiled(definition: str, origin: str) -> Any:
+    try:
+        parsed = tokenizers.Tokenizer.from_str(definition)
+        return parsed.compile() if hasattr(parsed, "compile") else _Before1(parsed)
+    except Exception as error:  # before 1.0 the library raises nothing narrower
+        raise GradgateError(f"{origin} is not a valid tokenizer.json ({error}).") from None
+
+
+def _with_tokens(definition: str, tokens: Iterable[dict[str, Any]], first_id: int) -> str:
+    """As in transformers, they take the next free ids, whichever they were listed under."""
+    values = json.loads(definition)
+    more = [token | {"id": number} for number, token in enumerate(tokens, first_id)]
+    return json.dumps(values | {"added_tokens": [*(values.get("added_tokens") or ()), *more]})
+
+
+class _Before1:
+    """Gives a tokenizer of `tokenizers` 0.x the calls of a compiled one."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        self.get_vocab = tokenizer.get_vocab
+        self.added_tokens = tokenizer.get_added_tokens_decoder()
+
+    def encode_batch(
+        self, texts: Sequence[str], add_special_tokens: bool, padding: None, truncation: None
+    ) -> Any:
+        return self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+
+    def decode_stream(self, prompt: Sequence[int], skip_special_tokens: bool) -> Any:
+        decoders: Any = tokenizers.decoders  # its type stubs describe 1.0
+        stream = decoders.DecodeStream(list(prompt), skip_special_tokens=skip_special_tokens)
+        return SimpleNamespace(step=lambda token: stream.step(self._tokenizer, token))

@@ -1,0 +1,1 @@
+"""Cutting tokenised data into the batches of each step."""

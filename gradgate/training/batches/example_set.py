@@ -1,0 +1,171 @@
+"""Separate examples, packed into rows or one to a row, and the batches made of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import groupby, islice
+
+import numpy as np
+
+from gradgate.data.tokens.examples import Example, Examples, cut_examples
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.training.batches.order import generator, locate
+from gradgate.training.batches.packing import Rows, best_fit, traded
+from gradgate.training.settings import Settings
+
+SHORTEST_PADDED_ROW = 64
+HAND = 2**14  # examples that are shuffled and packed among themselves; see `order`
+DEALT_TOGETHER = 16  # neighbours, so that one read fetches their entries
+
+_Row = Sequence[Example]
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleSet:
+    """`padded` batches come in few shapes, as the kernels want.
+
+    The others hold the same examples, step for step, but each in a row of its own length.
+    Rows are packed up to `pack_len` if that is less than `seq_len`, and a longer example is alone.
+    """
+
+    examples: Examples
+    vocab_size: int
+    seq_len: int
+    packed: bool = False
+    padded: bool = True
+    pack_len: int | None = None
+
+    @property
+    def width(self) -> int:
+        """The most tokens that packing puts in a row."""
+        return min(self.pack_len or self.seq_len, self.seq_len)
+
+    def cut_to(self, seq_len: int) -> "ExampleSet":
+        """The same examples cut after `seq_len` tokens, which is no more than the present one."""
+        examples = self.examples
+        if seq_len < max(examples.totals.sizes):
+            cut = cut_examples(examples.marked, seq_len, examples.name)
+            examples = replace(cut, has_conversation=examples.has_conversation)
+        return replace(self, examples=examples, seq_len=seq_len)
+
+    @property
+    def trained(self) -> int:
+        return self.examples.totals.trained
+
+    @property
+    def rows(self) -> int:
+        return sum(self._hand_sizes)
+
+    def steps_per_epoch(self, settings: Settings) -> int:
+        """The last may be short, so that no step holds examples of two epochs."""
+        return math.ceil(self.rows / settings.rows_per_step)
+
+    def largest_shape(self, settings: Settings) -> tuple[int, int]:
+        longest = max(self.examples.totals.lengths)
+        return self._padded_shape(settings.batch_size, longest) if self.padded else (1, longest)
+
+    def shapes(self, batch_size: int) -> set[tuple[int, int]]:
+        """All that a padded batch can have. Packed ones have one, unless an example is longer."""
+        return {self._padded_shape(batch_size, length) for length in self.examples.totals.lengths}
+
+    def real_share(self, batch_size: int) -> float:
+        """Of the positions in an epoch's packed batches, those that are not padding.
+
+        They must all have one shape.
+        """
+        ((B, T),) = self.shapes(batch_size)
+        return self.examples.totals.inputs / (math.ceil(self.rows / B) * B * T)
+
+    def batches_at(self, step: int, settings: Settings) -> list[Batch]:
+        """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
+        epoch, place = divmod(step - 1, self.steps_per_epoch(settings))
+        span = place * settings.rows_per_step, (place + 1) * settings.rows_per_step
+        rows: list[_Row] = []
+        for hand, part in locate(self._hand_sizes, settings.seed, epoch, *span):
+            entries, shuffled = _shuffled(self, settings.seed, epoch, hand)
+            rows += self._read(entries, shuffled[part])
+        rows.sort(key=_length, reverse=True)
+        return list(self._batches(rows, settings.batch_size))
+
+    def each_once(self, batch_size: int) -> Iterator[Batch]:
+        for entries in map(self.hand, range(self._hands)):
+            rows, lengths = self.rows_of(entries), entries["length"]
+            rows.sort(key=lambda row: -lengths[row].sum())
+            yield from self._batches(self._read(entries, rows), batch_size)
+
+    def hand(self, number: int) -> Array:
+        """Its examples' entries in the table."""
+        starts = range(number * DEALT_TOGETHER, len(self.examples), self._hands * DEALT_TOGETHER)
+        table = self.examples.table
+        return np.concatenate([table[start : start + DEALT_TOGETHER].read() for start in starts])
+
+    def rows_of(self, entries: Array) -> Rows:
+        if self.packed:
+            return best_fit(entries["length"], self.width)
+        return [[index] for index in range(entries.size)]
+
+    @property
+    def _hands(self) -> int:
+        return math.ceil(len(self.examples) / HAND)
+
+    @cached_property
+    def _hand_sizes(self) -> tuple[int, ...]:
+        return tuple(len(self.rows_of(self.hand(number))) for number in range(self._hands))
+
+    def _read(self, entries: Array, rows: Rows) -> Iterator[_Row]:
+        return ([self.examples.at(entry) for entry in entries[row]] for row in rows)
+
+    def _batches(self, longest_first: Iterable[_Row], batch_size: int) -> Iterator[Batch]:
+        """Rows of like length share a batch."""
+        remaining = iter(longest_first)
+        while rows := list(islice(remaining, batch_size)):
+            if self.padded:
+                yield self._batch(rows, self._padded_shape(batch_size, _length(rows[0])))
+                continue
+            apart = sorted(([each] for row in rows for each in row), key=_length, reverse=True)
+            for length, group in groupby(apart, _length):
+                alike = list(group)
+                yield self._batch(alike, (len(alike), length))
+
+    def _padded_shape(self, batch_size: int, length: int) -> tuple[int, int]:
+        longest = self.seq_len
+        if self.packed and length <= self.width:
+            length, longest = self.examples.totals.inputs, self.width
+        return min(batch_size, self.rows), min(padded_length(length), longest)
+
+    def _batch(self, rows: Sequence[_Row], shape: tuple[int, int]) -> Batch:
+        """The models are causal, so any token will do for padding on the right."""
+        input_ids, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
+        starts, time = np.zeros(shape, np.int32), np.arange(shape[1])
+        for number, row in enumerate(rows):
+            at = 0
+            for example in row:
+                ids, trained, length = *example, example.length
+                input_ids[number, at : at + length] = ids[:length]
+                targets[number, at + trained - 1] = ids[trained]
+                starts[number, at] = at
+                at += length
+        return Batch.of(
+            self.vocab_size, input_ids, targets, time - np.maximum.accumulate(starts, 1)
+        )
+
+
+def padded_length(length: int) -> int:
+    """Rows are a power of two long, or half as much again."""
+    power = 1 << (length - 1).bit_length()
+    return max(power * 3 // 4 if length <= power * 3 // 4 else power, SHORTEST_PADDED_ROW)
+
+
+def _length(row: _Row) -> int:
+    return sum(example.length for example in row)
+
+
+@lru_cache(maxsize=2)
+def _shuffled(data: ExampleSet, seed: int, epoch: int, hand: int) -> tuple[Array, Rows]:
+    entries, rng = data.hand(hand), generator(seed, epoch, hand)
+    rows = data.rows_of(entries)
+    if data.packed:
+        rows = traded(rows, entries["length"], rng)
+    return entries, [rows[number] for number in rng.permutation(len(rows))]

@@ -1,0 +1,137 @@
+"""Whether a model takes its data as one stream of tokens or as separate examples."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from gradgate.data.chat.chat import chat_for, read_templates
+from gradgate.data.rows.columns import parse_columns
+from gradgate.data.rows.files import kind_of
+from gradgate.data.rows.reading import first_row
+from gradgate.data.tokens.examples import UNCUT, cut_stream, read_examples
+from gradgate.data.tokens.tokenising import ConversationError, name_of
+from gradgate.formats.huggingface.tokenizer_config import (
+    LEARNT_FALLBACK,
+    with_stop_ids,
+    with_templates,
+)
+from gradgate.formats.long_array import LongArray
+from gradgate.inference import row_length, stated_context
+from gradgate.models import Source
+from gradgate.oracle.spec.config import RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.tokenization.tokenizer import Tokenizer
+from gradgate.training.batches.corpus import read_stream
+from gradgate.training.batches.example_set import ExampleSet
+from gradgate.training.planning.sizing import following_the_data
+from gradgate.training.presets import DEFAULT_SEQ_LEN
+
+# Some templates write today's date, which would change a run's data overnight. This one is what
+# Llama 3's write when they have no clock.
+TODAY = datetime(2024, 7, 26)
+
+
+class Stream(NamedTuple):
+    tokens: LongArray
+    seq_len: int
+    name: str
+
+
+class Reader:
+    """How a model takes its data. `template` and the three after it are the flags' values.
+
+    `usual_length` is that of a row of examples, unless one of them needs more.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        tokenizer: Tokenizer,
+        template: Path | None = None,
+        columns: str | None = None,
+        pack: bool | None = None,
+        skip_bad_rows: bool = False,
+        checks_tokenizer: bool = True,
+    ) -> None:
+        self.config, self.tokenizer = source.config, tokenizer
+        self.vocab_size = source.config.vocab_size
+        preset = None if source.checkpoint else source.seq_len
+        self.usual_length = max(preset or 0, DEFAULT_SEQ_LEN)
+        self.chat = chat_for(source, tokenizer, template)
+        self._source, self._template = source, template
+        self._skips, self._checks_tokenizer = skip_bad_rows, checks_tokenizer
+        self._columns = parse_columns(columns)
+        has_state = isinstance(source.config, RwkvConfig) and source.config.has_state
+        if pack and has_state:
+            raise GradgateError(
+                "--pack does not go with a learnt starting state, which only a row's first "
+                "example would start from."
+            )
+        self._packs = pack is not False and not has_state
+
+    def read(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
+        """No files means Python's manual. A flag that this data has no use for is an error.
+
+        Without `seq_len`, examples are cut only where the model or a long document calls for it.
+        """
+        if self._columns and "rows" not in map(kind_of, files):
+            raise GradgateError("--columns names the parts of rows, but the data has no rows.")
+        data = self._read(files, seq_len)
+        if self._template and isinstance(data, Stream):
+            raise GradgateError("--chat-template renders conversations, but the data is only text.")
+        return data
+
+    def read_held_out(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
+        """It may have no use for flags that the training data needs."""
+        return self._read(files, seq_len)
+
+    def as_examples(self, data: Stream | ExampleSet) -> ExampleSet:
+        if isinstance(data, ExampleSet):
+            return data
+        return ExampleSet(cut_stream(*data), self.vocab_size, data.seq_len)
+
+    def companions_after(self, data: ExampleSet) -> Mapping[str, str]:
+        """The source's, as they should be once it has been trained on these examples."""
+        companions, has_conversation = self._source.companions, data.examples.has_conversation
+        if self._template and "default" in (templates := read_templates(self._template)):
+            companions = with_templates(companions, templates)
+        elif has_conversation and not self.chat.is_own:
+            companions = {**companions, LEARNT_FALLBACK: self.chat.fallback}
+        if has_conversation and self.chat.stop_ids != self.tokenizer.stop_ids:
+            companions = with_stop_ids(companions, sorted(self.chat.stop_ids))
+        return companions
+
+    def _read(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
+        """Text and token files are a stream. So are `text` rows, unless the model is published."""
+        others = [path for path in files if kind_of(path) != "rows"]
+        if others or not files or not self._source.is_published:
+            try:
+                self._check_first_rows([path for path in files if kind_of(path) == "rows"])
+                tokens = read_stream(
+                    files,
+                    self.tokenizer,
+                    self.vocab_size,
+                    self._columns,
+                    self._skips,
+                    self._checks_tokenizer,
+                )
+                return Stream(tokens, seq_len or row_length(self._source), name_of(files))
+            except ConversationError as found:
+                if others:
+                    raise GradgateError(
+                        f"{found.path} holds conversations, which cannot join the stream of "
+                        f'{others[0]}; train on them in turn, or give the text as "text" rows.'
+                    ) from None
+        most = seq_len or min(stated_context(self._source) or UNCUT, UNCUT)
+        examples = read_examples(
+            files, self.tokenizer, self.chat, most, self._columns, TODAY, self._skips
+        )
+        data = ExampleSet(examples, self.vocab_size, most, self._packs)
+        return data if seq_len else following_the_data(data, self.usual_length)
+
+    def _check_first_rows(self, files: Sequence[Path]) -> None:
+        """This spares most data from being tokenised as a stream in vain."""
+        for path in files:
+            if not isinstance(first_row(path, self._columns, self._skips), str | None):
+                raise ConversationError(path)

@@ -1,0 +1,166 @@
+"""What decides a run's bits, so that a resumed run can be held to the one that it continues."""
+
+import hashlib
+import json
+import math
+import shlex
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradgate.backends import Backend
+from gradgate.formats.native.run_folder import checkpoints_in
+from gradgate.models import Source
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.training.planning.plan import Plan
+
+Identity = Mapping[str, Any]
+
+_FREE = ("eval_every", "save_every")  # settings that change no bit
+_ROWS = ("batch_size", "accumulation_steps", "ranks")  # only their product must stay
+_MACHINE = "machine"
+_BASE = "digest of the base"
+_START = "digest of the starting weights"
+_TOKENS = "digest of the training tokens"
+_DIGESTED_TENSORS = 8
+_MOST_NAMED = 4
+
+
+def identity_of(plan: Plan, precision: Precision) -> Identity:
+    """Flat JSON. Its keys are the words in which a change is reported."""
+    settings = {name: v for name, v in asdict(plan.settings).items() if name not in _FREE}
+    parts = {
+        "": {**settings, "precision": precision, **plan.data.identity},
+        "model ": asdict(plan.config),
+        "digest of the ": {
+            "base": plan.source.base_digest,
+            "starting weights": _starting_digest(plan.source),
+            "tokenizer": hashlib.sha256(plan.tokenizer.definition.encode()).hexdigest(),
+        },
+    }
+    identity: dict[str, Any] = {}
+    for prefix, part in json.loads(json.dumps(parts)).items():  # as a saved one will read
+        identity.update(_flat(prefix, part))
+    return identity | dict(plan.began)
+
+
+def beginning_of(saved: Identity) -> Identity:
+    """The keys that only the run's starting model and adapter can give."""
+    return {key: saved.get(key) for key in (_BASE, _START)}
+
+
+def began_from(saved: Identity, source: Source) -> bool:
+    """Whether the run started from this model and adapter."""
+    present = {_BASE: source.base_digest, _START: _starting_digest(source)}
+    return beginning_of(migrated(saved, present, source)) == present
+
+
+def on_machine(identity: Identity, backend: Backend, ranks: int = 1) -> Identity:
+    """With what may change, at the price of other rounding."""
+    where = backend.name
+    if backend.runtime and backend.name == "cuda":
+        timing = "without" if backend.runtime.tunes else "with"
+        where += f" ({backend.runtime.device}) {timing} --deterministic"
+    if ranks > 1:
+        where += f" in {ranks} ranks"
+    return {**identity, _MACHINE: where}
+
+
+def ranks_of_a_step(saved: Identity, given: Mapping[str, Any], present: int) -> int:
+    """The `ranks` of a run's settings, when so many are `present`.
+
+    A resumed run takes whichever count keeps a step's rows under the `given` sizes, if any does.
+    """
+    wanted, rows, before = given.get("ranks", present), _rows(saved), saved.get("ranks", 1)
+    if rows is None:
+        return wanted
+    sizes = {**saved, **given}
+    return next((n for n in (wanted, present) if _rows({**sizes, "ranks": n}) == rows), before)
+
+
+def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
+    """The saved identity in today's terms: version 1 had no token rows, and another digest."""
+    if "model lora rank" in saved:
+        saved = {"model lora tokens": [], **saved}
+    before = saved.get(_BASE)
+    if before and source.digest and before == source.digest.of_version_1():
+        return {**saved, _BASE: present[_BASE]}
+    return saved
+
+
+def check_same(saved: Identity, present: Identity, folder: Path) -> None:
+    """A key that only the present one has came with a later version, and is passed over.
+
+    So is the held-out data, which changes no weight.
+    """
+    free = (_MACHINE, *(_ROWS if _rows(saved) == _rows(present) else ()))
+    changes = [
+        _change(key, value, present.get(key))
+        for key, value in saved.items()
+        if key not in free and "held-out" not in key and value != present.get(key)
+    ]
+    if not changes:
+        return
+    more = f", and {len(changes) - _MOST_NAMED} more" if changes[_MOST_NAMED:] else ""
+    listed = f"{', '.join(changes[:_MOST_NAMED])}{more}"
+    if saved.get(_TOKENS) != present[_TOKENS] and checkpoints_in(folder):
+        raise GradgateError(
+            f"The run in {folder} was trained on other tokens than its data gives now ({listed}), "
+            "since the data or a flag has changed, or this version reads it differently; undo "
+            "that, or go on from its weights in a new run, with "
+            f"--model {shlex.quote(str(folder))} and another --out."
+        )
+    raise GradgateError(
+        f"This is not the run in {folder}: {listed}; undo that, or start a new run in another "
+        "--out."
+    )
+
+
+def warn_of_another_machine(saved: Identity, present: Identity) -> None:
+    before, now = saved.get(_MACHINE), present[_MACHINE]
+    if before != now:
+        warnings.warn(
+            f"The run was on {before} and goes on on {now}, so it will round differently from an "
+            "unbroken one.",
+            stacklevel=2,
+        )
+    elif saved.get("batch_size") != present["batch_size"]:
+        message = "With another --batch-size, the run will round differently from an unbroken one."
+        warnings.warn(message, stacklevel=2)
+
+
+def _rows(identity: Identity) -> int | None:
+    """Of a step, or None if the identity does not give them."""
+    sizes = {"ranks": 1, **identity}
+    if any(type(sizes.get(name)) is not int for name in _ROWS):
+        return None
+    return math.prod(sizes[name] for name in _ROWS)
+
+
+def _flat(prefix: str, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    pairs = []
+    for name, value in values.items():
+        key = prefix + name
+        pairs += _flat(f"{key} ", value) if isinstance(value, dict) else [(key, value)]
+    return pairs
+
+
+def _starting_digest(source: Source) -> str:
+    """Of the smallest trained tensors that the source brings, which any training changes."""
+    table, digest = trainable_table(source.config), hashlib.sha256()
+    brought = sorted((p.size, name) for name, p in table.items() if name in source.weights)
+    for _, name in brought[:_DIGESTED_TENSORS]:
+        digest.update(np.asarray(source.weights[name], "<f4").tobytes())
+    return digest.hexdigest()
+
+
+def _change(key: str, before: Any, now: Any) -> str:
+    if "digest" in key:
+        return f"the {key} differs"
+    return f"{key} was {json.dumps(before)} and is {json.dumps(now)}"

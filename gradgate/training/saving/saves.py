@@ -1,0 +1,205 @@
+"""A run's checkpoints: writing them, keeping the newest and the best, and going back to one."""
+
+import json
+import math
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from gradgate.export.peft_folder import write_peft_folder
+from gradgate.export.text_side import TextSide, text_side
+from gradgate.files import atomic_write, trying_to
+from gradgate.formats.native.checkpoint import (
+    CHECKPOINT,
+    Checkpoint,
+    Progress,
+    newest_sound,
+    read_progress,
+    read_trained,
+    write_checkpoint,
+)
+from gradgate.formats.native.hdf5 import text_attribute
+from gradgate.formats.native.metrics import rewind_metrics, sync_metrics
+from gradgate.formats.native.run_folder import BEST, RunFolder, checkpoint_name, checkpoints_in
+from gradgate.formats.weights import LazyWeights
+from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.training.planning.plan import Plan
+from gradgate.training.saving.identity import Identity, check_same, migrated
+
+_HELD_OUT_DIGEST = "digest of the held-out tokens"
+
+
+class _Entry(NamedTuple):
+    """What decides whether a checkpoint stays. An `interim` one does not count for `--keep`."""
+
+    updates: int = -1
+    loss: float | None = None  # on the held-out data that has this digest
+    digest: object = None
+    interim: bool = False
+
+
+class Saves:
+    """`latest` is the newest checkpoint, if there is one, and `progress` what that says."""
+
+    def __init__(self, folder: RunFolder, plan: Plan, keep: int) -> None:
+        self.folder, self._plan, self._keep = folder, plan, keep
+        self.latest: Path | None = None
+        self.progress = Progress(step=0)
+        self._entries: dict[Path, _Entry] = {}  # oldest first
+        self._rotation_is_due = False
+
+    @property
+    def best(self) -> tuple[float, Path] | None:
+        """The lowest loss on the run's held-out data, and the first checkpoint that has it."""
+        return self._best_on(self._plan.data.identity.get(_HELD_OUT_DIGEST))
+
+    def is_beaten_by(self, loss: float | None) -> bool:
+        """Whether a checkpoint with this held-out loss would be the best."""
+        return loss is not None and loss < (self.best or (math.inf,))[0]
+
+    def go_back(self, identity: Identity) -> None:
+        """Leave the folder as its newest sound checkpoint's save would have, uninterrupted.
+
+        If it holds another run than `identity`'s, nothing in it changes.
+        """
+        folder, found = self.folder, checkpoints_in(self.folder.path)
+        if found:
+            self.latest = newest_sound(found, moments=True)
+            self.progress = read_progress(self.latest)
+            if not self.progress.identity:
+                raise GradgateError(
+                    f"{self.latest} does not say which run made it, so it cannot be resumed; give "
+                    "it to a new run as --model."
+                )
+        saved = migrated(self.progress.identity or folder.identity(), identity, self._plan.source)
+        check_same(saved, identity, folder.path)
+
+        folder.clear_partial_files()
+        sound = found.index(self.latest) + 1 if self.latest else 0
+        for path in found[sound:]:
+            _set_aside(path, "damaged")
+        rewind_metrics(folder.metrics_path, self.progress.step)
+        self._entries = {path: _read_entry(path) for path in found[:sound]}
+        if self.latest:
+            self._follow_up(read_trained(self.latest)[0])
+
+    @property
+    def held_out_data_changed(self) -> bool:
+        """Whether the newest checkpoint was scored on other held-out data."""
+        now = self._plan.data.identity.get(_HELD_OUT_DIGEST)
+        return bool(self.latest) and self.progress.identity.get(_HELD_OUT_DIGEST) != now
+
+    def write(
+        self, progress: Progress, weights: Weights, optimizer: OptimizerState, interim: bool = False
+    ) -> Path:
+        """Put the metrics and a new checkpoint on the disk. Only `rotate` removes older ones."""
+        source, path = self._plan.source, self.folder.path / checkpoint_name(progress.step)
+        checkpoint = Checkpoint(
+            config=source.config,
+            weights=LazyWeights.joined(weights, source.saved_untrained),
+            tokenizer=self._plan.tokenizer.definition,
+            step=progress.step,
+            settings=asdict(self._plan.settings),
+            companions=source.companions,
+            base=source.base,
+            base_digest=source.base_digest,
+        )
+        sync_metrics(self.folder.metrics_path)
+        write_checkpoint(path, checkpoint, optimizer, progress)
+        self.latest, self.progress = path, progress
+        self._entries[path] = _entry(progress, optimizer.updates, interim)
+        self._follow_up(weights)
+        return path
+
+    def rotate(self) -> None:
+        """Remove all but the newest and the best. Call it once the newest has proved good."""
+        if not self._rotation_is_due:
+            return
+        entries, self._rotation_is_due = self._entries, False
+        counted = [path for path in entries if path == self.latest or not entries[path].interim]
+        bests = map(self._best_on, {entry.digest for entry in entries.values()})
+        for path in entries.keys() - counted[-self._keep :] - {best[1] for best in bests if best}:
+            with trying_to(f"remove {path}"):
+                path.unlink(missing_ok=True)
+            del entries[path]
+
+    def withdraw(self, updates: int) -> None:
+        """Set aside each checkpoint whose weights have had this many updates, and have diverged."""
+        diverged = [path for path, entry in self._entries.items() if entry.updates >= updates]
+        if not diverged:
+            return
+        for path in filter(Path.exists, diverged):
+            _set_aside(path, "diverged")
+        self.latest = next(filter(Path.exists, reversed(self._entries)), None)
+        if self.latest:
+            self.progress = read_progress(self.latest)
+            self._follow_up(read_trained(self.latest)[0])
+        else:
+            self.progress = Progress(step=0)
+            shutil.rmtree(self.folder.adapter_path, ignore_errors=True)
+            (self.folder.path / BEST).unlink(missing_ok=True)
+
+    @cached_property
+    def _text(self) -> TextSide:
+        return text_side(self._plan.source, self._plan.tokenizer)
+
+    def _best_on(self, digest: object) -> tuple[float, Path] | None:
+        scored = [
+            (entry.loss, path)
+            for path, entry in self._entries.items()
+            if entry.loss is not None and entry.digest == digest
+        ]
+        return min(scored, key=lambda pair: pair[0], default=None)
+
+    def _follow_up(self, weights: Weights) -> None:
+        """What a save does after its checkpoint. Doing it twice does no harm."""
+        self._entries = {p: entry for p, entry in self._entries.items() if p.exists()}  # or renamed
+        source, best = self._plan.source, self.best and self.best[1]
+        if source.config.lora:
+            path = self.folder.adapter_path
+            write_peft_folder(path, source, weights, self._text)
+        _point(self.folder.path / BEST, best)
+        self._rotation_is_due = True
+
+
+def _entry(progress: Progress, updates: int, interim: bool) -> _Entry:
+    return _Entry(updates, progress.held_out_loss, progress.identity.get(_HELD_OUT_DIGEST), interim)
+
+
+def _read_entry(path: Path) -> _Entry:
+    """A checkpoint's entry. One that has a loss but is off the schedule was saved as the best."""
+    with suppress(GradgateError), CHECKPOINT.opened(path) as file:
+        progress, settings = read_progress(path), json.loads(text_attribute(file, "settings"))
+        scheduled = progress.step % settings["save_every"] == 0
+        interim = not scheduled and progress.held_out_loss is not None
+        return _entry(progress, int(file["optimizer"].attrs["updates"]), interim)
+    return _Entry()  # a damaged one is not the best
+
+
+def _set_aside(path: Path, reason: str) -> None:
+    with trying_to(f"set {path} aside"):
+        path.replace(f"{path}.{reason}")
+
+
+def _point(link: Path, target: Path | None) -> None:
+    """Make `link` stand for a checkpoint beside it. Without symbolic links, it is a copy."""
+    if not target:
+        if link.is_symlink() and not link.exists():
+            link.unlink()
+        return
+    partial = link.with_name(f"{link.name}.{os.getpid()}.partial")
+    with suppress(OSError):
+        partial.symlink_to(target.name)
+        partial.replace(link)
+        return
+    with suppress(GradgateError):  # there is no sound copy yet
+        if read_progress(link) == read_progress(target):
+            return
+    with atomic_write(link) as copy, target.open("rb") as file:
+        shutil.copyfileobj(file, copy)

@@ -1,0 +1,79 @@
+"""How either kind of model is adapted and quantised."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
+
+Quantization = Literal["nf4", "nf4-double"]
+
+# A transformer layer's seven matrices in the order of use, and where each stands in the layer.
+PROJECTIONS = {
+    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
+    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+
+# RWKV's six in a block, attention blocks included. `r` is their query.
+RWKV_PROJECTIONS = {
+    **{name[0]: f"att.{name}" for name in ("receptance", "key", "value", "output")},
+    "up": "ffn.key",
+    "down": "ffn.value",
+}
+
+
+def adapter_names(module: str) -> tuple[str, str]:
+    """PEFT's names for A and B of a module such as `model.layers.0.self_attn.q_proj`."""
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+def token_rows_name(matrix: str) -> str:
+    """PEFT's name for the trained rows of the embedding or the head. They are no delta."""
+    return f"base_model.model.{matrix.removesuffix('.weight')}.token_adapter.trainable_tokens_delta"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Each of the `targets` gains `scale` · x Aᵀ Bᵀ.
+
+    The adapter also has its own row of the embedding, and of the head, for each of the `tokens`.
+    The head's learn at `token_lr_scale` times the rate.
+    """
+
+    rank: int = 16
+    alpha: float = 32.0
+    targets: tuple[str, ...] = tuple(PROJECTIONS)
+    rank_stabilized: bool = False
+    tokens: tuple[int, ...] = ()
+    token_lr_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_size("LoRA's rank", self.rank, least=1)
+        check_positive("LoRA's alpha", self.alpha)
+        if not self.targets:
+            raise GradgateError("LoRA needs at least one target.")
+        for target in self.targets:
+            check_choice("A LoRA target", target, tuple(PROJECTIONS | RWKV_PROJECTIONS))
+        check_positive("The token rows' lr_scale", self.token_lr_scale)
+        for token in self.tokens:
+            check_size("A trained token", token, least=0)
+        if len(set(self.tokens)) < len(self.tokens):
+            raise GradgateError("An adapter cannot have two rows for one token.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
+
+
+def check_tuning(
+    lora: Lora | None, quantize: str | None, projections: Iterable[str], vocab_size: int
+) -> None:
+    if lora and (last := max(lora.tokens, default=0)) >= vocab_size:
+        raise GradgateError(
+            f"The adapter has a row for token {last:,}, but the model only {vocab_size:,} tokens."
+        )
+    for target in lora.targets if lora else ():
+        check_choice("A LoRA target", target, tuple(projections))
+    if quantize is not None:
+        check_choice("quantize", quantize, get_args(Quantization))

@@ -1,0 +1,54 @@
+"""The dtypes that a kernel can be checked in."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gradgate.gpu.tensor import BFLOAT16
+from gradgate.oracle.rounding import Rounding
+from gradgate.oracle.spec.errors import check_choice
+from gradgate.parity.rounded import shifted_rounding
+
+Dtype = np.dtype[Any]
+
+DTYPES: dict[str, Dtype] = {
+    "float64": np.dtype(np.float64),
+    "float32": np.dtype(np.float32),
+    "bfloat16": np.dtype(BFLOAT16),
+    "float16": np.dtype(np.float16),
+}
+
+
+def dtype_of(given: Any) -> Dtype:
+    """From a name or from any framework's own dtype."""
+    name = str(given).removeprefix("torch.")
+    if given is not None and not isinstance(given, str):
+        with suppress(TypeError, ValueError):
+            name = np.dtype(given).name
+    check_choice("dtype", name, tuple(DTYPES))
+    return DTYPES[name]
+
+
+def is_half(dtype: Dtype) -> bool:
+    return dtype.itemsize == 2
+
+
+def roundoff(dtype: Dtype) -> float:
+    """The largest relative error of one rounding."""
+    return float(np.spacing(dtype.type(1))) / 2
+
+
+def huge(dtype: Dtype) -> float:
+    """A factor by which two tensors may both grow or shrink without leaving the dtype's range."""
+    return 8 if dtype == np.float16 else 2**20
+
+
+def shifted_grids(dtype: Dtype, draws: int) -> Iterator[Rounding]:
+    """Roundings to the dtype's precision, each on another grid, so that each errs differently.
+
+    They never overflow or underflow: a kernel can avoid both by scaling.
+    """
+    bits = -int(np.log2(roundoff(dtype)))
+    return (shifted_rounding(bits, draw / draws) for draw in range(draws))

@@ -1,0 +1,155 @@
+"""Causal softmax attention."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.oracle.rounding import Rounding
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.check.cases import PLAIN, Case, Problem
+from gradgate.parity.check.dtypes import Dtype, huge
+from gradgate.parity.check.limits import Limits
+from gradgate.parity.check.ops.base import (
+    BY_HEAD,
+    HUGE,
+    SHORT,
+    TINY,
+    ZERO_KEYS,
+    Axes,
+    Op,
+    draw_positions,
+    draw_zeroed,
+)
+from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.references.attention import (
+    LONGEST_DENSE,
+    attention_backward,
+    attention_forward,
+)
+
+SHARP, LOCAL = "sharp scores", "local attention"
+HIGH, LOW = "scores near +120", "scores near -120"  # where exp leaves float32's range
+
+QUERY_TILE = 32
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    grouped: bool = False
+    documents: bool = False
+
+    name = "attention"
+    rounds = True
+    shortest = SHORT
+    least: ClassVar = {"B": 1, "T": 1, "H": 1, "N": 4}
+    table: ClassVar = [
+        ((3, 1, 4, 64), PLAIN),
+        ((3, 2, 6, 32), PLAIN),
+        ((2, 7, 6, 16), PLAIN),
+        ((2, 15, 3, 64), PLAIN),
+        ((3, 16, 2, 32), PLAIN),
+        ((2, 17, 4, 128), PLAIN),
+        ((3, 31, 1, 20), PLAIN),
+        ((1, 32, 6, 80), PLAIN),
+        ((2, 33, 3, 16), PLAIN),
+        ((1, 48, 4, 20), PLAIN),
+        ((1, 63, 4, 32), PLAIN),
+        ((2, 64, 3, 128), PLAIN),
+        ((3, 65, 2, 64), PLAIN),
+        ((1, 127, 2, 80), PLAIN),
+        ((2, 128, 1, 64), PLAIN),
+        ((1, 129, 3, 32), PLAIN),
+        ((1, 256, 2, 16), PLAIN),
+        ((1, 515, 1, 32), PLAIN),
+        ((2, 40, 3, 64), HUGE),
+        ((2, 48, 3, 32), TINY),
+        ((2, 50, 2, 16), ZERO_KEYS),
+        ((2, 70, 4, 32), HIGH),
+        ((2, 80, 4, 64), LOW),
+        ((2, 139, 2, 64), SHARP),
+        ((1, 257, 2, 64), LOCAL),
+    ]
+
+    @property
+    def signature(self) -> str:
+        return f"fn(q, k, v{', positions' * self.documents}) -> y"
+
+    def axes(self, tensor: str) -> Axes:
+        return BY_HEAD
+
+    def cases(self, limits: Limits) -> list[Case]:
+        cases = super().cases(limits)
+        if self.grouped and all(case.sizes["G"] == 1 for case in cases):
+            raise GradgateError(
+                "Grouped heads need limits that allow an H with several groups, such as 4."
+            )
+        return cases
+
+    def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
+        B, T, H, N = (case.sizes[size] for size in "BTHN")
+        G, factor = case.sizes.get("G", H), huge(dtype)
+        q, k, v, dy = (rng.standard_normal((B, T, heads, N)) for heads in (H, G, G, H))
+        if case.values == SHARP:
+            q *= 8
+        elif case.values == LOCAL:  # so that the last keys' gradients are as large as the first's
+            q += k.repeat(H // G, axis=2) * np.log(T) / N**0.5
+        elif case.values in (HIGH, LOW):
+            q[..., -1], k[..., -1] = 120 * N**0.5, 1 if case.values == HIGH else -1
+        elif case.values == HUGE:
+            q, k, v, dy = q / factor, k * factor, v * factor, dy * factor
+        elif case.values == TINY:
+            v, dy = v / factor, dy / factor
+        elif case.values == ZERO_KEYS:
+            k[:, draw_zeroed(rng, T)] = 0
+        positions = draw_positions(rng, B, T, self.documents)
+        return Problem(
+            {"q": q, "k": k, "v": v},
+            {"y": dy},
+            {"positions": positions} if self.documents else {},
+            zeros=("dq", "dk") if T == 1 else (),
+            # With those scores one channel, by chance small, is all of a row of dk.
+            by_row=case.values not in (HIGH, LOW),
+            hidden={"positions": positions, "selected": None, "chunk": 0},
+        )
+
+    def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
+        q, k, _ = problem.inputs.values()
+        B, T, H, N = q.shape
+        qkv = np.concatenate(list(problem.inputs.values()), axis=2).reshape(B * T, -1)
+        heads = Geometry(N=N, group=H // k.shape[2])
+        given: dict[str, Any] = {"qkv": qkv, "N": N, "group": heads.group, "rounding": rounding}
+        given |= problem.hidden
+        y = np.asarray(attention_forward(**given)["y"])
+        dqkv = np.asarray(attention_backward(problem.upstream["y"], **given)["out"])
+        dq, dk, dv = heads.heads_of(dqkv.reshape(B, T, -1))
+        if rounding:
+            dk, dv = (_summed_in_parts(x, heads.group, rounding) for x in (dk, dv))
+        return {"y": y.reshape(q.shape), "dq": dq, "dk": dk, "dv": dv}
+
+    def _fit(self, case: Case, limits: Limits) -> Case:
+        """With grouped heads, G key/value heads: two or more if H has such a divisor."""
+        case = super()._fit(case, limits)
+        if not self.grouped:
+            return case
+        H = case.sizes["H"]
+        G = next((n for n in range(2, int(H**0.5) + 1) if H % n == 0), 1)
+        return replace(case, sizes=case.sizes | {"G": G})
+
+    def _numbers(self, sizes: Mapping[str, int]) -> int:
+        B, T, H, N = (sizes[size] for size in "BTHN")
+        return B * T * H * max(3 * N, T if T <= LONGEST_DENSE else 0)
+
+
+def _summed_in_parts(x: Array, group: int, rounding: Rounding) -> Array:
+    """dk or dv, as if it were stored after each query head and each tile of later queries.
+
+    gradgate's kernels store it once, but PyTorch's need not. n roundings err √n times as much as
+    one, and the last of them is the stored result's.
+    """
+    later = np.arange(x.shape[1], 0, -1)[:, None, None]
+    parts = group * np.ceil(later / QUERY_TILE)
+    return x + np.sqrt(parts - 1) * (rounding(x) - x)

@@ -1,0 +1,99 @@
+"""Cross-entropy with ignored targets."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward
+from gradgate.oracle.rounding import Rounding
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.errors import check_choice
+from gradgate.parity.check.cases import PLAIN, Case, Problem
+from gradgate.parity.check.dtypes import Dtype, huge
+from gradgate.parity.check.ops.base import TINY, Axes, Op
+
+SHARP, TIED, ONE_TARGET = "sharp logits", "tied logits", "one target"
+HIGH, LOW = "logits near +120", "logits near -120"  # where exp leaves float32's range
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Op):
+    reduction: str = "none"
+
+    name = "cross_entropy"
+    least: ClassVar = {"T": 1, "V": 4}
+    table: ClassVar = [
+        ((1, 64), PLAIN),
+        ((2, 5), PLAIN),
+        ((5, 70001), PLAIN),
+        ((6, 32768), PLAIN),
+        ((7, 4099), PLAIN),
+        ((15, 31), PLAIN),
+        ((16, 32), PLAIN),
+        ((17, 33), PLAIN),
+        ((31, 1024), PLAIN),
+        ((32, 1025), PLAIN),
+        ((33, 16), PLAIN),
+        ((63, 129), PLAIN),
+        ((64, 63), PLAIN),
+        ((65, 128), PLAIN),
+        ((127, 65), PLAIN),
+        ((128, 127), PLAIN),
+        ((129, 256), PLAIN),
+        ((1031, 48), PLAIN),
+        ((18, 70), ONE_TARGET),
+        ((19, 96), TINY),
+        ((20, 300), SHARP),
+        ((21, 64), TIED),
+        ((22, 200), HIGH),
+        ((23, 70), LOW),
+    ]
+
+    def __post_init__(self) -> None:
+        check_choice("reduction", self.reduction, ("none", "mean", "sum"))
+
+    @property
+    def signature(self) -> str:
+        return "fn(logits, targets) -> loss"
+
+    def axes(self, tensor: str) -> Axes:
+        if tensor == "dlogits":
+            return "token", "class"
+        return ("token",) if self.reduction == "none" else ()
+
+    def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
+        T, V = case.sizes.values()
+        logits, rows = 2 * rng.standard_normal((T, V)), np.arange(T)
+        # In a large vocabulary one logit hardly matters. These do, the first and last among them.
+        peaks = np.where(rows % 3 == 2, rng.integers(V, size=T), (V - 1) * (1 - rows % 3))
+        logits[rows, peaks] = np.log(V) + 2
+        logits[0, 0] = -1  # its target; a confident hit would leave nothing to measure
+        targets = rng.integers(V, size=T)
+        targets[rng.random(T) < 0.3] = IGNORED
+        targets[:4] = [0, V - 1, peaks[2 % T], IGNORED][:T]
+        dloss = rng.uniform(0.5, 2, T) * rng.choice([-1, 1], T)
+        if case.values == ONE_TARGET:
+            targets[1:] = IGNORED
+        elif case.values == TINY:
+            logits, dloss = logits / huge(dtype), dloss / huge(dtype)
+        elif case.values == SHARP:
+            logits *= 16
+        elif case.values == TIED:
+            logits = np.minimum(np.round(logits), 2)
+        elif case.values in (HIGH, LOW):
+            logits += 120 if case.values == HIGH else -120
+        upstream = dloss if self.reduction == "none" else np.asarray(dloss[0])
+        rest = {"dlogits": (np.arange(V) != targets[:, None]) & (np.arange(V) != peaks[:, None])}
+        return Problem({"logits": logits}, {"loss": upstream}, {"targets": targets}, rest=rest)
+
+    def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
+        logits, targets = problem.inputs["logits"], np.asarray(problem.fixed["targets"])
+        share = 1 / np.count_nonzero(targets != IGNORED) if self.reduction == "mean" else 1
+        losses = share * cross_entropy_forward(logits, targets)
+        return {
+            "loss": losses if self.reduction == "none" else np.asarray(losses.sum()),
+            "dlogits": cross_entropy_backward(share * problem.upstream["loss"], logits, targets),
+        }

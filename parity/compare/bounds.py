@@ -1,0 +1,79 @@
+"""Every bound of the gate. None is ever widened to make a kernel pass."""
+
+import math
+
+from gradgate.oracle.spec.config import AdamW
+
+# max|gpu - oracle| / max|oracle|: for the whole model in `strict`, and for each replayed op
+# beyond the rounding of its stored result. Float32 products stay some fifty times below it, and
+# plain tf32 or bfloat16 products do not reach it.
+GATE = 1e-3
+
+# Absolute, for weights up to 1, where float32's own spacing is 1e-7. The settings make a missing
+# weight decay a thousand times larger than this.
+ADAMW = 1e-6
+ADAMW_SETTINGS = AdamW(lr=1e-2, weight_decay=0.1, max_grad_norm=1.0)
+
+# How far a selected block's score may fall short of the best, relative to the largest score.
+# The kernel scores in float32, after a mean over up to a few thousand keys.
+SELECTION = 1e-5
+
+# A graph replay against the same step run op by op. Every sum has a fixed order, so they are equal.
+GRAPH = 0.0
+
+# Two runs of the kernels that round alike, but may group the terms of a float32 sum differently.
+REGROUPED = 1e-5
+
+# Where a gradient is zero because its terms cancel, float64 leaves up to this share of the largest.
+ORACLE_NOISE = 1e-14
+
+# How much worse than the rounded oracle a kernel may be.
+MARGIN = 3
+ROUNDED_CEILING = 0.5  # at 1, a result of all zeros would pass
+
+# A few ill-conditioned tokens dominate a whole model's rounding error, so the rounded oracle runs
+# several times, rounding differently each time.
+COSINE_DRAWS = 4
+COSINE_CEILING = 0.5  # a larger bound would let a gradient point almost anywhere
+
+# The oracle's backward pass against finite differences, relative to a typical slope. Float64
+# cannot resolve that in a slope below this share of the function itself, so it is the least scale.
+DIFFERENCES = 1e-6
+FAINTEST_SLOPE = 1e-4
+
+# Where two runs of the kernels are compared, nothing tells a zero gradient from float32's noise.
+# So no tensor is measured against less than this share of the run's largest.
+FAINTEST_RESULT = 1e-3
+
+# A fuzzed case is ill-conditioned, and excused, if the rounded oracle misses too in one of this
+# many ways of rounding.
+EXCUSE_DRAWS = 32
+
+# Among thousands of cases the kernels also meet rare roundings. So an oracle that has come within
+# this factor of their error gets this many ways instead.
+NEAR_MISS = 5
+NEAR_MISS_DRAWS = 1024
+
+EXCUSED_SHARE = 0.05  # of a run's cases, at most
+FEWEST_CASES = 100  # a shorter run is too small a sample for a share, and counts as this many
+
+
+def rounded_op_bound(rounded_oracle_error: float) -> float:
+    """For an op that rounds intermediates, given the error of the oracle rounded alike."""
+    if not math.isfinite(rounded_oracle_error):
+        return GATE
+    return min(max(GATE, MARGIN * rounded_oracle_error), ROUNDED_CEILING)
+
+
+def cosine_bound(rounded_oracle_distance: float) -> float:
+    """On 1 - cosine, given the rounded oracle's worst. It grows as the angle's square.
+
+    If every gradient is zero, rounding turns none, and the bound is that of an angle of GATE.
+    """
+    return min(MARGIN**2 * rounded_oracle_distance or GATE**2 / 2, COSINE_CEILING)
+
+
+def excused_bound(rounded_oracle_error: float, bound: float) -> float:
+    """For a fuzzed check that missed `bound`. Where both miss, the kernel may not be far worse."""
+    misses = bound <= rounded_oracle_error < math.inf
+    return MARGIN * rounded_oracle_error if misses else bound

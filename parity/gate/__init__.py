@@ -1,0 +1,1 @@
+"""The gate: its cases, the replay of each op, and the short check before training."""

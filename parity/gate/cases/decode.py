@@ -1,0 +1,49 @@
+"""The gate for generation: a row fed in pieces through the key/value cache."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.models import dense_weights, model_logits
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.parity import samples
+from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.compare.metric import compare_all
+from gradgate.parity.gate.cases.model import same_step
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.report.results import CaseResult
+
+
+@dataclass(frozen=True)
+class DecodeCase:
+    """The oracle sees the whole row at once. `pieces` are the numbers of tokens fed."""
+
+    name: str
+    config: TransformerConfig
+    pieces: tuple[int, ...]
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
+        rng, config, replay = np.random.default_rng(seed), self.config, Replay()
+        weights, ends = samples.random_weights(rng, config), list(accumulate(self.pieces))
+        ids = rng.integers(config.vocab_size, size=ends[-1])
+
+        def fed(inspector: Replay | None) -> dict[str, Array]:
+            engine = KernelEngine(runtime, config, weights, precision, inspector=inspector)
+            decoder = engine.decoder(ids.size)
+            pieces = zip(ends, np.split(ids, ends[:-1]), strict=True)
+            return {f"logits[{end - 1}]": decoder.feed(piece.tolist()) for end, piece in pieces}
+
+        checked = fed(replay)
+        groups = {kinds.OPS: replay.checks(), kinds.GRAPH: same_step(fed(None), checked)}
+        if precision == "strict":
+            dense = dense_weights(config, weights, np.float64)
+            logits = model_logits(Batch.of(config.vocab_size, [ids]), dense, config)[0]
+            expected = {f"logits[{end - 1}]": logits[end - 1] for end in ends}
+            groups = {kinds.MODEL: compare_all(checked, expected, bounds.GATE)} | groups
+        return CaseResult(self.name, precision, groups)

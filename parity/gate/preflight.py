@@ -1,0 +1,216 @@
+"""The short gate that runs before training, and is remembered once it has passed."""
+
+import contextlib
+import gc
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from gradgate import gpu, oracle, parity
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.jobs import layer_count, recomputed_layers
+from gradgate.gpu.ops import nf4_matmul
+from gradgate.gpu.ops.lora import RANKS
+from gradgate.gpu.runtimes.autotune import kept_choice
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.gpu.segments import longest_job, segment_starts
+from gradgate.gpu.sources import Variant, cache_folder, digest
+from gradgate.oracle.spec.config import ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.nf4 import BLOCK
+from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.parity.gate.cases import CASES, RAGGED, gated_precisions
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.run import run_case
+from gradgate.parity.gate.variants import Case, Forced, applies, forced
+
+WHOLE_BLOCKS: dict[str, Any] = {"width": 2 * BLOCK, "ffn_width": 3 * BLOCK}
+SMALL_TOKENS = (74, 0, 31)  # whose rows a small model trains, out of its 75
+
+
+def gate_before_training(
+    runtime: Runtime,
+    config: ModelConfig,
+    precision: Precision,
+    shape: tuple[int, int],
+    accumulation_steps: int,
+    say: Callable[[str], None],
+    recompute: bool | int = False,
+    other_shapes: Iterable[tuple[int, int]] = (),
+) -> None:
+    """Small models like this one whole, then every op of this run's step at its largest shape.
+
+    Its `other_shapes` are checked too, where they take other kernels.
+    """
+    # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
+    shallow, batches = _shallow(config), min(accumulation_steps, 3)
+    recompute = _recomputed_alike(config, recompute, shallow)
+    shape, *other_shapes = (_few_segments(config, x) for x in (shape, *other_shapes))
+    step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
+    step = replace(step, other_shapes=tuple(sorted(set(other_shapes) - {shape})))
+    run = precision, repr(step), repr(runtime.tunes)
+    key = digest(runtime.device, runtime.toolchain, source_digest(), *run)
+    receipt = cache_folder("gates") / key
+    if _still_holds(receipt):
+        say(f"The gate has passed before with these kernels and sizes on {runtime.device}.")
+        return
+
+    say(f"Checking the kernels' gradients on {runtime.device} before the first step.")
+    programs = step.dry_programs(runtime, precision, [shape, *step.other_shapes])
+    cases = cases_wired_like(step, programs)
+    if not (cases and _reads_only_4_bits(shallow, programs)):
+        cases.insert(0, small_case(shallow, recompute))
+    runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
+    runtime.load({variant for case, p in runs for variant in step_variants(runtime, case, p)})
+    for case, case_precision in [*runs, (step, precision)]:
+        with threadpool_limits(1, "blas"):  # the references already run side by side
+            result = run_case(case, runtime, case_precision)
+        if not result.passed:
+            culprit = result.culprit
+            cause = f"{culprit.name} is wrong. {culprit}" if culprit else "it checked nothing."
+            raise GradgateError(
+                f"The gate failed on {case.name} in {case_precision}, so nothing was trained: "
+                f"{cause}"
+            )
+    gc.collect()  # the run needs the cases' memory
+    say("The gate passed.")
+    with contextlib.suppress(OSError):  # without a cache, the gate just runs again next time
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.write_text(json.dumps({key: runtime.choices}), "ascii")
+
+
+def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Variant]:
+    """What a step of the case launches, so that all cases' kernels compile side by side."""
+    if isinstance(case, Forced):
+        with forced(runtime, case.hopper, case.processors):
+            return step_variants(runtime, case.case, precision)
+    if not isinstance(case, ModelCase):
+        return set()
+    engine = case.engine(DryRuntime(runtime), no_weights(case.config), precision)
+    return engine.record(longest_job(case.config, (case.B, case.T), "update")).program.variants
+
+
+def _still_holds(receipt: Path) -> bool:
+    """It lists the products' algorithms that passed, and no others may have been chosen since."""
+    try:
+        choices = json.loads(receipt.read_text("ascii"))[receipt.name]
+        return all(kept_choice(name) == choice for name, choice in choices.items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def small_case_like(config: ModelConfig) -> ModelCase:
+    """`small_case` for a model of any depth, with nothing recomputed."""
+    return small_case(_shallow(config), recompute=False)
+
+
+def small_case(config: ModelConfig, recompute: bool | int) -> ModelCase:
+    """Wired like this run's shallow model, with the head on some of the rows."""
+    if isinstance(config, RwkvConfig):
+        return _small_rwkv(config, recompute)
+    return _small_transformer(config, recompute)
+
+
+def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]:
+    """Small models on the products that the step's `programs` take, and `small_case` does not."""
+    config, cases = step.config, list[Case]()
+    if isinstance(config, RwkvConfig):
+        return cases
+    files = {variant.file for program in programs for variant in program.variants}
+    small = _small_transformer(config, step.recompute)
+    assert isinstance(small.config, TransformerConfig)
+    if "hopper_matmul" in files:  # with more rows than a product on 4 bits takes
+        T = nf4_matmul.MOST_ROWS // small.B + 3 if config.quantize else small.T
+        folded = replace(small, name=f"{small.name}, on Hopper's products", T=T)
+        cases.append(Forced(folded, hopper=True))
+    whole = {name: size for name, size in WHOLE_BLOCKS.items() if not getattr(config, name) % BLOCK}
+    if "nf4_matmul" in files and whole:
+        packed = replace(small.config, **whole)
+        cases.append(replace(small, name=f"{small.name}, on 4 bits", config=packed))
+    return cases
+
+
+def _reads_only_4_bits(config: ModelConfig, programs: Sequence[Program]) -> bool:
+    """Then no layer is wired like `small_case`'s, whose matrices are decoded first."""
+    decodes = any(call.name == "nf4_decode" for program in programs for call in program.calls)
+    quantized = not isinstance(config, RwkvConfig) and config.quantize and not config.unquantized
+    return bool(quantized) and not decodes
+
+
+def _small_rwkv(config: RwkvConfig, recompute: bool | int) -> ModelCase:
+    ragged = CASES["rwkvx-ragged"]
+    assert isinstance(ragged, ModelCase)
+    small = replace(RAGGED, attention_blocks=0, segment=64) if config.segment else RAGGED
+    small = replace(
+        small, lora=_small_lora(config), quantize=config.quantize, train_only=config.train_only
+    )
+    if config.lora:  # so that its kernel takes the matrices that it takes in the run
+        small = replace(small, ffn_width=72 + config.ffn_width % 8)
+    recompute = _recomputed_alike(config, recompute, small)
+    batches = 1 if config.trains_base else 2  # adapters and states add up in their own ways
+    return replace(ragged, config=small, ignored=0.6, micro_batches=batches, recompute=recompute)
+
+
+def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:
+    kv_heads = min(config.kv_heads, 2)
+    small = replace(
+        config,
+        vocab_size=75,
+        width=72,
+        ffn_width=80 + config.ffn_width % 8,
+        heads=kv_heads * min(config.group, 3),
+        kv_heads=kv_heads,
+        lora=_small_lora(config),
+    )
+    name = "a small model like this run's"
+    return ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+
+
+def _small_lora(config: ModelConfig) -> Lora | None:
+    if not (lora := config.lora):
+        return None
+    tokens = SMALL_TOKENS[: len(lora.tokens)]
+    return replace(lora, rank=_small_rank(lora.rank), alpha=3, tokens=tokens)
+
+
+def _small_rank(rank: int) -> int:
+    """One that takes the same kernels: itself, or one beyond `RANKS` that is equal modulo 8."""
+    return min(rank, max(RANKS) + 1 + (rank - 1) % 8)
+
+
+def _recomputed_alike(config: ModelConfig, recompute: bool | int, other: ModelConfig) -> int:
+    """For the other model: none, all, or all but the last, which takes no more memory than some."""
+    count = recomputed_layers(config, recompute)
+    return count and layer_count(other) - (count < layer_count(config))
+
+
+def _shallow(config: ModelConfig) -> ModelConfig:
+    """The fewest layers that launch everything that the model does."""
+    if isinstance(config, RwkvConfig):  # its first and last blocks differ from the others
+        blocks, attention_blocks = min(config.rwkv_blocks, 3), min(config.attention_blocks, 1)
+        return replace(config, rwkv_blocks=blocks, attention_blocks=attention_blocks)
+    # The first layer is quantised throughout, and the second keeps dense whatever any layer does.
+    dense = sorted({f"model.layers.1.{name.split('.', 3)[-1]}" for name in config.unquantized})
+    return replace(config, layers=2, unquantized=tuple(dense))
+
+
+def _few_segments(config: ModelConfig, shape: tuple[int, int]) -> tuple[int, int]:
+    """A first, a middle and the last one. More would launch nothing new."""
+    B, T = shape
+    starts = segment_starts(config, T)
+    return B, T - starts.step * len(starts[3:])
+
+
+def source_digest() -> str:
+    """Of the kernels, their launchers, the oracle and the gate itself."""
+    folders = (Path(package.__path__[0]) for package in (gpu, oracle, parity))
+    files = (file for folder in folders for file in sorted(folder.rglob("*")))
+    sources = (file for file in files if file.suffix in (".py", ".cu", ".cuh", ".h"))
+    return digest(*(file.read_text("utf-8") for file in sources))

@@ -1,0 +1,73 @@
+"""Running a case on Hopper's kernels or on the portable ones, whichever the card would choose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from gradgate.gpu.runtimes.architectures import HOPPER
+from gradgate.gpu.runtimes.base import Runtime
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity.report.results import CaseResult
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult: ...
+
+
+def has_hopper(backend: str, architecture: int) -> bool:
+    """Later cards have other instructions."""
+    return backend == "emulated" or architecture == HOPPER
+
+
+def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:
+    return precision == "fast" and has_hopper(runtime.name, runtime.architecture)
+
+
+def needs_hopper(name: str, runtime: Runtime, precision: Precision) -> GradgateError:
+    """Why something of Hopper's cannot run, and the remedy."""
+    if precision != "fast":
+        return GradgateError(f"{name} checks Hopper's kernels, which run only in fast precision.")
+    return GradgateError(
+        f"{name} checks Hopper's kernels, which {runtime.device} cannot run; "
+        "use --backend emulated."
+    )
+
+
+@contextmanager
+def forced(runtime: Runtime, hopper: bool, processors: int = 2) -> Iterator[None]:
+    """With so few processors, small tensors fill the card, and a block takes several tiles."""
+    before = runtime.hopper, runtime.processors
+    runtime.hopper, runtime.processors = hopper and can_run_hopper(runtime, "fast"), processors
+    try:
+        yield
+    finally:
+        runtime.hopper, runtime.processors = before
+
+
+@dataclass(frozen=True)
+class Forced:
+    case: Case
+    hopper: bool
+    processors: int = 2
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
+        with forced(runtime, self.hopper, self.processors):
+            return self.case.run(runtime, precision, seed)
+
+
+def is_hoppers(case: Case) -> bool:
+    return isinstance(case, Forced) and case.hopper
+
+
+def applies(case: Case, runtime: Runtime, precision: Precision) -> bool:
+    """A case of Hopper's kernels has nothing to check where they do not run."""
+    return not is_hoppers(case) or can_run_hopper(runtime, precision)

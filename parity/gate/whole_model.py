@@ -1,0 +1,137 @@
+"""A whole model's loss and gradients against the oracle's."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+
+from gradgate.oracle.models import loss_and_grads, model_logits
+from gradgate.oracle.rounding import Rounding, exact, rounded_products
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import Batch, loss_weights
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import (
+    LEAST_SCALE,
+    Check,
+    compare,
+    compare_all,
+    compare_direction,
+    largest,
+    to_bfloat16,
+)
+from gradgate.parity.compare.position import Frame, Tokens
+
+# Takes the loss, the first micro-batch's logits and the gradients.
+Checker = Callable[[float, Array, Grads], list[Check]]
+
+
+class Problem(NamedTuple):
+    """One step's inputs. `selections` are the GPU's own, which the replay has checked."""
+
+    config: ModelConfig
+    weights: Weights
+    batches: Sequence[Batch]
+    l2wrap: bool
+    selections: Sequence[Array]
+    zeros: Sequence[str]  # patterns of the parameters whose gradient is zero by structure
+
+
+def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> list[Check]:
+    return value_checker(problem)(loss, logits, grads)
+
+
+def value_checker(problem: Problem) -> Checker:
+    """For `strict`. The oracle runs once, however many results are then held to it."""
+    with rounded_products(exact):
+        expected_loss, expected_logits, expected = oracle_values(problem)
+    results = {"loss": np.array(expected_loss), "logits": expected_logits}
+    scale = _zero_scales(problem, results).get
+    frame = Frame(("batch", "token", "logit"), Tokens(problem.batches[0].positions))
+
+    def check(loss: float, logits: Array, grads: Grads) -> list[Check]:
+        return [
+            compare("loss", np.array(loss), results["loss"], bounds.GATE, scale("loss", 0)),
+            compare("logits", logits, expected_logits, bounds.GATE, scale("logits", 0), frame),
+            *compare_all(grads, expected, bounds.GATE, _zero_scales(problem, expected)),
+        ]
+
+    return check
+
+
+def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
+    return compare_all(grads, _gradients(problem, exact), bounds.GATE)
+
+
+def check_directions(problem: Problem, grads: Grads) -> list[Check]:
+    return direction_checker(problem)(grads)
+
+
+def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
+    """For `fast`: each gradient may turn only so much further than rounding alone turns any."""
+
+    def worst_distance(draw: int) -> float:
+        stretch = 1 + draw / 7  # moves the grid of bfloat16 values, and so redraws every error
+        rounded = _gradients(problem, lambda x: to_bfloat16(x * stretch) / stretch)
+        return max(c.error for c in compare_all(rounded, expected, 1, scales, compare_direction))
+
+    expected = _gradients(problem, exact)
+    scales = _zero_scales(problem, expected)
+    with ThreadPoolExecutor() as pool:
+        bound = bounds.cosine_bound(max(pool.map(worst_distance, range(bounds.COSINE_DRAWS))))
+    return lambda grads: compare_all(grads, expected, bound, scales, compare_direction)
+
+
+def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:
+    """The loss, the first micro-batch's logits and the gradients, rounded as the caller has set."""
+    (loss, grads), (batch, selections) = _oracle(problem), micro_batches(problem)[0]
+    return loss, model_logits(batch, _widened(problem.weights), problem.config, selections), grads
+
+
+def micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
+    """Each with its selections, by the attention block's number."""
+    each = len(problem.selections) // len(problem.batches)
+    return [
+        (batch, dict(enumerate(problem.selections[index * each :][:each])))
+        for index, batch in enumerate(problem.batches)
+    ]
+
+
+def _gradients(problem: Problem, rounding: Rounding) -> Grads:
+    with rounded_products(rounding):
+        return _oracle(problem)[1]
+
+
+def _oracle(problem: Problem) -> tuple[float, Grads]:
+    weights, shares = _widened(problem.weights), loss_weights(problem.batches, problem.l2wrap)
+    outcomes = [
+        loss_and_grads(batch, weights, problem.config, shares, selections)
+        for batch, selections in micro_batches(problem)
+    ]
+    losses, grads = zip(*outcomes, strict=True)
+    return sum(losses), {name: np.add.reduce([x[name] for x in grads]) for name in grads[0]}
+
+
+def _widened(weights: Weights) -> Weights:
+    return {name: x.astype(np.float64) for name, x in weights.items()}
+
+
+def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
+    """A declared zero is measured against the largest gradient of its layer, or else of any.
+
+    If all that is trained has none, a share of the logits' gradient is the only scale left.
+    """
+    sizes, scales = {name: largest(grad) for name, grad in expected.items()}, {}
+    overall = max(sizes.values()) or LEAST_SCALE
+    noise = bounds.ORACLE_NOISE * overall
+    trained = sum(batch.trained for batch in problem.batches)
+    if trained and overall < bounds.ORACLE_NOISE / trained:
+        overall, noise = bounds.FAINTEST_RESULT / trained, bounds.ORACLE_NOISE / trained
+    for name, size in sizes.items():
+        if size <= noise and any(fnmatchcase(name, pattern) for pattern in problem.zeros):
+            layer = name.removesuffix(".weight").rpartition(".")[0] + "."
+            nearby = max((x for n, x in sizes.items() if n.startswith(layer)), default=0)
+            scales[name] = nearby if nearby > noise else overall
+    return scales
