@@ -1,4 +1,4 @@
-"""Write the gate's page for a planted bug: the one of which the README shows a picture."""
+"""Write the gate's HTML report for one planted bug. The README shows a picture of it."""
 
 import sys
 from pathlib import Path

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from scripts.markdown import table
-from scripts.peer_chart import Race, chart
+from scripts.peer_chart import Comparison, chart
+from scripts.record_figure import Report, share_of_bound
 
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 HEADLINES = {
@@ -17,9 +18,9 @@ HEADLINES = {
     "qwen3-4b-qlora": "The same on 4 × 2,048 tokens",
     "qwen3-4b-qlora-lean": "The same, recomputing activations",
 }
-# The kinds of check in the gate's report, each by the word before its tensors' names.
+# The rows of the gate's table, by precision and kind of check.
 CHECKS = {
-    ("strict", ""): "`strict`, whole model",
+    ("strict", "model"): "`strict`, whole model",
     ("strict", "l2wrap"): "`strict`, L2Wrap alone",
     ("strict", "op"): "`strict`, ops replayed",
     ("fast", "op"): "`fast`, ops replayed",
@@ -39,11 +40,9 @@ PEER_NAMES = {
     "unsloth": ("Unsloth", "unsloth"),
 }
 
-Report = dict[str, Any]
-
 
 class Peer(NamedTuple):
-    """One that has a `version` ran side by side with gradgate."""
+    """Another implementation's result. It has a `version` if it ran side by side with ours."""
 
     name: str
     ms: float
@@ -59,6 +58,7 @@ def read(name: str) -> Report:
 
 
 def card(report: Report) -> str:
+    """Return the paragraph that names a report's GPU and toolchain."""
     return f"{report['device']}; {report['toolchain']}.\n\n"
 
 
@@ -87,14 +87,14 @@ def headlines(report: Report, planted_bugs: Report) -> str:
 def parity(report: Report) -> str:
     def row(precision: str, kind: str) -> list[str]:
         checks = [
-            (error, case["bounds"][name], name.rpartition(" ")[2], case["name"])
+            case["worst"][kind] | {"case": case["name"]}
             for case in report["cases"]
-            for name, error in case["errors"].items()
-            if (case["precision"], name.rpartition(" ")[0]) == (precision, kind)
+            if case["precision"] == precision and kind in case["worst"]
         ]
-        error, bound, tensor, case = max(checks, key=lambda x: x[0] and x[0] / x[1])
-        figures = f"{error:.1e}", f"{bound:.1e}"
-        return [CHECKS[precision, kind], f"{len(checks):,}", f"`{tensor}` in `{case}`", *figures]
+        worst, tensors = max(checks, key=share_of_bound), sum(check["of"] for check in checks)
+        figures = f"{worst['error']:.1e}", f"{worst['bound']:.1e}"
+        where = f"`{worst['tensor']}` in `{worst['case']}`"
+        return [CHECKS[precision, kind], f"{tensors:,}", where, *figures]
 
     passed = [case["passed"] for case in report["cases"]]
     headings = ["Check", "Tensors", "Closest to its bound", "Error", "Bound"]
@@ -119,7 +119,7 @@ def bench(report: Report) -> str:
 
 
 def portable(report: Report, own: Report) -> str:
-    """Beside the times of the card's `own` kernels."""
+    """Tabulate the portable kernels' times against those of the GPU's `own` kernels."""
     own_ms = {(w["name"], w["precision"]): w["ms"] for w in own["workloads"]}
 
     def row(w: Report) -> list[str]:
@@ -131,7 +131,7 @@ def portable(report: Report, own: Report) -> str:
 
 
 def peers_of(w: Report) -> list[Peer]:
-    """The fastest first. Each has the shorter of its recorded time and its time side by side."""
+    """List a workload's peers, fastest first, each at its best recorded or side-by-side time."""
     found = []
     if recorded := read("peers").get(w["name"]):
         found.append(Peer(recorded["name"], recorded["ms"], recorded.get("gib")))
@@ -148,7 +148,7 @@ def peers_of(w: Report) -> list[Peer]:
 
 
 def with_peers(report: Report) -> list[tuple[Report, list[Peer]]]:
-    """The workloads in bfloat16 that have any."""
+    """Pair each bfloat16 workload that has peers with those peers."""
     pairs = ((w, peers_of(w)) for w in report["workloads"] if w["precision"] == "fast")
     return [(w, found) for w, found in pairs if found]
 
@@ -165,8 +165,8 @@ def peers(report: Report) -> str:
 
 
 def peers_chart(report: Report) -> str:
-    races = [Race(w["name"], w["ms"], str(best), best.ms) for w, (best, *_) in with_peers(report)]
-    return chart(f"Time of a step in bfloat16 on an {report['device']}", races)
+    rows = [Comparison(w["name"], w["ms"], str(x), x.ms) for w, (x, *_) in with_peers(report)]
+    return chart(f"Time of a step in bfloat16 on an {report['device']}", rows)
 
 
 def floors(report: Report) -> str:

@@ -1,4 +1,4 @@
-"""Writing Markdown."""
+"""Formats Markdown tables."""
 
 from collections.abc import Iterable, Sequence
 

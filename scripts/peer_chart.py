@@ -8,27 +8,27 @@ LEFT, BAR, WIDTH, ROW, TOP = 160, 380, 780, 46, 44  # pixels
 OURS, THEIRS = "#0e7490", "#b8c0cc"
 
 
-class Race(NamedTuple):
+class Comparison(NamedTuple):
     workload: str
     ms: float
     peer: str
     peer_ms: float
 
 
-def chart(title: str, races: Sequence[Race]) -> str:
-    """Each pair of bars has a scale of its own, on which the slower one has the full length."""
-    height = TOP + ROW * len(races)
+def chart(title: str, rows: Sequence[Comparison]) -> str:
+    """Draw a pair of bars for each workload, scaled so that the slower has the full length."""
+    height = TOP + ROW * len(rows)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}"'
         ' font-family="sans-serif" font-size="13" fill="#1c212b">',
         f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
         _text(16, 24, title, 'font-weight="bold"'),
     ]
-    for number, race in enumerate(races):
-        y, scale = TOP + ROW * number, BAR / max(race.ms, race.peer_ms)
-        parts.append(_text(LEFT - 10, y + 21, race.workload, 'text-anchor="end"'))
-        parts += _bar(y, scale * race.ms, OURS, f"gradgate, {race.ms:.4g} ms")
-        parts += _bar(y + 17, scale * race.peer_ms, THEIRS, f"{race.peer}, {race.peer_ms:.4g} ms")
+    for number, row in enumerate(rows):
+        y, scale = TOP + ROW * number, BAR / max(row.ms, row.peer_ms)
+        parts.append(_text(LEFT - 10, y + 21, row.workload, 'text-anchor="end"'))
+        parts += _bar(y, scale * row.ms, OURS, f"gradgate, {row.ms:.4g} ms")
+        parts += _bar(y + 17, scale * row.peer_ms, THEIRS, f"{row.peer}, {row.peer_ms:.4g} ms")
     return "\n".join([*parts, "</svg>\n"])
 
 

@@ -8,7 +8,7 @@ Table = tuple[list[str], list[list[str]]]
 
 
 class Network(NamedTuple):
-    """Assumed, not measured: a ring's GB/s, and the microseconds of each of its hops."""
+    """An assumed interconnect: a ring's bandwidth in GB/s, and each hop's latency in µs."""
 
     name: str
     ranks: int
@@ -22,12 +22,12 @@ NETWORKS = (
     Network("64, InfiniBand", 64, 150, 5),
     Network("64, Ethernet", 64, 10, 10),
 )
-DEALT_GB_PER_S = 2
+SCATTER_GB_PER_S = 2  # at which the first rank sends the others their batches
 BYTES_PER_TOKEN = 12
 
 
 def expected_ms(alone: Report, tokens: int, network: Network) -> float:
-    """From one rank's step without collectives, in which it takes so many `tokens`."""
+    """Estimate a step on `network` from one rank's step of `tokens` without collectives."""
     others = network.ranks - 1
 
     def collective(nbytes: int) -> float:
@@ -37,7 +37,7 @@ def expected_ms(alone: Report, tokens: int, network: Network) -> float:
     for complete, nbytes in zip(alone["complete_ms"], alone["reduced_bytes"], strict=True):
         reduced = max(reduced, complete) + collective(nbytes)
     update = alone["ms"] - alone["complete_ms"][-1]
-    host = alone["batches_ms"] + others * tokens * BYTES_PER_TOKEN / DEALT_GB_PER_S / 1e6
+    host = alone["batches_ms"] + others * tokens * BYTES_PER_TOKEN / SCATTER_GB_PER_S / 1e6
     return max(reduced + collective(0) + update + collective(alone["gathered_bytes"]), host)
 
 

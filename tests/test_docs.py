@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from scripts.command_reference import command_reference, commands
 from scripts.doc_tables import CHART, PAGES, TABLES, filled
 from scripts.figure_tables import peers, peers_chart, read
+from scripts.record_figure import record
 from scripts.scaling_tables import Network, expected_ms
 
 STALE = "run python -m scripts.doc_tables"
@@ -16,8 +18,31 @@ def test_the_generated_tables_are_those_of_the_reports_and_the_code():
     assert [filled(page) for page in pages] == pages, STALE
 
 
-def test_so_is_the_chart():
+def test_the_chart_is_that_of_the_benchmarks_report():
     assert CHART.read_text("utf-8") == peers_chart(read("bench")), STALE
+
+
+def test_a_record_keeps_each_cases_verdict_and_worst_tensors_on_one_line():
+    errors = {"loss": 2e-4, "logits": 1e-5, "op a.y": 2e-3, "op b.y": 9e-4, "graph loss": 0}
+    bounds = dict.fromkeys(errors, 1e-3) | {"op a.y": 1e-2, "graph loss": 0}
+    good = {"name": "b", "precision": "fast", "passed": True, "errors": errors, "bounds": bounds}
+    bad = good | {"name": "a", "passed": False, "errors": errors | {"logits": None}}
+    text = record({"device": "GPU", "cases": [good, bad]})
+    assert text == record({"device": "GPU", "cases": [bad, good]})
+    assert len(text.splitlines()) == 2 + 2
+    first, second = json.loads(text)["cases"]
+    assert (first["passed"], first["worst"]["model"]["tensor"]) == (False, "logits")
+    assert second["worst"] == {
+        "model": {"tensor": "loss", "error": 2e-4, "bound": 1e-3, "of": 2},
+        "op": {"tensor": "b.y", "error": 9e-4, "bound": 1e-3, "of": 2},
+        "graph": {"tensor": "loss", "error": 0, "bound": 0, "of": 1},
+    }
+
+
+def test_a_record_of_planted_bugs_drops_their_details():
+    kept = {"name": "a", "file": "a.cu", "status": "caught", "backend": "cuda", "named": "op"}
+    text = record({"passed": True, "bugs": [kept | {"detail": "Many words."}]})
+    assert json.loads(text) == {"passed": True, "bugs": [kept]}
 
 
 def test_each_command_lists_its_flags_and_a_shared_one_is_explained_once():

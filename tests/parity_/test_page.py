@@ -1,12 +1,10 @@
 """The HTML report."""
 
 import base64
-import json
 import math
 import re
 import zlib
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,12 +12,10 @@ import pytest
 from gradgate.parity.compare.kinds import COSINE, MODEL, OPS
 from gradgate.parity.compare.metric import Check, Origin, compare, compare_direction
 from gradgate.parity.compare.position import Frame
-from gradgate.parity.gate.cases import CASES, QWEN3_LORA, RAGGED
+from gradgate.parity.gate.cases import QWEN3_LORA, RAGGED
 from gradgate.parity.report.layers import layers_of
 from gradgate.parity.report.page import MOST_MAPS, plots, render_page
 from gradgate.parity.report.results import CaseResult
-
-RECORDED = Path(__file__).parents[2] / "docs" / "figures" / "parity-emulated.json"
 
 
 class Page(HTMLParser):
@@ -115,21 +111,22 @@ def test_text_stays_text_and_nothing_is_fetched():
     assert not re.search(r"https?:|url\(|@import|href", page.html)
 
 
-def test_the_whole_gate_is_a_small_file_with_every_tensor():
-    cases = []
-    for recorded in json.loads(RECORDED.read_text("utf-8"))["cases"]:
-        groups = {}
-        for full, error in recorded["errors"].items():
-            kind, _, name = full.rpartition(" ")
-            origin = Origin(name.partition(".")[0], 0, "forward") if kind == OPS else None
-            check = Check(name, error, recorded["bounds"][full], origin=origin)
-            groups.setdefault(kind or MODEL, []).append(check)
-        config = getattr(CASES[recorded["name"]], "config", None)
-        layers = layers_of(config) if config else ()
-        cases.append(CaseResult(recorded["name"], recorded["precision"], groups, layers))
+def test_a_report_as_large_as_the_gates_is_a_small_file_with_every_tensor(rng):
+    layers = tuple(f"rwkv.blocks.{i}" for i in range(3))
+    weights = [f"{layer}.att.weight{i}" for layer in layers for i in range(22)]
+    results = [(f"some_op{i}_backward", f"dx{j}") for i in range(8) for j in range(3)]
+
+    def passing(name, origin=None):
+        return Check(name, 10 ** rng.uniform(-8, -4), 1e-3, origin=origin)
+
+    def groups():
+        ops = [passing(f"{op}.{result}", Origin(op, 0, "backward")) for op, result in results]
+        return {MODEL: [passing(name) for name in weights], OPS: ops}
+
+    cases = [CaseResult(f"case {number}", "strict", groups(), layers) for number in range(112)]
     page = Page(cases)
     assert "✓ Passed" in page.texts
-    assert len(page.all("p")) >= 0.99 * sum(len(case.checks) for case in cases) > 5000
+    assert len(page.all("p")) == sum(len(case.checks) for case in cases) > 10_000
     assert len(page.html.encode()) < 1 << 20
 
 
