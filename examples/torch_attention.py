@@ -1,4 +1,4 @@
-"""PyTorch's attention passes. A copy with the same forward and one slip in its backward fails.
+"""PyTorch's attention passes. A copy with the same forward and one bug in its backward fails.
 
 python examples/torch_attention.py
 gradgate check attention examples/torch_attention.py:attention --dtype bfloat16
@@ -14,7 +14,7 @@ import gradgate
 
 
 def attention(q, k, v):
-    """gradgate's layout is [B, T, H, N], and PyTorch's is [B, H, T, N]."""
+    """Causal attention on gradgate's layout, [B, T, H, N]. PyTorch's is [B, H, T, N]."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     grouped = k.shape[1] < q.shape[1]
     return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped).transpose(1, 2)

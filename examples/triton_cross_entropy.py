@@ -16,35 +16,33 @@ BLOCK = 1024
 
 
 @triton.jit
-def forward_kernel(logits, targets, losses, log_totals, V: tl.constexpr, block: tl.constexpr):
-    """One program a row, with a running maximum."""
+def forward_kernel(logits, targets, losses, lses, V: tl.constexpr, block: tl.constexpr):
+    """Compute a row's loss and log-sum-exp, with a running maximum."""
     row = tl.program_id(0).to(tl.int64)
-    peak = tl.full((), float("-inf"), tl.float32)
+    row_max = tl.full((), float("-inf"), tl.float32)
     total = tl.zeros((), tl.float32)
     for start in range(0, V, block):
         column = start + tl.arange(0, block)
         x = tl.load(logits + row * V + column, column < V, float("-inf")).to(tl.float32)
-        higher = tl.maximum(peak, tl.max(x))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
-        peak = higher
-    log_total = peak + tl.log(total)
+        new_max = tl.maximum(row_max, tl.max(x))
+        total = total * tl.exp(row_max - new_max) + tl.sum(tl.exp(x - new_max))
+        row_max = new_max
+    lse = row_max + tl.log(total)
     target = tl.load(targets + row)
     wanted = tl.load(logits + row * V + tl.maximum(target, 0)).to(tl.float32)
-    tl.store(losses + row, tl.where(target == -100, 0.0, log_total - wanted))
-    tl.store(log_totals + row, log_total)
+    tl.store(losses + row, tl.where(target == -100, 0.0, lse - wanted))
+    tl.store(lses + row, lse)
 
 
 @triton.jit
-def backward_kernel(
-    dlosses, logits, targets, log_totals, dlogits, V: tl.constexpr, block: tl.constexpr
-):
-    """One program a block of a row."""
+def backward_kernel(dlosses, logits, targets, lses, dlogits, V: tl.constexpr, block: tl.constexpr):
+    """Compute one block of a row of dlogits."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * block + tl.arange(0, block)
     target = tl.load(targets + row)
     weight = tl.where(target == -100, 0.0, tl.load(dlosses + row))
     x = tl.load(logits + row * V + column, column < V, float("-inf")).to(tl.float32)
-    p = tl.exp(x - tl.load(log_totals + row))
+    p = tl.exp(x - tl.load(lses + row))
     tl.store(dlogits + row * V + column, weight * tl.where(column == target, p - 1, p), column < V)
 
 
@@ -52,17 +50,17 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits, targets):
         T, V = logits.shape
-        losses, log_totals = (logits.new_empty(T, dtype=torch.float32) for _ in range(2))
-        forward_kernel[(T,)](logits, targets, losses, log_totals, V, BLOCK)
-        ctx.save_for_backward(logits, targets, log_totals)
+        losses, lses = (logits.new_empty(T, dtype=torch.float32) for _ in range(2))
+        forward_kernel[(T,)](logits, targets, losses, lses, V, BLOCK)
+        ctx.save_for_backward(logits, targets, lses)
         return losses
 
     @staticmethod
     def backward(ctx, dlosses):
-        logits, targets, log_totals = ctx.saved_tensors
+        logits, targets, lses = ctx.saved_tensors
         (T, V), dlogits = logits.shape, torch.empty_like(logits)
         grid = T, triton.cdiv(V, BLOCK)
-        backward_kernel[grid](dlosses.contiguous(), logits, targets, log_totals, dlogits, V, BLOCK)
+        backward_kernel[grid](dlosses.contiguous(), logits, targets, lses, dlogits, V, BLOCK)
         return dlogits, None
 
 

@@ -1,4 +1,4 @@
-"""The least that a launch must do: its products, or moving each of its tensors once."""
+"""Counts the least work of a launch, for a roofline: its FLOPs, and each tensor moved once."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch
 from gradgate.gpu.ops.hopper_matmul import SWIGLU, SWIGLU_BACKWARD
 from gradgate.gpu.tensor import Tensor
 
-# A signature only shows that these are written. They are read first.
+# Tensors that a kernel reads and then overwrites, so they count twice.
 IN_PLACE = {
     "activation_forward": ("x",),
     "activation_backward": ("dy",),
@@ -18,7 +18,7 @@ IN_PLACE = {
     "rotary_backward": ("dqkv",),
     "swiglu_backward": ("gate_up",),
 }
-# Of these a kernel may touch very little, so they do not count.
+# Tensors of which a kernel may touch very little, so they do not count.
 IN_PART = {
     "embedding_forward": ("table",),
     "embedding_pieces": ("dy", "pieces"),
@@ -47,23 +47,23 @@ def work_of(launch: Launch) -> Work:
         return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
     if ("ENDING", SWIGLU_BACKWARD) in launch.variant.defines:
-        names += ("gate_up",)  # which only this ending reads
+        names += ("gate_up",)  # which only this epilogue reads
     whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
     if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
-        return Work(_product_flops(launch), moved)
+        return Work(_matmul_flops(launch), moved)
     attends = launch.name.removeprefix("hopper_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)
 
 
-def _product_flops(launch: KernelLaunch) -> float:
+def _matmul_flops(launch: KernelLaunch) -> float:
     sizes = {name: x for name, x in launch.arguments.items() if isinstance(x, int)}
     halves = 2 if ("ENDING", SWIGLU) in launch.variant.defines else 1
     return 2 * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
 
 
 def _attention_flops(launch: KernelLaunch) -> float:
-    """Each kernel owes two products, on rows of one document. Recomputed scores do not count."""
+    """Count two matmuls a kernel, with one document a row. Recomputed scores do not count."""
     positions, listed = launch.arguments["positions"], launch.arguments.get("queries")
     H, chunk = launch.arguments["H"], launch.arguments.get("chunk", launch.arguments["T"])
     assert isinstance(positions, Tensor) and isinstance(H, int) and isinstance(chunk, int)

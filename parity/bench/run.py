@@ -1,7 +1,7 @@
 """Gates each workload, then measures it."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.bench import timing
 from gradgate.parity.bench.floors import Ceilings
 from gradgate.parity.bench.workloads import Workload
-from gradgate.parity.compare import kinds
+from gradgate.parity.compare.kinds import MODEL, OPS
 from gradgate.parity.gate.cases import CASES, PRECISIONS, gated_precisions
 from gradgate.parity.gate.run import GateReport, run_gate
 from gradgate.parity.peers.launch import Answer, run_peer
@@ -23,7 +23,7 @@ from gradgate.parity.report.results import CaseResult
 
 @dataclass
 class Measurement:
-    """`gate_error` is the largest error of any tensor or op in this workload's own checks.
+    """A workload's speed and memory in one precision, and the largest error in its own checks.
 
     `peers` holds each peer's ms, and the two fields after it have the same keys.
     """
@@ -44,7 +44,7 @@ class Measurement:
 
 @dataclass
 class BenchReport:
-    """`gate` holds the standard cases and then the workloads' own."""
+    """A benchmark's results. `gate` holds the standard cases and then the workloads' own."""
 
     gate: GateReport
     ceilings: dict[Precision, Ceilings] = field(default_factory=dict)
@@ -74,10 +74,11 @@ class BenchReport:
 
 
 class Benchmark:
+    """Gates and times workloads on a GPU, then times each of the `peers` on those that it has."""
+
     def __init__(
         self, runtime: Runtime, console: Console, peers: Sequence[str], profile: bool
     ) -> None:
-        """Each of the `peers` is timed after us, on the workloads that it has."""
         if runtime.name != "cuda":
             raise GradgateError("Only a GPU is timed, so there is no throughput to report.")
         self._runtime, self._console, self._peers, self._profile = runtime, console, peers, profile
@@ -88,7 +89,7 @@ class Benchmark:
         precision: Precision | None,
         save: Callable[[BenchReport], None] = lambda report: None,
     ) -> BenchReport:
-        """Without `precision`, each workload runs in its usual ones. A failed check ends it all.
+        """Run each workload in `precision`, or else in its usual ones, until a check fails.
 
         `save` gets the report after each workload or peer, so that an interruption loses little.
         """
@@ -102,8 +103,11 @@ class Benchmark:
             if not report.gate.passed:
                 report.workloads.clear()
             save(report)
+        timed = [w for w in workloads if any(m.name == w.case.name for m in report.workloads)]
         for peer in self._peers:
-            for name, answer in _time_peer(peer, workloads, report):
+            gc.collect()  # the peer gets the whole GPU
+            specs = {w.case.name: w.peer_spec() for w in timed if peer in w.peers}
+            for name, answer in run_peer(peer, specs):
                 report.add_peer(peer, name, answer)
                 save(report)
         return report
@@ -149,10 +153,7 @@ class Benchmark:
         ceilings = report.ceilings[precision]
         floor_ms = workload.work(gated.program).least_ms(ceilings)
         own = [result for result in apart + gated.checks if result.precision == precision]
-        counted = kinds.MODEL, kinds.OPS
-        checks = (
-            check for result in own for kind in counted for check in result.groups.get(kind, ())
-        )
+        checks = (c for r in own for kind in (MODEL, OPS) for c in r.groups.get(kind, ()))
         worst = max(checks, key=lambda check: check.error)
         return Measurement(
             name=case.name,
@@ -170,13 +171,3 @@ class Benchmark:
         print_case(self._console, done)
         report.gate.cases.extend(done)
         return report.gate.passed
-
-
-def _time_peer(
-    peer: str, workloads: Sequence[Workload], report: BenchReport
-) -> Iterator[tuple[str, Answer]]:
-    """On those of its workloads for which we have a time."""
-    gc.collect()  # the peer gets the whole card
-    timed = {measurement.name for measurement in report.workloads}
-    shared = (w for w in workloads if peer in w.peers and w.case.name in timed)
-    return run_peer(peer, {w.case.name: w.peer_spec() for w in shared})

@@ -1,4 +1,4 @@
-"""The benchmark's results on a terminal."""
+"""Prints the benchmark's results on a terminal."""
 
 from rich.console import Console
 from rich.table import Table
@@ -17,23 +17,14 @@ def print_report(console: Console, report: BenchReport) -> None:
 
     table = _table(report.gate.runtime.device, "", "ms", "tokens/s", "of peak", "GiB")
     for w in report.workloads:
-        numbers = (
-            f"{w.ms:.2f}",
-            f"{w.tokens_per_s:,}",
-            f"{w.share_of_peak:.0%}",
-            f"{w.peak_gib:.1f}",
-        )
-        table.add_row(w.name, w.precision, *numbers)
+        speed = f"{w.ms:.2f}", f"{w.tokens_per_s:,}", f"{w.share_of_peak:.0%}"
+        table.add_row(w.name, w.precision, *speed, f"{w.peak_gib:.1f}")
         for peer, ms in w.peers.items():
             table.add_row(f"  {peer}", "", f"{ms:.2f}", "", "", f"{w.peer_gib[peer]:.1f}")
     console.print(table)
     for precision, ceilings in report.ceilings.items():
-        console.print(
-            Text(
-                f"Measured peak in {precision}: {ceilings.flops_per_s / 1e12:.0f} TFLOP/s, "
-                f"{ceilings.bytes_per_s / 1e12:.2f} TB/s."
-            )
-        )
+        peak = f"{ceilings.flops_per_s / 1e12:.0f} TFLOP/s, {ceilings.bytes_per_s / 1e12:.2f} TB/s"
+        console.print(Text(f"Measured peak in {precision}: {peak}."))
     for name, reason in report.not_run.items():
         console.print(Text(f"Not run: {name}. {reason}", "yellow"))
 

@@ -1,4 +1,4 @@
-"""Clocks: a step's wall time, a program's profile, and the card's own ceilings."""
+"""Measures a step's wall time, a program's profile, and the GPU's peak rates."""
 
 import statistics
 import time
@@ -21,9 +21,9 @@ WARM_UPS = 3
 
 
 class Profile(NamedTuple):
-    """Milliseconds, largest first. Launches run one at a time, so they need not sum to a step.
+    """Milliseconds by phase and by kernel, largest first, and the kernels' least possible times.
 
-    `floors` are the kernels' least possible times.
+    Launches run one at a time, so they need not sum to a step.
     """
 
     phases: dict[str, float]
@@ -32,7 +32,7 @@ class Profile(NamedTuple):
 
 
 def median_ms(step: Callable[[], object], steps: int) -> float:
-    """`step` must wait for the device."""
+    """Return the median time of `step`, which must wait for the device, after warm-ups."""
     times = []
     for _ in range(WARM_UPS + steps):
         start = time.perf_counter()
@@ -54,7 +54,7 @@ def profile(program: Program, ceilings: Ceilings) -> Profile:
 
 
 def measure_ceilings(runtime: Runtime, precision: Precision) -> Ceilings:
-    """A large product of random matrices in this precision, and a large copy."""
+    """Measure the GPU's peak rates with a large matmul in this precision, and a large copy."""
     size, repeats = 8192, 4
     p = Program(runtime, precision)
     a = runtime.tensor(spread(np.random.default_rng(0), (size, size)), p.real)

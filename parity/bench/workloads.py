@@ -32,7 +32,7 @@ class Gated(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelWorkload:
-    """With `whole`, the whole model is also gated at this size. `deterministic` is train's flag."""
+    """A model's step. `whole` also gates it whole at this size; `deterministic` is train's flag."""
 
     case: LargeCase
     steps: int
@@ -41,7 +41,7 @@ class ModelWorkload:
     deterministic: bool = False
 
     def gate_apart(self, runtime: Runtime, precision: Precision) -> list[CaseResult]:
-        """The checks that need memory of their own."""
+        """Run the checks that need memory of their own, before the timed model is built."""
         c = self.case
         runtime.tunes = not self.deterministic
         case = ModelCase(f"{c.name}, whole", c.config, c.B, c.T)
@@ -58,7 +58,7 @@ class ModelWorkload:
 
     @property
     def peers(self) -> tuple[str, ...]:
-        """Those that have this model, unless another workload already times them on it."""
+        """The peers that have this model, unless another workload already times them on it."""
         config = self.case.config
         if self.deterministic:
             return ()

@@ -1,1 +1,1 @@
-"""Holds other people's kernels to the oracle: the engine of `gradgate.check`."""
+"""Checks a user's own kernel against the oracle: the engine of `gradgate.check`."""

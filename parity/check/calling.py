@@ -1,4 +1,4 @@
-"""Calls a kernel on one problem, and keeps whatever it does wrong."""
+"""Runs a kernel forward and backward on one problem, and catches whatever it does wrong."""
 
 import sysconfig
 import traceback
@@ -10,37 +10,37 @@ import numpy as np
 
 from gradgate.gpu.tensor import BFLOAT16
 from gradgate.oracle.spec.arrays import Array
-from gradgate.parity.check.cases import Problem
 from gradgate.parity.check.dtypes import Dtype, is_half
 from gradgate.parity.check.frameworks import ContractError, Framework, Kernel, describe
+from gradgate.parity.check.op import Problem
 
 POISONED_COPIES = 2
 
 
 @dataclass
-class Answer:
-    """What came back, by name. `faults` says why a tensor or a whole pass did not."""
+class Results:
+    """The tensors that a kernel returned, and in `faults` why a tensor or a pass is missing."""
 
     tensors: dict[str, Array] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
 
 
-def call(fn: Kernel, framework: Framework, problem: Problem, dtype: Dtype) -> Answer:
-    """The kernel gets copies, so it may overwrite them."""
-    answer, phase = Answer(), "forward"
+def call(fn: Kernel, framework: Framework, problem: Problem, dtype: Dtype) -> Results:
+    """Run both passes on copies of the inputs, which the kernel may overwrite."""
+    results, phase = Results(), "forward"
     stored = {name: x.astype(_stored_as(name, dtype)) for name, x in problem.inputs.items()}
 
-    def collect(names: list[str], results: list[Any]) -> None:
-        for name, result in zip(names, results, strict=True):
+    def collect(names: list[str], returned: list[Any]) -> None:
+        for name, result in zip(names, returned, strict=True):
             if not hasattr(result, "shape"):
-                answer.faults[name] = f"expected an array, got {describe(result)}"
+                results.faults[name] = f"expected an array, got {describe(result)}"
             elif (x := framework.download(result)).dtype.kind == "f" or x.dtype == BFLOAT16:
-                answer.tensors[name] = x
+                results.tensors[name] = x
             else:
-                answer.faults[name] = f"expected floating-point numbers, got {x.dtype}"
+                results.faults[name] = f"expected floating-point numbers, got {x.dtype}"
 
     def poison() -> None:
-        """Leaves NaN in freed blocks of the results' sizes, which an allocator hands out first."""
+        """Leave NaN in freed blocks of the results' sizes, which an allocator hands out first."""
         like = [*stored.values(), *(dy.astype(dtype) for dy in problem.upstream.values())]
         blocks = [framework.upload(np.full_like(x, np.nan)) for x in like * POISONED_COPIES]
         blocks.clear()
@@ -54,29 +54,29 @@ def call(fn: Kernel, framework: Framework, problem: Problem, dtype: Dtype) -> An
             poison()
             output, backward = framework.forward(fn, inputs, fixed)
             collect(list(problem.upstream), _unpack(output, list(problem.upstream)))
-            if answer.faults:
-                return answer
+            if results.faults:
+                return results
             for name, dy in problem.upstream.items():
-                if (shape := answer.tensors[name].shape) != dy.shape:
+                if (shape := results.tensors[name].shape) != dy.shape:
                     raise ContractError(f"{name} has shape {list(shape)}, not {list(dy.shape)}")
 
             phase = "backward"
             upstream = tuple(
-                framework.upload(dy.astype(answer.tensors[name].dtype))
+                framework.upload(dy.astype(results.tensors[name].dtype))
                 for name, dy in problem.upstream.items()
             )
             poison()
             grads = backward(upstream if len(upstream) > 1 else upstream[0])
             collect(problem.gradients, _unpack(grads, problem.gradients, spare=len(fixed)))
     except ContractError as error:
-        answer.faults[phase] = str(error)
+        results.faults[phase] = str(error)
     except (Exception, SystemExit) as error:
-        answer.faults[phase] = f"raised {describe_error(error)}"
-    return answer
+        results.faults[phase] = f"raised {describe_error(error)}"
+    return results
 
 
 def describe_error(error: BaseException) -> str:
-    """Its type and message, and the innermost line that is not a library's."""
+    """Return an error's type and message, and the innermost line that is not a library's."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     ours = str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<"
     own = [f for f in frames if not (f.filename.startswith(ours) or "-packages" in f.filename)]
@@ -85,14 +85,14 @@ def describe_error(error: BaseException) -> str:
 
 
 def _stored_as(name: str, dtype: Dtype) -> Dtype:
-    """As in the gate, a state is never narrower than float32."""
+    """Return an input's dtype. As in the gate, a state is never narrower than float32."""
     return np.dtype(np.float32) if name == "state" and is_half(dtype) else dtype
 
 
-def _unpack(results: Any, names: list[str], spare: int = 0) -> list[Any]:
-    """One result for each name. Up to `spare` Nones may follow, for what has no gradient."""
-    given = list(results) if isinstance(results, tuple | list) else [results]
+def _unpack(returned: Any, names: list[str], spare: int = 0) -> list[Any]:
+    """Return a result for each name. Up to `spare` Nones may follow, for the fixed arguments."""
+    given = list(returned) if isinstance(returned, tuple | list) else [returned]
     extra = given[len(names) :]
     if len(given) < len(names) or len(extra) > spare or any(x is not None for x in extra):
-        raise ContractError(f"expected {', '.join(names)}, got {describe(results)}")
+        raise ContractError(f"expected {', '.join(names)}, got {describe(returned)}")
     return given[: len(names)]

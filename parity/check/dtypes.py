@@ -22,7 +22,7 @@ DTYPES: dict[str, Dtype] = {
 
 
 def dtype_of(given: Any) -> Dtype:
-    """From a name or from any framework's own dtype."""
+    """Return the NumPy dtype for a name or for any framework's own dtype."""
     name = str(given).removeprefix("torch.")
     if given is not None and not isinstance(given, str):
         with suppress(TypeError, ValueError):
@@ -36,17 +36,17 @@ def is_half(dtype: Dtype) -> bool:
 
 
 def roundoff(dtype: Dtype) -> float:
-    """The largest relative error of one rounding."""
+    """Return the largest relative error of one rounding."""
     return float(np.spacing(dtype.type(1))) / 2
 
 
 def huge(dtype: Dtype) -> float:
-    """A factor by which two tensors may both grow or shrink without leaving the dtype's range."""
+    """Return a factor by which two tensors may both grow or shrink within the dtype's range."""
     return 8 if dtype == np.float16 else 2**20
 
 
 def shifted_grids(dtype: Dtype, draws: int) -> Iterator[Rounding]:
-    """Roundings to the dtype's precision, each on another grid, so that each errs differently.
+    """Yield roundings to the dtype's precision on different grids, so that their errors differ.
 
     They never overflow or underflow: a kernel can avoid both by scaling.
     """

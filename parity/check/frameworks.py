@@ -27,6 +27,8 @@ class ContractError(Exception):
 
 
 class Framework(ABC):
+    """An array library on one device: how to move arrays, and how to differentiate a kernel."""
+
     name: ClassVar[str]
     device: str  # in words
 
@@ -49,20 +51,20 @@ class Framework(ABC):
 
     @abstractmethod
     def upload(self, x: Array) -> Any:
-        """A contiguous copy."""
+        """Return a contiguous copy on the device."""
 
     def download(self, x: Any) -> Array:
-        """A copy, which stays as it is if the kernel reuses `x`."""
+        """Return a copy on the host, which stays as it is if the kernel reuses `x`."""
         return np.array(x)
 
     def active(self, dtype: np.dtype[Any]) -> AbstractContextManager[object]:
-        """Holds while the kernel is called."""
+        """Return the context in which the kernel is called."""
         return nullcontext()
 
     def forward(
         self, fn: Kernel, inputs: Sequence[Any], fixed: Sequence[Any]
     ) -> tuple[Any, Kernel]:
-        """-> the output, and a function from its gradient to those of `inputs`."""
+        """Return the output, and a function from its gradient to those of `inputs`."""
         result = fn(*inputs, *fixed)
         if not (isinstance(result, tuple | list) and len(result) == 2 and callable(result[1])):
             raise ContractError(
@@ -71,7 +73,7 @@ class Framework(ABC):
         return result[0], result[1]
 
     def tf32_remedy(self) -> str:
-        """How to stop float32 products from running in tf32, if the framework lets them."""
+        """Say how to stop float32 matmuls from running in tf32, if the framework lets them."""
         return ""
 
 
@@ -93,17 +95,17 @@ class CuPy(Framework):
         kind, _, number = (device or "cuda").partition(":")
         if kind != "cuda":
             raise ValueError("it has only 'cuda' and 'cuda:N'")
-        self._card = self.library.cuda.Device(int(number) if number else None)
-        self.device = self.library.cuda.runtime.getDeviceProperties(self._card.id)["name"].decode()
+        self._gpu = self.library.cuda.Device(int(number) if number else None)
+        self.device = self.library.cuda.runtime.getDeviceProperties(self._gpu.id)["name"].decode()
 
     def active(self, dtype: np.dtype[Any]) -> AbstractContextManager[object]:
-        return self._card
+        return self._gpu
 
     def upload(self, x: Array) -> Any:
         return self.library.array(x, order="C")
 
     def download(self, x: Any) -> Array:
-        self._card.synchronize()  # the kernel may have used a stream of its own
+        self._gpu.synchronize()  # the kernel may have used a stream of its own
         return np.array(self.library.asnumpy(x))
 
 
@@ -121,8 +123,8 @@ class Torch(Framework):
     @contextmanager
     def active(self, dtype: np.dtype[Any]) -> Iterator[None]:
         torch = self.library
-        card = torch.cuda.device(self._device) if self._cuda else nullcontext()
-        with card, torch.inference_mode(False), torch.enable_grad():
+        gpu = torch.cuda.device(self._device) if self._cuda else nullcontext()
+        with gpu, torch.inference_mode(False), torch.enable_grad():
             yield
 
     def upload(self, x: Array) -> Any:
@@ -207,7 +209,7 @@ def describe(result: object) -> str:
 
 
 def _detect(fn: Any) -> str:
-    """By what the kernel's module imports. NumPy counts only if it stands alone."""
+    """Guess the framework from the imports of `fn`'s module. NumPy counts only if it is alone."""
     while isinstance(fn := unwrap(fn), partial):
         fn = fn.func
     module = getattr(getattr(fn, "__self__", fn), "__module__", None) or ""

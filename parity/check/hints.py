@@ -1,40 +1,35 @@
-"""What the failing cases have in common."""
+"""Finds what the failing cases have in common."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
-from gradgate.parity.check.cases import PLAIN, Case
+from gradgate.parity.check.op import PLAIN, Case, Op
 
 LEAST_SHARE = 2 / 3  # of the cases with a trait must fail, or it is a coincidence
 
 
-def common_trait(failed: Sequence[Case], passed: Sequence[Case]) -> str:
-    """The trait of every failing case that the fewest passing ones share, if there is one."""
+def common_trait(op: Op, failed: Sequence[Case], passed: Sequence[Case]) -> str:
+    """Name the trait of every failing case that the fewest passing ones share, if there is one."""
     if not failed or not passed:
         return ""
     counts = {
         words: int(holds.sum())
-        for words, holds in _traits([*failed, *passed], failed).items()
+        for words, holds in _traits(op, [*failed, *passed], failed).items()
         if holds[: len(failed)].all() and not holds.all()
     }
     best = min(counts, key=counts.__getitem__, default="")
     return f"Fails only {best}." if best and len(failed) >= LEAST_SHARE * counts[best] else ""
 
 
-def _traits(cases: Sequence[Case], failed: Sequence[Case]) -> dict[str, Array]:
-    """Which cases have each trait. The likelier causes come first."""
+def _traits(op: Op, cases: Sequence[Case], failed: Sequence[Case]) -> dict[str, Array]:
+    """Return which cases have each trait, with the likelier causes first."""
     sizes = {size: np.array([case.sizes[size] for case in cases]) for size in cases[0].sizes}
     kinds, traits = list(dict.fromkeys(case.values for case in failed)), {}
     if PLAIN not in kinds and len(kinds) <= 3:
         traits[f"with {' or '.join(kinds)}"] = np.array([case.values in kinds for case in cases])
-    if "chunk" in sizes:
-        T, chunk = sizes["T"], sizes["chunk"]
-        traits["where some blocks are not selected"] = (sizes["top_k"] + 1) * chunk < T
-        traits["where the last block is partial"] = T % chunk > 0
-    if "G" in sizes:
-        traits["where heads are grouped"] = sizes["G"] < sizes["H"]
+    traits |= op.traits(sizes)
     for size in sorted(sizes, key=lambda size: size != "T"):
         n, where = sizes[size], f"where {size}"
         traits[f"{where} = 1"] = n == 1

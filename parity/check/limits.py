@@ -11,14 +11,14 @@ LARGEST = 2**31 - 1
 
 
 class Limits:
-    """`least` has the op's sizes, each with the smallest value that still tests something."""
+    """The allowed values of each size: those that are `declared`, from the op's `least` up."""
 
     def __init__(self, least: Mapping[str, int], **declared: Any) -> None:
         self._declared = {kind: _read(kind, given, least) for kind, given in declared.items()}
         self._allowed = {size: self._allow(size, lowest) for size, lowest in least.items()}
 
     def fit(self, size: str, wanted: int) -> int:
-        """The first allowed value from `wanted` up, or else the last."""
+        """Return the first allowed value from `wanted` up, or else the last."""
         allowed = self._allowed[size]
         return allowed[min(bisect_left(allowed, wanted), len(allowed) - 1)]
 

@@ -1,15 +1,13 @@
-"""What a check found, for people and for programs."""
+"""The result of `gradgate.check`, as text and as JSON."""
 
 import math
 import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from gradgate.parity.check.cases import Case
 from gradgate.parity.check.dtypes import DTYPES, is_half, roundoff
 from gradgate.parity.check.hints import common_trait
-from gradgate.parity.check.ops import Op
-from gradgate.parity.check.ops.norms import NEAR_EPS, ZERO_ROWS
+from gradgate.parity.check.op import Case, Op
 from gradgate.parity.compare import kinds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.report.results import CaseResult
@@ -24,7 +22,7 @@ TF32_ROUNDOFF = 2**-11
 
 @dataclass(frozen=True, repr=False)
 class CheckReport:
-    """True if it passed. `repr` is one line for an assertion, and `str` is all of it."""
+    """A check's result, which is true if it passed. `repr` is one line, and `str` all of it."""
 
     op: Op
     framework: str
@@ -37,7 +35,7 @@ class CheckReport:
 
     @property
     def cases(self) -> list[CaseResult]:
-        """Smallest first."""
+        """Each case's result, smallest first."""
         half = is_half(DTYPES[self.dtype])
         return [
             CaseResult(case.name, "fast" if half else "strict", {kinds.MODEL: checks})
@@ -63,16 +61,15 @@ class CheckReport:
         if self.passed:
             return []
         failed = [case for case, _ in self._failures]
-        hints = [common_trait(failed, [case for case, _ in self.outcomes if case not in failed])]
+        passed = [case for case, _ in self.outcomes if case not in failed]
+        hints = [common_trait(self.op, failed, passed)]
         if all(name.startswith("d") for name in self.failing):
             hints.append(f"The forward is right; only {', '.join(self.failing)} failed.")
         if {"forward", "backward"} & set(self.failing):
             hint = "If it does not take some sizes, declare that as limits."
             hints.append(f"It is called as {self.op.signature}. {hint}")
-        elif "eps" in self.op.options and {c.values for c in failed} <= {NEAR_EPS, ZERO_ROWS}:
-            hints.append(f"Is its eps {self.op.options['eps']}, and inside the square root?")
         else:
-            hints.append(self._rounding_hint())
+            hints.append(self.op.hint(failed) or self._rounding_hint())
         return [hint for hint in hints if hint]
 
     def as_json(self) -> dict[str, Any]:
@@ -97,9 +94,8 @@ class CheckReport:
         if self.passed:
             return f"<{head}>"
         case, (check, *_) = self._failures[0]
-        what = _headline(check)
-        if math.isfinite(check.error) and check.damage and check.damage.position.coordinates:
-            position = check.damage.position
+        what, position = _headline(check), check.error_map and check.error_map.position
+        if math.isfinite(check.error) and position and position.coordinates:
             what += f" at {position._replace(edges=position.edges and position.edges[:1])}"
         else:
             what += f": {check.detail}"
@@ -114,10 +110,8 @@ class CheckReport:
             case, checks = self._failures[0]
             lines.append(f"The smallest failing case is {case.name}:")
             for check in checks:
-                details = [
-                    *check.detail.splitlines()[:MOST_LINES],
-                    check.damage and check.damage.pattern,
-                ]
+                pattern = check.error_map and check.error_map.pattern
+                details = [*check.detail.splitlines()[:MOST_LINES], pattern]
                 lines += [f"  {_headline(check)}", *(_wrap(x, "    ") for x in details if x)]
             lines += ["", *map(_wrap, self.hints), ""] if self.hints else [""]
         options = self.op.options
@@ -141,7 +135,7 @@ class CheckReport:
         return f"FAILED {len(self._failures)} of {len(self.outcomes)} cases"
 
     def _table(self) -> list[str]:
-        """Each tensor in the case where it does worst."""
+        """Tabulate each tensor in the case where it does worst."""
         found: dict[str, list[tuple[Check, Case]]] = {}
         for case, checks in self.outcomes:
             for check in checks:
@@ -157,7 +151,7 @@ class CheckReport:
         return lines
 
     def _rounding_hint(self) -> str:
-        """For errors so small that rounding could be their cause."""
+        """Return a hint if the errors are so small that rounding could be their cause."""
         failures = [check for _, checks in self._failures for check in checks]
         typical = sorted(check.error for check in failures)[len(failures) // 2]
         if is_half(DTYPES[self.dtype]) and typical < ROUNDINGS * roundoff(DTYPES[self.dtype]):
@@ -166,7 +160,7 @@ class CheckReport:
                 "where the bound expects float32. A run in float32 tells that from a mistake."
             )
         if self.tf32_remedy and self.dtype == "float32" and typical < ROUNDINGS * TF32_ROUNDOFF:
-            return f"Products in tf32 would give errors of this size: {self.tf32_remedy}."
+            return f"Matmuls in tf32 would give errors of this size: {self.tf32_remedy}."
         return ""
 
 

@@ -7,12 +7,11 @@ import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.calling import call
-from gradgate.parity.check.cases import Case, Problem
+from gradgate.parity.check.comparison import compare_results
 from gradgate.parity.check.dtypes import Dtype
 from gradgate.parity.check.frameworks import Framework, Kernel
-from gradgate.parity.check.judging import judge
 from gradgate.parity.check.limits import Limits
-from gradgate.parity.check.ops import Op
+from gradgate.parity.check.op import Case, Op, Problem
 from gradgate.parity.check.report import CheckReport
 
 
@@ -22,16 +21,16 @@ def run_check(
     outcomes = []
     for case in op.cases(limits):
         problem = draw(op, case, dtype, seed)
-        # The kernel runs first, so no memory that it is handed can hold the oracle's answer.
-        answer = call(fn, framework, problem, dtype)
+        # The kernel runs first, so no memory that it is handed can hold the oracle's values.
+        results = call(fn, framework, problem, dtype)
         with np.errstate(all="ignore"):  # the comparison reports whatever is not finite
-            outcomes.append((case, judge(op, problem, answer, dtype)))
+            outcomes.append((case, compare_results(op, problem, results, dtype)))
     where = framework.name, dtype.name, framework.device
     return CheckReport(op, *where, seed, limits.describe(), framework.tf32_remedy(), outcomes)
 
 
 def draw(op: Op, case: Case, dtype: Dtype, seed: int) -> Problem:
-    """Rounded to `dtype`, but held in float64. A case's numbers depend on no other case."""
+    """Draw a case's inputs from a seed of its own, rounded to `dtype` but held in float64."""
 
     def rounded(arrays: dict[str, Array]) -> dict[str, Array]:
         return {name: x.astype(dtype).astype(np.float64) for name, x in arrays.items()}

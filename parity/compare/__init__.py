@@ -1,1 +1,1 @@
-"""How a tensor is compared with the oracle's: the metric, its bounds, and where an error lies."""
+"""Compares a tensor with the oracle's: the metric, its bounds, and where an error lies."""

@@ -5,12 +5,12 @@ import math
 from gradgate.oracle.spec.config import AdamW
 
 # max|gpu - oracle| / max|oracle|: for the whole model in `strict`, and for each replayed op
-# beyond the rounding of its stored result. Float32 products stay some fifty times below it, and
-# plain tf32 or bfloat16 products do not reach it.
+# beyond the rounding of its stored result. Float32 matmuls stay some fifty times below it, and
+# plain tf32 or bfloat16 matmuls cannot meet it.
 GATE = 1e-3
 
-# Absolute, for weights up to 1, where float32's own spacing is 1e-7. The settings make a missing
-# weight decay a thousand times larger than this.
+# The absolute error of an updated weight up to 1, where float32's own spacing is 1e-7. With these
+# settings, a missing weight decay errs a thousand times more.
 ADAMW = 1e-6
 ADAMW_SETTINGS = AdamW(lr=1e-2, weight_decay=0.1, max_grad_norm=1.0)
 
@@ -59,21 +59,21 @@ FEWEST_CASES = 100  # a shorter run is too small a sample for a share, and count
 
 
 def rounded_op_bound(rounded_oracle_error: float) -> float:
-    """For an op that rounds intermediates, given the error of the oracle rounded alike."""
+    """Return the bound of an op that rounds intermediates, from the rounded oracle's error."""
     if not math.isfinite(rounded_oracle_error):
         return GATE
     return min(max(GATE, MARGIN * rounded_oracle_error), ROUNDED_CEILING)
 
 
 def cosine_bound(rounded_oracle_distance: float) -> float:
-    """On 1 - cosine, given the rounded oracle's worst. It grows as the angle's square.
+    """Return the bound on 1 - cosine, from the rounded oracle's worst.
 
-    If every gradient is zero, rounding turns none, and the bound is that of an angle of GATE.
+    It grows as the angle's square. If every gradient is zero, it is that of an angle of GATE.
     """
     return min(MARGIN**2 * rounded_oracle_distance or GATE**2 / 2, COSINE_CEILING)
 
 
 def excused_bound(rounded_oracle_error: float, bound: float) -> float:
-    """For a fuzzed check that missed `bound`. Where both miss, the kernel may not be far worse."""
+    """Return a fuzzed check's bound, which is relaxed only if the rounded oracle misses it too."""
     misses = bound <= rounded_oracle_error < math.inf
     return MARGIN * rounded_oracle_error if misses else bound

@@ -1,7 +1,5 @@
 """The kinds of check, by which a case's result groups them."""
 
-from gradgate.parity.compare.metric import Check
-
 MODEL, COSINE, OPS, GRAPH, ADAMW, L2WRAP = "model", "cosine", "op", "graph", "adamw", "l2wrap"
 DIFFERENCES, PROPERTY, EXCUSED = "differences", "property", "excused"  # the fuzzer's own
 
@@ -18,8 +16,3 @@ TITLES = {
     PROPERTY: "property",
     EXCUSED: "excused",
 }
-
-
-def full_name(kind: str, check: Check) -> str:
-    """A report puts a kind's name before its tensors', except for the whole model's."""
-    return check.name if kind == MODEL else f"{kind} {check.name}"

@@ -1,4 +1,4 @@
-"""Where in a tensor an element lies, in the words of someone who writes kernels."""
+"""Describes where in a tensor an element lies: its batch row, token, head and tile edges."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from gradgate.gpu.ops.attention import PANEL
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.oracle.spec.arrays import Array
 
-TILE = CHUNK  # tokens; a warp's share of a panel is as long
+TILE = CHUNK  # tokens in a WKV chunk, and in a warp's share of attention's shared tile
 
 # For each index along an axis, what it stands for: {"batch": [0, 0, 1], "token": [0, 1, 0]}.
 # A negative number means that the index has no such coordinate. A name like "gate|up" counts
@@ -20,16 +20,16 @@ Coordinates = Mapping[str, Array]
 
 
 class Tokens(NamedTuple):
-    """`positions` (B,T) count from each document's start. `block` is MoBA's, if it is in use."""
+    """A batch's `positions` (B,T) within their documents, and MoBA's `block` size or 0."""
 
     positions: Array
     block: int = 0
 
     def edges(self, batch: Array, token: Array) -> dict[str, Array]:
-        """Each kind of edge, and which of these tokens are on it."""
+        """Return, for each kind of edge, which of these tokens are on it."""
         T, position = self.positions.shape[1], self.positions[batch, token]
         following = self.positions[batch, np.minimum(token + 1, T - 1)]
-        spans = [(f"a {TILE}-token tile", token, TILE), (f"a {PANEL}-token panel", token, PANEL)]
+        spans = [(f"a {size}-token tile", token, size) for size in (TILE, PANEL)]
         spans += [("a MoBA block", position, self.block)] if self.block else []
         edges = {}
         for span, number, size in spans:
@@ -44,7 +44,7 @@ class Tokens(NamedTuple):
 
 
 class Position(NamedTuple):
-    """`edges` are those that its token is on; None if the element belongs to no token."""
+    """An element's coordinates, and the `edges` that its token is on (None without a token)."""
 
     coordinates: dict[str, int]
     edges: tuple[str, ...] | None = None
@@ -72,12 +72,12 @@ class Frame:
     sampled: bool = False
 
     def position(self, shape: tuple[int, ...], index: Sequence[int]) -> Position:
-        """Of the element at `index`."""
-        sheet = self.sheet(shape)
-        return sheet.position(*divmod(int(np.ravel_multi_index(index, shape)), sheet.shape[1]))
+        """Return the position of the element at `index`."""
+        matrix = self.as_matrix(shape)
+        return matrix.position(*divmod(int(np.ravel_multi_index(index, shape)), matrix.shape[1]))
 
-    def sheet(self, shape: tuple[int, ...]) -> "Sheet":
-        """Rows end with the axis of tokens. Without one, only the last axis makes the columns."""
+    def as_matrix(self, shape: tuple[int, ...]) -> "Matrix":
+        """View a tensor as a matrix, split after the token axis or else before the last axis."""
         axes: list[Coordinates] = [
             ({axis: np.arange(length)} if axis else {}) if isinstance(axis, str) else axis
             for axis, length in zip(self.axes, shape, strict=True)
@@ -88,10 +88,10 @@ class Frame:
         if "token" in rows:
             B, T = int(np.max(rows.get("batch", 0))) + 1, int(rows["token"].max()) + 1
             tokens = self.tokens or Tokens(np.broadcast_to(np.arange(T), (B, T)))
-        return Sheet((math.prod(shape[:cut]), math.prod(shape[cut:])), rows, columns, tokens)
+        return Matrix((math.prod(shape[:cut]), math.prod(shape[cut:])), rows, columns, tokens)
 
 
-class Sheet(NamedTuple):
+class Matrix(NamedTuple):
     """A tensor seen as a matrix. With `tokens`, each row belongs to a token."""
 
     shape: tuple[int, int]
@@ -100,7 +100,7 @@ class Sheet(NamedTuple):
     tokens: Tokens | None
 
     def edges(self, rows: slice = slice(None)) -> dict[str, Array]:
-        """Each kind of edge, and which of the rows are on it."""
+        """Return, for each kind of edge, which of the rows are on it."""
         if self.tokens is None:
             return {}
         token = self.rows["token"][rows]
@@ -114,7 +114,7 @@ class Sheet(NamedTuple):
 
 
 def plain_names(shape: tuple[int, ...]) -> tuple[str, ...]:
-    """For the axes of a tensor of which nothing is known."""
+    """Return generic names for the axes of a tensor whose layout is unknown."""
     if len(shape) == 2:
         return "row", "column"
     if math.prod(shape[:-1]) == 1:

@@ -1,4 +1,4 @@
-"""Which entries of an op are checked when the whole of it is too large for the oracle.
+"""Samples the entries that are checked of an op that is too large for the oracle.
 
 A reference labels the axes along which its op is independent. Only those are sampled, so every
 checked entry is computed over the whole of its reduced axes. The last entry is always included.
@@ -25,21 +25,21 @@ SCATTERED = 64
 
 
 class Geometry(NamedTuple):
-    """An op's rows of the batch, head size, and query heads to a key/value head."""
+    """An op's batch size, head size, and number of query heads for each key/value head."""
 
     batch: int = 1
     N: int = HEAD_SIZE
     group: int = 1
 
     def heads_of(self, qkv: Array) -> list[Array]:
-        """(..., (H + 2G) N) -> q (..., H, N), k and v (..., G, N)."""
+        """Split qkv (..., (H + 2G) N) into q (..., H, N), k and v (..., G, N)."""
         heads = qkv.reshape(*qkv.shape[:-1], -1, self.N)
         G = heads.shape[-2] // (self.group + 2)
         return np.split(heads, [-2 * G, -G], axis=-2)
 
 
 def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: Geometry) -> Array:
-    """The sampled entries of a tensor, which is downloaded a piece at a time."""
+    """Download a tensor's sampled entries, a piece at a time."""
     if not labels:
         return runtime.download(tensor)
     rows, *others = (_indices(x, n, geometry) for x, n in zip(labels, tensor.shape, strict=True))
@@ -55,7 +55,7 @@ def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: Geometr
 
 
 def kept(shape: tuple[int, ...], labels: list[str], geometry: Geometry) -> list[Array]:
-    """Along each axis, the real indices of the entries that `fetch` returns."""
+    """Return, for each axis, the indices in the whole tensor of the entries that `fetch` takes."""
     picks = [
         _indices(x, n, geometry) for x, n in zip(labels or "_" * len(shape), shape, strict=True)
     ]
@@ -65,7 +65,7 @@ def kept(shape: tuple[int, ...], labels: list[str], geometry: Geometry) -> list[
 def parts(
     name: str, array: Array, labels: list[str], geometry: Geometry
 ) -> Iterator[tuple[str, Array]]:
-    """Splits what is stacked only for the kernel's sake, so that no part hides behind another."""
+    """Split a stacked result into named parts, so that a large part cannot hide a small one."""
     if labels[:1] == ["K"]:
         yield from ((f"{name}[{i}]", np.asarray(part)) for i, part in enumerate(array))
     elif labels[-1:] in (["3HN"], ["QKV"]):
@@ -96,12 +96,12 @@ def _indices(label: str, length: int, geometry: Geometry) -> Array | None:
 
 
 def _rows(batch: int) -> Array:
-    """Where rows are many they are short, and two hold too few tokens to show rounding's range."""
+    """Pick rows of the batch: two, or more of many short ones, to see rounding's whole range."""
     return _pick(batch, 1 + batch // 1024)
 
 
 def _pick(length: int, others: int) -> Array:
-    """The last and some others. Equal lengths get equal picks, so an op's tensors agree."""
+    """Pick the last index and some others, alike for equal lengths so that tensors agree."""
     chosen = np.random.default_rng(length).choice(
         length - 1, min(others, length - 1), replace=False
     )

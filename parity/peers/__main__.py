@@ -9,7 +9,7 @@ from gradgate.parity.peers.launch import PEERS, run_peer
 
 
 def main(arguments: Sequence[str]) -> int | str:
-    """Prints a line of JSON for each workload. -> the exit status, or a complaint."""
+    """Print a line of JSON for each workload. Return the exit status, or an error message."""
     if len(arguments) < 2 or arguments[0] not in PEERS:
         return f"Usage: python -m gradgate.parity.peers {{{','.join(PEERS)}}} WORKLOAD..."
     peer, *names = arguments

@@ -20,7 +20,7 @@ import gradgate
 Spec = dict[str, Any]
 Answer = dict[str, Any]
 
-PATIENCE_S = 300
+TIMEOUT_S = 300
 READY = {"ready": True}
 OUT_OF_MEMORY = {"error": "It ran out of GPU memory."}
 # Each peer's module, and whether its processes wait for their turn.
@@ -35,7 +35,7 @@ PEERS = {
 def run_peer(
     name: str, specs: Mapping[str, Spec], verbose: bool = False
 ) -> Iterator[tuple[str, Answer]]:
-    """Each key of `specs` with {"ms": ..., "gib": ..., "versions": ...} or {"error": ...}.
+    """Yield each key of `specs` with {"ms": ..., "gib": ..., "versions": ...} or {"error": ...}.
 
     With `verbose`, the peer's messages are shown.
     """
@@ -68,7 +68,7 @@ class _Process:
         return self.listen()
 
     def listen(self) -> Answer:
-        """Unless the answer is `READY`, the process has ended and its memory is free."""
+        """Read the next answer. Unless it is `READY`, wait until the process has ended."""
         child, late = self._child, Event()
         assert child.stdout
 
@@ -76,7 +76,7 @@ class _Process:
             late.set()
             child.kill()
 
-        timer = Timer(PATIENCE_S, give_up)
+        timer = Timer(TIMEOUT_S, give_up)
         timer.start()
         try:
             answer = next((json.loads(x) for x in child.stdout if x.startswith(b'{"')), None)
@@ -87,14 +87,14 @@ class _Process:
         if answer:
             return answer
         if late.is_set():
-            return {"error": f"It gave no answer within {PATIENCE_S} s."}
+            return {"error": f"It gave no answer within {TIMEOUT_S} s."}
         last_line = self._log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
         return {"error": f"It ended with status {child.returncode}: {last_line or 'no answer'}"}
 
 
 @contextmanager
 def _start(module: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
-    """In a working directory that is deleted afterwards, with whatever caches it left there."""
+    """Start a peer in a temporary working directory, which is deleted with any caches in it."""
     with (
         TemporaryDirectory(prefix="gradgate-peer-", ignore_cleanup_errors=True) as folder,
         (log := Path(folder, "stderr")).open("wb") as stderr,
@@ -114,7 +114,7 @@ def _start(module: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
 
 
 def _import_path() -> str:
-    """The caller's PYTHONPATH and this package, as seen from any working directory."""
+    """Return the caller's PYTHONPATH and this package's parent, as absolute paths."""
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     folders = [*map(Path, given), Path(gradgate.__path__[0]).parent]
     return os.pathsep.join(str(folder.absolute()) for folder in folders)

@@ -1,1 +1,1 @@
-"""What the gate found, on a terminal, as JSON and as a page."""
+"""Reports the results of checks on a terminal, as JSON and as an HTML page."""

@@ -1,4 +1,4 @@
-"""The layer to which a parameter, or a call of an op, belongs."""
+"""Finds the layer to which a parameter, or a call of an op, belongs."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ NORM = re.compile(r"(ln[012]|ln_out|layernorm|model\.norm)\.weight$")
 
 
 def layer_of(name: str) -> str:
-    """For a parameter, the loss or the logits. The last norm counts as part of the head."""
+    """Return the layer of a parameter, the loss or the logits. The last norm is in the head."""
     if numbered := re.match(r"(.*?\.\d+)\.", name.removeprefix(ADAPTED)):
         return numbered[1]
     if "." not in name:
@@ -23,16 +23,16 @@ def layer_of(name: str) -> str:
 
 
 def layers_of(config: ModelConfig) -> tuple[str, ...]:
-    """In the order they run."""
+    """Return a model's layers in the order they run."""
     return (*dict.fromkeys(map(layer_of, parameter_table(config))), OUTPUTS)
 
 
 def layers_of_calls(config: ModelConfig, calls: Sequence[Call]) -> list[str]:
-    """Each call's layer, or an empty name where that cannot be told.
+    """Return each call's layer, or an empty name where that cannot be told.
 
     The norms mark the layers, and each is known by its weight: half a layer begins with a norm,
     and its backward ends with that norm's backward. If that writes the norm's output again, the
-    later products that read it belong to the same layer.
+    later matmuls that read it belong to the same layer.
     """
     weights = {
         index: call.arguments.get("vectors") or call.arguments["weight"]

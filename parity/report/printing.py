@@ -1,4 +1,4 @@
-"""A case's result on a terminal, and the look that all reports share."""
+"""Prints a case's result on a terminal, in the style that all reports share."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradgate.parity.compare.kinds import TITLES
-from gradgate.parity.compare.metric import Check
-from gradgate.parity.report.culprit import Culprit
+from gradgate.parity.report.diagnosis import Diagnosis
 from gradgate.parity.report.results import CaseResult
 
 LISTED = 8  # failing tensors of a case, besides the culprit
@@ -26,7 +25,7 @@ def run_verdict(passed: bool) -> Text:
 
 
 def print_case(console: Console, done: Sequence[CaseResult]) -> None:
-    """A table with each kind of check's worst tensor, then the first failures and the culprit."""
+    """Print the worst tensor of each kind of check, then any failures and their culprit."""
     table = plain_table()
     table.add_column(Text(done[0].name), min_width=19, no_wrap=True)
     table.add_column("worst tensor", min_width=30, overflow="fold")
@@ -48,25 +47,21 @@ def print_case(console: Console, done: Sequence[CaseResult]) -> None:
 
 
 def _print_failures(console: Console, case: CaseResult) -> None:
-    """Each tensor's first failure, the ops' first. What merely received NaN comes last."""
+    """Print the first few failures. A void one is shown only if there is no other."""
     failures = sorted(case.failures, key=lambda item: (item[1].void, not item[1].origin))
-    first: dict[str, Check] = {}
-    for name, check in failures:
-        first.setdefault(name, check)
-    listed = [(name, check) for name, check in first.items() if not check.void][:LISTED]
-    for name, check in listed or failures[:1]:
+    listed = list(case.first_failures.items())[:LISTED] or failures[:1]
+    for name, check in listed:
         line = f"{case.precision} {name}: error {check.error:.2e}, bound {check.bound:.2e}"
         console.print(Text.assemble(("FAIL ", "bold red"), line))
         console.print(Padding.indent(Text(check.detail), INDENT))
-    if rest := len(failures) - max(len(listed), 1):
-        void = sum(check.void for _, check in failures[max(len(listed), 1) :])
-        starved = f", {void:,} of them for want of usable inputs" if void else ""
-        console.print(
-            f"     ... and {rest:,} more failed check{'s' * (rest > 1)}{starved}", highlight=False
-        )
+    if rest := len(failures) - len(listed):
+        void = sum(check.void for _, check in failures[len(listed) :])
+        more = f"     ... and {rest:,} more failed check{'s' * (rest > 1)}"
+        more += f", {void:,} of them for want of usable inputs" if void else ""
+        console.print(more, highlight=False)
 
 
-def _print_culprit(console: Console, culprit: Culprit, precision: str) -> None:
+def _print_culprit(console: Console, culprit: Diagnosis, precision: str) -> None:
     label = "CULPRIT ", "bold red"
     console.print(Text.assemble(label, f"{precision}: ", (culprit.headline, "bold")))
     facts = Table.grid(padding=(0, 2))

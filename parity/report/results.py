@@ -1,18 +1,17 @@
-"""What the gate found."""
+"""A case's result: its checks, verdict and culprit."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from gradgate.oracle.spec.config import Precision
-from gradgate.parity.compare.kinds import full_name
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.report.culprit import Culprit, find_culprit
+from gradgate.parity.report.diagnosis import Diagnosis, diagnose
 
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`layers` are the model's, in the order they run."""
+    """A case's checks in one precision, by kind. `layers` are its model's, in running order."""
 
     name: str
     precision: Precision
@@ -21,27 +20,32 @@ class CaseResult:
 
     @property
     def checks(self) -> list[tuple[str, Check]]:
-        return [
-            (full_name(kind, check), check)
-            for kind, checks in self.groups.items()
-            for check in checks
-        ]
+        return [(c.full_name(kind), c) for kind, checks in self.groups.items() for c in checks]
 
     @property
     def failures(self) -> list[tuple[str, Check]]:
         return [(name, check) for name, check in self.checks if not check.passed]
 
     @property
+    def first_failures(self) -> dict[str, Check]:
+        """Each tensor's first failure that is not void, with the ops' before the others."""
+        first: dict[str, Check] = {}
+        for name, check in sorted(self.failures, key=lambda item: not item[1].origin):
+            if not check.void:
+                first.setdefault(name, check)
+        return first
+
+    @property
     def passed(self) -> bool:
         return bool(self.groups) and all(self.groups.values()) and not self.failures
 
     @property
-    def culprit(self) -> Culprit | None:
-        """None if no check failed."""
-        return find_culprit(self.groups, self.layers)
+    def culprit(self) -> Diagnosis | None:
+        """The root cause of the failures, or None if no check failed."""
+        return diagnose(self.groups, self.layers)
 
     def as_json(self) -> dict[str, Any]:
-        """A tensor that was checked several times stands with its worst. No error is null."""
+        """Return each tensor's worst error and bound. One that is not finite is null."""
         worst = dict(sorted(self.checks, key=lambda item: item[1].share))
         checks = {name: worst[name] for name, _ in self.checks}
         culprit = self.culprit

@@ -39,13 +39,13 @@ def flash(q, k, v, positions=None, *, block=128, style="flash", bug=None, visibl
         p, shrink = np.exp(part - higher), 1 if bug == "rescale" else np.exp(peak - higher)
         y = y * shrink + rounded(p) @ v[:, :, start : start + block]
         total, peak = total * shrink + p.sum(axis=-1, keepdims=True), higher
-    y, log_total = rounded(y / total), peak + np.log(total)
+    y, lse = rounded(y / total), peak + np.log(total)
 
     def backward(dy):
         dy = widened(dy)[0].swapaxes(1, 2)
         if bug == "ones":
             dy = np.ones_like(dy)
-        p = np.exp(s - log_total)
+        p = np.exp(s - lse)
         mean = 0 if bug == "mean" else (dy * y).sum(axis=-1, keepdims=True)
         ds = (rounded(p) if style == "efficient" else p) * (dy @ v.mT - mean)
         ds = rounded(ds) * scale if style == "flash" else rounded(ds * scale)
@@ -63,7 +63,7 @@ def flash(q, k, v, positions=None, *, block=128, style="flash", bug=None, visibl
 
 
 def moba(q, k, v, chunk, top_k, positions=None, *, ties="later", coarse=False, bug=None):
-    """`coarse` rounds block means and scores to the inputs' dtype, which moves near-ties."""
+    """MoBA. `coarse` rounds block means and scores to the inputs' dtype, which moves near-ties."""
     B, T, H, _ = q.shape
     places = np.tile(np.arange(T), (B, 1)) if positions is None else positions
     queries, keys = widened(q, k.repeat(H // k.shape[2], axis=2))
@@ -95,7 +95,7 @@ def moba(q, k, v, chunk, top_k, positions=None, *, ties="later", coarse=False, b
 
 
 def wkv7(r, w, k, v, a, b, state=None, positions=None, *, bug=None):
-    """Each token is one matrix M, with S <- S M + v kᵀ."""
+    """WKV-7, in which each token is one matrix M, with S <- S M + v kᵀ."""
     dtype, (B, T, H, N) = r.dtype, r.shape
     r, w, k, v, a, b = (x.swapaxes(0, 1)[..., None] for x in widened(r, w, k, v, a, b))
     rate = np.exp(np.maximum(w, -8) if bug == "clamp" else w)

@@ -53,7 +53,7 @@ def test_a_seed_fixes_the_inputs():
 @pytest.mark.parametrize(
     ("op", "arguments", "message"),
     [
-        ("softmax", {}, "op must be one of wkv7, attention"),
+        ("softmax", {}, "op must be one of attention, cross_entropy, layer_norm, moba"),
         ("attention", {"fn": 3}, "fn must be a function"),
         ("attention", {"framework": "mlx"}, "framework must be one of"),
         ("attention", {"fn": len}, "do not show its framework"),

@@ -1,4 +1,4 @@
-"""The benchmark's rules, on the emulator dressed as a GPU. No time is asserted."""
+"""The benchmark's rules, on an emulator that poses as a GPU. No time is asserted."""
 
 import io
 import json

@@ -24,7 +24,7 @@ def test_a_tensor_in_place_moves_twice(emulator):
     assert work_of(p.launches[0]) == Work(bytes=3 * 5 * 8 * 2)
 
 
-def test_only_the_backward_ending_reads_gate_up(emulator):
+def test_only_the_backward_epilogue_reads_gate_up(emulator):
     p = Program(emulator, "fast")
     a, gate_up, y = 5 * 8, 5 * 32, 5 * 16
     widened = matmul_swiglu_forward(p, p.empty(5, 8), p.empty(32, 8), NO_ADAPTER)
@@ -36,7 +36,7 @@ def test_only_the_backward_ending_reads_gate_up(emulator):
 
 
 @pytest.mark.parametrize(("top_k", "pairs"), [(0, 55), (1, 10 + 10 + 3 + 6 * 4)])
-def test_attention_owes_six_products_of_the_pairs_that_meet(emulator, top_k, pairs):
+def test_attention_counts_six_matmuls_over_the_visible_pairs(emulator, top_k, pairs):
     case = AttentionCase("attention", B=3, T=10, H=2, chunk=4, top_k=top_k)
     flops = sum(work_of(launch).flops for launch in case.program(emulator, "fast").launches)
     assert flops == 6 * 2 * pairs * 3 * 2 * 64

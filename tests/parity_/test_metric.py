@@ -63,10 +63,12 @@ def test_only_a_failure_keeps_a_map_and_it_is_small(rng):
     got[1999, 7] += 1
     passed, failed = compare("x", got, expected, 1), compare("x", got, expected, 1e-3)
     assert passed.worst == failed.worst == (1999, 7)
-    assert passed.damage is None
-    assert failed.damage.levels.nbytes <= 1 << 14
-    assert np.argwhere(failed.damage.levels).tolist() == [[62, 2]]  # cells of 32 rows by 3 columns
-    assert str(failed.damage.position) == "row 1999, column 7"
+    assert passed.error_map is None
+    assert failed.error_map.levels.nbytes <= 1 << 14
+    assert np.argwhere(failed.error_map.levels).tolist() == [
+        [62, 2]
+    ]  # cells of 32 rows by 3 columns
+    assert str(failed.error_map.position) == "row 1999, column 7"
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_only_a_failure_keeps_a_map_and_it_is_small(rng):
     [
         (5, "not on a tile edge"),
         (15, "the last of a 16-token tile"),
-        (64, "the first of a 16-token tile; the first of a 64-token panel; in the ragged tail"),
+        (64, "the first of a 16-token tile; the first of a 64-token tile; in the ragged tail"),
         (21, "the first of a MoBA block; the first of a packed document"),
         (20, "the last of a packed document"),
         (29, "the last of a MoBA block"),
@@ -88,17 +90,17 @@ def test_a_position_in_words(token, edges):
     assert words == f"batch 1, token {token}, head 2, channel 4 ({edges})"
 
 
-@pytest.mark.parametrize("damage", [1, np.nan])
-def test_the_pattern_of_a_failure(rng, damage):
+@pytest.mark.parametrize("offset", [1, np.nan])
+def test_the_pattern_of_a_failure(rng, offset):
     expected = rng.uniform(1, 2, (2, 37, 3, 8))
     got = expected.copy()
-    got[:, 15::16, 1] += damage
+    got[:, 15::16, 1] += offset
     check = compare("x", got, expected, 1e-3, frame=Frame(("batch", "token", "head", "channel")))
-    assert check.damage.pattern == (
+    assert check.error_map.pattern == (
         "32 of 1,776 elements are wrong, in 4 of 74 tokens; every wrong token is the last of a "
         "16-token tile; the first is batch 0, token 15; only head 1"
     )
-    assert f"at {check.damage.position}" in check.detail
+    assert f"at {check.error_map.position}" in check.detail
 
 
 def test_direction_is_one_minus_the_cosine():

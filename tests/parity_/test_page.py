@@ -1,13 +1,14 @@
 """The HTML report."""
 
 import base64
+import io
 import math
 import re
-import zlib
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from gradgate.parity.compare.kinds import COSINE, MODEL, OPS
 from gradgate.parity.compare.metric import Check, Origin, compare, compare_direction
@@ -61,8 +62,8 @@ def test_nothing_checked_is_no_pass(cases):
 def test_the_map_shows_the_wrong_cell_between_labelled_axes():
     page = Page([case("bad", wrong_at((1, 15, 1, 3)))])
     image = base64.b64decode(page.all("img")[0]["src"].removeprefix("data:image/png;base64,"))
-    rows = zlib.decompressobj().decompress(image.partition(b"IDAT")[2])
-    cells = np.frombuffer(rows, np.uint8).reshape(16, 1 + 40)[:, 1:]
+    cells = np.array(Image.open(io.BytesIO(image)))
+    assert cells.shape == (16, 40)
     assert np.argwhere(cells).tolist() == [[8 + 3, 20 + 15]]
     assert cells.max() == 3  # 10 to 100 times the bound
     assert {"batch 0", "batch 1", "head 0", "head 1", "tile edge"} <= set(page.texts)
@@ -73,7 +74,7 @@ def test_the_map_shows_the_wrong_cell_between_labelled_axes():
 def test_a_gradient_that_points_the_wrong_way_has_a_map(rng):
     expected = rng.normal(size=(6, 5))
     check = compare_direction("w", expected * [1, 1, -1, 1, 1], expected, 1e-3)
-    assert "only column 2" in check.damage.pattern
+    assert "only column 2" in check.error_map.pattern
     assert Page([case("bad", check, kind=COSINE)]).all("img")
 
 
@@ -133,7 +134,7 @@ def test_a_report_as_large_as_the_gates_is_a_small_file_with_every_tensor(rng):
 def test_a_gate_that_fails_everywhere_is_cut_short(rng):
     frame, expected = Frame(("batch", "token", "channel")), rng.normal(size=(3, 139, 128))
     noise = compare("y", expected + rng.lognormal(-8, 2, expected.shape), expected, 1e-3, 0, frame)
-    checks = [Check(f"y{i}", noise.error, 1e-3, damage=noise.damage) for i in range(30)]
+    checks = [Check(f"y{i}", noise.error, 1e-3, error_map=noise.error_map) for i in range(30)]
     page = Page([case(f"case {number}", *checks) for number in range(46)])
     assert 46 * 4 <= len(page.all("img")) <= MOST_MAPS + 1
     assert sum(text.startswith("26 more failing tensors") for text in page.texts) == 46

@@ -35,7 +35,7 @@ print("A farewell")
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """-> the answers, and what the processes did in what order."""
+    """Return a function that gives the answers, and what the processes did in what order."""
     (tmp_path / "stand_in.py").write_text(STAND_IN)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", ".")
@@ -66,7 +66,7 @@ def test_what_does_not_fit_beside_the_others_runs_again_alone(run):
 
 
 def test_a_hung_peer_is_given_up(run, monkeypatch):
-    monkeypatch.setattr(launch, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(launch, "TIMEOUT_S", 0.1)
     assert run("hung")[0] == {"hung": {"error": "It gave no answer within 0.1 s."}}
 
 

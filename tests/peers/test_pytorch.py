@@ -1,4 +1,4 @@
-"""The baseline must compute what we compute, or its time means nothing."""
+"""The PyTorch baseline must compute what we compute, or its time means nothing."""
 
 import itertools
 from dataclasses import asdict, replace

@@ -10,20 +10,10 @@ from numpy.random import Generator
 from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.parity.check.cases import PLAIN, Case, Problem
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.limits import Limits
-from gradgate.parity.check.ops.base import (
-    BY_HEAD,
-    HUGE,
-    SHORT,
-    TINY,
-    ZERO_KEYS,
-    Axes,
-    Op,
-    draw_positions,
-    draw_zeroed,
-)
+from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
+from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
 from gradgate.parity.compare.sampling import Geometry
 from gradgate.parity.references.attention import (
     LONGEST_DENSE,
@@ -38,14 +28,9 @@ QUERY_TILE = 32
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(SequenceOp):
     grouped: bool = False
-    documents: bool = False
 
-    name = "attention"
-    rounds = True
-    shortest = SHORT
-    least: ClassVar = {"B": 1, "T": 1, "H": 1, "N": 4}
     table: ClassVar = [
         ((3, 1, 4, 64), PLAIN),
         ((3, 2, 6, 32), PLAIN),
@@ -78,8 +63,8 @@ class Attention(Op):
     def signature(self) -> str:
         return f"fn(q, k, v{', positions' * self.documents}) -> y"
 
-    def axes(self, tensor: str) -> Axes:
-        return BY_HEAD
+    def traits(self, sizes: Mapping[str, Array]) -> dict[str, Array]:
+        return {"where heads are grouped": sizes["G"] < sizes["H"]} if self.grouped else {}
 
     def cases(self, limits: Limits) -> list[Case]:
         cases = super().cases(limits)
@@ -105,7 +90,7 @@ class Attention(Op):
             v, dy = v / factor, dy / factor
         elif case.values == ZERO_KEYS:
             k[:, draw_zeroed(rng, T)] = 0
-        positions = draw_positions(rng, B, T, self.documents)
+        positions = self._positions(rng, B, T)
         return Problem(
             {"q": q, "k": k, "v": v},
             {"y": dy},
@@ -113,7 +98,7 @@ class Attention(Op):
             zeros=("dq", "dk") if T == 1 else (),
             # With those scores one channel, by chance small, is all of a row of dk.
             by_row=case.values not in (HIGH, LOW),
-            hidden={"positions": positions, "selected": None, "chunk": 0},
+            oracle_only={"positions": positions, "selected": None, "chunk": 0},
         )
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
@@ -122,7 +107,7 @@ class Attention(Op):
         qkv = np.concatenate(list(problem.inputs.values()), axis=2).reshape(B * T, -1)
         heads = Geometry(N=N, group=H // k.shape[2])
         given: dict[str, Any] = {"qkv": qkv, "N": N, "group": heads.group, "rounding": rounding}
-        given |= problem.hidden
+        given |= problem.oracle_only
         y = np.asarray(attention_forward(**given)["y"])
         dqkv = np.asarray(attention_backward(problem.upstream["y"], **given)["out"])
         dq, dk, dv = heads.heads_of(dqkv.reshape(B, T, -1))
@@ -131,7 +116,7 @@ class Attention(Op):
         return {"y": y.reshape(q.shape), "dq": dq, "dk": dk, "dv": dv}
 
     def _fit(self, case: Case, limits: Limits) -> Case:
-        """With grouped heads, G key/value heads: two or more if H has such a divisor."""
+        """With grouped heads, add G key/value heads: two or more if H has such a divisor."""
         case = super()._fit(case, limits)
         if not self.grouped:
             return case
@@ -139,13 +124,13 @@ class Attention(Op):
         G = next((n for n in range(2, int(H**0.5) + 1) if H % n == 0), 1)
         return replace(case, sizes=case.sizes | {"G": G})
 
-    def _numbers(self, sizes: Mapping[str, int]) -> int:
+    def _elements(self, sizes: Mapping[str, int]) -> int:
         B, T, H, N = (sizes[size] for size in "BTHN")
         return B * T * H * max(3 * N, T if T <= LONGEST_DENSE else 0)
 
 
 def _summed_in_parts(x: Array, group: int, rounding: Rounding) -> Array:
-    """dk or dv, as if it were stored after each query head and each tile of later queries.
+    """Round dk or dv as if it were stored after each query head and tile of later queries.
 
     gradgate's kernels store it once, but PyTorch's need not. n roundings err √n times as much as
     one, and the last of them is the stored result's.

@@ -11,9 +11,8 @@ from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.oracle.spec.errors import check_choice
-from gradgate.parity.check.cases import PLAIN, Case, Problem
 from gradgate.parity.check.dtypes import Dtype, huge
-from gradgate.parity.check.ops.base import TINY, Axes, Op
+from gradgate.parity.check.op import PLAIN, TINY, Case, Op, Problem
 
 SHARP, TIED, ONE_TARGET = "sharp logits", "tied logits", "one target"
 HIGH, LOW = "logits near +120", "logits near -120"  # where exp leaves float32's range
@@ -23,7 +22,7 @@ HIGH, LOW = "logits near +120", "logits near -120"  # where exp leaves float32's
 class CrossEntropy(Op):
     reduction: str = "none"
 
-    name = "cross_entropy"
+    signature = "fn(logits, targets) -> loss"
     least: ClassVar = {"T": 1, "V": 4}
     table: ClassVar = [
         ((1, 64), PLAIN),
@@ -55,11 +54,7 @@ class CrossEntropy(Op):
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, ("none", "mean", "sum"))
 
-    @property
-    def signature(self) -> str:
-        return "fn(logits, targets) -> loss"
-
-    def axes(self, tensor: str) -> Axes:
+    def axes(self, tensor: str) -> tuple[str, ...]:
         if tensor == "dlogits":
             return "token", "class"
         return ("token",) if self.reduction == "none" else ()
@@ -86,8 +81,8 @@ class CrossEntropy(Op):
         elif case.values in (HIGH, LOW):
             logits += 120 if case.values == HIGH else -120
         upstream = dloss if self.reduction == "none" else np.asarray(dloss[0])
-        rest = {"dlogits": (np.arange(V) != targets[:, None]) & (np.arange(V) != peaks[:, None])}
-        return Problem({"logits": logits}, {"loss": upstream}, {"targets": targets}, rest=rest)
+        tail = {"dlogits": (np.arange(V) != targets[:, None]) & (np.arange(V) != peaks[:, None])}
+        return Problem({"logits": logits}, {"loss": upstream}, {"targets": targets}, small=tail)
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
         logits, targets = problem.inputs["logits"], np.asarray(problem.fixed["targets"])

@@ -7,7 +7,7 @@ over, so it is read from the output, and the oracle then uses it forwards and ba
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.random import Generator
@@ -16,11 +16,11 @@ from gradgate.oracle.ops.attention import attention_forward, share_heads_forward
 from gradgate.oracle.ops.moba import block_scores, select_blocks
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.parity.check.cases import PLAIN, Case, Problem
 from gradgate.parity.check.dtypes import Dtype, roundoff
 from gradgate.parity.check.limits import Limits
+from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
 from gradgate.parity.check.ops.attention import LOCAL, SHARP, Attention
-from gradgate.parity.check.ops.base import HUGE, TINY, ZERO_KEYS
+from gradgate.parity.check.sequence_op import ZERO_KEYS
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import largest
 
@@ -29,7 +29,6 @@ TIED = "tied blocks"
 
 @dataclass(frozen=True)
 class Moba(Attention):
-    name = "moba"
     least: ClassVar = Attention.least | {"chunk": 2, "top_k": 1}
     table: ClassVar = [
         ((3, 1, 4, 64, 4, 1), PLAIN),
@@ -62,46 +61,53 @@ class Moba(Attention):
 
     def cases(self, limits: Limits) -> list[Case]:
         cases = super().cases(limits)
-        if not any(_skips_blocks(**case.sizes) for case in cases):
+        if not any(_skips_blocks(case.sizes) for case in cases):
             raise GradgateError(
                 "Within these limits every block is selected, which tests only dense attention; "
                 "allow T above (top_k + 1) × chunk."
             )
         return cases
 
+    def traits(self, sizes: Mapping[str, Array]) -> dict[str, Array]:
+        return {
+            "where some blocks are not selected": _skips_blocks(sizes),
+            "where the last block is partial": sizes["T"] % sizes["chunk"] > 0,
+        } | super().traits(sizes)
+
     def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
         problem, chunk = super().draw(case, rng, dtype), case.sizes["chunk"]
         if case.values == TIED:  # three blocks in a row share their keys, but not their values
-            k, positions = problem.inputs["k"], problem.hidden["positions"]
+            k, positions = problem.inputs["k"], problem.oracle_only["positions"]
             source = np.arange(k.shape[1]) - positions // chunk % 3 * chunk
             k[:] = np.take_along_axis(k, source[..., None, None], axis=1)
         fixed: dict[str, Array | int] = {"chunk": chunk, "top_k": case.sizes["top_k"]}
         return replace(problem, fixed=fixed | problem.fixed)
 
-    def settle(self, problem: Problem, outputs: Mapping[str, Array], dtype: Dtype) -> Problem:
+    def adopt_choices(self, problem: Problem, got: Mapping[str, Array], dtype: Dtype) -> Problem:
         q, k, v = problem.inputs.values()
         k, v = (share_heads_forward(x, q.shape[2] // x.shape[2]) for x in (k, v))
         chunk, top_k = int(problem.fixed["chunk"]), int(problem.fixed["top_k"])
-        positions, y = problem.hidden["positions"], outputs.get("y")
+        positions, y = problem.oracle_only["positions"], got.get("y")
         scores = block_scores(q, k, positions, chunk)
         selected = select_blocks(scores, top_k)
 
-        def miss(blocks: list[int], b: int, t: int, h: int, got: Array) -> float:
+        def miss(blocks: list[int], b: int, t: int, h: int, row: Array) -> float:
             start = t - positions[b, t]
             block = positions[b, start : t + 1] // chunk
             keys = start + np.flatnonzero(np.isin(block, [*blocks, block[-1]]))
             query, key, value = (x[None, b, :, h, None] for x in (q, k, v))
             wanted, _ = attention_forward(query[:, [t]], key[:, keys], value[:, keys], np.ones(1))
-            return float(np.linalg.norm(got.astype(np.float64) - wanted.ravel()))
+            return float(np.linalg.norm(row.astype(np.float64) - wanted.ravel()))
 
         if y is not None and y.shape == q.shape:
             for (b, t, h), choices in _near_ties(scores, top_k, dtype):
                 misses = [miss(blocks, b, t, h, y[b, t, h]) for blocks in choices]
                 selected[b, t, h] = choices[np.argmin(misses)]
-        return replace(problem, hidden=problem.hidden | {"selected": selected, "chunk": chunk})
+        chosen = {"selected": selected, "chunk": chunk}
+        return replace(problem, oracle_only=problem.oracle_only | chosen)
 
     def _fit(self, case: Case, limits: Limits) -> Case:
-        """A row keeps its number of blocks beyond `top_k`: T follows `chunk`, or else `chunk` T."""
+        """Keep a row's number of blocks beyond `top_k`, by moving T or, failing that, `chunk`."""
         T, chunk, top_k = (case.sizes[size] for size in ("T", "chunk", "top_k"))
         if T > 1:
             blocks = T / chunk - top_k + limits.fit("top_k", top_k)
@@ -110,19 +116,19 @@ class Moba(Attention):
                 chunk = int(longest / blocks)
         return super()._fit(replace(case, sizes=case.sizes | {"T": T, "chunk": chunk}), limits)
 
-    def _numbers(self, sizes: Mapping[str, int]) -> int:
+    def _elements(self, sizes: Mapping[str, int]) -> int:
         scores = sizes["B"] * sizes["H"] * sizes["T"] ** 2 // sizes["chunk"]
-        return max(super()._numbers(sizes), scores)
+        return max(super()._elements(sizes), scores)
 
 
-def _skips_blocks(T: int, chunk: int, top_k: int, **_: int) -> bool:
-    return (top_k + 1) * chunk < T
+def _skips_blocks(sizes: Mapping[str, Any]) -> Any:
+    return (sizes["top_k"] + 1) * sizes["chunk"] < sizes["T"]
 
 
 def _near_ties(
     scores: Array, top_k: int, dtype: Dtype
 ) -> Iterator[tuple[tuple[int, ...], list[list[int]]]]:
-    """Each query that has several right choices, with those choices.
+    """Yield each query that has several right choices of blocks, with those choices.
 
     A choice is right if no block left out beats a chosen one by more than scoring in `dtype`
     could explain.

@@ -28,7 +28,7 @@ def answer(spec: dict[str, Any]) -> dict[str, Any]:
     packages = PACKAGES[spec["peer"]] + (("bitsandbytes",) if spec["config"]["quantize"] else ())
     if missing := [package for package in packages if not find_spec(package)]:
         return {"error": f"It lacks {', '.join(missing)}; install the `lora-peers` extra."}
-    gc.disable()  # sweeps of what the imports make would take seconds, and free nothing
+    gc.disable()  # collecting what the imports make would take seconds, and free nothing
     import_module(packages[0])
     import torch
 

@@ -23,7 +23,7 @@ SPECIAL_TOKENS = {"unk_token": "<unk>", "eos_token": "<eos>", "pad_token": "<pad
 
 @contextmanager
 def random_folder(config: TransformerConfig, device: torch.device) -> Iterator[str]:
-    """A model's folder with all but the weights. Loading it makes those on the device."""
+    """Yield a model's folder without weights. Loading it draws random ones on the device."""
     load = Qwen3ForCausalLM.from_pretrained
 
     def load_random(folder: str, **options: Any) -> Any:
@@ -67,7 +67,7 @@ def _their_config(config: TransformerConfig) -> Qwen3Config:
 
 
 def _tokenizer() -> PreTrainedTokenizerFast:
-    """Unsloth loads one with every model. No text passes through it."""
+    """Make a minimal tokenizer, since Unsloth loads one. No text passes through it."""
     vocabulary = {token: number for number, token in enumerate(SPECIAL_TOKENS.values())}
     words = Tokenizer(WordLevel(vocabulary, SPECIAL_TOKENS["unk_token"]))
     return PreTrainedTokenizerFast(tokenizer_object=words, **SPECIAL_TOKENS)

@@ -25,7 +25,7 @@ class Peft:
     T: int
 
     def load(self, folder: str, device: torch.device) -> Model:
-        """`prepare_model_for_kbit_training` is left out: it would make the head float32."""
+        """Load and adapt a model. `prepare_model_for_kbit_training` would make its head float32."""
         model = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.bfloat16,
@@ -45,10 +45,10 @@ class Peft:
         return model
 
     def check(self, model: Model, output: Any) -> None:
-        """Raises `SlowPathError`. `output` is that of a training step's forward pass."""
+        """Raise `SlowPathError` unless the forward pass that gave `output` took the fast paths."""
 
     def variant(self, model: Model) -> str | None:
-        """What to add to the peer's name, if it ran otherwise than it usually does."""
+        """Return a suffix for the peer's name, if it ran otherwise than it usually does."""
         return None
 
     def _adapter(self) -> dict[str, Any]:
@@ -87,8 +87,10 @@ class PeftLiger(Peft):
 
 class Unsloth(Peft):
     def load(self, folder: str, device: torch.device) -> Model:
-        """Its NF4 always has double quantisation. Like us, it keeps each block's input on the GPU:
-        `use_gradient_checkpointing="unsloth"` would spend time to move them to the host."""
+        """Load and adapt a model. Unsloth's NF4 always has double quantisation.
+
+        Like ours, its checkpoints stay on the GPU: the setting "unsloth" would offload them.
+        """
         from unsloth import FastLanguageModel
 
         model, _ = FastLanguageModel.from_pretrained(
@@ -112,7 +114,7 @@ class Unsloth(Peft):
             _check_from("unsloth.kernels", layer.self_attn.apply_qkv, layer.self_attn.apply_o)
 
     def variant(self, model: Model) -> str | None:
-        """A block whose compilation fails goes on eagerly, in mode 0."""
+        """Report a block that failed to compile, which Unsloth then runs eagerly, in mode 0."""
         compiled = all(getattr(layer, "_unsloth_block_mode", 0) for layer in _layers(model))
         return None if compiled else "uncompiled"
 

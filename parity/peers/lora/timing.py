@@ -15,7 +15,7 @@ from gradgate.parity.peers.pytorch.timing import FASTEST_FIRST, Spec, Updater, t
 
 
 class Training:
-    """The adapter is float32 and computes under autocast, as in transformers' `Trainer`."""
+    """A peer's training step: a float32 adapter under autocast, as in transformers' `Trainer`."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         fields = spec["config"]
@@ -40,14 +40,14 @@ class Training:
 
 
 def measure(spec: Spec, device: torch.device, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
-    """All compiling comes before `wait_for_turn`, and the warm-ups after it."""
+    """Time a step. All compiling comes before `wait_for_turn`, and the warm-ups after it."""
     with sdpa_kernel(FASTEST_FIRST, set_priority=True):
         training = Training(spec, device)
         training.step()
         gc.collect()
         torch.cuda.empty_cache()
         wait_for_turn()
-        gc.freeze()  # as Unsloth's trainer does, so that no step sweeps the whole heap
+        gc.freeze()  # as Unsloth's trainer does, so that no step collects the whole heap
         answer = time_steps(training.step, spec["steps"], device)
         gc.unfreeze()
         output = training.forward()

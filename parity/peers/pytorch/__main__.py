@@ -15,7 +15,7 @@ def answer(spec: dict[str, Any]) -> dict[str, Any]:
 
     from gradgate.parity.peers.pytorch.timing import measure
 
-    torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 products
+    torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 matmuls
     versions = {"torch": torch.__version__, "cudnn": str(torch.backends.cudnn.version())}
     return measure(spec, torch.device("cuda")) | {"versions": versions}
 

@@ -20,7 +20,7 @@ QKV = ("receptance.weight", "key.weight", "value.weight")
 def model_loss(
     input_ids: Tensor, targets: Tensor, weights: Tensors, config: RwkvConfig, recompute: bool
 ) -> Tensor:
-    """Mean cross-entropy. With `recompute`, only each block's input is kept for the backward."""
+    """Return the mean cross-entropy. With `recompute`, only each block's input is kept."""
     p = _under(weights, config.prefix)
     x, v_first = _norm(functional.embedding(input_ids, p["emb.weight"]), p, "blocks.0.ln0"), None
     for block in config.blocks:
@@ -34,7 +34,7 @@ def model_loss(
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All (B,T,H,N)."""
+    """Causal attention on q, k and v, all (B,T,H,N)."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
@@ -52,7 +52,7 @@ def _block(
 
 
 def _time_mix(x: Tensor, v_first: Tensor | None, p: Tensors) -> tuple[Tensor, Tensor]:
-    """-> the output before its projection, and the first block's value."""
+    """Return the output before its projection, and the first block's value."""
     delta = _previous(x) - x
     shifted = {c: torch.addcmul(x, delta, p[f"x_{c}"]) for c in SHIFTS}
     r, k, v = (linear(shifted[c], p[name]) for c, name in zip("rkv", QKV, strict=True))

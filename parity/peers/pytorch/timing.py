@@ -41,7 +41,7 @@ class Updater:
 
 
 def measure(spec: Spec, device: torch.device) -> dict[str, Any]:
-    """A model first tries to keep its activations, and recomputes them only if they do not fit."""
+    """Time a workload. A model recomputes its activations only if they do not fit."""
     torch.manual_seed(0)
     build = _op if spec["kind"] in ("wkv", "moba") else _model
     with sdpa_kernel(attention_backends(spec["kind"], device), set_priority=True):
@@ -57,13 +57,13 @@ def measure(spec: Spec, device: torch.device) -> dict[str, Any]:
 
 
 def attention_backends(kind: str, device: torch.device) -> list[SDPBackend]:
-    """The op's time is reported as cuDNN's, so there no slower back end may stand in."""
+    """Return SDPA's allowed back ends. The op alone is reported as cuDNN's, so it has no other."""
     only_cudnn = kind == "moba" and device.type == "cuda"
     return [SDPBackend.CUDNN_ATTENTION] if only_cudnn else FASTEST_FIRST
 
 
 def time_steps(workload: Workload, steps: int, device: torch.device) -> dict[str, Any]:
-    """The median ms and, on a GPU, the allocator's peak GiB. Neither counts the warm-ups."""
+    """Return the median ms and, on a GPU, the allocator's peak GiB, both after the warm-ups."""
 
     def seconds() -> float:
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs nothing else."""
+"""Renders a report as one self-contained HTML page."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -13,7 +13,7 @@ OPEN_CASES = 6
 
 
 def render_page(title: str, cases: Sequence[CaseResult]) -> str:
-    """`title` says what ran where. Failing cases come first."""
+    """Return the HTML, with failing cases first. `title` says what ran where."""
     environment = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,

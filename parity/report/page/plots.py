@@ -1,4 +1,4 @@
-"""Each tensor's error over its bound, as a mark on a logarithmic line."""
+"""Plots each tensor's error over its bound as a mark on a logarithmic axis."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -57,12 +57,12 @@ def state(check: Check) -> str:
 
 
 def worst(checks: Iterable[Check]) -> Check:
-    """A true failure outranks one for want of usable inputs."""
+    """Return the worst check. A real failure outranks a void one."""
     return max(checks, key=lambda check: (state(check) == "bad", check.share))
 
 
 def marks(checks: Iterable[Check]) -> dict[str, str]:
-    """An SVG path of dots for each state, in a box of 100 by 10. They descend in their order."""
+    """Return an SVG path of dots for each state, top to bottom in a 100 × 10 box."""
     checks = list(checks)
     dots: dict[str, dict[str, None]] = {}
     for index, check in enumerate(checks):
@@ -72,10 +72,7 @@ def marks(checks: Iterable[Check]) -> dict[str, str]:
 
 
 def panels(case: CaseResult) -> list[tuple[str, list[Row]]]:
-    """For each kind of check, a row for each layer in the order they run, or for each op.
-
-    The ops that depart come first.
-    """
+    """Group each kind of check into rows: layers in running order, or ops with failures first."""
     titles = {MODEL: "tensors"} if list(case.groups) == [MODEL] else TITLES
     return [
         (titles.get(kind, kind), _rows(checks, kind, case.layers))
@@ -95,7 +92,7 @@ def _rows(checks: Sequence[Check], kind: str, layers: Sequence[str]) -> list[Row
 
 
 def _grouped(checks: Sequence[Check], group_of: Callable[[str], str]) -> list[Row]:
-    """A tensor that was checked several times stands with its worst."""
+    """Group checks into rows, keeping the worst check of each tensor."""
     groups: dict[str, dict[str, Check]] = {}
     for check in checks:
         name = group_of(check.name)

@@ -11,19 +11,9 @@ from gradgate.oracle.ops.unit_length import unit_length_forward
 from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
 from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
-from gradgate.parity.check.cases import PLAIN, Case, Problem
 from gradgate.parity.check.dtypes import Dtype, huge
-from gradgate.parity.check.ops.base import (
-    BY_HEAD,
-    HUGE,
-    SHORT,
-    TINY,
-    ZERO_KEYS,
-    Axes,
-    Op,
-    draw_positions,
-    draw_zeroed,
-)
+from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
+from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
 from gradgate.parity.rounded.wkv import ChunkedWkv
 
 STRONG, WEAK = "strongest decay, then weakest", "weakest decay"
@@ -31,14 +21,9 @@ STRONGEST_W, WEAKEST_W = -0.5, -12
 
 
 @dataclass(frozen=True)
-class Wkv(Op):
+class Wkv7(SequenceOp):
     state: bool = False
-    documents: bool = False
 
-    name = "wkv7"
-    rounds = True
-    shortest = SHORT
-    least: ClassVar = {"B": 1, "T": 1, "H": 1, "N": 4}
     table: ClassVar = [
         ((3, 1, 4, 64), PLAIN),
         ((3, 2, 6, 32), PLAIN),
@@ -68,12 +53,12 @@ class Wkv(Op):
         extras = ", state" * self.state + ", positions" * self.documents
         return f"fn(r, w, k, v, a, b{extras}) -> {'(y, final_state)' if self.state else 'y'}"
 
-    def axes(self, tensor: str) -> Axes:
-        is_state = tensor.endswith("state")
-        return ("batch", "head", "value channel", "key channel") if is_state else BY_HEAD
+    def axes(self, tensor: str) -> tuple[str, ...]:
+        state = "batch", "head", "value channel", "key channel"
+        return state if tensor.endswith("state") else super().axes(tensor)
 
     def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
-        """As the model makes them: `a` has unit length, and `b` points against it."""
+        """Draw inputs like a model's: `a` has unit length, and `b` points against it."""
         B, T, H, N = shape = tuple(case.sizes.values())
         r, k, v, dy, key = rng.standard_normal((5, *shape))
         state, dfinal = rng.standard_normal((2, B, H, N, N))
@@ -89,7 +74,7 @@ class Wkv(Op):
         elif case.values == ZERO_KEYS:
             zeroed = draw_zeroed(rng, T)
             k[:, zeroed], a[:, zeroed], b[:, zeroed] = 0, 0, 0
-        positions = draw_positions(rng, B, T, self.documents)
+        positions = self._positions(rng, B, T)
         inputs, upstream = {"r": r, "w": w, "k": k, "v": v, "a": a, "b": b}, {"y": dy}
         if self.state:
             inputs["state"], upstream["final_state"] = state, dfinal
@@ -98,13 +83,13 @@ class Wkv(Op):
             upstream,
             {"positions": positions} if self.documents else {},
             zeros=("dw", "da", "db") if T == 1 and not self.state else (),
-            hidden={"positions": positions},
+            oracle_only={"positions": positions},
         )
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
         r, w, k, v, a, b = (problem.inputs[name] for name in "rwkvab")
         B, _, H, N = r.shape
-        empty, positions = np.zeros((B, H, N, N)), problem.hidden["positions"]
+        empty, positions = np.zeros((B, H, N, N)), problem.oracle_only["positions"]
         state, dy = problem.inputs.get("state", empty), problem.upstream["y"]
         dfinal = problem.upstream.get("final_state", empty)
         if rounding:
@@ -118,5 +103,5 @@ class Wkv(Op):
         outputs = dict(zip(problem.upstream, (y, final), strict=False))
         return outputs | dict(zip(problem.gradients, grads, strict=False))
 
-    def _numbers(self, sizes: Mapping[str, int]) -> int:
-        return super()._numbers(sizes) * sizes["N"]
+    def _elements(self, sizes: Mapping[str, int]) -> int:
+        return super()._elements(sizes) * sizes["N"]

@@ -1,20 +1,11 @@
-"""The first thing that went wrong in a case, of which the other failures may be the echo."""
+"""Finds a failed case's root cause, from which its other failures may follow."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradgate.parity.compare.kinds import (
-    ADAMW,
-    COSINE,
-    GRAPH,
-    L2WRAP,
-    LAUNCH,
-    MODEL,
-    OPS,
-    full_name,
-)
+from gradgate.parity.compare.kinds import ADAMW, COSINE, GRAPH, L2WRAP, LAUNCH, MODEL, OPS
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.report.layers import layer_of
 
@@ -30,10 +21,10 @@ MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Culprit:
-    """`check` is the evidence, and `name` its name in the report. `facts` are in reading order.
+class Diagnosis:
+    """The failed `check` that reports show as the culprit, with its `name` there and the evidence.
 
-    `op` is empty if no op departs from its reference.
+    `facts` are in reading order. `op` is empty if no op departs from its reference.
     """
 
     name: str
@@ -47,7 +38,7 @@ class Culprit:
         return " ".join([f"{self.headline}.", *(f"{k}: {x}." for k, x in self.facts.items())])
 
     def as_json(self) -> dict[str, Any]:
-        origin, damage = self.check.origin if self.op else None, self.check.damage
+        origin, error_map = self.check.origin if self.op else None, self.check.error_map
         return {
             "check": self.name,
             "op": self.op or None,
@@ -56,30 +47,30 @@ class Culprit:
             "call": origin and origin.call,
             "phase": origin and origin.phase,
             "layer": self.layer or None,
-            "position": damage and damage.position.coordinates,
-            "edges": list(damage.position.edges or ()) if damage else [],
+            "position": error_map and error_map.position.coordinates,
+            "edges": list(error_map.position.edges or ()) if error_map else [],
             "summary": str(self),
         }
 
 
-def find_culprit(groups: Mapping[str, Sequence[Check]], layers: Sequence[str]) -> Culprit | None:
-    """The ops' failures must be in the order they ran, as `Replay.checks` has them."""
+def diagnose(groups: Mapping[str, Sequence[Check]], layers: Sequence[str]) -> Diagnosis | None:
+    """Blame the first wrong op, or else the wiring. The ops' checks must be in running order."""
     failed = {kind: [c for c in checks if not c.passed] for kind, checks in groups.items()}
     ops = [check for check in failed.get(OPS, ()) if check.origin]
     if departed := [check for check in ops if not check.void]:
-        return _op(departed)
+        return _blame_op(departed)
     replayed = any(check.origin for check in groups.get(OPS, ()))
     order = dict.fromkeys([MODEL, COSINE, GRAPH, ADAMW, *failed])  # AdamW is given the graph's
     for kind in order:
         if checks := [check for check in failed.get(kind, ()) if not check.origin]:
             if replayed:
-                return _wiring(kind, checks, layers, ops)
-            name = full_name(kind, checks[0])
-            return Culprit(name, checks[0], f"{checks[0].name} fails", _evidence(checks[0]))
-    return _wiring(OPS, ops[:1], (), ops) if ops else None
+                return _blame_wiring(kind, checks, layers, ops)
+            name = checks[0].full_name(kind)
+            return Diagnosis(name, checks[0], f"{checks[0].name} fails", _evidence(checks[0]))
+    return _blame_wiring(OPS, ops[:1], (), ops) if ops else None
 
 
-def _op(departed: Sequence[Check]) -> Culprit:
+def _blame_op(departed: Sequence[Check]) -> Diagnosis:
     check, origin = departed[0], departed[0].origin
     assert origin
     results = [c for c in departed if c.origin == origin]
@@ -92,13 +83,13 @@ def _op(departed: Sequence[Check]) -> Culprit:
     facts |= {"When": str(origin)} | _evidence(check)
     if origin.unchecked:
         facts["It reads"] = f"{origin.unchecked}, which no reference checks by itself"
-    return Culprit(full_name(OPS, check), check, headline, facts, origin.op, origin.layer)
+    return Diagnosis(check.full_name(OPS), check, headline, facts, origin.op, origin.layer)
 
 
-def _wiring(
-    kind: str, failed: Sequence[Check], layers: Sequence[str], starved: Sequence[Check]
-) -> Culprit:
-    """A wrong gradient spreads to every earlier layer, so the last wrong layer is the lead."""
+def _blame_wiring(
+    kind: str, failed: Sequence[Check], layers: Sequence[str], void: Sequence[Check]
+) -> Diagnosis:
+    """Blame the last layer with a wrong gradient, since that spreads to every earlier layer."""
     ranks = {layer: rank for rank, layer in enumerate(layers)}
     check, layer = max(failed, key=lambda c: c.share), ""
     facts = {"Meaning": MEANINGS[kind]} if kind in MEANINGS else {}
@@ -111,22 +102,22 @@ def _wiring(
         check = max(gradients, key=lambda c: (ranks[layer_of(c.name)], c.share))
         layer = layer_of(check.name)
         facts["Layer"] = f"{layer} is the last with wrong gradients, so the first in backward order"
-    if starved and (origin := starved[0].origin):
+    if void and (origin := void[0].origin):
         facts["First op without usable inputs"] = (
             f"{origin.op}, {origin}; its reference is all zero or not finite"
         )
-    name = full_name(kind, check)
+    name = check.full_name(kind)
     headline = f"No op departs from its reference, but {name} fails"
-    return Culprit(name, check, headline, facts | _evidence(check), layer=layer)
+    return Diagnosis(name, check, headline, facts | _evidence(check), layer=layer)
 
 
 def _evidence(check: Check) -> dict[str, str]:
     detail = check.detail.removeprefix(f"{check.origin}; ").removesuffix(".")
     if math.isfinite(check.error):
         detail = f"{check.error:.1e} against a bound of {check.bound:.1e}"
-    elif check.damage:
+    elif check.error_map:
         detail = detail.partition(", the first at")[0]
     facts = {"Error": detail}
-    if check.damage:
-        facts |= {"Position": str(check.damage.position), "Pattern": check.damage.pattern}
+    if check.error_map:
+        facts |= {"Position": str(check.error_map.position), "Pattern": check.error_map.pattern}
     return {name: fact for name, fact in facts.items() if fact}

@@ -1,4 +1,4 @@
-"""What a failed tensor keeps of its error: the worst place, the pattern and a small map."""
+"""Summarises a failed tensor's errors: the worst position, their pattern and a heat map."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from gradgate.parity.compare.position import (
     TILE,
     Coordinates,
     Frame,
+    Matrix,
     Position,
-    Sheet,
     coordinates_at,
 )
 
@@ -26,8 +26,8 @@ MOST_LINES = 72  # any more would hide the cells
 LEVELS = (0.1, 1, 10, 100, 1000, np.inf)
 
 
-class Ruler(NamedTuple):
-    """One side of a map. Places along it run from 0 to 1."""
+class MapAxis(NamedTuple):
+    """One axis of the heat map, with its labels and lines. Places along it run from 0 to 1."""
 
     title: str
     cell: int  # indices to a cell
@@ -40,58 +40,58 @@ class Ruler(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Damage:
-    """`levels` is the map, (down, across). Tokens, if there are any, run across."""
+class ErrorMap:
+    """Where a tensor is wrong. `levels` (down, across) is the heat map; any tokens run across."""
 
     position: Position
     pattern: str
     levels: Array
-    across: Ruler
-    down: Ruler
+    across: MapAxis
+    down: MapAxis
 
 
-def survey(shares: Array, frame: Frame) -> Damage:
-    """`shares` has each element's error over the bound, and is infinite where that is NaN."""
-    sheet = frame.sheet(shares.shape)
-    shares = shares.reshape(sheet.shape)
-    row, column = divmod(int(shares.argmax()), sheet.shape[1])
-    position, pattern = sheet.position(row, column), _pattern(shares >= 1, sheet, frame.sampled)
-    if sheet.tokens:
-        tokens = {name: sheet.rows[name] for name in ("batch", "token") if name in sheet.rows}
-        across = _token_lines(_ruler(tokens, row, CELLS_ACROSS, TICKS_ACROSS), sheet)
-        shares, down = shares.T, _ruler(sheet.columns, column, CELLS_DOWN, TICKS_DOWN)
+def map_errors(shares: Array, frame: Frame) -> ErrorMap:
+    """Map each element's error over the bound, given as `shares`, with infinity for NaN."""
+    matrix = frame.as_matrix(shares.shape)
+    shares = shares.reshape(matrix.shape)
+    row, column = divmod(int(shares.argmax()), matrix.shape[1])
+    position, pattern = matrix.position(row, column), _pattern(shares >= 1, matrix, frame.sampled)
+    if matrix.tokens:
+        tokens = {name: matrix.rows[name] for name in ("batch", "token") if name in matrix.rows}
+        across = _token_lines(_map_axis(tokens, row, CELLS_ACROSS, TICKS_ACROSS), matrix)
+        shares, down = shares.T, _map_axis(matrix.columns, column, CELLS_DOWN, TICKS_DOWN)
     else:
-        across = _ruler(sheet.columns, column, CELLS_ACROSS // 4, TICKS_DOWN)
-        down = _ruler(sheet.rows, row, CELLS_DOWN * 2, TICKS_DOWN)
-    for axis, ruler in enumerate((down, across)):
-        shares = np.maximum.reduceat(shares, np.arange(0, shares.shape[axis], ruler.cell), axis)
-    return Damage(position, pattern, np.digitize(shares, LEVELS).astype(np.uint8), across, down)
+        across = _map_axis(matrix.columns, column, CELLS_ACROSS // 4, TICKS_DOWN)
+        down = _map_axis(matrix.rows, row, CELLS_DOWN * 2, TICKS_DOWN)
+    for axis, side in enumerate((down, across)):
+        shares = np.maximum.reduceat(shares, np.arange(0, shares.shape[axis], side.cell), axis)
+    return ErrorMap(position, pattern, np.digitize(shares, LEVELS).astype(np.uint8), across, down)
 
 
-def _pattern(wrong: Array, sheet: Sheet, sampled: bool) -> str:
-    """How much is wrong, and what all of that has in common."""
+def _pattern(wrong: Array, matrix: Matrix, sampled: bool) -> str:
+    """Describe how many elements are wrong, and what they have in common."""
     count, rows, columns = wrong.sum(), wrong.max(axis=1), wrong.max(axis=0)
     if wrong.size == 1 or not count:
         return ""
     elements = f"{count:,} of {wrong.size:,} {'sampled ' * sampled}elements"
     if count == 1:
         return f"{elements} is wrong"
-    facts, by_row = [f"{elements} are wrong"], dict(sheet.rows)
-    if sheet.tokens and rows.size > 1:
+    facts, by_row = [f"{elements} are wrong"], dict(matrix.rows)
+    if matrix.tokens and rows.size > 1:
         facts[0] += f", in {rows.sum():,} of {rows.size:,} tokens"
         if 1 < rows.sum() < rows.size:
-            shared = {kind: on.sum() for kind, on in sheet.edges().items() if on[rows].all()}
+            shared = {kind: on.sum() for kind, on in matrix.edges().items() if on[rows].all()}
             if shared and min(shared.values()) < rows.size:
                 facts.append(f"every wrong token is {min(shared, key=shared.__getitem__)}")
                 del by_row["token"]
-            first = Position(coordinates_at(sheet.rows, int(rows.argmax())))
+            first = Position(coordinates_at(matrix.rows, int(rows.argmax())))
             facts.append(f"the first is {first}")
-    limits = [*_limits(by_row, rows), *_limits(sheet.columns, columns)]
+    limits = [*_limits(by_row, rows), *_limits(matrix.columns, columns)]
     return "; ".join([*facts, f"only {', '.join(limits)}"] if limits else facts)
 
 
 def _limits(axis: Coordinates, wrong: Array) -> list[str]:
-    """The coordinates of which at most half the range is affected."""
+    """Describe each coordinate whose wrong elements lie within half of its range."""
     limits = []
     for name, numbers in axis.items():
         low, high = numbers[wrong].min(), numbers[wrong].max()
@@ -100,10 +100,10 @@ def _limits(axis: Coordinates, wrong: Array) -> list[str]:
     return limits
 
 
-def _ruler(axis: Coordinates, worst: int, cells: int, labels: int) -> Ruler:
-    """The last coordinate gets the ticks, and the others make the bands."""
+def _map_axis(axis: Coordinates, worst: int, cells: int, labels: int) -> MapAxis:
+    """Lay out an axis: its last coordinate gets the ticks, and the others make the bands."""
     if not axis:
-        return Ruler("", 1, 0.5)
+        return MapAxis("", 1, 0.5)
     *outer, inner = axis
     length = axis[inner].size
     cell = ceil_div(length, cells)
@@ -123,19 +123,19 @@ def _ruler(axis: Coordinates, worst: int, cells: int, labels: int) -> Ruler:
         for i in range(start, end - step * 3 // 4, step)
         if axis[inner][i] >= 0
     ]
-    return Ruler(inner.removesuffix(" at"), cell, (worst + 0.5) / span, ticks, bands, breaks)
+    return MapAxis(inner.removesuffix(" at"), cell, (worst + 0.5) / span, ticks, bands, breaks)
 
 
 def _band(axis: Coordinates, index: int) -> str:
     return str(Position(coordinates_at(axis, index))).replace("key/value", "k/v") or "filler"
 
 
-def _token_lines(ruler: Ruler, sheet: Sheet) -> Ruler:
-    """Adds where tiles and packed documents begin."""
-    edges, span = sheet.edges(), ruler.cell * ceil_div(sheet.shape[0], ruler.cell)
+def _token_lines(side: MapAxis, matrix: Matrix) -> MapAxis:
+    """Add a line wherever a tile or a packed document begins."""
+    edges, span = matrix.edges(), side.cell * ceil_div(matrix.shape[0], side.cell)
 
     def lines(kind: str) -> list[float]:
         found = np.flatnonzero(edges[f"the first of {kind}"]) / span
         return found.tolist() if found.size <= MOST_LINES else []
 
-    return ruler._replace(tiles=lines(f"a {TILE}-token tile"), documents=lines("a packed document"))
+    return side._replace(tiles=lines(f"a {TILE}-token tile"), documents=lines("a packed document"))

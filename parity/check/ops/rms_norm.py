@@ -1,19 +1,18 @@
-"""LayerNorm and RMSNorm over the last axis."""
+"""RMSNorm over the last axis."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 from numpy.random import Generator
 
-from gradgate.oracle.ops.layer_norm import EPS, layer_norm_backward, layer_norm_forward
 from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import check_positive
-from gradgate.parity.check.cases import PLAIN, Case, Problem
 from gradgate.parity.check.dtypes import Dtype, huge, is_half
-from gradgate.parity.check.ops.base import HUGE, Axes, Op
+from gradgate.parity.check.op import HUGE, PLAIN, Case, Op, Problem
 
 NEAR_EPS, ZERO_ROWS, OFFSET = "variance near eps", "zero rows", "large mean"
 ZERO_WEIGHTS = "zero weights"
@@ -23,7 +22,7 @@ ZERO_WEIGHTS = "zero weights"
 class RmsNorm(Op):
     eps: float = 1e-6
 
-    name = "rms_norm"
+    signature = "fn(x, weight) -> y"
     least: ClassVar = {"B": 1, "T": 1, "C": 4}
     table: ClassVar = [
         ((1, 1, 64), PLAIN),
@@ -54,12 +53,12 @@ class RmsNorm(Op):
     def __post_init__(self) -> None:
         check_positive("eps", self.eps)
 
-    @property
-    def signature(self) -> str:
-        return "fn(x, weight) -> y"
-
-    def axes(self, tensor: str) -> Axes:
+    def axes(self, tensor: str) -> tuple[str, ...]:
         return ("batch", "token", "channel") if tensor in ("y", "dx") else ("channel",)
+
+    def hint(self, failed: Sequence[Case]) -> str:
+        only_eps = all(case.values in (NEAR_EPS, ZERO_ROWS) for case in failed)
+        return f"Is its eps {self.eps}, and inside the square root?" if only_eps else ""
 
     def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
         B, T, C = case.sizes.values()
@@ -86,24 +85,3 @@ class RmsNorm(Op):
         x, weight = problem.inputs.values()
         dx, dweight = rms_norm_backward(problem.upstream["y"], x, weight, self.eps)
         return {"y": rms_norm_forward(x, weight, self.eps), "dx": dx, "dweight": dweight}
-
-
-@dataclass(frozen=True)
-class LayerNorm(RmsNorm):
-    eps: float = EPS
-
-    name = "layer_norm"
-
-    @property
-    def signature(self) -> str:
-        return "fn(x, weight, bias) -> y"
-
-    def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
-        problem, bias = super().draw(case, rng, dtype), rng.standard_normal(case.sizes["C"])
-        return replace(problem, inputs=problem.inputs | {"bias": bias})
-
-    def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
-        x, weight, bias = problem.inputs.values()
-        grads = layer_norm_backward(problem.upstream["y"], x, weight, self.eps)
-        y = layer_norm_forward(x, weight, bias, self.eps)
-        return {"y": y} | dict(zip(problem.gradients, grads, strict=True))
