@@ -4,11 +4,11 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from gradgate.formats.huggingface.tokenizer_config import (
     Companions,
@@ -38,14 +38,14 @@ class JsonTokenizer:
         companions = dict(companions or {})
         self._arguments = definition, origin, companions
         self.complete_definition = definition  # with the tokens that only the companions list
-        self._compiled = _compiled(definition, origin)
-        if not (vocabulary := self._compiled.get_vocab()):
+        self._tokenizer = _parsed(definition, origin)
+        if not (vocabulary := self._tokenizer.get_vocab()):
             raise GradgateError(f"{origin} has an empty vocabulary.")
         if more := [t for t in added_tokens(companions) if t["content"] not in vocabulary]:
             first_id = max(vocabulary.values()) + 1
             self.complete_definition = _with_tokens(definition, more, first_id)
-            self._compiled = _compiled(self.complete_definition, origin)
-            vocabulary = self._compiled.get_vocab()
+            self._tokenizer = _parsed(self.complete_definition, origin)
+            vocabulary = self._tokenizer.get_vocab()
         self.definition = definition
         self.vocab_size = max(vocabulary.values()) + 1  # ids may have gaps
         self._widths = np.zeros(self.vocab_size, np.int32)
@@ -56,14 +56,9 @@ class JsonTokenizer:
         self.stop_ids = frozenset(
             token for token in (self.end_of_text, *stop_ids(companions)) if token is not None
         )
-        self.special: Mapping[str, int] = {
-            token.content: number
-            for number, token in self._compiled.added_tokens.items()
-            if token.special
-        }
-        self.added: Mapping[str, int] = {
-            token.content: number for number, token in self._compiled.added_tokens.items()
-        }
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        self.added: Mapping[str, int] = {token.content: n for n, token in added}
+        self.special: Mapping[str, int] = {token.content: n for n, token in added if token.special}
         self.start_of_text: list[int] = []
         self.byte_level = False
         with suppress(GradgateError):  # a closed vocabulary refuses other text
@@ -81,26 +76,26 @@ class JsonTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> Array:
         try:
-            [encoded] = self._compiled.encode_batch(
-                [text], add_special_tokens=add_special_tokens, padding=None, truncation=None
+            [encoded] = self._tokenizer.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
             )
         except Exception as error:
             raise GradgateError(f"The tokenizer cannot encode this text ({error}).") from None
         return np.array(encoded.ids, np.int32)
 
     def vocabulary(self) -> dict[str, int]:
-        return self._compiled.get_vocab()
+        return self._tokenizer.get_vocab()
 
     def widths(self, ids: Array) -> Array:
         return self._widths[ids]
 
     def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        stream = self._compiled.decode_stream(prompt, skip_special_tokens=True)
-        return (text for token in ids if (text := stream.step(token)))
+        stream = DecodeStream(list(prompt), skip_special_tokens=True)
+        return (text for token in ids if (text := stream.step(self._tokenizer, token)))
 
     def spell(self, ids: Iterable[int]) -> list[str]:
-        stream = self._compiled.decode_stream([], skip_special_tokens=False)
-        return [stream.step(int(token)) or "" for token in ids]
+        stream = DecodeStream([], skip_special_tokens=False)
+        return [stream.step(self._tokenizer, int(token)) or "" for token in ids]
 
     def _added_before(self, word: str) -> list[int]:
         """The special tokens that the tokenizer puts in front of a word."""
@@ -109,12 +104,14 @@ class JsonTokenizer:
         return framed[: next(starts, 0)]
 
 
-def _compiled(definition: str, origin: str) -> Any:
+def _parsed(definition: str, origin: str) -> tokenizers.Tokenizer:
     try:
-        parsed = tokenizers.Tokenizer.from_str(definition)
-        return parsed.compile() if hasattr(parsed, "compile") else _Before1(parsed)
-    except Exception as error:  # before 1.0 the library raises nothing narrower
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
         raise GradgateError(f"{origin} is not a valid tokenizer.json ({error}).") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _with_tokens(definition: str, tokens: Iterable[dict[str, Any]], first_id: int) -> str:
@@ -122,24 +119,3 @@ def _with_tokens(definition: str, tokens: Iterable[dict[str, Any]], first_id: in
     values = json.loads(definition)
     more = [token | {"id": number} for number, token in enumerate(tokens, first_id)]
     return json.dumps(values | {"added_tokens": [*(values.get("added_tokens") or ()), *more]})
-
-
-class _Before1:
-    """Gives a tokenizer of `tokenizers` 0.x the calls of a compiled one."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        self._tokenizer = tokenizer
-        self.get_vocab = tokenizer.get_vocab
-        self.added_tokens = tokenizer.get_added_tokens_decoder()
-
-    def encode_batch(
-        self, texts: Sequence[str], add_special_tokens: bool, padding: None, truncation: None
-    ) -> Any:
-        return self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-
-    def decode_stream(self, prompt: Sequence[int], skip_special_tokens: bool) -> Any:
-        decoders: Any = tokenizers.decoders  # its type stubs describe 1.0
-        stream = decoders.DecodeStream(list(prompt), skip_special_tokens=skip_special_tokens)
-        return SimpleNamespace(step=lambda token: stream.step(self._tokenizer, token))
