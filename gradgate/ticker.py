@@ -1,37 +1,25 @@
-"""A line on the terminal that counts a long pass over the data, and is gone afterwards."""
+"""A progress bar on the terminal for a long pass over the data."""
 
-import shutil
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 from gradgate.terminal import one_line
 
-EVERY = 0.5  # seconds, so that a short pass shows nothing
+DELAY = 0.5  # seconds, so that a short pass shows nothing
 
 _Part = TypeVar("_Part", bound=Sized)
 
 
 def ticking(parts: Iterable[_Part], doing: str, total: int | None = None) -> Iterator[_Part]:
-    """The same parts. Their sizes are shown as a share of the total, or else as tokens."""
+    """Yield the parts, and count their sizes towards `total`, or else as tokens."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield from parts
         return
-    done, line, last = 0, "", time.monotonic()
-    try:
+    from tqdm import tqdm
+
+    name, unit = one_line(doing), "" if total else " tokens"
+    with tqdm(desc=name, total=total, unit=unit, unit_scale=True, delay=DELAY, leave=False) as bar:
         for part in parts:
-            done += len(part)
-            if time.monotonic() - last >= EVERY:
-                count = f"{done / total:.0%}" if total else f"{done:,} tokens"
-                line = one_line(f"{doing}: {count}")
-                _show(line[1 - shutil.get_terminal_size().columns :])
-                last = time.monotonic()
+            bar.update(len(part))
             yield part
-    finally:
-        if line:
-            _show("")
-
-
-def _show(line: str) -> None:
-    print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -89,7 +89,7 @@ def measure(path: Path, *flags: str) -> dict[str, float]:
             with suppress(OSError, IndexError):  # one has just ended
                 children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
                 for child in children.split():  # one that has yet to exec has its parent's peak
-                    if b"data.workers" in Path(f"/proc/{child}/cmdline").read_bytes():
+                    if b"gradgate.data.process" in Path(f"/proc/{child}/cmdline").read_bytes():
                         workers[child] = peak(int(child))
             time.sleep(0.02)
         if process.returncode:

@@ -7,6 +7,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,8 +18,6 @@ if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
-
-BLOCK = 2**20  # bytes
 
 _SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _MAGIC = re.compile(
@@ -40,15 +39,16 @@ def suffix_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in _SUFFIXES else path).suffix.lower()
 
 
-def blocks(path: Path) -> Iterator[bytes]:
-    """The file's content, decompressed. Only the last block is shorter than BLOCK."""
+@contextmanager
+def open_decompressed(path: Path) -> Iterator[BinaryIO]:
+    """Open the file's content for reading. A truncated or damaged stream is a GradgateError."""
     with trying_to(f"read {path}"), path.open("rb") as file:
         if not (magic := _MAGIC.match(file.peek(16))):
-            yield from iter(lambda: file.read(BLOCK), b"")
+            yield file
             return
         try:
-            with _OPENERS[str(magic.lastgroup)](file) as unpacked:
-                yield from iter(lambda: unpacked.read(BLOCK), b"")
+            with _OPENERS[str(magic.lastgroup)](file) as content:
+                yield content
         except EOFError:
             raise GradgateError(
                 f"{path} ends in the middle of its {magic.lastgroup} data; copy it again."

@@ -3,15 +3,16 @@
 import codecs
 import re
 from collections.abc import Iterator
-from io import IncrementalNewlineDecoder
-from itertools import chain
+from io import TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 from gradgate.files import LFS_MAGIC, LFS_POINTER
-from gradgate.formats.compression import BLOCK, blocks
+from gradgate.formats.compression import open_decompressed
 from gradgate.formats.row import RowError
 from gradgate.oracle.spec.errors import GradgateError
 
+BLOCK = 2**20  # characters or bytes that are read at a time
 LONGEST_WHOLE = 2**28  # characters in a file that is held whole, such as a tokenizer.json
 
 _START = 8  # bytes, in which a zero shows that the whole file is not UTF-8
@@ -35,7 +36,15 @@ _ZERO = (
     "there is a zero byte, as in a binary file or in UTF-16 without a byte-order mark; save the "
     "file as UTF-8 text"
 )
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_ESCAPED_BYTE = re.compile("[\udc00-\udcff]")
+
+
+def _escape(error: Any) -> tuple[str, int]:
+    """Decode a bad byte to a surrogate, as "surrogateescape" does, but in UTF-16 and 32 too."""
+    return chr(0xDC00 + error.object[error.start]), error.end
+
+
+codecs.register_error("gradgate.escape", _escape)
 
 
 def read_text(path: Path) -> str:
@@ -61,54 +70,46 @@ def text_pieces(path: Path) -> Iterator[str]:
 
 
 def decoded(path: Path, keeps_bad_bytes: bool = False) -> Iterator[str]:
-    """The file's text in pieces, without byte-order marks and with plain newlines.
+    """Yield the file's text in pieces, without byte-order marks and with plain newlines.
 
     With `keeps_bad_bytes`, those of UTF-8 stay in the text, for `check_bytes` to find in a row.
     """
-    content = blocks(path)
-    first = next(content, b"")
-    encoding = _encoding(path, first)
-    is_lenient = keeps_bad_bytes and encoding == "UTF-8" and 0 not in first[:_START]
-    errors = "surrogateescape" if is_lenient else "strict"
-    characters = codecs.getincrementaldecoder(encoding)(errors)
-    decoder = IncrementalNewlineDecoder(characters, translate=True)
     line, last, is_blank = 1, "\n", True
-    for block in chain([first], content, [b""]):
-        pending = "\r" * (decoder.getstate()[1] & 1)  # it waits to see whether "\n" follows
-        if encoding == "UTF-8" and not is_lenient and (at := block.find(0)) >= 0:
-            line += _line_breaks(pending + block[:at].decode("latin-1"))
-            raise GradgateError(f"{path}, line {line}: {_ZERO}.")
-        try:
-            piece = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            line += _line_breaks(pending + error.object[: error.start].decode(encoding))
-            cause = _not_valid(error.object[error.start], encoding)
-            raise GradgateError(f"{path}, line {line}: {cause}.") from None
-        if piece := _MARKS_IN_MARGIN.sub("\n", last + piece)[1:]:
-            line, last = line + piece.count("\n"), piece[-1]
-            is_blank = is_blank and piece.isspace()
-            yield piece
+    with open_decompressed(path) as content:
+        encoding = _encoding(path, start := content.read(512))
+        is_lenient = keeps_bad_bytes and encoding == "UTF-8" and 0 not in start[:_START]
+        content.seek(0)
+        file = TextIOWrapper(content, encoding, errors="gradgate.escape")
+        while piece := file.read(BLOCK):
+            if not is_lenient and (bad := _bad_byte(piece, encoding)):
+                line += piece.count("\n", 0, bad[0])
+                raise GradgateError(f"{path}, line {line}: {bad[1]}.")
+            if piece := _MARKS_IN_MARGIN.sub("\n", last + piece)[1:]:
+                line, last = line + piece.count("\n"), piece[-1]
+                is_blank = is_blank and piece.isspace()
+                yield piece
     if is_blank:
         raise GradgateError(f"{path} is empty.")
 
 
 def check_bytes(text: str) -> None:
     """Refuse a row in which `decoded` has kept a bad byte."""
-    if "\0" in text:
-        raise RowError(_ZERO)
+    if bad := _bad_byte(text, "UTF-8"):
+        raise RowError(bad[1])
+
+
+def _bad_byte(text: str, encoding: str) -> tuple[int, str] | None:
+    """The position of a zero or an undecodable byte in the text, and a message about it."""
+    if encoding == "UTF-8" and "\0" in text:
+        return text.index("\0"), _ZERO
     if not text.isascii() and (escaped := _ESCAPED_BYTE.search(text)):
-        raise RowError(_not_valid(ord(escaped[0]) - 0xDC00, "UTF-8"))
-
-
-def _not_valid(byte: int, encoding: str) -> str:
-    return f"byte {byte:#04x} is not valid {encoding}; save the file as UTF-8"
-
-
-def _line_breaks(text: str) -> int:
-    return text.count("\n") + text.count("\r") - text.count("\r\n")
+        byte = ord(escaped[0]) - 0xDC00
+        return escaped.start(), f"byte {byte:#04x} is not valid {encoding}; save the file as UTF-8"
+    return None
 
 
 def _encoding(path: Path, start: bytes) -> str:
+    """The encoding that the byte-order mark names, or UTF-8. Known binary formats are refused."""
     for magic, kind in _NOT_TEXT.items():
         if re.match(magic, start):
             raise GradgateError(f"{path} is {kind}.")

@@ -12,7 +12,7 @@ from gradgate.data.chat.chat import Chat
 from gradgate.data.rows.reading import first_row
 from gradgate.data.tokens import token_cache, tokenising, workers
 from gradgate.data.tokens.encoding import Encoder
-from gradgate.formats import compression, row
+from gradgate.formats import row
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import tokenizer
 from tests.gradgate_.models import CHATML
@@ -70,7 +70,7 @@ def clean():
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_row_stops_the_run_or_is_skipped(monkeypatch, kind, bad, cause):
-    monkeypatch.setattr(compression, "BLOCK", 64)
+    monkeypatch.setattr("gradgate.formats.text.BLOCK", 64)
     monkeypatch.setattr(row, "LONGEST", 200)
     path = saved(f"a.{kind}", bad.join(LAYOUTS[kind]))
     named = rf"a\.{kind}, line {3 if kind == 'csv' else 2}: .*{re.escape(cause)}.*\."

@@ -95,10 +95,17 @@ def test_a_cut_or_damaged_archive_is_never_taken_for_a_shorter_one(saved, packer
         read_text(saved("a.txt", packed[:10] + b"\xff" * 20 + packed[30:]))
 
 
+def test_the_content_tells_the_compression_and_the_name_does_not(saved):
+    assert read_text(saved("unpacked by a browser.txt.gz", "text")) == "text"
+    assert read_text(saved("a.txt", "BZh is text")) == "BZh is text"
+    skipped_frame = b"\x50\x2a\x4d\x18\4\0\0\0size"  # as pzstd writes first
+    assert read_text(saved("a.txt", skipped_frame + PACKERS[".zst"](b"text"))) == "text"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("block", [16, 17, 19, 23])
 def test_it_does_not_matter_where_the_blocks_end(saved, monkeypatch, encoding, block):
-    monkeypatch.setattr(compression, "BLOCK", block)
+    monkeypatch.setattr("gradgate.formats.text.BLOCK", block)
 
     def as_saved(name, text):
         return saved(name, text.replace("\n", "\r\n").encode(encoding))
@@ -113,12 +120,19 @@ def test_it_does_not_matter_where_the_blocks_end(saved, monkeypatch, encoding, b
 
 @pytest.mark.parametrize("block", range(16, 24))
 def test_a_late_fault_has_its_line_and_column(saved, monkeypatch, block):
-    monkeypatch.setattr(compression, "BLOCK", block)
+    monkeypatch.setattr("gradgate.formats.text.BLOCK", block)
     for byte, cause in {b"\xe9": "byte 0xe9 is not", b"\0": "there is a zero byte"}.items():
         with pytest.raises(GradgateError, match=f"line 21: {cause}"):
             read_text(saved("a.txt", b"ab\r" * 10 + b"ab\r\n" * 10 + byte + b"."))
     with pytest.raises(GradgateError, match=r"line 2: .*Expecting value at column 127\)"):
         rows_of(saved("a.json", "[\n" + '{"text":"a"},' * 9 + '{"text": oops}]'))
+
+
+@pytest.mark.parametrize("bad", [b"\x00\xd8a\0", b"a"], ids=["half a pair", "half a unit"])
+def test_broken_utf_16_is_refused_with_its_line(saved, bad):
+    path = saved("a.csv", "text\r\na\r\nb".encode("utf-16") + bad)
+    with pytest.raises(GradgateError, match=f"line 3: byte {bad[0]:#04x} is not valid UTF-16LE"):
+        rows_of(path)
 
 
 def test_what_is_not_text_is_named(saved):
@@ -391,7 +405,7 @@ def test_an_open_quote_takes_only_so_many_lines(saved, monkeypatch):
     ids=lambda value: repr(value)[:20],
 )
 def test_a_bomb_is_read_or_refused_in_little_memory(saved, monkeypatch, name, start, repeated, end):
-    monkeypatch.setattr(compression, "BLOCK", 2**14)
+    monkeypatch.setattr("gradgate.formats.text.BLOCK", 2**14)
     monkeypatch.setattr(row, "LONGEST", 2**15)
     monkeypatch.setattr(row, "MOST_VALUES", 2**12)
     text = start + repeated * (2**23 // len(repeated)) + (end or "")

@@ -1,6 +1,7 @@
 """Tokenising once, on several cores, into a cache that nothing can spoil."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from gradgate import GradgateError, ticker
 from gradgate.data.chat.chat import Chat
+from gradgate.data.chat.sandbox import Template
 from gradgate.data.tokens import token_cache as cache
 from gradgate.data.tokens import tokenising, workers
 from gradgate.data.tokens.examples import read_examples
@@ -155,6 +157,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(rows, token_cache, m
 def test_workers_give_the_same_tokens_and_warnings_and_small_files_start_none(
     rows, request, monkeypatch
 ):
+    Template("", "", {})  # the template's own process is not counted
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(1) or popen(*a, **k))
     alone = read(rows)
@@ -221,9 +224,11 @@ def test_memory_does_not_grow_with_a_text(tmp_path, monkeypatch):
 
 
 def test_progress_is_shown_only_on_a_terminal_and_then_wiped(verse, capsys, monkeypatch):
-    monkeypatch.setattr(ticker, "EVERY", 0)
+    monkeypatch.setattr(ticker, "DELAY", 0)
     list(ticker.ticking(["ab"], "Reading", 2))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     read_stream([verse], ByteTokenizer(), 256)
-    assert capsys.readouterr().err.endswith("verse.txt: 1,380 tokens\x1b[K\r\x1b[K")
+    *_, shown, wiped, rest = capsys.readouterr().err.split("\r")
+    assert re.search(r"Tokenising .*verse\.txt: .* tokens", shown)
+    assert (wiped.strip(), len(wiped) >= len(shown), rest) == ("", True, "")

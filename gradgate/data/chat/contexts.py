@@ -133,7 +133,7 @@ class Contexts:
         if not before.messages or before.messages[-1]["role"] not in ("user", "tool"):
             return None
         written = self._layout.write(before, generation_prompt=True)
-        earlier = self._layout.first_replies(written, number)
+        earlier = self._layout.replies(written, number, is_prompt=True)
         end = self._layout.frame.opening(written.defaced, earlier[-1][1] if earlier else 0)
         return None if end is None else _Prompt(written[:end], written.text[end:])
 

@@ -5,15 +5,13 @@ much time or memory, which one expression can do even while it is compiled.
 """
 
 import json
-import os
 import pickle
 import signal
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
@@ -22,6 +20,19 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+
+class Request(NamedTuple):
+    job: bytes  # the template's source and its variables, pickled
+    seconds: float
+    memory: int  # bytes
+    longest: int  # characters of output
+
+
+class Response(NamedTuple):
+    text: bytes = b""  # UTF-8
+    problem: str = ""  # why there is no text
+    line: int | None = None  # of a syntax error
 
 
 class _Generation(Extension):
@@ -112,29 +123,15 @@ def _limit(seconds: float, memory: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (allowed, most))
 
 
-def _answer(job: bytes, seconds: float, memory: int, longest: int) -> tuple[bytes, str, int | None]:
-    """The text as UTF-8, or else why there is none, with the line of a syntax error."""
-    _limit(seconds, memory)
+def respond(request: Request) -> Response:
+    """Render under the request's limits, which stay on this process. Call it only in the child."""
+    _limit(request.seconds, request.memory)
     try:
-        source, variables = pickle.loads(job)
-        return _rendered(source, variables, longest).encode(), "", None
+        source, variables = pickle.loads(request.job)
+        return Response(_rendered(source, variables, request.longest).encode())
     except MemoryError:
         _compiled.cache_clear()
-        return b"", f"it needs more than {memory >> 20:,} MiB of memory", None
+        return Response(problem=f"it needs more than {request.memory >> 20:,} MiB of memory")
     except Exception as error:  # whatever Python raises for an expression of the template's
         line = error.lineno if isinstance(error, TemplateSyntaxError) else None
-        return b"", str(error)[:300].removesuffix(".") or type(error).__name__, line
-
-
-def _serve() -> None:
-    with (
-        suppress(EOFError, pickle.UnpicklingError, BrokenPipeError),  # no parent is left
-        os.fdopen(os.dup(1), "wb") as answers,
-    ):
-        while True:
-            pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), answers)
-            answers.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+        return Response(b"", str(error)[:300].removesuffix(".") or type(error).__name__, line)

@@ -90,19 +90,15 @@ class Layout:
         if not any(lead.text for lead in leads):
             return written
         parts, at = [], 0
-        for lead, (start, _) in zip(leads, self.first_replies(written, len(leads)), strict=True):
+        spans = self.replies(written, len(leads), is_prompt=True)
+        for lead, (start, _) in zip(leads, spans, strict=True):
             parts += [written[at:start], lead]
             at = start
         return Written.joined(*parts, written[at:])
 
-    def replies(self, written: Written, count: int) -> list[Span]:
-        """Each of a whole conversation's `count` replies, with its end marker."""
-        if len(found := [*self.frame.replies(written.defaced)]) != count:
-            raise RowError(_UNUSUAL)
-        return found
-
-    def first_replies(self, written: Written, count: int) -> list[Span]:
-        """The first `count` replies of a prompt, whose last header opens one more."""
-        if len(found := [*islice(self.frame.replies(written.defaced), count)]) != count:
+    def replies(self, written: Written, count: int, is_prompt: bool = False) -> list[Span]:
+        """The spans of the text's `count` replies. A prompt's last header may open one more."""
+        found = [*islice(self.frame.replies(written.defaced), count if is_prompt else None)]
+        if len(found) != count:
             raise RowError(_UNUSUAL)
         return found

@@ -12,9 +12,10 @@ from typing import Literal, NamedTuple
 from gradgate.data.rows.sniffing import DOCUMENTS, ROWS, rows_suffix
 from gradgate.data.rows.splits import TEST, TRAIN, VALIDATION, splits_of
 from gradgate.files import trying_to
-from gradgate.formats.compression import blocks, suffix_of
+from gradgate.formats.compression import open_decompressed, suffix_of
 from gradgate.formats.datasets.saved_dataset import DICT, INFO, STATE, listed_in
 from gradgate.formats.native.run_folder import ADAPTER, IDENTITY, LOCK, METRICS, RESOLVED
+from gradgate.formats.text import BLOCK
 from gradgate.oracle.spec.errors import GradgateError
 
 _TOKENS = (".idx", ".bin")
@@ -190,7 +191,8 @@ def _has_content(path: Path) -> bool:
         return False
     if path.stat().st_size > _LONGEST_BLANK or path.suffix in _TOKENS:
         return True
-    return bool(next(blocks(path), b"").strip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff"))
+    with open_decompressed(path) as content:
+        return bool(content.read(BLOCK).strip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff"))
 
 
 def _indexed(path: Path) -> Path:

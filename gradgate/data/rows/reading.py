@@ -11,9 +11,8 @@ from gradgate.data.rows.columns import Columns, KeysError
 from gradgate.data.rows.kinds import Row, is_switched_off
 from gradgate.data.rows.messages import is_empty_reply, says_nothing, without_empty_replies
 from gradgate.data.rows.sniffing import rows_suffix
-from gradgate.formats.datasets.arrow import read_arrow
+from gradgate.formats.datasets.columnar import read_arrow, read_parquet
 from gradgate.formats.datasets.jsonl import read_objects
-from gradgate.formats.datasets.parquet import read_parquet
 from gradgate.formats.datasets.table import read_table
 from gradgate.formats.row import Found, Object, RowError, excerpt, parse, place, refusal
 from gradgate.oracle.spec.errors import GradgateError

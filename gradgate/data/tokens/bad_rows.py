@@ -2,50 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from gradgate.data.chat.chat import UnusableTemplateError
-from gradgate.data.tokens.encoding import Encoder, Passage
 from gradgate.data.tokens.findings import BadRow, Findings
 from gradgate.data.tokens.token_cache import find_report, scratch_file, write_report
-from gradgate.formats.row import RowError, place, refusal
+from gradgate.formats.row import place
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.errors import GradgateError
 
 SHOWN = 10  # in a warning; a longer list is in a file
-
-
-@dataclass(frozen=True)
-class RowGuard:
-    """Runs an Encoder, and either skips the rows that it refuses or says how to."""
-
-    encoder: Encoder
-    skips: bool
-
-    def __call__(self, job: Sequence[Passage | BadRow]) -> tuple[Array, Findings]:
-        findings = Findings()
-        parts = findings.taken_from(self._results(job))
-        return np.concatenate([np.empty(0, self.encoder.dtype), *parts]), findings
-
-    def _results(self, job: Sequence[Passage | BadRow]) -> Iterator[tuple[Array, Findings]]:
-        for item in job:
-            result = item if isinstance(item, BadRow) else self._encoded(item)
-            if isinstance(result, BadRow):
-                result = np.empty(0, self.encoder.dtype), Findings(bad_rows=[result])
-            yield result
-
-    def _encoded(self, passage: Passage) -> tuple[Array, Findings] | BadRow:
-        try:
-            return self.encoder(passage)
-        except UnusableTemplateError as problem:
-            raise GradgateError(f"{place(passage.path, passage.line)}: {problem}.") from None
-        except RowError as problem:
-            if self.skips:
-                return BadRow(passage.number, passage.line, str(problem))
-            raise refusal(passage.path, passage.line, problem) from None
 
 
 class SkippedRows:

@@ -1,8 +1,8 @@
 """From rows and parts of texts to tokens. This is the work that processes share."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.data.chat.chat import Chat, Rendering
+from gradgate.data.chat.chat import Chat, Rendering, UnusableTemplateError
 from gradgate.data.chat.marking import encode_marked
 from gradgate.data.chat.replies import any_of
 from gradgate.data.rows.kinds import Completion, Row
 from gradgate.data.rows.messages import without_copies
 from gradgate.data.tokens.cutting import encode_after
-from gradgate.data.tokens.findings import Findings
-from gradgate.formats.row import RowError
+from gradgate.data.tokens.findings import BadRow, Findings
+from gradgate.formats.row import RowError, place, refusal
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import Tokenizer
@@ -54,14 +54,13 @@ class Encoder:
         shift = MARK_BITS if self.chat else 0
         return np.min_scalar_type((self.tokenizer.vocab_size << shift) - 1)
 
-    def __call__(self, passage: Passage) -> tuple[Array, Findings]:
-        """The passage's tokens and what was noticed in it. A bad row raises a RowError."""
-        findings = Findings()
+    def __call__(self, passage: Passage, findings: Findings) -> Array:
+        """Encode the passage and add to `findings`. A bad row raises a RowError and adds none."""
         if self.chat:
             parts = self._examples(passage, self.chat, findings)
         else:
             parts = self._stream(passage, findings)
-        return np.concatenate(parts).astype(self.dtype), findings
+        return np.concatenate(parts).astype(self.dtype)
 
     def separator(self) -> Array:
         end = self.tokenizer.end_of_text
@@ -69,11 +68,9 @@ class Encoder:
 
     def _stream(self, passage: Passage, findings: Findings) -> list[Array]:
         assert isinstance(passage.row, str)
-        self._count_spellings(passage, findings)
-        try:
+        with _blamed(passage):
             ids = encode_after(passage.context or "", passage.row, self.tokenizer)
-        except GradgateError as error:
-            raise _blamed(passage, error) from None
+        self._count_spellings(passage, findings)
         last = _last_token(passage.row, ids, self.tokenizer)
         has_end = last is not None and last == self.tokenizer.end_of_text
         return [ids, self.separator()] if passage.ends and not has_end else [ids]
@@ -86,18 +83,22 @@ class Encoder:
             prompt, completion = (message["content"] for message in row.messages)
             return [self._bare_example(passage, prompt, completion, chat, findings)]
         renderings = chat.render(row, self.day)
+        with _blamed(passage):
+            examples = [mark(*encode_marked(each, self.tokenizer)) for each in renderings]
         findings.has_conversation = True
         for remark in dict.fromkeys(remark for each in renderings for remark in each.remarks):
             findings.remarks.add(remark, (passage.number, passage.line))
-        return [mark(*self._encode(passage, rendering)) for rendering in renderings]
+        return examples
 
     def _bare_example(
         self, passage: Passage, context: str, text: str, chat: Chat, findings: Findings
     ) -> Array:
         """No template puts in the start and end tokens, so the data may spell any token."""
-        self._count_spellings(passage, findings)
         whole, tokenizer = context + text, self.tokenizer
-        ids, is_trained = self._encode(passage, Rendering(whole, [(len(context), len(whole))]))
+        rendering = Rendering(whole, [(len(context), len(whole))])
+        with _blamed(passage):
+            ids, is_trained = encode_marked(rendering, tokenizer)
+        self._count_spellings(passage, findings)
         start = [] if _has_start(whole, ids, tokenizer) else tokenizer.start_of_text
         end = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
         if _ends_a_reply(_last_token(whole, ids, tokenizer), chat, tokenizer):
@@ -106,12 +107,6 @@ class Encoder:
             np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)]),
             np.concatenate([np.zeros(len(start), bool), is_trained, np.ones(len(end), bool)]),
         )
-
-    def _encode(self, passage: Passage, rendering: Rendering) -> tuple[Array, Array]:
-        try:
-            return encode_marked(rendering, self.tokenizer)
-        except GradgateError as error:
-            raise _blamed(passage, error) from None
 
     def _count_spellings(self, passage: Passage, findings: Findings) -> None:
         """Note where the data spells out a special token."""
@@ -125,6 +120,26 @@ class Encoder:
     @cached_property
     def _special(self) -> re.Pattern[str]:
         return re.compile(any_of(self.tokenizer.special))
+
+
+def encode_job(
+    encoder: Encoder, skips_bad_rows: bool, job: Sequence[Passage | BadRow]
+) -> tuple[Array, Findings]:
+    """Encode one worker's job. A bad row is either listed in the findings or an error."""
+    parts, findings = [np.empty(0, encoder.dtype)], Findings()
+    for item in job:
+        if isinstance(item, BadRow):
+            findings.bad_rows.append(item)
+            continue
+        try:
+            parts.append(encoder(item, findings))
+        except UnusableTemplateError as problem:
+            raise GradgateError(f"{place(item.path, item.line)}: {problem}.") from None
+        except RowError as problem:
+            if not skips_bad_rows:
+                raise refusal(item.path, item.line, problem) from None
+            findings.bad_rows.append(BadRow(item.number, item.line, str(problem)))
+    return np.concatenate(parts), findings
 
 
 def mark(ids: Array, is_trained: Array) -> Array:
@@ -174,8 +189,12 @@ def _ends_a_reply(token: int | None, chat: Chat, tokenizer: Tokenizer) -> bool:
     return False
 
 
-def _blamed(passage: Passage, error: GradgateError) -> GradgateError:
-    """The tokenizer's error as that of the row, or of the plain text."""
-    if passage.context is None:
-        return RowError(str(error).removesuffix("."))
-    return GradgateError(f"{passage.path}: {error}")
+@contextmanager
+def _blamed(passage: Passage) -> Iterator[None]:
+    """Report the tokenizer's error as that of the row, or of the plain text's file."""
+    try:
+        yield
+    except GradgateError as error:
+        if passage.context is None:
+            raise RowError(str(error).removesuffix(".")) from None
+        raise GradgateError(f"{passage.path}: {error}") from None

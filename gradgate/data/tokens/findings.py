@@ -44,7 +44,6 @@ class Findings:
                 for what, where in theirs.firsts.items():
                     ours.add(what, where, theirs.counts[what])
             self.has_conversation |= later.has_conversation
-            self.bad_rows += later.bad_rows
             yield tokens
 
     def warnings(self, files: Sequence[Path]) -> Iterator[tuple[int, str]]:

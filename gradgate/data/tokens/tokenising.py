@@ -5,26 +5,25 @@ import json
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import gradgate
 from gradgate.data.rows.files import kind_of
 from gradgate.data.rows.reading import read_rows, rows_or_faults
 from gradgate.data.rows.sniffing import FIRST_KEY
-from gradgate.data.tokens.bad_rows import RowGuard, SkippedRows
+from gradgate.data.tokens.bad_rows import SkippedRows
 from gradgate.data.tokens.cutting import PART, parts_of
-from gradgate.data.tokens.encoding import Encoder, Passage, strings_in
+from gradgate.data.tokens.encoding import Encoder, Passage, encode_job, strings_in
 from gradgate.data.tokens.findings import BadRow, Findings
 from gradgate.data.tokens.token_cache import find_entry, write_entry
 from gradgate.data.tokens.workers import in_order
 from gradgate.files import stamp, trying_to
-from gradgate.formats.compression import BLOCK, suffix_of
+from gradgate.formats.compression import suffix_of
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.row import RowError
-from gradgate.formats.text import text_pieces
+from gradgate.formats.text import BLOCK, text_pieces
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.ticker import ticking
@@ -79,7 +78,7 @@ def tokenise(
         findings, count = Findings(), 0
         with closing(passages()) as all_passages:
             results = skipped.taken_from(
-                in_order(RowGuard(encoder, skip_bad_rows), _jobs(all_passages))
+                in_order(partial(encode_job, encoder, skip_bad_rows), _jobs(all_passages))
             )
             for block in ticking(findings.taken_from(results), f"Tokenising {name_of(files)}"):
                 count += block.size
@@ -180,6 +179,6 @@ def _key(files: Sequence[Path], total: int, decisive: object) -> str:
 @cache
 def _code() -> list[str]:
     """What stands for gradgate's own source, and for the libraries that make the tokens."""
-    sources = sorted(Path(gradgate.__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources))
     return [digest.hexdigest(), *map(metadata.version, _LIBRARIES)]

@@ -14,17 +14,7 @@ from typing import Any, NamedTuple
 
 from gradgate.formats import row
 from gradgate.formats.datasets.cursor import Cursor
-from gradgate.formats.row import (
-    Found,
-    Object,
-    RowError,
-    at_line,
-    attempt,
-    check_length,
-    excerpt,
-    fold,
-    without_repeats,
-)
+from gradgate.formats.row import Found, Object, RowError, at_line, check_length, excerpt, fold
 from gradgate.formats.text import check_bytes
 from gradgate.oracle.spec.errors import GradgateError
 
@@ -63,7 +53,7 @@ def read_table(path: Path, score: Score) -> Iterator[Found]:
         elif all(fold(cell) == name for cell, name in zip_longest(cells, names, fillvalue="")):
             repeats += 1
         elif not _is_blank_line(cells, header):
-            yield line, attempt(_named, cells, header)
+            yield line, row.attempt(_named, cells, header)
     if repeats:
         warnings.warn(
             f"Left out the header of {path} where it recurs ({repeats:,}×).", stacklevel=2
@@ -190,4 +180,4 @@ def _named(cells: list[str], header: _Header) -> Object:
             f"any cell that holds {excerpt(header.dialect['delimiter'])} or a line break"
         )
     names = (name if name.strip() else f"column {at}" for at, name in enumerate(header.names, 1))
-    return without_repeats(list(zip(names, cells, strict=False)))
+    return row.without_repeats(list(zip(names, cells, strict=False)))
