@@ -1,4 +1,4 @@
-"""Opening files so that a failure is one sentence and a half-written file is never seen."""
+"""File helpers: one-sentence errors for failed I/O, and atomic writes."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def trying_to(action: str) -> Iterator[None]:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough of them to tell a file's format. A Git LFS pointer is refused."""
+    """Read enough of a file to tell its format. A Git LFS pointer is refused."""
     with trying_to(f"read {path}"), path.open("rb") as file:
         start = file.read(32)
     if start.startswith(LFS_MAGIC):
@@ -37,7 +37,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def stamp(path: Path) -> tuple[int, int]:
-    """The file's size and time, to tell later whether it has changed."""
+    """The file's size and modification time, to tell later whether it has changed."""
     with trying_to(f"read {path}"):
         status = path.stat()
     return status.st_size, status.st_mtime_ns
@@ -60,7 +60,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Put its list of names on the disk, where the file system can do that."""
+    """Flush the folder's entries to the disk, where the file system can do that."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -70,6 +70,6 @@ def sync_folder(folder: Path) -> None:
 
 
 def partial_files(folder: Path) -> list[Path]:
-    """Those that `atomic_write` is writing there, or was when it was killed."""
+    """The temporary files of `atomic_write` in the folder, still in use or left by a kill."""
     found = folder.glob("*.partial")
     return sorted(path for path in found if re.search(r"\.\d+\.partial$", path.name))

@@ -1,4 +1,7 @@
-"""Files that may be compressed, which their first bytes tell, whatever their names."""
+"""Reading gzip, bzip2, xz and Zstandard files, recognised by their magic numbers.
+
+xopen and fsspec go by the name first, so they fail on a .gz that a browser has unpacked.
+"""
 
 import bz2
 import gzip
@@ -35,7 +38,7 @@ _OPENERS: dict[str, Callable[[BinaryIO], Any]] = {
 
 
 def suffix_of(path: Path) -> str:
-    """That of the content, in lower case: ".jsonl" for a.JSONL.gz."""
+    """The lower-case suffix under any compression suffix: ".jsonl" for a.JSONL.gz."""
     return (Path(path.stem) if path.suffix.lower() in _SUFFIXES else path).suffix.lower()
 
 

@@ -40,9 +40,10 @@ _LISTS = {
 
 @dataclass(frozen=True)
 class EntrenarCheckpoint:
-    """Its tensors have PEFT's names. `moments.updates` is the file's `step`.
+    """An entrenar checkpoint in memory, with PEFT's names for its tensors.
 
-    `quantize` is how its base was held. It has a key of its own, which entrenar passes over.
+    `moments.updates` is the file's `step`. `quantize` is how the base was quantised; it is stored
+    under a key that entrenar ignores.
     """
 
     lora: Lora
@@ -57,7 +58,7 @@ class EntrenarCheckpoint:
 
 
 def write_entrenar(path: Path, saved: EntrenarCheckpoint, model: TransformerConfig) -> None:
-    """Write an adapter of all seven modules, restated for entrenar's alpha, a module at a time."""
+    """Write an adapter of all seven modules, rescaled to entrenar's alpha, a module at a time."""
     lora = saved.lora
     head = {
         "step": saved.moments.updates,
@@ -91,7 +92,7 @@ def _warn_of_unapplied(weights: Weights) -> None:
 
 
 def _text(saved: EntrenarCheckpoint, module: str) -> str:
-    """One module as JSON. `json` would give each float32 the 17 digits of a float64."""
+    """Format one module as JSON. `json` would give each float32 the 17 digits of a float64."""
     a, b = adapter_names(module)
     parts = {"weights": saved.weights, "m": saved.moments.m, "v": saved.moments.v}
     # B takes over the rest of the scale. Its gradients shrink by as much, and A's stay the same.
@@ -110,7 +111,7 @@ def _text(saved: EntrenarCheckpoint, module: str) -> str:
 
 
 def read_entrenar(path: Path) -> EntrenarCheckpoint:
-    """It is checked against itself. Whether it fits a model is for its user to say."""
+    """Read a checkpoint and check that it is consistent. The caller checks it against a model."""
     fields = Fields.parse("".join(decoded(path)), str(path), _with_arrays)
     layers = fields.values.get("layers")
     if not isinstance(layers, list) or not layers:

@@ -1,4 +1,4 @@
-"""JSON objects that other tools wrote, read so that a value of the wrong type is named."""
+"""Typed access to JSON objects that other tools wrote, with errors that name key and file."""
 
 import json
 import reprlib
@@ -30,7 +30,7 @@ class Fields:
     def parse(
         cls, text: str | bytes, origin: str, hook: Callable[[dict[str, Any]], Any] | None = None
     ) -> "Fields":
-        """`hook` may replace each object as soon as it is parsed."""
+        """Parse JSON text. `hook` may replace each object as soon as it is parsed."""
         try:
             values = json.loads(text, object_hook=hook)
         except (ValueError, RecursionError) as error:
@@ -40,7 +40,7 @@ class Fields:
         return cls(values, origin)
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """`float` takes whole numbers too, and `list` means a list of strings."""
+        """The value, checked to be of `kind`. `float` takes integers, and `list` only strings."""
         value = self.values.get(key)
         if value is None:
             return default
@@ -66,7 +66,7 @@ class Fields:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Name this file in the errors of a config that is made from it."""
+        """Prefix this file's name to the errors raised within, as by a config's validation."""
         try:
             yield
         except GradgateError as error:

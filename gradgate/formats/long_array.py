@@ -1,4 +1,4 @@
-"""Arrays that are too long for memory, and are read a part at a time.
+"""Arrays that are too long for memory, and are read a block at a time.
 
 `np.memmap` is not used, since mapped pages count as the process's memory.
 """
@@ -25,7 +25,7 @@ BLOCK = 2**18  # values
 
 @dataclass(frozen=True)
 class LongArray:
-    """One axis. A slice is a view, and `read` gives the values."""
+    """A lazy one-dimensional array. A slice is a view, and `read` loads the values."""
 
     size: int
     between: Callable[[int, int], Array]  # reads the values from a start up to a stop
@@ -36,7 +36,7 @@ class LongArray:
 
     @classmethod
     def in_file(cls, file: IO[bytes], dtype: DTypeLike, name: object, skip: int = 0) -> "LongArray":
-        """All after `skip` bytes. It stays readable when the file is closed or deleted."""
+        """The file's values after `skip` bytes, readable even once it is closed or deleted."""
         width, descriptor = np.dtype(dtype).itemsize, os.dup(file.fileno())
 
         def between(start: int, stop: int) -> Array:
@@ -77,7 +77,7 @@ class LongArray:
         return (self[start : start + BLOCK].read() for start in range(0, self.size, BLOCK))
 
     def digest(self, dtype: DTypeLike) -> str:
-        """Of the values as `dtype`, however they are stored."""
+        """The SHA-256 of the values as `dtype`, however they are stored."""
         digest = hashlib.sha256()
         for block in ticking(self.blocks(), "Taking a digest of the tokens", self.size):
             digest.update(block.astype(dtype, copy=False).tobytes())

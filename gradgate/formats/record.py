@@ -1,4 +1,4 @@
-"""What gradgate records inside another tool's file, for which that format has no place.
+"""gradgate's metadata inside another tool's file format.
 
 It is flat text by key: the metadata of a PEFT adapter's safetensors, or a member of a `.pth`.
 """
@@ -17,7 +17,7 @@ _TEXT = "gradgate.text."
 
 @dataclass(frozen=True)
 class Record:
-    """How a model or an adapter was trained. It is empty for a file from another tool.
+    """The metadata on how a model or an adapter was trained; empty for another tool's file.
 
     `attention` is RWKV-X's chunk and top_k. An adapter or a state also has the digest of the
     base that it was trained on, and how that was quantised. `texts` are the tokenizer and its
@@ -52,7 +52,7 @@ class Record:
 
 
 def attention_of(config: ModelConfig) -> tuple[int | None, int | None]:
-    """RWKV-X's chunk and top_k. Other models have neither."""
+    """RWKV-X's chunk and top_k, or two Nones for any other model."""
     if isinstance(config, RwkvConfig) and config.attention_blocks:
         return config.chunk, config.top_k
     return None, None

@@ -1,4 +1,4 @@
-"""What all files of rows share: the limits on a row, and how a bad one is named."""
+"""What all readers of rows share: size limits, checks of values, and errors that name a line."""
 
 import json
 import re
@@ -24,24 +24,24 @@ _DEEPER = {"[": 1, "{": 1, ",": 0, "]": -1, "}": -1}
 
 
 class RowError(GradgateError):
-    """What is wrong with a row, as a clause. `at_line` makes a sentence of it."""
+    """An error in one row, worded as a clause. `at_line` makes a sentence of it."""
 
 
 class Struct(Object):
-    """An object from Arrow or Parquet, without its `nulls`: most only pad it to others' keys."""
+    """An Arrow or Parquet struct without its null fields, whose keys are listed in `nulls`."""
 
     def __init__(self, padded: Object) -> None:
         super().__init__((key, value) for key, value in padded.items() if value is not None)
         self.nulls = [key for key in padded if key not in self]
 
 
-# A row's line, and the row or what is wrong with it. A reader goes on after a fault that it yields,
-# and raises one after which it cannot tell where the next row starts.
-Found = tuple[int, Object | RowError]
+# A row's line, and the row or its error. A reader goes on after an error that it yields, and raises
+# one after which it cannot tell where the next row starts.
+NumberedRow = tuple[int, Object | RowError]
 
 
 def place(path: Path, line: int, count: int = 1) -> str:
-    """For a message, such as "a.jsonl, line 3 and 2 more". Parquet and Arrow have rows."""
+    """A row's location for a message, such as "a.jsonl, line 3 and 2 more"."""
     unit = "row" if suffix_of(path) in (".parquet", ".arrow") else "line"
     more = f" and {count - 1:,} more" if count > 1 else ""
     return f"{path}, {unit} {line}{more}"
@@ -49,7 +49,7 @@ def place(path: Path, line: int, count: int = 1) -> str:
 
 @contextmanager
 def at_line(path: Path, line: int) -> Iterator[None]:
-    """Give a RowError its file and line."""
+    """Turn a RowError into a GradgateError that names the file and line."""
     try:
         yield
     except RowError as problem:
@@ -62,7 +62,7 @@ def refusal(path: Path, line: int, cause: object) -> GradgateError:
 
 
 def attempt(read: Callable[..., Object], *arguments: Any) -> Object | RowError:
-    """The row that `read` gives, or what is wrong with it."""
+    """Call `read`, and return its row or the RowError that it raises."""
     try:
         return read(*arguments)
     except RowError as problem:
@@ -75,7 +75,7 @@ def check_length(size: int, hint: str = "split it", unit: str = "characters") ->
 
 
 def check_values(text: str, start: int = 0) -> None:
-    """This comes before parsing, which takes 25 times the memory of a text of tiny values."""
+    """Refuse JSON with too many values, before parsing takes 25 times the text's memory."""
     if len(text) - start <= MOST_VALUES:
         return
     depth = values = 0
@@ -88,7 +88,7 @@ def check_values(text: str, start: int = 0) -> None:
 
 
 def check_encodable(value: object, what: str, depth: int = 0) -> None:
-    """Refuse what no tokenizer takes, and what is too deep to be walked."""
+    """Refuse lone surrogates, which no tokenizer takes, and nesting that is too deep to walk."""
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
             raise RowError(f"{what} holds {excerpt(half[0])}, half of a surrogate pair")
@@ -100,7 +100,7 @@ def check_encodable(value: object, what: str, depth: int = 0) -> None:
 
 
 def excerpt(value: object) -> str:
-    """For a message: the value as JSON, in at most 60 printable characters."""
+    """The value as JSON for a message, in at most 60 printable characters."""
     try:
         start = json.dumps(value, ensure_ascii=False, default=repr)[:61]
     except RecursionError:
@@ -110,7 +110,7 @@ def excerpt(value: object) -> str:
 
 
 def parse(text: str, what: str) -> Any:
-    """The value of JSON that a row holds inside a string."""
+    """Parse JSON that a row holds inside a string."""
     check_values(text)
     try:
         return DECODER.decode(text)
@@ -127,7 +127,7 @@ def string(value: object, what: str) -> str:
 
 
 def objects(value: object, what: str) -> list[Object]:
-    """A list of objects. One alone will do, and so will a string of JSON, as tables store them."""
+    """The value as a list of objects. It may also be one object, or a string of JSON."""
     if isinstance(value, str):
         value = parse(value, what)
     if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
@@ -140,7 +140,7 @@ def objects(value: object, what: str) -> list[Object]:
 
 
 def folded(found: Object, known: Collection[str]) -> Object:
-    """With the known keys as they are spelled here, whatever their case and the spaces around."""
+    """The object with its `known` keys in lower case and without surrounding spaces."""
     pairs = [(fold(key) if fold(key) in known else key, value) for key, value in found.items()]
     if len(result := dict(pairs)) == len(pairs):
         return result

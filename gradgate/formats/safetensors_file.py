@@ -1,7 +1,7 @@
-"""Safetensors files, one tensor at a time.
+"""Reading and writing safetensors files, one tensor at a time.
 
-The library checks a file's structure. The bytes are then read directly, because the pages of its
-memory map would count as this process's memory, beside the copy that it returns.
+The library validates a file's structure. The bytes are then read directly, on several threads: its
+memory map would count as this process's memory, and its `pread` back end is slower.
 
 Its writer needs all tensors at once, and orders the metadata differently from run to run. The one
 here holds a single tensor, and gives the same bytes each time.
@@ -34,7 +34,7 @@ _PIECE = 1 << 21  # elements
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies. `dtype` is the format's name for its type, such as BF16."""
+    """A tensor's position in a file. `dtype` is the format's name for its type, such as BF16."""
 
     path: Path
     name: str
@@ -45,7 +45,7 @@ class StoredTensor:
 
     @property
     def float_type(self) -> str:
-        """NumPy's name for it."""
+        """NumPy's name for the stored type."""
         return np.dtype(_FLOATS[self.dtype]).name
 
     def check_floats(self) -> None:
@@ -56,7 +56,7 @@ class StoredTensor:
             )
 
     def floats(self) -> Array:
-        """In the stored type."""
+        """Read the tensor in its stored type. NaN or infinity is an error."""
         self.check_floats()
         tensor = np.empty(self.shape, _FLOATS[self.dtype])
         flat = tensor.reshape(-1)
@@ -71,7 +71,7 @@ class StoredTensor:
         return tensor
 
     def raw(self) -> Array:
-        """uint8 (nbytes,)."""
+        """Read the tensor's bytes, as uint8 (nbytes,)."""
         data = np.empty(self.nbytes, np.uint8)
         self._read_into(data, 0)
         return data
@@ -110,7 +110,7 @@ def write_safetensors(
     read: Callable[[str], Array],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """`read` is called once for each name, and gives a contiguous tensor of `dtype`."""
+    """Write a file. `read` is called once for each name, for a contiguous tensor of `dtype`."""
     (kind,) = (name for name, stored in _FLOATS.items() if stored == dtype)
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0

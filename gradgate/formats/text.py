@@ -48,7 +48,7 @@ codecs.register_error("gradgate.escape", _escape)
 
 
 def read_text(path: Path) -> str:
-    """A whole file, such as a config or a template. Training data is read in pieces."""
+    """Read a whole file, such as a config or a template. Training data is read in pieces."""
     pieces, size = [], 0
     for piece in decoded(path):
         pieces.append(piece)
@@ -58,7 +58,7 @@ def read_text(path: Path) -> str:
 
 
 def text_pieces(path: Path) -> Iterator[str]:
-    """A text to train on, cut anywhere. It ends in exactly one newline, since editors differ."""
+    """Yield a training text in pieces. It ends in exactly one newline, since editors differ."""
     newlines = 0  # held back until more text follows
     for piece in decoded(path):
         if text := piece.rstrip("\n"):

@@ -1,4 +1,4 @@
-"""Weights that stay on the disk until they are asked for, and the checks that all readers share."""
+"""Lazily loaded weights, and the checks of shapes and values that all readers share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -16,14 +16,14 @@ _SLICE = 1 << 18  # elements checked at a time, so that temporaries stay in the 
 
 
 class LazyWeights(Mapping[str, Array | Nf4]):
-    """Reads a tensor each time it is asked for, and keeps none."""
+    """A mapping that reads a tensor each time it is asked for, and keeps none."""
 
     def __init__(self, readers: Mapping[str, Reader]) -> None:
         self._readers = readers
 
     @classmethod
     def joined(cls, *parts: StoredWeights) -> "LazyWeights":
-        """All the parts' tensors, without reading any. Of two with one name, the later counts."""
+        """The union of the parts, without reading any tensor. A later part overrides a name."""
         return cls({name: partial(part.__getitem__, name) for part in parts for name in part})
 
     def only(self, names: Iterable[str]) -> "LazyWeights":
@@ -45,7 +45,7 @@ class LazyWeights(Mapping[str, Array | Nf4]):
 def check_shapes(
     found: Mapping[str, Shape], wanted: Mapping[str, Parameter], origin: object
 ) -> None:
-    """Exactly the wanted tensors are there, each in its shape."""
+    """Refuse unless exactly the wanted tensors are there, each in its shape."""
     missing = [name for name in wanted if name not in found]
     extra = [name for name in found if name not in wanted]
     problems = [f"lacks the tensor {_first_of(missing)}"] if missing else []
@@ -60,14 +60,14 @@ def check_shapes(
 
 
 def finite(tensor: Array, name: str, origin: object) -> Array:
-    """The tensor itself, or an error."""
+    """Return the tensor, or refuse it if it holds NaN or infinity."""
     if not is_finite(tensor):
         raise GradgateError(f"{name} in {origin} holds NaN or infinity.")
     return tensor
 
 
 def is_finite(tensor: Array) -> bool:
-    """No exponent is all ones. `np.isfinite` is slow on 16-bit types, so the bits are compared."""
+    """Whether all values are finite, by their bits, as `np.isfinite` is slow on 16-bit types."""
     unsigned = np.dtype(f"u{tensor.itemsize}")
     exponent = np.array(np.inf, tensor.dtype).view(unsigned)
     bits = tensor.reshape(-1).view(unsigned)

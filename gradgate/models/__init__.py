@@ -29,22 +29,22 @@ def read_source(
     revision: str | None = None,
     allow_other_base: bool = False,
 ) -> Source:
-    """Each setting that is None stays as the source has it, or as the adapter was trained."""
+    """Read a model and any adapter. A setting that is None stays as stored, or as trained."""
     if quantize is not None:
         check_choice("quantize", quantize, (*get_args(Quantization), DENSE))
-    tuning = None if adapter is None else read_tuning(adapter)
+    saved = None if adapter is None else read_tuning(adapter)
     with trying_to(f"read {source}"):
         found = read_place(locate(at_revision(os.fspath(source), revision)))
-        if tuning:
-            base, found = found, adapted(found, tuning)  # which says more of a base of other sizes
+        if saved:
+            base, found = found, adapted(found, saved)  # first, as it explains a wrong size better
             if not allow_other_base:
-                check_base(base, tuning)
+                check_base(base, saved)
     found = quantized(found, quantize)
     return replace(found, config=with_attention(found.config, chunk, top_k))
 
 
 def read_description(source: Location, revision: str | None = None) -> Source:
-    """For work on text alone. A Hugging Face model's weights are neither fetched nor needed."""
+    """Read a model's config and tokenizer. A Hugging Face model's weights are not fetched."""
     with trying_to(f"read {source}"):
         place = locate(at_revision(os.fspath(source), revision))
         if isinstance(place, Path) or CONFIG not in place or ADAPTER_CONFIG in place:

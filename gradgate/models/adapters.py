@@ -1,4 +1,4 @@
-"""What `adapter` can name: a PEFT adapter, entrenar's checkpoint, an RWKV state, or a run's."""
+"""Reading an adapter: PEFT's, entrenar's, an RWKV state, or a run's checkpoint of one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
@@ -28,8 +28,12 @@ Fit = Callable[[ModelConfig], tuple[ModelConfig, StoredWeights]]
 
 
 @dataclass(frozen=True)
-class Tuning(Record):
-    """`fitted_to` gives a model's config with this added, and the tensors that it adds."""
+class SavedAdapter(Record):
+    """A LoRA adapter or an RWKV state, read from any format.
+
+    `fitted_to` takes a model's config, and gives the config with the adapter and the adapter's
+    tensors.
+    """
 
     _: KW_ONLY
     name: str
@@ -39,8 +43,8 @@ class Tuning(Record):
     loss: float | None = None
 
 
-def read_tuning(location: Location) -> Tuning:
-    """A run's folder stands for its newest checkpoint."""
+def read_tuning(location: Location) -> SavedAdapter:
+    """Read an adapter from a file, a folder or the Hub. A run gives its newest checkpoint."""
     path = Path(location)
     with trying_to(f"read {location}"):
         place = locate_adapter(location)
@@ -51,16 +55,16 @@ def read_tuning(location: Location) -> Tuning:
         return from_peft(read_adapter(place))
 
 
-def from_peft(adapter: Adapter) -> Tuning:
-    texts = _without_config(read_companions(adapter.folder))
+def from_peft(peft: Adapter) -> SavedAdapter:
+    texts = _without_config(read_companions(peft.folder))
     if (fallback := texts.get(LEARNT_FALLBACK)) and texts.get(TEMPLATE, "").endswith(fallback):
         del texts[TEMPLATE]  # it is that one again, for transformers
-    record = replace(adapter.record, texts=texts)
-    name = adapter.folder.name
-    return Tuning(**vars(record), name=name, fitted_to=adapter.fitted_to, base=adapter.base)
+    record = replace(peft.record, texts=texts)
+    name = peft.folder.name
+    return SavedAdapter(**vars(record), name=name, fitted_to=peft.fitted_to, base=peft.base)
 
 
-def _from_file(path: Path) -> Tuning:
+def _from_file(path: Path) -> SavedAdapter:
     start = first_bytes(path)
     if start.startswith(HDF5_MAGIC):
         return _from_checkpoint(path)
@@ -69,13 +73,13 @@ def _from_file(path: Path) -> Tuning:
         if other := next((name for name in stored.shapes if not name.endswith(STATE)), None):
             raise GradgateError(f"{path} is not only a state: it holds {other}.")
         fit = partial(_fit, path, None, stored.shapes, stored.weights)
-        return Tuning(**vars(stored.record), name=str(path), fitted_to=fit)
+        return SavedAdapter(**vars(stored.record), name=str(path), fitted_to=fit)
     if path.name == ADAPTER_CONFIG or path.suffix == ".safetensors":
         raise GradgateError(f"{path} is a file; give the folder with {ADAPTER_CONFIG}.")
     saved = read_entrenar(path)
     shapes = {name: weight.shape for name, weight in saved.weights.items()}
     fit = partial(_fit, path, saved.lora, shapes, saved.weights)
-    return Tuning(
+    return SavedAdapter(
         quantize=saved.quantize,
         name=str(path),
         fitted_to=fit,
@@ -84,12 +88,12 @@ def _from_file(path: Path) -> Tuning:
     )
 
 
-def _from_checkpoint(path: Path) -> Tuning:
+def _from_checkpoint(path: Path) -> SavedAdapter:
     saved = read_checkpoint(path)
     if (config := saved.config).trains_base:
         raise GradgateError(f"{path} holds a whole model, not an adapter; give it as the model.")
     shapes = {name: parameter.shape for name, parameter in trainable_table(config).items()}
-    return Tuning(
+    return SavedAdapter(
         attention_of(config),
         config.quantize,
         saved.base_digest,
@@ -107,7 +111,7 @@ def _fit(
     weights: StoredWeights,
     model: ModelConfig,
 ) -> tuple[ModelConfig, StoredWeights]:
-    """Without `lora`, the weights are a state."""
+    """Add the adapter to a model's config, and check its shapes. Without `lora`, it is a state."""
     is_rwkv = not any(".layers." in name for name in shapes)
     if is_rwkv != isinstance(model, RwkvConfig):
         kinds = ("RWKV", "a transformer") if is_rwkv else ("a transformer", "RWKV")

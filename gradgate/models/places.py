@@ -1,4 +1,4 @@
-"""From what the user typed to a file, a folder or a repository on the Hub."""
+"""Resolving a model's path or name to a file, a folder or a repository on the Hub."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ Location = str | os.PathLike[str]
 
 
 def locate(source: Location) -> Path | Folder:
-    """A model's file, or its folder of Hugging Face files. What is here comes before the Hub."""
+    """Find a model's file, or its folder of Hugging Face files. A local path beats the Hub."""
     path = Path(source)
     if not os.path.exists(source):  # noqa: PTH110, as a Path takes "" for "."
         if is_hub_name(name := os.fspath(source)):
@@ -28,7 +28,7 @@ def locate(source: Location) -> Path | Folder:
 
 
 def pinned(source: str, revision: str | None = None) -> str:
-    """A name on the Hub with the commit that it means now. A path stays as it is."""
+    """Add to a Hub name the commit that it means now. A path stays as it is."""
     location = at_revision(source, revision)
     if os.path.exists(location) or not is_hub_name(location):  # noqa: PTH110
         return location
@@ -36,7 +36,7 @@ def pinned(source: str, revision: str | None = None) -> str:
 
 
 def is_gone(source: str) -> bool:
-    """Neither here nor, by its spelling, on the Hub."""
+    """Whether it is neither an existing path nor spelled like a name on the Hub."""
     return not (os.path.exists(source) or is_hub_name(source))  # noqa: PTH110, as Path's can raise
 
 

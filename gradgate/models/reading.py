@@ -1,4 +1,4 @@
-"""Reading whichever kind of model lies in a place, and the base that it refers to."""
+"""Reading a model from a file or a folder of any format, with the base that it refers to."""
 
 import os
 from dataclasses import replace
@@ -15,7 +15,7 @@ from gradgate.formats.native.run_folder import BASE
 from gradgate.formats.rwkv.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
 from gradgate.formats.rwkv.state_dict import check_weights, infer_config
 from gradgate.formats.weights import LazyWeights, finite
-from gradgate.models.adapters import Tuning, from_peft
+from gradgate.models.adapters import SavedAdapter, from_peft
 from gradgate.models.digest import Digest
 from gradgate.models.places import is_gone, locate
 from gradgate.models.source import Source, adapted, with_attention
@@ -27,19 +27,19 @@ from gradgate.oracle.spec.transformer import TransformerConfig
 
 
 class MissingBaseError(GradgateError):
-    """The model to which an adapter or a checkpoint refers is not there."""
+    """The error for an adapter or a checkpoint whose base model is not there."""
 
 
 def read_place(place: Path | Folder, as_base: bool = False) -> Source:
-    """A base is read without following it further, so references cannot form a loop."""
+    """Read a model. With `as_base` no further base is followed, so references cannot loop."""
     if isinstance(place, Path):
         return _read_file(place, as_base)
     whole = CONFIG in place and (ADAPTER_CONFIG not in place or holds_weights(place))
     if ADAPTER_CONFIG in place and not as_base:
-        tuning = from_peft(read_adapter(place))
-        base = _base_in_or_beside(place, tuning) if whole else _base_of(place, tuning)
+        adapter = from_peft(read_adapter(place))
+        base = _base_in_or_beside(place, adapter) if whole else _base_of(place, adapter)
         base = replace(base, checkpoint=None)  # which would stand for it without the adapter
-        return adapted(base, tuning)
+        return adapted(base, adapter)
     if not whole:
         raise GradgateError(
             f"{place.name} holds no checkpoint (step-N.h5) and no Hugging Face model ({CONFIG})."
@@ -60,13 +60,13 @@ def _read_folder(folder: Folder) -> Source:
 
 
 def described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
-    """With the folder's tokenizer and other small files."""
+    """A Source of the config and weights, with the folder's tokenizer and config files."""
     companions = read_companions(folder)
     return Source(config, weights, companions.pop(TOKENIZER, None), companions=companions)
 
 
 def _read_file(path: Path, as_base: bool) -> Source:
-    """Go by a file's first bytes, whatever its name."""
+    """Read a checkpoint or a `.pth`, told apart by the first bytes, whatever the name."""
     start = first_bytes(path)
     if start.startswith(HDF5_MAGIC):
         return _from_checkpoint(read_checkpoint(path), path, as_base)
@@ -117,7 +117,7 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
         raise GradgateError(f"{path} holds only an adapter.")
 
     remedy = f"give that model with {path} as its adapter"
-    base = _own_base(saved.base, saved.base_digest, path.resolve().parent, path, remedy)
+    base = _verified_base(saved.base, saved.base_digest, path.resolve().parent, path, remedy)
     if not _is_tuned_from(config, base.config):
         raise _replaced(saved.base, path, remedy)
     weights = LazyWeights.joined(base.weights, saved.weights)
@@ -131,31 +131,31 @@ def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:
     return plain == replace(base, quantize=base.quantize or config.quantize)
 
 
-def _base_of(folder: Folder, tuning: Tuning) -> Source:
+def _base_of(folder: Folder, adapter: SavedAdapter) -> Source:
     remedy = f"give its base as the model and {folder.name} as the adapter"
-    if not tuning.base:
+    if not adapter.base:
         raise GradgateError(f"{folder.name} is only an adapter; {remedy}.")
     run = folder.path.resolve().parent
-    return _own_base(tuning.base, tuning.base_digest, run, folder.name, remedy)
+    return _verified_base(adapter.base, adapter.base_digest, run, folder.name, remedy)
 
 
-def _base_in_or_beside(folder: Folder, tuning: Tuning) -> Source:
+def _base_in_or_beside(folder: Folder, adapter: SavedAdapter) -> Source:
     """The base for an adapter that lies beside weights, into which it may be merged already.
 
     That is those weights if they are known to be its base, and otherwise the model that it names.
     """
-    if tuning.base_digest:
-        if _has(own := _read_folder(folder), tuning.base_digest):
+    if adapter.base_digest:
+        if _has_digest(own := _read_folder(folder), adapter.base_digest):
             return own
-    elif tuning.base and _is_same_place(tuning.base, folder):
+    elif adapter.base and _is_same_place(adapter.base, folder):
         return _read_folder(folder)
-    if not tuning.base or is_gone(tuning.base) or _is_same_place(tuning.base, folder):
+    if not adapter.base or is_gone(adapter.base) or _is_same_place(adapter.base, folder):
         raise GradgateError(
             f"{folder.name} holds both weights and an adapter, which may be merged into them "
             f"already; move {ADAPTER_CONFIG} and its safetensors to a folder of their own, and "
             "give that as the adapter only if it is not."
         )
-    return _base_of(folder, tuning)
+    return _base_of(folder, adapter)
 
 
 def _is_same_place(location: str, folder: Folder) -> bool:
@@ -163,10 +163,12 @@ def _is_same_place(location: str, folder: Folder) -> bool:
     return split_revision(folder.address)[0] in (name, os.path.realpath(name))
 
 
-def _own_base(location: str, digest: str | None, run: Path, user: object, remedy: str) -> Source:
-    """The model in that location, unless the `run`'s folder keeps it, held to its digest."""
+def _verified_base(
+    location: str, digest: str | None, run: Path, user: object, remedy: str
+) -> Source:
+    """Read the base from the `run`'s own copy or else from `location`, and check its digest."""
     kept = run / BASE
-    if digest and kept.is_file() and _has(base := read_base(str(kept)), digest):
+    if digest and kept.is_file() and _has_digest(base := read_base(str(kept)), digest):
         return base
     if is_gone(location):
         raise MissingBaseError(f"{user} needs the model {location}, which is not there; {remedy}.")
@@ -174,12 +176,12 @@ def _own_base(location: str, digest: str | None, run: Path, user: object, remedy
         base = read_base(location)
     except GradgateError as error:
         raise GradgateError(f"{user} needs the model {location}: {error} Or {remedy}.") from None
-    if digest and not _has(base, digest):
+    if digest and not _has_digest(base, digest):
         raise _replaced(location, user, remedy)
     return base
 
 
-def _has(base: Source, digest: str) -> bool:
+def _has_digest(base: Source, digest: str) -> bool:
     return base.digest is not None and base.digest.matches(digest)
 
 

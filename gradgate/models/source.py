@@ -1,4 +1,4 @@
-"""A model that has been read, and the changes that a user can ask for."""
+"""`Source`, a model as read, and applying an adapter, quantisation or MoBA's settings to it."""
 
 import warnings
 from collections.abc import Container, Mapping
@@ -10,7 +10,7 @@ from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.model import TOKENIZER
 from gradgate.formats.huggingface.tokenizer_config import chat_templates, with_templates
 from gradgate.formats.weights import LazyWeights
-from gradgate.models.adapters import Tuning
+from gradgate.models.adapters import SavedAdapter
 from gradgate.models.digest import Digest
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
@@ -54,12 +54,12 @@ class Source:
 
     @property
     def is_published(self) -> bool:
-        """A Hugging Face model or a run that tuned one. RWKV and the presets' runs are not."""
+        """Whether it is a Hugging Face model or a run that tuned one, not RWKV or a preset."""
         return CONFIG in self.companions
 
     @property
     def is_stored_in_4_bits(self) -> bool:
-        """As bitsandbytes saves a model, and not just to be quantised when it is loaded."""
+        """Whether its files hold NF4, as bitsandbytes saves it, and not dense matrices."""
         quantized = [name for name, p in parameter_table(self.config).items() if p.quantized]
         return bool(quantized) and isinstance(self.weights[quantized[0]], Nf4)
 
@@ -70,7 +70,7 @@ class Source:
 
     @property
     def saved_untrained(self) -> Weights:
-        """What a checkpoint holds besides the trained tensors. One that has a base holds none."""
+        """The untrained tensors that a checkpoint holds too. One that has a base holds none."""
         return self._other_than(trainable_table(self.config)) if self.config.trains_base else {}
 
     def _other_than(self, names: Container[str]) -> Weights:
@@ -94,7 +94,7 @@ def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) ->
 
 
 def quantized(source: Source, quantize: str | None) -> Source:
-    """Set to be quantised when it is loaded. Matrices that are stored in 4 bits stay so.
+    """The model, set to be quantised when it is loaded. Matrices stored in 4 bits stay so.
 
     None changes nothing, and "none" takes back the quantisation of an adapter's training.
     """
@@ -108,22 +108,22 @@ def quantized(source: Source, quantize: str | None) -> Source:
     return replace(source, config=replace(config, quantize=kind))
 
 
-def adapted(source: Source, tuning: Tuning) -> Source:
-    """With the tuning in place of any adapter that it has, and set up as it was trained."""
-    config, weights = tuning.fitted_to(quantized(source, tuning.quantize).config)
+def adapted(source: Source, adapter: SavedAdapter) -> Source:
+    """The model with this adapter in place of any other, and set up as that was trained."""
+    config, weights = adapter.fitted_to(quantized(source, adapter.quantize).config)
     earlier = trainable_table(source.config) if source.config.lora else {}
     own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
-    texts = dict(tuning.texts)
+    texts = dict(adapter.texts)
     tokenizer = texts.pop(TOKENIZER, source.tokenizer)
     companions = {**source.companions, **texts}
     if "default" in (templates := chat_templates(texts)):  # so that none of the base's is left
         companions = with_templates(companions, templates)
     return replace(
         source,
-        config=with_attention(config, *tuning.attention),
+        config=with_attention(config, *adapter.attention),
         weights=LazyWeights.joined(own, weights),
         tokenizer=tokenizer,
         companions=companions,
-        moments=tuning.moments,
-        loss=tuning.loss,
+        moments=adapter.moments,
+        loss=adapter.loss,
     )

@@ -1,4 +1,4 @@
-"""A Hugging Face `tokenizer.json`, through either generation of `tokenizers`."""
+"""A Hugging Face `tokenizer.json`, through the `tokenizers` library."""
 
 import hashlib
 import json
@@ -32,12 +32,12 @@ _END_OF_TEXT = (
 
 
 class JsonTokenizer:
-    """A `tokenizer.json`, with what its model's other files say. `origin` names it in messages."""
+    """A `tokenizer.json` plus its model's config files. `origin` names it in messages."""
 
     def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
         companions = dict(companions or {})
         self._arguments = definition, origin, companions
-        self.complete_definition = definition  # with the tokens that only the companions list
+        self.complete_definition = definition  # with the tokens that only its config lists
         self._tokenizer = _parsed(definition, origin)
         if not (vocabulary := self._tokenizer.get_vocab()):
             raise GradgateError(f"{origin} has an empty vocabulary.")
@@ -115,7 +115,7 @@ def _parsed(definition: str, origin: str) -> tokenizers.Tokenizer:
 
 
 def _with_tokens(definition: str, tokens: Iterable[dict[str, Any]], first_id: int) -> str:
-    """As in transformers, they take the next free ids, whichever they were listed under."""
+    """Add tokens to a definition. As in transformers, they take the next free ids."""
     values = json.loads(definition)
     more = [token | {"id": number} for number, token in enumerate(tokens, first_id)]
     return json.dumps(values | {"added_tokens": [*(values.get("added_tokens") or ()), *more]})

@@ -28,6 +28,8 @@ _SAMPLE = "The quick brown fox, 42 times:\n\tnaïve 東京 😀"
 
 
 class Tokenizer(Protocol):
+    """What training and generation need of a tokenizer."""
+
     definition: str  # what a checkpoint stores: "bytes", "world", or the text of a tokenizer.json
     fingerprint: str  # a digest of all that decides a text's ids, the same in every process
     vocab_size: int
@@ -52,7 +54,7 @@ class Tokenizer(Protocol):
 
 
 class ByteTokenizer:
-    """A token is a byte of UTF-8. Byte 0, which text does not use, ends a document."""
+    """A tokenizer with a token for each byte of UTF-8. Byte 0 ends a document."""
 
     definition = fingerprint = BYTES
     vocab_size = 256
@@ -87,7 +89,7 @@ _BUILT_IN: Mapping[str, type[Tokenizer]] = {BYTES: ByteTokenizer, WORLD: WorldTo
 
 
 def read_tokenizer(choice: str, companions: Companions | None = None) -> Tokenizer:
-    """`choice` is "bytes", "world", or the path of a tokenizer.json or of the World vocabulary."""
+    """Load "bytes", "world", or the path of a tokenizer.json or of the World vocabulary."""
     definition = choice if choice in _BUILT_IN else read_text(Path(choice))
     if is_world_vocabulary(definition, choice):
         definition = WORLD
@@ -125,7 +127,7 @@ def tokenizer_for(source: "Source", choice: str | None) -> Tokenizer:
 
 
 def _own(source: "Source") -> Tokenizer | None:
-    """The model's own tokenizer. One in a published folder is checked, as it may be a stray."""
+    """The model's own tokenizer. A published folder's is checked, as it may be another's."""
     if source.tokenizer is None:
         return None
     own, config = _defined_by(source.tokenizer, _OWN, source.companions), source.config
@@ -150,13 +152,14 @@ def has_tokenizer(source: "Source") -> bool:
 
 
 def _has_untouched_rows(source: "Source", first: int) -> bool:
-    """Whether RWKV's embedding is still as it starts, within ±1e-4, from this row on."""
+    """Whether RWKV's embedding has its initial values, within ±1e-4, from this row on."""
     if not isinstance(config := source.config, RwkvConfig):
         return False
     return bool(np.all(np.abs(np.asarray(source.weights[config.embedding])[first:]) < 2e-4))
 
 
 def _implied_by(config: ModelConfig) -> Tokenizer:
+    """The built-in tokenizer that the size of the model's vocabulary stands for."""
     if isinstance(config, RwkvConfig) and config.vocab_size == WorldTokenizer.vocab_size:
         return WorldTokenizer()
     if config.vocab_size > ByteTokenizer.vocab_size:

@@ -27,7 +27,7 @@ _ID = struct.Struct("=i")
 
 
 class WorldTokenizer:
-    """It keeps nothing itself, so it pickles, and each process reads the vocabulary once."""
+    """The World tokenizer. Its tables are cached for each process, so it pickles cheaply."""
 
     definition = fingerprint = WORLD
     vocab_size = 65536  # as the models have it; the last six ids are not used
@@ -61,7 +61,7 @@ def world_vocabulary() -> dict[int, bytes]:
 
 
 def is_world_vocabulary(text: str, origin: str) -> bool:
-    """Another vocabulary in its format is an error."""
+    """Whether the text is the World vocabulary. Another one in its format is an error."""
     if not re.match(r"1 b?['\"]", text):
         return False
     if _split(text) != _lines():
@@ -70,7 +70,7 @@ def is_world_vocabulary(text: str, origin: str) -> bool:
 
 
 def _packed_ids(text: str) -> bytes:
-    """Its tokens' ids as int32. Matches as strings cost half as much as matches as positions."""
+    """The text's ids as int32 bytes. Matches as strings cost half as much as positions."""
     automaton, packed = _matcher()
     tokens = automaton.find_matches_as_strings(text.encode().decode("latin-1"))
     return b"".join(map(packed.__getitem__, tokens))
@@ -91,7 +91,7 @@ def _matcher() -> tuple[AhoCorasick, dict[str, bytes]]:
 
 @cache
 def _lines() -> list[str]:
-    """Each has the id, counting from 1, a Python literal, and the token's length in bytes."""
+    """The vocabulary's lines: each an id from 1, a Python literal, and its length in bytes."""
     # By the installed package, since a user's own folder may well be named rwkv too.
     path = Path(str(metadata.distribution("rwkv").locate_file(f"rwkv/{_FILE}")))
     return _split(path.read_text("utf-8"))

@@ -77,22 +77,22 @@ def test_a_documents_label_or_prompt_is_named_as_unused(file):
         assert rows_of(file({"text": "Hi", "label": "spam", "prompt": "Write"})) == ["Hi"]
 
 
-def retried(**switch):
+def retried(**flag):
     turns = messages(*HI, "user", "No", "assistant", "So")
-    return {"messages": [turns[0], turns[1] | switch, *turns[2:]]}
+    return {"messages": [turns[0], turns[1] | flag, *turns[2:]]}
 
 
 @pytest.mark.parametrize(
     "key", ["weight", "loss_weight", "loss_mask", "step_loss_mask", "Loss", "train", "training"]
 )
-def test_a_turn_that_is_switched_off_is_only_context(file, key):
+def test_a_turn_that_is_flagged_false_is_only_context(file, key):
     last = chatml("user", "No", "assistant", "So")
     found = marked(file(*(retried(**{key: value}) for value in [*FALSE, *TRUE, None])))
     assert found == [untrained(*HI) + last] * len(FALSE) + [chatml(*HI) + last] * (len(TRUE) + 1)
 
 
 @pytest.mark.parametrize(
-    "switch",
+    "flag",
     [
         {"mask": 1},
         {"masked": "yes"},
@@ -105,9 +105,9 @@ def test_a_turn_that_is_switched_off_is_only_context(file, key):
     ],
     ids=str,
 )
-def test_a_switch_that_is_not_understood_is_refused_by_name(file, switch):
-    with pytest.raises(GradgateError, match=f'in turn 2 of "messages", "{next(iter(switch))}"'):
-        rows_of(file(retried(**switch)))
+def test_a_flag_that_is_not_understood_is_refused_by_name(file, flag):
+    with pytest.raises(GradgateError, match=f'in turn 2 of "messages", "{next(iter(flag))}"'):
+        rows_of(file(retried(**flag)))
 
 
 def test_a_turns_other_keys_are_ignored(file):
@@ -133,17 +133,17 @@ def test_a_label_of_true_is_trained(file, kind):
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
 @pytest.mark.parametrize("key", ["train", "Loss", "weight"])
 @pytest.mark.parametrize("row", [QA, {"text": "Hi"}])
-def test_a_row_that_is_switched_off_is_left_out_and_counted(file, kind, key, row):
+def test_a_row_that_is_flagged_false_is_left_out_and_counted(file, kind, key, row):
     path = file(*(row | {key: value} for value in [*FALSE, *TRUE]), kind=kind)
     with pytest.warns(UserWarning, match=f"Left out {len(FALSE)} of .* as marked not to train"):
         assert len(rows_of(path)) == len(TRUE)
     assert len(rows_of(path, f"{key}=")) == len(FALSE) + len(TRUE)
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0.5}, {"loss_mask": [0, 1]}])
-def test_a_conversations_own_switch_is_0_or_1(file, switch):
+@pytest.mark.parametrize("flag", [{"weight": 0.5}, {"loss_mask": [0, 1]}])
+def test_a_conversations_own_flag_is_0_or_1(file, flag):
     with pytest.raises(GradgateError, match="can only be 0 or 1; if it means something else"):
-        rows_of(file(QA | switch))
+        rows_of(file(QA | flag))
 
 
 THOUGHT = [chatml("user", "Hi", "assistant", "<think>Hm</think>Ho")]
@@ -239,7 +239,7 @@ def test_a_context_follows_the_prompt(file, row):
     assert turns_of(file(row)) == [messages("user", "a\n\nb", "assistant", "c")]
 
 
-def test_a_sheet_may_hold_switches_within_its_turns(tmp_path, file):
+def test_a_sheet_may_hold_train_flags_within_its_turns(tmp_path, file):
     with (sheet := tmp_path / "b.csv").open("w") as text:
         csv.writer(text).writerows([["messages"], [json.dumps(retried(train="no")["messages"])]])
     assert marked(sheet) == marked(write_rows(tmp_path / "b.jsonl", retried(weight=0)))

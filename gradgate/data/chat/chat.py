@@ -1,4 +1,4 @@
-"""A model's chat template and tokenizer together: conversations to text, prompts to ids."""
+"""A model's chat template with its tokenizer: renders conversations and encodes prompts."""
 
 import hashlib
 import json
@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from gradgate.data.chat import fallbacks, reasoning
 from gradgate.data.chat.contexts import Contexts
-from gradgate.data.chat.layout import Layout
 from gradgate.data.chat.literals import encode_around
-from gradgate.data.chat.outline import Outline
+from gradgate.data.chat.renderer import Renderer
 from gradgate.data.chat.replies import Span
 from gradgate.data.chat.sandbox import Template
+from gradgate.data.chat.structure import Structure
 from gradgate.data.chat.tools import ToolSyntax
 from gradgate.data.rows.messages import Conversation, Message
 from gradgate.formats.huggingface.tokenizer_config import chat_templates, named_tokens, templates_in
@@ -38,16 +38,16 @@ TOKEN_AS_TEXT = (
     "a turn spells out a special token, which stays text there; give a conversation that is "
     'already rendered as a "text" row'
 )
-_OUTLINES = 4096  # whose verdicts are kept
+_STRUCTURES = 4096  # whose checks are cached
 
 
 class UnusableTemplateError(RowError):
-    """No conversation can be rendered, so it does not help to skip this one."""
+    """The error for a template that renders no conversation, so skipping rows cannot help."""
 
 
 @dataclass(frozen=True)
 class Rendering:
-    """The text of one example."""
+    """The text of one example, with the spans that are trained."""
 
     text: str
     trained: list[Span]
@@ -56,7 +56,7 @@ class Rendering:
 
 
 class Chat:
-    """`templates` are by name, as in a tokenizer_config.json. Without any, `fallback` is used."""
+    """A model's chat templates, by name as in a tokenizer_config.json, or else a fallback."""
 
     def __init__(
         self,
@@ -72,10 +72,10 @@ class Chat:
         self._tokens = _default_tokens(tokenizer)
         if self.is_own:
             self._tokens |= tokens or {}
-        self._versions: dict[str, _Version] = {}
+        self._variants: dict[str, _Variant] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_versions": {}}  # each process learns them anew
+        return vars(self) | {"_variants": {}}  # each process learns them anew
 
     @property
     def fingerprint(self) -> str:
@@ -103,93 +103,95 @@ class Chat:
     @cached_property
     def _ends(self) -> list[str]:
         with suppress(RowError):
-            return self._version("default").layout.frame.ends
+            return self._variant("default").renderer.delimiters.ends
         return []
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The conversation so far, followed by the header of a reply."""
-        layout = self._version("default").layout
+        """The ids of the conversation so far, followed by the header of a reply."""
+        renderer = self._variant("default").renderer
         try:
-            written = layout.write(Conversation(list(messages)), generation_prompt=True)
+            written = renderer.write(Conversation(list(messages)), generation_prompt=True)
         except RowError as problem:
             raise GradgateError(f"Cannot make a prompt: {problem}.") from None
-        literals = layout.defacer.literals(written)
+        literals = renderer.escaper.literals(written)
         return encode_around(written.text, literals, self._tokenizer).tolist()
 
     def render(self, conversation: Conversation, day: datetime | None = None) -> list[Rendering]:
-        """Examples that train each reply once, or a RowError. `day` is the template's today."""
+        """Render examples that train each reply once. `day` is the template's today."""
         if not self.is_own and not self._tokens["eos_token"]:
             raise UnusableTemplateError(
                 "the model has no chat template, and its tokenizer no special token to end a "
                 "reply with; give --chat-template"
             )
-        outline = Outline.of(conversation)
-        return self._version_for(outline).render(conversation, outline, day)
+        structure = Structure.of(conversation)
+        return self._variant_for(structure).render(conversation, structure, day)
 
-    def _version_for(self, outline: Outline) -> "_Version":
-        """Calls without a list of tools take `tool_use` too, rather than a second syntax."""
-        if "tool_use" in self._sources and outline.uses_tools:
-            return self._version("tool_use")
-        return self._version("default")
+    def _variant_for(self, structure: Structure) -> "_Variant":
+        """Choose the template. Calls without a list of tools take `tool_use` too."""
+        if "tool_use" in self._sources and structure.uses_tools:
+            return self._variant("tool_use")
+        return self._variant("default")
 
-    def _version(self, name: str) -> "_Version":
-        """Compiled at first use, so that a broken template does not stop training on plain text."""
+    def _variant(self, name: str) -> "_Variant":
+        """Compile a template at first use, so that a broken one does not stop plain text."""
         if name not in self._sources:
             raise GradgateError(
                 f"{self._origin} has the versions {', '.join(self._sources)} but no default; "
                 "give --chat-template a file with one of them."
             )
-        if name not in self._versions:
+        if name not in self._variants:
             template = Template(self._sources[name], self._origin, self._tokens)
-            self._versions[name] = _Version(Layout(template, self._tokenizer, name == "tool_use"))
-        return self._versions[name]
+            self._variants[name] = _Variant(Renderer(template, self._tokenizer, name == "tool_use"))
+        return self._variants[name]
 
 
-class _Version:
-    """One of a model's templates, and what has been learnt about it."""
+class _Variant:
+    """One of a model's named templates, and what probing has shown about it."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._verdict = lru_cache(_OUTLINES)(self._verdict_on)
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        self._check = lru_cache(_STRUCTURES)(self._checked)
 
     def render(
-        self, conversation: Conversation, outline: Outline, day: datetime | None
+        self, conversation: Conversation, structure: Structure, day: datetime | None
     ) -> list[Rendering]:
-        if self.layout.problem:
-            raise UnusableTemplateError(self.layout.problem)
-        if isinstance(verdict := self._verdict(outline), str):
-            raise RowError(verdict)
+        if self.renderer.problem:
+            raise UnusableTemplateError(self.renderer.problem)
+        if isinstance(checked := self._check(structure), str):
+            raise RowError(checked)
         if day:
             variables = {"strftime_now": day.strftime, **conversation.variables}
             conversation = replace(conversation, variables=variables)
-        as_text = outline.uses_tools and self._tool_syntax.spells_out(outline)
-        contexts = Contexts(self.layout, self._adapt(conversation, outline))
+        as_text = structure.uses_tools and self._tool_syntax.spells_out(structure)
+        contexts = Contexts(self.renderer, self._adapt(conversation, structure))
         renderings = []
-        for written, trained in contexts.texts(only_grows=verdict):
-            literals = self.layout.defacer.literals(written)
+        for written, trained in contexts.texts(is_append_only=checked):
+            literals = self.renderer.escaper.literals(written)
             remarks = [TOOLS_AS_TEXT] * as_text + [TOKEN_AS_TEXT] * bool(literals)
             renderings.append(Rendering(written.text, trained, literals, remarks))
         return renderings
 
-    def _verdict_on(self, outline: Outline) -> bool | str:
-        """Whether one text holds such a conversation, or else why the template would garble it."""
+    def _checked(self, structure: Structure) -> bool | str:
+        """Whether the template is append-only for this structure, or else why it garbles it."""
         try:
-            return outline.checked(self.layout, lambda c: self._adapt(c, outline)).only_grows()
+            return structure.checked(
+                self.renderer, lambda c: self._adapt(c, structure)
+            ).is_append_only()
         except RowError as problem:
             return str(problem)
 
-    def _adapt(self, conversation: Conversation, outline: Outline) -> Conversation:
-        if reasoning.has_field(conversation) and self._knows_no_reasoning:
+    def _adapt(self, conversation: Conversation, structure: Structure) -> Conversation:
+        if reasoning.has_field(conversation) and self._lacks_reasoning:
             conversation = reasoning.with_reasoning_inline(conversation)
-        return self._tool_syntax.adapt(conversation) if outline.uses_tools else conversation
+        return self._tool_syntax.adapt(conversation) if structure.uses_tools else conversation
 
     @cached_property
     def _tool_syntax(self) -> ToolSyntax:
-        return ToolSyntax.of(self.layout)
+        return ToolSyntax.of(self.renderer)
 
     @cached_property
-    def _knows_no_reasoning(self) -> bool:
-        return reasoning.knows_none(self.layout)
+    def _lacks_reasoning(self) -> bool:
+        return reasoning.is_unsupported(self.renderer)
 
 
 def chat_for(source: "Source", tokenizer: Tokenizer, template: Path | None = None) -> Chat:
@@ -202,7 +204,7 @@ def chat_for(source: "Source", tokenizer: Tokenizer, template: Path | None = Non
 
 
 def read_templates(path: Path) -> dict[str, str]:
-    """A Jinja file, or a JSON file with a "chat_template"."""
+    """Read the templates in a Jinja file, or in a JSON file with a "chat_template"."""
     text = read_text(path)
     if path.suffix.lower() != ".json":
         return {"default": text}

@@ -11,9 +11,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from gradgate.data.chat.defacing import Written
-from gradgate.data.chat.layout import Layout
+from gradgate.data.chat.escaping import Rendered
 from gradgate.data.chat.reasoning import CLOSE, OPEN, forms_of, is_whole
+from gradgate.data.chat.renderer import Renderer
 from gradgate.data.chat.replies import Span
 from gradgate.data.rows.messages import Conversation, Message, is_trained
 from gradgate.formats.row import RowError
@@ -22,32 +22,34 @@ LONGEST = 2**26  # characters in all texts of a conversation that takes several
 
 
 class Text(NamedTuple):
-    written: Written
+    """A rendered conversation, with the spans of its replies."""
+
+    written: Rendered
     replies: list[Span]
 
 
 class _Prompt(NamedTuple):
-    context: Written  # up to the end of the reply's header
+    context: Rendered  # up to the end of the reply's header
     prefill: str  # what follows that, such as "<think>\n"
 
 
 class Contexts:
-    """The texts of one conversation. A reply goes by its number among the replies."""
+    """The texts that one conversation is trained as. Replies are numbered from 0."""
 
-    def __init__(self, layout: Layout, conversation: Conversation) -> None:
-        self._layout, self._conversation = layout, conversation
+    def __init__(self, renderer: Renderer, conversation: Conversation) -> None:
+        self._renderer, self._conversation = renderer, conversation
         self._replies = conversation.replies
         self._turns = [n for n, m in enumerate(conversation.messages) if m["role"] == "assistant"]
-        written = layout.write(conversation)
-        self.whole = Text(written, layout.replies(written, len(self._replies)))
+        written = renderer.write(conversation)
+        self.whole = Text(written, renderer.replies(written, len(self._replies)))
 
-    def texts(self, only_grows: bool) -> list[Text]:
+    def texts(self, is_append_only: bool) -> list[Text]:
         """The fewest texts that hold each trained reply once, each with the spans that it trains.
 
-        With `only_grows`, the contexts are known to be right as long as every reply is whole.
+        With `is_append_only`, the contexts are known to be right as long as every reply is whole.
         """
         left = [number for number, reply in enumerate(self._replies) if is_trained(reply)]
-        if only_grows and all(self._wholeness(self.whole)):
+        if is_append_only and all(self._are_whole(self.whole)):
             return [_only(self.whole, left)]
         texts: list[Text] = []
         while left:
@@ -64,20 +66,20 @@ class Contexts:
                 )
         return texts[::-1]
 
-    def only_grows(self) -> bool:
-        """Whether the whole conversation shows every reply as it was written."""
+    def is_append_only(self) -> bool:
+        """Whether the whole conversation's text has every reply, whole, after its own prompt."""
         numbers = range(len(self._replies))
         return len(self._shown(self.whole, numbers)) == len(numbers)
 
     def _shown(self, text: Text, numbers: Sequence[int]) -> list[int]:
         """Those of the replies that are whole in the text, and follow their prompts."""
         shown, wanted = [], {*numbers}
-        for are_whole, run in groupby(enumerate(self._wholeness(text)), lambda pair: pair[1]):
+        for are_whole, run in groupby(enumerate(self._are_whole(text)), lambda pair: pair[1]):
             if are_whole:
                 shown += self._prompted(text, [number for number, _ in run if number in wanted])
         return shown
 
-    def _wholeness(self, text: Text) -> Iterator[bool]:
+    def _are_whole(self, text: Text) -> Iterator[bool]:
         for reply, (start, end) in zip(self._replies, text.replies, strict=False):
             yield is_whole(reply, text.written.text[start:end])
 
@@ -107,6 +109,7 @@ class Contexts:
         return not last.written.text.startswith(prompt.prefill, last.replies[-1][0])
 
     def _ending_with(self, number: int) -> Text:
+        """Render the conversation up to this reply, with the reply whole and after its prompt."""
         for form in forms_of(self._replies[number]):
             written, replies = self._as_last(number, form)
             start, end = replies[-1]
@@ -120,21 +123,22 @@ class Contexts:
         if prompt := self._prompt(number):
             header = written[len(written.text[:start].rstrip()) : start]  # its white space
             context = prompt.context[: len(prompt.context.text.rstrip())]
-            written = Written.joined(context, header, _prefilled(written[start:], prompt.prefill))
-        return Text(written, self._layout.replies(written, number + 1))
+            written = Rendered.joined(context, header, _prefilled(written[start:], prompt.prefill))
+        return Text(written, self._renderer.replies(written, number + 1))
 
     def _as_last(self, number: int, reply: Message) -> Text:
-        written = self._layout.write(self._before(number, reply))
-        return Text(written, self._layout.replies(written, number + 1))
+        """Render the turns before reply `number`, followed by `reply`."""
+        written = self._renderer.write(self._before(number, reply))
+        return Text(written, self._renderer.replies(written, number + 1))
 
     def _prompt(self, number: int) -> _Prompt | None:
         """The prompt for a reply, or None if no question precedes it or no header opens it."""
         before = self._before(number)
         if not before.messages or before.messages[-1]["role"] not in ("user", "tool"):
             return None
-        written = self._layout.write(before, generation_prompt=True)
-        earlier = self._layout.replies(written, number, is_prompt=True)
-        end = self._layout.frame.opening(written.defaced, earlier[-1][1] if earlier else 0)
+        written = self._renderer.write(before, generation_prompt=True)
+        earlier = self._renderer.replies(written, number, is_prompt=True)
+        end = self._renderer.delimiters.opening(written.escaped, earlier[-1][1] if earlier else 0)
         return None if end is None else _Prompt(written[:end], written.text[end:])
 
     def _before(self, number: int, *more: Message) -> Conversation:
@@ -146,9 +150,9 @@ def _only(text: Text, numbers: Sequence[int]) -> Text:
     return Text(text.written, [text.replies[number] for number in numbers])
 
 
-def _prefilled(reply: Written, prefill: str) -> Written:
-    """Where the prompt opens the reasoning, the reply goes on from exactly that."""
+def _prefilled(reply: Rendered, prefill: str) -> Rendered:
+    """The reply, starting with exactly the prompt's prefill if that opens the reasoning."""
     if prefill.strip() != OPEN or CLOSE not in reply.text or reply.text.startswith(prefill):
         return reply
     rest = reply.text.lstrip().removeprefix(OPEN).lstrip()
-    return Written.joined(Written(prefill, prefill), reply[-len(rest) :])
+    return Rendered.joined(Rendered(prefill, prefill), reply[-len(rest) :])

@@ -1,4 +1,4 @@
-"""The forms that conversations take for a model without a chat template."""
+"""The chat templates for a model that has none."""
 
 PLAIN = """\
 {{ bos_token }}

@@ -1,4 +1,4 @@
-"""Jinja as transformers sets it up for chat templates, and the process in which sandbox.py runs it.
+"""Jinja as transformers sets it up for chat templates. This runs in sandbox.py's child.
 
 Jinja's sandbox keeps a template from running code. The operating system keeps it from taking too
 much time or memory, which one expression can do even while it is compiled.
@@ -36,7 +36,7 @@ class Response(NamedTuple):
 
 
 class _Generation(Extension):
-    """{% generation %} marks replies for transformers. They are found without it."""
+    """Accepts and ignores transformers' {% generation %}, since replies are found without it."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -49,7 +49,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"**"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """A huge power grows so slowly that only the clock would end it."""
+        """Refuse a huge power, which grows so slowly that only the time limit would end it."""
         if isinstance(left, int) and isinstance(right, int) and left.bit_length() * right > 4096:
             raise SecurityError("it makes too large a number")
         return super().call_binop(context, operator, left, right)
@@ -73,7 +73,7 @@ def _compiled(source: str) -> Template:
 
 
 def _rendered(source: str, variables: Mapping[str, Any] | None, longest: int) -> str:
-    """Without variables, the template is only compiled."""
+    """Render at most `longest` characters. Without variables, the template is only compiled."""
     template, pieces, size = _compiled(source), [], 0
     for piece in () if variables is None else template.generate(variables):
         pieces.append(piece)
@@ -89,7 +89,7 @@ def _namespace(*args: Any, **kwargs: Any) -> Namespace:
 
 
 def _check_public(names: Iterable[object]) -> None:
-    """Python would call an attribute such as `__html__` from outside the sandbox."""
+    """Refuse a name such as `__html__`, which Python would call from outside the sandbox."""
     if any(str(name).startswith("_") for name in names):
         raise SecurityError("a namespace's attribute begins with an underscore")
 
@@ -101,7 +101,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own escapes HTML and sorts the keys."""
+    """transformers' `tojson`. Jinja's own escapes HTML and sorts the keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -112,7 +112,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _limit(seconds: float, memory: int) -> None:
-    """Past these seconds on a core, SIGPROF ends the process. Past the bytes, allocations fail."""
+    """Limit this process: SIGPROF ends it after the CPU time, and larger allocations fail."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
     if sys.platform == "linux":

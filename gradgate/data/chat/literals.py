@@ -21,16 +21,18 @@ def encode_around(text: str, literals: Sequence[Span], tokenizer: Tokenizer) -> 
         return tokenizer.encode(text)
     if isinstance(tokenizer, JsonTokenizer):
         spelt = {text[start:end] for start, end in literals}
-        return _twin(tokenizer, frozenset({*tokenizer.special, *spelt})).encode(text, literals)
+        return _renamed_tokenizer(tokenizer, frozenset({*tokenizer.special, *spelt})).encode(
+            text, literals
+        )
     if isinstance(tokenizer, ByteTokenizer):
         ids = tokenizer.encode(text)
         nuls = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), "<u4") == 0)
         ids[np.flatnonzero(ids == 0)[np.isin(nuls, [start for start, _ in literals])]] = NUL_AS_TEXT
         return ids
-    return _greedily(text, literals, tokenizer)
+    return _encode_world(text, literals, tokenizer)
 
 
-def _greedily(text: str, literals: Sequence[Span], tokenizer: Tokenizer) -> Array:
+def _encode_world(text: str, literals: Sequence[Span], tokenizer: Tokenizer) -> Array:
     """Encode in parts, for World. It takes the longest token, so a cut between two is safe."""
     parts, at = [], 0
     for _, end in literals:
@@ -40,8 +42,8 @@ def _greedily(text: str, literals: Sequence[Span], tokenizer: Tokenizer) -> Arra
     return np.concatenate([*parts, tokenizer.encode(text[at:])])
 
 
-class _Twin:
-    """The same tokenizer with secret names for some tokens, so that their usual names are text.
+class _RenamedTokenizer:
+    """The same tokenizer with secret names for some tokens, so their usual names are text.
 
     Encoding the pieces between tokens one by one would not do, since SentencePiece's tokenizers
     treat the start of a text differently, and some tokens swallow the spaces beside them.
@@ -64,7 +66,7 @@ class _Twin:
         return self._tokenizer.encode(renamed)
 
     def _rename_in(self, model: dict[str, Any]) -> None:
-        """A model may have them in its own vocabulary too, and reach them from their letters."""
+        """Rename the tokens in the model's vocabulary too, and drop the merges that make them."""
         names, vocabulary = self._names, model["vocab"]
         if isinstance(vocabulary, dict):
             model["vocab"] = {names.get(token, token): n for token, n in vocabulary.items()}
@@ -77,4 +79,4 @@ class _Twin:
             model["merges"] = [p for p in pairs if names.keys().isdisjoint([*p, "".join(p)])]
 
 
-_twin = lru_cache(4)(_Twin)
+_renamed_tokenizer = lru_cache(4)(_RenamedTokenizer)

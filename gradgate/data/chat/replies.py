@@ -16,19 +16,19 @@ from gradgate.formats.row import RowError
 Span = tuple[int, int]  # the start and end of some characters
 Render = Callable[[Conversation, bool], str]  # with or without the generation prompt
 
-WORD = re.compile(r"Xq\d+qX")  # any that `word` makes
+PLACEHOLDER = re.compile(r"Xq\d+qX")  # any that `placeholder` makes
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
 
 
-def word(number: int) -> str:
+def placeholder(number: int) -> str:
     """A text for a made-up conversation, which no template writes by itself."""
     return f"Xq{number}qX"
 
 
 @dataclass(frozen=True)
-class Frame:
-    """What a template puts around a reply."""
+class Delimiters:
+    """The headers and end markers that a template puts around a reply."""
 
     headers: list[str]  # the usual one, and any other that follows a tool's result
     ends: list[str]  # its end markers, or without any, the headers that can follow it, after a gap
@@ -37,8 +37,9 @@ class Frame:
     _end: re.Pattern[str]
 
     @classmethod
-    def of(cls, render: Render, special: Collection[str]) -> "Frame":
-        words = [word(n) for n in range(4)]
+    def of(cls, render: Render, special: Collection[str]) -> "Delimiters":
+        """Infer them by rendering made-up conversations. `special` are the special tokens."""
+        words = [placeholder(n) for n in range(4)]
         turns = [turn(*pair) for pair in zip(["user", "assistant"] * 2, words, strict=True)]
         gaps = re.split(any_of(words), render(Conversation(turns), False))
         if len(gaps) != 5:
@@ -73,7 +74,7 @@ class Frame:
         )
 
     def replies(self, text: str) -> Iterator[Span]:
-        """Each reply with its end marker. The data in `text` must spell no header or marker."""
+        """Yield each reply's span, with its end marker. `text` must be the escaped one."""
         at = 0
         while header := self._header.search(text, at):
             if not (end := self._end.search(text, header.end())):
@@ -88,15 +89,15 @@ class Frame:
 
 
 def _header(before: str, closed: str, opened: str) -> str:
-    """From what follows a question: before a reply, at the end, and with the generation prompt."""
-    question_end = _shared(before, closed)
-    prompted = before[question_end : _shared(before, opened)]
+    """Infer a reply's header from what follows a question: mid-way, last, and in a prompt."""
+    question_end = _common_prefix(before, closed)
+    prompted = before[question_end : _common_prefix(before, opened)]
     # Some templates have no generation prompt, and some end the question with the reply's header.
     return next((text for text in (prompted, before[question_end:]) if text.strip()), before)
 
 
 def _markers(between: str, after: str, closed: str, special: Collection[str]) -> list[str]:
-    """From what follows an earlier reply, the last reply and a last question."""
+    """Infer the end markers from what follows an earlier reply, the last, and a last question."""
 
     def first_special(text: str) -> str:
         return min((token for token in special if token in text), key=text.find, default="")
@@ -114,24 +115,26 @@ def _after_result(render: Render) -> str:
     call_id = "a" * 9
     forms: list[object] = [{}, "{}"]  # of the arguments
     for arguments in forms:
-        function = {"name": word(1), "arguments": arguments}
+        function = {"name": placeholder(1), "arguments": arguments}
         call = {"id": call_id, "type": "function", "function": function}
         turns = [
-            turn("user", word(0)),
+            turn("user", placeholder(0)),
             turn("assistant", "") | {"tool_calls": [call]},
-            turn("tool", word(2)) | {"tool_call_id": call_id},
-            turn("assistant", word(3)),
-            turn("user", word(4)),
+            turn("tool", placeholder(2)) | {"tool_call_id": call_id},
+            turn("assistant", placeholder(3)),
+            turn("user", placeholder(4)),
         ]
         with suppress(RowError):
             text = render(Conversation(turns), False)
-            if found := re.search(f"{word(1)}.*{word(2)}(.*){word(3)}", text, re.DOTALL):
+            if found := re.search(
+                f"{placeholder(1)}.*{placeholder(2)}(.*){placeholder(3)}", text, re.DOTALL
+            ):
                 return found[1]
     return ""
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of their common start, which never ends inside a <tag>."""
+def _common_prefix(one: str, other: str) -> int:
+    """The length of two texts' common prefix, which never ends inside a <tag>."""
     pairs = zip(_TAG_OR_CHARACTER.findall(one), _TAG_OR_CHARACTER.findall(other), strict=False)
     return sum(len(a) for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 

@@ -1,4 +1,4 @@
-"""One syntax for all tool use: the template's own if it has one, or else tags in plain turns.
+"""Adapting tool use to one syntax: the template's own, or else tags in plain turns.
 
 Made-up conversations show once what a template can write and what it demands. Every conversation
 is then brought into that form, so that none needs another syntax.
@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, product
 
-from gradgate.data.chat.layout import LEAD, Layout
-from gradgate.data.chat.outline import Outline, Turn
-from gradgate.data.chat.replies import word
+from gradgate.data.chat.renderer import PREFIX, Renderer
+from gradgate.data.chat.replies import placeholder
+from gradgate.data.chat.structure import Structure, Turn
 from gradgate.data.rows.messages import Conversation, Message, turn, without_copies
 from gradgate.formats.row import Object, RowError
 
@@ -36,18 +36,21 @@ class ToolSyntax:
     gap: str | None = None  # between a reply's text and its calls, if the template drops the text
 
     @classmethod
-    def of(cls, layout: Layout) -> "ToolSyntax":
-        tool = {"name": word(0), "description": "", "parameters": _NO_PARAMETERS}
-        bare = Conversation([turn("user", word(1)), turn("assistant", word(2))], [tool])
-        lists = layout.writes(word(0), _with_envelopes(bare))
-        plain = cls(lists, needs_envelopes=lists and not layout.writes(word(0), bare))
+    def of(cls, renderer: Renderer) -> "ToolSyntax":
+        """Infer it by rendering made-up conversations."""
+        tool = {"name": placeholder(0), "description": "", "parameters": _NO_PARAMETERS}
+        bare = Conversation(
+            [turn("user", placeholder(1)), turn("assistant", placeholder(2))], [tool]
+        )
+        lists = renderer.writes(placeholder(0), _with_envelopes(bare))
+        plain = cls(lists, needs_envelopes=lists and not renderer.writes(placeholder(0), bare))
 
         def reply(syntax: ToolSyntax, has_content: bool, calls: int) -> str | None:
             """How such a reply comes out, if it does in a round of tool use."""
             round_ = [Turn("assistant", has_content, calls), *[Turn("tool")] * calls]
-            outline = Outline((Turn("user"), *round_, Turn("assistant")), has_tools=True)
+            structure = Structure((Turn("user"), *round_, Turn("assistant")), has_tools=True)
             try:
-                written, replies = outline.checked(layout, syntax.adapt).whole
+                written, replies = structure.checked(renderer, syntax.adapt).whole
             except RowError:
                 return None
             return written.text[slice(*replies[0])]
@@ -60,10 +63,10 @@ class ToolSyntax:
                 return own if reply(own, True, 1) else replace(own, gap=gap)
         return plain
 
-    def spells_out(self, outline: Outline) -> bool:
-        """Whether some of that conversation's tool use goes into plain turns."""
-        return (outline.has_tools and not self.lists_tools) or (
-            outline.has_calls and not self.writes_calls
+    def spells_out(self, structure: Structure) -> bool:
+        """Whether some of such a conversation's tool use has to go into plain turns."""
+        return (structure.has_tools and not self.lists_tools) or (
+            structure.has_calls and not self.writes_calls
         )
 
     def adapt(self, conversation: Conversation) -> Conversation:
@@ -87,7 +90,7 @@ class ToolSyntax:
         if self.needs_json:
             message = message | {"tool_calls": [*map(_with_json, calls)]}
         if self.gap is not None and (text := message["content"].strip()):
-            message = message | {LEAD: text + self.gap, "content": ""}
+            message = message | {PREFIX: text + self.gap, "content": ""}
         return message
 
 
@@ -103,7 +106,7 @@ def _with_json(call: Object) -> Object:
 
 
 def _rounds(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Each turn, with the results that answer its calls, in the order of those."""
+    """Yield each turn, with the tool results that answer its calls."""
     at = 0
     while at < len(messages):
         message, at = messages[at], at + 1
@@ -123,7 +126,7 @@ def _answers(calls: list[Object], results: list[Message]) -> list[int]:
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """Parallel calls become a reply for each, followed by its result."""
+    """Split parallel calls into a reply for each, followed by its result."""
     for message, results in _rounds(messages):
         if len(calls := message.get("tool_calls", ())) < 2:
             yield from (message, *results)
@@ -138,7 +141,7 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 
 def _with_ids(messages: list[Message]) -> Iterator[Message]:
-    """Ids of nine letters and digits. Others are replaced, so that they vary and never repeat."""
+    """Give calls and results unique ids of nine letters and digits, unless they have such."""
     for at, (message, results) in enumerate(_rounds(messages)):
         if message["role"] == "tool":  # it answers no call
             message = message | {"tool_call_id": _id(message.get("tool_call_id"), [at, message])}
@@ -159,7 +162,7 @@ def _id(given: object, seed: object) -> str:
 
 
 def _with_tools_as_text(conversation: Conversation) -> Conversation:
-    """The tools join the system prompt."""
+    """Move the list of tools into the system prompt."""
     messages = list(conversation.messages)
     listing = _tagged("tools", "\n".join(map(_json, conversation.tools)))
     prompt = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
@@ -168,7 +171,7 @@ def _with_tools_as_text(conversation: Conversation) -> Conversation:
 
 
 def _with_calls_as_text(messages: list[Message]) -> Iterator[Message]:
-    """Calls join their reply, and results become a user's turn."""
+    """Move calls into their reply's text, and results into a user's turn."""
     for are_results, turns in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (_tagged("tool_response", message["content"]) for message in turns)

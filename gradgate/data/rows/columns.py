@@ -1,28 +1,28 @@
-"""Which of a file's columns, or keys, plays which part in a row."""
+"""Matching a file's columns, or keys, to the parts of a row, such as prompt and completion."""
 
 import re
 from collections.abc import Iterable, Mapping
 
 from gradgate.data.rows.kinds import (
     KINDS,
+    LABELS,
     MEDIA,
     REASONING,
     SETTINGS,
     TEXT,
-    VERDICTS,
     Kind,
     kind_of_row,
     reasoning_column,
 )
-from gradgate.data.rows.switches import SWITCHES, is_blank, truth, words_of
+from gradgate.data.rows.train_flags import TRAIN_FLAGS, is_blank, parse_bool, words_of
 from gradgate.formats.row import Object, RowError, excerpt, fold, folded
 from gradgate.oracle.spec.errors import GradgateError
 
 _CONTENTS = dict.fromkeys(key for kind in KINDS for key in (*kind.keys, *kind.optional))
 _PARTS = (*_CONTENTS, *SETTINGS)
-_KNOWN = frozenset((*_PARTS, *REASONING, *MEDIA, *VERDICTS, *SWITCHES))
+_KNOWN = frozenset((*_PARTS, *REASONING, *MEDIA, *LABELS, *TRAIN_FLAGS))
 _BOOKKEEPING = ("id", "idx", "index", "source", "category", "meta", "metadata")
-_BESIDE_TEXT = frozenset((*_CONTENTS, *VERDICTS))  # a document's other keys pass in silence
+_BESIDE_TEXT = frozenset((*_CONTENTS, *LABELS))  # a document's other keys pass in silence
 # The words of a name such as answer, model_response or output_text, but not answer_id or n_replies.
 _REPLY = re.compile(
     r"(?!(n|num|number|is|has|total) )(\w+ )*"
@@ -35,11 +35,11 @@ _REPLY = re.compile(
 
 
 class KeysError(RowError):
-    """A row's keys do not say which kind it is."""
+    """The error for a row whose keys fit no kind of row, or are ambiguous."""
 
 
 def parse_columns(text: str | None) -> Mapping[str, str] | None:
-    """The value of --columns, such as "prompt=Q,completion=A", from each part to its column.
+    """Parse --columns, such as "prompt=Q,completion=A", into a map from part to column.
 
     A part that has no column, as in "label=", is ignored.
     """
@@ -66,7 +66,7 @@ def parse_columns(text: str | None) -> Mapping[str, str] | None:
 
 
 class Columns:
-    """Recognises the rows of one file. Parts that `given` leaves out go by their own names."""
+    """A recogniser of one file's rows. Parts that `given` leaves out go by their own names."""
 
     def __init__(self, given: Mapping[str, str] | None) -> None:
         self._parts = set(given or ())  # no column plays one of these by its own name
@@ -82,7 +82,7 @@ class Columns:
         return fold(name) in _KNOWN or fold(name) in self._named or _is_reply(name)
 
     def score(self, names: list[str]) -> int:
-        """How many names of a header mean something here, or a RowError if they are too few."""
+        """Count the known names in a header. A header that fits no kind of row is a RowError."""
         self._recognised(dict.fromkeys(names), "the header has the names")
         return sum(map(self.is_wanted, set(names)))
 
@@ -95,20 +95,22 @@ class Columns:
         if kind is TEXT and not self._given:
             _refuse_replies(row)
         if len(self.unused) < 20:
-            self.unused |= {key: None for key in row if row[key] and self._misses(kind, key, row)}
+            self.unused |= {
+                key: None for key in row if row[key] and self._is_unused(kind, key, row)
+            }
         return kind, row
 
-    def _misses(self, kind: Kind, key: str, row: Object) -> bool:
-        """Whether the user may expect more of this key than it gets."""
+    def _is_unused(self, kind: Kind, key: str, row: Object) -> bool:
+        """Whether the key is ignored although the user may expect it to be trained."""
         if (
             key in kind.keys
             or key in kind.optional
-            or (key in VERDICTS and kind is not TEXT and truth(row[key]))
+            or (key in LABELS and kind is not TEXT and parse_bool(row[key]))
         ):
             return False
         if kind is TEXT:
             return key in _BESIDE_TEXT and not self._given
-        expected = (*SETTINGS, *MEDIA, *SWITCHES, *_BOOKKEEPING)
+        expected = (*SETTINGS, *MEDIA, *TRAIN_FLAGS, *_BOOKKEEPING)
         return fold(key) not in expected and key != reasoning_column(row)
 
     def _recognised(self, found: Object, subject: str) -> tuple[Kind, Object]:
@@ -121,7 +123,7 @@ class Columns:
         raise KeysError(f"{subject} {excerpt(list(found))}, but {needed}")
 
     def _renamed(self, found: Object) -> Object:
-        """A name is matched exactly if it can be, and otherwise in any case."""
+        """Rename the given columns to their parts, by an exact match or else in any case."""
         chosen = {}
         for part, name in self._given.items():
             alike = (key for key in found if fold(key) == fold(name))

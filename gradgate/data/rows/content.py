@@ -3,14 +3,14 @@
 import json
 from dataclasses import dataclass, field
 
-from gradgate.data.rows.switches import SWITCHES, is_on, refuse_unknown_masks
+from gradgate.data.rows.train_flags import TRAIN_FLAGS, refuse_unknown_masks, should_train
 from gradgate.formats.row import Object, RowError, excerpt, fold, folded, objects, string
 
 _TEXTS = ("text", "input_text", "output_text")
 _THOUGHTS = ("reasoning", "thinking")
 _CALLS = ("tool_call", "function_call", "tool_use")
 _RESULT = "tool_result"
-_IN_A_PART = {"type", "text", "value", "content", *_THOUGHTS, *SWITCHES}
+_IN_A_PART = {"type", "text", "value", "content", *_THOUGHTS, *TRAIN_FLAGS}
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Content:
 
 
 def read_content(value: object, key: str, role: str) -> Content:
-    """The text, reasoning, calls and results in a turn's content. A tool's may be any JSON."""
+    """Split a turn's content into text, reasoning, calls and results. A tool's may be any JSON."""
     parts = _typed_parts(value)
     if role == "tool" and not isinstance(value, str):
         if not parts or any(part["type"] not in (*_TEXTS, _RESULT) for part in parts):
@@ -32,7 +32,7 @@ def read_content(value: object, key: str, role: str) -> Content:
     content = Content()
     for part in parts or ():
         refuse_unknown_masks(part)
-        if is_on(part) is False and role == "assistant":
+        if should_train(part) is False and role == "assistant":
             raise RowError(
                 f'a part of "{key}" is masked, but a reply is trained whole or not at all'
             )

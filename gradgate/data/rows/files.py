@@ -1,4 +1,4 @@
-"""From the files, folders and patterns that a user names to the data files that they mean."""
+"""Finding the data files that a user's files, folders and patterns stand for."""
 
 import glob
 import os
@@ -29,7 +29,7 @@ _NOT_DATA = re.compile(
 
 _CACHED = re.compile(r"cache-.*\.arrow")  # what a call of `map` or `filter` in datasets left
 # Why a file is not taken, where it is not for being in another split.
-_PASSED, _NO_SPLIT, _REPEATED = "empty, hidden or not data", "in no split", "given before"
+_IGNORED, _NO_SPLIT, _REPEATED = "empty, hidden or not data", "in no split", "given before"
 
 
 class Splits(NamedTuple):
@@ -45,19 +45,19 @@ def kind_of(path: Path) -> Literal["text", "rows", "tokens"]:
 
 
 def find_splits(given: Sequence[Path]) -> Splits:
-    """Each split's files. A warning names the test split and all else that a run leaves out.
+    """Find each split's files. A warning names the test split and all else that is left out.
 
     Only a folder has splits. A file that is named, or matched by a pattern, is for training.
     """
-    found = _sorted_out([_parts_in(name, needs_train=True) for name in given])
-    _tell(found, TRAIN, VALIDATION)
+    found = _by_split([_classify(name, needs_train=True) for name in given])
+    _warn_of_unused(found, TRAIN, VALIDATION)
     return Splits(*(found.get(split, []) for split in Splits._fields))
 
 
 def find_files(given: Sequence[Path]) -> list[Path]:
     """The files to train on, each once, in the order given and then by name."""
-    found = _sorted_out([_parts_in(name, needs_train=True) for name in given])
-    _tell(found, TRAIN)
+    found = _by_split([_classify(name, needs_train=True) for name in given])
+    _warn_of_unused(found, TRAIN)
     return found.get(TRAIN, [])
 
 
@@ -65,19 +65,19 @@ def find_held_out(given: Sequence[Path]) -> list[Path]:
     """The files to evaluate on: each name's validation split, else its test split, else all."""
     wanted, chosen = "held out", []
     for name in given:
-        parts = _parts_in(name, needs_train=False)
+        parts = _classify(name, needs_train=False)
         best = next(split for split in (VALIDATION, TEST, TRAIN) if split in parts.values())
         chosen.append({path: wanted if part == best else part for path, part in parts.items()})
-    found = _sorted_out(chosen, wanted)
-    _tell(found, wanted)
+    found = _by_split(chosen, wanted)
+    _warn_of_unused(found, wanted)
     return found.get(wanted, [])
 
 
-def _parts_in(name: Path, needs_train: bool) -> dict[Path, str]:
-    """Whatever the name covers, with its split or the reason why it has none."""
+def _classify(name: Path, needs_train: bool) -> dict[Path, str]:
+    """Map each path that the name covers to its split, or to the reason why it has none."""
     with trying_to(f"read {name}"):
-        parts = dict(_meant(name, needs_train))
-    if set(parts.values()) <= {_PASSED}:
+        parts = dict(_expand(name, needs_train))
+    if set(parts.values()) <= {_IGNORED}:
         raise GradgateError(
             f"{name} holds no data file: none that ends in {', '.join(ROWS + _TEXT)} or .idx "
             "and is not empty. Name others by a pattern, such as 'code/**/*.py'."
@@ -85,21 +85,22 @@ def _parts_in(name: Path, needs_train: bool) -> dict[Path, str]:
     return parts
 
 
-def _sorted_out(met: Sequence[dict[Path, str]], wanted: str = TRAIN) -> dict[str, list[Path]]:
-    """The files of each part. One that is `wanted` is in no other. A .bin and its .idx are one."""
+def _by_split(met: Sequence[dict[Path, str]], wanted: str = TRAIN) -> dict[str, list[Path]]:
+    """Group files by split, each once, with `wanted` first. A .bin and its .idx count as one."""
     pairs = [pair for parts in met for pair in parts.items()]
     found: dict[str, dict[Path, None]] = {}
     seen = set()  # where each really is
-    for path, part in sorted(pairs, key=lambda pair: (pair[1] != wanted, pair[1] == _PASSED)):
+    for path, part in sorted(pairs, key=lambda pair: (pair[1] != wanted, pair[1] == _IGNORED)):
         if (real := os.path.realpath(path)) not in seen:
-            found.setdefault(part, {})[path if part == _PASSED else _indexed(path)] = None
+            found.setdefault(part, {})[path if part == _IGNORED else _indexed(path)] = None
         elif part == wanted:
             found.setdefault(_REPEATED, {})[path] = None
         seen.add(real)
     return {part: list(paths) for part, paths in found.items()}
 
 
-def _meant(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
+def _expand(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
+    """Yield the paths that a file, folder or pattern stands for, each with its split."""
     if name.is_dir():
         yield from _split(name, needs_train)
     elif name.is_file():
@@ -109,18 +110,18 @@ def _meant(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
     elif (index := Path(f"{name}.idx")).is_file():
         yield index, TRAIN
     elif (expanded := Path(os.path.expanduser(name))) != name:  # noqa: PTH111, as Path's can raise
-        yield from _meant(expanded, needs_train)  # quotes keep the shell from it
+        yield from _expand(expanded, needs_train)  # quotes keep the shell from it
     elif matches := sorted(map(Path, glob.glob(str(name), recursive=True))):  # noqa: PTH207
         # A run's folder that is named before any wildcard is meant.
         fixed = len([*takewhile(lambda part: glob.escape(part) == part, name.parts)])
         for path in matches:
             matched = (each for each in (path, *path.parents) if len(each.parts) > fixed)
             if any(map(_is_output, matched)) or _CACHED.fullmatch(path.name):
-                yield path, _PASSED
+                yield path, _IGNORED
             elif path.is_dir():
                 yield from _split(path, needs_train)
             else:
-                yield path, TRAIN if _has_content(path) else _PASSED
+                yield path, TRAIN if _has_content(path) else _IGNORED
     elif glob.escape(str(name)) != str(name):
         raise GradgateError(f"No file matches {name}.")
     else:
@@ -128,14 +129,15 @@ def _meant(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
 
 
 def _split(folder: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
-    met = dict(_within(folder))
+    """Yield the paths in a folder, each with its split."""
+    met = dict(_walk(folder))
     stems = {path: _stem(path).relative_to(folder) for path, is_data in met.items() if is_data}
     texts = {path for path in stems if kind_of(path) == "text"}
     splits = splits_of(folder, stems, texts, needs_train)
     if needs_train and not splits:
         _refuse_held_out(splits_of(folder, stems, texts, needs_train=False), texts)
     for path, is_data in met.items():
-        yield path, (splits.get(path, TRAIN) or _NO_SPLIT) if is_data else _PASSED
+        yield path, (splits.get(path, TRAIN) or _NO_SPLIT) if is_data else _IGNORED
 
 
 def _refuse_held_out(splits: Mapping[Path, str | None], texts: Collection[Path]) -> None:
@@ -155,8 +157,8 @@ def _stem(path: Path) -> Path:
     return path.parent / path.name[: path.name.lower().rindex(suffix)]
 
 
-def _within(folder: Path, above: Iterable[Path] = ()) -> Iterator[tuple[Path, bool]]:
-    """Links are followed, except back to a folder `above`."""
+def _walk(folder: Path, above: Iterable[Path] = ()) -> Iterator[tuple[Path, bool]]:
+    """Yield a folder's paths and whether each is data. Links are followed, except in a cycle."""
     above = (*above, folder.resolve())
     inside, listed = sorted(folder.iterdir()), listed_in(folder)
     if listed is not None:
@@ -170,11 +172,11 @@ def _within(folder: Path, above: Iterable[Path] = ()) -> Iterator[tuple[Path, bo
         elif not path.is_dir():
             yield path, _is_data(path) and _has_content(path)
         elif path.resolve() not in above:
-            yield from _within(path, above)
+            yield from _walk(path, above)
 
 
 def _is_output(path: Path) -> bool:
-    """A run's folder, or what a run wrote beside its data. A data set may be identity.json too."""
+    """Whether it is a run's folder or a run's file. A data set may be named identity.json too."""
     folder = path.parent if path.name in (IDENTITY, METRICS, ADAPTER) else path
     return (folder / IDENTITY).exists() and any((folder / n).exists() for n in (LOCK, RESOLVED))
 
@@ -186,7 +188,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _has_content(path: Path) -> bool:
-    """A lone newline or byte-order mark is none, nor is an archive of nothing."""
+    """Whether the file holds more than white space and a byte-order mark, once decompressed."""
     if not path.is_file():
         return False
     if path.stat().st_size > _LONGEST_BLANK or path.suffix in _TOKENS:
@@ -205,8 +207,8 @@ def _indexed(path: Path) -> Path:
     return path.with_suffix(".idx")
 
 
-def _tell(found: dict[str, list[Path]], *used: str) -> None:
-    """Warn of the files of all other parts."""
+def _warn_of_unused(found: dict[str, list[Path]], *used: str) -> None:
+    """Warn of the files that are in none of the `used` splits."""
     for part, paths in found.items():
         if part not in used:
             reason = f"the {part} split" if part in Splits._fields else part

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gradgate.data.rows.functions import read_tools
 from gradgate.data.rows.messages import (
     Conversation,
     Message,
+    is_empty_turn,
     is_trained,
     read_messages,
-    says_nothing,
     turn,
     with_reasoning,
 )
-from gradgate.data.rows.switches import SWITCHES, is_blank, is_on, truth
+from gradgate.data.rows.tool_calls import read_tools
+from gradgate.data.rows.train_flags import TRAIN_FLAGS, is_blank, parse_bool, should_train
 from gradgate.formats.row import Object, RowError, check_encodable, excerpt, fold, parse, string
 
 # Of any conversation.
@@ -25,9 +25,9 @@ REASONING = (
     *("reasoning", "reasoning_content", "reasoning_trace", "thinking", "thought"),
     *("cot", "chain_of_thought", "complex_cot"),
 )
-VERDICTS = ("label", "kto_tag")  # in preference data, false for a bad reply
+LABELS = ("label", "kto_tag")  # in preference data, false for a bad reply
 
-_AGAINST = ("-1", "-1.0", "bad", "undesirable", "rejected")  # verdicts, besides false
+_BAD_LABELS = ("-1", "-1.0", "bad", "undesirable", "rejected")  # besides false
 # What a column of reasoning may hold in place of any: an API's setting, a score, or "missing".
 _NO_REASONING = re.compile(
     r"minimal|low|medium|x?high|max|auto|adaptive|default|enabled|disabled"
@@ -46,7 +46,7 @@ Row = str | Conversation
 
 @dataclass(frozen=True)
 class Kind:
-    """A row of this kind has all the `keys`, and `messages` makes its turns of them."""
+    """A layout of rows, such as Alpaca's: its required `keys`, and how to make turns of them."""
 
     keys: tuple[str, ...]
     messages: Callable[[Object, list[Object]], list[Message]]  # of the row and its tools
@@ -64,12 +64,12 @@ class Kind:
 
 
 def _field(row: Object, key: str) -> str:
-    """Whole numbers are common as answers, and have only one spelling."""
+    """A column's text. An integer is accepted too, since answers often are one."""
     return str(row[key]) if type(row[key]) is int else string(row[key], f'"{key}"')
 
 
-def _inner(row: Object, key: str) -> object:
-    """A list or an object, which a table's cell holds as JSON."""
+def _json_cell(row: Object, key: str) -> object:
+    """A column's list or object, parsed first if a table's cell holds it as JSON."""
     value = row.get(key)
     return parse(value, f'"{key}"') if isinstance(value, str) and value else value
 
@@ -79,7 +79,7 @@ def _exchange(prompt: str, reply: str) -> list[Message]:
 
 
 def _prompt(row: Object, tools: list[Object]) -> list[Message]:
-    """Replies within the prompt are context, and only the completion's are trained."""
+    """The turns of a prompt/completion row. Replies within the prompt are not trained."""
 
     def side(key: str, role: str) -> list[Message]:
         value = row[key]
@@ -107,8 +107,8 @@ def _alpaca(prompt: str, reply: str, *inputs: str) -> Kind:
 
 
 def _history(row: Object) -> list[list[str]]:
-    with _unless_ignored("history"):
-        pairs = _inner(row, "history") or []
+    with _with_ignore_hint("history"):
+        pairs = _json_cell(row, "history") or []
         if not isinstance(pairs, list) or not all(map(_is_pair, pairs)):
             raise RowError(f'"history" is {excerpt(pairs)}, not a list of [prompt, reply] pairs')
     return pairs
@@ -120,12 +120,12 @@ def _input(row: Object, key: str) -> str:
         return ""
     if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
         return "\n\n".join(value)
-    with _unless_ignored(key):
+    with _with_ignore_hint(key):
         return _field(row, key)
 
 
 @contextmanager
-def _unless_ignored(key: str) -> Iterator[None]:
+def _with_ignore_hint(key: str) -> Iterator[None]:
     """Add to a column's error how to ignore it, since it may only happen to have this name."""
     try:
         yield
@@ -153,20 +153,20 @@ KINDS = (
 
 
 def kind_of_row(row: Object, kinds: Sequence[Kind]) -> Kind | None:
-    """In a table of mixed rows, nulls and empty cells stand for missing keys, if any kind fits."""
+    """The first kind whose keys the row has, preferring one whose values are not null or empty."""
     fitting = [kind for kind in kinds if all(key in row for key in kind.keys)]
     filled = [kind for kind in fitting if not kind.is_empty(row)]
     whole = [kind for kind in filled if all(row[key] is not None for key in kind.keys)]
     return next(iter(whole or filled or fitting), None)
 
 
-def is_switched_off(row: Object, kind: Kind) -> bool:
+def is_excluded(row: Object, kind: Kind) -> bool:
     """Whether a column says not to train the row. A document's weight or loss may be any number."""
-    for key in SWITCHES:
+    for key in TRAIN_FLAGS:
         if key in row and kind is not TEXT:
-            with _unless_ignored(key):
-                is_on({key: row[key]})
-    return any(truth(row[key]) is False for key in SWITCHES if key in row)
+            with _with_ignore_hint(key):
+                should_train({key: row[key]})
+    return any(parse_bool(row[key]) is False for key in TRAIN_FLAGS if key in row)
 
 
 def _conversation(row: Object, kind: Kind) -> Conversation:
@@ -186,7 +186,7 @@ def _conversation(row: Object, kind: Kind) -> Conversation:
         elif messages[0]["content"] != system["content"]:
             raise RowError('"system" and the first turn give different system prompts')
 
-    variables = _inner(row, "chat_template_kwargs") or {}
+    variables = _json_cell(row, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise RowError(f'"chat_template_kwargs" is {excerpt(variables)}, not an object')
     check_encodable([messages, tools, variables], "JSON inside a string")
@@ -196,7 +196,7 @@ def _conversation(row: Object, kind: Kind) -> Conversation:
 
 
 def _tools(row: Object) -> object:
-    tools = _inner(row, "tools") or _inner(row, "functions")
+    tools = _json_cell(row, "tools") or _json_cell(row, "functions")
     check_encodable(tools, '"tools"')
     return tools
 
@@ -205,7 +205,7 @@ def reasoning_column(row: Object) -> str | None:
     """The first key under which the row holds the text of some reasoning."""
 
     def is_reasoning(value: object) -> bool:
-        if is_blank(value) or truth(value) is not None:
+        if is_blank(value) or parse_bool(value) is not None:
             return False
         return not _NO_REASONING.fullmatch(fold(str(value)))
 
@@ -216,20 +216,20 @@ def _add_reasoning(messages: list[Message], row: Object, key: str) -> None:
     """Give the last reply the reasoning in the row's column `key`."""
     reasoning = _input(row, key)
     last = max(at for at, message in enumerate(messages) if message["role"] == "assistant")
-    with _unless_ignored(key):
+    with _with_ignore_hint(key):
         if messages[-1]["role"] == "user":
             raise RowError(f'the row has "{key}", but no reply to its last question')
-        messages[last] = _reasoned(messages[last], reasoning, key)
+        messages[last] = _with_column_reasoning(messages[last], reasoning, key)
 
 
-def _reasoned(reply: Message, reasoning: str, key: str) -> Message:
-    """The reply with the reasoning, unless it holds that already, as in many data sets."""
+def _with_column_reasoning(reply: Message, reasoning: str, key: str) -> Message:
+    """The reply with the column's reasoning, unless it holds that already, as many do."""
     if (bare := reasoning.strip()).startswith("<think>"):
         reasoning = bare = bare.removeprefix("<think>").removesuffix("</think>").strip()
     own = reply.get("reasoning_content") or reply["content"].rpartition("</think>")[0]
     if own.strip().removeprefix("<think>").strip() not in ("", bare):
         raise RowError(f'"{key}" differs from the reasoning that the reply has')
-    if not bare or bare in own or says_nothing(reply):
+    if not bare or bare in own or is_empty_turn(reply):
         return reply
     return with_reasoning(reply | {"content": _EMPTY_THOUGHT.sub("", reply["content"])}, reasoning)
 
@@ -238,7 +238,7 @@ def _check_supervised_text(row: Object) -> None:
     for key in MEDIA:
         if row.get(key) and row[key] != "[]":
             raise RowError(f'the row has "{key}", and only text is trained')
-    for key in VERDICTS:
-        if truth(row.get(key)) is False or fold(str(row.get(key))) in _AGAINST:
-            with _unless_ignored(key):
+    for key in LABELS:
+        if parse_bool(row.get(key)) is False or fold(str(row.get(key))) in _BAD_LABELS:
+            with _with_ignore_hint(key):
                 raise RowError(f'"{key}" marks this reply as one to avoid, so remove such rows')

@@ -1,4 +1,4 @@
-"""The turns of a conversation, from the spellings of data sets to the one that templates read."""
+"""Conversations, and normalising the turns of data sets to the form that templates read."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradgate.data.rows.content import Content, read_content
-from gradgate.data.rows.functions import read_calls
-from gradgate.data.rows.switches import SWITCHES, is_on, refuse_unknown_masks
+from gradgate.data.rows.tool_calls import read_calls
+from gradgate.data.rows.train_flags import TRAIN_FLAGS, refuse_unknown_masks, should_train
 from gradgate.formats.row import Object, RowError, excerpt, fold, folded, objects, string
 
 Message = Object  # role and content, and perhaps tool_calls, reasoning_content, name and the like
@@ -22,7 +22,7 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _IN_A_TURN = {"role", "from", "content", "value", "name", "tool_calls", "function_call"}
-_IN_A_TURN |= {"tool_call_id", *_REASONING, *SWITCHES}
+_IN_A_TURN |= {"tool_call_id", *_REASONING, *TRAIN_FLAGS}
 _NOTHING = re.compile(r"[\s\u200b\ufeff]*+(<think>\s*</think>\s*)?")
 
 
@@ -46,7 +46,7 @@ def is_trained(message: Message) -> bool:
 
 
 def without_copies(message: Message) -> Message:
-    """Reasoning is there under several names, since templates differ in which they read."""
+    """The message with its reasoning under one key, not all those that templates may read."""
     return {key: value for key, value in message.items() if key not in _REASONING[1:]}
 
 
@@ -54,7 +54,8 @@ def with_reasoning(reply: Message, reasoning: str) -> Message:
     return reply | dict.fromkeys(_REASONING[:2], reasoning)
 
 
-def says_nothing(message: Message) -> bool:
+def is_empty_turn(message: Message) -> bool:
+    """Whether the message has no text, reasoning or tool call."""
     is_blank = _NOTHING.fullmatch(message["content"] + message.get("reasoning_content", ""))
     return bool(is_blank) and not message.get("tool_calls")
 
@@ -68,11 +69,11 @@ def without_empty_replies(conversation: Conversation) -> Conversation | None:
 
 
 def is_empty_reply(message: Message) -> bool:
-    return is_trained(message) and says_nothing(message)
+    return is_trained(message) and is_empty_turn(message)
 
 
 def read_messages(value: object, key: str, tools: Sequence[Object] = ()) -> list[Message]:
-    """The turns of a column, as templates read them. One that is switched off has "weight" 0."""
+    """Normalise a column's turns. One that is flagged as not trained gets "weight" 0."""
     messages: list[Message] = []
     for number, found in enumerate(objects(value, f'"{key}"'), 1):
         try:
@@ -88,14 +89,14 @@ def read_messages(value: object, key: str, tools: Sequence[Object] = ()) -> list
 
 
 def _continues(last: Message, call: Message) -> bool:
-    """Whether a turn that is only a call joins the reply before it, whose switch then counts."""
+    """Whether a turn that is only a call joins the reply before it, whose weight then counts."""
     follows_suit = "tool_calls" in last and "weight" not in call
     is_alike = follows_suit or is_trained(last) == is_trained(call)
     return last["role"] == "assistant" and is_alike and "reasoning_content" not in call
 
 
 def _turns(found: Object, tools: Sequence[Object]) -> Iterator[tuple[Message, bool]]:
-    """The turn, after any tools' results that it holds, and whether its role is that of a call."""
+    """Yield any tool results within the turn, then the turn, each with whether it is a call."""
     message = {key: value for key, value in folded(found, _IN_A_TURN).items() if value is not None}
     role_key, content_key = ("from", "value") if "from" in message else ("role", "content")
     speaker = _speaker(message, role_key)
@@ -125,11 +126,11 @@ def _turns(found: Object, tools: Sequence[Object]) -> Iterator[tuple[Message, bo
         yield from _turns(result, tools)
     if content.text or not content.results:
         is_call = speaker in _CALLERS and bool(calls) and not content.text
-        yield _with_one_switch(message) | turn(role, content.text), is_call
+        yield _with_weight(message) | turn(role, content.text), is_call
 
 
 def _speaker(message: Message, key: str) -> str:
-    """Take the role out of the turn, as it is spelled there."""
+    """Remove the turn's role, and return it in the data's own word, in lower case."""
     if key not in message:
         raise RowError(f'there is no "role" or "from", only {excerpt(list(message))}')
     speaker = fold(string(message.pop(key), f'"{key}"'))
@@ -138,9 +139,10 @@ def _speaker(message: Message, key: str) -> str:
     return speaker
 
 
-def _with_one_switch(message: Message) -> Message:
+def _with_weight(message: Message) -> Message:
+    """The message with all its train flags replaced by one "weight" of 0 or 1."""
     if not message:
         return message
     refuse_unknown_masks(message)
-    rest = {key: value for key, value in message.items() if key not in SWITCHES}
-    return rest if (state := is_on(message)) is None else rest | {"weight": int(state)}
+    rest = {key: value for key, value in message.items() if key not in TRAIN_FLAGS}
+    return rest if (state := should_train(message)) is None else rest | {"weight": int(state)}

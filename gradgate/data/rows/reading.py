@@ -1,4 +1,4 @@
-"""A file of rows in any format, as texts and conversations, one at a time."""
+"""Reading a file of rows in any format as texts and conversations, one at a time."""
 
 import math
 import re
@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from gradgate.data.rows.columns import Columns, KeysError
-from gradgate.data.rows.kinds import Row, is_switched_off
-from gradgate.data.rows.messages import is_empty_reply, says_nothing, without_empty_replies
+from gradgate.data.rows.kinds import Row, is_excluded
+from gradgate.data.rows.messages import is_empty_reply, is_empty_turn, without_empty_replies
 from gradgate.data.rows.sniffing import rows_suffix
 from gradgate.formats.datasets.columnar import read_arrow, read_parquet
 from gradgate.formats.datasets.jsonl import read_objects
 from gradgate.formats.datasets.table import read_table
-from gradgate.formats.row import Found, Object, RowError, excerpt, parse, place, refusal
+from gradgate.formats.row import NumberedRow, Object, RowError, excerpt, parse, place, refusal
 from gradgate.oracle.spec.errors import GradgateError
 
 _TABLES = (".csv", ".tsv")
@@ -28,7 +28,7 @@ _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECA
 
 
 def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[tuple[int, Row]]:
-    """Each row with its line. The first bad one is an error."""
+    """Yield each row with its line. The first bad one is an error."""
     for count, (line, row) in enumerate(rows_or_faults(path, columns)):
         if isinstance(row, KeysError) and not count:  # then the other rows' are likely the same
             raise GradgateError(f"{place(path, line)}: {row}.")
@@ -49,7 +49,7 @@ def first_row(
 def rows_or_faults(
     path: Path, columns: Mapping[str, str] | None = None
 ) -> Iterator[tuple[int, Row | RowError]]:
-    """Each row, or what is wrong with it, with its line. Warnings count what is left out."""
+    """Yield each row, or its RowError, with its line. Warnings count what is left out."""
     parts, suffix, rows = Columns(columns), rows_suffix(path), 0
     counts: Counter[str] = Counter()
     firsts: dict[str, int] = {}
@@ -87,7 +87,7 @@ def _row(found: Object, parts: Columns, suffix: str | None) -> tuple[Row | None,
     kind, values = parts.recognise(_nan_as_null(found))
     if kind.is_empty(values):
         return None, _EMPTY
-    if is_switched_off(values, kind):
+    if is_excluded(values, kind):
         return None, _OFF
     row = kind.read(_with_turns(values) if suffix in _TABLES else values)
     if isinstance(row, str):
@@ -95,16 +95,16 @@ def _row(found: Object, parts: Columns, suffix: str | None) -> tuple[Row | None,
     if any(map(is_empty_reply, row.messages)):
         rest = without_empty_replies(row)
         return rest, _SOME_REPLY if rest else _NO_REPLY
-    has_no_prompt = any(turn["role"] == "user" and says_nothing(turn) for turn in row.messages)
+    has_no_prompt = any(turn["role"] == "user" and is_empty_turn(turn) for turn in row.messages)
     return row, _NO_PROMPT if has_no_prompt else ""
 
 
 def _nan_as_null(found: Object) -> Object:
-    """Pandas marks a missing value as NaN, even in a column of text."""
+    """Replace NaN by None, since pandas marks a missing value so, even in a column of text."""
     return {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in found.items()}
 
 
-def _objects(path: Path, suffix: str | None, parts: Columns) -> Iterator[Found]:
+def _objects(path: Path, suffix: str | None, parts: Columns) -> Iterator[NumberedRow]:
     if suffix == ".parquet":
         return read_parquet(path, parts.is_wanted)
     if suffix == ".arrow":
@@ -113,6 +113,6 @@ def _objects(path: Path, suffix: str | None, parts: Columns) -> Iterator[Found]:
 
 
 def _with_turns(cells: Object) -> Object:
-    """A prompt or a completion may be text or a list of turns, and a cell has no type to tell."""
+    """Parse a table's prompt or completion if it holds a list of turns as JSON."""
     lists = (key for key in ("prompt", "completion") if _TURNS.match(cells.get(key, "")))
     return cells | {key: parse(cells[key], f'"{key}"') for key in lists}

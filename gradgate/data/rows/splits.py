@@ -1,4 +1,4 @@
-"""Which of a folder's files are for training, validation and testing, as their names say.
+"""Assigning a folder's files to the train, validation and test splits, by their names.
 
 The words, but for holdout and heldout, are those of Hugging Face's `datasets`, which takes any name
 with such a word for a split. Here the folder as a whole must also look like a data set, since it

@@ -1,4 +1,4 @@
-"""Bad rows: the error that the first one gives, or the list of all that are skipped."""
+"""Counting and listing the rows that --skip-bad-rows leaves out."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ SHOWN = 10  # in a warning; a longer list is in a file
 
 
 class SkippedRows:
-    """The rows that one reading skips. The first are in memory, and a report has them all."""
+    """The rows that one pass skips. The first are in memory, and a report file has them all."""
 
     def __init__(self, key: str, files: Sequence[Path]) -> None:
         self.count = 0
@@ -25,7 +25,7 @@ class SkippedRows:
     def taken_from(
         self, results: Iterable[tuple[Array, Findings]]
     ) -> Iterator[tuple[Array, Findings]]:
-        """Take the bad rows out of each job's findings, and pass the rest on."""
+        """Record the bad rows in each job's findings, and pass the results on."""
         with scratch_file() as file:
             for tokens, findings in results:
                 rows, findings.bad_rows = findings.bad_rows, []
@@ -38,7 +38,7 @@ class SkippedRows:
                 self._report = write_report(self._key, file)
 
     def recall(self, count: int, first: Iterable[tuple[int, int, str]]) -> bool:
-        """Take over what an earlier reading noted, or say that its report is gone."""
+        """Restore the count and first rows from the cache. False if their report is gone."""
         self._report = find_report(self._key)
         if count > SHOWN and not self._report:
             return False

@@ -32,7 +32,7 @@ _TRIED = 16  # places of each kind
 def parts_of(
     pieces: Iterable[str], tokenizer: Tokenizer, name: object
 ) -> Iterator[tuple[str, str]]:
-    """From pieces that were cut anywhere, each part's context and the part, for `encode_after`."""
+    """Recut pieces of text at safe places, and yield each part after its context."""
     context, text, at = "", "", PART
     for piece in pieces:
         text += piece
@@ -59,12 +59,12 @@ def _cut_near(text: str, start: int, tokenizer: Tokenizer) -> int | None:
         places = pattern.finditer(text, start, start + SEARCHED)
         for place in islice(places, _TRIED):
             with suppress(GradgateError):  # a closed vocabulary refuses half a word
-                if _holds(text, place.start(), tokenizer):
+                if _is_safe_cut(text, place.start(), tokenizer):
                     return place.start()
     return None
 
 
-def _holds(text: str, cut: int, tokenizer: Tokenizer) -> bool:
+def _is_safe_cut(text: str, cut: int, tokenizer: Tokenizer) -> bool:
     """Whether a token ends here, and neither side changes the other's tokens."""
 
     def ahead(back: int, forth: int) -> bytes | None:

@@ -1,4 +1,4 @@
-"""From rows and parts of texts to tokens. This is the work that processes share."""
+"""Encoding rows and parts of texts to tokens, which is what the worker processes do."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate.data.chat.chat import Chat, Rendering, UnusableTemplateError
-from gradgate.data.chat.marking import encode_marked
+from gradgate.data.chat.loss_mask import encode_with_mask
 from gradgate.data.chat.replies import any_of
 from gradgate.data.rows.kinds import Completion, Row
 from gradgate.data.rows.messages import without_copies
@@ -42,7 +42,10 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
-    """It makes marked examples with a `chat`, and a stream without. `day` is a template's today."""
+    """An encoder of passages: to marked examples with a `chat`, or else to a token stream.
+
+    `day` is the date that the template takes for today.
+    """
 
     tokenizer: Tokenizer
     chat: Chat | None = None
@@ -50,7 +53,7 @@ class Encoder:
 
     @property
     def dtype(self) -> np.dtype:
-        """The narrowest that holds every token."""
+        """The narrowest integer type that holds every token."""
         shift = MARK_BITS if self.chat else 0
         return np.min_scalar_type((self.tokenizer.vocab_size << shift) - 1)
 
@@ -84,7 +87,7 @@ class Encoder:
             return [self._bare_example(passage, prompt, completion, chat, findings)]
         renderings = chat.render(row, self.day)
         with _blamed(passage):
-            examples = [mark(*encode_marked(each, self.tokenizer)) for each in renderings]
+            examples = [mark(*encode_with_mask(each, self.tokenizer)) for each in renderings]
         findings.has_conversation = True
         for remark in dict.fromkeys(remark for each in renderings for remark in each.remarks):
             findings.remarks.add(remark, (passage.number, passage.line))
@@ -93,11 +96,11 @@ class Encoder:
     def _bare_example(
         self, passage: Passage, context: str, text: str, chat: Chat, findings: Findings
     ) -> Array:
-        """No template puts in the start and end tokens, so the data may spell any token."""
+        """Encode `context` and the trained `text` without a template, between BOS and EOS."""
         whole, tokenizer = context + text, self.tokenizer
         rendering = Rendering(whole, [(len(context), len(whole))])
         with _blamed(passage):
-            ids, is_trained = encode_marked(rendering, tokenizer)
+            ids, is_trained = encode_with_mask(rendering, tokenizer)
         self._count_spellings(passage, findings)
         start = [] if _has_start(whole, ids, tokenizer) else tokenizer.start_of_text
         end = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
@@ -143,7 +146,7 @@ def encode_job(
 
 
 def mark(ids: Array, is_trained: Array) -> Array:
-    """One example's marked tokens. An empty one gets a token, to be counted when it is dropped."""
+    """Pack one example's ids and flags. An empty one gets a token, to be counted as dropped."""
     if not ids.size:
         return np.array([FIRST], np.int64)
     marked = (ids.astype(np.int64) << MARK_BITS) | is_trained
@@ -152,7 +155,7 @@ def mark(ids: Array, is_trained: Array) -> Array:
 
 
 def strings_in(row: Row) -> Iterator[str]:
-    """Every string among its values, however deep."""
+    """Yield every string among the row's values, however deep."""
     left: list[object] = [row]
     if not isinstance(row, str):
         left = [[*map(without_copies, row.messages)], row.tools, row.variables]

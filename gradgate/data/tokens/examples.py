@@ -32,7 +32,7 @@ class Example(NamedTuple):
 
     @property
     def length(self) -> int:
-        """What it takes of a row: the tokens before the last trained one."""
+        """The number of input tokens that it needs: those before the last trained one."""
         return int(self.trained.max(initial=1))
 
 
@@ -46,7 +46,7 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Examples(Sequence[Example]):
-    """A slice has a shorter table, and its other fields still describe all of the data."""
+    """A sequence of examples on the disk. A slice's counts and digest are still the whole's."""
 
     marked: LongArray  # all tokens, with the flags of encoding.py
     table: LongArray  # an ENTRY for each example
@@ -77,7 +77,7 @@ class Examples(Sequence[Example]):
         return Example((tokens >> MARK_BITS).astype(np.int32), trained)
 
     def only(self, kept: Array) -> "Examples":
-        """Those for which `kept` is true."""
+        """The examples for which the mask `kept` is true."""
         if kept.all():
             return self
         with scratch_file() as file:
@@ -109,7 +109,7 @@ def read_examples(
     day: datetime | None = None,
     skip_bad_rows: bool = False,
 ) -> Examples:
-    """An example for each row, cut to `seq_len` tokens."""
+    """Tokenise the files into an example for each row, cut to `seq_len` tokens."""
     encoder = Encoder(tokenizer, chat, day)
     marked, has_conversation = tokenise(files, encoder, columns, skip_bad_rows=skip_bad_rows)
     examples = cut_examples(marked, seq_len, name_of(files))
@@ -117,7 +117,7 @@ def read_examples(
 
 
 def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:
-    """Marked tokens as examples of at most `seq_len`. `name` is the data's, for messages."""
+    """Index marked tokens as examples of at most `seq_len`. `name` is the data's, for messages."""
     digest = hashlib.sha256()
     offset = dropped = truncated = 0
     earliest = marked.size  # of the places within an example at which training would start
@@ -156,7 +156,7 @@ def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:
 
 
 def cut_stream(tokens: LongArray, seq_len: int, name: str) -> Examples:
-    """Consecutive pieces that overlap by a token, so that all but the first are targets."""
+    """Cut a stream into examples that overlap by a token, so all but the first are targets."""
     if tokens.size < 2:
         raise GradgateError(f"{name} has fewer than two tokens, so nothing to predict.")
 
@@ -175,7 +175,7 @@ def cut_stream(tokens: LongArray, seq_len: int, name: str) -> Examples:
 
 
 def whole_examples(marked: LongArray) -> Iterator[Array]:
-    """The tokens in blocks, each of which ends where an example does."""
+    """Yield the tokens in blocks, each of which ends where an example does."""
     held: list[Array] = []
     for block in marked.blocks():
         if held and (starts := np.flatnonzero(block & FIRST)).size:

@@ -1,4 +1,4 @@
-"""What is noticed while data is tokenised, counted over all its files."""
+"""Counts of what deserves a warning while data is tokenised, over all its files."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +22,8 @@ class BadRow(NamedTuple):
 
 @dataclass
 class Tally:
+    """How often each thing was seen, and where first."""
+
     counts: Counter[str] = field(default_factory=Counter)
     firsts: dict[str, Where] = field(default_factory=dict)
 
@@ -47,7 +49,7 @@ class Findings:
             yield tokens
 
     def warnings(self, files: Sequence[Path]) -> Iterator[tuple[int, str]]:
-        """Each with the number of the file that it names."""
+        """Yield each warning, with the number of the file that it names."""
         for remark, (number, line) in self.remarks.firsts.items():
             yield number, f"{place(files[number], line, self.remarks.counts[remark])}: {remark}."
         if counts := self.spellings.counts:

@@ -1,4 +1,4 @@
-"""Tokens that are kept between runs.
+"""The cache of tokenised data on the disk.
 
 An entry is one file: the tokens, notes in JSON, the tokens' count, and a CRC-32 of the key and all
 that. It is read through an open descriptor, so another run may replace or delete it at any time.
@@ -45,7 +45,7 @@ def folder() -> Path:
 
 
 def find_entry(key: str, dtype: np.dtype) -> Entry | None:
-    """None if it is missing or damaged."""
+    """Open the key's entry, or return None if it is missing or damaged."""
     path = folder() / f"{key}.tokens"
     with suppress(OSError), path.open("rb") as file:
         raw, checksum = LongArray.in_file(file, np.uint8, path), zlib.crc32(key.encode())
@@ -62,10 +62,10 @@ def find_entry(key: str, dtype: np.dtype) -> Entry | None:
 def write_entry(
     key: str, dtype: np.dtype, blocks: Iterable[Array], notes: Mapping[str, Any]
 ) -> Entry:
-    """The notes are read after the last block. A cache that is unusable costs only a warning."""
+    """Write an entry, reading `notes` after the last block. An unusable cache only warns."""
     path = folder() / f"{key}.tokens"
     checksum, count = zlib.crc32(key.encode()), 0
-    with _draft(path) as file:
+    with _partial_file(path) as file:
         for block in blocks:
             checksum, count = zlib.crc32(block.data, checksum), count + block.size
             file.write(block.data)
@@ -73,12 +73,12 @@ def write_entry(
         file.write(end + _CHECKSUM.pack(zlib.crc32(end, checksum)))
         file.flush()
         entry = _entry(file, dtype, path)
-    _trim()
+    _evict()
     return entry
 
 
 def find_report(key: str) -> Path | None:
-    """A text that `write_report` has kept, if it is still there."""
+    """The path of a report that `write_report` wrote, if it is still there."""
     path = folder() / f"{key}.txt"
     with suppress(OSError):
         os.utime(path)
@@ -89,7 +89,7 @@ def write_report(key: str, text: IO[bytes]) -> Path:
     """Keep a text for the user to read: in the cache, or else among the temporary files."""
     text.seek(0)
     if os.access(folder(), os.W_OK) and folder().is_dir():
-        with _draft(path := folder() / f"{key}.txt") as file:
+        with _partial_file(path := folder() / f"{key}.txt") as file:
             shutil.copyfileobj(text, file)
         return path
     with (
@@ -102,7 +102,7 @@ def write_report(key: str, text: IO[bytes]) -> Path:
 
 @contextmanager
 def scratch_file() -> Iterator[IO[bytes]]:
-    """One without a name. It is beside the cache if it can be, since /tmp is often memory."""
+    """Open a temporary file, in the cache's folder if possible, since /tmp is often memory."""
     place = folder() if os.access(folder(), os.W_OK) and folder().is_dir() else None
     with _writing_in(place or tempfile.gettempdir()), tempfile.TemporaryFile(dir=place) as file:
         yield file
@@ -116,9 +116,9 @@ def _entry(file: IO[bytes], dtype: np.dtype, path: Path) -> Entry:
 
 
 @contextmanager
-def _draft(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the name `path` once it is whole. Its lock says that its writer lives."""
-    _trim()
+def _partial_file(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the name `path` once whole. Its lock keeps `_evict` off it."""
+    _evict()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(".partial", f"{path.stem}.", path.parent)
@@ -149,7 +149,7 @@ def _writing_in(place: object) -> Iterator[None]:
         ) from error
 
 
-def _trim() -> None:
+def _evict() -> None:
     """Delete what killed runs left, and the entries that were used longest ago."""
     entries, total = [], 0
     with suppress(OSError):

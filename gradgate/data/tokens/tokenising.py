@@ -1,4 +1,4 @@
-"""Files of text or rows to tokens on the disk: streamed, on all cores, and only once."""
+"""Tokenising files of text or rows into the cache, streamed and on all cores."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ _ROW_COST = 64  # in characters, so that a job of tiny rows is small too
 
 
 class ConversationError(GradgateError):
-    """A stream met a row that is not text."""
+    """The error for a conversation among rows that are read as a token stream."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} holds conversations, not only text.")
@@ -55,8 +55,8 @@ def tokenise(
     The warnings are cached with the tokens, so every reading gives them.
     """
     stamps = [stamp(path) for path in files]
-    decisive = (encoder.chat or encoder.tokenizer).fingerprint, encoder.day, columns, separates
-    key = _key(files, sum(size for size, _ in stamps), (*decisive, skip_bad_rows))
+    inputs = (encoder.chat or encoder.tokenizer).fingerprint, encoder.day, columns, separates
+    key = _key(files, sum(size for size, _ in stamps), (*inputs, skip_bad_rows))
     skipped = SkippedRows(key, files)
     notes: dict[str, Any] = {"warnings": []}  # without names, since files may be renamed
 
@@ -113,7 +113,7 @@ def name_of(files: Sequence[Path]) -> str:
 
 
 def _warn(noted: Iterable[tuple[int, list[str]]], files: Sequence[Path]) -> None:
-    """Each is a file's number and the words around its name. Shards that agree share a line."""
+    """Give the cached warnings once each. One is a file's number and the text around its name."""
     alike: dict[tuple[str, ...], list[int]] = {}
     for number, around in noted:
         alike.setdefault(tuple(around), []).append(number)
@@ -149,7 +149,7 @@ def _rows(
 
 
 def _jobs(passages: Iterable[Passage | BadRow]) -> Iterator[list[Passage | BadRow]]:
-    """Bad rows go along, so that they are listed in order with those that the Encoder finds."""
+    """Group passages into jobs. Bad rows go along, to be listed in order with the Encoder's."""
     job, size = [], 0
     for passage in passages:
         job.append(passage)
@@ -161,7 +161,7 @@ def _jobs(passages: Iterable[Passage | BadRow]) -> Iterator[list[Passage | BadRo
         yield job
 
 
-def _key(files: Sequence[Path], total: int, decisive: object) -> str:
+def _key(files: Sequence[Path], total: int, inputs: object) -> str:
     """The cache's key. Of a file's name only the suffix counts, since it says how it is read."""
 
     def content() -> Iterator[bytes]:
@@ -170,7 +170,7 @@ def _key(files: Sequence[Path], total: int, decisive: object) -> str:
                 yield ascii([suffix_of(path), path.stat().st_size]).encode()
                 yield from iter(lambda: file.read(BLOCK), b"")
 
-    digest = hashlib.sha256(json.dumps([_code(), decisive], default=str, sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([_code(), inputs], default=str, sort_keys=True).encode())
     for block in ticking(content(), f"Reading {name_of(files)}", total):
         digest.update(block)
     return digest.hexdigest()[:32]
@@ -178,7 +178,7 @@ def _key(files: Sequence[Path], total: int, decisive: object) -> str:
 
 @cache
 def _code() -> list[str]:
-    """What stands for gradgate's own source, and for the libraries that make the tokens."""
+    """The digest of gradgate's source, and the versions of the libraries that make the tokens."""
     sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources))
     return [digest.hexdigest(), *map(metadata.version, _LIBRARIES)]

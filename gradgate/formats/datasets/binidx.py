@@ -18,9 +18,9 @@ _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7
 
 
 def read_binidx(index: Path, vocab_size: int, tokenizer_size: int) -> LongArray:
-    """The ids, left on the disk. One that the model or the tokenizer lacks is an error."""
+    """Check the ids and return them lazily. One that the model or tokenizer lacks is an error."""
     path = index.with_suffix(".bin")
-    dtype, size = _promised(index)
+    dtype, size = _read_index(index)
     refuse_lfs_pointer(path)
     with trying_to(f"read {path}"), path.open("rb") as file:
         if (found := file.seek(0, os.SEEK_END)) != size:
@@ -46,8 +46,8 @@ def read_binidx(index: Path, vocab_size: int, tokenizer_size: int) -> LongArray:
     return tokens
 
 
-def _promised(index: Path) -> tuple[np.dtype, int]:
-    """The type of the ids and their bytes in all, if the documents follow one another."""
+def _read_index(index: Path) -> tuple[np.dtype, int]:
+    """Validate an .idx, and return the type of the ids and the size of its .bin in bytes."""
 
     def damaged(cause: str) -> GradgateError:
         return GradgateError(f"{index} is damaged: {cause}.")

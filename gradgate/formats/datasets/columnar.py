@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from gradgate.files import refuse_lfs_pointer
 from gradgate.formats import row
 from gradgate.formats.compression import open_decompressed
-from gradgate.formats.row import Found, Object, RowError, Struct, without_repeats
+from gradgate.formats.row import NumberedRow, Object, RowError, Struct, without_repeats
 from gradgate.formats.text import BLOCK
 from gradgate.oracle.spec.errors import GradgateError
 
@@ -23,7 +23,7 @@ _FILE, _STREAM = b"ARROW1", b"\xff" * 4  # Arrow's two layouts; `datasets` saves
 _END_OF_STREAM = _STREAM + bytes(4)
 
 
-def read_parquet(path: Path, is_wanted: IsWanted) -> Iterator[Found]:
+def read_parquet(path: Path, is_wanted: IsWanted) -> Iterator[NumberedRow]:
     with _opened(path, "Parquet", (b"PAR1",)) as file:
         from pyarrow.parquet import ParquetFile
 
@@ -36,7 +36,7 @@ def read_parquet(path: Path, is_wanted: IsWanted) -> Iterator[Found]:
         yield from _rows(path, table.schema_arrow.names, is_wanted, batches)
 
 
-def read_arrow(path: Path, is_wanted: IsWanted) -> Iterator[Found]:
+def read_arrow(path: Path, is_wanted: IsWanted) -> Iterator[NumberedRow]:
     with _opened(path, "Arrow", (_FILE, _STREAM)) as file:
         from pyarrow import ipc
 
@@ -87,7 +87,7 @@ def _opened(path: Path, name: str, magic: tuple[bytes, ...]) -> Iterator[BinaryI
 
 def _rows(
     path: Path, names: list[str], is_wanted: IsWanted, batches: Callable[[list[str]], Iterable[Any]]
-) -> Iterator[Found]:
+) -> Iterator[NumberedRow]:
     """Yield each row with its number. `batches` reads the wanted columns; the others are True."""
     with row.at_line(path, 1):
         unread = without_repeats([(name, True) for name in names])
@@ -102,6 +102,7 @@ def _rows(
 
 
 def _converted(one: Any, fields: list[Any], may_be_large: bool) -> Object:
+    """Convert a batch of one row to a dict."""
     row.check_length(one.nbytes if may_be_large else 0, unit="bytes")
     try:
         [values] = one.to_pylist()
@@ -111,6 +112,7 @@ def _converted(one: Any, fields: list[Any], may_be_large: bool) -> Object:
 
 
 def _plain(value: Any, kind: Any) -> Any:
+    """Convert a value of the Arrow type `kind` to what JSON would hold."""
     if isinstance(value, dict):
         return Struct({k: _plain(v, kind.field(k).type) for k, v in value.items()})
     if isinstance(value, list) and hasattr(kind, "item_type"):  # a map

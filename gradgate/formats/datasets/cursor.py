@@ -1,4 +1,4 @@
-"""A place in a text file of any size, with only the row around it in memory."""
+"""A cursor that streams through a text file of any size, and tracks its line and column."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _NOT_BLANK = re.compile(r"\S")
 
 
 class Cursor:
-    """It stands at `text[at]`, which is in this `line` and `column` of the file, both from 1."""
+    """A position in a file: `at` in the buffer `text`, and `line` and `column`, both from 1."""
 
     def __init__(self, path: Path) -> None:
         self._pieces = decoded(path, keeps_bad_bytes=True)
@@ -18,7 +18,7 @@ class Cursor:
         self.line = self.column = 1
 
     def read_more(self) -> bool:
-        """Drop what lies behind and double what lies ahead, or say that the file has no more."""
+        """Drop the consumed text and double the rest of the buffer. False at the file's end."""
         ahead, size = [self.text[self.at :]], 0
         wanted = max(min(len(ahead[0]), LONGEST - len(ahead[0])), 0)  # not far past a row's limit
         while size <= wanted and (piece := next(self._pieces, "")):
@@ -45,7 +45,7 @@ class Cursor:
         return found[0]
 
     def skip(self, character: str) -> bool:
-        """Move past it if it comes next, blanks aside, and say whether it did."""
+        """Consume the character if it is the next one but for blanks, and return whether it was."""
         if self.peek() != character:
             return False
         self.take(self.at + 1)
@@ -60,7 +60,7 @@ class Cursor:
         self.take(end)
 
     def take_line(self, hint: str) -> str:
-        """The rest of the line with its newline, or "". `hint` is for a line that is too long."""
+        """Consume the rest of the line, with its newline. `hint` is advice for a long line."""
         while not (end := self.text.find("\n", self.at) + 1):
             check_length(len(self.text) - self.at, hint)
             if not self.read_more():

@@ -1,7 +1,8 @@
-"""Files of JSON objects, one a line or all in one array, each with the line where it starts.
+"""Reading JSON objects, one a line, indented, or all in one array, with their line numbers.
 
 `json` parses each object. Only what lies between them is read here, since `json.load` would hold a
-whole array in memory and say nothing of its rows' lines.
+whole array in memory. ijson gives no line numbers, and neither it nor msgspec takes the NaN that
+Python's `json` writes.
 """
 
 import json
@@ -13,7 +14,7 @@ from typing import Any
 from gradgate.formats.datasets.cursor import Cursor
 from gradgate.formats.row import (
     DECODER,
-    Found,
+    NumberedRow,
     Object,
     RowError,
     at_line,
@@ -31,7 +32,7 @@ _ANY_JSON = json.JSONDecoder(strict=False)  # only to find where a row ends
 _TOO_LONG = "a file must hold one array of rows, or one row a line"
 
 
-def read_objects(path: Path) -> Iterator[Found]:
+def read_objects(path: Path) -> Iterator[NumberedRow]:
     cursor = Cursor(path)
     if cursor.skip("["):
         return _array(path, cursor)
@@ -39,7 +40,7 @@ def read_objects(path: Path) -> Iterator[Found]:
     return _indented(path, cursor) if _INDENTED.match(cursor.text) else _lines(cursor)
 
 
-def _lines(cursor: Cursor) -> Iterator[Found]:
+def _lines(cursor: Cursor) -> Iterator[NumberedRow]:
     margin = None  # the column of the last line that was no whole object
     while cursor.peek():
         line, column = cursor.line, cursor.column
@@ -57,23 +58,23 @@ def _lines(cursor: Cursor) -> Iterator[Found]:
             yield line, row
 
 
-def _indented(path: Path, cursor: Cursor) -> Iterator[Found]:
-    """Objects of several lines each, as jq prints them."""
+def _indented(path: Path, cursor: Cursor) -> Iterator[NumberedRow]:
+    """Read objects of several lines each, as jq prints them."""
     while cursor.peek():
         with at_line(path, line := cursor.line):
             row = _take_object(cursor)
         yield line, row
 
 
-def _array(path: Path, cursor: Cursor) -> Iterator[Found]:
-    is_parted = True
+def _array(path: Path, cursor: Cursor) -> Iterator[NumberedRow]:
+    has_comma = True
     while cursor.peek() not in ("]", ""):
         with at_line(path, line := cursor.line):
-            if not is_parted:
+            if not has_comma:
                 raise RowError("a comma is missing before this row")
             row = _take_object(cursor)
         yield line, row
-        is_parted = cursor.skip(",")
+        has_comma = cursor.skip(",")
     is_closed, more = cursor.skip("]"), cursor.peek()
     with at_line(path, cursor.line):
         if not is_closed:
@@ -95,13 +96,13 @@ def _line(text: str, line: int, column: int) -> Object:
 
 
 def _take_object(cursor: Cursor) -> Object | RowError:
-    """A fault is returned if the row's end is known all the same, and otherwise raised."""
+    """Consume one row. An error is returned if the row's end is known, and otherwise raised."""
     line, column = cursor.line, cursor.column
     return attempt(_line, _take_value(cursor), line, column)
 
 
 def _take_value(cursor: Cursor) -> str:
-    """Read on for as long as the fault may only be that the text in memory ends too soon."""
+    """Consume one JSON value's text, refilling the buffer while that may be cutting it off."""
     while True:
         text, start = cursor.text, cursor.at
         try:
@@ -139,7 +140,7 @@ def _value_at(text: str, start: int, decoder: json.JSONDecoder) -> tuple[Any, in
 
 
 def _broken(error: json.JSONDecodeError, start: int, line: int, column: int) -> RowError:
-    """The object begins at `start` of the error's text, and in this line and column of the file."""
+    """A syntax error as a RowError. The object begins at `start`, in this line and column."""
     newlines = error.doc.count("\n", start, error.pos)
     where = f"column {column + error.pos - start}"
     if newlines:

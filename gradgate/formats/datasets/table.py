@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from gradgate.formats import row
 from gradgate.formats.datasets.cursor import Cursor
-from gradgate.formats.row import Found, Object, RowError, at_line, check_length, excerpt, fold
+from gradgate.formats.row import NumberedRow, Object, RowError, at_line, check_length, excerpt, fold
 from gradgate.formats.text import check_bytes
 from gradgate.oracle.spec.errors import GradgateError
 
@@ -32,6 +32,8 @@ _TOO_LONG = "look for a quote that is left open"
 
 
 class _Header(NamedTuple):
+    """A candidate for the header: one line, split in one dialect."""
+
     line: int
     names: list[str]
     dialect: dict[str, Any]
@@ -41,8 +43,8 @@ class _Header(NamedTuple):
         return sum(bool(name.strip()) for name in self.names)
 
 
-def read_table(path: Path, score: Score) -> Iterator[Found]:
-    """Each row's cells by the header's names, with the line where it starts."""
+def read_table(path: Path, score: Score) -> Iterator[NumberedRow]:
+    """Yield each row's cells by the header's names, with the line where the row starts."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * row.LONGEST))  # it is the whole process's
     header = _find_header(path, score)
     names = [fold(name) for name in header.names]
@@ -61,14 +63,14 @@ def read_table(path: Path, score: Score) -> Iterator[Found]:
 
 
 def _is_blank_line(cells: list[str], header: _Header) -> bool:
-    """In a table of one column, a line of spaces is a cell."""
+    """Whether the line holds no row. In a table of one column, a line of spaces is a cell."""
     if len(cells) == 1 and len(header.names) > 1:
         return not cells[0].strip()
     return not cells
 
 
 def _could_be_rows(cells: list[str]) -> bool:
-    """Many tools write TSV without quoting, and a cell that opens with a quote then runs on."""
+    """Whether the cells look like several rows of unquoted TSV that a stray quote has joined."""
     lines = "\t".join(cells).split("\n")
     is_indented = any(line.startswith("\t") for line in lines[1:])  # as code in a cell is
     is_even = all(line.count("\t") == len(cells) - 1 for line in lines)
@@ -114,10 +116,10 @@ def _candidates(path: Path) -> Iterator[_Header]:
         if line == 1 and (sep := _SEP_LINE.fullmatch(text)):
             delimiters = sep[1]
         elif text.strip(f'{delimiters}" \n'):
-            yield from _readings(line, text, delimiters)
+            yield from _splittings(line, text, delimiters)
 
 
-def _readings(line: int, text: str, delimiters: str) -> Iterator[_Header]:
+def _splittings(line: int, text: str, delimiters: str) -> Iterator[_Header]:
     for delimiter in [d for d in delimiters if d in text] or _NO_DELIMITER:
         # Only a header that has a space after each delimiter shows that the spaces are not text.
         spaced = delimiter in text and text.count(delimiter) == text.count(f"{delimiter} ")
@@ -126,6 +128,7 @@ def _readings(line: int, text: str, delimiters: str) -> Iterator[_Header]:
 
 
 def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str] | RowError]]:
+    """Yield the cells of each record below the header, with its first line."""
     cursor, size, text = Cursor(path), 0, ""
     for _ in range(header.line):
         cursor.take_line(_TOO_LONG)
@@ -164,7 +167,7 @@ def _is_whole_row(line: str, header: _Header) -> bool:
 
 
 def _named(cells: list[str], header: _Header) -> Object:
-    """Empty cells may follow the last name, and a column without a name goes by its number."""
+    """Map the header's names to the cells. A column without a name goes by its number."""
     check_bytes("".join(cells))
     if header.dialect["delimiter"] == "\t" and _could_be_rows(cells):
         raise RowError(

@@ -40,7 +40,7 @@ _DIMENSIONS = {
 
 @dataclass(frozen=True)
 class Adapter:
-    """The `record` is in the weights' metadata, as peft warns of unknown keys in its config."""
+    """A PEFT adapter. `record` is in the weights' metadata, as peft warns of new config keys."""
 
     folder: Folder
     fields: Fields
@@ -49,7 +49,7 @@ class Adapter:
 
     @property
     def base(self) -> str | None:
-        """A path, or a name on the Hub with any revision."""
+        """The base model's path, or its name on the Hub with any revision."""
         base = self.fields.get("base_model_name_or_path", str)
         revision = self.fields.get("revision", str)
         return f"{base}@{revision}" if base and revision and not os.path.exists(base) else base  # noqa: PTH110
@@ -107,7 +107,7 @@ def write_adapter(
     base: str,
     base_digest: str | None = None,
 ) -> None:
-    """An earlier adapter's two files are replaced only once both new ones are written."""
+    """Write a PEFT adapter. An earlier one's files are replaced only once both are written."""
     settings = _settings(config, base)
     record = Record(attention_of(config), config.quantize, base_digest=base_digest)
     shapes = {name: parameter.shape for name, parameter in sorted(trainable_table(config).items())}
@@ -150,7 +150,7 @@ def _settings(config: ModelConfig, base: str) -> dict[str, object]:
 
 
 def _dimensions(shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """Those sizes of its base that an adapter's shapes give away."""
+    """The sizes of the base model that follow from an adapter's shapes."""
     sizes: dict[str, int] = {}
     for name, shape in shapes.items():
         if (match := _MATRIX.match(name)) and match[2] in _DIMENSIONS and len(shape) == 2:

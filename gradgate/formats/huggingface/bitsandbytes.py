@@ -24,7 +24,7 @@ _SLICE = BLOCK << 14  # weights decoded at a time
 
 @dataclass(frozen=True)
 class StoredNf4:
-    """Where the parts of an `Nf4` lie. Only double quantisation has `nested` and `offset`."""
+    """The stored tensors of one NF4 matrix. Only double quantisation has `nested` and `offset`."""
 
     shape: Shape
     packed: StoredTensor
@@ -44,7 +44,7 @@ class StoredNf4:
         return Nf4(self.shape, self.packed.raw(), scales)
 
     def decoded(self) -> Array:
-        """float32. A head is the largest matrix, so no temporary may be of its size."""
+        """Dequantise to float32, in slices, since a head is too large for temporaries."""
         stored = self.read()
         scales = unnest(stored.scales) if isinstance(stored.scales, NestedScales) else stored.scales
         flat = np.empty(math.prod(self.shape), np.float32)
@@ -56,7 +56,7 @@ class StoredNf4:
 
 
 def claims_nf4(config: Fields) -> bool:
-    """Whether config.json says that the model is quantised. Any other way is an error."""
+    """Whether config.json declares NF4 quantisation. Any other quantisation is an error."""
     settings = config.inner("quantization_config")
     if config.values.get("quantization"):
         config.refuse("quantization", "gradgate reads only bitsandbytes' NF4")

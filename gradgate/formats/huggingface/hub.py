@@ -23,7 +23,7 @@ _TIMEOUT_S = 10
 
 
 class Folder:
-    """A local folder. `name` is what the user called it; `address` finds it from anywhere."""
+    """A local folder. `name` is what the user called it, and `address` its absolute location."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,7 +49,7 @@ class Folder:
 
 
 class _CachedRepository(Folder):
-    """What an earlier download left in the Hub's cache."""
+    """A repository's snapshot in the Hub's cache, for use offline."""
 
     def __init__(self, name: str, snapshot: Path) -> None:
         super().__init__(snapshot)
@@ -57,9 +57,9 @@ class _CachedRepository(Folder):
 
 
 class _Repository(Folder):
-    """Downloads a file when it is first needed. All come from the commit that the first did.
+    """A repository on the Hub, whose files are downloaded on demand, all from one commit.
 
-    That one is asked for by `revision`, so that the cache learns which commit a branch means.
+    The first is asked for by `revision`, so that the cache learns which commit a branch means.
     """
 
     def __init__(self, name: str, revision: str | None, files: set[str]) -> None:
@@ -83,13 +83,13 @@ class _Repository(Folder):
 
 
 def is_hub_name(text: str) -> bool:
-    """Only OWNER/NAME is looked up, so most mistyped paths never reach the network."""
+    """Whether it is OWNER/NAME. Only that is looked up, so most mistyped paths stay offline."""
     found = _HUB_NAME.fullmatch(text)
     return found is not None and not found[1].endswith(_FILE_SUFFIXES)
 
 
 def split_revision(location: str) -> tuple[str, str | None]:
-    """A Hub name and its revision, if it has one. A path stays whole."""
+    """Split a Hub name from its revision, if it has one. A path stays whole."""
     found = None if os.path.exists(location) else _HUB_NAME.fullmatch(location)  # noqa: PTH110
     return (found[1], found[2]) if found else (location, None)
 
@@ -106,7 +106,7 @@ def at_revision(name: str, revision: str | None) -> str:
 
 
 def open_repository(location: str) -> Folder:
-    """If the Hub does not answer, or no longer has it, an earlier download serves."""
+    """Open a repository, or its cached snapshot if the Hub fails or no longer has it."""
     import huggingface_hub
 
     name, revision = split_revision(location)
@@ -136,6 +136,7 @@ def _snapshot(name: str, revision: str | None) -> Path | None:
 
 @contextmanager
 def _asking_for(location: str, failure: str) -> Iterator[None]:
+    """Turn the errors of a request to the Hub into GradgateErrors."""
     from huggingface_hub import errors
 
     name, revision = split_revision(location)

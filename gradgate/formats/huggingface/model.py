@@ -1,4 +1,4 @@
-"""A model as transformers saves it. Names, shapes and types are checked before any value."""
+"""Reading a model as transformers saves it. Names, shapes and types are checked first."""
 
 import re
 import warnings
@@ -46,7 +46,7 @@ _HEAD = "lm_head.weight"
 
 
 def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
-    """Its config, its weights, and the type in which its embedding is stored."""
+    """Read a model's config, its lazy weights, and the type in which its embedding is stored."""
     fields = folder.fields(CONFIG)
     config, claimed = read_config(fields), claims_nf4(fields)
     # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
@@ -61,7 +61,7 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
         fields.refuse("num_hidden_layers", f"there are only {len(dense) + len(quantized)} tensors")
     for tensor in dense.values():
         tensor.check_floats()
-    config = _with_quantization(_settle_head(config, dense, folder), quantized, folder)
+    config = _with_quantization(_resolve_tied_head(config, dense, folder), quantized, folder)
 
     table = parameter_table(config)
     shapes = {name: tensor.shape for name, tensor in (dense | quantized).items()}
@@ -73,7 +73,7 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
 
 
 def read_companions(folder: Folder) -> dict[str, str]:
-    """The text of those small files beside the weights that are there, the tokenizer included."""
+    """Read the tokenizer, config and template files that the folder has, from name to text."""
     files = [name for name in _COMPANIONS if name in folder]
     files += [name for name in folder.names(MORE_TEMPLATES) if fnmatch(name, "*/[!.]*.jinja")]
     return {companion_name(name): folder.text(name) for name in files}
@@ -118,10 +118,10 @@ def _weight_files(folder: Folder) -> list[str]:
     return files
 
 
-def _settle_head(
+def _resolve_tied_head(
     config: TransformerConfig, tensors: dict[str, StoredTensor], folder: Folder
 ) -> TransformerConfig:
-    """A tied model may store either matrix or both. Like transformers, untie two that differ."""
+    """Keep one of a tied model's two matrices, or like transformers untie two that differ."""
     if not config.tied or _HEAD not in tensors:
         return config
     if EMBEDDING not in tensors or _equal(tensors[EMBEDDING], tensors[_HEAD]):
@@ -136,7 +136,7 @@ def _settle_head(
 
 
 def _equal(first: StoredTensor, second: StoredTensor) -> bool:
-    """Their types may differ, so they are compared as float64, a small piece at a time."""
+    """Whether two tensors hold the same values, whatever their types, compared piece by piece."""
     if first.shape != second.shape:
         return False
     a, b = (np.array_split(tensor.floats().reshape(-1), 256) for tensor in (first, second))

@@ -9,7 +9,7 @@ from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.json_file import Fields
 from gradgate.oracle.spec.errors import GradgateError
 
-Companions = Mapping[str, str]  # the small files beside a model's weights, from name to text
+Companions = Mapping[str, str]  # a model's tokenizer and config files, from name to text
 
 GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -20,13 +20,13 @@ TEMPLATE = "chat_template.jinja"
 # of its own reads some rows differently.
 LEARNT_FALLBACK = "fallback_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"  # a directory with a NAME.jinja for each
-# Their companions' names begin so. A slash would make a group in a checkpoint.
+# The prefix of those files' keys. A slash would make a group in a checkpoint.
 _NAMED = f"{MORE_TEMPLATES}:"
 _PLAIN_NAME = re.compile(r"[^/\\:\0]+")  # one that can be a file's
 
 
 def companion_fields(companions: Companions, file: str) -> Fields:
-    """That JSON file's object, which is empty if the model lacks the file."""
+    """Parse one of the model's JSON files. A missing one gives an empty object."""
     return Fields.parse(companions.get(file, "{}"), f"The model's {file}")
 
 
@@ -42,7 +42,7 @@ def named_tokens(companions: Companions) -> dict[str, str]:
 
 
 def added_tokens(companions: Companions) -> list[dict[str, Any]]:
-    """Those that tokenizer_config.json lists, by rising id, in the form of a tokenizer.json's."""
+    """The tokens that tokenizer_config.json adds, by rising id, in a tokenizer.json's form."""
     listed = companion_fields(companions, TOKENIZER_CONFIG).values.get("added_tokens_decoder")
     tokens = listed.items() if isinstance(listed, dict) else ()
     flags = ("special", "single_word", "lstrip", "rstrip")
@@ -56,7 +56,7 @@ def added_tokens(companions: Companions) -> list[dict[str, Any]]:
 
 
 def stop_ids(companions: Companions) -> list[int]:
-    """The tokens at which the model's makers end a generation."""
+    """The ids that config.json and generation_config.json list as `eos_token_id`."""
     found: list[Any] = []
     for file in (CONFIG, GENERATION_CONFIG):
         ids = companion_fields(companions, file).values.get("eos_token_id")
@@ -89,7 +89,7 @@ def chat_templates(companions: Companions) -> dict[str, str]:
 
 
 def with_templates(companions: Companions, templates: Mapping[str, str]) -> dict[str, str]:
-    """The companions with these templates, which have a default, in place of the model's."""
+    """The model's files with these templates, which have a default, in place of its own."""
     kept = {name: text for name, text in companions.items() if not name.startswith(_NAMED)}
     return kept | {
         TEMPLATE if name == "default" else f"{_NAMED}{name}.jinja": text
@@ -99,11 +99,12 @@ def with_templates(companions: Companions, templates: Mapping[str, str]) -> dict
 
 
 def companion_name(path: str) -> str:
-    """What a file in a model's folder is called among the companions."""
+    """The key under which a file of a model's folder is kept, which has no slash."""
     return path.replace(f"{MORE_TEMPLATES}/", _NAMED)
 
 
 def templates_in(fields: Fields) -> dict[str, str]:
+    """The templates under a JSON file's "chat_template", by name."""
     found = fields.values.get("chat_template") or {}
     if isinstance(found, str):
         return {"default": found}

@@ -35,10 +35,10 @@ _TENSORS = ("weights", "optimizer/m", "optimizer/v")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model after `step` steps. The moments, twice its size, are read only on request.
+    """A model after `step` steps, without its moments, which `read_trained` reads.
 
-    With an adapter or a learnt state, `weights` hold only that. The others stay with `base`, which
-    `base_digest` recognises. Both are a `Source`'s, and other checkpoints store neither.
+    With an adapter or a learnt state, `weights` hold only that. The others stay with the model at
+    `base`, whose digest is `base_digest`. Other checkpoints store neither of those two.
     """
 
     config: ModelConfig
@@ -59,7 +59,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands. Its rate and its rows follow from `step` and `identity`."""
+    """What a resume needs. The learning rate and the batches follow from `step` and `identity`."""
 
     step: int
     identity: Mapping[str, Any] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Progress:
 def write_checkpoint(
     path: Path, checkpoint: Checkpoint, optimizer: OptimizerState, progress: Progress | None = None
 ) -> None:
-    """Tensors are asked for one at a time. Without `progress`, no run can resume from it."""
+    """Write a checkpoint a tensor at a time. Without `progress`, no run can resume from it."""
     config = checkpoint.config
     with CHECKPOINT.created(path) as file:
         write_config(file, config)
@@ -90,7 +90,7 @@ def write_checkpoint(
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """A whole RWKV's tensors are read at once, and all others when they are asked for.
+    """Read a checkpoint: a whole RWKV's tensors at once, and all others on request.
 
     Here as wherever a file is `opened`, a ValueError reaches the user as "damaged".
     """
@@ -133,13 +133,13 @@ def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
 
 
 def read_optimizer_state(path: Path) -> OptimizerState:
-    """With the moments in memory."""
+    """Read the optimiser's state, with all moments in memory."""
     state = read_trained(path)[1]
     return OptimizerState(state.updates, dict(state.m), dict(state.v))
 
 
 def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:
-    """The last of them whose checksums hold. Those of the moments count only with `moments`."""
+    """The last checkpoint whose checksums hold. The moments are checked only with `moments`."""
     if len(paths) == 1 and not moments:  # whoever reads it will find any damage
         return paths[0]
     for newer, path in enumerate(reversed(paths)):
@@ -155,6 +155,8 @@ def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:
 
 
 def _read_through(path: Path, moments: bool) -> None:
+    """Read every dataset, so that HDF5 verifies its checksum."""
+
     def read(name: str, item: object) -> None:
         if isinstance(item, h5py.Dataset) and (moments or not name.startswith("optimizer/")):
             item[()]
@@ -178,7 +180,7 @@ def _lazily(group: h5py.Group, path: Path) -> Weights:
 
 
 def _read_tensor(path: Path, checked: tuple[int, int], group: str, name: str) -> Array:
-    """`checked` is the file's stamp from when it passed the checks, too slow to repeat."""
+    """Read one tensor, if the file still has the stamp with which it was `checked`."""
     if stamp(path) != checked:
         raise GradgateError(f"{path} was replaced while it was being read.")
     with CHECKPOINT.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:

@@ -15,7 +15,7 @@ _UNKNOWN = dict.fromkeys(("loss", "lr", "grad_norm", "tokens", "tokens_per_s", "
 
 
 def append_metrics(path: Path, metrics: Mapping[str, float]) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Append one step's line. JSON has no NaN or infinity, so those become null."""
     with trying_to(f"write {path}"), path.open("ab") as file:
         file.write(_line({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
 
@@ -26,7 +26,7 @@ def sync_metrics(path: Path) -> None:
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines that are whole, one at a time."""
+    """Yield each step's metrics, and skip lines that are damaged."""
     with trying_to(f"read {path}"), suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):
@@ -36,7 +36,7 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def rewind_metrics(path: Path, steps: int) -> None:
-    """Leave exactly one line for each of the first `steps`."""
+    """Rewrite the file with exactly one line for each of the first `steps`."""
     lost, rows = 0, read_metrics(path)
     row = next(rows, None)
     with atomic_write(path) as file:

@@ -1,4 +1,4 @@
-"""A run's folder: the names in it, and who may write there. docs/formats.md specifies it."""
+"""A run's folder: the names of its files, and its lock. docs/formats.md specifies it."""
 
 import errno
 import json
@@ -33,7 +33,7 @@ def checkpoint_name(step: int) -> str:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The folder's checkpoints, oldest first."""
     found = (re.fullmatch(r"step-(\d+)\.h5", path.name) for path in folder.iterdir())
     return [folder / name for _, name in sorted((int(m[1]), m[0]) for m in found if m)]
 
@@ -45,7 +45,7 @@ def nearest_existing(path: Path) -> Path:
 
 @contextmanager
 def dated_folder(parent: Path) -> Iterator[Path]:
-    """A new folder, named by the time, that no other process gets. If unused, it is removed."""
+    """Make a new folder, named by the time, for this process alone. If unused, it is removed."""
     name, had_parent = time.strftime("%Y%m%d-%H%M%S"), os.path.lexists(parent)
     with trying_to(f"make a folder for the run in {parent}"):
         for number in count(1):
@@ -63,7 +63,7 @@ def dated_folder(parent: Path) -> Iterator[Path]:
 
 
 class RunFolder:
-    """Where one process writes one run. A new one is checked at once, but made only by `claim`.
+    """The folder of one run, for one process. A new one is checked at once, and made by `claim`.
 
     With `resume`, it may hold a run already. It is then `continued`, and locked from the start.
     """
@@ -89,11 +89,11 @@ class RunFolder:
             self._lock.close()
 
     def identity(self) -> dict[str, Any]:
-        """What `claim` was last given."""
+        """Read the identity that `claim` last wrote."""
         return Folder(self.path).fields(IDENTITY).values
 
     def claim(self, identity: Mapping[str, Any], config: str) -> None:
-        """Make the folder and write these two. Of new runs that start together, only one can."""
+        """Make and lock the folder, and write identity.json and run.toml. One run wins a race."""
         if not self.continued:
             with self._using():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -109,7 +109,7 @@ class RunFolder:
         self.is_claimed = True
 
     def clear_partial_files(self) -> None:
-        """Only a run's own, since an export into the folder may be under way."""
+        """Delete the run's half-written files, but not those of an export into the folder."""
         with self._using():
             own = [p for p in partial_files(self.path) if p.name.startswith(("step-", *_NAMES))]
             for path in own + partial_files(self.adapter_path):
@@ -119,7 +119,7 @@ class RunFolder:
         return trying_to(f"use {self.path} as the run's folder")
 
     def _take_lock(self) -> None:
-        """The system frees it however this process ends, and no child inherits it."""
+        """Lock the folder until this process ends, however it does. No child inherits the lock."""
         import fcntl
 
         lock = (self.path / LOCK).open("ab")

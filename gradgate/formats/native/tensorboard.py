@@ -27,9 +27,9 @@ def check_tensorboard() -> None:
 
 
 class Events:
-    """One file that starts with the run's `history`, in place of those of earlier starts.
+    """A writer of one event file, which starts with the run's `history` and replaces older ones.
 
-    Theirs may lack steps that were saved, and hold others that are about to be taken again.
+    Those may lack steps that were saved, and hold others that are about to be taken again.
     """
 
     def __init__(self, folder: Path, history: Iterable[Mapping[str, Any]]) -> None:

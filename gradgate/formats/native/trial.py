@@ -50,5 +50,5 @@ def read_trial(path: Path) -> Trial:
         if not numbers or not all(x.dtype.kind in "if" and x.size for x in arrays.values()):
             raise ValueError("an input is not made of numbers")
         if not 2 <= settings.get("processors", 2) < 2**16:  # a cluster takes two
-            raise ValueError("no card has that many processors")
+            raise ValueError("no GPU has that many processors")
         return Trial(subject, precision, {**config, **arrays, **settings})

@@ -48,7 +48,7 @@ class _Storage(NamedTuple):
 
 
 class _View(NamedTuple):
-    """Offsets and strides count elements."""
+    """A tensor as a view of a storage. Offsets and strides count elements."""
 
     storage: _Storage
     offset: int
@@ -65,11 +65,11 @@ class _View(NamedTuple):
 
 
 class _UnreadableError(Exception):
-    """What is wrong with a file, worded to follow its name."""
+    """An error in a `.pth`, worded to follow the file's name."""
 
 
 class _TensorUnpickler(pickle.Unpickler):
-    """Knows four kinds of name, and resolves none of them to the code that it names."""
+    """An unpickler that allows only a state dict's four globals, and imports nothing."""
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -90,7 +90,7 @@ class _TensorUnpickler(pickle.Unpickler):
 
 @dataclass(frozen=True)
 class StateDict:
-    """Each of the `weights` is read on request, into its own array of at least float32."""
+    """A `.pth` file's content. Each weight is read on request, as at least float32."""
 
     weights: LazyWeights
     shapes: dict[str, Shape]
@@ -99,7 +99,7 @@ class StateDict:
 
 
 def read_pth(path: Path) -> StateDict:
-    """All of it is checked now. The file stays open, so it may be moved or replaced meanwhile."""
+    """Open and check a `.pth`. It stays open, so the file may be moved or replaced meanwhile."""
     with _blamed(path):
         archive = ZipFile(path)
         root, views = _read_index(archive)

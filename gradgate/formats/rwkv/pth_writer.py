@@ -28,7 +28,7 @@ def write_pth(
     read: Callable[[str], Array],
     record: Record,
 ) -> None:
-    """A flat state dict. `read` is called once for each name, and gives a contiguous tensor."""
+    """Write a state dict. `read` is called once for each name, for a contiguous tensor."""
     (kind,) = (name for name, stored in STORAGES.items() if stored == dtype)
     with path.open("wb") as file, ZipFile(file, "w") as archive:
 
@@ -48,7 +48,7 @@ def write_pth(
 
 
 def _index(shapes: Mapping[str, Shape], kind: str) -> bytes:
-    """data.pkl, opcode by opcode, since Python's pickler would import the names it refers to."""
+    """Build data.pkl opcode by opcode, since Python's pickler would have to import torch."""
     items = []
     for key, (name, shape) in enumerate(shapes.items()):
         where = (_plain(str(key)), _plain("cpu"), _plain(math.prod(shape)))

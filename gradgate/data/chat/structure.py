@@ -1,4 +1,4 @@
-"""A conversation's outline, and a stand-in for it that shows what a template leaves out."""
+"""A conversation's structure, and a probe of that structure that shows what a template drops."""
 
 import json
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gradgate.data.chat.contexts import Contexts
-from gradgate.data.chat.layout import Layout
-from gradgate.data.chat.replies import WORD, word
+from gradgate.data.chat.renderer import Renderer
+from gradgate.data.chat.replies import PLACEHOLDER, placeholder
 from gradgate.data.rows.messages import Conversation, turn
 from gradgate.formats.row import Object, RowError
 
@@ -19,7 +19,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class Structure:
     """A conversation without its texts. A file has few different ones, each checked once."""
 
     turns: tuple[Turn, ...]
@@ -27,7 +27,7 @@ class Outline:
     variables: str = "{}"  # as JSON
 
     @classmethod
-    def of(cls, conversation: Conversation) -> "Outline":
+    def of(cls, conversation: Conversation) -> "Structure":
         turns = tuple(
             Turn(m["role"], bool(m["content"]), len(m.get("tool_calls", ())))
             for m in conversation.messages
@@ -43,52 +43,56 @@ class Outline:
     def uses_tools(self) -> bool:
         return self.has_tools or self.has_calls
 
-    def checked(self, layout: Layout, adapt: Callable[[Conversation], Conversation]) -> Contexts:
-        """The stand-in's contexts, as `adapt` gives it to the template, or a RowError.
+    def checked(
+        self, renderer: Renderer, adapt: Callable[[Conversation], Conversation]
+    ) -> Contexts:
+        """Render the probe, after `adapt`, and return its contexts or raise a RowError.
 
         Every part must be rendered, each reply's within that reply's span and no other's.
         """
-        stand_in, words = self._stand_in()
-        stand_in = adapt(stand_in)
-        text = layout.write(stand_in).text
-        found = {*WORD.findall(text)}
+        probe, words = self._probe()
+        probe = adapt(probe)
+        text = renderer.write(probe).text
+        found = {*PLACEHOLDER.findall(text)}
         for spelt, number in words.items():
-            if spelt not in found and not self._is_in_prompts(number, spelt, stand_in, layout):
+            if spelt not in found and not self._is_in_prompts(number, spelt, probe, renderer):
                 part = f"turn {number} ({self.turns[number - 1].role})" if number else "the tools"
                 raise RowError(
                     f"the chat template leaves out {part}; change the turns or give --chat-template"
                 )
-        contexts = Contexts(layout, stand_in)
-        for reply, span in zip(stand_in.replies, contexts.whole.replies, strict=True):
-            if astray := {*WORD.findall(str(reply))} ^ {*WORD.findall(text, *span)}:
+        contexts = Contexts(renderer, probe)
+        for reply, span in zip(probe.replies, contexts.whole.replies, strict=True):
+            if misplaced := {*PLACEHOLDER.findall(str(reply))} ^ {
+                *PLACEHOLDER.findall(text, *span)
+            }:
                 raise RowError(
-                    f"the chat template does not set turn {min(map(words.__getitem__, astray))} "
+                    f"the chat template does not set turn {min(map(words.__getitem__, misplaced))} "
                     "apart from the replies; change the turns or give --chat-template"
                 )
         return contexts
 
     def _is_in_prompts(
-        self, number: int, spelt: str, stand_in: Conversation, layout: Layout
+        self, number: int, spelt: str, probe: Conversation, renderer: Renderer
     ) -> bool:
         """Whether it is a system prompt that is written only when a reply is due, as Mistral's."""
-        asked = replace(stand_in, messages=stand_in.messages[:2])
+        asked = replace(probe, messages=probe.messages[:2])
         is_system = number == 1 and self.turns[0].role == "system"
-        return is_system and spelt in layout.render(asked, True)
+        return is_system and spelt in renderer.render(asked, True)
 
-    def _stand_in(self) -> tuple[Conversation, dict[str, int]]:
-        """Each text is a word of its own, listed with its turn's number, or 0 for the tools."""
+    def _probe(self) -> tuple[Conversation, dict[str, int]]:
+        """A conversation of placeholders, and each one's turn number, or 0 for the tools."""
         words: dict[str, int] = {}
 
-        def new_word(number: int) -> str:
-            words[new := word(len(words))] = number
+        def new_placeholder(number: int) -> str:
+            words[new := placeholder(len(words))] = number
             return new
 
         def function(number: int, **rest: object) -> Object:
-            return {"type": "function", "function": {"name": new_word(number), **rest}}
+            return {"type": "function", "function": {"name": new_placeholder(number), **rest}}
 
         messages = []
         for number, (role, has_content, calls) in enumerate(self.turns, 1):
-            message = turn(role, new_word(number) if has_content else "")
+            message = turn(role, new_placeholder(number) if has_content else "")
             if calls:
                 message["tool_calls"] = [function(number, arguments={}) for _ in range(calls)]
             messages.append(message)

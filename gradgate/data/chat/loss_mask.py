@@ -1,7 +1,7 @@
-"""From spans of a text to its tokens.
+"""The loss mask: which of a text's tokens overlap its trained spans of characters.
 
-`tokenizers` 1.0 gives no offsets. So a place in a text is measured by the width of the tokens for
-all that precedes it, which does not depend on how tokens merge across that place.
+Tokenizers here give ids without offsets. So a position in a text is measured by the width of the
+tokens for all that precedes it, which does not depend on how tokens merge across that position.
 """
 
 from collections.abc import Sequence
@@ -15,26 +15,26 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.tokenization.tokenizer import Tokenizer
 
 
-def encode_marked(rendering: Rendering, tokenizer: Tokenizer) -> tuple[Array, Array]:
+def encode_with_mask(rendering: Rendering, tokenizer: Tokenizer) -> tuple[Array, Array]:
     """The text's ids, and which of those tokens reach into a trained span."""
     ids = encode_around(rendering.text, rendering.literals, tokenizer)
-    return ids, _marks(rendering, ids, tokenizer)
+    return ids, _mask(rendering, ids, tokenizer)
 
 
-def _marks(rendering: Rendering, ids: Array, tokenizer: Tokenizer) -> Array:
+def _mask(rendering: Rendering, ids: Array, tokenizer: Tokenizer) -> Array:
     if rendering.trained == [(0, len(rendering.text))]:
         return np.ones(ids.size, bool)
     edges = np.concatenate([[0], tokenizer.widths(ids).cumsum()])
     cuts = [at for span in rendering.trained for at in span]
-    marks = np.zeros(ids.size, bool)
-    for start, end in _places(rendering, cuts, edges[-1], tokenizer).reshape(-1, 2):
+    mask = np.zeros(ids.size, bool)
+    for start, end in _offsets(rendering, cuts, edges[-1], tokenizer).reshape(-1, 2):
         if start < end:
-            marks[edges.searchsorted(start, "right") - 1 : edges.searchsorted(end)] = True
-    return marks
+            mask[edges.searchsorted(start, "right") - 1 : edges.searchsorted(end)] = True
+    return mask
 
 
-def _places(rendering: Rendering, cuts: Sequence[int], whole: int, tokenizer: Tokenizer) -> Array:
-    """The width of the text before each cut. `whole` is that of all of it."""
+def _offsets(rendering: Rendering, cuts: Sequence[int], whole: int, tokenizer: Tokenizer) -> Array:
+    """The total width of the tokens before each cut. `whole` is that of the whole text."""
     text = rendering.text
 
     def byte_count(start: int, end: int) -> int:
@@ -47,7 +47,7 @@ def _places(rendering: Rendering, cuts: Sequence[int], whole: int, tokenizer: To
     if tokenizer.byte_level:
         # The widths of pieces add up, and are their bytes unless the tokenizer normalises some.
         for measure in (byte_count, width):
-            places = np.cumsum([measure(*piece) for piece in pairwise([0, *cuts, len(text)])])
-            if places[-1] == whole:
-                return places[:-1]
+            offsets = np.cumsum([measure(*piece) for piece in pairwise([0, *cuts, len(text)])])
+            if offsets[-1] == whole:
+                return offsets[:-1]
     return np.array([width(0, cut) for cut in cuts])

@@ -1,7 +1,7 @@
-"""Telling a template's control tokens and headers from those that the data only spells.
+"""Telling a template's own control tokens and headers from the same strings in the data.
 
-A conversation that spells any is rendered a second time, with their first characters replaced.
-The two texts have the same length, and what is left in the second is the template's own.
+A conversation that contains any is rendered a second time, escaped: their first characters are
+replaced. The two texts have the same length, and what is left in the second is the template's own.
 """
 
 import re
@@ -19,22 +19,22 @@ _SUBSTITUTES = {"~": "^", "\0": "\1"}  # as long as the original, also in JSON
 
 
 @dataclass(frozen=True)
-class Written:
-    """A conversation's text, and its twin in which the data spells no control token."""
+class Rendered:
+    """A conversation's text, and the same text rendered from the escaped conversation."""
 
     text: str
-    defaced: str
+    escaped: str
 
-    def __getitem__(self, part: slice) -> "Written":
-        return Written(self.text[part], self.defaced[part])
+    def __getitem__(self, part: slice) -> "Rendered":
+        return Rendered(self.text[part], self.escaped[part])
 
     @classmethod
-    def joined(cls, *parts: "Written") -> "Written":
-        return cls("".join(part.text for part in parts), "".join(part.defaced for part in parts))
+    def joined(cls, *parts: "Rendered") -> "Rendered":
+        return cls("".join(part.text for part in parts), "".join(part.escaped for part in parts))
 
 
-class Defacer:
-    """Replaces the first character wherever a conversation spells one of the given texts.
+class Escaper:
+    """Escapes a conversation, by replacing the first character of each of the given strings.
 
     `controls` are those of control tokens, and `others` those of headers and end markers.
     """
@@ -45,23 +45,23 @@ class Defacer:
         self._in_replies = re.compile(any_of({*controls} - REPLY_TAGS | {*others}))
 
     def __call__(self, conversation: Conversation) -> Conversation:
-        tools, variables = _defaced([conversation.tools, conversation.variables], self._anywhere)
+        tools, variables = _escaped([conversation.tools, conversation.variables], self._anywhere)
         messages = [*map(self._message, conversation.messages)]
         return replace(conversation, messages=messages, tools=tools, variables=variables)
 
-    def literals(self, written: Written) -> list[Span]:
-        """Where the data spells a control token."""
-        if written.text == written.defaced:
+    def literals(self, written: Rendered) -> list[Span]:
+        """The spans in which the data, and not the template, spells a control token."""
+        if written.text == written.escaped:
             return []
         found = self._control.finditer(written.text)
-        return [token.span() for token in found if written.defaced[token.start()] != token[0][0]]
+        return [token.span() for token in found if written.escaped[token.start()] != token[0][0]]
 
     def _message(self, message: Message) -> Message:
         pattern = self._in_replies if message["role"] == "assistant" else self._anywhere
-        return {k: v if k == "role" else _defaced(v, pattern) for k, v in message.items()}
+        return {k: v if k == "role" else _escaped(v, pattern) for k, v in message.items()}
 
 
-def _defaced(value: Any, pattern: re.Pattern[str]) -> Any:
+def _escaped(value: Any, pattern: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         pieces, at = [], 0
         while found := pattern.search(value, at):  # they may overlap
@@ -69,7 +69,7 @@ def _defaced(value: Any, pattern: re.Pattern[str]) -> Any:
             at = found.start() + 1
         return "".join([*pieces, value[at:]])
     if isinstance(value, list):
-        return [_defaced(item, pattern) for item in value]
+        return [_escaped(item, pattern) for item in value]
     if isinstance(value, dict):
-        return {_defaced(key, pattern): _defaced(item, pattern) for key, item in value.items()}
+        return {_escaped(key, pattern): _escaped(item, pattern) for key, item in value.items()}
     return value

@@ -1,4 +1,4 @@
-"""A row's tools and its calls to them, in OpenAI's form and without Arrow's padding.
+"""Normalising a row's tools and tool calls to OpenAI's form, without Arrow's padding.
 
 In Arrow and Parquet, an object has every key that any row has in that place, in one order, with
 nulls for those that it lacked. The nulls stay when such a table is written out as JSON.
@@ -35,7 +35,7 @@ def read_calls(value: object, tools: Sequence[Object]) -> list[Object]:
 
 
 def _call(found: Object, tools: Sequence[Object]) -> Object:
-    """Templates expect the arguments as an object, where OpenAI's files hold a string of JSON."""
+    """Normalise one call. Templates expect its arguments as an object, not as a string of JSON."""
     call = _without_nulls(_function(found, wrap=True))
     function = _without_nulls(call["function"])
     name = string(function.get("name"), 'a tool call\'s "name"')
@@ -123,7 +123,7 @@ def _without_nulls(found: Object) -> Object:
 
 
 def _function(found: Object, wrap: bool) -> Object:
-    """A tool or a call to one. The keys inside its parameters are the user's, and stay."""
+    """Normalise the keys of a tool or a call. Those inside its parameters are left alone."""
     found = folded(found, _IN_A_CALL)
     if isinstance(found.get("function"), dict):
         return found | {"function": folded(found["function"], _IN_A_CALL)}

@@ -1,4 +1,4 @@
-"""Keys that say whether something is trained, and the ways in which true and false are spelled."""
+"""Train flags, the keys that say whether a row or a turn is trained, and their values."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from gradgate.formats.row import Object, RowError, excerpt, fold
 
-SWITCHES = ("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss", "train", "training")
+TRAIN_FLAGS = ("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss", "train", "training")
 
 # A spreadsheet saves its TRUE and FALSE in its user's language.
 _TRUE = "true t yes y on wahr vrai verdadero verdadeiro vero waar sant sand sann tosi igaz prawda"
@@ -22,7 +22,7 @@ _MASK = re.compile(r"(un|loss)?(mask(s|ed)?|weight(s|ed)?)|loss")
 _PERHAPS_MASK = re.compile(r"train(ed|ing|able)?|ignored?|skip(ped)?|learn|supervised?|excluded?")
 
 
-def truth(value: object) -> bool | None:
+def parse_bool(value: object) -> bool | None:
     """The value as true or false, or None if it is neither."""
     if isinstance(value, int | float):
         return bool(value) if value in (0, 1) else None
@@ -30,18 +30,18 @@ def truth(value: object) -> bool | None:
         return None
     text = fold(unicodedata.normalize("NFKC", value)).strip("'\"").removesuffix(".")
     if number := _NUMBER.fullmatch(text):
-        return truth(-1 if text[0] == "-" else 1) if number["one"] else False
+        return parse_bool(-1 if text[0] == "-" else 1) if number["one"] else False
     return _SPELLINGS.get(text)
 
 
 def is_blank(value: object) -> bool:
-    """Whether it stands for a missing key, as a null or an empty cell does."""
+    """Whether the value stands for a missing key, as a null or an empty cell does."""
     return not value.strip() if isinstance(value, str) else value in (None, [])
 
 
-def is_on(found: Object) -> bool | None:
-    """Whether all of its switches are on, or None if it has none."""
-    states = {key: truth(found[key]) for key in SWITCHES if not is_blank(found.get(key))}
+def should_train(found: Object) -> bool | None:
+    """Whether all train flags of a row or a turn are true, or None if it has none."""
+    states = {key: parse_bool(found[key]) for key in TRAIN_FLAGS if not is_blank(found.get(key))}
     for key, state in states.items():
         if state is None:
             raise RowError(f'"{key}" is {excerpt(found[key])}, but it can only be 0 or 1')
@@ -52,11 +52,11 @@ def refuse_unknown_masks(found: Object) -> None:
     """Refuse a key that looks like a mask. Trainers differ in whether 1 trains or hides a turn."""
     for key, value in found.items():
         words = words_of(key)
-        is_text = isinstance(value, str) and truth(value) is None
+        is_text = isinstance(value, str) and parse_bool(value) is None
         looks_so = any(map(_MASK.fullmatch, words)) or (
             not is_text and any(map(_PERHAPS_MASK.fullmatch, words))
         )
-        if looks_so and key not in SWITCHES and not is_blank(value):
+        if looks_so and key not in TRAIN_FLAGS and not is_blank(value):
             raise RowError(
                 f"{excerpt(key)} looks like a mask or a weight, but is not a known one; remove "
                 'it, and give "weight": 0 to the replies that are not to be trained'
