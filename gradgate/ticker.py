@@ -1,25 +1,37 @@
-"""A progress bar on the terminal for a long pass over the data."""
+"""A progress line on the terminal for a long pass over the data, erased afterwards."""
 
+import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 from gradgate.terminal import one_line
 
-DELAY = 0.5  # seconds, so that a short pass shows nothing
+EVERY = 0.5  # seconds, so that a short pass shows nothing
 
 _Part = TypeVar("_Part", bound=Sized)
 
 
 def ticking(parts: Iterable[_Part], doing: str, total: int | None = None) -> Iterator[_Part]:
-    """Yield the parts, and count their sizes towards `total`, or else as tokens."""
+    """Yield the parts, and show their summed sizes as a share of `total`, or else as tokens."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield from parts
         return
-    from tqdm import tqdm
-
-    name, unit = one_line(doing), "" if total else " tokens"
-    with tqdm(desc=name, total=total, unit=unit, unit_scale=True, delay=DELAY, leave=False) as bar:
+    done, line, last = 0, "", time.monotonic()
+    try:
         for part in parts:
-            bar.update(len(part))
+            done += len(part)
+            if time.monotonic() - last >= EVERY:
+                count = f"{done / total:.0%}" if total else f"{done:,} tokens"
+                line = one_line(f"{doing}: {count}")
+                _show(line[1 - shutil.get_terminal_size().columns :])
+                last = time.monotonic()
             yield part
+    finally:
+        if line:
+            _show("")
+
+
+def _show(line: str) -> None:
+    print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)

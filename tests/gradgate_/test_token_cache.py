@@ -1,7 +1,6 @@
 """Tokenising once, on several cores, into a cache that nothing can spoil."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -224,11 +223,9 @@ def test_memory_does_not_grow_with_a_text(tmp_path, monkeypatch):
 
 
 def test_progress_is_shown_only_on_a_terminal_and_then_wiped(verse, capsys, monkeypatch):
-    monkeypatch.setattr(ticker, "DELAY", 0)
+    monkeypatch.setattr(ticker, "EVERY", 0)
     list(ticker.ticking(["ab"], "Reading", 2))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     read_stream([verse], ByteTokenizer(), 256)
-    *_, shown, wiped, rest = capsys.readouterr().err.split("\r")
-    assert re.search(r"Tokenising .*verse\.txt: .* tokens", shown)
-    assert (wiped.strip(), len(wiped) >= len(shown), rest) == ("", True, "")
+    assert capsys.readouterr().err.endswith("verse.txt: 1,380 tokens\x1b[K\r\x1b[K")
