@@ -1,4 +1,4 @@
-"""The one loader of kernel sources. It also reads each kernel's signature."""
+"""Loads kernel sources, and reads each kernel's signature."""
 
 import hashlib
 import os
@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from gradgate.gpu import edits
+
 KERNELS = Path(__file__).parent / "kernels"
 
 _INCLUDE = re.compile(r'#include "(.+)"')
@@ -16,7 +18,7 @@ _PARAMETER = re.compile(r"\s*(const )?(?:__grid_constant__ )?(\w+)(\*?) (\w+)\s*
 
 
 class KernelParameter(NamedTuple):
-    """A pointer that is not `const` is taken to be written, which orders the launches."""
+    """A kernel's parameter. A pointer that is not `const` counts as written."""
 
     name: str
     type: str
@@ -25,7 +27,10 @@ class KernelParameter(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """A change to a file of this package, such as kernels/wkv.cu, that is made only in memory."""
+    """A change to a file of this package, such as kernels/wkv.cu, that is made only in memory.
+
+    `old` must match one place, token by token, as `gpu.edits` describes.
+    """
 
     file: str
     old: str
@@ -36,10 +41,12 @@ class Edit(NamedTuple):
         return KERNELS.parent / self.file
 
     def result(self) -> str:
-        text = self.path.read_text("utf-8")
-        if (count := text.count(self.old)) != 1:
-            raise ValueError(f"{self.old!r} stands {count} times in {self.file}, not once.")
-        return text.replace(self.old, self.new)
+        """The file's edited text."""
+        source, python = self.path.read_text("utf-8"), self.path.suffix == ".py"
+        try:
+            return edits.replace(source, self.old, self.new, python)
+        except ValueError as error:
+            raise ValueError(f"In {self.file}, {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Variant:
 
     @property
     def needs_hopper(self) -> bool:
-        """Then it is compiled for sm_90a, and runs on nothing else."""
+        """Whether it is compiled for sm_90a, and runs on nothing else."""
         return self.file.startswith("hopper_")
 
     @property
@@ -81,7 +88,7 @@ def digest(*texts: str) -> str:
 
 
 def cache_folder(name: str) -> Path:
-    """Where results that follow from the sources are kept between runs."""
+    """The folder in which results that follow from the sources are kept between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradgate" / name
 
 

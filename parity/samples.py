@@ -27,6 +27,9 @@ from gradgate.oracle.spec.parameters import (
 DRAWN_AT_ONCE = 1 << 20
 ADAPTER_SHARE = 0.8
 
+# Documents that start inside a chunk, twice within one, on a chunk's edge and at token 138.
+DOCUMENTS = ((21, 23, 32), (64, 138))
+
 
 def uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
     values = rng.random(shape, np.float32)
@@ -36,12 +39,12 @@ def uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> 
 
 
 def spread(rng: Generator, shape: tuple[int, ...], deviation: float = 1) -> Array:
-    """Mean 0. Uniform, since a large model's worth of normal numbers takes much longer."""
+    """Values with mean 0. They are uniform, since normal ones take much longer to draw."""
     return uniform(rng, shape, -deviation * 3**0.5, deviation * 3**0.5)
 
 
 def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> Array:
-    """Never zero, and sized so that activations stay near 1 and every gate is partly open."""
+    """A weight that is never zero, keeps activations near 1, and leaves every gate partly open."""
     shape, (layer, leaf) = parameter.shape, parameter.name.split(".")[-2:]
     if leaf.startswith("x_"):
         return uniform(rng, shape, 0, 1)
@@ -67,10 +70,10 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
 
 
 def _gain(name: str, config: ModelConfig) -> float:
-    """RWKV's keys are as small as RWKV-LM starts them, and an adapter makes no matrix larger.
+    """The factor on a matrix's usual size. An adapter makes no matrix larger.
 
-    With larger ones, the norm after WKV is nearly singular wherever r · k is close to 0, and a few
-    such tokens drown out all other gradients.
+    RWKV's keys are as small as RWKV-LM starts them. With larger ones, the norm after WKV is nearly
+    singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
     """
     gain = 0.1 if fnmatchcase(name, "*blocks.*.att.key.*") else 1
     targets = config.lora.targets if isinstance(config, RwkvConfig) and config.lora else ()
@@ -127,7 +130,7 @@ def random_moments(rng: Generator, config: ModelConfig) -> OptimizerState:
 
 
 def document_positions(B: int, T: int, starts: Sequence[Sequence[int]] = ()) -> Array:
-    """`starts` lists, for the first rows, the tokens that begin a further document."""
+    """Each token's place in its document. `starts` lists the first rows' further documents."""
     positions = np.tile(np.arange(T), (B, 1))
     for row, tokens in enumerate(starts):
         for start in tokens:
@@ -135,8 +138,8 @@ def document_positions(B: int, T: int, starts: Sequence[Sequence[int]] = ()) -> 
     return positions
 
 
-def at_seams(config: ModelConfig, T: int) -> Array:
-    """The tokens that begin a segment. They need a target, or their seams' gradients are zero."""
+def starts_segment(config: ModelConfig, T: int) -> Array:
+    """Marks each segment's first token. Without a target there, carried state has no gradient."""
     starts = segment_starts(config, T)
     return np.isin(np.arange(T), starts if starts[1:] else ())
 
@@ -144,21 +147,21 @@ def at_seams(config: ModelConfig, T: int) -> Array:
 def random_batch(
     rng: Generator, vocab_size: int, positions: Array, ignored: float | Array = 0
 ) -> Batch:
-    """`ignored` is the share of targets left out, in all or at each token."""
+    """Random ids and targets. `ignored` is the share left out, in all or at each token."""
     ids, targets = rng.integers(vocab_size, size=(2, *positions.shape))
     targets[rng.random(positions.shape) < ignored] = IGNORED
     return Batch.of(vocab_size, ids, targets, positions)
 
 
 def with_trained_tokens(batch: Batch, config: ModelConfig) -> Batch:
-    """Every third input, and each segment's first, becomes a token whose rows are trained.
+    """Makes every third input, and each segment's first, a token whose rows are trained.
 
     Left to chance, those rows of the embedding might have no gradient.
     """
     if not (tokens := trained_tokens(config)):
         return batch
     ids, T = batch.input_ids.copy(), batch.shape[1]
-    chosen = (np.arange(T) % 3 == 0) | at_seams(config, T)
+    chosen = (np.arange(T) % 3 == 0) | starts_segment(config, T)
     ids[:, chosen] = np.resize(tokens, ids[:, chosen].shape)
     return Batch.of(config.vocab_size, ids, batch.targets, batch.positions)
 

@@ -1,7 +1,7 @@
 """Compile every kernel variant with each supported NVRTC, for each supported architecture.
 
 This needs no GPU, only the `compilers` extra. A warning counts as a failure.
-Hopper's variants are compiled for sm_90a alone, and none for a card whose shared memory it exceeds.
+Hopper's variants are compiled for sm_90a alone, and none for a GPU whose shared memory it exceeds.
 Each of sm_80's is also compiled as GRADGATE_PORTABLE=1 would on Hopper, and must give the same PTX.
 """
 
@@ -23,7 +23,7 @@ Job = tuple[Variant, int]  # and the architecture
 
 
 def libraries_of(version: int) -> list[str]:
-    """NVRTC and its built-ins, by their paths in the wheel."""
+    """The paths of NVRTC and its built-ins within their wheel."""
     try:
         files = metadata.files(WHEELS[version]) or ()
     except metadata.PackageNotFoundError:
@@ -33,7 +33,7 @@ def libraries_of(version: int) -> list[str]:
 
 
 def use_nvrtc(version: int, libraries: list[str]) -> None:
-    """The bindings take one that the process has loaded, before they search."""
+    """Loads this NVRTC. The bindings prefer one that is loaded to any that they would find."""
     for library in libraries:
         ctypes.CDLL(library)
     if nvrtc.version()[0] != version:
@@ -48,7 +48,7 @@ def portable_ptx(variant: Variant) -> bytes:
 
 
 def complaint(job: Job) -> str:
-    """What went wrong, or nothing."""
+    """Compiles a variant, and returns what went wrong, or nothing."""
     variant, architecture = job
     try:
         compiled = nvrtc.compile_kernel(variant.source(), nvrtc.options_for(variant, architecture))

@@ -9,7 +9,7 @@ import numpy as np
 from gradgate.oracle.rounding import Rounding
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.rounded import shifted_rounding
+from gradgate.parity.spec.rounding import shifted_rounding
 
 # Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
 FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS = 24, 21, 8
@@ -17,14 +17,14 @@ OPERAND_BITS = {"strict": SPLIT_BITS, "fast": BFLOAT16_BITS}
 
 
 def rounding_to(bits: int, draw: int) -> Rounding:
-    """Each draw has a grid that no other shares."""
+    """Rounding to that many significant bits, on a different grid for each `draw`."""
     return shifted_rounding(bits, draw * math.sqrt(2) % 1)
 
 
 def excuse(
     checks: Sequence[Check], rounded_oracle: Callable[[int], Sequence[Check]]
 ) -> tuple[list[Check], list[Check]]:
-    """-> the checks that stand as they were, and those that are excused, each with its new bound.
+    """Splits checks into those that stand and those that are excused, with their new bounds.
 
     `rounded_oracle(draw)` makes the same checks with the rounded oracle in the kernels' place.
     """

@@ -14,81 +14,82 @@ from gradgate.oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvCon
 from gradgate.oracle.spec.lora import PROJECTIONS, RWKV_PROJECTIONS, Lora, Quantization
 from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import Family, Rope, RopeKind, TransformerConfig
-from gradgate.parity.fuzz.dice import Dice
-from gradgate.parity.fuzz.trial import Inputs
+from gradgate.oracle.spec.transformer import Family, TransformerConfig
+from gradgate.parity.ops.rope_table import random_rope
 from gradgate.parity.samples import random_weight
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs
 
 LONGEST = PANEL + 2
 
 
-def rwkv_config(dice: Dice) -> RwkvConfig:
-    blocks = dice.size(3)
-    attention_blocks = dice.choice(range(min(blocks, 2) + 1))
+def rwkv_config(draw: Draw) -> RwkvConfig:
+    blocks = draw.size(3)
+    attention_blocks = draw.choice(range(min(blocks, 2) + 1))
     return RwkvConfig(
-        vocab_size=1 + dice.size(70, 8, 64),
-        width=HEAD_SIZE * dice.choice((1, 1, 1, 2)),
-        ffn_width=dice.size(70, 8, 64),
-        low_rank=LowRank(*(dice.size(33, 8) for _ in LowRank._fields)),
+        vocab_size=1 + draw.size(70, 8, 64),
+        width=HEAD_SIZE * draw.choice((1, 1, 1, 2)),
+        ffn_width=draw.size(70, 8, 64),
+        low_rank=LowRank(*(draw.size(33, 8) for _ in LowRank._fields)),
         rwkv_blocks=blocks,
         attention_blocks=attention_blocks,
-        chunk=dice.size(CHUNK + 1, CHUNK),
-        top_k=dice.choice((0, 1, 2, 3)) if attention_blocks else 0,
+        chunk=draw.size(CHUNK + 1, CHUNK),
+        top_k=draw.choice((0, 1, 2, 3)) if attention_blocks else 0,
     )
 
 
-def tuned_rwkv_config(dice: Dice) -> RwkvConfig:
-    """With an adapter, a state or frozen RWKV blocks, or in segments, or both."""
-    config = rwkv_config(dice)
-    quantize = dice.choice((None, None, *get_args(Quantization)))
-    match dice.choice(("lora", "state", "neither")):
+def tuned_rwkv_config(draw: Draw) -> RwkvConfig:
+    """An RWKV model with an adapter, a state or frozen blocks, or in segments, or both."""
+    config = rwkv_config(draw)
+    quantize = draw.choice((None, None, *get_args(Quantization)))
+    match draw.choice(("lora", "state", "neither")):
         case "lora":
-            lora = _lora(dice, dice.choice((1, RUN)), RWKV_PROJECTIONS, config.vocab_size)
+            lora = _lora(draw, draw.choice((1, RUN)), RWKV_PROJECTIONS, config.vocab_size)
             config = replace(config, lora=lora, quantize=quantize)
         case "state":
             config = replace(config, train_only="state", quantize=quantize)
         case _ if config.attention_blocks:
             return replace(config, train_only="attention")
-    return config if config.attention_blocks else replace(config, segment=dice.size(40, CHUNK))
+    return config if config.attention_blocks else replace(config, segment=draw.size(40, CHUNK))
 
 
-def transformer_config(dice: Dice, adapted: bool) -> TransformerConfig:
-    """Every other one has sizes that Hopper's products and those on 4 bits take."""
-    kv_heads, whole = dice.size(2), dice.one_in(2)
-    quantize = dice.choice((None, *get_args(Quantization))) if adapted else None
-    family: Family = dice.choice(get_args(Family))
-    V = 1 + dice.size(70, 8, 64)
+def transformer_config(draw: Draw, adapted: bool) -> TransformerConfig:
+    """A transformer. Every other one has sizes that Hopper's and the 4-bit matmuls take."""
+    kv_heads, whole = draw.size(2), draw.one_in(2)
+    quantize = draw.choice((None, *get_args(Quantization))) if adapted else None
+    family: Family = draw.choice(get_args(Family))
+    V = 1 + draw.size(70, 8, 64)
     return TransformerConfig(
         family=family,
         vocab_size=V,
-        width=dice.size(136, 64, step=BLOCK if whole else RUN),
-        ffn_width=dice.size(136, step=dice.choice((BLOCK, RUN))) if whole else dice.size(70, 8, 64),
-        layers=dice.size(2),
-        heads=kv_heads * dice.choice((1, 2, 3)),
+        width=draw.size(136, 64, step=BLOCK if whole else RUN),
+        ffn_width=draw.size(136, step=draw.choice((BLOCK, RUN))) if whole else draw.size(70, 8, 64),
+        layers=draw.size(2),
+        heads=kv_heads * draw.choice((1, 2, 3)),
         kv_heads=kv_heads,
-        head_size=dice.choice(HEAD_SIZES),
-        norm_eps=dice.choice((1e-6, 1e-2)),
-        rope=_rope(dice),
-        tied=dice.one_in(2),
-        lora=_lora(dice, RUN if whole else 1, PROJECTIONS, V) if adapted else None,
+        head_size=draw.choice(HEAD_SIZES),
+        norm_eps=draw.choice((1e-6, 1e-2)),
+        rope=random_rope(draw),
+        tied=draw.one_in(2),
+        lora=_lora(draw, RUN if whole else 1, PROJECTIONS, V) if adapted else None,
         quantize=quantize,
-        unquantized=("model.layers.0.self_attn.k_proj",) if quantize and dice.one_in(3) else (),
+        unquantized=("model.layers.0.self_attn.k_proj",) if quantize and draw.one_in(3) else (),
     )
 
 
-def any_config(dice: Dice) -> ModelConfig:
-    return rwkv_config(dice) if dice.one_in(2) else transformer_config(dice, dice.one_in(2))
+def any_config(draw: Draw) -> ModelConfig:
+    return rwkv_config(draw) if draw.one_in(2) else transformer_config(draw, draw.one_in(2))
 
 
-def model_inputs(dice: Dice, config: ModelConfig, B: int, T: int) -> dict[str, Any]:
+def model_inputs(draw: Draw, config: ModelConfig, B: int, T: int) -> dict[str, Any]:
     """The config, one batch, and the weights under their own names."""
     V, table = config.vocab_size, parameter_table(config)
     return {
         "config": config,
-        "input_ids": dice.tokens(V, B, T),
-        "targets": dice.targets(V, B, T),
-        "positions": dice.positions(B, T, CHUNK, PANEL),
-    } | {name: random_weight(dice.rng, p, config) for name, p in table.items()}
+        "input_ids": draw.tokens(V, B, T),
+        "targets": draw.targets(V, B, T),
+        "positions": draw.positions(B, T, CHUNK, PANEL),
+    } | {name: random_weight(draw.rng, p, config) for name, p in table.items()}
 
 
 def batch_of(x: Inputs, where: Any = np.s_[:]) -> Batch:
@@ -100,21 +101,8 @@ def weights_of(x: Inputs) -> dict[str, Any]:
     return {name: x[name].reshape(p.shape) for name, p in parameter_table(x["config"]).items()}
 
 
-def _rope(dice: Dice) -> Rope:
-    kind: RopeKind = dice.choice(get_args(RopeKind))
-    return Rope(
-        theta=dice.choice((1e4, 1e6, 100.0)),
-        kind=kind,
-        factor=1 if kind == "default" else dice.choice((2, 32)),
-        original_length=dice.choice((48, 8192)),
-        many_turns=dice.choice((4, 32)),
-        attention_factor=1.14 if kind == "yarn" else 1,
-        truncate=not dice.one_in(2),
-    )
-
-
-def _lora(dice: Dice, step: int, projections: Collection[str], V: int) -> Lora:
-    targets = tuple(name for name in projections if dice.one_in(2)) or tuple(projections)
-    rank, alpha, stabilized = dice.size(33, 8, step=step), dice.choice((8, 0.5)), dice.one_in(2)
-    tokens = dice.rng.permutation(V)[: dice.size(17, 8)].tolist() if dice.one_in(3) else ()
+def _lora(draw: Draw, step: int, projections: Collection[str], V: int) -> Lora:
+    targets = tuple(name for name in projections if draw.one_in(2)) or tuple(projections)
+    rank, alpha, stabilized = draw.size(33, 8, step=step), draw.choice((8, 0.5)), draw.one_in(2)
+    tokens = draw.rng.permutation(V)[: draw.size(17, 8)].tolist() if draw.one_in(3) else ()
     return Lora(rank, alpha, targets, stabilized, tuple(tokens))

@@ -1,4 +1,4 @@
-"""Whole models: one step as the gate takes it, and the oracle's finite differences."""
+"""Fuzzes whole models: one step as the gate takes it, and the oracle's finite differences."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +21,8 @@ from gradgate.parity.compare import kinds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
 from gradgate.parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
-from gradgate.parity.fuzz.dice import Dice
-from gradgate.parity.fuzz.differences import Arrays, check_slopes
-from gradgate.parity.fuzz.op_subject import ANY_ZERO, replayed
-from gradgate.parity.fuzz.trial import Groups, Inputs
+from gradgate.parity.fuzz.single_ops import ANY_ZERO, replayed
+from gradgate.parity.fuzz.trial import Groups
 from gradgate.parity.gate.cases import PRECISIONS
 from gradgate.parity.gate.cases.model import poison_gradients, same_step
 from gradgate.parity.gate.replay import Replay
@@ -36,29 +34,32 @@ from gradgate.parity.gate.whole_model import (
     oracle_values,
     value_checker,
 )
+from gradgate.parity.spec.differences import Arrays, check_slopes
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs
 
 DIFFERENCED = 4  # of a model's parameters in each trial
 
 
 @dataclass(frozen=True)
 class Model:
-    """The rows are dealt out to `micro_batches`."""
+    """A kind of model as a subject. A trial's rows go to its `micro_batches` in turn."""
 
-    draw_config: Callable[[Dice], ModelConfig]
+    draw_config: Callable[[Draw], ModelConfig]
     precisions = PRECISIONS
 
-    def draw(self, dice: Dice) -> Inputs:
-        config, count = self.draw_config(dice), dice.choice((1, 1, 2))
-        B, T = max(dice.size(2), count), dice.size(LONGEST, CHUNK, PANEL)
-        x, rwkv = model_inputs(dice, config, B, T), isinstance(config, RwkvConfig)
-        if dice.one_in(4):
-            name = dice.choice(list(parameter_table(config)))
-            x[name] = dice.twisted(x[name])
+    def strategy(self, draw: Draw) -> Inputs:
+        config, count = self.draw_config(draw), draw.choice((1, 1, 2))
+        B, T = max(draw.size(2), count), draw.size(LONGEST, CHUNK, PANEL)
+        x, rwkv = model_inputs(draw, config, B, T), isinstance(config, RwkvConfig)
+        if draw.one_in(4):
+            name = draw.choice(list(parameter_table(config)))
+            x[name] = draw.distorted(x[name])
         return x | {
             "micro_batches": count,
-            "l2wrap": rwkv and dice.one_in(2),
-            "recompute": dice.one_in(2),
-            "logits_per_slice": dice.choice((LOGITS_PER_SLICE, 500)),
+            "l2wrap": rwkv and draw.one_in(2),
+            "recompute": draw.one_in(2),
+            "logits_per_slice": draw.choice((LOGITS_PER_SLICE, 500)),
         }
 
     def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups:
@@ -107,7 +108,7 @@ def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grad
 
 
 def _differences(problem: Problem) -> list[Check]:
-    """Of the first micro-batch's plain loss, with MoBA's choices held as they are."""
+    """Finite differences of the first micro-batch's plain loss, with MoBA's choices fixed."""
     config, (batch, selections) = problem.config, micro_batches(problem)[0]
 
     def losses(weights: Arrays) -> Array:

@@ -30,18 +30,19 @@ from gradgate.parity.fuzz.configs import (
     transformer_config,
     weights_of,
 )
-from gradgate.parity.fuzz.dice import Dice
-from gradgate.parity.fuzz.op_subject import Uploads
-from gradgate.parity.fuzz.trial import Groups, Inputs
+from gradgate.parity.fuzz.trial import Groups
 from gradgate.parity.gate.cases import PRECISIONS
 from gradgate.parity.samples import document_positions, spread
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Uploads
 
 Tensors = dict[str, Array]
 
 
 class Property(ABC):
-    """If the two runs add and round alike they are `exact`, and are compared in both precisions.
+    """A subject whose two runs must agree.
 
+    If they add and round alike they are `exact`, and are compared in both precisions.
     Otherwise bfloat16 would hide too much, and only `strict` is compared.
     """
 
@@ -53,7 +54,7 @@ class Property(ABC):
         return PRECISIONS if self.exact else ("strict",)
 
     @abstractmethod
-    def draw(self, dice: Dice) -> Inputs: ...
+    def strategy(self, draw: Draw) -> Inputs: ...
 
     @abstractmethod
     def both(
@@ -74,13 +75,13 @@ class Unseen(Property):
 
     exact = True
 
-    def draw(self, dice: Dice) -> Inputs:
-        config = any_config(dice)
-        changed = self.changed(dice, 1 + dice.size(LONGEST, CHUNK, PANEL))
-        return model_inputs(dice, config, *changed.shape) | {"changed": changed.astype(np.int32)}
+    def strategy(self, draw: Draw) -> Inputs:
+        config = any_config(draw)
+        changed = self.changed(draw, 1 + draw.size(LONGEST, CHUNK, PANEL))
+        return model_inputs(draw, config, *changed.shape) | {"changed": changed.astype(np.int32)}
 
     @abstractmethod
-    def changed(self, dice: Dice, T: int) -> Array: ...
+    def changed(self, draw: Draw, T: int) -> Array: ...
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
         engine, changed = _engine(runtime, precision, x), x["changed"] != 0
@@ -94,24 +95,24 @@ class Unseen(Property):
 
 
 class Future(Unseen):
-    def changed(self, dice: Dice, T: int) -> Array:
-        return np.arange(T)[None] >= dice.size(T - 1, CHUNK, PANEL)
+    def changed(self, draw: Draw, T: int) -> Array:
+        return np.arange(T)[None] >= draw.size(T - 1, CHUNK, PANEL)
 
 
 class OtherRows(Unseen):
-    def changed(self, dice: Dice, T: int) -> Array:
-        B = 1 + dice.size(2)
-        return np.tile(np.arange(B)[:, None] != dice.size(B) - 1, T)
+    def changed(self, draw: Draw, T: int) -> Array:
+        B = 1 + draw.size(2)
+        return np.tile(np.arange(B)[:, None] != draw.size(B) - 1, T)
 
 
 class Packing(Property):
     """A packed row equals its documents, each as a micro-batch of its own."""
 
-    def draw(self, dice: Dice) -> Inputs:
-        config, T = any_config(dice), 1 + dice.size(LONGEST, CHUNK, PANEL)
-        starts = sorted(dice.size(T - 1, CHUNK, PANEL) for _ in range(dice.size(3)))
+    def strategy(self, draw: Draw) -> Inputs:
+        config, T = any_config(draw), 1 + draw.size(LONGEST, CHUNK, PANEL)
+        starts = sorted(draw.size(T - 1, CHUNK, PANEL) for _ in range(draw.size(3)))
         positions = document_positions(1, T, [starts]).astype(np.int32)
-        return model_inputs(dice, config, 1, T) | {"positions": positions}
+        return model_inputs(draw, config, 1, T) | {"positions": positions}
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
         engine = _engine(runtime, precision, x)
@@ -125,10 +126,10 @@ class Packing(Property):
 
 
 class MicroBatches(Property):
-    def draw(self, dice: Dice) -> Inputs:
-        config, B = any_config(dice), 1 + dice.size(3)
-        x = model_inputs(dice, config, B, dice.size(2 * CHUNK + 1, CHUNK))
-        return x | {"first_rows": dice.size(B - 1), "l2wrap": dice.one_in(2)}
+    def strategy(self, draw: Draw) -> Inputs:
+        config, B = any_config(draw), 1 + draw.size(3)
+        x = model_inputs(draw, config, B, draw.size(2 * CHUNK + 1, CHUNK))
+        return x | {"first_rows": draw.size(B - 1), "l2wrap": draw.one_in(2)}
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
         engine, cut = _engine(runtime, precision, x), x["first_rows"]
@@ -139,9 +140,9 @@ class MicroBatches(Property):
 class ZeroAdapter(Property):
     """With every B zero the model is its base, and no gradient reaches an A."""
 
-    def draw(self, dice: Dice) -> Inputs:
-        config = transformer_config(dice, adapted=True)
-        x = model_inputs(dice, config, dice.size(2), dice.size(LONGEST, CHUNK, PANEL))
+    def strategy(self, draw: Draw) -> Inputs:
+        config = transformer_config(draw, adapted=True)
+        x = model_inputs(draw, config, draw.size(2), draw.size(LONGEST, CHUNK, PANEL))
         x |= {rows: x[name][trained_tokens(config)] for name, rows in token_rows(config).items()}
         return x | {name: 0 * weight for name, weight in x.items() if "lora_B" in name}
 
@@ -157,13 +158,13 @@ class ZeroAdapter(Property):
 class Segments(Property):
     """WKV in two segments, handing on the state and handing back its gradient, equals one pass."""
 
-    def draw(self, dice: Dice) -> Inputs:
-        T, H, N = 1 + dice.size(140, *SPANS), dice.size(2), HEAD_SIZE
-        x = {name: dice.between(-1, 1, T, H * N) for name in ("r", "k", "v", "dy")}
-        key = dice.between(-1, 1, T, H * N) / N**0.5
-        x |= {"w": dice.between(-6, -0.5, T, H * N), "a": -key, "b": key * abs(x["r"])}
-        x |= {name: dice.between(-1, 1, 1, H, N, N) for name in ("state", "dfinal_state")}
-        return x | {"first_tokens": dice.size(T - 1, *SPANS), "span": dice.choice(SPANS)}
+    def strategy(self, draw: Draw) -> Inputs:
+        T, H, N = 1 + draw.size(140, *SPANS), draw.size(2), HEAD_SIZE
+        x = {name: draw.between(-1, 1, T, H * N) for name in ("r", "k", "v", "dy")}
+        key = draw.between(-1, 1, T, H * N) / N**0.5
+        x |= {"w": draw.between(-6, -0.5, T, H * N), "a": -key, "b": key * abs(x["r"])}
+        x |= {name: draw.between(-1, 1, 1, H, N, N) for name in ("state", "dfinal_state")}
+        return x | {"first_tokens": draw.size(T - 1, *SPANS), "span": draw.choice(SPANS)}
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
         def run(*parts: slice) -> Tensors:
@@ -196,17 +197,17 @@ class EverythingSelected(Property):
 
     bound = bounds.REGROUPED
 
-    def draw(self, dice: Dice) -> Inputs:
-        B, T, H = dice.size(2), dice.size(200, CHUNK, PANEL), dice.size(2)
-        top_k = dice.choice((1, 2, 3, 5))
-        chunk = min(ceil_div(T, top_k + 1) + dice.size(4) - 1, T)
-        x = {"qkv": spread(dice.rng, (B * T, 3 * H * HEAD_SIZE))}
-        x["dy"] = dice.values(B * T, H * HEAD_SIZE)
-        return x | {"positions": dice.positions(B, T, chunk), "chunk": chunk, "top_k": top_k}
+    def strategy(self, draw: Draw) -> Inputs:
+        B, T, H = draw.size(2), draw.size(200, CHUNK, PANEL), draw.size(2)
+        top_k = draw.choice((1, 2, 3, 5))
+        chunk = min(ceil_div(T, top_k + 1) + draw.size(4) - 1, T)
+        x = {"qkv": spread(draw.rng, (B * T, 3 * H * HEAD_SIZE))}
+        x["dy"] = draw.values(B * T, H * HEAD_SIZE)
+        return x | {"positions": draw.positions(B, T, chunk), "chunk": chunk, "top_k": top_k}
 
     def both(self, runtime: Runtime, precision: Precision, x: Inputs) -> tuple[Tensors, Tensors]:
         def run(selects: bool) -> Tensors:
-            """A model would not select here, so this calls the op itself."""
+            """Calls the ops directly, since a model would not select at these sizes."""
             p = Program(runtime, precision)
             up = Uploads(p, x)
             qkv, positions = up.real("qkv"), up.positions()

@@ -1,4 +1,4 @@
-"""What a run of the fuzzer found, and a second look at its failures."""
+"""Reports what a run of the fuzzer found, and replays saved failures."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,7 @@ class Failure(NamedTuple):
 
 @dataclass
 class Tally:
-    """Of one subject's distinct trials. `excuses` show why each excused one is ill-conditioned."""
+    """Counts one subject's distinct trials. `excuses` say why some are ill-conditioned."""
 
     cases: int = 0
     excuses: list[str] = field(default_factory=list)
@@ -111,7 +111,7 @@ def print_report(console: Console, report: FuzzReport) -> None:
 
 
 def replay_trials(runtime: Runtime, trials: Mapping[str, Trial], console: Console) -> GateReport:
-    """Each under its file's name, and in its own precision alone."""
+    """Runs saved trials, each under its file's name and in its own precision."""
     report = GateReport(runtime, [])
     for name, trial in trials.items():
         console.print(Text(f"{name}: {trial}"))

@@ -14,12 +14,12 @@ from hypothesis.errors import NoSuchExample
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.fuzz.dice import Dice
 from gradgate.parity.fuzz.report import Failure, FuzzReport, Tally
 from gradgate.parity.fuzz.subjects import THRICE_AS_OFTEN, draw_trial, run_trial
 from gradgate.parity.fuzz.trial import Trial
 from gradgate.parity.gate.variants import can_run_hopper
 from gradgate.parity.report.results import CaseResult
+from gradgate.parity.spec.strategies import Draw
 
 # A subject's trials in each round. The first are few, so that a short run reaches every subject.
 ROUNDS = (3, 6, 12, 24)
@@ -43,11 +43,11 @@ def trials_of(draw: strategies.DrawFn, name: str, has_hopper: bool) -> Trial:
     def index_below(n: int) -> int:
         return draw(strategies.integers(FIRST_INDEX, FIRST_INDEX + n - 1)) - FIRST_INDEX
 
-    return draw_trial(name, Dice(index_below), has_hopper)
+    return draw_trial(name, Draw(index_below), has_hopper)
 
 
 class Search:
-    """The subjects take turns, and one that has failed is left out from then on.
+    """A run of the fuzzer. The subjects take turns, and one that has failed is left out.
 
     `keep` saves a failing trial and returns its file's name. `progress` is told the counts so far.
     """
@@ -66,7 +66,7 @@ class Search:
         self._stopped = False
 
     def run(self, seconds: float = math.inf, cases: float = math.inf) -> FuzzReport:
-        """Until either limit is reached, or Ctrl-C."""
+        """Fuzzes until either limit is reached, or until Ctrl-C."""
         report, start = self._report, time.monotonic()
 
         def is_over() -> bool:
@@ -87,7 +87,7 @@ class Search:
         tally, give_up = self._report.tallies[name], math.inf
 
         def fails(trial: Trial) -> bool:
-            """Hypothesis may ask twice, and must get the same answer."""
+            """Whether the trial fails. Hypothesis may ask twice, and gets the same answer."""
             nonlocal give_up
             key = trial.fingerprint
             if key in failing:
@@ -120,7 +120,7 @@ class Search:
             tally.failure = Failure(trial, result, self._keep(trial))
 
     def _attempt(self, trial: Trial) -> CaseResult:
-        """An exception is a failure too. After a bad address, a GPU can run nothing more."""
+        """Runs a trial. An exception is a failure, and one that breaks the GPU ends the run."""
         try:
             return run_trial(self._runtime, trial)
         except Exception as error:

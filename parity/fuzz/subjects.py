@@ -6,52 +6,24 @@ from functools import partial
 
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
-from gradgate.parity.fuzz import (
-    configs,
-    matrix_ops,
-    product_ops,
-    properties,
-    sequence_ops,
-    token_ops,
-)
-from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity import ops
+from gradgate.parity.fuzz import configs, properties
 from gradgate.parity.fuzz.models import Model
+from gradgate.parity.fuzz.single_ops import FuzzedOp
 from gradgate.parity.fuzz.trial import Subject, Trial
 from gradgate.parity.gate.run import run_case
 from gradgate.parity.gate.variants import Forced, can_run_hopper, needs_hopper
 from gradgate.parity.report.layers import layers_of
 from gradgate.parity.report.results import CaseResult
+from gradgate.parity.spec.strategies import Draw
 
-SUBJECTS: dict[str, Subject] = {
-    "wkv": sequence_ops.Wkv(),
-    "gated-wkv": sequence_ops.GatedWkv(),
-    "attention": sequence_ops.Attention(),
-    "hopper-attention": sequence_ops.HopperAttention(),
-    "moba": sequence_ops.Moba(),
-    "cached-attention": sequence_ops.CachedAttention(),
-    "norm-shift": sequence_ops.NormShift(),
-    "rms-norm": token_ops.RmsNorm(),
-    "rotary": token_ops.Rotary(),
-    "rope-table": token_ops.RopeTable(),
-    "swiglu": token_ops.Swiglu(),
-    "tanh": token_ops.Activation("tanh"),
-    "sigmoid": token_ops.Activation("sigmoid"),
-    "squared-relu": token_ops.Activation("squared_relu"),
-    "embedding": matrix_ops.Embedding(),
-    "cross-entropy": matrix_ops.CrossEntropy(),
-    "matmul": matrix_ops.Matmul(),
-    "adapted-matmul": product_ops.AdaptedMatmul(),
-    "matmul-swiglu": product_ops.MatmulSwiglu(),
-    "nf4-matmul": product_ops.Nf4Matmul(),
-    "lora-backward": product_ops.LoraBackward(),
-    "window": matrix_ops.Window(),
-    "sum-strips": matrix_ops.SumStrips(),
-    "nf4": matrix_ops.Nf4(),
-    "adamw": matrix_ops.Update(),
+_MODELS: dict[str, Subject] = {
     "rwkv": Model(configs.rwkv_config),
     "rwkv-tuned": Model(configs.tuned_rwkv_config),
     "transformer": Model(partial(configs.transformer_config, adapted=False)),
     "lora": Model(partial(configs.transformer_config, adapted=True)),
+}
+_PROPERTIES: dict[str, Subject] = {
     "future": properties.Future(),
     "other-rows": properties.OtherRows(),
     "packing": properties.Packing(),
@@ -60,34 +32,26 @@ SUBJECTS: dict[str, Subject] = {
     "everything-selected": properties.EverythingSelected(),
     "zero-adapter": properties.ZeroAdapter(),
 }
+_OPS: dict[str, Subject] = {name: FuzzedOp(op) for name, op in ops.SUBJECTS.items()}
+SUBJECTS = ops.by_name([*_OPS.items(), *_MODELS.items(), *_PROPERTIES.items()])
 
-# These have the most ways to go wrong.
-THRICE_AS_OFTEN = (
-    "wkv",
-    "gated-wkv",
-    "attention",
-    "moba",
-    "rwkv",
-    "rwkv-tuned",
-    "transformer",
-    "lora",
-)
+THRICE_AS_OFTEN = [*_MODELS, *(name for name, op in ops.SUBJECTS.items() if op.intricate)]
+ONLY_ON_HOPPER = [name for name, op in ops.SUBJECTS.items() if op.hopper == "only"]
+ALSO_ON_HOPPER = [name for name, op in ops.SUBJECTS.items() if op.hopper == "also"]
+ALSO_ON_HOPPER += ["rwkv", "transformer", "lora", "future", "other-rows"]
 
-ONLY_ON_HOPPER = ("hopper-attention", "adapted-matmul", "matmul-swiglu")
-ALSO_ON_HOPPER = ("nf4-matmul", "rwkv", "transformer", "lora", "future", "other-rows")
-
-# On a few, a block takes many tiles and small products are Hopper's. The last is an H200's count.
+# On a few, a block takes many tiles and small matmuls are Hopper's. The last is an H200's count.
 PROCESSORS = (2, 3, 4, 7, 132)
 
 
-def draw_trial(name: str, dice: Dice, has_hopper: bool = True) -> Trial:
-    """Without `has_hopper` the same dice give the same inputs, for the portable kernels."""
+def draw_trial(name: str, draw: Draw, has_hopper: bool = True) -> Trial:
+    """Draws a subject's trial. Without `has_hopper` it has the same inputs, on portable kernels."""
     subject, only = SUBJECTS[name], name in ONLY_ON_HOPPER
-    precision: Precision = "fast" if only else dice.choice(subject.precisions)
-    inputs = subject.draw(dice)
+    precision: Precision = "fast" if only else draw.choice(subject.precisions)
+    inputs = subject.strategy(draw)
     if only or name in ALSO_ON_HOPPER:
-        hopper = only or (precision == "fast" and dice.choice((False, True, True)) and has_hopper)
-        inputs = {**inputs, "hopper": hopper, "processors": dice.choice(PROCESSORS)}
+        hopper = only or (precision == "fast" and draw.choice((False, True, True)) and has_hopper)
+        inputs = {**inputs, "hopper": hopper, "processors": draw.choice(PROCESSORS)}
     return Trial(name, precision, inputs)
 
 
@@ -107,7 +71,7 @@ class TrialCase:
 
 
 def subjects_for(runtime: Runtime, asked: Sequence[str] = ()) -> list[str]:
-    """Those that were `asked` for, which must all run here, or else all that do."""
+    """The subjects that were `asked` for, which must all run here, or else all that do."""
     absent = () if can_run_hopper(runtime, "fast") else ONLY_ON_HOPPER
     for name in asked:
         if name in absent:

@@ -1,7 +1,6 @@
-"""One fuzzed case, and what can be fuzzed."""
+"""A trial, which is one fuzzed case, and the protocol of what can be fuzzed."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,10 +9,9 @@ import numpy as np
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.fuzz.dice import Dice
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs
 
-# Arrays, numbers and flags by name. A model's sizes stand under "config".
-Inputs = Mapping[str, Any]
 Groups = dict[str, list[Check]]
 
 
@@ -23,17 +21,17 @@ class Subject(Protocol):
     @property
     def precisions(self) -> tuple[Precision, ...]: ...
 
-    def draw(self, dice: Dice) -> Inputs: ...
+    def strategy(self, draw: Draw) -> Inputs: ...
 
     def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups: ...
 
 
 @dataclass(frozen=True)
 class Trial:
-    """It holds its arrays, not a seed, so that it outlives any change to how they are drawn.
+    """One fuzzed case. It holds its arrays, not a seed, so it outlives changes to a strategy.
 
-    The inputs `hopper` and `processors` decide its kernels and their grids, whatever the card.
-    Without them it takes the portable kernels, on the card's own processors.
+    The inputs `hopper` and `processors` decide its kernels and their grids, whatever the GPU.
+    Without them it takes the portable kernels, on the GPU's own processors.
     """
 
     subject: str
@@ -54,11 +52,11 @@ class Trial:
         return digest.hexdigest()[:12]
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """For Hypothesis, which would otherwise spell out every array."""
+        """Prints briefly for Hypothesis, which would otherwise spell out every array."""
         printer.text(str(self))
 
     def __str__(self) -> str:
-        """The weights are left out: the config implies their shapes."""
+        """Lists the inputs, but not the weights, whose shapes the config implies."""
         parts = [
             f"{name} {list(x.shape)}" if isinstance(x, np.ndarray) else f"{name}={x}"
             for name, x in self.inputs.items()

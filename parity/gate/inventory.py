@@ -1,4 +1,4 @@
-"""The kernel variants that a card can be asked to run."""
+"""The kernel variants that a GPU can be asked to run."""
 
 from dataclasses import replace
 from itertools import product
@@ -15,33 +15,29 @@ from gradgate.gpu.sources import Variant
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.transformer import TransformerConfig
-from gradgate.parity.gate.cases import (
-    CASES,
+from gradgate.parity import ops
+from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.gate.cases.whole_models import (
     LLAMA,
     LLAMA_QLORA,
     PACKED,
-    PRECISIONS,
     QWEN2,
     QWEN3_QLORA,
     RAGGED,
     RWKV7,
 )
-from gradgate.parity.gate.cases.ops import WkvCase
-from gradgate.parity.gate.cases.products import ProductCase
-from gradgate.parity.gate.cases.seams import SeamCase
-from gradgate.parity.gate.cases.tokens import GatesCase
 from gradgate.parity.gate.variants import forced
 from gradgate.parity.samples import random_weights
 
 
 def every_variant() -> list[Variant]:
-    """On any card."""
+    """The variants of all supported GPUs together."""
     found = set[Variant]().union(*map(variants_within, set(map(shared_limit, COMPILED))))
     return sorted(found, key=lambda variant: variant.label)
 
 
 def variants_within(shared_bytes: int) -> set[Variant]:
-    """Every kernel, in both precisions, as models with all features launch it on such a card."""
+    """The variants that models and the ops' cases launch on a GPU with that much shared memory."""
     runtime, variants = open_runtime("emulated"), set[Variant]()
 
     def note(program: Program) -> None:
@@ -65,7 +61,9 @@ def variants_within(shared_bytes: int) -> set[Variant]:
             note(engine.record(longest_job(config, (1, 139), "update")).program)
             if isinstance(config, TransformerConfig):
                 engine.decoder(capacity=1).feed([0])
-    for case, precision in product(CASES.values(), PRECISIONS):
-        if isinstance(case, WkvCase | GatesCase | SeamCase | ProductCase):
-            note(case.program(runtime, precision))
+    for case, precision in product(ops.CASES, PRECISIONS):
+        if precision == "fast" or not case.hopper:
+            with forced(runtime, bool(case.hopper), case.processors):
+                for program in case.programs(runtime, precision):
+                    note(program)
     return variants

@@ -1,4 +1,10 @@
-"""Where each call stands in its step, and what the axes of its results mean."""
+"""Where each call stands in its step, and what the axes of its results mean.
+
+An op's file names those axes in `AXIS_NAMES`, under patterns of its results' names. The first that
+fits counts, and stacks and qkv count as their parts. Besides plain names there are: "tokens",
+the rows of the batch one after another; "heads", their channels one after another; and "a|b", an
+axis whose first half is a and whose second is b.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,40 +21,12 @@ from gradgate.oracle.spec.config import ModelConfig
 from gradgate.parity.compare import sampling
 from gradgate.parity.compare.metric import Origin
 from gradgate.parity.compare.position import Coordinates, Frame, Tokens, plain_names
-from gradgate.parity.references import REFERENCES
+from gradgate.parity.ops import AXIS_NAMES, REFERENCES
 from gradgate.parity.report.layers import layers_of_calls
-
-# The first pattern that fits "op.result" names its axes; stacks and qkv count as their parts.
-# Besides plain names there are: "tokens", the rows of the batch one after another; "heads", their
-# channels one after another; and "a|b", an axis whose first half is a and whose second is b.
-AXES = {
-    **dict.fromkeys(
-        ("wkv_*state", "*wkv_*.after", "*wkv_*.dbefore"),
-        ("batch", "head", "value channel", "key channel"),
-    ),
-    **dict.fromkeys(("norm_*.after", "norm_*.dbefore"), ("batch", "channel")),
-    "moba_select.out": ("batch", "token", "head", "choice"),
-    "cache_append.cache": ("token", "key|value"),
-    "rope_table.out": ("tokens", "cos|sin", "pair"),
-    "embedding_backward.dtable": ("token id", "channel"),
-    "cross_entropy.logits": ("tokens", "logit"),
-    "cross_entropy.out": ("tokens", ""),
-    "*swiglu_*.gate_up": ("tokens", "gate|up"),
-    "adamw_update.*": ("segment", "element"),
-    "norm_shift_backward.dvectors": ("channel",),
-    "*.dvectors": ("heads",),
-    "rotary_backward.dbias": ("heads",),
-    "rotary_backward.d?_norm": ("channel",),
-    "rms_norm_backward.dweight": ("channel",),
-    **dict.fromkeys(("*wkv_*", "*attention*", "rotary_*"), ("tokens", "heads")),
-    **dict.fromkeys(
-        ("*matmul*", "*norm_*", "embedding_*", "activation_*", "swiglu_*"), ("tokens", "channel")
-    ),
-}
 
 
 @dataclass(frozen=True)
-class Site:
+class Location:
     """A call's place in its step. `rows` says which tokens its rows are, if they are any."""
 
     origin: Origin
@@ -58,15 +36,15 @@ class Site:
     sampled: bool
 
     def frame(self, name: str, labels: list[str], geometry: sampling.Geometry) -> Frame:
-        """For a result or a part of one, as `parity.sampling` took and named it."""
+        """The coordinates of a result, or of a part of one, as `compare.sampling` took it."""
         result, _, part = name.partition("[")[0].partition(".")
         shape = self.shapes[result]
         kept = sampling.kept(shape, labels if self.sampled else [], geometry)
         if labels[:1] == ["K"]:
             shape, kept = shape[1:], kept[1:]
-        label = f"{self.origin.op}.{result}"
-        meanings = next((x for pattern, x in AXES.items() if fnmatchcase(label, pattern)), ())
-        if len(meanings) != len(shape) or (label == "matmul.out" and not self.rows):
+        named = AXIS_NAMES[self.origin.op].items()
+        meanings = next((x for key, x in named if fnmatchcase(result, key)), ())
+        if len(meanings) != len(shape) or (self.origin.op == "matmul" and not self.rows):
             meanings = plain_names(shape)
         axes = [
             self._axis(meaning, length, numbers, geometry.N)
@@ -92,8 +70,10 @@ class Site:
         return {meaning: numbers} if meaning else {}
 
 
-def sites(program: Program, step: str, config: ModelConfig | None, sampled: bool) -> Iterator[Site]:
-    """One for each call. It reads the program's tokens, so they must have been uploaded."""
+def locations(
+    program: Program, step: str, config: ModelConfig | None, sampled: bool
+) -> Iterator[Location]:
+    """Each call's location. The program's tokens are read, so they must have been uploaded."""
     calls = program.calls
     layers = layers_of_calls(config, calls) if config else [""] * len(calls)
     arguments = [flatten(call.arguments) for call in calls]
@@ -110,7 +90,7 @@ def sites(program: Program, step: str, config: ModelConfig | None, sampled: bool
             if name in tensors:
                 unchecked[tensors[name]] = f"{call.name}.{name} of call {index}"
         block = named["chunk"] if named.get("selected") or call.name == "moba_select" else 0
-        yield Site(
+        yield Location(
             Origin(call.name, index, call.phase, step, layers[index], trusted),
             {name: x.shape for name, x in tensors.items()},
             None if named.get("transpose_a") else head.get(call, rows),
@@ -120,7 +100,7 @@ def sites(program: Program, step: str, config: ModelConfig | None, sampled: bool
 
 
 def flatten(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a named tuple count as arguments."""
+    """The arguments by name, with each named tuple replaced by its fields."""
     flat: dict[str, Any] = {}
     for name, value in arguments.items():
         flat |= value._asdict() if isinstance(value, tuple) else {name: value}  # type: ignore[attr-defined]
@@ -137,7 +117,7 @@ def _batch(program: Program, tensor: Tensor) -> tuple[Coordinates, Array]:
 
 
 def _head_rows(program: Program, rows: Coordinates | None) -> dict[Call, Coordinates]:
-    """The head may pick the trained tokens, fill up with others, and take a slice at a time."""
+    """The tokens of each call of the head, which may pick some, pad them and take slices."""
     calls = [call for call in program.calls if call.phase == "head"]
     if not rows or not calls:
         return {}
@@ -149,7 +129,7 @@ def _head_rows(program: Program, rows: Coordinates | None) -> dict[Call, Coordin
         rows = found[calls[0]] = {"head row": np.arange(picked.size)} | tokens
     first, part = 0, rows
     for call, following in pairwise(calls):
-        if following.name == "cross_entropy":  # so this product begins a slice
+        if following.name == "cross_entropy":  # so this matmul begins a slice
             height = following.arguments["targets"].size
             part, first = {name: x[first:][:height] for name, x in rows.items()}, first + height
             found[call] = part

@@ -45,7 +45,7 @@ def gate_before_training(
     recompute: bool | int = False,
     other_shapes: Iterable[tuple[int, int]] = (),
 ) -> None:
-    """Small models like this one whole, then every op of this run's step at its largest shape.
+    """Checks small models like this one whole, then each op of the run's largest step.
 
     Its `other_shapes` are checked too, where they take other kernels.
     """
@@ -87,7 +87,7 @@ def gate_before_training(
 
 
 def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Variant]:
-    """What a step of the case launches, so that all cases' kernels compile side by side."""
+    """The variants that a step of the case launches, so that all can compile side by side."""
     if isinstance(case, Forced):
         with forced(runtime, case.hopper, case.processors):
             return step_variants(runtime, case.case, precision)
@@ -98,7 +98,7 @@ def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Var
 
 
 def _still_holds(receipt: Path) -> bool:
-    """It lists the products' algorithms that passed, and no others may have been chosen since."""
+    """Whether an earlier pass is on record, with the matmul algorithms that are still chosen."""
     try:
         choices = json.loads(receipt.read_text("ascii"))[receipt.name]
         return all(kept_choice(name) == choice for name, choice in choices.items())
@@ -112,21 +112,21 @@ def small_case_like(config: ModelConfig) -> ModelCase:
 
 
 def small_case(config: ModelConfig, recompute: bool | int) -> ModelCase:
-    """Wired like this run's shallow model, with the head on some of the rows."""
+    """A small model that is wired like this one, with the head on some of the rows."""
     if isinstance(config, RwkvConfig):
         return _small_rwkv(config, recompute)
     return _small_transformer(config, recompute)
 
 
 def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]:
-    """Small models on the products that the step's `programs` take, and `small_case` does not."""
+    """Small models on the matmuls that the step's `programs` take, and `small_case` does not."""
     config, cases = step.config, list[Case]()
     if isinstance(config, RwkvConfig):
         return cases
     files = {variant.file for program in programs for variant in program.variants}
     small = _small_transformer(config, step.recompute)
     assert isinstance(small.config, TransformerConfig)
-    if "hopper_matmul" in files:  # with more rows than a product on 4 bits takes
+    if "hopper_matmul" in files:  # with more rows than a matmul on 4 bits takes
         T = nf4_matmul.MOST_ROWS // small.B + 3 if config.quantize else small.T
         folded = replace(small, name=f"{small.name}, on Hopper's products", T=T)
         cases.append(Forced(folded, hopper=True))
@@ -138,7 +138,7 @@ def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]
 
 
 def _reads_only_4_bits(config: ModelConfig, programs: Sequence[Program]) -> bool:
-    """Then no layer is wired like `small_case`'s, whose matrices are decoded first."""
+    """Whether every matmul reads NF4 directly, unlike `small_case`'s, which decode it first."""
     decodes = any(call.name == "nf4_decode" for program in programs for call in program.calls)
     quantized = not isinstance(config, RwkvConfig) and config.quantize and not config.unquantized
     return bool(quantized) and not decodes
@@ -181,18 +181,18 @@ def _small_lora(config: ModelConfig) -> Lora | None:
 
 
 def _small_rank(rank: int) -> int:
-    """One that takes the same kernels: itself, or one beyond `RANKS` that is equal modulo 8."""
+    """A rank that takes the same kernels: itself, or one beyond `RANKS` and equal modulo 8."""
     return min(rank, max(RANKS) + 1 + (rank - 1) % 8)
 
 
 def _recomputed_alike(config: ModelConfig, recompute: bool | int, other: ModelConfig) -> int:
-    """For the other model: none, all, or all but the last, which takes no more memory than some."""
+    """How many layers `other` recomputes: none, all, or for any other number all but the last."""
     count = recomputed_layers(config, recompute)
     return count and layer_count(other) - (count < layer_count(config))
 
 
 def _shallow(config: ModelConfig) -> ModelConfig:
-    """The fewest layers that launch everything that the model does."""
+    """The model cut to the fewest layers that still launch all of its kernels."""
     if isinstance(config, RwkvConfig):  # its first and last blocks differ from the others
         blocks, attention_blocks = min(config.rwkv_blocks, 3), min(config.attention_blocks, 1)
         return replace(config, rwkv_blocks=blocks, attention_blocks=attention_blocks)
@@ -202,14 +202,14 @@ def _shallow(config: ModelConfig) -> ModelConfig:
 
 
 def _few_segments(config: ModelConfig, shape: tuple[int, int]) -> tuple[int, int]:
-    """A first, a middle and the last one. More would launch nothing new."""
+    """The shape cut to a first, a middle and the last segment. More would launch nothing new."""
     B, T = shape
     starts = segment_starts(config, T)
     return B, T - starts.step * len(starts[3:])
 
 
 def source_digest() -> str:
-    """Of the kernels, their launchers, the oracle and the gate itself."""
+    """A hash of the kernels, their launchers, the oracle and the gate itself."""
     folders = (Path(package.__path__[0]) for package in (gpu, oracle, parity))
     files = (file for folder in folders for file in sorted(folder.rglob("*")))
     sources = (file for file in files if file.suffix in (".py", ".cu", ".cuh", ".h"))

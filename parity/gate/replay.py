@@ -19,10 +19,10 @@ from gradgate.oracle.spec.config import ModelConfig
 from gradgate.parity.compare import bounds, sampling
 from gradgate.parity.compare.kinds import LAUNCH
 from gradgate.parity.compare.metric import Check, Origin, to_bfloat16
-from gradgate.parity.gate.locations import Site, flatten, sites
+from gradgate.parity.gate.locations import Location, flatten, locations
 from gradgate.parity.gate.snapshot import Snapshot, evaluate, judge
-from gradgate.parity.references import REFERENCES
-from gradgate.parity.references.registry import Expected
+from gradgate.parity.ops import REFERENCES
+from gradgate.parity.spec.reference import Expected
 
 WORKERS = min(os.cpu_count() or 1, 8)
 # A smaller reference mostly holds Python's lock, for which each launch and copy would then wait.
@@ -38,10 +38,12 @@ _INTERRUPTED: WeakKeyDictionary[KernelFault, list[Check]] = WeakKeyDictionary()
 
 
 class Replay:
-    """An engine's inspector. Large references run in other threads while the program goes on.
+    """Checks each op of the programs that it is called with; an engine takes it as `inspector`.
+
+    Large references run in other threads while the program goes on.
 
     If `sampled`, each distinct form of call is checked once, on the entries that
-    `parity.sampling` picks. `zeros` are patterns of the "op.result" names that the case declares
+    `compare.sampling` picks. `zeros` are patterns of the "op.result" names that the case declares
     may be zero by structure. With the model's `config`, each call's layer is named.
     """
 
@@ -57,12 +59,12 @@ class Replay:
 
     def __call__(self, program: Program) -> None:
         step = "" if program.phase == "loading" else next(self._steps, "")
-        placed = sites(program, step, self._config, self._sampled)
-        for call, site in zip(program.calls, placed, strict=True):
+        placed = locations(program, step, self._config, self._sampled)
+        for call, location in zip(program.calls, placed, strict=True):
             try:
-                self._replay(program, call, site)
+                self._replay(program, call, location)
             except KernelFault as fault:
-                _INTERRUPTED[fault] = [*self.checks(), _fault_check(fault, site.origin)]
+                _INTERRUPTED[fault] = [*self.checks(), _fault_check(fault, location.origin)]
                 raise
 
     def begin(self, step: str, micro_batches: int = 1, T: int = 1) -> None:
@@ -75,7 +77,7 @@ class Replay:
         self._steps = iter(named)
 
     def checks(self) -> list[Check]:
-        """Waits for the references. Of each op's result: every failure, or else the worst call."""
+        """Every failed check of each op's result, or else its worst. Waits for the references."""
         checks = [check for verdict in self._pending for check in verdict.result()[1]]
         worst = {check.name: check for check in sorted(checks, key=lambda check: check.share)}
         names = dict.fromkeys(check.name for check in checks)
@@ -90,19 +92,19 @@ class Replay:
             if snapshot
         ]
 
-    def _replay(self, program: Program, call: Call, site: Site) -> None:
+    def _replay(self, program: Program, call: Call, location: Location) -> None:
         for buffer in call.fresh:
             program.runtime.poison(buffer)
         if self._sampled and call.form in self._seen:
             _run(program, call)
             return
         self._seen.add(call.form)
-        snapshot = self._watch(program, call, site)
+        snapshot = self._watch(program, call, location)
         if call.name == "moba_select":
             self.selections.append(snapshot.written["out"])
         self._judge(snapshot, program.precision == "fast")
 
-    def _watch(self, program: Program, call: Call, site: Site) -> Snapshot:
+    def _watch(self, program: Program, call: Call, location: Location) -> Snapshot:
         reference, arguments = REFERENCES[call.name], flatten(call.arguments)
         axes = reference.axes(arguments) if callable(reference.axes) else reference.axes
         batch = arguments["positions"].shape[0] if "positions" in arguments else 1
@@ -126,7 +128,7 @@ class Replay:
             for name, tensor in _written(call, arguments).items()
             if name not in reference.internal
         }
-        return Snapshot(call.name, inputs, written, labels, geometry, site)
+        return Snapshot(call.name, inputs, written, labels, geometry, location)
 
     def _judge(self, snapshot: Snapshot, fast: bool) -> None:
         values = chain(snapshot.inputs.values(), snapshot.written.values())
@@ -145,7 +147,7 @@ class Replay:
 
 
 def checks_until(fault: KernelFault) -> list[Check] | None:
-    """If it was raised in a replay: the ops' checks so far, and last a failed one for the fault."""
+    """The checks of the replay that the fault ended, if any, and last a failed one for itself."""
     return _INTERRUPTED.get(fault)
 
 

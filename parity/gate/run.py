@@ -22,6 +22,8 @@ from gradgate.parity.report.results import CaseResult
 
 @dataclass(frozen=True)
 class GateReport:
+    """The results of all cases of one run."""
+
     runtime: Runtime
     cases: list[CaseResult]
 
@@ -37,12 +39,12 @@ class GateReport:
 
 
 def ran_on(runtime: Runtime) -> dict[str, Any]:
-    """How a JSON report begins."""
+    """The back end, device and toolchain, with which each JSON report begins."""
     return {"backend": runtime.name, "device": runtime.device, "toolchain": runtime.toolchain}
 
 
 def run_case(case: Case, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
-    """`case.run`, but a fault in a launch becomes a failed check."""
+    """Runs a case. A fault in a launch becomes a failed check."""
     try:
         return case.run(runtime, precision, seed)
     except KernelFault as fault:

@@ -14,9 +14,9 @@ from gradgate.gpu.tensor import BFLOAT16
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare import bounds, sampling
 from gradgate.parity.compare.metric import Check, Framing, compare, largest
-from gradgate.parity.gate.locations import Site
-from gradgate.parity.references import REFERENCES
-from gradgate.parity.references.registry import Expected, Versus
+from gradgate.parity.gate.locations import Location
+from gradgate.parity.ops import REFERENCES
+from gradgate.parity.spec.reference import Expected, Versus
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Snapshot:
     written: dict[str, Array]
     labels: Callable[[str], list[str]]
     geometry: sampling.Geometry
-    site: Site
+    location: Location
 
     def framing(self, name: str) -> Framing:
         """What the axes of a result, or of a part of one, mean."""
         labels = self.labels(name.partition("[")[0].partition(".")[0])
-        return partial(self.site.frame, name, labels, self.geometry)
+        return partial(self.location.frame, name, labels, self.geometry)
 
 
 def is_real(x: Any) -> bool:
@@ -41,7 +41,7 @@ def is_real(x: Any) -> bool:
 
 
 def evaluate(snapshot: Snapshot, dtype: DTypeLike = np.float64, **extra: Any) -> Expected:
-    """What the reference makes of the call's inputs, which it gets in `dtype`."""
+    """Calls the op's reference on the call's inputs, converted to `dtype`."""
     reference = REFERENCES[snapshot.op]
 
     def converted(x: Any) -> Any:
@@ -57,7 +57,7 @@ def evaluate(snapshot: Snapshot, dtype: DTypeLike = np.float64, **extra: Any) ->
 def judge(
     snapshot: Snapshot, exact: Expected, rounded: Expected, zeros: Sequence[str] = ()
 ) -> list[Check]:
-    """What the call wrote against `exact`. Results that are in `rounded` take their bound from it.
+    """Compares what the call wrote with `exact`. Results in `rounded` take their bound from it.
 
     `zeros` are patterns of the "op.result" names that may be zero by structure.
     """
@@ -85,16 +85,16 @@ def judge(
     return [
         replace(
             check,
-            detail=f"{snapshot.site.origin}; {check.detail}",
+            detail=f"{snapshot.location.origin}; {check.detail}",
             void=check.void or (spoilt and not check.passed),
-            origin=snapshot.site.origin,
+            origin=snapshot.location.origin,
         )
         for check in checks
     ]
 
 
 def _split(snapshot: Snapshot, results: Mapping[str, Any]) -> dict[str, Any]:
-    """Each `Versus` as it is, and then the parts of each array."""
+    """Splits each stacked array into its parts, and leaves each `Versus` whole."""
     split: dict[str, Any] = {name: x for name, x in results.items() if isinstance(x, Versus)}
     for name, x in results.items():
         if not isinstance(x, Versus):
@@ -103,7 +103,7 @@ def _split(snapshot: Snapshot, results: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _scale(label: str, wanted: Array, expected: Mapping[str, Any], zeros: Sequence[str]) -> float:
-    """A declared zero is measured against the op's largest result, if that is not zero too."""
+    """The scale of a declared zero, which is the op's largest result. For any other it is 0."""
     if wanted.any() or not any(fnmatchcase(label, pattern) for pattern in zeros):
         return 0
     arrays = (x.expected if isinstance(x, Versus) else x for x in expected.values())

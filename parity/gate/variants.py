@@ -1,4 +1,4 @@
-"""Running a case on Hopper's kernels or on the portable ones, whichever the card would choose."""
+"""Runs a case on Hopper's kernels or on the portable ones, whatever the GPU would choose."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,8 @@ from gradgate.parity.report.results import CaseResult
 
 
 class Case(Protocol):
+    """Anything that the gate can run."""
+
     @property
     def name(self) -> str: ...
 
@@ -20,7 +22,7 @@ class Case(Protocol):
 
 
 def has_hopper(backend: str, architecture: int) -> bool:
-    """Later cards have other instructions."""
+    """Whether it runs Hopper's kernels. Later GPUs do not, since they have other instructions."""
     return backend == "emulated" or architecture == HOPPER
 
 
@@ -29,7 +31,7 @@ def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:
 
 
 def needs_hopper(name: str, runtime: Runtime, precision: Precision) -> GradgateError:
-    """Why something of Hopper's cannot run, and the remedy."""
+    """The error that says why a check of Hopper's kernels cannot run, and the remedy."""
     if precision != "fast":
         return GradgateError(f"{name} checks Hopper's kernels, which run only in fast precision.")
     return GradgateError(
@@ -40,7 +42,10 @@ def needs_hopper(name: str, runtime: Runtime, precision: Precision) -> GradgateE
 
 @contextmanager
 def forced(runtime: Runtime, hopper: bool, processors: int = 2) -> Iterator[None]:
-    """With so few processors, small tensors fill the card, and a block takes several tiles."""
+    """Makes the runtime take Hopper's kernels or the portable ones, on that many processors.
+
+    With few processors, small tensors fill the GPU, and a block takes several tiles.
+    """
     before = runtime.hopper, runtime.processors
     runtime.hopper, runtime.processors = hopper and can_run_hopper(runtime, "fast"), processors
     try:
@@ -51,6 +56,8 @@ def forced(runtime: Runtime, hopper: bool, processors: int = 2) -> Iterator[None
 
 @dataclass(frozen=True)
 class Forced:
+    """A case that runs under `forced`."""
+
     case: Case
     hopper: bool
     processors: int = 2
@@ -69,5 +76,5 @@ def is_hoppers(case: Case) -> bool:
 
 
 def applies(case: Case, runtime: Runtime, precision: Precision) -> bool:
-    """A case of Hopper's kernels has nothing to check where they do not run."""
+    """Whether the case can run here. One of Hopper's kernels needs them, and `fast`."""
     return not is_hoppers(case) or can_run_hopper(runtime, precision)

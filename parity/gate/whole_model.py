@@ -1,4 +1,4 @@
-"""A whole model's loss and gradients against the oracle's."""
+"""Compares a whole model's loss and gradients with the oracle's."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +44,7 @@ def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> 
 
 
 def value_checker(problem: Problem) -> Checker:
-    """For `strict`. The oracle runs once, however many results are then held to it."""
+    """Runs the oracle once, and returns a function that holds results in `strict` to it."""
     with rounded_products(exact):
         expected_loss, expected_logits, expected = oracle_values(problem)
     results = {"loss": np.array(expected_loss), "logits": expected_logits}
@@ -70,7 +70,7 @@ def check_directions(problem: Problem, grads: Grads) -> list[Check]:
 
 
 def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
-    """For `fast`: each gradient may turn only so much further than rounding alone turns any."""
+    """Returns the cosine check for `fast`, whose bound follows from what rounding alone does."""
 
     def worst_distance(draw: int) -> float:
         stretch = 1 + draw / 7  # moves the grid of bfloat16 values, and so redraws every error
@@ -91,7 +91,7 @@ def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:
 
 
 def micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
-    """Each with its selections, by the attention block's number."""
+    """Each micro-batch with its MoBA selections, by the attention block's number."""
     each = len(problem.selections) // len(problem.batches)
     return [
         (batch, dict(enumerate(problem.selections[index * each :][:each])))
@@ -119,7 +119,7 @@ def _widened(weights: Weights) -> Weights:
 
 
 def _zero_scales(problem: Problem, expected: Grads) -> dict[str, float]:
-    """A declared zero is measured against the largest gradient of its layer, or else of any.
+    """The scale of each declared zero: the largest gradient of its layer, or else of any.
 
     If all that is trained has none, a share of the logits' gradient is the only scale left.
     """

@@ -17,7 +17,7 @@ PATIENCE_S = 2  # no block of the gate's cases takes half as long
 
 
 def check_applies(edit: Edit) -> None:
-    """Raises if it does not. This imports nothing, so it works without a GPU."""
+    """Raises if the edit no longer applies. This imports nothing, so it works without a GPU."""
     if edit.path.suffix == ".py":
         _edited_function(edit)
     else:
@@ -26,7 +26,7 @@ def check_applies(edit: Edit) -> None:
 
 @contextmanager
 def planted(edit: Edit | None, backend: str) -> Iterator[Runtime]:
-    """A runtime of its own, so that the bug is gone afterwards."""
+    """Yields a new runtime that has the bug, and removes the bug afterwards."""
     runtime = open_runtime(backend)
     if isinstance(runtime, EmulatedRuntime):
         runtime.patience_s = PATIENCE_S

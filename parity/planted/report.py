@@ -1,4 +1,4 @@
-"""What became of the planted bugs."""
+"""Reports what became of the planted bugs, on a terminal and as JSON."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -16,18 +16,18 @@ from gradgate.gpu.runtimes import Runtime, open_runtime
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 from gradgate.parity.gate.cases import CASES
 from gradgate.parity.gate.variants import has_hopper, is_hoppers
-from gradgate.parity.planted.bug import Bug
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import check_applies
 from gradgate.parity.planted.report import PlantedReport
 from gradgate.parity.planted.trial import Outcome, Status, control, trial
+from gradgate.parity.spec.bug import Bug
 
 MOST_WORKERS = 12  # on a GPU, each has a context of its own
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def run_planted(backend: str, console: Console, names: Sequence[str] = ()) -> PlantedReport:
-    """The named bugs, or all. `backend` is auto, cuda or emulated."""
+    """Plants the named bugs, or all, and prints the report. `backend` is auto, cuda or emulated."""
     for name in names:
         if name not in BUGS:
             nearest = get_close_matches(name, BUGS, n=3, cutoff=0)
@@ -52,7 +52,7 @@ def try_bugs(
     gate: Sequence[str] = tuple(CASES),
     architecture: int = 80,
 ) -> list[Outcome]:
-    """A bug has survived once all the cases of `gate` have passed too."""
+    """Runs each bug's case. A bug has survived only if all the cases of `gate` pass too."""
     homes = {bug: home_of(bug, backend, architecture) for bug in bugs}
     outcomes = {b: outcome for b in bugs if (outcome := _without_running(b, homes[b]))}
     homes = {bug: home for bug, home in homes.items() if bug not in outcomes}
@@ -75,7 +75,7 @@ def try_bugs(
 
 
 def home_of(bug: Bug, backend: str, architecture: int) -> str:
-    """The back end that runs the bug, or nothing if it needs another card."""
+    """The back end that runs the bug, or nothing if it needs another GPU."""
     has_kernels = not is_hoppers(CASES[bug.case]) or has_hopper(backend, architecture)
     if bug.needs_gpu:
         runs = backend == "cuda" and architecture >= bug.architecture and has_kernels
@@ -103,7 +103,7 @@ def _open(backend: str, console: Console) -> Runtime:
 
 @contextmanager
 def _workers() -> Iterator[ProcessPoolExecutor]:
-    """Spawned, since CUDA does not survive a fork. Together they already fill the cores."""
+    """A pool of single-threaded workers. They are spawned, since CUDA does not survive a fork."""
     count = min(os.cpu_count() or 1, MOST_WORKERS)
     with mock.patch.dict(os.environ, ONE_THREAD):
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))

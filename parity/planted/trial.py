@@ -9,9 +9,9 @@ from gradgate.oracle.spec.config import Precision
 from gradgate.parity.gate.cases import CASES, PRECISIONS
 from gradgate.parity.gate.run import run_case
 from gradgate.parity.gate.variants import applies
-from gradgate.parity.planted.bug import Bug
 from gradgate.parity.planted.planting import planted
 from gradgate.parity.report.results import CaseResult
+from gradgate.parity.spec.bug import Bug
 
 
 class Status(StrEnum):
@@ -24,7 +24,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Outcome:
-    """`caught_by` is a case and its precisions, and `named` what the gate blamed."""
+    """What became of a bug. `caught_by` is a case and its precisions; `named` was blamed."""
 
     bug: Bug
     status: Status
@@ -35,7 +35,7 @@ class Outcome:
 
 
 def control(case: str, precision: Precision, backend: str) -> str:
-    """What is wrong with the unedited case, or nothing."""
+    """Runs a case without any bug, and returns what is wrong with it, or nothing."""
     with planted(None, backend) as runtime:
         if not applies(CASES[case], runtime, precision):
             return f"{case} does not run in {precision} on {runtime.device}."
@@ -44,7 +44,7 @@ def control(case: str, precision: Precision, backend: str) -> str:
 
 
 def trial(bug: Bug, backend: str, gate: Sequence[str]) -> Outcome:
-    """The bug's own case, whose control is the caller's to run. If it passes, all of `gate`."""
+    """Runs the bug's case, and all of `gate` if that passes. The caller runs its `control`."""
     with planted(bug.edit, backend) as runtime:
         if not all(applies(CASES[bug.case], runtime, p) for p in bug.precisions):
             return Outcome(bug, Status.ERROR, backend, detail=f"{bug.case} does not run here.")

@@ -1,5 +1,6 @@
 """The ways in which kernels commonly go wrong, but for the huge sizes of test_limits.py."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -32,9 +33,11 @@ from gradgate.parity.compare.metric import compare_all, to_bfloat16
 from gradgate.parity.gate.cases import CASES, LLAMA, LLAMA_QLORA, PRECISIONS, QWEN3, RAGGED
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.model import poison_gradients, same_step, structural_zeros
-from gradgate.parity.gate.cases.ops import WkvCase
+from gradgate.parity.gate.cases.single_ops import Replayed
+from gradgate.parity.gate.locations import flatten
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.whole_model import Problem, check_directions, check_values
+from gradgate.parity.ops.wkv import WkvCase
 from gradgate.parity.samples import (
     document_positions,
     random_batch,
@@ -46,7 +49,6 @@ from tests.gpu_.op_programs import (
     RECORDERS,
     OpProgram,
     failed,
-    flattened,
     record_again,
     run_poisoned,
 )
@@ -85,7 +87,7 @@ def run_against_the_oracle(p):
 
 
 def tensors_of(call):
-    named = flattened(call.arguments) | call.results
+    named = flatten(call.arguments) | call.results
     return {name: x for name, x in named.items() if isinstance(x, Tensor)}
 
 
@@ -93,7 +95,7 @@ def tensors_of(call):
 
 
 def test_the_strongest_decay_for_256_tokens_and_then_the_weakest(runtime, precision):
-    p, replay = CASES["wkv7-decay"].program(runtime, precision), Replay()
+    p, replay = CASES["wkv7-decay"].case.program(runtime, precision), Replay()
     replay(p)
     assert failed(replay.checks()) == []
     x = {n: runtime.download(x) for call in p.calls for n, x in tensors_of(call).items()}
@@ -131,22 +133,24 @@ def test_lengths_around_a_chunk_of_16_with_widths_of_70(guarded, rng, model, T, 
 
 @pytest.mark.parametrize("T", [1, 15, 17])
 def test_a_state_is_carried_through_a_partial_chunk(guarded, T, precision):
-    assert WkvCase("ragged", B=2, T=T, carried=True).run(guarded, precision).failures == []
+    case = WkvCase("ragged", B=2, T=T, carried=True)
+    assert Replayed(case).run(guarded, precision).failures == []
 
 
-TAKE_70 = ("head", "loss", "activation", "swiglu", "rope_table", "pad", "reduce_partials")
-HAVE_NO_WIDTH = ("nf4", "adamw")
+# Models need these at any width.
+TAKE_70 = ("matmul", "cross-entropy", "tanh", "swiglu", "rope-table", "window", "sum-strips")
 
 
-@pytest.mark.parametrize("name", [name for name in RECORDERS if name not in HAVE_NO_WIDTH])
+@pytest.mark.parametrize("name", RECORDERS)
 def test_an_op_takes_a_width_of_70_or_refuses_it(guarded, name, precision):
-    if name in TAKE_70:
-        replay = Replay()
-        OpProgram(name, guarded, precision, B=1, T=17, C=70).run(replay)
-        assert failed(replay.checks()) == []
+    try:
+        program = OpProgram(name, guarded, precision, B=1, T=17, C=70)
+    except ValueError as refusal:
+        assert name not in TAKE_70
+        assert re.search(r"width that is a multiple of \d+, not \d*0\.", str(refusal))
     else:
-        with pytest.raises(ValueError, match=r"width that is a multiple of \d+, not (70|210)\."):
-            OpProgram(name, guarded, precision, B=1, T=17, C=70)
+        program.run(replay := Replay())
+        assert failed(replay.checks()) == []
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -208,7 +212,7 @@ def test_a_view_of_a_tensor_equals_numpys_or_is_refused(runtime, precision):
             runtime.upload(tensor, other)
 
 
-# What the kernels touch an element at a time, besides integers. All else needs alignment.
+# What may lie anywhere in a model, besides integers. The kernels touch it an element at a time.
 UNALIGNED = {
     "matmul": "a b out",
     "cross_entropy": "weights",
@@ -233,16 +237,19 @@ def test_a_view_that_starts_one_element_in_matches_or_is_refused(guarded, name, 
     program.run(run_poisoned)
     for call in program.p.calls:
         taken = {}
-        for argument, x in flattened(call.arguments).items():
+        for argument, x in flatten(call.arguments).items():
             if not isinstance(x, Tensor):
                 continue
             view = guarded.zeros((x.size + 1,), x.dtype)[1:].reshape(*x.shape)
             guarded.copy(view, x)
-            if x.dtype == INT32 or argument in UNALIGNED.get(call.name, "").split():
+            try:
+                with program.variants():
+                    record_again(Program(guarded, precision), call, {argument: view})
+            except ValueError as refusal:
+                assert "aligned to 16 bytes" in str(refusal)
+                assert x.dtype != INT32 and argument not in UNALIGNED.get(call.name, "").split()
+            else:
                 taken[argument] = view
-                continue
-            with program.variants(), pytest.raises(ValueError, match="aligned to 16 bytes"):
-                record_again(Program(guarded, precision), call, {argument: view})
         if taken:
             p = Program(guarded, precision)
             with program.variants():

@@ -25,13 +25,15 @@ from gradgate.parity.compare.metric import compare, compare_all, to_bfloat16
 from gradgate.parity.gate.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.replay import Replay
-from gradgate.parity.rounded.attention import BlockwiseAttention
+from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.samples import document_positions, random_batch, random_weights, spread
-from tests.gpu_.op_programs import RECORDERS, SPAN, OpProgram, failed, run_poisoned
+from tests.gpu_.op_programs import RECORDERS, OpProgram, failed, run_poisoned
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 MANY = 65_537
+OF_LOGITS = ("matmul", "cross-entropy")
+SPAN = 32  # that of WKV's examples
 NARROW = {"width": 16, "ffn_width": 24, "layers": 1, "heads": 2, "kv_heads": 1, "head_size": 16}
 MODELS = {
     "rwkvx": replace(RAGGED, width=64, attention_blocks=1, top_k=1),
@@ -139,7 +141,7 @@ def last_row_and_that_row_alone(name, runtime, precision, B, T, C):
 
 
 @each_precision
-@pytest.mark.parametrize("name", ["head", "loss"])
+@pytest.mark.parametrize("name", OF_LOGITS)
 def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision):
     rows, V = sized(runtime, (14_136, 151_936), (3, 20_000))
     assert rows_past_two_to_the_31(151_936) == 14_136
@@ -148,14 +150,14 @@ def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision
 
 
 @each_precision
-@pytest.mark.parametrize("name", [name for name in RECORDERS if name not in ("head", "loss")])
+@pytest.mark.parametrize("name", [name for name in RECORDERS if name not in OF_LOGITS])
 def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, name, precision):
-    keeps_trace = name in ("wkv", "gated_wkv")
-    T, C = 127 if keeps_trace else 31, 64  # with shorter rows the batons would fill the card
+    keeps_trace = name in ("wkv", "gated-wkv")
+    T, C = 127 if keeps_trace else 31, 64  # with shorter rows the batons would fill the GPU
     row_size = T * C
     if keeps_trace and precision == "strict":  # all of its tensors would take over 120 GiB
         row_size = ceil_div(T, SPAN) * (N + SPAN) * N  # so only the traces get that far
-    if name == "wkv_state":  # and here the states, the batons and the traces
+    if name == "wkv-state":  # and here the states, the batons and the traces
         row_size = N * N
     B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
     got, alone = last_row_and_that_row_alone(name, runtime, precision, B, T, C)

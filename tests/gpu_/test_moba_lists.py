@@ -15,7 +15,8 @@ from gradgate.gpu.ops.attention import (
 from gradgate.gpu.ops.moba import moba_select
 from gradgate.gpu.ops.moba_lists import make_lists
 from gradgate.gpu.tensor import INT32
-from gradgate.parity.gate.cases.ops import AttentionCase
+from gradgate.parity.gate.cases.single_ops import Replayed
+from gradgate.parity.ops.attention import AttentionCase
 from gradgate.parity.samples import document_positions, spread
 from tests.gpu_.op_programs import run_poisoned
 
@@ -89,7 +90,7 @@ def test_later_choices_change_no_bit_of_earlier_gradients(runtime, rng):
 def test_heads_may_fill_several_bands_and_a_part_of_one(runtime, monkeypatch):
     monkeypatch.setattr("gradgate.gpu.ops.attention.BAND_BLOCKS", 4)
     case = AttentionCase("bands", B=1, T=130, H=3, chunk=40, top_k=1)
-    assert case.run(runtime, "fast").failures == []
+    assert Replayed(case).run(runtime, "fast").failures == []
 
 
 def test_what_the_lists_cannot_serve_is_refused(emulator):

@@ -15,8 +15,9 @@ from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.runtimes.schedule import assign_streams, dependencies
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.parity.gate.cases import QWEN3_QLORA, RAGGED
+from gradgate.parity.gate.locations import flatten
 from gradgate.parity.samples import random_weights
-from tests.gpu_.op_programs import OpProgram, flattened, record_again
+from tests.gpu_.op_programs import OpProgram, record_again
 
 
 def test_views_are_contiguous_or_refused():
@@ -58,28 +59,28 @@ def test_launchers_enforce_their_contracts(emulator):
         ("moba", "moba_select", {"top_k": 0}, "select 0 blocks"),
         ("wkv", "wkv_forward", {"span": 48}, "span among"),
         ("wkv", "wkv_backward", {"span": 16}, "shape"),  # not the trace's
-        ("gated_wkv", "gated_wkv_forward", {"v_gate": None}, "both v_first and v_gate"),
-        ("gated_wkv", "gated_wkv_forward", {"vectors": (7, 64)}, "shape"),
-        ("gated_wkv", "gated_wkv_backward", {"span": 16}, "shape"),
-        ("norm_shift", "norm_shift_forward", {"vectors": (1, 64)}, "weight and bias"),
-        ("norm_shift", "norm_shift_backward", {"stats": (16, 2)}, "shape"),
-        ("rms_norm", "rms_norm_backward", {"dweight": (32,)}, "shape"),
-        ("rope_table", "rope_table", {"N": 63}, "multiple of 2"),
+        ("gated-wkv", "gated_wkv_forward", {"v_gate": None}, "both v_first and v_gate"),
+        ("gated-wkv", "gated_wkv_forward", {"vectors": (7, 64)}, "shape"),
+        ("gated-wkv", "gated_wkv_backward", {"span": 16}, "shape"),
+        ("norm-shift", "norm_shift_forward", {"vectors": (1, 64)}, "weight and bias"),
+        ("norm-shift", "norm_shift_backward", {"stats": (16, 2)}, "shape"),
+        ("rms-norm", "rms_norm_backward", {"dweight": (32,)}, "shape"),
+        ("rope-table", "rope_table", {"N": 63}, "multiple of 2"),
         ("rotary", "rotary_forward", {"k_norm": None}, "both norms"),
         ("rotary", "rotary_backward", {"raw": None}, "needs `raw`"),
         ("rotary", "rotary_backward", {"dk_norm": None}, "each of the vectors"),
         ("swiglu", "swiglu_forward", {"gate_up": (17, 129)}, "multiple of 2"),
-        ("loss", "cross_entropy", {"logits": (17, 70)}, "padded to 70"),
-        ("loss", "cross_entropy", {"logits": (17, 65_536)}, "padded to 65536"),
-        ("loss", "cross_entropy", {"weights": (1,)}, "shape"),
+        ("cross-entropy", "cross_entropy", {"logits": (17, 70)}, "padded to 70"),
+        ("cross-entropy", "cross_entropy", {"logits": (17, 65_536)}, "padded to 65536"),
+        ("cross-entropy", "cross_entropy", {"weights": (1,)}, "shape"),
         ("nf4", "nf4_encode", {"values": (8,)}, "shape"),
         ("nf4", "nf4_decode", {"values": (8,)}, "shape"),
         ("nf4", "nf4_decode", {"out": (1, 1025)}, "whole runs of 8"),
-        ("nf4_matmul", "nf4_matmul", {"scales": (64, 2)}, "shape"),
-        ("nf4_matmul", "nf4_matmul", {"add": (16, 64)}, "shape"),
-        ("hopper_swiglu", "matmul_swiglu_forward", {"wide": None}, "both of an adapter's"),
-        ("hopper_swiglu", "matmul_swiglu_forward", {"narrow": (17, 4), "wide": (128, 4)}, "of 8"),
-        ("hopper_swiglu", "matmul_swiglu_backward", {"gate_up": (17, 64)}, "shape"),
+        ("nf4-matmul", "nf4_matmul", {"scales": (64, 2)}, "shape"),
+        ("nf4-matmul", "nf4_matmul", {"add": (16, 64)}, "shape"),
+        ("matmul-swiglu", "matmul_swiglu_forward", {"wide": None}, "both of an adapter's"),
+        ("matmul-swiglu", "matmul_swiglu_forward", {"narrow": (17, 4), "wide": (128, 4)}, "of 8"),
+        ("matmul-swiglu", "matmul_swiglu_backward", {"gate_up": (17, 64)}, "shape"),
         ("adamw", "adamw_decide", {"verdict": (1,)}, "shape"),
         ("adamw", "adamw_update", {"groups": (17, 1)}, "shape"),
         ("adamw", "adamw_update", {"rounded": None}, "rounded copy"),
@@ -89,7 +90,7 @@ def test_what_a_kernel_would_get_wrong_is_refused(emulator, name, op, changes, m
     """A call that is in order, but for `changes`. A tuple there is a tensor's new shape."""
     p = OpProgram(name, emulator, "fast", B=1, T=17, C=64).p
     call = next(call for call in p.calls if call.name == op)
-    given = flattened(call.arguments)
+    given = flatten(call.arguments)
     changes = {
         n: p.empty(*x, dtype=given[n].dtype) if isinstance(x, tuple) else x
         for n, x in changes.items()

@@ -19,10 +19,13 @@ from gradgate.parity.gate.cases import LLAMA, QWEN2, QWEN3_QLORA, RAGGED
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
-from gradgate.parity.gate.cases.ops import AttentionCase, LossCase, WkvCase
+from gradgate.parity.gate.cases.single_ops import Replayed
 from gradgate.parity.gate.locations import flatten
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.run import run_case
+from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.cross_entropy import LossCase
+from gradgate.parity.ops.wkv import WkvCase
 from gradgate.parity.report.layers import layers_of, layers_of_calls
 from gradgate.parity.report.printing import print_case
 from gradgate.parity.report.results import CaseResult
@@ -30,7 +33,7 @@ from gradgate.parity.samples import document_positions, random_batch, random_wei
 
 TINY = replace(LLAMA, width=16, ffn_width=16, head_size=16)
 RWKVX = replace(RAGGED, rwkv_blocks=1, attention_blocks=1, chunk=4, top_k=1)
-WKV = WkvCase("wkv", B=2, T=19, H=2, carried=True)
+WKV = Replayed(WkvCase("wkv", B=2, T=19, H=2, carried=True))
 
 
 @pytest.fixture
@@ -105,9 +108,9 @@ def test_a_bug_at_one_token_of_one_head(plant):
             (1, 0, 5, 9),
             "batch 1, head 0, value channel 5, key channel 9",
         ),
-        (LossCase("loss", B=2, T=3), "cross_entropy", "logits", (4, 9), "row 4, logit 9"),
+        (Replayed(LossCase("loss", B=2, T=3)), "cross_entropy", "logits", (4, 9), "row 4, logit 9"),
         (
-            AttentionCase("moba", B=2, T=17, H=2, chunk=4, top_k=1),
+            Replayed(AttentionCase("moba", B=2, T=17, H=2, chunk=4, top_k=1)),
             "moba_select",
             "out",
             (1, 12, 1, 0),

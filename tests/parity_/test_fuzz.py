@@ -17,7 +17,6 @@ from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.fuzz import search
 from gradgate.parity.fuzz.conditioning import excuse
-from gradgate.parity.fuzz.differences import check_slopes
 from gradgate.parity.fuzz.report import FuzzReport, Tally, replay_trials
 from gradgate.parity.fuzz.search import ROUNDS, Search
 from gradgate.parity.fuzz.subjects import (
@@ -28,10 +27,13 @@ from gradgate.parity.fuzz.subjects import (
     subjects_for,
 )
 from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.snapshot import is_real
 from gradgate.parity.gate.variants import can_run_hopper, forced
+from gradgate.parity.ops import REFERENCES
+from gradgate.parity.ops import SUBJECTS as OPS
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import planted
-from gradgate.parity.references import REFERENCES
+from gradgate.parity.spec.differences import check_slopes
 from tests.parity_.trials import drawn, drawn_whole, misses, simplest
 
 
@@ -54,8 +56,20 @@ def test_a_short_run_passes_and_reaches_every_subject_and_op(runtime, monkeypatc
     assert [(str(x.trial), x.result.failures) for x in report.failures] == []
     assert report.passed, str(report)
     assert all(tally.cases for tally in report.tallies.values())
-    hoppers = {"adapted_matmul", "matmul_swiglu_forward", "matmul_swiglu_backward"}
+    hoppers = {op for op, x in REFERENCES.items() if ".hopper_" in x.function.__module__}
     assert ops == set(REFERENCES) - (set() if can_run_hopper(runtime, "fast") else hoppers)
+
+
+@pytest.mark.parametrize("subject", OPS)
+def test_each_backward_reference_is_held_to_finite_differences(emulator, monkeypatch, subject):
+    op = OPS[subject]
+    monkeypatch.setattr(emulator, "load", lambda variants: None)
+    x = drawn(subject, 0).inputs
+    with forced(emulator, hopper=op.hopper == "only"):
+        calls = [call.name for p in op.programs(emulator, "fast", x) for call in p.calls]
+    checks = op.differences({n: a.astype(float) if is_real(a) else a for n, a in x.items()})
+    assert checks or not any(name.endswith("_backward") for name in calls)
+    assert [check for check in checks if not check.passed] == []
 
 
 def launched(runtime, trial, monkeypatch):

@@ -18,11 +18,11 @@ from gradgate.oracle.spec.batch import IGNORED
 from gradgate.oracle.spec.config import AdamW
 from gradgate.parity.compare import kinds
 from gradgate.parity.fuzz.configs import model_inputs
-from gradgate.parity.fuzz.dice import Dice
-from gradgate.parity.fuzz.op_subject import Uploads
 from gradgate.parity.fuzz.subjects import run_trial
 from gradgate.parity.fuzz.trial import Trial
 from gradgate.parity.samples import document_positions, spread, uniform
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Uploads
 from tests.parity_.trials import misses, simplest
 
 each_precision = pytest.mark.parametrize("precision", ["strict", "fast"])
@@ -117,7 +117,7 @@ def test_the_gate_judges_a_step_without_a_target(emulator, subject, precision):
 def test_the_gate_takes_the_oracles_own_noise_for_zero(emulator, precision):
     """All values are equal, so attention passes nothing to q and k."""
     config = replace(simplest("transformer").inputs["config"], family="qwen2")
-    inputs = model_inputs(Dice(lambda n: 0), config, 1, 5) | {"input_ids": np.zeros((1, 5), int)}
+    inputs = model_inputs(Draw(lambda n: 0), config, 1, 5) | {"input_ids": np.zeros((1, 5), int)}
     missed = misses(emulator, simplest("transformer", precision, **inputs))
     assert [name for name in missed if "attention_backward" not in name] == []
 
@@ -127,14 +127,14 @@ def test_the_rounded_oracle_has_attentions_noise_where_no_gradient_is_left(emula
     """With one token k has no gradient, and only k is adapted."""
     config = simplest("lora").inputs["config"]
     config = replace(config, lora=replace(config.lora, targets=("k",)))
-    inputs = simplest("lora").inputs | model_inputs(Dice(lambda n: 0), config, 1, 1)
+    inputs = simplest("lora").inputs | model_inputs(Draw(lambda n: 0), config, 1, 1)
     assert run_trial(emulator, Trial("lora", precision, inputs)).failures == []
 
 
 def test_the_rounded_oracle_loses_what_tells_two_tokens_apart_in_the_stream(emulator):
     """After the first norm they differ by a float32's last bits, which a token shift magnifies."""
     x = simplest("rwkv").inputs
-    x |= model_inputs(Dice(lambda n: 0), x["config"], 1, 2)
+    x |= model_inputs(Draw(lambda n: 0), x["config"], 1, 2)
     x["input_ids"] = np.array([[1, 0]])
     x["emb.weight"] *= 2.0**-30
     result = run_trial(emulator, Trial("rwkv", "strict", x))
@@ -156,7 +156,7 @@ def test_the_gate_judges_a_rotation_without_norms_or_biases(emulator):
 def equal_logits():
     """Every row of the head is the same, so the logits' gradients cancel in it."""
     x = simplest("lora").inputs
-    x |= model_inputs(Dice(lambda n: 0), replace(x["config"], vocab_size=9, tied=True), 1, 1)
+    x |= model_inputs(Draw(lambda n: 0), replace(x["config"], vocab_size=9, tied=True), 1, 1)
     (name,) = (name for name in x if name.endswith("embed_tokens.weight"))
     return Trial("lora", "strict", x | {name: np.tile(x[name][:1], (9, 1))})
 
@@ -164,7 +164,7 @@ def equal_logits():
 def target_in_a_later_document():
     """The state reaches only the first, which shares a chunk of WKV with the second."""
     config = replace(simplest("rwkv").inputs["config"], rwkv_blocks=2, train_only="state")
-    x = simplest("rwkv").inputs | model_inputs(Dice(lambda n: 0), config, 1, 8)
+    x = simplest("rwkv").inputs | model_inputs(Draw(lambda n: 0), config, 1, 8)
     x["positions"], x["targets"] = document_positions(1, 8, [[4]]), np.array([[IGNORED] * 7 + [1]])
     return Trial("rwkv-tuned", "strict", x)
 
@@ -199,7 +199,7 @@ def test_a_gradient_that_rounding_wipes_out_is_excused(emulator):
 
 def test_a_gradient_that_is_simply_lost_is_not_excused(emulator, monkeypatch):
     x = simplest("transformer").inputs
-    trial = Trial("transformer", "fast", x | model_inputs(Dice(lambda n: 0), x["config"], 1, 8))
+    trial = Trial("transformer", "fast", x | model_inputs(Draw(lambda n: 0), x["config"], 1, 8))
     assert misses(emulator, trial) == []
     read = ParameterStore.read
     monkeypatch.setattr(ParameterStore, "read", lambda *a: read(*a) | {KEYS: 0 * read(*a)[KEYS]})

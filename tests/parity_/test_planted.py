@@ -12,17 +12,17 @@ from rich.console import Console
 from gradgate.gpu.sources import KERNELS, Edit, signatures
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.gate.cases import CASES
-from gradgate.parity.gate.cases.ops import OpCase
+from gradgate.parity.gate.cases.single_ops import Replayed
 from gradgate.parity.gate.preflight import step_variants
 from gradgate.parity.gate.variants import Forced, forced
+from gradgate.parity.ops import REFERENCES
 from gradgate.parity.planted import run_planted
-from gradgate.parity.planted.bug import Kind
-from gradgate.parity.planted.catalogue import BUGS, PARTS
+from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import check_applies, planted
 from gradgate.parity.planted.report import PlantedReport
 from gradgate.parity.planted.run import home_of, try_bugs
 from gradgate.parity.planted.trial import Outcome, Status, control, trial
-from gradgate.parity.references import REFERENCES
+from gradgate.parity.spec.bug import Kind
 
 GAIN = BUGS["rope-gain"]
 
@@ -36,7 +36,7 @@ def edited(old, new, **changes):
 
 
 def test_every_edit_applies_and_names_a_case_and_an_op_or_a_check():
-    assert len(BUGS) == len({bug.edit for bug in BUGS.values()}) == sum(map(len, PARTS)) >= 60
+    assert len(BUGS) == len({bug.edit for bug in BUGS.values()}) >= 286
     for bug in BUGS.values():
         check_applies(bug.edit)
         assert bug.case in CASES, bug.name
@@ -72,7 +72,7 @@ def test_on_an_h200_each_case_launches_the_kernel_that_its_bugs_edit(emulator, m
         if isinstance(case, Forced):
             with forced(emulator, case.hopper, case.processors):
                 return launched.__wrapped__(case.case, precision)
-        return case.program(emulator, precision).variants
+        return {v for p in case.case.programs(emulator, precision) for v in p.variants}
 
     checked = 0
     for bug in BUGS.values():
@@ -81,7 +81,7 @@ def test_on_an_h200_each_case_launches_the_kernel_that_its_bugs_edit(emulator, m
             continue
         for precision in bug.precisions:
             with forced(emulator, hopper=True, processors=132):
-                if isinstance(getattr(case, "case", case), OpCase):
+                if isinstance(case.case if isinstance(case, Forced) else case, Replayed):
                     variants = launched(case, precision)
                 elif not (variants := step_variants(emulator, case, precision)):
                     continue
@@ -122,12 +122,12 @@ def test_only_a_failure_that_names_the_right_op_is_a_catch():
         (replace(GAIN, op="", check="rope_table.out"), Status.MISNAMED, "Expected no op"),
         (replace(GAIN, check="graph loss"), Status.MISNAMED, "Expected graph loss"),
         (replace(GAIN, only="cosine"), Status.MISNAMED, "Expected only cosine"),
-        (edited("gain * tan", "tan"), Status.ERROR, "stands 0 times"),
+        (edited("gain / sin", "sin"), Status.ERROR, "stands 0 times"),
         (edited("gain * ", ""), Status.ERROR, "stands 2 times"),
         (edited("gain * sin", "gain * sine"), Status.ERROR, "did not compile"),
         (edited("i < pairs", "i <= pairs"), Status.ERROR, "never runs on a GPU"),
         (replace(GAIN, edit=Edit("ops/pad.py", "= 256", "= 32")), Status.ERROR, "0 functions"),
-        (edited("gain * tan", "tan", needs_gpu=True), Status.ERROR, "stands 0 times"),
+        (edited("gain / sin", "sin", needs_gpu=True), Status.ERROR, "stands 0 times"),
         (replace(GAIN, needs_gpu=True), Status.NEEDS_GPU, ""),
     ]
     outcomes = try_bugs([bug for bug, _, _ in expected], "emulated", console(), ["rope-far"])

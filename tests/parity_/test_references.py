@@ -1,5 +1,6 @@
 """Where the references stand, and that the restated ops, the selection check and sampling hold."""
 
+import re
 from importlib import import_module
 
 import numpy as np
@@ -10,10 +11,10 @@ from gradgate.oracle.ops import attention, moba, wkv
 from gradgate.oracle.rounding import exact
 from gradgate.parity.compare import sampling
 from gradgate.parity.compare.metric import compare
-from gradgate.parity.references import REFERENCES
-from gradgate.parity.references.moba import moba_select
-from gradgate.parity.rounded.attention import BlockwiseAttention
-from gradgate.parity.rounded.wkv import ChunkedWkv
+from gradgate.parity.ops import REFERENCES, by_name
+from gradgate.parity.ops.attention_rounded import BlockwiseAttention
+from gradgate.parity.ops.moba import moba_select
+from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.samples import document_positions
 
 
@@ -30,6 +31,20 @@ def test_an_ops_launcher_kernel_and_reference_stand_in_files_of_one_name(op):
         == f"gradgate.gpu.ops.{file}"
     )
     assert (KERNELS / f"{file}.cu").exists() or op == "matmul"  # which is cuBLASLt's
+
+
+@pytest.mark.parametrize(
+    "file", sorted((KERNELS.parent / "ops").glob("[a-z]*.py")), ids=lambda f: f.stem
+)
+def test_every_op_has_a_reference_and_a_subject(file):
+    launchers = re.findall(r"^@op\ndef (\w+)", file.read_text(), re.MULTILINE)
+    assert set(launchers) <= REFERENCES.keys()
+    assert not launchers or import_module(f"gradgate.parity.ops.{file.stem}").SUBJECTS
+
+
+def test_a_name_cannot_be_used_twice():
+    with pytest.raises(ValueError, match="'nf4'"):
+        by_name([("nf4", object()), ("nf4", object())])
 
 
 @pytest.mark.parametrize("span", [None, 32, 64])

@@ -3,22 +3,24 @@
 import random
 
 from gradgate.parity.compare import kinds
-from gradgate.parity.fuzz.dice import Dice
 from gradgate.parity.fuzz.subjects import SUBJECTS, draw_trial, run_trial
 from gradgate.parity.fuzz.trial import Trial
+from gradgate.parity.spec.strategies import Draw
 
 
 def simplest(subject, precision="strict", **changes):
-    return Trial(subject, precision, {**SUBJECTS[subject].draw(Dice(lambda n: 0)), **changes})
+    return Trial(subject, precision, {**SUBJECTS[subject].strategy(Draw(lambda n: 0)), **changes})
 
 
 def drawn(subject, seed, precision="strict"):
-    return Trial(subject, precision, SUBJECTS[subject].draw(Dice(random.Random(seed).randrange)))
+    return Trial(
+        subject, precision, SUBJECTS[subject].strategy(Draw(random.Random(seed).randrange))
+    )
 
 
 def drawn_whole(subject, seed, **options):
     """With its precision and its variants."""
-    return draw_trial(subject, Dice(random.Random(seed).randrange), **options)
+    return draw_trial(subject, Draw(random.Random(seed).randrange), **options)
 
 
 def misses(runtime, trial):

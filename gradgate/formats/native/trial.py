@@ -1,4 +1,4 @@
-"""A fuzzed case as one HDF5 file, specified in docs/formats.md."""
+"""Writes and reads a fuzzed case as one HDF5 file, as specified in docs/formats.md."""
 
 import json
 from pathlib import Path

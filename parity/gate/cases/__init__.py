@@ -1,291 +1,36 @@
-"""The cases that the gate always runs."""
+"""The cases that the gate always runs: whole models, and those that each op's file declares."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from gradgate.gpu.ops.attention import Heads
-from gradgate.oracle.spec.config import LowRank, ModelConfig, Precision, RwkvConfig
-from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora
-from gradgate.oracle.spec.nf4 import StoredWeights
-from gradgate.oracle.spec.parameters import parameter_count, trainable_table
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
-from gradgate.parity.compare import bounds
-from gradgate.parity.gate.cases.adamw import AdamWCase
-from gradgate.parity.gate.cases.decode import DecodeCase
-from gradgate.parity.gate.cases.large import LargeCase
-from gradgate.parity.gate.cases.model import ModelCase
-from gradgate.parity.gate.cases.nf4 import Nf4Case
-from gradgate.parity.gate.cases.ops import AttentionCase, LossCase, WkvCase
-from gradgate.parity.gate.cases.products import FoldedCase, LoraCase, PackedCase, ProductCase
-from gradgate.parity.gate.cases.seams import SeamCase
-from gradgate.parity.gate.cases.tokens import (
-    FarRopeCase,
-    GatesCase,
-    NormCase,
-    SkewedCase,
-    WideCase,
-    WindowCase,
+from gradgate.oracle.spec.config import Precision
+from gradgate.parity import ops
+from gradgate.parity.gate.cases.single_ops import gate_case
+from gradgate.parity.gate.cases.whole_models import (
+    LLAMA,
+    LLAMA_QLORA,
+    MODEL_CASES,
+    PACKED,
+    QWEN2,
+    QWEN3,
+    QWEN3_LORA,
+    QWEN3_QLORA,
+    RAGGED,
+    RWKV7,
+    RWKV_LORA,
+    SMALL,
+    case_for_model,
 )
-from gradgate.parity.gate.variants import Case, Forced
+
+__all__ = [
+    "CASES", "LLAMA", "LLAMA_QLORA", "PACKED", "PRECISIONS", "QWEN2", "QWEN3", "QWEN3_LORA",
+    "QWEN3_QLORA", "RAGGED", "RWKV7", "RWKV_LORA", "SMALL", "case_for_model", "gated_precisions",
+]  # fmt: skip
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 
-# Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
-LARGEST_WHOLE_MODEL = 50_000_000
-
-DENSE = RwkvConfig(
-    vocab_size=64,
-    width=128,
-    ffn_width=256,
-    low_rank=LowRank(32, 32, 32, 32),
-    rwkv_blocks=3,
-    attention_blocks=1,
-    chunk=4,
-)
-
-# No size is a multiple of a tile, and no two are equal.
-RAGGED = RwkvConfig(
-    vocab_size=75,
-    width=128,
-    ffn_width=70,
-    low_rank=LowRank(w=24, a=9, v=12, g=40),
-    rwkv_blocks=2,
-    attention_blocks=2,
-    chunk=12,
-    top_k=2,
-)
-
-SMALL = replace(RAGGED, width=64, attention_blocks=1, chunk=4, top_k=1)
-
-RWKV7 = replace(SMALL, attention_blocks=0)
-RWKV_LORA = Lora(rank=8, alpha=4, targets=tuple(RWKV_PROJECTIONS))
-
-# Each family has another kind of RoPE, short enough in its lengths that all its bands are in use.
-LLAMA = TransformerConfig(
-    family="llama",
-    vocab_size=75,
-    width=72,
-    ffn_width=70,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_size=64,
-    norm_eps=1e-2,  # large enough to be missed
-    rope=Rope(500_000, "llama3", factor=8, original_length=48, many_turns=4),
-    tied=True,
-)
-QWEN2 = replace(
-    LLAMA,
-    family="qwen2",
-    width=264,  # a row spans two warps
-    ffn_width=88,
-    heads=3,
-    kv_heads=1,
-    rope=Rope(kind="linear", factor=3),
-    tied=False,
-)
-QWEN3 = replace(
-    LLAMA,
-    family="qwen3",
-    head_size=128,
-    rope=Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14),
-)
-QWEN3_LORA = replace(QWEN3, heads=2, kv_heads=1, rope=Rope(1e6), tied=False, lora=Lora(4, 8))
-QWEN3_QLORA = replace(QWEN3_LORA, tied=True, lora=Lora(), quantize="nf4-double")
-LLAMA_QLORA = replace(
-    LLAMA,
-    head_size=32,
-    lora=Lora(rank=3, alpha=2, targets=("q", "v", "up"), rank_stabilized=True),
-    quantize="nf4",
-    unquantized=("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"),
-)
-
-# Its rows are whole blocks of NF4, so that products read them as 4 bits.
-PACKED = replace(QWEN3_QLORA, width=64, ffn_width=128, layers=1, head_size=64, lora=Lora(8, 4))
-
-# Documents start inside a chunk, twice within one, on a chunk's edge and at the last token.
-DOCUMENTS = ((21, 23, 32), (64, 138))
-
-LONG = ((), (21, 150, 192))
-
-SHARP = AttentionCase("attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8)
-GROUPED = replace(SHARP, name="attention-grouped", B=2, H=6, sharpness=4, heads=Heads(128, 3))
-FOLDED = FoldedCase("hopper-products", B=1, T=259, rank=72)
-
-_CASES: list[Case] = [
-    ModelCase("rwkvx-dense", DENSE, B=1, T=16),
-    ModelCase("rwkvx-sparse", replace(DENSE, top_k=1), B=1, T=16),
-    ModelCase("rwkvx-masked", DENSE, B=1, T=16, ignored=0.4, micro_batches=2, l2wrap=True),
-    ModelCase(
-        "rwkvx-ragged",
-        RAGGED,
-        B=3,
-        T=139,
-        documents=DOCUMENTS,
-        logits_per_slice=12_000,
-        rest_calls=0,
-    ),
-    # This and qwen2-small are the least models that most planted bugs need.
-    ModelCase("rwkvx-small", SMALL, B=1, T=18, documents=((5,),)),
-    ModelCase("rwkvx-lean", replace(SMALL, rwkv_blocks=3), B=1, T=9, recompute=True, rest_calls=0),
-    ModelCase("rwkvx-one-token", replace(DENSE, rwkv_blocks=2), B=2, T=1),
-    ModelCase(
-        "rwkv7-wide",  # a row spans several warps, the last of them half empty
-        replace(RAGGED, vocab_size=1100, width=320, attention_blocks=0),
-        B=1,
-        T=17,
-    ),
-    ModelCase("rwkvx-lora", replace(SMALL, lora=RWKV_LORA), B=2, T=9, ignored=0.5, micro_batches=2),
-    ModelCase(
-        "rwkvx-qlora",
-        replace(SMALL, lora=Lora(3, 2, ("r", "v", "down")), quantize="nf4-double"),
-        B=1,
-        T=9,
-        recompute=True,
-        rest_calls=0,
-    ),
-    ModelCase("rwkvx-attention-only", replace(RAGGED, width=64, train_only="attention"), B=1, T=9),
-    ModelCase(
-        "rwkv7-state",
-        replace(RWKV7, width=128, train_only="state"),
-        B=2,
-        T=9,
-        documents=((6,),),
-        micro_batches=2,
-    ),
-    # Documents start on a segment's edge and inside one.
-    ModelCase(
-        "rwkv7-segments", replace(RWKV7, segment=7), B=2, T=19, documents=((7,), (10,)), l2wrap=True
-    ),
-    ModelCase(
-        "rwkv7-state-segments",
-        replace(RWKV7, segment=5, train_only="state", quantize="nf4"),
-        B=2,
-        T=10,
-        micro_batches=2,
-        recompute=True,
-        rest_calls=0,
-    ),
-    ModelCase("llama", LLAMA, B=2, T=37, micro_batches=2, logits_per_slice=3000),
-    ModelCase("qwen2", QWEN2, B=2, T=35, documents=((21, 23),), ignored=0.6, micro_batches=2),
-    ModelCase(
-        "qwen2-small",
-        replace(QWEN2, width=72, layers=1, tied=True),
-        B=1,
-        T=19,
-        micro_batches=2,
-        l2wrap=True,
-        logits_per_slice=1000,
-    ),
-    ModelCase("qwen3", QWEN3, B=1, T=75, documents=((9,),), micro_batches=2, rest_calls=0),
-    ModelCase("qwen2-lora", replace(QWEN2, lora=Lora(5, 8)), B=1, T=19, recompute=True),
-    ModelCase("qwen3-lora", QWEN3_LORA, B=2, T=35, ignored=0.6, micro_batches=2),
-    ModelCase("qwen3-qlora", QWEN3_QLORA, B=1, T=67, ignored=0.6, recompute=True, rest_calls=0),
-    ModelCase("llama-qlora", LLAMA_QLORA, B=3, T=17),
-    # Rows of a tied head in slices, and of one that is not tied, with more than 8 tokens.
-    ModelCase(
-        "llama-token-rows",
-        replace(
-            LLAMA,
-            layers=1,
-            head_size=32,
-            lora=Lora(4, 8, ("q", "v"), tokens=(74, 2, 3), token_lr_scale=3),
-        ),
-        B=1,
-        T=37,
-        micro_batches=2,
-        logits_per_slice=1500,
-    ),
-    ModelCase(
-        "rwkv7-token-rows",
-        replace(RWKV7, lora=Lora(3, 2, ("v",), tokens=tuple(range(74, 0, -9)))),
-        B=2,
-        T=15,
-        ignored=0.5,
-        micro_batches=2,
-        rest_calls=0,
-    ),
-    ModelCase("qwen3-packed", PACKED, B=1, T=19, rest_calls=0),
-    Forced(
-        ModelCase("hopper-lora", replace(PACKED, quantize=None), B=1, T=19, recompute=True),
-        hopper=True,
-    ),
-    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
-    WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
-    WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
-    # Its tokens erase along nearly one direction, so each depends on its whole chunk.
-    WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
-    WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
-    Forced(SHARP, hopper=False),
-    Forced(GROUPED, hopper=False),
-    Forced(replace(SHARP, name="hopper-attention-sharp", B=2, T=267, H=1), hopper=True),
-    Forced(
-        replace(
-            GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()
-        ),
-        hopper=True,
-    ),
-    # Three jobs to a head, and more sheets than the ring has slots.
-    Forced(
-        replace(GROUPED, name="hopper-attention", T=333, H=2, heads=Heads(128, 2), documents=LONG),
-        hopper=True,
-        processors=3,
-    ),
-    AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
-    AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
-    # Many short lists, and more choices than one warp sorts.
-    AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
-    NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
-    NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # strips of 3 to 11 rows
-    GatesCase("gates-extreme", B=1, T=7, H=3, extreme=True),
-    # The spans of cards with less shared memory, across documents.
-    GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
-    SeamCase("seams", B=3, T=75, H=2, documents=((21, 75),)),
-    WideCase("rows-wide", B=1, T=5, H=18),
-    SkewedCase("tokens-skewed", B=1, T=4139, V=1500),
-    WindowCase("windows", B=1, T=37),
-    FarRopeCase("rope-far", B=1, T=5, rope=replace(QWEN3.rope, truncate=False), first=2**17),
-    LossCase("loss-l2wrap", B=2, T=5, V=20_011),
-    LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
-    ProductCase("products", B=2, T=259, inputs=290, outputs=261),
-    Forced(replace(FOLDED, swiglu=False), hopper=True, processors=4),
-    Forced(replace(FOLDED, name="hopper-swiglu", sums=False), hopper=True, processors=4),
-    # More rows than a band of clusters has.
-    Forced(
-        FoldedCase("hopper-products-tall", B=1, T=2051, C=8, F=8, rank=0), hopper=True, processors=4
-    ),
-    Forced(PackedCase("nf4-products", B=1, T=133, inputs=320), hopper=False, processors=4),
-    Forced(
-        PackedCase("hopper-nf4-products", B=1, T=133, inputs=320, outputs=264),
-        hopper=True,
-        processors=3,
-    ),
-    Forced(LoraCase("lora-backward", B=1, T=149), hopper=False, processors=6),
-    Nf4Case("nf4", (87, 200)),  # the last block and the last nest are partial
-    AdamWCase("adamw", RAGGED),
-    AdamWCase(
-        "adamw-gentle",  # too short to be clipped, and an ε that counts
-        replace(LLAMA, layers=1),
-        deviation=1e-3,
-        adamw=replace(bounds.ADAMW_SETTINGS, eps=1e-4),
-        refusals=True,
-    ),
-]
-CASES = {case.name: case for case in _CASES}
+CASES = ops.by_name((case.name, case) for case in [*MODEL_CASES, *map(gate_case, ops.CASES)])
 
 
 def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
-    """`fast` passes only if `strict` does, so asking for it runs both."""
+    """The precisions to run. `fast` passes only if `strict` does, so asking for it runs both."""
     return PRECISIONS if "fast" in asked else asked
-
-
-def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
-    """A user's model. If none of it is trainable, it gets a random adapter."""
-    T = 43
-    if isinstance(config, RwkvConfig):
-        T += config.chunk * (config.top_k + 1) if config.attention_blocks and config.top_k else 0
-    if not trainable_table(config):
-        config = replace(config, lora=Lora(targets=tuple(config.projections)))
-    if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
-        return LargeCase("model", config, B=1, T=T, weights=weights)
-    return ModelCase("model", config, B=2, T=T, weights=weights)

@@ -1,4 +1,4 @@
-"""The device's clipping and AdamW against the oracle's."""
+"""Compares the device's clipping and AdamW with the oracle's."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ def check_update(
     adamw: AdamW,
     updated: Weights,
 ) -> list[Check]:
-    """`updated` against the oracle's update. The bound is absolute for weights up to 1."""
+    """Compares `updated` with the oracle's update. The bound is absolute for weights up to 1."""
     clip = oracle.clip_factor(oracle.global_norm(grads.values()), adamw.max_grad_norm)
     expected = {}
     for name, p in trainable_table(config).items():

@@ -22,7 +22,7 @@ from gradgate.parity.report.results import CaseResult
 
 @dataclass(frozen=True)
 class DecodeCase:
-    """The oracle sees the whole row at once. `pieces` are the numbers of tokens fed."""
+    """Feeds a row in `pieces` of that many tokens. The oracle sees the whole row at once."""
 
     name: str
     config: TransformerConfig

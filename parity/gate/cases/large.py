@@ -29,8 +29,9 @@ TAIL = 4096  # elements of each gradient in which the graph is compared with the
 
 @dataclass(frozen=True)
 class LargeCase:
-    """Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
+    """A sampled check of one step of a large model.
 
+    Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
     With `picks`, a batch of whose rows the head takes only some is checked as well. So is each
     of the `other_shapes` that takes a kernel which none before it did.
     """
@@ -52,7 +53,7 @@ class LargeCase:
     def prepare(
         self, runtime: Runtime, precision: Precision, seed: int = 0
     ) -> tuple[KernelEngine, Callable[[AdamW], float]]:
-        """The engine, its loading already inspected, and a function that steps -> the loss."""
+        """Returns the engine, its loading checked, and a function that steps and gives the loss."""
         rng, config = np.random.default_rng(seed), self.config
         weights = samples.CaseWeights(rng, config, self.weights)
         zeros = structural_zeros(segment_starts(config, self.T).step)
@@ -110,7 +111,7 @@ class LargeCase:
     def dry_programs(
         self, runtime: Runtime, precision: Precision, shapes: Sequence[tuple[int, int]]
     ) -> list[Program]:
-        """What the gradients of such batches launch. It takes no memory and times no product."""
+        """The programs for batches of these shapes, recorded without memory or autotuning."""
         if not shapes:
             return []
         dry, weights = DryRuntime(runtime, workspaces=False), no_weights(self.config)
@@ -124,10 +125,10 @@ class LargeCase:
         return samples.with_trained_tokens(batch, self.config)
 
     def _partly_trained(self) -> Batch | None:
-        """It fills the head's largest bucket short of all rows, so no slice is only filler."""
+        """A batch whose targets nearly fill the head's largest bucket, so no slice is padding."""
         rng, starts = np.random.default_rng(0), segment_starts(self.config, self.T)
         ignored = np.zeros((self.B, starts.step), bool)  # alike in each segment
-        free = np.flatnonzero(ignored | ~samples.at_seams(self.config, self.T)[: starts.step])
+        free = np.flatnonzero(ignored | ~samples.starts_segment(self.config, self.T)[: starts.step])
         count = ignored.size - largest_bucket(ignored.size) + 1
         if count > free.size:
             return None

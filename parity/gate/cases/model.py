@@ -80,8 +80,9 @@ class Taken(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelCase:
-    """Weights are random, except for those in `weights`. `documents` are starts within rows.
+    """A whole model that is small enough for the oracle.
 
+    Weights are random, except for those in `weights`. `documents` are starts within rows.
     With `rest_calls` 0, memory is reused as promptly as in a large model.
     """
 
@@ -155,7 +156,10 @@ class ModelCase:
 
     def _batches(self, rng: np.random.Generator) -> list[Batch]:
         positions = samples.document_positions(self.B, self.T, self.documents)
-        V, kept = self.config.vocab_size, samples.at_seams(self.config, self.T) & (self.ignored < 1)
+        V, kept = (
+            self.config.vocab_size,
+            samples.starts_segment(self.config, self.T) & (self.ignored < 1),
+        )
         ignored = np.where(kept, 0, self.ignored)
         drawn = [
             samples.random_batch(rng, V, positions, ignored) for _ in range(self.micro_batches)
@@ -182,14 +186,14 @@ class ModelCase:
     def _l2wrap_alone(
         self, engine: KernelEngine, weights: Weights, rng: np.random.Generator
     ) -> list[Check]:
-        """Beside the loss's gradient it is below the bound, so here no target is trained."""
+        """Checks L2Wrap in a step without targets, since beside the loss it is below the bound."""
         batches = replace(self, ignored=1)._batches(rng)
         taken = self._take(engine, Step(batches, bounds.ADAMW_SETTINGS))
         return check_gradients(Problem(self.config, weights, batches, True, (), ()), taken.grads)
 
 
 def _half_quantized(config: ModelConfig, weights: StoredWeights) -> StoredWeights:
-    """Every other 4-bit matrix arrives as one, as from a file. The kernels quantise the rest."""
+    """Quantises every other 4-bit matrix, as a file would hold it. The kernels do the rest."""
     double = config.quantize == "nf4-double"
     chosen = [name for name, p in parameter_table(config).items() if p.quantized][1::2]
     return {
@@ -204,6 +208,6 @@ def poison_gradients(engine: KernelEngine) -> None:
 
 
 def same_step(replayed: Mapping[str, Array], checked: Mapping[str, Array]) -> list[Check]:
-    """A graph replay against the checked step. They must be equal."""
+    """Checks that a graph replay equals the step that was run op by op."""
     scales = {name: LEAST_SCALE for name, x in checked.items() if not x.any()}
     return compare_all(replayed, checked, bounds.GRAPH, scales)

@@ -1,0 +1,210 @@
+"""The small models that the gate checks whole, and the case for a user's own model."""
+
+from dataclasses import replace
+
+from gradgate.oracle.spec.config import LowRank, ModelConfig, RwkvConfig
+from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora
+from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.parameters import parameter_count, trainable_table
+from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.parity.compare import bounds
+from gradgate.parity.gate.cases.adamw import AdamWCase
+from gradgate.parity.gate.cases.decode import DecodeCase
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.variants import Case, Forced
+from gradgate.parity.samples import DOCUMENTS
+
+# Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
+LARGEST_WHOLE_MODEL = 50_000_000
+
+DENSE = RwkvConfig(
+    vocab_size=64,
+    width=128,
+    ffn_width=256,
+    low_rank=LowRank(32, 32, 32, 32),
+    rwkv_blocks=3,
+    attention_blocks=1,
+    chunk=4,
+)
+
+# No size is a multiple of a tile, and no two are equal.
+RAGGED = RwkvConfig(
+    vocab_size=75,
+    width=128,
+    ffn_width=70,
+    low_rank=LowRank(w=24, a=9, v=12, g=40),
+    rwkv_blocks=2,
+    attention_blocks=2,
+    chunk=12,
+    top_k=2,
+)
+
+SMALL = replace(RAGGED, width=64, attention_blocks=1, chunk=4, top_k=1)
+
+RWKV7 = replace(SMALL, attention_blocks=0)
+RWKV_LORA = Lora(rank=8, alpha=4, targets=tuple(RWKV_PROJECTIONS))
+
+# Each family has another kind of RoPE, short enough in its lengths that all its bands are in use.
+LLAMA = TransformerConfig(
+    family="llama",
+    vocab_size=75,
+    width=72,
+    ffn_width=70,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    norm_eps=1e-2,  # large enough to be missed
+    rope=Rope(500_000, "llama3", factor=8, original_length=48, many_turns=4),
+    tied=True,
+)
+QWEN2 = replace(
+    LLAMA,
+    family="qwen2",
+    width=264,  # a row spans two warps
+    ffn_width=88,
+    heads=3,
+    kv_heads=1,
+    rope=Rope(kind="linear", factor=3),
+    tied=False,
+)
+QWEN3 = replace(
+    LLAMA,
+    family="qwen3",
+    head_size=128,
+    rope=Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14),
+)
+QWEN3_LORA = replace(QWEN3, heads=2, kv_heads=1, rope=Rope(1e6), tied=False, lora=Lora(4, 8))
+QWEN3_QLORA = replace(QWEN3_LORA, tied=True, lora=Lora(), quantize="nf4-double")
+LLAMA_QLORA = replace(
+    LLAMA,
+    head_size=32,
+    lora=Lora(rank=3, alpha=2, targets=("q", "v", "up"), rank_stabilized=True),
+    quantize="nf4",
+    unquantized=("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.down_proj"),
+)
+
+# Its rows are whole blocks of NF4, so that matmuls read them as 4 bits.
+PACKED = replace(QWEN3_QLORA, width=64, ffn_width=128, layers=1, head_size=64, lora=Lora(8, 4))
+
+MODEL_CASES: list[Case] = [
+    ModelCase("rwkvx-dense", DENSE, B=1, T=16),
+    ModelCase("rwkvx-sparse", replace(DENSE, top_k=1), B=1, T=16),
+    ModelCase("rwkvx-masked", DENSE, B=1, T=16, ignored=0.4, micro_batches=2, l2wrap=True),
+    ModelCase(
+        "rwkvx-ragged",
+        RAGGED,
+        B=3,
+        T=139,
+        documents=DOCUMENTS,
+        logits_per_slice=12_000,
+        rest_calls=0,
+    ),
+    # This and qwen2-small are the least models that most planted bugs need.
+    ModelCase("rwkvx-small", SMALL, B=1, T=18, documents=((5,),)),
+    ModelCase("rwkvx-lean", replace(SMALL, rwkv_blocks=3), B=1, T=9, recompute=True, rest_calls=0),
+    ModelCase("rwkvx-one-token", replace(DENSE, rwkv_blocks=2), B=2, T=1),
+    ModelCase(
+        "rwkv7-wide",  # a row spans several warps, the last of them half empty
+        replace(RAGGED, vocab_size=1100, width=320, attention_blocks=0),
+        B=1,
+        T=17,
+    ),
+    ModelCase("rwkvx-lora", replace(SMALL, lora=RWKV_LORA), B=2, T=9, ignored=0.5, micro_batches=2),
+    ModelCase(
+        "rwkvx-qlora",
+        replace(SMALL, lora=Lora(3, 2, ("r", "v", "down")), quantize="nf4-double"),
+        B=1,
+        T=9,
+        recompute=True,
+        rest_calls=0,
+    ),
+    ModelCase("rwkvx-attention-only", replace(RAGGED, width=64, train_only="attention"), B=1, T=9),
+    ModelCase(
+        "rwkv7-state",
+        replace(RWKV7, width=128, train_only="state"),
+        B=2,
+        T=9,
+        documents=((6,),),
+        micro_batches=2,
+    ),
+    # Documents start on a segment's edge and inside one.
+    ModelCase(
+        "rwkv7-segments", replace(RWKV7, segment=7), B=2, T=19, documents=((7,), (10,)), l2wrap=True
+    ),
+    ModelCase(
+        "rwkv7-state-segments",
+        replace(RWKV7, segment=5, train_only="state", quantize="nf4"),
+        B=2,
+        T=10,
+        micro_batches=2,
+        recompute=True,
+        rest_calls=0,
+    ),
+    ModelCase("llama", LLAMA, B=2, T=37, micro_batches=2, logits_per_slice=3000),
+    ModelCase("qwen2", QWEN2, B=2, T=35, documents=((21, 23),), ignored=0.6, micro_batches=2),
+    ModelCase(
+        "qwen2-small",
+        replace(QWEN2, width=72, layers=1, tied=True),
+        B=1,
+        T=19,
+        micro_batches=2,
+        l2wrap=True,
+        logits_per_slice=1000,
+    ),
+    ModelCase("qwen3", QWEN3, B=1, T=75, documents=((9,),), micro_batches=2, rest_calls=0),
+    ModelCase("qwen2-lora", replace(QWEN2, lora=Lora(5, 8)), B=1, T=19, recompute=True),
+    ModelCase("qwen3-lora", QWEN3_LORA, B=2, T=35, ignored=0.6, micro_batches=2),
+    ModelCase("qwen3-qlora", QWEN3_QLORA, B=1, T=67, ignored=0.6, recompute=True, rest_calls=0),
+    ModelCase("llama-qlora", LLAMA_QLORA, B=3, T=17),
+    # Rows of a tied head in slices, and of one that is not tied, with more than 8 tokens.
+    ModelCase(
+        "llama-token-rows",
+        replace(
+            LLAMA,
+            layers=1,
+            head_size=32,
+            lora=Lora(4, 8, ("q", "v"), tokens=(74, 2, 3), token_lr_scale=3),
+        ),
+        B=1,
+        T=37,
+        micro_batches=2,
+        logits_per_slice=1500,
+    ),
+    ModelCase(
+        "rwkv7-token-rows",
+        replace(RWKV7, lora=Lora(3, 2, ("v",), tokens=tuple(range(74, 0, -9)))),
+        B=2,
+        T=15,
+        ignored=0.5,
+        micro_batches=2,
+        rest_calls=0,
+    ),
+    ModelCase("qwen3-packed", PACKED, B=1, T=19, rest_calls=0),
+    Forced(
+        ModelCase("hopper-lora", replace(PACKED, quantize=None), B=1, T=19, recompute=True),
+        hopper=True,
+    ),
+    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
+    AdamWCase("adamw", RAGGED),
+    AdamWCase(
+        "adamw-gentle",  # too short to be clipped, and an ε that counts
+        replace(LLAMA, layers=1),
+        deviation=1e-3,
+        adamw=replace(bounds.ADAMW_SETTINGS, eps=1e-4),
+        refusals=True,
+    ),
+]
+
+
+def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
+    """The case for a user's model. If none of it is trainable, it gets a random adapter."""
+    T = 43
+    if isinstance(config, RwkvConfig):
+        T += config.chunk * (config.top_k + 1) if config.attention_blocks and config.top_k else 0
+    if not trainable_table(config):
+        config = replace(config, lora=Lora(targets=tuple(config.projections)))
+    if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
+        return LargeCase("model", config, B=1, T=T, weights=weights)
+    return ModelCase("model", config, B=2, T=T, weights=weights)

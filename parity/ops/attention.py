@@ -1,0 +1,188 @@
+"""Checks of attention, dense or over the blocks that MoBA selected."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import attention as gpu
+from gradgate.gpu.ops.attention import HEAD_SIZES, PANEL, RWKV_HEADS, Heads, Pattern
+from gradgate.gpu.ops.moba import attention_pattern, moba_select
+from gradgate.gpu.ops.spans import CHUNK
+from gradgate.gpu.tensor import Tensor
+from gradgate.oracle.ops import attention, moba
+from gradgate.oracle.rounding import Rounding, exact
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.ops.attention_rounded import BlockwiseAttention
+from gradgate.parity.samples import DOCUMENTS, spread
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+
+# Beyond this, T x T masks are too large, and the blockwise form without rounding is the truth.
+LONGEST_DENSE = 2048
+
+AXES = {"positions": "B _", "selected": "B _ H _", "qkv": "BT 3HN", "*": "BT HN"}
+
+AXIS_NAMES = {"*": ("tokens", "heads")}
+
+
+@reference(AXES, internal=("log_total", "queries", "firsts", "starts", "places"))
+def attention_forward(
+    qkv: Array,
+    positions: Array,
+    selected: Array | None,
+    chunk: int,
+    N: int,
+    group: int,
+    rounding: Rounding | None = None,
+) -> Expected:
+    q, k, v = split_qkv(qkv, positions, N, group)
+    if rounding or positions.shape[1] > LONGEST_DENSE:
+        y = BlockwiseAttention(q, k, v, positions, selected, chunk, rounding or exact).forward()
+    else:
+        y, _ = attention.attention_forward(q, k, v, _visible(positions, selected, chunk))
+    return {"y": y.reshape(positions.size, -1)}
+
+
+@reference(AXES | {"out": "BT 3HN"})
+def attention_backward(
+    dy: Array,
+    qkv: Array,
+    positions: Array,
+    selected: Array | None,
+    chunk: int,
+    N: int,
+    group: int,
+    rounding: Rounding | None = None,
+) -> Expected:
+    q, k, v = split_qkv(qkv, positions, N, group)
+    dy = dy.reshape(q.shape)
+    if rounding or positions.shape[1] > LONGEST_DENSE:
+        blockwise = BlockwiseAttention(q, k, v, positions, selected, chunk, rounding or exact)
+        grads = blockwise.backward(dy, blockwise.forward())
+    else:
+        _, p = attention.attention_forward(q, k, v, _visible(positions, selected, chunk))
+        grads = attention.attention_backward(dy, p, q, k, v)
+    dk, dv = (attention.share_heads_backward(d, group) for d in grads[1:])
+    return {"out": np.concatenate([grads[0], dk, dv], axis=2).reshape(qkv.shape)}
+
+
+def split_qkv(qkv: Array, positions: Array, N: int = HEAD_SIZE, group: int = 1) -> list[Array]:
+    """Splits packed rows into q, k and v, each (B,T,H,N). A shared head is repeated."""
+    q, k, v = Geometry(N=N, group=group).heads_of(qkv.reshape(*positions.shape, -1))
+    return [q, *(attention.share_heads_forward(x, group) for x in (k, v))]
+
+
+def _visible(positions: Array, selected: Array | None, chunk: int) -> Array:
+    if selected is None:
+        return attention.causal_mask(positions)
+    return moba.moba_mask(selected, positions, chunk)
+
+
+@dataclass(frozen=True)
+class AttentionCase(OpCase):
+    """Attention with its scores times `sharpness`. With `tied`, all blocks hold the same keys."""
+
+    chunk: int = 64
+    top_k: int = 0
+    sharpness: float = 1
+    tied: bool = False
+    heads: Heads = RWKV_HEADS
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        N, group = self.heads
+        values = spread(rng, (self.B, self.T, (self.H + 2 * self.H // group) * N))
+        q, k, _ = Geometry(self.B, N, group).heads_of(values)
+        q *= self.sharpness
+        if self.tied:
+            k[:] = k[:, np.arange(self.T) % self.chunk]
+        qkv, dy = self.upload(p, values), self.upload(p, spread(rng, q.shape))
+        pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k)
+        attended = gpu.attention_forward(p, qkv, pattern, self.heads)
+        p.phase = "backward"
+        gpu.attention_backward(p, dy, qkv, pattern, attended, self.heads)
+
+
+class Attention(OpSubject):
+    op = "attention"  # for its subclasses in other files too
+    intricate = True
+
+    def strategy(self, draw: Draw) -> Inputs:
+        B, T = draw.size(2), draw.size(200, CHUNK, PANEL)
+        heads, G = Heads(draw.choice(HEAD_SIZES), draw.choice((1, 2, 3))), draw.size(2)
+        return self._inputs(draw, draw.positions(B, T, CHUNK, PANEL), G, heads)
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        return [{"qkv": make.rows(3 * C), "dy": make.rows(C)} | Heads()._asdict()]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        qkv, heads = up.real("qkv"), Heads(x["N"], x["group"])
+        pattern = Pattern(up.positions())
+        if "top_k" in x:
+            selected = moba_select(p, qkv, pattern.positions, x["chunk"], x["top_k"])
+            pattern = Pattern(pattern.positions, selected, x["chunk"])
+        attended = gpu.attention_forward(p, qkv, pattern, heads)
+        p.phase = "backward"
+        gpu.attention_backward(p, up.real("dy"), qkv, pattern, attended, heads)
+
+    def _inputs(self, draw: Draw, positions: Array, G: int, heads: Heads) -> dict[str, Any]:
+        rows, (N, group) = positions.size, heads
+        q, k, v = (draw.values(rows, count * N, odds=8) for count in (G * group, G, G))
+        x = {"qkv": np.hstack([q, k, v]), "dy": draw.values(*q.shape)}
+        return {"positions": positions} | x | heads._asdict()
+
+
+SHARP = AttentionCase(
+    "attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8, hopper=False
+)
+GROUPED = replace(SHARP, name="attention-grouped", B=2, H=6, sharpness=4, heads=Heads(128, 3))
+CASES = [SHARP, GROUPED]
+SUBJECTS = {"attention": Attention()}
+
+forward = partial(Bug.of, file="kernels/sweep.cuh", case="attention-sharp", op="attention_forward")
+backward = partial(Bug.of, file="kernels/attention.cu", case="attention-sharp",
+                   op="attention_backward")  # fmt: skip
+BUGS = [
+    forward("sweep-barrier-after-spans", Kind.BARRIER, "__syncthreads();", "",
+            before="int begin ="),
+    forward("sweep-barrier-between-panels", Kind.BARRIER, "__syncthreads();", "",
+            before="if (panel +"),
+    forward("sweep-copies-unawaited", Kind.WAIT, "wait_for_copies();", ""),
+    forward("sweep-reads-past-end", Kind.TAIL, "min(panel + Panel::named(), end - 1)",
+            "panel + Panel::named()"),
+    forward("sweep-unmasked-too-soon", Kind.MASK, ", span.begin <= panel &&", ","),
+    forward("attention-sees-next", Kind.MASK, "chunk : i + 1;", "chunk : min(i + 2, T);",
+            file="kernels/attention.cu", case="moba-tied", check="attention_forward.y"),
+    forward("attention-total-not-rescaled", Kind.CARRY, "total *= rescale;", "",
+            file="kernels/attention.cu"),
+    forward("attention-nothing-seen", Kind.NUMERICS, "total + LOWEST;", "total - infinity();",
+            file="kernels/attention.cu"),
+    forward("attention-total-past-end", Kind.TAIL, "first + block_row(r) < end &&", "",
+            file="kernels/attention.cu", check="launch"),
+    forward("panel-first-tiles-weights", Kind.INDEX, "m, left[m], right", "m, left[0], right",
+            file="kernels/panel.cuh"),
+    forward("panel-half-an-exchange", Kind.SHORT, "1; distance < WIDE;", "1; distance < WIDE / 2;",
+            file="kernels/panel.cuh", case="moba-tied"),
+    forward("panel-written-unexchanged", Kind.INDEX, "x = exchanged(x);", "",
+            file="kernels/panel.cuh", case="moba-tied", check="attention_forward.y"),
+    backward("attention-dq-mean", Kind.SIGN, "dp - along_rows<Stack>(mean_dp)",
+             "dp + along_rows<Stack>(mean_dp)", check="out.q"),
+    backward("attention-one-head-of-group", Kind.INDEX, "theirs.head += turn;", "",
+             case="attention-grouped", check="attention_backward.out.k"),
+    backward("keys-barrier-between-sweeps", Kind.BARRIER, "__syncthreads();", "", case="moba-tied",
+             precisions=("strict",)),
+    backward("attention-keys-outlast-document", Kind.MASK,
+             "(same_document(t) ? inside : outside) = t;", "inside = t;",
+             file="kernels/documents.cuh"),
+    backward("softmax-total-scaled", Kind.FORMULA, "* (1 / SCALE)", "", file="kernels/softmax.cuh"),
+    backward("sweep-same-tokens-again", Kind.STALE, "column_in(panel + PANEL)", "column_in(panel)",
+             file="kernels/sweep.cuh", case="moba-skipping", check="out.v"),
+]  # fmt: skip

@@ -1,0 +1,74 @@
+"""Checks of the key/value cache, and of attention over it."""
+
+from functools import partial
+
+import numpy as np
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import cached_attention as gpu
+from gradgate.gpu.ops.attention import (
+    HEAD_SIZES,
+    Heads,
+)
+from gradgate.oracle.ops import attention
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.ops.attention import split_qkv
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+
+AXIS_NAMES = {"cache": ("token", "key|value"), "*": ("tokens", "heads")}
+
+
+@reference({})
+def cache_append(qkv: Array, positions: Array, cache: Array) -> Expected:
+    appended = cache.copy()
+    appended[positions[0]] = qkv[:, -cache.shape[1] :]
+    return {"cache": appended}
+
+
+@reference({})
+def cached_attention(qkv: Array, positions: Array, cache: Array, N: int, group: int) -> Expected:
+    q, _, _ = split_qkv(qkv, positions, N, group)
+    kept = np.split(cache.reshape(1, len(cache), -1, N), 2, axis=2)
+    k, v = (attention.share_heads_forward(x, group) for x in kept)
+    y, _ = attention.attention_forward(q, k, v, np.arange(len(cache)) <= positions.T)
+    return {"out": y.reshape(len(qkv), -1)}
+
+
+class CachedAttention(OpSubject):
+    def strategy(self, draw: Draw) -> Inputs:
+        N, group, G = draw.choice(HEAD_SIZES), draw.choice((1, 2, 3)), draw.size(2)
+        rows, kept = draw.size(3), draw.size(400, 256 * 8 // N) - 1
+        return {
+            "positions": np.arange(kept, kept + rows, dtype=np.int32)[None],
+            "qkv": draw.values(rows, G * (group + 2) * N),
+            "cache": draw.values(kept + rows + draw.size(3) - 1, 2 * G * N),
+            "N": N,
+            "group": group,
+        }
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        x = {"qkv": make.rows(3 * C), "cache": make.fixed(make.T, 2 * C), "appended": True}
+        return [x | Heads()._asdict()]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        positions = up.indices("positions", len(x["cache"])).reshape(1, -1)
+        qkv, cache, heads = up.real("qkv"), up.real("cache"), Heads(x["N"], x["group"])
+        if not x.get("appended"):
+            gpu.cache_append(p, qkv, positions, cache, heads)
+        gpu.cached_attention(p, qkv, positions, cache, heads)
+
+
+SUBJECTS = {"cached-attention": CachedAttention()}
+
+bug = partial(Bug.of, file="kernels/cached_attention.cu", case="qwen3-cached",
+              op="cached_attention")  # fmt: skip
+BUGS = [
+    bug("cache-one-turn", Kind.SHORT, "c += RUN * blockDim.x", "c += 2 * G * N", case="rows-wide",
+        op="cache_append"),
+    bug("cached-total-not-rescaled", Kind.TERM, "= total * share;", "= total;",
+        check="cached_attention.out"),
+    bug("cached-barrier", Kind.BARRIER, "__syncthreads();", ""),
+]  # fmt: skip

@@ -1,0 +1,108 @@
+"""Checks of cross-entropy with L2Wrap."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import cross_entropy as gpu
+from gradgate.gpu.ops.cross_entropy import KEPT_BYTES
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
+from gradgate.oracle.ops.cross_entropy import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    l2wrap_backward,
+)
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.batch import IGNORED
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.samples import document_positions, random_batch, uniform
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.differences import Arrays, check_slopes
+from gradgate.parity.spec.reference import Expected, expected, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, LastRow, Maker, OpSubject, Uploads
+
+AXIS_NAMES = {"logits": ("tokens", "logit"), "out": ("tokens", "")}
+
+
+@reference({"targets": "S", "weights": "_", "*": "S _"})
+def cross_entropy(logits: Array, targets: Array, weights: Array, V: int) -> Expected:
+    (per_target, l2wrap), real = weights, logits[:, :V]
+    dlogits = cross_entropy_backward(per_target, real, targets) + l2wrap_backward(l2wrap, real)
+    return {
+        "out": per_target * cross_entropy_forward(real, targets)[:, None],
+        "logits": np.pad(dlogits, ((0, 0), (0, logits.shape[1] - V))),
+    }
+
+
+@dataclass(frozen=True)
+class LossCase(OpCase):
+    """Cross-entropy with L2Wrap as heavy as the loss; at its usual strength it is below the bound.
+
+    Logits are large, and so coarse that the largest is often tied. The padding is larger still.
+    """
+
+    V: int = 64
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        logits = np.round(uniform(rng, (self.B, self.T, self.V + -self.V % 64), 60, 120) * 2) / 2
+        logits[0, 0, self.V - 2 : self.V] = 125  # tied neighbours
+        logits[..., self.V :] = 130
+        batch = random_batch(rng, self.V, document_positions(self.B, self.T), ignored=0.3)
+        targets = p.runtime.tensor(batch.targets.ravel(), INT32)
+        weights = p.runtime.tensor([0.25, 0.002], FLOAT32)
+        gpu.cross_entropy(p, self.upload(p, logits), targets, weights, self.V)
+
+
+class CrossEntropy(OpSubject):
+    def strategy(self, draw: Draw) -> Inputs:
+        most = draw.choice((80, 4200, 33_000, 75_000))
+        rows, V = draw.size(5), draw.size(most, 8, 512, 2048, 8192, KEPT_BYTES // 4)
+        logits = draw.values(rows, V + -V % draw.choice((8, 64)), odds=2)
+        if draw.one_in(4):  # the largest is tied
+            logits = np.round(logits)
+        weights = np.array([draw.choice((1, 1 / 4096)), draw.choice((0, 0.01))], np.float32)
+        return {"logits": logits, "targets": draw.targets(V, rows), "weights": weights, "V": V}
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        logits = make.rows(C + -C % 8, low=-8, high=8)
+        targets = (C - 1 - np.arange(make.T)).view(LastRow)
+        return [{"logits": logits, "targets": targets, "weights": np.array([1, 0.125]), "V": C}]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        targets = up.indices("targets", x["V"], least=IGNORED)
+        gpu.cross_entropy(p, up.real("logits"), targets, up.float32("weights"), x["V"])
+
+    def differences(self, x: Inputs) -> list[Check]:
+        """Leaves out L2Wrap, which exists only in the backward pass."""
+
+        def losses(inputs: Arrays) -> Array:
+            return expected("cross_entropy", inputs)["out"]
+
+        x = {**x, "weights": x["weights"] * [1, 0]}
+        return check_slopes(losses, x, {"logits": expected("cross_entropy", x)["logits"]})
+
+
+CASES = [
+    LossCase("loss-l2wrap", B=2, T=5, V=20_011),
+    LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
+]
+SUBJECTS = {"cross-entropy": CrossEntropy()}
+
+bug = partial(Bug.of, file="kernels/cross_entropy.cu", case="loss-l2wrap", op="cross_entropy")
+BUGS = [
+    bug("loss-l2wrap-dropped", Kind.TERM, "? l2wrap : 0", "? 0 : 0", check="cross_entropy.logits"),
+    bug("loss-last-of-tied", Kind.MASK, "(largest > before)", "(largest >= before)"),
+    bug("loss-tied-neighbours", Kind.MASK, "gradient += pull, pull = 0;", "gradient += pull;"),
+    bug("loss-copies-not-awaited", Kind.WAIT, "wait_for_copies();", ""),
+    bug("loss-one-batch", Kind.SHORT, "start += BATCH * step", "start += stride", case="loss-long"),
+    bug("loss-batch-runs-into-kept", Kind.MASK, "if (start + i * step < first_kept) visit", "visit",
+        case="loss-long", needs_emulator=True),
+    bug("loss-padding-counts", Kind.MASK, "start + i >= V", "start + i > V"),
+    bug("loss-never-ends", Kind.ENDLESS, "start + RUN <= V; start += step",
+        "start + RUN <= V; start += step * blockIdx.x", check="launch"),
+]  # fmt: skip

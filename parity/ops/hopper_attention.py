@@ -1,0 +1,99 @@
+"""Checks of Hopper's variant of attention, which has attention's references."""
+
+from dataclasses import replace
+from functools import partial
+
+from gradgate.gpu.ops import hopper_attention as gpu
+from gradgate.gpu.ops.attention import (
+    PANEL,
+    Heads,
+)
+from gradgate.gpu.ops.spans import CHUNK
+from gradgate.parity.ops.attention import GROUPED, SHARP, Attention
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs
+
+DOCUMENTS = ((), (21, 150, 192))
+
+
+class HopperAttention(Attention):
+    """Attention on rows of which half are so long that every loop runs at least three times."""
+
+    hopper = "only"
+    intricate = False
+
+    def strategy(self, draw: Draw) -> Inputs:
+        rows, N = gpu.ROWS, draw.choice(gpu.HEAD_SIZES)
+        if draw.one_in(2):
+            T = 3 * rows + draw.size(2 * rows + 2, PANEL, rows)
+            B, G, group = draw.choice([(1, 1, 1), (1, 1, 2), (1, 2, 1), (2, 1, 1)])
+        else:
+            T = draw.size(3 * rows, CHUNK, PANEL, rows)
+            B, G, group = draw.size(2), draw.size(2), draw.choice((1, 2, 3))
+        return self._inputs(draw, draw.positions(B, T, CHUNK, PANEL, rows), G, Heads(N, group))
+
+
+_SHARP, _GROUPED = (replace(case, hopper=True) for case in (SHARP, GROUPED))
+CASES = [
+    replace(_SHARP, name="hopper-attention-sharp", B=2, T=267, H=1),
+    replace(_GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()),
+    # Three jobs to a head, and more shared tiles than the ring has slots.
+    replace(
+        _GROUPED,
+        name="hopper-attention",
+        T=333,
+        H=2,
+        heads=Heads(128, 2),
+        documents=DOCUMENTS,
+        processors=3,
+    ),
+]
+SUBJECTS = {"hopper-attention": HopperAttention()}
+
+forward = partial(Bug.of, file="kernels/hopper_attention.cu", case="hopper-attention-sharp",
+                  op="attention_forward")  # fmt: skip
+backward = partial(Bug.of, file="kernels/hopper_attention.cu", case="hopper-attention-grouped",
+                   op="attention_backward")  # fmt: skip
+BUGS = [
+    forward("hopper-attention-sees-next", Kind.MASK, "column >= span.end - left",
+            "column > span.end - left", case="hopper-attention-grouped"),
+    forward("hopper-attention-unmasked-too-soon", Kind.MASK, "spans[1].begin <= left &&", ""),
+    forward("hopper-attention-total-not-rescaled", Kind.CARRY, "(total * rescale, scores)",
+            "(total, scores)"),
+    forward("hopper-attention-scores-unawaited", Kind.WAIT, "wait_for_batches<1>(); PerRow rescale",
+            "PerRow rescale"),
+    forward("hopper-attention-values-released", Kind.EARLY,
+            "wait_for_batches<0>(); pin(out); ring.release(values);",
+            "ring.release(values); wait_for_batches<0>();"),
+    forward("jobs-only-late-ones", Kind.SHORT, "(taken % 2 ? early : late)", "late",
+            file="kernels/hopper_sweep.cuh"),
+    forward("results-past-end", Kind.TAIL, "job.first + row + down < job.T", "true",
+            file="kernels/hopper_sweep.cuh", case="hopper-attention-grouped", check="launch"),
+    forward("results-barrier", Kind.BARRIER, "__syncwarp();", "", before="constexpr int",
+            file="kernels/hopper_sweep.cuh", case="hopper-attention-grouped"),
+    forward("slot-released-before-reading", Kind.EARLY, "Operands<N> own = take(n);",
+            "HeadSheet& own = take(n);", file="kernels/hopper_sweep.cuh"),
+    forward("hopper-attention-too-little-shared", Kind.STRAY, "(3 << 10)", "(2 << 10)",
+            file="ops/hopper_attention.py", case="hopper-attention-grouped", check="launch"),
+    # The backward reads the totals.
+    backward("hopper-attention-total-past-end", Kind.TAIL, "job.own(r) < T &&", ""),
+    backward("hopper-attention-dq-mean", Kind.SIGN, "dp - along_rows", "dp + along_rows",
+             check="out.q"),
+    backward("hopper-attention-keys-released", Kind.EARLY,
+             "wait_for_batches<1>(); pin(scores); if (n > first) ring.release(n - 1);",
+             "if (n > first) ring.release(n - 1); wait_for_batches<1>();",
+             case="hopper-attention-sharp", check="out.q"),
+    backward("hopper-attention-first-heads-dy", Kind.INDEX, "dy, head * N, BYTES",
+             "dy, job.head * N, BYTES", check="out.v"),
+    backward("hopper-attention-dk-unscaled", Kind.TERM, "dk * SCALE", "dk",
+             after="done); shared.write(", only="out.k"),
+    backward("hopper-attention-own-keys-unawaited", Kind.WAIT, "shared.own.take(done);", ""),
+    backward("hopper-attention-skipped-slot-kept", Kind.ENDLESS, "if (top) shared.skip(n++);",
+             "if (top) ++n;", case="hopper-attention-sharp", check="launch"),
+    backward("jobs-of-keys-ignore-group", Kind.INDEX, "* (H / heads);", ";",
+             file="kernels/hopper_sweep.cuh", check="out.k", needs_emulator=True),
+    backward("jobs-end-with-first-document", Kind.SHORT, "queries_from(min(first + ROWS, T) - 1)",
+             "queries_from(first)", file="kernels/hopper_sweep.cuh", case="hopper-attention-sharp",
+             check="out.v"),
+]  # fmt: skip

@@ -1,0 +1,109 @@
+"""Checks of the half of LoRA's backward pass that reads dy."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import lora as gpu
+from gradgate.gpu.ops.hopper_matmul import (
+    RUN,
+)
+from gradgate.gpu.ops.lora import RANKS
+from gradgate.gpu.tensor import FLOAT32, Tensor
+from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.samples import spread
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.differences import Arrays, check_slopes
+from gradgate.parity.spec.reference import Expected, added, expected, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+
+WIDENED_ROWS = 128  # of dy, to float64 at a time
+
+
+# Never sampled, since dy is summed along both its axes.
+@reference({}, as_stored=True)
+def lora_backward(
+    dy: Array, narrow: Array, b: Array, widths: list[int], scale: float, db: Array, accumulate: bool
+) -> Expected:
+    edges, dnarrow, change = np.cumsum(widths)[:-1], np.empty(narrow.shape), np.zeros(b.shape)
+    bs = np.split(b.astype(np.float64), edges)
+    for first in range(0, len(dy), WIDENED_ROWS):
+        rows = slice(first, first + WIDENED_ROWS)
+        dys = np.hsplit(dy[rows].astype(np.float64), edges)
+        narrows = np.hsplit(narrow[rows].astype(np.float64), len(widths))
+        dnarrows, dbs = zip(*map(linear_backward, dys, narrows, bs), strict=True)
+        dnarrow[rows] = scale * np.hstack(dnarrows)
+        change += scale * np.vstack(dbs)
+    return {"out": dnarrow, "db": added(db, change, accumulate)}
+
+
+@dataclass(frozen=True)
+class LoraCase(OpCase):
+    """The backward pass of three adapters, at each rank that the kernel takes."""
+
+    widths: tuple[int, ...] = (520, 8, 264)
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows, n, widths = self.B * self.T, sum(self.widths), list(self.widths)
+        p.phase, dy = "backward", self.upload(p, spread(rng, (rows, n)))
+        for rank in RANKS:
+            narrow = self.upload(p, spread(rng, (rows, rank * len(widths))))
+            b, db = (p.runtime.tensor(spread(rng, (n, rank)), x) for x in (p.real, FLOAT32))
+            gpu.lora_backward(p, dy, narrow, b, widths, 0.75, db, accumulate=rank > RANKS[0])
+
+
+class LoraBackward(OpSubject):
+    def strategy(self, draw: Draw) -> Inputs:
+        m, rank = draw.size(270, 16, 64), draw.choice(RANKS)
+        widths = [draw.size(530, 128, 256, 512, step=RUN) for _ in range(draw.size(3))]
+        n = sum(widths)
+        x = {name: draw.values(n, rank) for name in ("b", "db")}
+        x |= {"dy": draw.values(m, n), "narrow": draw.values(m, rank * len(widths))}
+        scale = draw.choice((1.0, 2.0, 3**-0.5))
+        return x | {"widths": np.array(widths), "scale": scale, "accumulate": draw.one_in(2)}
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        x = {name: make.fixed(2 * C, 16) for name in ("b", "db")}
+        x |= {"dy": make.rows(2 * C), "narrow": make.rows(32), "widths": np.array([C, C])}
+        return [x | {"scale": 2.0, "accumulate": True}]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        dy, narrow, b = map(up.real, ("dy", "narrow", "b"))
+        widths = x["widths"].tolist()
+        gpu.lora_backward(p, dy, narrow, b, widths, x["scale"], up.float32("db"), x["accumulate"])
+
+    def differences(self, x: Inputs) -> list[Check]:
+        def terms(inputs: Arrays) -> Array:
+            bs = np.split(inputs["b"], np.cumsum(x["widths"])[:-1])
+            outputs = map(linear_forward, np.hsplit(inputs["narrow"], len(bs)), bs)
+            return x["scale"] * np.hstack(list(outputs)) * x["dy"]
+
+        d = expected("lora_backward", {**x, "accumulate": False})
+        return check_slopes(terms, x, {"narrow": d["out"], "b": d["db"]})
+
+
+CASES = [LoraCase("lora-backward", B=1, T=149, hopper=False, processors=6)]
+SUBJECTS = {"lora-backward": LoraBackward()}
+
+bug = partial(Bug.of, file="kernels/lora.cu", case="lora-backward", op="lora_backward")
+BUGS = [
+    bug("lora-first-adapter-only", Kind.INDEX, "(i64(top) * adapters + adapter) * RANK",
+        "i64(top) * adapters * RANK", check="lora_backward.db"),
+    bug("lora-first-half-of-b", Kind.INDEX, "HALF / TILE * half + j", "j",
+        check="lora_backward.out"),
+    bug("lora-dy-not-turned", Kind.TRANSPOSE, "shared.dy[half].turned(", "shared.dy[half].tile(",
+        check="lora_backward.db"),
+    bug("lora-last-strip-dropped", Kind.SHORT, "own.strips(), m)", "1, m)",
+        check="lora_backward.out"),
+    bug("lora-db-overwritten", Kind.OVERWRITE, "store(to, before +", "store(to,",
+        check="lora_backward.db"),
+    bug("lora-rows-past-end", Kind.TAIL, "i < rows && j < columns", "j < columns"),
+    bug("lora-half-barrier", Kind.BARRIER, "__syncthreads();", ""),
+]  # fmt: skip

@@ -1,0 +1,108 @@
+"""Checks of MoBA's selection, and of attention over the selected blocks."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from gradgate.gpu.ops.attention import (
+    PANEL,
+    Heads,
+)
+from gradgate.gpu.ops.spans import CHUNK
+from gradgate.oracle.ops import moba
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare import bounds
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.ops.attention import AXES, Attention, AttentionCase, split_qkv
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.reference import Expected, Versus, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker
+
+AXIS_NAMES = {"out": ("batch", "token", "head", "choice")}
+
+
+@reference(AXES | {"out": "B _ H _"})
+def moba_select(
+    qkv: Array, positions: Array, chunk: int, top_k: int, written: Mapping[str, Array]
+) -> Expected:
+    """Compares the scores of the chosen blocks, not their numbers, so a near-tie may go either way.
+
+    A block that is repeated, or that is not an earlier one, gets NaN, as does a place left empty.
+    """
+    q, k, _ = split_qkv(qkv, positions)
+    scores = moba.block_scores(q, k, positions, chunk)
+    too_few = max(top_k - scores.shape[-1], 0)
+    scores = np.pad(scores, [(0, 0)] * 3 + [(0, too_few)], constant_values=-np.inf)
+    best = -np.sort(-scores, axis=-1)[..., :top_k]
+
+    chosen = np.sort(written["out"], axis=-1)
+    empty = chosen == moba.NO_BLOCK
+    got = np.take_along_axis(scores, chosen.clip(0, scores.shape[-1] - 1), axis=-1)
+    repeated = np.diff(chosen, axis=-1, prepend=moba.NO_BLOCK) <= 0
+    invalid = repeated | (chosen >= scores.shape[-1]) | np.isinf(got)
+    got = -np.sort(-np.where(empty, -np.inf, np.where(invalid, np.nan, got)), axis=-1)
+
+    unfilled = np.isinf(best)
+    got = np.where(unfilled & np.isinf(got), 0, got)
+    got[unfilled & (got != 0)] = np.nan
+    return {"out": Versus(np.where(unfilled, 0, best), bounds.SELECTION, got=got)}
+
+
+class Moba(Attention):
+    def strategy(self, draw: Draw) -> Inputs:
+        B, T, H = draw.size(2), draw.size(200, CHUNK, PANEL), draw.size(2)
+        chunk = draw.size(min(T, max(T // draw.choice((1, 3, 6)), 1)), CHUNK, PANEL)
+        x = self._inputs(draw, draw.positions(B, T, chunk, PANEL), H, Heads())
+        if draw.one_in(4):  # every block holds the same keys, so their scores are tied
+            _, k, _ = Geometry().heads_of(x["qkv"].reshape(B, T, -1))
+            k[:] = k[np.arange(B)[:, None], x["positions"] % chunk]
+        return x | {"chunk": chunk, "top_k": draw.choice((1, 2, 3, 5))}
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        return [{**x, "chunk": 4, "top_k": 2} for x in super().examples(make, C)]
+
+    def differences(self, x: Inputs) -> list[Check]:
+        """Holds the choice of blocks fixed, since it passes no gradient."""
+        q, k, _ = Geometry().heads_of(x["qkv"].reshape(*x["positions"].shape, -1))
+        scores = moba.block_scores(q, k, x["positions"], x["chunk"])
+        selected = moba.select_blocks(scores, x["top_k"])
+        return super().differences({**x, "selected": selected})
+
+
+CASES = [
+    AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
+    AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
+    # Many short lists, and more choices than one warp sorts.
+    AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
+]
+SUBJECTS = {"moba": Moba()}
+
+select = partial(Bug.of, file="kernels/moba.cu", case="moba-skipping", op="moba_select")
+forward = partial(Bug.of, file="kernels/moba_lists.cu", case="moba-tied", op="attention_forward")
+backward = partial(Bug.of, file="kernels/attention.cu", case="moba-skipping",
+                   op="attention_backward")  # fmt: skip
+BUGS = [
+    select("moba-mean-misses-a-key", Kind.MASK, "t = begin; t < end", "t = begin + 1; t < end"),
+    select("moba-selects-worst", Kind.SIGN, "fmaxf(scores[e], LOWEST)", "fmaxf(-scores[e], LOWEST)",
+           check="moba_select.out"),
+    select("moba-means-rounded", Kind.NUMERICS, "rest -= Pair<real>::of(rest, 0).x();", "rest = 0;",
+           case="moba-crowded"),
+    select("moba-first-documents-means", Kind.INDEX, "(t - positions[row + t]) / chunk", "0",
+           case="rwkvx-small"),
+    forward("lists-count-barrier", Kind.BARRIER, "__syncwarp();", ""),
+    forward("lists-scan-barrier", Kind.BARRIER, "__syncthreads();", "", case="moba-crowded"),
+    forward("lists-share-an-entry", Kind.ALIAS, "place += rank,", ""),
+    forward("moba-block-misses-a-key", Kind.MASK, "keys.begin + chunk :",
+            "keys.begin + chunk - 1 :", file="kernels/attention.cu", case="moba-skipping"),
+    forward("merge-own-block-not-rescaled", Kind.CARRY, "out * rescale + load", "out + load",
+            file="kernels/moba_merge.cu"),
+    backward("moba-keys-miss-last-list", Kind.SHORT, "key_of(ROWS - 1)) + 1, slots",
+             "key_of(ROWS - 1)), slots", check="out.k"),
+    backward("lists-start-at-last-piece", Kind.INDEX, "i % pieces == 0", "i % pieces == pieces - 1",
+             file="kernels/moba_lists.cu", case="moba-crowded"),
+    backward("merge-last-gradient-only", Kind.OVERWRITE, "dq += load", "dq = load",
+             file="kernels/moba_merge.cu", case="moba-tied", check="out.q"),
+]  # fmt: skip

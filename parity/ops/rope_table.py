@@ -1,0 +1,87 @@
+"""Checks of RoPE's table of cosines and sines."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import get_args
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import rope_table as gpu
+from gradgate.gpu.ops.attention import HEAD_SIZES
+from gradgate.gpu.tensor import INT32, Tensor
+from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.transformer import Rope, RopeKind, TransformerConfig
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+
+AXIS_NAMES = {"out": ("tokens", "cos|sin", "pair")}
+
+
+@reference({})
+def rope_table(positions: Array, rope: Rope, N: int) -> Expected:
+    return {"out": np.stack(rope_tables(positions.ravel(), rope, N), axis=1)}
+
+
+@dataclass(frozen=True)
+class FarRopeCase(OpCase):
+    """The rotations of tokens from `first` on."""
+
+    rope: Rope = field(default_factory=Rope)
+    first: int = 0
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        far = p.runtime.tensor(self.first + np.arange(self.T)[None], INT32)
+        gpu.rope_table(p, far, self.rope, HEAD_SIZE)
+
+
+class RopeTable(OpSubject):
+    def strategy(self, draw: Draw) -> Inputs:
+        config = _config(random_rope(draw), draw.choice(HEAD_SIZES))
+        positions = draw.choice((0, 2**13, 2**20)) + np.arange(draw.size(9), dtype=np.int32)
+        return {"config": config, "positions": positions[None]}
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        return [{"config": _config(Rope(), C)}]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        gpu.rope_table(p, up.indices("positions", 2**31), x["config"].rope, x["config"].head_size)
+
+
+def random_rope(draw: Draw) -> Rope:
+    kind: RopeKind = draw.choice(get_args(RopeKind))
+    return Rope(
+        theta=draw.choice((1e4, 1e6, 100.0)),
+        kind=kind,
+        factor=1 if kind == "default" else draw.choice((2, 32)),
+        original_length=draw.choice((48, 8192)),
+        many_turns=draw.choice((4, 32)),
+        attention_factor=1.14 if kind == "yarn" else 1,
+        truncate=not draw.one_in(2),
+    )
+
+
+def _config(rope: Rope, N: int) -> TransformerConfig:
+    """The least model that has this RoPE. A saved trial can hold a `Rope` only within a config."""
+    return TransformerConfig(
+        "llama", 2, 8, 8, layers=1, heads=1, kv_heads=1, head_size=N, rope=rope
+    )
+
+
+_YARN = Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14)
+CASES = [FarRopeCase("rope-far", B=1, T=5, rope=replace(_YARN, truncate=False), first=2**17)]
+SUBJECTS = {"rope-table": RopeTable()}
+
+bug = partial(Bug.of, file="kernels/rope_table.cu", case="rope-far", op="rope_table")
+BUGS = [
+    bug("rope-gain", Kind.TERM, "gain * sin", "sin", check="rope_table.out"),
+    bug("rope-float32-angle", Kind.NUMERICS, "double angle", "float angle"),
+    bug("yarn-always-truncated", Kind.FORMULA, "if rope.truncate:", "if True:",
+        file="ops/rope_table.py"),
+]  # fmt: skip

@@ -1,0 +1,96 @@
+"""Checks of SwiGLU."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import swiglu as gpu
+from gradgate.gpu.ops.attention import Heads
+from gradgate.gpu.ops.cached_attention import cache_append
+from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
+from gradgate.oracle.ops import swiglu
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.parity.samples import spread
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+
+AXIS_NAMES = {"gate_up": ("tokens", "gate|up"), "*": ("tokens", "channel")}
+
+
+@reference({"*": "S _"})
+def swiglu_forward(gate_up: Array) -> Expected:
+    return {"out": swiglu.swiglu_forward(*np.hsplit(gate_up, 2))}
+
+
+@reference({"*": "S _"})
+def swiglu_backward(dy: Array, gate_up: Array, y: Array | None) -> Expected:
+    halves = np.hsplit(gate_up, 2)
+    again = {} if y is None else {"y": swiglu.swiglu_forward(*halves)}
+    return {"gate_up": np.hstack(swiglu.swiglu_backward(dy, *halves))} | again
+
+
+@dataclass(frozen=True)
+class WideCase(OpCase):
+    """SwiGLU, the embedding and the cache on rows too wide for one block or one loop iteration."""
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows, C, V = self.B * self.T, self.H * HEAD_SIZE, 3
+
+        def random(width: int) -> Tensor:
+            return self.upload(p, spread(rng, (rows, width)))
+
+        ids, gate_up = p.runtime.tensor(rng.integers(V, size=rows), INT32), random(2 * C)
+        embedding_forward(p, ids, p.runtime.tensor(spread(rng, (V, C)), p.real))
+        cache_append(p, random(3 * C), positions, random(2 * C), Heads(2 * HEAD_SIZE))
+        gpu.swiglu_forward(p, gate_up)
+        p.phase = "backward"
+        gpu.swiglu_backward(p, random(C), gate_up, p.empty(rows, C))
+        embedding_backward(p, random(C), ids, p.empty(V, C, dtype=FLOAT32), accumulate=False)
+
+
+class Swiglu(OpSubject):
+    dinput = "gate_up"
+
+    def strategy(self, draw: Draw) -> Inputs:
+        rows, F = draw.size(9), draw.size(2100, 8, 128, 1024, step=draw.choice((1, 8)))
+        gate, up = (draw.values(rows, F, odds=3) for _ in range(2))
+        x = {"gate_up": np.hstack([gate, up]), "dy": draw.values(rows, F)}
+        return x | {"writes_y": draw.one_in(2)}
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        return [{"gate_up": make.rows(2 * C), "dy": make.rows(C), "writes_y": True}]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        gate_up, dy = up.real("gate_up"), up.real("dy")
+        gpu.swiglu_forward(p, gate_up)
+        p.phase = "backward"
+        y = p.empty(*dy.shape) if x.get("writes_y") else None
+        gpu.swiglu_backward(p, dy, gate_up, y)
+
+
+CASES = [WideCase("rows-wide", B=1, T=5, H=18)]
+SUBJECTS = {"swiglu": Swiglu()}
+
+bug = partial(Bug.of, file="kernels/swiglu.cu", case="rows-wide", op="swiglu_forward")
+BUGS = [
+    bug("swiglu-write-past-row", Kind.TAIL,
+        "if (channel() >= F) return; i64 row = i64(blockIdx.x) * F; const",
+        "i64 row = i64(blockIdx.x) * F; const", check="launch"),
+    bug("swiglu-first-block-only", Kind.INDEX, "blockIdx.y * blockDim.x +", "",
+        needs_emulator=True),
+    bug("swiglu-y-from-gradients", Kind.STALE, "channel(), swiglu.y());",
+        "channel(), Swiglu<RUN>(load<RUN>(own), load<RUN>(own + F)).y());", op="swiglu_backward",
+        only="swiglu_backward.y"),
+    bug("swiglu-slope", Kind.FORMULA, "(1 - open)", "open", file="kernels/swiglu.cuh",
+        op="swiglu_backward", check="swiglu_backward.gate_up"),
+    bug("grid-one-block-wide", Kind.SHORT, "rows, ceil_div(F, run * THREADS)", "rows, 1",
+        file="ops/swiglu.py"),
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""The types with which a file in `parity.ops` declares references, cases, subjects and bugs."""

@@ -1,0 +1,80 @@
+"""A reference: what one op must compute, composed from the oracle's ops.
+
+It has its launcher's name, and takes those of the launcher's arguments that it names: tensors as
+float64 arrays, as they were before the op ran. It returns the expected results and written
+arguments by name.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from gradgate.oracle.spec.arrays import Array
+
+
+class Versus(NamedTuple):
+    """An expected value with its own bound or scale. `got` replaces what the op wrote."""
+
+    expected: Array
+    bound: float
+    scale: float = 0
+    got: Array | None = None
+
+
+Expected = Mapping[str, Array | Versus]
+Axes = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An op's reference function, and how the gate calls it.
+
+    `axes` labels each tensor's axes for `compare.sampling`; "*" stands for the unnamed tensors.
+
+    Two parameter names are special. `rounding` declares that the op rounds intermediates: the
+    reference is called again with it, and applies it at those points. `written` receives the op's
+    actual results. Every result must be expected, but for the `internal` ones: they only serve a
+    later op, whose own reference does without them. A reference that is `as_stored` gets arrays
+    in their own types.
+    """
+
+    function: Callable[..., Expected]
+    axes: Axes | Callable[[Mapping[str, Any]], Axes]
+    internal: tuple[str, ...]
+    as_stored: bool
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.function).parameters)
+
+
+REFERENCES: dict[str, Reference] = {}
+
+F = TypeVar("F", bound=Callable[..., Expected])
+
+
+def reference(
+    axes: Axes | Callable[[Mapping[str, Any]], Axes],
+    internal: tuple[str, ...] = (),
+    as_stored: bool = False,
+) -> Callable[[F], F]:
+    """Registers a function as the reference of the op of its name."""
+
+    def register(function: F) -> F:
+        REFERENCES[function.__name__] = Reference(function, axes, internal, as_stored)
+        return function
+
+    return register
+
+
+def expected(op: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Calls an op's reference on named inputs. It gets None for those that are absent."""
+    found = REFERENCES[op]
+    return dict(found.function(**{name: inputs.get(name) for name in found.parameters}))
+
+
+def added(before: Array | None, change: Array, accumulate: bool = True) -> Array:
+    """What a result holds after an op has added `change` to it, or has overwritten it."""
+    return before + change if accumulate and before is not None else change
