@@ -6,10 +6,7 @@ import numpy as np
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import cached_attention as gpu
-from gradgate.gpu.ops.attention import (
-    HEAD_SIZES,
-    Heads,
-)
+from gradgate.gpu.ops.attention import HEAD_SIZES, Heads
 from gradgate.oracle.ops import attention
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.ops.attention import split_qkv

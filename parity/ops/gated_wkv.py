@@ -217,7 +217,7 @@ class CarriedStateCase(OpCase):
         state = carried(self.H, HEAD_SIZE, HEAD_SIZE)
 
         stats = norm_shift_forward(p, *norm, shift).stats
-        _, y, trace = gpu.gated_wkv_forward(p, *mix, seam=state)
+        _, y, trace = gpu.gated_wkv_forward(p, *mix, True, state)
         assert y and trace
         p.phase = "backward"
         norm_shift_backward(p, dy.reshape(1, rows, C), None, *norm, stats, vectors(3), False, shift)

@@ -4,17 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 from gradgate.gpu.ops import hopper_attention as gpu
-from gradgate.gpu.ops.attention import (
-    PANEL,
-    Heads,
-)
+from gradgate.gpu.ops.attention import PANEL, Heads
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.parity.ops.attention import GROUPED, SHARP, Attention
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
-
-DOCUMENTS = ((), (21, 150, 192))
 
 
 class HopperAttention(Attention):
@@ -35,19 +30,12 @@ class HopperAttention(Attention):
 
 
 _SHARP, _GROUPED = (replace(case, hopper=True) for case in (SHARP, GROUPED))
+_LONG = replace(_GROUPED, T=333, H=2, heads=Heads(128, 2), documents=((), (21, 150, 192)))
 CASES = [
     replace(_SHARP, name="hopper-attention-sharp", B=2, T=267, H=1),
     replace(_GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()),
     # Three jobs to a head, and more shared tiles than the ring has slots.
-    replace(
-        _GROUPED,
-        name="hopper-attention",
-        T=333,
-        H=2,
-        heads=Heads(128, 2),
-        documents=DOCUMENTS,
-        processors=3,
-    ),
+    replace(_LONG, name="hopper-attention", processors=3),
 ]
 SUBJECTS = {"hopper-attention": HopperAttention()}
 

@@ -63,9 +63,9 @@ def matmul_swiglu_forward(
     a: Array, b: Array, narrow: Array | None, wide: Array | None, written: Mapping[str, Array]
 ) -> Expected:
     """Computes y from gate_up as the op stored it, except for NaN, which must not void y."""
-    product, stored = _matmul(a, b, narrow, wide, True), written["gate_up"].astype(a.dtype)
-    halves = np.hsplit(np.where(np.isfinite(stored), stored, product), 2)
-    return {"gate_up": product, "y": swiglu.swiglu_forward(*halves)}
+    computed, stored = _matmul(a, b, narrow, wide, True), written["gate_up"].astype(a.dtype)
+    halves = np.hsplit(np.where(np.isfinite(stored), stored, computed), 2)
+    return {"gate_up": computed, "y": swiglu.swiglu_forward(*halves)}
 
 
 @reference(BY_ROW)

@@ -8,9 +8,7 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import lora as gpu
-from gradgate.gpu.ops.hopper_matmul import (
-    RUN,
-)
+from gradgate.gpu.ops.hopper_matmul import RUN
 from gradgate.gpu.ops.lora import RANKS
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops.linear import linear_backward, linear_forward

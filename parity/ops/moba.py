@@ -5,10 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from gradgate.gpu.ops.attention import (
-    PANEL,
-    Heads,
-)
+from gradgate.gpu.ops.attention import PANEL, Heads
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.oracle.ops import moba
 from gradgate.oracle.spec.arrays import Array

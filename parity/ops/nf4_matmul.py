@@ -10,10 +10,7 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import nf4_matmul as gpu
-from gradgate.gpu.ops.hopper_matmul import (
-    ROWS,
-    RUN,
-)
+from gradgate.gpu.ops.hopper_matmul import ROWS, RUN
 from gradgate.gpu.ops.nf4_matmul import Nf4Matrix
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32, UINT8, Tensor

@@ -81,9 +81,8 @@ SUBJECTS = {"swiglu": Swiglu()}
 
 bug = partial(Bug.of, file="kernels/swiglu.cu", case="rows-wide", op="swiglu_forward")
 BUGS = [
-    bug("swiglu-write-past-row", Kind.TAIL,
-        "if (channel() >= F) return; i64 row = i64(blockIdx.x) * F; const",
-        "i64 row = i64(blockIdx.x) * F; const", check="launch"),
+    bug("swiglu-write-past-row", Kind.TAIL, "if (channel() >= F) return;", "",
+        before="i64 row = i64(blockIdx.x) * F; const", check="launch"),
     bug("swiglu-first-block-only", Kind.INDEX, "blockIdx.y * blockDim.x +", "",
         needs_emulator=True),
     bug("swiglu-y-from-gradients", Kind.STALE, "channel(), swiglu.y());",

@@ -57,7 +57,7 @@ class Bug:
     precisions: tuple[Precision, ...] = ("fast",)
     needs_emulator: bool = False  # it races although its kind does not say so, or is in its code
     needs_gpu: bool = False
-    architecture: int = 80  # the first whose cards run the edited code
+    architecture: int = 80  # the first whose GPUs run the edited code
 
     @classmethod
     def of(

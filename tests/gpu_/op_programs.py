@@ -31,7 +31,7 @@ class LazyUploads(Uploads):
         super().__init__(program.p, {"positions": program.positions} | inputs)
         self._program = program
 
-    def indices(self, name, limit=None):
+    def indices(self, name, limit=None, least=0):
         return self._upload(name, INT32)
 
     def positions(self):

@@ -45,13 +45,7 @@ from gradgate.parity.samples import (
     spread,
     uniform,
 )
-from tests.gpu_.op_programs import (
-    RECORDERS,
-    OpProgram,
-    failed,
-    record_again,
-    run_poisoned,
-)
+from tests.gpu_.op_programs import RECORDERS, OpProgram, failed, record_again, run_poisoned
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
 
