@@ -7,17 +7,41 @@ from gradgate.oracle.spec.errors import GradgateError
 
 if TYPE_CHECKING:
     from gradgate.checking import CheckReport, check
+    from gradgate.generation import Completion
     from gradgate.model import LossAndGrads, Model, load
+    from gradgate.trainer import Run, Trainer, train
+    from gradgate.training.config import TrainConfig
 
-__all__ = ["CheckReport", "GradgateError", "LossAndGrads", "Model", "__version__", "check", "load"]
+__all__ = [
+    "CheckReport",
+    "Completion",
+    "GradgateError",
+    "LossAndGrads",
+    "Model",
+    "Run",
+    "TrainConfig",
+    "Trainer",
+    "__version__",
+    "check",
+    "load",
+    "train",
+]
 __version__ = "0.1.0"
+
+_MODULES = {
+    "checking": ("CheckReport", "check"),
+    "generation": ("Completion",),
+    "model": ("LossAndGrads", "Model", "load"),
+    "trainer": ("Run", "Trainer", "train"),
+    "training.config": ("TrainConfig",),
+}
 
 
 def __getattr__(name: str) -> object:
     """Put off importing NumPy until it is needed, so that `--help` answers at once."""
-    if name in __all__:
-        module = "checking" if name in ("CheckReport", "check") else "model"
-        return getattr(import_module(f"gradgate.{module}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"gradgate.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 
 
 def examine_cuda() -> list[Finding]:
-    """All that is wrong at once. If nothing is, the back end starts and compiles a kernel."""
+    """Find all that the cuda back end lacks. If nothing, start it and compile a kernel."""
     findings, cuda = _driver_and_cards()
     cupys = {name: version for name, version in _packages().items() if _CUPY.fullmatch(name)}
     findings.append(cupy := _cupy(cupys, cuda))
@@ -68,7 +68,7 @@ def examine_extras() -> list[Finding]:
 
 
 def _driver_and_cards() -> tuple[list[Finding], int]:
-    """And the major version of the CUDA to install: the newest that the driver supports."""
+    """Examine the driver and GPUs -> the findings, and the newest CUDA that it supports."""
     try:
         driver = Driver()
         major, minor = driver.newest_cuda
@@ -85,7 +85,7 @@ def _driver_and_cards() -> tuple[list[Finding], int]:
 
 
 def _cards(cards: list[Card]) -> Iterator[Finding]:
-    """One process takes the first, so only that one has to be new enough."""
+    """Describe each GPU. One process takes the first, so only that has to be new enough."""
     usable = next((i for i, card in enumerate(cards) if card.architecture >= OLDEST), None)
     for index, card in enumerate(cards):
         found, remedy = f"{card.name}, sm_{card.architecture}, {card.gib:.0f} GiB", ""
@@ -102,7 +102,7 @@ def _cards(cards: list[Card]) -> Iterator[Finding]:
 
 
 def _cupy(cupys: dict[str, str], cuda: int) -> Finding:
-    """All of CuPy's packages write to the one folder `cupy`, and both of NCCL's to one too."""
+    """Examine CuPy. All its packages write to one folder, and both of NCCL's to one too."""
     found = " and ".join(f"{name} {version}" for name, version in sorted(cupys.items()))
     nccls = [f"nvidia-nccl-cu{x}" for x in CUDAS] if len(cupys) > 1 else []
     remedy = _install(f"cuda{cuda}", *cupys, *nccls, *_too_new_for(cuda))
@@ -138,7 +138,7 @@ def _cuda_wheels(cupys_cuda: int, drivers_cuda: int) -> Iterator[Finding]:
 
 
 def _too_new_for(cuda: int) -> list[str]:
-    """The search prefers CUDA 13's wheels wherever they are installed."""
+    """The wheels to remove for an older driver, since the search prefers CUDA 13's."""
     return [*LIBRARIES.values(), "nvidia-cuda-runtime", "nvidia-nccl-cu13"] if cuda < 13 else []
 
 
@@ -169,7 +169,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _install(extra: str, *unwanted: str) -> str:
-    """The command, which first removes the `unwanted`: pip takes a damaged package for done."""
+    """The pip command for an extra. It first removes the `unwanted`, which pip would keep."""
     pip, packages = f"{shlex.quote(sys.executable)} -m pip", _packages()
     # By name only if pip has it already, since it would otherwise look for that on an index.
     install = f'{pip} install "{"gradgate" if "gradgate" in packages else "."}[{extra}]"'
@@ -178,6 +178,6 @@ def _install(extra: str, *unwanted: str) -> str:
 
 
 def _packages() -> dict[str, str]:
-    """The versions of those that are installed, which a checkout's own metadata is not."""
+    """The installed packages' versions by name. A checkout's own metadata does not count."""
     installed = (x for x in metadata.distributions() if x.read_text("INSTALLER") is not None)
     return {(x.metadata["Name"] or "").lower().replace("_", "-"): x.version for x in installed}

@@ -1,24 +1,60 @@
 """Running a model without training it."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
-from gradgate.backends import Backend
+from gradgate.backends import Backend, open_backend
 from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.tokenizer_config import companion_fields
-from gradgate.models import Source
+from gradgate.models import Source, read_source
 from gradgate.models.memory import check_oracle_fits
+from gradgate.options.inference import LoadOptions, SourceOptions
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.engine import Engine
-from gradgate.training.presets import fine_tuning
+
+DEFAULT_SEQ_LEN = 2048
+PTH_SEQ_LEN = 512  # for a model whose file gives no length
+
+
+class LazyModel:
+    """A model whose back end starts, and whose frozen weights load, when they are first needed.
+
+    `origins` are the adapter and the model as the user named them.
+    """
+
+    def __init__(
+        self, source: Source, start: Callable[[], Backend], origins: Sequence[str] = ()
+    ) -> None:
+        self.source, self._start, self.origins = source, start, origins
+
+    @classmethod
+    def of(cls, options: LoadOptions) -> Self:
+        start = partial(open_backend, options.backend, options.precision)
+        return cls(source_of(options), start, options.origins)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self._start()
+
+    @cached_property
+    def engine(self) -> Engine:
+        return frozen_engine(self.source, self.backend)
+
+
+def source_of(options: SourceOptions) -> Source:
+    """Read the model that the options name."""
+    others = {n: v for n, v in vars(options).items() if n not in ("model", "backend", "precision")}
+    return read_source(options.model, **others)
 
 
 def frozen_engine(source: Source, backend: Backend) -> Engine:
-    """The weights then need neither master copies nor moments."""
+    """Load a model with nothing trainable, so that it needs no master weights or moments."""
     config = replace(source.config, frozen=True)
     if backend.name == "cpu":
         check_oracle_fits(config, backend.precision)
@@ -41,11 +77,13 @@ def mean_loss(losses: Iterable[tuple[float, int]]) -> float | None:
 
 
 def row_length(source: Source) -> int:
-    """For plain text. Tuning on short rows does not make a published model forget long ones."""
-    if source.seq_len and not source.is_published:
-        return source.seq_len
-    usual = fine_tuning(source.config).seq_len
-    return min(stated_context(source) or usual, usual)
+    """The default length of a row of plain text.
+
+    Tuning on short rows does not make a published model forget long ones.
+    """
+    if source.is_published:
+        return min(stated_context(source) or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN)
+    return source.seq_len or PTH_SEQ_LEN
 
 
 def stated_context(source: Source) -> int | None:

@@ -1,13 +1,24 @@
-"""The Python interface: load a model, then ask for its logits, loss and gradients."""
+"""The Python interface: a loaded model's logits, loss and gradients, and its other uses."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradgate.backends import Backend, BackendName, open_backend
-from gradgate.models import Source, read_source
+from gradgate.evaluation.scoring import score
+from gradgate.export.options import ExportOptions
+from gradgate.export.run import export_model
+from gradgate.generation import Completion, Generator
+from gradgate.inference import LazyModel, source_of
+from gradgate.models import Source
+from gradgate.options.base import checked_data
+from gradgate.options.data import Data
+from gradgate.options.inference import EvalOptions, GenerateOptions, LoadOptions
 from gradgate.oracle.spec.arrays import Array, Grads
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import Precision
@@ -24,10 +35,12 @@ class LossAndGrads:
 class Model:
     """A model on a back end. Get one from `load`."""
 
-    def __init__(self, source: Source, backend: Backend) -> None:
+    def __init__(self, source: Source, backend: Backend, origins: Sequence[str] = ()) -> None:
         self._vocab_size = source.config.vocab_size
         self._idle = dict(source.idle)
         self._engine = backend.engine(source.config, source.weights)
+        self._loaded = LazyModel(source, lambda: backend, origins)
+        self._loaded.engine = self._engine
 
     def loss_and_grads(
         self,
@@ -37,8 +50,9 @@ class Model:
         l2wrap: bool = False,
         positions: ArrayLike | None = None,
     ) -> LossAndGrads:
-        """All arrays are integers [B, T]. Targets are already shifted, and -100 is ignored.
+        """Compute a batch's mean cross-entropy and its gradients.
 
+        All arrays are integers [B, T]. Targets are already shifted, and -100 is ignored.
         `l2wrap` adds RWKV-LM's pull on the largest logit to the gradients, not to the loss.
         `positions` count each token's place in its document, so a 0 starts a new one.
         """
@@ -46,7 +60,7 @@ class Model:
         return LossAndGrads(*self._engine.loss_and_grads(batch, l2wrap))
 
     def logits(self, input_ids: ArrayLike) -> Array:
-        """Integers [B, T] -> [B, T, V]."""
+        """Compute the logits [B, T, V] of token ids [B, T]."""
         return self._engine.logits(Batch.of(self._vocab_size, input_ids))
 
     def weights(self) -> dict[str, Array]:
@@ -57,6 +71,33 @@ class Model:
         idle = {name: tensor.copy() for name, tensor in self._idle.items()}
         tensors = self._engine.frozen_weights() | self._engine.weights() | idle
         return {n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in tensors.items()}
+
+    def evaluate(self, data: Data | PathLike[str], **options: Any) -> dict[str, Any]:
+        """Measure the loss and perplexity on a path, several, or rows, as `gradgate eval` does.
+
+        The options are that command's flags, and the result has the keys of its `--json`.
+        """
+        return score(self._loaded, checked_data("data", data), EvalOptions(**options))[0]
+
+    def generate(
+        self, prompts: Iterable[Any], tokens: int = 64, temperature: float = 0.8, **options: Any
+    ) -> list[Completion]:
+        """Sample up to `tokens` after each prompt: a string, a list of turns or of token ids.
+
+        A chat model replies to a string unless `chat=False`. The options are the flags of
+        `gradgate generate`.
+        """
+        chosen = GenerateOptions(tokens=tokens, temperature=temperature, **options)
+        return Generator(self._loaded, chosen).complete(prompts)
+
+    def export(self, path: str | PathLike[str], format: str | None = None, **options: Any) -> Path:
+        """Write the model in another tool's format, by default the one of the path's suffix.
+
+        The path must be new, and is returned. The options are the flags of `gradgate export`.
+        """
+        chosen, model = ExportOptions(**options | {"out": path, "format": format}), self._loaded
+        export_model(model.source, chosen, next(iter(model.origins), str(model.source.base)))
+        return chosen.out
 
 
 def load(
@@ -85,13 +126,16 @@ def load(
 
     Raises `GradgateError` for bad input and for a back end that cannot start.
     """
-    found = read_source(
-        source,
-        chunk,
-        top_k,
+    options = LoadOptions(
+        model=source,
         adapter=adapter,
         quantize=quantize,
+        backend=backend,
+        precision=precision,
+        chunk=chunk,
+        top_k=top_k,
         revision=revision,
         allow_other_base=allow_other_base,
     )
-    return Model(found, open_backend(backend, precision))
+    found = source_of(options)
+    return Model(found, open_backend(options.backend, options.precision), options.origins)

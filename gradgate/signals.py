@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from typing import Any, Self
@@ -12,10 +13,19 @@ SIGNALLED = 128  # plus the signal's number, as a shell reports it
 _SHOW_CURSOR = b"\x1b[?25h\n"  # the progress bar hides it
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal has stopped a run, which was saved first."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"{signal.Signals(number).name} stopped the run, which is saved.")
+        self.signal = number
+
+
 class StopRequest:
-    """While it is entered, the first signal is only noted, and a second ends the process.
+    """A context in which the first signal is only noted, and a second gets its usual handler.
 
     SIGHUP is never a second one, since both the shell and the system send it for one lost terminal.
+    Only the main thread receives signals, so in any other this does nothing.
     """
 
     def __init__(self, quiet: bool = False) -> None:
@@ -25,8 +35,11 @@ class StopRequest:
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():
+            return self
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as in a background job, or under nohup
+            # It is ignored in a background job or under nohup. None is a handler outside Python.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._before[number] = signal.signal(number, self._receive)
         return self
 
@@ -42,11 +55,11 @@ class StopRequest:
         elif number != signal.SIGHUP and time.monotonic() - self._since > ECHO_S:
             if os.isatty(1):
                 _write(1, _SHOW_CURSOR)
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, self._before[number])
             signal.raise_signal(number)
 
 
 def _write(descriptor: int, text: bytes) -> None:
-    """Past Python's buffers, which the signal may have caught in the middle of a write."""
+    """Write past Python's buffers, which the signal may have caught in the middle of a write."""
     with suppress(OSError):
         os.write(descriptor, text)

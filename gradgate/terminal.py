@@ -7,6 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from gradgate.oracle.spec.errors import GradgateError
+
+COULD_NOT_RUN = 2  # the exit status after a `complaint`
+
 # Control characters but tab and newline, and the surrogates that stand for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -21,18 +25,34 @@ def one_line(text: str) -> str:
 
 
 def say(line: str) -> None:
-    """One line of results, on stdout."""
+    """Print one line of results on stdout."""
     print(one_line(line), flush=True)
 
 
 def note(line: str) -> None:
-    """One line beside the results, on stderr."""
+    """Print one line beside the results, on stderr."""
     print(one_line(line), file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def complaint(error: BaseException) -> str | None:
+    """The line that reports an error which the user can mend. A bug has none, but a traceback."""
+    if isinstance(error, GradgateError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "This machine ran out of memory; use a smaller model, batch or row length."
+    if isinstance(error, OSError):  # such as a full disk under stdout
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}."
+    return None
 
 
 @contextmanager
 def optional_output() -> Iterator[None]:
-    """Within it, a stdout or stderr that cannot be written is dropped, and raises nothing."""
+    """Drop what cannot be written to stdout or stderr, instead of raising."""
     out: Any = _Optional(sys.stdout, "stdout")
     err: Any = sys.stderr and _Optional(sys.stderr, "stderr")
     with redirect_stdout(out), redirect_stderr(err):

@@ -25,8 +25,9 @@ from gradgate.data.tokens.token_cache import VARIABLE
 from gradgate.data.tokens.workers import cores
 from gradgate.models import read_description
 from gradgate.tokenization.tokenizer import tokenizer_for
-from gradgate.training.planning.data_plan import DataFlags, plan_data
-from gradgate.training.planning.model_plan import ModelFlags, plan_model
+from gradgate.training.config import TrainConfig
+from gradgate.training.planning.data_plan import plan_data
+from gradgate.training.planning.model_plan import plan_model
 from gradgate.training.settings import Settings
 
 SIZES = {"batch_size": 8, "seq_len": 2048}
@@ -61,10 +62,10 @@ def use(path: Path, model: str | None, choice: str | None, whole_epoch: bool) ->
     if model:
         tokenizer = tokenizer_for(source := read_description(model), choice)
     else:
-        source, tokenizer, _ = plan_model(ModelFlags(preset="llama-tiny", tokenizer=choice))
+        source, tokenizer, _ = plan_model(TrainConfig(preset="llama-tiny", tokenizer=choice))
     defaults = Settings(steps=1, lr=0, **SIZES)
-    flags = DataFlags([path], pack=True if path.suffix == ".jsonl" else None)
-    data, settings = plan_data(flags, source, tokenizer, defaults, SIZES)
+    flags = TrainConfig(data=path, **SIZES, pack=True if path.suffix == ".jsonl" else None)
+    data, settings = plan_data(flags, source, tokenizer, defaults)
     steps, trained = int(data.training.steps_per_epoch(settings)), data.identity["training tokens"]
     ready = time.perf_counter()
     if whole_epoch:

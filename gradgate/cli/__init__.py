@@ -4,7 +4,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,15 +13,25 @@ from gradgate.cli.bench import bench
 from gradgate.cli.check import check
 from gradgate.cli.data import data
 from gradgate.cli.doctor import doctor
-from gradgate.cli.errors import COULD_NOT_RUN, complaint
 from gradgate.cli.eval import evaluate
 from gradgate.cli.export import export
+from gradgate.cli.flags import GroupedCommand, with_flags
 from gradgate.cli.fuzz import fuzz
 from gradgate.cli.generate import generate
 from gradgate.cli.parity import parity
 from gradgate.cli.plan import plan
 from gradgate.cli.train import train
-from gradgate.terminal import note, say
+from gradgate.terminal import COULD_NOT_RUN, complaint, note, say
+
+UsageError: Any = typer.BadParameter.__base__  # its home differs between Typer's versions
+
+# A stray argument is most often a file from a glob that the shell has expanded, or a bare prompt.
+_EACH_FILE = "give each file its own --data, or put a glob in quotes"
+_STRAY_ARGUMENT_HINTS = {
+    "train": _EACH_FILE,
+    "plan": _EACH_FILE,
+    "generate": "give the text as --prompt, in quotes",
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -29,17 +39,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(parity)
-app.command()(fuzz)
-app.command()(check)
-app.command()(bench)
-app.command()(data)
-app.command()(plan)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(generate)
-app.command()(export)
-app.command()(doctor)
+for command in (parity, fuzz, check, bench, data, plan, train, evaluate, generate, export, doctor):
+    app.command(
+        "eval" if command is evaluate else command.__name__,
+        cls=GroupedCommand if command in (plan, train) else None,
+    )(with_flags(command))
 
 
 def _show_version(wanted: bool) -> None:
@@ -58,11 +62,17 @@ def _gradgate(
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
-    """The items of a list in it get a line each."""
+    """Print a warning without its source line. The items of a list in it get a line each."""
     first, *items = str(message).split("\n  ")
     note(f"Warning: {first}")
     for item in items:
         note(f"  {item}")
+
+
+def _usage(error: Any) -> str:
+    message = error.format_message()
+    hint = _STRAY_ARGUMENT_HINTS.get(error.ctx and error.ctx.command.name)
+    return f"{message}; {hint}." if hint and "unexpected extra argument" in message else message
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             return app(arguments, "gradgate", standalone_mode=False, obj=arguments) or 0
     except Exception as error:
-        if not (line := complaint(error)):
+        if not (line := _usage(error) if isinstance(error, UsageError) else complaint(error)):
             raise
         note(f"Error: {line}")
         return COULD_NOT_RUN

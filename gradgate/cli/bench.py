@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from gradgate.cli.options import BackendOption
 from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
+from gradgate.options.shared import BackendOption
 from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 

@@ -173,7 +173,7 @@ def _find(kernel: str) -> Any:
 
 
 def _import(place: str) -> ModuleType:
-    """The current directory is importable, and so are a file's neighbours, as if it were run."""
+    """Import a module or a file, with the current folder and the file's own on the path."""
     sys.path.insert(0, str(Path.cwd()))
     if not place.endswith(".py"):
         return import_module(place)

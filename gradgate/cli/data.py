@@ -8,16 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gradgate.cli.options import (
-    ChatTemplateOption,
-    ColumnsOption,
-    ModelOption,
-    RevisionOption,
-    SeqLenOption,
-    SkipBadRowsOption,
-    TokenizerOption,
-)
-from gradgate.terminal import note, printable, say
+from gradgate.options.inference import DataOptions
+from gradgate.options.shared import ModelOption, RevisionOption
+from gradgate.terminal import note, plural, printable, say
 
 if TYPE_CHECKING:
     from gradgate.data.tokens.examples import Example, Examples
@@ -31,43 +24,32 @@ def data(
         list[Path], Argument(metavar="FILE", help="Data files, folders or globs, as for train.")
     ],
     model: ModelOption,
+    options: DataOptions,
     revision: RevisionOption = None,
     json: Annotated[
         bool, Option("--json", help='Print a line {"input_ids", "trained"} for each example.')
     ] = False,
-    seq_len: SeqLenOption = None,
     limit: Annotated[
         int | None,
         Option(metavar="N", min=0, help=f"Examples to show. Default: {SHOWN}, or all with --json."),
     ] = None,
-    columns: ColumnsOption = None,
-    skip_bad_rows: SkipBadRowsOption = False,
-    chat_template: ChatTemplateOption = None,
-    tokenizer: TokenizerOption = None,
 ) -> None:
     """Check data, and show which of its tokens would be trained."""
-    from gradgate.cli.data_summary import cuts
-    from gradgate.cli.run_columns import columns_of_run
     from gradgate.data.chat.fallbacks import name_of_form
     from gradgate.data.rows.files import find_files
+    from gradgate.evaluation.reading import read_data
     from gradgate.models import read_description
-    from gradgate.tokenization.tokenizer import tokenizer_for
-    from gradgate.training.planning.reader import Reader, Stream
+    from gradgate.training.planning.reader import Stream
+    from gradgate.training.summary import cuts
 
-    source = read_description(model, revision)
-    vocabulary = tokenizer_for(source, tokenizer)
-    paths = find_files(files)
-    if columns is None:
-        columns = columns_of_run([model], paths, skip_bad_rows)
-    reader = Reader(source, vocabulary, chat_template, columns, skip_bad_rows=skip_bad_rows)
-    read = reader.read(paths, seq_len)
+    reader, read = read_data(read_description(model, revision), find_files(files), options, [model])
     found = reader.as_examples(read)
 
     if json:
         for ids, trained in found.examples[:limit]:
             say(jsonlib.dumps({"input_ids": ids.tolist(), "trained": trained.tolist()}))
     else:
-        _show(found.examples[: SHOWN if limit is None else limit], vocabulary)
+        _show(found.examples[: SHOWN if limit is None else limit], reader.tokenizer)
 
     tell = note if json else say
     tell(_counts(found.examples))
@@ -81,7 +63,7 @@ def data(
 
 
 def _show(examples: Sequence["Example"], tokenizer: "Tokenizer") -> None:
-    """The brackets show what colour cannot: trained blanks, and anything in a file or a pipe."""
+    """Print examples with their trained tokens in brackets, which show on blanks and in pipes."""
     from rich.console import Console
     from rich.text import Text
 
@@ -99,8 +81,6 @@ def _show(examples: Sequence["Example"], tokenizer: "Tokenizer") -> None:
 
 
 def _counts(examples: "Examples") -> str:
-    from gradgate.cli.data_summary import plural
-
     totals = examples.totals
     sizes = " to ".join(f"{size:,}" for size in sorted({min(totals.sizes), max(totals.sizes)}))
     return (

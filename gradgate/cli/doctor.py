@@ -37,7 +37,7 @@ def doctor(
 
 
 def _show(title: str, findings: Sequence["Finding"], lack: str = "PROBLEM") -> bool:
-    """Whether all is well."""
+    """Print the findings, and return whether all is well."""
     say("")
     say(title)
     for subject, found, remedy in findings:

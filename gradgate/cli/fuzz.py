@@ -10,9 +10,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from gradgate.backends import open_kernels
-from gradgate.cli.options import BackendOption
 from gradgate.cli.reports import FAILED, JsonOption, choose, prepare_report, write_report
 from gradgate.files import trying_to
+from gradgate.options.shared import BackendOption
 from gradgate.oracle.spec.errors import GradgateError, check_positive
 from gradgate.terminal import say
 

@@ -7,16 +7,6 @@ from typing import Annotated
 from typer import Exit, Option
 
 from gradgate.backends import open_kernels
-from gradgate.cli.options import (
-    MODELS,
-    AdapterOption,
-    BackendOption,
-    ChunkOption,
-    PrecisionOption,
-    QuantizeOption,
-    RevisionOption,
-    TopKOption,
-)
 from gradgate.cli.reports import (
     FAILED,
     HtmlOption,
@@ -25,6 +15,16 @@ from gradgate.cli.reports import (
     prepare_report,
     write_page,
     write_report,
+)
+from gradgate.options.shared import (
+    MODELS,
+    AdapterOption,
+    BackendOption,
+    ChunkOption,
+    PrecisionOption,
+    QuantizeOption,
+    RevisionOption,
+    TopKOption,
 )
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import printable

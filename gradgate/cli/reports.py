@@ -36,7 +36,7 @@ def choose(kind: str, names: Sequence[str], known: Mapping[str, Item]) -> list[I
 
 
 def prepare_report(json: Path | None, html: Path | None = None) -> None:
-    """Learn of a bad path now, not after minutes of work."""
+    """Check that the reports can be written, before minutes of work."""
     if json and html and json.resolve() == html.resolve():
         raise GradgateError("--json and --html need two different files.")
     for path in filter(None, (json, html)):

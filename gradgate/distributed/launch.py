@@ -1,4 +1,4 @@
-"""Whether a launcher has started this process as a rank, and having mpirun start some."""
+"""Detecting the ranks that mpirun or Slurm has started, and starting mpirun."""
 
 import os
 import shutil
@@ -13,8 +13,10 @@ from gradgate.oracle.spec.errors import GradgateError
 NEEDS_MPI = "Training on several ranks needs MPI: install gradgate's extra mpi."
 
 
-def launched_ranks() -> int:
-    """How many were started with this one. It is 0 for a process that is not meant as a rank."""
+def launched_ranks(gpus: int | None = None) -> int:
+    """How many ranks were started with this process, or 0 if it is none or asks for one GPU."""
+    if gpus == 1:
+        return 0
     if count := _started_by_mpirun():
         return count if count > 1 or find_spec("mpi4py") else 0
     # Slurm describes its step to a shell too, and to each command of a single task's script.
@@ -23,12 +25,12 @@ def launched_ranks() -> int:
 
 
 def launcher_of(ranks: int) -> str:
-    """The start of a command that launches so many as this one was."""
+    """The start of a command that launches this many ranks, by this process's launcher."""
     return f"{'mpirun' if _started_by_mpirun() else 'srun --mpi=pmi2'} -n {ranks}"
 
 
 def become_mpirun(ranks: int, arguments: Sequence[str]) -> NoReturn:
-    """It takes this process's place, so signals reach it, and its exit status is the command's."""
+    """Replace this process by mpirun, so that it gets the signals and gives the exit status."""
     mpirun = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
     if not (mpirun and find_spec("mpi4py")):
         raise GradgateError(NEEDS_MPI)
@@ -53,6 +55,6 @@ def _started_by_mpirun() -> int:
 
 
 def _number(*variables: str) -> int:
-    """In the first that holds one, or else 0."""
+    """The number in the first environment variable that holds one, or else 0."""
     texts = (os.environ.get(name, "") for name in variables)
     return next((int(text) for text in texts if text.isdecimal()), 0)

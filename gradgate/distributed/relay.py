@@ -15,7 +15,7 @@ _COPY_THEN_DISCARD = "cat; exec cat >/dev/null"
 
 @contextmanager
 def outliving_the_output() -> Iterator[None]:
-    """A program that takes this process's place within it ignores SIGHUP and can always write."""
+    """Ignore SIGHUP, and relay the output through pipes that never break, for an `exec`."""
     with ExitStack() as undo:
         undo.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
         for descriptor in (

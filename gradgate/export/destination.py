@@ -13,7 +13,7 @@ from gradgate.oracle.spec.errors import GradgateError
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Yield the name under which to write it."""
+    """Yield a temporary path to write to, which then becomes `path`."""
     with trying_to(f"write {path}"):
         _refuse_taken(path)
         with _staging(path.parent, path.name) as staged:

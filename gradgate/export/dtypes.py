@@ -19,7 +19,7 @@ FLOATS = {
 
 
 def rounded(tensor: Array, dtype: str, name: str) -> Array:
-    """To nearest, and contiguous. What the type cannot hold is an error."""
+    """Round to nearest, into a contiguous array. What the type cannot hold is an error."""
     with np.errstate(all="ignore"):
         result = np.ascontiguousarray(tensor, FLOATS[dtype])
     if not is_finite(result):

@@ -19,7 +19,7 @@ from gradgate.oracle.spec.parameters import trainable_table
 
 
 def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:
-    """`origin` is what the user gave for the adapter. A PEFT folder knows nothing of training."""
+    """Convert an adapter, with the moments and loss of `origin` if that is a run's."""
     weights = {name: np.asarray(source.weights[name]) for name in trainable_table(source.config)}
     moments, loss = source.moments, source.loss
     if moments is None:

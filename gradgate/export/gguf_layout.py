@@ -33,7 +33,7 @@ _SHIFTS = "rwkvag"  # in llama.cpp's order
 
 @dataclass(frozen=True)
 class Tensor:
-    """Only a `large` one takes the file's type. The others stay in float32."""
+    """A tensor to write. A `large` one takes the file's type, and the others stay float32."""
 
     shape: Shape
     read: Callable[[], Array]
@@ -42,7 +42,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Layout:
-    """`sizes` are by their keys after the architecture's name."""
+    """A model in GGUF's terms. `sizes` are by their keys after the architecture's name."""
 
     architecture: str
     sizes: dict[str, Any]
@@ -83,12 +83,12 @@ def transformer_layout(config: TransformerConfig, merged: Merged, context: int) 
 
 
 def paired_rows(weight: Array, head_size: int) -> Array:
-    """RoPE pairs a head's channels i and i + N/2, but llama.cpp's Llama pairs 2i and 2i + 1."""
+    """Reorder q's or k's rows from RoPE's pairs (i, i + N/2) to llama.cpp's (2i, 2i + 1)."""
     return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).swapaxes(1, 2)
 
 
 def _scale_rope(layout: Layout, config: TransformerConfig) -> None:
-    """By llama.cpp's own linear and YaRN scaling, or else by a divisor for each frequency."""
+    """Scale RoPE by llama.cpp's own linear or YaRN rule, or else by a divisor a frequency."""
     rope, N = config.rope, config.head_size
     attention = rope.attention_factor
     usual_ramp = (rope.few_turns, rope.many_turns, rope.truncate) == (1, 32, True)

@@ -38,7 +38,7 @@ _ESCAPED = re.compile(rb"[^ -~]|\\")  # all but printable ASCII, and the backsla
 
 
 def vocabulary_keys(text: TextSide, size: int) -> dict[str, Any]:
-    """`size` is the model's vocabulary, which may have more rows than there are tokens."""
+    """The tokenizer's GGUF keys. The model's vocabulary `size` may exceed its tokens."""
     tokenizer = text.tokenizer
     if tokenizer.definition == BYTES:
         keys = _longest_match({byte: bytes([byte]) for byte in range(256)}, size)
@@ -73,7 +73,7 @@ def _token_ids(text: TextSide, size: int) -> dict[str, Any]:
 
 
 def _longest_match(tokens: Mapping[int, bytes], size: int) -> dict[str, Any]:
-    """RWKV's kind. It matches unused tokens too, so those start with a byte that no text has."""
+    """The keys of RWKV's tokenizer. It matches unused tokens too, so they start with 0xFF."""
     spelt = (tokens.get(number) or b"\xff[PAD%d]" % number for number in range(size))
     escaped = (_ESCAPED.sub(lambda found: rb"\x%02x" % ord(found[0]), token) for token in spelt)
     kinds = [TokenType.NORMAL if number in tokens else TokenType.UNUSED for number in range(size)]
@@ -131,7 +131,7 @@ def _split_step(step: dict[str, Any]) -> str | None:
 def _sentencepiece(
     definition: dict[str, Any], merges: list[tuple[str, ...]], tokens: dict[int, Any], size: int
 ) -> dict[str, Any]:
-    """llama.cpp joins any two neighbours that spell a token, the one with the best score first."""
+    """The keys of SentencePiece, which merges any pair that spells a token, best score first."""
     match _steps(definition, "normalizer"), _steps(definition, "pre_tokenizer"):
         case steps, [] if steps in ([_SPACE_FIRST, _SPACES_MARKED], [_SPACES_MARKED]):
             prefixed = _SPACE_FIRST in steps

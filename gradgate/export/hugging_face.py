@@ -29,7 +29,7 @@ def write_folder(folder: Path, source: Source, text: TextSide | None, dtype: str
 
 
 def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
-    """A tensor that is larger than a shard gets one to itself."""
+    """Write the safetensors shards. A tensor that is larger than a shard gets its own."""
     shards: list[dict[str, Shape]] = []
     total = room = 0
     for name, shape in merged.shapes.items():
@@ -52,7 +52,7 @@ def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
 
 
 def _config(source: Source, text: TextSide | None, dtype: str) -> dict[str, Any]:
-    """The base's own keys stay, as other tools may need some that gradgate does not read."""
+    """The values of config.json. The base's own stay, since other tools may need them."""
     config = source.config
     assert isinstance(config, TransformerConfig)
     values = companion_fields(source.companions, CONFIG).values

@@ -13,7 +13,7 @@ from gradgate.oracle.spec.parameters import parameter_table, token_rows, trained
 
 
 class Merged:
-    """`shapes` names the tensors of the same model without an adapter."""
+    """Merged tensors by name. `shapes` lists those of the model without its adapter."""
 
     def __init__(self, source: Source) -> None:
         self._config, self._weights = source.config, source.weights
@@ -22,7 +22,7 @@ class Merged:
         self.shapes = {name: parameter.shape for name, parameter in plain.items()}
 
     def __getitem__(self, name: str) -> Array:
-        """In its stored type if nothing changes it, else in at least float32."""
+        """The tensor, in its stored type if nothing changes it, else in at least float32."""
         config, weight = self._config, self._weights[name]
         if self._table[name].quantized and not isinstance(weight, Nf4):
             # Training saw it rounded to 4 bits, so that is what the adapter corrects.

@@ -1,7 +1,9 @@
-"""From a request to its files. What a format cannot hold is refused before anything is written."""
+"""Exporting a model. What a format cannot hold is refused before anything is written."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import cast
 
@@ -9,14 +11,14 @@ from gradgate.export.destination import new_file, new_folder
 from gradgate.export.dtypes import base_dtype
 from gradgate.export.entrenar import as_entrenar
 from gradgate.export.hugging_face import write_folder
+from gradgate.export.options import ExportOptions
 from gradgate.export.peft_folder import write_peft_folder
-from gradgate.export.request import Request
 from gradgate.export.rwkv import write_rwkv, write_state
 from gradgate.export.text_side import TextSide, text_side
 from gradgate.formats.entrenar import write_entrenar
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.formats.record import attention_of
-from gradgate.models import Source, read_source
+from gradgate.models import Source
 from gradgate.models.source import quantized
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.config import RwkvConfig
@@ -26,29 +28,25 @@ from gradgate.tokenization.tokenizer import has_tokenizer, tokenizer_for
 from gradgate.tokenization.world import WORLD
 
 
-def run_export(request: Request) -> str:
-    """Write what is asked for, and return a line that says so."""
-    writers = {"hf": _hf, "peft": _peft, "pth": _pth, "gguf": _gguf, "entrenar": _entrenar}
-    chosen, source = request.checked_format(), _as_trained(request)
+def export_model(source: Source, options: ExportOptions, origin: str) -> str:
+    """Write the model, and return a line that says so. `origin` names its adapter, or else it."""
+    writers: dict[str, Callable[[Source, ExportOptions], str]]
+    writers = {"hf": _hf, "pth": _pth, "gguf": _gguf}
+    writers |= {"peft": partial(_peft, origin), "entrenar": partial(_entrenar, origin)}
+    chosen, source = options.checked_format(), _with_base(source, options)
     if isinstance(source.config, RwkvConfig) and source.config.has_state:
         if chosen != "pth":
             raise GradgateError(
                 f"{chosen} cannot hold this model's learnt state; end --out in .pth."
             )
-        return _state(source, request)
-    return writers[chosen](source, request)
+        return _state(source, options)
+    return writers[chosen](source, options)
 
 
-def _as_trained(request: Request) -> Source:
-    """With its base in 4 bits if the adapter learnt on such a one, or as --merge-onto says."""
-    source = read_source(
-        request.model,
-        adapter=request.adapter,
-        revision=request.revision,
-        allow_other_base=request.allow_other_base,
-    )
-    if request.merge_onto != "original":
-        return quantized(source, request.merge_onto)
+def _with_base(source: Source, options: ExportOptions) -> Source:
+    """The model with its base in 4 bits if the adapter was trained so, or as --merge-onto says."""
+    if options.merge_onto != "original":
+        return quantized(source, options.merge_onto)
     if source.is_stored_in_4_bits:
         raise GradgateError(
             f"{source.base} stores only 4 bits, so --merge-onto original needs the dense model "
@@ -57,88 +55,88 @@ def _as_trained(request: Request) -> Source:
     return replace(source, config=replace(source.config, quantize=None))
 
 
-def _hf(source: Source, request: Request) -> str:
+def _hf(source: Source, options: ExportOptions) -> str:
     if isinstance(source.config, RwkvConfig):
         endings = ".pth" if source.config.attention_blocks else ".pth or .gguf"
         raise GradgateError(f"transformers has no RWKV; end --out in {endings}.")
-    text = _text_if_known(source, request)
+    text = _text_if_known(source, options)
     if text is None or text.tokenizer.definition == WORLD:
         cause = "transformers has no World tokenizer" if text else "This model has no tokenizer"
         warnings.warn(f"{cause}, so the folder gets none.", stacklevel=2)
-    dtype = request.dtype or base_dtype(source)
-    with new_folder(request.out, last=CONFIG) as folder:
+    dtype = options.dtype or base_dtype(source)
+    with new_folder(options.out, last=CONFIG) as folder:
         write_folder(folder, source, text, dtype)
-    return f"Wrote {request.out}: a Hugging Face model in {dtype}{_merge_of(source)}."
+    return f"Wrote {options.out}: a Hugging Face model in {dtype}{_merge_of(source)}."
 
 
-def _peft(source: Source, request: Request) -> str:
-    _lora_of(source, request)
-    with new_folder(request.out, last=ADAPTER_CONFIG) as folder:
+def _peft(origin: str, source: Source, options: ExportOptions) -> str:
+    _lora_of(source, origin)
+    with new_folder(options.out, last=ADAPTER_CONFIG) as folder:
         weights = cast(Weights, source.weights)
-        write_peft_folder(folder, source, weights, _text_if_known(source, request))
-    return f"Wrote {request.out}: an adapter for {source.base}, in PEFT's format."
+        write_peft_folder(folder, source, weights, _text_if_known(source, options))
+    return f"Wrote {options.out}: an adapter for {source.base}, in PEFT's format."
 
 
-def _entrenar(source: Source, request: Request) -> str:
+def _entrenar(origin: str, source: Source, options: ExportOptions) -> str:
     if isinstance(config := source.config, RwkvConfig):
         raise GradgateError("entrenar's seven modules are a transformer's; export RWKV as pth.")
-    if (lora := _lora_of(source, request)).tokens:
+    if (lora := _lora_of(source, origin)).tokens:
         raise GradgateError(
             "entrenar's file has no place for this adapter's token rows; export as peft, or train "
             "with --no-train-tokens."
         )
-    saved = as_entrenar(source, lora, request.adapter or request.model)
-    out = request.out if request.out.suffix.lower() == ".json" else request.out / saved.file_name
+    saved = as_entrenar(source, lora, origin)
+    out = options.out if options.out.suffix.lower() == ".json" else options.out / saved.file_name
     with new_file(out) as path:
         write_entrenar(path, saved, config)
     kept = "with Adam's moments" if saved.moments.updates else "with moments of zero"
     return f"Wrote {out}: entrenar's checkpoint, {kept}."
 
 
-def _state(source: Source, request: Request) -> str:
-    if request.merge_onto:
+def _state(source: Source, options: ExportOptions) -> str:
+    if options.merge_onto:
         raise GradgateError("A state is not merged, so leave --merge-onto out.")
-    dtype = request.dtype or "float32"
-    with new_file(request.out) as path:
+    dtype = options.dtype or "float32"
+    with new_file(options.out) as path:
         write_state(path, source, dtype)
     base = f"{source.base}{f' in {kind}' if (kind := source.config.quantize) else ''}"
-    return f"Wrote {request.out}: a state for {base}, in {dtype}{_sparsity_of(source)}."
+    return f"Wrote {options.out}: a state for {base}, in {dtype}{_sparsity_of(source)}."
 
 
-def _pth(source: Source, request: Request) -> str:
+def _pth(source: Source, options: ExportOptions) -> str:
     if not isinstance(config := source.config, RwkvConfig):
         raise GradgateError(f"A .pth holds RWKV, not a {config.family}; export as hf or gguf.")
-    dtype = request.dtype or base_dtype(source)
-    with new_file(request.out) as path:
+    dtype = options.dtype or base_dtype(source)
+    with new_file(options.out) as path:
         write_rwkv(path, source, config, dtype)
     name = "RWKV-X" if config.attention_blocks else "RWKV-7"
-    return f"Wrote {request.out}: {name} in {dtype}{_merge_of(source)}{_sparsity_of(source)}."
+    return f"Wrote {options.out}: {name} in {dtype}{_merge_of(source)}{_sparsity_of(source)}."
 
 
-def _gguf(source: Source, request: Request) -> str:
+def _gguf(source: Source, options: ExportOptions) -> str:
     if isinstance(source.config, RwkvConfig) and source.config.attention_blocks:
         raise GradgateError("llama.cpp does not run RWKV-X; end --out in .pth.")
     if find_spec("gguf") is None:
         raise GradgateError("GGUF needs the package gguf: install gradgate's extra gguf.")
     from gradgate.export.gguf_file import write_gguf
 
-    text = text_side(source, tokenizer_for(source, request.tokenizer), request.chat_template)
-    dtype = request.dtype or base_dtype(source)
-    with new_file(request.out) as path:
+    text = text_side(source, tokenizer_for(source, options.tokenizer), options.chat_template)
+    dtype = options.dtype or base_dtype(source)
+    with new_file(options.out) as path:
         write_gguf(path, source, text, dtype)
-    return f"Wrote {request.out}: GGUF in {dtype}{_merge_of(source)}."
+    return f"Wrote {options.out}: GGUF in {dtype}{_merge_of(source)}."
 
 
-def _lora_of(source: Source, request: Request) -> Lora:
+def _lora_of(source: Source, origin: str) -> Lora:
     if source.config.lora is None:
-        raise GradgateError(f"{request.model} has no adapter; give --adapter, or another --format.")
+        raise GradgateError(f"{origin} has no adapter; give --adapter, or another --format.")
     return source.config.lora
 
 
-def _text_if_known(source: Source, request: Request) -> TextSide | None:
-    if not (request.tokenizer or has_tokenizer(source)):
+def _text_if_known(source: Source, options: ExportOptions) -> TextSide | None:
+    if not (options.tokenizer or has_tokenizer(source)):
         return None
-    return text_side(source, tokenizer_for(source, request.tokenizer), request.chat_template)
+    return text_side(source, tokenizer_for(source, options.tokenizer), options.chat_template)
 
 
 def _sparsity_of(source: Source) -> str:

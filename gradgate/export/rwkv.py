@@ -27,7 +27,7 @@ def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> No
 
 
 def write_state(path: Path, source: Source, dtype: str) -> None:
-    """RWKV-PEFT's layout for RWKV-7 is ours: (head, value channel, key channel)."""
+    """Write a learnt state in RWKV-PEFT's layout, which is ours: (head, value, key)."""
     merged = Merged(source)
     shapes = {name: shape for name, shape in merged.shapes.items() if name.endswith(STATE)}
     record = replace(_record(source), quantize=source.config.quantize)
@@ -41,7 +41,7 @@ def _record(source: Source) -> Record:
 
 
 def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:
-    """What never runs, but a strict `load_state_dict` asks for.
+    """The tensors that never run, but that a strict `load_state_dict` asks for.
 
     RWKV-LM has a v0, v1 and v2 in block 0, and RWKV-X has none there.
     """

@@ -23,7 +23,7 @@ from gradgate.tokenization.world import WORLD
 
 @dataclass(frozen=True)
 class TextSide:
-    """`templates` are by name. `tokens` are such as {"eos_token": "</s>"}."""
+    """A model's tokenizer, `templates` by name, and `tokens` such as {"eos_token": "</s>"}."""
 
     tokenizer: Tokenizer
     templates: dict[str, str]

@@ -1,1 +1,1 @@
-"""Training: `plan` checks all that was asked for, and `loop` then carries it out."""
+"""The parts of a run: `planning` checks a `config`, and `loop` then carries it out."""

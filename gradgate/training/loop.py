@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,17 +21,19 @@ from gradgate.models.memory import check_oracle_fits
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.engine import OptimizerState
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.training.learner import Learner, Solo
+from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.terminal import say
+from gradgate.training.learner import Learner
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.identity import identity_of, on_machine
-from gradgate.training.saving.origin import keep_base
 from gradgate.training.saving.saves import Saves
-
-if TYPE_CHECKING:
-    from gradgate.distributed.coordinator import Coordinator
 
 SAVE_EVERY_S = 15 * 60
 MOST_NON_FINITE = 3  # steps in a row, at which a run has diverged
+
+Metrics = dict[str, Any]  # a line of metrics.jsonl
+# Passes the gate, and puts the weights on the back end of every rank.
+Load = Callable[[RunRequirements, Callable[[], StoredWeights], Callable[[str], None]], Learner]
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,22 @@ class StepRecord:
     held_out_loss: float | None
     checkpoint: Path | None = None
 
-    def metrics(self) -> dict[str, float]:
+    def values(self) -> dict[str, float]:
         return {k: v for k, v in vars(self).items() if k != "checkpoint" and v is not None}
 
+    def metrics(self) -> Metrics:
+        """The values as metrics.jsonl has them, with None for what is not finite."""
+        return {key: x if math.isfinite(x) else None for key, x in self.values().items()}
 
-class Trainer:
-    """Making one runs the gate and puts the model on its back end, as it was last saved.
 
-    With a `team`, that is on all of its ranks, and `backend` is this one's.
-    """
+class Loop:
+    """A run's steps, evaluations and saves. Making one loads the model as it was last saved."""
 
     def __init__(
-        self,
-        plan: Plan,
-        backend: Backend,
-        saves: Saves,
-        say: Callable[[str], None],
-        team: "Coordinator | None" = None,
+        self, plan: Plan, backend: Backend, saves: Saves, load: Load, ranks: int = 1
     ) -> None:
-        config, ranks = plan.config, team.size if team else 1
-        self._settings = settings = plan.settings.dealt_to(ranks)
+        config = plan.config
+        self.settings = settings = plan.settings.dealt_to(ranks)
         self.identity = on_machine(identity_of(plan, backend.precision), backend, ranks)
         if backend.name == "cpu":
             plan = replace(plan, data=plan.data.without_padding())
@@ -75,53 +73,57 @@ class Trainer:
         if saved := saves.latest and read_trained(saves.latest):  # so no weights are drawn
             weights = LazyWeights.joined(plan.source.weights, saved[0])
             plan = replace(plan, source=replace(plan.source, weights=weights))
-        self._plan, self._saves, self._updates = plan, saves, 0
+        self._plan, self.saves, self._updates = plan, saves, 0
         self._non_finite = 0  # steps since the last update, less those without targets
         self._saved_at = self._reading_s = 0.0
         self._batches_at = lru_cache(1)(partial(plan.data.training.batches_at, settings=settings))
-        shapes = plan.data.shapes(settings)
-        demand = RunRequirements(
-            config, shapes, settings.micro_batches, plan.recompute, plan.memory_limit
+        requirements = RunRequirements(
+            config,
+            plan.data.shapes(settings),
+            settings.micro_batches,
+            plan.recompute,
+            plan.memory_limit,
         )
-        self._learner: Learner
-        if team:
-            self._learner = team.load(demand, plan.starting_weights, say)
-        else:
-            self._learner = Solo(backend.training_engine(demand, plan.starting_weights, say))
+        self._learner = load(requirements, plan.starting_weights, say)
         if start := saved or _adapters_state(plan.source):
             self._learner.restore(*start)
             self._updates = start[1].updates
             if not saved:
                 say(f"AdamW goes on from the adapter's moments, after {self._updates:,} updates.")
 
-    def run(self, toml: str, stopping: Callable[[], object]) -> Generator[StepRecord, None, None]:
-        """Take the steps that are left, yielding each once it is on the disk.
+    def close(self) -> None:
+        """Let go of the model, even if a traceback still refers to this loop."""
+        del self._learner
 
-        The folder gets the run's `toml` when a step has worked. Once `stopping`, it saves and ends.
-        It also saves if anything fails between two steps, and never while the run may be diverging.
+    def run(
+        self, claim: Callable[[], None], stopping: Callable[[], object]
+    ) -> Generator[Metrics, None, None]:
+        """Take the steps that are left, yielding each one's metrics once they are on the disk.
+
+        `claim` is called when a step has worked. Once `stopping`, it saves and ends. It also saves
+        if it is closed or anything fails between two steps, but never while it may be diverging.
         """
-        settings, folder = self._settings, self._saves.folder
-        first = self._saves.progress.step + 1
+        settings, folder = self.settings, self.saves.folder
+        first = self.saves.progress.step + 1
         self._saved_at, overdue = time.monotonic(), False
         for step in range(first, settings.steps + 1):
             last = step == settings.steps
             due = last or step % settings.save_every == 0
             record = self._take(step, evaluates=due or step % settings.eval_every == 0)
             if step == first:
-                folder.claim(self.identity, toml)
-                keep_base(folder, self._plan.source)
+                claim()
             with self._saving_on_failure(record):
-                append_metrics(folder.metrics_path, record.metrics())
+                append_metrics(folder.metrics_path, record.values())
                 if record.applied:  # so the weights that were last saved are good
-                    self._saves.rotate()
+                    self.saves.rotate()
 
             due = due or overdue or bool(stopping())
             late = time.monotonic() - self._saved_at >= SAVE_EVERY_S
-            if due or late or self._saves.is_beaten_by(record.held_out_loss):
+            if due or late or self.saves.is_beaten_by(record.held_out_loss):
                 record = self._saved_if_sound(record, interim=not due)
             overdue = due and not record.checkpoint
             with self._saving_on_failure(record):
-                yield record
+                yield record.metrics()
                 started = time.perf_counter()
                 if not last:
                     self._batches_at(step + 1)
@@ -131,11 +133,9 @@ class Trainer:
                 raise self._divergence(step)
             if stopping() and (record.checkpoint or self._saved_if_sound(record).checkpoint):
                 break
-        if self._saves.progress.step == settings.steps:
-            self._saves.rotate()
 
     def _take(self, step: int, evaluates: bool) -> StepRecord:
-        data, settings = self._plan.data, self._settings
+        data, settings = self._plan.data, self.settings
         started = time.perf_counter()
         batches, adamw = self._batches_at(step), settings.adamw_at(step)
         upcoming = partial(self._batches_at, step + 1)
@@ -161,19 +161,21 @@ class Trainer:
     def _saving_on_failure(self, record: StepRecord) -> Iterator[None]:
         try:
             yield
-        except BaseException:  # which is GeneratorExit if whatever shows the steps has failed
-            if self._saves.progress.step < record.step:
-                with suppress(GradgateError):  # the first error is the one to report
+        except BaseException as error:
+            # A failure to save is reported only if there is no earlier error.
+            ignored = () if isinstance(error, GeneratorExit) else (GradgateError,)
+            if self.saves.progress.step < record.step:
+                with suppress(*ignored):
                     self._saved_if_sound(record)
             raise
 
     def _saved_if_sound(self, record: StepRecord, interim: bool = False) -> StepRecord:
-        """The record, with its checkpoint unless the weights may have diverged."""
+        """Save unless the weights may have diverged -> the record, with any checkpoint."""
         if not self._is_sound(record):
             return record
         weights, m, v = self._learner.trained_tensors()
         progress = Progress(record.step, self.identity, record.held_out_loss)
-        path = self._saves.write(progress, weights, OptimizerState(self._updates, m, v), interim)
+        path = self.saves.write(progress, weights, OptimizerState(self._updates, m, v), interim)
         self._saved_at = time.monotonic()
         return replace(record, checkpoint=path)
 
@@ -184,7 +186,7 @@ class Trainer:
         loss = record.held_out_loss
         if loss is None:
             with np.errstate(all="ignore"):
-                [(loss, _)] = self._learner.losses([self._plan.data.probe(self._settings)])
+                [(loss, _)] = self._learner.losses([self._plan.data.probe(self.settings)])
         return math.isfinite(loss)
 
     def _only_the_last_batches_failed(self, step: int) -> bool:
@@ -192,7 +194,7 @@ class Trainer:
 
         No step follows to tell, so one that worked is taken again at a rate of 0.
         """
-        settings, worked = self._settings, step - self._non_finite
+        settings, worked = self.settings, step - self._non_finite
         if step < settings.steps or self._non_finite >= MOST_NON_FINITE or not worked:
             return False
         batches, still = self._batches_at(worked), replace(settings.adamw_at(worked), lr=0)
@@ -202,12 +204,12 @@ class Trainer:
 
     def _divergence(self, step: int) -> GradgateError:
         """The error that ends the run. No checkpoint of the diverged weights keeps its name."""
-        self._saves.withdraw(self._updates)
+        self.saves.withdraw(self._updates)
         if self._non_finite > 1:
             cause = f"the loss or gradient was not finite in {self._non_finite} steps in a row"
         else:
             cause = f"its {'loss or gradient' if self._non_finite else 'new loss'} is not finite"
-        if good := self._saves.latest:
+        if good := self.saves.latest:
             remedy = f"The last good checkpoint is {good}; give it as --model, with a lower --lr."
         elif self._updates:
             remedy = "There is no good checkpoint; start again with a lower --lr."

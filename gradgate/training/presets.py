@@ -7,15 +7,13 @@ from gradgate.oracle.spec.config import LowRank, ModelConfig, RwkvConfig
 from gradgate.oracle.spec.transformer import Rope, TransformerConfig
 from gradgate.training.settings import Settings
 
-DEFAULT_SEQ_LEN = 2048
-
 _transformer_settings = partial(Settings, eps=1e-8, l2wrap=False)
 _pre_training = partial(_transformer_settings, beta2=0.95, weight_decay=0.1)
 
 
 @dataclass(frozen=True)
 class Preset:
-    """Unless its vocabulary is fixed, the model takes the tokenizer's."""
+    """A model's sizes and its settings. Its vocabulary is the tokenizer's unless it is fixed."""
 
     config: ModelConfig
     settings: Settings
@@ -117,12 +115,12 @@ PRESETS = {
 DEFAULT_PRESET = "rwkvx-tiny"
 
 
-def fine_tuning(config: ModelConfig) -> Settings:
-    """For a model that is already trained. A transformer's steps are counted from its data."""
+def fine_tuning(config: ModelConfig, seq_len: int) -> Settings:
+    """The default settings for a trained model. A transformer's steps are counted from its data."""
     if isinstance(config, RwkvConfig):
         lr = 0.1 if config.has_state else 2e-4 if config.lora else 5e-5
-        return Settings(steps=500, batch_size=4, seq_len=512, lr=lr)
+        return Settings(steps=500, batch_size=4, seq_len=seq_len, lr=lr)
     lr = 2e-4 if config.lora else 2e-5
     return _transformer_settings(
-        steps=1, batch_size=1, seq_len=DEFAULT_SEQ_LEN, lr=lr, beta2=0.999, weight_decay=0.0
+        steps=1, batch_size=1, seq_len=seq_len, lr=lr, beta2=0.999, weight_decay=0.0
     )

@@ -3,15 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 
+from gradgate.options.base import Options
 from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.errors import GradgateError
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field but `beta2`, `eps` and `l2wrap` is the flag of the same name.
+    """A run's sizes and rates, once each has been chosen. The defaults are RWKV-LM's.
 
-    The defaults are RWKV-LM's. A step has the rows of so many `ranks`, however many really take it.
+    Each field but `beta2`, `eps` and `l2wrap` is the option of the same name. A step has the rows
+    of so many `ranks`, however many really take it.
     """
 
     steps: int
@@ -30,14 +32,6 @@ class Settings:
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            flag = f"--{name.replace('_', '-')}"
-            least = 0 if name in ("warmup_steps", "seed", "l2wrap") else 1
-            if name in ("lr", "weight_decay", "beta2", "eps"):
-                if not 0 <= value < math.inf:
-                    raise GradgateError(f"{flag} must be finite and at least 0, not {value}.")
-            elif not least <= value < 2**63:
-                raise GradgateError(f"{flag} must be from {least} to 2^63 - 1, not {value}.")
         if self.rows_per_step * self.seq_len >= 2**31:
             where = f" on {self.ranks:,} ranks" if self.ranks > 1 else ""
             raise GradgateError(
@@ -53,6 +47,10 @@ class Settings:
     def rows_per_step(self) -> int:
         return self.batch_size * self.micro_batches
 
+    def overridden_by(self, options: Options) -> "Settings":
+        """These settings, with each that the options give in its place."""
+        return replace(self, **{n: v for n, v in vars(options).items() if n in vars(self)})
+
     def dealt_to(self, ranks: int) -> "Settings":
         """The same rows in equal shares for so many ranks, if they divide, in no larger batches."""
         share, left = divmod(self.rows_per_step, ranks)
@@ -62,7 +60,7 @@ class Settings:
         return replace(self, batch_size=size, accumulation_steps=share // size, ranks=ranks)
 
     def lr_at(self, step: int) -> float:
-        """Steps count from 1. A linear warm-up, then half a cosine down to a tenth of `lr`."""
+        """The rate at a step, from 1: a linear warm-up, then half a cosine down to `lr` / 10."""
         done = step - 1
         if done < self.warmup_steps:
             return self.lr * (0.01 + 0.99 * done / self.warmup_steps)

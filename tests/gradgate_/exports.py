@@ -6,17 +6,19 @@ import numpy as np
 
 import gradgate
 from gradgate.cli import main
-from gradgate.export.request import Request
-from gradgate.export.run import run_export
+from gradgate.export.options import ExportOptions
+from gradgate.export.run import export_model
 from gradgate.formats.huggingface.adapter import write_adapter
+from gradgate.models import read_source
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.torch_files import write_pth
 
 
-def export(model, out, adapter=None, **flags):
-    run_export(Request(str(model), out, adapter and str(adapter), **flags))
+def export(model, out, adapter=None, allow_other_base=False, **flags):
+    source = read_source(model, adapter=adapter, allow_other_base=allow_other_base)
+    export_model(source, ExportOptions(out=out, **flags), str(adapter or model))
     return out
 
 

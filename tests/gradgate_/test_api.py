@@ -98,8 +98,16 @@ def test_only_auto_falls_back_and_it_says_why(pth, fake_gpu, capsys):
 
 
 def test_the_public_names():
-    types = ["CheckReport", "GradgateError", "LossAndGrads", "Model"]
-    assert dir(gradgate) == [*types, "__version__", "check", "load"]
+    types = ["CheckReport", "Completion", "GradgateError", "LossAndGrads", "Model", "Run"]
+    assert dir(gradgate) == [
+        *types,
+        "TrainConfig",
+        "Trainer",
+        "__version__",
+        "check",
+        "load",
+        "train",
+    ]
     assert all(getattr(gradgate, name) for name in gradgate.__all__)
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gradgate import TrainConfig
 from gradgate.models import memory
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.training.loop import Trainer
-from gradgate.training.planning.data_plan import DataFlags
-from gradgate.training.planning.model_plan import ModelFlags
+from gradgate.training.loop import Loop
 from gradgate.training.planning.plan import plan_run
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import RWKV7, edit_json, random_weights
@@ -39,8 +38,8 @@ def reply(length):
     return {"question": "q", "answer": "b" * length}
 
 
-def planned(model=MODELS[0], settings=None, **flags):
-    return plan_run(ModelFlags(**model), DataFlags([Path("a.jsonl")], **flags), settings or {})
+def planned(model=MODELS[0], settings=None, capacity=None, **flags):
+    return plan_run(TrainConfig(**model, data="a.jsonl", **flags, **settings or {}), capacity)
 
 
 def epoch(plan):
@@ -98,11 +97,11 @@ def test_the_chosen_sizes_are_saved_and_a_resume_keeps_them(tune, monkeypatch, c
     sums(count, reply(2100))
     edit_json(Path("qwen3/config.json"), max_position_embeddings=4096)
     write_rows(Path("held.jsonl"), reply(9))
-    flags, take = "--steps 3 --eval-data held.jsonl", Trainer._take
+    flags, take = "--steps 3 --eval-data held.jsonl", Loop._take
     tune(f"{flags} --out whole")
     with monkeypatch.context() as patch:
         stop = signal.raise_signal
-        patch.setattr(Trainer, "_take", lambda *a, **k: stop(signal.SIGTERM) or take(*a, **k))
+        patch.setattr(Loop, "_take", lambda *a, **k: stop(signal.SIGTERM) or take(*a, **k))
         assert tune(flags).status == 143
     saved = [resolved().get(key) for key in ("pack", "pack_len", "seq_len", "eval_seq_len")]
     assert saved == ([True, 128, 2128, 2048] if count > 100 else [False, None, 2128, 2048])
@@ -202,8 +201,8 @@ def test_a_tokenizer_that_is_smaller_than_the_ids_is_refused(cli):
     done = cli("plan", *flags)
     assert (done.status, "ids up to 300, but the tokenizer only 256" in done.err) == (2, True)
     assert cli("plan", *flags, "--tokenizer", "world").status == 0
-    begun = DataFlags([Path("pair")], continued=True)
-    assert plan_run(ModelFlags(preset="rwkv7-0.1b"), begun, {"seq_len": 8}).data.training
+    begun = TrainConfig(preset="rwkv7-0.1b", data="pair", seq_len=8)
+    assert plan_run(begun, saved={}).data.training
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from gradgate import TrainConfig
 from gradgate.data.chat.chat import TOKEN_AS_TEXT
 from gradgate.data.tokens import cutting
-from gradgate.training.planning.data_plan import DataFlags
-from gradgate.training.planning.model_plan import ModelFlags
 from gradgate.training.planning.plan import plan_run
 from tests.gradgate_.chats import END, START, messages, write_rows
 from tests.gradgate_.models import CHATML
@@ -114,8 +113,7 @@ def test_shards_share_a_warning(cli, files):
 
 
 def identity(*names, model="qwen3", seq_len=32, **flags):
-    given = DataFlags(list(map(Path, names)), **flags)
-    data = plan_run(ModelFlags(model=model), given, {"seq_len": seq_len}).data
+    data = plan_run(TrainConfig(model=model, data=names, seq_len=seq_len, **flags)).data
     assert json.loads(json.dumps(data.identity)) == data.without_padding().identity
     return json.dumps(data.identity)
 

@@ -71,7 +71,7 @@ def test_nothing_is_trainable_in_eval_or_generate(evaluate, cli, monkeypatch):
         ("", "Give a data file"),
         ("nowhere.jsonl", "Cannot read nowhere.jsonl"),
         ("rows.jsonl --seq-len 4", "cuts off every reply"),
-        ("rows.jsonl --limit 0", "'--limit'"),
+        ("rows.jsonl --limit 0", "--limit must be a whole number of at least 1"),
         ("verse.txt --chat-template verse.txt", "the data is only text"),
         ("rows.jsonl --model huge", "its weights have diverged"),
     ],

@@ -11,8 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import gradgate
+from gradgate import TrainConfig
 from gradgate.backends import Backend
-from gradgate.cli.progress import follow
+from gradgate.distributed.job import Alone
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.native.checkpoint import read_checkpoint, read_optimizer_state
 from gradgate.formats.native.run_folder import RunFolder
@@ -23,8 +24,7 @@ from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 from gradgate.training import loop
-from gradgate.training.planning.data_plan import DataFlags
-from gradgate.training.planning.model_plan import ModelFlags
+from gradgate.training.callbacks import progress_display
 from gradgate.training.planning.plan import plan_run
 from gradgate.training.saving import saves
 from tests.gradgate_.chats import write_rows
@@ -272,20 +272,21 @@ def test_the_held_out_loss_is_evals(tune, score, train, verse):
     assert metrics("b")[-1]["held_out_loss"] == pytest.approx(loss, rel=1e-6)
 
 
-def steps_of(plan, path):
+def take_steps(plan, path):
     with RunFolder(path) as folder:
-        trainer = loop.Trainer(plan, Backend("fast"), saves.Saves(folder, plan, 1), print)
-        yield from trainer.run(toml="", stopping=lambda: False)
+        kept, group = saves.Saves(folder, plan, 1), Alone()
+        steps = loop.Loop(plan, group.open("cpu", "fast", False), kept, group.load)
+        with progress_display(kept, plan.settings.steps, log_every=1) as show:
+            for row in steps.run(lambda: kept.claim(steps.identity, ""), lambda: False):
+                show(row)
 
 
 def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tmp_path, capsys):
-    plan = plan_run(
-        ModelFlags(model=str(qwen3)), DataFlags([chats]), {"steps": 1, "weight_decay": 1}
-    )
+    plan = plan_run(TrainConfig(model=qwen3, data=chats, steps=1, weight_decay=1))
     unmarked = replace(plan.data.training.examples, marked=LongArray.of(np.zeros(999, int)))
     masked = replace(plan.data.training, examples=unmarked)
     plan = replace(plan, data=replace(plan.data, training=masked))
-    follow(steps_of(plan, run := tmp_path / "run"), steps=1, log_every=1)
+    take_steps(plan, run := tmp_path / "run")
     assert capsys.readouterr().err == "Step 1 was skipped: it has no token to train on.\n"
     assert [(row["tokens"], row["applied"]) for row in metrics(run)] == [(0, False)]
     np.testing.assert_equal(gradgate.load(run, backend="cpu").weights(), random_weights(QWEN3))
@@ -295,13 +296,13 @@ def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tm
 
 
 def test_each_frozen_weight_is_read_once_and_only_by_the_engine(qwen3, chats, tmp_path):
-    plan = plan_run(ModelFlags(model=str(qwen3), quantize="nf4"), DataFlags([chats]), {})
+    plan = plan_run(TrainConfig(model=qwen3, quantize="nf4", data=chats))
     reads, stored = [], plan.source.weights
     weights = LazyWeights({n: lambda n=n: reads.append(n) or stored[n] for n in stored})
     plan = replace(plan, source=replace(plan.source, weights=weights))
     plan.starting_weights()
     assert not reads
-    list(steps_of(plan, tmp_path / "run"))
+    take_steps(plan, tmp_path / "run")
     assert Counter(reads) == Counter(list(parameter_table(QWEN3)))
 
 
@@ -317,7 +318,7 @@ def test_a_model_too_large_for_the_cpu_is_refused(tune, cli, monkeypatch):
     [
         ("--lora-rank 0 --quantize nf4", "does not go with a quantised model"),
         ("--lora-rank 0 --lora-alpha 4", "does not go with --lora-alpha"),
-        ("--lora-rank -1", "'--lora-rank'"),
+        ("--lora-rank -1", "--lora-rank must be a whole number of at least 0"),
         ("--lora-alpha 0", "alpha must be a finite number above 0"),
         ("--lora-targets q,lm_head", "must be one of q, k, v, o, gate, up, down, not 'lm_head'"),
         ("--quantize int8", "'int8' is not one of"),

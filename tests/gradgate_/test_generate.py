@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from gradgate import GradgateError
-from gradgate.generation import Cached, Recomputed, Sampler, Writer, encode_prompt
+from gradgate.generation import Sampler, Writer
+from gradgate.generation.context import Cached, Recomputed
+from gradgate.generation.generator import encode_text
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import Batch
 from gradgate.tokenization.tokenizer import ByteTokenizer
@@ -42,7 +44,7 @@ def test_padded_windows_give_the_unpadded_tokens_in_few_shapes(monkeypatch):
 
 
 def test_the_cache_grows_then_slides_and_starts_again_when_the_past_changes(monkeypatch):
-    monkeypatch.setattr("gradgate.generation._SMALLEST_CACHE", 4)
+    monkeypatch.setattr("gradgate.generation.context._SMALLEST_CACHE", 4)
     engine = OracleEngine(QWEN3, random_weights(QWEN3), "strict")
     capacities, decoder = [], engine.decoder
     monkeypatch.setattr(engine, "decoder", lambda size: capacities.append(size) or decoder(size))
@@ -93,7 +95,7 @@ def test_without_a_prompt_the_lines_of_stdin_are_turns(chat, monkeypatch):
 
 
 def test_a_reply_that_does_not_end_is_pointed_out(chat, monkeypatch):
-    monkeypatch.setattr(sys.modules["gradgate.cli.generate"], "REPLY_TOKENS", 3)
+    monkeypatch.setattr("gradgate.generation.generator.REPLY_TOKENS", 3)
     done, _ = chat(b"abcd", "--prompt", "Hi")
     assert (done.out, done.err) == (
         "abc\n",
@@ -120,7 +122,7 @@ def test_a_reply_stops_at_a_marker_that_is_no_special_token(chat, tmp_path, end,
 
 def test_plain_text_gets_one_start_token():
     prompts = ("", "a", "<|endoftext|>a")
-    assert [encode_prompt(p, tokenizer(bos=True)) for p in prompts] == [[256], [256, 97], [256, 97]]
+    assert [encode_text(p, tokenizer(bos=True)) for p in prompts] == [[256], [256, 97], [256, 97]]
 
 
 @pytest.mark.parametrize(
@@ -174,13 +176,13 @@ def test_a_large_vocabulary_needs_its_tokenizer_named(generate, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "value", "cause"),
     [
-        ("--temperature", -1, "--temperature must be finite and at least 0"),
-        ("--top-p", 0, "--top-p must be above 0"),
-        ("--top-p", "nan", "--top-p must be above 0"),
+        ("--temperature", -1, "--temperature must be a finite number of at least 0"),
+        ("--top-p", 0, "--top-p must be a finite number above 0"),
+        ("--top-p", "nan", "--top-p must be a finite number above 0"),
         ("--system", "Be brief.", "--system is for a chat"),
         ("--adapter", "nowhere", "The adapter nowhere does not exist"),
         ("hello", "there", "give the text as --prompt"),
-        ("--tokens", 0, "'--tokens'"),
+        ("--tokens", 0, "--tokens must be a whole number of at least 1"),
         ("--prompt", "caf\udce9", "The prompt is not valid UTF-8"),
         ("--model", "no\x1b\nwhere", "no\ufffd where does not exist"),
     ],

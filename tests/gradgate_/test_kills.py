@@ -101,7 +101,7 @@ def test_a_signal_that_comes_twice_and_closes_the_output_still_saves(start):
     """As from `timeout`, and with the output piped to a program that the signal ends."""
     twice = "signal.raise_signal(signal.SIGTERM)"
     process = start(
-        "import gradgate.cli.progress as p; say = p.say\n"
+        "import gradgate.training.callbacks as p; say = p.say\n"
         "def broken(line):\n"
         f"    if ' 3/' in line: {twice}; {twice}; raise BrokenPipeError(32, 'Broken pipe')\n"
         "    say(line)\n"

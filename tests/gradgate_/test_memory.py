@@ -75,7 +75,7 @@ def test_no_job_is_recorded_or_captured_twice(tune, card, monkeypatch):
     monkeypatch.setattr(KernelEngine, "record", counted)
     monkeypatch.setattr(card, "capture", lambda launches: captures.append(1) or (lambda: None))
     monkeypatch.setattr("gradgate.training.loop.MOST_NON_FINITE", 99)  # as no kernel runs
-    monkeypatch.setattr("gradgate.training.loop.Trainer._is_sound", lambda *_: True)
+    monkeypatch.setattr("gradgate.training.loop.Loop._is_sound", lambda *_: True)
     monkeypatch.setattr("gradgate.gpu.graph.programs.KEPT_PROGRAMS", 4)
     rows = [{"question": "q" * n, "answer": "a" * m} for n in (1, 40, 90) for m in (1, 45, 140)]
     write_rows(Path("chats.jsonl"), *rows)

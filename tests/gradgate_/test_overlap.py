@@ -12,7 +12,7 @@ from gradgate.formats.long_array import BLOCK, LongArray
 from gradgate.formats.native.checkpoint import read_progress
 from gradgate.tokenization.tokenizer import ByteTokenizer
 from gradgate.training.batches import overlap
-from gradgate.training.loop import Trainer
+from gradgate.training.loop import Loop
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.example_sets import example, example_set
@@ -100,10 +100,10 @@ def test_a_streams_tail_leaves_out_the_documents_that_it_repeats(tune):
 def test_a_run_resumes_with_other_held_out_data_and_keeps_both_bests(tune, monkeypatch):
     for name, numbers in {"a": range(4), "b": [5], "c": [66666]}.items():
         write_rows(Path(f"{name}.jsonl"), *map(chat, numbers))
-    flags, take = "--model qwen3 --data a.jsonl --steps 4 --keep 1 --eval-every 1", Trainer._take
+    flags, take = "--model qwen3 --data a.jsonl --steps 4 --keep 1 --eval-every 1", Loop._take
     with monkeypatch.context() as patch:
         stop = signal.raise_signal
-        patch.setattr(Trainer, "_take", lambda *a, **k: stop(signal.SIGTERM) or take(*a, **k))
+        patch.setattr(Loop, "_take", lambda *a, **k: stop(signal.SIGTERM) or take(*a, **k))
         tune(f"{flags} --eval-data b.jsonl")
     shutil.copytree("run", "overlapping")
     assert "held-out data has changed" in tune(f"{flags} --resume --eval-data c.jsonl").out

@@ -51,10 +51,10 @@ def flat(steps):
     return [n for step in steps for row in step for n in row]
 
 
-@pytest.mark.parametrize("hand", [2**14, 48])
+@pytest.mark.parametrize("shard", [2**14, 48])
 @pytest.mark.parametrize("packed", [True, False])
-def test_an_epoch_holds_each_example_once_and_whole_in_a_new_order(monkeypatch, hand, packed):
-    monkeypatch.setattr("gradgate.training.batches.example_set.HAND", hand)
+def test_an_epoch_holds_each_example_once_and_whole_in_a_new_order(monkeypatch, shard, packed):
+    monkeypatch.setattr("gradgate.training.batches.example_set.SHUFFLE_SHARD", shard)
     data = numbered(packed=packed)
     second, first = steps_of(data, 1), steps_of(data, 0)
     assert sorted(flat(first)) == sorted(flat(second)) == [*range(200)]
@@ -71,8 +71,8 @@ def test_examples_get_other_neighbours_each_epoch():
     assert len(first & second) < len(first) / 4
 
 
-def test_a_stream_in_many_hands_still_trains_each_token_once_an_epoch(monkeypatch):
-    monkeypatch.setattr("gradgate.training.batches.corpus.HAND", 5)
+def test_a_stream_in_many_shards_still_trains_each_token_once_an_epoch(monkeypatch):
+    monkeypatch.setattr("gradgate.training.batches.corpus.SHUFFLE_SHARD", 5)
     corpus = Corpus.split(LongArray.of(np.arange(92)), 0, 92, 4)
     batches = [corpus.batches_at(n, settings(batch_size=2, seq_len=4))[0] for n in range(1, 24)]
     first, second = np.split(np.concatenate([batch.input_ids for batch in batches]), 2)

@@ -14,8 +14,7 @@ from gradgate.gpu.runtimes.emulated import EmulatedRuntime
 from gradgate.oracle.spec.errors import BackendUnavailableError
 from gradgate.oracle.spec.parameters import parameter_count
 from gradgate.oracle.spec.transformer import QWEN3_4B
-from gradgate.training.planning import dry_run as outline
-from gradgate.training.planning import gpus as cards
+from gradgate.training.planning import dry_run, gpus
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import config_json, edit_json
 
@@ -24,7 +23,7 @@ WIDE = replace(QWEN3_4B, layers=2, ffn_width=200_000)  # 3.5 billion parameters 
 
 @pytest.fixture
 def plan(cli, monkeypatch):
-    outline._outline_model.cache_clear()
+    dry_run._model.cache_clear()
 
     def report(flags, *more):
         with monkeypatch.context() as patch:
@@ -143,13 +142,13 @@ def test_no_weight_of_a_model_on_the_hub_is_fetched(plan, cli, qwen3, monkeypatc
         ("NVIDIA GeForce RTX 4090", "RTX 4090", 23.5),
         ("4090", "RTX 4090", 23.5),
         ("a100 80", "A100-80GB", 79.1),
-        ("16GB", "a card of 16 GiB", 16),
-        ("7.5", "a card of 7.5 GiB", 7.5),
+        ("16GB", "a GPU of 16 GiB", 16),
+        ("7.5", "a GPU of 7.5 GiB", 7.5),
     ],
 )
 def test_a_card_is_a_name_or_a_size(text, name, gib):
-    card = cards.described_card(text)
-    assert (card.device, card.free_bytes()) == (name, (gib - cards.CONTEXT_GIB) * 2**30)
+    card = gpus.described_gpu(text)
+    assert (card.device, card.free_bytes()) == (name, (gib - gpus.CONTEXT_GIB) * 2**30)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +160,7 @@ def test_a_card_is_a_name_or_a_size(text, name, gib):
         ("--card 0", "from 1 to 999 GiB"),
         ("--card 8 --memory-limit 0", "--memory-limit must be"),
         ("--card 8 --model wide --segment 16", "--segment is for RWKV"),
-        ("--card 8 --batch-size 0", "--batch-size must be from 1"),
+        ("--card 8 --batch-size 0", "--batch-size must be a whole number of at least 1"),
     ],
 )
 def test_what_cannot_be_planned_is_one_line(cli, wide, monkeypatch, flags, cause):

@@ -16,7 +16,7 @@ from gradgate.formats.native.checkpoint import read_trained
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.models import read_source
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.training.loop import Trainer
+from gradgate.training.loop import Loop
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.exports import logits, random_adapter
 from tests.gradgate_.models import QWEN3, RWKV7, VERSE, random_weights, write_model
@@ -37,7 +37,7 @@ class Killed(BaseException):
 def run(cli, qwen3, verse, monkeypatch, capsys):
     """Trains into `run`. The step `at` begins with a signal, or ends the run if there is none."""
     write_rows(Path("chats.jsonl"), *ROWS)
-    take = Trainer._take
+    take = Loop._take
 
     def train(flags, at=None, signal=None):
         def interrupted(trainer, step, evaluates):
@@ -47,13 +47,13 @@ def run(cli, qwen3, verse, monkeypatch, capsys):
                 os.kill(os.getpid(), signal)
             return take(trainer, step, evaluates)
 
-        monkeypatch.setattr(Trainer, "_take", interrupted)
+        monkeypatch.setattr(Loop, "_take", interrupted)
         try:
             return cli("train", "--backend", "cpu", "--out", "run", *flags.split())
         except Killed:
             return capsys.readouterr()
         finally:
-            monkeypatch.setattr(Trainer, "_take", take)
+            monkeypatch.setattr(Loop, "_take", take)
 
     return train
 
@@ -408,14 +408,14 @@ def test_resume_overwrites_nothing_of_a_strangers(run, name):
 
 
 def test_of_two_new_runs_in_one_folder_the_later_one_ends(run, monkeypatch):
-    start = Trainer.__init__
+    start = Loop.__init__
 
     def overtaken(*arguments):
-        monkeypatch.setattr(Trainer, "__init__", start)
+        monkeypatch.setattr(Loop, "__init__", start)
         run(f"{TEXT} --seed 1")
         start(*arguments)
 
-    monkeypatch.setattr(Trainer, "__init__", overtaken)
+    monkeypatch.setattr(Loop, "__init__", overtaken)
     assert "run already holds a run" in run(f"{TEXT} --resume").err
     assert (json.loads(files()["identity.json"])["seed"], len(metrics())) == (1, 6)
 

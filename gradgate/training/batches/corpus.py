@@ -23,7 +23,7 @@ from gradgate.training.settings import Settings
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_AT_MOST = 65536
-HAND = 2**16  # rows that are shuffled among themselves; see `order`
+SHUFFLE_SHARD = 2**16  # rows that are shuffled among themselves; see `order`
 
 
 def read_stream(
@@ -34,7 +34,7 @@ def read_stream(
     skip_bad_rows: bool = False,
     checks_tokenizer: bool = True,
 ) -> LongArray:
-    """The files end to end, with a separator after each row and each of several texts.
+    """Read the files as one stream, with a separator after each row and each of several texts.
 
     No files means Python's manual.
     """
@@ -83,14 +83,14 @@ class Corpus:
         return settings.batch_size, settings.seq_len
 
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
-        """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
+        """The micro-batches of a step, counted from 1. They depend on no earlier call."""
         T, rows = settings.seq_len, self.rows_per_epoch(settings.seq_len)
         first, last = (step - 1) * settings.rows_per_step, step * settings.rows_per_step
         starts: list[int] = []
         for epoch in range(first // rows, (last - 1) // rows + 1):
             span = first - epoch * rows, last - epoch * rows
-            for hand, part in locate(_hand_sizes(rows), settings.seed, epoch, *span):
-                starts += _row_starts(settings.seed, epoch, hand, rows, T)[part].tolist()
+            for shard, part in locate(_shard_sizes(rows), settings.seed, epoch, *span):
+                starts += _row_starts(settings.seed, epoch, shard, rows, T)[part].tolist()
         size, ring = self.training.size, LongArray.joined([self.training] * 2)
         windows = np.stack([ring.between(start % size, start % size + T + 1) for start in starts])
         return [
@@ -111,23 +111,23 @@ class Corpus:
 
 
 @lru_cache(maxsize=1)
-def _hand_sizes(rows: int) -> tuple[int, ...]:
-    hands = math.ceil(rows / HAND)
-    return tuple(len(range(hand, rows, hands)) for hand in range(hands))
+def _shard_sizes(rows: int) -> tuple[int, ...]:
+    shards = math.ceil(rows / SHUFFLE_SHARD)
+    return tuple(len(range(shard, rows, shards)) for shard in range(shards))
 
 
 @lru_cache(maxsize=2)
-def _row_starts(seed: int, epoch: int, hand: int, rows: int, seq_len: int) -> Array:
-    """Each epoch cuts the stream, closed into a ring, at new places, and shuffles the rows."""
+def _row_starts(seed: int, epoch: int, shard: int, rows: int, seq_len: int) -> Array:
+    """A shard's shuffled row offsets. Each epoch cuts the stream, as a ring, at new places."""
     rng = generator(seed, epoch)
-    offset = rng.integers(rows * seq_len)  # the same for every hand
-    if hand:
-        rng = generator(seed, epoch, hand)
-    return offset + seq_len * rng.permutation(np.arange(hand, rows, len(_hand_sizes(rows))))
+    offset = rng.integers(rows * seq_len)  # the same for every shard
+    if shard:
+        rng = generator(seed, epoch, shard)
+    return offset + seq_len * rng.permutation(np.arange(shard, rows, len(_shard_sizes(rows))))
 
 
 def _python_manual() -> str:
-    """Without its rules and padding, since a small model that starts such a run never ends it."""
+    """Python's manual without its rules and padding, which a small model would never end."""
     from pydoc_data.topics import topics
 
     # Some topics repeat others, and a repeat in the held-out tail would flatter the model.

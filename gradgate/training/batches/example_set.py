@@ -16,18 +16,19 @@ from gradgate.training.batches.packing import Rows, best_fit, traded
 from gradgate.training.settings import Settings
 
 SHORTEST_PADDED_ROW = 64
-HAND = 2**14  # examples that are shuffled and packed among themselves; see `order`
-DEALT_TOGETHER = 16  # neighbours, so that one read fetches their entries
+SHUFFLE_SHARD = 2**14  # examples that are shuffled and packed among themselves; see `order`
+NEIGHBOURS = 16  # examples that share a shard, so that one read fetches their entries
 
 _Row = Sequence[Example]
 
 
 @dataclass(frozen=True, eq=False)
 class ExampleSet:
-    """`padded` batches come in few shapes, as the kernels want.
+    """Examples, and how they are laid out in rows and batches.
 
-    The others hold the same examples, step for step, but each in a row of its own length.
-    Rows are packed up to `pack_len` if that is less than `seq_len`, and a longer example is alone.
+    `padded` batches come in few shapes, as the kernels want. The others hold the same examples,
+    step for step, but each in a row of its own length. Rows are packed up to `pack_len` if that is
+    less than `seq_len`, and a longer example is alone.
     """
 
     examples: Examples
@@ -56,10 +57,10 @@ class ExampleSet:
 
     @property
     def rows(self) -> int:
-        return sum(self._hand_sizes)
+        return sum(self._shard_sizes)
 
     def steps_per_epoch(self, settings: Settings) -> int:
-        """The last may be short, so that no step holds examples of two epochs."""
+        """An epoch's steps. The last may be short, so that no step mixes two epochs."""
         return math.ceil(self.rows / settings.rows_per_step)
 
     def largest_shape(self, settings: Settings) -> tuple[int, int]:
@@ -67,7 +68,7 @@ class ExampleSet:
         return self._padded_shape(settings.batch_size, longest) if self.padded else (1, longest)
 
     def shapes(self, batch_size: int) -> set[tuple[int, int]]:
-        """All that a padded batch can have. Packed ones have one, unless an example is longer."""
+        """Every shape of a padded batch. Packed ones have one, unless an example is longer."""
         return {self._padded_shape(batch_size, length) for length in self.examples.totals.lengths}
 
     def real_share(self, batch_size: int) -> float:
@@ -79,27 +80,27 @@ class ExampleSet:
         return self.examples.totals.inputs / (math.ceil(self.rows / B) * B * T)
 
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
-        """The micro-batches of a step, counted from 1. No earlier call has any say in them."""
+        """The micro-batches of a step, counted from 1. They depend on no earlier call."""
         epoch, place = divmod(step - 1, self.steps_per_epoch(settings))
         span = place * settings.rows_per_step, (place + 1) * settings.rows_per_step
         rows: list[_Row] = []
-        for hand, part in locate(self._hand_sizes, settings.seed, epoch, *span):
-            entries, shuffled = _shuffled(self, settings.seed, epoch, hand)
+        for shard, part in locate(self._shard_sizes, settings.seed, epoch, *span):
+            entries, shuffled = _shuffled(self, settings.seed, epoch, shard)
             rows += self._read(entries, shuffled[part])
         rows.sort(key=_length, reverse=True)
         return list(self._batches(rows, settings.batch_size))
 
     def each_once(self, batch_size: int) -> Iterator[Batch]:
-        for entries in map(self.hand, range(self._hands)):
+        for entries in map(self.shard, range(self._shards)):
             rows, lengths = self.rows_of(entries), entries["length"]
             rows.sort(key=lambda row: -lengths[row].sum())
             yield from self._batches(self._read(entries, rows), batch_size)
 
-    def hand(self, number: int) -> Array:
-        """Its examples' entries in the table."""
-        starts = range(number * DEALT_TOGETHER, len(self.examples), self._hands * DEALT_TOGETHER)
+    def shard(self, number: int) -> Array:
+        """The table's entries for the examples of one shuffle shard."""
+        starts = range(number * NEIGHBOURS, len(self.examples), self._shards * NEIGHBOURS)
         table = self.examples.table
-        return np.concatenate([table[start : start + DEALT_TOGETHER].read() for start in starts])
+        return np.concatenate([table[start : start + NEIGHBOURS].read() for start in starts])
 
     def rows_of(self, entries: Array) -> Rows:
         if self.packed:
@@ -107,18 +108,18 @@ class ExampleSet:
         return [[index] for index in range(entries.size)]
 
     @property
-    def _hands(self) -> int:
-        return math.ceil(len(self.examples) / HAND)
+    def _shards(self) -> int:
+        return math.ceil(len(self.examples) / SHUFFLE_SHARD)
 
     @cached_property
-    def _hand_sizes(self) -> tuple[int, ...]:
-        return tuple(len(self.rows_of(self.hand(number))) for number in range(self._hands))
+    def _shard_sizes(self) -> tuple[int, ...]:
+        return tuple(len(self.rows_of(self.shard(number))) for number in range(self._shards))
 
     def _read(self, entries: Array, rows: Rows) -> Iterator[_Row]:
         return ([self.examples.at(entry) for entry in entries[row]] for row in rows)
 
     def _batches(self, longest_first: Iterable[_Row], batch_size: int) -> Iterator[Batch]:
-        """Rows of like length share a batch."""
+        """Group the rows into batches, so that those of like length share one."""
         remaining = iter(longest_first)
         while rows := list(islice(remaining, batch_size)):
             if self.padded:
@@ -136,7 +137,7 @@ class ExampleSet:
         return min(batch_size, self.rows), min(padded_length(length), longest)
 
     def _batch(self, rows: Sequence[_Row], shape: tuple[int, int]) -> Batch:
-        """The models are causal, so any token will do for padding on the right."""
+        """Lay out rows as a batch. The models are causal, so any token pads on the right."""
         input_ids, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
         starts, time = np.zeros(shape, np.int32), np.arange(shape[1])
         for number, row in enumerate(rows):
@@ -153,7 +154,7 @@ class ExampleSet:
 
 
 def padded_length(length: int) -> int:
-    """Rows are a power of two long, or half as much again."""
+    """Round a row's length up to a power of two, or to one and a half times one."""
     power = 1 << (length - 1).bit_length()
     return max(power * 3 // 4 if length <= power * 3 // 4 else power, SHORTEST_PADDED_ROW)
 
@@ -163,8 +164,8 @@ def _length(row: _Row) -> int:
 
 
 @lru_cache(maxsize=2)
-def _shuffled(data: ExampleSet, seed: int, epoch: int, hand: int) -> tuple[Array, Rows]:
-    entries, rng = data.hand(hand), generator(seed, epoch, hand)
+def _shuffled(data: ExampleSet, seed: int, epoch: int, shard: int) -> tuple[Array, Rows]:
+    entries, rng = data.shard(shard), generator(seed, epoch, shard)
     rows = data.rows_of(entries)
     if data.packed:
         rows = traded(rows, entries["length"], rng)

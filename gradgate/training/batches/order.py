@@ -1,7 +1,7 @@
 """An epoch's order of rows, without a table of them all.
 
-The data is dealt into hands, like cards, so that each hand draws on all of it. An epoch takes the
-hands in a random order, and the rows of each in a random order.
+The data is striped across shuffle shards, so that each shard draws on all of it. An epoch takes the
+shards in a random order, and the rows of each in a random order.
 """
 
 from collections.abc import Iterator
@@ -12,24 +12,24 @@ import numpy as np
 from gradgate.oracle.spec.arrays import Array
 
 
-def generator(seed: int, epoch: int, hand: int = 0) -> np.random.Generator:
-    """An independent one for each epoch and hand."""
-    key = [epoch, hand] if hand else [epoch]
+def generator(seed: int, epoch: int, shard: int = 0) -> np.random.Generator:
+    """An independent random generator for each epoch and shard."""
+    key = [epoch, shard] if shard else [epoch]
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def locate(
     sizes: tuple[int, ...], seed: int, epoch: int, start: int, stop: int
 ) -> Iterator[tuple[int, slice]]:
-    """An epoch's rows from `start` to `stop`, as parts of hands that have these numbers of rows."""
-    hands, edges = _turns(sizes, seed, epoch)
-    for turn in range(edges[1:].searchsorted(start, "right"), len(sizes)):
-        if edges[turn] >= stop:
+    """Find an epoch's rows from `start` to `stop`, as slices of shards of these `sizes`."""
+    shards, edges = _shard_order(sizes, seed, epoch)
+    for place in range(edges[1:].searchsorted(start, "right"), len(sizes)):
+        if edges[place] >= stop:
             return
-        yield int(hands[turn]), slice(max(start - edges[turn], 0), stop - edges[turn])
+        yield int(shards[place]), slice(max(start - edges[place], 0), stop - edges[place])
 
 
 @lru_cache(maxsize=2)
-def _turns(sizes: tuple[int, ...], seed: int, epoch: int) -> tuple[Array, Array]:
-    hands = generator(seed, epoch, len(sizes)).permutation(len(sizes))
-    return hands, np.concatenate([[0], np.cumsum(np.array(sizes)[hands])])
+def _shard_order(sizes: tuple[int, ...], seed: int, epoch: int) -> tuple[Array, Array]:
+    shards = generator(seed, epoch, len(sizes)).permutation(len(sizes))
+    return shards, np.concatenate([[0], np.cumsum(np.array(sizes)[shards])])

@@ -10,7 +10,7 @@ Rows = list[list[int]]
 
 
 def best_fit(lengths: Array, seq_len: int) -> Rows:
-    """Each example goes into the fullest row that has room for it, or else into a new one.
+    """Put each example into the fullest row that has room for it, or else into a new one.
 
     Taking the longest first would fill a little more, but would sort the rows by the length of
     their examples. Taken in a fixed random order, each row is close to a fair sample.
@@ -29,7 +29,7 @@ def best_fit(lengths: Array, seq_len: int) -> Rows:
 
 
 def traded(rows: Rows, lengths: Array, rng: np.random.Generator) -> Rows:
-    """Examples of equal length change places at random, which leaves every row as full."""
+    """Swap examples of equal length at random, which leaves every row as full."""
     places, substitutes = np.argsort(lengths, kind="stable"), np.empty(lengths.size, int)
     substitutes[places] = np.lexsort((rng.permutation(lengths.size), lengths))
     return [substitutes[row].tolist() for row in rows]

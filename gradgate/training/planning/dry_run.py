@@ -1,7 +1,6 @@
 """The sizes that decide a run's memory, found without a model's weights or any data."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from gradgate.formats.huggingface.config import read_config
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
 from gradgate.formats.huggingface.model import holds_weights
 from gradgate.gpu.runtimes.dry import no_weights
-from gradgate.inference import row_length
 from gradgate.models import Source, read_source
 from gradgate.models.adapters import read_tuning
 from gradgate.models.places import locate
@@ -21,38 +19,45 @@ from gradgate.models.source import adapted, quantized
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import RunShapes
 from gradgate.tokenization.tokenizer import Tokenizer
-from gradgate.training.planning.data_plan import DataFlags, plan_data
-from gradgate.training.planning.model_plan import ModelFlags, plan_model
+from gradgate.training.config import TrainConfig
+from gradgate.training.planning.capacity import Capacity
+from gradgate.training.planning.data_plan import plan_data
+from gradgate.training.planning.model_plan import plan_model
 from gradgate.training.planning.token_rows import with_rows_for
 from gradgate.training.settings import Settings
 
+# The options that `remedies` varies most often, and that have no say in the model.
+_STEP_SIZES: dict[str, Any] = dict.fromkeys(
+    ("batch_size", "accumulation_steps", "seq_len", "gpus", "ranks", "memory_limit")
+)
 
-class Outline(NamedTuple):
+
+class RunSizes(NamedTuple):
     config: ModelConfig
     settings: Settings
     shapes: RunShapes
 
 
-def outline_run(model: ModelFlags, data: DataFlags, given: Mapping[str, Any]) -> Outline:
-    """Without data, every row is taken to be full, and to be trained and scored."""
-    source, tokenizer, defaults = _outline_model(model)
-    if data.data:
-        run, settings = plan_data(data, source, tokenizer, defaults, given)
-        config = with_rows_for(source, tokenizer, run, model).config
-        return Outline(config, settings, run.shapes(settings))
-    settings = replace(defaults, **{"seq_len": row_length(source), **given})
+def dry_run(options: TrainConfig, capacity: Capacity) -> RunSizes:
+    """Find a run's sizes. Without data, every row counts as full, and as trained and scored."""
+    source, tokenizer, defaults = _model(replace(options, **_STEP_SIZES))
+    if options.data:
+        run, settings = plan_data(options, source, tokenizer, defaults, capacity)
+        config = with_rows_for(source, tokenizer, run, options.train_tokens).config
+        return RunSizes(config, settings, run.shapes(settings))
+    settings = defaults.overridden_by(options)
     full = {(settings.batch_size, settings.seq_len)}
-    shapes = RunShapes(full, full, ignores_targets=model.model is not None)
-    return Outline(source.config, settings, shapes)
+    shapes = RunShapes(full, full, ignores_targets=options.model is not None)
+    return RunSizes(source.config, settings, shapes)
 
 
 @lru_cache(maxsize=1)
-def _outline_model(flags: ModelFlags) -> tuple[Source, Tokenizer, Settings]:
-    return plan_model(flags, _read)
+def _model(options: TrainConfig) -> tuple[Source, Tokenizer, Settings]:
+    return plan_model(options, read=_read)
 
 
 def _read(model: str, adapter: str | None, quantize: str | None, allow_other_base: bool) -> Source:
-    """`read_source`, but config.json stands in for weights that are not on this machine."""
+    """Read a model like `read_source`, but from config.json if its weights are not here."""
     place = locate(model)
     if isinstance(place, Folder) and not (_is_here(model) and holds_weights(place)):
         if ADAPTER_CONFIG in place and not holds_weights(place):

@@ -16,7 +16,7 @@ CHUNK, TOP_K = 2048, 2  # as in most of RWKV-X's scripts
 
 
 def grown(source: Source, attention_blocks: int) -> Source:
-    """As in RWKV-X, each new block copies the six matrices of the block before it."""
+    """Add attention blocks. As in RWKV-X, each copies the six matrices of the block before it."""
     old = source.config
     if not isinstance(old, RwkvConfig) or old.attention_blocks:
         raise GradgateError("--add-attention grows RWKV-7, but this model has attention already.")

@@ -9,13 +9,14 @@ from gradgate.formats.weights import LazyWeights
 from gradgate.models import Source
 from gradgate.models.initialization import initial_weights
 from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.parameters import trainable_table
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.example_set import ExampleSet
-from gradgate.training.planning.data_plan import DataFlags, RunData, plan_data
-from gradgate.training.planning.model_plan import ModelFlags, plan_model
+from gradgate.training.config import TrainConfig
+from gradgate.training.planning.capacity import Capacity
+from gradgate.training.planning.data_plan import RunData, plan_data
+from gradgate.training.planning.model_plan import plan_model
 from gradgate.training.planning.token_rows import with_rows_for
 from gradgate.training.settings import Settings
 
@@ -24,8 +25,9 @@ LONGEST_WARMUP = 100
 
 @dataclass(frozen=True)
 class Plan:
-    """`source` lacks the weights that the run is to draw: a new adapter's, or a preset's all.
+    """A run's model, data and settings, all checked.
 
+    `source` lacks the weights that the run is to draw: a new adapter's, or all of a preset's.
     If it is the run's own checkpoint, `began` has the identity's digests of what it stands in for.
     """
 
@@ -42,33 +44,29 @@ class Plan:
         return self.source.config
 
     def starting_weights(self) -> StoredWeights:
-        """Drawing new weights can take a while, so it waits until everything else is checked."""
+        """The stored weights and the newly drawn ones. Drawing is slow, so it is done last."""
         stored = self.source.weights
         if trainable_table(self.config).keys() <= set(stored):
             return stored
         return LazyWeights.joined(stored, initial_weights(self.config, self.settings.seed))
 
 
-def plan_run(model: ModelFlags, flags: DataFlags, settings: Mapping[str, Any]) -> Plan:
-    """`settings` that are None keep their default."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    _check_epochs(flags, given)
-    source, tokenizer, defaults = plan_model(model)
-    data, chosen = plan_data(flags, source, tokenizer, defaults, given)
-    source = with_rows_for(replace(source, companions=data.companions), tokenizer, data, model)
+def plan_run(
+    options: TrainConfig, capacity: Capacity | None = None, saved: Mapping[str, Any] | None = None
+) -> Plan:
+    """Check the options against the model and the data. `saved` is a resumed run's identity."""
+    resumed = saved is not None
+    source, tokenizer, defaults = plan_model(options, resumed)
+    data, chosen = plan_data(options, source, tokenizer, defaults, capacity, resumed)
+    source = replace(source, companions=data.model_files)
+    earlier = saved.get("model lora tokens", ()) if saved else None
+    source = with_rows_for(source, tokenizer, data, options.train_tokens, earlier)
 
-    tunes_transformer = model.model is not None and not isinstance(source.config, RwkvConfig)
+    tunes_transformer = options.model is not None and not isinstance(source.config, RwkvConfig)
     sized_by_data = tunes_transformer or isinstance(data.training, ExampleSet)
-    if flags.epochs is not None or (sized_by_data and "steps" not in given):
-        steps = (flags.epochs or 1) * data.training.steps_per_epoch(chosen)
+    if options.epochs or (sized_by_data and not options.steps):
+        steps = (options.epochs or 1) * data.training.steps_per_epoch(chosen)
         chosen = replace(chosen, steps=max(math.ceil(round(steps, 6)), 1))
-    if sized_by_data and "warmup_steps" not in given:
+    if sized_by_data and options.warmup_steps is None:
         chosen = replace(chosen, warmup_steps=min(chosen.steps // 20, LONGEST_WARMUP))
-    return Plan(source, tokenizer, data, chosen, model.recompute, model.memory_limit)
-
-
-def _check_epochs(flags: DataFlags, given: Mapping[str, Any]) -> None:
-    if flags.epochs is not None and "steps" in given:
-        raise GradgateError("Give either --steps or --epochs, not both.")
-    if flags.epochs is not None and not 0 < flags.epochs <= 1e9:
-        raise GradgateError(f"--epochs must be above 0 and at most 1e9, not {flags.epochs}.")
+    return Plan(source, tokenizer, data, chosen, options.recompute, options.memory_limit)

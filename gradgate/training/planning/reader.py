@@ -17,7 +17,7 @@ from gradgate.formats.huggingface.tokenizer_config import (
     with_templates,
 )
 from gradgate.formats.long_array import LongArray
-from gradgate.inference import row_length, stated_context
+from gradgate.inference import DEFAULT_SEQ_LEN, row_length, stated_context
 from gradgate.models import Source
 from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.errors import GradgateError
@@ -25,7 +25,6 @@ from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.corpus import read_stream
 from gradgate.training.batches.example_set import ExampleSet
 from gradgate.training.planning.sizing import following_the_data
-from gradgate.training.presets import DEFAULT_SEQ_LEN
 
 # Some templates write today's date, which would change a run's data overnight. This one is what
 # Llama 3's write when they have no clock.
@@ -33,13 +32,15 @@ TODAY = datetime(2024, 7, 26)
 
 
 class Stream(NamedTuple):
+    """Tokens end to end, with the length of the rows to cut from them."""
+
     tokens: LongArray
     seq_len: int
     name: str
 
 
 class Reader:
-    """How a model takes its data. `template` and the three after it are the flags' values.
+    """Reads data files for one model. `template` and the three after it are the options.
 
     `usual_length` is that of a row of examples, unless one of them needs more.
     """
@@ -71,7 +72,7 @@ class Reader:
         self._packs = pack is not False and not has_state
 
     def read(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
-        """No files means Python's manual. A flag that this data has no use for is an error.
+        """Read training data, or with no files Python's manual. Useless options are refused.
 
         Without `seq_len`, examples are cut only where the model or a long document calls for it.
         """
@@ -83,7 +84,7 @@ class Reader:
         return data
 
     def read_held_out(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
-        """It may have no use for flags that the training data needs."""
+        """Read held-out data, which may have no use for options that the training data needs."""
         return self._read(files, seq_len)
 
     def as_examples(self, data: Stream | ExampleSet) -> ExampleSet:
@@ -91,19 +92,19 @@ class Reader:
             return data
         return ExampleSet(cut_stream(*data), self.vocab_size, data.seq_len)
 
-    def companions_after(self, data: ExampleSet) -> Mapping[str, str]:
-        """The source's, as they should be once it has been trained on these examples."""
-        companions, has_conversation = self._source.companions, data.examples.has_conversation
+    def model_files_after(self, data: ExampleSet) -> Mapping[str, str]:
+        """The tokenizer and config files, as they should be after training on these examples."""
+        files, has_conversation = self._source.companions, data.examples.has_conversation
         if self._template and "default" in (templates := read_templates(self._template)):
-            companions = with_templates(companions, templates)
+            files = with_templates(files, templates)
         elif has_conversation and not self.chat.is_own:
-            companions = {**companions, LEARNT_FALLBACK: self.chat.fallback}
+            files = {**files, LEARNT_FALLBACK: self.chat.fallback}
         if has_conversation and self.chat.stop_ids != self.tokenizer.stop_ids:
-            companions = with_stop_ids(companions, sorted(self.chat.stop_ids))
-        return companions
+            files = with_stop_ids(files, sorted(self.chat.stop_ids))
+        return files
 
     def _read(self, files: Sequence[Path], seq_len: int | None) -> Stream | ExampleSet:
-        """Text and token files are a stream. So are `text` rows, unless the model is published."""
+        """Read text and token files as a stream, and an unpublished model's `text` rows too."""
         others = [path for path in files if kind_of(path) != "rows"]
         if others or not files or not self._source.is_published:
             try:
@@ -131,7 +132,7 @@ class Reader:
         return data if seq_len else following_the_data(data, self.usual_length)
 
     def _check_first_rows(self, files: Sequence[Path]) -> None:
-        """This spares most data from being tokenised as a stream in vain."""
+        """Detect conversations early, so that most are not tokenised as a stream in vain."""
         for path in files:
             if not isinstance(first_row(path, self._columns, self._skips), str | None):
                 raise ConversationError(path)

@@ -19,7 +19,6 @@ from gradgate.oracle.spec.parameters import token_rows, trained_tokens
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.example_set import ExampleSet
 from gradgate.training.planning.data_plan import RunData
-from gradgate.training.planning.model_plan import ModelFlags
 
 # SmolLM2-135M's untrained rows have a cosine of 0.9999 with each other. Once it is tuned to chat,
 # its end marker's has 0.991 with them.
@@ -28,18 +27,24 @@ USUAL_SIZE = 0.02  # the root mean square of a head that the usual rates suit
 _ROWS_AT_ONCE = 1 << 13
 
 
-def with_rows_for(source: Source, tokenizer: Tokenizer, data: RunData, flags: ModelFlags) -> Source:
-    """With the token rows that the flags ask for, which by default are the untrained ones."""
-    if not source.config.lora or flags.train_tokens is False:
+def with_rows_for(
+    source: Source,
+    tokenizer: Tokenizer,
+    data: RunData,
+    train_tokens: bool | None,
+    earlier: Collection[int] | None = None,
+) -> Source:
+    """Add the token rows to train: by default the untrained ones, or a resumed run's `earlier`."""
+    if not source.config.lora or train_tokens is False:
         return with_token_rows(source, ())
-    if flags.begun and flags.train_tokens is None:
-        return with_token_rows(source, flags.tokens)
+    if earlier is not None and train_tokens is None:
+        return with_token_rows(source, earlier)
     if not isinstance(data.training, ExampleSet):
-        if flags.train_tokens:
+        if train_tokens:
             raise GradgateError("--train-tokens is for examples, but the data is one stream.")
         return source
     held, targets = _added_tokens_in(data.training.examples, tokenizer)
-    if flags.train_tokens:
+    if train_tokens:
         return with_token_rows(source, held)
 
     # A model that does not stop where the template ends a reply has learnt none of its markers.

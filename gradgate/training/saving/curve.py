@@ -22,7 +22,7 @@ _BLUE, _ORANGE = "#2a6fb0", "#d9730d"
 
 
 class Curve:
-    """While steps are taken another process draws, so that none of them waits."""
+    """Keeps `loss.png` up to date. During the steps another process draws, so none waits."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._started = folder, time.monotonic()
@@ -30,7 +30,7 @@ class Curve:
         self._painter: subprocess.Popen[bytes] | None = None
 
     def refresh(self) -> None:
-        """Once a minute, and less often as the history that must be read grows long."""
+        """Redraw if it is due: once a minute, and less often as the history grows long."""
         now = time.monotonic()
         if now < self._due or (self._painter and self._painter.poll() is None):
             return

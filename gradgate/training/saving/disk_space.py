@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from gradgate.backends import Backend
 from gradgate.files import trying_to
 from gradgate.formats.native.run_folder import RunFolder, checkpoints_in, nearest_existing
 from gradgate.oracle.spec.errors import GradgateError
@@ -18,17 +19,17 @@ METRICS_LINE_BYTES = 200
 _LONGEST_NAME = "n" * 80  # no path within a run's folder is longer
 
 
-def check_disk_space(folder: RunFolder, plan: Plan, keep: int, taken: int, itemsize: int) -> None:
-    """Refuse a folder that cannot hold the checkpoints after step `taken`. Nothing is left in it.
-
-    `itemsize` is the bytes of one trained weight.
-    """
+def check_disk_space(
+    folder: RunFolder, plan: Plan, keep: int, taken: int, backend: Backend
+) -> None:
+    """Refuse a folder that cannot hold the checkpoints after step `taken`. It stays as it is."""
     nearest = nearest_existing(folder.path)
     with trying_to(f"use {folder.path} as the run's folder"):
         has_links = _try_names(folder.path, nearest)
         present = len(checkpoints_in(folder.path)) if folder.continued else 0
         free = shutil.disk_usage(nearest).free
-    size = checkpoint_bytes(plan, itemsize)
+    in_float64 = backend.name == "cpu" and backend.precision == "strict"
+    size = checkpoint_bytes(plan, itemsize=8 if in_float64 else 4)
     count = max(_most_checkpoints(plan, keep, taken, present, has_links) - present, 1)
     adapter = size // 3 if plan.config.lora else 0  # the old one stays until the new is whole
     others = 2 * adapter + METRICS_LINE_BYTES * min(plan.settings.steps - taken, 10_000)

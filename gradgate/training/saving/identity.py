@@ -33,7 +33,7 @@ _MOST_NAMED = 4
 
 
 def identity_of(plan: Plan, precision: Precision) -> Identity:
-    """Flat JSON. Its keys are the words in which a change is reported."""
+    """A run's identity, as flat JSON whose keys are the words that report a change."""
     settings = {name: v for name, v in asdict(plan.settings).items() if name not in _FREE}
     parts = {
         "": {**settings, "precision": precision, **plan.data.identity},
@@ -62,7 +62,7 @@ def began_from(saved: Identity, source: Source) -> bool:
 
 
 def on_machine(identity: Identity, backend: Backend, ranks: int = 1) -> Identity:
-    """With what may change, at the price of other rounding."""
+    """Add the back end and the ranks, which may change at the price of other rounding."""
     where = backend.name
     if backend.runtime and backend.name == "cuda":
         timing = "without" if backend.runtime.tunes else "with"
@@ -95,9 +95,10 @@ def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
 
 
 def check_same(saved: Identity, present: Identity, folder: Path) -> None:
-    """A key that only the present one has came with a later version, and is passed over.
+    """Refuse to resume a run whose identity has changed.
 
-    So is the held-out data, which changes no weight.
+    A key that only the present one has came with a later version, and is passed over. So is the
+    held-out data, which changes no weight.
     """
     free = (_MACHINE, *(_ROWS if _rows(saved) == _rows(present) else ()))
     changes = [
@@ -136,7 +137,7 @@ def warn_of_another_machine(saved: Identity, present: Identity) -> None:
 
 
 def _rows(identity: Identity) -> int | None:
-    """Of a step, or None if the identity does not give them."""
+    """The rows of a step, or None if the identity does not give them."""
     sizes = {"ranks": 1, **identity}
     if any(type(sizes.get(name)) is not int for name in _ROWS):
         return None
@@ -152,7 +153,7 @@ def _flat(prefix: str, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _starting_digest(source: Source) -> str:
-    """Of the smallest trained tensors that the source brings, which any training changes."""
+    """A digest of the source's smallest trained tensors, which any training changes."""
     table, digest = trainable_table(source.config), hashlib.sha256()
     brought = sorted((p.size, name) for name, p in table.items() if name in source.weights)
     for _, name in brought[:_DIGESTED_TENSORS]:

@@ -2,62 +2,81 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gradgate.files import atomic_write, trying_to
 from gradgate.formats.huggingface.hub import split_revision
 from gradgate.formats.native.checkpoint import read_checkpoint, read_progress
-from gradgate.formats.native.run_folder import BASE, IDENTITY, RunFolder, checkpoints_in
+from gradgate.formats.native.run_folder import (
+    BASE,
+    BEST,
+    IDENTITY,
+    RESOLVED,
+    RunFolder,
+    checkpoints_in,
+)
 from gradgate.models import Source
-from gradgate.models.places import Location, is_gone
+from gradgate.models.places import Location, is_gone, pinned
 from gradgate.models.reading import MissingBaseError
-from gradgate.models.source import DENSE
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.training.planning.model_plan import ModelFlags
-from gradgate.training.planning.plan import Plan
-from gradgate.training.saving.identity import Identity, began_from, beginning_of
+from gradgate.terminal import say
+from gradgate.training.config import TrainConfig
+from gradgate.training.config_file import read_config
+from gradgate.training.planning.capacity import Capacity
+from gradgate.training.planning.plan import Plan, plan_run
+from gradgate.training.saving.identity import Identity, began_from, beginning_of, ranks_of_a_step
 
 
-def plan_in(
-    folder: RunFolder,
-    flags: ModelFlags,
-    plan_for: Callable[[ModelFlags], Plan],
-    say: Callable[[str], None],
-    same_start: bool,
-) -> Plan:
-    """A run's own checkpoint stands in for a starting model or adapter that is gone.
+def as_begun(options: TrainConfig, folder: RunFolder, ranks: int) -> TrainConfig:
+    """Fix what a resume must find again: the Hub's commits, the packing and a step's rows."""
+    if options.model is not None:
+        if not options.data and not folder.continued:
+            raise GradgateError("--model needs --data, the text or the examples to tune it on.")
+        model, revision = split_revision(pinned(options.model, options.revision))
+        adapter = options.adapter and pinned(options.adapter)
+        options = replace(options, model=model, revision=revision, adapter=adapter)
+    saved = _identity_in(folder)
+    if options.pack is None and "packing" in saved:
+        options = replace(options, pack=bool(saved["packing"]))
+    return replace(options, ranks=ranks_of_a_step(saved, vars(options), ranks))
 
-    So it does for another run that has changed since, if the flags name the `same_start` as before.
+
+def plan_in(folder: RunFolder, options: TrainConfig, capacity: Capacity) -> Plan:
+    """Plan a new or resumed run in its folder.
+
+    Its own checkpoint stands in for a starting model or adapter that is gone, or for another run
+    that has changed since and that the options still name.
     """
-    if saved := identity_in(folder):
-        flags = _as_begun(flags, saved)
+    if saved := _identity_in(folder):
+        options = _with_model_of(options, saved)
+    plan_for = partial(plan_run, capacity=capacity, saved=saved if folder.continued else None)
     if not (folder.continued and checkpoints_in(folder.path)):
-        return plan_for(flags)
+        return plan_for(options)
 
     def from_own_checkpoint() -> Plan:
-        own = replace(flags, model=str(folder.path), revision=None)
+        own = replace(options, model=str(folder.path), preset=None, revision=None)
         plan = plan_for(replace(own, adapter=None, add_attention=None))
         assert plan.source.checkpoint
         return replace(plan, began=beginning_of(read_progress(plan.source.checkpoint).identity))
 
-    starts = [name for name in (flags.adapter, flags.model) if name]
+    starts = [name for name in (options.adapter, options.model) if name]
     if gone := next(filter(is_gone, starts), None):
         with suppress(MissingBaseError):
             plan = from_own_checkpoint()
             say(f"{gone} is gone, but the checkpoint has all that the run needs of it.")
             return plan
-    plan, other = plan_for(flags), next(filter(_belongs_to_a_run, starts), None)
-    if same_start and other and not began_from(saved, plan.source):
+    plan, other = plan_for(options), next(filter(_belongs_to_a_run, starts), None)
+    if other and _starts_as_before(options, folder.path) and not began_from(saved, plan.source):
         plan = from_own_checkpoint()
         say(f"{other} has changed, but the checkpoint has all that the run needs of it.")
         return plan
-    return from_own_checkpoint() if _base_has_moved(folder, flags, plan.source) else plan
+    return from_own_checkpoint() if _base_has_moved(folder, options, plan.source) else plan
 
 
-def identity_in(folder: RunFolder) -> Identity:
+def _identity_in(folder: RunFolder) -> Identity:
     """The identity of a run that is continued, or else {}. `Saves.go_back` reports any damage."""
     if folder.continued:
         for path in reversed(checkpoints_in(folder.path)):
@@ -82,33 +101,47 @@ def keep_base(folder: RunFolder, source: Source) -> None:
                 shutil.copyfileobj(file, copy)
 
 
+def _starts_as_before(options: TrainConfig, run: Path) -> bool:
+    """Whether --model and --adapter name the places that the run's config does, or their run."""
+    saved = read_config(run / RESOLVED) if (run / RESOLVED).exists() else {}
+
+    def is_same(now: str | None, before: str | None) -> bool:
+        if not (now and before):
+            return now == before
+        place = Path(now).parent if Path(now).name == BEST else Path(now)
+        return place.resolve() in (earlier := Path(before).resolve(), earlier.parent)
+
+    return is_same(options.model, saved.get("model")) and is_same(
+        options.adapter, saved.get("adapter")
+    )
+
+
 def _belongs_to_a_run(location: Location) -> bool:
     """Whether it is a run's folder, or lies in one."""
     return any((folder / IDENTITY).exists() for folder in (Path(location), Path(location).parent))
 
 
-def _as_begun(flags: ModelFlags, saved: Identity) -> ModelFlags:
-    """The flags, with the choices that the model's files or the data made when the run began.
+def _with_model_of(options: TrainConfig, saved: Identity) -> TrainConfig:
+    """The options, with the choices that the model's files made when the run began.
 
     The identity holds the run to its base, be that its starting adapter's own or not.
     """
-    tokens = tuple(saved.get("model lora tokens", ()))
-    flags = replace(flags, begun=True, tokens=tokens, allow_other_base=True)
-    if flags.model and saved.get("model attention_blocks"):
-        flags = replace(
-            flags,
-            chunk=saved["model chunk"] if flags.chunk is None else flags.chunk,
-            top_k=saved["model top_k"] if flags.top_k is None else flags.top_k,
+    options = replace(options, allow_other_base=True)
+    if options.model and saved.get("model attention_blocks"):
+        options = replace(
+            options,
+            chunk=saved["model chunk"] if options.chunk is None else options.chunk,
+            top_k=saved["model top_k"] if options.top_k is None else options.top_k,
         )
-    if flags.adapter and flags.quantize is None:
-        flags = replace(flags, quantize=saved.get("model quantize") or DENSE)
-    return flags
+    if options.adapter and options.quantize is None:
+        options = replace(options, quantize=saved.get("model quantize") or "none")
+    return options
 
 
-def _base_has_moved(folder: RunFolder, flags: ModelFlags, source: Source) -> bool:
+def _base_has_moved(folder: RunFolder, options: TrainConfig, source: Source) -> bool:
     """Whether the run began from an adapter whose base on the Hub has had a commit since."""
     name, commit = split_revision(str(source.base))
-    if commit is None or name == split_revision(str(flags.model))[0]:
+    if commit is None or name == split_revision(str(options.model))[0]:
         return False
     with suppress(GradgateError):
         before = split_revision(str(read_checkpoint(checkpoints_in(folder.path)[-1]).base))

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -31,6 +32,7 @@ from gradgate.oracle.spec.engine import OptimizerState
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.identity import Identity, check_same, migrated
+from gradgate.training.saving.origin import keep_base
 
 _HELD_OUT_DIGEST = "digest of the held-out tokens"
 
@@ -45,7 +47,7 @@ class _Entry(NamedTuple):
 
 
 class Saves:
-    """`latest` is the newest checkpoint, if there is one, and `progress` what that says."""
+    """A run's checkpoints. `latest` is the newest, if there is one, and `progress` what it says."""
 
     def __init__(self, folder: RunFolder, plan: Plan, keep: int) -> None:
         self.folder, self._plan, self._keep = folder, plan, keep
@@ -62,6 +64,14 @@ class Saves:
     def is_beaten_by(self, loss: float | None) -> bool:
         """Whether a checkpoint with this held-out loss would be the best."""
         return loss is not None and loss < (self.best or (math.inf,))[0]
+
+    def claim(self, identity: Identity, toml: str, rows: Iterable[Path] = ()) -> None:
+        """Start the run's folder, with all that a resume needs: its config, base and rows."""
+        self.folder.claim(identity, toml)
+        keep_base(self.folder, self._plan.source)
+        for path in rows:
+            with atomic_write(self.folder.path / path.name) as copy, path.open("rb") as file:
+                shutil.copyfileobj(file, copy)
 
     def go_back(self, identity: Identity) -> None:
         """Leave the folder as its newest sound checkpoint's save would have, uninterrupted.
@@ -158,7 +168,7 @@ class Saves:
         return min(scored, key=lambda pair: pair[0], default=None)
 
     def _follow_up(self, weights: Weights) -> None:
-        """What a save does after its checkpoint. Doing it twice does no harm."""
+        """Write the adapter and `best.h5` after a checkpoint. Doing it twice does no harm."""
         self._entries = {p: entry for p, entry in self._entries.items() if p.exists()}  # or renamed
         source, best = self._plan.source, self.best and self.best[1]
         if source.config.lora:

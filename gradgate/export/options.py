@@ -1,0 +1,65 @@
+"""The options of an export. Nothing heavy is imported here, as `--help` needs it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from gradgate.options import shared
+from gradgate.options.base import Option, Options, flag_of
+from gradgate.oracle.spec.errors import GradgateError
+
+Format = Literal["hf", "peft", "pth", "gguf", "entrenar"]
+Dtype = Literal["bfloat16", "float16", "float32", "q8_0"]
+Base = Literal["original", "nf4", "nf4-double"]
+
+_SUFFIXES: dict[str, Format] = {".pth": "pth", ".gguf": "gguf", ".json": "entrenar"}
+# The formats on which each option has an effect.
+_USES = {
+    "dtype": ("hf", "pth", "gguf"),
+    "merge_onto": ("hf", "pth", "gguf"),
+    "chat_template": ("hf", "peft", "gguf"),
+    "tokenizer": ("hf", "peft", "gguf"),
+}
+
+
+@dataclass(frozen=True, init=False)
+class ExportOptions(Options):
+    """Where to write a model, and how."""
+
+    out: Annotated[Path, Option("The file or folder to write; it must be new.")]
+    format: Annotated[
+        Format | None,
+        Option(
+            "A Hugging Face folder, a PEFT adapter, RWKV's .pth, llama.cpp's .gguf or entrenar's "
+            ".json. Default: by the suffix of --out, else hf."
+        ),
+    ] = None
+    dtype: Annotated[
+        Dtype | None, Option("The weights' type; only gguf takes q8_0. Default: the base model's.")
+    ] = None
+    merge_onto: Annotated[
+        Base | None,
+        Option(
+            "Merge an adapter into the base model as it is stored, or as rounded to 4 bits. "
+            "Default: as the adapter was trained."
+        ),
+    ] = None
+    chat_template: shared.ChatTemplateOption = None
+    tokenizer: shared.TokenizerOption = None
+
+    def checked_format(self) -> Format:
+        """The format asked for, else the suffix's. Options that do not go with it are refused."""
+        implied = _SUFFIXES.get(self.out.suffix.lower())
+        chosen = self.format or implied or "hf"
+        if implied not in (None, chosen):
+            raise GradgateError(f"{self.out} is named like {implied}, but --format is {chosen}.")
+        if self.out.suffix.lower() in (".safetensors", ".pt", ".bin") and chosen in ("hf", "peft"):
+            raise GradgateError(f"{self.out} is named like a file, but {chosen} is a folder.")
+        for option, formats in _USES.items():
+            if getattr(self, option) is not None and chosen not in formats:
+                raise GradgateError(
+                    f"{flag_of(option)} is for {', '.join(formats)}, not for {chosen}."
+                )
+        if self.dtype == "q8_0" and chosen != "gguf":
+            raise GradgateError(f"--dtype q8_0 is for gguf, not for {chosen}.")
+        return chosen

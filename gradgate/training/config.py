@@ -1,0 +1,279 @@
+"""`TrainConfig`: every option of a training run, declared once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from gradgate.options import shared
+from gradgate.options.base import Option, Options, flag_of
+from gradgate.options.data import Data
+from gradgate.options.shared import DATA, DEVICE, MODEL, MONITORING, RUN, STEPS, TUNING
+from gradgate.oracle.spec.config import Part
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import Lora
+from gradgate.training.presets import DEFAULT_PRESET, PRESETS
+from gradgate.training.settings import Settings
+
+EXCLUSIVE = (("steps", "epochs"), ("preset", "model"), ("held_out_tokens", "eval_data"))
+_SUITED = "Default: depends on the model."
+
+
+@dataclass(frozen=True, init=False)
+class TrainConfig(Options):
+    """The options of a run: the flags of `gradgate train`, with underscores.
+
+    Each is checked on construction, and a bad one raises `GradgateError`. None leaves the choice
+    to the model and the data. `data` and `eval_data` are a path, several, or an iterable of rows.
+    """
+
+    config: Annotated[
+        Path | None, Option("Read flags from this TOML file. Typed flags override it.", RUN, "FILE")
+    ] = None
+    out: Annotated[
+        Path | None,
+        Option("The folder for checkpoints and metrics. Default: runs/DATE-TIME.", RUN, "DIR"),
+    ] = None
+    resume: Annotated[
+        bool, Option("Go on with the run in --out, with the flags saved there.", RUN)
+    ] = False
+
+    data: Annotated[
+        Data,
+        Option(
+            f"{shared.FILES} to train on; may be repeated. Default for a preset: Python's manual.",
+            DATA,
+        ),
+    ] = ()
+    columns: shared.ColumnsOption = None
+    skip_bad_rows: shared.SkipBadRowsOption = False
+    pack: Annotated[
+        bool | None,
+        Option(
+            "Fill each row with examples. Default: as far as leaves 100 steps in an epoch.", DATA
+        ),
+    ] = None
+    pack_len: Annotated[
+        int | None,
+        Option(
+            "Pack rows up to this many tokens; a longer example has its own row.", DATA, least=1
+        ),
+    ] = None
+    chat_template: shared.ChatTemplateOption = None
+
+    preset: Annotated[
+        str | None,
+        Option(
+            f"Train this model from scratch: {', '.join(PRESETS)}. Default, without --model: "
+            f"{DEFAULT_PRESET}.",
+            MODEL,
+            "NAME",
+            choices=tuple(PRESETS),
+        ),
+    ] = None
+    model: Annotated[
+        str | None, Option(f"Fine-tune this model: {shared.MODELS}.", MODEL, "SOURCE")
+    ] = None
+    revision: shared.RevisionOption = None
+    tokenizer: shared.TokenizerOption = None
+    add_attention: Annotated[
+        int | None, Option("Grow RWKV-7 into RWKV-X with this many attention blocks.", MODEL)
+    ] = None
+    chunk: shared.ChunkOption = None
+    top_k: shared.TopKOption = None
+
+    lora_rank: Annotated[
+        int | None,
+        Option(
+            "Train only a LoRA adapter of this rank; 0 trains every weight. Default: "
+            f"{Lora.rank} with --quantize or another LoRA flag, else 0.",
+            TUNING,
+            least=0,
+        ),
+    ] = None
+    lora_alpha: Annotated[
+        float | None,
+        Option(
+            f"Scale the adapter's output by alpha / rank. Default: {Lora.alpha:g}.", TUNING, above=0
+        ),
+    ] = None
+    lora_targets: Annotated[
+        str | None,
+        Option("The projections to adapt, such as q,k,v,o. Default: all-linear.", TUNING, "LIST"),
+    ] = None
+    rank_stabilized: Annotated[
+        bool, Option("Scale the adapter's output by alpha / sqrt(rank) instead.", TUNING)
+    ] = False
+    train_tokens: Annotated[
+        bool | None,
+        Option(
+            "With an adapter, also train the embedding's and the head's rows for the data's "
+            "special tokens. Default: those that the model has not learnt.",
+            TUNING,
+        ),
+    ] = None
+    adapter: Annotated[
+        str | None, Option(f"Go on training {shared.ADAPTERS}.", TUNING, "SOURCE")
+    ] = None
+    allow_other_base: shared.OtherBaseOption = False
+    quantize: shared.QuantizeOption = None
+    train_only: Annotated[
+        Part | None,
+        Option("Freeze RWKV, and train only a starting state or its attention blocks.", TUNING),
+    ] = None
+
+    steps: Annotated[
+        int | None,
+        Option(
+            "Optimiser steps to take. Default: one epoch; but on plain text, the preset's, or 500 "
+            "to fine-tune RWKV.",
+            STEPS,
+            least=1,
+        ),
+    ] = None
+    epochs: Annotated[
+        float | None,
+        Option(
+            "Passes over the data, in place of --steps; may be a fraction.",
+            STEPS,
+            above=0,
+            most=10**9,
+        ),
+    ] = None
+    batch_size: Annotated[
+        int | None,
+        Option(f"Rows that one GPU takes at once: a micro-batch. {_SUITED}", STEPS, least=1),
+    ] = None
+    accumulation_steps: Annotated[
+        int | None,
+        Option(
+            "Micro-batches that one GPU adds up for a step. Default: the preset's, or 1.",
+            STEPS,
+            least=1,
+        ),
+    ] = None
+    seq_len: Annotated[
+        int | None,
+        Option(
+            "The most tokens in a row; longer examples are cut. Default: depends on the model and "
+            "the data.",
+            STEPS,
+            least=1,
+        ),
+    ] = None
+    lr: Annotated[
+        float | None,
+        Option(
+            f"The peak learning rate, which falls to a tenth by the last step. {_SUITED}",
+            STEPS,
+            least=0,
+        ),
+    ] = None
+    warmup_steps: Annotated[
+        int | None, Option(f"Steps in which the rate climbs to its peak. {_SUITED}", STEPS, least=0)
+    ] = None
+    weight_decay: Annotated[
+        float | None, Option(f"AdamW's decay of the large matrices. {_SUITED}", STEPS, least=0)
+    ] = None
+    seed: Annotated[
+        int | None,
+        Option(
+            f"Decides the initial weights and the data's order. Default: {Settings.seed}.",
+            STEPS,
+            least=0,
+        ),
+    ] = None
+
+    held_out_tokens: Annotated[
+        int | None,
+        Option(
+            "Tokens at a text's end that are scored and never trained on. Default: 5%, at most "
+            "65,536.",
+            MONITORING,
+            least=0,
+        ),
+    ] = None
+    eval_data: Annotated[
+        Data,
+        Option(
+            f"{shared.FILES} to score for the held-out loss; may be repeated. Default: a --data "
+            "folder's validation split.",
+            MONITORING,
+        ),
+    ] = ()
+    eval_seq_len: Annotated[
+        int | None,
+        Option(
+            "The most tokens in a row of --eval-data. Default: as for --seq-len.",
+            MONITORING,
+            least=1,
+        ),
+    ] = None
+    eval_every: Annotated[
+        int | None,
+        Option(
+            f"Steps between held-out losses. Default: {Settings.eval_every}.", MONITORING, least=1
+        ),
+    ] = None
+    save_every: Annotated[
+        int | None,
+        Option(
+            "Steps between checkpoints, besides the last, the best, and one every 15 minutes. "
+            f"Default: {Settings.save_every:,}.",
+            MONITORING,
+            least=1,
+        ),
+    ] = None
+    keep: Annotated[
+        int,
+        Option("Keep this many of the newest checkpoints, besides the best.", MONITORING, least=1),
+    ] = 3
+    log_every: Annotated[
+        int, Option("Steps between lines of progress, where no bar is shown.", MONITORING, least=1)
+    ] = 10
+    tensorboard: Annotated[bool, Option("Also write the metrics for TensorBoard.", MONITORING)] = (
+        False
+    )
+
+    gpus: Annotated[
+        int | None,
+        Option(
+            "Train on this many GPUs here, each in a process (a rank) of mpirun.", DEVICE, least=1
+        ),
+    ] = None
+    ranks: Annotated[
+        int | None,
+        Option(
+            "Give each step the rows of this many GPUs, however many really run. Default: those "
+            "that run.",
+            DEVICE,
+            least=1,
+        ),
+    ] = None
+    backend: shared.BackendOption = "auto"
+    precision: shared.PrecisionOption = "fast"
+    deterministic: Annotated[
+        bool, Option("Give the same bits on every GPU of one kind, at some cost in speed.", DEVICE)
+    ] = False
+    recompute: Annotated[
+        bool,
+        Option(
+            "Save memory by running every layer again in the backward pass. Default: only as many "
+            "as it takes to fit.",
+            DEVICE,
+        ),
+    ] = False
+    segment: Annotated[
+        int | None, Option("Take RWKV-7's rows this many tokens at a time, to save memory.", DEVICE)
+    ] = None
+    memory_limit: Annotated[
+        float | None,
+        Option(
+            "The most GiB to allocate on the GPU. Default: what is free.", DEVICE, "GIB", above=0
+        ),
+    ] = None
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        for pair in EXCLUSIVE:
+            if vars(self).keys() >= set(pair):
+                raise GradgateError("Give either {} or {}, not both.".format(*map(flag_of, pair)))

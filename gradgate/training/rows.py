@@ -1,0 +1,88 @@
+"""Rows in memory as JSONL files, so that they are checked, cached and resumed like any others."""
+
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import date, time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from gradgate.files import trying_to
+from gradgate.options.data import Data, Rows
+from gradgate.oracle.spec.errors import GradgateError
+
+
+class RowFiles:
+    """The temporary files for some options' rows. `names` has each file's option."""
+
+    def __init__(self) -> None:
+        self.names: dict[Path, str] = {}
+        self._folder: TemporaryDirectory[str] | None = None
+
+    def paths_of(self, name: str, data: Data) -> tuple[Path, ...]:
+        """An option's own paths, or else a new file of its rows, named after their digest."""
+        if not isinstance(data, Rows):
+            return tuple(data)
+        writing, digest = f"write the rows of {name} to a temporary file", hashlib.sha256()
+        with trying_to(writing):
+            self._folder = self._folder or TemporaryDirectory(prefix="gradgate-")
+            file = (draft := Path(self._folder.name, name)).open("wb")
+        with file:
+            for number, row in enumerate(data, 1):  # whose own errors pass as they are
+                digest.update(line := _line(row, name, number))
+                with trying_to(writing):
+                    file.write(line)
+        path = draft.rename(draft.with_name(f"{name}-{digest.hexdigest()[:12]}.jsonl"))
+        self.names[path] = name
+        return (path,)
+
+    @contextmanager
+    def naming_rows(self) -> Iterator[None]:
+        """Have errors and warnings say "data, row 3" in place of a temporary file's line."""
+        if not self.names:
+            yield
+            return
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                yield
+        except GradgateError as error:
+            raise GradgateError(self._reworded(str(error))) from None
+        finally:
+            for warning in caught or ():
+                warnings.warn(self._reworded(str(warning.message)), warning.category, stacklevel=3)
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def _reworded(self, message: str) -> str:
+        for path, name in self.names.items():
+            if str(path) in message:
+                message = re.sub(r"(, |first in )line (?=\d)", r"\1row ", message)
+                message = message.replace(str(path), name)
+        return message
+
+
+def _line(row: Any, name: str, number: int) -> bytes:
+    """A row as a line of JSON. A string is a document."""
+    try:
+        if number == 1 and not isinstance(row, str | Mapping):  # a list would start a JSON array
+            raise TypeError(f"a row must be a dict or a string, not {type(row).__name__}")
+        text = json.dumps({"text": row} if isinstance(row, str) else row, default=_as_json)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GradgateError(f"{name}, row {number}: {error}.") from None
+    return f"{text}\n".encode()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if hasattr(value, "tolist"):  # an array, or one of NumPy's scalars
+        return value.tolist()
+    raise TypeError(f"it holds a value of type {type(value).__name__}, which JSON cannot")

@@ -1,0 +1,123 @@
+"""The lines that describe a run: its model, its data, where it starts and what it leaves."""
+
+import math
+
+from gradgate.backends import Backend
+from gradgate.data.chat.fallbacks import name_of_form
+from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, chat_templates
+from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.parameters import parameter_count, trainable_table
+from gradgate.terminal import plural, say
+from gradgate.training.batches.corpus import Corpus
+from gradgate.training.batches.example_set import ExampleSet
+from gradgate.training.planning.data_plan import RunData
+from gradgate.training.planning.plan import Plan
+from gradgate.training.saving.saves import Saves
+from gradgate.training.settings import Settings
+
+FEW_STEPS = 30
+
+
+def show_plan(plan: Plan, backend: Backend, group: object, ranks: int) -> None:
+    """Show the model, the data, the back end and, if any `ranks` were launched, their group."""
+    show_model(plan.config)
+    _show_data(plan.data, plan.settings)
+    say(f"Using  {backend}")
+    if ranks:
+        settings = plan.settings.dealt_to(ranks)
+        fewest, more = divmod(settings.micro_batches, ranks)
+        batches = f"{fewest} or {fewest + 1}" if more else fewest
+        say(f"Ranks  {group}; each takes {batches} x {settings.batch_size} rows of a step")
+
+
+def show_start(saves: Saves, resume: bool) -> None:
+    if saves.latest:
+        say(f"Resuming from {saves.latest}, at step {saves.progress.step + 1}.")
+        if saves.held_out_data_changed:
+            say("The held-out data has changed, so later losses are compared only with each other.")
+    elif resume:
+        say(f"{saves.folder.path} has no checkpoint yet, so the run starts from step 1.")
+
+
+def show_results(saves: Saves) -> None:
+    if saves.best and saves.best[1] != saves.latest:
+        loss, path = saves.best
+        say(f"The best checkpoint is not the last but {path}, with held-out loss {loss:.4f}.")
+    if saves.folder.adapter_path.exists():
+        say(f"The adapter is in {saves.folder.adapter_path}, in PEFT's format.")
+
+
+def show_model(config: ModelConfig) -> None:
+    trained = sum(parameter.size for parameter in trainable_table(config).values())
+    own = parameter_count(config) - (0 if config.trains_base else trained)
+    held = f"projections in {config.quantize}" if config.quantize else "frozen"
+    if isinstance(config, RwkvConfig):
+        name = "RWKV-X" if config.attention_blocks else "RWKV-7"
+        layers = _blocks(config) + ("" if config.trains_base else f", {held}")
+    else:
+        name = config.family.title()
+        layers = f"{config.layers} layers, {held if config.lora else 'all trained'}"
+    say(f"Model  {name}, {own:,} parameters: width {config.width}, {layers}")
+    if lora := config.lora:
+        stabilized = ", rank-stabilised" if lora.rank_stabilized else ""
+        rows = f", and the rows of {plural(len(lora.tokens), 'token')}" if lora.tokens else ""
+        say(
+            f"LoRA   {trained:,} parameters on {','.join(lora.targets)}: "
+            f"rank {lora.rank}, alpha {lora.alpha:g}{stabilized}{rows}"
+        )
+    elif isinstance(config, RwkvConfig) and config.train_only:
+        part = "the starting state" if config.has_state else "the attention blocks"
+        say(f"Only   {trained:,} parameters are trained: {part}")
+
+
+def _blocks(config: RwkvConfig) -> str:
+    blocks = f"{config.rwkv_blocks} RWKV blocks"
+    if not config.attention_blocks:
+        return blocks + (f" in segments of {config.segment:,} tokens" if config.segment else "")
+    reach = f"chunk {config.chunk}, top-k {config.top_k}" if config.top_k else "dense"
+    return f"{blocks} and {config.attention_blocks} attention ({reach})"
+
+
+def _show_data(run: RunData, settings: Settings) -> None:
+    data = run.training
+    if isinstance(data, Corpus):
+        say(f"Data   {data.training.size:,} tokens to train on, {data.held_out.size:,} held out")
+    else:
+        say(f"Data   {_sizes(data, 'train on')}")
+        if data.packed:
+            say(f"Packed {_packing(data, settings)}")
+        if (learnt := run.model_files.get(LEARNT_FALLBACK)) and not chat_templates(run.model_files):
+            say(f"Chat   {name_of_form(learnt)}, since the model has no template of its own")
+    if run.evaluation:
+        say(f"Eval   {_sizes(run.evaluation, 'score')}")
+    if run.left_out:
+        say(f"Eval   {run.left_out:,} left out of the held-out data, as also trained on")
+    tokens = f"{'' if isinstance(data, Corpus) else 'up to '}{settings.seq_len} tokens"
+    epochs = settings.steps / data.steps_per_epoch(settings)
+    say(f"Steps  {settings.steps:,} of {settings.rows_per_step} x {tokens} ({epochs:.2f} epochs)")
+
+
+def cuts(data: ExampleSet) -> str:
+    dropped, truncated = data.examples.dropped, data.examples.truncated
+    return f"{dropped:,} dropped and {truncated:,} truncated at --seq-len {data.seq_len}"
+
+
+def _packing(data: ExampleSet, settings: Settings) -> str:
+    line = f"into {plural(data.rows, 'row')}"
+    if longer := sum(
+        n for length, n in data.examples.totals.lengths.items() if length > data.width
+    ):
+        line += f" of {data.width:,} tokens, or more for {plural(longer, 'longer example')}"
+    else:
+        line += f" of {data.width:,} tokens" if data.width < data.seq_len else ""
+        line += f"; {data.real_share(settings.batch_size):.1%} of the positions are real tokens"
+    steps = data.steps_per_epoch(settings)
+    apart = math.ceil(len(data.examples) / settings.rows_per_step)
+    if steps < min(FEW_STEPS, apart):
+        line += f". That leaves only {plural(steps, 'step')} an epoch; --no-pack gives {apart:,}"
+    return line
+
+
+def _sizes(data: ExampleSet, purpose: str) -> str:
+    sizes = f"{data.trained:,} tokens to {purpose} in {plural(len(data.examples), 'example')}"
+    return f"{sizes}; {cuts(data)}" if data.examples.dropped or data.examples.truncated else sizes
