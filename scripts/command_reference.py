@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from typer.main import get_command
 
@@ -18,6 +19,7 @@ class Flag(NamedTuple):
     name: str
     value: str
     meaning: str
+    group: str = ""
 
     @property
     def row(self) -> list[str]:
@@ -30,7 +32,7 @@ def commands() -> dict[str, Any]:
 
 
 def command_reference() -> str:
-    """A flag that means the same in several commands is explained once, at the end."""
+    """Write a section for each command. A flag that several share is explained once."""
     flags = {name: list(_flags_of(command)) for name, command in commands().items()}
     for name, other in EXTENDS.items():
         assert set(flags[other]) <= set(flags[name])
@@ -49,16 +51,15 @@ def _section(name: str, flags: list[Flag], shared: list[Flag]) -> str:
     if names := ", ".join(f"`{flag.name}`" for flag in flags if flag in shared):
         sentences.append(f"[Shared flags](#shared-flags): {names}.")
     own = [flag for flag in flags if flag not in shared]
-    text = "\n".join(sentences)
-    return f"### `gradgate {name}`\n\n{text}\n" + (f"\n{_table(own)}" if own else "")
+    tables = [_table(some, group) for group, some in groupby(own, lambda flag: flag.group)]
+    return "\n".join([f"### `gradgate {name}`\n", *sentences, "", *tables])
 
 
-def _table(flags: Iterable[Flag]) -> str:
-    return table(["Flag", "Meaning"], (flag.row for flag in flags))
+def _table(flags: Iterable[Flag], group: str = "") -> str:
+    return table([group or "Flag", "Meaning"], (flag.row for flag in flags))
 
 
 def _flags_of(command: Any) -> Iterator[Flag]:
-    types = get_type_hints(command.callback.__wrapped__)
     for parameter in command.params:
         meaning, default = parameter.help, parameter.default
         if parameter.param_type_name == "argument":
@@ -71,14 +72,6 @@ def _flags_of(command: Any) -> Iterator[Flag]:
         name = parameter.opts[0]
         if parameter.is_flag and default is None:  # neither form is the default
             name = " / ".join([name, *parameter.secondary_opts])
-        value = "" if parameter.is_flag else parameter.metavar or _value(types[parameter.name])
-        yield Flag(name, value, meaning)
-
-
-def _value(annotation: Any) -> str:
-    """What stands for a flag's value, by its type."""
-    if get_origin(annotation) is Literal:
-        return "|".join(get_args(annotation))
-    if inner := get_args(annotation):  # optional, or a list
-        return _value(inner[0])
-    return {"int": "N", "float": "X", "str": "TEXT", "Path": "PATH"}[annotation.__name__]
+        choices = "|".join(getattr(parameter.type, "choices", ()))
+        value = "" if parameter.is_flag else parameter.metavar or choices
+        yield Flag(name, value, meaning, parameter.rich_help_panel or "")

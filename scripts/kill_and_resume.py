@@ -38,7 +38,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 class Moment(NamedTuple):
-    """So far into the save of a step, or into the step after it."""
+    """When to kill: at a share of a step's save, or of the step after it."""
 
     step: int
     in_save: bool
@@ -50,7 +50,7 @@ class Run:
         self.flags, self.folder, self.log = flags, folder, folder.with_suffix(".log")
 
     def start(self, *more: str, alone: bool = False) -> "subprocess.Popen[bytes]":
-        """`alone`, it gets none of its flags, and another working directory."""
+        """Start the run: if `alone`, without its flags and from another working directory."""
         command = [sys.executable, "-m", "gradgate", "train", *(() if alone else self.flags)]
         path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
         with self.log.open("ab") as log:
@@ -97,7 +97,7 @@ def draw_moments(rng: random.Random, kills: int, steps: int, every: int) -> list
 
 
 def kill_at(moment: Moment, run: Run, unbroken: Run, every: int, alone: bool) -> tuple[bool, str]:
-    """Whether it fell inside the writing of a checkpoint, and where it fell."""
+    """Resume the run and kill it -> whether that was inside a save, and where it was."""
     size, rows = checkpoints_in(unbroken.folder)[-1].stat().st_size, unbroken.metrics()
     taken, saved, logged = run.steps_taken(), run.step_saved(), run.bytes_logged()
     process = run.start("--resume", alone=alone)
@@ -136,7 +136,7 @@ def comparisons(run: Run, unbroken: Run) -> Iterator[tuple[str, bool]]:
     """Each thing that is compared, and whether the two runs have it alike."""
 
     def names(folder: Path) -> list[Path]:
-        """Without TensorBoard's events, whose names hold a time."""
+        """The folder's files, but for TensorBoard's events, whose names hold a time."""
         found = (path for path in folder.rglob("*") if not path.name.startswith("events."))
         return sorted(path.relative_to(folder) for path in found)
 

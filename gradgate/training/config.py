@@ -1,5 +1,6 @@
 """`TrainConfig`: every option of a training run, declared once."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -277,3 +278,9 @@ class TrainConfig(Options):
         for pair in EXCLUSIVE:
             if vars(self).keys() >= set(pair):
                 raise GradgateError("Give either {} or {}, not both.".format(*map(flag_of, pair)))
+
+
+# For `help` and for an editor's or a notebook's completions.
+TrainConfig.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [parameter.replace(annotation=parameter.empty) for parameter in TrainConfig.parameters()]
+)

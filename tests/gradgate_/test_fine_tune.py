@@ -334,7 +334,7 @@ def test_a_model_too_large_for_the_cpu_is_refused(tune, cli, monkeypatch):
         ("--held-out-tokens 5 --eval-data chats.jsonl", "not both"),
         ("--data verse.txt --chat-template verse.txt", "the data is only text"),
         ("--chat-template nowhere", "Cannot read nowhere"),
-        ("--epochs 0", "--epochs must be above 0"),
+        ("--epochs 0", "--epochs must be a finite number above 0"),
         ("--model sliding", "sliding_window"),
         ("--out qwen3", "qwen3 holds a model"),
         ("--out used", "would overwrite used/adapter"),

@@ -55,12 +55,15 @@ def test_the_reference_has_every_public_name_and_signature():
     def public(kind):
         return {name: value for name, value in vars(kind).items() if not name.startswith("_")}
 
-    functions = [gradgate.load, gradgate.check, *public(gradgate.Model).values()]
+    functions = [gradgate.train, gradgate.Trainer, gradgate.load, gradgate.check]
+    functions += [*public(gradgate.Model).values()]
     report = public(gradgate.CheckReport)
     expected = {
         *(f"gradgate.{name}" for name in gradgate.__all__),
         *map(signature_of, functions),
         *inspect.get_annotations(gradgate.LossAndGrads),
+        *inspect.get_annotations(gradgate.Completion),
+        *public(gradgate.Run),
         *(signature_of(value) if callable(value) else name for name, value in report.items()),
     }
     assert expected <= set(spans_of(ROOT / "docs/reference.md"))
