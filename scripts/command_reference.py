@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from typer.main import get_command
 
@@ -60,6 +60,7 @@ def _table(flags: Iterable[Flag], group: str = "") -> str:
 
 
 def _flags_of(command: Any) -> Iterator[Flag]:
+    types = get_type_hints(command.callback.__wrapped__)
     for parameter in command.params:
         meaning, default = parameter.help, parameter.default
         if parameter.param_type_name == "argument":
@@ -72,6 +73,12 @@ def _flags_of(command: Any) -> Iterator[Flag]:
         name = parameter.opts[0]
         if parameter.is_flag and default is None:  # neither form is the default
             name = " / ".join([name, *parameter.secondary_opts])
-        choices = "|".join(getattr(parameter.type, "choices", ()))
-        value = "" if parameter.is_flag else parameter.metavar or choices
+        value = "" if parameter.is_flag else parameter.metavar or _choices(types[parameter.name])
         yield Flag(name, value, meaning, parameter.rich_help_panel or "")
+
+
+def _choices(annotation: Any) -> str:
+    """The values of a flag that has no metavar: those of a Literal, which may be optional."""
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    return _choices(get_args(annotation)[0])
