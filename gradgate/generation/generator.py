@@ -71,7 +71,7 @@ class Generator:
         items = list(prompt) if _is_list(prompt) else []
         if items and all(isinstance(item, Mapping) for item in items):
             return Prompt(self._chat.prompt(self._turns(items)), is_chat=True)
-        if not items or not all(isinstance(x, Integral) and type(x) is not bool for x in items):
+        if not items or not all(map(_is_token, items)):
             raise GradgateError(
                 "A prompt must be a string, a list of turns or a list of token ids, not "
                 f"{reprlib.repr(prompt)}."
@@ -158,3 +158,7 @@ def _valid(text: str) -> str:
 
 def _is_list(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_token(value: object) -> bool:
+    return not isinstance(value, bool) and isinstance(value, Integral)
