@@ -1,6 +1,5 @@
 """Checks of RWKV's fused time-mix: the gates, WKV and the readout."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +13,6 @@ from gradgate.gpu.ops.gated_wkv import VECTORS, Projections
 from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gradgate.gpu.ops.spans import SPANS, longest_span
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
-from gradgate.oracle.ops import wkv
 from gradgate.oracle.ops.unit_length import SHORTEST, unit_length_forward
 from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
 from gradgate.oracle.rounding import Rounding, exact
@@ -22,8 +20,7 @@ from gradgate.oracle.rwkv import gates, readout
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import HEAD_SIZE
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.ops.wkv import STATE, by_head
-from gradgate.parity.ops.wkv_rounded import ChunkedWkv
+from gradgate.parity.ops.wkv import STATE, by_head, run_wkv
 from gradgate.parity.samples import document_positions, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
@@ -64,9 +61,8 @@ def gated_wkv_forward(
     v = raw_v if v_first is None else value_blend_forward(raw_v, v_first, v_gate, p["v0"])
     r, w, k, v, a, b, g = by_head(positions, r, w, k, v, a, b, g)
     takes = _takes_state(positions, learnt)
-    y, final, _ = _wkv(
-        [r, w, k, stored(v), a, b], takes * _or_zero(before), positions, span, rounding
-    )
+    state, form = None if before is None else takes * before, _form(positions, rounding)
+    y, final, _ = run_wkv([r, w, k, stored(v), a, b], state, positions, span, form)
     out = readout.readout_forward(stored(y), r, k, stored(v), g, p)
     results = {"out": out, "y": y} if training else {"out": out}
     expected = {name: x.reshape(raw_k.shape) for name, x in results.items()}
@@ -108,10 +104,9 @@ def gated_wkv_backward(
 
     dy, dr_bonus, dk_bonus, dv_bonus, dg, grads = readout.readout_backward(dout, y, r, k, v, g, p)
     takes = _takes_state(positions, learnt)
-    *_, backward = _wkv(
-        [r, w, k, stored(v), a, b], takes * _or_zero(before), positions, span, rounding
-    )
-    dr, dw, dk, dv, da, db, dstate = backward(stored(dy), _or_zero(dafter))
+    state, form = None if before is None else takes * before, _form(positions, rounding)
+    *_, backward = run_wkv([r, w, k, stored(v), a, b], state, positions, span, form)
+    dr, dw, dk, dv, da, db, dstate = backward(stored(dy), dafter)
     totals = dr + dr_bonus, dw, dk + dk_bonus, dv + stored(dv_bonus), da, db, dg
     dr, dw, dk, dv, da, db, dg = (d.reshape(raw_k.shape) for d in totals)
 
@@ -132,30 +127,14 @@ def gated_wkv_backward(
     return expected
 
 
-def _wkv(
-    inputs: list[Array], state: Array, positions: Array, span: int, rounding: Rounding | None
-) -> tuple[Array, Array, Callable[[Array, Array], Sequence[Array]]]:
-    """Runs WKV. Returns y, the final state, and the backward pass as a function."""
-    r, w, k, v, a, b = inputs
-    zeros = np.zeros((len(r), r.shape[2], HEAD_SIZE, HEAD_SIZE))
-    if rounding or positions.size > MOST_TOKENS:
-        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding or exact, span)
-        return *chunked.forward(zeros + state), lambda dy, dS: chunked.backward(dy, zeros + dS)
-    y, states = wkv.wkv_forward(r, w, k, v, a, b, zeros + state, positions)
-    return (
-        y,
-        states[-1].copy(),
-        lambda dy, dS: wkv.wkv_backward(dy, zeros + dS, states, r, w, k, v, a, b, positions),
-    )
+def _form(positions: Array, rounding: Rounding | None) -> Rounding | None:
+    """The rounding for `run_wkv`, which for many tokens must take the chunked form."""
+    return rounding or (exact if positions.size > MOST_TOKENS else None)
 
 
 def _takes_state(positions: Array, learnt: bool) -> Array:
     """For each row, whether it starts from the state before it."""
     return (bool(learnt) | (positions[:, 0] > 0))[:, None, None, None]
-
-
-def _or_zero(state: Array | None) -> Array:
-    return np.zeros(()) if state is None else state
 
 
 def _weights(vectors: Array) -> Weights:

@@ -1,5 +1,6 @@
 """Checks of WKV. The truth is the oracle's token loop, and the chunked form sets the bound."""
 
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +22,7 @@ from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.samples import DOCUMENTS, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
-from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
@@ -48,13 +49,7 @@ def wkv_forward(
     state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
-    r, w, k, v, a, b = by_head(positions, r, w, k, v, a, b)
-    initial = _state(state, r)
-    if rounding:
-        y, final = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span).forward(initial)
-    else:
-        y, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
-        final = states[-1].copy()
+    y, final, _ = run_wkv(by_head(positions, r, w, k, v, a, b), state, positions, span, rounding)
     return {"y": y.reshape(positions.size, -1)} | ({} if state is None else {"final_state": final})
 
 
@@ -73,18 +68,10 @@ def wkv_backward(
     dfinal_state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
-    dy, r, w, k, v, a, b = by_head(positions, dy, r, w, k, v, a, b)
-    initial, dfinal = _state(state, r), _state(dfinal_state, r)
-    if rounding:
-        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span)
-        chunked.forward(initial)
-        *grads, dstate = chunked.backward(dy, dfinal)
-    else:
-        _, states = wkv.wkv_forward(r, w, k, v, a, b, initial, positions)
-        *grads, dstate = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
-    expected = {
-        f"d{c}": d.reshape(positions.size, -1) for c, d in zip("rwkvab", grads, strict=True)
-    }
+    dy, *inputs = by_head(positions, dy, r, w, k, v, a, b)
+    *_, backward = run_wkv(inputs, state, positions, span, rounding)
+    *grads, dstate = backward(dy, dfinal_state)
+    expected = {f"d{c}": d.reshape(r.shape) for c, d in zip("rwkvab", grads, strict=True)}
     return expected | ({} if state is None else {"dstate": dstate})
 
 
@@ -93,9 +80,22 @@ def by_head(positions: Array, *tensors: Array) -> list[Array]:
     return [x.reshape(*positions.shape, -1, HEAD_SIZE) for x in tensors]
 
 
-def _state(given: Array | None, r: Array) -> Array:
-    B, _, H, N = r.shape
-    return np.zeros((B, H, N, N)) if given is None else given
+def run_wkv(
+    inputs: list[Array], state: Array | None, positions: Array, span: int, rounding: Rounding | None
+) -> tuple[Array, Array, Callable[[Array, Array | None], Sequence[Array]]]:
+    """Runs the token loop, or with a `rounding` the chunked form. A state that is None is zero.
+
+    Returns y, the final state, and the backward pass as a function of their gradients.
+    """
+    r, w, k, v, a, b = inputs
+    zeros = np.zeros((len(r), r.shape[2], HEAD_SIZE, HEAD_SIZE))
+    if rounding:
+        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span)
+        y, final = chunked.forward(added(state, zeros))
+        return y, final, lambda dy, dS: chunked.backward(dy, added(dS, zeros))
+    y, states = wkv.wkv_forward(r, w, k, v, a, b, added(state, zeros), positions)
+    saved = states, r, w, k, v, a, b, positions
+    return y, states[-1].copy(), lambda dy, dS: wkv.wkv_backward(dy, added(dS, zeros), *saved)
 
 
 @dataclass(frozen=True)
