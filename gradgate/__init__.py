@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.version import __version__
 
 if TYPE_CHECKING:
     from gradgate.checking import CheckReport, check
@@ -26,7 +27,6 @@ __all__ = [
     "load",
     "train",
 ]
-__version__ = "0.1.0"
 
 _MODULES = {
     "checking": ("CheckReport", "check"),

@@ -29,8 +29,8 @@ EXTRAS = {  # the module that each brings, and what needs it
 _CUPY = re.compile(r"(amd-)?cupy(-cuda\d+x?|-rocm-[\d-]+)?")
 _SMALL_KERNEL = Variant("split", (("FAST", 0),))
 _INSTALL_DRIVER = (
-    "Install NVIDIA's driver, version 525 or newer, until nvidia-smi shows the card. A container "
-    "needs the card passed in, as by docker run --gpus all."
+    "Install NVIDIA's driver, version 525 or newer, until nvidia-smi shows the GPU. A container "
+    "needs the GPU passed in, as by docker run --gpus all."
 )
 
 
@@ -42,7 +42,7 @@ class Finding(NamedTuple):
 
 def examine_cuda() -> list[Finding]:
     """Find all that the cuda back end lacks. If nothing, start it and compile a kernel."""
-    findings, cuda = _driver_and_cards()
+    findings, cuda = _driver_and_gpus()
     cupys = {name: version for name, version in _packages().items() if _CUPY.fullmatch(name)}
     findings.append(cupy := _cupy(cupys, cuda))
     if not cupy.remedy:  # its remedy brings the rest too
@@ -67,7 +67,7 @@ def examine_extras() -> list[Finding]:
     ]
 
 
-def _driver_and_cards() -> tuple[list[Finding], int]:
+def _driver_and_gpus() -> tuple[list[Finding], int]:
     """Examine the driver and GPUs -> the findings, and the newest CUDA that it supports."""
     try:
         driver = Driver()
@@ -77,28 +77,28 @@ def _driver_and_cards() -> tuple[list[Finding], int]:
     remedy = _INSTALL_DRIVER if major < min(CUDAS) else ""
     findings = [Finding("Driver", f"for CUDA {major}.{minor}", remedy)]
     try:
-        findings += _cards(driver.cards())
+        findings += _gpus(driver.cards())
     except BackendUnavailableError as error:
-        remedy = "See that nvidia-smi shows a card, and that CUDA_VISIBLE_DEVICES does not hide it."
-        findings.append(Finding("Card", str(error), remedy))
+        remedy = "See that nvidia-smi shows a GPU, and that CUDA_VISIBLE_DEVICES does not hide it."
+        findings.append(Finding("GPU", str(error), remedy))
     return findings, max((cuda for cuda in CUDAS if cuda <= major), default=max(CUDAS))
 
 
-def _cards(cards: list[Card]) -> Iterator[Finding]:
+def _gpus(gpus: list[Card]) -> Iterator[Finding]:
     """Describe each GPU. One process takes the first, so only that has to be new enough."""
-    usable = next((i for i, card in enumerate(cards) if card.architecture >= OLDEST), None)
-    for index, card in enumerate(cards):
-        found, remedy = f"{card.name}, sm_{card.architecture}, {card.gib:.0f} GiB", ""
-        if card.architecture < OLDEST:
+    usable = next((i for i, gpu in enumerate(gpus) if gpu.architecture >= OLDEST), None)
+    for index, gpu in enumerate(gpus):
+        found, remedy = f"{gpu.name}, sm_{gpu.architecture}, {gpu.gib:.0f} GiB", ""
+        if gpu.architecture < OLDEST:
             found += ", older than Ampere"
         if index == 0 and usable is None:
             remedy = (
-                "Use an RTX 3000, an A100 or a newer card. Here, --backend cpu trains small "
+                "Use an RTX 3000, an A100 or a newer GPU. Here, --backend cpu trains small "
                 "models, and --backend emulated checks the kernels."
             )
         elif index == 0 and usable:
-            remedy = f"Set CUDA_VISIBLE_DEVICES so that {cards[usable].name} comes first."
-        yield Finding(f"Card {index}", found, remedy)
+            remedy = f"Set CUDA_VISIBLE_DEVICES so that {gpus[usable].name} comes first."
+        yield Finding(f"GPU {index}", found, remedy)
 
 
 def _cupy(cupys: dict[str, str], cuda: int) -> Finding:

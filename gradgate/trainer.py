@@ -4,7 +4,7 @@ import gc
 import os
 import shlex
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from threadpoolctl import threadpool_limits
 
-from gradgate import __version__
 from gradgate.backends import Backend
 from gradgate.distributed.job import joined
 from gradgate.distributed.launch import launched_ranks, launcher_of
@@ -38,9 +37,12 @@ from gradgate.training.saving.origin import as_begun, plan_in
 from gradgate.training.saving.resolved import resolved_config
 from gradgate.training.saving.saves import Saves
 from gradgate.training.summary import show_plan, show_results, show_start
+from gradgate.version import __version__
 
 if TYPE_CHECKING:
     from gradgate.distributed.job import Group
+
+_open_folders: dict[RunFolder, Path] = {}  # of this process's trainers, with their real paths
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Trainer:
         launched = launched_ranks(self.config.gpus)
         with ExitStack() as stack:
             group = stack.enter_context(joined(launched, f"{__version__} {self.config}"))
-            self._steps = self._start(group, launched, stack) if group else iter(())
+            self._steps = self._start(self.config, group, launched, stack) if group else iter(())
             self._cleanup = stack.pop_all()
         return self
 
@@ -104,15 +106,17 @@ class Trainer:
             raise GradgateError("Enter a Trainer first: with gradgate.Trainer(config) as trainer.")
         return next(self._steps)
 
-    def _start(self, group: "Group", launched: int, stack: ExitStack) -> Iterator[Metrics]:
+    def _start(
+        self, given: TrainConfig, group: "Group", launched: int, stack: ExitStack
+    ) -> Iterator[Metrics]:
         """Prepare the run, and return its steps. `stack` gets all that must be undone."""
-        config = _for_ranks(self.config, launched)
+        config = _for_ranks(given, launched)
         if config.tensorboard:
             check_tensorboard()
         if _is_tiny(config) and "OPENBLAS_NUM_THREADS" not in os.environ:
             stack.enter_context(threadpool_limits(1, "blas"))
         path = config.out or stack.enter_context(dated_folder(Path("runs")))
-        folder = stack.enter_context(RunFolder(path, config.resume))
+        folder = stack.enter_context(_opened(path, config.resume))
         rows = stack.enter_context(closing(RowFiles()))
         data = {name: rows.paths_of(name, getattr(config, name)) for name in ("data", "eval_data")}
         config = TrainConfig(**vars(config) | {name: data[name] or None for name in data})
@@ -212,6 +216,21 @@ def _for_ranks(given: TrainConfig, launched: int) -> TrainConfig:
         )
     # The launcher comes before a file.
     return replace(config, gpus=None) if launched and config.gpus != launched else config
+
+
+@contextmanager
+def _opened(path: Path, resume: bool) -> Iterator[RunFolder]:
+    """Open a run's folder. Its lock keeps out other processes, but not this one's trainers."""
+    real = Path(os.path.realpath(path))
+    for other, place in list(_open_folders.items()):
+        if place == real and (other.continued or other.is_claimed):
+            raise GradgateError(f"Another Trainer is training in {path}.")
+    with RunFolder(path, resume) as folder:
+        _open_folders[folder] = real
+        try:
+            yield folder
+        finally:
+            del _open_folders[folder]
 
 
 def _is_tiny(config: TrainConfig) -> bool:

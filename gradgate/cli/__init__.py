@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from gradgate import __version__
 from gradgate.cli.bench import bench
 from gradgate.cli.check import check
 from gradgate.cli.data import data
@@ -22,6 +21,7 @@ from gradgate.cli.parity import parity
 from gradgate.cli.plan import plan
 from gradgate.cli.train import train
 from gradgate.terminal import COULD_NOT_RUN, complaint, note, say
+from gradgate.version import __version__
 
 UsageError: Any = typer.BadParameter.__base__  # its home differs between Typer's versions
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from gradgate import __version__
 from gradgate.backends import BackendName
 from gradgate.cli.reports import FAILED
 from gradgate.terminal import say
+from gradgate.version import __version__
 
 if TYPE_CHECKING:
     from gradgate.doctor import Finding

@@ -330,7 +330,7 @@ def test_a_sound_machine_has_no_problem(doctor):
     found = doctor("--backend", "cuda")
     assert (found.status, found.problems) == (0, {})
     assert "Driver: for CUDA 13.0" in found.out
-    assert "Card 0: Fake 90, sm_90, 24 GiB" in found.out
+    assert "GPU 0: Fake 90, sm_90, 24 GiB" in found.out
     assert found.out.endswith("Back ends that work here: cuda, emulated, cpu.\n")
 
 
@@ -338,10 +338,10 @@ def test_a_sound_machine_has_no_problem(doctor):
     ("machine", "problem", "remedy"),
     [
         ({"driver": None}, "Driver: absent.so cannot be loaded", "Install NVIDIA's driver"),
-        ({"cards": ""}, "Card: no CUDA-capable device is detected", "CUDA_VISIBLE_DEVICES"),
+        ({"cards": ""}, "GPU: no CUDA-capable device is detected", "CUDA_VISIBLE_DEVICES"),
         (
             {"cards": "075"},
-            "Card 0: Fake 75, sm_75, 24 GiB, older than Ampere",
+            "GPU 0: Fake 75, sm_75, 24 GiB, older than Ampere",
             "an A100 or a newer",
         ),
         ({"cards": "061120"}, "sm_61, 24 GiB, older than Ampere", "so that Fake 120 comes first"),

@@ -129,6 +129,14 @@ def test_leaving_frees_the_device_although_the_error_is_kept(monkeypatch):
         gc.enable()
 
 
+def test_two_trainers_of_one_process_cannot_share_a_folder():
+    with Trainer(TrainConfig(**TEXT)) as trainer:
+        next(trainer)
+        with pytest.raises(GradgateError, match="Another Trainer is training in run"):
+            gradgate.train(resume=True, out="run")
+        assert len(list(trainer)) == 4
+
+
 def test_misuse_is_named():
     with pytest.raises(GradgateError, match="Enter a Trainer first"):
         next(Trainer(TrainConfig(**TEXT)))

@@ -1,0 +1,3 @@
+"""gradgate's version."""
+
+__version__ = "0.1.0"
