@@ -5,19 +5,19 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
+from gradgate.gpu.blocks.head import BUCKETS, bucket_size, slice_height
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.placement import Scratch
 from gradgate.gpu.graph.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
-from gradgate.gpu.head import BUCKETS, bucket_size, slice_height
-from gradgate.gpu.jobs import Goal, Job, layer_count
-from gradgate.gpu.replica import KernelReplica
+from gradgate.gpu.jobs import Goal, Job
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
 from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.tensor import INT32
-from gradgate.oracle.spec.config import ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.engine import RunShapes
 from gradgate.oracle.spec.errors import OutOfMemoryError
+from gradgate.oracle.spec.group import ALONE, Group
 
 DRIVER_BYTES = 256 << 20  # for the kernels' code, and for its rounding of allocations
 NCCL_BYTES = 1 << 30  # an allowance for its buffers, which grow with the links that it finds
@@ -27,7 +27,7 @@ INTEGERS_PER_TOKEN = 5 * BUCKETS * 4  # at most five in each bucket of four kind
 
 
 class Budget(NamedTuple):
-    """With the first `recompute` of the model's `layers` run twice. Graphs are not in `total`."""
+    """A run's bytes, with `recompute` of its `layers` recomputed. Graphs are not in `total`."""
 
     recompute: int
     layers: int
@@ -51,7 +51,7 @@ class Fit(NamedTuple):
 
     @property
     def needed(self) -> int:
-        """Of the free bytes, with the least that the driver can do with."""
+        """The free bytes that the run needs, with the least that the driver can do with."""
         return self.budget.total + FEWEST_KEPT * self.budget.graph + self.budget.driver
 
     @property
@@ -60,7 +60,7 @@ class Fit(NamedTuple):
 
     @property
     def lack(self) -> str:
-        """Why it does not fit."""
+        """A sentence that says why it does not fit."""
         start = "Even with every layer recomputed, this run needs"
         if self.needed <= self.free:
             return f"{start} {in_gib(self.budget.total)}, more than --memory-limit"
@@ -74,10 +74,10 @@ def plan_memory(
     precision: Precision,
     shapes: RunShapes,
     recompute: bool = False,
-    ranks: int = 0,
+    group: Group = ALONE,
 ) -> Budget:
     """`best_fit`'s budget, or an error if that does not fit."""
-    fit = best_fit(runtime, config, precision, shapes, recompute, ranks)
+    fit = best_fit(runtime, config, precision, shapes, recompute, group)
     if not fit.fits:
         either = "raise that, or " if fit.needed <= fit.free else ""
         raise OutOfMemoryError(f"{fit.lack}; {either}use {_remedy(config, fit.budget)}.")
@@ -90,14 +90,14 @@ def best_fit(
     precision: Precision,
     shapes: RunShapes,
     recompute: bool = False,
-    ranks: int = 0,
+    group: Group = ALONE,
 ) -> Fit:
     """The fewest recomputed layers, or all, within the runtime's limit and its free memory.
 
     Room for all the run's graphs comes before kept layers, since a capture outlasts a step.
-    With `ranks`, it is the memory of each.
+    It is the memory of this rank of the `group`.
     """
-    budget, layers = _budgets(runtime, config, precision, shapes, ranks), layer_count(config)
+    budget, layers = _budgets(runtime, config, precision, shapes, group), config.layer_count
     fewest = layers if recompute else 0
     budget(fewest)  # first, as the products' algorithms take some of the device when they load
     allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes()
@@ -111,19 +111,18 @@ def best_fit(
 
 
 def _budgets(
-    runtime: Runtime, config: ModelConfig, precision: Precision, shapes: RunShapes, ranks: int
+    runtime: Runtime, config: ModelConfig, precision: Precision, shapes: RunShapes, group: Group
 ) -> Callable[[int], Budget]:
-    """By recording the run's largest jobs, for a model that has no memory."""
+    """The budget for each count of recomputed layers, from dry runs of the largest jobs."""
     dry = DryRuntime(runtime)
-    model, scratch = (dry, config, no_weights(config), precision), Scratch(dry)
-    engine = KernelReplica(*model, rank=0, ranks=ranks) if ranks else KernelEngine(*model)
-    driver = DRIVER_BYTES + NCCL_BYTES * (ranks > 1)
+    engine = KernelEngine(dry, config, no_weights(config), precision, group=group)
+    scratch, driver = Scratch(dry), DRIVER_BYTES + NCCL_BYTES * (group.size > 1)
     weights = dry.allocated_bytes
     engine.reserve()
     optimiser = dry.allocated_bytes - weights
     for B, T in (*shapes.trained, *shapes.scored):
         if (segments := len(segment_starts(config, T))) > 1:
-            engine.seams(B).reserve(segments)
+            engine.carrier(B).reserve(segments)
     resident, loading = dry.allocated_bytes, dry.peak_bytes
     tokens = sum(map(math.prod, _job_shapes(config, shapes)))
     integers = tokens * INTEGERS_PER_TOKEN * INT32.itemsize
@@ -140,13 +139,13 @@ def _budgets(
         nbytes = max(scratch.bytes_for(program), scoring) + workspace
         total = max(resident + integers + nbytes, loading)
         graph = GRAPH_BYTES_PER_LAUNCH * len(program.launches)
-        return Budget(count, layer_count(config), nbytes, total, graph, weights, optimiser, driver)
+        return Budget(count, config.layer_count, nbytes, total, graph, weights, optimiser, driver)
 
     return budget
 
 
 def _job_shapes(config: ModelConfig, shapes: RunShapes) -> list[tuple[int, int]]:
-    """One for each set of graphs. A row in segments has a first, later ones and a shorter last."""
+    """A shape for each set of graphs. Segments are a first, later ones and a shorter last."""
     found = []
     for batches in (shapes.trained, shapes.scored):
         places = set()
@@ -178,7 +177,7 @@ def _largest_job(
 
 
 def _first_without(excess: Callable[[int], float], low: int, high: int) -> int:
-    """The least count that has none, or else `high`. It falls almost in a straight line."""
+    """The least count without an excess, or else `high`. The excess falls almost linearly."""
     if excess(low) <= 0:
         return low
     while high - low > 1 and excess(high) <= 0:
@@ -189,7 +188,7 @@ def _first_without(excess: Callable[[int], float], low: int, high: int) -> int:
 
 
 def in_gib(nbytes: float, rounded: Callable[[float], int] = math.ceil) -> str:
-    """To three digits or more, and rounded up, so that it will do as a limit."""
+    """Format bytes with three digits or more, rounded up so that they will do as a limit."""
     gib = max(nbytes, 1) / 2**30
     places = max(2 - math.floor(math.log10(gib)), 2)
     return f"{rounded(gib * 10**places) / 10**places:.{places}f} GiB"
@@ -198,7 +197,7 @@ def in_gib(nbytes: float, rounded: Callable[[float], int] = math.ceil) -> str:
 def _remedy(config: ModelConfig, budget: Budget) -> str:
     resident = budget.total - budget.scratch
     model = "a smaller model" if config.quantize else "--quantize nf4 or a smaller model"
-    segments = isinstance(config, RwkvConfig) and not config.attention_blocks
+    segments = config.takes_segments
     rows = "--batch-size, --seq-len or --segment" if segments else "--batch-size or --seq-len"
     return (
         f"a lower {rows} (activations take {in_gib(budget.scratch)}), or "

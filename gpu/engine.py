@@ -1,76 +1,123 @@
-"""The `cuda` and `emulated` back ends: the kernels behind the engine protocol."""
+"""The `cuda` and `emulated` back ends: the kernels as an engine, on one rank or on several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
-import numpy as np
-
+from gradgate.gpu.decoder import KernelDecoder
+from gradgate.gpu.graph.placement import place_apart
 from gradgate.gpu.graph.program import Program
-from gradgate.gpu.ops.adamw import adamw_decide, adamw_measure, adamw_update, settings_of
-from gradgate.gpu.passes import Passes, runs_of
-from gradgate.gpu.tensor import real_dtype
-from gradgate.gpu.transformer.decoder import KernelDecoder
-from gradgate.gpu.weights.trainable import ParameterStore
-from gradgate.oracle.spec.arrays import Array, Grads, Weights
-from gradgate.oracle.spec.batch import Batch, loss_weights
-from gradgate.oracle.spec.config import AdamW, RwkvConfig
-from gradgate.oracle.spec.engine import Decoder, OptimizerState, StepReport
-from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.gpu.ops.adamw import adamw_measure
+from gradgate.gpu.ops.reduce_partials import reduce_partials
+from gradgate.gpu.passes import Passes
+from gradgate.gpu.tensor import FLOAT32
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.batch import Batch, Totals
+from gradgate.oracle.spec.engine import WEIGHT, Decoder, StepReport
+from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 
 
-class KernelEngine(Passes[ParameterStore]):
-    """A model on one device, whose update ends the graph of a step's last micro-batch."""
+class KernelEngine(Passes):
+    """A step is: backward, sum the gradients, measure them, update the shard, share the weights.
 
-    def logits(self, batch: Batch) -> Array:
-        padded = self.runtime.download(self._run(batch, "logits").outputs["logits"])
-        return padded.reshape(*batch.shape, -1)[..., : self.config.vocab_size].astype(np.float32)
+    A rank that has no one to talk to replays all of that as one graph. Otherwise the graph is cut
+    at each collective, as NCCL could only be captured if all ranks replayed the same graph, and
+    ranks differ in their rows' lengths. The backward pass is then one graph for each bucket. An
+    event in a single graph does not do: whatever waits for it queues behind most of that graph.
+    """
 
-    def backward(self, batch: Batch, l2wrap: bool = False) -> float:
-        """The loss. The gradients stay on the device."""
-        return self._loss(batch, "gradients" if self.store.table else "loss", l2wrap)
-
-    def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
-        return self.backward(batch, l2wrap), self.store.read(self.store.grad)
-
-    def step(self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool = False) -> StepReport:
+    def step(
+        self,
+        batches: Sequence[Batch],
+        optimizer: Optimizer,
+        l2wrap: bool = False,
+        totals: Totals | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> StepReport:
+        runtime, totals = self.runtime, totals or Totals.of(batches)
+        runtime.upload(self._loss_scales, totals.loss_scales(l2wrap))
+        self._optimizer.prepare(optimizer, totals.trained if self.store.table else 0)
+        for index, batch in enumerate(batches):
+            last = index == len(batches) - 1
+            self._take(batch, "update" if last else "gradients", l2wrap, accumulate=index > 0)
         if not batches:
-            return StepReport(0.0, 0.0, applied=False)
-        self.runtime.upload(self._loss_weights, loss_weights(batches, l2wrap))
-        trained = sum(batch.trained for batch in batches) if self.store.table else 0
-        self.runtime.upload(self._settings, settings_of(adamw, trained))
-        self._accumulate(batches, l2wrap)
-        loss, grad_norm, applied = self.runtime.download(self._report).tolist()
+            runtime.clear(self.store.grad)
+            runtime.clear(self._loss)
+        if self.group.communicates or not batches:
+            self._reduce_and_update(is_idle=not batches)
+        meanwhile()
+        self.group.wait()
+        _, loss, grad_norm, applied = runtime.download(self._report).tolist()
         return StepReport(loss, grad_norm, bool(applied))
 
-    def weights(self) -> dict[str, Array]:
-        return self.store.read(self.store.master)
+    def reserve(self) -> None:
+        """Take now the memory that the first step would: for the gradients and the moments."""
+        _ = self.store.slices, self.group.communicates and self._graphs
+
+    def read(self, kind: str, name: str) -> Array:
+        own = self.runtime.download(self.store.held(kind, name))
+        cuts = self.group.gather(own)
+        return self.store.shards.joined(name, cuts) if cuts else own
+
+    @property
+    def updates(self) -> int:
+        return int(self.runtime.download(self._optimizer.updates)[0])
+
+    def restore(self, weights: Weights, state: OptimizerState) -> None:
+        for kind, tensors in {WEIGHT: weights, **state.moments}.items():
+            self.store.write(kind, tensors)
+        self.runtime.upload(self._optimizer.updates, [state.updates])
 
     def frozen_weights(self) -> dict[str, Array]:
         return self._frozen.read()
 
     def decoder(self, capacity: int) -> Decoder:
-        if isinstance(self.config, RwkvConfig):
-            raise GradgateError("Only transformers have a key/value cache.")
-        real = real_dtype(self.precision)
-        return KernelDecoder(self.runtime, self.config, real, capacity, self._scope, self.inspector)
+        return KernelDecoder(self._scope, self.store, self.config, capacity, self.inspector)
 
-    def optimizer_state(self) -> OptimizerState:
-        updates, state = int(self.runtime.download(self._updates)[0]), self.store.optimised
-        return OptimizerState(updates, self.store.read(state.m), self.store.read(state.v))
+    def _reduce_and_update(self, is_idle: bool) -> None:
+        """The rest of a step, after the first stage of its backward pass."""
+        group, grad = self.group, self.store.grad
+        for stage, bucket in enumerate(reversed(self.store.shards.buckets)):
+            if stage and not is_idle:
+                self._programs.go_on(stage)
+            with self.runtime.side_stream():
+                group.reduce_scatter(grad[bucket.whole], grad[bucket.part])
+        self.runtime.join_side_stream()
+        (_, measure), (_, update) = self._graphs
+        measure()
+        group.all_gather([(self._tallies, self._tallies[group.rank])])
+        update()
+        group.all_gather(self.store.copies)
 
-    def restore(self, weights: Weights, state: OptimizerState) -> None:
-        self.store.write_weights(weights)
-        self.store.write(self.store.optimised.m, state.m)
-        self.store.write(self.store.optimised.v, state.v)
-        self.runtime.upload(self._updates, [state.updates])
+    def _record_step_end(self, p: Program) -> None:
+        if self.group.communicates:
+            p.awaited = [self.store.grad[x.whole] for x in reversed(self.store.shards.buckets)]
+        else:
+            self._record_measure(p)
+            self._record_update(p)
 
-    def _new_store(self, weights: StoredWeights) -> ParameterStore:
-        store = ParameterStore(self.runtime, self.config, self.precision, runs_of(self.config))
-        store.write_weights(weights)
-        return store
+    def _record_measure(self, p: Program) -> None:
+        """This rank's share of the squared norm."""
+        slices, total = self.store.slices, self._tallies[self.group.rank][:1]
+        squares = p.empty(len(slices), 1, dtype=FLOAT32) if slices[1:] else total.reshape(1, 1)
+        for index, own in enumerate(slices):
+            adamw_measure(p, own.grad, out=squares[index])
+        if slices[1:]:
+            reduce_partials(p, squares, total, accumulate=False)
 
     def _record_update(self, p: Program) -> None:
-        store, loss, verdict = self.store, self._report[:1], self._report[1:]
-        shared = self._settings, self._updates, verdict
-        factors = adamw_decide(p, adamw_measure(p, store.grad), loss, *shared)
-        adamw_update(p, store.optimised, store.grad, store.groups, *shared, factors)
+        """Each rank adds up the same tallies in the same order, so all clip and skip alike."""
+        report = self._report
+        if self.group.size > 1:
+            reduce_partials(p, self._tallies, report[:2], accumulate=False)
+        self._optimizer.record(p, self.store.slices, report[:1], report[1:2], report[2:])
+
+    @cached_property
+    def _graphs(self) -> list[tuple[Program, Callable[[], None]]]:
+        """The measuring and the update by themselves. Each program keeps its temporaries alive."""
+        graphs = []
+        for record in (self._record_measure, self._record_update):
+            record(p := Program(self.runtime, self.precision))
+            place_apart(p)
+            self.runtime.load(p.variants)
+            graphs.append((p, self.runtime.capture(p.launches)))
+        return graphs

@@ -6,14 +6,15 @@ import numpy as np
 
 from gradgate.oracle.spec.config import ModelConfig
 
-Goal = Literal["seams", "logits", "loss", "gradients", "update"]
+Goal = Literal["states", "logits", "logprobs", "loss", "gradients", "update"]
 Place = Literal["whole", "first", "later"]
 
 
 class Job(NamedTuple):
-    """For a batch of this shape, or a segment of one. Each goal includes those before it.
+    """A pass over a batch of this shape, or over a segment of one, as far as its `goal`.
 
-    The head runs on `picked` rows, or on all if that is 0. For "seams" it does not run.
+    The head runs on `picked` rows, or on all if that is 0. For "states" it does not run: that
+    pass only finds what a segment hands to the next.
     """
 
     shape: tuple[int, int]
@@ -21,14 +22,10 @@ class Job(NamedTuple):
     accumulate: bool = False
     picked: int = 0
     place: Place = "whole"
-
-
-def layer_count(config: ModelConfig) -> int:
-    """RWKV's layers are its blocks."""
-    return len(config.layer_prefixes)
+    weighted: bool = False
 
 
 def recomputed_layers(config: ModelConfig, recompute: bool | int) -> int:
-    """True stands for all of them."""
+    """How many layers are recomputed. True stands for all of them."""
     is_flag = isinstance(recompute, bool | np.bool)
-    return layer_count(config) if is_flag and recompute else int(recompute)
+    return config.layer_count if is_flag and recompute else int(recompute)

@@ -1,4 +1,4 @@
-"""The two things a runtime can run: one of our kernels, or a plain matrix product."""
+"""The two things that a runtime can run: one of our kernels, or a plain matmul."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from gradgate.gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType,
 Argument = Tensor | int | float | None
 
 _SCALARS: dict[str, Any] = {"int": np.int32, "i64": np.int64, "float": np.float32}
-TENSOR_MAP = "TensorMap"  # a matrix or a stack of them, which Hopper's copy engine reads
+TENSOR_MAP = "TensorMap"  # a parameter that Hopper's TMA reads: a matrix, or a batch of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class KernelLaunch:
     arguments: dict[str, Argument]
 
     def __post_init__(self) -> None:
-        """Hold the arguments to the kernel's own signature."""
+        """Check the arguments against the kernel's own signature."""
         parameters = signatures(self.variant.file)[self.name]
         if set(self.arguments) != {parameter.name for parameter in parameters}:
             raise TypeError(f"{self.name} takes {[parameter.name for parameter in parameters]}.")
@@ -46,38 +46,38 @@ class KernelLaunch:
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Equal for launches that run the same code on the same shapes."""
+        """A key that is equal for launches that run the same code on the same shapes."""
         shapes = (x.shape if isinstance(x, Tensor) else x for x in self.arguments.values())
         return (self.variant, self.name, self.grid, self.block, *shapes)
 
     def accesses(self) -> list[tuple[Tensor, bool]]:
-        """Each tensor, and whether it is written."""
+        """List each tensor, and whether it is written."""
         return [
             (tensor, not parameter.const)
             for parameter in signatures(self.variant.file)[self.name]
             if isinstance(tensor := self.arguments[parameter.name], Tensor)
         ]
 
-    def values(self, describe: Callable[[int, tuple[int, ...]], bytes]) -> tuple[Any, ...]:
-        """The arguments as the kernel receives them. `describe` makes a TensorMap's bytes."""
+    def values(self, encode: Callable[[int, tuple[int, ...]], bytes]) -> tuple[Any, ...]:
+        """Convert the arguments for the kernel. `encode` makes a TensorMap's bytes."""
         values: list[Any] = []
         for name, type_, _, _ in signatures(self.variant.file)[self.name]:
             value = self.arguments[name]
             if isinstance(value, int | float):
                 values.append(_SCALARS[type_](value))
             elif type_ == TENSOR_MAP:
-                boxes = describe(value.address, (1, *value.shape)[-3:]) if value else b""
-                values.append(np.frombuffer(boxes.ljust(128, b"\0"), [("map", np.uint64, 16)]))
+                encoded = encode(value.address, (1, *value.shape)[-3:]) if value else b""
+                values.append(np.frombuffer(encoded.ljust(128, b"\0"), [("map", np.uint64, 16)]))
             else:
                 values.append(np.uint64(0 if value is None else value.address))
         return tuple(values)
 
 
 @dataclass(frozen=True)
-class Product:
-    """The form of out = a b (+ add) on row-major matrices, in a batch, summed in float32.
+class MatmulProblem:
+    """The sizes and types of out = a b (+ add): batched, row-major, and accumulated in float32.
 
-    If `split`, the factors hold three tf32 parts for each float32, and k counts those.
+    If `split` (3xTF32), the operands hold three tf32 parts for each float32, and k counts those.
     """
 
     batch: int
@@ -95,13 +95,13 @@ class Product:
 
     @property
     def flops(self) -> int:
-        """Of the product that was asked for."""
+        """The useful operations, without the extra ones of a split."""
         return 2 * self.batch * self.m * self.n * self.k // (3 if self.split else 1)
 
 
 @dataclass(frozen=True, eq=False)
 class MatmulLaunch:
-    form: Product
+    form: MatmulProblem
     a: Tensor
     b: Tensor
     add: Tensor | None
@@ -111,7 +111,7 @@ class MatmulLaunch:
     name = "matmul"
 
     def accesses(self) -> list[tuple[Tensor, bool]]:
-        """Each tensor, and whether it is written."""
+        """List each tensor, and whether it is written."""
         reads = [(x, False) for x in (self.a, self.b, self.add) if x is not None]
         return reads + [(x, True) for x in (self.out, self.workspace) if x is not None]
 

@@ -1,45 +1,36 @@
-"""A model's forward and backward passes on the kernels. How it is updated is left open."""
+"""A model's forward and backward passes on the kernels. `engine.py` adds the update."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Generic, TypeVar
 
 import numpy as np
 
+from gradgate.gpu.blocks.head import LOGITS_PER_SLICE, Head, Picks, Targets, pick_trained
 from gradgate.gpu.graph.placement import REST_CALLS
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import Inspector, Programs, Recorded
-from gradgate.gpu.head import LOGITS_PER_SLICE, Head, Picks, pick_trained
 from gradgate.gpu.jobs import Goal, Job, Place, recomputed_layers
-from gradgate.gpu.layers import Scope
-from gradgate.gpu.ops.adamw import settings_of
+from gradgate.gpu.model import Model, neighbours
+from gradgate.gpu.optimizers import OPTIMIZERS
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.gpu.rwkv.model import Rwkv, rwkv_runs
-from gradgate.gpu.segments import Seams, segments_of
-from gradgate.gpu.tensor import FLOAT32, FLOAT64, INT32, Tensor
-from gradgate.gpu.transformer.model import Transformer, check_sizes
-from gradgate.gpu.transformer.projection import transformer_runs
+from gradgate.gpu.segments import Carrier, segments_of
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.gpu.weights.frozen import FrozenStore
-from gradgate.gpu.weights.layout import Runs
-from gradgate.gpu.weights.trainable import Store
-from gradgate.oracle.spec.batch import Batch, loss_weights
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from gradgate.gpu.weights.scope import Scope
+from gradgate.gpu.weights.shards import Shards
+from gradgate.gpu.weights.trainable import TrainableStore
+from gradgate.oracle.spec.arrays import Array, Grads
+from gradgate.oracle.spec.batch import IGNORED, Batch, Totals
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.engine import WEIGHT, Engine
+from gradgate.oracle.spec.group import ALONE, Group
 from gradgate.oracle.spec.nf4 import StoredWeights
-
-AnyStore = TypeVar("AnyStore", bound=Store)
-
-
-def runs_of(config: ModelConfig) -> Runs:
-    """The parameters that must be neighbours. Sizes that the kernels do not take are refused."""
-    if isinstance(config, RwkvConfig):
-        return rwkv_runs(config)
-    check_sizes(config)
-    return transformer_runs(config)
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 
 
-class Passes(ABC, Generic[AnyStore]):
+class Passes(Engine):
     """Weights stay on the device. A job is recorded once, and from then on is one graph replay.
 
     Of the first `recompute` layers, or of all if it is True, only the input is kept. A run that
@@ -54,6 +45,8 @@ class Passes(ABC, Generic[AnyStore]):
         weights: StoredWeights,
         precision: Precision,
         *,
+        optimizer: type[Optimizer] = AdamW,
+        group: Group = ALONE,
         recompute: bool | int = False,
         scratch_bytes: int = 0,
         inspector: Inspector | None = None,
@@ -61,108 +54,126 @@ class Passes(ABC, Generic[AnyStore]):
         logits_per_slice: int = LOGITS_PER_SLICE,
     ) -> None:
         self.runtime, self.config, self.inspector = runtime, config, inspector
+        self.optimizer, self.group = optimizer, group
         self.precision: Precision = precision
-        self.store = self._new_store(weights)
-        self._frozen = FrozenStore(runtime, config, weights, precision, runs_of(config), inspector)
+        runs = neighbours(config)
+        shards = Shards(config, runs, group)
+        self.store = TrainableStore(runtime, shards, precision, optimizer.moments)
+        self.store.write(WEIGHT, weights)
+        self._frozen = FrozenStore(runtime, config, weights, precision, runs, inspector)
         self.recompute = recomputed_layers(config, recompute)
         self._logits_per_slice = logits_per_slice
         self._programs = Programs(runtime, rest_calls, scratch_bytes)
-        self._seams: dict[int, Seams] = {}
+        self._carriers: dict[int, Carrier] = {}
         # Whatever changes between steps lives on the device, where a graph can see it change.
-        self._loss_weights = runtime.zeros((2,), FLOAT32)
-        self._settings = runtime.tensor(settings_of(AdamW(lr=0), 0), FLOAT64)
-        self._updates = runtime.zeros((1,), INT32)
-        self._report = runtime.zeros((3,), FLOAT32)  # loss, gradient norm, applied
+        self._optimizer = OPTIMIZERS[optimizer](runtime)
+        self._loss_scales = runtime.zeros((2,), FLOAT32)
+        self._report = runtime.zeros((4,), FLOAT32)  # the squared norm, loss, norm, applied
+        self._tallies = self._report[:2].reshape(1, 2)  # each rank's share of the first two
+        if group.size > 1:
+            self._tallies = runtime.zeros((group.size, 2), FLOAT32)
+        self._loss = self._tallies[group.rank][1:]
+
+    def logits(self, batch: Batch) -> Array:
+        padded = self.runtime.download(self._run(batch, "logits").outputs["logits"])
+        return padded.reshape(*batch.shape, -1)[..., : self.config.vocab_size].astype(np.float32)
+
+    def logprobs(self, batch: Batch) -> Array:
+        self.runtime.upload(self._loss_scales, [-1, 0])  # so each row's loss is its log-probability
+        parts = []
+        for segment, program in self._runs(replace(batch, weights=None), "logprobs"):
+            losses = np.concatenate([self.runtime.download(x) for x in program.outputs.values()])
+            trained, values = segment.targets != IGNORED, losses.ravel()
+            parts.append(part := np.zeros(segment.shape, np.float32))
+            picked = values.size < trained.size  # then the trained rows come first
+            part[trained] = values[: segment.trained] if picked else values[trained.ravel()]
+        return np.hstack(parts)
 
     def loss(self, batch: Batch) -> float:
-        return self._loss(batch, "loss", l2wrap=False)
+        return self._mean_loss(batch, "loss", l2wrap=False)
 
-    def reserve(self) -> None:
-        """Take now what the first step would: the memory of the gradients and the moments."""
-        _ = self.store.grad, self.store.optimised, self.store.groups
+    def backward(self, batch: Batch, l2wrap: bool = False) -> float:
+        """-> the loss. The gradients stay on the device."""
+        return self._mean_loss(batch, "gradients" if self.store.table else "loss", l2wrap)
+
+    def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
+        return self.backward(batch, l2wrap), self.store.grads()
 
     @property
     def last_program(self) -> Program:
         """The program that ran most recently."""
         return self._programs.last
 
-    def seams(self, B: int) -> Seams:
-        assert isinstance(self.config, RwkvConfig)
-        if B not in self._seams:
-            self._seams[B] = Seams(self.runtime, self.config, B)
-        return self._seams[B]
+    def carrier(self, B: int) -> Carrier:
+        if B not in self._carriers:
+            self._carriers[B] = Carrier(self.runtime, self.config, B)
+        return self._carriers[B]
 
     def record(self, job: Job) -> Recorded:
-        """The job's program, not yet compiled or placed. It takes `_run`'s integers."""
+        """The job's program, not yet compiled or placed. It takes `_run`'s inputs."""
         rows = job.shape[0] * job.shape[1]
-        sizes = [rows, rows, *([job.picked, job.picked, rows] if job.picked else [rows])]
-        integers = self.runtime.zeros((sum(sizes),), INT32)
+        scored, picks = job.picked or rows, [job.picked, rows] if job.picked else []
+        sizes = [rows, rows, scored, scored * job.weighted, *picks]
+        inputs = self.runtime.zeros((sum(sizes),), INT32)
         edges = pairwise(np.cumsum([0, *sizes]).tolist())
-        ids, positions, targets, *picked = (integers[begin:end] for begin, end in edges)
+        ids, positions, targets, weights, *picked = (inputs[begin:end] for begin, end in edges)
 
         training = job.goal in ("gradients", "update")
         scope = self._scope(positions.reshape(*job.shape), training, job.accumulate)
         if job.place != "whole":
-            scope = replace(scope, seams=self.seams(job.shape[0]).at(job.place))
-        p, model, head = scope.p, self._model(scope), Head(scope, self.config)
+            scope = replace(scope, carried=self.carrier(job.shape[0]).at(job.place))
+        p, model, head = scope.p, Model(scope, self.recompute), Head(scope)
 
         x = model.forward(ids)
-        if job.goal == "seams":
-            return Recorded(p, integers)
+        if job.goal == "states":
+            return Recorded(p, inputs)
         p.phase = "head"
         if job.goal == "logits":
             p.outputs["logits"] = head.logits(x)
-            return Recorded(p, integers)
-        picks, loss = Picks(*picked) if picked else None, self._report[:1]
-        dx = head.loss(x, targets, picks, self._loss_weights, loss, self._logits_per_slice)
+            return Recorded(p, inputs)
+        token_weights = replace(weights, dtype=FLOAT32) if job.weighted else None
+        wanted = Targets(targets, token_weights, Picks(*picked) if picked else None)
+        loss = None if job.goal == "logprobs" else self._loss
+        dx = head.loss(x, wanted, self._loss_scales, loss, self._logits_per_slice)
         if training:
             p.phase = "backward"
             model.backward(dx)
         if job.goal == "update":
             p.phase = "update"
-            self._record_update(p)
-        return Recorded(p, integers)
+            self._record_step_end(p)
+        return Recorded(p, inputs)
 
     @abstractmethod
-    def _new_store(self, weights: StoredWeights) -> AnyStore:
-        """For the trainable parameters."""
-
-    @abstractmethod
-    def _record_update(self, p: Program) -> None:
+    def _record_step_end(self, p: Program) -> None:
         """What follows the backward pass of a step's last micro-batch."""
-
-    def _accumulate(self, batches: Sequence[Batch], l2wrap: bool) -> None:
-        """A step's micro-batches, by the loss weights that are on the device."""
-        for index, batch in enumerate(batches):
-            last = index == len(batches) - 1
-            self._take(batch, "update" if last else "gradients", l2wrap, accumulate=index > 0)
 
     def _scope(self, positions: Tensor, training: bool = False, accumulate: bool = False) -> Scope:
         p = Program(self.runtime, self.precision)
-        return Scope(p, self.store, self._frozen, positions, training, accumulate)
+        return Scope(p, self.config, self.store, self._frozen, positions, training, accumulate)
 
-    def _model(self, scope: Scope) -> Rwkv | Transformer:
-        if isinstance(self.config, RwkvConfig):
-            return Rwkv(scope, self.config, self.recompute)
-        return Transformer(scope, self.config, self.recompute)
-
-    def _loss(self, batch: Batch, goal: Goal, l2wrap: bool) -> float:
-        self.runtime.upload(self._loss_weights, loss_weights([batch], l2wrap))
+    def _mean_loss(self, batch: Batch, goal: Goal, l2wrap: bool) -> float:
+        self.runtime.upload(self._loss_scales, Totals.of([batch]).loss_scales(l2wrap))
         self._take(batch, goal, l2wrap)
-        return float(self.runtime.download(self._report)[0])
+        return float(self.runtime.download(self._loss)[0])
 
     def _take(self, batch: Batch, goal: Goal, l2wrap: bool, accumulate: bool = False) -> None:
-        """The batch whole, or in segments that each add their share."""
+        list(self._runs(batch, goal, l2wrap, accumulate))
+
+    def _runs(
+        self, batch: Batch, goal: Goal, l2wrap: bool = False, accumulate: bool = False
+    ) -> Iterator[tuple[Batch, Program]]:
+        """Run the batch whole, or in segments that each add their share, and yield each run."""
         segments = segments_of(self.config, batch)
         if len(segments) == 1:
-            self._run(batch, goal, l2wrap, accumulate)
+            yield batch, self._run(batch, goal, l2wrap, accumulate)
             return
         if not accumulate:
-            self.runtime.clear(self._report)
-            if goal != "loss":
+            self.runtime.clear(self._loss)
+            if goal in ("gradients", "update"):
                 self.runtime.clear(self.store.grad)
-        for index, own_goal in self.seams(batch.shape[0]).walk(len(segments), goal):
-            self._run(segments[index], own_goal, l2wrap, True, "later" if index else "first")
+        for index, own_goal in self.carrier(batch.shape[0]).walk(len(segments), goal):
+            segment = segments[index]
+            yield segment, self._run(segment, own_goal, l2wrap, True, "later" if index else "first")
 
     def _run(
         self,
@@ -172,8 +183,12 @@ class Passes(ABC, Generic[AnyStore]):
         accumulate: bool = False,
         place: Place = "whole",
     ) -> Program:
-        targets, takes_all = batch.targets.ravel(), l2wrap or goal in ("seams", "logits")
+        targets, takes_all = batch.targets.ravel(), l2wrap or goal in ("states", "logits")
         targets, *picks = [targets] if takes_all else pick_trained(targets)
-        job = Job(batch.shape, goal, accumulate, targets.size if picks else 0, place)
-        integers = batch.input_ids, batch.positions, targets, *picks
-        return self._programs.run(job, lambda: self.record(job), integers, self.inspector)
+        weights = []
+        if batch.weights is not None:  # their bits travel among the integers
+            scored = batch.weights.ravel()[picks[0] if picks else ...]
+            weights.append(scored.astype(np.float32).view(np.int32))
+        job = Job(batch.shape, goal, accumulate, targets.size if picks else 0, place, bool(weights))
+        inputs = batch.input_ids, batch.positions, targets, *weights, *picks
+        return self._programs.run(job, lambda: self.record(job), inputs, self.inspector)

@@ -1,4 +1,4 @@
-"""Taking RWKV-7's rows a segment at a time, with the gradients of the whole.
+"""Taking a recurrent model's rows a segment at a time, with the gradients of the whole.
 
 A first pass goes forward and keeps only what each segment hands to the next: WKV's states and
 each shift's last token. Then the segments are trained last to first, and hand back gradients.
@@ -12,38 +12,40 @@ from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.gpu.weights.layout import Layout
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import HEAD_SIZE, ModelConfig, RwkvConfig
-from gradgate.oracle.spec.parameters import STATE
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.layers import STATE, Shapes, TimeMix
 
 
 def segment_starts(config: ModelConfig, T: int) -> range:
-    """Its step is the length of all segments but perhaps the last."""
-    return range(0, T, min((isinstance(config, RwkvConfig) and config.segment) or T, T))
+    """Where each segment starts. The step is the length of all but perhaps the last."""
+    return range(0, T, min(config.segment or T, T))
 
 
 def segments_of(config: ModelConfig, batch: Batch) -> list[Batch]:
-    """Positions go on counting, so those of a segment need not start at 0."""
     starts = segment_starts(config, batch.shape[1])
-    arrays = batch.input_ids, batch.targets, batch.positions
-    return [Batch(*(x[:, start : start + starts.step] for x in arrays)) for start in starts]
+    return [batch.columns(start, start + starts.step) for start in starts]
 
 
 def longest_job(config: ModelConfig, shape: tuple[int, int], goal: Goal) -> Job:
-    """For a batch of this shape: itself, or a segment that has one before it."""
+    """The largest job for a batch of this shape: itself, or a segment with one before it."""
     starts = segment_starts(config, shape[1])
     return Job((shape[0], starts.step), goal, place="later" if starts[1:] else "whole")
 
 
-class Seams:
-    """For batches of B rows. Programs know four buffers, and the host moves data between them."""
+class Carrier:
+    """Carries states and their gradients between the segments of a batch of B rows.
 
-    def __init__(self, runtime: Runtime, config: RwkvConfig, B: int) -> None:
-        C, state = config.width, (config.heads, HEAD_SIZE, HEAD_SIZE)
-        entries = {"ln1": (C,), STATE: state, "ln2": (C,)}
-        self._runtime = runtime
-        self._layout = Layout(
-            {b.prefix + name: (B, *x) for b in config.blocks for name, x in entries.items()}
-        )
+    Programs know four buffers, and the host moves data between them.
+    """
+
+    def __init__(self, runtime: Runtime, config: ModelConfig, B: int) -> None:
+        shapes: Shapes = {}
+        for layer in config.layer_specs:
+            for norm, mixer in layer.sublayers:
+                shapes[norm.module] = (B, norm.width)
+                if isinstance(mixer, TimeMix):
+                    shapes[mixer.prefix + STATE] = (B, *mixer.state_shape)
+        self._runtime, self._layout = runtime, Layout(shapes)
         self._before, self._after, self._dafter, self._dbefore = (self._new() for _ in range(4))
         self._kept: list[Tensor] = []
 
@@ -51,24 +53,25 @@ class Seams:
         self._kept += [self._new() for _ in range(segments - 1 - len(self._kept))]
 
     def at(self, place: Place) -> dict[str, CarriedState]:
-        """By the name of the norm or the state."""
+        """The buffers of such a segment, by the name of the norm or the state."""
         flats = self._before, self._after, self._dafter, self._dbefore
-        seams = {}
+        carried = {}
         for name in self._layout.shapes:
             before, after, dafter, dbefore = (self._layout.view(flat, name) for flat in flats)
             later = CarriedState(before, after, dafter, dbefore)
-            seams[name] = later if place == "later" else CarriedState(None, after, dafter)
-        return seams
+            carried[name] = later if place == "later" else CarriedState(None, after, dafter)
+        return carried
 
     def walk(self, segments: int, goal: Goal) -> Iterator[tuple[int, Goal]]:
-        """Each segment to run next and what for, with its seams in place."""
+        """Each segment to run next and what for, with its states in place."""
         copy, last = self._runtime.copy, segments - 1
+        forward_only = goal in ("logprobs", "loss")
         self.reserve(segments)
         for index in range(last):
-            yield index, "loss" if goal == "loss" else "seams"
+            yield index, goal if forward_only else "states"
             copy(self._kept[index], self._after)
             copy(self._before, self._after)
-        if goal == "loss":
+        if forward_only:
             yield last, goal
             return
         self._runtime.clear(self._dafter)

@@ -7,9 +7,10 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.version import __version__
 
 if TYPE_CHECKING:
-    from gradgate.checking import CheckReport, check
+    from gradgate.checking import check
     from gradgate.generation import Completion
     from gradgate.model import LossAndGrads, Model, load
+    from gradgate.parity.check.report import CheckReport
     from gradgate.trainer import Run, Trainer, train
     from gradgate.training.config import TrainConfig
 

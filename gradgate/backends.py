@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
+from gradgate.oracle.spec.group import ALONE, Group
 from gradgate.terminal import note
 
 if TYPE_CHECKING:
@@ -47,46 +48,40 @@ class Backend:
         device = "the NumPy oracle" if self.runtime is None else self.runtime.device
         return f"{self.name}, {self.precision} precision: {device}"
 
-    def engine(self, config: ModelConfig, weights: "StoredWeights") -> "Engine":
+    def engine(
+        self,
+        config: ModelConfig,
+        weights: "StoredWeights",
+        group: Group = ALONE,
+        budget: "Budget | None" = None,
+    ) -> "Engine":
+        """Load a model. One that is to be trained has a `checked_budget`."""
         if self.runtime is None:
             from gradgate.oracle.engine import OracleEngine
 
-            return OracleEngine(config, weights, self.precision)
-        from gradgate.gpu.engine import KernelEngine
-
-        return KernelEngine(self.runtime, config, weights, self.precision)
-
-    def training_engine(
-        self,
-        demand: RunRequirements,
-        weights: Callable[[], "StoredWeights"],
-        say: Callable[[str], None],
-    ) -> "Engine":
-        """Plans the memory, passes the gate, and only then loads the weights."""
-        budget = self.checked_budget(demand, say)
-        if not (budget and self.runtime):
-            return self.engine(demand.config, weights())
+            return OracleEngine(config, weights, self.precision, group=group)
         from gradgate.gpu.engine import KernelEngine
 
         return KernelEngine(
             self.runtime,
-            demand.config,
-            weights(),
+            config,
+            weights,
             self.precision,
-            recompute=budget.recompute,
-            scratch_bytes=budget.scratch,
+            group=group,
+            recompute=budget.recompute if budget else 0,
+            scratch_bytes=budget.scratch if budget else 0,
         )
 
     def checked_budget(
-        self, demand: RunRequirements, say: Callable[[str], None], ranks: int = 0
+        self, needs: RunRequirements, say: Callable[[str], None], group: Group = ALONE
     ) -> "Budget | None":
-        """The memory of a run, or of one of its `ranks`. The oracle has no budget.
+        """Plan the memory of this rank of a run. The oracle has no budget.
 
         On a GPU, this holds the kernels of the run's steps to the oracle, and raises if they fail.
         """
-        runtime, config, shapes = self.runtime, demand.config, demand.shapes
+        runtime, config, shapes = self.runtime, needs.config, needs.shapes
         if runtime is None:
-            if demand.memory_limit is not None:
+            if needs.memory_limit is not None:
                 raise GradgateError(
                     "--memory-limit is for a GPU, and the cpu back end cannot keep to it; leave it "
                     "out."
@@ -94,8 +89,8 @@ class Backend:
             return None
         from gradgate.gpu.budget import plan_memory
 
-        runtime.limit = math.inf if demand.memory_limit is None else demand.memory_limit * 2**30
-        budget = plan_memory(runtime, config, self.precision, shapes, demand.recompute, ranks)
+        runtime.limit = math.inf if needs.memory_limit is None else needs.memory_limit * 2**30
+        budget = plan_memory(runtime, config, self.precision, shapes, needs.recompute, group)
         say(f"Memory {budget}")
         if runtime.name == "cuda":
             from gradgate.parity.gate.preflight import gate_before_training
@@ -105,7 +100,7 @@ class Backend:
                 config,
                 self.precision,
                 shape=shapes.largest,
-                accumulation_steps=demand.micro_batches,
+                accumulation_steps=needs.micro_batches,
                 say=say,
                 recompute=budget.recompute,
                 other_shapes=shapes.trained,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.gpu.runtimes.architectures import OLDEST
-from gradgate.gpu.runtimes.driver import Card, Driver
+from gradgate.gpu.runtimes.driver import Driver, Gpu
 from gradgate.gpu.sources import Variant
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
@@ -77,14 +77,14 @@ def _driver_and_gpus() -> tuple[list[Finding], int]:
     remedy = _INSTALL_DRIVER if major < min(CUDAS) else ""
     findings = [Finding("Driver", f"for CUDA {major}.{minor}", remedy)]
     try:
-        findings += _gpus(driver.cards())
+        findings += _gpus(driver.gpus())
     except BackendUnavailableError as error:
         remedy = "See that nvidia-smi shows a GPU, and that CUDA_VISIBLE_DEVICES does not hide it."
         findings.append(Finding("GPU", str(error), remedy))
     return findings, max((cuda for cuda in CUDAS if cuda <= major), default=max(CUDAS))
 
 
-def _gpus(gpus: list[Card]) -> Iterator[Finding]:
+def _gpus(gpus: list[Gpu]) -> Iterator[Finding]:
     """Describe each GPU. One process takes the first, so only that has to be new enough."""
     usable = next((i for i, gpu in enumerate(gpus) if gpu.architecture >= OLDEST), None)
     for index, gpu in enumerate(gpus):

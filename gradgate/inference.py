@@ -15,7 +15,6 @@ from gradgate.models import Source, read_source
 from gradgate.models.memory import check_oracle_fits
 from gradgate.options.inference import LoadOptions, SourceOptions
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.engine import Engine
 
 DEFAULT_SEQ_LEN = 2048
@@ -94,7 +93,7 @@ def stated_context(source: Source) -> int | None:
 
 def default_window(source: Source) -> int:
     """How many tokens generation sees: for a `.pth` all, as in RWKV's own tools."""
-    from_a_pth = isinstance(source.config, RwkvConfig) and source.dtype is not None
+    from_a_pth = not source.is_published and source.dtype is not None
     return sys.maxsize if from_a_pth else context_length(source)
 
 

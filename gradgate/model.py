@@ -49,15 +49,24 @@ class Model:
         *,
         l2wrap: bool = False,
         positions: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> LossAndGrads:
         """Compute a batch's mean cross-entropy and its gradients.
 
         All arrays are integers [B, T]. Targets are already shifted, and -100 is ignored.
         `l2wrap` adds RWKV-LM's pull on the largest logit to the gradients, not to the loss.
         `positions` count each token's place in its document, so a 0 starts a new one.
+        With `weights` [B, T] of any sign, the loss is sum(weights · cross-entropy) divided by the
+        number of targets.
         """
-        batch = Batch.of(self._vocab_size, input_ids, targets, positions)
+        batch = Batch.of(self._vocab_size, input_ids, targets, positions, weights)
         return LossAndGrads(*self._engine.loss_and_grads(batch, l2wrap))
+
+    def logprobs(
+        self, input_ids: ArrayLike, targets: ArrayLike, *, positions: ArrayLike | None = None
+    ) -> Array:
+        """Compute each target's log-probability [B, T], which is 0 where the target is -100."""
+        return self._engine.logprobs(Batch.of(self._vocab_size, input_ids, targets, positions))
 
     def logits(self, input_ids: ArrayLike) -> Array:
         """Compute the logits [B, T, V] of token ids [B, T]."""

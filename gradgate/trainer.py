@@ -1,6 +1,5 @@
 """Training from Python: `train`, the `Trainer` that it iterates, and the `Run` that it returns."""
 
-import gc
 import os
 import shlex
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -8,11 +7,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from threadpoolctl import threadpool_limits
 
 from gradgate.backends import Backend
+from gradgate.distributed.coordinator import Coordinator
 from gradgate.distributed.job import joined
 from gradgate.distributed.launch import launched_ranks, launcher_of
 from gradgate.formats.native.metrics import read_metrics
@@ -38,9 +38,6 @@ from gradgate.training.saving.resolved import resolved_config
 from gradgate.training.saving.saves import Saves
 from gradgate.training.summary import show_plan, show_results, show_start
 from gradgate.version import __version__
-
-if TYPE_CHECKING:
-    from gradgate.distributed.job import Group
 
 _open_folders: dict[RunFolder, Path] = {}  # of this process's trainers, with their real paths
 
@@ -107,7 +104,7 @@ class Trainer:
         return next(self._steps)
 
     def _start(
-        self, given: TrainConfig, group: "Group", launched: int, stack: ExitStack
+        self, given: TrainConfig, group: Coordinator, launched: int, stack: ExitStack
     ) -> Iterator[Metrics]:
         """Prepare the run, and return its steps. `stack` gets all that must be undone."""
         config = _for_ranks(given, launched)
@@ -139,9 +136,7 @@ class Trainer:
         check_disk_space(folder, plan, config.keep, saves.progress.step, backend)
         show_plan(plan, backend, group, launched)
         show_start(saves, config.resume)
-        if backend.runtime:
-            stack.callback(gc.collect)  # whatever holds the device's memory in a cycle
-        loop = stack.enter_context(closing(Loop(plan, backend, saves, group.load, group.size)))
+        loop = Loop(plan, backend, saves, group)
         if saves.latest:
             warn_of_another_machine(saves.progress.identity, loop.identity)
         toml = resolved_config(config, plan, backend.name, rows.names)
@@ -155,7 +150,7 @@ class Trainer:
         loop: Loop,
         claim: Callable[[], None],
         backend: Backend,
-        group: "Group",
+        group: Coordinator,
         launched: int,
     ) -> Generator[Metrics, None, None]:
         saves, steps = loop.saves, loop.settings.steps

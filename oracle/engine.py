@@ -1,87 +1,123 @@
-"""The `cpu` back end: the oracle behind the engine protocol."""
+"""The `cpu` back end: the oracle as an engine."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gradgate.oracle.adamw import adamw_update, clip_factor, global_norm
-from gradgate.oracle.models import dense_weights, loss_and_grads, model_logits, summed_loss
+from gradgate.oracle.blocks.context import Context
+from gradgate.oracle.blocks.modules import Modules
+from gradgate.oracle.model import (
+    dense_weights,
+    final_norm,
+    layers_forward,
+    loss_and_grads,
+    model_logits,
+    model_logprobs,
+)
+from gradgate.oracle.optimizers import UPDATES
+from gradgate.oracle.optimizers.clipping import clip_factor, global_norm
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
-from gradgate.oracle.spec.batch import Batch, loss_weights
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
-from gradgate.oracle.spec.engine import Decoder, OptimizerState, StepReport
-from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.batch import Batch, Totals
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.engine import WEIGHT, Decoder, Engine, StepReport
+from gradgate.oracle.spec.group import ALONE, Group
+from gradgate.oracle.spec.layers import Attention
 from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
-from gradgate.oracle.transformer.decoder import OracleDecoder
 
 
-def dtype_of(precision: Precision) -> type[np.floating]:
-    return np.float64 if precision == "strict" else np.float32
+class OracleEngine(Engine):
+    """Computes in float64 for `strict` and in float32 for `fast`, and holds NF4 weights decoded.
 
+    Every rank of the `group` holds all moments, and makes the same update.
+    """
 
-class OracleEngine:
-    """Computes in float64 for `strict` and in float32 for `fast`. It holds NF4 weights decoded."""
-
-    def __init__(self, config: ModelConfig, weights: StoredWeights, precision: Precision) -> None:
-        self._config = config
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: StoredWeights,
+        precision: Precision,
+        *,
+        optimizer: type[Optimizer] = AdamW,
+        group: Group = ALONE,
+    ) -> None:
+        self.config, self.optimizer, self._group = config, optimizer, group
         self._trainable = trainable_table(config)
-        self._dtype = dtype_of(precision)
+        self._dtype = np.float64 if precision == "strict" else np.float32
         self._weights = dense_weights(config, weights, self._dtype)
-        self._m, self._v = self._zeros(), self._zeros()
+        self._state = {WEIGHT: self._weights} | {x: self._zeros() for x in optimizer.moments}
         self._updates = 0
 
     def logits(self, batch: Batch) -> Array:
-        return model_logits(batch, self._weights, self._config)
+        return model_logits(batch, self._weights, self.config)
+
+    def logprobs(self, batch: Batch) -> Array:
+        return model_logprobs(batch, self._weights, self.config)
 
     def loss(self, batch: Batch) -> float:
-        return summed_loss(batch, self._weights, self._config) / max(batch.trained, 1)
+        losses = -self.logprobs(batch) * (1 if batch.weights is None else batch.weights)
+        return float(losses.sum()) / max(batch.trained, 1)
 
     def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
-        return self._accumulate([batch], l2wrap)
+        if not self._trainable:
+            return self.loss(batch), {}
+        return self._accumulate([batch], Totals.of([batch]).loss_scales(l2wrap))
 
-    def step(self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool = False) -> StepReport:
+    def step(
+        self,
+        batches: Sequence[Batch],
+        optimizer: Optimizer,
+        l2wrap: bool = False,
+        totals: Totals | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> StepReport:
+        totals = totals or Totals.of(batches)
         with np.errstate(all="ignore"):  # the report says so if anything overflowed
-            loss, grads = self._accumulate(batches, l2wrap)
+            loss, grads = self._accumulate(batches, totals.loss_scales(l2wrap))
+            loss = float(self._group.sum(np.array([loss]))[0])
+            grads = {name: self._group.sum(grad) for name, grad in grads.items()}
             norm = global_norm(grads.values())
-        if not (grads and math.isfinite(loss + norm) and any(batch.trained for batch in batches)):
+        meanwhile()
+        if not (grads and totals.trained and math.isfinite(loss + norm)):
             return StepReport(loss, norm, applied=False)
 
         self._updates += 1
-        clip = clip_factor(norm, adamw.max_grad_norm)
-        w, m, v = self._weights, self._m, self._v
+        update, clip = UPDATES[type(optimizer)], clip_factor(norm, optimizer.max_grad_norm)
         for name, p in self._trainable.items():
+            weight, *moments = (tensors[name] for tensors in self._state.values())
             grad = grads[name] * clip
-            w[name], m[name], v[name] = adamw_update(
-                w[name], grad, m[name], v[name], self._updates, adamw, p.lr_scale, p.decays
-            )
+            updated = update(weight, grad, moments, self._updates, optimizer, p.lr_scale, p.decays)
+            for tensors, tensor in zip(self._state.values(), updated, strict=True):
+                tensors[name] = tensor
         return StepReport(loss, norm, applied=True)
 
-    def weights(self) -> dict[str, Array]:
-        return self._copy(self._weights)
+    def read(self, kind: str, name: str) -> Array:
+        return self._state[kind][name].copy()
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    def restore(self, weights: Weights, state: OptimizerState) -> None:
+        for kind, tensors in {WEIGHT: weights, **state.moments}.items():
+            for name in self._trainable:
+                self._state[kind][name] = np.array(tensors[name], self._dtype)
+        self._updates = state.updates
 
     def frozen_weights(self) -> dict[str, Array]:
         return {name: w.copy() for name, w in self._weights.items() if name not in self._trainable}
 
     def decoder(self, capacity: int) -> Decoder:
-        if isinstance(self._config, RwkvConfig):
-            raise GradgateError("RWKV models have no key/value cache; use logits() instead.")
-        return OracleDecoder(self._weights, self._config, capacity)
+        return OracleDecoder(Modules(self.config, self._weights), capacity)
 
-    def optimizer_state(self) -> OptimizerState:
-        return OptimizerState(self._updates, self._copy(self._m), self._copy(self._v))
-
-    def restore(self, weights: Weights, state: OptimizerState) -> None:
-        trained, self._m, self._v = (self._copy(x) for x in (weights, state.m, state.v))
-        self._weights.update(trained)
-        self._updates = state.updates
-
-    def _accumulate(self, batches: Sequence[Batch], l2wrap: bool) -> tuple[float, Grads]:
-        shares = loss_weights(batches, l2wrap)
+    def _accumulate(
+        self, batches: Sequence[Batch], loss_scales: tuple[float, float]
+    ) -> tuple[float, Grads]:
         total, grads = 0.0, self._zeros()
         for batch in batches:
-            loss, own = loss_and_grads(batch, self._weights, self._config, shares)
+            loss, own = loss_and_grads(batch, self._weights, self.config, loss_scales)
             total += loss
             for name in grads:
                 grads[name] += own[name]
@@ -90,6 +126,16 @@ class OracleEngine:
     def _zeros(self) -> dict[str, Array]:
         return {name: np.zeros(p.shape, self._dtype) for name, p in self._trainable.items()}
 
-    def _copy(self, tensors: Weights) -> dict[str, Array]:
-        """The trainable ones."""
-        return {name: np.array(tensors[name], self._dtype) for name in self._trainable}
+
+class OracleDecoder(Decoder):
+    """Only the new tokens pass through the model, and attend to the cached ones."""
+
+    def __init__(self, modules: Modules, capacity: int) -> None:
+        super().__init__(modules.config, capacity)
+        self._modules = modules
+        self._cache: dict[Attention, tuple[Array, Array]] = {}
+
+    def _append(self, ids: Array, start: int) -> Array:
+        m, positions = self._modules, start + np.arange(ids.size)
+        x = layers_forward(ids[None], m, Context(positions[None], cache=self._cache))
+        return m.head(final_norm(x[0, -1], m))

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -14,11 +15,14 @@ from gradgate.gpu.segments import segment_starts
 from gradgate.gpu.tensor import BFLOAT16, ceil_div
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.families import TRANSFORMERS
+from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import (
     Parameter,
+    adapted_linears,
     parameter_table,
     trainable_table,
     trained_tokens,
@@ -76,9 +80,9 @@ def _gain(name: str, config: ModelConfig) -> float:
     singular wherever r · k is close to 0, and a few such tokens drown out all other gradients.
     """
     gain = 0.1 if fnmatchcase(name, "*blocks.*.att.key.*") else 1
-    targets = config.lora.targets if isinstance(config, RwkvConfig) and config.lora else ()
-    adapted = any(f".{config.projections[target]}." in name for target in targets)
-    return gain / math.hypot(1, ADAPTER_SHARE) if adapted else gain
+    adapted = adapted_linears(config) if config.is_recurrent else ()
+    is_adapted = any(f"{linear.module}." in name for linear in adapted)
+    return gain / math.hypot(1, ADAPTER_SHARE) if is_adapted else gain
 
 
 def random_weights(rng: Generator, config: ModelConfig) -> dict[str, Array]:
@@ -126,7 +130,7 @@ def random_moments(rng: Generator, config: ModelConfig) -> OptimizerState:
     table = trainable_table(config)
     m = _per_parameter(rng, table, lambda rng, p: spread(rng, p.shape, 1e-3))
     v = _per_parameter(rng, table, lambda rng, p: uniform(rng, p.shape, 1e-6, 4e-6))
-    return OptimizerState(updates=6, m=m, v=v)
+    return OptimizerState(updates=6, moments={"m": m, "v": v})
 
 
 def document_positions(B: int, T: int, starts: Sequence[Sequence[int]] = ()) -> Array:
@@ -153,6 +157,11 @@ def random_batch(
     return Batch.of(vocab_size, ids, targets, positions)
 
 
+def token_weights(rng: Generator, *shape: int) -> Array:
+    """Weights for the targets: of both signs, and a quarter of them zero."""
+    return uniform(rng, shape, -2, 2) * (rng.random(shape) >= 0.25)
+
+
 def with_trained_tokens(batch: Batch, config: ModelConfig) -> Batch:
     """Makes every third input, and each segment's first, a token whose rows are trained.
 
@@ -163,7 +172,7 @@ def with_trained_tokens(batch: Batch, config: ModelConfig) -> Batch:
     ids, T = batch.input_ids.copy(), batch.shape[1]
     chosen = (np.arange(T) % 3 == 0) | starts_segment(config, T)
     ids[:, chosen] = np.resize(tokens, ids[:, chosen].shape)
-    return Batch.of(config.vocab_size, ids, batch.targets, batch.positions)
+    return replace(batch, input_ids=ids)
 
 
 def _per_parameter(
@@ -171,3 +180,9 @@ def _per_parameter(
 ) -> dict[str, Array]:
     with ThreadPoolExecutor() as pool:
         return dict(zip(table, pool.map(draw, rng.spawn(len(table)), table.values()), strict=True))
+
+
+def as_family(config: TransformerConfig, family: str, **changes: Any) -> TransformerConfig:
+    """The same sizes in another family, with that family's `example` of its own settings."""
+    shared = {field.name: getattr(config, field.name) for field in fields(TransformerConfig)}
+    return TRANSFORMERS[family](**shared | TRANSFORMERS[family].example | changes)

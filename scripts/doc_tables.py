@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.parameters import parameter_count
 from gradgate.training.presets import PRESETS, Preset
 from scripts import figure_tables, scaling_tables
@@ -21,17 +20,12 @@ SLOT = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 def presets() -> str:
     def row(name: str, preset: Preset) -> list[str]:
         config, settings = preset.config, preset.settings
-        if not isinstance(config, RwkvConfig):
-            layers = str(config.layers)
-        else:
-            attention = f" + {config.attention_blocks} attention" if config.attention_blocks else ""
-            layers = f"{config.rwkv_blocks}{attention}"
         millions = parameter_count(config) / 1e6
         return [
             f"`{name}`",
             f"{millions:,.0f} M" if millions >= 1 else f"{millions:.2f} M",
             f"{config.width:,}",
-            layers,
+            config.layer_summary,
             f"{config.vocab_size:,}" if preset.fixed_vocabulary else "the tokenizer's",
             f"{settings.steps:,}",
             f"{settings.accumulation_steps} × {settings.batch_size} × {settings.seq_len:,}",

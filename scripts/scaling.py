@@ -24,22 +24,20 @@ import numpy as np
 
 from gradgate.backends import Backend, RunRequirements
 from gradgate.distributed.coordinator import Coordinator
-from gradgate.distributed.ranks import Ranks
-from gradgate.distributed.replica import Kind, held, queue_step
+from gradgate.distributed.ranks import MpiRanks, Ranks
 from gradgate.formats.long_array import LongArray
 from gradgate.formats.weights import LazyWeights
-from gradgate.gpu.replica import KernelReplica
+from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.tensor import Tensor
-from gradgate.oracle.spec.batch import loss_weights
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-from gradgate.oracle.spec.engine import RunShapes
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.engine import WEIGHT, Engine, RunShapes
+from gradgate.oracle.spec.group import Group
 from gradgate.parity.bench.timing import WARM_UPS, median_ms
 from gradgate.parity.bench.workloads import QLORA
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import compare
 from gradgate.parity.samples import CaseWeights
 from gradgate.training.batches.corpus import Corpus
-from gradgate.training.learner import Learner, Solo
 from gradgate.training.presets import PRESETS
 from gradgate.training.settings import Settings
 
@@ -57,10 +55,13 @@ WORKLOADS: dict[str, tuple[ModelConfig, int, int, int, int]] = {
 ONLY_SHARDED = ("rwkv7-7b",)
 
 
-class Stopwatch:
-    """Links that move nothing. They note when the GPU could have begun each reduction."""
+class Stopwatch(Group):
+    """The first of `size` ranks. It moves nothing, but notes when each reduction could begin."""
 
-    def __init__(self, runtime: Any) -> None:
+    communicates = True
+
+    def __init__(self, runtime: Any, size: int) -> None:
+        self.size = size
         self._runtime = runtime
         self.marks: list[Any] = []
 
@@ -71,16 +72,12 @@ class Stopwatch:
     def reduce_scatter(self, whole: Tensor, part: Tensor) -> None:
         self.mark()
 
-    def all_gather(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None: ...
-    def wait(self) -> None: ...
-    def close(self) -> None: ...
-
 
 class Workload:
     def __init__(self, name: str, backend: Backend) -> None:
         self.config, B, T, micro_batches, self.steps = WORKLOADS[name]
         self.backend, self.runtime = backend, backend.runtime
-        l2wrap = isinstance(self.config, RwkvConfig)
+        l2wrap = self.config.l2wrap
         self.settings = Settings(
             steps=99,
             batch_size=B,
@@ -90,70 +87,63 @@ class Workload:
             l2wrap=l2wrap,
         )
         shapes = RunShapes({(B, T)}, {(B, T)}, ignores_targets=not l2wrap)
-        self.demand = RunRequirements(self.config, shapes, micro_batches)
+        self.needs = RunRequirements(self.config, shapes, micro_batches)
         tokens = np.random.default_rng(0).integers(self.config.vocab_size, size=1 << 24)
         self.corpus = Corpus.split(LongArray.of(tokens), 0, self.config.vocab_size, T)
         self.weights = _alike_in_every_layer(self.config)
 
-    def beside_plain(self, team: Coordinator) -> dict[str, float]:
-        """The two take turns, so that the card's clock treats them alike."""
+    def beside_plain(self, coordinator: Coordinator) -> dict[str, float]:
+        """The two take turns, so that the GPU's clock treats them alike."""
         gc.collect()
         s = self.settings
-        run = self.demand, lambda: self.weights, print
-        learners: list[Learner] = [Solo(self.backend.training_engine(*run)), team.load(*run)]
+        budget = self.backend.checked_budget(self.needs, print)
+        plain = self.backend.engine(self.config, self.weights, budget=budget)
+        coordinator.load(self.needs, lambda: self.weights, print)
         losses, times, error = [], [], 0.0
         batches_at = cache(partial(self.corpus.batches_at, settings=s))
         for number in range(1, WARM_UPS + self.steps + 1):
             batches, upcoming = batches_at(number), partial(batches_at, number + 1)
-            for learner in learners:
+            for step in (plain.step, partial(coordinator.step, upcoming=upcoming)):
                 started = time.perf_counter()
-                report = learner.step(batches, s.adamw_at(20), s.l2wrap, upcoming)
+                report = step(batches, s.optimizer_at(20), s.l2wrap)
                 times.append(1e3 * (time.perf_counter() - started))
                 losses.append(report.loss)
                 assert report.applied
             if number == 1:
-                error = _worst_difference(*learners)
+                error = _worst_difference(plain, coordinator)
         plain_ms, one_rank_ms = np.median(np.reshape(times, (-1, 2))[WARM_UPS:], axis=0).round(3)
-        plain, one_rank = np.reshape(losses, (-1, 2))[:WARM_UPS].T
+        alone, one_rank = np.reshape(losses, (-1, 2))[:WARM_UPS].T
         return {
             "plain_ms": plain_ms,
             "one_rank_ms": one_rank_ms,
             "state_error": error,
-            "loss_error": np.abs(one_rank / plain - 1).max(),
+            "loss_error": np.abs(one_rank / alone - 1).max(),
         }
 
     def first_of(self, ranks: int) -> dict[str, Any]:
         gc.collect()
         s, runtime = self.settings, self.runtime
-        budget = self.backend.checked_budget(self.demand, print, ranks)
-        assert runtime and budget
-        plan = budget.recompute, budget.scratch
-        replica = KernelReplica(runtime, self.config, self.weights, "fast", 0, ranks, *plan)
-        store, shards = replica.store, replica.shards
-        for name, parameter in shards.table.items():
-            flat = store.real if parameter.is_factor else store.vectors
-            replica.write(store.view(flat, name), self.weights[name])
-            replica.write(held(replica, Kind.WEIGHT, name), shards.cut(name, self.weights[name], 0))
-        replica.reserve()
-
-        batches, times = self.corpus.batches_at(1, s), []
-        whole_step = loss_weights(batches, s.l2wrap), sum(batch.trained for batch in batches)
+        budget = self.backend.checked_budget(self.needs, print, watch := Stopwatch(runtime, ranks))
+        engine = self.backend.engine(self.config, self.weights, watch, budget)
+        assert runtime and budget and isinstance(engine, KernelEngine)
+        engine.reserve()
+        store, batches, times = engine.store, self.corpus.batches_at(1, s), []
 
         def step() -> None:
-            (watch := Stopwatch(runtime)).mark()
-            queue_step(replica, watch, batches, *whole_step, s.adamw_at(20), s.l2wrap)
-            assert replica.report().applied
+            watch.marks.clear()
+            watch.mark()
+            assert engine.step(batches, s.optimizer_at(20), s.l2wrap).applied
             times.append([cupy.cuda.get_elapsed_time(watch.marks[0], x) for x in watch.marks[1:]])
 
-        ms, buckets = median_ms(step, self.steps), shards.buckets[::-1]
+        ms, buckets = median_ms(step, self.steps), store.shards.buckets[::-1]
         all_rows = partial(self.corpus.batches_at, 1, replace(s, ranks=ranks))
         return {
             "ms": round(ms, 3),
             "complete_ms": [
                 round(statistics.median(x), 3) for x in zip(*times[WARM_UPS:], strict=True)
             ],
-            "reduced_bytes": [replica.grad[bucket.whole].nbytes for bucket in buckets],
-            "gathered_bytes": sum(whole.nbytes for whole, _ in replica.copies),
+            "reduced_bytes": [store.grad[bucket.whole].nbytes for bucket in buckets],
+            "gathered_bytes": sum(whole.nbytes for whole, _ in store.copies),
             "batches_ms": round(median_ms(all_rows, 3), 3),
             "peak_gib": round(runtime.peak_bytes / 2**30, 3),
             "planned_gib": round(budget.total / 2**30, 3),
@@ -161,12 +151,12 @@ class Workload:
         }
 
 
-def _worst_difference(plain: Learner, other: Learner) -> float:
-    """Of the weights and both moments, in some twenty tensors from all depths."""
-    errors = []
-    for wanted, got in zip(plain.trained_tensors(), other.trained_tensors(), strict=True):
-        for name in list(wanted)[:: len(wanted) // 20]:
-            errors.append(compare(name, got[name], wanted[name], bounds.GATE).error)
+def _worst_difference(plain: Engine, coordinator: Coordinator) -> float:
+    """The worst error of the weights and the moments, in some twenty tensors from all depths."""
+    errors, (weights, state) = [], coordinator.trained_state()
+    for kind, got in {WEIGHT: weights, **state.moments}.items():
+        for name in list(got)[:: len(got) // 20]:
+            errors.append(compare(name, got[name], plain.read(kind, name), bounds.GATE).error)
     return max(errors)
 
 
@@ -183,23 +173,23 @@ def _alike_in_every_layer(config: ModelConfig) -> LazyWeights:
 
 
 def measure(name: str, ranks: Ranks) -> dict[str, Any]:
-    team = Coordinator(ranks)
-    w = Workload(name, team.open("cuda", "fast", tunes=True))
+    coordinator = Coordinator(ranks)
+    w = Workload(name, coordinator.open("cuda", "fast", tunes=True))
     s = w.settings
     result: dict[str, Any] = {"name": name, "shape": [s.micro_batches, s.batch_size, s.seq_len]}
     result["first_of"] = {count: w.first_of(count) for count in RANKS}
     if name not in ONLY_SHARDED:
-        result |= w.beside_plain(team)
-    team.dismiss()
+        result |= w.beside_plain(coordinator)
+    coordinator.close()
     assert w.runtime
     return result | {
         "device": w.runtime.device,
-        "toolchain": f"{w.runtime.toolchain}, {team.links}",
+        "toolchain": f"{w.runtime.toolchain}, {coordinator.group}",
     }
 
 
 def main(path: Path, names: Sequence[str]) -> None:
-    ranks, report = Ranks(launched=1), {"workloads": []}
+    ranks, report = MpiRanks(launched=1), {"workloads": []}
     for name in names or WORKLOADS:
         result = measure(name, ranks)
         report |= {key: result.pop(key) for key in ("device", "toolchain")}

@@ -2,7 +2,7 @@
 //
 //   grad, weight, m, v, rounded (count), aligned to 16 bytes; loss, updates (1)
 //
-// `count` is a multiple of SEGMENT, and a segment never holds parameters of two groups.
+// `count` is a multiple of SEGMENT, and a segment never mixes two parameter groups.
 //
 // Denormals are flushed to zero, so v loses gradients below about 1e-18. With an eps that small
 // such an element moves by up to about lr, not lr / 2.
@@ -12,9 +12,9 @@ constexpr int SEGMENT = 64;
 
 // settings (float64), which the host writes before each step
 enum { LR, BETA1, BETA2, EPS, WEIGHT_DECAY, MAX_GRAD_NORM, TRAINED_TARGETS };
-// verdict
+// verdict: the gradient's norm, and 1 if the update is applied or 0 if it is skipped
 enum { GRAD_NORM, APPLIED };
-// factors
+// factors: for clipping, and the two bias corrections
 enum { CLIP, M_CORRECTION, V_CORRECTION };
 
 // squares (blocks) = each block's sum of squared gradients. Any grid; whole warps.
@@ -30,7 +30,7 @@ extern "C" __global__ void adamw_measure(const float* grad, float* squares, i64 
   if (threadIdx.x == 0) squares[blockIdx.x] = block_total;
 }
 
-// Decides whether this update happens, and counts it if so. `squares` (1) is their total. One warp.
+// Counts the update, or skips one that is not finite or has no targets. squares (1). One warp.
 extern "C" __global__ void adamw_decide(
     const float* squares, const float* loss, const double* settings,
     int* updates, float* verdict, float* factors) {

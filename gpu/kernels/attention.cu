@@ -1,39 +1,40 @@
-// Causal attention within blocks of `chunk` tokens, which count from their document's start. It is
-// dense if `chunk` is T. MoBA adds the lists of moba_lists.cu: who selected each block.
+// FlashAttention-style causal attention within blocks of `chunk` tokens, counted from each
+// document's start. It is dense if `chunk` is T. MoBA adds moba_lists.cu's lists of queries.
 //
 //   qkv, dqkv (B,T,H + 2 G,N): H query heads, then G of keys and G of values, each of which serves
 //     `group` = H / G neighbouring query heads. With lists, `group` is 1.
 //   y, dy (B,T,H,N); positions (B,T)
-//   log_total (B,T,H): the log of each softmax's denominator, over SCALE
-//   agreement (B,T,H): dy · y
+//   lse (B,T,H): each query's log-sum-exp, divided by SCALE
+//   delta (B,T,H): dy · y
 //   queries, firsts (B,H,length), starts (B,H,T / chunk + 1): the lists, or null
 //
-// Given lists, the two kernels whose rows are queries attend to the selected blocks instead of the
-// own ones. Their results then have a row for each entry, (B,length,H,...), for moba_merge.cu.
+// Given lists, the forward and dq kernels attend to the blocks that each query selected, not to its
+// own. Their results then have a row for each list entry, (B,length,H,...), for moba_merge.cu.
 // Without lists, `length` is T.
 //
-// Grid: B H ceil(length / ROWS); B G ceil(T / ROWS) for the keys' gradients. Block: THREADS.
+// Grid: B H ceil(length / ROWS); B G ceil(T / ROWS) for dk and dv. Block: THREADS.
 // Dynamic shared memory: `Shared`. Scores exist only as tiles in registers.
 #include "softmax.cuh"
-#include "sweep.cuh"
+#include "attention_mainloop.cuh"
 
 enum Part { Q, K, V };
 
-// Which row of the batch, head and ROWS rows this block has.
-struct Place {
+// This block's batch row, head, and the first of its ROWS rows.
+struct BlockCoords {
   i64 row;
   int head, first, T, H, group;
 
   // Blocks start in order, so those with the most work get the lowest numbers: late queries, and
   // early keys. That order holds within each `band` of heads, which share the L2 cache.
-  // A block of keys has the first head of its group.
-  DEVICE Place(Part own, int length, int band, int T, int H, int group) : T(T), H(H), group(group) {
-    u32 turns = (length + ROWS - 1) / ROWS, heads = own == Q ? H : H / group;
-    u32 earlier = blockIdx.x / (band * turns) * band, within = blockIdx.x % (band * turns);
-    u32 width = min(u32(band), gridDim.x / turns - earlier);  // the last band may be narrower
-    u32 turn = within / width, row_and_head = earlier + within % width;
+  // With keys as rows, `head` is the first query head of their group.
+  DEVICE BlockCoords(Part own, int length, int band, int T, int H, int group)
+      : T(T), H(H), group(group) {
+    u32 tiles = (length + ROWS - 1) / ROWS, heads = own == Q ? H : H / group;
+    u32 earlier = blockIdx.x / (band * tiles) * band, within = blockIdx.x % (band * tiles);
+    u32 width = min(u32(band), gridDim.x / tiles - earlier);  // the last band may be narrower
+    u32 tile = within / width, row_and_head = earlier + within % width;
     row = row_and_head / heads, head = row_and_head % heads * (own == Q ? 1 : group);
-    first = ROWS * (own == Q ? turns - 1 - turn : turn);
+    first = ROWS * (own == Q ? tiles - 1 - tile : tile);
   }
 
   // This head in a tensor (B,rows,heads,size).
@@ -54,14 +55,14 @@ struct Place {
   }
 };
 
-// A block whose rows are queries: neighbouring tokens, or entries of the lists.
-struct Queries : Place {
+// A block whose rows are queries: consecutive tokens, or entries of the lists.
+struct Queries : BlockCoords {
   int end, tokens[2 * WARP_TILES];  // rows from `end` on repeat the last one
   Span keys;
 
   DEVICE Queries(const int* positions, const int* queries, const int* firsts, const int* starts,
                  int length, int band, int T, int H, int group, int chunk)
-      : Place(Q, length, band, T, H, group) {
+      : BlockCoords(Q, length, band, T, H, group) {
     end = queries ? list(starts, T / chunk + 1)[T / chunk] : T;
     if (first >= end) return;
     queries = list(queries, length);
@@ -75,127 +76,125 @@ struct Queries : Place {
     keys.end = queries ? keys.begin + chunk : i + 1;
   }
 
-  DEVICE PerStackRow read(Head<const float> from) const {
-    return PerStackRow::each([&](int r) { return *from[tokens[r]]; });
+  DEVICE PerWarpRow read(Head<const float> from) const {
+    return PerWarpRow::each([&](int r) { return *from[tokens[r]]; });
   }
 
-  DEVICE void write(Head<float> to, PerStackRow x) const {
+  DEVICE void write(Head<float> to, PerWarpRow x) const {
 #pragma unroll
     for (int r = 0; r < 2 * WARP_TILES; ++r)
       if (first + block_row(r) < end && column_of(0) == 0) *to[first + block_row(r)] = x[r];
   }
 
-  // Calls visit(keys, values, mask) for each panel that this warp's queries see any of.
+  // Calls visit(keys, values, mask) for each stage of which this warp's queries see anything.
   template <typename F>
-  DEVICE void for_seen_panels(const real* qkv, F visit) const {
+  DEVICE void for_kv_tiles(const real* qkv, F visit) const {
     Head<const real> k = in(qkv, K), v = in(qkv, V);
-    sweep(keys, nullptr, [&](Stage& to, int token) { fill(to.first, k, to.second, v, token); },
+    mainloop(keys, nullptr, [&](Stage& to, int token) { fill(to.first, k, to.second, v, token); },
           [&](const Stage& stage, Mask mask) { visit(stage.first, stage.second, mask); });
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
     const real* qkv, const int* positions, const int* queries, const int* firsts, const int* starts,
-    real* y, float* log_total, int length, int band, int T, int H, int group, int chunk) {
+    real* y, float* lse, int length, int band, int T, int H, int group, int chunk) {
   Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk);
   if (own.first >= own.end) return;
-  Vectors q(own.in(qkv, Q), own.tokens);
+  RowOperands q(own.in(qkv, Q), own.tokens);
 
-  // The online softmax: `out` and `total` are sums of weights, shifted by the largest score so far.
-  // That starts finite, so that a row which has seen nothing yet weighs its hidden keys by 0.
-  Sums out;
-  PerStackRow total{}, largest = total + LOWEST;
-  own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
-    Stack scores[PANEL_TILES];
+  // Online softmax: `out` and `total` are weighted sums, relative to the running maximum `largest`.
+  // That starts finite, so that masked keys weigh 0 even in a row that has seen nothing yet.
+  Accumulator out;
+  PerWarpRow total{}, largest = total + LOWEST;
+  own.for_kv_tiles(qkv, [&](const SharedTile& keys, const SharedTile& values, Mask mask) {
+    RegTile scores[STAGE_TILES];
 #pragma unroll
-    for (int t = 0; t < PANEL_TILES; ++t) scores[t] = q.dot(keys, t);
+    for (int t = 0; t < STAGE_TILES; ++t) scores[t] = q.dot(keys, t);
     if (!mask.all()) {
 #pragma unroll
-      for (int t = 0; t < PANEL_TILES; ++t) scores[t] = mask.keep(scores[t], t, -infinity());
+      for (int t = 0; t < STAGE_TILES; ++t) scores[t] = mask.keep(scores[t], t, -infinity());
     }
 
-    PerStackRow before = largest;
+    PerWarpRow before = largest;
 #pragma unroll
-    for (int t = 0; t < PANEL_TILES; ++t) largest = fold_rows<Max>(largest, scores[t]);
+    for (int t = 0; t < STAGE_TILES; ++t) largest = fold_rows<Max>(largest, scores[t]);
     largest = across_row<Max>(largest);
-    PerStackRow rescale = weight(before, largest);
+    PerWarpRow rescale = weight(before, largest);
     total *= rescale;
-    out.scale(along_rows<Stack>(rescale));
+    out.scale(along_rows<RegTile>(rescale));
 #pragma unroll
-    for (int t = 0; t < PANEL_TILES; ++t) {
-      Stack p = weight(scores[t], along_rows<Stack>(largest));
+    for (int t = 0; t < STAGE_TILES; ++t) {
+      RegTile p = weight(scores[t], along_rows<RegTile>(largest));
       total = fold_rows<Sum>(total, p);
       out.add(p, values, t);
     }
   });
 
   total = across_row<Sum>(total);
-  out.scale(along_rows<Stack>(map(total, [](float e) { return __fdividef(1, e); })));
+  out.scale(along_rows<RegTile>(map(total, [](float e) { return __fdividef(1, e); })));
   out.write(own.in(y, length, H, N), own.first, own.end);
-  own.write(own.in(log_total, length, H, 1), normalising(largest, total));
+  own.write(own.in(lse, length, H, 1), log_sum_exp(largest, total));
 }
 
-// Writes dq (B,length,dq_heads,N), of which the first H heads are the queries'. If `agreement` is
-// null, it is computed and written to `new_agreement`.
+// Writes dq, the first H heads of (B,length,dq_heads,N). With a null `delta`, also `new_delta`.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradients(
-    const real* dy, const real* y, const real* qkv, const float* log_total, const int* positions,
-    const int* queries, const int* firsts, const int* starts, const float* agreement,
-    float* new_agreement, real* dq, int dq_heads,
-    int length, int band, int T, int H, int group, int chunk) {
+    const real* dy, const real* y, const real* qkv, const float* lse, const int* positions,
+    const int* queries, const int* firsts, const int* starts, const float* delta, float* new_delta,
+    real* dq, int dq_heads, int length, int band, int T, int H, int group, int chunk) {
   Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk);
   if (own.first >= own.end) return;
-  Vectors q(own.in(qkv, Q), own.tokens), dout(own.in(dy, T, H, N), own.tokens);
-  PerStackRow shift = own.read(own.in(log_total, T, H, 1)), mean_dp;
-  if (agreement) {
-    mean_dp = own.read(own.in(agreement, T, H, 1));
+  RowOperands q(own.in(qkv, Q), own.tokens), dout(own.in(dy, T, H, N), own.tokens);
+  PerWarpRow shift = own.read(own.in(lse, T, H, 1)), row_delta;
+  if (delta) {
+    row_delta = own.read(own.in(delta, T, H, 1));
   } else {
-    // Summed just as dp is, so that where one key takes all, the two cancel exactly.
-    mean_dp = dout.dot(Vectors(own.in(y, T, H, N), own.tokens));
-    own.write(own.in(new_agreement, T, H, 1), mean_dp);
+    // Summed in the same order as dp, so that the two cancel exactly where the softmax is one-hot.
+    row_delta = dout.dot(RowOperands(own.in(y, T, H, N), own.tokens));
+    own.write(own.in(new_delta, T, H, 1), row_delta);
   }
 
-  Sums sums;
-  own.for_seen_panels(qkv, [&](const Panel& keys, const Panel& values, Mask mask) {
+  Accumulator sums;
+  own.for_kv_tiles(qkv, [&](const SharedTile& keys, const SharedTile& values, Mask mask) {
     mask.for_tiles([&](int t, bool partly) {
-      Stack scores = q.dot(keys, t), dp = dout.dot(values, t);
-      Stack p = weight(scores, along_rows<Stack>(shift));
+      RegTile scores = q.dot(keys, t), dp = dout.dot(values, t);
+      RegTile p = weight(scores, along_rows<RegTile>(shift));
       if (partly) p = mask.keep(p, t, 0);
-      sums.add(p * (dp - along_rows<Stack>(mean_dp)), keys, t);
+      sums.add(p * (dp - along_rows<RegTile>(row_delta)), keys, t);
     });
   });
   sums.scale(SCALE);
   sums.write(own.in(dq, length, dq_heads, N), own.first, own.end);
 }
 
-// Writes dk and dv. Here rows are keys. They meet the queries of their own blocks, once for each
-// head of the group, and then the list of each block that any of them lies in.
+// Writes dk and dv. Here rows are keys. There is a pass over the queries of their own blocks for
+// each head of the group, and then one over the list of each block that any of the keys lies in.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients(
-    const real* dy, const real* qkv, const float* log_total, const float* agreement,
-    const int* positions, const int* queries, const int* firsts, const int* starts, real* dqkv,
+    const real* dy, const real* qkv, const float* lse, const float* delta, const int* positions,
+    const int* queries, const int* firsts, const int* starts, real* dqkv,
     int length, int band, int T, int H, int group, int chunk) {
-  Place place(K, T, band, T, H, group);
+  BlockCoords place(K, T, band, T, H, group);
   positions += place.row * T;
   auto key_of = [&](int row) { return min(place.first + row, T - 1); };
   int tokens[2 * WARP_TILES];
 #pragma unroll
   for (int r = 0; r < 2 * WARP_TILES; ++r) tokens[r] = key_of(block_row(r));
-  Vectors k(place.in(qkv, K), tokens), v(place.in(qkv, V), tokens);
+  RowOperands k(place.in(qkv, K), tokens), v(place.in(qkv, V), tokens);
 
   auto slot_of = [&](int key) { return (key - positions[key] % chunk) / chunk; };
   int slots = T / chunk, first_slot = slot_of(place.first);
   int lists = queries ? min(slot_of(key_of(ROWS - 1)) + 1, slots) - first_slot : 0;
 
-  Sums dk, dv;
-  for (int turn = 0; turn < group + lists; ++turn) {
-    Place theirs = place;
+  Accumulator dk, dv;
+  for (int pass = 0; pass < group + lists; ++pass) {
+    BlockCoords theirs = place;
     const int* listed = nullptr;
     int key = key_of(threadIdx.x % ROWS);
     Span span;
-    if (turn < group) {
-      theirs.head += turn;
+    if (pass < group) {
+      theirs.head += pass;
       span = own_queries(positions, key, T, chunk);
     } else {
-      const int* start = place.list(starts, slots + 1) + first_slot + turn - group;
+      const int* start = place.list(starts, slots + 1) + first_slot + pass - group;
       int count = start[1] - start[0];
       if (count == 0) continue;
       int block = place.list(firsts, length)[*start];
@@ -205,22 +204,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients
     }
 
     Head<const real> q = theirs.in(qkv, Q), dout = theirs.in(dy, T, H, N);
-    Head<const float> shifts = theirs.in(log_total, T, H, 1), means = theirs.in(agreement, T, H, 1);
+    Head<const float> shifts = theirs.in(lse, T, H, 1), means = theirs.in(delta, T, H, 1);
     auto fetch = [&](Stage& to, int token) {
       fill(to.first, q, to.second, dout, token);
-      if (lane_index() >= Panel::SHARE) return;
-      copy_word_async(to.shift + Panel::named(), shifts[token]);
-      copy_word_async(to.mean_dp + Panel::named(), means[token]);
+      if (lane_index() >= SharedTile::PER_WARP) return;
+      copy_word_async(to.shift + SharedTile::lane_token(), shifts[token]);
+      copy_word_async(to.row_delta + SharedTile::lane_token(), means[token]);
     };
-    sweep(span, listed, fetch, [&](const Stage& stage, Mask mask) {
-      const Panel &qs = stage.first, &douts = stage.second;
+    mainloop(span, listed, fetch, [&](const Stage& stage, Mask mask) {
+      const SharedTile &qs = stage.first, &douts = stage.second;
       mask.for_tiles([&](int t, bool partly) {
-        // Mirrored for the forward's very bits: in a score of 1e5, the last one moves p by 1%.
-        Stack scores = k.dot<true>(qs, t), dp = v.dot<true>(douts, t);
-        Stack p = weight(scores, along_stack_columns(stage.shift + TILE * t));
+        // MIRRORED gives the forward's exact bits: in a score of 1e5, the last bit moves p by 1%.
+        RegTile scores = k.dot<true>(qs, t), dp = v.dot<true>(douts, t);
+        RegTile p = weight(scores, along_warp_columns(stage.shift + TILE * t));
         if (partly) p = mask.keep(p, t, 0);
         dv.add(p, douts, t);
-        dk.add(p * (dp - along_stack_columns(stage.mean_dp + TILE * t)), qs, t);
+        dk.add(p * (dp - along_warp_columns(stage.row_delta + TILE * t)), qs, t);
       });
     });
     __syncthreads();  // the spans and the last stage have been read

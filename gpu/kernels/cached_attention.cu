@@ -1,15 +1,15 @@
-// Attention for generation: a few new tokens of one row, against the keys and values kept so far.
+// Attention for decoding: a few new tokens of one sequence, against the key/value cache.
 //
 //   qkv (rows, H + 2 G, N); positions (rows), below capacity; cache (capacity, 2 G, N)
 //   y (rows, H, N)
 #include "reduce.cuh"
 
 constexpr int THREADS = 256, RUN = 8;
-constexpr int LANES = N / RUN, TEAMS = THREADS / LANES;  // a team of lanes takes a key at a time
+constexpr int LANES = N / RUN, SUBWARPS = THREADS / LANES;  // a subwarp takes one key at a time
 
 using Run = Values<RUN>;
 
-// Puts each token's keys and values at its position. One block per row, any block size.
+// Writes each token's keys and values at its position. One block per row, any block size.
 extern "C" __global__ void cache_append(
     const real* qkv, const int* positions, real* cache, int H, int G) {
   const real* from = qkv + (i64(blockIdx.x) * (H + 2 * G) + H) * N;
@@ -18,32 +18,32 @@ extern "C" __global__ void cache_append(
     store(to + c, load<RUN>(from + c));
 }
 
-// Grid: rows by H. Block: THREADS. Each team runs an online softmax over its share of the keys.
+// Grid: rows by H. Block: THREADS. Each subwarp runs an online softmax over its part of the keys.
 extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(
     const real* qkv, const int* positions, const real* cache, real* y, int H, int G) {
-  __shared__ float totals[TEAMS], outs[TEAMS][N];
-  int head = blockIdx.y, team = threadIdx.x / LANES, c = threadIdx.x % LANES * RUN;
+  __shared__ float totals[SUBWARPS], outs[SUBWARPS][N];
+  int head = blockIdx.y, subwarp = threadIdx.x / LANES, c = threadIdx.x % LANES * RUN;
   int last = positions[blockIdx.x];
   Run q = load<RUN>(qkv + (i64(blockIdx.x) * (H + 2 * G) + head) * N + c) * rsqrtf(N);
 
   Run out{};
   float largest = -infinity(), total = 0;
-  for (int first = 0; first <= last; first += TEAMS) {
-    const real* key = cache + (i64(min(first + team, last)) * 2 * G + head / (H / G)) * N + c;
+  for (int first = 0; first <= last; first += SUBWARPS) {
+    const real* key = cache + (i64(min(first + subwarp, last)) * 2 * G + head / (H / G)) * N + c;
     Run value = load<RUN>(key + G * N);
     float score = across_lanes<Sum, LANES>(sum(q * load<RUN>(key)));
-    if (first + team > last) continue;
+    if (first + subwarp > last) continue;
     float peak = fmaxf(largest, score), rescale = __expf(largest - peak), p = __expf(score - peak);
     out = out * rescale + value * p, total = total * rescale + p, largest = peak;
   }
 
   float share = __expf(largest - across_block<Max>(largest));
-  if (c == 0) totals[team] = total * share;
+  if (c == 0) totals[subwarp] = total * share;
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) outs[team][c + i] = out[i] * share;
+  for (int i = 0; i < RUN; ++i) outs[subwarp][c + i] = out[i] * share;
   __syncthreads();
   if (threadIdx.x >= N) return;
   float weighted = 0, weights = 0;
-  for (int t = 0; t < TEAMS; ++t) weighted += outs[t][threadIdx.x], weights += totals[t];
+  for (int t = 0; t < SUBWARPS; ++t) weighted += outs[t][threadIdx.x], weights += totals[t];
   put(y + (i64(blockIdx.x) * H + head) * N + threadIdx.x, weighted / weights);
 }

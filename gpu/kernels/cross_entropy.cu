@@ -2,7 +2,8 @@
 //
 //   logits (rows, stride): V logits, then padding up to a multiple of 8, whose gradient is 0
 //   targets (rows), negative where ignored
-//   weights (2): each target's weight in the loss, and L2Wrap's at every position
+//   loss_scales (2): the factor of each target's loss, and L2Wrap's at every position
+//   token_weights (rows): a further factor for each row's loss, of any sign; or null
 //   losses (rows): each row's weighted loss, without L2Wrap
 //
 // One block per row, any whole number of warps. It passes over the row twice. The last `kept`
@@ -52,12 +53,12 @@ struct Row {
 };
 
 extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
-    real* logits, const int* targets, const float* weights, float* losses,
-    int V, int stride, int kept) {
+    real* logits, const int* targets, const float* loss_scales, const float* token_weights,
+    float* losses, int V, int stride, int kept) {
   Row row{logits + i64(blockIdx.x) * stride, &dynamic_shared<real>(), V, stride, stride - kept};
   row.start_copies();
   int target = targets[blockIdx.x];
-  float weight = target < 0 ? 0 : weights[0];
+  float weight = target < 0 ? 0 : loss_scales[0] * (token_weights ? token_weights[blockIdx.x] : 1);
   float target_logit = target < 0 ? 0 : get(row.logits + target);
 
   // This thread's largest logit, the first run that has it, and the sum of exp(logit - largest).
@@ -75,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
   total = across_block<Sum>(total * __expf(largest - top));
   if (threadIdx.x == 0) losses[blockIdx.x] = weight * (top - target_logit + __logf(total));
 
-  float share = 1 / total, l2wrap = weights[1] * top;
+  float share = 1 / total, l2wrap = loss_scales[1] * top;
   int target_start = target & -RUN;
   row.each_run([&](int start, Run x) {
     Run e = exp(x - top);

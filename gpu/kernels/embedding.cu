@@ -1,7 +1,7 @@
 // Token embedding. ids (rows); table, dtable (V, C); y, dy (rows, C). C is a multiple of 4.
 //
-// The backward sums each token's rows of dy in a fixed order, in three launches. The first groups
-// the rows by token, the second sums frequent tokens' rows in pieces, and the third adds up.
+// The backward is deterministic, without atomics, in three launches. The first sorts the rows by
+// token, the second sums frequent tokens' rows in pieces, and the third finishes each sum.
 //
 //   order (rows): the rows' numbers, each token's together and ascending
 //   spans (V, 2): where each token's rows begin and end in `order`
@@ -10,7 +10,7 @@
 
 constexpr int SORTERS = 512, WARPS = SORTERS / 32;
 constexpr int PIECE = 32;
-constexpr int BATCH = 8;  // loads that a thread starts before it waits for one
+constexpr int BATCH = 8;  // loads in flight per thread
 
 // One block per row, any block size.
 extern "C" __global__ void embedding_forward(const int* ids, const real* table, real* y, int C) {
@@ -21,8 +21,8 @@ extern "C" __global__ void embedding_forward(const int* ids, const real* table, 
 
 // A counting sort. Grid: 2^bits blocks, at least V / SORTERS. Block: SORTERS threads.
 //
-// A block owns the tokens whose low bits are its number, which spreads the frequent ones, and each
-// thread one of them. Every block reads all the ids, and each of its warps a stretch of them.
+// A block owns the tokens whose low bits are its index, which spreads the frequent ones, and each
+// thread one of those. Every block reads all the ids, and each of its warps a stretch of them.
 extern "C" __global__ void __launch_bounds__(SORTERS) embedding_sort(
     const int* ids, int* order, int* spans, int rows, int V, int bits) {
   __shared__ int counters[WARPS][SORTERS], totals[SORTERS], preceding[WARPS];

@@ -1,20 +1,20 @@
-// The time-mix's gates: from the raw projections to WKV's inputs, and back.
+// The gates of RWKV-7's time mix: from the raw projections to WKV's inputs, and their gradients.
 #pragma once
 #include "wkv_chunk.cuh"
 
-// The rows of `vectors`. Only a block that blends has V0.
+// The rows of `vectors`, the per-channel parameters. Layer 0 has no V0.
 enum Vector { WEIGHT, BIAS, R_K, W0, A0, K_K, K_A, V0, VECTORS };
 
-// The projections. Block 0 does not blend its value with the first: there the last two are null.
+// Layer 0 has no value residual (no blend with `v_first`), so there the last two are null.
 struct Projections {
   const real *r, *k, *w, *a, *v, *v_first, *v_gate;
 };
 
-// All that the gates read, so that its loads can start together.
+// The gates' inputs, in one struct so that all their loads are in flight together.
 struct Raw {
   bool blends;
   Stored r, k, w, a, v, v_first, v_gate;
-  Patch r_k, w0, a0, k_k, k_a, v0;
+  Fragment r_k, w0, a0, k_k, k_a, v0;
 };
 
 DEVICE Raw fetch_raw(Span span, Projections x, const float* vectors) {
@@ -27,24 +27,24 @@ DEVICE Raw fetch_raw(Span span, Projections x, const float* vectors) {
 
 // ---- The decay
 
-constexpr float STRONGEST = -0.60653066f;  // -exp(-1/2)
+constexpr float MIN_LOG_DECAY = -0.60653066f;  // -exp(-1/2)
 
-DEVICE Patch log_decay(const Raw& raw) { return STRONGEST * sigmoid(raw.w0 + raw.w.get()); }
+DEVICE Fragment log_decay(const Raw& raw) { return MIN_LOG_DECAY * sigmoid(raw.w0 + raw.w.get()); }
 
-DEVICE Patch log_decay_slope(const Raw& raw) {
+DEVICE Fragment log_decay_slope(const Raw& raw) {
   return map(raw.w0 + raw.w.get(), [](float u) {
     float small = __expf(-fabsf(u));
-    return __fdividef(STRONGEST * small, (1 + small) * (1 + small));
+    return __fdividef(MIN_LOG_DECAY * small, (1 + small) * (1 + small));
   });
 }
 
 // ---- The value
 
 struct Blend {
-  Patch change, share, v;
+  Fragment change, share, v;
 
   DEVICE explicit Blend(const Raw& raw) : change(raw.v_first.get() - raw.v.get()) {
-    Patch v0 = map(raw.v0, [&](float e) { return raw.blends ? e : -infinity(); });
+    Fragment v0 = map(raw.v0, [&](float e) { return raw.blends ? e : -infinity(); });
     share = sigmoid(v0 + raw.v_gate.get());
     v = raw.v.get() + change * share;
   }
@@ -52,29 +52,29 @@ struct Blend {
 
 // ---- The keys
 
-constexpr float SHORTEST = 1e-12f;
+constexpr float NORM_EPS = 1e-12f;
 
 struct Keys {
-  Patch rate, k, square, inverse_length, erase_key;
+  Fragment rate, k, square, inverse_length, erase_key;
 
   DEVICE explicit Keys(const Raw& raw) : rate(sigmoid(raw.a0 + raw.a.get())) {
     k = raw.k.get() * (1 + (rate - 1) * raw.k_a);
-    Patch scaled_key = raw.k.get() * raw.k_k;
+    Fragment scaled_key = raw.k.get() * raw.k_k;
     square = head_sum(scaled_key * scaled_key);
-    inverse_length = map(square, [](float e) { return rsqrtf(fmaxf(e, SHORTEST * SHORTEST)); });
+    inverse_length = map(square, [](float e) { return rsqrtf(fmaxf(e, NORM_EPS * NORM_EPS)); });
     erase_key = scaled_key * inverse_length;
   }
 
-  // -> the gradient of raw.k times k_k.
-  DEVICE Patch backward(Patch derase_key) const {
-    Patch along = head_sum(derase_key * erase_key);
-    along = Patch::each([&](int e) { return square[e] > SHORTEST * SHORTEST ? along[e] : 0; });
+  // Returns the gradient of `scaled_key`, which is raw.k · k_k.
+  DEVICE Fragment backward(Fragment derase_key) const {
+    Fragment along = head_sum(derase_key * erase_key);
+    along = Fragment::each([&](int e) { return square[e] > NORM_EPS * NORM_EPS ? along[e] : 0; });
     return (derase_key - erase_key * along) * inverse_length;
   }
 };
 
 DEVICE Inputs gated(const Raw& raw) {
   Keys keys(raw);
-  Patch a = -keys.erase_key, b = keys.erase_key * keys.rate;
+  Fragment a = -keys.erase_key, b = keys.erase_key * keys.rate;
   return {raw.r.get(), log_decay(raw), keys.k, Blend(raw).v, a, b};
 }

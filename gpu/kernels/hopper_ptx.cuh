@@ -1,20 +1,20 @@
-// The inline PTX that only Hopper has, each wrapper beside its twin: barriers in shared memory, the
-// copy engine (TMA), clusters of two blocks, and the products of a warpgroup of four warps (wgmma).
+// Hopper's inline PTX: mbarriers, TMA copies, clusters of two blocks, and wgmma (the matmul of a
+// warpgroup of four warps). Each wrapper also holds the C++ twin that the emulator runs.
 #pragma once
 #include "ptx.cuh"
 
-// The copy engine moves boxes of BOX x BOX 16-bit values. In shared memory a box's rows follow each
-// other, and the 16-byte run i of row r stands at place i ^ (r % 8).
+// TMA moves boxes of BOX x BOX 16-bit values. In shared memory a box is row-major with the 128-byte
+// swizzle: the 16-byte chunk i of row r is stored at place i ^ (r % 8).
 constexpr int BOX = 64, BOX_BYTES = 2 * BOX * BOX;
 constexpr int CLUSTER = 2;
 
 #ifndef EMULATED
-// A tensor (batches, rows, columns), as the driver describes it. Outside it lie zeros.
+// A CUtensorMap of a tensor (batches, rows, columns). Reads out of bounds give zeros.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// A phase ends when enough threads have arrived, and all the bytes that they announced.
+// An mbarrier. A phase completes when all expected threads and all expected bytes have arrived.
 struct Barrier {
   u64 opaque;
 };
@@ -29,12 +29,12 @@ using emulator::shared_address;
 // ---- Barriers ----
 
 // `sync_cluster` or a block barrier must follow.
-DEVICE void prepare(Barrier& barrier, int arrivals) {
+DEVICE void init_barrier(Barrier& barrier, int arrivals) {
 #ifndef EMULATED
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 #else
-  barrier.prepare(arrivals);
+  barrier.init(arrivals);
 #endif
 }
 
@@ -47,7 +47,7 @@ DEVICE void arrive(Barrier& barrier) {
 #endif
 }
 
-// Once this thread's `copy_async`s have landed. It does not wait for that.
+// Arrives once this thread's `copy_async`s have completed. It does not block.
 DEVICE void arrive_after_copies(Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
@@ -57,7 +57,7 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
 #endif
 }
 
-DEVICE void arrive_and_announce(Barrier& barrier, int bytes) {
+DEVICE void arrive_expect_tx(Barrier& barrier, int bytes) {
 #ifndef EMULATED
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
@@ -66,7 +66,7 @@ DEVICE void arrive_and_announce(Barrier& barrier, int bytes) {
 #endif
 }
 
-// Until phase number `phase` has ended, which must be the current or the previous one.
+// Blocks until `phase` has completed. That must be the current phase or the previous one.
 DEVICE void wait(Barrier& barrier, u32 phase) {
 #ifndef EMULATED
   asm volatile("{ .reg .pred ended;\n"
@@ -77,9 +77,9 @@ DEVICE void wait(Barrier& barrier, u32 phase) {
 #endif
 }
 
-// ---- The copy engine. One thread starts a copy, and its bytes count at the barrier. ----
+// ---- TMA. One thread issues a copy, and its bytes are counted at the barrier. ----
 
-DEVICE void copy_box(void* to, const TensorMap& map, int batch, int row, int column,
+DEVICE void tma_load(void* to, const TensorMap& map, int batch, int row, int column,
                      Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -90,7 +90,7 @@ DEVICE void copy_box(void* to, const TensorMap& map, int batch, int row, int col
 #endif
 }
 
-DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
@@ -100,16 +100,16 @@ DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) 
 #endif
 }
 
-// Between a thread's own reads of shared memory and the arrival that lets a copy overwrite it.
-DEVICE void finish_reading() {
+// Goes between a thread's reads of shared memory and the arrival that lets TMA overwrite it.
+DEVICE void fence_async_proxy() {
 #ifndef EMULATED
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
-// ---- Clusters. The emulator runs one block at a time, so there each plays its partner too. ----
+// ---- Clusters. The emulator runs one block at a time, so there each is its own peer too. ----
 
-// Where both blocks want the same boxes, each copies a part of them for both.
+// Whether this block issues `part` of a multicast load, which the two blocks split between them.
 DEVICE bool copies_part(int part) {
 #ifndef EMULATED
   return blockIdx.x % CLUSTER == part;
@@ -118,20 +118,20 @@ DEVICE bool copies_part(int part) {
 #endif
 }
 
-DEVICE void copy_box_to_cluster(void* to, const TensorMap& map, int row, int column,
-                                Barrier& barrier) {
+DEVICE void tma_load_multicast(void* to, const TensorMap& map, int row, int column,
+                               Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
                "l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(&barrier)),
                "h"((unsigned short)((1 << CLUSTER) - 1)) : "memory");
 #else
-  copy_box(to, map, 0, row, column, barrier);
+  tma_load(to, map, 0, row, column, barrier);
 #endif
 }
 
-// At this barrier's counterpart in that block of the cluster.
-DEVICE void arrive_in(int block, Barrier& barrier) {
+// Arrives at the same barrier in `block` of the cluster.
+DEVICE void arrive_remote(int block, Barrier& barrier) {
 #ifndef EMULATED
   asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
                "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
@@ -151,7 +151,7 @@ DEVICE void sync_cluster() {
 
 // ---- Warpgroups ----
 
-// Gives up registers, or takes those that another warpgroup gave up.
+// Sets the registers per thread: releases some, or with MORE takes another warpgroup's.
 template <int COUNT, bool MORE>
 DEVICE void set_registers() {
 #ifndef EMULATED
@@ -160,42 +160,42 @@ DEVICE void set_registers() {
 #endif
 }
 
-// Products run in the background, in batches. Their registers and shared memory must be left alone
-// until the batch has been waited for.
-DEVICE void begin_batch() {
+// wgmma is asynchronous. A group of them starts with this fence and ends with `wgmma_commit`. Its
+// registers and shared memory must not be touched until `wgmma_wait` has covered it.
+DEVICE void wgmma_fence() {
 #ifndef EMULATED
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #endif
 }
 
-DEVICE void end_batch() {
+DEVICE void wgmma_commit() {
 #ifndef EMULATED
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #else
-  emulator::products().end_batch();
+  emulator::wgmmas().commit();
 #endif
 }
 
-// For all but the `RUNNING` latest batches.
+// Waits for all but the latest RUNNING groups.
 template <int RUNNING>
-DEVICE void wait_for_batches() {
+DEVICE void wgmma_wait() {
 #ifndef EMULATED
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
 #else
-  emulator::products().finish(RUNNING);
+  emulator::wgmmas().finish(RUNNING);
 #endif
 }
 
 // Keeps the compiler from moving any use of x across this point.
-DEVICE void pin(float& x) {
+DEVICE void fence_operand(float& x) {
 #ifndef EMULATED
   asm volatile("" : "+f"(x)::"memory");
 #endif
 }
 
-// A factor in shared memory, as the low half of wgmma's descriptor. The high half is the same for
+// The low half of wgmma's descriptor of an operand in shared memory. The high half is the same for
 // all boxes: 1,024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
-DEVICE u32 describe(const void* corner, int bytes_to_next_box) {
+DEVICE u32 descriptor(const void* corner, int bytes_to_next_box) {
   return (shared_address(corner) & 0x3ffff) / 16 | bytes_to_next_box / 16 << 16;
 }
 
@@ -215,8 +215,8 @@ DEVICE u32 describe(const void* corner, int bytes_to_next_box) {
   DESCRIPTOR(b, b_low) ".reg .pred adds; setp.ne.b32 adds, %" #adds ", 0;\n" \
   "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
 
-// d (64 x 2 COUNT) = a (64 x 16) b, or d += that if it `adds`. A warp has 16 rows of d, as Tiles.
-// A row of shared memory is a row of a; of b it is a row if `B_BY_ROWS`, and else a column.
+// d (64 x 2 COUNT) = a (64 x 16) b, or d += a b if `adds`. Each warp holds 16 rows of d, as Tiles.
+// In shared memory a is row-major. b is row-major if B_BY_ROWS, and otherwise column-major.
 template <bool B_BY_ROWS, int COUNT>
 DEVICE void wgmma(float (&d)[COUNT], u32 a, u32 b, bool adds) {
   static_assert(COUNT == 32 || COUNT == 128);
@@ -231,7 +231,7 @@ DEVICE void wgmma(float (&d)[COUNT], u32 a, u32 b, bool adds) {
                  : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96)
                  : "r"(a), "r"(b), "r"(int(adds)), "n"(int(B_BY_ROWS)));
 #else
-  emulator::products().start({d, COUNT, b, B_BY_ROWS, adds, a});
+  emulator::wgmmas().start({d, COUNT, b, B_BY_ROWS, adds, a});
 #endif
 }
 
@@ -250,6 +250,6 @@ DEVICE void wgmma(float (&d)[COUNT], const u32 (&a)[4], u32 b, bool adds) {
                  : SUMS_32(0), SUMS_32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),
                    "r"(int(adds)), "n"(int(B_BY_ROWS)));
 #else
-  emulator::products().start({d, COUNT, b, B_BY_ROWS, adds}, a);
+  emulator::wgmmas().start({d, COUNT, b, B_BY_ROWS, adds}, a);
 #endif
 }

@@ -1,25 +1,25 @@
-// All that the backward of up to three adapters needs of dy, in one pass over it. For each of them:
+// LoRA's backward through B, for up to three adapters in one pass over dy. With lora_x = x Aᵀ:
 //
-//   dnarrow = scale · dy b;  db = scale · dyᵀ narrow
+//   dlora_x = scale · dy b;  db = scale · dyᵀ lora_x
 //
-//   dy (m,n): their columns side by side, from 0, `second` and `third` on, in multiples of 8
-//   b, db (n,RANK); narrow, dnarrow (m,adapters,RANK). RANK is 8 or 16.
+//   dy (m,n): the adapters' columns side by side, from 0, `second` and `third` on (multiples of 8)
+//   b, db (n,RANK); lora_x, dlora_x (m,adapters,RANK). RANK is 8 or 16.
 //
-// In oracle/ops/lora.py that is the way back through b. The rest are plain products.
+// The oracle is oracle/ops/lora.py. The backward through A is plain matmuls.
 //
-// A block takes `height` rows of a strip of at most WIDTH of one adapter's columns, and leaves its
-// parts of both sums: dnarrow_parts (strips,m,TILE) and db_parts (grid rows,n,TILE).
+// A block takes `height` rows by at most WIDTH of one adapter's columns, and writes partial sums:
+// dlora_x_parts (column blocks,m,TILE) and db_parts (row blocks,n,TILE).
 #include "tile.cuh"
 
 constexpr int THREADS = 128, ROWS = 4 * TILE, WIDTH = FAST ? 512 : 128, HALF = WIDTH / 2;
 constexpr int WARP_TILES = HALF / TILE / 4;
 
-// Some rows of a matrix. The padding spreads a column over the banks.
+// A tile of a matrix in shared memory, padded against bank conflicts.
 template <int HEIGHT, int COLUMNS>
-struct alignas(16) Patch {
+struct alignas(16) SharedTile {
   real at[HEIGHT][COLUMNS + 8];
 
-  // Beyond `rows` and `columns` it gets zeros.
+  // Elements beyond `rows` and `columns` are filled with zeros.
   DEVICE void start_copies(const real* from, i64 stride, int rows, int columns) {
     constexpr int RUN = 16 / sizeof(real), LANES = COLUMNS / RUN;
 #pragma unroll
@@ -31,7 +31,7 @@ struct alignas(16) Patch {
   }
 
   DEVICE Operand tile(int i, int j) const { return read_shared<false>(corner(i, j), COLUMNS + 8); }
-  DEVICE Operand turned(int i, int j) const { return read_shared<true>(corner(i, j), COLUMNS + 8); }
+  DEVICE Operand tile_t(int i, int j) const { return read_shared<true>(corner(i, j), COLUMNS + 8); }
   DEVICE Transposed right(int i) const {
     return {read_shared<true, true>(corner(i, 0), COLUMNS + 8)};
   }
@@ -40,50 +40,50 @@ struct alignas(16) Patch {
   DEVICE const real* corner(int i, int j) const { return &at[TILE * i][TILE * j]; }
 };
 
-// One half of the strip is copied while the other is in use.
+// Double-buffered: one half of the block's columns is loaded while the other is in use.
 struct Shared {
-  Patch<ROWS, HALF> dy[2];
-  Patch<ROWS, TILE> narrow[2];
-  Patch<WIDTH, TILE> b;
+  SharedTile<ROWS, HALF> dy[2];
+  SharedTile<ROWS, TILE> lora_x[2];
+  SharedTile<WIDTH, TILE> b;
 };
 
-// An adapter's columns, and which strips they make.
+// An adapter's range of columns, and the column blocks that cover it.
 struct Columns {
-  int begin = 0, end = 0, first_strip = 0;
+  int begin = 0, end = 0, first_block = 0;
 
   DEVICE Columns(int adapter, int second, int third, int n) {
     for (int i = 0; i <= adapter; ++i)
-      first_strip += strips(), begin = end, end = i == 0 ? second : i == 1 ? third : n;
+      first_block += blocks(), begin = end, end = i == 0 ? second : i == 1 ? third : n;
   }
 
-  DEVICE int strips() const { return (end - begin + WIDTH - 1) / WIDTH; }
+  DEVICE int blocks() const { return (end - begin + WIDTH - 1) / WIDTH; }
 };
 
-// Grid: the strips by the parts of the rows. Block: THREADS. Dynamic shared memory: `Shared`.
+// Grid: column blocks by row blocks. Block: THREADS. Dynamic shared memory: `Shared`.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) lora_backward(
-    const real* dy, const real* narrow, const real* b, float* dnarrow_parts, float* db_parts,
+    const real* dy, const real* lora_x, const real* b, float* dlora_x_parts, float* db_parts,
     int m, int n, int second, int third, int adapters, int height) {
   Shared& shared = dynamic_shared<Shared>();
-  int strip = blockIdx.x, adapter = 0, warp = warp_index();
-  while (strip >= Columns(adapter + 1, second, third, n).first_strip) ++adapter;
+  int block = blockIdx.x, adapter = 0, warp = warp_index();
+  while (block >= Columns(adapter + 1, second, third, n).first_block) ++adapter;
   Columns own(adapter, second, third, n);
-  int left = own.begin + WIDTH * (strip - own.first_strip), width = min(own.end - left, WIDTH);
+  int left = own.begin + WIDTH * (block - own.first_block), width = min(own.end - left, WIDTH);
   int first = blockIdx.y * height, end = min(first + height, m);
 
   auto start_copies = [&](int top, int half) {
     const real* corner = dy + i64(top) * n + left + (HALF < width ? HALF * half : 0);
     shared.dy[half].start_copies(corner, n, end - top, width - HALF * half);
     if (half) return;
-    const real* from = narrow + (i64(top) * adapters + adapter) * RANK;
-    shared.narrow[top / ROWS % 2].start_copies(from, adapters * RANK, end - top, RANK);
+    const real* from = lora_x + (i64(top) * adapters + adapter) * RANK;
+    shared.lora_x[top / ROWS % 2].start_copies(from, adapters * RANK, end - top, RANK);
   };
   shared.b.start_copies(b + i64(left) * RANK, RANK, width, RANK);
   start_copies(first, 0);
 
-  // For dnarrow a warp has a quarter of the rows, and for db a quarter of each half's columns.
+  // For dlora_x a warp has a quarter of the rows, and for db a quarter of each half's columns.
   Tile db[2][WARP_TILES] = {};
   for (int top = first; top < end; top += ROWS) {
-    Tile dnarrow{};
+    Tile dlora_x{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       wait_for_copies();
@@ -91,17 +91,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) lora_backward(
       if (top + ROWS * half < end) start_copies(top + ROWS * half, 1 - half);
 #pragma unroll
       for (int j = 0; j < HALF / TILE; ++j)
-        mma(dnarrow, shared.dy[half].tile(warp, j), shared.b.right(HALF / TILE * half + j));
+        mma(dlora_x, shared.dy[half].tile(warp, j), shared.b.right(HALF / TILE * half + j));
 #pragma unroll
       for (int i = 0; i < ROWS / TILE; ++i) {
-        Transposed right = shared.narrow[top / ROWS % 2].right(i);
+        Transposed right = shared.lora_x[top / ROWS % 2].right(i);
 #pragma unroll
         for (int j = 0; j < WARP_TILES; ++j)
-          mma(db[half][j], shared.dy[half].turned(i, WARP_TILES * warp + j), right);
+          mma(db[half][j], shared.dy[half].tile_t(i, WARP_TILES * warp + j), right);
       }
     }
     int row = top + TILE * warp;
-    write_tile(dnarrow_parts + (i64(strip) * m + row) * TILE, TILE, dnarrow, end - row);
+    write_tile(dlora_x_parts + (i64(block) * m + row) * TILE, TILE, dlora_x, end - row);
   }
 
 #pragma unroll
@@ -113,10 +113,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) lora_backward(
   }
 }
 
-// Adds up the parts, of which db has `parts`. If `accumulate`, db is added to.
-// Grid: a thread for every four elements, of dnarrow and then of db.
+// Reduces the partial sums, of which db has `parts`. If `accumulate`, it adds to db.
+// Grid: a thread for every four elements, of dlora_x and then of db.
 extern "C" __global__ void lora_backward_sums(
-    const float* dnarrow_parts, const float* db_parts, real* dnarrow, float* db, float scale,
+    const float* dlora_x_parts, const float* db_parts, real* dlora_x, float* db, float scale,
     int m, int n, int second, int third, int adapters, int parts, int accumulate) {
   i64 element = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x), row = element / RANK;
   auto total = [&](const float* first, int count, i64 rows) {
@@ -127,8 +127,8 @@ extern "C" __global__ void lora_backward_sums(
   };
   if (i64 column = row - i64(m) * adapters; column < 0) {
     Columns own(u32(row) % adapters, second, third, n);
-    i64 first = i64(own.first_strip) * m + u32(row) / adapters;
-    store(dnarrow + element, total(dnarrow_parts + first * TILE, own.strips(), m));
+    i64 first = i64(own.first_block) * m + u32(row) / adapters;
+    store(dlora_x + element, total(dlora_x_parts + first * TILE, own.blocks(), m));
   } else if (column < n) {
     float* to = db + column * RANK + element % RANK;
     Values<4> before = accumulate ? load<4>(to) : Values<4>{};

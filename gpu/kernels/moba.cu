@@ -1,13 +1,13 @@
-// MoBA's selection, as exact as float32: each query's TOP_K best earlier blocks of its document.
+// MoBA's selection, at float32 accuracy: each query's TOP_K best earlier blocks of its document.
 //
 //   qkv (B,T,3,H,N); positions (B,T); means (B,H,slots,TERMS,N) with slots = T / chunk
 //   selected (B,T,H,TOP_K): block numbers, best first, padded with -1. Ties go to the earlier.
 //
-// Whole blocks never overlap, so the one that starts at token s can own slot s / chunk.
+// Full blocks never overlap, so the one that starts at token s can use index ("slot") s / chunk.
 #include "softmax.cuh"
 #include "tile.cuh"
 
-// A mean is kept as a sum of numbers that tensor cores take. Three bfloat16s hold a float32.
+// A block's mean key is stored as a sum of TERMS `real`s. Three bfloat16s hold a float32.
 constexpr int TERMS = FAST ? 3 : 1;
 
 // Grid: B H slots. Block: N threads. A slot without a whole block gets a value that is never used.
@@ -28,13 +28,13 @@ extern "C" __global__ void moba_means(
   }
 }
 
-// 16 vectors, of which this lane names its two. A lane reads neighbouring channels, in one go. That
-// permutes the channels, but alike in both factors of a product.
-struct Sixteen {
+// 16 vectors as an mma operand. vector(r) is the address of this lane's row r. A lane loads
+// consecutive channels, which permutes them, but in the same way for both operands.
+struct VectorTile {
   Operand tiles[HEAD_TILES];
 
   template <typename F>
-  DEVICE Sixteen(F vector) {
+  DEVICE VectorTile(F vector) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       auto own = reinterpret_cast<const Packed<real, N / 4>*>(vector(r))[lane_index() % 4];
@@ -53,7 +53,7 @@ struct Ranking {
     for (int i = 0; i < TOP_K; ++i) scores[i] = -infinity(), blocks[i] = -1;
   }
 
-  // From the worst up: whatever the newcomer beats moves down a place.
+  // One step of an insertion sort: whatever the new block beats moves down a place.
   DEVICE void offer(float score, int block) {
 #pragma unroll
     for (int i = TOP_K - 1; i >= 0; --i) {
@@ -85,12 +85,12 @@ struct Ranking {
 extern "C" __global__ void moba_select(
     const real* qkv, const int* positions, const real* means, int* selected,
     int T, int H, int chunk) {
-  int turns = (T + 63) / 64, slots = T / chunk, head = blockIdx.x / turns % H;
-  int top = blockIdx.x % turns * 64 + TILE * warp_index();
-  i64 row = i64(blockIdx.x / turns / H) * T;
-  means += i64(blockIdx.x / turns) * slots * TERMS * N;
+  int tiles = (T + 63) / 64, slots = T / chunk, head = blockIdx.x / tiles % H;
+  int top = blockIdx.x % tiles * 64 + TILE * warp_index();
+  i64 row = i64(blockIdx.x / tiles / H) * T;
+  means += i64(blockIdx.x / tiles) * slots * TERMS * N;
   auto query = [&](int i) { return min(top + i, T - 1); };
-  Sixteen q([&](int r) { return qkv + ((row + query(row_of(2 * r))) * 3 * H + head) * N; });
+  VectorTile q([&](int r) { return qkv + ((row + query(row_of(2 * r))) * 3 * H + head) * N; });
 
   // A query chooses among the slots from its document's first up to its own block's.
   auto first_slot = [&](int t) { return (t - positions[row + t]) / chunk; };
@@ -104,7 +104,7 @@ extern "C" __global__ void moba_select(
     Tile scores{};
 #pragma unroll
     for (int term = TERMS - 1; term >= 0; --term) {
-      Sixteen mean([&](int r) {
+      VectorTile mean([&](int r) {
         return means + (i64(min(left + row_of(2 * r), end - 1)) * TERMS + term) * N;
       });
 #pragma unroll

@@ -1,8 +1,7 @@
-// Joins what a query got from its own block with what it got from the selected ones, in the order
-// of its choices.
+// Merges a query's attention over its own block and, in the order chosen, over its selected ones.
 //
 //   places (B,T,H,top_k): each choice's entry in the lists of moba_lists.cu, or -1
-//   parts (B,T top_k,H,N), part_log_totals (B,T top_k,H): a result for each entry
+//   parts (B,T top_k,H,N), part_lses (B,T top_k,H): a result for each entry
 //
 // Grid: a thread for every RUN channels of the `count` = B T H queries, in blocks of any size.
 #include "softmax.cuh"
@@ -30,26 +29,26 @@ struct Query {
   }
 };
 
-// y (B,T,H,N) and `own_log_total` (B,T,H) are of the own block. y becomes that of all blocks.
+// y (B,T,H,N) and `own_lse` (B,T,H) come from the query's own block. y becomes the merged output.
 extern "C" __global__ void moba_merge_outputs(
-    const real* parts, const float* part_log_totals, const float* own_log_total, const int* places,
-    real* y, float* log_total, i64 count, int T, int H, int top_k) {
+    const real* parts, const float* part_lses, const float* own_lse, const int* places, real* y,
+    float* lse, i64 count, int T, int H, int top_k) {
   Query query(H);
   if (query.index >= count) return;
   y += query.index * N + query.channel;
 
-  // An online softmax, in which a block counts as one key with its log total as the score.
+  // An online softmax, in which each block counts as one key whose score is the block's lse.
   Values<RUN> out = load<RUN>(y);
-  Values<1> largest = {own_log_total[query.index]}, total = {1};
+  Values<1> largest = {own_lse[query.index]}, total = {1};
   query.for_parts(places, T, H, top_k, [&](i64 part) {
-    Values<1> score = {part_log_totals[part]}, before = largest;
+    Values<1> score = {part_lses[part]}, before = largest;
     largest = {fmaxf(before[0], score[0])};
     float rescale = weight(before, largest)[0], p = weight(score, largest)[0];
     out = out * rescale + load<RUN>(parts + part * N + query.channel) * p;
     total = total * rescale + p;
   });
   store(y, out * (1 / total[0]));
-  if (query.channel == 0) log_total[query.index] = normalising(largest, total)[0];
+  if (query.channel == 0) lse[query.index] = log_sum_exp(largest, total)[0];
 }
 
 // Adds the parts to dq in dqkv (B,T,3,H,N).

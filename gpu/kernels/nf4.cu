@@ -4,15 +4,15 @@
 //   scales, codes (blocks); absmax (blocks / NEST, rounded up); offset (1)
 //   values: the ascending table of 16 numbers, or of 256 for the scales
 //
-// Results equal the oracle's bit for bit, so divisions are exact and nothing is contracted.
+// Results equal the oracle's bit for bit, so divisions are exact and nothing is fused into an FMA.
 // Block: NEST threads.
 #include "nf4.cuh"
 #include "reduce.cuh"
 
-constexpr int NEST = 256;
+constexpr int NEST = 256;  // scales per second-level scale
 constexpr int RUNS_DECODED = 4;
 
-// The entry nearest to x / absmax; of two, the lower.
+// The index of the entry nearest to x / absmax. A tie goes to the lower.
 template <int ENTRIES>
 DEVICE u32 nearest(const float* values, float x, float absmax) {
   float ratio = absmax > 0 ? x / absmax : 0;
@@ -23,7 +23,7 @@ DEVICE u32 nearest(const float* values, float x, float absmax) {
   return code;
 }
 
-// Grid: a thread for each run.
+// Grid: a thread for each run of RUN weights.
 extern "C" __global__ void nf4_encode(
     const real* weight, const float* values, u8* packed, float* scales, i64 runs) {
   i64 run = i64(blockIdx.x) * NEST + threadIdx.x;
@@ -57,7 +57,7 @@ extern "C" __global__ void nf4_decode(
   __syncthreads();
 #pragma unroll
   for (int r = 0; r < RUNS_DECODED; ++r) {
-    auto units = Values<RUN>::each([&](int i) { return unit(bits[r], i, table); });
+    auto units = Values<RUN>::each([&](int i) { return lut(bits[r], i, table); });
     if (i64 run = first + r * NEST; run < runs) store(out + RUN * run, units * scale[r]);
   }
 }
@@ -75,7 +75,7 @@ extern "C" __global__ void nf4_offset(const float* scales, float* offset, i64 bl
   *offset = total / blocks;
 }
 
-// Grid, here and below: a thread for each scale.
+// Double quantisation, and below its inverse. Grid of both: a thread for each scale.
 extern "C" __global__ void nf4_nest(
     const float* scales, const float* offset, const float* values, u8* codes, float* absmax,
     i64 blocks) {

@@ -2,10 +2,10 @@
 #pragma once
 #include "run.cuh"
 
-constexpr int BLOCK = 64;  // weights to a scale
+constexpr int BLOCK = 64;  // weights per scale
 
-// Where weight i of a run stands in the run's four bytes.
+// The bit offset of weight i in a 32-bit word of eight codes.
 DEVICE int shift_of(int i) { return 4 * (i ^ 1); }
 
-// Weight i before its scale. `table` has the 16 values, in shared memory.
-DEVICE float unit(u32 run, int i, const float* table) { return table[run >> shift_of(i) & 15]; }
+// Looks up weight i of such a word, unscaled. `table` has NF4's 16 values, in shared memory.
+DEVICE float lut(u32 run, int i, const float* table) { return table[run >> shift_of(i) & 15]; }

@@ -1,20 +1,20 @@
-// A product with a 4-bit matrix, as nf4_matmul.cuh describes it.
+// The portable matmul with an NF4 matrix. nf4_matmul.cuh has its contract.
 #include "nf4_matmul.cuh"
 
 constexpr int THREADS = 128, COLUMNS = 128, ROW_TILES = FAST ? 8 : 4, ROWS = TILE * ROW_TILES;
 
 struct Stage {
-  real a[ROWS][BLOCK + 8];  // the padding spreads a column over the banks
+  real a[ROWS][BLOCK + 8];  // padded against bank conflicts
   Codes<COLUMNS> b;
 };
 
-// One stage is copied while the other is in use.
+// Double-buffered: one stage is loaded while the other is in use.
 struct Shared {
   Stage stages[2];
   float table[16];
 };
 
-// Grid: as many as there are shares. Block: THREADS. Dynamic shared memory: `Shared`.
+// Grid: ceil(all steps / share). Block: THREADS. Dynamic shared memory: `Shared`.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) nf4_matmul(
     const real* a, const u8* packed, const float* scales, const float* values, float* partial,
     int m, int n, int k, int share) {
@@ -33,16 +33,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) nf4_matmul(
 
   start_copies(shared.stages[0]);
   if (threadIdx.x < 16) shared.table[threadIdx.x] = values[threadIdx.x];
-  for (int turn = 0; step.left_to_do;) {
+  for (int buffer = 0; step.left_to_do;) {
     float* to = partial + step.part() + 32 * warp_index() + 4 * column_of(0);
     int rows = m - step.top();
     Tile sums[ROW_TILES][2] = {};
-    for (bool more = true; more; turn ^= 1) {
+    for (bool more = true; more; buffer ^= 1) {
       wait_for_copies();
       __syncthreads();  // this stage has arrived, and the other has been read
       more = step.advance();
-      if (step.left_to_do) start_copies(shared.stages[turn ^ 1]);
-      const Stage& stage = shared.stages[turn];
+      if (step.left_to_do) start_copies(shared.stages[buffer ^ 1]);
+      const Stage& stage = shared.stages[buffer];
 #pragma unroll(FAST ? 2 : 1)
       for (int half = 0; half < 2; ++half) {
         Operand right[2][2];
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) nf4_matmul(
   }
 }
 
-// out (m,n) = the sum of each tile's parts + add, which may be null. A tile has `columns`.
+// Stream-K's fix-up: out (m,n) = each tile's parts + add, which may be null. A tile has `columns`.
 // Grid: the rows by as many blocks as a row needs. A thread takes four columns.
 extern "C" __global__ void nf4_matmul_sum(
     const float* partial, const real* add, real* out, int n, int k, int share, int columns) {

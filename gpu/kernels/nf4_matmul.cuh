@@ -1,18 +1,18 @@
-// What the products with a 4-bit matrix share. It is decoded in registers, once for ROWS rows.
+// What the two NF4 matmul kernels share. They dequantise b in registers, once per ROWS rows of a.
 //
 //   a (m,k) b, where b is stored as (n,k) if TRANSPOSED, and else as (k,n), in rows of whole blocks
 //   packed, scales, values: as in nf4.cu
 //
 // In oracle/ops that is nf4.py's `dequantize`, and then linear.py.
 //
-// With few rows there are too few tiles to fill a card. So all tiles' steps, of BLOCK inner indices
-// each, are counted through, and every block takes an equal `share` of them. What block i adds to
-// tile j goes to partial[i + j] (ROWS,COLUMNS), and nf4_matmul_sum adds those up.
+// The schedule is Stream-K, since few rows give too few output tiles to fill a GPU. The steps of
+// all tiles, each BLOCK long in k, are numbered, and every block takes `share` of them. Block i
+// writes its part of tile j to partial[i + j] (ROWS,COLUMNS), and nf4_matmul_sum adds those up.
 #pragma once
 #include "nf4.cuh"
 #include "tile.cuh"
 
-// A block's steps.
+// Iterates over a block's steps: output tile `tile`, from index `inner` of k.
 template <int ROWS, int COLUMNS>
 struct Steps {
   int k, across, left_to_do, tile, inner;
@@ -27,7 +27,7 @@ struct Steps {
   DEVICE int left() const { return tile % across * COLUMNS; }
   DEVICE i64 part() const { return i64(blockIdx.x + tile) * ROWS * COLUMNS; }
 
-  // -> whether the block has more to do in the same tile.
+  // Moves on one step, and returns whether the block has more to do in the same tile.
   DEVICE bool advance() {
     inner += BLOCK, --left_to_do;
     if (inner >= k) inner = 0, ++tile;
@@ -35,19 +35,19 @@ struct Steps {
   }
 };
 
-// One step of b in shared memory. Each warp decodes 32 columns of it.
+// One step of b in shared memory, still quantised. Each warp dequantises 32 columns of it.
 //
-// Transposed, 16 bits come as one. So column 4g + c of a warp is row 8c + g of its factors.
+// ldmatrix transposes 16 bits (four codes) as one. So a warp's column 4g + c is operand row 8c + g.
 template <int COLUMNS>
 struct Codes {
   static constexpr int WARPS = COLUMNS / 32;
 
   struct alignas(16) Words {
     u32 runs[4];
-  } words[WARPS][BLOCK + 1];  // the padding spreads a stored row over the banks
+  } words[WARPS][BLOCK + 1];  // padded against bank conflicts
   float scales[COLUMNS];
 
-  // By 128 threads. Outside the matrix, its last row or block is repeated.
+  // Called by 128 threads. Out of bounds, the matrix's last row or block is repeated.
   DEVICE void start_copies(const u8* packed, const float* from, int n, int k, int left, int inner) {
     auto first_weight = [&](int row, int column) {
       if (TRANSPOSED) return i64(min(left + row, n - 1)) * k + inner + column;
@@ -69,11 +69,11 @@ struct Codes {
     }
   }
 
-  // factors[t][j] = rows 16j on of the warp's bᵀ, by the inner indices from 32 half + 16t on.
-  DEVICE void decode(Operand (&factors)[2][2], int warp, int half, const float* table) const {
+  // operands[t][j] = the 16x16 tile of the warp's bᵀ at row 16j and inner index 32 half + 16t.
+  DEVICE void decode(Operand (&operands)[2][2], int warp, int half, const float* table) const {
     int g = lane_index() / 4, t = lane_index() % 4;
     auto put = [&](int c, int run, float first, float second) {
-      factors[run / 2][c / 2].quarters[run % 2 * 2 + c % 2] = Pair<real>::of(first, second);
+      operands[run / 2][c / 2].quarters[run % 2 * 2 + c % 2] = Pair<real>::of(first, second);
     };
     if constexpr (TRANSPOSED) {
 #pragma unroll
@@ -83,7 +83,7 @@ struct Codes {
 #pragma unroll
         for (int run = 0; run < 4; ++run) {
           u32 byte = own.runs[run] >> 8 * t;
-          put(c, run, scale * unit(byte, 0, table), scale * unit(byte, 1, table));
+          put(c, run, scale * lut(byte, 0, table), scale * lut(byte, 1, table));
         }
       }
     } else {
@@ -94,7 +94,7 @@ struct Codes {
         Values<2> scale = load<2>(scales + warp / 2 * BLOCK + 32 * half + 8 * run + 2 * t);
 #pragma unroll
         for (int c = 0; c < 4; ++c)
-          put(c, run, scale[0] * unit(own[run], c, table), scale[1] * unit(own[run], 4 + c, table));
+          put(c, run, scale[0] * lut(own[run], c, table), scale[1] * lut(own[run], 4 + c, table));
       }
     }
   }

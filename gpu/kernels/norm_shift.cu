@@ -3,15 +3,15 @@
 //
 //   x (rows, C), C a multiple of CHANNELS; positions (rows), 0 where a document starts
 //   vectors (2 + SHIFTS, C): the norm's weight and bias, then each shift's mix
-//   y (OUTPUTS, rows, C); stats (rows, 2): mean and 1 / deviation, kept for the backward
-//   partial (strips, 2 + SHIFTS, C): each strip's gradients of the vectors
+//   y (OUTPUTS, rows, C); stats (rows, 2): mean and rstd, saved for the backward
+//   partial (row blocks, 2 + SHIFTS, C): each block's gradients of the vectors
 //
-// With SEAM, the rows are segments of T tokens. `before` and `after` (B, C) are the normed token
-// before each and its own last. `before` and `dbefore` may be null if all of them start a document.
+// With CARRY, the rows are segments of T tokens. `before` (B, C) is the normed token before each,
+// and `after` its own last. `before` and `dbefore` may be null if every segment starts a document.
 //
-// Grid: one block per strip. Block: C / CHANNELS threads rounded up to a warp, at most MAX_THREADS.
+// Grid: the row blocks. Block: C / CHANNELS threads rounded up to a warp, at most MAX_THREADS.
 // Both kernels fetch their next rows before they reduce, so memory stays busy during the barriers.
-#include "strip.cuh"
+#include "row_block.cuh"
 
 constexpr float EPS = 1e-5f;
 constexpr int OUTPUTS = SHIFTS ? SHIFTS : 1;
@@ -21,7 +21,7 @@ constexpr int GROUP = WARPS <= 8 ? 4 : 2;  // rows that share the forward's redu
 // With few shifts, the registers of a multiprocessor are enough for two blocks.
 constexpr int BLOCKS = SHIFTS <= 1 && WARPS <= 8 ? 2 : 1;
 
-// Rows by which the backward's prefetches lead. NVRTC 12.9 crashes on them for Blackwell, so this
+// How many rows ahead the backward prefetches. NVRTC 12.9 crashes on that for Blackwell, so this
 // goes by the real target even on the portable path.
 #if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ < 13
 constexpr int AHEAD = 0;
@@ -34,36 +34,36 @@ using PerRow = Values<GROUP>;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_forward(
     const real* x, const int* positions, const float* vectors, const float* before, real* y,
-    float* stats, float* after, i64 rows, int T, int C, int strip_rows) {
-  Strip strip(rows, C, strip_rows);
+    float* stats, float* after, i64 rows, int T, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
   Fetched upcoming[GROUP];
   int upcoming_positions[GROUP];
   auto fetch_group = [&](i64 first) {
 #pragma unroll
     for (int i = 0; i < GROUP; ++i) {
-      i64 row = min(first + i, strip.end - 1);
-      upcoming[i] = fetch<CHANNELS>(x + strip.offset(row));
+      i64 row = min(first + i, block.end - 1);
+      upcoming[i] = fetch<CHANNELS>(x + block.offset(row));
       upcoming_positions[i] = positions[row];
     }
   };
-  // A shift needs the row before the strip too.
-  i64 first = SHIFTS && strip.begin ? strip.begin - 1 : strip.begin;
+  // A shift also needs the row before the block's first.
+  i64 first = SHIFTS && block.begin ? block.begin - 1 : block.begin;
   fetch_group(first);
 
   Vec p[VECTORS], previous{};
 #pragma unroll
-  for (int i = 0; i < VECTORS; ++i) p[i] = load<CHANNELS>(vectors + strip.offset(i));
+  for (int i = 0; i < VECTORS; ++i) p[i] = load<CHANNELS>(vectors + block.offset(i));
 
-  for (; first < strip.end; first += GROUP) {
+  for (; first < block.end; first += GROUP) {
     Vec input[GROUP];
     bool starts_document[GROUP];
 #pragma unroll
     for (int i = 0; i < GROUP; ++i)
       input[i] = unpack(upcoming[i]), starts_document[i] = upcoming_positions[i] == 0;
-    if (first + GROUP < strip.end) fetch_group(first + GROUP);
+    if (first + GROUP < block.end) fetch_group(first + GROUP);
 
-    auto row_sums = [&](PerRow own, int turn) {
-      return sum_in_turns<WARPS>(strip.live() ? own : PerRow{}, turn);
+    auto row_sums = [&](PerRow own, int buffer) {
+      return buffered_block_sum<WARPS>(block.live() ? own : PerRow{}, buffer);
     };
     PerRow sums = row_sums(PerRow::each([&](int i) { return sum(input[i]); }), 0);
     PerRow mean = map(sums, [&](float e) { return e / C; });
@@ -76,15 +76,15 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_for
       i64 row = first + i;
       float scale = rsqrtf(variance[i] + EPS);
       Vec normed = centred(i) * scale * p[WEIGHT] + p[BIAS];
-      if (SEAM && before && row < rows && row % T == 0) previous = strip.read(before, row / T);
+      if (CARRY && before && row < rows && row % T == 0) previous = block.read(before, row / T);
       Vec change = (starts_document[i] ? Vec{} : previous) - normed;
       previous = normed;
-      if (row < strip.begin || row >= strip.end) continue;
+      if (row < block.begin || row >= block.end) continue;
       if (threadIdx.x == 0) store(stats + 2 * row, Values<2>{mean[i], scale});
-      if (SEAM && row % T == T - 1) strip.write(after, row / T, normed);
-      if constexpr (SHIFTS == 0) strip.write(y, row, normed);
+      if (CARRY && row % T == T - 1) block.write(after, row / T, normed);
+      if constexpr (SHIFTS == 0) block.write(y, row, normed);
 #pragma unroll
-      for (int s = 0; s < SHIFTS; ++s) strip.write(y, s * rows + row, normed + change * p[MIX + s]);
+      for (int s = 0; s < SHIFTS; ++s) block.write(y, s * rows + row, normed + change * p[MIX + s]);
     }
   }
 }
@@ -94,7 +94,7 @@ struct Input {
   Fetched x;
   float mean, scale;
 
-  DEVICE Vec unit() const {  // rounded, so that equal rows differ by exactly 0
+  DEVICE Vec unit() const {  // x normalised, without an FMA, so equal rows differ by exactly 0
     return map(unpack(x), [&](float e) { return __fmul_rn(e - mean, scale); });
   }
 };
@@ -103,19 +103,19 @@ struct Input {
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_backward(
     const real* dy, const real* dresidual, const real* x, const int* positions,
     const float* vectors, const float* stats, const float* before, const float* dafter, real* dx,
-    float* dbefore, float* partial, i64 rows, int T, int C, int strip_rows) {
-  Strip strip(rows, C, strip_rows);
-  auto vector = [&](int i) { return load<CHANNELS>(vectors + strip.offset(i)); };
+    float* dbefore, float* partial, i64 rows, int T, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
+  auto vector = [&](int i) { return load<CHANNELS>(vectors + block.offset(i)); };
   auto fetch_input = [&](i64 row) {
-    return Input{fetch<CHANNELS>(x + strip.offset(row)), stats[2 * row], stats[2 * row + 1]};
+    return Input{fetch<CHANNELS>(x + block.offset(row)), stats[2 * row], stats[2 * row + 1]};
   };
 
-  // What a row needs from memory. Its own input has come with the row after it.
+  // What a row needs from memory. Its own x was loaded with the row after it.
   Fetched own[OUTPUTS], bypass{};
   Input earlier;
   int position;
   auto fetch_row = [&](i64 row) {
-    i64 at = strip.offset(row);
+    i64 at = block.offset(row);
 #pragma unroll
     for (int s = 0; s < OUTPUTS; ++s) own[s] = fetch<CHANNELS>(dy + s * rows * C + at);
     if (dresidual) bypass = fetch<CHANNELS>(dresidual + at);
@@ -123,8 +123,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
     position = positions[row];
   };
   auto prefetch_row = [&](i64 row) {
-    if (row < strip.begin) return;
-    i64 at = strip.offset(row);
+    if (row < block.begin) return;
+    i64 at = block.offset(row);
 #pragma unroll
     for (int s = 0; s < OUTPUTS; ++s) prefetch(dy + s * rows * C + at);
     if (dresidual) prefetch(dresidual + at);
@@ -132,24 +132,24 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
   };
 
   // Rows go last to first.
-  Input last = fetch_input(strip.end - 1);
-  fetch_row(strip.end - 1);
-  for (int i = 1; i < AHEAD; ++i) prefetch_row(strip.end - 1 - i);
+  Input last = fetch_input(block.end - 1);
+  fetch_row(block.end - 1);
+  for (int i = 1; i < AHEAD; ++i) prefetch_row(block.end - 1 - i);
   Vec p[VECTORS], dp[VECTORS] = {};
 #pragma unroll
   for (int i = 0; i < VECTORS; ++i) p[i] = vector(i);
 
   Vec from_later{};  // what the next token's shifts pass back, if it is in the same document
-  if (SHIFTS && strip.end < rows) {
+  if (SHIFTS && block.end < rows) {
 #pragma unroll
     for (int s = 0; s < SHIFTS; ++s)
-      from_later += load<CHANNELS>(dy + strip.offset(s * rows + strip.end)) * p[MIX + s];
-    if (positions[strip.end] == 0) from_later = Vec{};
+      from_later += load<CHANNELS>(dy + block.offset(s * rows + block.end)) * p[MIX + s];
+    if (positions[block.end] == 0) from_later = Vec{};
   }
 
   Vec unit = last.unit();
   float scale = last.scale;
-  for (i64 row = strip.end - 1; row >= strip.begin; --row) {
+  for (i64 row = block.end - 1; row >= block.begin; --row) {
     if (AHEAD) prefetch_row(row - AHEAD);
     Vec earlier_unit = earlier.unit(), dnormed = unpack(own[0]);
     if constexpr (SHIFTS > 0) {
@@ -157,9 +157,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
       // otherwise cancel where neighbours are alike.
       Vec change = (earlier_unit - unit) * p[WEIGHT], to_earlier{};
       if (position == 0) change = -(unit * p[WEIGHT] + vector(BIAS));
-      else if (SEAM && row % T == 0)
-        change = strip.read(before, row / T) - (unit * p[WEIGHT] + vector(BIAS));
-      if (SEAM && row % T == T - 1) from_later = strip.read(dafter, row / T);
+      else if (CARRY && row % T == 0)
+        change = block.read(before, row / T) - (unit * p[WEIGHT] + vector(BIAS));
+      if (CARRY && row % T == T - 1) from_later = block.read(dafter, row / T);
 #pragma unroll
       for (int s = 0; s < SHIFTS; ++s) {
         Vec d = unpack(own[s]);
@@ -169,19 +169,19 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
       }
       dnormed = dnormed - to_earlier + from_later;
       from_later = position == 0 ? Vec{} : to_earlier;
-      if (SEAM && dbefore && row % T == 0) strip.write(dbefore, row / T, from_later);
+      if (CARRY && dbefore && row % T == 0) block.write(dbefore, row / T, from_later);
     }
     Vec result = unpack(bypass);
     float earlier_scale = earlier.scale;
-    if (row > strip.begin) fetch_row(row - 1);
+    if (row > block.begin) fetch_row(row - 1);
 
     dp[WEIGHT] += dnormed * unit;
     dp[BIAS] += dnormed;
     Vec dunit = dnormed * p[WEIGHT];
     Values<2> sums{sum(dunit), sum(dunit * unit)};
-    auto means = sum_in_turns<WARPS>(strip.live() ? sums : Values<2>{}, row & 1) * (1.0f / C);
-    strip.write(dx, row, result + (dunit - means[0] - unit * means[1]) * scale);
+    auto means = buffered_block_sum<WARPS>(block.live() ? sums : Values<2>{}, row & 1) * (1.0f / C);
+    block.write(dx, row, result + (dunit - means[0] - unit * means[1]) * scale);
     unit = earlier_unit, scale = earlier_scale;
   }
-  strip.write_partial(partial, dp);
+  block.write_partial(partial, dp);
 }

@@ -1,4 +1,4 @@
-// A matrix as a window of a larger one, (height, width) at (top, left), and the way back.
+// Zero-pads a matrix to a window (height, width) at (top, left) of a larger one, and crops it out.
 // Grid: a thread for each of the `count` elements written. Nothing need be aligned.
 #include "values.cuh"
 

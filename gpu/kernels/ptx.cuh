@@ -1,5 +1,5 @@
-// All inline PTX but that of hopper_ptx.cuh. Each wrapper stands beside the plain C++ twin that
-// the emulator runs.
+// The inline PTX for all GPUs; hopper_ptx.cuh has the rest. Each wrapper also holds the plain C++
+// twin that the emulator runs.
 //
 // Warp-wide instructions spread an 8x8 matrix over the lanes: lane 4g + t holds row g,
 // columns 2t and 2t + 1.
@@ -110,7 +110,7 @@ DEVICE void ldmatrix(u32 (&out)[4], const void* row) {
 #endif
 }
 
-// The reverse, which only Hopper and its successors have.
+// The reverse of ldmatrix. Only Hopper and later GPUs have it.
 #if SOURCE_ARCH >= 900
 #define HAS_STMATRIX
 #endif
@@ -170,34 +170,34 @@ DEVICE void prefetch(const void* address) {
 #ifndef EMULATED
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #else
-  *static_cast<const volatile char*>(address);  // a wild address shows
+  *static_cast<const volatile char*>(address);  // so that a bad address faults
 #endif
 }
 
-// Blocks take turns through a counter. What a block wrote before a barrier that precedes its
-// `give_turn` is seen by a thread that has waited for that turn. Only an earlier block may be
-// waited for. CUDA does not promise to start blocks in order, but every card does, and CUB's scans
-// count on it too. Should a turn never come, the kernel stops after a minute or so.
-DEVICE void give_turn(int* counter, int turn) {
+// A semaphore between blocks, as in CUTLASS's serial split-K. A thread that has waited for `value`
+// sees all that the releasing block wrote before a barrier that precedes the release. Wait only for
+// an earlier block: CUDA does not promise to start blocks in order, but every GPU does, and CUB's
+// scans rely on it too. If the value never comes, the kernel traps after about a minute.
+DEVICE void semaphore_release(int* semaphore, int value) {
 #ifndef EMULATED
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(semaphore), "r"(value) : "memory");
 #else
-  if (*counter != turn - 1) emulator::stop("a turn is given out of order");
-  *counter = turn;
+  if (*semaphore != value - 1) emulator::stop("a semaphore is released out of order");
+  *semaphore = value;
 #endif
 }
 
-DEVICE void wait_for_turn(const int* counter, int turn) {
+DEVICE void semaphore_wait(const int* semaphore, int value) {
 #ifndef EMULATED
 #pragma unroll 1
   for (int polls = 0; polls < 1 << 28; ++polls) {
     int now;
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-    if (now == turn) return;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(semaphore) : "memory");
+    if (now == value) return;
   }
   __trap();
 #else
-  if (*counter != turn) emulator::stop("a block waits for a turn that never comes");
+  if (*semaphore != value) emulator::stop("a block waits for a semaphore that is never released");
 #endif
 }
 

@@ -1,4 +1,4 @@
-// Reductions whose result every participating thread receives. Their order is fixed.
+// Warp and block all-reduces: every thread receives the result. Their order is fixed.
 #pragma once
 #include "values.cuh"
 
@@ -10,7 +10,7 @@ struct Max {
   static DEVICE float of(float a, float b) { return fmaxf(a, b); }
 };
 
-// Over each aligned run of LANES lanes.
+// Reduces over each aligned group of LANES lanes.
 template <typename Op, int LANES = 32>
 DEVICE float across_lanes(float x) {
 #pragma unroll
@@ -19,7 +19,7 @@ DEVICE float across_lanes(float x) {
   return x;
 }
 
-// Over the whole block, each of the n values by itself.
+// Reduces over the whole block, each of the n values separately.
 template <typename Op, int n>
 DEVICE Values<n> across_block(Values<n> x) {
   __shared__ Values<n> per_warp[32];
@@ -38,17 +38,17 @@ DEVICE float across_block(float x) {
   return across_block<Op>(Values<1>{x})[0];
 }
 
-// Sums over a block of at most WARPS warps, with one barrier. `turn` must alternate between 0 and
-// 1 from call to call, so that no warp overwrites sums that a slower one has yet to read.
+// Sums over a block of at most WARPS warps with one barrier, by double buffering. `buffer` must
+// alternate between 0 and 1, so that no warp overwrites sums that a slower one has yet to read.
 template <int WARPS, int n>
-DEVICE Values<n> sum_in_turns(Values<n> x, int turn) {
+DEVICE Values<n> buffered_block_sum(Values<n> x, int buffer) {
   __shared__ Packed<float, n> sums[2][WARPS];
   x = map(x, [](float e) { return across_lanes<Sum>(e); });
-  if (lane_index() == 0) store(&sums[turn][warp_index()].pairs[0].first, x);
+  if (lane_index() == 0) store(&sums[buffer][warp_index()].pairs[0].first, x);
   __syncthreads();  // every warp has given its sums
-  x = unpack(sums[turn][0]);
+  x = unpack(sums[buffer][0]);
 #pragma unroll
   for (int warp = 1; warp < WARPS; ++warp)
-    if (32 * warp < blockDim.x) x += unpack(sums[turn][warp]);
+    if (32 * warp < blockDim.x) x += unpack(sums[buffer][warp]);
   return x;
 }

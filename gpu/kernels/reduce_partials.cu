@@ -1,19 +1,19 @@
-// total (count) = the sum over the rows of partial (strips, count), plus total if `accumulate`.
-// Grid: count / 32, rounded up. Block: any whole number of warps, which take strips in rotation.
+// total (count) = the sum over the rows of partial (rows, count), plus total if `accumulate`.
+// Grid: count / 32, rounded up. Block: any whole number of warps, which take rows round-robin.
 #include "values.cuh"
 
-constexpr int BATCH = 16;  // strips that a thread loads before it waits for one
+constexpr int BATCH = 16;  // loads in flight per thread
 
 extern "C" __global__ void __launch_bounds__(1024, 1) reduce_partials(
-    const float* partial, float* total, int strips, int count, int accumulate) {
+    const float* partial, float* total, int rows, int count, int accumulate) {
   __shared__ float sums[32][32];
   int column = blockIdx.x * 32 + lane_index(), warps = blockDim.x / 32;
   float own = 0;
   if (column < count) {
-    for (int strip = warp_index(); strip < strips; strip += BATCH * warps) {
-      const float* first = partial + i64(strip) * count + column;
+    for (int row = warp_index(); row < rows; row += BATCH * warps) {
+      const float* first = partial + i64(row) * count + column;
       own += sum(Values<BATCH>::each([&](int i) {
-        return strip + i * warps < strips ? first[i64(i * warps) * count] : 0;
+        return row + i * warps < rows ? first[i64(i * warps) * count] : 0;
       }));
     }
   }

@@ -1,17 +1,16 @@
-// RMSNorm. x, y (rows, C); weight (C); partial (strips, C). C is a multiple of CHANNELS.
-//
-// Grid: one block per strip. Block: C / CHANNELS threads rounded up to a warp.
-#include "strip.cuh"
+// RMSNorm. x, y (rows, C); weight (C); partial (row blocks, C). C is a multiple of CHANNELS.
+// Grid: the row blocks. Block: C / CHANNELS threads rounded up to a warp.
+#include "row_block.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
-    const real* x, const float* weight, real* y, float eps, i64 rows, int C, int strip_rows) {
-  Strip strip(rows, C, strip_rows);
-  Vec w = strip.read(weight, 0), upcoming = strip.read(x, strip.begin);
-  for (i64 row = strip.begin; row < strip.end; ++row) {
+    const real* x, const float* weight, real* y, float eps, i64 rows, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
+  Vec w = block.read(weight, 0), upcoming = block.read(x, block.begin);
+  for (i64 row = block.begin; row < block.end; ++row) {
     Vec input = upcoming;
-    if (row + 1 < strip.end) upcoming = strip.read(x, row + 1);
+    if (row + 1 < block.end) upcoming = block.read(x, row + 1);
     float scale = rsqrtf(across_block<Sum>(sum(input * input)) / C + eps);
-    strip.write(y, row, input * scale * w);
+    block.write(y, row, input * scale * w);
   }
 }
 
@@ -19,19 +18,19 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
 // `partial` is null if the weight is frozen. `y`, if not null, gets the forward's result again.
 extern "C" __global__ void __launch_bounds__(1024) rms_norm_backward(
     const real* dy, const real* dresidual, const real* x, const float* weight, real* dx,
-    real* y, float* partial, float eps, i64 rows, int C, int strip_rows) {
-  Strip strip(rows, C, strip_rows);
-  Vec w = strip.read(weight, 0), dweight{};
-  for (i64 row = strip.begin; row < strip.end; ++row) {
-    Vec input = strip.read(x, row), dnormed = strip.read(dy, row);
-    Vec bypass = dresidual ? strip.read(dresidual, row) : Vec{};
+    real* y, float* partial, float eps, i64 rows, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
+  Vec w = block.read(weight, 0), dweight{};
+  for (i64 row = block.begin; row < block.end; ++row) {
+    Vec input = block.read(x, row), dnormed = block.read(dy, row);
+    Vec bypass = dresidual ? block.read(dresidual, row) : Vec{};
     Values<2> means =
         across_block<Sum>(Values<2>{sum(input * input), sum(dnormed * w * input)}) * (1.0f / C);
     float scale = rsqrtf(means[0] + eps);
     Vec unit = input * scale;
     dweight += dnormed * unit;
-    if (y) strip.write(y, row, unit * w);
-    strip.write(dx, row, bypass + (dnormed * w - unit * (means[1] * scale)) * scale);
+    if (y) block.write(y, row, unit * w);
+    block.write(dx, row, bypass + (dnormed * w - unit * (means[1] * scale)) * scale);
   }
-  if (partial) strip.write(partial, blockIdx.x, dweight);
+  if (partial) block.write(partial, blockIdx.x, dweight);
 }

@@ -1,4 +1,4 @@
-// Each token's rotations, which all layers share.
+// RoPE's table of each token's cosines and sines, which all layers share.
 //
 //   positions (rows); frequencies (pairs), in radians per token
 //   table (rows, 2, pairs): gain · cos, then gain · sin

@@ -1,4 +1,4 @@
-// Eight neighbours: 16 bytes of bfloat16, or a word of NF4.
+// A run is the consecutive elements of one vectorised access: here 8 bfloat16s, or a word of NF4.
 #pragma once
 #include "values.cuh"
 

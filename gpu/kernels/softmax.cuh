@@ -15,8 +15,8 @@ DEVICE Values<n> weight(Values<n> score, Values<n> shift) {
   return map(score - shift, [](float e) { return exp2f(e * (SCALE * LOG2_E)); });
 }
 
-// The shift under which weights would sum to 1, if they sum to `total` under this one.
+// The log-sum-exp (lse), divided by SCALE, of scores whose weights sum to `total` under `shift`.
 template <int n>
-DEVICE Values<n> normalising(Values<n> shift, Values<n> total) {
+DEVICE Values<n> log_sum_exp(Values<n> shift, Values<n> total) {
   return shift + map(total, [](float e) { return __logf(e) * (1 / SCALE); });
 }

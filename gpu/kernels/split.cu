@@ -1,4 +1,4 @@
-// Splits a float32 factor for tf32 tensor cores: three products of parts are as good as one whole.
+// Splits a float32 operand for 3xTF32: three matmuls of its tf32 parts are as accurate as float32.
 //
 //   x (batch, rows, k), or (batch, k, rows) if `transposed`
 //   parts (batch, rows, 3, padded): the remainder at `low_place`, the high part at the others

@@ -1,7 +1,6 @@
 // SwiGLU. gate_up (rows, 2, F); y, dy (rows, F).
 //
-// A thread takes RUN channels, which divides F. Grid: rows by as many blocks, of any size, as a
-// row needs.
+// A thread takes RUN channels, which divides F. Grid: rows by enough blocks (any size) for a row.
 #include "swiglu.cuh"
 
 DEVICE int channel() { return RUN * (blockIdx.y * blockDim.x + threadIdx.x); }

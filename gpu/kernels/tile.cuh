@@ -1,4 +1,4 @@
-// 16x16 matrices held by one warp, and their product on tensor cores.
+// 16x16 register tiles, held by one warp, and their matmul on tensor cores.
 //
 // A Tile holds float32 results. An Operand is a Tile rounded to `real`, ready to be multiplied.
 // Both have one layout: four 8x8 quarters, left column first, and in each quarter lane 4g + t has
@@ -20,7 +20,7 @@ struct Transposed;
 struct alignas(16) Operand {
   Pair<real> quarters[4];
 
-  // The transpose. As the right factor of `mma` it is free; anywhere else it moves data.
+  // The transpose. As the right operand of `mma` it is free; anywhere else it moves data.
   DEVICE Transposed t() const;
 };
 
@@ -50,7 +50,7 @@ DEVICE Tile widened(Operand x) {
   return Tile::each([&](int e) { return e % 2 ? x.quarters[e / 2].y() : x.quarters[e / 2].x(); });
 }
 
-// ---- Products: sum += a b. With MIRRORED, its bits are those of the transposed product. ----
+// ---- Matmul: sum += a b. With MIRRORED, the result has the same bits as (bᵀ aᵀ)ᵀ. ----
 
 #if FAST
 
@@ -64,11 +64,11 @@ DEVICE void mma(Tile& sum, Operand a, Transposed b) {
 
 #else
 
-// A float as a tf32 high part and the remainder. Three products of these are as good as float32.
+// 3xTF32: a float is a tf32 high part plus a remainder. Three matmuls of these match float32.
 DEVICE u32 high(float x) { return (__float_as_uint(x) + 0x1000) & 0xffffe000; }
 DEVICE u32 low(float x) { return __float_as_uint(x - __uint_as_float(high(x))); }
 
-// The instruction gives a lane inner indices t and t + 4, not 2t and 2t + 1. Both factors are
+// The instruction gives a lane inner indices t and t + 4, not 2t and 2t + 1. Both operands are
 // permuted alike, so the sum is the same.
 template <bool MIRRORED = false>
 DEVICE void mma(Tile& sum, Operand a, Transposed b) {
@@ -122,14 +122,14 @@ DEVICE void write_tile(Element* to, i64 stride, Tile x, int rows = TILE) {
 
 // ---- Whole tiles in shared memory, or their transposes. Rows are 16-byte aligned. ----
 
-// The row that this lane names to ldmatrix and stmatrix, if the quarters go down or across first.
+// The offset of the row that this lane passes to ldmatrix or stmatrix, for either quarter order.
 DEVICE int lane_offset(int stride, bool down_first) {
   int first = lane_index() / 8 % 2, second = lane_index() / 16;
   int down = down_first ? first : second, across = down_first ? second : first;
   return (lane_index() % 8 + 8 * down) * stride + 8 * across;
 }
 
-// `mma` wants a RIGHT factor's quarters in registers in another order. Loaded so, none is moved.
+// `mma` wants the RIGHT operand's quarters in another order. Loading them so saves register moves.
 template <bool TRANSPOSE, bool RIGHT = false>
 DEVICE Operand read_shared(const real* corner, int stride) {
 #if FAST
@@ -176,8 +176,8 @@ DEVICE Tile where(F keep, Tile x) {
 // One number for each of this lane's two rows.
 using PerRow = Values<2>;
 
-// Tiles may stand side by side or one above the other. Of the `rows` in which this lane has its n
-// elements of them, which holds element e.
+// A lane holds n elements in `rows` rows, of Tiles that stand side by side or one above the other.
+// Returns which of those rows holds its element e.
 template <int n, int rows>
 DEVICE int own_row(int e) {
   return e / (2 * n / rows) * 2 + e / 2 % 2;
@@ -193,7 +193,7 @@ DEVICE Tiles along_rows(Values<rows> x) {
   return Tiles::each([&](int e) { return x[own_row<Tiles::SIZE, rows>(e)]; });
 }
 
-// Every row is from[0..15].
+// Broadcasts from[0..15] to every row.
 DEVICE Tile along_columns(const float* from) {
   return Tile::each([&](int e) { return from[column_of(e)]; });
 }
@@ -206,7 +206,7 @@ DEVICE PerRow reduce_rows(Tile x) {
   });
 }
 
-// Takes this lane's part of each row into `so_far`. `across_row` then joins the lanes' parts.
+// Reduces this lane's part of each row into `so_far`. `across_row` then reduces over the lanes.
 template <typename Op, int rows, int n>
 DEVICE Values<rows> fold_rows(Values<rows> so_far, const Values<n>& x) {
 #pragma unroll
@@ -231,7 +231,7 @@ DEVICE PerRow diagonal(Tile x) {
 }
 
 // Column t is the sum of columns t to 15.
-DEVICE Tile remaining_sums(Tile x) {
+DEVICE Tile suffix_sums(Tile x) {
   Values<4> total = Values<4>::each([&](int q) { return x[2 * q] + x[2 * q + 1]; }), after{};
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {

@@ -1,7 +1,6 @@
 // The storage type `real`, and a few floats in registers with elementwise arithmetic.
 //
-// Every kernel computes in float32. FAST only decides what is stored and what the tensor cores
-// multiply.
+// Every kernel computes in float32. With FAST, storage and the tensor cores' operands are bfloat16.
 //
 // Unless a kernel's contract says otherwise, it overwrites its outputs, takes no dynamic shared
 // memory, and may move 16 bytes at a time, so its tensors of `real` must be aligned to that.
@@ -17,7 +16,7 @@ struct bf16 {
   unsigned short bits;
 };
 
-// Memory is touched two neighbours at a time.
+// Two consecutive elements, the unit of packing.
 template <typename Element>
 struct Pair;
 
@@ -116,13 +115,13 @@ DEVICE float sum(Values<n> x) {
   return total;
 }
 
-// n neighbours, moved by the widest instructions. Their address must be aligned like this type.
+// n consecutive elements for a vectorised access. Their address must be aligned like this type.
 template <typename Element, int n>
 struct alignas(n * sizeof(Element) < 16 ? n * sizeof(Element) : 16) Packed {
   Pair<Element> pairs[n / 2];
 };
 
-// The two halves of `load`. A thread waits for memory only when it unpacks, so it can fetch ahead.
+// The two halves of `load`. A thread stalls only when it unpacks, so it can fetch ahead.
 template <int n, typename Element>
 DEVICE Packed<Element, n> fetch(const Element* from) {
   return *reinterpret_cast<const Packed<Element, n>*>(from);

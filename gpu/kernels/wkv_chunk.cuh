@@ -1,23 +1,23 @@
-// One chunk of WKV: 16 tokens of one head, as matrix products. Tokens are rows.
+// The chunkwise form of WKV: 16 tokens of one head, as matmuls. Tokens are rows.
 //
 // Let g be the running sum of the log-decay within the chunk, and absorb it into the keys:
 //
 //   R = r exp(g)    A = a exp(g of the token before)    B = b exp(-g)    K = k exp(-g)
 //
-// With S the state before the chunk, and U what each token recalls, the recurrence unrolls to
+// With S the state before the chunk, and U what each token recalls (S a), the recurrence unrolls to
 //
 //   U  = (I - before(A Bᵀ))⁻¹ X,  where X = A Sᵀ + before(A Kᵀ) V
 //   Y  = R Sᵀ + up_to(R Bᵀ) U + up_to(R Kᵀ) V
 //   S' = (S + Uᵀ B + Vᵀ K) diag(exp(g of the last token))
 //
-// `before` keeps the pairs of a token with earlier ones of its document, and `up_to` adds the
-// token itself. The model's log-decay is above -0.61, so exp(-g) stays below 2e4.
+// `before` is the strictly causal mask within a document, and `up_to` includes the diagonal.
+// The model's log-decay is above -0.61, so exp(-g) stays below 2e4.
 //
-// This file prepares all that does not depend on S, for all chunks of a span at once.
+// This file computes all that does not depend on S, for all chunks of a span in parallel.
 #pragma once
 #include "wkv_span.cuh"
 
-// The documents within a chunk.
+// The document boundaries within a chunk, and the masks that follow from them.
 struct Documents {
   u32 starts;  // bit t: token t begins one. A row's first token does not count.
 
@@ -32,8 +32,8 @@ struct Documents {
   DEVICE Tile up_to(Tile x) const { return within(where([](int t, int s) { return s <= t; }, x)); }
 };
 
-// Those of this warp's chunk. A row's first token takes the initial state, unless it `resumes` an
-// earlier segment: then only if it continues that one's document.
+// Finds the boundaries in this warp's chunk. A row's first token takes the initial state. If the
+// row `resumes` an earlier segment, it does so only where it continues that segment's document.
 DEVICE Documents find_documents(Span span, const int* positions, bool resumes = false) {
   int t = CHUNK * own_chunk() + lane_index() % CHUNK;
   bool starts = t < span.tokens && span.start + t + resumes > 0 && positions[span.token + t] == 0;
@@ -42,34 +42,34 @@ DEVICE Documents find_documents(Span span, const int* positions, bool resumes = 
 
 // WKV's inputs.
 struct Inputs {
-  Patch r, log_decay, k, v, a, b;
+  Fragment r, log_decay, k, v, a, b;
 };
 
-// The token-by-token matrices. In AB's place stands the inverse.
+// The intra-chunk (token by token) matrices, or "pairs". AB's place holds (I - before(A Bᵀ))⁻¹.
 enum Pairing { AB, AK, RB, RK };
 
-struct Prepared {
-  Sheet<SPAN> R, A, B, K, V;
-  Sheet<SPAN> pairs;  // a chunk's four side by side
+struct SpanShared {
+  SharedTile<SPAN> R, A, B, K, V;
+  SharedTile<SPAN> pairs;  // a chunk's four side by side
   alignas(16) float decay[CHUNKS][N], warp_decays[WARPS][N], scratch[CHUNKS][CHUNK * CHUNK];
   Documents documents[CHUNKS];
 };
 
-// g, and what it multiplies the keys by.
+// g, the cumulative log-decay within the chunk, and the factors that follow from it.
 struct Decay {
   PerChannel before;
-  Patch g;
+  Fragment g;
 
-  DEVICE Patch faded() const { return exp(g); }
-  DEVICE Patch faded_before() const {
+  DEVICE Fragment factor() const { return exp(g); }
+  DEVICE Fragment factor_before() const {
     return exp(each_token([&](int t) { return t ? token_of(g, t - 1) : before; }));
   }
-  DEVICE Patch grown() const { return exp(-g); }
+  DEVICE Fragment inverse() const { return exp(-g); }
 };
 
-DEVICE Decay running_decay(Prepared& s, Span span, Patch log_decay) {
+DEVICE Decay running_decay(SpanShared& s, Span span, Fragment log_decay) {
   PerChannel total{}, before{};
-  Patch own = each_token([&](int t) {
+  Fragment own = each_token([&](int t) {
     if (span.has(t)) total += token_of(log_decay, t);
     return total;
   });
@@ -86,23 +86,23 @@ DEVICE Decay running_decay(Prepared& s, Span span, Patch log_decay) {
   return {before, each_token([&](int t) { return before + token_of(own, t); })};
 }
 
-// Fills all of `s` but the pairs.
-DEVICE Decay absorb(Prepared& s, Span span, Inputs x, Documents documents) {
+// Scales the inputs by their decay, and fills all of `s` but the pairs.
+DEVICE Decay absorb_decay(SpanShared& s, Span span, Inputs x, Documents documents) {
   Decay decay = running_decay(s, span, x.log_decay);
-  s.R.set_patch(x.r * decay.faded());
-  s.A.set_patch(x.a * decay.faded_before());
-  s.B.set_patch(x.b * decay.grown());
-  s.K.set_patch(x.k * decay.grown());
-  s.V.set_patch(x.v);
+  s.R.set_fragment(x.r * decay.factor());
+  s.A.set_fragment(x.a * decay.factor_before());
+  s.B.set_fragment(x.b * decay.inverse());
+  s.K.set_fragment(x.k * decay.inverse());
+  s.V.set_fragment(x.v);
   if (own_token() % CHUNK == CHUNK - TOKENS) {
-    store(s.decay[own_chunk()] + own_channel(), token_of(decay.faded(), TOKENS - 1));
+    store(s.decay[own_chunk()] + own_channel(), token_of(decay.factor(), TOKENS - 1));
     if (own_channel() == 0) s.documents[own_chunk()] = documents;
   }
-  __syncthreads();  // the sheets are whole
+  __syncthreads();  // the shared tiles are complete
   return decay;
 }
 
-// (I - lower)⁻¹ of a strictly lower triangle, in float32. A lane substitutes down one column.
+// (I - lower)⁻¹ for a strictly lower triangle, by forward substitution: a lane for each column.
 DEVICE Tile invert(Tile lower, float* scratch) {
   write_tile(scratch, CHUNK, lower);
   __syncwarp();
@@ -123,20 +123,20 @@ DEVICE Tile invert(Tile lower, float* scratch) {
   return read_tile(scratch, CHUNK);
 }
 
-// Two warps for each chunk, counted from the last: the first ones are fetching the state.
-DEVICE void pair_up(Prepared& s) {
+// Computes the pairs. A chunk gets two warps, counted from the last: the first ones load the state.
+DEVICE void compute_pairs(SpanShared& s) {
   int worker = WARPS - 1 - warp_index(), n = worker % CHUNKS;
-  auto product = [&](const Sheet<SPAN>& x, const Sheet<SPAN>& y) {
+  auto matmul = [&](const SharedTile<SPAN>& x, const SharedTile<SPAN>& y) {
     Tile total{};
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) mma(total, x.left(n, c), y.right<FLIPPED>(n, c));
+    for (int c = 0; c < HEAD_TILES; ++c) mma(total, x.left(n, c), y.right<TRANS>(n, c));
     return total;
   };
   Documents documents = s.documents[n];
   if (worker < CHUNKS) {
-    s.pairs.set_tile(n, AB, rounded(invert(documents.before(product(s.A, s.B)), s.scratch[n])));
+    s.pairs.set_tile(n, AB, rounded(invert(documents.before(matmul(s.A, s.B)), s.scratch[n])));
   } else if (worker < 2 * CHUNKS) {
-    Tile ak = product(s.A, s.K), rb = product(s.R, s.B), rk = product(s.R, s.K);
+    Tile ak = matmul(s.A, s.K), rb = matmul(s.R, s.B), rk = matmul(s.R, s.K);
     s.pairs.set_tile(n, AK, rounded(documents.before(ak)));
     s.pairs.set_tile(n, RB, rounded(documents.up_to(rb)));
     s.pairs.set_tile(n, RK, rounded(documents.up_to(rk)));

@@ -1,4 +1,4 @@
-// The sequential part of WKV: handing the state from chunk to chunk. See wkv_chunk.cuh first.
+// The sequential part of WKV: the scan of the state over the chunks. See wkv_chunk.cuh first.
 //
 // The backward pass is the same recurrence with time reversed and the roles exchanged:
 //
@@ -6,9 +6,9 @@
 //   forward    S         V       A       U          R        Y
 //   backward   dS        dY      B       dX         K        dV
 //
-// So one function does both. Four warps carry 16 rows of the state each, in registers. They take
-// it from the block of the span before, and give it to the next. All other work of those blocks
-// runs side by side, the output too, so even a single row spreads over the card.
+// So one function does both. Four warps hold 16 rows of the state each, in registers. They receive
+// it from the previous span's block, and hand it to the next (a chained scan). All other work of
+// those blocks, the output included, is parallel, so even a single sequence fills the GPU.
 #pragma once
 #include "wkv_chunk.cuh"
 
@@ -16,27 +16,27 @@ using State = Tile[HEAD_TILES];
 
 DEVICE int state_row() { return warp_index() % HEAD_TILES; }  // in tiles
 
-constexpr int TURN_STRIDE = 64;  // so that the blocks which wait do not all ask one cache line
+constexpr int SEMAPHORE_STRIDE = 64;  // so that waiting blocks do not all poll one cache line
 
-// Where the blocks of a head meet. `initial` (null for zeros) and `final` are optional. Between
-// blocks the rows lie in `batons` in register order.
-struct Relay {
+// Hands a head's state from block to block through `workspace`, in register order. The semaphore
+// counts the spans that are done. `initial` (null for zeros) and `final` are optional.
+struct Handoff {
   const float* initial;
-  float *final, *batons;
-  int* turns;
+  float *final, *workspace;
+  int* semaphores;
 
-  DEVICE int* turn(Span span) const { return turns + i64(span.head) * TURN_STRIDE; }
+  DEVICE int* semaphore(Span span) const { return semaphores + i64(span.head) * SEMAPHORE_STRIDE; }
   DEVICE i64 rows(Span span) const { return (i64(span.head) * N + TILE * state_row()) * N; }
-  DEVICE float* baton(Span span, int c) const {
-    return batons + rows(span) + TILE * TILE * c + 4 * lane_index();
+  DEVICE float* buffer(Span span, int c) const {
+    return workspace + rows(span) + TILE * TILE * c + 4 * lane_index();
   }
 
-  DEVICE void take(Span span, State& state) const {
-    if (span.step > 0) wait_for_turn(turn(span), span.step);
+  DEVICE void receive(Span span, State& state) const {
+    if (span.step > 0) semaphore_wait(semaphore(span), span.step);
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
       if (span.step > 0) {
-        Values<4> left = load<4>(baton(span, c)), right = load<4>(baton(span, c) + 128);
+        Values<4> left = load<4>(buffer(span, c)), right = load<4>(buffer(span, c) + 128);
         state[c] = Tile::each([&](int e) { return e < 4 ? left[e] : right[e - 4]; });
       } else {
         state[c] = initial ? read_tile(initial + rows(span) + TILE * c, N) : Tile{};
@@ -44,33 +44,34 @@ struct Relay {
     }
   }
 
-  DEVICE void put(Span span, const State& state) const {
+  DEVICE void send(Span span, const State& state) const {
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c) {
       if (span.step + 1 < span.steps) {
-        store(baton(span, c), Values<4>::each([&](int e) { return state[c][e]; }));
-        store(baton(span, c) + 128, Values<4>::each([&](int e) { return state[c][e + 4]; }));
+        store(buffer(span, c), Values<4>::each([&](int e) { return state[c][e]; }));
+        store(buffer(span, c) + 128, Values<4>::each([&](int e) { return state[c][e + 4]; }));
       } else if (final) {
         write_tile(final + rows(span) + TILE * c, N, state[c]);
       }
     }
   }
 
-  // After a barrier that follows `put`.
-  DEVICE void pass_on(Span span) const {
-    if (threadIdx.x == 0 && span.step + 1 < span.steps) give_turn(turn(span), span.step + 1);
+  // Lets the next block go on. Call it after `send` and a barrier.
+  DEVICE void release(Span span) const {
+    if (threadIdx.x == 0 && span.step + 1 < span.steps)
+      semaphore_release(semaphore(span), span.step + 1);
   }
 };
 
-DEVICE void fade(State& state, const Prepared& s, int n) {
+DEVICE void apply_decay(State& state, const SpanShared& s, int n) {
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c) state[c] *= along_columns(s.decay[n] + TILE * c);
 }
 
-// Writes chunk n's input and what it recalled, both (channel, token), into the state.
+// Adds chunk n's input and what it recalled, both (channel, token), to the state.
 template <bool BACKWARD>
-DEVICE void write_to(State& state, const Prepared& s, int n, Documents documents, Operand input,
-                     Operand recalled) {
+DEVICE void update_state(State& state, const SpanShared& s, int n, Documents documents,
+                         Operand input, Operand recalled) {
   if (documents.starts) {
     auto kept = [&](int, int t) { return BACKWARD ? documents.first(t) : documents.last(t); };
     input = rounded(where(kept, widened(input)));
@@ -84,10 +85,10 @@ DEVICE void write_to(State& state, const Prepared& s, int n, Documents documents
   for (int c = 0; c < HEAD_TILES; ++c) mma(state[c], recalled, (BACKWARD ? s.A : s.B).right(n, c));
 }
 
-// One pass's sheets. `states` are those that the chunks multiply.
+// The shared tiles of one direction. `states` has the state that each chunk multiplies.
 struct Pass {
-  Sheet<SPAN> recalled, output;
-  Sheet<N> states[CHUNKS];
+  SharedTile<SPAN> recalled, output;
+  SharedTile<N> states[CHUNKS];
 };
 
 template <bool BACKWARD>
@@ -97,14 +98,14 @@ DEVICE Tile sees_state(Documents documents, Tile x) {
 
 // Carries this warp's rows of the state through chunk n.
 template <bool BACKWARD>
-DEVICE void advance(State& state, const Prepared& s, Pass& pass, int n, Documents documents,
+DEVICE void advance(State& state, const SpanShared& s, Pass& pass, int n, Documents documents,
                     Operand input) {
   Transposed probes[HEAD_TILES];
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) probes[c] = (BACKWARD ? s.B : s.A).right<FLIPPED>(n, c);
+  for (int c = 0; c < HEAD_TILES; ++c) probes[c] = (BACKWARD ? s.B : s.A).right<TRANS>(n, c);
   Transposed paired = s.pairs.right<!BACKWARD>(n, BACKWARD ? RB : AK);
   Transposed inverse = s.pairs.right<!BACKWARD>(n, AB);
-  if (BACKWARD) fade(state, s, n);
+  if (BACKWARD) apply_decay(state, s, n);
 
   Tile probed{}, solved{};
 #pragma unroll
@@ -115,26 +116,27 @@ DEVICE void advance(State& state, const Prepared& s, Pass& pass, int n, Document
   probed = sees_state<BACKWARD>(documents, probed);
   mma(probed, input, paired);
   mma(solved, rounded(probed), inverse);
-  write_to<BACKWARD>(state, s, n, documents, input, rounded(solved));
-  if (!BACKWARD) fade(state, s, n);
-  pass.recalled.set_tile<FLIPPED>(n, state_row(), rounded(solved));
+  update_state<BACKWARD>(state, s, n, documents, input, rounded(solved));
+  if (!BACKWARD) apply_decay(state, s, n);
+  pass.recalled.set_tile<TRANS>(n, state_row(), rounded(solved));
 }
 
-// Follows `absorb`.
+// Runs the recurrence over the span's chunks. Call it after `absorb_decay`.
 template <bool BACKWARD>
-DEVICE void scan(Prepared& s, Pass& pass, Span span, Relay relay, const Sheet<SPAN>& inputs) {
+DEVICE void scan(SpanShared& s, Pass& pass, Span span, Handoff handoff,
+                 const SharedTile<SPAN>& inputs) {
   State state;
   bool carries = warp_index() < HEAD_TILES;
-  pair_up(s);
-  if (carries) relay.take(span, state);
+  compute_pairs(s);
+  if (carries) handoff.receive(span, state);
   __syncthreads();  // the pairs are ready
   if (carries) {
     auto step = [&](int i, bool split) {
       int n = BACKWARD ? CHUNKS - 1 - i : i;
       Documents documents = split ? s.documents[n] : Documents{0};
-      advance<BACKWARD>(state, s, pass, n, documents, inputs.left<FLIPPED>(n, state_row()));
+      advance<BACKWARD>(state, s, pass, n, documents, inputs.left<TRANS>(n, state_row()));
     };
-    // The usual span, within one document, gets straight code without masks.
+    // The usual span lies within one document, and gets unrolled code without masks.
     if (__ballot_sync(ALL_LANES, s.documents[lane_index() % CHUNKS].starts)) {
 #pragma unroll 1
       for (int i = 0; i < CHUNKS; ++i) step(i, true);
@@ -142,65 +144,64 @@ DEVICE void scan(Prepared& s, Pass& pass, Span span, Relay relay, const Sheet<SP
 #pragma unroll(FAST ? CHUNKS : 1)
       for (int i = 0; i < CHUNKS; ++i) step(i, false);
     }
-    relay.put(span, state);
+    handoff.send(span, state);
   }
-  __syncthreads();  // all is kept, and the state has been put
-  relay.pass_on(span);
+  __syncthreads();  // all is stored, and the state has been sent
+  handoff.release(span);
 }
 
-// After the scan, each warp has one tile of a Sheet to itself.
+// After the scan, each warp has one 16x16 tile of the span to itself.
 static_assert(WARPS == CHUNKS * HEAD_TILES);
 DEVICE int own_tile() { return warp_index() % HEAD_TILES; }
 
 template <bool BACKWARD>
-DEVICE void read_out(const Prepared& s, Pass& pass, const Sheet<SPAN>& inputs) {
+DEVICE void read_out(const SpanShared& s, Pass& pass, const SharedTile<SPAN>& inputs) {
   int n = own_chunk(), i = own_tile();
   Tile output{};
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c)
-    mma(output, pass.states[n].left(i, c), (BACKWARD ? s.K : s.R).right<FLIPPED>(n, c));
+    mma(output, pass.states[n].left(i, c), (BACKWARD ? s.K : s.R).right<TRANS>(n, c));
   if (s.documents[n].starts) output = sees_state<BACKWARD>(s.documents[n], output);
-  mma(output, inputs.left<FLIPPED>(n, i), s.pairs.right<!BACKWARD>(n, RK));
-  mma(output, pass.recalled.left<FLIPPED>(n, i), s.pairs.right<!BACKWARD>(n, BACKWARD ? AK : RB));
-  pass.output.set_tile<FLIPPED>(n, i, rounded(output));
+  mma(output, inputs.left<TRANS>(n, i), s.pairs.right<!BACKWARD>(n, RK));
+  mma(output, pass.recalled.left<TRANS>(n, i), s.pairs.right<!BACKWARD>(n, BACKWARD ? AK : RB));
+  pass.output.set_tile<TRANS>(n, i, rounded(output));
 }
 
-// What the forward pass leaves of a span for the backward: S before it, and then U.
-constexpr int TRACE = (N + SPAN) * N;
+// The elements that the forward saves of a span for the backward: S before the span, and then U.
+constexpr int SAVED_SIZE = (N + SPAN) * N;
 
-DEVICE i64 trace_offset(Span span) {
-  return (i64(span.head) * span.steps + span.start / SPAN) * TRACE;
+DEVICE i64 saved_offset(Span span) {
+  return (i64(span.head) * span.steps + span.start / SPAN) * SAVED_SIZE;
 }
 
-// While this block waits for its inputs, it asks for those of the block `ahead` places later.
-// `traces` is optional.
+// Prefetches into L2 the inputs of the block `ahead` places later. `saved` may be null.
 template <typename... Pointers>
-DEVICE void prefetch_ahead(Order order, int ahead, const real* traces, Pointers... tensors) {
+DEVICE void prefetch_ahead(BlockOrder order, int ahead, const real* saved, Pointers... tensors) {
   if (blockIdx.x + ahead >= gridDim.x) return;
   Span next(order, blockIdx.x + ahead);
   next.prefetch_all(tensors...);
-  if (!traces) return;
+  if (!saved) return;
 #pragma unroll 1
-  for (int i = threadIdx.x * LINE; i < TRACE; i += THREADS * LINE)
-    prefetch(traces + trace_offset(next) + i);
+  for (int i = threadIdx.x * LINE; i < SAVED_SIZE; i += THREADS * LINE)
+    prefetch(saved + saved_offset(next) + i);
 }
 
 // The forward pass's shared memory.
-struct Wound : Prepared {
+struct ForwardShared : SpanShared {
   Pass forward;
 };
 
-// The whole forward pass of a span. `traces` is null if no backward follows.
-DEVICE const Wound& forward_pass(Span span, Inputs x, Documents documents, Relay relay,
-                                 real* traces) {
-  Wound& s = dynamic_shared<Wound>();
-  absorb(s, span, x, documents);
-  scan<false>(s, s.forward, span, relay, s.V);
+// The whole forward pass of a span. `all_saved` is null if no backward follows.
+DEVICE const ForwardShared& forward_pass(Span span, Inputs x, Documents documents, Handoff handoff,
+                                         real* all_saved) {
+  ForwardShared& s = dynamic_shared<ForwardShared>();
+  absorb_decay(s, span, x, documents);
+  scan<false>(s, s.forward, span, handoff, s.V);
   read_out<false>(s, s.forward, s.V);
-  if (traces) {
-    real* trace = traces + trace_offset(span);
-    s.forward.states[0].drain(trace), s.forward.recalled.drain(trace + N * N);
+  if (all_saved) {
+    real* saved = all_saved + saved_offset(span);
+    s.forward.states[0].copy_out(saved), s.forward.recalled.copy_out(saved + N * N);
   }
-  __syncthreads();  // the output is whole
+  __syncthreads();  // the output is complete
   return s;
 }

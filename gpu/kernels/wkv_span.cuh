@@ -1,31 +1,31 @@
-// How WKV divides its (B,T,H,N) tensors. A block takes a span: SPAN tokens of one head.
+// How WKV tiles its (B,T,H,N) tensors. A block takes a span: SPAN tokens of one head.
 //
-// Its threads see the span in two ways. For elementwise work each holds a Patch of it. For matrix
-// products it lies in shared memory as a Sheet, from which warps take tiles.
+// The span has two layouts. For elementwise work, each thread holds a Fragment of it in registers.
+// For matmuls it is a SharedTile, from which warps load 16x16 operands.
 #pragma once
 #include "tile.cuh"
 
 constexpr int CHUNK = TILE, CHUNKS = SPAN / CHUNK;
-constexpr int TOKENS = 2;  // of one thread
+constexpr int TOKENS = 2;  // per thread
 constexpr int THREADS = SPAN / TOKENS * 16, WARPS = THREADS / 32;
 
-// ---- TOKENS tokens by four channels. Half a warp holds those tokens whole.
+// ---- A fragment is TOKENS tokens by four channels. Half a warp holds all channels of its tokens.
 
-using Patch = Values<4 * TOKENS>;
+using Fragment = Values<4 * TOKENS>;
 using PerChannel = Values<4>;
 
 DEVICE int own_token() { return threadIdx.x / 16 * TOKENS; }
 DEVICE int own_chunk() { return own_token() / CHUNK; }
 DEVICE int own_channel() { return threadIdx.x % 16 * 4; }
 
-DEVICE PerChannel token_of(Patch x, int t) {
+DEVICE PerChannel token_of(Fragment x, int t) {
   return PerChannel::each([&](int c) { return x[4 * t + c]; });
 }
 
 // {f(0), f(1), ...}, a token at a time.
 template <typename F>
-DEVICE Patch each_token(F f) {
-  Patch x;
+DEVICE Fragment each_token(F f) {
+  Fragment x;
 #pragma unroll
   for (int t = 0; t < TOKENS; ++t) {
     PerChannel token = f(t);
@@ -36,25 +36,25 @@ DEVICE Patch each_token(F f) {
 }
 
 // Every channel gets its token's sum over the head.
-DEVICE Patch head_sum(Patch x) {
+DEVICE Fragment head_sum(Fragment x) {
   return each_token([&](int t) {
     float total = across_lanes<Sum, 16>(sum(token_of(x, t)));
     return PerChannel{total, total, total, total};
   });
 }
 
-DEVICE Patch head_mean(Patch x) { return head_sum(x) * (1.0f / N); }
+DEVICE Fragment head_mean(Fragment x) { return head_sum(x) * (1.0f / N); }
 
-// A Patch as it is stored, in half the registers.
+// A Fragment still packed as `real`: in bfloat16 it takes half the registers.
 struct Stored {
   Packed<real, 4> tokens[TOKENS];
 
-  DEVICE Patch get() const {
+  DEVICE Fragment get() const {
     return each_token([&](int t) { return unpack(tokens[t]); });
   }
 };
 
-DEVICE Stored stored(Patch x) {
+DEVICE Stored stored(Fragment x) {
   Stored result;
 #pragma unroll
   for (int t = 0; t < TOKENS; ++t) {
@@ -64,7 +64,7 @@ DEVICE Stored stored(Patch x) {
   return result;
 }
 
-// What the warp's other half holds.
+// Returns x of the same lane in the other half of the warp.
 template <int n>
 DEVICE Values<n> other_half(Values<n> x) {
   return map(x, [](float e) { return __shfl_xor_sync(ALL_LANES, e, 16); });
@@ -72,42 +72,42 @@ DEVICE Values<n> other_half(Values<n> x) {
 
 // ---- Shared memory
 
-constexpr bool FLIPPED = true;  // the tile's transpose is meant
+constexpr bool TRANS = true;  // as a template argument: transpose the 16x16 tile
 
 template <int ROWS>
-struct alignas(16) Sheet {
-  static constexpr int STRIDE = N + 8;  // the padding spreads a column over the banks
+struct alignas(16) SharedTile {
+  static constexpr int STRIDE = N + 8;  // padded against bank conflicts
   real data[ROWS * STRIDE];
 
-  // Rows 16r to 16r + 15 by columns 16c to 16c + 15, as a left or a right factor.
-  template <bool FLIP = false>
+  // The 16x16 tile at row 16r and column 16c, as mma's left or right operand.
+  template <bool TRANSPOSE = false>
   DEVICE Operand left(int r, int c) const {
-    return read_shared<FLIP>(data + TILE * (r * STRIDE + c), STRIDE);
+    return read_shared<TRANSPOSE>(data + TILE * (r * STRIDE + c), STRIDE);
   }
-  template <bool FLIP = false>
+  template <bool TRANSPOSE = false>
   DEVICE Transposed right(int r, int c) const {
-    return {read_shared<!FLIP, true>(data + TILE * (r * STRIDE + c), STRIDE)};
+    return {read_shared<!TRANSPOSE, true>(data + TILE * (r * STRIDE + c), STRIDE)};
   }
-  template <bool FLIP = false>
+  template <bool TRANSPOSE = false>
   DEVICE void set_tile(int r, int c, Operand x) {
-    write_shared<FLIP>(data + TILE * (r * STRIDE + c), STRIDE, x);
+    write_shared<TRANSPOSE>(data + TILE * (r * STRIDE + c), STRIDE, x);
   }
 
-  // The whole block copies all rows, which in global memory have no padding. `fill` only starts.
+  // The whole block copies all rows, which are unpadded in global memory. `fill` is asynchronous.
   DEVICE void fill(const real* from) {
     for_own_runs([&](int padded, int dense) { copy_async(data + padded, from + dense, true); });
   }
-  DEVICE void drain(real* to) const {
+  DEVICE void copy_out(real* to) const {
     for_own_runs([&](int padded, int dense) {
       *reinterpret_cast<Run*>(to + dense) = *reinterpret_cast<const Run*>(data + padded);
     });
   }
 
-  DEVICE Patch patch() const {
+  DEVICE Fragment fragment() const {
     const real* corner = data + own_token() * STRIDE + own_channel();
     return each_token([&](int t) { return load<4>(corner + t * STRIDE); });
   }
-  DEVICE void set_patch(Patch x) {
+  DEVICE void set_fragment(Fragment x) {
     real* corner = data + own_token() * STRIDE + own_channel();
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t) store(corner + t * STRIDE, token_of(x, t));
@@ -129,11 +129,11 @@ struct alignas(16) Sheet {
 
 // ---- Global memory
 
-constexpr int LINE = 128 / sizeof(real);  // of the cache
+constexpr int LINE = 128 / sizeof(real);  // elements per cache line
 
-// Blocks go through the B H `heads` a window at a time, and through a window step by step. So the
-// span before a block's own has started well ahead of it, and yet its state is still in the cache.
-struct Order {
+// The order of the blocks: the B H `heads` a `window` at a time, and within a window span by span.
+// So a block's predecessor starts well ahead of it, and yet its state is still in the L2 cache.
+struct BlockOrder {
   u32 T, H, heads, window;
   bool backward;
 
@@ -146,7 +146,7 @@ struct Span {
   i64 number, token;  // of this span and of its first token, counted over all rows
   i64 own[TOKENS];    // where this thread's tokens lie
 
-  DEVICE Span(Order order, u32 block) : steps(order.steps()), C(order.H * N) {
+  DEVICE Span(BlockOrder order, u32 block) : steps(order.steps()), C(order.H * N) {
     u32 first = block / (order.window * steps) * order.window, place = block - first * steps;
     u32 width = min(order.window, order.heads - first);
     step = place / width, head = first + place % width;
@@ -169,19 +169,19 @@ struct Span {
     return x;
   }
 
-  DEVICE void write(real* tensor, Patch x) const {
+  DEVICE void write(real* tensor, Fragment x) const {
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t)
       if (has(t)) store(tensor + own[t], token_of(x, t));
   }
 
   // Row i of per-channel parameters (vectors, C).
-  DEVICE Patch vector(const float* vectors, int i) const {
+  DEVICE Fragment vector(const float* vectors, int i) const {
     PerChannel x = load<4>(vectors + u32(i * C + channel + own_channel()));
     return each_token([&](int) { return x; });
   }
 
-  // Asks for this span of each tensor that is not null. Each of a token's lanes takes one.
+  // Prefetches this span of each tensor that is not null. Each of a token's lanes takes one tensor.
   template <typename... Pointers>
   DEVICE void prefetch_all(Pointers... tensors) const {
     static_assert(sizeof...(tensors) <= 16);

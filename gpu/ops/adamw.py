@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_aligned
-from gradgate.gpu.ops.reduce_partials import add_up
+from gradgate.gpu.ops.reduce_partials import sum_partials
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.optimizers import AdamW
 
 SEGMENT = 64
 THREADS = 256
 MEASURING_BLOCKS = 1024
 
 
-class Optimised(NamedTuple):
-    """What an update changes. `rounded`, the bfloat16 copy, is None in `strict`."""
+class AdamWState(NamedTuple):
+    """The buffers that an update writes. `rounded`, the bfloat16 weights, is None in `strict`."""
 
     weight: Tensor
     m: Tensor
@@ -23,7 +23,7 @@ class Optimised(NamedTuple):
 
 
 def settings_of(adamw: AdamW, trained: int) -> list[float]:
-    """The float64 `settings`, in adamw.cu's order."""
+    """Lists the values of the float64 tensor `settings`, in adamw.cu's order."""
     return [
         adamw.lr,
         adamw.beta1,
@@ -37,14 +37,14 @@ def settings_of(adamw: AdamW, trained: int) -> list[float]:
 
 @op
 def adamw_measure(p: Program, grad: Tensor, out: Tensor | None = None) -> Tensor:
-    """-> (1,), the sum of the squares. Those of several ranks' shards add up."""
+    """Returns the gradient's sum of squares (1,). The sums of several ranks' shards add up."""
     expect_shape((grad.shape[0], SEGMENT), grad)
     expect_aligned(grad)
     blocks = min(MEASURING_BLOCKS, ceil_div(grad.size, 16 * THREADS))
     squares, out = p.empty(blocks, 1, dtype=FLOAT32), out or p.empty(1, dtype=FLOAT32)
     kernels = p.variant("adamw")
     p.launch(kernels, "adamw_measure", blocks, THREADS, grad=grad, squares=squares, count=grad.size)
-    add_up(p, squares, out, accumulate=False)
+    sum_partials(p, squares, out, accumulate=False)
     return out
 
 
@@ -52,7 +52,7 @@ def adamw_measure(p: Program, grad: Tensor, out: Tensor | None = None) -> Tensor
 def adamw_decide(
     p: Program, squares: Tensor, loss: Tensor, settings: Tensor, updates: Tensor, verdict: Tensor
 ) -> Tensor:
-    """Writes `verdict` (the norm, and 1 to go ahead) and counts the update.
+    """Writes `verdict` (the gradient's norm, and 1 unless the step is skipped) and counts it.
 
     Returns the factors for clipping and for the two bias corrections.
     """
@@ -77,7 +77,7 @@ def adamw_decide(
 @op
 def adamw_update(
     p: Program,
-    state: Optimised,
+    state: AdamWState,
     grad: Tensor,
     groups: Tensor,
     settings: Tensor,
@@ -85,7 +85,7 @@ def adamw_update(
     verdict: Tensor,
     factors: Tensor,
 ) -> None:
-    """groups (segments,2): the rate's multiplier, and 1 for decay. `factors` fit `updates`."""
+    """Updates `state`. groups (segments,2) has the rate's multiplier, and 1 for weight decay."""
     expect_shape((groups.shape[0], SEGMENT), grad, *state)
     expect_shape((grad.shape[0], 2), groups)
     expect_aligned(grad, groups, *state)

@@ -8,9 +8,9 @@ from gradgate.gpu.ops import hopper_attention
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 
-PANEL = 64
+STAGE_TOKENS = 64  # as in attention_tiles.cuh
 THREADS = 128
 BAND_BLOCKS = 512  # enough to fill a GPU twice, so that short blocks make up for long ones
 HEAD_SIZES = (16, 32, 64, 128)
@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     group: int = 1
 
     def counts(self, qkv: Tensor) -> tuple[int, int]:
-        """How many query heads there are, and how many key/value heads."""
+        """Returns the numbers of query heads and of key/value heads."""
         if self.N not in HEAD_SIZES:
             raise ValueError(f"Expected a head size among {HEAD_SIZES}, not {self.N}.")
         (_, width), per_group = qkv.shape, (self.group + 2) * self.N
@@ -39,18 +39,18 @@ RWKV_HEADS = Heads()
 
 
 class Pattern(NamedTuple):
-    """Who sees whom. Without `selected` (B,T,H,top_k), attention is dense."""
+    """The attention mask. Without MoBA's `selected` blocks (B,T,H,top_k), it is dense."""
 
     positions: Tensor
     selected: Tensor | None = None
     chunk: int = 0
 
 
-class Attended(NamedTuple):
-    """The last four are the `Lists` of a selection, which the backward uses again."""
+class AttentionResult(NamedTuple):
+    """The output and its log-sum-exp. With MoBA also the `Lists`, which the backward reuses."""
 
     y: Tensor
-    log_total: Tensor
+    lse: Tensor
     queries: Tensor | None = None
     firsts: Tensor | None = None
     starts: Tensor | None = None
@@ -60,27 +60,27 @@ class Attended(NamedTuple):
 @op
 def attention_forward(
     p: Program, qkv: Tensor, pattern: Pattern, heads: Heads = RWKV_HEADS
-) -> Attended:
+) -> AttentionResult:
     """qkv (rows,(H + 2G) N) -> y (rows,HN)."""
     kernels = _Kernels(p, qkv, pattern, heads)
 
     def attend(rows: int, lists: Lists | None) -> tuple[Tensor, Tensor]:
-        y, log_total = p.empty(rows, kernels.H * heads.N), p.empty(rows, kernels.H, dtype=FLOAT32)
+        y, lse = p.empty(rows, kernels.H * heads.N), p.empty(rows, kernels.H, dtype=FLOAT32)
         if kernels.hopper:
-            kernels.hopper.forward(y, log_total)
+            kernels.hopper.forward(y, lse)
         else:
-            kernels.over_queries("attention_forward", lists, y=y, log_total=log_total)
-        return y, log_total
+            kernels.over_queries("attention_forward", lists, y=y, lse=lse)
+        return y, lse
 
     if pattern.selected is None:
-        return Attended(*attend(qkv.shape[0], None))
+        return AttentionResult(*attend(qkv.shape[0], None))
     lists = make_lists(p, pattern.selected, pattern.positions, pattern.chunk)
-    y, own_log_total = attend(qkv.shape[0], None)
-    parts, part_log_totals = attend(lists.queries.size // kernels.H, lists)
-    log_total = p.empty(*own_log_total.shape, dtype=FLOAT32)
-    logs = {"part_log_totals": part_log_totals, "own_log_total": own_log_total}
-    merge(p, "moba_merge_outputs", lists, parts, y=y, log_total=log_total, **logs)
-    return Attended(y, log_total, *lists)
+    y, own_lse = attend(qkv.shape[0], None)
+    parts, part_lses = attend(lists.queries.size // kernels.H, lists)
+    lse = p.empty(*own_lse.shape, dtype=FLOAT32)
+    logs = {"part_lses": part_lses, "own_lse": own_lse}
+    merge(p, "moba_merge_outputs", lists, parts, y=y, lse=lse, **logs)
+    return AttentionResult(y, lse, *lists)
 
 
 @op
@@ -89,36 +89,36 @@ def attention_backward(
     dy: Tensor,
     qkv: Tensor,
     pattern: Pattern,
-    forward: Attended,
+    forward: AttentionResult,
     heads: Heads = RWKV_HEADS,
 ) -> Tensor:
-    """-> dqkv."""
+    """Returns dqkv."""
     kernels, lists = _Kernels(p, qkv, pattern, heads), _saved_lists(pattern, forward)
     rows, H = qkv.shape[0], kernels.H
     expect_shape((rows, H * heads.N), dy, forward.y)
-    expect_shape((rows, H), forward.log_total)
-    expect_aligned(dy, forward.y, forward.log_total)
+    expect_shape((rows, H), forward.lse)
+    expect_aligned(dy, forward.y, forward.lse)
     dqkv = p.empty(*qkv.shape)
     if kernels.hopper:
-        kernels.hopper.backward(dy, forward.y, forward.log_total, dqkv)
+        kernels.hopper.backward(dy, forward.y, forward.lse, dqkv)
         return dqkv
-    agreement = p.empty(rows, H, dtype=FLOAT32)
-    common = {"dy": dy, "log_total": forward.log_total}
+    delta = p.empty(rows, H, dtype=FLOAT32)
+    common = {"dy": dy, "lse": forward.lse}
 
     def query_gradients(dq: Tensor, lists: Lists | None) -> None:
         kernels.over_queries(
             "attention_query_gradients",
             lists,
             y=forward.y,
-            agreement=agreement if lists else None,
-            new_agreement=None if lists else agreement,
+            delta=delta if lists else None,
+            new_delta=None if lists else delta,
             dq=dq,
             dq_heads=dq.shape[1] // heads.N,
             **common,
         )
 
     query_gradients(dqkv, None)
-    kernels.over_keys("attention_key_gradients", lists, agreement=agreement, dqkv=dqkv, **common)
+    kernels.over_keys("attention_key_gradients", lists, delta=delta, dqkv=dqkv, **common)
     if lists:
         parts = p.empty(lists.queries.size // H, H * heads.N)
         query_gradients(parts, lists)
@@ -126,7 +126,7 @@ def attention_backward(
     return dqkv
 
 
-def _saved_lists(pattern: Pattern, forward: Attended) -> Lists | None:
+def _saved_lists(pattern: Pattern, forward: AttentionResult) -> Lists | None:
     if pattern.selected is None:
         return None
     saved = [tensor for tensor in forward[2:] if tensor is not None]
@@ -136,7 +136,7 @@ def _saved_lists(pattern: Pattern, forward: Attended) -> Lists | None:
 
 
 class _Kernels:
-    """Launches those of `attention.cu`, on arguments that it has held to their contract."""
+    """Checks attention's arguments against the contract, and launches `attention.cu`'s kernels."""
 
     def __init__(self, p: Program, qkv: Tensor, pattern: Pattern, heads: Heads) -> None:
         self._p, self._qkv, self._pattern, self._heads = p, qkv, pattern, heads
@@ -156,7 +156,7 @@ class _Kernels:
             )
 
     def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
-        """Its rows are the lists' entries, if there are any."""
+        """Launches a kernel whose rows are queries, or the lists' entries if there are lists."""
         self._launch(kernel, self.H, self._length(lists), lists, arguments)
 
     def over_keys(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
@@ -169,21 +169,21 @@ class _Kernels:
         self, kernel: str, heads: int, rows: int, lists: Lists | None, own: dict[str, Argument]
     ) -> None:
         p, (N, group), pattern = self._p, self._heads, self._pattern
-        # As in panel.cuh and sweep.cuh.
-        panel = PANEL // 2 if N * p.real.itemsize > 256 else PANEL
+        # As in attention_tiles.cuh and attention_mainloop.cuh.
+        tokens = STAGE_TOKENS // 2 if N * p.real.itemsize > 256 else STAGE_TOKENS
         block_rows = 128 if p.precision == "fast" and N <= 64 else 64
-        stage_bytes = 2 * panel * ((N + 8) * p.real.itemsize + 4)
-        turns = ceil_div(rows, block_rows)
+        stage_bytes = 2 * tokens * ((N + 8) * p.real.itemsize + 4)
+        tiles = ceil_div(rows, block_rows)
         p.launch(
             p.variant("attention", HEAD_SIZE=N),
             kernel,
-            self.B * heads * turns,
+            self.B * heads * tiles,
             THREADS,
             2 * stage_bytes + 8 * block_rows + 4 * THREADS,
             qkv=self._qkv,
             positions=pattern.positions,
             length=self._length(lists),
-            band=ceil_div(BAND_BLOCKS, turns),
+            band=ceil_div(BAND_BLOCKS, tiles),
             T=self.T,
             H=self.H,
             group=group,

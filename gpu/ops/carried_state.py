@@ -1,4 +1,4 @@
-"""What a sequence op takes over from before its rows, and hands on."""
+"""The state that a sequence op carries from one segment of a row to the next."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ from gradgate.gpu.tensor import Tensor, expect_shape
 
 
 class CarriedState(NamedTuple):
-    """In float32, with an entry for each row. The op reads `before` and `dafter`.
+    """The states around each row and their gradients, in float32. `before` and `dafter` are inputs.
 
-    A row that starts a document ignores `before`, unless that is `learnt`: then it has one entry,
-    with which every row starts.
+    A row that starts a document ignores `before`, unless that is `learnt`: a trained initial state,
+    with one entry that all rows share.
     """
 
     before: Tensor | None = None
@@ -20,7 +20,7 @@ class CarriedState(NamedTuple):
     learnt: bool = False
 
     @property
-    def is_open(self) -> bool:
+    def in_use(self) -> bool:
         return bool(self.before or self.after)
 
     def expect_shape(self, B: int, *entry: int) -> None:

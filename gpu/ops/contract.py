@@ -1,4 +1,4 @@
-"""What the kernels that move several elements at once ask of their tensors."""
+"""Checks for what vectorised loads and stores need of a tensor."""
 
 from gradgate.gpu.tensor import Tensor
 
@@ -6,7 +6,7 @@ WIDEST_ACCESS = 16  # bytes
 
 
 def expect_aligned(*tensors: Tensor | None) -> None:
-    """Every buffer is aligned, but a view need not be. Optional tensors may be None."""
+    """Checks the alignment, which every buffer has but a view may lack. None is skipped."""
     for tensor in tensors:
         if tensor is not None and tensor.offset % WIDEST_ACCESS:
             raise ValueError(

@@ -6,15 +6,22 @@ from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
 from gradgate.oracle.spec.errors import GradgateError
 
 MAX_VOCABULARY = 2**24  # a token's number is compared as a float
-KEPT_BYTES = 96 << 10  # of a row, in shared memory; every card has room for that
+KEPT_BYTES = 96 << 10  # of a row, in shared memory; every GPU has room for that
 
 
 @op
-def cross_entropy(p: Program, logits: Tensor, targets: Tensor, weights: Tensor, V: int) -> Tensor:
-    """logits (rows, V padded to a multiple of 8), weights (2) -> weighted losses (rows,1)."""
+def cross_entropy(
+    p: Program,
+    logits: Tensor,
+    targets: Tensor,
+    loss_scales: Tensor,
+    V: int,
+    token_weights: Tensor | None = None,
+) -> Tensor:
+    """logits (rows, V padded to a multiple of 8) -> each row's weighted loss (rows,1)."""
     rows, stride = logits.shape
-    expect_shape((rows,), targets)
-    expect_shape((2,), weights)
+    expect_shape((rows,), targets, token_weights)
+    expect_shape((2,), loss_scales)
     expect_aligned(logits)
     if V > MAX_VOCABULARY:
         raise GradgateError(f"The kernels take vocabularies up to {MAX_VOCABULARY}, not {V}.")
@@ -31,7 +38,8 @@ def cross_entropy(p: Program, logits: Tensor, targets: Tensor, weights: Tensor, 
         kept * p.real.itemsize,
         logits=logits,
         targets=targets,
-        weights=weights,
+        loss_scales=loss_scales,
+        token_weights=token_weights,
         losses=losses,
         V=V,
         stride=stride,

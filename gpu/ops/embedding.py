@@ -6,8 +6,8 @@ from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
 
 THREADS = 128
-RUN = 4  # channels to a thread
-SUMMERS = 64  # few, so that many tokens' blocks wait for memory at once
+RUN = 4  # channels per thread
+SUMMERS = 64  # threads per block of the backward: few, so that many tokens' loads overlap
 SORTERS, PIECE = 512, 32  # as in embedding.cu
 
 
@@ -27,7 +27,7 @@ def embedding_forward(p: Program, ids: Tensor, table: Tensor) -> Tensor:
 def embedding_backward(
     p: Program, dy: Tensor, ids: Tensor, dtable: Tensor, accumulate: bool
 ) -> None:
-    """Each token's rows are summed in an order that depends only on `ids`."""
+    """Sums each token's rows of dy into `dtable`, in an order that depends only on `ids`."""
     rows, (V, C) = ids.size, dtable.shape
     expect_shape((rows, C), dy)
     expect_multiple(RUN, C)
@@ -35,7 +35,7 @@ def embedding_backward(
     kernels, threads = p.variant("embedding"), min(32 * ceil_div(C, 32 * RUN), SUMMERS)
 
     order, spans = p.empty(rows, dtype=INT32), p.empty(V, 2, dtype=INT32)
-    # Enough blocks for the vocabulary, and for many rows enough to fill the card.
+    # Enough blocks for the vocabulary, and for many rows enough to fill the GPU.
     bits = (max(ceil_div(V, SORTERS), min(ceil_div(rows, 256), 128)) - 1).bit_length()
     sizes = {"rows": rows, "V": V, "bits": bits}
     p.launch(

@@ -1,4 +1,4 @@
-"""The launches of dense attention's Hopper variant."""
+"""Launches the Hopper variant of dense attention."""
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.launches import Argument
@@ -13,21 +13,21 @@ def suits(p: Program, N: int) -> bool:
 
 
 class HopperKernels:
-    """On arguments that have been held to attention's contract."""
+    """Launches `hopper_attention.cu`'s kernels. The caller has checked the arguments."""
 
     def __init__(self, p: Program, qkv: Tensor, positions: Tensor, N: int, H: int, G: int) -> None:
         self._p, self._qkv, self._positions = p, qkv, positions
         self._N, self._H, self._G = N, H, G
 
-    def forward(self, y: Tensor, log_total: Tensor) -> None:
-        self._launch("hopper_attention_forward", self._H, y=y, log_total=log_total)
+    def forward(self, y: Tensor, lse: Tensor) -> None:
+        self._launch("hopper_attention_forward", self._H, y=y, lse=lse)
 
-    def backward(self, dy: Tensor, y: Tensor, log_total: Tensor, dqkv: Tensor) -> None:
+    def backward(self, dy: Tensor, y: Tensor, lse: Tensor, dqkv: Tensor) -> None:
         (B, T), H = self._positions.shape, self._H
-        notes = self._p.empty(B, H, ROWS * ceil_div(T, ROWS), 2, dtype=FLOAT32)
-        common = {"dy": dy.reshape(B, T, -1), "notes": notes, "dqkv": dqkv}
+        stats = self._p.empty(B, H, ROWS * ceil_div(T, ROWS), 2, dtype=FLOAT32)
+        common = {"dy": dy.reshape(B, T, -1), "stats": stats, "dqkv": dqkv}
         y = y.reshape(B, T, -1)
-        self._launch("hopper_attention_query_gradients", H, y=y, log_total=log_total, **common)
+        self._launch("hopper_attention_query_gradients", H, y=y, lse=lse, **common)
         self._launch("hopper_attention_key_gradients", self._G, **common)
 
     def _launch(self, kernel: str, heads: int, **own: Argument) -> None:
@@ -37,7 +37,7 @@ class HopperKernels:
             kernel,
             min(B * heads * ceil_div(T, 2 * ROWS), p.runtime.processors),
             THREADS,
-            7 * ROWS * self._N * p.real.itemsize + (3 << 10),  # hopper_sweep.cuh's `Shared`
+            7 * ROWS * self._N * p.real.itemsize + (3 << 10),  # hopper_attention.cuh's `Shared`
             qkv=self._qkv.reshape(B, T, -1),
             positions=self._positions,
             B=B,

@@ -1,19 +1,19 @@
-"""Plain matrix products, which the runtime hands to cuBLASLt. Only split.cu is ours."""
+"""Plain matmuls, which the runtime hands to cuBLASLt. The only kernel here is split.cu."""
 
 import math
 
 from gradgate.gpu.graph.program import Program, op
-from gradgate.gpu.launches import MatmulLaunch, Product
+from gradgate.gpu.launches import MatmulLaunch, MatmulProblem
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
 SIDE, THREADS = 32, 256  # split.cu's
-# A float32 product is split for the tensor cores if that repays the copies. Their sums round
-# towards zero, so a long one stays whole, and so does a factor whose parts would take much memory.
+# A float32 matmul runs as 3xTF32 on tensor cores if that repays splitting its operands. Tensor
+# cores round sums towards zero, so a long sum is not split, and nor is a very large operand.
 STRONG_TF32 = (80, 90, 100)  # elsewhere tf32 has at most twice the rate of float32
 SHORTEST_SPLIT_SIDE = 256
 LONGEST_SPLIT_SUM = 8192
 LARGEST_SPLIT_FACTOR = 1 << 26
-# No more is claimed than every parameter's first byte has, so that all layers' products are alike.
+# The most that cuBLASLt is told of. Every parameter has it, so all layers get the same algorithm.
 ALIGNMENT = 128
 
 
@@ -27,10 +27,10 @@ def matmul(
     add: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """out = a b + add, on matrices or on equally long stacks of them.
+    """out = a b + add, on matrices or on equally long batches of them.
 
-    `add` may be `out` only in float32. In place, some of cuBLASLt's kernels round the product to
-    bfloat16 before they add, and that second rounding fails the gate.
+    `add` may be `out` only in float32. In place, some of cuBLASLt's kernels round a b to bfloat16
+    before they add, and that second rounding fails the gate.
     """
     *stack, rows, columns = a.shape
     m, k = (columns, rows) if transpose_a else (rows, columns)
@@ -39,7 +39,7 @@ def matmul(
     expect_shape((*stack, n, k) if transpose_b else (*stack, k, n), b)
     expect_shape((*stack, m, n), out, add)
     if a.dtype != b.dtype or (add is not None and add.dtype != out.dtype):
-        raise TypeError("The factors must share a type, and so must `add` and `out`.")
+        raise TypeError("The operands must share a type, and so must `add` and `out`.")
     if add == out and out.dtype != FLOAT32:
         raise TypeError("Only float32 can be added to in place.")
 
@@ -55,7 +55,7 @@ def matmul(
         k, transpose_a, transpose_b = a.shape[-1], False, True
 
     offsets = (tensor.offset for tensor in (a, b, add, out) if tensor is not None)
-    product = Product(
+    problem = MatmulProblem(
         math.prod(stack),
         m,
         n,
@@ -69,14 +69,14 @@ def matmul(
         alignment=math.gcd(ALIGNMENT, *offsets),
         split=split,
     )
-    words = ceil_div(p.runtime.workspace_bytes(product), FLOAT32.itemsize)
+    words = ceil_div(p.runtime.workspace_bytes(problem), FLOAT32.itemsize)
     workspace = p.empty(words, dtype=FLOAT32) if words else None
-    p.add(MatmulLaunch(product, a, b, add, out, workspace))
+    p.add(MatmulLaunch(problem, a, b, add, out, workspace))
     return out
 
 
 def _split(p: Program, x: Tensor, rows: int, k: int, transposed: bool, low_place: int) -> Tensor:
-    """-> (..., rows, 3 k padded). Tensor cores take tf32 fastest with the sum's axis last."""
+    """Returns x's tf32 parts (..., rows, 3 k padded). Tensor cores are fastest with k last."""
     stack, across = x.shape[:-2], ceil_div(k, SIDE)
     parts = p.empty(*stack, rows, 3 * SIDE * across, dtype=FLOAT32)
     blocks = math.prod(stack) * ceil_div(rows, SIDE) * across

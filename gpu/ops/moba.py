@@ -5,16 +5,16 @@ from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.attention import Pattern
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.tensor import INT32, Tensor, ceil_div, expect_shape
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 
 THREADS = 128
-QUERIES = 64  # of one block of threads
+QUERIES = 64  # per thread block
 
 
 def attention_pattern(
     p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: int
 ) -> Pattern:
-    """Dense if `top_k` is 0, or if the rows are so short that every block would be selected."""
+    """Returns the mask: dense if `top_k` is 0, or if the rows are too short to skip a block."""
     if 0 < top_k < ceil_div(positions.shape[1], chunk) - 1:
         return Pattern(positions, moba_select(p, qkv, positions, chunk, top_k), chunk)
     return Pattern(positions)

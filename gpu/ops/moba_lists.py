@@ -1,6 +1,6 @@
-"""The launches that turn MoBA's selection into lists of queries, and merge the lists' results.
+"""Sorts MoBA's selection into a list of queries for each block, and merges the lists' results.
 
-They are parts of attention's ops, not ops of their own.
+These launches are parts of attention's ops, not ops of their own.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ MOST_CHOICES = 2**30  # of one row and head, which the kernels count in 32 bits
 
 
 class Lists(NamedTuple):
-    """Who selected each block of keys. `kernels/moba_lists.cu` has the layout."""
+    """The queries that selected each block of keys. `kernels/moba_lists.cu` has the layout."""
 
     queries: Tensor
     firsts: Tensor
@@ -52,7 +52,7 @@ def make_lists(p: Program, selected: Tensor, positions: Tensor, chunk: int) -> L
 
 
 def merge(p: Program, kernel: str, lists: Lists, parts: Tensor, **tensors: Tensor) -> None:
-    """`parts` (B T top_k,HN) has a row for each entry of the lists."""
+    """Launches a kernel of moba_merge.cu. `parts` (B T top_k,HN) has a row for each list entry."""
     B, T, H, top_k = lists.places.shape
     N = parts.shape[1] // H
     p.launch(

@@ -1,4 +1,4 @@
-"""NF4: encoding a matrix once, when it is loaded, and decoding it for each use."""
+"""NF4: quantising a matrix once, when it is loaded, and dequantising it for each use."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Nested(NamedTuple):
 
 @op
 def nf4_encode(p: Program, weight: Tensor, values: Tensor, packed: Tensor, scales: Tensor) -> None:
-    """weight (blocks,BLOCK) -> `packed` and `scales`. Zeros that fill a block up change nothing."""
+    """weight (blocks,BLOCK) -> `packed` and `scales`. Padding a block with zeros is harmless."""
     expect_shape((scales.size, BLOCK), weight)
     expect_shape((scales.size, BLOCK // 2), packed)
     expect_shape((16,), values)
@@ -47,7 +47,7 @@ def nf4_decode(p: Program, packed: Tensor, scales: Tensor, values: Tensor, out: 
 
 @op
 def nf4_nest(p: Program, scales: Tensor, nested: Nested) -> None:
-    """Fills `nested`, whose `values` are given."""
+    """Quantises the scales into `nested`, whose `values` are given (double quantisation)."""
     kernels, blocks = p.variant("nf4"), scales.size
     p.launch(kernels, "nf4_offset", 1, THREADS, scales=scales, offset=nested.offset, blocks=blocks)
     _launch(p, "nf4_nest", scales, nested)
@@ -55,7 +55,7 @@ def nf4_nest(p: Program, scales: Tensor, nested: Nested) -> None:
 
 @op
 def nf4_unnest(p: Program, nested: Nested, out: Tensor | None = None) -> Tensor:
-    """-> scales."""
+    """Returns the scales that `nested` encodes."""
     scales = out or p.empty(nested.codes.size, dtype=nested.absmax.dtype)
     _launch(p, "nf4_unnest", scales, nested)
     return scales

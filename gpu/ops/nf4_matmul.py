@@ -1,4 +1,4 @@
-"""A product that reads its matrix as 4 bits."""
+"""A matmul with an NF4 matrix, which is dequantised in registers."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,12 @@ from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.nf4 import BLOCK
 
 SUMMING_THREADS = 128
-FEWEST_STEPS = 4  # of a block, since each leaves a tile of partial sums
+FEWEST_STEPS = 4  # per block, since each writes a tile of partial sums
 MOST_ROWS = 256  # an estimate of where decoding once for all rows becomes quicker
 
 
 class Kernel(NamedTuple):
-    """A tile's sizes and a block's needs, as in the file of that name."""
+    """A kernel's tile sizes and resources, as in the `.cu` file of its name."""
 
     name: str
     rows: int
@@ -33,7 +33,7 @@ HOPPER = Kernel("hopper_nf4_matmul", 128, 256, 384, 101 << 10, per_processor=1)
 
 
 class Nf4Matrix(NamedTuple):
-    """packed (rows,columns/2), scales (rows,columns/BLOCK), and the 16 values."""
+    """An NF4 matrix: packed (rows,columns/2), scales (rows,columns/BLOCK), and the 16 values."""
 
     packed: Tensor
     scales: Tensor
@@ -41,7 +41,7 @@ class Nf4Matrix(NamedTuple):
 
 
 def suits(rows: int, height: int, width: int) -> bool:
-    """For a matrix (height, width)."""
+    """Says whether to use this kernel for `rows` tokens and a matrix (height, width)."""
     return rows <= MOST_ROWS and height % RUN == 0 and width % BLOCK == 0
 
 
@@ -49,7 +49,7 @@ def suits(rows: int, height: int, width: int) -> bool:
 def nf4_matmul(
     p: Program, a: Tensor, b: Nf4Matrix, transpose_b: bool, add: Tensor | None = None
 ) -> Tensor:
-    """-> a b + add."""
+    """Returns a b + add."""
     (m, k), (height, row_scales) = a.shape, b.scales.shape
     n = height if transpose_b else row_scales * BLOCK
     expect_shape((n, k // 2) if transpose_b else (k, n // 2), b.packed)
@@ -67,8 +67,8 @@ def nf4_matmul(
     partial = p.empty(blocks + tiles - 1, kernel.rows, kernel.columns, dtype=FLOAT32)
     common: dict[str, Argument] = {"partial": partial, "n": n, "k": k, "share": share}
     own = p.variant(kernel.name, TRANSPOSED=int(transpose_b))
-    factors = {"a": a, "m": m, **b._asdict()}
-    p.launch(own, kernel.name, blocks, kernel.threads, kernel.shared_bytes, **factors, **common)
+    operands = {"a": a, "m": m, **b._asdict()}
+    p.launch(own, kernel.name, blocks, kernel.threads, kernel.shared_bytes, **operands, **common)
 
     out, grid = p.empty(m, n), (m, ceil_div(n, 4 * SUMMING_THREADS))
     common |= {"add": add, "out": out, "columns": kernel.columns}

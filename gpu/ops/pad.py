@@ -1,4 +1,4 @@
-"""Putting a matrix into a window of a larger one, and taking a gradient back out."""
+"""Zero-padding a matrix into a larger one, and cropping its gradient back out."""
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.tensor import Tensor, ceil_div

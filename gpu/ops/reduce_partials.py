@@ -1,4 +1,4 @@
-"""Sums over rows."""
+"""Reduces the partial sums that other kernels' blocks write."""
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
@@ -6,8 +6,8 @@ from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 BATCH, MAX_WARPS = 16, 32  # as in reduce_partials.cu
 
 
-def add_up(p: Program, partial: Tensor, total: Tensor, accumulate: bool) -> None:
-    """The launch by itself, with which other ops finish their per-channel gradients."""
+def sum_partials(p: Program, partial: Tensor, total: Tensor, accumulate: bool) -> None:
+    """Launches the kernel within another op, to finish that op's per-channel gradients."""
     expect_shape(partial.shape[1:], total)
     p.launch(
         p.variant("reduce_partials"),
@@ -16,7 +16,7 @@ def add_up(p: Program, partial: Tensor, total: Tensor, accumulate: bool) -> None
         32 * min(ceil_div(partial.shape[0], BATCH), MAX_WARPS),
         partial=partial,
         total=total,
-        strips=partial.shape[0],
+        rows=partial.shape[0],
         count=total.size,
         accumulate=accumulate,
     )
@@ -25,4 +25,4 @@ def add_up(p: Program, partial: Tensor, total: Tensor, accumulate: bool) -> None
 @op
 def reduce_partials(p: Program, partial: Tensor, total: Tensor, accumulate: bool) -> None:
     """total (+)= the sum of `partial` over its first axis."""
-    add_up(p, partial, total, accumulate)
+    sum_partials(p, partial, total, accumulate)

@@ -2,8 +2,8 @@
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
-from gradgate.gpu.ops.reduce_partials import add_up
-from gradgate.gpu.ops.strips import Strips
+from gradgate.gpu.ops.reduce_partials import sum_partials
+from gradgate.gpu.ops.row_blocks import RowBlocks
 from gradgate.gpu.tensor import Tensor, expect_shape
 
 CHANNELS = 8
@@ -14,7 +14,7 @@ MAX_WIDTH = 1024 * CHANNELS  # one block holds a row
 def rms_norm_forward(p: Program, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x (rows,C), weight (C) -> (rows,C)."""
     y = p.empty(*x.shape)
-    _launch(p, "rms_norm_forward", _strips(x, weight), eps, x=x, weight=weight, y=y)
+    _launch(p, "rms_norm_forward", _row_blocks(x, weight), eps, x=x, weight=weight, y=y)
     return y
 
 
@@ -30,28 +30,28 @@ def rms_norm_backward(
     accumulate: bool,
     y: Tensor | None = None,
 ) -> Tensor:
-    """-> dx + dresidual. A frozen weight has no `dweight`. `y` gets the forward's result again."""
+    """Returns dx + dresidual. A frozen weight has no `dweight`. `y` gets the output, recomputed."""
     expect_shape(x.shape, dy, dresidual, y)
     expect_shape(weight.shape, dweight)
-    strips, dx = _strips(x, weight), p.empty(*x.shape)
-    partial = strips.partial_sums(p, dweight) if dweight else None
+    blocks, dx = _row_blocks(x, weight), p.empty(*x.shape)
+    partial = blocks.partial_sums(p, dweight) if dweight else None
     inputs = {"dy": dy, "dresidual": dresidual, "x": x, "weight": weight}
-    _launch(p, "rms_norm_backward", strips, eps, dx=dx, y=y, partial=partial, **inputs)
+    _launch(p, "rms_norm_backward", blocks, eps, dx=dx, y=y, partial=partial, **inputs)
     if partial and dweight:
-        add_up(p, partial, dweight, accumulate)
+        sum_partials(p, partial, dweight, accumulate)
     return dx
 
 
-def _strips(x: Tensor, weight: Tensor) -> Strips:
+def _row_blocks(x: Tensor, weight: Tensor) -> RowBlocks:
     rows, C = x.shape
     if C > MAX_WIDTH:
         raise ValueError(f"A block cannot hold a row of {C}.")
     expect_multiple(CHANNELS, C)
     expect_shape((C,), weight)
-    return Strips(rows, C, CHANNELS)
+    return RowBlocks(rows, C, CHANNELS)
 
 
-def _launch(p: Program, kernel: str, strips: Strips, eps: float, **tensors: Tensor | None) -> None:
+def _launch(p: Program, name: str, blocks: RowBlocks, eps: float, **tensors: Tensor | None) -> None:
     expect_aligned(*tensors.values())
-    kernels, arguments = p.variant("rms_norm", CHANNELS=CHANNELS), tensors | strips.arguments
-    p.launch(kernels, kernel, strips.count, strips.row_threads, eps=eps, **arguments)
+    kernels, arguments = p.variant("rms_norm", CHANNELS=CHANNELS), tensors | blocks.arguments
+    p.launch(kernels, name, blocks.count, blocks.row_threads, eps=eps, **arguments)

@@ -7,7 +7,7 @@ import numpy as np
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_multiple
 from gradgate.gpu.tensor import FLOAT32, FLOAT64, Tensor
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.rope import Rope
 
 
 @op
@@ -32,7 +32,7 @@ def rope_table(p: Program, positions: Tensor, rope: Rope, N: int) -> Tensor:
 
 
 def _frequency(rope: Rope, pair: int, pairs: int) -> float:
-    """In radians per token: a blend of the plain frequency and the one slowed by `factor`."""
+    """Returns radians per token: a blend of the plain frequency and the one slowed by `factor`."""
     plain = rope.theta ** (-pair / pairs)
     full_turn = rope.original_length / math.tau  # turns for each radian per token
     match rope.kind:

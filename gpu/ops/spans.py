@@ -1,4 +1,4 @@
-"""How WKV's kernels are launched: a block for each span of a head (see wkv_span.cuh)."""
+"""Launches WKV's kernels, with a block for each span of a head's tokens (see wkv_span.cuh)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,19 +7,19 @@ from gradgate.gpu.graph.program import Program
 from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 
 N = HEAD_SIZE
 CHUNK = 16
 SPANS = (16, 32, 64)
 WINDOW = 64  # heads, at least
 THREADS_PER_TOKEN = 8
-TURN_STRIDE = 64
+SEMAPHORE_STRIDE = 64
 CLEARING_THREADS = 256
 
 
 def longest_span(p: Program) -> int:
-    """The tokens that a block can hold on this card. The longer, the smaller the trace."""
+    """Returns the most tokens that a block can hold on this GPU. Longer spans save fewer states."""
     return max(span for span in SPANS if _shared_bytes(p, span, True) <= p.runtime.shared_limit)
 
 
@@ -32,7 +32,7 @@ class Spans:
 
     @classmethod
     def of(cls, p: Program, span: int, positions: Tensor, *tensors: Tensor | None) -> "Spans":
-        """Holds the tensors to one shape, (rows,C)."""
+        """Checks that the tensors share one shape (rows,C), and divides it into spans."""
         C = next(filter(None, tensors)).shape[1]
         expect_multiple(N, C)
         expect_shape((positions.size, C), *tensors)
@@ -44,30 +44,31 @@ class Spans:
 
     @property
     def count(self) -> int:
-        """In all rows, of one head."""
+        """The number of spans of one head, over all rows."""
         return self.B * ceil_div(self.T, self.span)
 
     @property
-    def trace_shape(self) -> tuple[int, ...]:
+    def saved_shape(self) -> tuple[int, ...]:
         return self.B * self.H, ceil_div(self.T, self.span), N + self.span, N
 
     def launch(
         self, p: Program, kernel: str, defines: Mapping[str, int], **arguments: Argument
     ) -> None:
-        """`kernel` is its file's name with _forward or _backward."""
+        """Clears the semaphores and launches `kernel`: its file's name + _forward or _backward."""
         file, _, direction = kernel.rpartition("_")
         heads = self.B * self.H
-        turns = p.empty(heads, TURN_STRIDE, dtype=INT32)
-        grid = ceil_div(turns.size, CLEARING_THREADS), CLEARING_THREADS
-        p.launch(p.variant("turns"), "turns_clear", *grid, turns=turns, count=turns.size)
+        semaphores = p.empty(heads, SEMAPHORE_STRIDE, dtype=INT32)
+        grid = ceil_div(semaphores.size, CLEARING_THREADS), CLEARING_THREADS
+        clear = p.variant("semaphores")
+        p.launch(clear, "semaphores_clear", *grid, semaphores=semaphores, count=semaphores.size)
         p.launch(
             p.variant(file, SPAN=self.span, **defines),
             kernel,
             self.count * self.H,
             THREADS_PER_TOKEN * self.span,
             _shared_bytes(p, self.span, direction == "backward"),
-            batons=p.empty(heads, N, N, dtype=FLOAT32),
-            turns=turns,
+            workspace=p.empty(heads, N, N, dtype=FLOAT32),
+            semaphores=semaphores,
             T=self.T,
             H=self.H,
             heads=heads,
@@ -78,8 +79,8 @@ class Spans:
 
 
 def _shared_bytes(p: Program, span: int, backward: bool) -> int:
-    """Of wkv_gradients.cuh's Unwound, or wkv_scan.cuh's Wound."""
+    """Returns the size of wkv_gradients.cuh's BackwardShared or wkv_scan.cuh's ForwardShared."""
     chunks, row = span // CHUNK, (N + 8) * p.real.itemsize
-    prepared = 6 * span * row + 4 * chunks * (5 * N + CHUNK * CHUNK) + 16
-    wound = prepared + (2 * span + chunks * N) * row
-    return wound + (4 * span + chunks * N) * row + 8 * span if backward else wound
+    common = 6 * span * row + 4 * chunks * (5 * N + CHUNK * CHUNK) + 16
+    forward = common + (2 * span + chunks * N) * row
+    return forward + (4 * span + chunks * N) * row + 8 * span if backward else forward

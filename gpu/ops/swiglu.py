@@ -1,11 +1,11 @@
-"""SwiGLU, on the joined gate/up product."""
+"""SwiGLU, on the output of the fused gate/up matmul."""
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 
 THREADS = 128
-RUN = 8  # channels to a thread, if F is a multiple of it
+RUN = 8  # channels per thread, if F is a multiple of it
 
 
 @op
@@ -22,11 +22,11 @@ def swiglu_backward(p: Program, dy: Tensor, gate_up: Tensor, y: Tensor | None = 
     _launch(p, "swiglu_backward", gate_up, dy=dy, y=y)
 
 
-def _launch(p: Program, kernel: str, gate_up: Tensor, **narrow: Tensor | None) -> None:
+def _launch(p: Program, kernel: str, gate_up: Tensor, **others: Tensor | None) -> None:
     rows, F = gate_up.shape[0], gate_up.shape[1] // 2
     expect_multiple(2, gate_up.shape[1])
-    expect_shape((rows, F), *narrow.values())
-    expect_aligned(gate_up, *narrow.values())
+    expect_shape((rows, F), *others.values())
+    expect_aligned(gate_up, *others.values())
     run = 1 if F % RUN else RUN
     grid = rows, ceil_div(F, run * THREADS)
-    p.launch(p.variant("swiglu", RUN=run), kernel, grid, THREADS, gate_up=gate_up, F=F, **narrow)
+    p.launch(p.variant("swiglu", RUN=run), kernel, grid, THREADS, gate_up=gate_up, F=F, **others)

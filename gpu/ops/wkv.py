@@ -9,7 +9,7 @@ from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
 
 
 class WkvInputs(NamedTuple):
-    """Each (rows,C). The decay is exp(-exp(w)), and w is at most -1/2, as the model makes it."""
+    """WKV's inputs, each (rows,C). The decay is exp(-exp(w)), and the model keeps w <= -1/2."""
 
     r: Tensor
     w: Tensor
@@ -22,7 +22,7 @@ class WkvInputs(NamedTuple):
 class WkvResult(NamedTuple):
     y: Tensor
     final_state: Tensor | None
-    trace: Tensor
+    saved: Tensor
 
 
 class WkvGradients(NamedTuple):
@@ -39,9 +39,9 @@ class WkvGradients(NamedTuple):
 def wkv_forward(
     p: Program, x: WkvInputs, positions: Tensor, span: int, state: Tensor | None = None
 ) -> WkvResult:
-    """With an initial `state` (B,H,N,N) there is a final one."""
+    """Runs the recurrence. It returns a final state only if given an initial one (B,H,N,N)."""
     spans = Spans.of(p, span, positions, *x)
-    result = WkvResult(p.empty(*x.v.shape), _like(p, spans, state), p.empty(*spans.trace_shape))
+    result = WkvResult(p.empty(*x.v.shape), _like(p, spans, state), p.empty(*spans.saved_shape))
     tensors = x._asdict() | result._asdict()
     spans.launch(p, "wkv_forward", {}, positions=positions, state=state, **tensors)
     return result
@@ -54,17 +54,17 @@ def wkv_backward(
     x: WkvInputs,
     positions: Tensor,
     span: int,
-    trace: Tensor,
+    saved: Tensor,
     state: Tensor | None = None,
     dfinal_state: Tensor | None = None,
 ) -> WkvGradients:
     spans = Spans.of(p, span, positions, *x, dy)
-    expect_shape(spans.trace_shape, trace)
+    expect_shape(spans.saved_shape, saved)
     expect_shape((spans.B, spans.H, N, N), dfinal_state)
-    expect_aligned(trace, dfinal_state)
+    expect_aligned(saved, dfinal_state)
     result = WkvGradients._make([*(p.empty(*dy.shape) for _ in x), _like(p, spans, state)])
     tensors = x._asdict() | result._asdict() | {"dfinal_state": dfinal_state}
-    spans.launch(p, "wkv_backward", {}, dy=dy, positions=positions, trace=trace, **tensors)
+    spans.launch(p, "wkv_backward", {}, dy=dy, positions=positions, saved=saved, **tensors)
     return result
 
 

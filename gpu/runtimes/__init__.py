@@ -6,11 +6,11 @@ from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 __all__ = ["Runtime", "open_runtime"]
 
 
-def open_runtime(name: str, guarded: bool = False, card: int | None = None) -> Runtime:
+def open_runtime(name: str, guarded: bool = False, gpu: int | None = None) -> Runtime:
     """Start `cuda` or `emulated`, or raise BackendUnavailableError with the remedy.
 
     A `guarded` runtime raises KernelFault at a write outside an allocation. The emulator always is.
-    `card` picks one of several GPUs.
+    `gpu` picks one of several GPUs by its index.
     """
     if name == "emulated":
         from gradgate.gpu.runtimes.emulated import EmulatedRuntime
@@ -25,4 +25,4 @@ def open_runtime(name: str, guarded: bool = False, card: int | None = None) -> R
             f"The cuda back end cannot import {error.name or 'CuPy'}: install gradgate's extra "
             "cuda12 or cuda13; `gradgate doctor` says which fits the NVIDIA driver."
         ) from error
-    return CudaRuntime(guarded, card)
+    return CudaRuntime(guarded, gpu)

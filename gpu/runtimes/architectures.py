@@ -1,4 +1,4 @@
-"""What the kernels have to know of each generation of GPUs. 90 stands for sm_90."""
+"""The properties of each GPU architecture that the kernels depend on. 90 stands for sm_90."""
 
 import os
 from collections.abc import Collection
@@ -17,15 +17,15 @@ _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
 
 def shared_limit(architecture: int) -> int:
-    """The bytes of shared memory that a block can have. A card that is here is asked instead."""
+    """The bytes of shared memory that a block can have. A GPU that is present is asked instead."""
     return _SHARED_KIB.get(architecture, 0) << 10 or LEAST_SHARED_BYTES
 
 
 def target_for(architecture: int, known: Collection[int]) -> int | None:
     """The architecture to compile for, among those that a compiler knows, if there is one.
 
-    A card also runs the code of the first of its generation, as sm_103 does sm_100's. A Tegra
-    runs only its own code, and no other card runs that.
+    A GPU also runs the code of the first of its generation, as sm_103 does sm_100's. A Tegra
+    runs only its own code, and no other GPU runs that.
     """
     if architecture in known:
         return architecture
@@ -34,7 +34,7 @@ def target_for(architecture: int, known: Collection[int]) -> int | None:
 
 
 def portable_is_forced() -> bool:
-    """Whether every card is to run the source, and make the launches, that PORTABLE would."""
+    """Whether GRADGATE_PORTABLE makes every GPU use the source and the launches of sm_80."""
     value = os.environ.get(PORTABLE_SWITCH) or "0"
     check_choice(PORTABLE_SWITCH, value, ("0", "1"))
     return value == "1"

@@ -1,4 +1,4 @@
-"""Which of a matrix product's algorithms is fastest. It is timed once, and remembered on disk."""
+"""Autotuning: times a matmul's cuBLASLt algorithms once, and caches the fastest on disk."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,35 +6,36 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from gradgate.gpu.launches import MatmulLaunch, Product
+from gradgate.gpu.launches import MatmulLaunch, MatmulProblem
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.sources import cache_folder, digest
 from gradgate.gpu.tensor import UINT8, DType, Memory, Tensor, aligned
 from gradgate.oracle.spec.errors import OutOfMemoryError
 
-FEWEST_FLOPS = 1 << 28  # a smaller product is over before a clock can tell algorithms apart
+FEWEST_FLOPS = 1 << 28  # a smaller matmul is too quick to tell algorithms apart
 WORTHWHILE = 0.98  # of the first algorithm's time
 RANDOM_ELEMENTS = 1 << 16
 
+Timer = Callable[[], Sequence[float]]
 _IDLE = ContextVar[tuple[Memory | None, bool]]("idle", default=(None, False))
 
 
-def fastest(runtime: Runtime, product: Product, time_all: Callable[[], Sequence[float]]) -> int:
-    """An index into `time_all`'s result. That is called only if no earlier answer is kept."""
-    name = digest(runtime.device, runtime.toolchain, repr(product))
-    best = kept_choice(name)
+def fastest(runtime: Runtime, problem: MatmulProblem, time_all: Timer) -> int:
+    """Return the index of the best of `time_all`'s times. It is called only on a cache miss."""
+    name = digest(runtime.device, runtime.toolchain, repr(problem))
+    best = cached_choice(name)
     runtime.choices[name] = _choose(name, time_all) if best is None else best
     return runtime.choices[name]
 
 
-def kept_choice(name: str) -> int | None:
+def cached_choice(name: str) -> int | None:
     try:
         return int((cache_folder("algorithms") / name).read_text("ascii"))
     except (OSError, ValueError):
         return None
 
 
-def _choose(name: str, time_all: Callable[[], Sequence[float]]) -> int:
+def _choose(name: str, time_all: Timer) -> int:
     try:
         times = time_all()
     except OutOfMemoryError:  # there may be room another time
@@ -48,9 +49,9 @@ def _choose(name: str, time_all: Callable[[], Sequence[float]]) -> int:
 
 @contextlib.contextmanager
 def trials_in(idle: Memory | None, only: bool = False) -> Iterator[None]:
-    """Meanwhile a trial overwrites this memory, and allocates what does not fit there.
+    """Within this context, timing trials overwrite `idle` and allocate only what does not fit it.
 
-    If it has `only` this, a larger product is not timed.
+    With `only`, they allocate nothing, and a larger matmul is not timed.
     """
     token = _IDLE.set((idle, only))
     try:
@@ -59,8 +60,8 @@ def trials_in(idle: Memory | None, only: bool = False) -> Iterator[None]:
         _IDLE.reset(token)
 
 
-def trial_launch(runtime: Runtime, p: Product, workspace_bytes: int) -> MatmulLaunch:
-    """On random factors, since zeros would let the card draw less power and run faster."""
+def trial_launch(runtime: Runtime, p: MatmulProblem, workspace_bytes: int) -> MatmulLaunch:
+    """Make a launch to time. Its operands are random: zeros draw less power, and run faster."""
     (idle, only), used = _IDLE.get(), 0
 
     def empty(size: int, dtype: DType) -> Tensor:

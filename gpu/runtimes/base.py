@@ -1,4 +1,4 @@
-"""What a runtime does: hold memory, compile kernels, run launches."""
+"""The base class of the runtimes, which hold memory, compile kernels and run launches."""
 
 import gc
 import math
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradgate.gpu.launches import Launch, Product
+from gradgate.gpu.launches import Launch, MatmulProblem
 from gradgate.gpu.sources import Edit, Variant
 from gradgate.gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
 from gradgate.oracle.spec.arrays import Array
@@ -29,7 +29,7 @@ class KernelFault(RuntimeError):  # noqa: N818
 
 
 class Runtime(ABC):
-    """Work is queued in order; `download` waits for it.
+    """A device that runs launches. Work is queued in order, and `download` waits for it.
 
     With `band_bytes`, a multiple of 256, each allocation lies between two guard bands.
     """
@@ -38,13 +38,13 @@ class Runtime(ABC):
     device: str
     toolchain: str  # whatever else decides the machine code
     architecture: int  # 90 for sm_90
-    processors: int
+    processors: int  # streaming multiprocessors (SMs)
     shared_limit: int  # the bytes of shared memory that a block can have
     hopper = False  # whether ops take their Hopper variants
-    tunes = False  # whether a product's algorithm is chosen by timing, which may differ next time
+    tunes = False  # whether a matmul's algorithm is chosen by timing, which may differ next time
     band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
-    slot = ""  # which of its machine's GPUs it is
+    bus_id = ""  # the PCI address, which tells a machine's GPUs apart
     sharers = 1  # the processes among which the device's free memory is divided
     limit = math.inf  # of the bytes that are allocated at one time
 
@@ -69,7 +69,7 @@ class Runtime(ABC):
         return memory
 
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        """A resident tensor: one that keeps its contents between programs."""
+        """Allocate a resident tensor: one that keeps its contents between programs."""
         tensor = Tensor.unplaced(shape, dtype)
         tensor.buffer.memory = self.allocate(tensor.nbytes)
         self.clear(tensor)
@@ -79,7 +79,7 @@ class Runtime(ABC):
         self._fill(tensor.address, 0, tensor.nbytes)
 
     def tensor(self, array: ArrayLike, dtype: DType) -> Tensor:
-        """A resident copy."""
+        """Upload an array into a new resident tensor."""
         tensor = self.zeros(np.shape(array), dtype)
         self.upload(tensor, array)
         return tensor
@@ -120,12 +120,12 @@ class Runtime(ABC):
             self._modules.update(zip(missing, pool.map(self._build, missing), strict=True))
 
     def free_bytes(self) -> float:
-        """What the device has left, where that is known."""
+        """The device's free memory, or infinity where that is unknown."""
         return math.inf
 
     @abstractmethod
-    def workspace_bytes(self, product: Product) -> int:
-        """The scratch memory that this matrix product needs."""
+    def workspace_bytes(self, problem: MatmulProblem) -> int:
+        """The scratch memory that this matmul needs."""
 
     @abstractmethod
     def run(self, launch: Launch) -> None:
@@ -139,15 +139,15 @@ class Runtime(ABC):
     def synchronize(self) -> None:
         """Wait for all queued work."""
 
-    def beside(self) -> AbstractContextManager[None]:
-        """Meanwhile work goes to a second stream: after all before it, and beside what follows."""
+    def side_stream(self) -> AbstractContextManager[None]:
+        """Within this context, work goes to a side stream. It waits for all that came before."""
         return nullcontext()
 
-    def rejoin(self) -> None:  # noqa: B027
-        """All work from here on waits for that of the second stream."""
+    def join_side_stream(self) -> None:  # noqa: B027
+        """Make all later work wait for the side stream."""
 
     def time_each(self, launches: Sequence[Launch]) -> list[float]:
-        """Milliseconds per launch, run one at a time."""
+        """Run the launches one at a time, and return the milliseconds of each."""
         raise GradgateError(f"The {self.name} back end is for checking, and is never timed.")
 
     @abstractmethod
@@ -162,10 +162,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def _compile(self, variant: Variant, source: str, edited: bool) -> Any:
-        """A cache must go by `source`, so that no `edited` kernel stands in for a real one."""
+        """Compile a variant. Key a cache on `source`, so no `edited` kernel passes as real."""
 
     def _upload(self, address: int, piece: Array) -> None:
-        """This suits a runtime whose copies are made at once."""
+        """Copy from the host. This default suits a runtime whose copies are synchronous."""
         self._copy(address, piece.ctypes.data, piece.nbytes)
 
     def _build(self, variant: Variant) -> Any:
@@ -188,7 +188,7 @@ class Runtime(ABC):
             self._copy(band, self._band.ctypes.data, self.band_bytes)
 
     def _check_bands(self, culprit: str, launches: Iterable[Launch]) -> None:
-        """Waits for the launches, and raises if a band round any memory of theirs has changed."""
+        """Wait for the launches, and raise if a guard band round their memory has changed."""
         tensors = {
             _allocation(tensor): tensor for launch in launches for tensor, _ in launch.accesses()
         }
@@ -197,7 +197,7 @@ class Runtime(ABC):
             raise KernelFault(f"{culprit} wrote outside a tensor {damaged[0].shape}.")
 
     def _mend_bands(self, tensor: Tensor) -> bool:
-        """Whether they needed it. Left damaged, they would blame the next launch too."""
+        """Restore a tensor's guard bands for the next launch, and say whether they were damaged."""
         bands, intact = self._bands(_allocation(tensor)), self._band.tobytes()
         damaged = [band for band in bands if self._read(band, self.band_bytes) != intact]
         self._paint(damaged)

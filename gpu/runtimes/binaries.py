@@ -1,4 +1,4 @@
-"""Keeps compiled kernels on disk between runs. Without that cache it is only slower."""
+"""The disk cache of compiled kernels. If it cannot be written, they are compiled each time."""
 
 import contextlib
 import os
@@ -12,25 +12,25 @@ Module = TypeVar("Module")
 
 
 def load_or_build(
-    kept: Path, build: Callable[[Path], object], load: Callable[[Path], Module], keep: bool
+    cached: Path, build: Callable[[Path], object], load: Callable[[Path], Module], keep: bool
 ) -> Module:
-    """The name of `kept` must follow from all that decides its bytes."""
-    if kept.exists():
+    """Load `cached`, or build it. Its name must be a hash of all that decides its bytes."""
+    if cached.exists():
         with contextlib.suppress(OSError, RuntimeError):  # a damaged one is built again
-            return load(kept)
+            return load(cached)
     with tempfile.TemporaryDirectory() as folder:
-        build(built := Path(folder) / kept.name)
+        build(built := Path(folder) / cached.name)
         if keep:
-            _copy_whole(built, kept)
+            _copy_atomically(built, cached)
         return load(built)
 
 
-def _copy_whole(built: Path, kept: Path) -> None:
-    """Or not at all, whatever other processes do meanwhile."""
+def _copy_atomically(built: Path, cached: Path) -> None:
+    """Copy the whole file or nothing, whatever other processes do meanwhile."""
     with contextlib.suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
             partial = Path(shutil.copy(built, folder))
             with partial.open("rb+") as file:
                 os.fsync(file)
-            partial.replace(kept)
+            partial.replace(cached)

@@ -1,4 +1,4 @@
-"""Plain matrix products through cuBLASLt, whose calls a graph can capture (CuPy's cannot be)."""
+"""Plain matmuls through cuBLASLt, whose calls a graph can capture (CuPy's cannot be)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 from nvmath import CudaDataType
 from nvmath.bindings import cublas, cublasLt
 
-from gradgate.gpu.launches import MatmulLaunch, Product
+from gradgate.gpu.launches import MatmulLaunch, MatmulProblem
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, DType
 
 MAX_WORKSPACE_BYTES = 32 << 20
@@ -18,7 +18,7 @@ _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
 class Plan(NamedTuple):
-    """cuBLAS is column-major, so it is asked for outᵀ = bᵀ aᵀ: `first` describes b."""
+    """A matmul's descriptors. cuBLAS is column-major, so it computes bᵀ aᵀ, and `first` is b."""
 
     description: int
     first: int
@@ -53,8 +53,8 @@ class Cublas:
             stream,
         )
 
-    def candidates(self, p: Product) -> list[Plan]:
-        """The heuristic's, its favourite first."""
+    def candidates(self, p: MatmulProblem) -> list[Plan]:
+        """Return the algorithms that cuBLASLt's heuristic suggests, the best first."""
         compute = cublas.ComputeType["COMPUTE_32F_FAST_TF32" if p.split else "COMPUTE_32F"]
         description = cublasLt.matmul_desc_create(compute, _TYPES[FLOAT32])
         _set_description(description, TRANSA=p.transpose_b, TRANSB=p.transpose_a)
@@ -66,7 +66,7 @@ class Cublas:
         _set_preference(
             preference,
             MAX_WORKSPACE_BYTES=MAX_WORKSPACE_BYTES,
-            # The other schemes round a split sum's parts to the output's type.
+            # The other schemes round split-K's partial sums to the output's type.
             REDUCTION_SCHEME_MASK=cublasLt.ReductionScheme.COMPUTE_TYPE,
             **{f"MIN_ALIGNMENT_{matrix}_BYTES": p.alignment for matrix in "ABCD"},
         )

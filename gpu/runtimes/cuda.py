@@ -12,14 +12,13 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime as cudart
 
-from gradgate.gpu.launches import Launch, MatmulLaunch, Product
-from gradgate.gpu.runtimes import architectures, nvrtc, unified
-from gradgate.gpu.runtimes import autotune as tuning
+from gradgate.gpu.launches import Launch, MatmulLaunch, MatmulProblem
+from gradgate.gpu.runtimes import architectures, autotune, nvrtc, unified
 from gradgate.gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gradgate.gpu.runtimes.binaries import load_or_build
 from gradgate.gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
 from gradgate.gpu.runtimes.schedule import assign_streams
-from gradgate.gpu.runtimes.tensor_map import describe
+from gradgate.gpu.runtimes.tensor_map import encode_tensor_map
 from gradgate.gpu.runtimes.uploads import Uploads
 from gradgate.gpu.sources import Variant, cache_folder, digest, signatures
 from gradgate.gpu.tensor import Memory
@@ -35,28 +34,28 @@ BAND_BYTES = 64 << 10  # a tile of 16 rows of 1,024 floats
 
 
 class CudaRuntime(Runtime):
-    """`card` counts round the visible GPUs. By default it is the thread's current one.
+    """Runs on GPU number `gpu`, modulo the visible ones, or by default on the thread's current one.
 
     So a rank that a launcher shows only one GPU takes that one, whatever its number.
     """
 
     name = "cuda"
 
-    def __init__(self, guarded: bool = False, card: int | None = None) -> None:
+    def __init__(self, guarded: bool = False, gpu: int | None = None) -> None:
         super().__init__(BAND_BYTES if guarded else 0)
         try:
-            if card is not None:
-                cupy.cuda.Device(card % cudart.getDeviceCount()).use()
-            self._card = cupy.cuda.Device()
-            properties = cudart.getDeviceProperties(self._card.id)
+            if gpu is not None:
+                cupy.cuda.Device(gpu % cudart.getDeviceCount()).use()
+            self._gpu = cupy.cuda.Device()
+            properties = cudart.getDeviceProperties(self._gpu.id)
             self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
-            self._second = cupy.cuda.Stream(non_blocking=True, priority=URGENT)
+            self._side = cupy.cuda.Stream(non_blocking=True, priority=URGENT)
         except cudart.CUDARuntimeError as error:
             raise BackendUnavailableError(
                 f"No usable NVIDIA GPU was found ({error}): check the driver with nvidia-smi."
             ) from error
         self.device = properties["name"].decode()
-        self.slot = self._card.pci_bus_id
+        self.bus_id = self._gpu.pci_bus_id
         self._is_integrated = bool(properties["integrated"])
         self.processors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
@@ -65,7 +64,7 @@ class CudaRuntime(Runtime):
             raise BackendUnavailableError(f"The kernels need Ampere or newer, not {self.device}.")
         self._is_portable = architectures.portable_is_forced()
         if self._is_portable:
-            self.device += " (portable)"  # so no report or cached gate stands for the card's own
+            self.device += " (portable)"  # so no report or cached gate passes for the GPU's own
             self.architecture = architectures.PORTABLE
             self.shared_limit = architectures.LEAST_SHARED_BYTES
         self.hopper = self.architecture == architectures.HOPPER
@@ -84,13 +83,13 @@ class CudaRuntime(Runtime):
         self._stream = self._streams[0]
         self._uploads = {
             stream.ptr: Uploads(partial(_copy_on, stream), stream.synchronize)
-            for stream in (self._stream, self._second)
+            for stream in (self._stream, self._side)
         }
-        self._plans: dict[tuple[Product, bool], Plan] = {}
+        self._plans: dict[tuple[MatmulProblem, bool], Plan] = {}
 
     @property
     def stream(self) -> int:
-        """The one on which work is now queued."""
+        """The stream on which work is now queued."""
         return self._stream.ptr
 
     @property
@@ -100,8 +99,8 @@ class CudaRuntime(Runtime):
     def free_bytes(self) -> float:
         return self._memory()[0] / self.sharers
 
-    def workspace_bytes(self, product: Product) -> int:
-        return self._plan(product).workspace_bytes
+    def workspace_bytes(self, problem: MatmulProblem) -> int:
+        return self._plan(problem).workspace_bytes
 
     def run(self, launch: Launch) -> None:
         self._launch(launch, self._stream)
@@ -115,9 +114,9 @@ class CudaRuntime(Runtime):
         for stream in others:
             stream.wait_event(start)
         finished: list[Any] = []
-        for launch, slot in zip(launches, assign_streams(launches, STREAMS), strict=True):
-            stream = self._streams[slot.stream]
-            for index in slot.waits_for:
+        for launch, assigned in zip(launches, assign_streams(launches, STREAMS), strict=True):
+            stream = self._streams[assigned.stream]
+            for index in assigned.waits_for:
                 stream.wait_event(finished[index])
             self._launch(launch, stream)
             finished.append(stream.record(_event()))
@@ -138,16 +137,16 @@ class CudaRuntime(Runtime):
         self._uploads[self._stream.ptr].synchronize()
 
     @contextmanager
-    def beside(self) -> Iterator[None]:
-        self._second.wait_event(self._stream.record(_event()))
-        self._stream = self._second
+    def side_stream(self) -> Iterator[None]:
+        self._side.wait_event(self._stream.record(_event()))
+        self._stream = self._side
         try:
             yield
         finally:
             self._stream = self._streams[0]
 
-    def rejoin(self) -> None:
-        self._stream.wait_event(self._second.record(_event()))
+    def join_side_stream(self) -> None:
+        self._stream.wait_event(self._side.record(_event()))
 
     def time_each(self, launches: Sequence[Launch]) -> list[float]:
         return self._time([partial(self._launch, launch, self._stream) for launch in launches])
@@ -169,17 +168,17 @@ class CudaRuntime(Runtime):
             times += [cupy.cuda.get_elapsed_time(start, end) for start, end in pairwise(marks)]
         return times
 
-    def _plan(self, product: Product) -> Plan:
-        key = product, self.tunes
+    def _plan(self, problem: MatmulProblem) -> Plan:
+        key = problem, self.tunes
         if key not in self._plans:
-            plans, best = self._cublas.candidates(product), 0
-            if self.tunes and product.flops >= tuning.FEWEST_FLOPS:
-                best = tuning.fastest(self, product, partial(self._time_plans, product, plans))
+            plans, best = self._cublas.candidates(problem), 0
+            if self.tunes and problem.flops >= autotune.FEWEST_FLOPS:
+                best = autotune.fastest(self, problem, partial(self._time_plans, problem, plans))
             self._plans[key] = plans[best if 0 <= best < len(plans) else 0]
         return self._plans[key]
 
-    def _time_plans(self, product: Product, plans: Sequence[Plan]) -> list[float]:
-        launch = tuning.trial_launch(self, product, MAX_WORKSPACE_BYTES)
+    def _time_plans(self, problem: MatmulProblem, plans: Sequence[Plan]) -> list[float]:
+        launch = autotune.trial_launch(self, problem, MAX_WORKSPACE_BYTES)
         runs = [partial(self._cublas.multiply, plan, launch, self._stream.ptr) for plan in plans]
         for run in runs:  # a kernel is loaded at its first use, which waits for a held stream
             run()
@@ -196,17 +195,17 @@ class CudaRuntime(Runtime):
             if (needed := launch.shared_bytes + kernel.shared_size_bytes) > self.shared_limit:
                 raise KernelFault(f"{launch.name} needs {needed} bytes of shared memory, too many.")
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
-        values = launch.values(describe)
+        values = launch.values(encode_tensor_map)
         with stream:
             kernel(launch.grid, (launch.block,), values, shared_mem=launch.shared_bytes)
 
     def _memory(self) -> tuple[int, int]:
-        """The device's free bytes, and all of them."""
+        """Return the device's free and total bytes."""
         free, total = cudart.memGetInfo()
         return unified.free_bytes() if self._is_integrated else free, total
 
     def _allocate(self, nbytes: int) -> Memory:
-        """Straight from the driver: no pool rounds it up or hides an overrun from memcheck."""
+        """Allocate from the driver: no pool rounds it up or hides an overrun from memcheck."""
         try:
             owner = cupy.cuda.Memory(nbytes)
         except cudart.CUDARuntimeError as error:
@@ -235,7 +234,7 @@ class CudaRuntime(Runtime):
             file.write_bytes(nvrtc.compile_kernel(source, options).cubin)
 
         def load(file: Path) -> dict[str, Any]:
-            self._card.use()  # this is a worker thread
+            self._gpu.use()  # this is a worker thread
             module = cupy.RawModule(path=str(file))
             return {kernel: module.get_function(kernel) for kernel in signatures(variant.file)}
 

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver for its cards directly, so that it answers even where CuPy is missing."""
+"""Lists the GPUs through NVIDIA's driver library, which works even where CuPy is missing."""
 
 import ctypes
 from typing import NamedTuple
@@ -10,14 +10,14 @@ LIBRARY = "libcuda.so.1"
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     architecture: int
     gib: float
 
 
 class Driver:
-    """Raises BackendUnavailableError with the driver's own words."""
+    """The CUDA driver API. A failure raises BackendUnavailableError with the driver's message."""
 
     def __init__(self) -> None:
         try:
@@ -27,22 +27,22 @@ class Driver:
 
     @property
     def newest_cuda(self) -> tuple[int, int]:
-        """The major and minor version that it supports."""
+        """The newest CUDA version that the driver supports, as (major, minor)."""
         major, rest = divmod(self._number("cuDriverGetVersion"), 1000)
         return major, rest // 10
 
-    def cards(self) -> list[Card]:
-        """Those that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    def gpus(self) -> list[Gpu]:
+        """List the GPUs that CUDA_VISIBLE_DEVICES leaves visible, in its order."""
         self._call("cuInit", 0)
         count = self._number("cuDeviceGetCount")
-        return [self._card(self._number("cuDeviceGet", index)) for index in range(count)]
+        return [self._gpu(self._number("cuDeviceGet", index)) for index in range(count)]
 
-    def _card(self, device: int) -> Card:
+    def _gpu(self, device: int) -> Gpu:
         name, nbytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
         self._call("cuDeviceGetName", name, len(name), device)
         self._call("cuDeviceTotalMem_v2", ctypes.byref(nbytes), device)
         major, minor = (self._number("cuDeviceGetAttribute", x, device) for x in (_MAJOR, _MINOR))
-        return Card(name.value.decode(errors="replace"), 10 * major + minor, nbytes.value / 2**30)
+        return Gpu(name.value.decode(errors="replace"), 10 * major + minor, nbytes.value / 2**30)
 
     def _number(self, function: str, *arguments: int) -> int:
         answer = ctypes.c_int()

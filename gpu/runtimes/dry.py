@@ -1,11 +1,11 @@
-"""Stand-ins for a runtime, on which a model's memory can be counted before it takes any."""
+"""Dry-run runtimes, which count a model's memory without allocating any."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradgate.gpu.launches import Launch, Product
+from gradgate.gpu.launches import Launch, MatmulProblem
 from gradgate.gpu.runtimes.architectures import HOPPER, shared_limit
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.sources import Variant
@@ -16,13 +16,13 @@ from gradgate.oracle.spec.parameters import parameter_table
 
 
 def no_weights(config: ModelConfig) -> dict[str, Array]:
-    """They have the model's shapes, and take no memory."""
+    """Return placeholder weights, which have the model's shapes and take no memory."""
     zero = np.zeros((), BFLOAT16)
     return {name: np.broadcast_to(zero, p.shape) for name, p in parameter_table(config).items()}
 
 
-class _Hollow(Runtime):
-    """Nothing is held, compiled or run."""
+class _NoOpRuntime(Runtime):
+    """A runtime that holds, compiles and runs nothing."""
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return lambda: None
@@ -39,10 +39,10 @@ class _Hollow(Runtime):
     def _compile(self, variant: Variant, source: str, edited: bool) -> None: ...
 
 
-class DryRuntime(_Hollow):
-    """Programs are recorded as they would be for `real`.
+class DryRuntime(_NoOpRuntime):
+    """Records programs as they would be for the runtime `real`, and runs nothing.
 
-    To know their `workspaces`, `real` may have to time the products.
+    To know their `workspaces`, `real` may have to time the matmuls.
     """
 
     name = "dry"
@@ -53,12 +53,12 @@ class DryRuntime(_Hollow):
         self.architecture, self.processors = real.architecture, real.processors
         self.shared_limit, self.hopper = real.shared_limit, real.hopper
 
-    def workspace_bytes(self, product: Product) -> int:
-        return self._real.workspace_bytes(product) if self._workspaces else 0
+    def workspace_bytes(self, problem: MatmulProblem) -> int:
+        return self._real.workspace_bytes(problem) if self._workspaces else 0
 
 
-class DescribedCard(_Hollow):
-    """A GPU that is not here, with `free` bytes. Only a real one knows its products' workspaces."""
+class DescribedGpu(_NoOpRuntime):
+    """A GPU that is not present, with `free` bytes. It counts no cuBLASLt workspaces."""
 
     name = "cuda"
 
@@ -72,5 +72,5 @@ class DescribedCard(_Hollow):
     def free_bytes(self) -> float:
         return self._free
 
-    def workspace_bytes(self, product: Product) -> int:
+    def workspace_bytes(self, problem: MatmulProblem) -> int:
         return 0

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch, Product
+from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch, MatmulProblem
 from gradgate.gpu.runtimes import architectures
 from gradgate.gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gradgate.gpu.runtimes.binaries import load_or_build
@@ -54,10 +54,10 @@ class Setup(ctypes.Structure):
 
 
 class EmulatedRuntime(Runtime):
-    """A launch takes the other thread order each time it runs. Which comes first differs between
-    the precisions, and between a graph and a run by itself.
+    """Runs the kernels on the CPU. A block that takes `patience_s` of CPU time may be stopped.
 
-    A block that takes `patience_s` of CPU time may be stopped as endless.
+    A launch runs its threads forwards and in reverse on alternate runs. Which comes first differs
+    between the precisions, and between a graph and a run by itself.
     """
 
     name = "emulated"
@@ -66,7 +66,7 @@ class EmulatedRuntime(Runtime):
     shared_limit = architectures.shared_limit(architectures.HOPPER)
     patience_s = PATIENCE_S
     # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
-    # a band and wrote its result to one would leave no trace.
+    # a band and wrote its result to one would go unnoticed.
     band_pattern = b"\x81\xff"
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class EmulatedRuntime(Runtime):
         self.device = f"emulated on the CPU ({platform.machine()})"
         self.toolchain = subprocess.check_output([compiler, "--version"], text=True).split("\n")[0]
 
-    def workspace_bytes(self, product: Product) -> int:
+    def workspace_bytes(self, problem: MatmulProblem) -> int:
         return 0
 
     def run(self, launch: Launch) -> None:
@@ -135,14 +135,14 @@ class EmulatedRuntime(Runtime):
         return load_or_build(cache_folder("emulator") / name, build, _open, keep=not edited)
 
     def _run_kernel(self, launch: KernelLaunch) -> None:
-        values = [np.array(value) for value in launch.values(_describe)]
+        values = [np.array(value) for value in launch.values(_encode_tensor_map)]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         entry = getattr(self._modules[launch.variant], f"launch_{launch.name}")
         entry.restype = ctypes.c_char_p
         shared = fenced_memory(max(launch.shared_bytes, 1))
-        turn = self._orders.get(launch, 0)
-        self._orders[launch] = 1 - turn
-        order = turn ^ (("FAST", 1) in launch.variant.defines)
+        parity = self._orders.get(launch, 0)
+        self._orders[launch] = 1 - parity
+        order = parity ^ (("FAST", 1) in launch.variant.defines)
         sizes = *launch.grid, launch.block, launch.shared_bytes
         setup = Setup(ctypes.addressof(pointers), shared.address, *sizes, order, self.patience_s)
         with _LAUNCHING:
@@ -164,15 +164,15 @@ class EmulatedRuntime(Runtime):
             self.upload(launch.out, out if launch.add is None else out + read(launch.add))
 
 
-def _describe(address: int, shape: tuple[int, ...]) -> bytes:
-    """A TensorMap, under the driver's conditions."""
+def _encode_tensor_map(address: int, shape: tuple[int, ...]) -> bytes:
+    """Encode the emulator's TensorMap, with the same alignment checks as the driver."""
     if address % 16 or shape[-1] % 8:
-        raise ValueError(f"The rows of a tensor {shape} are not aligned for the copy engine.")
+        raise ValueError(f"The rows of a tensor {shape} are not aligned for TMA.")
     return np.array([address, *shape], np.int64).tobytes()
 
 
 def _share(declaration: re.Match[str]) -> str:
-    """Follows a `__shared__` declaration with calls that make its variables known."""
+    """Append calls to a `__shared__` declaration that register its variables with the emulator."""
     names = re.sub(r"\[.*?\]", "", declaration[1]).split(", ")
     calls = (f" static bool {name}_is_shared = emulator::share({name});" for name in names)
     return declaration[0] + "".join(calls)
@@ -183,12 +183,12 @@ def _open(library: Path) -> ctypes.CDLL:
 
 
 def _latest_first(launches: Sequence[Launch]) -> list[Launch]:
-    """An order that the streams allow: always the ready launch that was recorded last."""
-    slots = assign_streams(launches, STREAMS)
-    queues = [[i for i, slot in enumerate(slots) if slot.stream == s] for s in range(STREAMS)]
+    """Order the launches as the streams allow, always taking the last recorded that is ready."""
+    assigned = assign_streams(launches, STREAMS)
+    queues = [[i for i, own in enumerate(assigned) if own.stream == s] for s in range(STREAMS)]
     done: dict[int, Launch] = {}
     while len(done) < len(launches):
-        ready = [q for q in queues if q and all(i in done for i in slots[q[0]].waits_for)]
+        ready = [q for q in queues if q and all(i in done for i in assigned[q[0]].waits_for)]
         index = max(ready).pop(0)
         done[index] = launches[index]
     return list(done.values())

@@ -65,7 +65,7 @@ struct List {
   Item* end() { return items + count; }
   void clear() { count = 0; }
   void push_back(Item item) {
-    if (count == CAPACITY) stop("too many copies or products are under way, or arrays shared");
+    if (count == CAPACITY) stop("too many copies or wgmmas are in flight, or arrays shared");
     items[count++] = item;
   }
 };
@@ -189,11 +189,11 @@ const Value* exchange(Value value) {
   return lanes;
 }
 
-// What a lane holds of a product: two rows by two columns, in the order of `d`.
+// What a lane holds of an mma's result: two rows by two columns, in the order of `d`.
 using Square = float __attribute__((vector_size(16)));
 using Bits = unsigned __attribute__((vector_size(16)));
 
-// The m16n8 tensor-core product. `times` multiplies registers of a by those of b, four at once.
+// The m16n8 tensor-core matmul. `times` multiplies registers of a by those of b, four at once.
 // Inlined, it would be most of what there is to compile.
 template <typename F>
 __attribute__((noinline)) void mma(float* d, const unsigned (&a)[4], unsigned b0, unsigned b1,

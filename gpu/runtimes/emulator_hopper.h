@@ -1,8 +1,8 @@
-// Hopper's work in the background, for the twins in hopper_ptx.cuh. It follows emulator.h.
+// Emulates Hopper's asynchronous TMA and wgmma for hopper_ptx.cuh. It follows emulator.h.
 //
-// All of it happens as late as it may. A copy spoils its target at once, and lands only when its
-// barrier is waited for. A product reads and writes only when its batch is waited for. And a thread
-// whose arrival ends a phase gives way, so that those who waited overtake the rest of its warp.
+// All of it happens as late as it may. A copy poisons its target at once, and lands only when its
+// barrier is waited for. A wgmma reads and writes only when its group is waited for. And a thread
+// whose arrival completes a phase yields, so that waiting threads overtake the rest of its warp.
 #define __grid_constant__
 #define __cluster_dims__(...)
 
@@ -19,7 +19,7 @@ static Half* swizzled(unsigned address) {
   return reinterpret_cast<Half*>(setup.shared + (address ^ (address >> 3 & 0x70)));
 }
 
-// ---- The copy engine ----
+// ---- TMA ----
 
 // The fields of `_describe` in emulated.py.
 struct TensorMap {
@@ -27,7 +27,7 @@ struct TensorMap {
   long long batches, rows, columns;
 };
 
-// Of plain bytes, or without `from` of a box.
+// A bulk copy of plain bytes, or without `from` a TMA load of a box.
 struct Transfer {
   void* to;
   int bytes;
@@ -54,7 +54,7 @@ struct Barrier {
   int bytes_due;
   unsigned arrivals : 15, arrived : 15, parity : 1;
 
-  void prepare(int count) { *this = {0, unsigned(count), 0, 0}, transfers.clear(); }
+  void init(int count) { *this = {0, unsigned(count), 0, 0}, transfers.clear(); }
 
   void count(int threads, int bytes) {
     arrived += threads, bytes_due -= bytes, signalled = true;
@@ -87,17 +87,17 @@ struct Barrier {
   }
 };
 
-// ---- Products ----
+// ---- wgmma ----
 
-// One thread's part: rows g and g + 8 of its warp, and two of every 8 columns.
-struct Product {
+// One thread's part of a wgmma: rows g and g + 8 of its warp, and two of every 8 columns.
+struct Wgmma {
   float* d;
   int count;
   unsigned b;
   bool b_by_rows, adds;
-  long long a = -1;  // a descriptor, unless `rows` hold the factor already
+  long long a = -1;  // a descriptor, unless `rows` hold the operand already
   float rows[2][16];
-  int batch;
+  int group;
 
   static float widen(Half x) { return __uint_as_float(unsigned(x) << 16); }
 
@@ -146,38 +146,38 @@ struct Product {
   }
 };
 
-struct Products {
-  List<Product, 32> running;
-  int batches;
+struct Wgmmas {
+  List<Wgmma, 32> running;
+  int groups;
 
-  void start(Product product) { product.batch = batches, running.push_back(product); }
+  void start(Wgmma wgmma) { wgmma.group = groups, running.push_back(wgmma); }
 
-  void start(Product product, const unsigned (&a)[4]) {
+  void start(Wgmma wgmma, const unsigned (&a)[4]) {
     struct Fragment {
       unsigned a[4];
     };
     const Fragment* quad = exchange(Fragment{{a[0], a[1], a[2], a[3]}}) + threadIdx.x % 32 / 4 * 4;
     for (int r = 0; r < 2; ++r)
       for (int k = 0; k < 16; ++k)
-        product.rows[r][k] = Product::widen(quad[k % 8 / 2].a[r + k / 8 * 2] >> k % 2 * 16);
-    start(product);
+        wgmma.rows[r][k] = Wgmma::widen(quad[k % 8 / 2].a[r + k / 8 * 2] >> k % 2 * 16);
+    start(wgmma);
   }
 
-  void end_batch() { ++batches; }
+  void commit() { ++groups; }
 
   void finish(int but) {
     int kept = 0;
-    for (Product& product : running)
-      if (product.batch < batches - but) product.run();
-      else running.items[kept++] = product;
+    for (Wgmma& wgmma : running)
+      if (wgmma.group < groups - but) wgmma.run();
+      else running.items[kept++] = wgmma;
     running.count = kept;
     __syncwarp();
   }
 };
 
 // What an earlier block left running is dropped.
-static Products& products() {
-  static Products of_thread[MAX_BLOCK];
+static Wgmmas& wgmmas() {
+  static Wgmmas of_thread[MAX_BLOCK];
   static unsigned long long block_of[MAX_BLOCK];
   if (block_of[threadIdx.x] != blocks_begun) of_thread[threadIdx.x].running.clear();
   block_of[threadIdx.x] = blocks_begun;

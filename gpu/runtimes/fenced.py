@@ -1,4 +1,4 @@
-"""Host memory between pages that cannot be touched, so that a wild access hits nothing else."""
+"""Host memory between guard pages ("fences"), so that a wild access faults."""
 
 import ctypes
 import mmap
@@ -29,7 +29,7 @@ class Pages:
 
 
 class Lease:
-    """Its pages are in use for as long as it lives."""
+    """A hold on some pages. They are not reused for as long as it lives."""
 
     def __init__(self, pages: Pages) -> None:
         self.pages = pages
@@ -39,7 +39,7 @@ _spares: defaultdict[int, list[Pages]] = defaultdict(list)
 
 
 def fenced_memory(nbytes: int) -> Memory:
-    """It ends as close to the fence as its alignment allows."""
+    """Allocate memory that ends as close to the guard pages as its alignment allows."""
     size = mmap.PAGESIZE * ceil_div(nbytes, mmap.PAGESIZE)
     lease = Lease(_spares[size].pop() if _spares[size] else Pages(size))
     if size <= LARGEST_REUSED:

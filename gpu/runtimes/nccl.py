@@ -10,20 +10,20 @@ from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
 
-def new_name() -> Any:
-    """One rank makes it, and all connect under it."""
+def unique_id() -> Any:
+    """Make NCCL's unique id. One rank calls this, and all connect with the result."""
     _check_installed()
     return nccl.get_unique_id()
 
 
 class NcclLinks:
-    """Each call is queued on the runtime's present stream."""
+    """An NCCL communicator. Each collective is queued on the runtime's current stream."""
 
     def __init__(self, runtime: CudaRuntime, name: Any, rank: int, ranks: int) -> None:
         _check_installed()
         self._runtime = runtime
         try:
-            self._ring = nccl.NcclCommunicator(ranks, name, rank)
+            self._comm = nccl.NcclCommunicator(ranks, name, rank)
         except nccl.NcclError as error:
             raise BackendUnavailableError(
                 f"NCCL could not connect the GPUs ({error}); set NCCL_DEBUG=WARN to see why."
@@ -36,23 +36,23 @@ class NcclLinks:
     def reduce_scatter(self, whole: Tensor, part: Tensor) -> None:
         assert whole.dtype == part.dtype == FLOAT32
         sums = nccl.NCCL_FLOAT32, nccl.NCCL_SUM
-        self._ring.reduceScatter(
+        self._comm.reduceScatter(
             whole.address, part.address, part.size, *sums, self._runtime.stream
         )
 
     def all_gather(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """As bytes, and in a group, which NCCL launches as one."""
+        """Gather each (whole, part) pair as bytes, in one NCCL group and so in one launch."""
         stream = self._runtime.stream
         nccl.groupStart()
         for whole, part in pairs:
-            self._ring.allGather(part.address, whole.address, part.nbytes, nccl.NCCL_UINT8, stream)
+            self._comm.allGather(part.address, whole.address, part.nbytes, nccl.NCCL_UINT8, stream)
         nccl.groupEnd()
 
     def wait(self) -> None:
-        """A collective whose link has broken never ends, and NCCL says so only when it is asked."""
+        """Wait for the stream, polling for errors: a collective with a broken link never ends."""
         while not self._runtime.is_idle:
             try:
-                self._ring.check_async_error()
+                self._comm.check_async_error()
             except nccl.NcclError as error:
                 raise GradgateError(
                     f"NCCL lost its link to another GPU ({error}); set NCCL_DEBUG=WARN to see why."
@@ -60,7 +60,7 @@ class NcclLinks:
 
     def close(self) -> None:
         self._runtime.synchronize()
-        self._ring.destroy()
+        self._comm.destroy()
 
 
 def _check_installed() -> None:

@@ -1,4 +1,4 @@
-"""Compiles a kernel to a card's machine code. It needs no GPU, so `make kernels` runs it too.
+"""Compiles a kernel to a cubin with NVRTC. It needs no GPU, so `make kernels` runs it too.
 
 CuPy's compiler would do, but for Hopper's variants: it always names the architecture itself, never
 as sm_90a, and NVRTC 12 refuses a second name.
@@ -27,7 +27,7 @@ def version() -> tuple[int, int]:
 
 
 def options_for(variant: Variant, architecture: int, portable: bool = False) -> tuple[str, ...]:
-    """The options for a card's machine code. A `portable` one is made from sm_80's source."""
+    """Return NVRTC's options for an architecture. If `portable`, the source is that of sm_80."""
     (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
     if not (target := target_for(architecture, known)):
         major, minor = version()
@@ -60,7 +60,7 @@ def _read(program: Any, get_size: Any, get_bytes: Any) -> bytes:
 
 
 def _checked(answer: tuple[Any, ...]) -> list[Any]:
-    """The bindings return a status before their results."""
+    """Check the status that the bindings return first, and return the results after it."""
     status, *results = answer
     if status:
         raise RuntimeError(f"NVRTC failed with {status.name}.")

@@ -1,4 +1,4 @@
-"""Which launches must wait for which. All others may run side by side."""
+"""Finds the dependencies between launches, and spreads independent ones over streams."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class Use(NamedTuple):
     readers: tuple[int, ...]
 
 
-class Slot(NamedTuple):
+class Assignment(NamedTuple):
     """A launch's stream, and the launches on other streams that it must wait for."""
 
     stream: int
@@ -50,9 +50,9 @@ def dependencies(launches: Sequence[Launch]) -> list[set[int]]:
 
 
 def in_stages(launches: Sequence[Launch], awaited: Sequence[Tensor]) -> list[Sequence[Launch]]:
-    """Stage i is the shortest after which `awaited[i]` is written no more. It may be empty.
+    """Cut the launches into stages. Stage i ends with the last write to `awaited[i]`.
 
-    The last stage, or the only one, has all that is left.
+    A stage may be empty. The last one, or the only one, has all that is left.
     """
     ends = [0] * len(awaited[:-1])
     for index, launch in enumerate(launches if ends else ()):
@@ -63,14 +63,14 @@ def in_stages(launches: Sequence[Launch], awaited: Sequence[Tensor]) -> list[Seq
     return [launches[a:b] for a, b in pairwise([0, *accumulate(ends, max), len(launches)])]
 
 
-def assign_streams(launches: Sequence[Launch], streams: int) -> list[Slot]:
-    """A launch follows one that it needs anyway, or else takes the stream idle for longest."""
+def assign_streams(launches: Sequence[Launch], streams: int) -> list[Assignment]:
+    """Put each launch on the stream of one that it depends on, or else on the longest idle."""
     tails = [-1] * streams
-    slots: list[Slot] = []
+    plan: list[Assignment] = []
     for index, needs in enumerate(dependencies(launches)):
         followed = needs.intersection(tails)
         stream = tails.index(max(followed) if followed else min(tails))
-        latest = {slots[need].stream: need for need in sorted(needs)}
-        slots.append(Slot(stream, [need for other, need in latest.items() if other != stream]))
+        latest = {plan[need].stream: need for need in sorted(needs)}
+        plan.append(Assignment(stream, [need for other, need in latest.items() if other != stream]))
         tails[stream] = index
-    return slots
+    return plan

@@ -1,4 +1,4 @@
-"""The driver's description of a tensor for Hopper's copy engine: hopper_ptx.cuh's TensorMap."""
+"""Encodes a CUtensorMap for Hopper's TMA: the `TensorMap` of hopper_ptx.cuh."""
 
 import ctypes
 
@@ -7,8 +7,8 @@ from cuda.bindings import driver
 BOX = 64
 
 
-def describe(address: int, shape: tuple[int, ...]) -> bytes:
-    """Of bfloat16 (batches, rows, columns)."""
+def encode_tensor_map(address: int, shape: tuple[int, ...]) -> bytes:
+    """Encode the map of a bfloat16 tensor (batches, rows, columns), with swizzled boxes."""
     _, rows, columns = shape
     status, description = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -24,5 +24,5 @@ def describe(address: int, shape: tuple[int, ...]) -> bytes:
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise ValueError(f"The copy engine cannot read a tensor {shape}: {status.name}.")
+        raise ValueError(f"TMA cannot read a tensor {shape}: {status.name}.")
     return ctypes.string_at(description.getPtr(), 128)

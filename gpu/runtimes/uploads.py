@@ -1,4 +1,4 @@
-"""Copies from the host to a GPU, whose sources must last until the stream has got to them."""
+"""Asynchronous host-to-device copies, whose sources are kept alive until they are read."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ class Uploads:
         self._kept_bytes = 0
 
     def queue(self, address: int, array: Array) -> None:
-        """`array` is contiguous."""
+        """Queue a copy of `array`, which must be contiguous."""
         self._kept_bytes += array.nbytes
         fits = self._kept_bytes <= MOST_KEPT_BYTES
         self._kept.append(source := array.copy() if fits else array)

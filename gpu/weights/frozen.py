@@ -38,8 +38,8 @@ class FrozenStore:
         )
         self._homes: dict[str, tuple[Layout, Tensor]] = {}
         plain = [p for p in self._table.values() if not p.quantized]
-        for is_factor, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
-            shapes = {p.name: p.shape for p in plain if p.is_factor == is_factor}
+        for is_matrix, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
+            shapes = {p.name: p.shape for p in plain if p.is_matrix == is_matrix}
             layout = Layout(shapes, runs, config.head)
             self._homes |= dict.fromkeys(layout.shapes, (layout, layout.zeros(runtime, dtype)))
 
@@ -57,7 +57,7 @@ class FrozenStore:
                     self._replaced[name] = weight[tokens].astype(real_dtype(precision))
             del weight  # before the next is read
 
-        self.token_selector: Tensor | None = None  # see gpu/token_rows.py
+        self.token_selector: Tensor | None = None  # see gpu/blocks/token_rows.py
         if tokens:
             layout, flat = self._homes[config.head]
             padded = layout.joined(flat, [config.head]).shape[0], 8 * ceil_div(len(tokens), 8)
@@ -80,16 +80,14 @@ class FrozenStore:
             top += rows
         return whole
 
-    def multiplies_packed(self, rows: int, names: Sequence[str]) -> bool:
-        """Whether a product of so many rows should read these neighbours as 4 bits."""
-        found = (self._table.get(name) for name in names)
-        return all(x and x.quantized and nf4_matmul.suits(rows, *x.shape) for x in found)
+    def is_quantized(self, name: str) -> bool:
+        return name in self._table and self._table[name].quantized
 
     def packed(self, p: Program, names: Sequence[str]) -> nf4_matmul.Nf4Matrix:
         return self._quantized.joined(p, names)
 
     def read(self) -> dict[str, Array]:
-        """In float32."""
+        """Download all of them, in float32."""
         tensors = {name: self._read(name) for name in self._table}
         for name, rows in self._replaced.items():
             tensors[name][self._tokens] = rows
@@ -109,7 +107,7 @@ class FrozenStore:
 
 
 def _read_ahead(weights: StoredWeights, names: Sequence[str]) -> Iterator[tuple[str, Array | Nf4]]:
-    """Each is read while the one before it goes to the device."""
+    """Yield the weights. Each is read while the one before it goes to the device."""
     with ThreadPoolExecutor(1) as reader:
         reading = [reader.submit(weights.__getitem__, name) for name in names[:1]]
         for index, name in enumerate(names, 1):

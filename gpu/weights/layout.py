@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from gradgate.gpu.ops.adamw import SEGMENT
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import DType, Tensor, ceil_div
-from gradgate.oracle.spec.parameters import Shape
+from gradgate.oracle.spec.layers import Shape
 
 # Tensors that must follow each other without a gap, so that they can be used as one.
 Runs = Sequence[Sequence[str]]

@@ -1,4 +1,4 @@
-"""How ranks divide the trainable parameters among them, on every back end.
+"""How ranks divide the trainable parameters among them.
 
 The flat buffers are cut into buckets, and each bucket into one equal part for each rank. A rank's
 parts, one after the other, are its shard.
@@ -18,12 +18,12 @@ from gradgate.gpu.tensor import ceil_div
 from gradgate.gpu.weights.layout import Layout, Runs
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
-from gradgate.oracle.spec.parameters import Shape, trainable_table
+from gradgate.oracle.spec.group import Group
+from gradgate.oracle.spec.layers import Shape
+from gradgate.oracle.spec.parameters import trainable_table
 
 # Of matrices. The last one's reduction follows the backward pass, and all others' overlap with it.
 BUCKETS = 16
-# In segments: 32 MiB of gradients. Each bucket interrupts the pass, and waits for every rank.
-SMALLEST_BUCKET = 1 << 17
 
 
 class Bucket(NamedTuple):
@@ -39,36 +39,43 @@ class Shards:
     """The vectors come first, apart from the matrices, since the kernels read them in float32.
 
     The rest lie in the order of their use, so the backward pass completes the last bucket first.
-    If they are `fine`, a small model has as many buckets as a large one.
+    A group that does not communicate has one bucket, which `is_whole` and needs no such order.
     """
 
-    def __init__(
-        self, config: ModelConfig, rank: int, ranks: int, runs: Runs = (), fine: bool = False
-    ) -> None:
-        self.rank, self.ranks, self.table = rank, ranks, trainable_table(config)
+    def __init__(self, config: ModelConfig, runs: Runs, group: Group) -> None:
+        self.rank, self.ranks, self.table = group.rank, group.size, trainable_table(config)
+        self.is_whole = not group.communicates
+        if self.is_whole:
+            self.layout = Layout({n: p.shape for n, p in self.table.items()}, runs, config.head)
+            self.vector_segments = self.held_segments = self.layout.segments
+            self.buckets = [self._bucket(0, self.layout.segments)]
+            return
         shapes: dict[str, Shape] = {}
         ends: list[int] = []
-        unit = 2 * ranks  # segments, so that each part's optimiser groups are aligned
-        for factors in (False, True):
-            shapes |= {n: p.shape for n, p in self.table.items() if p.is_factor == factors}
+        unit = 2 * self.ranks  # segments, so that each part's optimiser groups are aligned
+        for matrices in (False, True):
+            shapes |= {n: p.shape for n, p in self.table.items() if p.is_matrix == matrices}
             used = Layout(shapes, runs, config.head).used
             shapes[f"padding {len(ends)}"] = (-used % unit, SEGMENT)
             ends.append(used + -used % unit)
         self.layout = Layout(shapes, runs, config.head)
-        self.vector_segments, self.held_segments = ends[0], ends[1] // ranks
+        self.vector_segments, self.held_segments = ends[0], ends[1] // self.ranks
 
-        count = BUCKETS if fine else min(max((ends[1] - ends[0]) // SMALLEST_BUCKET, 1), BUCKETS)
+        count = min(max((ends[1] - ends[0]) * SEGMENT // group.smallest_bucket, 1), BUCKETS)
         size = unit * max(ceil_div(ends[1] - ends[0], count * unit), 1)
         starts = sorted({0, *range(ends[0], ends[1], size)})
         self.buckets = list(map(self._bucket, starts, [*starts[1:], ends[1]]))
 
-    def cut(self, name: str, tensor: ArrayLike, rank: int) -> Array:
-        """The elements of a tensor that a rank holds, which may be none."""
+    def cut(self, name: str, tensor: ArrayLike) -> Array:
+        """The elements of a tensor that this rank holds, which may be none."""
         flat = np.asarray(tensor).reshape(-1)
-        return np.concatenate([flat[:0], *(flat[piece] for piece in self._pieces(name, rank))])
+        pieces = [flat[piece] for piece in self._pieces(name, self.rank)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([flat[:0], *pieces])
 
     def joined(self, name: str, cuts: Sequence[Array]) -> Array:
         """The tensor, from every rank's `cut` of it."""
+        if len(cuts) == 1:
+            return cuts[0].reshape(self.table[name].shape)
         flat = np.empty(self.table[name].size, cuts[0].dtype)
         for rank, rest in enumerate(cuts):
             for piece in self._pieces(name, rank):

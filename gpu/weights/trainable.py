@@ -1,89 +1,107 @@
-"""The trainable weights, their gradients and moments: resident flat buffers with one layout."""
+"""The trainable weights, their gradients and the optimiser's moments, as resident flat buffers."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.gpu.ops.adamw import Optimised
+from gradgate.gpu.ops.adamw import SEGMENT
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.gpu.tensor import BFLOAT16, FLOAT32, Tensor
-from gradgate.gpu.weights.layout import Layout, Runs
-from gradgate.oracle.spec.arrays import Array, Weights
-from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.gpu.tensor import BFLOAT16, FLOAT32, Tensor, real_dtype
+from gradgate.gpu.weights.shards import Bucket, Shards
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.engine import WEIGHT
 from gradgate.oracle.spec.nf4 import StoredWeights
-from gradgate.oracle.spec.parameters import Parameter, trainable_table
 
 
-def segment_groups(layout: Layout, table: Mapping[str, Parameter]) -> Array:
-    """(segments,2), as `adamw_update` takes them. Tensors that share a segment share a group."""
-    groups = np.zeros((layout.segments, 2), np.float32)
-    for name, parameter in table.items():
-        rows = layout.segments_of(name)
-        groups[rows, 0], groups[rows, 1] = parameter.lr_scale, parameter.decays
-    return groups
+class Slice(NamedTuple):
+    """This rank's part of one bucket, which is what an optimiser updates at a time.
 
-
-class Store(ABC):
-    """Matrix products read `real`, and all else the float32 `vectors`.
-
-    Padding gets no gradient and so stays zero. Gradients and moments take memory only once they
-    are needed.
+    `rounded` is the bfloat16 copy, in `fast`. `groups` (segments,2) has each segment's
+    multiplier of the rate, and 1 if it decays.
     """
 
-    real: Tensor
-    vectors: Tensor
+    master: Tensor
+    moments: Sequence[Tensor]
+    rounded: Tensor | None
+    grad: Tensor
+    groups: Tensor
 
-    def __init__(self, runtime: Runtime, table: Mapping[str, Parameter], layout: Layout) -> None:
-        self.runtime, self.table, self.layout, self.view = runtime, table, layout, layout.view
+
+class TrainableStore:
+    """All weights as the passes read them, all gradients, and this rank's shard of the rest.
+
+    Matmuls read `real`, and all else the float32 `vectors`. Padding gets no gradient and so stays
+    zero. Gradients and moments take memory only once they are needed.
+    """
+
+    def __init__(
+        self, runtime: Runtime, shards: Shards, precision: Precision, moments: Sequence[str]
+    ) -> None:
+        self.runtime, self.shards, self._moment_names = runtime, shards, moments
+        self.table, self.layout, self.view = shards.table, shards.layout, shards.layout.view
+        self.master = self.real = self.vectors = self._new_shard()
+        if precision == "fast" or not shards.is_whole:
+            self.real = self.layout.zeros(runtime, real_dtype(precision))
+        if not shards.is_whole:  # so the master weights cannot serve
+            shape = max(shards.vector_segments, 1), SEGMENT
+            self.vectors = runtime.zeros(shape, FLOAT32) if precision == "fast" else self.real
 
     @cached_property
     def grad(self) -> Tensor:
         return self.layout.zeros(self.runtime, FLOAT32)
 
-    @property
-    @abstractmethod
-    def optimised(self) -> Optimised: ...
-
-    @property
-    @abstractmethod
-    def groups(self) -> Tensor: ...
-
-
-class ParameterStore(Store):
-    """All of them, on one device."""
-
-    def __init__(
-        self, runtime: Runtime, config: ModelConfig, precision: Precision, runs: Runs = ()
-    ) -> None:
-        table = trainable_table(config)
-        layout = Layout({name: p.shape for name, p in table.items()}, runs, config.head)
-        super().__init__(runtime, table, layout)
-        self.master = self.vectors = layout.zeros(runtime, FLOAT32)
-        self.rounded = layout.zeros(runtime, BFLOAT16) if precision == "fast" else None
-        self.real = self.rounded or self.master
+    @cached_property
+    def moments(self) -> dict[str, Tensor]:
+        return {name: self._new_shard() for name in self._moment_names}
 
     @cached_property
-    def optimised(self) -> Optimised:
-        m, v = (self.layout.zeros(self.runtime, FLOAT32) for _ in range(2))
-        return Optimised(self.master, m, v, self.rounded)
+    def slices(self) -> list[Slice]:
+        """One for each bucket."""
+        table = np.zeros((self.layout.segments, 2), np.float32)
+        for name, parameter in self.table.items():  # tensors that share a segment share a group
+            table[self.layout.segments_of(name)] = parameter.lr_scale, parameter.decays
+        buckets = self.shards.buckets
+        groups = self.runtime.tensor(np.concatenate([table[x.part] for x in buckets]), FLOAT32)
+        return [self._slice(bucket, groups) for bucket in buckets]
 
-    @cached_property
-    def groups(self) -> Tensor:
-        return self.runtime.tensor(segment_groups(self.layout, self.table), FLOAT32)
+    @property
+    def copies(self) -> list[tuple[Tensor, Tensor]]:
+        """Each bucket's weights as the passes read them, and this rank's updated part of them."""
+        return [
+            (self.real[bucket.whole], own.rounded)
+            if own.rounded and not bucket.has_vectors
+            else (self.vectors[bucket.whole], own.master)
+            for bucket, own in zip(self.shards.buckets, self.slices, strict=True)
+        ]
 
-    def read(self, flat: Tensor) -> dict[str, Array]:
-        return {name: self.runtime.download(self.view(flat, name)) for name in self.table}
+    def grads(self) -> dict[str, Array]:
+        return {name: self.runtime.download(self.view(self.grad, name)) for name in self.table}
 
-    def write(self, flat: Tensor, tensors: Weights) -> None:
-        for name in self.table:
-            self.runtime.upload(self.view(flat, name), tensors[name])
+    def held(self, kind: str, name: str) -> Tensor:
+        """This rank's elements of a parameter's master WEIGHT, or of one of its moments."""
+        flat = self.master if kind == WEIGHT else self.moments[kind]
+        return flat.reshape(-1)[self.shards.held(name)]
 
-    def write_weights(self, weights: StoredWeights) -> None:
-        for name in self.table:
-            weight = np.asarray(weights[name])
-            if weight.dtype.itemsize > 4:  # the bfloat16 copy is rounded from the master
-                weight = weight.astype(np.float32)
-            for flat in filter(None, (self.master, self.rounded)):
-                self.runtime.upload(self.view(flat, name), weight)
+    def write(self, kind: str, tensors: StoredWeights) -> None:
+        """Upload the weights, with their copies, or one of the moments."""
+        for name, parameter in self.table.items():
+            tensor = np.asarray(tensors[name])
+            if tensor.dtype.itemsize > 4:  # the bfloat16 copy is rounded from the master
+                tensor = tensor.astype(np.float32)
+            self.runtime.upload(self.held(kind, name), self.shards.cut(name, tensor))
+            copy = self.real if parameter.is_matrix or self.shards.is_whole else self.vectors
+            if kind == WEIGHT and copy is not self.master:
+                self.runtime.upload(self.view(copy, name), tensor)
+
+    def _slice(self, bucket: Bucket, groups: Tensor) -> Slice:
+        moments = [flat[bucket.held] for flat in self.moments.values()]
+        rounded = self.real[bucket.part] if self.real.dtype == BFLOAT16 else None
+        return Slice(
+            self.master[bucket.held], moments, rounded, self.grad[bucket.part], groups[bucket.held]
+        )
+
+    def _new_shard(self) -> Tensor:
+        return self.runtime.zeros((self.shards.held_segments, SEGMENT), FLOAT32)

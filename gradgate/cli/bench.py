@@ -31,10 +31,10 @@ def bench(
     from rich.console import Console
 
     from gradgate.gpu.runtimes import open_runtime
+    from gradgate.parity.bench.launch_peer import PEERS
     from gradgate.parity.bench.run import Benchmark
     from gradgate.parity.bench.tables import print_report
     from gradgate.parity.bench.workloads import WORKLOADS
-    from gradgate.parity.peers.launch import PEERS
 
     workloads = choose("workload", workload or list(WORKLOADS), WORKLOADS)
     chosen = choose("peer", peer or (list(PEERS) if peers else []), {name: name for name in PEERS})

@@ -1,61 +1,52 @@
-"""All ranks as the first one's trainer sees them: one model, which takes whole steps."""
+"""All ranks of a run, be they one or many, as the trainer on the first sees them: one model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
-
-import numpy as np
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gradgate.backends import Backend, BackendName, RunRequirements
 from gradgate.distributed.ranks import Ranks
-from gradgate.distributed.replica import Kind
 from gradgate.distributed.worker import Call, Worker
 from gradgate.formats.weights import LazyWeights
-from gradgate.gpu.tensor import ceil_div
 from gradgate.oracle.spec.arrays import Array, Weights
-from gradgate.oracle.spec.batch import Batch, loss_weights
-from gradgate.oracle.spec.config import AdamW, Precision
-from gradgate.oracle.spec.engine import OptimizerState, StepReport
+from gradgate.oracle.spec.batch import Batch, Totals
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.engine import WEIGHT, StepReport
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.nf4 import StoredWeights
-from gradgate.training.learner import Upcoming
+from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
+from gradgate.oracle.spec.parameters import trainable_table
 
 P = ParamSpec("P")
 Share = TypeVar("Share")
 Answer = TypeVar("Answer")
 
 
-class _Deal(NamedTuple):
-    """A step's batches, each rank's share, and what all must know of the whole."""
-
-    batches: Sequence[Batch]
-    shares: Sequence[Sequence[Batch]]
-    weights: tuple[float, float]
-    trained: int
-
-    @classmethod
-    def of(cls, batches: Sequence[Batch], l2wrap: bool, ranks: int) -> "_Deal":
-        shares = [batches[rank::ranks] for rank in range(ranks)]
-        return cls(batches, shares, loss_weights(batches, l2wrap), sum(x.trained for x in batches))
-
-
 class Coordinator:
-    """A `Learner` after `open` and `load`. `signal` is one that another rank has received."""
+    """Has every rank's worker do each thing. `signal` is one that another rank has received."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.size = ranks.count
         self.signal: int | None = None
         self._ranks, self._own = ranks, Worker(ranks)
-        self._ahead: _Deal | None = None
+        self._prefetched: Sequence[Batch] | None = None
 
     def __str__(self) -> str:
-        return f"{self.size} on {self._machines}, joined by {self.links}"
+        return f"{self.size} on {self._machines}, joined by {self.group}"
 
     @property
-    def links(self) -> str:
-        return str(self._own.links)
+    def group(self) -> Group:
+        return self._own.group
+
+    @property
+    def updates(self) -> int:
+        """How many steps have been applied."""
+        return self._own.engine.updates
 
     def open(self, name: BackendName, precision: Precision, tunes: bool) -> Backend:
         """Each rank starts its back end -> this one's."""
@@ -72,68 +63,84 @@ class Coordinator:
 
     def load(
         self,
-        demand: RunRequirements,
+        needs: RunRequirements,
         weights: Callable[[], StoredWeights],
         say: Callable[[str], None],
-    ) -> "Coordinator":
-        """As `Backend.training_engine`. Only this rank reads or draws weights."""
-        self._own.say, most = say, ceil_div(demand.micro_batches, self.size)
-        self._all(Worker.check, replace(demand, micro_batches=most))
-        self._own.weights = stored = weights()
-        self._all(Worker.build, demand.config)
-        self._own.weights = {}
-        self._spread({Kind.WEIGHT: stored}, updates=0)
-        return self
+    ) -> None:
+        """Plan the memory, pass the gate, and only then load the weights, which this rank reads."""
+        self._own.say, most = say, -(-needs.micro_batches // self.size)
+        self._all(Worker.check, replace(needs, micro_batches=most))
+        self._first(Worker.build, weights())
 
     def restore(self, weights: Weights, state: OptimizerState) -> None:
-        self._spread({Kind.WEIGHT: weights, Kind.M: state.m, Kind.V: state.v}, state.updates)
+        self._first(Worker.restore, {WEIGHT: weights, **state.moments}, state.updates)
 
     def step(
-        self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool, upcoming: Upcoming
+        self,
+        batches: Sequence[Batch],
+        optimizer: Optimizer,
+        l2wrap: bool,
+        upcoming: Callable[[], Sequence[Batch]] = tuple,
     ) -> StepReport:
-        def deal_ahead() -> Sequence[Sequence[Batch]]:
-            self._ahead = _Deal.of(upcoming(), l2wrap, self.size)
-            return self._ahead.shares
+        """One step. Where the host would only wait, it sends the `upcoming` batches ahead."""
 
-        deal = self._ahead
-        shares: Sequence[Sequence[Batch] | None] = [None] * self.size
-        if not (deal and deal.batches is batches):
-            deal = _Deal.of(batches, l2wrap, self.size)
-            shares = deal.shares
-        self._own.deal_ahead = deal_ahead
-        return self._each(Worker.step, shares, deal.weights, deal.trained, adamw, l2wrap)[0]
+        def prefetch() -> Sequence[Sequence[Batch]]:
+            self._prefetched = None
+            with suppress(GradgateError):  # it recurs after this step, which can then be saved
+                self._prefetched = upcoming()
+            return self._shares(self._prefetched or ())
+
+        is_sent = batches is self._prefetched
+        shares = [None] * self.size if is_sent else self._shares(batches)
+        self._own.prefetch = prefetch
+        return self._each(Worker.step, shares, optimizer, l2wrap, Totals.of(batches))[0]
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
-        remaining = iter(batches)
-        while some := list(islice(remaining, self.size)):
-            losses = self._each(Worker.loss, [*some, *[None] * (self.size - len(some))])
-            yield from zip(losses, (batch.trained for batch in some), strict=False)
+        """Each batch's mean loss, and its number of trained targets."""
+        return ((loss, batch.trained) for batch, loss in self._scored(Worker.loss, batches))
 
-    def trained_tensors(self) -> tuple[Weights, ...]:
-        names = self._own.replica.shards.table
-        readers = ({n: partial(self._collect, kind, n) for n in names} for kind in Kind)
-        return tuple(cast(Weights, LazyWeights(each)) for each in readers)
+    def logprobs(self, batches: Iterable[Batch]) -> list[Array]:
+        return [logprobs for _, logprobs in self._scored(Worker.logprobs, batches)]
 
-    def dismiss(self) -> None:
+    def trained_state(self) -> tuple[Weights, OptimizerState]:
+        """The weights and the optimiser's state. Each tensor is fetched when it is asked for."""
+        engine = self._own.engine
+
+        def lazily(kind: str) -> Weights:
+            readers = {n: partial(self._read, kind, n) for n in trainable_table(engine.config)}
+            return cast(Weights, LazyWeights(readers))
+
+        moments = {kind: lazily(kind) for kind in engine.optimizer.moments}
+        return lazily(WEIGHT), OptimizerState(engine.updates, moments)
+
+    def close(self) -> None:
+        """Let every worker drop the model, and the other ranks end."""
         self._all(Worker.leave)
 
-    def _spread(self, kinds: Mapping[Kind, StoredWeights], updates: int) -> None:
-        shards = self._own.replica.shards
-        for kind, tensors in kinds.items():
-            for name in shards.table:
-                tensor = np.asarray(tensors[name])
-                cuts = [shards.cut(name, tensor, rank) for rank in range(self.size)]
-                self._each(Worker.write, [cuts, *[None] * (self.size - 1)], kind, name)
-        self._all(Worker.begin, updates)
+    def _shares(self, batches: Sequence[Batch]) -> list[Sequence[Batch]]:
+        return [batches[rank :: self.size] for rank in range(self.size)]
 
-    def _collect(self, kind: Kind, name: str) -> Array:
-        return self._own.replica.shards.joined(name, self._all(Worker.read, kind, name)[0])
+    def _read(self, kind: str, name: str) -> Array:
+        return cast(Array, self._all(Worker.read, kind, name)[0])
+
+    def _scored(
+        self, method: Callable[[Worker, Batch | None], Any], batches: Iterable[Batch]
+    ) -> Iterator[tuple[Batch, Any]]:
+        """The ranks take one batch each at a time."""
+        remaining = iter(batches)
+        while some := list(islice(remaining, self.size)):
+            answers = self._each(method, [*some, *[None] * (self.size - len(some))])
+            yield from zip(some, answers, strict=False)
 
     def _all(
         self, method: Callable[Concatenate[Worker, P], Answer], *same: P.args, **_: P.kwargs
     ) -> list[Answer]:
-        """Every rank's member calls the method with the same arguments -> their answers."""
+        """Every rank's worker calls the method with the same arguments -> their answers."""
         return self._ask([Call(method, same)] * self.size)
+
+    def _first(self, method: Callable[..., None], tensors: object, *same: object) -> None:
+        """Like `_all`, but only this rank gets the `tensors`, and sends each as it is needed."""
+        self._each(method, [tensors, *[{}] * (self.size - 1)], *same)
 
     def _each(
         self,

@@ -1,19 +1,21 @@
-"""The gate's part that only the job's own ranks can run: steps over their real links."""
+"""The part of the gate that only the job's own ranks can run: steps over their real links."""
 
 import gc
 import zlib
 from collections.abc import Iterator
+from copy import copy
 
 import numpy as np
 
 from gradgate.distributed.ranks import Ranks
-from gradgate.distributed.replica import Kind, Links, begin, held, queue_step
 from gradgate.gpu.engine import KernelEngine
-from gradgate.gpu.replica import KernelReplica
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.oracle.spec.batch import loss_weights
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision
+from gradgate.oracle.spec.batch import Totals
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.engine import WEIGHT
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.group import Group
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check, compare, largest
@@ -25,14 +27,14 @@ from gradgate.parity.gate.preflight import small_case_like
 STEPS = (AdamW(lr=0, eps=1), AdamW(lr=0.1, eps=1, weight_decay=0.1))
 
 
-def rehearse(
-    ranks: Ranks, links: Links, runtime: Runtime, config: ModelConfig, precision: Precision
+def check_links(
+    ranks: Ranks, group: Group, runtime: Runtime, config: ModelConfig, precision: Precision
 ) -> None:
-    """A small model like this one, on all ranks, against one engine that takes all batches."""
-    for check in checks(ranks, links, runtime, small_case_like(config), precision):
+    """Hold a small model like this one, on all ranks, to one engine that takes all batches."""
+    for check in checks(ranks, group, runtime, small_case_like(config), precision):
         if not check.passed:
             raise GradgateError(
-                f"A small model's steps over {links} differ from those of one process in "
+                f"A small model's steps over {group} differ from those of one process in "
                 f"{check.name} ({check.error:.1e}), so nothing was trained."
             )
     gc.collect()
@@ -40,28 +42,24 @@ def rehearse(
 
 
 def checks(
-    ranks: Ranks, links: Links, runtime: Runtime, case: ModelCase, precision: Precision
+    ranks: Ranks, group: Group, runtime: Runtime, case: ModelCase, precision: Precision
 ) -> Iterator[Check]:
     """All collectives are made before the first check is given."""
-    rng, config = np.random.default_rng(0), case.config
+    rng, config, group = np.random.default_rng(0), case.config, copy(group)
+    group.smallest_bucket = 1  # so that a small model has as many buckets as a large one
     weights = samples.random_weights(rng, config)
     alone = KernelEngine(runtime, config, weights, precision)
-    replica = KernelReplica(runtime, config, weights, precision, ranks.rank, ranks.count, fine=True)
-    shards = replica.shards
-    for name in shards.table:
-        replica.write(held(replica, Kind.WEIGHT, name), shards.cut(name, weights[name], ranks.rank))
-    begin(replica, links, updates=0)
+    joined = KernelEngine(runtime, config, weights, precision, group=group)
 
     positions = samples.document_positions(case.B, case.T)
     for extra, adamw in enumerate(STEPS):  # in the second, one rank has two batches
         count, V = ranks.count + extra, config.vocab_size
         batches = [samples.random_batch(rng, V, positions, case.ignored) for _ in range(count)]
-        own, trained = batches[ranks.rank :: ranks.count], sum(x.trained for x in batches)
-        queue_step(replica, links, own, loss_weights(batches, False), trained, adamw, False)
-        links.wait()
-        got, wanted = replica.report(), alone.step(batches, adamw)
+        got = joined.step(batches[ranks.rank :: ranks.count], adamw, totals=Totals.of(batches))
+        wanted = alone.step(batches, adamw)
 
-    copies = [(replica.read(whole), replica.read(part)) for whole, part in replica.copies]
+    store, download = joined.store, runtime.download
+    copies = [(download(whole), download(part)) for whole, part in store.copies]
     arrived = [np.array_equal(np.split(x, ranks.count)[ranks.rank], part) for x, part in copies]
     digests = ranks.exchange([zlib.crc32(whole.tobytes()) for whole, _ in copies])
     is_same = all(arrived) and digests.count(digests[0]) == ranks.count
@@ -70,11 +68,10 @@ def checks(
         ours, theirs = (np.array(getattr(report, name)) for report in (got, wanted))
         yield compare(name, ours, theirs, bounds.GATE)
 
-    updated, means = alone.weights(), alone.optimizer_state().m
-    for name in shards.table:
-        weight, mean = (shards.cut(name, x[name], ranks.rank) for x in (updated, means))
-        if weight.size:
-            own_weight = replica.read(held(replica, Kind.WEIGHT, name))
-            own_mean = replica.read(held(replica, Kind.M, name))
-            yield compare(f"{name}'s gradient", own_mean, mean, bounds.GATE, largest(means[name]))
-            yield compare(name, own_weight, weight, bounds.ADAMW, max(1, largest(updated[name])))
+    for name in store.table:
+        weight, mean = (alone.read(kind, name) for kind in (WEIGHT, "m"))
+        if (own := store.shards.cut(name, weight)).size:
+            own_mean, got_mean = store.shards.cut(name, mean), download(store.held("m", name))
+            yield compare(f"{name}'s gradient", got_mean, own_mean, bounds.GATE, largest(mean))
+            got_weight = download(store.held(WEIGHT, name))
+            yield compare(name, got_weight, own, bounds.ADAMW, max(1, largest(weight)))

@@ -1,4 +1,4 @@
-"""The processes of one job, connected by MPI."""
+"""The processes of one job: this one alone, or several that MPI connects."""
 
 import os
 import socket
@@ -18,10 +18,34 @@ LAST_WORDS_S = 0.2  # for the launcher to pass on a message, before it kills all
 
 
 class Ranks:
-    """Every method but `abort` must be called by all. Objects come from and go to rank 0.
+    """A job of one process. In any job, every rank must call each method.
 
-    This rank is number `place` of those on its `machine`.
+    Objects come from and go to rank 0. This rank is number `place` of those on its `machine`.
     """
+
+    rank, count, machine = 0, 1, ""
+    place: int | None = None  # then CUDA chooses the GPU
+
+    def meet(self) -> None:
+        """Wait for all."""
+
+    def broadcast(self, value: object = None) -> Any:
+        return value
+
+    def scatter(self, values: Sequence[object] | None = None) -> Any:
+        return values[0] if values else None
+
+    def gather(self, value: object, in_bulk: bool = False) -> list[Any]:
+        """Every rank's value on rank 0, and none on the others."""
+        return [value]
+
+    def exchange(self, value: object) -> list[Any]:
+        """Every rank's value on each."""
+        return [value]
+
+
+class MpiRanks(Ranks):
+    """The processes that a launcher has started."""
 
     def __init__(self, launched: int) -> None:
         try:
@@ -42,7 +66,7 @@ class Ranks:
         here.Free()
 
     def meet(self) -> None:
-        """Wait for all. MPI's own waits keep a core busy however long they take."""
+        """MPI's own waits keep a core busy however long they take."""
         request, started = self._world.Ibarrier(), time.monotonic()
         while not request.Test():
             if time.monotonic() - started < ALERT_S:
@@ -53,16 +77,21 @@ class Ranks:
     def broadcast(self, value: object = None) -> Any:
         return self._in_bulk.bcast(value)
 
-    def scatter(self, values: Sequence[object] | None = None, in_bulk: bool = False) -> Any:
-        return (self._in_bulk if in_bulk else self._world).scatter(values)
+    def scatter(self, values: Sequence[object] | None = None) -> Any:
+        return self._world.scatter(values)
 
     def gather(self, value: object, in_bulk: bool = False) -> list[Any]:
-        """Empty on the other ranks."""
         return (self._in_bulk if in_bulk else self._world).gather(value) or []
 
     def exchange(self, value: object) -> list[Any]:
-        """Each rank gets those of all."""
         return self._world.allgather(value)
+
+    def sum(self, array: "Array") -> "Array":
+        """Rank 0 adds and sends the result, as MPI does not promise equal bits from Allreduce."""
+        total = array.copy()
+        self._world.Reduce(array, None if self.rank else total)
+        self._world.Bcast(total)
+        return total
 
     def reduce_scatter(self, whole: "Array", part: "Array") -> None:
         """`part`, which lies outside `whole`, becomes the sum of all ranks' shares for this one."""

@@ -1,26 +1,28 @@
 """What every rank does when the first asks for it. No other rank opens a file of the run."""
 
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from gradgate.backends import Backend, BackendName, RunRequirements, open_backend
 from gradgate.data.tokens.workers import cores
-from gradgate.distributed.links import connect
-from gradgate.distributed.oracle_replica import OracleReplica
+from gradgate.distributed.groups import connect
 from gradgate.distributed.ranks import Ranks
-from gradgate.distributed.replica import Kind, Links, Replica, begin, held, queue_step
 from gradgate.formats.weights import LazyWeights
-from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision
-from gradgate.oracle.spec.engine import StepReport
+from gradgate.oracle.spec.arrays import Array, Weights
+from gradgate.oracle.spec.batch import Batch, Totals
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.engine import WEIGHT, Engine, StepReport
+from gradgate.oracle.spec.group import ALONE
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
-from gradgate.oracle.spec.parameters import parameter_table
+from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 from gradgate.signals import StopRequest
 
 
@@ -30,18 +32,16 @@ class Call(NamedTuple):
 
 
 class Worker:
-    """The first rank's also has the `weights`, a way to `say` things, and one to `deal_ahead`."""
+    """One rank's engine. The first rank's also has a way to `say` things, and one to `prefetch`."""
 
     backend: Backend
-    replica: Replica
+    engine: Engine
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self.links: Links | None = None
-        self.weights: StoredWeights = {}
+        self.ranks, self.group = ranks, ALONE
         self.say: Callable[[str], None] = lambda line: None
-        self.deal_ahead: Callable[[], Sequence[Sequence[Batch]] | None] = lambda: None
-        self._dealt: Sequence[Batch] = ()
+        self.prefetch: Callable[[], Sequence[Sequence[Batch]] | None] = lambda: None
+        self._prefetched: Sequence[Batch] = ()
 
     def open(self, name: BackendName, precision: Precision, tunes: bool) -> tuple[str, int]:
         """Start the back end that the first rank gets -> the machine, and the ranks on this GPU."""
@@ -49,80 +49,80 @@ class Worker:
         first = None if self.ranks.rank else start(name)
         name = self.ranks.broadcast(first and first.name)
         self.backend = first or start(name)
-        self.links = connect(self.ranks, runtime := self.backend.runtime)
+        self.group = connect(self.ranks, runtime := self.backend.runtime)
         return self.ranks.machine, runtime.sharers if runtime else 1
 
-    def check(self, demand: RunRequirements) -> None:
+    def check(self, needs: RunRequirements) -> None:
         """Plan the memory and pass the gate. Those that go first fill the caches of the rest.
 
-        The turns are the first rank's, that of each other machine's first, and that of all others.
+        The order is the first rank, each other machine's first, and then all others.
         """
-        config, leads_machine = demand.config, self.ranks.place == 0
-        for own_turn in (not self.ranks.rank, self.ranks.rank and leads_machine, not leads_machine):
+        ranks, backend, self._config = self.ranks, self.backend, needs.config
+        for own_turn in (not ranks.rank, ranks.rank and not ranks.place, ranks.place):
             if own_turn:
-                self._budget = self.backend.checked_budget(demand, self.say, self.ranks.count)
-            self.ranks.meet()
-        if self.backend.runtime and self.backend.name == "cuda" and self.links:
-            from gradgate.distributed.link_check import rehearse
+                self._budget = backend.checked_budget(needs, self.say, self.group)
+            ranks.meet()
+        if backend.runtime and backend.name == "cuda" and self.group.communicates:
+            from gradgate.distributed.link_check import check_links
 
-            rehearse(self.ranks, self.links, self.backend.runtime, config, self.backend.precision)
-            self.ranks.meet()
-            self.say(f"A small model's steps over {self.links} match those of one process.")
+            check_links(ranks, self.group, backend.runtime, needs.config, backend.precision)
+            ranks.meet()
+            self.say(f"A small model's steps over {self.group} match those of one process.")
 
-    def build(self, config: ModelConfig) -> None:
-        """With the frozen weights, which all ranks ask for in the same order."""
-        names = [name for name, p in parameter_table(config).items() if not p.trainable]
-        frozen = LazyWeights({name: partial(self._from_first, name) for name in names})
-        model = config, frozen, self.backend.precision, self.ranks.rank, self.ranks.count
-        if self.backend.runtime and (budget := self._budget):
-            from gradgate.gpu.replica import KernelReplica
-
-            plan = budget.recompute, budget.scratch
-            self.replica = KernelReplica(self.backend.runtime, *model, *plan)
-        else:
-            self.replica = OracleReplica(*model)
+    def build(self, weights: StoredWeights) -> None:
+        shared = self._from_first(weights, parameter_table(self._config))
+        self.engine = self.backend.engine(self._config, shared, self.group, self._budget)
+        if self.backend.name == "cpu" and self.ranks.count > 1:
             self._share_the_cores()
 
-    def write(self, cuts: Sequence[Array] | None, kind: Kind, name: str) -> None:
-        """The first rank has every rank's cut of the tensor."""
-        self.replica.write(held(self.replica, kind, name), self.ranks.scatter(cuts, in_bulk=True))
+    def restore(self, tensors: Mapping[str, Weights], updates: int) -> None:
+        """The first rank has the `tensors`: the WEIGHT and each moment."""
+        names = trainable_table(self._config)
+        shared = {
+            kind: cast(Weights, self._from_first(tensors.get(kind, {}), names))
+            for kind in (WEIGHT, *self.engine.optimizer.moments)
+        }
+        self.engine.restore(shared.pop(WEIGHT), OptimizerState(updates, shared))
 
-    def read(self, kind: Kind, name: str) -> list[Array]:
-        """The first rank gets every rank's cut of the tensor."""
-        return self.ranks.gather(self.replica.read(held(self.replica, kind, name)), in_bulk=True)
-
-    def begin(self, updates: int) -> None:
-        assert self.links
-        begin(self.replica, self.links, updates)
+    def read(self, kind: str, name: str) -> Array | None:
+        tensor = self.engine.read(kind, name)
+        return None if self.ranks.rank else tensor
 
     def step(
-        self,
-        batches: Sequence[Batch] | None,
-        weights: tuple[float, float],
-        trained: int,
-        adamw: AdamW,
-        l2wrap: bool,
+        self, batches: Sequence[Batch] | None, optimizer: Optimizer, l2wrap: bool, totals: Totals
     ) -> StepReport:
-        """None stands for the batches that were dealt while the GPU took the step before."""
-        assert self.links
-        batches = self._dealt if batches is None else batches
-        queue_step(self.replica, self.links, batches, weights, trained, adamw, l2wrap)
-        self._dealt = self.ranks.scatter(self.deal_ahead())
-        self.links.wait()
-        return self.replica.report()
+        """None stands for the batches that came while the GPU took the step before."""
 
-    def loss(self, batch: Batch | None) -> float:
-        return self.replica.loss(batch) if batch else 0.0
+        def receive() -> None:
+            self._prefetched = self.ranks.scatter(self.prefetch())
+
+        own = self._prefetched if batches is None else batches
+        return self.engine.step(own, optimizer, l2wrap, totals, meanwhile=receive)
+
+    def loss(self, batch: Batch | None) -> float | None:
+        with np.errstate(all="ignore"):  # the result says so if anything overflowed
+            return self.engine.loss(batch) if batch else None
+
+    def logprobs(self, batch: Batch | None) -> Array | None:
+        with np.errstate(all="ignore"):
+            return self.engine.logprobs(batch) if batch else None
 
     def leave(self) -> None:
-        if self.links:
-            self.links.close()
+        """Free the model, even if a traceback still refers to this worker."""
+        self.group.close()
+        if vars(self).pop("engine", None) and self.backend.runtime:
+            gc.collect()  # the device's memory may be held in a cycle
 
-    def _from_first(self, name: str) -> Array | Nf4:
-        return self.ranks.broadcast(None if self.ranks.rank else self.weights[name])
+    def _from_first(self, tensors: StoredWeights, names: Iterable[str]) -> StoredWeights:
+        """Each is sent when it is asked for, which all ranks must do in the same order."""
+
+        def fetch(name: str) -> Array | Nf4:
+            return self.ranks.broadcast(None if self.ranks.rank else tensors[name])
+
+        return LazyWeights({name: partial(fetch, name) for name in names})
 
     def _share_the_cores(self) -> None:
-        """Among the ranks that may use the same ones, since a launcher may have pinned each."""
+        """Divide BLAS's threads among the ranks that may use the same cores."""
         own = self.ranks.machine, hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0)
         share = max(cores() // self.ranks.exchange(own).count(own), 1)
         for library in ThreadpoolController().select(user_api="blas").lib_controllers:
@@ -130,12 +130,12 @@ class Worker:
 
 
 def serve(ranks: Ranks) -> None:
-    """The life of any rank but the first. Its answers also say if a signal has asked it to stop."""
-    member, stop, call = Worker(ranks), None, None
+    """Run any rank but the first. Its answers also say if a signal has asked it to stop."""
+    worker, stop, call = Worker(ranks), None, None
     with ExitStack() as stack:
         while not call or call.method is not Worker.leave:
             ranks.meet()
             call = ranks.scatter()
             if call.method is Worker.step and not stop:
                 stop = stack.enter_context(StopRequest(quiet=True))
-            ranks.gather((call.method(member, *call.arguments), stop and stop.signal))
+            ranks.gather((call.method(worker, *call.arguments), stop and stop.signal))

@@ -8,7 +8,6 @@ from gradgate.formats.huggingface.tokenizer_config import companion_fields
 from gradgate.formats.weights import is_finite
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.errors import GradgateError
 
 FLOATS = {
@@ -39,6 +38,6 @@ def too_large(tensor: Array, dtype: str, name: str) -> GradgateError:
 def base_dtype(source: Source) -> str:
     """The default of --dtype. A checkpoint is float32, but its config.json has the base's type."""
     fields = companion_fields(source.companions, CONFIG)
-    usual = "bfloat16" if isinstance(source.config, RwkvConfig) else "float32"
+    usual = source.config.export_dtype
     known = source.dtype or fields.get("dtype", str) or fields.get("torch_dtype", str) or usual
     return known if known in FLOATS else "float32"

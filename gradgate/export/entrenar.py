@@ -8,35 +8,35 @@ from pathlib import Path
 import numpy as np
 
 from gradgate.formats.entrenar import EntrenarCheckpoint
-from gradgate.formats.native.checkpoint import read_optimizer_state, read_progress
+from gradgate.formats.native.checkpoint import read_progress, read_trained
 from gradgate.formats.native.metrics import read_metrics
 from gradgate.formats.native.run_folder import METRICS
 from gradgate.models import Source
 from gradgate.models.places import locate
-from gradgate.oracle.spec.engine import OptimizerState
-from gradgate.oracle.spec.lora import PROJECTIONS, Lora
+from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
 
 
 def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:
     """Convert an adapter, with the moments and loss of `origin` if that is a run's."""
     weights = {name: np.asarray(source.weights[name]) for name in trainable_table(source.config)}
-    moments, loss = source.moments, source.loss
-    if moments is None:
-        moments, loss = _from_run(origin) or (OptimizerState(0, {}, {}), None)
+    state, loss, targets = source.optimizer, source.loss, tuple(source.config.projections)
+    if state is None:
+        state, loss = _from_run(origin) or (OptimizerState(0, {"m": {}, "v": {}}), None)
 
-    if missing := [name for name in PROJECTIONS if name not in lora.targets]:
+    if missing := [name for name in targets if name not in lora.targets]:
         message = f"entrenar needs all seven modules, so {', '.join(missing)} are added with B = 0."
         warnings.warn(message, stacklevel=2)
-    lora, rng = replace(lora, targets=tuple(PROJECTIONS)), np.random.default_rng(0)
+    lora, rng = replace(lora, targets=targets), np.random.default_rng(0)
     zeros = {}
     for name, parameter in trainable_table(replace(source.config, lora=lora)).items():
         zeros[name] = np.broadcast_to(np.float32(0), shape := parameter.shape)
         if name not in weights:  # A must not be zero as well, or neither could ever learn
             is_a = name.endswith("lora_A.weight")
             weights[name] = rng.uniform(-1, 1, shape) / math.sqrt(shape[1]) if is_a else zeros[name]
-    moments = replace(moments, m={**zeros, **moments.m}, v={**zeros, **moments.v})
-    return EntrenarCheckpoint(lora, weights, moments, loss or 0.0, source.config.quantize)
+    state = replace(state, moments={kind: {**zeros, **x} for kind, x in state.moments.items()})
+    return EntrenarCheckpoint(lora, weights, state, loss or 0.0, source.config.quantize)
 
 
 def _from_run(origin: str) -> tuple[OptimizerState, float | None] | None:
@@ -44,5 +44,4 @@ def _from_run(origin: str) -> tuple[OptimizerState, float | None] | None:
         return None
     rows, step = read_metrics(path.with_name(METRICS)), read_progress(path).step
     loss = next((row.get("loss") for row in rows if row["step"] == step), None)
-    moments = read_optimizer_state(path)
-    return moments, loss if isinstance(loss, float) and math.isfinite(loss) else None
+    return read_trained(path)[1], loss if isinstance(loss, float) and math.isfinite(loss) else None

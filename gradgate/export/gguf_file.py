@@ -9,14 +9,13 @@ import gguf
 import numpy as np
 
 from gradgate.export.dtypes import rounded, too_large
-from gradgate.export.gguf_layout import Tensor, rwkv_layout, transformer_layout
+from gradgate.export.gguf_layout import Tensor, gguf_layout
 from gradgate.export.gguf_vocabulary import vocabulary_keys
 from gradgate.export.merging import Merged
 from gradgate.export.text_side import TextSide
 from gradgate.inference import context_length
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import RwkvConfig
 
 # For each --dtype: the type of its tensors, and of a file that is mostly made of them.
 _TYPES = {
@@ -32,10 +31,7 @@ _Q8_ROWS = 1024  # quantised at a time
 
 def write_gguf(path: Path, source: Source, text: TextSide, dtype: str) -> None:
     config, merged = source.config, Merged(source)
-    if isinstance(config, RwkvConfig):
-        layout = rwkv_layout(config, merged)
-    else:
-        layout = transformer_layout(config, merged, context_length(source))
+    layout = gguf_layout(config, merged, context_length(source))
 
     writer = gguf.GGUFWriter(path, layout.architecture)
     writer.add_name(path.stem.encode(errors="replace").decode())

@@ -12,10 +12,12 @@ import numpy as np
 from gradgate.export.merging import Merged
 from gradgate.oracle.ops.rope import rope_frequencies
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.parameters import Shape
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE, Shape
+from gradgate.oracle.spec.rope import Rope
 
 _RWKV_CONTEXT = 1 << 20  # it has no limit, but the file must state one
 # gguf's own map knows RWKV-7 only under the names that it has on Hugging Face.
@@ -49,9 +51,14 @@ class Layout:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
-def transformer_layout(config: TransformerConfig, merged: Merged, context: int) -> Layout:
-    if config.family == "qwen2" and config.heads * config.head_size != config.width:
-        raise GradgateError("llama.cpp needs a Qwen2's heads to add up to its width; export as hf.")
+def gguf_layout(config: ModelConfig, merged: Merged, context: int) -> Layout:
+    """Most of llama.cpp's architectures are laid out like its Llama."""
+    layout = _LAYOUTS.get(config.gguf_architecture, _llama_layout)(config, merged, context)
+    layout.sizes.update(config.gguf_keys())
+    return layout
+
+
+def _llama_layout(config: TransformerConfig, merged: Merged, context: int) -> Layout:
     sizes = {
         "vocab_size": config.vocab_size,
         "context_length": context,
@@ -66,16 +73,16 @@ def transformer_layout(config: TransformerConfig, merged: Merged, context: int) 
         "rope.dimension_count": config.head_size,
         "rope.freq_base": float(config.rope.theta),
     }
-    layout = Layout(config.family, sizes)
+    layout = Layout(config.gguf_architecture, sizes)
     _scale_rope(layout, config)
 
     def read(name: str) -> Array:
         weight = merged[name]
-        if config.family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        if config.gguf_interleaves_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
             return paired_rows(weight, config.head_size)
         return weight
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.family.upper()], config.layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[layout.architecture.upper()], config.layers)
     for name, shape in merged.shapes.items():
         tensor = Tensor(shape, partial(read, name), large=len(shape) == 2)
         layout.tensors[names.get_name(name, (".weight", ".bias"))] = tensor
@@ -99,9 +106,9 @@ def _scale_rope(layout: Layout, config: TransformerConfig) -> None:
             layout.sizes["rope.scaling.original_context_length"] = rope.original_length
             attention /= 1 + 0.1 * math.log(rope.factor)  # which it multiplies by in any case
     elif rope.kind != "default":
-        if config.family != "llama":
+        if layout.architecture != "llama":
             raise GradgateError(
-                f"llama.cpp cannot scale {config.family.title()}'s RoPE as this model's "
+                f"llama.cpp cannot scale {config.title}'s RoPE as this model's "
                 f"{rope.kind} settings do; export as hf."
             )
         divisors = rope_frequencies(Rope(rope.theta), N) / rope_frequencies(rope, N)
@@ -110,7 +117,7 @@ def _scale_rope(layout: Layout, config: TransformerConfig) -> None:
         layout.sizes["rope.scaling.attn_factor"] = float(attention)
 
 
-def rwkv_layout(config: RwkvConfig, merged: Merged) -> Layout:
+def _rwkv7_layout(config: RwkvConfig, merged: Merged, context: int) -> Layout:
     C, ranks = config.width, config.low_rank
     sizes = {
         "context_length": _RWKV_CONTEXT,
@@ -160,3 +167,6 @@ def _shifts(merged: Merged, stem: str) -> Array:
 
 def _transposed(merged: Merged, name: str) -> Array:
     return merged[name].T
+
+
+_LAYOUTS: dict[str, Callable[..., Layout]] = {"rwkv7": _rwkv7_layout}

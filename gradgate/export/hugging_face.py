@@ -2,21 +2,20 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gradgate.export.dtypes import FLOATS, rounded
 from gradgate.export.merging import Merged
 from gradgate.export.text_files import as_json, text_files, token_ids
 from gradgate.export.text_side import TextSide
-from gradgate.formats.huggingface.config import config_values
 from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.model import INDEX, SINGLE
 from gradgate.formats.huggingface.tokenizer_config import companion_fields
 from gradgate.formats.safetensors_file import write_safetensors
 from gradgate.inference import context_length
 from gradgate.models import Source
-from gradgate.oracle.spec.parameters import Shape
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import Shape
 
 SHARD_BYTES = 5 * 10**9
 
@@ -53,11 +52,10 @@ def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
 
 def _config(source: Source, text: TextSide | None, dtype: str) -> dict[str, Any]:
     """The values of config.json. The base's own stay, since other tools may need them."""
-    config = source.config
-    assert isinstance(config, TransformerConfig)
+    config = cast(TransformerConfig, source.config)  # as no other family takes this format
     values = companion_fields(source.companions, CONFIG).values
     if not values:
-        values = config_values(config, context_length(source))
+        values = config.config_json(context_length(source))
         values |= {"bos_token_id": None, "eos_token_id": None}
     values |= token_ids(text) if text else {}
     values.pop("quantization_config", None)

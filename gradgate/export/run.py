@@ -17,11 +17,9 @@ from gradgate.export.rwkv import write_rwkv, write_state
 from gradgate.export.text_side import TextSide, text_side
 from gradgate.formats.entrenar import write_entrenar
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
-from gradgate.formats.record import attention_of
 from gradgate.models import Source
 from gradgate.models.source import quantized
 from gradgate.oracle.spec.arrays import Weights
-from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
 from gradgate.tokenization.tokenizer import has_tokenizer, tokenizer_for
@@ -34,11 +32,9 @@ def export_model(source: Source, options: ExportOptions, origin: str) -> str:
     writers = {"hf": _hf, "pth": _pth, "gguf": _gguf}
     writers |= {"peft": partial(_peft, origin), "entrenar": partial(_entrenar, origin)}
     chosen, source = options.checked_format(), _with_base(source, options)
-    if isinstance(source.config, RwkvConfig) and source.config.has_state:
-        if chosen != "pth":
-            raise GradgateError(
-                f"{chosen} cannot hold this model's learnt state; end --out in .pth."
-            )
+    if refusal := source.config.export_refusal(chosen):
+        raise GradgateError(refusal)
+    if source.config.has_state:
         return _state(source, options)
     return writers[chosen](source, options)
 
@@ -56,9 +52,6 @@ def _with_base(source: Source, options: ExportOptions) -> Source:
 
 
 def _hf(source: Source, options: ExportOptions) -> str:
-    if isinstance(source.config, RwkvConfig):
-        endings = ".pth" if source.config.attention_blocks else ".pth or .gguf"
-        raise GradgateError(f"transformers has no RWKV; end --out in {endings}.")
     text = _text_if_known(source, options)
     if text is None or text.tokenizer.definition == WORLD:
         cause = "transformers has no World tokenizer" if text else "This model has no tokenizer"
@@ -78,8 +71,6 @@ def _peft(origin: str, source: Source, options: ExportOptions) -> str:
 
 
 def _entrenar(origin: str, source: Source, options: ExportOptions) -> str:
-    if isinstance(config := source.config, RwkvConfig):
-        raise GradgateError("entrenar's seven modules are a transformer's; export RWKV as pth.")
     if (lora := _lora_of(source, origin)).tokens:
         raise GradgateError(
             "entrenar's file has no place for this adapter's token rows; export as peft, or train "
@@ -88,8 +79,8 @@ def _entrenar(origin: str, source: Source, options: ExportOptions) -> str:
     saved = as_entrenar(source, lora, origin)
     out = options.out if options.out.suffix.lower() == ".json" else options.out / saved.file_name
     with new_file(out) as path:
-        write_entrenar(path, saved, config)
-    kept = "with Adam's moments" if saved.moments.updates else "with moments of zero"
+        write_entrenar(path, saved, source.config)
+    kept = "with Adam's moments" if saved.optimizer.updates else "with moments of zero"
     return f"Wrote {out}: entrenar's checkpoint, {kept}."
 
 
@@ -104,18 +95,14 @@ def _state(source: Source, options: ExportOptions) -> str:
 
 
 def _pth(source: Source, options: ExportOptions) -> str:
-    if not isinstance(config := source.config, RwkvConfig):
-        raise GradgateError(f"A .pth holds RWKV, not a {config.family}; export as hf or gguf.")
     dtype = options.dtype or base_dtype(source)
     with new_file(options.out) as path:
-        write_rwkv(path, source, config, dtype)
-    name = "RWKV-X" if config.attention_blocks else "RWKV-7"
+        write_rwkv(path, source, dtype)
+    name = source.config.title
     return f"Wrote {options.out}: {name} in {dtype}{_merge_of(source)}{_sparsity_of(source)}."
 
 
 def _gguf(source: Source, options: ExportOptions) -> str:
-    if isinstance(source.config, RwkvConfig) and source.config.attention_blocks:
-        raise GradgateError("llama.cpp does not run RWKV-X; end --out in .pth.")
     if find_spec("gguf") is None:
         raise GradgateError("GGUF needs the package gguf: install gradgate's extra gguf.")
     from gradgate.export.gguf_file import write_gguf
@@ -141,7 +128,7 @@ def _text_if_known(source: Source, options: ExportOptions) -> TextSide | None:
 
 def _sparsity_of(source: Source) -> str:
     """The settings to give RWKV-X's own code, which does not read them from the file."""
-    chunk, top_k = attention_of(source.config)
+    chunk, top_k = source.config.moba
     return f"; in RWKV-X, use chunks of {chunk} and moba_topk {top_k + 1}" if top_k else ""
 
 

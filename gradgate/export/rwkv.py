@@ -2,22 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from gradgate.export.dtypes import FLOATS, rounded
 from gradgate.export.merging import Merged
 from gradgate.formats.huggingface.model import TOKENIZER
-from gradgate.formats.record import Record, attention_of
+from gradgate.formats.record import Record
 from gradgate.formats.rwkv.pth_writer import write_pth
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import RwkvConfig
-from gradgate.oracle.spec.parameters import STATE
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import STATE
 
 
-def write_rwkv(path: Path, source: Source, config: RwkvConfig, dtype: str) -> None:
-    merged, idle = Merged(source), _idle(source, config)
+def write_rwkv(path: Path, source: Source, dtype: str) -> None:
+    merged, idle = Merged(source), _idle(source, cast(RwkvConfig, source.config))
     shapes = merged.shapes | {name: tensor.shape for name, tensor in idle.items()}
 
     def read(name: str) -> Array:
@@ -37,7 +38,7 @@ def write_state(path: Path, source: Source, dtype: str) -> None:
 
 def _record(source: Source) -> Record:
     tokenizer = {TOKENIZER: source.tokenizer} if source.tokenizer else {}
-    return Record(attention_of(source.config), texts={**source.companions, **tokenizer})
+    return Record(source.config.moba, texts={**source.companions, **tokenizer})
 
 
 def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:

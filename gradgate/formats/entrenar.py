@@ -11,20 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from gradgate.formats.json_file import Fields
 from gradgate.formats.record import Record
 from gradgate.formats.text import decoded
 from gradgate.formats.weights import finite
 from gradgate.oracle.spec.arrays import Array, Weights
-from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_size
-from gradgate.oracle.spec.lora import PROJECTIONS, Lora, adapter_names
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.json_fields import Fields
+from gradgate.oracle.spec.lora import Lora, adapter_names
+from gradgate.oracle.spec.optimizers import OptimizerState
 
 ENTRENAR_PREFIX = "lora-checkpoint-step"  # of its files' names
 
 # entrenar's loader drops the file's alpha, and its evaluation applies this one, to two modules.
 ALPHA = 32.0
+_MODULES = TransformerConfig.projections
 APPLIED = ("q", "v")
 
 # A module's lists in the file's order: whether each holds weights or a moment, and of which matrix.
@@ -48,31 +50,31 @@ class EntrenarCheckpoint:
 
     lora: Lora
     weights: Weights
-    moments: OptimizerState
+    optimizer: OptimizerState
     loss: float
     quantize: str | None = None
 
     @property
     def file_name(self) -> str:
-        return f"{ENTRENAR_PREFIX}{self.moments.updates}.json"
+        return f"{ENTRENAR_PREFIX}{self.optimizer.updates}.json"
 
 
-def write_entrenar(path: Path, saved: EntrenarCheckpoint, model: TransformerConfig) -> None:
+def write_entrenar(path: Path, saved: EntrenarCheckpoint, model: ModelConfig) -> None:
     """Write an adapter of all seven modules, rescaled to entrenar's alpha, a module at a time."""
     lora = saved.lora
     head = {
-        "step": saved.moments.updates,
+        "step": saved.optimizer.updates,
         "rank": lora.rank,
         "alpha": ALPHA,
         "loss": saved.loss,
         "hidden_size": model.width,
-        "num_layers": model.layers,
+        "num_layers": model.layer_count,
         **Record(quantize=saved.quantize).metadata,
     }
     with path.open("w", encoding="ascii") as file:
         file.write(json.dumps(head, allow_nan=False)[:-1] + ', "layers": [')
-        for number, prefix in enumerate(model.layer_prefixes):
-            modules = (f'\n"{n}": {_text(saved, prefix + at)}' for n, at in PROJECTIONS.items())
+        for number, layer in enumerate(model.layer_specs):
+            modules = (f'\n"{x.target}": {_text(saved, x.module)}' for x in layer.linears)
             file.write((", {" if number else "{") + ",".join(modules) + "}")
         file.write("]}\n")
     _warn_of_unapplied(saved.weights)
@@ -82,7 +84,7 @@ def _warn_of_unapplied(weights: Weights) -> None:
     def has_learnt(path: str) -> bool:
         return any(w.any() for n, w in weights.items() if n.endswith(f"{path}.lora_B.weight"))
 
-    if idle := [n for n, path in PROJECTIONS.items() if n not in APPLIED and has_learnt(path)]:
+    if idle := [n for n, path in _MODULES.items() if n not in APPLIED and has_learnt(path)]:
         warnings.warn(
             f"entrenar applies only {' and '.join(APPLIED)}. The file holds {', '.join(idle)} too, "
             "but entrenar's results will lack what those learnt; train with --lora-targets "
@@ -94,7 +96,7 @@ def _warn_of_unapplied(weights: Weights) -> None:
 def _text(saved: EntrenarCheckpoint, module: str) -> str:
     """Format one module as JSON. `json` would give each float32 the 17 digits of a float64."""
     a, b = adapter_names(module)
-    parts = {"weights": saved.weights, "m": saved.moments.m, "v": saved.moments.v}
+    parts = {"weights": saved.weights, **saved.optimizer.moments}
     # B takes over the rest of the scale. Its gradients shrink by as much, and A's stay the same.
     gain = saved.lora.scale / (ALPHA / saved.lora.rank)
     factors = {"b": gain, "m_b": 1 / gain, "v_b": 1 / gain / gain}
@@ -132,10 +134,10 @@ def read_entrenar(path: Path) -> EntrenarCheckpoint:
     first = next(iter(parts["weights"].values()))
     if (width := first.shape[1]) != fields.need("hidden_size", int):
         fields.refuse("hidden_size", f"the in_dim of its first q is {width}")
-    moments = OptimizerState(step, parts["m"], parts["v"])
+    optimizer = OptimizerState(step, {"m": parts["m"], "v": parts["v"]})
     record = Record.parse({k: v for k, v in fields.values.items() if isinstance(v, str)})
     loss = fields.get("loss", float, 0.0)
-    return EntrenarCheckpoint(lora, parts["weights"], moments, loss, record.quantize)
+    return EntrenarCheckpoint(lora, parts["weights"], optimizer, loss, record.quantize)
 
 
 def _with_arrays(values: dict[str, Any]) -> dict[str, Any]:
@@ -149,13 +151,13 @@ def _with_arrays(values: dict[str, Any]) -> dict[str, Any]:
 
 def _modules(layers: list[Any], path: Path) -> Iterator[tuple[str, Fields]]:
     for number, layer in enumerate(layers):
-        if not isinstance(layer, dict) or layer.keys() != PROJECTIONS.keys():
+        if not isinstance(layer, dict) or layer.keys() != _MODULES.keys():
             raise GradgateError(
-                f"Layer {number} of {path} must hold exactly {', '.join(PROJECTIONS)}."
+                f"Layer {number} of {path} must hold exactly {', '.join(_MODULES)}."
             )
-        for name, at in PROJECTIONS.items():
+        for name, at in _MODULES.items():
             inner = Fields(layer, f"layer {number} of {path}").inner(name)
-            yield f"model.layers.{number}.{at}", inner
+            yield f"model.layer_count.{number}.{at}", inner
 
 
 def _matrix(module: Fields, key: str, rank: int) -> Array:

@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-
 _ATTENTION = "gradgate.attention"
 _QUANTIZE = "gradgate.quantize"
 _BASE_DIGEST = "gradgate.base_digest"
@@ -49,10 +47,3 @@ class Record:
             **{_TEXT + name: text for name, text in self.texts.items()},
         }
         return {key: value for key, value in values.items() if value is not None}
-
-
-def attention_of(config: ModelConfig) -> tuple[int | None, int | None]:
-    """RWKV-X's chunk and top_k, or two Nones for any other model."""
-    if isinstance(config, RwkvConfig) and config.attention_blocks:
-        return config.chunk, config.top_k
-    return None, None

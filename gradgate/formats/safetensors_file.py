@@ -24,7 +24,7 @@ from gradgate.files import refuse_lfs_pointer, trying_to
 from gradgate.formats.weights import finite
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.parameters import Shape
+from gradgate.oracle.spec.layers import Shape
 
 _FLOATS: dict[str, Any] = {"BF16": bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # One thread copies and checks a cached file far more slowly than a GPU takes it.

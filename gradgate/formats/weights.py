@@ -7,8 +7,9 @@ import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import Shape
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
-from gradgate.oracle.spec.parameters import Parameter, Shape
+from gradgate.oracle.spec.parameters import Parameter
 
 Reader = Callable[[], Array | Nf4]
 

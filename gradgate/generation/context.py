@@ -7,7 +7,7 @@ import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import Decoder, Engine
 
 _SHORTEST_ROW = 32
@@ -67,7 +67,7 @@ class Cached:
 
 
 def context_for(engine: Engine, config: ModelConfig, window: int) -> Context:
-    if isinstance(config, RwkvConfig):
+    if not config.has_kv_cache:
         return Recomputed(engine, config.vocab_size, window)
     return Cached(engine, window)
 

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import get_args
 
 from gradgate.files import trying_to
-from gradgate.formats.huggingface.config import read_config
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, at_revision
 from gradgate.models.adapters import read_tuning
 from gradgate.models.bases import check_base
 from gradgate.models.places import Location, locate
 from gradgate.models.reading import described, read_place
-from gradgate.models.source import DENSE, Source, adapted, quantized, with_attention
+from gradgate.models.source import DENSE, Source, adapted, quantized
+from gradgate.oracle.spec.config import Quantization
 from gradgate.oracle.spec.errors import check_choice
-from gradgate.oracle.spec.lora import Quantization
+from gradgate.oracle.spec.families import read_config
 
-__all__ = ["Source", "read_description", "read_source", "with_attention"]
+__all__ = ["Source", "read_description", "read_source"]
 
 
 def read_source(
@@ -40,7 +40,7 @@ def read_source(
             if not allow_other_base:
                 check_base(base, saved)
     found = quantized(found, quantize)
-    return replace(found, config=with_attention(found.config, chunk, top_k))
+    return replace(found, config=found.config.with_moba(chunk, top_k))
 
 
 def read_description(source: Location, revision: str | None = None) -> Source:

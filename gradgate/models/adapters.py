@@ -12,17 +12,17 @@ from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.formats.huggingface.model import TOKENIZER, read_companions
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, read_checkpoint
-from gradgate.formats.record import Record, attention_of
+from gradgate.formats.record import Record
 from gradgate.formats.rwkv.pth import ZIP_MAGIC, read_pth
 from gradgate.formats.weights import check_shapes
 from gradgate.models.places import Location, locate_adapter
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import STATE, Shape
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import StoredWeights
-from gradgate.oracle.spec.parameters import STATE, Shape, trainable_table
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.optimizers import OptimizerState
+from gradgate.oracle.spec.parameters import trainable_table
 
 Fit = Callable[[ModelConfig], tuple[ModelConfig, StoredWeights]]
 
@@ -39,7 +39,7 @@ class SavedAdapter(Record):
     name: str
     fitted_to: Fit
     base: str | None = None  # where its base was
-    moments: OptimizerState | None = None
+    optimizer: OptimizerState | None = None
     loss: float | None = None
 
 
@@ -83,7 +83,7 @@ def _from_file(path: Path) -> SavedAdapter:
         quantize=saved.quantize,
         name=str(path),
         fitted_to=fit,
-        moments=saved.moments,
+        optimizer=saved.optimizer,
         loss=saved.loss,
     )
 
@@ -94,7 +94,7 @@ def _from_checkpoint(path: Path) -> SavedAdapter:
         raise GradgateError(f"{path} holds a whole model, not an adapter; give it as the model.")
     shapes = {name: parameter.shape for name, parameter in trainable_table(config).items()}
     return SavedAdapter(
-        attention_of(config),
+        config.moba,
         config.quantize,
         saved.base_digest,
         _without_config({**saved.companions, TOKENIZER: saved.tokenizer}),
@@ -113,15 +113,11 @@ def _fit(
 ) -> tuple[ModelConfig, StoredWeights]:
     """Add the adapter to a model's config, and check its shapes. Without `lora`, it is a state."""
     is_rwkv = not any(".layers." in name for name in shapes)
-    if is_rwkv != isinstance(model, RwkvConfig):
+    if is_rwkv != model.is_recurrent:
         kinds = ("RWKV", "a transformer") if is_rwkv else ("a transformer", "RWKV")
         raise GradgateError(f"{path} is for {kinds[0]}, but this model is {kinds[1]}.")
-    config: ModelConfig
-    if isinstance(model, TransformerConfig):
-        check_dimensions(shapes, model, path)
-        config = replace(model, lora=lora)
-    else:
-        config = replace(model, lora=lora) if lora else replace(model, train_only="state")
+    check_dimensions(shapes, model, path)
+    config = replace(model, lora=lora) if lora else replace(model, train_only="state")
     check_shapes(shapes, trainable_table(config), path)
     return config, weights
 

@@ -14,7 +14,7 @@ from ml_dtypes import bfloat16
 from gradgate.files import atomic_write
 from gradgate.gpu.sources import cache_folder
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.nf4 import NestedScales, Nf4, StoredWeights
 from gradgate.oracle.spec.parameters import parameter_count, parameter_table
@@ -56,8 +56,8 @@ class Digest:
     def of_version_1(self) -> str:
         """The digest as checkpoints of format version 1 have it: the SHA-256 of two tensors."""
         config, digest = self.config, hashlib.sha256()
-        norm = f"{config.prefix}ln_out" if isinstance(config, RwkvConfig) else "model.norm"
-        for module in (norm, config.layer_prefixes[-1] + config.projections["v"]):
+        last_value = config.layer_specs[-1].token_mixer.v
+        for module in (config.ends.final_norm.module, last_value.module):
             tensor = self.weights[f"{module}.weight"]
             digest.update((tensor.packed if isinstance(tensor, Nf4) else tensor.astype("<f4")).data)
         return digest.hexdigest()

@@ -1,13 +1,15 @@
 """Initial weights of models and adapters: float32, and the same for the same seed."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
-from gradgate.oracle.spec.parameters import Shape, parameter_table, token_rows, trainable_table
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE, Attention, Shape, TimeMix, shapes_of
+from gradgate.oracle.spec.parameters import parameter_table, token_rows, trainable_table
 
 # The gain of each matrix that starts orthogonal, by its name within a block.
 _GAINS = {
@@ -20,22 +22,27 @@ _LOW_RANK_OUTPUTS = ("att.w2", "att.a2", "att.v2", "att.g2")
 
 
 def initial_weights(config: ModelConfig, seed: int) -> dict[str, Array]:
-    """All that is trainable: perhaps only an adapter, or a state."""
+    """Draw all that is trainable, which may be only an adapter or a state."""
     rng = np.random.default_rng(seed)
     if not config.trains_base:
         return _adapter(config, rng)
-    return _rwkv(config, rng) if isinstance(config, RwkvConfig) else _transformer(config, rng)
+    return _SCHEMES[config.initialization](config, rng)
 
 
-def attention_vectors(block: Block, config: RwkvConfig) -> dict[str, Array]:
-    """Those of a new attention block, by their names within it."""
-    ones, zeros = np.ones(config.width, np.float32), np.zeros(config.width, np.float32)
-    norms = {"ln1.weight": ones, "ln1.bias": zeros, "ln2.weight": ones, "ln2.bias": zeros}
-    return norms | {"ffn.x_k": np.array([[_profiles(block, config)["ffn.x_k"]]], np.float32)}
+def attention_vectors(config: ModelConfig) -> dict[str, Array]:
+    """The starting vectors of the attention blocks that RWKV-7 gains when it grows into RWKV-X."""
+    C, vectors = config.width, {}
+    blocks = (layer for layer in config.layer_specs if isinstance(layer.token_mixer, Attention))
+    for number, layer in enumerate(blocks):
+        for name in shapes_of(layer.token_norm, layer.channel_norm):
+            vectors[name] = np.full(C, name.endswith(".weight"), np.float32)
+        mix = _profiles(number, len(config.mixers(TimeMix)), C)["ffn.x_k"]
+        vectors[f"{layer.prefix}ffn.x_k"] = np.array([[mix]], np.float32)
+    return vectors
 
 
 def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """PEFT's: A is uniform within ±1/√inputs, and B is zero, as a state is.
+    """As in PEFT, A is uniform within ±1/√inputs, and B is zero, as a state is.
 
     So the model starts unchanged. Token rows are not drawn, but copied from the model.
     """
@@ -49,21 +56,21 @@ def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
     return weights
 
 
-def _transformer(config: TransformerConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """GPT-2's: what adds to the residual stream is scaled so that the sum ignores the depth."""
+def _gpt2(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
+    """As in GPT-2, what adds to the residual stream is scaled so that the sum ignores the depth."""
     weights = {}
+    outputs = {x.linears[-1].weight for layer in config.layer_specs for _, x in layer.sublayers}
     for name, p in parameter_table(config).items():
         if len(p.shape) == 1:
             weights[name] = np.full(p.shape, name.endswith(".weight"), np.float32)
         else:
-            adds = name.endswith(("o_proj.weight", "down_proj.weight"))
-            spread = 0.02 / math.sqrt(2 * config.layers) if adds else 0.02
+            spread = 0.02 / math.sqrt(2 * config.layer_count) if name in outputs else 0.02
             weights[name] = spread * rng.standard_normal(p.shape, np.float32)
     return weights
 
 
 def _rwkv(config: RwkvConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """RWKV-LM's: every block starts as the identity, since its two output matrices are zero.
+    """As in RWKV-LM, every block starts as the identity, since its two output matrices are zero.
 
     RWKV-X's attention blocks, which the original copies from a trained model, start here by the
     same rules.
@@ -81,7 +88,7 @@ def _rwkv(config: RwkvConfig, rng: np.random.Generator) -> dict[str, Array]:
     weights[f"{config.prefix}head.weight"][...] = head_gain * _orthogonal((V, C), rng)
 
     for block in config.blocks:
-        profiles = _profiles(block, config)
+        profiles = _profiles(block.number, config.rwkv_blocks, C)
         for full_name in (name for name in table if name.startswith(block.prefix)):
             name, weight = full_name.removeprefix(block.prefix), weights[full_name]
             if name in profiles:
@@ -94,12 +101,11 @@ def _rwkv(config: RwkvConfig, rng: np.random.Generator) -> dict[str, Array]:
     return weights
 
 
-def _profiles(block: Block, config: RwkvConfig) -> dict[str, Array | float]:
-    """The vectors that follow a formula in the channel n and the block's depth."""
-    C, L = config.width, config.rwkv_blocks
+def _profiles(number: int, L: int, C: int) -> dict[str, Array | float]:
+    """The vectors that follow a formula in the channel n and the block's number among L."""
     n = np.arange(C)
-    depth = block.number / max(L - 1, 1)  # 0 in the first block, 1 in the last
-    remaining = 1 - block.number / L  # 1 in the first block, near 0 in the last
+    depth = number / max(L - 1, 1)  # 0 in the first block, 1 in the last
+    remaining = 1 - number / L  # 1 in the first block, near 0 in the last
     ramp = n / (C - 1) - 0.5  # -1/2 to 1/2 across the channels
     in_head = 2 * (n % HEAD_SIZE) / (HEAD_SIZE - 1) - 1  # -1 to 1 across each head
     zigzag = in_head * abs(in_head)
@@ -121,7 +127,7 @@ def _profiles(block: Block, config: RwkvConfig) -> dict[str, Array | float]:
         "att.k_k": 0.71 - 0.1 * ramp,
         "att.k_a": 1.02,
         "att.r_k": -0.04,
-        "att.ln_x.weight": ((block.number + 1) / L) ** 0.7,
+        "att.ln_x.weight": ((number + 1) / L) ** 0.7,
     }
 
 
@@ -136,3 +142,7 @@ def _orthogonal(shape: Shape, rng: np.random.Generator) -> Array:
         q, r = np.linalg.qr(noise)
         q *= np.copysign(1, r.diagonal())
     return q if q.shape == shape else q.T
+
+
+# By the name that a family gives as its `initialization`.
+_SCHEMES: dict[str, Callable[..., dict[str, Array]]] = {"gpt2": _gpt2, "rwkv": _rwkv}

@@ -5,15 +5,16 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from gradgate.oracle.spec.config import HEAD_SIZE, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import HEAD_SIZE, Attention, ChannelMix, GatedMlp, TimeMix
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 
 
 def check_oracle_fits(
     config: ModelConfig, precision: Precision, trained_shape: tuple[int, int] | None = None
 ) -> None:
-    """Counts only what the oracle is sure to hold at once, so no possible run is refused."""
+    """Refuse a run that cannot fit. It counts only what the oracle is sure to hold at once."""
     needed, present = _least_floats(config, trained_shape) * _itemsize(precision), _memory()
     if present and needed > present:
         rows = ", --batch-size or --seq-len" if trained_shape else ""
@@ -24,10 +25,10 @@ def check_oracle_fits(
 
 
 def oracle_has_room(config: ModelConfig, precision: Precision, shape: tuple[int, int]) -> bool:
-    """Counts the passing arrays too, and leaves half of the memory to spare."""
+    """Whether a batch fits with its temporary arrays, and leaves half of the memory to spare."""
     B, T = shape
-    attends = not isinstance(config, RwkvConfig) or config.attention_blocks
-    passing = 4 * B * T * (config.vocab_size + (config.heads * T if attends else 0))
+    heads = max((x.heads for x in config.mixers(Attention)), default=0)
+    passing = 4 * B * T * (config.vocab_size + heads * T)
     needed = (_least_floats(config, shape) + passing) * _itemsize(precision)
     return 2 * needed <= (_memory() or math.inf)
 
@@ -48,10 +49,10 @@ def _itemsize(precision: Precision) -> int:
 def _kept_per_token(config: ModelConfig, T: int) -> int:
     """For the backward pass, WKV keeps every state and attention every probability."""
     C, F = config.width, config.ffn_width
-    if not isinstance(config, RwkvConfig):
-        return config.layers * (config.heads * (T + 4 * config.head_size) + 3 * F + 4 * C)
-    kept = (HEAD_SIZE * C if block.kind == "rwkv" else config.heads * T for block in config.blocks)
-    return sum(floats + F + 10 * C for floats in kept) + 2 * config.vocab_size
+    kept = {TimeMix: (HEAD_SIZE + 8) * C, GatedMlp: 3 * F + 2 * C, ChannelMix: F + 2 * C}
+    floats = sum(size * len(config.mixers(kind)) for kind, size in kept.items())
+    floats += sum(x.heads * (T + 4 * x.head_size) + 2 * C for x in config.mixers(Attention))
+    return floats + (2 * config.vocab_size if config.l2wrap else 0)  # which takes every logit
 
 
 def _memory() -> int | None:

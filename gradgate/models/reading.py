@@ -18,12 +18,12 @@ from gradgate.formats.weights import LazyWeights, finite
 from gradgate.models.adapters import SavedAdapter, from_peft
 from gradgate.models.digest import Digest
 from gradgate.models.places import is_gone, locate
-from gradgate.models.source import Source, adapted, with_attention
+from gradgate.models.source import Source, adapted
 from gradgate.oracle.spec.arrays import Weights
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, Part
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.nf4 import StoredWeights
-from gradgate.oracle.spec.transformer import TransformerConfig
 
 
 class MissingBaseError(GradgateError):
@@ -90,7 +90,7 @@ def _from_pth(path: Path) -> Source:
     check_weights(stored.shapes, config, path)
     companions = dict(stored.record.texts)
     return Source(
-        with_attention(config, *stored.record.attention),
+        config.with_moba(*stored.record.attention),
         stored.weights,
         companions.pop(TOKENIZER, None),
         companions=companions,
@@ -101,13 +101,12 @@ def _from_pth(path: Path) -> Source:
 
 
 def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
-    config = saved.config
-    if isinstance(config, RwkvConfig):  # how it was trained has no say in what follows
-        config = replace(config, segment=0, train_only="state" if config.has_state else None)
+    state: Part | None = "state" if saved.config.has_state else None
+    config = replace(saved.config, segment=0, train_only=state)  # the rest was that run's choice
     found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
     found = replace(found, checkpoint=path.resolve())
     if saved.base is None:
-        if isinstance(config, RwkvConfig):
+        if config.is_recurrent:  # the others are checked as they are read
             tensors = cast(Weights, saved.weights).items()
             check_weights({n: finite(t, n, path).shape for n, t in tensors}, config, path)
         return replace(
@@ -125,9 +124,9 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
 
 
 def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:
-    plain = replace(config, lora=None, frozen=False)
-    if isinstance(plain, RwkvConfig) and isinstance(base, RwkvConfig):
-        plain = replace(plain, train_only=None, chunk=base.chunk, top_k=base.top_k)
+    plain = replace(config, lora=None, frozen=False, train_only=None)
+    if any(plain.moba):
+        plain = plain.with_moba(*base.moba)
     return plain == replace(base, quantize=base.quantize or config.quantize)
 
 

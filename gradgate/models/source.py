@@ -13,11 +13,9 @@ from gradgate.formats.weights import LazyWeights
 from gradgate.models.adapters import SavedAdapter
 from gradgate.models.digest import Digest
 from gradgate.oracle.spec.arrays import Weights
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-from gradgate.oracle.spec.engine import OptimizerState
-from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.lora import Quantization
+from gradgate.oracle.spec.config import ModelConfig, Quantization
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 
 DENSE = "none"  # as a quantisation
@@ -33,7 +31,7 @@ class Source:
     `dtype` is the type in which the base is stored, unless that is a checkpoint.
     `checkpoint` is the one that was read, for which a run's folder or its `best.h5` only stands.
 
-    Of all adapters only entrenar's brings its `moments`, by trainable name, and its last `loss`.
+    Of all adapters only entrenar's brings its `optimizer` state and its last `loss`.
     """
 
     config: ModelConfig
@@ -45,7 +43,7 @@ class Source:
     digest: Digest | None = None
     dtype: str | None = None
     checkpoint: Path | None = None
-    moments: OptimizerState | None = None
+    optimizer: OptimizerState | None = None
     loss: float | None = None
 
     @property
@@ -78,21 +76,6 @@ class Source:
         return cast(Weights, LazyWeights.joined(self.weights).only(others))
 
 
-def with_attention(config: ModelConfig, chunk: int | None, top_k: int | None) -> ModelConfig:
-    """Override those of MoBA's two settings that are given."""
-    if isinstance(config, RwkvConfig):
-        return replace(
-            config,
-            chunk=config.chunk if chunk is None else chunk,
-            top_k=config.top_k if top_k is None else top_k,
-        )
-    if chunk is not None or top_k is not None:
-        raise GradgateError(
-            f"chunk and top_k set RWKV-X's sparse attention, so a {config.family} takes neither."
-        )
-    return config
-
-
 def quantized(source: Source, quantize: str | None) -> Source:
     """The model, set to be quantised when it is loaded. Matrices stored in 4 bits stay so.
 
@@ -120,10 +103,10 @@ def adapted(source: Source, adapter: SavedAdapter) -> Source:
         companions = with_templates(companions, templates)
     return replace(
         source,
-        config=with_attention(config, *adapter.attention),
+        config=config.with_moba(*adapter.attention),
         weights=LazyWeights.joined(own, weights),
         tokenizer=tokenizer,
         companions=companions,
-        moments=adapter.moments,
+        optimizer=adapter.optimizer,
         loss=adapter.loss,
     )

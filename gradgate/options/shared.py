@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from gradgate.backends import BackendName
 from gradgate.options.base import Option
-from gradgate.oracle.spec.config import Precision
-from gradgate.oracle.spec.lora import Quantization
+from gradgate.oracle.spec.config import Precision, Quantization
 
 MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
 ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RWKV state"

@@ -11,7 +11,7 @@ import numpy as np
 from gradgate.formats.huggingface.tokenizer_config import Companions, stop_ids
 from gradgate.formats.text import read_text
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.json_tokenizer import JsonTokenizer
 from gradgate.tokenization.world import WORLD, WorldTokenizer, is_world_vocabulary
@@ -153,14 +153,14 @@ def has_tokenizer(source: "Source") -> bool:
 
 def _has_untouched_rows(source: "Source", first: int) -> bool:
     """Whether RWKV's embedding has its initial values, within ±1e-4, from this row on."""
-    if not isinstance(config := source.config, RwkvConfig):
+    if not (config := source.config).implies_world_tokenizer:
         return False
     return bool(np.all(np.abs(np.asarray(source.weights[config.embedding])[first:]) < 2e-4))
 
 
 def _implied_by(config: ModelConfig) -> Tokenizer:
     """The built-in tokenizer that the size of the model's vocabulary stands for."""
-    if isinstance(config, RwkvConfig) and config.vocab_size == WorldTokenizer.vocab_size:
+    if config.implies_world_tokenizer and config.vocab_size == WorldTokenizer.vocab_size:
         return WorldTokenizer()
     if config.vocab_size > ByteTokenizer.vocab_size:
         raise GradgateError(

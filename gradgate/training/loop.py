@@ -12,18 +12,18 @@ from typing import Any, cast
 import numpy as np
 
 from gradgate.backends import Backend, RunRequirements
+from gradgate.distributed.coordinator import Coordinator
 from gradgate.formats.native.checkpoint import Progress, read_trained
 from gradgate.formats.native.metrics import append_metrics
 from gradgate.formats.weights import LazyWeights
 from gradgate.inference import mean_loss
 from gradgate.models import Source
 from gradgate.models.memory import check_oracle_fits
+from gradgate.objectives.cross_entropy import CrossEntropy
 from gradgate.oracle.spec.arrays import Weights
-from gradgate.oracle.spec.engine import OptimizerState
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.terminal import say
-from gradgate.training.learner import Learner
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.identity import identity_of, on_machine
 from gradgate.training.saving.saves import Saves
@@ -32,8 +32,6 @@ SAVE_EVERY_S = 15 * 60
 MOST_NON_FINITE = 3  # steps in a row, at which a run has diverged
 
 Metrics = dict[str, Any]  # a line of metrics.jsonl
-# Passes the gate, and puts the weights on the back end of every rank.
-Load = Callable[[RunRequirements, Callable[[], StoredWeights], Callable[[str], None]], Learner]
 
 
 @dataclass(frozen=True)
@@ -61,10 +59,8 @@ class StepRecord:
 class Loop:
     """A run's steps, evaluations and saves. Making one loads the model as it was last saved."""
 
-    def __init__(
-        self, plan: Plan, backend: Backend, saves: Saves, load: Load, ranks: int = 1
-    ) -> None:
-        config = plan.config
+    def __init__(self, plan: Plan, backend: Backend, saves: Saves, model: Coordinator) -> None:
+        config, ranks = plan.config, model.size
         self.settings = settings = plan.settings.dealt_to(ranks)
         self.identity = on_machine(identity_of(plan, backend.precision), backend, ranks)
         if backend.name == "cpu":
@@ -73,7 +69,8 @@ class Loop:
         if saved := saves.latest and read_trained(saves.latest):  # so no weights are drawn
             weights = LazyWeights.joined(plan.source.weights, saved[0])
             plan = replace(plan, source=replace(plan.source, weights=weights))
-        self._plan, self.saves, self._updates = plan, saves, 0
+        self._plan, self.saves, self._model = plan, saves, model
+        self._objective = CrossEntropy(settings.l2wrap)
         self._non_finite = 0  # steps since the last update, less those without targets
         self._saved_at = self._reading_s = 0.0
         self._batches_at = lru_cache(1)(partial(plan.data.training.batches_at, settings=settings))
@@ -84,16 +81,11 @@ class Loop:
             plan.recompute,
             plan.memory_limit,
         )
-        self._learner = load(requirements, plan.starting_weights, say)
+        model.load(requirements, plan.starting_weights, say)
         if start := saved or _adapters_state(plan.source):
-            self._learner.restore(*start)
-            self._updates = start[1].updates
+            model.restore(*start)
             if not saved:
-                say(f"AdamW goes on from the adapter's moments, after {self._updates:,} updates.")
-
-    def close(self) -> None:
-        """Let go of the model, even if a traceback still refers to this loop."""
-        del self._learner
+                say(f"AdamW goes on from the adapter's moments, after {model.updates:,} updates.")
 
     def run(
         self, claim: Callable[[], None], stopping: Callable[[], object]
@@ -137,24 +129,23 @@ class Loop:
     def _take(self, step: int, evaluates: bool) -> StepRecord:
         data, settings = self._plan.data, self.settings
         started = time.perf_counter()
-        batches, adamw = self._batches_at(step), settings.adamw_at(step)
+        batches, optimizer = self._batches_at(step), settings.optimizer_at(step)
         upcoming = partial(self._batches_at, step + 1)
-        report = self._learner.step(batches, adamw, settings.l2wrap, upcoming)
+        report = self._objective.step(self._model, batches, optimizer, upcoming)
         seconds = time.perf_counter() - started + self._reading_s
 
-        self._updates += report.applied
         tokens = sum(batch.trained for batch in batches)
         self._non_finite = 0 if report.applied else self._non_finite + bool(tokens)
         held_out = data.held_out_batches(settings) if evaluates else ()
         return StepRecord(
             step=step,
             loss=report.loss,
-            lr=adamw.lr,
+            lr=optimizer.lr,
             grad_norm=report.grad_norm,
             tokens=tokens,
             tokens_per_s=tokens / seconds,
             applied=report.applied,
-            held_out_loss=mean_loss(self._learner.losses(held_out)),
+            held_out_loss=mean_loss(self._model.losses(held_out)),
         )
 
     @contextmanager
@@ -173,9 +164,8 @@ class Loop:
         """Save unless the weights may have diverged -> the record, with any checkpoint."""
         if not self._is_sound(record):
             return record
-        weights, m, v = self._learner.trained_tensors()
         progress = Progress(record.step, self.identity, record.held_out_loss)
-        path = self.saves.write(progress, weights, OptimizerState(self._updates, m, v), interim)
+        path = self.saves.write(progress, *self._model.trained_state(), interim)
         self._saved_at = time.monotonic()
         return replace(record, checkpoint=path)
 
@@ -186,7 +176,7 @@ class Loop:
         loss = record.held_out_loss
         if loss is None:
             with np.errstate(all="ignore"):
-                [(loss, _)] = self._learner.losses([self._plan.data.probe(self.settings)])
+                [(loss, _)] = self._model.losses([self._plan.data.probe(self.settings)])
         return math.isfinite(loss)
 
     def _only_the_last_batches_failed(self, step: int) -> bool:
@@ -197,21 +187,19 @@ class Loop:
         settings, worked = self.settings, step - self._non_finite
         if step < settings.steps or self._non_finite >= MOST_NON_FINITE or not worked:
             return False
-        batches, still = self._batches_at(worked), replace(settings.adamw_at(worked), lr=0)
-        applied = self._learner.step(batches, still, settings.l2wrap, lambda: batches).applied
-        self._updates += applied
-        return applied
+        batches, still = self._batches_at(worked), replace(settings.optimizer_at(worked), lr=0)
+        return self._objective.step(self._model, batches, still, lambda: batches).applied
 
     def _divergence(self, step: int) -> GradgateError:
         """The error that ends the run. No checkpoint of the diverged weights keeps its name."""
-        self.saves.withdraw(self._updates)
+        self.saves.withdraw(self._model.updates)
         if self._non_finite > 1:
             cause = f"the loss or gradient was not finite in {self._non_finite} steps in a row"
         else:
             cause = f"its {'loss or gradient' if self._non_finite else 'new loss'} is not finite"
         if good := self.saves.latest:
             remedy = f"The last good checkpoint is {good}; give it as --model, with a lower --lr."
-        elif self._updates:
+        elif self._model.updates:
             remedy = "There is no good checkpoint; start again with a lower --lr."
         else:
             remedy = "There is no checkpoint, and no step has worked; check the model's weights."
@@ -223,7 +211,7 @@ def _adapters_state(source: Source) -> tuple[Weights, OptimizerState] | None:
 
     Moments of zero count as none: with any updates, they would make the first steps too long.
     """
-    moments = source.moments
-    if moments and moments.updates and any(v.any() for v in moments.v.values()):
-        return cast(Weights, LazyWeights.joined(source.weights).only(moments.m)), moments
+    state = source.optimizer
+    if state and state.updates and any(v.any() for v in state.moments["v"].values()):
+        return cast(Weights, LazyWeights.joined(source.weights).only(state.moments["v"])), state
     return None

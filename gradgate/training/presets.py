@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from functools import partial
 
-from gradgate.oracle.spec.config import LowRank, ModelConfig, RwkvConfig
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.families.llama import Llama
+from gradgate.oracle.spec.families.qwen3 import Qwen3
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
+from gradgate.oracle.spec.rope import Rope
 from gradgate.training.settings import Settings
 
-_transformer_settings = partial(Settings, eps=1e-8, l2wrap=False)
-_pre_training = partial(_transformer_settings, beta2=0.95, weight_decay=0.1)
+_pre_training = partial(Settings, beta2=0.95, eps=1e-8, weight_decay=0.1, l2wrap=False)
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,7 @@ PRESETS = {
         fixed_vocabulary=True,
     ),
     "llama-tiny": Preset(
-        TransformerConfig(
-            family="llama",
+        Llama(
             vocab_size=256,
             width=64,
             ffn_width=192,
@@ -76,8 +78,7 @@ PRESETS = {
         _pre_training(steps=600, batch_size=8, seq_len=64, lr=6e-3, warmup_steps=30),
     ),
     "llama-small": Preset(
-        TransformerConfig(
-            family="llama",
+        Llama(
             vocab_size=256,
             width=512,
             ffn_width=1536,
@@ -89,8 +90,7 @@ PRESETS = {
         _pre_training(steps=600, batch_size=16, seq_len=512, lr=1e-3, warmup_steps=60),
     ),
     "qwen3-0.6b": Preset(
-        TransformerConfig(
-            family="qwen3",
+        Qwen3(
             vocab_size=151_936,
             width=1024,
             ffn_width=3072,
@@ -116,11 +116,5 @@ DEFAULT_PRESET = "rwkvx-tiny"
 
 
 def fine_tuning(config: ModelConfig, seq_len: int) -> Settings:
-    """The default settings for a trained model. A transformer's steps are counted from its data."""
-    if isinstance(config, RwkvConfig):
-        lr = 0.1 if config.has_state else 2e-4 if config.lora else 5e-5
-        return Settings(steps=500, batch_size=4, seq_len=seq_len, lr=lr)
-    lr = 2e-4 if config.lora else 2e-5
-    return _transformer_settings(
-        steps=1, batch_size=1, seq_len=seq_len, lr=lr, beta2=0.999, weight_decay=0.0
-    )
+    """The default settings for a trained model. Unless its family sets `steps`, the data does."""
+    return Settings(**{"steps": 1, **config.tuning_defaults}, seq_len=seq_len, l2wrap=config.l2wrap)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from gradgate.options.base import Options
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.optimizers import AdamW
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,6 @@ class Settings:
         progress = (done - self.warmup_steps) / max(self.steps - 1 - self.warmup_steps, 1)
         return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
 
-    def adamw_at(self, step: int) -> AdamW:
+    def optimizer_at(self, step: int) -> AdamW:
         lr = self.lr_at(step)
         return AdamW(lr, beta2=self.beta2, eps=self.eps, weight_decay=self.weight_decay)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gradgate.oracle.rounding import mean_dp, product
+from gradgate.oracle.ops.hooks import replaceable
+from gradgate.oracle.ops.linear import matmul
 from gradgate.oracle.spec.arrays import Array
 
 
@@ -16,21 +17,22 @@ def causal_mask(positions: Array) -> Array:
 def attention_forward(q: Array, k: Array, v: Array, visible: Array) -> tuple[Array, Array]:
     """q, k, v (B,T,H,N), visible (B,H,T,T) or (B,1,T,T) -> y (B,T,H,N), saved p (B,H,T,T)."""
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = np.where(visible, product(q, k.mT) * q.shape[-1] ** -0.5, -np.inf)
+    scores = np.where(visible, matmul(q, k.mT) * q.shape[-1] ** -0.5, -np.inf)
     p = np.exp(scores - scores.max(axis=-1, keepdims=True))
     p /= p.sum(axis=-1, keepdims=True)
-    return product(p, v).swapaxes(1, 2), p
+    return matmul(p, v).swapaxes(1, 2), p
 
 
+@replaceable
 def attention_backward(
     dy: Array, p: Array, q: Array, k: Array, v: Array
 ) -> tuple[Array, Array, Array]:
     """-> dq, dk, dv. Hidden keys have p = 0, so the mask is not needed again."""
     dy, q, k, v = (x.swapaxes(1, 2) for x in (dy, q, k, v))
-    dp = product(dy, v.mT)
+    dp = matmul(dy, v.mT)
     # A row of p sums to 1, so a score gains only by as much as its dp beats the row's mean.
-    dscores = p * (dp - mean_dp(p, dp, dy, v)) * q.shape[-1] ** -0.5
-    dq, dk, dv = product(dscores, k), product(dscores.mT, q), product(p.mT, dy)
+    dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
+    dq, dk, dv = matmul(dscores, k), matmul(dscores.mT, q), matmul(p.mT, dy)
     return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)
 
 

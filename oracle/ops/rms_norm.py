@@ -12,16 +12,11 @@ def rms_norm_forward(x: Array, weight: Array, eps: float) -> Array:
 
 def rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
     """-> dx, dweight."""
-    return frozen_rms_norm_backward(dy, x, weight, eps), sum_like(dy * x / _rms(x, eps), weight)
-
-
-def frozen_rms_norm_backward(dy: Array, x: Array, weight: Array, eps: float) -> Array:
-    """-> dx alone."""
     rms = _rms(x, eps)
     unit, dunit = x / rms, dy * weight
     # Stretching x leaves `unit` alone, so that direction gets no gradient.
     stretch = (dunit * unit).mean(axis=-1, keepdims=True)
-    return (dunit - stretch * unit) / rms
+    return (dunit - stretch * unit) / rms, sum_like(dy * unit, weight)
 
 
 def _rms(x: Array, eps: float) -> Array:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.rope import Rope
 
 
 def rope_forward(x: Array, cos: Array, sin: Array) -> Array:

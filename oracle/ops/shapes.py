@@ -1,7 +1,7 @@
 """Moving between channels and heads, and undoing a broadcast."""
 
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 
 
 def split_heads(x: Array, N: int = HEAD_SIZE) -> Array:

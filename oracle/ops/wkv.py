@@ -11,7 +11,7 @@ where decay = exp(-exp(w)). The model makes b point against a, so the middle ter
 
 import numpy as np
 
-from gradgate.oracle.rounding import state_product
+from gradgate.oracle.ops.hooks import replaceable
 from gradgate.oracle.spec.arrays import Array
 
 
@@ -30,9 +30,9 @@ def wkv_forward(
     states[0] = state
     for t in range(T):
         S = _carried(states[t], positions, t)
-        u = _times(S, a[:, t])
+        u = read_state(S, a[:, t])
         S = S * decay[:, t, :, None] + _outer(u, b[:, t]) + _outer(v[:, t], k[:, t])
-        y[:, t] = _times(S, r[:, t])
+        y[:, t] = read_state(S, r[:, t])
         states[t + 1] = S
     return y, states
 
@@ -58,19 +58,19 @@ def wkv_backward(
     dS = dstate
     for t in reversed(range(r.shape[1])):
         before, after = _carried(states[t], positions, t), states[t + 1]
-        u = _times(before, a[:, t])
+        u = read_state(before, a[:, t])
 
         # y = after r
-        dr[:, t] = _times(after.mT, dy[:, t])
+        dr[:, t] = read_state(after.mT, dy[:, t])
         dS = dS + _outer(dy[:, t], r[:, t])
 
         # after = before diag(decay) + u bᵀ + v kᵀ
         ddecay[:, t] = (dS * before).sum(axis=-2)
-        du, db[:, t] = _times(dS, b[:, t]), _times(dS.mT, u)
-        dv[:, t], dk[:, t] = _times(dS, k[:, t]), _times(dS.mT, v[:, t])
+        du, db[:, t] = read_state(dS, b[:, t]), read_state(dS.mT, u)
+        dv[:, t], dk[:, t] = read_state(dS, k[:, t]), read_state(dS.mT, v[:, t])
 
         # u = before a
-        da[:, t] = _times(before.mT, du)
+        da[:, t] = read_state(before.mT, du)
         dS = _carried(dS * decay[:, t, :, None] + _outer(du, a[:, t]), positions, t)
 
     dw = ddecay * decay * -np.exp(w)
@@ -83,8 +83,9 @@ def _carried(S: Array, positions: Array, t: int) -> Array:
     return S if t == 0 or continues.all() else S * continues[:, None, None, None]
 
 
-def _times(S: Array, x: Array) -> Array:
-    return state_product(S, x[..., None])[..., 0]
+@replaceable
+def read_state(S: Array, x: Array) -> Array:
+    return (S @ x[..., None])[..., 0]
 
 
 def _outer(x: Array, y: Array) -> Array:

@@ -1,111 +1,190 @@
-"""The sizes of a model and the settings of a training step."""
+"""What every family of models states: its layers, its names, and what of it is trained."""
 
-import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, asdict, dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_size
-from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora, Quantization, check_tuning
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import Attention, GatedMlp, Layer, Linear, Norm, TimeMix
+from gradgate.oracle.spec.lora import Lora
 
 Precision = Literal["strict", "fast"]
+Quantization = Literal["nf4", "nf4-double"]
 Part = Literal["state", "attention"]
 
-HEAD_SIZE = 64  # RWKV's
-L2WRAP_STRENGTH = 1e-4
+AnyMixer = TypeVar("AnyMixer")
 
 
-class LowRank(NamedTuple):
-    """Inner widths of the time-mix's four low-rank products."""
+class Ends(NamedTuple):
+    """What comes before and after the layers. The head is the embedding if the two are tied.
 
-    w: int
-    a: int
-    v: int
-    g: int
+    The layers get embedding_norm(embedding_scale · embedding[ids]), and the logits are
+    head(logit_scale · final_norm(x)).
+    """
 
-    @classmethod
-    def for_width(cls, width: int) -> "LowRank":
-        """RWKV-LM's choice for a model of this width."""
-        return cls(*(max(32, 32 * round(f * math.sqrt(width) / 32)) for f in (2.5, 2.5, 1.7, 5)))
-
-
-class Block(NamedTuple):
-    """One block of a model: its kind, its number among that kind, and its names' prefix."""
-
-    kind: Literal["rwkv", "attention"]
-    number: int
-    prefix: str
+    embedding: str
+    final_norm: Norm
+    head: str
+    embedding_norm: Norm | None = None
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
 
 
 @dataclass(frozen=True)
-class RwkvConfig:
-    """RWKV-7 or, with attention blocks, RWKV-X.
+class ModelConfig(ABC):
+    """A model's sizes, from which its family derives a list of layer specs.
 
-    `top_k` counts the earlier blocks of `chunk` tokens that a query sees besides its own;
-    0 is dense attention.
+    With `lora`, only the adapter is trained. `quantize` holds the linears in 4 bits, except for
+    the modules in `unquantized`. A model that is quantised or `frozen`, and has neither an adapter
+    nor a state, can only be run.
 
-    `lora`, `quantize` and `frozen` are as in a transformer. `train_only` freezes all but the
-    attention blocks, or all but a state with which each row starts. With a `segment` the kernels
-    take a row so many tokens at a time, which changes only the rounding.
+    Two fields are for recurrent models. `train_only` freezes all but their attention layers, or
+    all but a state with which each row starts. With a `segment` the kernels take a row so many
+    tokens at a time, which changes only the rounding.
     """
+
+    family: ClassVar[str]  # its name in checkpoints, and a config.json's model_type
+    projections: ClassVar[dict[str, str]]  # each LoRA target's module within a layer
+    initialization: ClassVar[str]  # a scheme of gradgate/models/initialization.py
+    gguf_architecture: ClassVar[str]  # llama.cpp's name for it
+    export_dtype: ClassVar[str]  # unless the model's files state one
+    peft_task: ClassVar[str | None] = None
+    implies_world_tokenizer: ClassVar[bool] = False  # if it has that many tokens, and no other
+    l2wrap: ClassVar[bool] = False  # whether training pulls the largest logit towards 0
 
     vocab_size: int
     width: int
     ffn_width: int
-    low_rank: LowRank
-    rwkv_blocks: int
-    attention_blocks: int = 0
-    chunk: int = 2048
-    top_k: int = 0
+    _: KW_ONLY
     lora: Lora | None = None
     quantize: Quantization | None = None
+    unquantized: tuple[str, ...] = ()
     frozen: bool = False
     train_only: Part | None = None
     segment: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "width", "ffn_width", "rwkv_blocks", "chunk"):
+        for name in ("vocab_size", "width", "ffn_width"):
             check_size(name, getattr(self, name), least=1)
-        for name in ("attention_blocks", "top_k", "segment"):
-            check_size(name, getattr(self, name), least=0)
-        for name, rank in self.low_rank._asdict().items():
-            check_size(f"low_rank.{name}", rank, least=1)
-        if self.width % HEAD_SIZE:
-            raise GradgateError(
-                f"Width {self.width} is not a multiple of {HEAD_SIZE}, the supported head size."
-            )
-        if self.attention_blocks > self.rwkv_blocks:
-            raise GradgateError(
-                f"{self.attention_blocks} attention blocks need at least as many RWKV blocks, "
-                f"not {self.rwkv_blocks}."
-            )
-        if self.segment and self.attention_blocks:
-            raise GradgateError("Attention needs a whole row, so RWKV-X takes no segments.")
-        check_tuning(self.lora, self.quantize, RWKV_PROJECTIONS, self.vocab_size)
+        check_size("segment", self.segment, least=0)
+        if self.quantize is not None:
+            check_choice("quantize", self.quantize, get_args(Quantization))
         if self.train_only is not None:
-            self._check_part()
-
-    def _check_part(self) -> None:
-        check_choice("train_only", self.train_only, get_args(Part))
+            check_choice("train_only", self.train_only, get_args(Part))
         if self.lora:
-            raise GradgateError(f"Train either an adapter or only the {self.train_only}, not both.")
-        if self.train_only == "attention" and not self.attention_blocks:
-            raise GradgateError("RWKV-7 has no attention blocks to train; add some first.")
-        if self.train_only == "attention" and self.quantize:
-            raise GradgateError("Attention blocks cannot be trained in a quantised model.")
+            self.lora.check_fits(tuple(self.projections), self.vocab_size)
+            if self.train_only:
+                raise GradgateError(
+                    f"Train either an adapter or only the {self.train_only}, not both."
+                )
 
-    @classmethod
-    def rwkv7(cls, blocks: int, width: int) -> "RwkvConfig":
-        """RWKV-LM's proportions, with the World vocabulary."""
-        return cls(65_536, width, 4 * width, LowRank.for_width(width), blocks)
+    # What a family defines.
 
     @property
-    def heads(self) -> int:
-        return self.width // HEAD_SIZE
+    @abstractmethod
+    def ends(self) -> Ends: ...
+
+    @property
+    @abstractmethod
+    def layer_count(self) -> int: ...
+
+    @abstractmethod
+    def layer_spec(self, index: int) -> Layer: ...
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """The architecture's name for people."""
+
+    @property
+    @abstractmethod
+    def tuning_defaults(self) -> dict[str, Any]:
+        """The run's settings that suit fine-tuning. Without `steps`, those follow the data."""
+
+    @abstractmethod
+    def shallow(self) -> Self:
+        """The same model with the fewest layers that still do everything that its layers do."""
+
+    @abstractmethod
+    def miniature(self) -> Self:
+        """A `shallow` model at small, awkward sizes, which the oracle can compute whole."""
+
+    @abstractmethod
+    def export_refusal(self, format: str) -> str | None:
+        """Why this format of `gradgate export` cannot hold the model, if it cannot."""
+
+    @property
+    def layer_summary(self) -> str:
+        return f"{self.layer_count} layers"
+
+    def gguf_keys(self) -> dict[str, Any]:
+        """The keys that llama.cpp needs beyond the usual sizes. Raises if it cannot run this."""
+        return {}
+
+    def spare_names(self) -> set[str]:
+        """The tensors that a file of this model may hold although they never run."""
+        return set()
+
+    def trains(self, name: str) -> bool:
+        """Whether this parameter of the model itself, not of its adapter, is trained."""
+        return self.trains_base
+
+    def lr_scale(self, name: str) -> float:
+        return 1.0
+
+    @property
+    def moba(self) -> tuple[int, int] | tuple[None, None]:
+        """The `chunk` and `top_k` of a model whose attention can be sparse."""
+        return None, None
+
+    def with_moba(self, chunk: int | None, top_k: int | None) -> Self:
+        """Override those of the two that are given."""
+        if chunk is not None or top_k is not None:
+            raise GradgateError(
+                f"chunk and top_k set RWKV-X's sparse attention, so a {self.family} takes neither."
+            )
+        return self
+
+    def grown(self, attention_blocks: int) -> tuple[Self, dict[str, str]]:
+        """The model with new attention layers, and the old name of each tensor that it copies."""
+        raise GradgateError("--add-attention grows RWKV-7, but this model has attention already.")
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as checkpoints store them, in JSON."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        fields = _with_tuples(stored)
+        if fields.get("lora"):
+            fields["lora"] = Lora(**_with_tuples(fields["lora"]))
+        return cls(**fields)
+
+    # What follows from that.
+
+    @cached_property
+    def layer_specs(self) -> tuple[Layer, ...]:
+        return tuple(map(self.layer_spec, range(self.layer_count)))
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [linear for layer in self.layer_specs for linear in layer.linears]
+
+    def mixers(self, kind: type[AnyMixer]) -> list[AnyMixer]:
+        return [x for layer in self.layer_specs for _, x in layer.sublayers if isinstance(x, kind)]
+
+    @property
+    def embedding(self) -> str:
+        return self.ends.embedding
+
+    @property
+    def head(self) -> str:
+        return self.ends.head
 
     @property
     def trains_base(self) -> bool:
-        """Some or all of the model's own weights."""
+        """Whether some or all of the model's own weights are trained."""
         return not (self.lora or self.quantize or self.frozen or self.has_state)
 
     @property
@@ -113,71 +192,21 @@ class RwkvConfig:
         return self.train_only == "state"
 
     @property
-    def projections(self) -> dict[str, str]:
-        return RWKV_PROJECTIONS
+    def is_recurrent(self) -> bool:
+        """Whether any layer carries a state from token to token."""
+        return bool(self.mixers(TimeMix))
 
     @property
-    def layer_prefixes(self) -> list[str]:
-        return [block.prefix for block in self.blocks]
-
-    def projection_shape(self, projection: str) -> tuple[int, int]:
-        """(outputs, inputs)."""
-        C, F = self.width, self.ffn_width
-        return {"up": (F, C), "down": (C, F)}.get(projection, (C, C))
+    def takes_segments(self) -> bool:
+        """Attention needs a whole row."""
+        return not self.mixers(Attention)
 
     @property
-    def prefix(self) -> str:
-        """What stands before RWKV-7's names in a checkpoint."""
-        return "rwkv." if self.attention_blocks else ""
-
-    @property
-    def embedding(self) -> str:
-        return f"{self.prefix}emb.weight"
-
-    @property
-    def head(self) -> str:
-        """The name of the matrix that makes the logits."""
-        return f"{self.prefix}head.weight"
-
-    @property
-    def blocks(self) -> list[Block]:
-        """The blocks in the order they run.
-
-        RWKV-X ends with its last attention block. So where the attention blocks do not divide
-        the RWKV blocks evenly, the remainder never runs, as in the original.
-        """
-        rwkv = [Block("rwkv", i, f"{self.prefix}blocks.{i}.") for i in range(self.rwkv_blocks)]
-        if not self.attention_blocks:
-            return rwkv
-        run = self.rwkv_blocks // self.attention_blocks
-        return [
-            block
-            for j in range(self.attention_blocks)
-            for block in (*rwkv[j * run : (j + 1) * run], Block("attention", j, f"moba.{j}."))
-        ]
+    def has_kv_cache(self) -> bool:
+        """Whether keys and values are all that a new token needs of the earlier ones."""
+        dense = [attention for attention in self.mixers(Attention) if not attention.top_k]
+        return len(dense) == len(self.mixers(GatedMlp)) == self.layer_count
 
 
-ModelConfig = RwkvConfig | TransformerConfig
-
-
-@dataclass(frozen=True)
-class AdamW:
-    """One update's settings. The defaults are RWKV-LM's."""
-
-    lr: float
-    beta1: float = 0.9
-    beta2: float = 0.99
-    eps: float = 1e-18
-    weight_decay: float = 0.001
-    max_grad_norm: float = 1.0
-
-    def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay"):
-            if not 0 <= (value := getattr(self, name)) < math.inf:
-                raise GradgateError(f"{name} must be finite and at least 0, not {value}.")
-        for name in ("beta1", "beta2"):
-            if not 0 <= (value := getattr(self, name)) < 1:
-                raise GradgateError(f"{name} must be at least 0 and below 1, not {value}.")
-        for name in ("eps", "max_grad_norm"):
-            if not (value := getattr(self, name)) > 0:
-                raise GradgateError(f"{name} must be above 0, not {value}.")
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}

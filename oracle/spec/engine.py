@@ -1,13 +1,18 @@
-"""The protocol through which the trainer drives any model on any back end."""
+"""The interface through which the trainer drives any model on any back end."""
 
 import math
-from collections.abc import Sequence, Set
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Protocol
 
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
-from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.batch import Batch, Totals
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.errors import GradgateError, check_size
+from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
+from gradgate.oracle.spec.parameters import trainable_table
+
+WEIGHT = "weight"  # what `Engine.read` takes in place of a moment's name
 
 
 @dataclass(frozen=True)
@@ -17,15 +22,6 @@ class StepReport:
     loss: float
     grad_norm: float
     applied: bool
-
-
-@dataclass(frozen=True)
-class OptimizerState:
-    """AdamW's moments by parameter name, and the number of updates in them."""
-
-    updates: int
-    m: Weights
-    v: Weights
 
 
 @dataclass(frozen=True)
@@ -41,43 +37,99 @@ class RunShapes:
         return max(self.trained, key=math.prod)
 
 
-class Decoder(Protocol):
-    """One growing row of a transformer, whose keys and values are kept."""
+class Decoder(ABC):
+    """One growing row of tokens, whose keys and values are kept."""
+
+    def __init__(self, config: ModelConfig, capacity: int) -> None:
+        if not config.has_kv_cache:
+            raise GradgateError(f"{config.title} has no key/value cache; use logits() instead.")
+        check_size("A decoder's capacity", capacity, least=1)
+        self._config, self._capacity, self._length = config, capacity, 0
 
     def feed(self, ids: Sequence[int]) -> Array:
-        """Append at least one token -> the logits (V,) that follow the last."""
+        """Append tokens -> the logits (V,) that follow the last. A refusal changes nothing."""
+        start, end = self._length, self._length + len(ids)
+        if end == start:
+            raise GradgateError("A decoder must be fed at least one token.")
+        if end > self._capacity:
+            raise GradgateError(
+                f"{end} tokens do not fit a decoder with room for {self._capacity}; "
+                "make one with a larger capacity."
+            )
+        logits = self._append(Batch.of(self._config.vocab_size, [ids]).input_ids[0], start)
+        self._length = end
+        return logits
+
+    @abstractmethod
+    def _append(self, ids: Array, start: int) -> Array: ...
 
 
-class Engine(Protocol):
-    """A model with its weights and optimiser state. Results are copies, by checkpoint name."""
+class Engine(ABC):
+    """One rank's model, with its weights and optimiser state. Results are copies, by name."""
 
+    config: ModelConfig
+    optimizer: type[Optimizer]
+
+    @abstractmethod
     def logits(self, batch: Batch) -> Array:
         """(B,T,V)."""
 
+    @abstractmethod
+    def logprobs(self, batch: Batch) -> Array:
+        """Each target's log-probability (B,T), or 0 where it is ignored."""
+
+    @abstractmethod
     def loss(self, batch: Batch) -> float:
-        """Mean cross-entropy over the trained targets, or 0 if there are none."""
+        """The weighted cross-entropies, divided by the number of trained targets."""
 
+    @abstractmethod
     def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
-        """The loss and the gradient of every trainable parameter."""
+        """The loss, and the gradient of every trainable parameter."""
 
-    def step(self, batches: Sequence[Batch], adamw: AdamW, l2wrap: bool = False) -> StepReport:
-        """Accumulate gradients over the micro-batches, clip, and update once.
+    @abstractmethod
+    def step(
+        self,
+        batches: Sequence[Batch],
+        optimizer: Optimizer,
+        l2wrap: bool = False,
+        totals: Totals | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> StepReport:
+        """Sum the gradients over the micro-batches and the ranks, clip, and update once.
 
-        The loss is divided by the trained targets of all the batches. The update is left out
-        if there are none, or if the loss or a gradient is not finite.
+        `totals` are those of all ranks' batches, and by default of these. The update is left out
+        if no target is trained, or if the loss or a gradient is not finite. `meanwhile` is called
+        once, where the host would otherwise wait.
         """
+
+    @abstractmethod
+    def read(self, kind: str, name: str) -> Array:
+        """A trainable parameter's master WEIGHT or one of its moments, whole on the first rank."""
+
+    @property
+    @abstractmethod
+    def updates(self) -> int:
+        """How many steps have been applied."""
+
+    @abstractmethod
+    def restore(self, weights: Weights, state: OptimizerState) -> None:
+        """Replace the trainable weights and the optimiser's state."""
+
+    @abstractmethod
+    def frozen_weights(self) -> dict[str, Array]:
+        """The weights that are not trained, as the model computes with them: 4 bits are decoded."""
+
+    @abstractmethod
+    def decoder(self, capacity: int) -> Decoder:
+        """An empty row with room for this many tokens, if the config `has_kv_cache`."""
 
     def weights(self) -> dict[str, Array]:
         """The master weights of what is trainable."""
-
-    def frozen_weights(self) -> dict[str, Array]:
-        """All the others, as the model computes with them: 4-bit ones are decoded."""
-
-    def decoder(self, capacity: int) -> Decoder:
-        """An empty row with room for this many tokens. Only transformers have one."""
+        return self._read_all(WEIGHT)
 
     def optimizer_state(self) -> OptimizerState:
-        """The moments, all zero before the first update."""
+        """The moments are all zero before the first update."""
+        return OptimizerState(self.updates, {x: self._read_all(x) for x in self.optimizer.moments})
 
-    def restore(self, weights: Weights, state: OptimizerState) -> None:
-        """Replace the trainable weights and the optimiser state."""
+    def _read_all(self, kind: str) -> dict[str, Array]:
+        return {name: self.read(kind, name) for name in trainable_table(self.config)}

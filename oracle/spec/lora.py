@@ -1,26 +1,9 @@
-"""How either kind of model is adapted and quantised."""
+"""A LoRA adapter's settings, and PEFT's names for its weights."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
 
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
-
-Quantization = Literal["nf4", "nf4-double"]
-
-# A transformer layer's seven matrices in the order of use, and where each stands in the layer.
-PROJECTIONS = {
-    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-
-# RWKV's six in a block, attention blocks included. `r` is their query.
-RWKV_PROJECTIONS = {
-    **{name[0]: f"att.{name}" for name in ("receptance", "key", "value", "output")},
-    "up": "ffn.key",
-    "down": "ffn.value",
-}
 
 
 def adapter_names(module: str) -> tuple[str, str]:
@@ -35,7 +18,7 @@ def token_rows_name(matrix: str) -> str:
 
 @dataclass(frozen=True)
 class Lora:
-    """Each of the `targets` gains `scale` · x Aᵀ Bᵀ.
+    """An adapter, with which each of the `targets` gains `scale` · x Aᵀ Bᵀ.
 
     The adapter also has its own row of the embedding, and of the head, for each of the `tokens`.
     The head's learn at `token_lr_scale` times the rate.
@@ -43,7 +26,7 @@ class Lora:
 
     rank: int = 16
     alpha: float = 32.0
-    targets: tuple[str, ...] = tuple(PROJECTIONS)
+    targets: tuple[str, ...] = ("q", "k", "v", "o", "gate", "up", "down")
     rank_stabilized: bool = False
     tokens: tuple[int, ...] = ()
     token_lr_scale: float = 1.0
@@ -53,8 +36,6 @@ class Lora:
         check_positive("LoRA's alpha", self.alpha)
         if not self.targets:
             raise GradgateError("LoRA needs at least one target.")
-        for target in self.targets:
-            check_choice("A LoRA target", target, tuple(PROJECTIONS | RWKV_PROJECTIONS))
         check_positive("The token rows' lr_scale", self.token_lr_scale)
         for token in self.tokens:
             check_size("A trained token", token, least=0)
@@ -65,15 +46,11 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
 
-
-def check_tuning(
-    lora: Lora | None, quantize: str | None, projections: Iterable[str], vocab_size: int
-) -> None:
-    if lora and (last := max(lora.tokens, default=0)) >= vocab_size:
-        raise GradgateError(
-            f"The adapter has a row for token {last:,}, but the model only {vocab_size:,} tokens."
-        )
-    for target in lora.targets if lora else ():
-        check_choice("A LoRA target", target, tuple(projections))
-    if quantize is not None:
-        check_choice("quantize", quantize, get_args(Quantization))
+    def check_fits(self, targets: tuple[str, ...], vocab_size: int) -> None:
+        if (last := max(self.tokens, default=0)) >= vocab_size:
+            raise GradgateError(
+                f"The adapter has a row for token {last:,}, but the model only {vocab_size:,} "
+                "tokens."
+            )
+        for target in self.targets:
+            check_choice("A LoRA target", target, targets)

@@ -4,15 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradgate.oracle.spec.config import HEAD_SIZE, Block, ModelConfig, RwkvConfig
-from gradgate.oracle.spec.lora import PROJECTIONS, adapter_names, token_rows_name
-from gradgate.oracle.spec.transformer import EMBEDDING, TransformerConfig
-
-Shape = tuple[int, ...]
-
-# What the time-mix's six token shifts feed. The three square products come first.
-SHIFTS = "rkvwag"
-STATE = "att.time_state"  # (H, value channel, key channel)
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.layers import Linear, Shape, shapes_of
+from gradgate.oracle.spec.lora import adapter_names, token_rows_name
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,8 @@ class Parameter:
         return math.prod(self.shape)
 
     @property
-    def is_factor(self) -> bool:
-        """Whether matrix products read it."""
+    def is_matrix(self) -> bool:
+        """Whether matmuls read it. All other parameters are read elementwise."""
         return len(self.shape) == 2 and not self.name.endswith("r_k")
 
     @property
@@ -44,7 +38,15 @@ class Parameter:
 
 def parameter_table(config: ModelConfig) -> dict[str, Parameter]:
     """Every parameter that takes part in the forward pass: in the order of use, adapters last."""
-    parameters = _rwkv(config) if isinstance(config, RwkvConfig) else _transformer(config)
+    ends, matrix = config.ends, (config.vocab_size, config.width)
+    between = shapes_of(ends.embedding_norm, *config.layer_specs, ends.final_norm)
+    shapes = {ends.embedding: matrix, **between, ends.head: matrix}
+    linears = config.linears if config.quantize else ()
+    quantized = {linear.weight for linear in linears if linear.module not in config.unquantized}
+    parameters = (
+        Parameter(name, shape, config.trains(name), name in quantized, config.lr_scale(name))
+        for name, shape in shapes.items()
+    )
     return {parameter.name: parameter for parameter in (*parameters, *_adapter(config))}
 
 
@@ -56,23 +58,17 @@ def parameter_count(config: ModelConfig) -> int:
     return sum(parameter.size for parameter in parameter_table(config).values())
 
 
-def adapted_modules(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """Those that have an adapter, each with its outputs and inputs."""
-    return {
-        prefix + path: config.projection_shape(projection)
-        for prefix in config.layer_prefixes
-        for projection, path in config.projections.items()
-        if config.lora and projection in config.lora.targets
-    }
+def adapted_linears(config: ModelConfig) -> list[Linear]:
+    return [x for x in config.linears if config.lora and x.target in config.lora.targets]
 
 
 def trained_tokens(config: ModelConfig) -> list[int]:
-    """Those for which the adapter has rows of its own."""
+    """The tokens for which the adapter has its own rows of the embedding and the head."""
     return list(config.lora.tokens) if config.lora else []
 
 
 def token_rows(config: ModelConfig) -> dict[str, str]:
-    """The names of those rows, by the name of the matrix in which they replace others."""
+    """The names of the adapter's token rows, by the matrix in which they replace frozen ones."""
     matrices = (config.embedding, config.head) if trained_tokens(config) else ()
     return {matrix: token_rows_name(matrix) for matrix in matrices}
 
@@ -86,79 +82,6 @@ def _adapter(config: ModelConfig) -> Iterator[Parameter]:
         for matrix, name in token_rows(config).items()
     ]
     yield from rows[:1]  # the embedding's
-    for module, (outputs, inputs) in adapted_modules(config).items():
-        yield from map(Parameter, adapter_names(module), ((rank, inputs), (outputs, rank)))
+    for x in adapted_linears(config):
+        yield from map(Parameter, adapter_names(x.module), ((rank, x.inputs), (x.outputs, rank)))
     yield from rows[1:]  # the head's, unless it is tied
-
-
-def _transformer(config: TransformerConfig) -> list[Parameter]:
-    C, N = config.width, config.head_size
-    shapes: dict[str, Shape] = {EMBEDDING: (config.vocab_size, C)}
-    quantized = set()
-    for prefix in config.layer_prefixes:
-        shapes[f"{prefix}input_layernorm.weight"] = (C,)
-        for projection, path in PROJECTIONS.items():
-            module, (outputs, inputs) = prefix + path, config.projection_shape(projection)
-            if projection == "o" and config.qk_norm:
-                shapes |= {f"{prefix}self_attn.{c}_norm.weight": (N,) for c in "qk"}
-            if projection == "gate":
-                shapes[f"{prefix}post_attention_layernorm.weight"] = (C,)
-            shapes[f"{module}.weight"] = (outputs, inputs)
-            if projection in ("q", "k", "v") and config.qkv_bias:
-                shapes[f"{module}.bias"] = (outputs,)
-            if config.quantize and module not in config.unquantized:
-                quantized.add(f"{module}.weight")
-    shapes |= {"model.norm.weight": (C,), config.head: (config.vocab_size, C)}
-    return [Parameter(n, shape, config.trains_base, n in quantized) for n, shape in shapes.items()]
-
-
-def _rwkv(config: RwkvConfig) -> list[Parameter]:
-    root, embedding = config.prefix, (config.vocab_size, config.width)
-    shapes: dict[str, Shape] = {config.embedding: embedding}
-    shapes |= _norm(f"{root}blocks.0.ln0", config)
-    for block in config.blocks:
-        shapes |= {block.prefix + name: shape for name, shape in _block(block, config).items()}
-    shapes |= _norm(f"{root}ln_out", config)
-    shapes[config.head] = embedding
-    projections = tuple(f"{path}.weight" for path in config.projections.values())
-    trained = "moba." if config.train_only == "attention" else ""
-    return [
-        Parameter(
-            name,
-            shape,
-            trainable=name.startswith(trained) if config.trains_base else name.endswith(STATE),
-            quantized=bool(config.quantize) and name.endswith(projections),
-            lr_scale=2.0 if name.endswith("att.w0") else 1.0,
-        )
-        for name, shape in shapes.items()
-    ]
-
-
-def _norm(name: str, config: RwkvConfig) -> dict[str, Shape]:
-    return {f"{name}.weight": (config.width,), f"{name}.bias": (config.width,)}
-
-
-def _block(block: Block, config: RwkvConfig) -> dict[str, Shape]:
-    C, F = config.width, config.ffn_width
-    shapes = _norm("ln1", config)
-    if block.kind == "rwkv":
-        shapes |= _time_mix(config, first=block.number == 0)
-    shapes |= {f"att.{name}.weight": (C, C) for name in ("receptance", "key", "value", "output")}
-    shapes |= _norm("ln2", config)
-    return shapes | {"ffn.x_k": (1, 1, C), "ffn.key.weight": (F, C), "ffn.value.weight": (C, F)}
-
-
-def _time_mix(config: RwkvConfig, first: bool) -> dict[str, Shape]:
-    C = config.width
-    vectors = [f"x_{c}" for c in SHIFTS] + ["w0", "a0", "k_k", "k_a"]
-    ranks = config.low_rank._asdict()
-    if first:  # block 0 has no earlier value to blend with
-        del ranks["v"]
-    else:
-        vectors.append("v0")
-    shapes: dict[str, Shape] = {f"att.{name}": (1, 1, C) for name in vectors}
-    for c, rank in ranks.items():
-        shapes |= {f"att.{c}1": (C, rank), f"att.{c}2": (rank, C)}
-    if config.has_state:
-        shapes[STATE] = (config.heads, HEAD_SIZE, HEAD_SIZE)
-    return shapes | _norm("att.ln_x", config) | {"att.r_k": (config.heads, HEAD_SIZE)}

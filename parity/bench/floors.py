@@ -46,7 +46,7 @@ def work_of(launch: Launch) -> Work:
         tensors = launch.a, launch.b, launch.add, launch.out
         return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
-    if ("ENDING", SWIGLU_BACKWARD) in launch.variant.defines:
+    if ("EPILOGUE", SWIGLU_BACKWARD) in launch.variant.defines:
         names += ("gate_up",)  # which only this epilogue reads
     whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
@@ -58,7 +58,7 @@ def work_of(launch: Launch) -> Work:
 
 def _matmul_flops(launch: KernelLaunch) -> float:
     sizes = {name: x for name, x in launch.arguments.items() if isinstance(x, int)}
-    halves = 2 if ("ENDING", SWIGLU) in launch.variant.defines else 1
+    halves = 2 if ("EPILOGUE", SWIGLU) in launch.variant.defines else 1
     return 2 * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
 
 

@@ -12,11 +12,11 @@ from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.bench import timing
 from gradgate.parity.bench.floors import Ceilings
+from gradgate.parity.bench.launch_peer import Answer, run_peer
 from gradgate.parity.bench.workloads import Workload
 from gradgate.parity.compare.kinds import MODEL, OPS
 from gradgate.parity.gate.cases import CASES, PRECISIONS, gated_precisions
 from gradgate.parity.gate.run import GateReport, run_gate
-from gradgate.parity.peers.launch import Answer, run_peer
 from gradgate.parity.report.printing import print_case
 from gradgate.parity.report.results import CaseResult
 

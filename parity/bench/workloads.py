@@ -1,7 +1,7 @@
 """What the benchmark times, and how each workload is gated first."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,15 +10,20 @@ import numpy as np
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.oracle.spec.config import HEAD_SIZE, AdamW, LowRank, Precision, RwkvConfig
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.families.qwen3 import Qwen3
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.oracle.spec.optimizers import AdamW
+from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.bench.floors import Work, work_of
 from gradgate.parity.compare import kinds
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
-from gradgate.parity.gate.cases.ops import AttentionCase, WkvCase
 from gradgate.parity.gate.replay import Replay
+from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.wkv import WkvCase
 from gradgate.parity.report.results import CaseResult
 
 
@@ -39,6 +44,7 @@ class ModelWorkload:
     precisions: tuple[Precision, ...] = ("fast",)
     whole: bool = False
     deterministic: bool = False
+    peers: tuple[str, ...] = ()  # those that are timed on the same step
 
     def gate_apart(self, runtime: Runtime, precision: Precision) -> list[CaseResult]:
         """Run the checks that need memory of their own, before the timed model is built."""
@@ -56,21 +62,11 @@ class ModelWorkload:
     def work(self, program: Program) -> Work:
         return _arithmetic(program)
 
-    @property
-    def peers(self) -> tuple[str, ...]:
-        """The peers that have this model, unless another workload already times them on it."""
-        config = self.case.config
-        if self.deterministic:
-            return ()
-        if isinstance(config, RwkvConfig):
-            return () if self.case.recompute else ("pytorch",)
-        return ("peft", "peft-liger", "unsloth") if config.lora and config.family == "qwen3" else ()
-
     def peer_spec(self) -> dict[str, Any]:
         c = self.case
         kind = "step" if c.updates else "gradients"
         sizes = {"B": c.B, "T": c.T, "steps": self.steps}
-        return sizes | {"kind": kind, "config": asdict(c.config), "recompute": c.recompute}
+        return sizes | {"kind": kind, "config": c.config.as_dict(), "recompute": c.recompute}
 
 
 @dataclass(frozen=True)
@@ -128,8 +124,10 @@ def _arithmetic(program: Program) -> Work:
 
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
 TENTH = RwkvConfig.rwkv7(12, 768)
+QWEN3_4B = Qwen3(151_936, 2560, 9728, 36, 32, 8, 128, rope=Rope(theta=1e6), tied=True)
 LORA = replace(QWEN3_4B, lora=Lora(rank=16, alpha=32))
 QLORA = replace(LORA, quantize="nf4-double")
+PYTORCH, LORA_PEERS = ("pytorch",), ("peft", "peft-liger", "unsloth")
 
 _WORKLOADS: list[Workload] = [
     ModelWorkload(
@@ -137,21 +135,28 @@ _WORKLOADS: list[Workload] = [
         steps=30,
         precisions=("strict", "fast"),
         whole=True,
+        peers=PYTORCH,
     ),
-    ModelWorkload(LargeCase("rwkv7-0.1b", TENTH, B=64, T=512), steps=10),
+    ModelWorkload(LargeCase("rwkv7-0.1b", TENTH, B=64, T=512), steps=10, peers=PYTORCH),
     ModelWorkload(
         LargeCase("rwkv7-0.1b-deterministic", TENTH, B=64, T=512), steps=10, deterministic=True
     ),
     ModelWorkload(LargeCase("rwkv7-0.1b-lean", TENTH, B=64, T=512, recompute=True), steps=10),
-    ModelWorkload(LargeCase("rwkv7-0.1b-long", TENTH, B=8, T=4096), steps=10),
-    ModelWorkload(LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096), steps=5),
+    ModelWorkload(LargeCase("rwkv7-0.1b-long", TENTH, B=8, T=4096), steps=10, peers=PYTORCH),
+    ModelWorkload(
+        LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096), steps=5, peers=PYTORCH
+    ),
     OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
     OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),
     OpWorkload(AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3), steps=10),
-    ModelWorkload(LargeCase("qwen3-4b-qlora-short", QLORA, B=1, T=128), steps=30),
-    ModelWorkload(LargeCase("qwen3-4b-lora", LORA, B=4, T=2048), steps=5),
-    ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5),
-    ModelWorkload(LargeCase("qwen3-4b-qlora-lean", QLORA, B=4, T=2048, recompute=True), steps=5),
+    ModelWorkload(LargeCase("qwen3-4b-qlora-short", QLORA, B=1, T=128), steps=30, peers=LORA_PEERS),
+    ModelWorkload(LargeCase("qwen3-4b-lora", LORA, B=4, T=2048), steps=5, peers=LORA_PEERS),
+    ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5, peers=LORA_PEERS),
+    ModelWorkload(
+        LargeCase("qwen3-4b-qlora-lean", QLORA, B=4, T=2048, recompute=True),
+        steps=5,
+        peers=LORA_PEERS,
+    ),
     OpWorkload(AttentionCase("attention-2k", B=4, T=2048, H=32, heads=Heads(N=128)), steps=30),
 ]
 WORKLOADS = {workload.case.name: workload for workload in _WORKLOADS}

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradgate.gpu.tensor import BFLOAT16
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.errors import check_choice
-from gradgate.parity.rounded import shifted_rounding
+from gradgate.parity.spec.rounding import Rounding, shifted_rounding
 
 Dtype = np.dtype[Any]
 

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from numpy.random import Generator
 
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype
 from gradgate.parity.check.limits import Limits
+from gradgate.parity.spec.rounding import Rounding
 
 PLAIN, HUGE, TINY = "", "huge values", "tiny values"
 

@@ -2,7 +2,7 @@
 
 import math
 
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.optimizers import AdamW
 
 # max|gpu - oracle| / max|oracle|: for the whole model in `strict`, and for each replayed op
 # beyond the rounding of its stored result. Float32 matmuls stay some fifty times below it, and

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.gpu.ops.attention import PANEL
+from gradgate.gpu.ops.attention import STAGE_TOKENS
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.oracle.spec.arrays import Array
 
@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
         """Return, for each kind of edge, which of these tokens are on it."""
         T, position = self.positions.shape[1], self.positions[batch, token]
         following = self.positions[batch, np.minimum(token + 1, T - 1)]
-        spans = [(f"a {size}-token tile", token, size) for size in (TILE, PANEL)]
+        spans = [(f"a {size}-token tile", token, size) for size in (TILE, STAGE_TOKENS)]
         spans += [("a MoBA block", position, self.block)] if self.block else []
         edges = {}
         for span, number, size in spans:

@@ -19,7 +19,7 @@ import numpy as np
 from gradgate.gpu.runtimes.base import PIECE, Runtime
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 
 SCATTERED = 64
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradgate.oracle.rounding import Rounding
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.spec.rounding import shifted_rounding
+from gradgate.parity.spec.rounding import Rounding, shifted_rounding
 
 # Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
 FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS = 24, 21, 8

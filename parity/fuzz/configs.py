@@ -6,21 +6,24 @@ from typing import Any, get_args
 
 import numpy as np
 
-from gradgate.gpu.ops.attention import HEAD_SIZES, PANEL
+from gradgate.gpu.ops.attention import HEAD_SIZES, STAGE_TOKENS
 from gradgate.gpu.ops.hopper_matmul import RUN
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import HEAD_SIZE, LowRank, ModelConfig, RwkvConfig
-from gradgate.oracle.spec.lora import PROJECTIONS, RWKV_PROJECTIONS, Lora, Quantization
+from gradgate.oracle.spec.config import ModelConfig, Quantization
+from gradgate.oracle.spec.families import TRANSFORMERS
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
+from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import Family, TransformerConfig
 from gradgate.parity.ops.rope_table import random_rope
 from gradgate.parity.samples import random_weight
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
 
-LONGEST = PANEL + 2
+LONGEST = STAGE_TOKENS + 2
 
 
 def rwkv_config(draw: Draw) -> RwkvConfig:
@@ -44,7 +47,7 @@ def tuned_rwkv_config(draw: Draw) -> RwkvConfig:
     quantize = draw.choice((None, None, *get_args(Quantization)))
     match draw.choice(("lora", "state", "neither")):
         case "lora":
-            lora = _lora(draw, draw.choice((1, RUN)), RWKV_PROJECTIONS, config.vocab_size)
+            lora = _lora(draw, draw.choice((1, RUN)), RwkvConfig.projections, config.vocab_size)
             config = replace(config, lora=lora, quantize=quantize)
         case "state":
             config = replace(config, train_only="state", quantize=quantize)
@@ -57,10 +60,10 @@ def transformer_config(draw: Draw, adapted: bool) -> TransformerConfig:
     """A transformer. Every other one has sizes that Hopper's and the 4-bit matmuls take."""
     kv_heads, whole = draw.size(2), draw.one_in(2)
     quantize = draw.choice((None, *get_args(Quantization))) if adapted else None
-    family: Family = draw.choice(get_args(Family))
+    family = TRANSFORMERS[draw.choice(tuple(TRANSFORMERS))]
     V = 1 + draw.size(70, 8, 64)
-    return TransformerConfig(
-        family=family,
+    return family(
+        **family.example,
         vocab_size=V,
         width=draw.size(136, 64, step=BLOCK if whole else RUN),
         ffn_width=draw.size(136, step=draw.choice((BLOCK, RUN))) if whole else draw.size(70, 8, 64),
@@ -71,7 +74,9 @@ def transformer_config(draw: Draw, adapted: bool) -> TransformerConfig:
         norm_eps=draw.choice((1e-6, 1e-2)),
         rope=random_rope(draw),
         tied=draw.one_in(2),
-        lora=_lora(draw, RUN if whole else 1, PROJECTIONS, V) if adapted else None,
+        lora=_lora(draw, RUN if whole else 1, TransformerConfig.projections, V)
+        if adapted
+        else None,
         quantize=quantize,
         unquantized=("model.layers.0.self_attn.k_proj",) if quantize and draw.one_in(3) else (),
     )
@@ -88,13 +93,14 @@ def model_inputs(draw: Draw, config: ModelConfig, B: int, T: int) -> dict[str, A
         "config": config,
         "input_ids": draw.tokens(V, B, T),
         "targets": draw.targets(V, B, T),
-        "positions": draw.positions(B, T, CHUNK, PANEL),
+        "positions": draw.positions(B, T, CHUNK, STAGE_TOKENS),
     } | {name: random_weight(draw.rng, p, config) for name, p in table.items()}
 
 
 def batch_of(x: Inputs, where: Any = np.s_[:]) -> Batch:
-    parts = (x[name][where] for name in ("input_ids", "targets", "positions"))
-    return Batch.of(x["config"].vocab_size, *parts)
+    ids, targets, positions = (x[name][where] for name in ("input_ids", "targets", "positions"))
+    weights = x["token_weights"][where] if "token_weights" in x else None
+    return Batch.of(x["config"].vocab_size, ids, targets, positions, weights)
 
 
 def weights_of(x: Inputs) -> dict[str, Any]:

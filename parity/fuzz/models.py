@@ -6,16 +6,15 @@ from functools import partial
 
 import numpy as np
 
+from gradgate.gpu.blocks.head import LOGITS_PER_SLICE
 from gradgate.gpu.engine import KernelEngine
-from gradgate.gpu.head import LOGITS_PER_SLICE
-from gradgate.gpu.ops.attention import PANEL
+from gradgate.gpu.ops.attention import STAGE_TOKENS
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.oracle.models import dense_weights, loss_and_grads, model_logits
-from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
-from gradgate.oracle.rounding import rounded_products
+from gradgate.oracle.model import dense_weights, loss_and_grads, model_logprobs
 from gradgate.oracle.spec.arrays import Array, Grads
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.compare import kinds
 from gradgate.parity.compare.metric import Check
@@ -34,7 +33,9 @@ from gradgate.parity.gate.whole_model import (
     oracle_values,
     value_checker,
 )
+from gradgate.parity.samples import token_weights
 from gradgate.parity.spec.differences import Arrays, check_slopes
+from gradgate.parity.spec.rounding import rounded_like_kernels
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
 
@@ -50,14 +51,16 @@ class Model:
 
     def strategy(self, draw: Draw) -> Inputs:
         config, count = self.draw_config(draw), draw.choice((1, 1, 2))
-        B, T = max(draw.size(2), count), draw.size(LONGEST, CHUNK, PANEL)
-        x, rwkv = model_inputs(draw, config, B, T), isinstance(config, RwkvConfig)
+        B, T = max(draw.size(2), count), draw.size(LONGEST, CHUNK, STAGE_TOKENS)
+        x = model_inputs(draw, config, B, T)
         if draw.one_in(4):
             name = draw.choice(list(parameter_table(config)))
             x[name] = draw.distorted(x[name])
+        if draw.one_in(4):
+            x["token_weights"] = token_weights(draw.rng, B, T)
         return x | {
             "micro_batches": count,
-            "l2wrap": rwkv and draw.one_in(2),
+            "l2wrap": config.l2wrap and draw.one_in(2),
             "recompute": draw.one_in(2),
             "logits_per_slice": draw.choice((LOGITS_PER_SLICE, 500)),
         }
@@ -71,7 +74,7 @@ class Model:
         def step(engine: KernelEngine) -> dict[str, Array]:
             poison_gradients(engine)
             loss = engine.step(batches, AdamW(lr=0), inputs["l2wrap"]).loss
-            return {"loss": np.array(loss)} | engine.store.read(engine.store.grad)
+            return {"loss": np.array(loss)} | engine.store.grads()
 
         replay, graph = Replay(zeros=ANY_ZERO, config=config), new_engine(rest_calls=0)
         replay.begin("step 1", count, batches[0].shape[1])
@@ -103,7 +106,7 @@ def _judge(problem: Problem, precision: Precision) -> Checker:
 
 
 def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grads]:
-    with rounded_products(rounding_to(bits, draw), like_kernels=True):
+    with rounded_like_kernels(rounding_to(bits, draw), problem.config):
         return oracle_values(problem)
 
 
@@ -112,9 +115,8 @@ def _differences(problem: Problem) -> list[Check]:
     config, (batch, selections) = problem.config, micro_batches(problem)[0]
 
     def losses(weights: Arrays) -> Array:
-        return cross_entropy_forward(
-            model_logits(batch, weights, config, selections), batch.targets
-        )
+        logprobs = model_logprobs(batch, weights, config, selections)
+        return -logprobs * (1 if batch.weights is None else batch.weights)
 
     _, grads = loss_and_grads(batch, problem.weights, config, (1, 0), selections)
     names = np.random.default_rng(batch.input_ids.ravel()).permutation(list(grads))[:DIFFERENCED]

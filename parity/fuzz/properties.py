@@ -10,7 +10,7 @@ import numpy as np
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
-from gradgate.gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.attention import STAGE_TOKENS, Pattern, attention_backward, attention_forward
 from gradgate.gpu.ops.moba import moba_select
 from gradgate.gpu.ops.spans import CHUNK, SPANS
 from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
@@ -18,7 +18,9 @@ from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import Tensor, ceil_div
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.config import HEAD_SIZE, AdamW, Precision
+from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.layers import HEAD_SIZE
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import token_rows, trainable_table, trained_tokens
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import LEAST_SCALE, compare_all, largest
@@ -77,7 +79,7 @@ class Unseen(Property):
 
     def strategy(self, draw: Draw) -> Inputs:
         config = any_config(draw)
-        changed = self.changed(draw, 1 + draw.size(LONGEST, CHUNK, PANEL))
+        changed = self.changed(draw, 1 + draw.size(LONGEST, CHUNK, STAGE_TOKENS))
         return model_inputs(draw, config, *changed.shape) | {"changed": changed.astype(np.int32)}
 
     @abstractmethod
@@ -96,7 +98,7 @@ class Unseen(Property):
 
 class Future(Unseen):
     def changed(self, draw: Draw, T: int) -> Array:
-        return np.arange(T)[None] >= draw.size(T - 1, CHUNK, PANEL)
+        return np.arange(T)[None] >= draw.size(T - 1, CHUNK, STAGE_TOKENS)
 
 
 class OtherRows(Unseen):
@@ -109,8 +111,8 @@ class Packing(Property):
     """A packed row equals its documents, each as a micro-batch of its own."""
 
     def strategy(self, draw: Draw) -> Inputs:
-        config, T = any_config(draw), 1 + draw.size(LONGEST, CHUNK, PANEL)
-        starts = sorted(draw.size(T - 1, CHUNK, PANEL) for _ in range(draw.size(3)))
+        config, T = any_config(draw), 1 + draw.size(LONGEST, CHUNK, STAGE_TOKENS)
+        starts = sorted(draw.size(T - 1, CHUNK, STAGE_TOKENS) for _ in range(draw.size(3)))
         positions = document_positions(1, T, [starts]).astype(np.int32)
         return model_inputs(draw, config, 1, T) | {"positions": positions}
 
@@ -142,7 +144,7 @@ class ZeroAdapter(Property):
 
     def strategy(self, draw: Draw) -> Inputs:
         config = transformer_config(draw, adapted=True)
-        x = model_inputs(draw, config, draw.size(2), draw.size(LONGEST, CHUNK, PANEL))
+        x = model_inputs(draw, config, draw.size(2), draw.size(LONGEST, CHUNK, STAGE_TOKENS))
         x |= {rows: x[name][trained_tokens(config)] for name, rows in token_rows(config).items()}
         return x | {name: 0 * weight for name, weight in x.items() if "lora_B" in name}
 
@@ -175,8 +177,10 @@ class Segments(Property):
                 own = {name: x[name][part] for name in (*WkvInputs._fields, "dy")}
                 up = Uploads(p, own | {"positions": document_positions(1, len(own["dy"]))})
                 inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), span
-                y, final, trace = wkv_forward(p, *inputs, state)
-                saved.append((y, partial(wkv_backward, p, up.real("dy"), *inputs, trace, state)))
+                y, final, wkv_saved = wkv_forward(p, *inputs, state)
+                saved.append(
+                    (y, partial(wkv_backward, p, up.real("dy"), *inputs, wkv_saved, state))
+                )
                 state = final
             for y, backward in reversed(saved):
                 grads = backward(dstate)._asdict()
@@ -198,7 +202,7 @@ class EverythingSelected(Property):
     bound = bounds.REGROUPED
 
     def strategy(self, draw: Draw) -> Inputs:
-        B, T, H = draw.size(2), draw.size(200, CHUNK, PANEL), draw.size(2)
+        B, T, H = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS), draw.size(2)
         top_k = draw.choice((1, 2, 3, 5))
         chunk = min(ceil_div(T, top_k + 1) + draw.size(4) - 1, T)
         x = {"qkv": spread(draw.rng, (B * T, 3 * H * HEAD_SIZE))}
@@ -230,4 +234,4 @@ def _engine(runtime: Runtime, precision: Precision, x: Inputs) -> KernelEngine:
 def _stepped(engine: KernelEngine, batches: list[Batch], l2wrap: bool = False) -> Tensors:
     """The loss and the gradients of a step that leaves the weights alone."""
     loss = engine.step(batches, AdamW(lr=0), l2wrap).loss
-    return {"loss": np.array(loss)} | engine.store.read(engine.store.grad)
+    return {"loss": np.array(loss)} | engine.store.grads()

@@ -14,7 +14,6 @@ from gradgate.gpu.segments import longest_job
 from gradgate.gpu.sources import Variant
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import TransformerConfig
 from gradgate.parity import ops
 from gradgate.parity.gate.cases import PRECISIONS
 from gradgate.parity.gate.cases.whole_models import (
@@ -59,7 +58,7 @@ def variants_within(shared_bytes: int) -> set[Variant]:
         with forced(runtime, hopper):
             engine = KernelEngine(runtime, config, weights, precision, inspector=note)
             note(engine.record(longest_job(config, (1, 139), "update")).program)
-            if isinstance(config, TransformerConfig):
+            if config.has_kv_cache:
                 engine.decoder(capacity=1).feed([0])
     for case, precision in product(ops.CASES, PRECISIONS):
         if precision == "fast" or not case.hopper:

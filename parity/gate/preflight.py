@@ -12,24 +12,24 @@ from threadpoolctl import threadpool_limits
 
 from gradgate import gpu, oracle, parity
 from gradgate.gpu.graph.program import Program
-from gradgate.gpu.jobs import layer_count, recomputed_layers
+from gradgate.gpu.jobs import recomputed_layers
 from gradgate.gpu.ops import nf4_matmul
 from gradgate.gpu.ops.lora import RANKS
-from gradgate.gpu.runtimes.autotune import kept_choice
+from gradgate.gpu.runtimes.autotune import cached_choice
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
 from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.sources import Variant, cache_folder, digest
-from gradgate.oracle.spec.config import ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
-from gradgate.oracle.spec.transformer import TransformerConfig
-from gradgate.parity.gate.cases import CASES, RAGGED, gated_precisions
+from gradgate.parity.gate.cases import gated_precisions
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.run import run_case
 from gradgate.parity.gate.variants import Case, Forced, applies, forced
+from gradgate.parity.samples import DOCUMENTS
 
 WHOLE_BLOCKS: dict[str, Any] = {"width": 2 * BLOCK, "ffn_width": 3 * BLOCK}
 SMALL_TOKENS = (74, 0, 31)  # whose rows a small model trains, out of its 75
@@ -50,7 +50,7 @@ def gate_before_training(
     Its `other_shapes` are checked too, where they take other kernels.
     """
     # Three micro-batches have a first, a middle and a last, so more would launch nothing new.
-    shallow, batches = _shallow(config), min(accumulation_steps, 3)
+    shallow, batches = config.shallow(), min(accumulation_steps, 3)
     recompute = _recomputed_alike(config, recompute, shallow)
     shape, *other_shapes = (_few_segments(config, x) for x in (shape, *other_shapes))
     step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
@@ -101,76 +101,49 @@ def _still_holds(receipt: Path) -> bool:
     """Whether an earlier pass is on record, with the matmul algorithms that are still chosen."""
     try:
         choices = json.loads(receipt.read_text("ascii"))[receipt.name]
-        return all(kept_choice(name) == choice for name, choice in choices.items())
+        return all(cached_choice(name) == choice for name, choice in choices.items())
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False
 
 
 def small_case_like(config: ModelConfig) -> ModelCase:
     """`small_case` for a model of any depth, with nothing recomputed."""
-    return small_case(_shallow(config), recompute=False)
+    return small_case(config.shallow(), recompute=False)
 
 
 def small_case(config: ModelConfig, recompute: bool | int) -> ModelCase:
     """A small model that is wired like this one, with the head on some of the rows."""
-    if isinstance(config, RwkvConfig):
-        return _small_rwkv(config, recompute)
-    return _small_transformer(config, recompute)
+    small = replace(config, lora=_small_lora(config)).miniature()
+    recompute, name = _recomputed_alike(config, recompute, small), "a small model like this run's"
+    case = ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+    if not config.is_recurrent:
+        return case
+    # A state must cross spans and documents. Adapters and learnt states add up in their own ways.
+    rows: dict[str, Any] = {"B": 3, "T": 139, "documents": DOCUMENTS, "logits_per_slice": 12_000}
+    return replace(case, **rows, micro_batches=1 if config.trains_base else 2, rest_calls=0)
 
 
 def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]:
     """Small models on the matmuls that the step's `programs` take, and `small_case` does not."""
     config, cases = step.config, list[Case]()
-    if isinstance(config, RwkvConfig):
-        return cases
     files = {variant.file for program in programs for variant in program.variants}
-    small = _small_transformer(config, step.recompute)
-    assert isinstance(small.config, TransformerConfig)
+    small = small_case(config, step.recompute)
     if "hopper_matmul" in files:  # with more rows than a matmul on 4 bits takes
-        T = nf4_matmul.MOST_ROWS // small.B + 3 if config.quantize else small.T
-        folded = replace(small, name=f"{small.name}, on Hopper's products", T=T)
+        T = max(small.T, nf4_matmul.MOST_ROWS // small.B + 3 if config.quantize else 0)
+        folded = replace(small, name=f"{small.name}, on Hopper's matmuls", T=T)
         cases.append(Forced(folded, hopper=True))
     whole = {name: size for name, size in WHOLE_BLOCKS.items() if not getattr(config, name) % BLOCK}
     if "nf4_matmul" in files and whole:
-        packed = replace(small.config, **whole)
-        cases.append(replace(small, name=f"{small.name}, on 4 bits", config=packed))
+        packed, B = replace(small.config, **whole), min(small.B, nf4_matmul.MOST_ROWS // small.T)
+        few = replace(small, B=B, documents=small.documents[:B])
+        cases.append(replace(few, name=f"{small.name}, on 4 bits", config=packed))
     return cases
 
 
 def _reads_only_4_bits(config: ModelConfig, programs: Sequence[Program]) -> bool:
     """Whether every matmul reads NF4 directly, unlike `small_case`'s, which decode it first."""
     decodes = any(call.name == "nf4_decode" for program in programs for call in program.calls)
-    quantized = not isinstance(config, RwkvConfig) and config.quantize and not config.unquantized
-    return bool(quantized) and not decodes
-
-
-def _small_rwkv(config: RwkvConfig, recompute: bool | int) -> ModelCase:
-    ragged = CASES["rwkvx-ragged"]
-    assert isinstance(ragged, ModelCase)
-    small = replace(RAGGED, attention_blocks=0, segment=64) if config.segment else RAGGED
-    small = replace(
-        small, lora=_small_lora(config), quantize=config.quantize, train_only=config.train_only
-    )
-    if config.lora:  # so that its kernel takes the matrices that it takes in the run
-        small = replace(small, ffn_width=72 + config.ffn_width % 8)
-    recompute = _recomputed_alike(config, recompute, small)
-    batches = 1 if config.trains_base else 2  # adapters and states add up in their own ways
-    return replace(ragged, config=small, ignored=0.6, micro_batches=batches, recompute=recompute)
-
-
-def _small_transformer(config: TransformerConfig, recompute: bool | int) -> ModelCase:
-    kv_heads = min(config.kv_heads, 2)
-    small = replace(
-        config,
-        vocab_size=75,
-        width=72,
-        ffn_width=80 + config.ffn_width % 8,
-        heads=kv_heads * min(config.group, 3),
-        kv_heads=kv_heads,
-        lora=_small_lora(config),
-    )
-    name = "a small model like this run's"
-    return ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+    return bool(config.quantize) and not config.unquantized and not decodes
 
 
 def _small_lora(config: ModelConfig) -> Lora | None:
@@ -188,17 +161,7 @@ def _small_rank(rank: int) -> int:
 def _recomputed_alike(config: ModelConfig, recompute: bool | int, other: ModelConfig) -> int:
     """How many layers `other` recomputes: none, all, or for any other number all but the last."""
     count = recomputed_layers(config, recompute)
-    return count and layer_count(other) - (count < layer_count(config))
-
-
-def _shallow(config: ModelConfig) -> ModelConfig:
-    """The model cut to the fewest layers that still launch all of its kernels."""
-    if isinstance(config, RwkvConfig):  # its first and last blocks differ from the others
-        blocks, attention_blocks = min(config.rwkv_blocks, 3), min(config.attention_blocks, 1)
-        return replace(config, rwkv_blocks=blocks, attention_blocks=attention_blocks)
-    # The first layer is quantised throughout, and the second keeps dense whatever any layer does.
-    dense = sorted({f"model.layers.1.{name.split('.', 3)[-1]}" for name in config.unquantized})
-    return replace(config, layers=2, unquantized=tuple(dense))
+    return count and other.layer_count - (count < config.layer_count)
 
 
 def _few_segments(config: ModelConfig, shape: tuple[int, int]) -> tuple[int, int]:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.oracle.models import loss_and_grads, model_logits
-from gradgate.oracle.rounding import Rounding, exact, rounded_products
+from gradgate.oracle.model import loss_and_grads, model_logits
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
-from gradgate.oracle.spec.batch import Batch, loss_weights
+from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import (
@@ -23,6 +22,7 @@ from gradgate.parity.compare.metric import (
     to_bfloat16,
 )
 from gradgate.parity.compare.position import Frame, Tokens
+from gradgate.parity.spec.rounding import Rounding, exact, rounded_matmuls
 
 # Takes the loss, the first micro-batch's logits and the gradients.
 Checker = Callable[[float, Array, Grads], list[Check]]
@@ -45,7 +45,7 @@ def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> 
 
 def value_checker(problem: Problem) -> Checker:
     """Runs the oracle once, and returns a function that holds results in `strict` to it."""
-    with rounded_products(exact):
+    with rounded_matmuls(exact):
         expected_loss, expected_logits, expected = oracle_values(problem)
     results = {"loss": np.array(expected_loss), "logits": expected_logits}
     scale = _zero_scales(problem, results).get
@@ -90,22 +90,23 @@ def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:
     return loss, model_logits(batch, _widened(problem.weights), problem.config, selections), grads
 
 
-def micro_batches(problem: Problem) -> list[tuple[Batch, dict[int, Array]]]:
-    """Each micro-batch with its MoBA selections, by the attention block's number."""
+def micro_batches(problem: Problem) -> list[tuple[Batch, Sequence[Array]]]:
+    """Each micro-batch with its MoBA selections, one for each attention layer."""
     each = len(problem.selections) // len(problem.batches)
     return [
-        (batch, dict(enumerate(problem.selections[index * each :][:each])))
+        (batch, problem.selections[index * each :][:each])
         for index, batch in enumerate(problem.batches)
     ]
 
 
 def _gradients(problem: Problem, rounding: Rounding) -> Grads:
-    with rounded_products(rounding):
+    with rounded_matmuls(rounding):
         return _oracle(problem)[1]
 
 
 def _oracle(problem: Problem) -> tuple[float, Grads]:
-    weights, shares = _widened(problem.weights), loss_weights(problem.batches, problem.l2wrap)
+    weights = _widened(problem.weights)
+    shares = Totals.of(problem.batches).loss_scales(problem.l2wrap)
     outcomes = [
         loss_and_grads(batch, weights, problem.config, shares, selections)
         for batch, selections in micro_batches(problem)

@@ -6,11 +6,11 @@ import numpy as np
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import adamw as gpu
-from gradgate.gpu.ops.adamw import SEGMENT, Optimised, settings_of
+from gradgate.gpu.ops.adamw import SEGMENT, AdamWState, settings_of
 from gradgate.gpu.tensor import FLOAT32, FLOAT64, INT32
-from gradgate.oracle import adamw
+from gradgate.oracle.optimizers import adamw, clipping
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import LEAST_SCALE, largest
 from gradgate.parity.spec.bug import Bug, Kind
@@ -25,7 +25,7 @@ AXIS_NAMES = {"*": ("segment", "element")}
 
 @reference({}, as_stored=True)
 def adamw_measure(grad: Array) -> Expected:
-    norm = adamw.global_norm(grad[first : first + PIECE] for first in range(0, len(grad), PIECE))
+    norm = clipping.global_norm(grad[first : first + PIECE] for first in range(0, len(grad), PIECE))
     # Float32 loses each square that is below its normal numbers, as of a gradient under 1e-19.
     lost = grad.size * LEAST_SCALE if norm else 0
     return {"out": Versus(np.array([norm**2]), bounds.GATE, max(norm**2, lost / bounds.GATE))}
@@ -52,9 +52,9 @@ def adamw_update(
 ) -> Expected:
     step, (norm, applied) = AdamW(*settings[:-1].tolist()), verdict
     if applied:
-        clipped = grad * adamw.clip_factor(norm, step.max_grad_norm)
+        clipped = grad * clipping.clip_factor(norm, step.max_grad_norm)
         weight, m, v = adamw.adamw_update(
-            weight, clipped, m, v, int(updates[0]), step, groups[:, :1], groups[:, 1:]
+            weight, clipped, (m, v), int(updates[0]), step, groups[:, :1], groups[:, 1:]
         )
     new = Versus(weight, bounds.ADAMW, scale=max(1, largest(weight)))
     copies = ("weight",) if rounded is None else ("weight", "rounded")
@@ -92,7 +92,7 @@ class Update(OpSubject):
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         runtime, grad = p.runtime, up.float32("grad")
         rounded = up.real("weight") if p.precision == "fast" else None
-        state = Optimised(up.float32("weight"), up.float32("m"), up.float32("v"), rounded)
+        state = AdamWState(up.float32("weight"), up.float32("m"), up.float32("v"), rounded)
         settings = runtime.tensor(x["settings"].reshape(7), FLOAT64)
         shared = settings, runtime.tensor([x["updates"]], INT32), runtime.zeros((2,), FLOAT32)
         squares, loss = gpu.adamw_measure(p, grad), runtime.zeros((1,), FLOAT32)

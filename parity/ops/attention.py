@@ -9,20 +9,20 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import attention as gpu
-from gradgate.gpu.ops.attention import HEAD_SIZES, PANEL, RWKV_HEADS, Heads, Pattern
+from gradgate.gpu.ops.attention import HEAD_SIZES, RWKV_HEADS, STAGE_TOKENS, Heads, Pattern
 from gradgate.gpu.ops.moba import attention_pattern, moba_select
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops import attention, moba
-from gradgate.oracle.rounding import Rounding, exact
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.compare.sampling import Geometry
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.samples import DOCUMENTS, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
@@ -34,7 +34,7 @@ AXES = {"positions": "B _", "selected": "B _ H _", "qkv": "BT 3HN", "*": "BT HN"
 AXIS_NAMES = {"*": ("tokens", "heads")}
 
 
-@reference(AXES, internal=("log_total", "queries", "firsts", "starts", "places"))
+@reference(AXES, internal=("lse", "queries", "firsts", "starts", "places"))
 def attention_forward(
     qkv: Array,
     positions: Array,
@@ -116,9 +116,9 @@ class Attention(OpSubject):
     intricate = True
 
     def strategy(self, draw: Draw) -> Inputs:
-        B, T = draw.size(2), draw.size(200, CHUNK, PANEL)
+        B, T = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS)
         heads, G = Heads(draw.choice(HEAD_SIZES), draw.choice((1, 2, 3))), draw.size(2)
-        return self._inputs(draw, draw.positions(B, T, CHUNK, PANEL), G, heads)
+        return self._inputs(draw, draw.positions(B, T, CHUNK, STAGE_TOKENS), G, heads)
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         return [{"qkv": make.rows(3 * C), "dy": make.rows(C)} | Heads()._asdict()]
@@ -147,18 +147,20 @@ GROUPED = replace(SHARP, name="attention-grouped", B=2, H=6, sharpness=4, heads=
 CASES = [SHARP, GROUPED]
 SUBJECTS = {"attention": Attention()}
 
-forward = partial(Bug.of, file="kernels/sweep.cuh", case="attention-sharp", op="attention_forward")
+forward = partial(
+    Bug.of, file="kernels/attention_mainloop.cuh", case="attention-sharp", op="attention_forward"
+)
 backward = partial(Bug.of, file="kernels/attention.cu", case="attention-sharp",
                    op="attention_backward")  # fmt: skip
 BUGS = [
     forward("sweep-barrier-after-spans", Kind.BARRIER, "__syncthreads();", "",
             before="int begin ="),
     forward("sweep-barrier-between-panels", Kind.BARRIER, "__syncthreads();", "",
-            before="if (panel +"),
+            before="if (offset +"),
     forward("sweep-copies-unawaited", Kind.WAIT, "wait_for_copies();", ""),
-    forward("sweep-reads-past-end", Kind.TAIL, "min(panel + Panel::named(), end - 1)",
-            "panel + Panel::named()"),
-    forward("sweep-unmasked-too-soon", Kind.MASK, ", span.begin <= panel &&", ","),
+    forward("sweep-reads-past-end", Kind.TAIL, "min(offset + SharedTile::lane_token(), end - 1)",
+            "offset + SharedTile::lane_token()"),
+    forward("sweep-unmasked-too-soon", Kind.MASK, ", span.begin <= offset &&", ","),
     forward("attention-sees-next", Kind.MASK, "chunk : i + 1;", "chunk : min(i + 2, T);",
             file="kernels/attention.cu", case="moba-tied", check="attention_forward.y"),
     forward("attention-total-not-rescaled", Kind.CARRY, "total *= rescale;", "",
@@ -168,14 +170,14 @@ BUGS = [
     forward("attention-total-past-end", Kind.TAIL, "first + block_row(r) < end &&", "",
             file="kernels/attention.cu", check="launch"),
     forward("panel-first-tiles-weights", Kind.INDEX, "m, left[m], right", "m, left[0], right",
-            file="kernels/panel.cuh"),
+            file="kernels/attention_tiles.cuh"),
     forward("panel-half-an-exchange", Kind.SHORT, "1; distance < WIDE;", "1; distance < WIDE / 2;",
-            file="kernels/panel.cuh", case="moba-tied"),
+            file="kernels/attention_tiles.cuh", case="moba-tied"),
     forward("panel-written-unexchanged", Kind.INDEX, "x = exchanged(x);", "",
-            file="kernels/panel.cuh", case="moba-tied", check="attention_forward.y"),
-    backward("attention-dq-mean", Kind.SIGN, "dp - along_rows<Stack>(mean_dp)",
-             "dp + along_rows<Stack>(mean_dp)", check="out.q"),
-    backward("attention-one-head-of-group", Kind.INDEX, "theirs.head += turn;", "",
+            file="kernels/attention_tiles.cuh", case="moba-tied", check="attention_forward.y"),
+    backward("attention-dq-mean", Kind.SIGN, "dp - along_rows<RegTile>(row_delta)",
+             "dp + along_rows<RegTile>(row_delta)", check="out.q"),
+    backward("attention-one-head-of-group", Kind.INDEX, "theirs.head += pass;", "",
              case="attention-grouped", check="attention_backward.out.k"),
     backward("keys-barrier-between-sweeps", Kind.BARRIER, "__syncthreads();", "", case="moba-tied",
              precisions=("strict",)),
@@ -183,6 +185,7 @@ BUGS = [
              "(same_document(t) ? inside : outside) = t;", "inside = t;",
              file="kernels/documents.cuh"),
     backward("softmax-total-scaled", Kind.FORMULA, "* (1 / SCALE)", "", file="kernels/softmax.cuh"),
-    backward("sweep-same-tokens-again", Kind.STALE, "column_in(panel + PANEL)", "column_in(panel)",
-             file="kernels/sweep.cuh", case="moba-skipping", check="out.v"),
+    backward("sweep-same-tokens-again", Kind.STALE, "column_in(offset + STAGE_TOKENS)",
+             "column_in(offset)", file="kernels/attention_mainloop.cuh", case="moba-skipping",
+             check="out.v"),
 ]  # fmt: skip

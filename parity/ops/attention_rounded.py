@@ -15,9 +15,9 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from gradgate.gpu.ops.attention import PANEL
-from gradgate.oracle.rounding import Rounding
+from gradgate.gpu.ops.attention import STAGE_TOKENS
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.spec.rounding import Rounding
 
 Where = tuple[int, Array | slice, int]  # a row, some tokens, a head
 
@@ -37,7 +37,7 @@ class BlockwiseAttention:
     ) -> None:
         self.q, self.k, self.v, self.round = q, k, v, rounding
         self.positions, self.selected = positions, selected
-        self.chunk = PANEL if selected is None else chunk
+        self.chunk = STAGE_TOKENS if selected is None else chunk
         self.scale = q.shape[-1] ** -0.5
 
     def forward(self) -> Array:

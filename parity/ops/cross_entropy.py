@@ -18,7 +18,7 @@ from gradgate.oracle.ops.cross_entropy import (
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.samples import document_positions, random_batch, uniform
+from gradgate.parity.samples import document_positions, random_batch, token_weights, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import Arrays, check_slopes
@@ -29,12 +29,15 @@ from gradgate.parity.spec.subject import Inputs, LastRow, Maker, OpSubject, Uplo
 AXIS_NAMES = {"logits": ("tokens", "logit"), "out": ("tokens", "")}
 
 
-@reference({"targets": "S", "weights": "_", "*": "S _"})
-def cross_entropy(logits: Array, targets: Array, weights: Array, V: int) -> Expected:
-    (per_target, l2wrap), real = weights, logits[:, :V]
-    dlogits = cross_entropy_backward(per_target, real, targets) + l2wrap_backward(l2wrap, real)
+@reference({"targets": "S", "token_weights": "S", "loss_scales": "_", "*": "S _"})
+def cross_entropy(
+    logits: Array, targets: Array, loss_scales: Array, V: int, token_weights: Array | None
+) -> Expected:
+    (per_target, l2wrap), real = loss_scales, logits[:, :V]
+    weights = per_target * (1 if token_weights is None else token_weights)
+    dlogits = cross_entropy_backward(weights, real, targets) + l2wrap_backward(l2wrap, real)
     return {
-        "out": per_target * cross_entropy_forward(real, targets)[:, None],
+        "out": (weights * cross_entropy_forward(real, targets))[:, None],
         "logits": np.pad(dlogits, ((0, 0), (0, logits.shape[1] - V))),
     }
 
@@ -66,16 +69,19 @@ class CrossEntropy(OpSubject):
         if draw.one_in(4):  # the largest is tied
             logits = np.round(logits)
         weights = np.array([draw.choice((1, 1 / 4096)), draw.choice((0, 0.01))], np.float32)
-        return {"logits": logits, "targets": draw.targets(V, rows), "weights": weights, "V": V}
+        x = {"logits": logits, "targets": draw.targets(V, rows), "weights": weights, "V": V}
+        return x | ({"token_weights": token_weights(draw.rng, rows)} if draw.one_in(2) else {})
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         logits = make.rows(C + -C % 8, low=-8, high=8)
         targets = (C - 1 - np.arange(make.T)).view(LastRow)
-        return [{"logits": logits, "targets": targets, "weights": np.array([1, 0.125]), "V": C}]
+        x = {"logits": logits, "targets": targets, "weights": np.array([1, 0.125]), "V": C}
+        return [x | {"token_weights": make.rows()}, x]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         targets = up.indices("targets", x["V"], least=IGNORED)
-        gpu.cross_entropy(p, up.real("logits"), targets, up.float32("weights"), x["V"])
+        scales, weights = up.float32("weights"), up.float32("token_weights")
+        gpu.cross_entropy(p, up.real("logits"), targets, scales, x["V"], weights)
 
     def differences(self, x: Inputs) -> list[Check]:
         """Leaves out L2Wrap, which exists only in the backward pass."""
@@ -96,6 +102,10 @@ SUBJECTS = {"cross-entropy": CrossEntropy()}
 bug = partial(Bug.of, file="kernels/cross_entropy.cu", case="loss-l2wrap", op="cross_entropy")
 BUGS = [
     bug("loss-l2wrap-dropped", Kind.TERM, "? l2wrap : 0", "? 0 : 0", check="cross_entropy.logits"),
+    bug("loss-negative-weights-dropped", Kind.MASK, "? token_weights[blockIdx.x]",
+        "? fmaxf(token_weights[blockIdx.x], 0)", case="qwen3-weighted"),
+    bug("loss-zero-weight-is-one", Kind.MASK, "(token_weights ?",
+        "(token_weights && token_weights[blockIdx.x] ?", case="qwen3-weighted"),
     bug("loss-last-of-tied", Kind.MASK, "(largest > before)", "(largest >= before)"),
     bug("loss-tied-neighbours", Kind.MASK, "gradient += pull, pull = 0;", "gradient += pull;"),
     bug("loss-copies-not-awaited", Kind.WAIT, "wait_for_copies();", ""),

@@ -13,18 +13,18 @@ from gradgate.gpu.ops.gated_wkv import VECTORS, Projections
 from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gradgate.gpu.ops.spans import SPANS, longest_span
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
+from gradgate.oracle.ops import gates, readout
 from gradgate.oracle.ops.unit_length import SHORTEST, unit_length_forward
 from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
-from gradgate.oracle.rounding import Rounding, exact
-from gradgate.oracle.rwkv import gates, readout
 from gradgate.oracle.spec.arrays import Array, Weights
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.ops.wkv import STATE, by_head, run_wkv
 from gradgate.parity.samples import document_positions, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, expected, reference
+from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
@@ -36,7 +36,7 @@ AXIS_NAMES = {"after": STATE, "dbefore": STATE, "dvectors": ("heads",), "*": ("t
 
 @reference(
     {"positions": "B _", "vectors": "_ HN", "before": "B H _ _", "after": "B H _ _", "*": "BT HN"},
-    internal=("trace",),
+    internal=("saved",),
 )
 def gated_wkv_forward(
     r: Array,
@@ -161,12 +161,12 @@ class GatesCase(OpCase):
         vectors = p.runtime.tensor(uniform(rng, (len(VECTORS), C), 0.5, 1.5), FLOAT32)
         inputs = x, vectors, positions, min(self.span, longest_span(p))
 
-        _, y, trace = gpu.gated_wkv_forward(p, *inputs)
-        assert y and trace
+        _, y, saved = gpu.gated_wkv_forward(p, *inputs)
+        assert y and saved
         p.phase = "backward"
         drk = p.empty(2, *y.shape)
         results = drk[0], drk[1], p.empty(*vectors.shape, dtype=FLOAT32)
-        gpu.gated_wkv_backward(p, dout, dv_later, *inputs, y, trace, *results, False)
+        gpu.gated_wkv_backward(p, dout, dv_later, *inputs, y, saved, *results, False)
 
 
 @dataclass(frozen=True)
@@ -196,12 +196,12 @@ class CarriedStateCase(OpCase):
         state = carried(self.H, HEAD_SIZE, HEAD_SIZE)
 
         stats = norm_shift_forward(p, *norm, shift).stats
-        _, y, trace = gpu.gated_wkv_forward(p, *mix, True, state)
-        assert y and trace
+        _, y, saved = gpu.gated_wkv_forward(p, *mix, True, state)
+        assert y and saved
         p.phase = "backward"
         norm_shift_backward(p, dy.reshape(1, rows, C), None, *norm, stats, vectors(3), False, shift)
         results = p.empty(rows, C), p.empty(rows, C), vectors(len(VECTORS))
-        gpu.gated_wkv_backward(p, dy, None, *mix, y, trace, *results, False, state)
+        gpu.gated_wkv_backward(p, dy, None, *mix, y, saved, *results, False, state)
 
 
 class GatedWkv(OpSubject):
@@ -234,12 +234,12 @@ class GatedWkv(OpSubject):
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         projections = Projections(*map(up.real, Projections._fields))
         inputs = projections, up.float32("vectors"), up.positions(), up.span()
-        _, y, trace = gpu.gated_wkv_forward(p, *inputs)
-        assert y and trace
+        _, y, saved = gpu.gated_wkv_forward(p, *inputs)
+        assert y and saved
         p.phase = "backward"
         dout, dv_later, dvectors = up.real("dout"), up.real("dv_later"), up.float32("dvectors")
         results = p.empty(*y.shape), p.empty(*y.shape), dvectors
-        gpu.gated_wkv_backward(p, dout, dv_later, *inputs, y, trace, *results, x["accumulate"])
+        gpu.gated_wkv_backward(p, dout, dv_later, *inputs, y, saved, *results, x["accumulate"])
 
     def differences(self, x: Inputs) -> list[Check]:
         """Replaces all-zero keys by faint ones, and removes the bias that would drown them.
@@ -267,13 +267,13 @@ backward = partial(Bug.of, file="kernels/gated_wkv.cu", case="gates-extreme",
                    op="gated_wkv_backward")  # fmt: skip
 BUGS = [
     forward("gates-erase-sign", Kind.SIGN, "a = -keys.erase_key", "a = keys.erase_key"),
-    forward("gates-zero-key", Kind.NUMERICS, "rsqrtf(fmaxf(e, SHORTEST * SHORTEST))", "rsqrtf(e)"),
+    forward("gates-zero-key", Kind.NUMERICS, "rsqrtf(fmaxf(e, NORM_EPS * NORM_EPS))", "rsqrtf(e)"),
     forward("gates-first-block-blends", Kind.MASK, "raw.blends ? e : -infinity()", "e",
             case="rwkvx-small"),
     forward("wkv-output-across-documents", Kind.MASK, "if (s.documents[n].starts) output",
             "if (false) output", file="kernels/wkv_scan.cuh", case="gates-short-spans"),
-    forward("readout-gate-squared", Kind.FORMULA, "s.V.patch()) * gate.get()",
-            "s.V.patch()) * gate.get() * gate.get()", file="kernels/gated_wkv.cu"),
+    forward("readout-gate-squared", Kind.FORMULA, "s.V.fragment()) * gate.get()",
+            "s.V.fragment()) * gate.get() * gate.get()", file="kernels/gated_wkv.cu"),
     forward("learnt-state-of-first-head", Kind.INDEX, "i64(span.head / H) * H * N * N",
             "i64(span.head) * N * N", file="kernels/gated_wkv.cu", case="rwkv7-state"),
     forward("state-enters-new-document", Kind.MASK, "t + resumes > 0", "t > 0",
@@ -293,9 +293,9 @@ BUGS = [
     backward("decay-gradient-past-the-end", Kind.MASK,
              "span.has(t) ? token_of(du, t) : PerChannel{}", "token_of(du, t)", case="seams",
              check="dvectors[3]", only="dvectors[3]"),
-    backward("state-gradient-never-enters", Kind.CARRY, "{SEAM ? dafter : nullptr", "{nullptr",
+    backward("state-gradient-never-enters", Kind.CARRY, "{CARRY ? dafter : nullptr", "{nullptr",
              case="seams"),
-    backward("gates-short-key", Kind.FORMULA, "square[e] > SHORTEST * SHORTEST ? along[e] : 0",
+    backward("gates-short-key", Kind.FORMULA, "square[e] > NORM_EPS * NORM_EPS ? along[e] : 0",
              "along[e]", file="kernels/gates.cuh", precisions=("strict",)),
     backward("gates-slope-overflows", Kind.NUMERICS, "__expf(-fabsf(u))", "__expf(-u)",
              file="kernels/gates.cuh", check="gated_wkv_backward.draw_w"),

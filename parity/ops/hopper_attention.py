@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradgate.gpu.ops import hopper_attention as gpu
-from gradgate.gpu.ops.attention import PANEL, Heads
+from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.parity.ops.attention import GROUPED, SHARP, Attention
 from gradgate.parity.spec.bug import Bug, Kind
@@ -21,12 +21,14 @@ class HopperAttention(Attention):
     def strategy(self, draw: Draw) -> Inputs:
         rows, N = gpu.ROWS, draw.choice(gpu.HEAD_SIZES)
         if draw.one_in(2):
-            T = 3 * rows + draw.size(2 * rows + 2, PANEL, rows)
+            T = 3 * rows + draw.size(2 * rows + 2, STAGE_TOKENS, rows)
             B, G, group = draw.choice([(1, 1, 1), (1, 1, 2), (1, 2, 1), (2, 1, 1)])
         else:
-            T = draw.size(3 * rows, CHUNK, PANEL, rows)
+            T = draw.size(3 * rows, CHUNK, STAGE_TOKENS, rows)
             B, G, group = draw.size(2), draw.size(2), draw.choice((1, 2, 3))
-        return self._inputs(draw, draw.positions(B, T, CHUNK, PANEL, rows), G, Heads(N, group))
+        return self._inputs(
+            draw, draw.positions(B, T, CHUNK, STAGE_TOKENS, rows), G, Heads(N, group)
+        )
 
 
 _SHARP, _GROUPED = (replace(case, hopper=True) for case in (SHARP, GROUPED))
@@ -49,19 +51,19 @@ BUGS = [
     forward("hopper-attention-unmasked-too-soon", Kind.MASK, "spans[1].begin <= left &&", ""),
     forward("hopper-attention-total-not-rescaled", Kind.CARRY, "(total * rescale, scores)",
             "(total, scores)"),
-    forward("hopper-attention-scores-unawaited", Kind.WAIT, "wait_for_batches<1>(); PerRow rescale",
+    forward("hopper-attention-scores-unawaited", Kind.WAIT, "wgmma_wait<1>(); PerRow rescale",
             "PerRow rescale"),
     forward("hopper-attention-values-released", Kind.EARLY,
-            "wait_for_batches<0>(); pin(out); ring.release(values);",
-            "ring.release(values); wait_for_batches<0>();"),
+            "wgmma_wait<0>(); fence_operand(out); pipeline.release(values);",
+            "pipeline.release(values); wgmma_wait<0>();"),
     forward("jobs-only-late-ones", Kind.SHORT, "(taken % 2 ? early : late)", "late",
-            file="kernels/hopper_sweep.cuh"),
+            file="kernels/hopper_attention.cuh"),
     forward("results-past-end", Kind.TAIL, "job.first + row + down < job.T", "true",
-            file="kernels/hopper_sweep.cuh", case="hopper-attention-grouped", check="launch"),
+            file="kernels/hopper_attention.cuh", case="hopper-attention-grouped", check="launch"),
     forward("results-barrier", Kind.BARRIER, "__syncwarp();", "", before="constexpr int",
-            file="kernels/hopper_sweep.cuh", case="hopper-attention-grouped"),
-    forward("slot-released-before-reading", Kind.EARLY, "Operands<N> own = take(n);",
-            "HeadSheet& own = take(n);", file="kernels/hopper_sweep.cuh"),
+            file="kernels/hopper_attention.cuh", case="hopper-attention-grouped"),
+    forward("slot-released-before-reading", Kind.EARLY, "Operands<N> own = wait_full(n);",
+            "HeadTile& own = wait_full(n);", file="kernels/hopper_attention.cuh"),
     forward("hopper-attention-too-little-shared", Kind.STRAY, "(3 << 10)", "(2 << 10)",
             file="ops/hopper_attention.py", case="hopper-attention-grouped", check="launch"),
     # The backward reads the totals.
@@ -69,19 +71,19 @@ BUGS = [
     backward("hopper-attention-dq-mean", Kind.SIGN, "dp - along_rows", "dp + along_rows",
              check="out.q"),
     backward("hopper-attention-keys-released", Kind.EARLY,
-             "wait_for_batches<1>(); pin(scores); if (n > first) ring.release(n - 1);",
-             "if (n > first) ring.release(n - 1); wait_for_batches<1>();",
+             "wgmma_wait<1>(); fence_operand(scores); if (n > first) pipeline.release(n - 1);",
+             "if (n > first) pipeline.release(n - 1); wgmma_wait<1>();",
              case="hopper-attention-sharp", check="out.q"),
     backward("hopper-attention-first-heads-dy", Kind.INDEX, "dy, head * N, BYTES",
              "dy, job.head * N, BYTES", check="out.v"),
     backward("hopper-attention-dk-unscaled", Kind.TERM, "dk * SCALE", "dk",
              after="done); shared.write(", only="out.k"),
-    backward("hopper-attention-own-keys-unawaited", Kind.WAIT, "shared.own.take(done);", ""),
+    backward("hopper-attention-own-keys-unawaited", Kind.WAIT, "shared.own.wait_full(done);", ""),
     backward("hopper-attention-skipped-slot-kept", Kind.ENDLESS, "if (top) shared.skip(n++);",
              "if (top) ++n;", case="hopper-attention-sharp", check="launch"),
     backward("jobs-of-keys-ignore-group", Kind.INDEX, "* (H / heads);", ";",
-             file="kernels/hopper_sweep.cuh", check="out.k", needs_emulator=True),
+             file="kernels/hopper_attention.cuh", check="out.k", needs_emulator=True),
     backward("jobs-end-with-first-document", Kind.SHORT, "queries_from(min(first + ROWS, T) - 1)",
-             "queries_from(first)", file="kernels/hopper_sweep.cuh", case="hopper-attention-sharp",
-             check="out.v"),
+             "queries_from(first)", file="kernels/hopper_attention.cuh",
+             case="hopper-attention-sharp", check="out.v"),
 ]  # fmt: skip

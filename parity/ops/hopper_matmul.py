@@ -10,10 +10,9 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import hopper_matmul as gpu
-from gradgate.gpu.ops.hopper_matmul import CLUSTER, COLUMNS, NO_ADAPTER, ROWS, RUN, Factors
+from gradgate.gpu.ops.hopper_matmul import CLUSTER, COLUMNS, NO_ADAPTER, ROWS, RUN, LoraTerm
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops import swiglu
-from gradgate.oracle.rounding import Rounding, exact
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.ops.matmul import left_slopes
@@ -22,28 +21,29 @@ from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import Arrays, check_slopes
 from gradgate.parity.spec.reference import Axes, Expected, added, expected, reference
+from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
-BY_ROW = {"b": "_ _", "wide": "_ _", "*": "S _"}
+BY_ROW = {"b": "_ _", "lora_w": "_ _", "*": "S _"}
 
 BOX = 64  # the inner indices of one slot, and a worker's rows
 BAND = 8 * CLUSTER * ROWS  # the rows that the clusters take before they go further down
-FACTORS = ("a", "b", *Factors._fields)
+FACTORS = ("a", "b", "narrow", "wide")
 
 AXIS_NAMES = {"gate_up": ("tokens", "gate|up"), "*": ("tokens", "channel")}
 
 
 def _matmul(
-    a: Array, b: Array, narrow: Array | None, wide: Array | None, transposed: bool
+    a: Array, b: Array, lora_x: Array | None, lora_w: Array | None, transposed: bool
 ) -> Array:
-    pairs = [(a, b)] if narrow is None or wide is None else [(a, b), (narrow, wide)]
+    pairs = [(a, b)] if lora_x is None or lora_w is None else [(a, b), (lora_x, lora_w)]
     return np.add.reduce([left @ (right.T if transposed else right) for left, right in pairs])
 
 
 def _adapted_axes(arguments: Mapping[str, Any]) -> Axes:
     right = "S _" if arguments["transpose_b"] else "_ S"
-    return {"a": "S _", "narrow": "S _", "b": right, "wide": right, "*": "S S"}
+    return {"a": "S _", "lora_x": "S _", "b": right, "lora_w": right, "*": "S S"}
 
 
 @reference(_adapted_axes)
@@ -51,19 +51,19 @@ def adapted_matmul(
     a: Array,
     b: Array,
     transpose_b: bool,
-    narrow: Array | None,
-    wide: Array | None,
+    lora_x: Array | None,
+    lora_w: Array | None,
     add: Array | None,
 ) -> Expected:
-    return {"out": added(add, _matmul(a, b, narrow, wide, transpose_b))}
+    return {"out": added(add, _matmul(a, b, lora_x, lora_w, transpose_b))}
 
 
 @reference(BY_ROW)
 def matmul_swiglu_forward(
-    a: Array, b: Array, narrow: Array | None, wide: Array | None, written: Mapping[str, Array]
+    a: Array, b: Array, lora_x: Array | None, lora_w: Array | None, written: Mapping[str, Array]
 ) -> Expected:
     """Computes y from gate_up as the op stored it, except for NaN, which must not void y."""
-    computed, stored = _matmul(a, b, narrow, wide, True), written["gate_up"].astype(a.dtype)
+    computed, stored = _matmul(a, b, lora_x, lora_w, True), written["gate_up"].astype(a.dtype)
     halves = np.hsplit(np.where(np.isfinite(stored), stored, computed), 2)
     return {"gate_up": computed, "y": swiglu.swiglu_forward(*halves)}
 
@@ -72,13 +72,13 @@ def matmul_swiglu_forward(
 def matmul_swiglu_backward(
     a: Array,
     b: Array,
-    narrow: Array | None,
-    wide: Array | None,
+    lora_x: Array | None,
+    lora_w: Array | None,
     gate_up: Array,
     rounding: Rounding = exact,
 ) -> Expected:
     """The op rounds the matmul's result before it goes through SwiGLU."""
-    dy, halves = rounding(_matmul(a, b, narrow, wide, False)), np.hsplit(gate_up, 2)
+    dy, halves = rounding(_matmul(a, b, lora_x, lora_w, False)), np.hsplit(gate_up, 2)
     gradients = np.hstack(swiglu.swiglu_backward(dy, *halves))
     return {"gate_up": gradients, "out": swiglu.swiglu_forward(*halves)}
 
@@ -97,11 +97,11 @@ class FusedMatmulCase(OpCase):
         def random(*shape: int) -> Tensor:  # sums of these stay within SwiGLU's bend
             return p.runtime.tensor(spread(rng, shape) / 3, p.real)
 
-        def adapter(n: int, transposed: bool) -> Factors:
+        def adapter(n: int, transposed: bool) -> LoraTerm:
             if not self.rank:
                 return NO_ADAPTER
-            wide = random(n, self.rank) if transposed else random(self.rank, n)
-            return Factors(random(rows, self.rank), wide)
+            lora_w = random(n, self.rank) if transposed else random(self.rank, n)
+            return LoraTerm(random(rows, self.rank), lora_w)
 
         rows, C, F = self.B * self.T, self.C, self.F
         x, widen, down = random(rows, C), random(2 * F, C), random(C, F)
@@ -132,7 +132,7 @@ class AdaptedMatmul(OpSubject):
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         a, b, *adapter = map(up.real, FACTORS)
-        gpu.adapted_matmul(p, a, b, x["transpose_b"], Factors(*adapter), up.real("add"))
+        gpu.adapted_matmul(p, a, b, x["transpose_b"], LoraTerm(*adapter), up.real("add"))
 
     def differences(self, x: Inputs) -> list[Check]:
         return left_slopes("adapted_matmul", x)
@@ -157,10 +157,10 @@ class MatmulSwiglu(OpSubject):
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         a, b, *adapter = map(up.real, FACTORS)
-        gpu.matmul_swiglu_forward(p, a, b, Factors(*adapter))
+        gpu.matmul_swiglu_forward(p, a, b, LoraTerm(*adapter))
         p.phase = "backward"
         a, b, *adapter = (up.real(f"down_{name}") for name in FACTORS)
-        gpu.matmul_swiglu_backward(p, a, b, Factors(*adapter), up.real("gate_up"))
+        gpu.matmul_swiglu_backward(p, a, b, LoraTerm(*adapter), up.real("gate_up"))
 
     def differences(self, x: Inputs) -> list[Check]:
         down = {name: x.get(f"down_{name}") for name in FACTORS}
@@ -214,20 +214,20 @@ BUGS = [
     matmul("product-rows-past-end", Kind.TAIL, "min(ROWS, m - tile.top)", "ROWS", check="launch"),
     matmul("product-columns-past-end", Kind.TAIL, "left < n ? min", "true ? min"),
     matmul("product-slot-released", Kind.EARLY,
-           "wait_for_batches<0>(), shared.ring.release(item++);",
-           "shared.ring.release(item++), wait_for_batches<0>();"),
+           "wgmma_wait<0>(), shared.pipeline.release(item++);",
+           "shared.pipeline.release(item++), wgmma_wait<0>();"),
     matmul("product-addend-unawaited", Kind.WAIT, "wait_for_copies();", ""),
     matmul("product-last-tile-unawaited", Kind.WAIT,
-           "wait(shared.multiplied, tile.taken - 1); end_tile", "end_tile"),
+           "wait(shared.tile_full, tile.taken - 1); epilogue", "epilogue"),
     matmul("product-dup-is-dgate", Kind.FORMULA, "swiglu.dup(dy)", "swiglu.dgate(dy)",
            case="hopper-swiglu", op="matmul_swiglu_backward"),
-    matmul("product-last-tile-ended-twice", Kind.ALIAS, "if (tile.more()) end_tile", "end_tile",
+    matmul("product-last-tile-ended-twice", Kind.ALIAS, "if (tile.more()) epilogue", "epilogue",
            case="hopper-swiglu", op="matmul_swiglu_backward"),
     matmul("product-launched-without-rank", Kind.TERM, '"rank": rank}', '"rank": 0}',
            file="ops/hopper_matmul.py"),
     forward("product-first-band-only", Kind.INDEX, "(above + within % height)", "(within % height)",
             needs_emulator=True),
-    forward("product-tile-not-vacated", Kind.WAIT, "wait(shared.vacated, tile.taken - 1);", ""),
+    forward("product-tile-not-vacated", Kind.WAIT, "wait(shared.tile_empty, tile.taken - 1);", ""),
     forward("product-up-beside-gate", Kind.INDEX, "j / OUTPUTS * n;", "j / OUTPUTS * OUTPUTS;",
             case="hopper-swiglu", check="matmul_swiglu_forward.gate_up"),
 ]  # fmt: skip

@@ -28,18 +28,18 @@ WIDENED_ROWS = 128  # of dy, to float64 at a time
 # Never sampled, since dy is summed along both its axes.
 @reference({}, as_stored=True)
 def lora_backward(
-    dy: Array, narrow: Array, b: Array, widths: list[int], scale: float, db: Array, accumulate: bool
+    dy: Array, lora_x: Array, b: Array, widths: list[int], scale: float, db: Array, accumulate: bool
 ) -> Expected:
-    edges, dnarrow, change = np.cumsum(widths)[:-1], np.empty(narrow.shape), np.zeros(b.shape)
+    edges, dlora_x, change = np.cumsum(widths)[:-1], np.empty(lora_x.shape), np.zeros(b.shape)
     bs = np.split(b.astype(np.float64), edges)
     for first in range(0, len(dy), WIDENED_ROWS):
         rows = slice(first, first + WIDENED_ROWS)
         dys = np.hsplit(dy[rows].astype(np.float64), edges)
-        narrows = np.hsplit(narrow[rows].astype(np.float64), len(widths))
-        dnarrows, dbs = zip(*map(linear_backward, dys, narrows, bs), strict=True)
-        dnarrow[rows] = scale * np.hstack(dnarrows)
+        lora_xs = np.hsplit(lora_x[rows].astype(np.float64), len(widths))
+        dlora_xs, dbs = zip(*map(linear_backward, dys, lora_xs, bs), strict=True)
+        dlora_x[rows] = scale * np.hstack(dlora_xs)
         change += scale * np.vstack(dbs)
-    return {"out": dnarrow, "db": added(db, change, accumulate)}
+    return {"out": dlora_x, "db": added(db, change, accumulate)}
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class LoraCase(OpCase):
         rows, n, widths = self.B * self.T, sum(self.widths), list(self.widths)
         p.phase, dy = "backward", self.upload(p, spread(rng, (rows, n)))
         for rank in RANKS:
-            narrow = self.upload(p, spread(rng, (rows, rank * len(widths))))
+            lora_x = self.upload(p, spread(rng, (rows, rank * len(widths))))
             b, db = (p.runtime.tensor(spread(rng, (n, rank)), x) for x in (p.real, FLOAT32))
-            gpu.lora_backward(p, dy, narrow, b, widths, 0.75, db, accumulate=rank > RANKS[0])
+            gpu.lora_backward(p, dy, lora_x, b, widths, 0.75, db, accumulate=rank > RANKS[0])
 
 
 class LoraBackward(OpSubject):
@@ -73,9 +73,9 @@ class LoraBackward(OpSubject):
         return [x | {"scale": 2.0, "accumulate": True}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        dy, narrow, b = map(up.real, ("dy", "narrow", "b"))
+        dy, lora_x, b = map(up.real, ("dy", "narrow", "b"))
         widths = x["widths"].tolist()
-        gpu.lora_backward(p, dy, narrow, b, widths, x["scale"], up.float32("db"), x["accumulate"])
+        gpu.lora_backward(p, dy, lora_x, b, widths, x["scale"], up.float32("db"), x["accumulate"])
 
     def differences(self, x: Inputs) -> list[Check]:
         def terms(inputs: Arrays) -> Array:
@@ -96,9 +96,9 @@ BUGS = [
         "i64(top) * adapters * RANK", check="lora_backward.db"),
     bug("lora-first-half-of-b", Kind.INDEX, "HALF / TILE * half + j", "j",
         check="lora_backward.out"),
-    bug("lora-dy-not-turned", Kind.TRANSPOSE, "shared.dy[half].turned(", "shared.dy[half].tile(",
+    bug("lora-dy-not-turned", Kind.TRANSPOSE, "shared.dy[half].tile_t(", "shared.dy[half].tile(",
         check="lora_backward.db"),
-    bug("lora-last-strip-dropped", Kind.SHORT, "own.strips(), m)", "1, m)",
+    bug("lora-last-strip-dropped", Kind.SHORT, "own.blocks(), m)", "1, m)",
         check="lora_backward.out"),
     bug("lora-db-overwritten", Kind.OVERWRITE, "store(to, before +", "store(to,",
         check="lora_backward.db"),

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from gradgate.gpu.ops.attention import PANEL, Heads
+from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.oracle.ops import moba
 from gradgate.oracle.spec.arrays import Array
@@ -50,9 +50,9 @@ def moba_select(
 
 class Moba(Attention):
     def strategy(self, draw: Draw) -> Inputs:
-        B, T, H = draw.size(2), draw.size(200, CHUNK, PANEL), draw.size(2)
-        chunk = draw.size(min(T, max(T // draw.choice((1, 3, 6)), 1)), CHUNK, PANEL)
-        x = self._inputs(draw, draw.positions(B, T, chunk, PANEL), H, Heads())
+        B, T, H = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS), draw.size(2)
+        chunk = draw.size(min(T, max(T // draw.choice((1, 3, 6)), 1)), CHUNK, STAGE_TOKENS)
+        x = self._inputs(draw, draw.positions(B, T, chunk, STAGE_TOKENS), H, Heads())
         if draw.one_in(4):  # every block holds the same keys, so their scores are tied
             _, k, _ = Geometry().heads_of(x["qkv"].reshape(B, T, -1))
             k[:] = k[np.arange(B)[:, None], x["positions"] % chunk]

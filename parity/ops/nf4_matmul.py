@@ -15,7 +15,6 @@ from gradgate.gpu.ops.nf4_matmul import Nf4Matrix
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32, UINT8, Tensor
 from gradgate.oracle.ops import nf4
-from gradgate.oracle.rounding import Rounding, exact
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.nf4 import BLOCK, NF4_VALUES, Nf4
 from gradgate.parity.compare.metric import Check
@@ -24,6 +23,7 @@ from gradgate.parity.samples import spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Axes, Expected, added, reference
+from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
@@ -134,14 +134,15 @@ BUGS = [
     bug("hopper-nf4-codes-unawaited", Kind.WAIT, "arrive_after_copies(barrier)", "arrive(barrier)",
         file="kernels/hopper_nf4_matmul.cu", case="hopper-nf4-products"),
     bug("hopper-nf4-slot-released", Kind.EARLY,
-        "wait_for_batches<0>(); pin(sums[0]), pin(sums[1]); shared.ring.release(item++);",
-        "shared.ring.release(item++); wait_for_batches<0>();", file="kernels/hopper_nf4_matmul.cu",
+        "wgmma_wait<0>(); fence_operand(sums[0]), fence_operand(sums[1]); "
+        "shared.pipeline.release(item++);",
+        "shared.pipeline.release(item++); wgmma_wait<0>();", file="kernels/hopper_nf4_matmul.cu",
         case="hopper-nf4-products"),
     bug("steps-share-a-part", Kind.ALIAS, "i64(blockIdx.x + tile)", "i64(blockIdx.x)",
         file="kernels/nf4_matmul.cuh"),
     bug("codes-past-last-row", Kind.TAIL, "(min(left + row, n - 1)", "(left + row",
         before=") * k + inner", file="kernels/nf4_matmul.cuh", check="launch"),
-    bug("codes-neighbours-scale", Kind.INDEX, "scale[1] * unit", "scale[0] * unit",
+    bug("codes-neighbours-scale", Kind.INDEX, "scale[1] * lut", "scale[0] * lut",
         file="kernels/nf4_matmul.cuh"),
     bug("nf4-too-few-parts", Kind.STRAY, "blocks + tiles - 1", "blocks", file="ops/nf4_matmul.py",
         check="launch"),

@@ -14,7 +14,7 @@ from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.samples import spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
@@ -155,32 +155,32 @@ BUGS = [
     forward("norm-epsilon", Kind.FORMULA, "EPS = 1e-5f", "EPS = 1e-6f"),
     forward("norm-variance-in-one-pass", Kind.NUMERICS, "centred(i) * centred(i)",
             "input[i] * input[i] - mean[i] * mean[i]", precisions=("strict",)),
-    forward("norm-idle-lanes-count", Kind.MASK, "strip.live() ? own : PerRow{}", "own"),
+    forward("norm-idle-lanes-count", Kind.MASK, "block.live() ? own : PerRow{}", "own"),
     forward("norm-first-group-again", Kind.STALE, "fetch_group(first + GROUP)",
             "fetch_group(first)", case="norms-tall"),
     forward("shift-across-documents", Kind.CARRY, "upcoming_positions[i] == 0; if (first",
             "first + i == 0; if (first"),
-    forward("shift-from-the-row-above", Kind.CARRY, "previous = strip.read(before, row / T)",
+    forward("shift-from-the-row-above", Kind.CARRY, "previous = block.read(before, row / T)",
             "previous = previous", case="seams"),
-    forward("seam-takes-first-token", Kind.INDEX, "row % T == T - 1) strip.write(after",
-            "row % T == 0) strip.write(after", case="seams", check="after"),
-    forward("strip-past-last-row", Kind.TAIL, "min(begin + strip_rows, rows)", "begin + strip_rows",
-            file="kernels/strip.cuh", case="norms-tall", check="launch"),
-    forward("strips-always-two-rows", Kind.FROZEN, '"strip_rows": self.height', '"strip_rows": 2',
-            file="ops/strips.py", case="norms-tall"),
-    backward("norm-idle-lanes-count-back", Kind.MASK, "strip.live() ? sums : Values<2>{}", "sums"),
+    forward("seam-takes-first-token", Kind.INDEX, "row % T == T - 1) block.write(after",
+            "row % T == 0) block.write(after", case="seams", check="after"),
+    forward("strip-past-last-row", Kind.TAIL, "min(begin + block_rows, rows)", "begin + block_rows",
+            file="kernels/row_block.cuh", case="norms-tall", check="launch"),
+    forward("strips-always-two-rows", Kind.FROZEN, '"block_rows": self.height', '"block_rows": 2',
+            file="ops/row_blocks.py", case="norms-tall"),
+    backward("norm-idle-lanes-count-back", Kind.MASK, "block.live() ? sums : Values<2>{}", "sums"),
     backward("norm-always-one-turn", Kind.ALIAS, "row & 1", "0"),
-    backward("shift-back-across-strips", Kind.CARRY, "positions[strip.end] == 0",
-             "positions[strip.end] <= 1"),
+    backward("shift-back-across-strips", Kind.CARRY, "positions[block.end] == 0",
+             "positions[block.end] <= 1"),
     backward("shift-back-across-documents", Kind.CARRY, "position == 0 ? Vec{} : to_earlier",
              "to_earlier"),
     backward("seam-gradient-never-enters", Kind.CARRY,
-             "from_later = strip.read(dafter, row / T); for", "from_later = Vec{}; for",
+             "from_later = block.read(dafter, row / T); for", "from_later = Vec{}; for",
              case="seams"),
     backward("seam-gradient-leaves-document", Kind.MASK,
-             "strip.write(dbefore, row / T, from_later); }",
-             "strip.write(dbefore, row / T, to_earlier); }", case="seams", check="dbefore",
+             "block.write(dbefore, row / T, from_later); }",
+             "block.write(dbefore, row / T, to_earlier); }", case="seams", check="dbefore",
              only="dbefore"),
-    backward("mix-gradient-misses-seam", Kind.TERM, "change = strip.read(before, row / T) - (",
+    backward("mix-gradient-misses-seam", Kind.TERM, "change = block.read(before, row / T) - (",
              "change = -(", case="seams", check="dvectors[2]", only="dvectors"),
 ]  # fmt: skip

@@ -33,7 +33,7 @@ SUBJECTS = {"sum-strips": ReducePartials()}
 
 bug = partial(Bug.of, file="kernels/reduce_partials.cu", case="norms-tall", op="rms_norm_backward")
 BUGS = [
-    bug("strips-one-turn", Kind.SHORT, "strips; strip += BATCH * warps", "strips; strip += strips"),
+    bug("strips-one-turn", Kind.SHORT, "rows; row += BATCH * warps", "rows; row += rows"),
     bug("strips-barrier", Kind.BARRIER, "__syncthreads();", "", case="norms-extreme",
         op="norm_shift_backward"),
 ]  # fmt: skip

@@ -13,8 +13,10 @@ from gradgate.gpu.ops.attention import HEAD_SIZES
 from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.oracle.ops.rope import rope_tables
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
-from gradgate.oracle.spec.transformer import Rope, RopeKind, TransformerConfig
+from gradgate.oracle.spec.families.llama import Llama
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE
+from gradgate.oracle.spec.rope import Rope, RopeKind
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, reference
@@ -69,9 +71,7 @@ def random_rope(draw: Draw) -> Rope:
 
 def _config(rope: Rope, N: int) -> TransformerConfig:
     """The least model that has this RoPE. A saved trial can hold a `Rope` only within a config."""
-    return TransformerConfig(
-        "llama", 2, 8, 8, layers=1, heads=1, kv_heads=1, head_size=N, rope=rope
-    )
+    return Llama(2, 8, 8, layers=1, heads=1, kv_heads=1, head_size=N, rope=rope)
 
 
 _YARN = Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14)

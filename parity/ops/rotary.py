@@ -13,7 +13,7 @@ from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors
 from gradgate.oracle.ops import rms_norm
 from gradgate.oracle.ops.rope import rope_backward, rope_forward, rope_tables
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.compare.sampling import Geometry
 from gradgate.parity.ops.rms_norm import EPSILONS
 from gradgate.parity.spec.bug import Bug, Kind
@@ -124,6 +124,6 @@ SUBJECTS = {"rotary": Rotary()}
 bug = partial(Bug.of, file="kernels/rotary.cu", case="qwen2-small", op="rotary_forward")
 BUGS = [
     bug("rotary-turns-backwards", Kind.SIGN, "table, row, 1)", "table, row, -1)"),
-    bug("rotary-value-bias", Kind.FORMULA, "head.turns ? dx : dy;", "dx;", op="rotary_backward",
+    bug("rotary-value-bias", Kind.FORMULA, "head.rotates ? dx : dy;", "dx;", op="rotary_backward",
         check="rotary_backward.dbias.v"),
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.oracle.ops import swiglu
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.samples import spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase

@@ -15,14 +15,14 @@ from gradgate.gpu.ops.wkv import WkvInputs
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops import wkv
 from gradgate.oracle.ops.unit_length import unit_length_forward
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.samples import DOCUMENTS, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
+from gradgate.parity.spec.rounding import Rounding
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
@@ -36,7 +36,7 @@ STATE = ("batch", "head", "value channel", "key channel")
 AXIS_NAMES = {"*state": STATE, "*": ("tokens", "heads")}
 
 
-@reference(AXES, internal=("trace",))
+@reference(AXES, internal=("saved",))
 def wkv_forward(
     r: Array,
     w: Array,
@@ -129,9 +129,9 @@ class WkvCase(OpCase):
             states = spread(rng, (2, self.B, self.H, HEAD_SIZE, HEAD_SIZE))
             state, dfinal = (p.runtime.tensor(array, FLOAT32) for array in states)
         span = min(self.span, longest_span(p))
-        trace = gpu.wkv_forward(p, x, positions, span, state).trace
+        wkv_saved = gpu.wkv_forward(p, x, positions, span, state).saved
         p.phase = "backward"
-        gpu.wkv_backward(p, self.upload(p, dy), x, positions, span, trace, state, dfinal)
+        gpu.wkv_backward(p, self.upload(p, dy), x, positions, span, wkv_saved, state, dfinal)
 
 
 class Wkv(OpSubject):
@@ -159,9 +159,9 @@ class Wkv(OpSubject):
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), up.span()
         state, dfinal = up.float32("state"), up.float32("dfinal_state")
-        trace = gpu.wkv_forward(p, *inputs, state).trace
+        wkv_saved = gpu.wkv_forward(p, *inputs, state).saved
         p.phase = "backward"
-        gpu.wkv_backward(p, up.real("dy"), *inputs, trace, state, dfinal)
+        gpu.wkv_backward(p, up.real("dy"), *inputs, wkv_saved, state, dfinal)
 
     def _decays(self, draw: Draw, B: int, T: int, C: int) -> Array:
         w = draw.between(-6, STRONGEST, B, T, C)
@@ -194,16 +194,16 @@ BUGS = [
             "widened(rounded(read_tile(initial + (span.head * N + TILE * c) * N + TILE * "
             "state_row(), N)).t())", case="wkv7-carried"),
     forward("wkv-barrier-after-pairs", Kind.BARRIER, "__syncthreads();", "", before="if (carries)"),
-    forward("wkv-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "", before="relay.pass_on",
-            case="wkv7-carried"),
+    forward("wkv-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "",
+            before="handoff.release", case="wkv7-carried"),
     forward("wkv-barrier-after-output", Kind.BARRIER, "__syncthreads();", "", before="return s; }"),
     forward("baton-halves-exchanged", Kind.INDEX, "e < 4 ? left[e] : right[e - 4]",
             "e < 4 ? right[e] : left[e - 4]"),
-    forward("baton-of-first-head", Kind.ALIAS, "batons + rows(span) +",
-            "batons + rows(span) % (N * N) +"),
-    forward("turn-never-given", Kind.ENDLESS, "relay.pass_on(span);", "", check="launch"),
-    forward("wkv-initial-state", Kind.CARRY, "relay{state,", "relay{nullptr,",
-            after="positions); Relay", file="kernels/wkv.cu", case="wkv7-carried"),
+    forward("baton-of-first-head", Kind.ALIAS, "workspace + rows(span) +",
+            "workspace + rows(span) % (N * N) +"),
+    forward("turn-never-given", Kind.ENDLESS, "handoff.release(span);", "", check="launch"),
+    forward("wkv-initial-state", Kind.CARRY, "handoff{state,", "handoff{nullptr,",
+            after="positions); Handoff", file="kernels/wkv.cu", case="wkv7-carried"),
     forward("wkv-sees-itself", Kind.MASK, "return s < t;", "return s <= t;",
             file="kernels/wkv_chunk.cuh"),
     forward("wkv-padding-decays", Kind.MASK, "if (span.has(t)) total +=", "total +=",
@@ -226,10 +226,10 @@ BUGS = [
             "order.window", file="kernels/wkv_span.cuh", case="wkv7-many-heads"),
     forward("order-first-window-again", Kind.INDEX, "head = first + place %", "head = place %",
             file="kernels/wkv_span.cuh", case="wkv7-many-heads", needs_emulator=True),
-    forward("turns-not-cleared", Kind.ENDLESS, "turns[i] = 0", "{}", file="kernels/turns.cu",
-            check="launch"),
-    forward("turns-cleared-past-end", Kind.TAIL, "i < count", "i <= count", file="kernels/turns.cu",
-            check="launch"),
+    forward("turns-not-cleared", Kind.ENDLESS, "semaphores[i] = 0", "{}",
+            file="kernels/semaphores.cu", check="launch"),
+    forward("turns-cleared-past-end", Kind.TAIL, "i < count", "i <= count",
+            file="kernels/semaphores.cu", check="launch"),
     forward("wkv-too-little-shared", Kind.STRAY, "CHUNK * CHUNK) + 16", "CHUNK * CHUNK)",
             file="ops/spans.py", check="launch"),
     backward("wkv-decay-of-state", Kind.TERM, "(K); PerRow handed_on = carried +",
@@ -239,7 +239,8 @@ BUGS = [
     backward("wkv-first-token-never-decays", Kind.MASK, "return t == 0;", "return t < 0;",
              check="wkv_backward.dw"),
     backward("trace-unawaited", Kind.WAIT, "wait_for_copies();", ""),
-    backward("rebuilt-state-never-fades", Kind.TERM, "fade(state, s, n);", "", case="wkv7-carried"),
+    backward("rebuilt-state-never-fades", Kind.TERM, "apply_decay(state, s, n);", "",
+             case="wkv7-carried"),
     backward("rebuilt-state-across-documents", Kind.CARRY, "n, s.documents[n], s.V",
              "n, Documents{0}, s.V", case="wkv7-carried"),
     backward("wkv-barrier-after-pair-gradients", Kind.BARRIER, "__syncthreads();", "",

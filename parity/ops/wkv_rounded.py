@@ -12,8 +12,8 @@ rebuilds each chunk's state from the rounded one at its span's start.
 import numpy as np
 
 from gradgate.gpu.ops.spans import CHUNK
-from gradgate.oracle.rounding import Rounding, exact
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.spec.rounding import Rounding, exact
 
 
 class ChunkedWkv:

@@ -4,8 +4,8 @@ import json
 import sys
 from collections.abc import Sequence
 
+from gradgate.parity.bench.launch_peer import PEERS, run_peer
 from gradgate.parity.bench.workloads import WORKLOADS
-from gradgate.parity.peers.launch import PEERS, run_peer
 
 
 def main(arguments: Sequence[str]) -> int | str:

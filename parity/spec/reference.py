@@ -69,10 +69,14 @@ def reference(
     return register
 
 
+# Users' saved trials have these parameters under other names, and so do all subjects' inputs.
+STORED_AS = {"lora_x": "narrow", "lora_w": "wide", "loss_scales": "weights"}
+
+
 def expected(op: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Calls an op's reference on named inputs. It gets None for those that are absent."""
     found = REFERENCES[op]
-    return dict(found.function(**{name: inputs.get(name) for name in found.parameters}))
+    return dict(found.function(**{x: inputs.get(STORED_AS.get(x, x)) for x in found.parameters}))
 
 
 def added(before: Array | None, change: Array, accumulate: bool = True) -> Array:

@@ -1,9 +1,23 @@
-"""Rounding to any number of bits, for references that round where their kernels do."""
+"""Rounding as a low-precision machine would, in references and in the oracle's whole models."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 
-from gradgate.oracle.rounding import Rounding
+from gradgate.oracle import model
+from gradgate.oracle.ops import attention, linear, scale, wkv
+from gradgate.oracle.ops.hooks import Substitutes, substituted
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.layers import ChannelMix
+
+Rounding = Callable[[Array], Array]
+
+
+def exact(x: Array) -> Array:
+    return x
 
 
 def shifted_rounding(bits: int, shift: float) -> Rounding:
@@ -18,3 +32,34 @@ def shifted_rounding(bits: int, shift: float) -> Rounding:
         return nearest.astype(x.dtype)
 
     return rounded
+
+
+def rounded_matmuls(rounding: Rounding) -> AbstractContextManager[None]:
+    """Within this block, the oracle's matmuls round both operands and their result."""
+    return substituted({linear.matmul: lambda a, b: rounding(rounding(a) @ rounding(b))})
+
+
+def rounded_like_kernels(rounding: Rounding, config: ModelConfig) -> AbstractContextManager[None]:
+    """As `rounded_matmuls`, and also in the other places where the fused kernels round."""
+
+    def matmul(a: Array, b: Array) -> Array:
+        return rounding(rounding(a) @ rounding(b))
+
+    def attention_backward(dy: Array, p: Array, q: Array, k: Array, v: Array) -> list[Array]:
+        """A fused kernel has no p at hand for Σ p dp, and takes dy · y with the stored y."""
+        dy, q, k, v = (x.swapaxes(1, 2) for x in (dy, q, k, v))
+        dp, delta = matmul(dy, v.mT), (dy * matmul(p, v)).sum(axis=-1, keepdims=True)
+        dscores = p * (dp - delta) * q.shape[-1] ** -0.5
+        return [matmul(a, b).swapaxes(1, 2) for a, b in ((dscores, k), (dscores.mT, q), (p.mT, dy))]
+
+    def stored(function: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda *args, **kwargs: rounding(inspect.unwrap(function)(*args, **kwargs))
+
+    substitutes: Substitutes = {
+        linear.matmul: matmul,
+        attention.attention_backward: attention_backward,
+        wkv.read_state: lambda S, x: matmul(S, x[..., None])[..., 0],
+    }
+    if config.mixers(ChannelMix):  # its token shift takes differences of the residual stream
+        substitutes = {**substitutes, **{f: stored(f) for f in (model.embed, scale.scale_forward)}}
+    return substituted(substitutes)

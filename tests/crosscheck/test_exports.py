@@ -14,7 +14,8 @@ import transformers
 from gradgate.data.chat.chat import chat_for
 from gradgate.export import hugging_face
 from gradgate.models import read_source
-from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.crosscheck.peer_models import in_4_bits, peer_model

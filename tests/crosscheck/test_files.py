@@ -14,13 +14,13 @@ import transformers
 import gradgate
 from gradgate import GradgateError
 from gradgate.formats.huggingface.adapter import write_adapter
-from gradgate.formats.huggingface.config import read_config
-from gradgate.formats.json_file import Fields
 from gradgate.models import read_source
 from gradgate.oracle.ops.rope import rope_tables
+from gradgate.oracle.spec.families import read_config
+from gradgate.oracle.spec.families.transformer import EMBEDDING
+from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import Nf4
-from gradgate.oracle.spec.transformer import EMBEDDING
 from tests.crosscheck.peer_models import peer_model
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, random_weights, write_model
 from tests.oracle_.samples import error

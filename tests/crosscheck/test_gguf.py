@@ -11,7 +11,8 @@ from gradgate.export import gguf_layout, gguf_vocabulary
 from gradgate.generation import Sampler, Writer, context_for
 from gradgate.inference import frozen_engine
 from gradgate.models import read_source
-from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
 from gradgate.tokenization.tokenizer import tokenizer_for
 from gradgate.tokenization.world import END
 from tests.crosscheck.llama_cpp import last_logits, served

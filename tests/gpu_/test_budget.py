@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 
 from gradgate.gpu import budget
+from gradgate.gpu.blocks.head import bucket_size
 from gradgate.gpu.budget import plan_memory
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.placement import Scratch
-from gradgate.gpu.head import bucket_size
-from gradgate.gpu.jobs import Job, layer_count
+from gradgate.gpu.jobs import Job
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
 from gradgate.oracle.spec.engine import RunShapes
 from gradgate.oracle.spec.errors import OutOfMemoryError
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.bench.workloads import QWEN3_4B
 from gradgate.parity.gate.cases import RAGGED
 from gradgate.parity.samples import document_positions, random_batch, random_weights
 
@@ -42,7 +42,7 @@ def test_no_more_layers_are_recomputed_than_the_limit_demands(card, config):
         assert within(plan.total) == plan
         plan = within(plan.total - 1)
     assert counts == [0, 1, 2]
-    assert plan_memory(card, config, "fast", SHAPES, True).recompute == layer_count(config)
+    assert plan_memory(card, config, "fast", SHAPES, True).recompute == config.layer_count
 
 
 def test_the_free_memory_must_also_hold_the_graphs(card):

@@ -11,7 +11,7 @@ from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.embedding import PIECE, embedding_backward
 from gradgate.gpu.tensor import FLOAT32, INT32
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.gate.cases import LLAMA, PRECISIONS, SMALL
 from gradgate.parity.gate.cases.model import same_step
 from gradgate.parity.samples import random_weights, spread

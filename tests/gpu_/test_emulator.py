@@ -12,15 +12,18 @@ from gradgate.gpu.runtimes.base import KernelFault
 from gradgate.gpu.runtimes.emulated import EmulationError
 from gradgate.gpu.tensor import FLOAT32
 from gradgate.oracle.spec.errors import BackendUnavailableError
-from gradgate.parity.gate.cases.ops import AttentionCase, LossCase, WkvCase
-from gradgate.parity.gate.cases.products import PackedCase
+from gradgate.parity.gate.cases.single_ops import Replayed
 from gradgate.parity.gate.variants import Forced
+from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.cross_entropy import LossCase
+from gradgate.parity.ops.nf4_matmul import Nf4MatmulCase
+from gradgate.parity.ops.wkv import WkvCase
 
 
 def test_a_write_past_the_end_is_caught(plant):
     runtime = plant("cross_entropy", "losses[blockIdx.x]", "losses[blockIdx.x + 1]")
     with pytest.raises(KernelFault, match="cross_entropy wrote outside"):
-        LossCase("loss", B=1, T=1).run(runtime, "strict")
+        Replayed(LossCase("loss", B=1, T=1)).run(runtime, "strict")
 
 
 def test_a_warp_operation_that_some_lanes_skip_is_caught(plant):
@@ -28,15 +31,17 @@ def test_a_warp_operation_that_some_lanes_skip_is_caught(plant):
         "cross_entropy", "  float top =", "  if (threadIdx.x == 3) return;\n  float top ="
     )
     with pytest.raises(EmulationError, match="only some lanes"):
-        LossCase("loss", B=1, T=1).run(runtime, "strict")
+        Replayed(LossCase("loss", B=1, T=1)).run(runtime, "strict")
 
 
 def test_too_little_shared_memory_is_caught(emulator, monkeypatch):
     monkeypatch.setattr("gradgate.gpu.ops.spans._shared_bytes", lambda p, span, backward: 1024)
     with pytest.raises(EmulationError, match="shared memory"):
-        WkvCase("wkv", B=1, T=3).run(emulator, "fast")
+        Replayed(WkvCase("wkv", B=1, T=3)).run(emulator, "fast")
     monkeypatch.undo()
-    assert WkvCase("wkv", B=1, T=3).run(emulator, "fast").passed  # the fault left nothing behind
+    assert (
+        Replayed(WkvCase("wkv", B=1, T=3)).run(emulator, "fast").passed
+    )  # the fault left nothing behind
 
 
 def test_a_guarded_runtime_blames_the_launch_or_the_graph_that_overruns(runtime):
@@ -68,12 +73,12 @@ def test_a_wild_access_ends_only_the_launch(plant, emulator, new, fault):
     if "division" in fault and platform.machine() != "x86_64":
         pytest.skip("only x86 traps on it")
     case = LossCase("loss", B=1, T=4)
-    assert case.run(emulator, "strict").passed
+    assert Replayed(case).run(emulator, "strict").passed
     runtime = plant("cross_entropy", "get(row.logits + target)", f"sum(load<4>({new}))")
     for _ in range(2):
         with pytest.raises(EmulationError, match=f"cross_entropy: .*{fault}"):
-            case.run(runtime, "strict")
-    assert case.run(emulator, "strict").passed
+            Replayed(case).run(runtime, "strict")
+    assert Replayed(case).run(emulator, "strict").passed
 
 
 def test_a_lone_block_gets_both_thread_orders(plant):
@@ -95,27 +100,31 @@ def test_a_lone_block_gets_both_thread_orders(plant):
 
 
 def multiply_on_hopper(runtime):
-    case = PackedCase("packed", B=1, T=3, inputs=64, outputs=8)
-    return Forced(case, hopper=True).run(runtime, "fast")
+    case = Nf4MatmulCase("packed", B=1, T=3, inputs=64, outputs=8)
+    return Forced(Replayed(case), hopper=True).run(runtime, "fast")
 
 
 def test_a_wait_in_vain_ends_only_the_launch(plant, emulator):
     assert multiply_on_hopper(emulator).passed
-    runtime = plant("hopper_nf4_matmul", "ring.open(1 + 128)", "ring.open(2 + 128)")
+    runtime = plant("hopper_nf4_matmul", "pipeline.init(1 + 128)", "pipeline.init(2 + 128)")
     with pytest.raises(EmulationError, match="hopper_nf4_matmul: a barrier is waited for in vain"):
         multiply_on_hopper(runtime)
     assert multiply_on_hopper(emulator).passed
 
 
 def test_a_copy_that_is_not_waited_for_leaves_nan(plant):
-    runtime = plant("hopper_attention", "shared.own.take(done);", "")
-    failures = Forced(AttentionCase("short", B=1, T=3), hopper=True).run(runtime, "fast").failures
+    runtime = plant("hopper_attention", "shared.own.wait_full(done);", "")
+    failures = (
+        Forced(Replayed(AttentionCase("short", B=1, T=3)), hopper=True)
+        .run(runtime, "fast")
+        .failures
+    )
     assert [name for name, _ in failures] == [f"op attention_backward.out.{x}" for x in "kv"]
     assert all("not finite" in check.detail for _, check in failures)
 
 
 def test_a_product_that_is_not_waited_for_writes_nothing(plant):
-    result = multiply_on_hopper(plant("hopper_nf4_matmul", "wait_for_batches<0>();", ""))
+    result = multiply_on_hopper(plant("hopper_nf4_matmul", "wgmma_wait<0>();", ""))
     assert result.culprit.op == "nf4_matmul"
     assert " is 0, expected" in result.failures[-1][1].detail
 
@@ -129,4 +138,4 @@ def test_a_missing_compiler_names_the_remedy(monkeypatch):
 def test_it_works_without_a_writable_cache(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert LossCase("loss", B=1, T=4).run(open_runtime("emulated"), "fast").passed
+    assert Replayed(LossCase("loss", B=1, T=4)).run(open_runtime("emulated"), "fast").passed

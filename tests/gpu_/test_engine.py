@@ -10,8 +10,8 @@ from gradgate.gpu.engine import KernelEngine
 from gradgate.models import read_source
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.gate.cases import SMALL
 from gradgate.parity.samples import document_positions, random_batch, random_weights
 from tests.gpu_.op_programs import assert_close
@@ -35,7 +35,7 @@ def batch_of(rng, B, T):
 
 def state_of(engine):
     moments = engine.optimizer_state()
-    tensors = (engine.weights(), moments.m, moments.v)
+    tensors = (engine.weights(), moments.moments["m"], moments.moments["v"])
     return moments.updates, [x.tobytes() for group in tensors for x in group.values()]
 
 
@@ -72,7 +72,7 @@ def test_micro_batches_share_one_divisor(engine, rng):
     loss, grads = engine.loss_and_grads(Batch.of(V, ids, targets))
     report = engine.step([Batch.of(V, ids[[i]], targets[[i]]) for i in (0, 1)], AdamW(0))
     assert report.loss == pytest.approx(loss, 1e-6)
-    assert_close(engine.store.read(engine.store.grad), grads, 1e-4)
+    assert_close(engine.store.grads(), grads, 1e-4)
 
 
 def test_a_packed_document_equals_itself_alone(engine, rng):

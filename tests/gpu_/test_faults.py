@@ -21,10 +21,10 @@ from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.gpu.weights.quantized import QuantizedMatrices
 from gradgate.model import Model
 from gradgate.models import Source
-from gradgate.oracle.models import dense_weights
+from gradgate.oracle.model import dense_weights
 from gradgate.oracle.ops.nf4 import dequantize, quantize
-from gradgate.oracle.spec.config import LowRank
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.oracle.spec.parameters import Parameter
@@ -280,10 +280,10 @@ def test_two_segments_of_32_tokens_give_the_loss_and_gradients_of_64(runtime, rn
         state, dstate, saved, grads = runtime.tensor(start, FLOAT32), None, [], []
         for part in (slice(first, first + T) for first in range(0, 64, T)):
             x = WkvInputs(*(runtime.tensor(array[part], p.real) for array in inputs))
-            y, final, trace = wkv_forward(p, x, positions, span, state)
+            y, final, wkv_saved = wkv_forward(p, x, positions, span, state)
             losses = cross_entropy(p, y, runtime.tensor(targets[part], INT32), weights, C)
             reduce_partials(p, losses, loss, accumulate=True)
-            saved.append((y, x, positions, span, trace, state))
+            saved.append((y, x, positions, span, wkv_saved, state))
             state = final
         for arguments in reversed(saved):
             grads.insert(0, wkv_backward(p, *arguments, dstate)._asdict())

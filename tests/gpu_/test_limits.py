@@ -14,7 +14,7 @@ from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.jobs import Job
 from gradgate.gpu.launches import KernelLaunch
-from gradgate.gpu.ops.attention import PANEL, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.attention import STAGE_TOKENS, Pattern, attention_backward, attention_forward
 from gradgate.gpu.ops.nf4_matmul import MOST_ROWS
 from gradgate.gpu.ops.spans import N
 from gradgate.gpu.tensor import INT32, ceil_div
@@ -85,15 +85,15 @@ class LastQuery(BlockwiseAttention):
     """The rounded oracle of one row and head, for its last query only."""
 
     def _blocks(self):
-        for begin in range(0, self.q.shape[1], PANEL):
-            query, keys = (0, slice(-1, None), 0), (0, slice(begin, begin + PANEL), 0)
+        for begin in range(0, self.q.shape[1], STAGE_TOKENS):
+            query, keys = (0, slice(-1, None), 0), (0, slice(begin, begin + STAGE_TOKENS), 0)
             yield query, keys, self.q[query] * self.scale @ self.k[keys].T
 
 
 @each_precision
 def test_the_last_token_attends_to_all_of_one_long_document(runtime, rng, precision):
     """Only that token has an upstream gradient, so the oracle's work is linear in T."""
-    p, T = Program(runtime, precision), sized(runtime, MANY, PANEL + 1)
+    p, T = Program(runtime, precision), sized(runtime, MANY, STAGE_TOKENS + 1)
     qkv, dy = to_bfloat16(spread(rng, (T, 3 * N))), np.zeros((1, T, 1, N))
     dy[0, -1] = to_bfloat16(spread(rng, (N,)))
     inputs = runtime.tensor(qkv, p.real), Pattern(runtime.tensor([np.arange(T)], INT32))
@@ -153,11 +153,11 @@ def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision
 @pytest.mark.parametrize("name", [name for name in RECORDERS if name not in OF_LOGITS])
 def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, name, precision):
     keeps_trace = name in ("wkv", "gated-wkv")
-    T, C = 127 if keeps_trace else 31, 64  # with shorter rows the batons would fill the GPU
+    T, C = 127 if keeps_trace else 31, 64  # with shorter rows the workspace would fill the GPU
     row_size = T * C
     if keeps_trace and precision == "strict":  # all of its tensors would take over 120 GiB
         row_size = ceil_div(T, SPAN) * (N + SPAN) * N  # so only the traces get that far
-    if name == "wkv-state":  # and here the states, the batons and the traces
+    if name == "wkv-state":  # and here the states, the workspace and what WKV saves
         row_size = N * N
     B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
     got, alone = last_row_and_that_row_alone(name, runtime, precision, B, T, C)

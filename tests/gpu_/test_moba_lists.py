@@ -6,7 +6,7 @@ import pytest
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.attention import (
-    Attended,
+    AttentionResult,
     Heads,
     Pattern,
     attention_backward,
@@ -104,6 +104,6 @@ def test_what_the_lists_cannot_serve_is_refused(emulator):
     with pytest.raises(ValueError, match="choices"):
         attention_forward(p, p.empty(2**29 + 1, 192), pattern(2**29 + 1, 1))
     qkv = p.empty(16, 192)
-    without_lists = Attended(*attention_forward(p, qkv, pattern(16, 1))[:2])
+    without_lists = AttentionResult(*attention_forward(p, qkv, pattern(16, 1))[:2])
     with pytest.raises(ValueError, match="needs the lists"):
         attention_backward(p, p.empty(16, 64), qkv, pattern(16, 1), without_lists)

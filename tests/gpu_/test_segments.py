@@ -9,8 +9,9 @@ from gradgate.gpu.budget import plan_memory
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.runtimes.dry import DryRuntime
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.oracle.spec.config import AdamW, RwkvConfig
 from gradgate.oracle.spec.engine import RunShapes
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.gate.cases import RWKV7
 from gradgate.parity.samples import document_positions, random_batch, random_weights
 

@@ -10,8 +10,9 @@ from gradgate.gpu.ops.spans import SPANS, longest_span
 from gradgate.gpu.runtimes.architectures import LEAST_SHARED_BYTES
 from gradgate.gpu.runtimes.emulated import EmulationError
 from gradgate.parity.gate.cases import PRECISIONS
-from gradgate.parity.gate.cases.ops import WkvCase
-from gradgate.parity.gate.cases.tokens import GatesCase
+from gradgate.parity.gate.cases.single_ops import Replayed
+from gradgate.parity.ops.gated_wkv import GatesCase
+from gradgate.parity.ops.wkv import WkvCase
 from tests.parity_.trials import misses, simplest
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
@@ -23,7 +24,9 @@ each_op = pytest.mark.parametrize("case", [WkvCase, GatesCase])
 def test_the_shared_memory_suffices(emulator, monkeypatch, case, span, precision):
     """The emulator stops a kernel that gets less than its layout, and holds any span."""
     monkeypatch.setattr(emulator, "shared_limit", 1 << 20)
-    assert case("spans", B=1, T=span + 1, span=span).run(emulator, precision).failures == []
+    assert (
+        Replayed(case("spans", B=1, T=span + 1, span=span)).run(emulator, precision).failures == []
+    )
 
 
 @pytest.mark.parametrize("span", SPANS)
@@ -37,7 +40,7 @@ def test_no_shared_memory_is_to_spare(emulator, monkeypatch, short, span, precis
     monkeypatch.setattr(emulator, "shared_limit", 1 << 20)
     monkeypatch.setattr(spans, "_shared_bytes", less)
     with pytest.raises(EmulationError, match=f"wkv_{short}: .*shared memory"):
-        WkvCase("spans", B=1, T=1, span=span).run(emulator, precision)
+        Replayed(WkvCase("spans", B=1, T=1, span=span)).run(emulator, precision)
 
 
 @each_op
@@ -47,7 +50,7 @@ def test_a_card_with_99_kb_gets_a_span_that_runs(runtime, monkeypatch, case, pre
     p = small.program(runtime, precision)
     assert longest_span(p) == {"strict": 16, "fast": 32}[precision]
     assert max(launch.shared_bytes for launch in p.launches) <= LEAST_SHARED_BYTES
-    assert small.run(runtime, precision).failures == []
+    assert Replayed(small).run(runtime, precision).failures == []
 
 
 @pytest.mark.parametrize("subject", ["wkv", "gated-wkv"])
@@ -64,7 +67,7 @@ def test_every_turn_is_zero_when_a_kernel_starts(runtime, case, precision):
     relays = [(first, x) for first, x in pairwise(launches) if "wkv" in x.name]
     assert len(relays) == 2
     for clearing, relay in relays:
-        turns = relay.arguments["turns"]
+        turns = relay.arguments["semaphores"]
         assert turns.size > spans.CLEARING_THREADS
         runtime.poison(turns)
         runtime.run(clearing)

@@ -9,21 +9,21 @@ import pytest
 from safetensors.numpy import load_file
 
 import gradgate
+from gradgate.gpu.blocks.head import pick_trained
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
-from gradgate.gpu.head import pick_trained
 from gradgate.gpu.launches import MatmulLaunch
 from gradgate.gpu.ops.rope_table import rope_table
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, INT32
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.ops.nf4 import quantize
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.gate.cases import LLAMA, LLAMA_QLORA, QWEN2, QWEN3, QWEN3_QLORA, SMALL
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.model import ModelCase
@@ -187,7 +187,7 @@ def test_a_refused_feed_leaves_the_cache_as_it_was(runtime, rng):
     engine = KernelEngine(runtime, LLAMA, random_weights(rng, LLAMA), "strict")
     decoder = engine.decoder(capacity=4)
     decoder.feed([1, 2])
-    for ids, message in (([3, 4, 5], "5 tokens"), ([V], "vocabulary"), ([], "empty")):
+    for ids, message in (([3, 4, 5], "5 tokens"), ([V], "vocabulary"), ([], "at least one token")):
         with pytest.raises(GradgateError, match=message):
             decoder.feed(ids)
     whole = engine.logits(Batch.of(V, [[1, 2, 3, 4]]))

@@ -9,14 +9,15 @@ import pytest
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import Programs, Recorded
-from gradgate.gpu.launches import Product
+from gradgate.gpu.launches import MatmulProblem
 from gradgate.gpu.ops.matmul import LONGEST_SPLIT_SUM, matmul
 from gradgate.gpu.runtimes import autotune as tuning
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, INT32
 from gradgate.oracle.spec.errors import OutOfMemoryError
-from gradgate.parity.gate.cases.products import ProductCase
+from gradgate.parity.gate.cases.single_ops import Replayed
+from gradgate.parity.ops.matmul import MatmulCase
 
-PRODUCT = Product(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
+PRODUCT = MatmulProblem(2, 300, 7, 130, False, True, BFLOAT16, FLOAT32, True, False, 256)
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +53,7 @@ def test_without_room_for_a_trial_the_first_algorithm_is_taken_but_not_kept(emul
         raise OutOfMemoryError
 
     assert tuning.fastest(emulator, PRODUCT, no_room) == 0
-    assert [(x, tuning.kept_choice(name)) for name, x in emulator.choices.items()] == [(0, None)]
+    assert [(x, tuning.cached_choice(name)) for name, x in emulator.choices.items()] == [(0, None)]
 
 
 def test_no_cache_is_needed(emulator, cache):
@@ -98,8 +99,8 @@ def test_a_planned_run_allocates_nothing_for_a_trial(emulator, reserved, extra):
 @pytest.mark.parametrize("precision", ["strict", "fast"])
 def test_the_fastest_algorithm_passes_the_gate(runtime, monkeypatch, cache, precision):
     monkeypatch.setattr(runtime, "tunes", True)
-    case = ProductCase("tuned", B=2, T=520, inputs=512, outputs=384)
-    assert case.run(runtime, precision).failures == []
+    case = MatmulCase("tuned", B=2, T=520, inputs=512, outputs=384)
+    assert Replayed(case).run(runtime, precision).failures == []
     assert len(list(cache.glob("algorithms/*"))) == (3 if runtime.name == "cuda" else 0)
 
 

@@ -11,7 +11,7 @@ from gradgate.gpu.launches import MatmulLaunch
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
 from gradgate.gpu.sources import KERNELS, signatures
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.bench.workloads import QWEN3_4B
 from gradgate.parity.gate.cases import QWEN2
 from gradgate.parity.gate.inventory import every_variant
 from gradgate.parity.gate.variants import forced

@@ -83,12 +83,14 @@ def fake_gpu(monkeypatch):
     def open_runtime(name, guarded=False, card=None):
         if not gpu.present:
             raise BackendUnavailableError("No driver was found.")
-        return SimpleNamespace(name=name, device="a test card", allocated_bytes=0, peak_bytes=0)
+        return SimpleNamespace(
+            name=name, device="a test card", allocated_bytes=0, peak_bytes=0, sharers=1
+        )
 
-    def plan_memory(runtime, config, precision, shapes, recompute, ranks):
+    def plan_memory(runtime, config, precision, shapes, recompute, group):
         return SimpleNamespace(recompute=3 if recompute else 1, scratch=0, total=0)
 
-    def engine(runtime, config, weights, precision, recompute=0, scratch_bytes=0):
+    def engine(runtime, config, weights, precision, group, recompute=0, scratch_bytes=0):
         gpu.log.append(("engine", runtime.name, precision))
         gpu.recomputes.append(recompute)
         gpu.tunes.append(runtime.tunes)

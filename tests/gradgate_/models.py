@@ -1,24 +1,28 @@
 """Small models with every weight random, and a small tokenizer."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.families.qwen3 import Qwen3
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.parity.samples import as_family
 
 RWKV7 = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2)
 RWKVX = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2, attention_blocks=1)
 VERSE = "the cat sat on the mat\n" * 60
 
-QWEN3 = TransformerConfig(
-    "qwen3", vocab_size=264, width=32, ffn_width=48, layers=2, heads=4, kv_heads=2, head_size=16
+QWEN3 = Qwen3(vocab_size=264, width=32, ffn_width=48, layers=2, heads=4, kv_heads=2, head_size=16)
+QWEN2 = as_family(QWEN3, "qwen2")
+LLAMA = as_family(QWEN3, "llama", tied=True)
+NEWER_FAMILIES = (
+    as_family(QWEN3, "smollm3", layers=4, interval=4, tied=True),
+    as_family(QWEN3, "granite", width=64),
+    as_family(QWEN3, "mistral"),
 )
-QWEN2 = replace(QWEN3, family="qwen2")
-LLAMA = replace(QWEN3, family="llama", tied=True)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 256, 257 and 258
@@ -74,20 +78,25 @@ def write_base_model(folder, config=QWEN3, weights=None):
 
 def config_json(config):
     """In the old layout, and without RoPE scaling."""
-    return {
-        "model_type": config.family,
-        "architectures": [f"{config.family.title()}ForCausalLM"],
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.width,
-        "intermediate_size": config.ffn_width,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_size,
-        "rms_norm_eps": config.norm_eps,
-        "rope_theta": config.rope.theta,
-        "tie_word_embeddings": config.tied,
-    }
+    own = {name: getattr(config, name) for name in config.example if name != "interval"}
+    return (
+        own
+        | ({"sliding_window": None} if config.family == "mistral" else {})
+        | {
+            "model_type": config.family,
+            "architectures": [f"{config.title}ForCausalLM"],
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.width,
+            "intermediate_size": config.ffn_width,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.heads,
+            "num_key_value_heads": config.kv_heads,
+            "head_dim": config.head_size,
+            "rms_norm_eps": config.norm_eps,
+            "rope_theta": config.rope.theta,
+            "tie_word_embeddings": config.tied,
+        }
+    )
 
 
 def byte_tokenizer():

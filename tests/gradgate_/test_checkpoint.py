@@ -11,17 +11,17 @@ from gradgate import GradgateError
 from gradgate.formats.native.checkpoint import (
     Checkpoint,
     read_checkpoint,
-    read_optimizer_state,
+    read_trained,
     write_checkpoint,
 )
 from gradgate.models import read_source
-from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.optimizers import OptimizerState
 from tests.gradgate_.models import RWKVX, random_weights
 
 CONFIG = replace(RWKVX, chunk=8, top_k=3)
 WEIGHTS = random_weights(CONFIG)
 SAVED = Checkpoint(CONFIG, WEIGHTS, '{"é": 1}', 7, {"seq_len": 24})
-MOMENTS = OptimizerState(6, {"a": np.array([1.5])}, {"a": np.array([2.5])})
+MOMENTS = OptimizerState(6, {"m": {"a": np.array([1.5])}, "v": {"a": np.array([2.5])}})
 BIAS = "weights/rwkv.ln_out.bias"
 
 
@@ -33,7 +33,7 @@ def path(tmp_path):
 
 def test_everything_comes_back(path):
     np.testing.assert_equal(vars(read_checkpoint(path)), vars(SAVED))
-    np.testing.assert_equal(vars(read_optimizer_state(path)), vars(MOMENTS))
+    np.testing.assert_equal(vars(read_trained(path)[1]), vars(MOMENTS))
     assert list(path.parent.iterdir()) == [path]
 
 

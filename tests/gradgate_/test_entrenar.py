@@ -10,9 +10,10 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.native.checkpoint import read_optimizer_state
+from gradgate.formats.native.checkpoint import read_trained
 from gradgate.models import read_source
-from gradgate.oracle.spec.lora import PROJECTIONS, Lora, adapter_names
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.lora import Lora, adapter_names
 from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import QWEN3, write_model
@@ -33,7 +34,10 @@ def by_the_specification(rank=3):
         numbers = {key: (values / 4).astype("f4").tolist() for key, values in lists.items()}
         return numbers | {"rank": rank, "in_dim": inputs, "out_dim": outputs}
 
-    layers = [{n: module(*QWEN3.projection_shape(n)) for n in PROJECTIONS} for _ in range(2)]
+    layers = [
+        {x.target: module(x.outputs, x.inputs) for x in QWEN3.layer_spec(0).linears}
+        for _ in range(2)
+    ]
     sizes = {"hidden_size": 32, "num_layers": 2, "layers": layers}
     return {"step": 40, "rank": rank, "alpha": 4.5, "loss": 1.25} | sizes
 
@@ -51,10 +55,18 @@ def in_float32(path):
 def test_its_lists_are_row_major_matrices(tmp_path, qwen3, encoding):
     values = by_the_specification()
     source = read_source(qwen3, adapter=write(tmp_path / "a.json", values, encoding))
-    gate, moments = values["layers"][1]["gate"], source.moments
+    gate, moments = values["layers"][1]["gate"], source.optimizer
     assert (source.config.lora, moments.updates, source.loss) == (Lora(3, 4.5), 40, 1.25)
-    assert moments.m.keys() == moments.v.keys() == trainable_table(source.config).keys()
-    for kind, tensors in {"": source.weights, "m_": moments.m, "v_": moments.v}.items():
+    assert (
+        moments.moments["m"].keys()
+        == moments.moments["v"].keys()
+        == trainable_table(source.config).keys()
+    )
+    for kind, tensors in {
+        "": source.weights,
+        "m_": moments.moments["m"],
+        "v_": moments.moments["v"],
+    }.items():
         assert tensors[A][2, 5] == gate[f"{kind}a"][2 * 32 + 5]
         assert tensors[B][40, 1] == gate[f"{kind}b"][40 * 3 + 1]
 
@@ -73,7 +85,12 @@ def test_entrenars_own_alpha_and_modules_give_the_same_model(tmp_path, qwen3, lo
     weights = read_source(adapter).weights
     for number, layer in enumerate(values["layers"]):
         for name in QV:
-            a, b = (weights[x] for x in adapter_names(f"model.layers.{number}.{PROJECTIONS[name]}"))
+            a, b = (
+                weights[x]
+                for x in adapter_names(
+                    f"model.layers.{number}.{TransformerConfig.projections[name]}"
+                )
+            )
             theirs = np.reshape(layer[name]["b"], b.shape) @ np.reshape(layer[name]["a"], a.shape)
             assert error(32 / lora.rank * theirs, lora.scale * b @ a) < 1e-6
     assert error(logits(qwen3, IDS, adapter=tmp_path / "a.json"), logits(adapter, IDS)) < 1e-6
@@ -92,8 +109,8 @@ def test_the_moments_are_those_of_the_restated_adapters_gradients(tmp_path, qwen
     restated, after = read_source(qwen3, adapter=out), gradients(out)
     assert restated.config.lora == Lora(3, 32)
     for name in (A, B):
-        assert error(restated.moments.m[name], after[name]) < 1e-5
-        assert error(restated.moments.v[name], after[name] ** 2) < 1e-5
+        assert error(restated.optimizer.moments["m"][name], after[name]) < 1e-5
+        assert error(restated.optimizer.moments["v"][name], after[name] ** 2) < 1e-5
 
 
 def test_what_entrenar_will_not_apply_is_named_and_stays_in_the_file(tmp_path, qwen3, recwarn):
@@ -123,10 +140,8 @@ def test_a_run_gives_its_step_loss_and_moments(cli, tmp_path, qwen3):
     assert cli("export", "--model", run, "--out", "out", "--format", "entrenar").status == 0
     source = read_source(qwen3, adapter=(out := tmp_path / "out" / "lora-checkpoint-step3.json"))
     assert np.array_equal(logits(qwen3, IDS, adapter=out), logits(run, IDS))
-    np.testing.assert_equal(
-        vars(source.moments), vars(read_optimizer_state(run / "step-000003.h5"))
-    )
-    assert source.moments.v[A].all()
+    np.testing.assert_equal(vars(source.optimizer), vars(read_trained(run / "step-000003.h5")[1]))
+    assert source.optimizer.moments["v"][A].all()
     assert source.loss == json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
     assert export(qwen3, tmp_path / "b.json", run).read_bytes() == out.read_bytes()
 
@@ -137,7 +152,7 @@ def test_other_adapters_become_seven_plain_modules_that_can_learn(tmp_path, qwen
     with pytest.warns(UserWarning, match="k, o, gate, up, down are added with B = 0"):
         source = read_source(qwen3, adapter=(out := export(adapter, tmp_path / "a.json")))
     assert error(logits(qwen3, IDS, adapter=out), logits(adapter, IDS)) < 1e-6
-    assert (source.config.lora, source.moments.updates) == (Lora(4, 32), 0)
+    assert (source.config.lora, source.optimizer.updates) == (Lora(4, 32), 0)
     assert source.weights[A].all()
 
 
@@ -161,16 +176,18 @@ def test_training_goes_on_from_its_moments(train, tmp_path, qwen3, backend):
     before = read_source(qwen3, adapter=given).moments
     after = read_source(qwen3, adapter=export(tmp_path / "run", tmp_path / "next.json")).moments
     assert after.updates == 41
-    gradient = (after.m[A] - 0.9 * before.m[A]) / 0.1
+    gradient = (after.moments["m"][A] - 0.9 * before.moments["m"][A]) / 0.1
     assert 0 < np.linalg.norm(gradient) < 1
-    np.testing.assert_allclose(after.v[A], 0.999 * before.v[A] + 0.001 * gradient**2, rtol=1e-4)
+    np.testing.assert_allclose(
+        after.moments["v"][A], 0.999 * before.moments["v"][A] + 0.001 * gradient**2, rtol=1e-4
+    )
 
 
 def test_moments_of_zero_are_none_whatever_the_step(train, tmp_path, qwen3):
     adapter = random_adapter(tmp_path / "adapter", QWEN3, qwen3)
     values = json.loads(export(adapter, tmp_path / "a.json").read_text()) | {"step": 500}
     train("--model", qwen3, "--adapter", write(tmp_path / "b.json", values))
-    assert read_optimizer_state(tmp_path / "run/step-000002.h5").updates == 2
+    assert read_trained(tmp_path / "run/step-000002.h5")[1].updates == 2
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from gradgate.data.tokens.encoding import mark
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.optimizers import AdamW
 from tests.gradgate_.example_sets import example, example_set, settings
 from tests.gradgate_.models import QWEN3, RWKVX, random_weights
 
@@ -91,5 +91,7 @@ def test_rows_with_1_and_9_targets_are_divided_by_10(
     )
     report = engine.step(batches, AdamW(lr=0, beta1=0, max_grad_norm=1e30))
     assert report.loss == pytest.approx((one + 9 * nine) / 10, rel=1e-12)
-    for name, grad in engine.optimizer_state().m.items():  # with beta1 0, the gradient itself
+    for name, grad in (
+        engine.optimizer_state().moments["m"].items()
+    ):  # with beta1 0, the gradient itself
         np.testing.assert_allclose(grad, (done[name] + 9 * dnine[name]) / 10, atol=1e-10)

@@ -15,8 +15,8 @@ from gradgate.export.destination import new_file, new_folder
 from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.models import read_source
 from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.lora import adapter_names
-from gradgate.oracle.spec.transformer import EMBEDDING
 from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.gradgate_.allocations import peak_of
 from tests.gradgate_.bitsandbytes_files import MATRICES, write_in_4_bits

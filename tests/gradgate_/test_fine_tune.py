@@ -13,15 +13,16 @@ from safetensors.numpy import load_file
 import gradgate
 from gradgate import TrainConfig
 from gradgate.backends import Backend
-from gradgate.distributed.job import Alone
+from gradgate.distributed.coordinator import Coordinator
+from gradgate.distributed.ranks import Ranks
 from gradgate.formats.long_array import LongArray
-from gradgate.formats.native.checkpoint import read_checkpoint, read_optimizer_state
+from gradgate.formats.native.checkpoint import read_checkpoint, read_trained
 from gradgate.formats.native.run_folder import RunFolder
 from gradgate.formats.weights import LazyWeights
 from gradgate.models import memory, read_source
 from gradgate.oracle.engine import OracleEngine
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 from gradgate.training import loop
 from gradgate.training.callbacks import progress_display
@@ -110,7 +111,7 @@ def test_what_is_trained_and_saved(tune, flags, lora):
     tune(f"{flags} --steps 2")
     saved = read_checkpoint(path := Path("run/step-000002.h5"))
     assert saved.config.lora == lora
-    assert {*saved.weights} == {*read_optimizer_state(path).m} == {*trainable_table(saved.config)}
+    assert {*saved.weights} == {*read_trained(path)[1].moments["m"]} == {*trainable_table(saved.config)}
     assert Path("run/adapter").exists() == bool(lora)
     assert metrics()[0]["lr"] == pytest.approx(2e-4 if lora else 2e-5)
     before, after = random_weights(QWEN3), read_source("run").weights
@@ -251,9 +252,9 @@ def test_the_kernels_train_an_adapter_as_the_oracle_does(tune):
 def test_a_transformer_gets_the_usual_optimiser_and_a_short_warm_up(tune, monkeypatch):
     seen, step = [], OracleEngine.step
 
-    def logged(engine, batches, adamw, l2wrap):
+    def logged(engine, batches, adamw, l2wrap, *others, **options):
         seen.append((replace(adamw, lr=0), l2wrap))
-        return step(engine, batches, adamw, l2wrap)
+        return step(engine, batches, adamw, l2wrap, *others, **options)
 
     monkeypatch.setattr(OracleEngine, "step", logged)
     tune("--steps 40 --lr 1e-3")
@@ -274,8 +275,8 @@ def test_the_held_out_loss_is_evals(tune, score, train, verse):
 
 def take_steps(plan, path):
     with RunFolder(path) as folder:
-        kept, group = saves.Saves(folder, plan, 1), Alone()
-        steps = loop.Loop(plan, group.open("cpu", "fast", False), kept, group.load)
+        kept, group = saves.Saves(folder, plan, 1), Coordinator(Ranks())
+        steps = loop.Loop(plan, group.open("cpu", "fast", False), kept, group)
         with progress_display(kept, plan.settings.steps, log_every=1) as show:
             for row in steps.run(lambda: kept.claim(steps.identity, ""), lambda: False):
                 show(row)
@@ -290,9 +291,11 @@ def test_a_step_without_targets_changes_nothing_and_is_reported(qwen3, chats, tm
     assert capsys.readouterr().err == "Step 1 was skipped: it has no token to train on.\n"
     assert [(row["tokens"], row["applied"]) for row in metrics(run)] == [(0, False)]
     np.testing.assert_equal(gradgate.load(run, backend="cpu").weights(), random_weights(QWEN3))
-    state = read_optimizer_state(run / "step-000001.h5")
+    state = read_trained(run / "step-000001.h5")[1]
     assert state.updates == 0
-    assert not any(moment.any() for moment in (*state.m.values(), *state.v.values()))
+    assert not any(
+        moment.any() for moment in (*state.moments["m"].values(), *state.moments["v"].values())
+    )
 
 
 def test_each_frozen_weight_is_read_once_and_only_by_the_engine(qwen3, chats, tmp_path):

@@ -6,10 +6,10 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.formats.huggingface.config import read_config
-from gradgate.formats.json_file import Fields
 from gradgate.models import read_source
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.families import read_config
+from gradgate.oracle.spec.json_fields import Fields
+from gradgate.oracle.spec.rope import Rope
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, config_json, write_model
 
 LLAMA3 = {

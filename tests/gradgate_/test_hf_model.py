@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 import gradgate
 from gradgate import GradgateError
 from gradgate.models import read_description, read_source
+from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import EMBEDDING
 from tests.gradgate_.models import (
     LLAMA,
     QWEN3,

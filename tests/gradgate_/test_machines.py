@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import gradgate.gpu.runtimes
-from gradgate.distributed.links import connect
+from gradgate.distributed.groups import connect
+from gradgate.distributed.ranks import MpiRanks
 from gradgate.gpu.runtimes.architectures import COMPILED
 from gradgate.gpu.runtimes.base import KernelFault
 from gradgate.gpu.sources import KERNELS, Variant
@@ -224,11 +225,11 @@ def test_an_array_may_change_as_soon_as_its_upload_is_queued(late, size):
 
 def test_waiting_for_one_stream_keeps_the_sources_of_the_other(late):
     runtime, tensor = late[0], late[0].zeros((64,), INT32)
-    with runtime.beside():
+    with runtime.side_stream():
         runtime.upload(tensor, [7] * 64)
     runtime.synchronize()
     reused = [np.full(64, -1, INT32) for _ in range(64)]
-    with runtime.beside():
+    with runtime.side_stream():
         assert (runtime.download(tensor).tolist(), len(reused)) == ([7] * 64, 64)
 
 
@@ -275,13 +276,13 @@ def test_a_rank_that_sees_one_gpu_takes_it_and_nccl_avoids_those_it_may_not_open
     monkeypatch.setattr(os, "environ", {"NCCL_CUMEM_HOST_ENABLE": "1"})
     cuda.getDeviceCount.return_value, started_with = 1, {}
     cuda.nccl.get_unique_id = lambda: started_with.update(os.environ)
-    runtime = gradgate.gpu.runtimes.open_runtime("cuda", card=5)
+    runtime = gradgate.gpu.runtimes.open_runtime("cuda", gpu=5)
     assert cuda.Device.call_args_list[0].args == (0,)
 
     answers = iter(["another bus", frozenset(other_devices)])
-    ranks = MagicMock(rank=0, count=2, machine="a")
+    ranks = MagicMock(MpiRanks, rank=0, count=2, machine="a")
     ranks.exchange = lambda own: [own, (other_machine, next(answers))]
-    assert (type(connect(ranks, runtime)).__name__, runtime.sharers) == ("NcclLinks", 1)
+    assert (type(connect(ranks, runtime)).__name__, runtime.sharers) == ("NcclGroup", 1)
     added = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"} if isolated else {}
     assert started_with == {"NCCL_CUMEM_HOST_ENABLE": "1"} | added
     assert ["--gpus-per-node" in str(x.message) for x in recwarn] == [True] * isolated

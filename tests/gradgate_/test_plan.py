@@ -13,7 +13,7 @@ from gradgate.formats.huggingface.hub import Folder
 from gradgate.gpu.runtimes.emulated import EmulatedRuntime
 from gradgate.oracle.spec.errors import BackendUnavailableError
 from gradgate.oracle.spec.parameters import parameter_count
-from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.bench.workloads import QWEN3_4B
 from gradgate.training.planning import dry_run, gpus
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import config_json, edit_json
@@ -27,7 +27,7 @@ def plan(cli, monkeypatch):
 
     def report(flags, *more):
         with monkeypatch.context() as patch:
-            patch.setattr(Backend, "training_engine", None)
+            patch.setattr(Backend, "engine", None)
             done = cli("plan", "--json", *flags.split(), *more)
         found = json.loads(done.out)
         assert done.status == (0 if found["fits"] else 1)

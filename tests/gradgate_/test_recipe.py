@@ -9,10 +9,12 @@ import pytest
 from gradgate import GradgateError
 from gradgate.models import memory
 from gradgate.models.initialization import initial_weights
-from gradgate.oracle.spec.config import LowRank, RwkvConfig
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.bench.workloads import QWEN3_4B
+from gradgate.parity.samples import as_family
 from gradgate.training.presets import PRESETS
 from gradgate.training.settings import Settings
 
@@ -75,7 +77,7 @@ def test_one_block_is_a_model_too():
 
 
 def test_a_transformer_starts_as_gpt_2_does():
-    config = replace(PRESETS["llama-small"].config, family="qwen2", layers=2)
+    config = as_family(PRESETS["llama-small"].config, "qwen2", layers=2)
     for name, weight in initial_weights(config, seed=0).items():
         assert weight.dtype == np.float32
         if weight.ndim == 1:

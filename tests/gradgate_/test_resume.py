@@ -185,7 +185,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_older_one(run, flags, spoil):
 
 def test_damaged_moments_matter_only_to_resuming_and_nothing_sound_is_refused(run):
     run(TEXT, at=5)
-    flip_a_bit_of(lambda _, state: state.v)("run/step-000004.h5")
+    flip_a_bit_of(lambda _, state: state.moments["v"])("run/step-000004.h5")
     assert read_source("run").base.endswith("step-000004.h5")
     truncate("run/step-000002.h5")
     before = files()

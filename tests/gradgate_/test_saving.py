@@ -49,8 +49,8 @@ def steps(monkeypatch):
     """`before[n]` is called at the engine's nth step, and may return the step's report."""
     before, calls, step = {}, count(1), OracleEngine.step
 
-    def scripted(*arguments, l2wrap):
-        return before.get(next(calls), lambda: None)() or step(*arguments, l2wrap)
+    def scripted(*arguments, **options):
+        return before.get(next(calls), lambda: None)() or step(*arguments, **options)
 
     monkeypatch.setattr(OracleEngine, "step", scripted)
     return before

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradgate
-from gradgate.formats.native.checkpoint import read_checkpoint, read_optimizer_state
+from gradgate.formats.native.checkpoint import read_checkpoint, read_trained
 from gradgate.models import read_source
 from gradgate.oracle.engine import OracleEngine
 from tests.gradgate_.models import RWKV7, VERSE, random_weights, write_tokenizer
@@ -82,7 +82,7 @@ def test_fine_tuning_moves_what_is_used_and_keeps_what_is_not(train, tmp_path):
     assert [name for name in before if np.array_equal(before[name], after[name])] == [
         "blocks.0.att.v0"
     ]
-    assert read_optimizer_state(Path("run/step-000002.h5")).updates == 2
+    assert read_trained(Path("run/step-000002.h5"))[1].updates == 2
 
 
 def test_a_checkpoint_carries_its_tokenizer_and_attention(train, cli, tmp_path):
@@ -117,7 +117,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_reported(train, tmp_path):
 def test_steps_use_l2wrap(train, monkeypatch):
     seen, step = [], OracleEngine.step
     monkeypatch.setattr(
-        OracleEngine, "step", lambda *args, l2wrap: seen.append(l2wrap) or step(*args, l2wrap)
+        OracleEngine, "step", lambda *args, **rest: seen.append(args[3]) or step(*args, **rest)
     )
     train()
     assert seen == [True, True]

@@ -111,13 +111,13 @@ def test_it_trains_off_the_main_thread():
 
 
 def test_leaving_frees_the_device_although_the_error_is_kept(monkeypatch):
-    runtimes, load = [], Backend.training_engine
+    runtimes, load = [], Backend.engine
 
     def logged(backend, *arguments):
         runtimes.append(backend.runtime)
         return load(backend, *arguments)
 
-    monkeypatch.setattr(Backend, "training_engine", logged)
+    monkeypatch.setattr(Backend, "engine", logged)
     config = TrainConfig(**TEXT | {"backend": "emulated", "batch_size": 1, "held_out_tokens": 0})
     gc.disable()
     try:

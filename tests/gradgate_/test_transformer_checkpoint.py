@@ -10,10 +10,10 @@ from gradgate import GradgateError
 from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.formats.native.checkpoint import Checkpoint, write_checkpoint
 from gradgate.models import read_source
-from gradgate.oracle.spec.engine import OptimizerState
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.rope import Rope
 from tests.gradgate_.models import QWEN3, edit_json, edit_tensors, random_weights
 
 QLORA = replace(QWEN3, lora=Lora(rank=2, targets=("q", "up")), quantize="nf4-double")
@@ -27,7 +27,7 @@ def save(run, source, config):
     kept = source.companions, source.base, source.base_digest
     run.mkdir()
     saved = Checkpoint(config, weights, source.tokenizer, 3, {"seq_len": 24}, *kept)
-    write_checkpoint(run / "step-000003.h5", saved, OptimizerState(3, weights, weights))
+    write_checkpoint(run / "step-000003.h5", saved, OptimizerState(3, {"m": weights, "v": weights}))
     if config.lora:
         write_adapter(run / "adapter", config, weights, source.base)
     return run

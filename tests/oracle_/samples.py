@@ -1,11 +1,20 @@
 """Random models and inputs, and the measure that results are compared by."""
 
+from contextlib import contextmanager
+from dataclasses import replace
+
 import numpy as np
 
+from gradgate.oracle.model import loss_and_grads, model_logprobs
+from gradgate.oracle.ops.hooks import substituted
+from gradgate.oracle.ops.linear import matmul
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import LowRank, RwkvConfig
-from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.families.qwen3 import Qwen3
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
+from gradgate.oracle.spec.rope import Rope
+from tests.oracle_.finite_differences import check_gradients
 
 # No two sizes are equal, so a transposed or swapped tensor cannot pass.
 CONFIG = RwkvConfig(
@@ -18,8 +27,7 @@ CONFIG = RwkvConfig(
     chunk=3,
     top_k=1,
 )
-QWEN3 = TransformerConfig(
-    family="qwen3",
+QWEN3 = Qwen3(
     vocab_size=CONFIG.vocab_size,
     width=20,
     ffn_width=35,
@@ -74,3 +82,29 @@ def wkv_inputs(rng, B, T, H=2, N=5):
     key /= np.linalg.norm(key, axis=-1, keepdims=True)
     w, b = -0.5 - np.abs(u), key / (1 + np.exp(-rate))
     return {"r": r, "w": w, "k": k, "v": v, "a": -key, "b": b} | normal(rng, state=(B, H, N, N))
+
+
+def check_weighted_gradients(batch, weights, config):
+    """Hold the gradient of any weighted sum of log-probabilities to finite differences."""
+
+    def forward(**trainable):
+        return model_logprobs(batch, weights | trainable, config)
+
+    def backward(dlogprobs):
+        return loss_and_grads(replace(batch, weights=-dlogprobs), weights, config, (1.0, 0.0))[1]
+
+    trainable = {name: weights[name] for name in trainable_table(config)}
+    check_gradients(forward, backward, trainable, directions=1)
+
+
+@contextmanager
+def watched_matmuls(watch):
+    """Show `watch` the operands and the result of every matmul."""
+
+    def watched(a, b):
+        for x in (a, b, result := a @ b):
+            watch(x)
+        return result
+
+    with substituted({matmul: watched}):
+        yield

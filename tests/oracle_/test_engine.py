@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradgate.oracle.adamw import global_norm
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
+from gradgate.oracle.optimizers.clipping import global_norm
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.engine import StepReport
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import AdamW
 from tests.oracle_.samples import (
     CONFIG,
     QWEN3,
@@ -63,13 +63,17 @@ def rows(batch):
 
 def snapshot(engine):
     state = engine.optimizer_state()
-    tensors = [*engine.weights().values(), *state.m.values(), *state.v.values()]
+    tensors = [
+        *engine.weights().values(),
+        *state.moments["m"].values(),
+        *state.moments["v"].values(),
+    ]
     return state.updates, hash(b"".join(tensor.tobytes() for tensor in tensors))
 
 
 def gradients(engine, batches, l2wrap=False):
     assert engine.step(batches, OBSERVE, l2wrap).applied
-    return engine.optimizer_state().m
+    return engine.optimizer_state().moments["m"]
 
 
 @each_model
@@ -79,7 +83,7 @@ def test_micro_batches_share_one_divisor(engine, batch):
     report = engine.step(rows(batch), OBSERVE)
     assert [loss, engine.loss(batch), report.loss] == pytest.approx([total / 10] * 3, rel=1e-14)
     assert report.grad_norm == pytest.approx(global_norm(grads.values()), rel=1e-12)
-    assert worst_error(engine.optimizer_state().m, grads) < 1e-12
+    assert worst_error(engine.optimizer_state().moments["m"], grads) < 1e-12
 
 
 @each_model
@@ -102,7 +106,9 @@ def test_the_first_step_clips_and_follows_the_optimiser_groups(engine, weights, 
     _, grads = engine.loss_and_grads(batch)
     norm = engine.step([batch], ADAMW).grad_norm
     assert norm > ADAMW.max_grad_norm
-    assert global_norm(engine.optimizer_state().m.values()) == pytest.approx(1 - ADAMW.beta1)
+    assert global_norm(engine.optimizer_state().moments["m"].values()) == pytest.approx(
+        1 - ADAMW.beta1
+    )
     # Adam's first update is the rate times the gradient's sign.
     for suffix, rate, decay in [("w0", 2e-2, 0), ("w1", 1e-2, 0), ("key.weight", 1e-2, 1e-3)]:
         name = f"rwkv.blocks.1.att.{suffix}"
@@ -158,7 +164,7 @@ def test_a_restored_engine_continues_identically(engine, config, weights, batch)
 
 def test_the_engine_shares_no_memory_with_its_caller(engine, weights):
     before, state = snapshot(engine), engine.optimizer_state()
-    for tensors in (weights, engine.weights(), state.m, state.v):
+    for tensors in (weights, engine.weights(), state.moments["m"], state.moments["v"]):
         tensors["rwkv.head.weight"] += 1
     assert snapshot(engine) == before
 

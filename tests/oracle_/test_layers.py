@@ -1,28 +1,63 @@
-"""The layers' wiring: every input and every weight, each by itself."""
+"""The blocks' wiring: every input and every weight, each by itself."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from gradgate.oracle.rwkv.channel_mix import channel_mix_backward, channel_mix_forward
-from gradgate.oracle.rwkv.gates import Gated, Raw, gates_backward, gates_forward
-from gradgate.oracle.rwkv.readout import readout_backward, readout_forward
-from gradgate.oracle.rwkv.self_attention import self_attention_backward, self_attention_forward
-from gradgate.oracle.rwkv.time_mix import time_mix_backward, time_mix_forward
-from gradgate.oracle.spec.config import HEAD_SIZE
+from gradgate.oracle.blocks import BLOCKS
+from gradgate.oracle.blocks.context import Context
+from gradgate.oracle.blocks.modules import Modules
+from gradgate.oracle.ops.gates import Gated, Raw, gates_backward, gates_forward
+from gradgate.oracle.ops.readout import readout_backward, readout_forward
+from gradgate.oracle.spec.layers import HEAD_SIZE, Attention, ChannelMix, TimeMix
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import CONFIG, normal, packed, random_weights
 
-C, H, N = CONFIG.width, CONFIG.heads, HEAD_SIZE
+C, H, N = CONFIG.width, CONFIG.width // HEAD_SIZE, HEAD_SIZE
 
 # A lone token finds an empty state, so how the state decays and is erased does not matter.
 IDLE_WITHOUT_A_PAST = {"x_w", "w0", "w1", "w2", "k_k"}
 
 
-def layer_weights(rng, prefix):
+def passes(spec, weights, positions, config=CONFIG):
+    """The block's forward and backward, with the value that the time-mixes share."""
+    block = BLOCKS[type(spec)]
+
+    def forward(x, v_first=None, **own):
+        m, context = Modules(config, weights | own), Context(positions, v_first=v_first)
+        y, saved = block.forward(x, spec, m, context)
+        return y, saved, m, context
+
+    def backward(dy, dv_first=0.0, **inputs):
+        _, saved, m, context = forward(**inputs)
+        context.dv_first = dv_first
+        dx = block.backward(dy, saved, spec, m, context)
+        return {"x": dx, "v_first": context.dv_first} | m.grads
+
+    return forward, backward
+
+
+def check_block(rng, spec, positions, zero=(), **options):
+    """A time-mix also returns the first value, and a later one takes it."""
     weights = random_weights(rng, CONFIG)
-    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+    x, v_first = rng.normal(size=(2, *positions.shape, C))
+    inputs = {"x": x} | {name: weights[name] for name in spec.shapes}
+    shares = isinstance(spec, TimeMix)
+    if shares and not spec.first:
+        inputs["v_first"] = v_first
+    run, run_backward = passes(spec, weights, positions)
+
+    def forward(**inputs):
+        y, _, _, context = run(**inputs)
+        return (y, context.v_first) if shares else y
+
+    def backward(*doutputs):
+        grads = run_backward(*doutputs, **inputs)
+        return {name: grads[name] for name in inputs}
+
+    zeros = {name for name in inputs if positions.shape[1] == 1 and name.endswith(tuple(zero))}
+    check_gradients(forward, backward, inputs, zeros, **options)
 
 
 def test_gates(rng):
@@ -51,72 +86,26 @@ def test_readout(rng):
 
 
 def test_channel_mix(rng, positions):
-    x, p = rng.normal(size=(*positions.shape, C)), layer_weights(rng, "moba.0.ffn.")
-
-    def forward(x, **p):
-        return channel_mix_forward(x, positions, p)[0]
-
-    def backward(dy):
-        dx, grads = channel_mix_backward(dy, channel_mix_forward(x, positions, p)[1], p)
-        return {"x": dx} | grads
-
-    check_gradients(forward, backward, {"x": x} | p)
+    check_block(rng, CONFIG.mixers(ChannelMix)[-1], positions)
 
 
 @pytest.mark.parametrize("top_k", [0, 1])
-def test_self_attention(rng, positions, top_k):
-    x, p = rng.normal(size=(*positions.shape, C)), layer_weights(rng, "moba.0.att.")
-    config = replace(CONFIG, top_k=top_k)
-
-    def forward(x, **p):
-        return self_attention_forward(x, positions, p, config)[0]
-
-    def backward(dy):
-        _, saved = self_attention_forward(x, positions, p, config)
-        dx, grads = self_attention_backward(dy, saved, p)
-        return {"x": dx} | grads
-
-    zero = {"receptance.weight", "key.weight"} if positions.shape[1] == 1 else set()
-    check_gradients(forward, backward, {"x": x} | p, zero)
+def test_attention(rng, positions, top_k):
+    spec = replace(CONFIG.mixers(Attention)[0], top_k=top_k)
+    check_block(rng, spec, positions, zero=("receptance.weight", "key.weight"))
 
 
-def test_first_time_mix_also_takes_the_gradient_of_the_value_it_hands_on(rng, positions):
-    x, p = rng.normal(size=(*positions.shape, C)), layer_weights(rng, "rwkv.blocks.0.att.")
-
-    def forward(x, **p):
-        y, saved = time_mix_forward(x, None, positions, p)
-        return y, saved.full["v"]
-
-    def backward(dy, dv_first):
-        _, saved = time_mix_forward(x, None, positions, p)
-        dx, _, grads = time_mix_backward(dy, dv_first, saved, p)
-        return {"x": dx} | grads
-
-    zero = IDLE_WITHOUT_A_PAST if positions.shape[1] == 1 else set()
-    check_gradients(forward, backward, {"x": x} | p, zero, directions=1)
-
-
-def test_later_time_mix_adds_to_the_gradient_of_the_first_value(rng, positions):
-    x, v_first = rng.normal(size=(2, *positions.shape, C))
-    p = layer_weights(rng, "rwkv.blocks.1.att.")
-
-    def forward(x, v_first, **p):
-        return time_mix_forward(x, v_first, positions, p)[0], v_first
-
-    def backward(dy, dv_first):
-        _, saved = time_mix_forward(x, v_first, positions, p)
-        dx, dv_first, grads = time_mix_backward(dy, dv_first, saved, p)
-        return {"x": dx, "v_first": dv_first} | grads
-
-    zero = IDLE_WITHOUT_A_PAST if positions.shape[1] == 1 else set()
-    check_gradients(forward, backward, {"x": x, "v_first": v_first} | p, zero, directions=1)
+@pytest.mark.parametrize("number", [0, 1], ids=["hands it on", "blends it in"])
+def test_time_mix_with_the_gradient_of_the_first_value(rng, positions, number):
+    check_block(rng, CONFIG.mixers(TimeMix)[number], positions, IDLE_WITHOUT_A_PAST, directions=1)
 
 
 @pytest.mark.filterwarnings("error")
 def test_time_mix_stays_finite_when_a_head_has_zero_keys(rng):
-    x, p = rng.normal(size=(1, 5, C)), layer_weights(rng, "rwkv.blocks.0.att.")
-    p["key.weight"][:N] = 0
-    y, saved = time_mix_forward(x, None, packed([5]), p)
-    dx, _, grads = time_mix_backward(rng.normal(size=y.shape), 0 * x, saved, p)
+    spec, weights = CONFIG.mixers(TimeMix)[0], random_weights(rng, CONFIG)
+    weights[spec.k.weight][:N] = 0
+    x, dy = rng.normal(size=(2, 1, 5, C))
+    forward, backward = passes(spec, weights, packed([5]))
+    y, saved, _, _ = forward(x)
     assert not saved.states[:, :, 0].any()
-    assert all(np.isfinite(tensor).all() for tensor in (y, dx, *grads.values()))
+    assert all(np.isfinite(tensor).all() for tensor in (y, *backward(dy, x=x).values()))

@@ -8,8 +8,9 @@ import pytest
 from gradgate.oracle.ops.activations import ACTIVATIONS, sigmoid_forward
 from gradgate.oracle.ops.bonus import bonus_backward, bonus_forward
 from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
+from gradgate.oracle.ops.hooks import substituted
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
-from gradgate.oracle.ops.linear import linear_backward, linear_forward
+from gradgate.oracle.ops.linear import linear_backward, linear_forward, matmul
 from gradgate.oracle.ops.lora import lora_backward, lora_forward
 from gradgate.oracle.ops.low_rank import low_rank_backward, low_rank_forward
 from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
@@ -18,7 +19,6 @@ from gradgate.oracle.ops.swiglu import swiglu_backward, swiglu_forward
 from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
 from gradgate.oracle.ops.unit_length import SHORTEST, unit_length_backward, unit_length_forward
 from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
-from gradgate.oracle.rounding import rounded_products
 from tests.oracle_.finite_differences import TOLERANCE, check_gradients
 from tests.oracle_.samples import error, normal, packed
 
@@ -63,11 +63,10 @@ def test_linear_gradients(rng, tokens):
     check_gradients(linear_forward, partial(linear_backward, **inputs), inputs)
 
 
-def test_linear_rounds_operands_and_result_only_when_asked():
+def test_a_substitute_holds_only_within_its_block():
     x, weight = np.array([[2.5, 5.0]]), np.array([[3.9, 1.0]])
-    with rounded_products(lambda z: np.minimum(np.floor(z), 10)):
-        assert linear_forward(x, weight).item() == 10  # 2·3 + 5·1, capped
-        assert linear_forward(x, weight * [1, 0]).item() == 6
+    with substituted({matmul: lambda a, b: np.floor(a) @ np.floor(b)}):
+        assert linear_forward(x, weight).item() == 2 * 3 + 5 * 1
     assert linear_forward(x, weight).item() == pytest.approx(14.75)
 
 

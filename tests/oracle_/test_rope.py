@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gradgate.oracle.ops.rope import rope_backward, rope_forward, rope_frequencies, rope_tables
-from gradgate.oracle.spec.transformer import Rope
+from gradgate.oracle.spec.rope import Rope
 from tests.oracle_.finite_differences import check_gradients
 from tests.oracle_.samples import QWEN3, error, normal
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradgate.oracle.spec.batch import IGNORED, Batch, loss_weights
-from gradgate.oracle.spec.config import AdamW, LowRank
+from gradgate.oracle.spec.batch import IGNORED, Batch, Totals
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import LowRank
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table
 from tests.oracle_.samples import CONFIG
 
@@ -58,8 +59,8 @@ def test_a_bad_batch_is_refused_with_its_cause(arguments, message):
 
 def test_targets_share_the_loss_and_all_positions_share_l2wrap():
     batches = [Batch.of(5, [[0, 1, 2]], [[IGNORED, 1, 2]]), Batch.of(5, [[0, 1]], [[1, 1]])]
-    assert loss_weights(batches, l2wrap=False) == (1 / 4, 0)
-    assert loss_weights(batches, l2wrap=True) == (1 / 4, 1e-4 / 5)
+    assert Totals.of(batches).loss_scales(l2wrap=False) == (1 / 4, 0)
+    assert Totals.of(batches).loss_scales(l2wrap=True) == (1 / 4, 1e-4 / 5)
 
 
 @pytest.mark.parametrize(

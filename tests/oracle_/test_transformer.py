@@ -1,29 +1,40 @@
-"""Llama, Qwen2 and Qwen3 as whole models."""
+"""The transformers as whole models."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from gradgate.oracle.models import dense_weights, loss_and_grads, model_logits, summed_loss
+from gradgate.oracle.model import dense_weights, loss_and_grads, model_logits, model_logprobs
 from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
-from gradgate.oracle.rounding import rounded_products
 from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.families import TRANSFORMERS
+from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.lora import Lora, adapter_names
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
-from gradgate.oracle.spec.transformer import EMBEDDING
+from gradgate.parity.samples import as_family
 from tests.oracle_.finite_differences import check_gradients
-from tests.oracle_.samples import QWEN3, error, packed, random_batch, random_weights, worst_error
+from tests.oracle_.samples import (
+    QWEN3,
+    check_weighted_gradients,
+    error,
+    packed,
+    random_batch,
+    random_weights,
+    watched_matmuls,
+    worst_error,
+)
 
 V = QWEN3.vocab_size
 SUMMED = (1.0, 0.0)  # every target counts once, and there is no L2Wrap
 MODELS = {
-    "llama": replace(QWEN3, family="llama", tied=True),
-    "qwen2": replace(QWEN3, family="qwen2", kv_heads=1),
+    "llama": as_family(QWEN3, "llama", tied=True),
+    "qwen2": as_family(QWEN3, "qwen2", kv_heads=1),
     "qwen3": QWEN3,
-    "lora": replace(QWEN3, family="qwen2", kv_heads=6, tied=True, lora=Lora(rank=3, alpha=2)),
+    "lora": as_family(QWEN3, "qwen2", kv_heads=6, tied=True, lora=Lora(rank=3, alpha=2)),
     "qlora": replace(QWEN3, lora=Lora(3, 2, ("k", "down"), rank_stabilized=True), quantize="nf4"),
 }
+MODELS |= {family: as_family(QWEN3, family) for family in TRANSFORMERS if family not in MODELS}
 
 
 @pytest.fixture(params=MODELS)
@@ -46,14 +57,14 @@ def batch(rng):
 def product_shapes(run):
     """The shapes of the operands and results of all matrix products."""
     shapes = set()
-    with rounded_products(lambda x: shapes.add(x.shape) or x):
+    with watched_matmuls(lambda x: shapes.add(x.shape)):
         run()
     return shapes
 
 
 def test_gradient_of_every_trainable_parameter(config, weights, batch):
     def forward(**trainable):
-        return summed_loss(batch, weights | trainable, config)
+        return -model_logprobs(batch, weights | trainable, config).sum()
 
     def backward(dloss):
         loss, grads = loss_and_grads(batch, weights, config, (float(dloss), 0.0))
@@ -63,6 +74,10 @@ def test_gradient_of_every_trainable_parameter(config, weights, batch):
 
     trainable = {name: weights[name] for name in trainable_table(config)}
     check_gradients(forward, backward, trainable, directions=1)
+
+
+def test_gradient_with_a_weight_for_each_token(config, weights, batch):
+    check_weighted_gradients(batch, weights, config)
 
 
 def test_l2wrap_reaches_the_untrained_positions_too(rng, batch):
@@ -81,7 +96,7 @@ def test_l2wrap_reaches_the_untrained_positions_too(rng, batch):
 def test_float32_stays_float32(config, weights, batch):
     single = dense_weights(replace(config, quantize=None), weights, np.float32)
     dtypes = set()
-    with rounded_products(lambda x: dtypes.add(x.dtype) or x):
+    with watched_matmuls(lambda x: dtypes.add(x.dtype)):
         _, grads = loss_and_grads(batch, single, config, (1.0, 1e-4))
     assert dtypes | {grad.dtype for grad in grads.values()} == {np.dtype(np.float32)}
     assert worst_error(grads, loss_and_grads(batch, weights, config, (1.0, 1e-4))[1]) < 1e-4
@@ -142,7 +157,7 @@ def test_an_adapter_acts_as_if_merged(rng, batch, stabilized, scale):
     config = replace(QWEN3, lora=Lora(4, 6, ("up",), stabilized))
     weights = random_weights(rng, config)
     merged = {name: weights[name].copy() for name in parameter_table(QWEN3)}
-    for prefix in config.layer_prefixes:
+    for prefix in [layer.prefix for layer in config.layer_specs]:
         a, b = (weights[name] for name in adapter_names(f"{prefix}mlp.up_proj"))
         merged[f"{prefix}mlp.up_proj.weight"] += scale * b @ a
     assert error(model_logits(batch, weights, config), model_logits(batch, merged, QWEN3)) < 1e-12
@@ -151,7 +166,7 @@ def test_an_adapter_acts_as_if_merged(rng, batch, stabilized, scale):
 def test_the_head_sees_only_the_trained_positions(rng, batch):
     weights = random_weights(rng, QWEN3)
     shapes = product_shapes(lambda: loss_and_grads(batch, weights, QWEN3, SUMMED))
-    shapes |= product_shapes(lambda: summed_loss(batch, weights, QWEN3))
+    shapes |= product_shapes(lambda: model_logprobs(batch, weights, QWEN3))
     assert (batch.trained, V) in shapes
     assert (batch.input_ids.size, V) not in shapes
 

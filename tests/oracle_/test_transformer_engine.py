@@ -10,9 +10,9 @@ import pytest
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.ops.nf4 import dequantize, quantize
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table
 from tests.oracle_.samples import (
     CONFIG,
@@ -55,7 +55,12 @@ def test_an_adapter_learns_while_its_base_stays_as_it_is(rng, batch):
     losses = [engine.step([batch], ADAMW).loss for _ in range(60)]
     assert losses[-1] < losses[0] / 2
     state = engine.optimizer_state()
-    assert engine.weights().keys() == state.m.keys() == state.v.keys() == weights.keys() - base
+    assert (
+        engine.weights().keys()
+        == state.moments["m"].keys()
+        == state.moments["v"].keys()
+        == weights.keys() - base
+    )
     assert worst_error(engine.frozen_weights(), base) == 0
 
 
@@ -140,5 +145,5 @@ def test_a_refused_feed_changes_nothing(engine, ids, message):
 def test_a_decoder_needs_room_and_a_transformer(rng):
     with pytest.raises(GradgateError, match="capacity must be"):
         OracleEngine(QWEN3, random_weights(rng, QWEN3), "fast").decoder(0)
-    with pytest.raises(GradgateError, match="RWKV models have no key/value cache"):
+    with pytest.raises(GradgateError, match="RWKV-X has no key/value cache"):
         OracleEngine(CONFIG, random_weights(rng, CONFIG), "fast").decoder(8)

@@ -5,15 +5,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradgate.oracle.rwkv.model import model_backward, model_forward
+from gradgate.oracle.model import model_logits
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
-from tests.oracle_.finite_differences import check_gradients
-from tests.oracle_.samples import CONFIG, packed, random_batch, random_weights
+from tests.oracle_.samples import (
+    CONFIG,
+    check_weighted_gradients,
+    packed,
+    random_batch,
+    random_weights,
+)
 
 NARROW = replace(CONFIG, width=64, rwkv_blocks=2, attention_blocks=1)
-LORA = Lora(3, 5, tuple(RWKV_PROJECTIONS))
+LORA = Lora(3, 5, tuple(RwkvConfig.projections))
 
 
 @pytest.mark.parametrize(
@@ -29,29 +35,22 @@ def test_gradient_of_all_that_is_trained(rng, change, count, mark):
     weights, batch = random_weights(rng, config), random_batch(rng, packed([2, 8], [10]))
     trained = {name: weights[name] for name in trainable_table(config)}
     assert [mark in name for name in trained] == [True] * count
-
-    def forward(**trained):
-        return model_forward(batch, weights | trained, config)[0]
-
-    def backward(dlogits):
-        return model_backward(dlogits, model_forward(batch, weights, config)[1], weights, config)
-
-    check_gradients(forward, backward, trained, directions=1)
+    check_weighted_gradients(batch, weights, config)
 
 
 def test_a_state_of_zeros_changes_nothing(rng):
     config = replace(NARROW, train_only="state")
     weights, batch = random_weights(rng, config), random_batch(rng, packed([10]))
-    plain = model_forward(batch, {n: weights[n] for n in parameter_table(NARROW)}, NARROW)[0]
-    assert np.abs(model_forward(batch, weights, config)[0] - plain).max() > 1e-2
+    plain = model_logits(batch, {n: weights[n] for n in parameter_table(NARROW)}, NARROW)
+    assert np.abs(model_logits(batch, weights, config) - plain).max() > 1e-2
     zeros = {name: 0 * weights[name] for name in trainable_table(config)}
-    np.testing.assert_array_equal(model_forward(batch, weights | zeros, config)[0], plain)
+    np.testing.assert_array_equal(model_logits(batch, weights | zeros, config), plain)
 
 
 def test_only_the_six_large_matrices_are_quantised():
     table = parameter_table(replace(NARROW, quantize="nf4", lora=LORA))
     own = {name.split(".", 3)[-1] for name, p in table.items() if p.quantized and "blocks" in name}
-    assert own == {f"{path}.weight" for path in RWKV_PROJECTIONS.values()}
+    assert own == {f"{path}.weight" for path in RwkvConfig.projections.values()}
     assert sum(p.quantized for p in table.values()) == 3 * 6
 
 

@@ -8,16 +8,18 @@ import pytest
 from safetensors.numpy import load_file
 
 from gradgate.models import read_source
-from gradgate.oracle.adamw import adamw_update, clip_factor, global_norm
+from gradgate.oracle.blocks import attention
 from gradgate.oracle.engine import OracleEngine
+from gradgate.oracle.model import model_logits
 from gradgate.oracle.ops.attention import attention_backward, attention_forward
 from gradgate.oracle.ops.moba import block_scores, moba_mask, select_blocks
 from gradgate.oracle.ops.nf4 import dequantize, quantize, unnest
 from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
-from gradgate.oracle.rwkv.model import model_forward
+from gradgate.oracle.optimizers.adamw import adamw_update
+from gradgate.oracle.optimizers.clipping import clip_factor, global_norm
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import AdamW
 from gradgate.oracle.spec.nf4 import NESTED_VALUES, NF4_VALUES, NestedScales, Nf4
+from gradgate.oracle.spec.optimizers import AdamW
 from tests.oracle_.samples import error, packed
 
 
@@ -86,11 +88,16 @@ def test_l2wrap(vectors):
     assert_within_tolerance(actual | {"loss": loss}, expected | {"loss": case["loss"]}, case)
 
 
-def test_block_order_and_selection_of_the_sparse_model(vectors):
+def test_block_order_and_selection_of_the_sparse_model(vectors, monkeypatch):
     case, expected = read_case(vectors / "rwkvx-sparse")
     config, weights, batch = read_model(vectors / "rwkvx-sparse")
     assert [block.prefix.rstrip(".") for block in config.blocks] == case["block_order"]
-    selected = model_forward(batch, weights, config)[1].blocks[-1].att.selected
+    chosen, select = [], attention.select_blocks
+    monkeypatch.setattr(
+        attention, "select_blocks", lambda *x: chosen.append(select(*x)) or chosen[0]
+    )
+    model_logits(batch, weights, config)
+    (selected,) = chosen
     visible = visible_blocks(selected, config.chunk, case["config"]["n_blocks"])
     assert np.array_equal(visible, expected["selected.moba.0"])
 
@@ -161,7 +168,7 @@ def test_adamw(vectors):
         results = {"grad_norm": norm}
         for name, (weight, m, v) in state.items():
             adamw = AdamW(lr, *case["betas"], case["eps"], case["weight_decay"][name])
-            state[name] = adamw_update(weight, grads[name] * clip, m, v, step + 1, adamw)
+            state[name] = adamw_update(weight, grads[name] * clip, (m, v), step + 1, adamw)
             results |= zip([f"param.{name}", f"m.{name}", f"v.{name}"], state[name], strict=True)
         actual |= {f"{name}[{step}]": value for name, value in results.items()}
         expected |= {f"{name}[{step}]": history[name][step] for name in results}

@@ -16,7 +16,8 @@ from gradgate.parity.bench.tables import print_report
 from gradgate.parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
 from gradgate.parity.gate.cases import CASES, QWEN3_QLORA, RAGGED
 from gradgate.parity.gate.cases.large import LargeCase
-from gradgate.parity.gate.cases.ops import AttentionCase, WkvCase
+from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.wkv import WkvCase
 
 CONFIG = replace(RAGGED, width=64, attention_blocks=1)
 TINY = [
@@ -111,4 +112,4 @@ def test_an_ops_backward_never_overlaps_its_forward(emulator, monkeypatch):
     step, order = TINY[1].gate(emulator, "fast").step, []
     monkeypatch.setattr(emulator, "run", lambda launch: order.append(launch.name))
     step()
-    assert order == ["turns_clear", "wkv_forward", "turns_clear", "wkv_backward"]
+    assert order == ["semaphores_clear", "wkv_forward", "semaphores_clear", "wkv_backward"]

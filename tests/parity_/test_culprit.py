@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-import gradgate.gpu.transformer.layer
+from gradgate.gpu.blocks.norms import RmsNormBlock
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.runtimes.emulated import EmulationError
 from gradgate.oracle.spec.batch import IGNORED
@@ -75,8 +75,10 @@ def printed(result):
 
 
 def test_a_bug_at_one_token_of_one_head(plant):
-    here = "place.row == 1 && place.head / group == 1 && block_row(stack_row(e)) == 15"
-    drop = f"dv.channels[0] = Stack::each([&](int e) {{ return {here} ? 0 : dv.channels[0][e]; }});"
+    here = "place.row == 1 && place.head / group == 1 && block_row(lane_row(e)) == 15"
+    drop = (
+        f"dv.channels[0] = RegTile::each([&](int e) {{ return {here} ? 0 : dv.channels[0][e]; }});"
+    )
     runtime = plant("attention", "dv.write(", f"{drop} dv.write(")
     result = ModelCase("tiny", TINY, B=2, T=18, micro_batches=2).run(runtime, "strict")
     found = json.loads(json.dumps(result.as_json()))["culprit"]
@@ -229,13 +231,13 @@ def test_ops_that_received_nan_do_not_drown_the_culprit(emulator, spoil):
 
 
 def test_wrong_wiring_names_the_last_layer_with_wrong_gradients(emulator, monkeypatch):
-    backward = gradgate.gpu.transformer.layer.RmsNorm.backward
+    backward = RmsNormBlock.backward
 
     def without_the_residual(self, dy, dresidual=None, y=None):
-        lost = self._scope.prefix == "model.layers.2." and self._name.startswith("input")
+        lost = self._name.startswith("model.layers.2.input")
         return backward(self, dy, None if lost else dresidual, y)
 
-    monkeypatch.setattr(gradgate.gpu.transformer.layer.RmsNorm, "backward", without_the_residual)
+    monkeypatch.setattr(RmsNormBlock, "backward", without_the_residual)
     result = ModelCase("tiny", replace(TINY, layers=3), B=1, T=5).run(emulator, "strict")
     assert (result.culprit.op, result.culprit.layer) == ("", "model.layers.1")
     assert str(result.culprit).startswith("No op departs from its reference, but model.layers.1.")

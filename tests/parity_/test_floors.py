@@ -7,7 +7,7 @@ from gradgate.gpu.ops.activation import activation_backward
 from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, matmul_swiglu_backward, matmul_swiglu_forward
 from gradgate.gpu.sources import KERNELS, signatures
 from gradgate.parity.bench.floors import IN_PART, IN_PLACE, Ceilings, Work, work_of
-from gradgate.parity.gate.cases.ops import AttentionCase
+from gradgate.parity.ops.attention import AttentionCase
 
 
 def test_the_tensors_that_count_twice_or_not_at_all_exist():

@@ -154,7 +154,7 @@ def test_a_seed_fixes_the_cases_whatever_numbers_the_sources_hold(emulator, monk
 
 
 def test_a_failure_shrinks_and_the_other_subjects_go_on():
-    edit = Edit("kernels/reduce_partials.cu", "< strips ?", "< min(strips, 20) ?")
+    edit = Edit("kernels/reduce_partials.cu", "< rows ?", "< min(rows, 20) ?")
     with planted(edit, "emulated") as runtime:
         report = fuzz(runtime, ["sum-strips", "window"], 20)
     (failure,) = report.failures

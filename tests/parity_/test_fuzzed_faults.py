@@ -12,15 +12,15 @@ from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.adamw import settings_of
 from gradgate.gpu.ops.spans import SPANS
 from gradgate.gpu.ops.wkv import WkvInputs, wkv_backward, wkv_forward
-from gradgate.gpu.weights.trainable import ParameterStore
+from gradgate.gpu.weights.trainable import TrainableStore
 from gradgate.oracle.ops.unit_length import unit_length_forward
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.compare import kinds
 from gradgate.parity.fuzz.configs import model_inputs
 from gradgate.parity.fuzz.subjects import run_trial
 from gradgate.parity.fuzz.trial import Trial
-from gradgate.parity.samples import document_positions, spread, uniform
+from gradgate.parity.samples import as_family, document_positions, spread, uniform
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Uploads
 from tests.parity_.trials import misses, simplest
@@ -86,7 +86,7 @@ def test_the_decay_has_no_gradient_without_a_state_or_after_the_last_target(
     x["dy"][27:] = 0
     up = Uploads(p, x)
     inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), up.span()
-    dw = wkv_backward(p, up.real("dy"), *inputs, wkv_forward(p, *inputs).trace).dw
+    dw = wkv_backward(p, up.real("dy"), *inputs, wkv_forward(p, *inputs).saved).dw
     run_once(p)
     zero = ~runtime.download(dw).astype(np.float32).any(axis=1)
     assert np.flatnonzero(zero).tolist() == [0, 5, 16, *range(27, 40)]
@@ -116,7 +116,7 @@ def test_the_gate_judges_a_step_without_a_target(emulator, subject, precision):
 @each_precision
 def test_the_gate_takes_the_oracles_own_noise_for_zero(emulator, precision):
     """All values are equal, so attention passes nothing to q and k."""
-    config = replace(simplest("transformer").inputs["config"], family="qwen2")
+    config = as_family(simplest("transformer").inputs["config"], "qwen2")
     inputs = model_inputs(Draw(lambda n: 0), config, 1, 5) | {"input_ids": np.zeros((1, 5), int)}
     missed = misses(emulator, simplest("transformer", precision, **inputs))
     assert [name for name in missed if "attention_backward" not in name] == []
@@ -174,9 +174,9 @@ def test_where_all_that_is_trained_has_no_gradient_rounding_passes_and_a_leak_do
     emulator, monkeypatch, trial
 ):
     assert run_trial(emulator, trial()).failures == []
-    read = ParameterStore.read
+    read = TrainableStore.grads
     monkeypatch.setattr(
-        ParameterStore, "read", lambda *a: {n: x + 1e-5 for n, x in read(*a).items()}
+        TrainableStore, "grads", lambda *a: {n: x + 1e-5 for n, x in read(*a).items()}
     )
     assert run_trial(emulator, trial()).failures != []
 
@@ -201,8 +201,8 @@ def test_a_gradient_that_is_simply_lost_is_not_excused(emulator, monkeypatch):
     x = simplest("transformer").inputs
     trial = Trial("transformer", "fast", x | model_inputs(Draw(lambda n: 0), x["config"], 1, 8))
     assert misses(emulator, trial) == []
-    read = ParameterStore.read
-    monkeypatch.setattr(ParameterStore, "read", lambda *a: read(*a) | {KEYS: 0 * read(*a)[KEYS]})
+    read = TrainableStore.grads
+    monkeypatch.setattr(TrainableStore, "grads", lambda *a: read(*a) | {KEYS: 0 * read(*a)[KEYS]})
     assert [(check.name, check.error) for _, check in run_trial(emulator, trial).failures] == [
         (KEYS, 1)
     ]

@@ -53,7 +53,7 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
 
 
 # Without these the emulator runs just the same. docs/gate.md says why.
-UNSEEN_BARRIERS = {"hopper_ptx.cuh": 1, "hopper_sweep.cuh": 1}
+UNSEEN_BARRIERS = {"hopper_ptx.cuh": 1, "hopper_attention.cuh": 1}
 
 
 def test_every_barrier_is_removed_by_some_bug():

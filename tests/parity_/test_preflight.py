@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from threadpoolctl import ThreadpoolController
 
-import gradgate.gpu.head
+import gradgate.gpu.blocks.head
 import gradgate.gpu.passes
 from gradgate.gpu.engine import KernelEngine
-from gradgate.gpu.jobs import Job, layer_count
+from gradgate.gpu.jobs import Job
+from gradgate.gpu.model import Model
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
-from gradgate.gpu.transformer.model import Transformer
 from gradgate.gpu.weights.frozen import FrozenStore
 from gradgate.gpu.weights.quantized import QuantizedMatrices
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import QWEN3_4B
+from gradgate.parity.bench.workloads import QWEN3_4B
 from gradgate.parity.gate import preflight
 from gradgate.parity.gate.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
 from gradgate.parity.gate.cases.large import LargeCase
@@ -61,7 +61,7 @@ def test_it_runs_again_for_another_shape_card_or_source(gate, emulator, monkeypa
 def test_it_runs_again_if_an_algorithm_that_passed_is_no_longer_chosen(gate, emulator, monkeypatch):
     kept = {"a product": 2}
     monkeypatch.setattr(emulator, "choices", dict(kept))
-    monkeypatch.setattr(preflight, "kept_choice", kept.get)
+    monkeypatch.setattr(preflight, "cached_choice", kept.get)
     assert gate(emulator)
     assert not gate(emulator)
     kept.clear()
@@ -111,13 +111,13 @@ def test_it_checks_the_loading_and_the_picking_of_rows(gate, plant, file, old, n
 
 
 def test_it_checks_the_head_on_all_rows_and_on_some(gate, emulator, monkeypatch):
-    heights, loss = set(), gradgate.gpu.head.cross_entropy
+    heights, loss = set(), gradgate.gpu.blocks.head.cross_entropy
 
     def noted(p, logits, *rest):
         heights.add(logits.shape[0])
         return loss(p, logits, *rest)
 
-    monkeypatch.setattr("gradgate.gpu.head.cross_entropy", noted)
+    monkeypatch.setattr("gradgate.gpu.blocks.head.cross_entropy", noted)
     assert gate(emulator, (2, 32), LLAMA_QLORA)
     assert heights == {64, 48}
 
@@ -138,7 +138,7 @@ def test_it_launches_what_the_run_does_however_much_is_recomputed(
     preflight.gate_before_training(emulator, config, "fast", (1, 6), 1, print, recompute)
     assert forms(config, recompute) <= forms(cases[-1].config, cases[-1].recompute)
     for case in cases:
-        kinds = case.recompute > 0, case.recompute < layer_count(case.config)
+        kinds = case.recompute > 0, case.recompute < case.config.layer_count
         assert kinds == (recompute > 0, recompute is not True)
 
 
@@ -169,11 +169,12 @@ def picks_the_wrong_rows(monkeypatch):
 
 
 def recomputes_from_another_input(monkeypatch):
-    def backward(self, dy, right=Transformer.backward):
-        self._inputs.reverse()
+    def backward(self, dy, right=Model.backward):
+        first, last = self._layers[0], self._layers[-1]
+        first._x, last._x = last._x, first._x
         right(self, dy)
 
-    monkeypatch.setattr(Transformer, "backward", backward)
+    monkeypatch.setattr(Model, "backward", backward)
 
 
 def drops_frozen_biases(monkeypatch):
@@ -287,10 +288,10 @@ def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
     ],
 )
 def test_it_sees_the_wiring_of_the_other_products(gate, monkeypatch, bug, quantize, case):
-    def shorter(*arguments, small=preflight._small_transformer):
+    def shorter(*arguments, small=preflight.small_case):
         return replace(small(*arguments), B=1, T=5, ignored=0, micro_batches=1)
 
-    monkeypatch.setattr(preflight, "_small_transformer", shorter)
+    monkeypatch.setattr(preflight, "small_case", shorter)
     with (
         planted(BUGS[bug].edit, "emulated") as runtime,
         forced(runtime, hopper=not quantize),

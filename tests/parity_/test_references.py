@@ -8,7 +8,6 @@ import pytest
 
 from gradgate.gpu.sources import KERNELS
 from gradgate.oracle.ops import attention, moba, wkv
-from gradgate.oracle.rounding import exact
 from gradgate.parity.compare import sampling
 from gradgate.parity.compare.metric import compare
 from gradgate.parity.ops import REFERENCES, by_name
@@ -16,6 +15,7 @@ from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.ops.moba import moba_select
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.samples import document_positions
+from gradgate.parity.spec.rounding import exact
 
 
 def assert_equal(got, expected):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from gradgate.parity.bench import launch_peer
 from gradgate.parity.peers import __main__ as command
-from gradgate.parity.peers import launch
 
 STAND_IN = """
 import json, sys, time
@@ -39,13 +39,13 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(STAND_IN)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", ".")
-    monkeypatch.setitem(launch.PEERS, "stand-in", ("stand_in", True))
+    monkeypatch.setitem(launch_peer.PEERS, "stand-in", ("stand_in", True))
     events = tmp_path / "events"
     events.touch()
 
     def run(*names):
-        common = {"events": str(events), "out_of_memory": launch.OUT_OF_MEMORY}
-        answers = dict(launch.run_peer("stand-in", {n: common | {"name": n} for n in names}))
+        common = {"events": str(events), "out_of_memory": launch_peer.OUT_OF_MEMORY}
+        answers = dict(launch_peer.run_peer("stand-in", {n: common | {"name": n} for n in names}))
         return answers, events.read_text().splitlines()
 
     return run
@@ -66,7 +66,7 @@ def test_what_does_not_fit_beside_the_others_runs_again_alone(run):
 
 
 def test_a_hung_peer_is_given_up(run, monkeypatch):
-    monkeypatch.setattr(launch, "TIMEOUT_S", 0.1)
+    monkeypatch.setattr(launch_peer, "TIMEOUT_S", 0.1)
     assert run("hung")[0] == {"hung": {"error": "It gave no answer within 0.1 s."}}
 
 

@@ -29,7 +29,7 @@ import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 import gradgate.training.saving.curve; gradgate.training.saving.curve.draw = id
-import gradgate.gpu.weights.shards; gradgate.gpu.weights.shards.SMALLEST_BUCKET = 1
+from gradgate.oracle.spec.group import Group; Group.smallest_bucket = 1
 import gradgate.distributed.ranks as waits; waits.ALERT_S, waits.DOZE_S = 0, 0.001
 from gradgate.cli import main
 RANK = int(os.environ["PMI_RANK"])
@@ -71,7 +71,9 @@ def train(ranks, *commands, patch=""):
 def _trained(checkpoint):
     """Its updates, and its weights and moments. Many runs are compared with the same one."""
     weights, state = read_trained(checkpoint)
-    return state.updates, [dict(tensors) for tensors in (weights, state.m, state.v)]
+    return state.updates, [
+        dict(tensors) for tensors in (weights, state.moments["m"], state.moments["v"])
+    ]
 
 
 def worst_difference(run, expected):

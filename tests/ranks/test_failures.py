@@ -38,9 +38,9 @@ def until(process, words):
 
 
 def on_rank_1(method, action, call=1):
-    """Code by which its replica does something more, at the `call`-th use of a method."""
+    """Code by which its engine does something more, at the `call`-th use of a method."""
     return f"""
-from gradgate.distributed.oracle_replica import OracleReplica as R
+from gradgate.oracle.engine import OracleEngine as R
 real, calls = R.{method}, []
 def method(self, *arguments):
     calls.append(1)
@@ -76,22 +76,21 @@ def test_a_rank_that_fails_inside_a_save_says_why_and_the_save_before_stays():
 
 
 def test_a_bug_on_one_rank_ends_the_job_with_its_traceback():
-    result = finish(start(2, on_rank_1("backward", "1 / 0") + training(ENDLESS)), 2 * PROMPT_S)
+    result = finish(start(2, on_rank_1("_accumulate", "1 / 0") + training(ENDLESS)), 2 * PROMPT_S)
     assert result.returncode == 1
     assert "Traceback" in result.stderr
     assert "Error: Rank 1 on" in result.stderr.splitlines()[-1]
 
 
 def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_by_all():
-    # In a part that it sums itself, so that the first rank's shard stays finite.
-    spoil = on_rank_1("backward", "self.grad[-1] = float('nan')", call=3)
+    spoil = on_rank_1("_accumulate", "[*result[1].values()][-1][0] = float('nan')", call=3)
     check = """
 import zlib
 from gradgate.distributed.worker import Worker
 step, seen = Worker.step, []
 def watched(self, *arguments):
     report = step(self, *arguments)
-    seen.append(zlib.crc32(b''.join(x.tobytes() for x, _ in self.replica.copies)))
+    seen.append(zlib.crc32(b''.join(x.tobytes() for x in self.engine.weights().values())))
     assert len(set(self.ranks.exchange((seen[-1], report.applied)))) == 1
     assert len(set(seen)) == len(seen) - (len(seen) >= 3)
     return report

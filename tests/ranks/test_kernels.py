@@ -9,21 +9,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradgate.distributed.link_check import rehearse
-from gradgate.distributed.links import StagedLinks
+from gradgate.distributed.groups import MpiGroup
+from gradgate.distributed.link_check import check_links
+from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.jobs import Job
+from gradgate.gpu.model import neighbours
 from gradgate.gpu.ops.adamw import SEGMENT, adamw_measure
-from gradgate.gpu.passes import runs_of
-from gradgate.gpu.replica import KernelReplica
 from gradgate.gpu.runtimes.dry import no_weights
 from gradgate.gpu.runtimes.schedule import in_stages
 from gradgate.gpu.tensor import FLOAT32
 from gradgate.gpu.weights.shards import Shards
-from gradgate.oracle.spec.config import AdamW
+from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.compare import bounds
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, RWKV7, RWKVX, random_weights
@@ -60,10 +62,20 @@ ALONE = SimpleNamespace(
 )
 
 
+def group_of(rank, size, fine=False, **methods):
+    """One of several ranks, to which the others send nothing. `fine` gives it many buckets."""
+    group = Group()
+    vars(group).update(rank=rank, size=size, communicates=True, **methods)
+    group.smallest_bucket = 1 if fine else group.smallest_bucket
+    return group
+
+
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(MODELS.values())), st.integers(1, 70), st.booleans())
 def test_the_shards_hold_every_element_once_and_equally_many(config, ranks, fine):
-    every = [Shards(config, rank, ranks, runs_of(config), fine) for rank in range(ranks)]
+    every = [
+        Shards(config, neighbours(config), group_of(rank, ranks, fine)) for rank in range(ranks)
+    ]
     layout = every[0].layout
     flat = np.arange(layout.segments * SEGMENT).reshape(-1, SEGMENT)
     held = [np.concatenate([flat[b.part] for b in shards.buckets]).ravel() for shards in every]
@@ -72,29 +84,33 @@ def test_the_shards_hold_every_element_once_and_equally_many(config, ranks, fine
     for name, parameter in every[0].table.items():
         tensor = flat.ravel()[layout.elements_of(name)].reshape(parameter.shape)
         cuts = [own[shards.held(name)] for own, shards in zip(held, every, strict=True)]
-        assert np.array_equal(every[0].cut(name, tensor, ranks - 1), cuts[-1])
+        assert np.array_equal(every[-1].cut(name, tensor), cuts[-1])
         assert np.array_equal(every[0].joined(name, cuts), tensor)
-        assert (tensor.max() < every[0].vector_segments * SEGMENT) != parameter.is_factor
+        assert (tensor.max() < every[0].vector_segments * SEGMENT) != parameter.is_matrix
 
 
 @pytest.mark.parametrize(
     ("others", "applied"), [((1, 1), True), ((np.nan, 1), False), ((1, np.inf), False)]
 )
 def test_another_ranks_tally_decides_on_this_ones_update(runtime, rng, others, applied):
-    weights = random_weights(LLAMA)
-    replica = KernelReplica(runtime, LLAMA, weights, "fast", rank=1, ranks=2)
-    runtime.upload(replica.grad, rng.normal(size=replica.grad.shape))
-    replica.measure(AdamW(lr=0.1), trained=1)
-    runtime.upload(replica.tallies[0], others)
-    replica.update()
-    assert replica.report().applied == applied
-    assert [replica.read(x).any() for x in replica.held] == [applied] * 3
+    def all_gather(pairs):
+        if (tallies := pairs[0][0]).shape == (2, 2):
+            runtime.upload(tallies[0], others)
+
+    group = group_of(1, 2, all_gather=all_gather)
+    engine = KernelEngine(runtime, LLAMA, random_weights(LLAMA), "fast", group=group)
+    held = engine.store.master, *engine.store.moments.values()
+    before = list(map(runtime.download, held))
+    batch = Batch.of(LLAMA.vocab_size, *rng.integers(LLAMA.vocab_size, size=(2, 1, 9)))
+    assert engine.step([batch], AdamW(lr=0.1)).applied == applied
+    changed = [(runtime.download(x) != y).any() for x, y in zip(held, before, strict=True)]
+    assert changed == [applied] * 3
 
 
 @pytest.mark.parametrize("config", [replace(QWEN3, layers=8), replace(RWKVX, rwkv_blocks=8)])
 def test_most_buckets_are_complete_while_the_backward_pass_goes_on(emulator, config):
-    replica = KernelReplica(emulator, config, no_weights(config), "fast", 1, 4, fine=True)
-    p = replica.record(Job((1, 16), "update")).program
+    engine = KernelEngine(emulator, config, no_weights(config), "fast", group=group_of(1, 4, True))
+    p = engine.record(Job((1, 16), "update")).program
     stages = in_stages(p.launches, p.awaited)
     assert [launch for stage in stages for launch in stage] == p.launches
     done = np.cumsum([len(stage) for stage in stages]) / len(p.launches)
@@ -121,10 +137,10 @@ def test_the_second_stream_waits_for_the_first_and_the_first_for_it(runtime):
             runtime.run(launch)
 
     measure(1)
-    with runtime.beside():
+    with runtime.side_stream():
         assert runtime.download(total)[0] == SEGMENT
         measure(2)
-    runtime.rejoin()
+    runtime.join_side_stream()
     assert runtime.download(total)[0] == 4 * SEGMENT
 
 
@@ -136,10 +152,10 @@ def test_the_second_stream_waits_for_the_first_and_the_first_for_it(runtime):
         ({"all_gather": lambda whole, part: copy(whole, part * 1.01)}, "the ranks' copies"),
     ],
 )
-def test_links_that_go_wrong_fail_the_rehearsal(emulator, fault, culprit):
-    links = StagedLinks(SimpleNamespace(**vars(ALONE) | fault), emulator)
+def test_links_that_go_wrong_fail_the_link_check(emulator, fault, culprit):
+    group = MpiGroup(SimpleNamespace(**vars(ALONE) | fault), emulator)
     with pytest.raises(GradgateError, match=f"one process in .*{culprit}"):
-        rehearse(ALONE, links, emulator, LLAMA, "fast")
+        check_links(ALONE, group, emulator, LLAMA, "fast")
 
 
 @pytest.fixture(params=["MPI", "NCCL"])
@@ -150,7 +166,7 @@ def links(request, runtime):
     return SimpleNamespace(name=request.param, patch=APART * (request.param == "NCCL"))
 
 
-def test_three_ranks_pass_the_rehearsal(runtime, links, tmp_path):
+def test_three_ranks_pass_the_link_check(runtime, links, tmp_path):
     code = f"""
 import fcntl
 from gradgate.gpu.runtimes import open_runtime
@@ -159,7 +175,7 @@ from gradgate.distributed import ranks
 from gradgate.distributed import link_check as rehearsal
 from gradgate.parity.gate.cases.model import ModelCase
 from tests.ranks.test_kernels import MODELS
-runtime, three = open_runtime({runtime.name!r}), ranks.Ranks(3)
+runtime, three = open_runtime({runtime.name!r}), ranks.MpiRanks(3)
 load = runtime.load
 def load_in_turn(variants):  # so that only one rank compiles each kernel
     with open({str(tmp_path / "lock")!r}, "w") as lock:
@@ -167,10 +183,10 @@ def load_in_turn(variants):  # so that only one rank compiles each kernel
         load(variants)
 if runtime.name != "cuda":  # there a load waits for a collective, which waits for the other ranks
     runtime.load = load_in_turn
-own = links.connect(three, runtime)
+own = groups.connect(three, runtime)
 for name, config in MODELS.items():
     case = ModelCase(name, config, B=1, T=11, ignored=0.3)
-    found = list(rehearsal.checks(three, own, runtime, case, "fast"))
+    found = list(link_check.checks(three, own, runtime, case, "fast"))
     assert len(found) > 3 and all(check.passed for check in found), (name, found)
 own.close()
 print("passed over", own)
@@ -205,15 +221,16 @@ def test_a_link_that_breaks_while_every_rank_lives_ends_the_job(runtime):
     code = """
 import time
 from gradgate.distributed import worker as member
-queue, steps = member.queue_step, []
-def queue_step(replica, links, *arguments):
+take, steps = worker.Worker.step, []
+def step(self, *arguments):
     steps.append(1)
     if RANK == 1 and len(steps) == 3:
-        links._ring.abort()
-        links.wait = lambda: time.sleep(1000)
-    else:
-        queue(replica, links, *arguments)
-member.queue_step = queue_step
+        self.group._nccl._comm.abort()
+        self.ranks.scatter()
+        time.sleep(1000)
+    return take(self, *arguments)
+step.__module__, step.__qualname__ = take.__module__, take.__qualname__
+worker.Worker.step = step
 """
     flags = "--backend cuda --data verse.txt --seq-len 24 --batch-size 1 --log-every 1 --out run"
     job = start(2, APART + code + training(flags))

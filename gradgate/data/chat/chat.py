@@ -20,10 +20,10 @@ from gradgate.data.chat.structure import Structure
 from gradgate.data.chat.tools import ToolSyntax
 from gradgate.data.rows.messages import Conversation, Message
 from gradgate.formats.huggingface.tokenizer_config import chat_templates, named_tokens, templates_in
-from gradgate.formats.json_file import Fields
 from gradgate.formats.row import RowError
 from gradgate.formats.text import read_text
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.json_fields import Fields
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.tokenization.world import WORLD
 

@@ -12,15 +12,15 @@ import numpy as np
 from gradgate.files import atomic_write, trying_to
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, Folder, split_revision
 from gradgate.formats.huggingface.peft_config import read_lora, refuse_features, token_indices
-from gradgate.formats.json_file import Fields
-from gradgate.formats.record import Record, attention_of
+from gradgate.formats.record import Record
 from gradgate.formats.safetensors_file import StoredTensor, read_header, write_safetensors
 from gradgate.formats.weights import check_shapes
 from gradgate.oracle.spec.arrays import Array, Weights
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.parameters import Shape, trainable_table
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.json_fields import Fields
+from gradgate.oracle.spec.layers import Shape
+from gradgate.oracle.spec.parameters import trainable_table
 
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
@@ -58,8 +58,7 @@ class Adapter:
         """The model with this adapter, and the adapter's weights in at least float32."""
         found = {name: tensor.shape for name, tensor in self.tensors.items()}
         config = replace(model, lora=read_lora(self.fields, model))
-        if isinstance(model, TransformerConfig):
-            check_dimensions(found, model, self.folder.name, self.base)
+        check_dimensions(found, model, self.folder.name, self.base)
         table = trainable_table(config)
         check_shapes(found, table, self.folder.name)
         weights = {name: self.tensors[name].floats() for name in table}
@@ -69,13 +68,13 @@ class Adapter:
 
 
 def check_dimensions(
-    shapes: Mapping[str, Shape], model: TransformerConfig, adapter: object, base: str | None = None
+    shapes: Mapping[str, Shape], model: ModelConfig, adapter: object, base: str | None = None
 ) -> None:
     """Refuse an adapter whose `shapes` are for another model, with the sizes of both."""
-    needed, actual = _dimensions(shapes), {"layers": model.layers, "width": model.width}
-    for projection, names in _DIMENSIONS.items():
-        actual |= zip(names, model.projection_shape(projection), strict=True)
-    if any(size != actual[name] for name, size in needed.items()):
+    needed, actual = _dimensions(shapes), {"layers": model.layer_count, "width": model.width}
+    for x in model.layer_spec(0).linears:
+        actual |= zip(_DIMENSIONS.get(x.target, ()), (x.outputs, x.inputs), strict=False)
+    if any(size != actual.get(name, size) for name, size in needed.items()):
         known = [name for name in actual if name in needed]
         made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (needed, actual))
         raise GradgateError(
@@ -109,7 +108,7 @@ def write_adapter(
 ) -> None:
     """Write a PEFT adapter. An earlier one's files are replaced only once both are written."""
     settings = _settings(config, base)
-    record = Record(attention_of(config), config.quantize, base_digest=base_digest)
+    record = Record(config.moba, config.quantize, base_digest=base_digest)
     shapes = {name: parameter.shape for name, parameter in sorted(trainable_table(config).items())}
 
     def read(name: str) -> Array:
@@ -132,7 +131,7 @@ def _settings(config: ModelConfig, base: str) -> dict[str, object]:
     optional = {"revision": revision, "trainable_token_indices": token_indices(config)}
     return {
         "peft_type": "LORA",
-        "task_type": None if isinstance(config, RwkvConfig) else "CAUSAL_LM",
+        "task_type": config.peft_task,
         "base_model_name_or_path": name,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,

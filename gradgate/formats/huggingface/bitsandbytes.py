@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradgate.formats.json_file import Fields
 from gradgate.formats.safetensors_file import StoredTensor
 from gradgate.oracle.ops.nf4 import dequantize, unnest
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import Quantization
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.lora import Quantization
+from gradgate.oracle.spec.json_fields import Fields
+from gradgate.oracle.spec.layers import Shape
 from gradgate.oracle.spec.nf4 import BLOCK, NEST, NF4_VALUES, NestedScales, Nf4
-from gradgate.oracle.spec.parameters import Shape
 
 _STATE = ".quant_state.bitsandbytes__"
 _SLICE = BLOCK << 14  # weights decoded at a time

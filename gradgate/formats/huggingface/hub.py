@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gradgate.formats.json_file import Fields
 from gradgate.formats.text import read_text
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.json_fields import Fields
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -8,7 +8,6 @@ from fnmatch import fnmatch
 import numpy as np
 
 from gradgate.formats.huggingface.bitsandbytes import StoredNf4, claims_nf4, take_quantized
-from gradgate.formats.huggingface.config import read_config
 from gradgate.formats.huggingface.hub import CONFIG, Folder
 from gradgate.formats.huggingface.tokenizer_config import (
     GENERATION_CONFIG,
@@ -23,9 +22,9 @@ from gradgate.formats.huggingface.tokenizer_config import (
 from gradgate.formats.safetensors_file import StoredTensor, read_header
 from gradgate.formats.weights import LazyWeights, Reader, check_shapes
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.lora import PROJECTIONS
+from gradgate.oracle.spec.families import read_config
+from gradgate.oracle.spec.families.transformer import EMBEDDING, HEAD, TransformerConfig
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import EMBEDDING, TransformerConfig
 
 TOKENIZER = "tokenizer.json"
 SINGLE = "model.safetensors"
@@ -42,7 +41,6 @@ _COMPANIONS = (
     TOKENIZER,
 )
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_HEAD = "lm_head.weight"
 
 
 def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
@@ -122,13 +120,13 @@ def _resolve_tied_head(
     config: TransformerConfig, tensors: dict[str, StoredTensor], folder: Folder
 ) -> TransformerConfig:
     """Keep one of a tied model's two matrices, or like transformers untie two that differ."""
-    if not config.tied or _HEAD not in tensors:
+    if not config.tied or HEAD not in tensors:
         return config
-    if EMBEDDING not in tensors or _equal(tensors[EMBEDDING], tensors[_HEAD]):
-        tensors.setdefault(EMBEDDING, tensors.pop(_HEAD))
+    if EMBEDDING not in tensors or _equal(tensors[EMBEDDING], tensors[HEAD]):
+        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
         return config
     warnings.warn(
-        f"{folder.name} sets tie_word_embeddings, but its {_HEAD} differs from the embedding, so "
+        f"{folder.name} sets tie_word_embeddings, but its {HEAD} differs from the embedding, so "
         "they stay untied.",
         stacklevel=2,
     )
@@ -151,6 +149,5 @@ def _with_quantization(
     kinds = {matrix.quantization for matrix in quantized.values()}
     if len(kinds) > 1:
         raise GradgateError(f"{folder.name} uses double quantisation for only some matrices.")
-    modules = (layer + path for layer in config.layer_prefixes for path in PROJECTIONS.values())
-    unquantized = tuple(module for module in modules if f"{module}.weight" not in quantized)
+    unquantized = tuple(x.module for x in config.linears if x.weight not in quantized)
     return replace(config, quantize=kinds.pop(), unquantized=unquantized)

@@ -2,9 +2,9 @@
 
 import re
 
-from gradgate.formats.json_file import Fields
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import token_rows, trained_tokens
 
@@ -101,7 +101,7 @@ def _targets(fields: Fields, model: ModelConfig) -> tuple[str, ...]:
             )
     targets = []
     for name, path in model.projections.items():
-        layers = [adapted(prefix + path) for prefix in model.layer_prefixes]
+        layers = [adapted(linear.module) for linear in model.linears if linear.target == name]
         if all(layers):
             targets.append(name)
         elif any(layers):

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradgate.formats.huggingface.hub import CONFIG
-from gradgate.formats.json_file import Fields
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.json_fields import Fields
 
 Companions = Mapping[str, str]  # a model's tokenizer and config files, from name to text
 

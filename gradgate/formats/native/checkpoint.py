@@ -22,15 +22,14 @@ from gradgate.formats.native.hdf5 import (
 )
 from gradgate.formats.weights import LazyWeights, check_shapes, finite
 from gradgate.oracle.spec.arrays import Array, Weights
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
-from gradgate.oracle.spec.engine import OptimizerState
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.optimizers import AdamW, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 CHECKPOINT = Format("gradgate-checkpoint", version=2, noun="checkpoint")
-_TENSORS = ("weights", "optimizer/m", "optimizer/v")
 
 
 @dataclass(frozen=True)
@@ -84,28 +83,29 @@ def write_checkpoint(
         _write_texts(file, {"tokenizer": checkpoint.tokenizer})
         _write_texts(file.create_group("companions"), dict(sorted(checkpoint.companions.items())))
         write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
-        write_arrays(file.create_group("optimizer/m"), optimizer.m)
-        write_arrays(file.create_group("optimizer/v"), optimizer.v)
+        for name, moment in optimizer.moments.items():
+            write_arrays(file.create_group(f"optimizer/{name}"), moment)
         file["optimizer"].attrs["updates"] = optimizer.updates
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Read a checkpoint: a whole RWKV's tensors at once, and all others on request.
+    """Read a checkpoint. Its tensors are read on request, but those of a recurrent model at once.
+
+    A run may freeze some of those, and copy them into its own checkpoints long after this is gone.
 
     Here as wherever a file is `opened`, a ValueError reaches the user as "damaged".
     """
     with CHECKPOINT.opened(path) as file:
         config, group = read_config(file, path), file["weights"]
-        layers = config.rwkv_blocks if isinstance(config, RwkvConfig) else config.layers
-        if layers > 2 * len(group):  # up to half of RWKV-X's may be idle
+        if config.layer_count > 2 * len(group):  # each second layer has a trained tensor
             raise ValueError("more blocks than tensors")
         base = json.loads(text_attribute(file, "base")) if "base" in file.attrs else {}
         if config.trains_base == bool(base):
             raise ValueError("only frozen weights have a base, and they need one")
-        whole_rwkv = isinstance(config, RwkvConfig) and not base
+        at_once = config.is_recurrent and not base
         return Checkpoint(
             config=config,
-            weights=_read_floats(group) if whole_rwkv else _trained_weights(group, config, path),
+            weights=_read_floats(group) if at_once else _trained_weights(group, config, path),
             tokenizer=_read_text(file["tokenizer"]),
             step=int(file.attrs["step"]),
             settings=dict(json.loads(text_attribute(file, "settings"))),
@@ -128,14 +128,9 @@ def read_progress(path: Path) -> Progress:
 def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
     """The weights and the moments, each read only when it is asked for."""
     with CHECKPOINT.opened(path) as file:
-        weights, m, v = (_lazily(file[name], path) for name in _TENSORS)
-        return weights, OptimizerState(int(file["optimizer"].attrs["updates"]), m, v)
-
-
-def read_optimizer_state(path: Path) -> OptimizerState:
-    """Read the optimiser's state, with all moments in memory."""
-    state = read_trained(path)[1]
-    return OptimizerState(state.updates, dict(state.m), dict(state.v))
+        state = file["optimizer"]
+        moments = {name: _lazily(state[name], path) for name in AdamW.moments}
+        return _lazily(file["weights"], path), OptimizerState(int(state.attrs["updates"]), moments)
 
 
 def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:

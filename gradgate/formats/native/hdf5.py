@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ import h5py
 import numpy as np
 
 from gradgate.files import atomic_write
-from gradgate.oracle.spec.config import LowRank, ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.families import restored_config, stored_config
 
 
 class DamagedError(GradgateError):
@@ -82,29 +81,17 @@ def write_arrays(group: h5py.Group, arrays: Mapping[str, Any]) -> None:
 
 
 def write_config(file: h5py.File, config: ModelConfig) -> None:
-    sizes = asdict(config)
-    if isinstance(config, RwkvConfig):
-        sizes["low_rank"] = config.low_rank._asdict()
-    file.attrs.update(
-        architecture=np.bytes_("rwkv" if isinstance(config, RwkvConfig) else "transformer"),
-        config=np.bytes_(json.dumps(sizes)),
-    )
+    architecture, sizes = stored_config(config)
+    file.attrs.update(architecture=np.bytes_(architecture), config=np.bytes_(json.dumps(sizes)))
 
 
 def read_config(file: h5py.File, path: Path) -> ModelConfig:
-    architecture, sizes = (
-        text_attribute(file, "architecture"),
-        json.loads(text_attribute(file, "config")),
-    )
-    if architecture not in ("rwkv", "transformer"):
-        raise GradgateError(f"{path} holds a {architecture!r} model; upgrade gradgate.")
-    if lora := sizes.get("lora"):
-        lists = {key: tuple(lora.get(key, ())) for key in ("targets", "tokens")}
-        sizes["lora"] = Lora(**lora | lists)
-    if architecture == "rwkv":
-        return RwkvConfig(**sizes | {"low_rank": LowRank(**sizes["low_rank"])})
-    parts = {"rope": Rope(**sizes["rope"]), "unquantized": tuple(sizes["unquantized"])}
-    return TransformerConfig(**sizes | parts)
+    architecture = text_attribute(file, "architecture")
+    sizes = json.loads(text_attribute(file, "config"))
+    if config := restored_config(architecture, sizes):
+        return config
+    name = sizes["family"] if architecture == "transformer" else architecture
+    raise GradgateError(f"{path} holds a {name!r} model; upgrade gradgate.")
 
 
 def _points_away(file: h5py.File, name: str, link: object) -> str | None:

@@ -26,7 +26,7 @@ from gradgate.formats.record import Record
 from gradgate.formats.weights import LazyWeights, finite
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.parameters import Shape
+from gradgate.oracle.spec.layers import Shape
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"

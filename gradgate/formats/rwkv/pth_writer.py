@@ -14,7 +14,7 @@ import numpy as np
 from gradgate.formats.record import Record
 from gradgate.formats.rwkv.pth import RECORD, STORAGES
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.parameters import Shape
+from gradgate.oracle.spec.layers import Shape
 
 _ALIGNMENT = 64  # of each storage in the file, so that torch.load can map it
 _PADDING = b"FB"  # the extra field with which PyTorch does that

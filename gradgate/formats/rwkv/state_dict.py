@@ -3,18 +3,17 @@
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
-from gradgate.oracle.spec.config import HEAD_SIZE, LowRank, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.parameters import STATE, Shape, parameter_table
+from gradgate.oracle.spec.families.rwkv import RWKVX_CHUNK, RWKVX_TOP_K, RwkvConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE, STATE, LowRank, Shape
+from gradgate.oracle.spec.parameters import parameter_table
 
 # A name that gives each older architecture away. The newest is first, as it shares some.
 _OLDER = {"time_maa_x": "RWKV-6", "time_faaaa": "RWKV-5", "time_first": "RWKV-4"}
 _DEEP_EMBED = ".ffn.s_emb"
-# RWKV-X's scripts train with blocks of 2,048 and a moba_topk of 3, which counts the query's own.
-RWKVX_CHUNK, RWKVX_TOP_K = 2048, 2
 
 
 def infer_config(shapes: Mapping[str, Shape], path: Path) -> RwkvConfig:
@@ -49,7 +48,7 @@ def infer_config(shapes: Mapping[str, Shape], path: Path) -> RwkvConfig:
     blocks = count(f"{root}blocks.")
     w, a, g = (matrix(f"blocks.0.att.{c}1")[1] for c in "wag")
     v = matrix("blocks.1.att.v1")[1] if blocks > 1 else LowRank.for_width(width).v
-    return RwkvConfig(
+    config = RwkvConfig(
         vocab_size=vocab_size,
         width=width,
         ffn_width=matrix("blocks.0.ffn.key.weight")[0],
@@ -59,9 +58,16 @@ def infer_config(shapes: Mapping[str, Shape], path: Path) -> RwkvConfig:
         chunk=RWKVX_CHUNK,
         top_k=RWKVX_TOP_K if root else 0,
     )
+    if idle := blocks + config.attention_blocks - config.layer_count:
+        warnings.warn(
+            f"{path} has {blocks} RWKV blocks for {config.attention_blocks} attention blocks, so "
+            f"as in RWKV-X the last {idle} will not run or be trained.",
+            stacklevel=2,
+        )
+    return config
 
 
-def check_weights(shapes: Mapping[str, Shape], config: RwkvConfig, path: Path) -> None:
+def check_weights(shapes: Mapping[str, Shape], config: ModelConfig, path: Path) -> None:
     """Every parameter is there, in its shape, and no tensor is a stranger."""
     table = parameter_table(config)
     for name, parameter in table.items():
@@ -72,21 +78,7 @@ def check_weights(shapes: Mapping[str, Shape], config: RwkvConfig, path: Path) -
                 f"{name} in {path} has shape {shape}, but the model needs {parameter.shape}."
             )
 
-    known = table.keys() | _rwkv7_names(config)
+    known = table.keys() | config.spare_names()
     for name in shapes:
         if name not in known:
             raise GradgateError(f"{path} holds {name}, which is no part of RWKV-7 or RWKV-X.")
-
-    if idle := config.rwkv_blocks + config.attention_blocks - len(config.blocks):
-        warnings.warn(
-            f"{path} has {config.rwkv_blocks} RWKV blocks for {config.attention_blocks} attention "
-            f"blocks, so as in RWKV-X the last {idle} will not run or be trained.",
-            stacklevel=2,
-        )
-
-
-def _rwkv7_names(config: RwkvConfig) -> set[str]:
-    """All that RWKV-LM would save for these sizes, whether the forward pass uses it or not."""
-    names = [*parameter_table(replace(config, attention_blocks=0))]
-    names += [f"blocks.0.att.v{i}" for i in range(3)]
-    return {config.prefix + name for name in names}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradgate.options.base import flag_of
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_choice
 from gradgate.oracle.spec.lora import Lora
 from gradgate.training.config import TrainConfig
@@ -24,7 +24,7 @@ def lora_flags(options: TrainConfig) -> list[str]:
 
 def with_lora(config: ModelConfig, options: TrainConfig) -> ModelConfig:
     """Add the adapter that is asked for. A quantised model gets one unless a part is trained."""
-    part = config.train_only if isinstance(config, RwkvConfig) else None
+    part = config.train_only
     if options.lora_rank == 0:
         held = {
             "a quantised model": config.quantize,

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from gradgate.backends import Backend
 from gradgate.models.memory import oracle_has_room
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import RunShapes
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.lora import Lora
 
 USED_SHARE = 0.95  # of a GPU's memory. The rest is for workspaces, which only timing would tell.
@@ -37,7 +38,7 @@ class Capacity:
         shapes = RunShapes({trained}, {scored} if scored else set())
         dry = DryRuntime(runtime, workspaces=False)
         try:
-            fit = best_fit(dry, config, backend.precision, shapes, True, self.ranks)
+            fit = best_fit(dry, config, backend.precision, shapes, True, Group.planned(self.ranks))
         except GradgateError:  # the rows are beyond a kernel's limits
             return False
         allowed = (self.memory_limit or math.inf) * 2**30
@@ -47,6 +48,6 @@ class Capacity:
 
     def scores(self, config: ModelConfig, shape: Shape) -> bool:
         """Whether such batches can be scored. That is judged by a run that trains very little."""
-        if not (config.lora or (isinstance(config, RwkvConfig) and config.has_state)):
+        if not (config.lora or config.has_state):
             config = replace(config, lora=Lora(rank=1, targets=("v",)))
         return self.trains(config, (1, 64), shape)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from gradgate.formats.huggingface.adapter import read_adapter
 from gradgate.formats.huggingface.bitsandbytes import claims_nf4
-from gradgate.formats.huggingface.config import read_config
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
 from gradgate.formats.huggingface.model import holds_weights
 from gradgate.gpu.runtimes.dry import no_weights
@@ -18,6 +17,7 @@ from gradgate.models.reading import described
 from gradgate.models.source import adapted, quantized
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import RunShapes
+from gradgate.oracle.spec.families import read_config
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity

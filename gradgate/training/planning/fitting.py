@@ -11,8 +11,8 @@ from gradgate.backends import Backend
 from gradgate.gpu.budget import Budget, Fit, best_fit, in_gib
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.options.base import flag_of
-from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.lora import Lora
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity
@@ -45,7 +45,8 @@ def fit_run(options: TrainConfig, gpu: Runtime) -> tuple[RunSizes, Fit]:
     sharded = ranks if ranks > 1 else 0
     capacity = Capacity(lambda: Backend(options.precision, gpu), options.memory_limit, sharded)
     run = dry_run(replace(options, ranks=ranks), capacity)
-    return run, best_fit(gpu, run.config, options.precision, run.shapes, options.recompute, sharded)
+    group = Group.planned(sharded)
+    return run, best_fit(gpu, run.config, options.precision, run.shapes, options.recompute, group)
 
 
 def remedies(options: TrainConfig, run: RunSizes, fit: Fit, gpu: Runtime) -> Iterator[Remedy]:
@@ -142,7 +143,7 @@ def _cuts(run: RunSizes) -> Iterator[Change]:
             steps = settings.accumulation_steps * settings.batch_size // size
             yield (cut := {"batch_size": size, "accumulation_steps": steps})
     length, flag = run.shapes.largest[1], "seq_len"
-    if isinstance(config, RwkvConfig) and not config.attention_blocks:
+    if config.takes_segments:
         length, flag = min(config.segment or length, length), "segment"
     while (length := 1 << max((length - 1).bit_length() - 1, 0)) >= SHORTEST_ROW:
         yield cut | {flag: length}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradgate.backends import open_kernels
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.gpu.runtimes.dry import DescribedCard
+from gradgate.gpu.runtimes.dry import DescribedGpu
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 
 CONTEXT_GIB = 0.6  # what starting CUDA takes
@@ -50,7 +50,7 @@ def open_gpu(name: str | None) -> Runtime:
         raise GradgateError(f"Give --card a GPU's name or its GiB. {reason}") from None
 
 
-def described_gpu(text: str) -> DescribedCard:
+def described_gpu(text: str) -> DescribedGpu:
     """A stand-in for a GPU, by its name in any spelling or by its GiB."""
     name = next((name for name in CARDS if _plain(name) == _plain(text)), None)
     size = re.fullmatch(r"(\d{1,6}(\.\d+)?) ?(gi?b?)?", text.strip().lower())
@@ -63,7 +63,7 @@ def described_gpu(text: str) -> DescribedCard:
         names = ", ".join(CARDS)
         raise GradgateError(f"--card must be from 1 to 999 GiB or one of {names}, not {text!r}.")
     free = (gpu.gib - CONTEXT_GIB) * 2**30
-    return DescribedCard(name, free, gpu.architecture, gpu.processors)
+    return DescribedGpu(name, free, gpu.architecture, gpu.processors)
 
 
 def _plain(name: str) -> str:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from gradgate.formats.huggingface.hub import at_revision
 from gradgate.inference import row_length
-from gradgate.models import Source, read_source, with_attention
+from gradgate.models import Source, read_source
 from gradgate.models.places import is_gone
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import (
     BYTES,
@@ -48,7 +48,7 @@ def _from_trained(
             freezing = next(iter(lora_flags(options)), "--train-only state")
             raise GradgateError(f"{freezing} would leave the blocks of --add-attention untrained.")
         source = grown(source, options.add_attention)
-    source = replace(source, config=with_lora(_with_rwkv_flags(source.config, options), options))
+    source = replace(source, config=with_lora(_configured(source.config, options), options))
     if options.train_tokens and not source.config.lora:
         raise GradgateError("--train-tokens goes with an adapter; add --lora-rank.")
     if resumed and options.tokenizer:  # the run's identity holds it to the one that it had
@@ -58,17 +58,9 @@ def _from_trained(
     return source, tokenizer, fine_tuning(source.config, row_length(source))
 
 
-def _with_rwkv_flags(config: ModelConfig, options: TrainConfig) -> ModelConfig:
-    """Apply the options that only RWKV has. A transformer refuses each of them."""
-    config = with_attention(config, options.chunk, options.top_k)
-    if not isinstance(config, RwkvConfig):
-        for flag, value in {
-            "--train-only": options.train_only,
-            "--segment": options.segment,
-        }.items():
-            if value is not None:
-                raise GradgateError(f"{flag} is for RWKV, so a {config.family} does not take it.")
-        return config
+def _configured(config: ModelConfig, options: TrainConfig) -> ModelConfig:
+    """Apply the options that only some families take. The others refuse them."""
+    config = config.with_moba(options.chunk, options.top_k)
     if config.has_state and options.train_only == "attention":
         raise GradgateError("This model has a learnt state, and only that can be trained further.")
     part = options.train_only or config.train_only
@@ -84,9 +76,8 @@ def _from_scratch(options: TrainConfig) -> tuple[Source, Tokenizer, Settings]:
         "--revision": options.revision,
         "--train-tokens": options.train_tokens or None,
     }
-    if freezing := [flag for flag, value in others.items() if value is not None] + lora_flags(
-        options
-    ):
+    given = [flag for flag, value in others.items() if value is not None]
+    if freezing := given + lora_flags(options):
         raise GradgateError(f"{freezing[0]} adapts a trained model, so it needs --model.")
     preset = PRESETS[options.preset or DEFAULT_PRESET]
     tokenizer = read_tokenizer(BYTES if options.tokenizer is None else options.tokenizer)
@@ -94,5 +85,5 @@ def _from_scratch(options: TrainConfig) -> tuple[Source, Tokenizer, Settings]:
         check_fits(tokenizer, config := preset.config)
     else:
         config = replace(preset.config, vocab_size=tokenizer.vocab_size)
-    config = _with_rwkv_flags(config, options)
+    config = _configured(config, options)
     return Source(config, {}, seq_len=preset.settings.seq_len), tokenizer, preset.settings

@@ -8,7 +8,7 @@ from typing import Any
 from gradgate.formats.weights import LazyWeights
 from gradgate.models import Source
 from gradgate.models.initialization import initial_weights
-from gradgate.oracle.spec.config import ModelConfig, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.parameters import trainable_table
 from gradgate.tokenization.tokenizer import Tokenizer
@@ -62,8 +62,8 @@ def plan_run(
     earlier = saved.get("model lora tokens", ()) if saved else None
     source = with_rows_for(source, tokenizer, data, options.train_tokens, earlier)
 
-    tunes_transformer = options.model is not None and not isinstance(source.config, RwkvConfig)
-    sized_by_data = tunes_transformer or isinstance(data.training, ExampleSet)
+    has_steps = options.model is None or "steps" in source.config.tuning_defaults
+    sized_by_data = not has_steps or isinstance(data.training, ExampleSet)
     if options.epochs or (sized_by_data and not options.steps):
         steps = (options.epochs or 1) * data.training.steps_per_epoch(chosen)
         chosen = replace(chosen, steps=max(math.ceil(round(steps, 6)), 1))

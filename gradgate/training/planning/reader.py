@@ -19,7 +19,6 @@ from gradgate.formats.huggingface.tokenizer_config import (
 from gradgate.formats.long_array import LongArray
 from gradgate.inference import DEFAULT_SEQ_LEN, row_length, stated_context
 from gradgate.models import Source
-from gradgate.oracle.spec.config import RwkvConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.corpus import read_stream
@@ -63,7 +62,7 @@ class Reader:
         self._source, self._template = source, template
         self._skips, self._checks_tokenizer = skip_bad_rows, checks_tokenizer
         self._columns = parse_columns(columns)
-        has_state = isinstance(source.config, RwkvConfig) and source.config.has_state
+        has_state = source.config.has_state
         if pack and has_state:
             raise GradgateError(
                 "--pack does not go with a learnt starting state, which only a row's first "

@@ -67,11 +67,10 @@ def with_token_rows(source: Source, tokens: Collection[int]) -> Source:
         earlier = [np.asarray(source.weights[name])] if own else []
         added = np.asarray(source.weights[matrix])[new].astype(np.float32)
         rows[name] = np.concatenate([*earlier, added])
-    if moments := source.moments:
-        zeros = {name: np.zeros_like(value) for name, value in rows.items()}
-        moments = replace(moments, m={**moments.m, **zeros}, v={**moments.v, **zeros})
+    zeros = {name: np.zeros_like(value) for name, value in rows.items()}
+    state = source.optimizer and source.optimizer.updated(zeros)
     weights = LazyWeights.joined(source.weights, rows)
-    return replace(source, config=config, weights=weights, moments=moments)
+    return replace(source, config=config, weights=weights, optimizer=state)
 
 
 def _lr_scale(source: Source) -> float:

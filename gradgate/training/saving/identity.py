@@ -37,7 +37,7 @@ def identity_of(plan: Plan, precision: Precision) -> Identity:
     settings = {name: v for name, v in asdict(plan.settings).items() if name not in _FREE}
     parts = {
         "": {**settings, "precision": precision, **plan.data.identity},
-        "model ": asdict(plan.config),
+        "model ": plan.config.as_dict(),
         "digest of the ": {
             "base": plan.source.base_digest,
             "starting weights": _starting_digest(plan.source),

@@ -28,8 +28,8 @@ from gradgate.formats.native.metrics import rewind_metrics, sync_metrics
 from gradgate.formats.native.run_folder import BEST, RunFolder, checkpoint_name, checkpoints_in
 from gradgate.formats.weights import LazyWeights
 from gradgate.oracle.spec.arrays import Weights
-from gradgate.oracle.spec.engine import OptimizerState
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.identity import Identity, check_same, migrated
 from gradgate.training.saving.origin import keep_base

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype, huge
@@ -15,11 +14,12 @@ from gradgate.parity.check.limits import Limits
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
 from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
 from gradgate.parity.compare.sampling import Geometry
-from gradgate.parity.references.attention import (
+from gradgate.parity.ops.attention import (
     LONGEST_DENSE,
     attention_backward,
     attention_forward,
 )
+from gradgate.parity.spec.rounding import Rounding
 
 SHARP, LOCAL = "sharp scores", "local attention"
 HIGH, LOW = "scores near +120", "scores near -120"  # where exp leaves float32's range

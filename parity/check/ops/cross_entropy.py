@@ -7,12 +7,12 @@ import numpy as np
 from numpy.random import Generator
 
 from gradgate.oracle.ops.cross_entropy import cross_entropy_backward, cross_entropy_forward
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.oracle.spec.errors import check_choice
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.op import PLAIN, TINY, Case, Op, Problem
+from gradgate.parity.spec.rounding import Rounding
 
 SHARP, TIED, ONE_TARGET = "sharp logits", "tied logits", "one target"
 HIGH, LOW = "logits near +120", "logits near -120"  # where exp leaves float32's range

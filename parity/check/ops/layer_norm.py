@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from numpy.random import Generator
 
 from gradgate.oracle.ops.layer_norm import EPS, layer_norm_backward, layer_norm_forward
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.dtypes import Dtype
 from gradgate.parity.check.op import Case, Problem
 from gradgate.parity.check.ops.rms_norm import RmsNorm
+from gradgate.parity.spec.rounding import Rounding
 
 
 @dataclass(frozen=True)

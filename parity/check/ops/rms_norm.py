@@ -8,11 +8,11 @@ import numpy as np
 from numpy.random import Generator
 
 from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import check_positive
 from gradgate.parity.check.dtypes import Dtype, huge, is_half
 from gradgate.parity.check.op import HUGE, PLAIN, Case, Op, Problem
+from gradgate.parity.spec.rounding import Rounding
 
 NEAR_EPS, ZERO_ROWS, OFFSET = "variance near eps", "zero rows", "large mean"
 ZERO_WEIGHTS = "zero weights"

@@ -9,12 +9,12 @@ from numpy.random import Generator
 
 from gradgate.oracle.ops.unit_length import unit_length_forward
 from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
-from gradgate.oracle.rounding import Rounding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
 from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
-from gradgate.parity.rounded.wkv import ChunkedWkv
+from gradgate.parity.ops.wkv_rounded import ChunkedWkv
+from gradgate.parity.spec.rounding import Rounding
 
 STRONG, WEAK = "strongest decay, then weakest", "weakest decay"
 STRONGEST_W, WEAKEST_W = -0.5, -12

@@ -7,11 +7,10 @@ import numpy as np
 
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.oracle.models import dense_weights, model_logits
+from gradgate.oracle.model import dense_weights, model_logits
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import Precision
-from gradgate.oracle.spec.transformer import TransformerConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import compare_all
@@ -25,7 +24,7 @@ class DecodeCase:
     """Feeds a row in `pieces` of that many tokens. The oracle sees the whole row at once."""
 
     name: str
-    config: TransformerConfig
+    config: ModelConfig
     pieces: tuple[int, ...]
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gradgate.gpu.blocks.head import largest_bucket
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.program import Program
-from gradgate.gpu.head import largest_bucket
 from gradgate.gpu.launches import KernelLaunch
 from gradgate.gpu.runtimes.base import KernelFault, Runtime
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
@@ -15,8 +15,9 @@ from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.sources import Variant
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision, RwkvConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.gate.cases.model import poison_gradients, same_step, structural_zeros
@@ -66,7 +67,7 @@ class LargeCase:
         def step(adamw: AdamW) -> float:
             if not self.updates:
                 return engine.backward(batches[0])
-            report = engine.step(batches, adamw, l2wrap=isinstance(config, RwkvConfig))
+            report = engine.step(batches, adamw, l2wrap=config.l2wrap)
             return report.loss if report.applied else np.nan
 
         return engine, step

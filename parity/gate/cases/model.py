@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradgate.gpu.blocks.head import LOGITS_PER_SLICE
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.placement import REST_CALLS
-from gradgate.gpu.head import LOGITS_PER_SLICE
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.oracle.models import dense_weights
+from gradgate.oracle.model import dense_weights, model_logprobs
 from gradgate.oracle.ops.nf4 import quantize
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import AdamW, ModelConfig, Precision
-from gradgate.oracle.spec.engine import OptimizerState, StepReport
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.engine import StepReport
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.optimizers import AdamW, OptimizerState
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
@@ -83,7 +84,8 @@ class ModelCase:
     """A whole model that is small enough for the oracle.
 
     Weights are random, except for those in `weights`. `documents` are starts within rows.
-    With `rest_calls` 0, memory is reused as promptly as in a large model.
+    With `rest_calls` 0, memory is reused as promptly as in a large model. If it is `weighted`, each
+    target has a weight of any sign, and the log-probabilities are checked too.
     """
 
     name: str
@@ -97,6 +99,7 @@ class ModelCase:
     logits_per_slice: int = LOGITS_PER_SLICE
     rest_calls: int = REST_CALLS
     recompute: bool | int = False
+    weighted: bool = False
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
@@ -131,6 +134,17 @@ class ModelCase:
                 self.config, *state, replayed.grads, step.adamw, after
             )
             state = State(dense | after, graph.optimizer_state())
+        if self.weighted:
+            batch = self._batches(rng)[0]
+            eager.restore(*state)
+            replay.begin("log-probabilities", T=self.T)
+            got = {"logprobs": graph.logprobs(batch)}
+            groups[kinds.GRAPH] += same_step(got, {"logprobs": eager.logprobs(batch)})
+            if precision == "strict":
+                exact = model_logprobs(
+                    batch, dense_weights(self.config, state.weights, float), self.config
+                )
+                groups[kinds.MODEL] += compare_all(got, {"logprobs": exact}, bounds.GATE)
         groups[kinds.OPS] = replay.checks()
         if self.l2wrap and precision == "strict":
             groups[kinds.L2WRAP] = self._l2wrap_alone(graph, state.weights, rng)
@@ -164,12 +178,14 @@ class ModelCase:
         drawn = [
             samples.random_batch(rng, V, positions, ignored) for _ in range(self.micro_batches)
         ]
+        if self.weighted:
+            drawn = [replace(x, weights=samples.token_weights(rng, *x.shape)) for x in drawn]
         return [samples.with_trained_tokens(batch, self.config) for batch in drawn]
 
     def _take(self, engine: KernelEngine, step: Step) -> Taken:
         poison_gradients(engine)
         report = engine.step(step.batches, step.adamw, self.l2wrap)
-        return Taken(report, engine.store.read(engine.store.grad))
+        return Taken(report, engine.store.grads())
 
     def _against_oracle(
         self, engine: KernelEngine, state: State, step: Step, taken: Taken, replay: Replay

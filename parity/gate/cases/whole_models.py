@@ -2,18 +2,22 @@
 
 from dataclasses import replace
 
-from gradgate.oracle.spec.config import LowRank, ModelConfig, RwkvConfig
-from gradgate.oracle.spec.lora import RWKV_PROJECTIONS, Lora
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.families import TRANSFORMERS
+from gradgate.oracle.spec.families.llama import Llama
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import LowRank
+from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.compare import bounds
 from gradgate.parity.gate.cases.adamw import AdamWCase
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.variants import Case, Forced
-from gradgate.parity.samples import DOCUMENTS
+from gradgate.parity.samples import DOCUMENTS, as_family
 
 # Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
 LARGEST_WHOLE_MODEL = 50_000_000
@@ -43,11 +47,10 @@ RAGGED = RwkvConfig(
 SMALL = replace(RAGGED, width=64, attention_blocks=1, chunk=4, top_k=1)
 
 RWKV7 = replace(SMALL, attention_blocks=0)
-RWKV_LORA = Lora(rank=8, alpha=4, targets=tuple(RWKV_PROJECTIONS))
+RWKV_LORA = Lora(rank=8, alpha=4, targets=tuple(RwkvConfig.projections))
 
 # Each family has another kind of RoPE, short enough in its lengths that all its bands are in use.
-LLAMA = TransformerConfig(
-    family="llama",
+LLAMA = Llama(
     vocab_size=75,
     width=72,
     ffn_width=70,
@@ -59,9 +62,9 @@ LLAMA = TransformerConfig(
     rope=Rope(500_000, "llama3", factor=8, original_length=48, many_turns=4),
     tied=True,
 )
-QWEN2 = replace(
+QWEN2 = as_family(
     LLAMA,
-    family="qwen2",
+    "qwen2",
     width=264,  # a row spans two warps
     ffn_width=88,
     heads=3,
@@ -69,9 +72,9 @@ QWEN2 = replace(
     rope=Rope(kind="linear", factor=3),
     tied=False,
 )
-QWEN3 = replace(
+QWEN3 = as_family(
     LLAMA,
-    family="qwen3",
+    "qwen3",
     head_size=128,
     rope=Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14),
 )
@@ -186,6 +189,18 @@ MODEL_CASES: list[Case] = [
         ModelCase("hopper-lora", replace(PACKED, quantize=None), B=1, T=19, recompute=True),
         hopper=True,
     ),
+    # A weight for each target: with the head on some rows and in slices, and in segments.
+    ModelCase(
+        "qwen3-weighted",
+        replace(QWEN3, layers=1, head_size=32),
+        B=2,
+        T=35,
+        ignored=0.4,
+        micro_batches=2,
+        logits_per_slice=1500,
+        weighted=True,
+    ),
+    ModelCase("rwkv7-weighted", replace(RWKV7, segment=7), B=2, T=12, ignored=0.2, weighted=True),
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
     AdamWCase("adamw", RAGGED),
     AdamWCase(
@@ -196,13 +211,17 @@ MODEL_CASES: list[Case] = [
         refusals=True,
     ),
 ]
+# Every other family, with the `example` of its own settings.
+MODEL_CASES += [
+    ModelCase(family, as_family(LLAMA, family, head_size=32), B=2, T=19, micro_batches=2)
+    for family in sorted(TRANSFORMERS.keys() - {case.name for case in MODEL_CASES})
+]
 
 
 def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
     """The case for a user's model. If none of it is trainable, it gets a random adapter."""
-    T = 43
-    if isinstance(config, RwkvConfig):
-        T += config.chunk * (config.top_k + 1) if config.attention_blocks and config.top_k else 0
+    chunk, top_k = config.moba
+    T = 43 + (chunk * (top_k + 1) if chunk and top_k else 0)
     if not trainable_table(config):
         config = replace(config, lora=Lora(targets=tuple(config.projections)))
     if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:

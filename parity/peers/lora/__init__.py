@@ -1,6 +1,6 @@
 """PEFT, PEFT with Liger's kernels, and Unsloth, each on a Qwen3 of random weights.
 
-`launch.py` starts one in a folder where it may leave files, and gives it its turn:
+`bench/launch_peer.py` starts one in a folder where it may leave files, and gives it its turn:
 
     python -m gradgate.parity.peers.lora SPEC_JSON
 

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from gradgate.parity.peers.launch import OUT_OF_MEMORY, READY
+from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY, READY
 
 COMMON = ("peft", "transformers", "torch")
 # In the order of import: Unsloth patches the others, so it has to be first.

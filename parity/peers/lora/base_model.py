@@ -13,8 +13,8 @@ from tokenizers.models import WordLevel
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
+from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.oracle.spec.transformer import TransformerConfig
 
 CONTEXT = 40_960  # Qwen3's
 WEIGHT_STD = 0.02

@@ -8,7 +8,8 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from gradgate.oracle.spec.lora import Lora, Quantization
+from gradgate.oracle.spec.config import Quantization
+from gradgate.oracle.spec.lora import Lora
 
 Model = Any
 

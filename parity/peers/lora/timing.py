@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.transformer import Rope, TransformerConfig
+from gradgate.oracle.spec.families.qwen3 import Qwen3
 from gradgate.parity.peers.lora.base_model import random_folder
 from gradgate.parity.peers.lora.peers import PEERS, Model
 from gradgate.parity.peers.pytorch.timing import FASTEST_FIRST, Spec, Updater, time_steps
@@ -18,9 +17,9 @@ class Training:
     """A peer's training step: a float32 adapter under autocast, as in transformers' `Trainer`."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
-        fields = spec["config"]
-        lora, rope = Lora(**fields["lora"]), Rope(**fields["rope"])
-        config = TransformerConfig(**fields | {"lora": lora, "rope": rope})
+        config = Qwen3.from_dict(spec["config"])
+        lora = config.lora
+        assert lora
         self.peer = PEERS[spec["peer"]](lora, config.quantize, spec["recompute"], spec["T"])
         torch.manual_seed(0)
         with random_folder(config, device) as folder:

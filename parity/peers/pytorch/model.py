@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from gradgate.oracle.spec.config import HEAD_SIZE, Block, RwkvConfig
-from gradgate.oracle.spec.parameters import SHIFTS
+from gradgate.oracle.spec.families.rwkv import Block, RwkvConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE, SHIFTS
 from gradgate.parity.peers.pytorch.wkv import wkv
 
 Tensors = Mapping[str, Tensor]

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradgate.oracle.spec.config import HEAD_SIZE, AdamW, LowRank, RwkvConfig
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.layers import HEAD_SIZE
+from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import Parameter, parameter_table
 from gradgate.parity.peers.pytorch.model import attention, model_loss
 from gradgate.parity.peers.pytorch.wkv import wkv
@@ -97,7 +99,7 @@ def _op(spec: Spec, device: torch.device) -> Workload:
 
 
 def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workload:
-    config = RwkvConfig(**spec["config"] | {"low_rank": LowRank(*spec["config"]["low_rank"])})
+    config = RwkvConfig.from_dict(spec["config"])
     weights = {name: _random(p, config, device) for name, p in parameter_table(config).items()}
     input_ids, targets = torch.randint(config.vocab_size, (2, spec["B"], spec["T"]), device=device)
     updater = Updater(list(weights.values()))

@@ -1,0 +1,27 @@
+"""RWKV-7's channel-mix."""
+
+from gradgate.gpu.blocks.base import Block, Shared
+from gradgate.gpu.blocks.norms import LayerNormBlock
+from gradgate.gpu.linear.projection import Projection
+from gradgate.gpu.ops.activation import activation_backward, activation_forward
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.scope import Scope
+from gradgate.oracle.spec.layers import ChannelMix, Norm
+
+
+class ChannelMixBlock(Block):
+    keeps_input = True
+
+    def __init__(self, scope: Scope, norm: Norm, spec: ChannelMix, shared: Shared) -> None:
+        self._p, self._norm = scope.p, LayerNormBlock(scope, norm, [spec.mix])
+        self._up, self.output = Projection(scope, spec.up), Projection(scope, spec.down)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        self._hidden = self._up.forward(self._norm.forward(x))
+        activation_forward(self._p, self._hidden, "squared_relu")
+        return self._hidden
+
+    def backward(self, dy: Tensor, dresidual: Tensor) -> Tensor:
+        dhidden = self.output.backward(dy, self._hidden)
+        activation_backward(self._p, dhidden, self._hidden, "squared_relu")
+        return self._norm.backward_from(self._up, dhidden, dresidual)

@@ -1,0 +1,86 @@
+"""RMSNorm and LayerNorm with their weights."""
+
+from collections.abc import Sequence
+
+from gradgate.gpu.linear.projection import Projection
+from gradgate.gpu.ops.carried_state import NO_CARRY
+from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
+from gradgate.gpu.ops.rms_norm import CHANNELS, MAX_WIDTH, rms_norm_backward, rms_norm_forward
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.scope import Scope, Vectors
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import Norm, RmsNorm
+
+
+class RmsNormBlock:
+    def __init__(self, scope: Scope, spec: RmsNorm) -> None:
+        self._scope, self._name, self._eps = scope, f"{spec.module}.weight", spec.eps
+        self._weight = scope.vector(self._name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._x = x
+        return rms_norm_forward(self._scope.p, x, self._weight, self._eps)
+
+    def backward(
+        self, dy: Tensor, dresidual: Tensor | None = None, y: Tensor | None = None
+    ) -> Tensor:
+        """It writes the forward's output again into `y`."""
+        s, x, dweight = self._scope, self._x, self._scope.grad(self._name)
+        return rms_norm_backward(
+            s.p, dy, dresidual, x, self._weight, self._eps, dweight, s.accumulate, y
+        )
+
+    def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
+        """Through the projection that read this norm's output, and then through the norm."""
+        y = self._scope.p.empty(*self._x.shape)
+        dx = self.backward(reader.backward(dprojected, x=None), dresidual, y)
+        reader.weight_grads(y)
+        return dx
+
+
+class LayerNormBlock:
+    """Its kernel also does the token shifts that follow it, one for each of the `mixes`."""
+
+    def __init__(self, scope: Scope, spec: Norm, mixes: Sequence[str] = ()) -> None:
+        self._scope, self._carried = scope, scope.carried.get(spec.module, NO_CARRY)
+        self._vectors = Vectors(scope, [f"{spec.module}.weight", f"{spec.module}.bias", *mixes])
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._y = self.shifted(x)[0]
+        return self._y
+
+    def shifted(self, x: Tensor) -> Tensor:
+        """-> a stack with one output for each shift."""
+        s, vectors, self._x = self._scope, self._vectors.values, x
+        y, self._stats = norm_shift_forward(s.p, x, s.positions, vectors, self._carried)
+        return y
+
+    def backward(self, dy: Tensor, dresidual: Tensor | None = None) -> Tensor:
+        s, vectors = self._scope, self._vectors
+        return norm_shift_backward(
+            s.p,
+            dy.reshape(-1, *self._x.shape),
+            dresidual,
+            self._x,
+            s.positions,
+            vectors.values,
+            self._stats,
+            vectors.grad,
+            s.accumulate,
+            self._carried,
+        )
+
+    def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
+        return self.backward(reader.backward(dprojected, self._y), dresidual)
+
+
+def norm_block(scope: Scope, spec: Norm) -> RmsNormBlock | LayerNormBlock:
+    return RmsNormBlock(scope, spec) if isinstance(spec, RmsNorm) else LayerNormBlock(scope, spec)
+
+
+def check_width(spec: Norm) -> None:
+    if isinstance(spec, RmsNorm) and (spec.width > MAX_WIDTH or spec.width % CHANNELS):
+        raise GradgateError(
+            f"The kernels take widths that are multiples of {CHANNELS} up to {MAX_WIDTH}, not "
+            f"{spec.width}; the cpu back end takes any."
+        )

@@ -1,0 +1,1 @@
+"""Linear layers. A block uses a `Projection`, and knows neither its method nor its adapter."""

@@ -1,0 +1,66 @@
+"""Linears that read the same input, as one matmul, with their adapters."""
+
+from collections.abc import Iterator
+
+from gradgate.gpu.linear.lora import Adapter
+from gradgate.gpu.linear.methods import METHODS, Method
+from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, LoraTerm, SwigluResult
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.scope import Scope
+from gradgate.oracle.spec.layers import Linear
+from gradgate.oracle.spec.lora import adapter_names
+
+
+def joined_names(*linears: Linear) -> Iterator[list[str]]:
+    """The parameters that must be neighbours for a projection, whether or not a model has them."""
+    yield [linear.weight for linear in linears]
+    yield [f"{linear.module}.bias" for linear in linears]
+    yield from map(list, zip(*(adapter_names(x.module) for x in linears), strict=True))
+
+
+class Projection:
+    """It keeps no input, as a block can often make that again in passing. It adds no bias."""
+
+    def __init__(self, scope: Scope, *linears: Linear) -> None:
+        self._scope, self._linears = scope, linears
+        self._adapter = Adapter.of(scope, linears)
+
+    def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        return self._method(forward=True).matmul(x, self._lora(x), add)
+
+    def forward_swiglu(self, x: Tensor) -> SwigluResult:
+        """For gate and up."""
+        return self._method(forward=True).matmul_swiglu(x, self._lora(x))
+
+    def backward(
+        self, dy: Tensor, x: Tensor | None, add: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """-> dx (+ add). Without the forward's input x, `weight_grads` must follow."""
+        method = Method(self._scope, self._linears, False, 0) if out else self._method(False)
+        dx = method.matmul(dy, self._lora_backward(dy), add, out)
+        if x:
+            self.weight_grads(x)
+        return dx
+
+    def backward_swiglu(self, dy: Tensor, gate_up: Tensor) -> None:
+        """For down. It turns `gate_up` into its gradient, and makes its own input from that."""
+        lora = self._lora_backward(dy)
+        self.weight_grads(self._method(forward=False).matmul_swiglu_backward(dy, lora, gate_up))
+
+    def weight_grads(self, x: Tensor) -> None:
+        """Write the gradients that need the forward's input."""
+        self._scope.weight_grad([linear.weight for linear in self._linears], self._dy, x)
+        if self._adapter:
+            self._adapter.a_grad(x)
+
+    def _method(self, forward: bool) -> Method:
+        rank = self._adapter.rank if self._adapter else 0
+        methods = (kind(self._scope, self._linears, forward, rank) for kind in METHODS)
+        return next(method for method in methods if method.suits())
+
+    def _lora(self, x: Tensor) -> LoraTerm:
+        return self._adapter.forward(x) if self._adapter else NO_ADAPTER
+
+    def _lora_backward(self, dy: Tensor) -> LoraTerm:
+        self._dy = dy
+        return self._adapter.backward(dy) if self._adapter else NO_ADAPTER

@@ -1,0 +1,6 @@
+"""The optimisers on the device, one a file. They work on flat buffers (segments, SEGMENT)."""
+
+from gradgate.gpu.optimizers.adamw import DeviceAdamW
+from gradgate.oracle.spec.optimizers import AdamW
+
+OPTIMIZERS = {AdamW: DeviceAdamW}

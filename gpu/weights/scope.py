@@ -1,0 +1,65 @@
+"""How a layer finds its weights and their gradients, be they trainable, frozen or in 4 bits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops.carried_state import CarriedState
+from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.frozen import FrozenStore
+from gradgate.gpu.weights.trainable import TrainableStore
+from gradgate.oracle.spec.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Scope:
+    """All that a layer needs to record its ops into the program `p`.
+
+    With `accumulate`, gradients are added to, not overwritten. Several names stand for
+    neighbouring parameters, joined along their first axis. `carried` has what passes between
+    segments, by the name of a norm or a state.
+    """
+
+    p: Program
+    config: ModelConfig
+    store: TrainableStore
+    frozen: FrozenStore
+    positions: Tensor
+    training: bool = False
+    accumulate: bool = False
+    carried: Mapping[str, CarriedState] = field(default_factory=dict)
+
+    def matrix(self, *names: str) -> Tensor:
+        """As `real`. Each call decodes a 4-bit matrix anew, so that none is kept for long."""
+        return self._trainable(self.store.real, names) or self.frozen.joined(self.p, names)
+
+    def vector(self, *names: str) -> Tensor:
+        """In float32."""
+        return self._trainable(self.store.vectors, names) or self.frozen.joined(self.p, names)
+
+    def grad(self, *names: str) -> Tensor | None:
+        """None if they are frozen."""
+        return self._trainable(self.store.grad, names)
+
+    def weight_grad(self, names: Sequence[str], dy: Tensor, x: Tensor) -> None:
+        """Write the matrices' gradient dyᵀ x, unless they are frozen."""
+        if grad := self.grad(*names):
+            grad = grad.reshape(*x.shape[:-2], -1, grad.shape[-1])
+            matmul(self.p, dy, x, transpose_a=True, add=grad if self.accumulate else None, out=grad)
+
+    def _trainable(self, flat: Tensor, names: Sequence[str]) -> Tensor | None:
+        return self.store.layout.joined(flat, names) if names[0] in self.store.table else None
+
+
+class Vectors:
+    """Neighbouring per-channel parameters, as the rows of one matrix."""
+
+    def __init__(self, scope: Scope, names: Sequence[str]) -> None:
+        self._scope, self._names = scope, names
+        self.values = scope.vector(*names).reshape(len(names), -1)
+
+    @property
+    def grad(self) -> Tensor | None:
+        grad = self._scope.grad(*self._names)
+        return grad and grad.reshape(*self.values.shape)

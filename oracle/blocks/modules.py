@@ -1,0 +1,96 @@
+"""The parts of a model that have weights. Only they know of biases, adapters and frozen weights."""
+
+from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
+from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from gradgate.oracle.ops.linear import frozen_linear_backward, linear_backward, linear_forward
+from gradgate.oracle.ops.lora import lora_backward, lora_forward
+from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gradgate.oracle.ops.shapes import sum_like
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.layers import Linear, Norm, RmsNorm
+from gradgate.oracle.spec.lora import adapter_names
+from gradgate.oracle.spec.parameters import token_rows, trainable_table, trained_tokens
+
+
+class Modules:
+    """Each backward returns dx, and adds the gradients of what is trainable to `grads`."""
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self.config, self.weights = config, dict(weights)
+        self.grads: Grads = {}
+        self._trainable = trainable_table(config)
+        # An adapter's token rows replace those rows of the embedding and the head.
+        self._rows, self._tokens = token_rows(config), trained_tokens(config)
+        for matrix, rows in self._rows.items():
+            self.weights[matrix] = weights[matrix].copy()
+            self.weights[matrix][self._tokens] = weights[rows]
+
+    def add_grad(self, name: str, grad: Array) -> None:
+        """A tied embedding is the head too, and collects the gradients of both uses."""
+        if name in self._trainable:
+            self.grads[name] = self.grads[name] + grad if name in self.grads else grad
+
+    def embed(self, ids: Array) -> Array:
+        return embedding_forward(ids, self.weights[self.config.embedding])
+
+    def embed_backward(self, dy: Array, ids: Array) -> None:
+        name, V = self.config.embedding, self.config.vocab_size
+        if name in self._rows:
+            self.add_grad(self._rows[name], embedding_backward(dy, ids, V)[self._tokens])
+        elif name in self._trainable:
+            self.add_grad(name, embedding_backward(dy, ids, V))
+
+    def norm(self, spec: Norm, x: Array) -> Array:
+        weight = self.weights[f"{spec.module}.weight"]
+        if isinstance(spec, RmsNorm):
+            return rms_norm_forward(x, weight, spec.eps)
+        return layer_norm_forward(x, weight, self.weights[f"{spec.module}.bias"])
+
+    def norm_backward(self, spec: Norm, dy: Array, x: Array) -> Array:
+        weight = self.weights[f"{spec.module}.weight"]
+        if isinstance(spec, RmsNorm):
+            dx, dweight = rms_norm_backward(dy, x, weight, spec.eps)
+        else:
+            dx, dweight, dbias = layer_norm_backward(dy, x, weight)
+            self.add_grad(f"{spec.module}.bias", dbias)
+        self.add_grad(f"{spec.module}.weight", dweight)
+        return dx
+
+    def linear(self, spec: Linear, x: Array) -> Array:
+        y, lora = linear_forward(x, self.weights[spec.weight]), self.config.lora
+        if spec.bias:
+            y += self.weights[f"{spec.module}.bias"]
+        if lora and spec.target in lora.targets:
+            a, b = adapter_names(spec.module)
+            y += lora_forward(x, self.weights[a], self.weights[b], lora.scale)
+        return y
+
+    def linear_backward(self, spec: Linear, dy: Array, x: Array) -> Array:
+        dx, lora = self._matrix_backward(spec.weight, dy, x), self.config.lora
+        if spec.bias:
+            self.add_grad(bias := f"{spec.module}.bias", sum_like(dy, self.weights[bias]))
+        if lora and spec.target in lora.targets:
+            a, b = adapter_names(spec.module)
+            dadapted, da, db = lora_backward(dy, x, self.weights[a], self.weights[b], lora.scale)
+            self.add_grad(a, da)
+            self.add_grad(b, db)
+            dx += dadapted
+        return dx
+
+    def head(self, x: Array) -> Array:
+        """x (..., C) -> logits (..., V)."""
+        return linear_forward(x, self.weights[self.config.head])
+
+    def head_backward(self, dlogits: Array, x: Array) -> Array:
+        if rows := self._rows.get(self.config.head):
+            _, drows = linear_backward(dlogits[..., self._tokens], x, self.weights[rows])
+            self.add_grad(rows, drows)
+        return self._matrix_backward(self.config.head, dlogits, x)
+
+    def _matrix_backward(self, name: str, dy: Array, x: Array) -> Array:
+        if name not in self._trainable:
+            return frozen_linear_backward(dy, self.weights[name])
+        dx, dweight = linear_backward(dy, x, self.weights[name])
+        self.add_grad(name, dweight)
+        return dx

@@ -1,0 +1,135 @@
+"""Any model, forward and backward: embedding, residual layers, norm, head and loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gradgate.oracle.blocks import BLOCKS
+from gradgate.oracle.blocks.context import Context
+from gradgate.oracle.blocks.modules import Modules
+from gradgate.oracle.ops.cross_entropy import (
+    cross_entropy_backward,
+    cross_entropy_forward,
+    l2wrap_backward,
+)
+from gradgate.oracle.ops.hooks import replaceable
+from gradgate.oracle.ops.nf4 import dequantize, quantize
+from gradgate.oracle.ops.scale import scale_backward, scale_forward
+from gradgate.oracle.spec.arrays import Array, Grads, Weights
+from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.layers import Attention
+from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
+
+# Blocks (B,T,H,top_k) that stand in for MoBA's own choices, for each attention layer in turn.
+Selections = Sequence[Array]
+# Each sublayer's input, and what its mixer saved for the backward.
+Tape = list[tuple[Array, Any]]
+
+
+def dense_weights(config: ModelConfig, stored: StoredWeights, dtype: DTypeLike) -> dict[str, Array]:
+    """Copies of the values that the model computes with: quantised as it says, then decoded."""
+    double = config.quantize == "nf4-double"
+    weights = {}
+    for name, parameter in parameter_table(config).items():
+        tensor = stored[name]
+        if parameter.quantized and not isinstance(tensor, Nf4):
+            tensor = quantize(tensor, double)
+        weights[name] = np.array(dequantize(tensor) if isinstance(tensor, Nf4) else tensor, dtype)
+    return weights
+
+
+def model_logits(
+    batch: Batch, weights: Weights, config: ModelConfig, selections: Selections = ()
+) -> Array:
+    """-> (B,T,V)."""
+    m, context = Modules(config, weights), _context(batch, config, selections)
+    return m.head(final_norm(layers_forward(batch.input_ids, m, context), m))
+
+
+def model_logprobs(
+    batch: Batch, weights: Weights, config: ModelConfig, selections: Selections = ()
+) -> Array:
+    """-> each target's log-probability (B,T), or 0 where it is ignored."""
+    m, trained = Modules(config, weights), batch.targets != IGNORED
+    x = layers_forward(batch.input_ids, m, _context(batch, config, selections))
+    logprobs = np.zeros(batch.shape, x.dtype)
+    logits = m.head(final_norm(x[trained], m))
+    logprobs[trained] = -cross_entropy_forward(logits, batch.targets[trained])
+    return logprobs
+
+
+def loss_and_grads(
+    batch: Batch,
+    weights: Weights,
+    config: ModelConfig,
+    loss_scales: tuple[float, float],
+    selections: Selections = (),
+) -> tuple[float, Grads]:
+    """-> the loss, and the gradients of what is trainable. See `Totals.loss_scales`."""
+    m, context, ends = Modules(config, weights), _context(batch, config, selections), config.ends
+    tape: Tape = []
+    x = layers_forward(batch.input_ids, m, context, tape)
+
+    # The head is the largest matrix, so it sees only the positions that add to the gradient.
+    per_target, l2wrap = loss_scales
+    scored = (batch.targets != IGNORED) | bool(l2wrap)
+    last, targets = x[scored], batch.targets[scored]
+    token_weights = 1.0 if batch.weights is None else batch.weights[scored]
+    normed = final_norm(last, m)
+    logits = m.head(normed)
+    loss = per_target * float((token_weights * cross_entropy_forward(logits, targets)).sum())
+
+    dlogits = cross_entropy_backward(per_target * token_weights, logits, targets)
+    if l2wrap:
+        dlogits += l2wrap_backward(l2wrap, logits)
+    dnormed = scale_backward(m.head_backward(dlogits, normed), ends.logit_scale)
+    dx = np.zeros_like(x)
+    dx[scored] = m.norm_backward(ends.final_norm, dnormed, last)
+    layers_backward(dx, batch.input_ids, m, context, tape)
+    return loss, {name: m.grads[name] for name in trainable_table(config)}
+
+
+def layers_forward(ids: Array, m: Modules, context: Context, tape: Tape | None = None) -> Array:
+    """ids (B,T) -> the residual stream (B,T,C) after the last layer."""
+    x = embed(ids, m)
+    for layer in m.config.layer_specs:
+        for norm, mixer in layer.sublayers:
+            change, saved = BLOCKS[type(mixer)].forward(m.norm(norm, x), mixer, m, context)
+            if tape is not None:
+                tape.append((x, saved))
+            x = scale_forward(change, layer.residual_scale, add=x)
+    return x
+
+
+def layers_backward(dx: Array, ids: Array, m: Modules, context: Context, tape: Tape) -> None:
+    """`layers_forward` from its last line to its first. `dx` is the residual stream's gradient."""
+    for layer in reversed(m.config.layer_specs):
+        for norm, mixer in reversed(layer.sublayers):
+            (x, saved), dchange = tape.pop(), scale_backward(dx, layer.residual_scale)
+            dnormed = BLOCKS[type(mixer)].backward(dchange, saved, mixer, m, context)
+            dx = dx + m.norm_backward(norm, dnormed, x)
+    ends = m.config.ends
+    if ends.embedding_norm:
+        dx = m.norm_backward(ends.embedding_norm, dx, ends.embedding_scale * m.embed(ids))
+    m.embed_backward(scale_backward(dx, ends.embedding_scale), ids)
+
+
+@replaceable
+def embed(ids: Array, m: Modules) -> Array:
+    """ids (B,T) -> the first layer's input."""
+    ends = m.config.ends
+    x = ends.embedding_scale * m.embed(ids)
+    return m.norm(ends.embedding_norm, x) if ends.embedding_norm else x
+
+
+def final_norm(x: Array, m: Modules) -> Array:
+    """The residual stream -> the head's input."""
+    return m.config.ends.logit_scale * m.norm(m.config.ends.final_norm, x)
+
+
+def _context(batch: Batch, config: ModelConfig, selections: Selections) -> Context:
+    return Context(batch.positions, dict(zip(config.mixers(Attention), selections, strict=False)))

@@ -1,0 +1,56 @@
+"""The families of models, one module each. A new module here is found by itself.
+
+A family is a frozen dataclass of a published model's sizes, which turns them into layer specs.
+Nothing outside this folder asks which family a model has.
+"""
+
+import re
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.json_fields import Fields
+
+FAMILIES: dict[str, type[ModelConfig]] = {
+    kind.family: kind
+    for module in iter_modules(__path__)
+    for kind in vars(import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(kind, type) and issubclass(kind, ModelConfig) and "family" in vars(kind)
+}
+# Those that transformers has, and so are read from a config.json.
+TRANSFORMERS = {name: x for name, x in FAMILIES.items() if issubclass(x, TransformerConfig)}
+
+
+def read_config(fields: Fields) -> TransformerConfig:
+    """Read a config.json. It says nothing of quantisation, which the model's tensors describe."""
+    family = fields.need("model_type", str)
+    if family not in TRANSFORMERS:
+        fields.refuse("model_type", _reason_against(family.lower()))
+    with fields.blamed():
+        return TRANSFORMERS[family].read(fields)
+
+
+def stored_config(config: ModelConfig) -> tuple[str, dict[str, Any]]:
+    """A checkpoint's `architecture` and `config`. Those of a transformer name its family."""
+    return "transformer" if config.family in TRANSFORMERS else config.family, config.as_dict()
+
+
+def restored_config(architecture: str, stored: dict[str, Any]) -> ModelConfig | None:
+    """The inverse of `stored_config`, or None for a family that this version does not have."""
+    kind = FAMILIES.get(stored["family"] if architecture == "transformer" else architecture)
+    return kind.from_dict(stored) if kind else None
+
+
+def _reason_against(model_type: str) -> str:
+    if re.match(r"rwkv[-_]?v?7", model_type):
+        return (
+            "gradgate reads RWKV-7 only from RWKV-LM's .pth files, not in the layout of "
+            "flash-linear-attention or transformers; give the .pth that this folder was made from"
+        )
+    if model_type.startswith("rwkv"):
+        return "of the RWKV models gradgate computes only RWKV-7 and RWKV-X, from .pth files"
+    if "moe" in model_type or "mixtral" in model_type:
+        return "gradgate does not compute experts"
+    return f"gradgate computes only {', '.join(TRANSFORMERS)}"

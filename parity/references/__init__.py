@@ -1,1 +1,0 @@
-"""Temporary: these names have moved, and this file goes once their importers have followed."""
