@@ -61,16 +61,19 @@ demo:  ## Train a tiny model on text that ships with Python, then sample from it
 	$(PYTHON) -m gradgate generate --model $(RUN) --prompt "The value of"
 
 figures:  ## On a GPU, record the reports and rewrite the docs' tables from them
-	$(PYTHON) -m gradgate parity --backend cuda --json docs/figures/parity.json
-	$(PYTHON) -m gradgate parity --backend emulated --json docs/figures/parity-emulated.json
-	$(PYTHON) -m gradgate parity --backend cuda --planted --json docs/figures/planted.json
+	mkdir -p runs
+	$(PYTHON) -m gradgate parity --backend cuda --json runs/parity.json
+	$(PYTHON) -m gradgate parity --backend emulated --json runs/parity-emulated.json
+	$(PYTHON) -m gradgate parity --backend cuda --planted --json runs/planted.json
+	for name in parity parity-emulated planted; do \
+		$(PYTHON) -m scripts.record_figure runs/$$name.json docs/figures/$$name.json || exit; done
 	$(PYTHON) -m gradgate fuzz --backend cuda --cases 1000 --seed 0 --json docs/figures/fuzz.json
 	$(PYTHON) -m gradgate fuzz --backend emulated --cases 5000 --seed 0 --json docs/figures/fuzz-emulated.json
 	$(PYTHON) -m gradgate bench --profile --json docs/figures/bench.json $(ARGS)
 	GRADGATE_PORTABLE=1 $(PYTHON) -m gradgate bench --json docs/figures/bench-portable.json
 	$(PYTHON) -m scripts.scaling docs/figures/ranks.json
 	$(PYTHON) -m scripts.doc_tables
-	mkdir -p runs && $(PYTHON) -m scripts.failing_page runs/report.html
+	$(PYTHON) -m scripts.failing_page runs/report.html
 	chromium --headless --hide-scrollbars --window-size=1100,850 --screenshot=docs/figures/report.png runs/report.html
 
 lint:  ## Check style, formatting, types and the direction of imports

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradgate.backends import Backend, open_backend
 from gradgate.formats.huggingface.hub import CONFIG
-from gradgate.formats.huggingface.tokenizer_config import companion_fields
+from gradgate.formats.huggingface.tokenizer_config import model_file_fields
 from gradgate.models import Source, read_source
 from gradgate.models.memory import check_oracle_fits
 from gradgate.options.inference import LoadOptions, SourceOptions
@@ -87,7 +87,7 @@ def row_length(source: Source) -> int:
 
 def stated_context(source: Source) -> int | None:
     """The most tokens that the model's config.json allows in a row, if it says."""
-    stated = companion_fields(source.companions, CONFIG).get("max_position_embeddings", int, 0)
+    stated = model_file_fields(source.model_files, CONFIG).get("max_position_embeddings", int, 0)
     return stated if stated > 0 else None
 
 

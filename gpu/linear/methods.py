@@ -24,6 +24,7 @@ class Method:
     linears: Sequence[Linear]
     forward: bool
     rank: int
+    swiglu: bool = False  # whether it is asked for SwiGLU too
 
     def suits(self) -> bool:
         return True
@@ -80,6 +81,8 @@ class HopperMethod(Method):
     """For many tokens in bfloat16: Hopper's kernel, with the adapter and SwiGLU fused in."""
 
     def suits(self) -> bool:
+        if not (self.rank or self.swiglu):  # then cuBLASLt is as fast
+            return False
         outputs, inputs = sum(x.outputs for x in self.linears), self.linears[0].inputs
         n, k = (outputs, inputs) if self.forward else (inputs, outputs)
         return hopper_matmul.suits(self.scope.p, self.scope.positions.size, n, k, self.rank)

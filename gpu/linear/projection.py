@@ -30,7 +30,7 @@ class Projection:
 
     def forward_swiglu(self, x: Tensor) -> SwigluResult:
         """For gate and up."""
-        return self._method(forward=True).matmul_swiglu(x, self._lora(x))
+        return self._method(forward=True, swiglu=True).matmul_swiglu(x, self._lora(x))
 
     def backward(
         self, dy: Tensor, x: Tensor | None, add: Tensor | None = None, out: Tensor | None = None
@@ -45,7 +45,8 @@ class Projection:
     def backward_swiglu(self, dy: Tensor, gate_up: Tensor) -> None:
         """For down. It turns `gate_up` into its gradient, and makes its own input from that."""
         lora = self._lora_backward(dy)
-        self.weight_grads(self._method(forward=False).matmul_swiglu_backward(dy, lora, gate_up))
+        method = self._method(forward=False, swiglu=True)
+        self.weight_grads(method.matmul_swiglu_backward(dy, lora, gate_up))
 
     def weight_grads(self, x: Tensor) -> None:
         """Write the gradients that need the forward's input."""
@@ -53,9 +54,9 @@ class Projection:
         if self._adapter:
             self._adapter.a_grad(x)
 
-    def _method(self, forward: bool) -> Method:
+    def _method(self, forward: bool, swiglu: bool = False) -> Method:
         rank = self._adapter.rank if self._adapter else 0
-        methods = (kind(self._scope, self._linears, forward, rank) for kind in METHODS)
+        methods = (kind(self._scope, self._linears, forward, rank, swiglu) for kind in METHODS)
         return next(method for method in methods if method.suits())
 
     def _lora(self, x: Tensor) -> LoraTerm:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradgate.data.rows.columns import parse_columns
 from gradgate.data.rows.files import kind_of
-from gradgate.data.rows.reading import first_row, rows_or_faults
+from gradgate.data.rows.reading import first_row, rows_or_errors
 from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
 from gradgate.models import Source
 from gradgate.options.inference import DataOptions
@@ -58,6 +58,6 @@ def _needs(path: Path, columns: Mapping[str, str], skip_bad_rows: bool) -> bool:
         return True
     if starts_well(columns):  # but an optional column may be in no row
         with suppress(GradgateError), warnings.catch_warnings(action="ignore"):
-            deque(rows_or_faults(path, columns), maxlen=0)
+            deque(rows_or_errors(path, columns), maxlen=0)
             return True
     return False

@@ -4,7 +4,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from gradgate.formats.huggingface.hub import CONFIG
-from gradgate.formats.huggingface.tokenizer_config import companion_fields
+from gradgate.formats.huggingface.tokenizer_config import model_file_fields
 from gradgate.formats.weights import is_finite
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Array
@@ -37,7 +37,7 @@ def too_large(tensor: Array, dtype: str, name: str) -> GradgateError:
 
 def base_dtype(source: Source) -> str:
     """The default of --dtype. A checkpoint is float32, but its config.json has the base's type."""
-    fields = companion_fields(source.companions, CONFIG)
+    fields = model_file_fields(source.model_files, CONFIG)
     usual = source.config.export_dtype
     known = source.dtype or fields.get("dtype", str) or fields.get("torch_dtype", str) or usual
     return known if known in FLOATS else "float32"

@@ -12,7 +12,7 @@ from gradgate.formats.native.checkpoint import read_progress, read_trained
 from gradgate.formats.native.metrics import read_metrics
 from gradgate.formats.native.run_folder import METRICS
 from gradgate.models import Source
-from gradgate.models.places import locate
+from gradgate.models.locations import locate
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table

@@ -10,7 +10,7 @@ from gradgate.export.text_files import as_json, text_files, token_ids
 from gradgate.export.text_side import TextSide
 from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.model import INDEX, SINGLE
-from gradgate.formats.huggingface.tokenizer_config import companion_fields
+from gradgate.formats.huggingface.tokenizer_config import model_file_fields
 from gradgate.formats.safetensors_file import write_safetensors
 from gradgate.inference import context_length
 from gradgate.models import Source
@@ -53,7 +53,7 @@ def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
 def _config(source: Source, text: TextSide | None, dtype: str) -> dict[str, Any]:
     """The values of config.json. The base's own stay, since other tools may need them."""
     config = cast(TransformerConfig, source.config)  # as no other family takes this format
-    values = companion_fields(source.companions, CONFIG).values
+    values = model_file_fields(source.model_files, CONFIG).values
     if not values:
         values = config.config_json(context_length(source))
         values |= {"bos_token_id": None, "eos_token_id": None}

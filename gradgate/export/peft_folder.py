@@ -16,7 +16,7 @@ def write_peft_folder(
 ) -> None:
     """Write the adapter last, after its tokenizer's files. They replace any of an earlier save."""
     files = text_files(source, text)
-    if fallback := source.companions.get(LEARNT_FALLBACK):
+    if fallback := source.model_files.get(LEARNT_FALLBACK):
         files[LEARNT_FALLBACK] = fallback
     with trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)

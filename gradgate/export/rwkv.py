@@ -38,7 +38,7 @@ def write_state(path: Path, source: Source, dtype: str) -> None:
 
 def _record(source: Source) -> Record:
     tokenizer = {TOKENIZER: source.tokenizer} if source.tokenizer else {}
-    return Record(source.config.moba, texts={**source.companions, **tokenizer})
+    return Record(source.config.moba, texts={**source.model_files, **tokenizer})
 
 
 def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:

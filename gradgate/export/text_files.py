@@ -10,7 +10,7 @@ from gradgate.formats.huggingface.tokenizer_config import (
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER_CONFIG,
-    companion_fields,
+    model_file_fields,
 )
 from gradgate.models import Source
 from gradgate.tokenization.tokenizer import BYTES
@@ -19,11 +19,11 @@ from gradgate.tokenization.world import WORLD
 
 def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
     """The files' texts by name. transformers has no World tokenizer, so none is written."""
-    own_files = source.companions
+    own_files = source.model_files
     files = {n: own_files[n] for n in (GENERATION_CONFIG, SPECIAL_TOKENS) if n in own_files}
     if text is None:
         return files
-    generation = companion_fields(own_files, GENERATION_CONFIG).values | token_ids(text)
+    generation = model_file_fields(own_files, GENERATION_CONFIG).values | token_ids(text)
     generation.pop("_from_model_config", None)
     files[GENERATION_CONFIG] = as_json(generation)
     if text.templates.keys() == {"default"} and not text.is_assumed:
@@ -32,14 +32,14 @@ def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
         return files
 
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **text.tokens}
-    own = companion_fields(own_files, TOKENIZER_CONFIG).values
+    own = model_file_fields(own_files, TOKENIZER_CONFIG).values
     settings |= {key: value for key, value in own.items() if value is not None}
     settings.pop("chat_template", None)  # which older tools would take instead of the run's
     if text.templates.keys() - {"default"}:
         settings["chat_template"] = text.listed_templates
     if text.end_marker:
         settings["eos_token"] = text.end_marker
-        if named := companion_fields(own_files, SPECIAL_TOKENS).values:
+        if named := model_file_fields(own_files, SPECIAL_TOKENS).values:
             files[SPECIAL_TOKENS] = as_json(named | {"eos_token": text.end_marker})
     files[TOKENIZER] = as_json(_byte_tokenizer()) if definition == BYTES else definition
     return files | {TOKENIZER_CONFIG: as_json(settings)}

@@ -47,12 +47,12 @@ def text_side(source: Source, tokenizer: Tokenizer, template: Path | None = None
         "bos_token": start,
         "eos_token": "".join(tokenizer.spell([] if end is None else [end])),
     }
-    tokens = {name: text for name, text in spelt.items() if text} | named_tokens(source.companions)
+    tokens = {name: text for name, text in spelt.items() if text} | named_tokens(source.model_files)
 
-    templates = read_templates(template) if template else chat_templates(source.companions)
+    templates = read_templates(template) if template else chat_templates(source.model_files)
     usual = fallbacks.RWKV if tokenizer.definition == WORLD else None  # which all such models know
-    is_assumed = not templates and LEARNT_FALLBACK not in source.companions
-    if not templates and (learnt := source.companions.get(LEARNT_FALLBACK, usual)):
+    is_assumed = not templates and LEARNT_FALLBACK not in source.model_files
+    if not templates and (learnt := source.model_files.get(LEARNT_FALLBACK, usual)):
         # It was trained with the BOS that the tokenizer adds, not with one that a file only names.
         setting = f"{{% set bos_token = {json.dumps(start, ensure_ascii=False)} %}}"
         templates = {"default": setting + learnt}
@@ -67,7 +67,7 @@ def text_side(source: Source, tokenizer: Tokenizer, template: Path | None = None
             warnings.warn(f"{error} It is exported as it is.", stacklevel=2)
 
     # A base model may bring a template that it has never learnt, and then keeps its end of text.
-    declared = {*tokenizer.stop_ids, *stop_ids(source.companions)}
+    declared = {*tokenizer.stop_ids, *stop_ids(source.model_files)}
     learnt_markers = [marker for marker in markers if template or marker in declared]
     first = learnt_markers[0] if learnt_markers and end not in learnt_markers else end
     # A template that writes the eos_token itself must go on writing the same one.
@@ -78,7 +78,7 @@ def text_side(source: Source, tokenizer: Tokenizer, template: Path | None = None
         templates,
         is_assumed,
         tokens,
-        added_tokens(source.companions),
+        added_tokens(source.model_files),
         spellings.get(first) if first is not None and first != end and is_free else None,
         sorted(stops, key=lambda token: (token != first, token != end, token)),
         stop_texts,

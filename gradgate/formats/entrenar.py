@@ -157,7 +157,7 @@ def _modules(layers: list[Any], path: Path) -> Iterator[tuple[str, Fields]]:
             )
         for name, at in _MODULES.items():
             inner = Fields(layer, f"layer {number} of {path}").inner(name)
-            yield f"model.layer_count.{number}.{at}", inner
+            yield f"model.layers.{number}.{at}", inner
 
 
 def _matrix(module: Fields, key: str, rank: int) -> Array:

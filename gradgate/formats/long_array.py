@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from gradgate.files import trying_to
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.ticker import ticking
+from gradgate.progress_line import with_progress
 
 BLOCK = 2**18  # values
 
@@ -79,6 +79,6 @@ class LongArray:
     def digest(self, dtype: DTypeLike) -> str:
         """The SHA-256 of the values as `dtype`, however they are stored."""
         digest = hashlib.sha256()
-        for block in ticking(self.blocks(), "Taking a digest of the tokens", self.size):
+        for block in with_progress(self.blocks(), "Taking a digest of the tokens", self.size):
             digest.update(block.astype(dtype, copy=False).tobytes())
         return digest.hexdigest()

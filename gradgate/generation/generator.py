@@ -54,7 +54,7 @@ class Generator:
         """Whether a string is a user's turn, rather than a text to continue."""
         if self._options.chat is not None:
             return self._options.chat
-        return self._chat.is_own or LEARNT_FALLBACK in self._model.source.companions
+        return self._chat.is_own or LEARNT_FALLBACK in self._model.source.model_files
 
     def encode(self, prompt: Any) -> Prompt:
         """Make a prompt of a string, a list of turns or a list of token ids."""
@@ -91,7 +91,7 @@ class Generator:
             tokenizer = self._tokenizer
             stops = self._chat.stop_ids if prompt.is_chat else tokenizer.stop_ids
         else:
-            tokenizer, stops = None, frozenset(stop_ids(self._model.source.companions))
+            tokenizer, stops = None, frozenset(stop_ids(self._model.source.model_files))
         sampler = Sampler(options.temperature, options.top_p)
         writer = Writer(self._context, tokenizer, sampler, stops, self._rng, scores)
         if prompt.is_chat:

@@ -7,10 +7,10 @@ from typing import get_args
 
 from gradgate.files import trying_to
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, at_revision
-from gradgate.models.adapters import read_tuning
+from gradgate.models.adapters import read_saved_adapter
 from gradgate.models.bases import check_base
-from gradgate.models.places import Location, locate
-from gradgate.models.reading import described, read_place
+from gradgate.models.locations import Location, locate
+from gradgate.models.reading import described, read_location
 from gradgate.models.source import DENSE, Source, adapted, quantized
 from gradgate.oracle.spec.config import Quantization
 from gradgate.oracle.spec.errors import check_choice
@@ -32,9 +32,9 @@ def read_source(
     """Read a model and any adapter. A setting that is None stays as stored, or as trained."""
     if quantize is not None:
         check_choice("quantize", quantize, (*get_args(Quantization), DENSE))
-    saved = None if adapter is None else read_tuning(adapter)
+    saved = None if adapter is None else read_saved_adapter(adapter)
     with trying_to(f"read {source}"):
-        found = read_place(locate(at_revision(os.fspath(source), revision)))
+        found = read_location(locate(at_revision(os.fspath(source), revision)))
         if saved:
             base, found = found, adapted(found, saved)  # first, as it explains a wrong size better
             if not allow_other_base:
@@ -48,5 +48,5 @@ def read_description(source: Location, revision: str | None = None) -> Source:
     with trying_to(f"read {source}"):
         place = locate(at_revision(os.fspath(source), revision))
         if isinstance(place, Path) or CONFIG not in place or ADAPTER_CONFIG in place:
-            return read_place(place)
+            return read_location(place)
         return described(place, read_config(place.fields(CONFIG)), {})

@@ -9,13 +9,13 @@ from gradgate.files import first_bytes, trying_to
 from gradgate.formats.entrenar import ENTRENAR_PREFIX, read_entrenar
 from gradgate.formats.huggingface.adapter import Adapter, check_dimensions, read_adapter
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
-from gradgate.formats.huggingface.model import TOKENIZER, read_companions
+from gradgate.formats.huggingface.model import TOKENIZER, read_model_files
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, read_checkpoint
 from gradgate.formats.record import Record
 from gradgate.formats.rwkv.pth import ZIP_MAGIC, read_pth
 from gradgate.formats.weights import check_shapes
-from gradgate.models.places import Location, locate_adapter
+from gradgate.models.locations import Location, locate_adapter
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.layers import STATE, Shape
@@ -43,7 +43,7 @@ class SavedAdapter(Record):
     loss: float | None = None
 
 
-def read_tuning(location: Location) -> SavedAdapter:
+def read_saved_adapter(location: Location) -> SavedAdapter:
     """Read an adapter from a file, a folder or the Hub. A run gives its newest checkpoint."""
     path = Path(location)
     with trying_to(f"read {location}"):
@@ -56,7 +56,7 @@ def read_tuning(location: Location) -> SavedAdapter:
 
 
 def from_peft(peft: Adapter) -> SavedAdapter:
-    texts = _without_config(read_companions(peft.folder))
+    texts = _without_config(read_model_files(peft.folder))
     if (fallback := texts.get(LEARNT_FALLBACK)) and texts.get(TEMPLATE, "").endswith(fallback):
         del texts[TEMPLATE]  # it is that one again, for transformers
     record = replace(peft.record, texts=texts)
@@ -97,7 +97,7 @@ def _from_checkpoint(path: Path) -> SavedAdapter:
         config.moba,
         config.quantize,
         saved.base_digest,
-        _without_config({**saved.companions, TOKENIZER: saved.tokenizer}),
+        _without_config({**saved.model_files, TOKENIZER: saved.tokenizer}),
         name=str(path),
         fitted_to=partial(_fit, path, config.lora, shapes, saved.weights),
         base=saved.base,

@@ -9,7 +9,12 @@ from gradgate.files import first_bytes
 from gradgate.formats.entrenar import ENTRENAR_PREFIX
 from gradgate.formats.huggingface.adapter import read_adapter
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, split_revision
-from gradgate.formats.huggingface.model import TOKENIZER, holds_weights, read_companions, read_model
+from gradgate.formats.huggingface.model import (
+    TOKENIZER,
+    holds_weights,
+    read_model,
+    read_model_files,
+)
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
 from gradgate.formats.native.run_folder import BASE
 from gradgate.formats.rwkv.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
@@ -17,7 +22,7 @@ from gradgate.formats.rwkv.state_dict import check_weights, infer_config
 from gradgate.formats.weights import LazyWeights, finite
 from gradgate.models.adapters import SavedAdapter, from_peft
 from gradgate.models.digest import Digest
-from gradgate.models.places import is_gone, locate
+from gradgate.models.locations import is_gone, locate
 from gradgate.models.source import Source, adapted
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.config import ModelConfig, Part
@@ -30,7 +35,7 @@ class MissingBaseError(GradgateError):
     """The error for an adapter or a checkpoint whose base model is not there."""
 
 
-def read_place(place: Path | Folder, as_base: bool = False) -> Source:
+def read_location(place: Path | Folder, as_base: bool = False) -> Source:
     """Read a model. With `as_base` no further base is followed, so references cannot loop."""
     if isinstance(place, Path):
         return _read_file(place, as_base)
@@ -48,7 +53,7 @@ def read_place(place: Path | Folder, as_base: bool = False) -> Source:
 
 
 def read_base(location: str) -> Source:
-    return read_place(locate(location), as_base=True)
+    return read_location(locate(location), as_base=True)
 
 
 def _read_folder(folder: Folder) -> Source:
@@ -61,8 +66,8 @@ def _read_folder(folder: Folder) -> Source:
 
 def described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
     """A Source of the config and weights, with the folder's tokenizer and config files."""
-    companions = read_companions(folder)
-    return Source(config, weights, companions.pop(TOKENIZER, None), companions=companions)
+    model_files = read_model_files(folder)
+    return Source(config, weights, model_files.pop(TOKENIZER, None), model_files=model_files)
 
 
 def _read_file(path: Path, as_base: bool) -> Source:
@@ -88,12 +93,12 @@ def _from_pth(path: Path) -> Source:
     stored = read_pth(path)
     config = infer_config(stored.shapes, path)
     check_weights(stored.shapes, config, path)
-    companions = dict(stored.record.texts)
+    model_files = dict(stored.record.texts)
     return Source(
         config.with_moba(*stored.record.attention),
         stored.weights,
-        companions.pop(TOKENIZER, None),
-        companions=companions,
+        model_files.pop(TOKENIZER, None),
+        model_files=model_files,
         base=str(path.resolve()),
         digest=Digest(config, stored.weights, [path]),
         dtype=stored.dtypes[config.head],
@@ -103,7 +108,7 @@ def _from_pth(path: Path) -> Source:
 def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     state: Part | None = "state" if saved.config.has_state else None
     config = replace(saved.config, segment=0, train_only=state)  # the rest was that run's choice
-    found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.companions)
+    found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.model_files)
     found = replace(found, checkpoint=path.resolve())
     if saved.base is None:
         if config.is_recurrent:  # the others are checked as they are read

@@ -25,7 +25,7 @@ DENSE = "none"  # as a quantisation
 class Source:
     """A model and all its tensors, the adapter's included. Most are read on request.
 
-    `companions` are the texts of config.json, tokenizer_config.json and the like, by file name.
+    `model_files` are the texts of config.json, tokenizer_config.json and the like, by file name.
     `base` is where the model's own weights are: an absolute path, or a name on the Hub with its
     commit. `digest` tells that model from others of its size. An adapter stores both.
     `dtype` is the type in which the base is stored, unless that is a checkpoint.
@@ -38,7 +38,7 @@ class Source:
     weights: StoredWeights
     tokenizer: str | None = None
     seq_len: int | None = None
-    companions: Mapping[str, str] = field(default_factory=dict)
+    model_files: Mapping[str, str] = field(default_factory=dict)
     base: str | None = None
     digest: Digest | None = None
     dtype: str | None = None
@@ -53,7 +53,7 @@ class Source:
     @property
     def is_published(self) -> bool:
         """Whether it is a Hugging Face model or a run that tuned one, not RWKV or a preset."""
-        return CONFIG in self.companions
+        return CONFIG in self.model_files
 
     @property
     def is_stored_in_4_bits(self) -> bool:
@@ -98,15 +98,15 @@ def adapted(source: Source, adapter: SavedAdapter) -> Source:
     own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
     texts = dict(adapter.texts)
     tokenizer = texts.pop(TOKENIZER, source.tokenizer)
-    companions = {**source.companions, **texts}
+    model_files = {**source.model_files, **texts}
     if "default" in (templates := chat_templates(texts)):  # so that none of the base's is left
-        companions = with_templates(companions, templates)
+        model_files = with_templates(model_files, templates)
     return replace(
         source,
         config=config.with_moba(*adapter.attention),
         weights=LazyWeights.joined(own, weights),
         tokenizer=tokenizer,
-        companions=companions,
+        model_files=model_files,
         optimizer=adapter.optimizer,
         loss=adapter.loss,
     )

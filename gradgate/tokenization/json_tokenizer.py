@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from gradgate.formats.huggingface.tokenizer_config import (
-    Companions,
+    ModelFiles,
     added_tokens,
     named_tokens,
     stop_ids,
@@ -34,14 +34,14 @@ _END_OF_TEXT = (
 class JsonTokenizer:
     """A `tokenizer.json` plus its model's config files. `origin` names it in messages."""
 
-    def __init__(self, definition: str, origin: str, companions: Companions | None = None) -> None:
-        companions = dict(companions or {})
-        self._arguments = definition, origin, companions
+    def __init__(self, definition: str, origin: str, model_files: ModelFiles | None = None) -> None:
+        model_files = dict(model_files or {})
+        self._arguments = definition, origin, model_files
         self.complete_definition = definition  # with the tokens that only its config lists
         self._tokenizer = _parsed(definition, origin)
         if not (vocabulary := self._tokenizer.get_vocab()):
             raise GradgateError(f"{origin} has an empty vocabulary.")
-        if more := [t for t in added_tokens(companions) if t["content"] not in vocabulary]:
+        if more := [t for t in added_tokens(model_files) if t["content"] not in vocabulary]:
             first_id = max(vocabulary.values()) + 1
             self.complete_definition = _with_tokens(definition, more, first_id)
             self._tokenizer = _parsed(self.complete_definition, origin)
@@ -51,10 +51,10 @@ class JsonTokenizer:
         self._widths = np.zeros(self.vocab_size, np.int32)
         self._widths[list(vocabulary.values())] = list(map(len, vocabulary))
 
-        ends = (named_tokens(companions).get("eos_token"), *_END_OF_TEXT)
+        ends = (named_tokens(model_files).get("eos_token"), *_END_OF_TEXT)
         self.end_of_text = next((vocabulary[end] for end in ends if end in vocabulary), None)
         self.stop_ids = frozenset(
-            token for token in (self.end_of_text, *stop_ids(companions)) if token is not None
+            token for token in (self.end_of_text, *stop_ids(model_files)) if token is not None
         )
         added = self._tokenizer.get_added_tokens_decoder().items()
         self.added: Mapping[str, int] = {token.content: n for n, token in added}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from gradgate.formats.huggingface.tokenizer_config import Companions, stop_ids
+from gradgate.formats.huggingface.tokenizer_config import ModelFiles, stop_ids
 from gradgate.formats.text import read_text
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
@@ -88,18 +88,18 @@ def _byte(token: int) -> bytes:
 _BUILT_IN: Mapping[str, type[Tokenizer]] = {BYTES: ByteTokenizer, WORLD: WorldTokenizer}
 
 
-def read_tokenizer(choice: str, companions: Companions | None = None) -> Tokenizer:
+def read_tokenizer(choice: str, model_files: ModelFiles | None = None) -> Tokenizer:
     """Load "bytes", "world", or the path of a tokenizer.json or of the World vocabulary."""
     definition = choice if choice in _BUILT_IN else read_text(Path(choice))
     if is_world_vocabulary(definition, choice):
         definition = WORLD
-    return _defined_by(definition, choice, companions)
+    return _defined_by(definition, choice, model_files)
 
 
-def _defined_by(definition: str, origin: str, companions: Companions | None) -> Tokenizer:
+def _defined_by(definition: str, origin: str, model_files: ModelFiles | None) -> Tokenizer:
     if definition in _BUILT_IN:
         return _BUILT_IN[definition]()
-    return JsonTokenizer(definition, origin, companions)
+    return JsonTokenizer(definition, origin, model_files)
 
 
 def tokenizer_for(source: "Source", choice: str | None) -> Tokenizer:
@@ -109,7 +109,7 @@ def tokenizer_for(source: "Source", choice: str | None) -> Tokenizer:
     """
     if choice is None:
         return _own(source) or _implied_by(source.config)
-    chosen = read_tokenizer(choice, source.companions)
+    chosen = read_tokenizer(choice, source.model_files)
     check_fits(chosen, source.config)
     try:
         own = _own(source)
@@ -130,10 +130,10 @@ def _own(source: "Source") -> Tokenizer | None:
     """The model's own tokenizer. A published folder's is checked, as it may be another's."""
     if source.tokenizer is None:
         return None
-    own, config = _defined_by(source.tokenizer, _OWN, source.companions), source.config
+    own, config = _defined_by(source.tokenizer, _OWN, source.model_files), source.config
     check_fits(own, config)
     if source.is_published and source.checkpoint is None:
-        ends = [token for token in stop_ids(source.companions) if token < config.vocab_size]
+        ends = [token for token in stop_ids(source.model_files) if token < config.vocab_size]
         if own.end_of_text not in ends:  # as it is in the export of a preset with spare rows
             _check_fills(own, config, _OWN)
         if ends and min(ends) >= own.vocab_size:

@@ -151,11 +151,12 @@ class ModelConfig(ABC):
         raise GradgateError("--add-attention grows RWKV-7, but this model has attention already.")
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields as checkpoints store them, in JSON."""
+        """The fields, for a checkpoint and for a run's identity."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
+        """Read the JSON of `families.stored_config`."""
         fields = _with_tuples(stored)
         if fields.get("lora"):
             fields["lora"] = Lora(**_with_tuples(fields["lora"]))

@@ -11,6 +11,7 @@ from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.families import stored_config
 from gradgate.oracle.spec.families.qwen3 import Qwen3
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
@@ -66,7 +67,11 @@ class ModelWorkload:
         c = self.case
         kind = "step" if c.updates else "gradients"
         sizes = {"B": c.B, "T": c.T, "steps": self.steps}
-        return sizes | {"kind": kind, "config": c.config.as_dict(), "recompute": c.recompute}
+        return sizes | {
+            "kind": kind,
+            "config": stored_config(c.config)[1],
+            "recompute": c.recompute,
+        }
 
 
 @dataclass(frozen=True)

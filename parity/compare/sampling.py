@@ -24,7 +24,7 @@ from gradgate.oracle.spec.layers import HEAD_SIZE
 SCATTERED = 64
 
 
-class Geometry(NamedTuple):
+class HeadLayout(NamedTuple):
     """An op's batch size, head size, and number of query heads for each key/value head."""
 
     batch: int = 1
@@ -38,7 +38,7 @@ class Geometry(NamedTuple):
         return np.split(heads, [-2 * G, -G], axis=-2)
 
 
-def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: Geometry) -> Array:
+def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: HeadLayout) -> Array:
     """Download a tensor's sampled entries, a piece at a time."""
     if not labels:
         return runtime.download(tensor)
@@ -54,7 +54,7 @@ def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: Geometr
     return np.concatenate(pieces)
 
 
-def kept(shape: tuple[int, ...], labels: list[str], geometry: Geometry) -> list[Array]:
+def kept(shape: tuple[int, ...], labels: list[str], geometry: HeadLayout) -> list[Array]:
     """Return, for each axis, the indices in the whole tensor of the entries that `fetch` takes."""
     picks = [
         _indices(x, n, geometry) for x, n in zip(labels or "_" * len(shape), shape, strict=True)
@@ -63,7 +63,7 @@ def kept(shape: tuple[int, ...], labels: list[str], geometry: Geometry) -> list[
 
 
 def parts(
-    name: str, array: Array, labels: list[str], geometry: Geometry
+    name: str, array: Array, labels: list[str], geometry: HeadLayout
 ) -> Iterator[tuple[str, Array]]:
     """Split a stacked result into named parts, so that a large part cannot hide a small one."""
     if labels[:1] == ["K"]:
@@ -74,7 +74,7 @@ def parts(
         yield name, array
 
 
-def _indices(label: str, length: int, geometry: Geometry) -> Array | None:
+def _indices(label: str, length: int, geometry: HeadLayout) -> Array | None:
     batch, N, group = geometry
     match label:
         case "S":

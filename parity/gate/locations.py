@@ -35,7 +35,7 @@ class Location:
     tokens: Tokens | None
     sampled: bool
 
-    def frame(self, name: str, labels: list[str], geometry: sampling.Geometry) -> Frame:
+    def frame(self, name: str, labels: list[str], geometry: sampling.HeadLayout) -> Frame:
         """The coordinates of a result, or of a part of one, as `compare.sampling` took it."""
         result, _, part = name.partition("[")[0].partition(".")
         shape = self.shapes[result]
@@ -138,7 +138,9 @@ def _head_rows(program: Program, rows: Coordinates | None) -> dict[Call, Coordin
     return found
 
 
-def _heads(part: str, width: int, numbers: Array, geometry: sampling.Geometry) -> list[Coordinates]:
+def _heads(
+    part: str, width: int, numbers: Array, geometry: sampling.HeadLayout
+) -> list[Coordinates]:
     """The two axes of q, k or v, given the columns that were kept of a row of qkv."""
     which = "qkv".index(part)
     first = geometry.heads_of(np.arange(width))[which][0, 0]

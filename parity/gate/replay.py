@@ -109,7 +109,7 @@ class Replay:
         axes = reference.axes(arguments) if callable(reference.axes) else reference.axes
         batch = arguments["positions"].shape[0] if "positions" in arguments else 1
         heads = {name: arguments[name] for name in ("N", "group") if name in arguments}
-        geometry = sampling.Geometry(batch, **heads)
+        geometry = sampling.HeadLayout(batch, **heads)
 
         def labels(name: str) -> list[str]:
             return axes.get(name, axes.get("*", "")).split()

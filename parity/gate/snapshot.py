@@ -27,7 +27,7 @@ class Snapshot:
     inputs: dict[str, Any]
     written: dict[str, Array]
     labels: Callable[[str], list[str]]
-    geometry: sampling.Geometry
+    geometry: sampling.HeadLayout
     location: Location
 
     def framing(self, name: str) -> Framing:

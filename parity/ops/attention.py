@@ -16,7 +16,7 @@ from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops import attention, moba
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
-from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.samples import DOCUMENTS, spread
 from gradgate.parity.spec.bug import Bug, Kind
@@ -77,7 +77,7 @@ def attention_backward(
 
 def split_qkv(qkv: Array, positions: Array, N: int = HEAD_SIZE, group: int = 1) -> list[Array]:
     """Splits packed rows into q, k and v, each (B,T,H,N). A shared head is repeated."""
-    q, k, v = Geometry(N=N, group=group).heads_of(qkv.reshape(*positions.shape, -1))
+    q, k, v = HeadLayout(N=N, group=group).heads_of(qkv.reshape(*positions.shape, -1))
     return [q, *(attention.share_heads_forward(x, group) for x in (k, v))]
 
 
@@ -100,7 +100,7 @@ class AttentionCase(OpCase):
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         N, group = self.heads
         values = spread(rng, (self.B, self.T, (self.H + 2 * self.H // group) * N))
-        q, k, _ = Geometry(self.B, N, group).heads_of(values)
+        q, k, _ = HeadLayout(self.B, N, group).heads_of(values)
         q *= self.sharpness
         if self.tied:
             k[:] = k[:, np.arange(self.T) % self.chunk]

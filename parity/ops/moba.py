@@ -11,7 +11,7 @@ from gradgate.oracle.ops import moba
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention import AXES, Attention, AttentionCase, split_qkv
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.reference import Expected, Versus, reference
@@ -54,7 +54,7 @@ class Moba(Attention):
         chunk = draw.size(min(T, max(T // draw.choice((1, 3, 6)), 1)), CHUNK, STAGE_TOKENS)
         x = self._inputs(draw, draw.positions(B, T, chunk, STAGE_TOKENS), H, Heads())
         if draw.one_in(4):  # every block holds the same keys, so their scores are tied
-            _, k, _ = Geometry().heads_of(x["qkv"].reshape(B, T, -1))
+            _, k, _ = HeadLayout().heads_of(x["qkv"].reshape(B, T, -1))
             k[:] = k[np.arange(B)[:, None], x["positions"] % chunk]
         return x | {"chunk": chunk, "top_k": draw.choice((1, 2, 3, 5))}
 
@@ -63,7 +63,7 @@ class Moba(Attention):
 
     def differences(self, x: Inputs) -> list[Check]:
         """Holds the choice of blocks fixed, since it passes no gradient."""
-        q, k, _ = Geometry().heads_of(x["qkv"].reshape(*x["positions"].shape, -1))
+        q, k, _ = HeadLayout().heads_of(x["qkv"].reshape(*x["positions"].shape, -1))
         scores = moba.block_scores(q, k, x["positions"], x["chunk"])
         selected = moba.select_blocks(scores, x["top_k"])
         return super().differences({**x, "selected": selected})

@@ -14,7 +14,7 @@ from gradgate.oracle.ops import rms_norm
 from gradgate.oracle.ops.rope import rope_backward, rope_forward, rope_tables
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.rope import Rope
-from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.rms_norm import EPSILONS
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.reference import Axes, Expected, added, reference
@@ -45,7 +45,7 @@ def rotary_forward(
         normed = x if weight is None else rms_norm.rms_norm_forward(x, weight, eps)
         return rope_forward(normed, table[:, 0], table[:, 1])
 
-    q, k, v = Geometry(N=N, group=group).heads_of(added(bias, raw))
+    q, k, v = HeadLayout(N=N, group=group).heads_of(added(bias, raw))
     return {"out": np.hstack([rotated(q, q_norm), rotated(k, k_norm), v]).reshape(raw.shape)}
 
 
@@ -64,7 +64,7 @@ def rotary_backward(
     dk_norm: Array | None,
     accumulate: bool,
 ) -> Expected:
-    heads_of, expected = Geometry(N=N, group=group).heads_of, {}
+    heads_of, expected = HeadLayout(N=N, group=group).heads_of, {}
     dq, dk, dv = heads_of(dqkv)
     dq, dk = (rope_backward(d, table[:, 0], table[:, 1]) for d in (dq, dk))
     if raw is not None and q_norm is not None and k_norm is not None:

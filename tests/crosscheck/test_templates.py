@@ -288,7 +288,7 @@ def test_additional_templates_are_those_that_transformers_saves(tmp_path):
     theirs.chat_template = {"default": "a", "tool_use": "b", "rag": "c"}
     theirs.save_pretrained(tmp_path)
     assert (tmp_path / "additional_chat_templates").is_dir()
-    assert chat_templates(read_source(tmp_path).companions) == theirs.chat_template
+    assert chat_templates(read_source(tmp_path).model_files) == theirs.chat_template
 
 
 def test_tokens_that_only_the_config_lists_get_the_ids_of_transformers(tmp_path):

@@ -21,7 +21,8 @@ LORA = replace(FULL, lora=Lora(rank=16))
 QLORA = replace(LORA, quantize="nf4-double")
 
 PLAIN = {"swiglu_forward": 1, "swiglu_backward": 1}
-FOLDED = {"adapted_matmul": 6, "matmul_swiglu_forward": 1, "matmul_swiglu_backward": 1}
+SWIGLU_FUSED = {"matmul_swiglu_forward": 1, "matmul_swiglu_backward": 1}
+FUSED = {"adapted_matmul": 6} | SWIGLU_FUSED
 PACKED = {"nf4_matmul": 8} | PLAIN
 
 
@@ -49,9 +50,9 @@ def test_the_compile_check_covers_every_kernel_file(compiled):
 @pytest.mark.parametrize(
     ("config", "T", "hopper", "precision", "ops", "hoppers"),
     [
-        (FULL, 8192, True, "fast", FOLDED, {"attention", "matmul"}),
-        (LORA, 8192, True, "fast", FOLDED, {"attention", "matmul"}),
-        (QLORA, 8192, True, "fast", FOLDED, {"attention", "matmul"}),
+        (FULL, 8192, True, "fast", SWIGLU_FUSED, {"attention", "matmul"}),
+        (LORA, 8192, True, "fast", FUSED, {"attention", "matmul"}),
+        (QLORA, 8192, True, "fast", FUSED, {"attention", "matmul"}),
         (replace(FULL, lora=Lora(rank=5)), 8192, True, "fast", PLAIN, {"attention"}),
         (LORA, 128, True, "fast", PLAIN, {"attention"}),
         (QLORA, 256, True, "fast", PACKED, {"attention", "nf4_matmul"}),
@@ -66,7 +67,7 @@ def test_a_layer_takes_the_ops_that_suit_it(
     emulator, compiled, config, T, hopper, precision, ops, hoppers
 ):
     p = step(emulator, config, T, hopper, precision)
-    assert Counter(call.name for call in p.calls if call.name in FOLDED | PACKED) == ops
+    assert Counter(call.name for call in p.calls if call.name in FUSED | PACKED) == ops
     assert {v.file.removeprefix("hopper_") for v in p.variants if v.needs_hopper} == hoppers
     assert p.variants <= compiled
 

@@ -43,3 +43,8 @@ def outcome(folder="run"):
     last = max(name for name in found if name.endswith(".h5"))
     kept = {name: data for name, data in found.items() if name == last or "adapter" in name}
     return kept, untimed(folder)
+
+
+def in_memory(state):
+    """The fields of an optimiser's state, with every tensor read."""
+    return vars(state) | {"moments": {kind: dict(x) for kind, x in state.moments.items()}}

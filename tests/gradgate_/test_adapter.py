@@ -137,7 +137,7 @@ def test_an_adapter_as_the_source_brings_its_base(qwen3, adapter):
     (adapter / "chat_template.jinja").write_text("its own")
     np.testing.assert_array_equal(logits(adapter), logits(qwen3, adapter=adapter))
     source = read_source(adapter)
-    assert (source.base, source.companions["chat_template.jinja"]) == (str(qwen3), "its own")
+    assert (source.base, source.model_files["chat_template.jinja"]) == (str(qwen3), "its own")
     assert source.tokenizer == read_source(qwen3).tokenizer
 
 

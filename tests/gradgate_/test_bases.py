@@ -179,4 +179,4 @@ def test_an_adapters_tokenizer_is_not_also_among_the_other_files(qwen3, run):
     for adapter in (run, run / "adapter"):
         source = read_source(qwen3, adapter=adapter)
         assert source.tokenizer == (qwen3 / "tokenizer.json").read_text()
-        assert "tokenizer.json" not in source.companions
+        assert "tokenizer.json" not in source.model_files

@@ -18,8 +18,8 @@ HI = messages("user", "Hi")
 
 
 def chat_of(files, template=None):
-    companions = {name: v if isinstance(v, str) else json.dumps(v) for name, v in files.items()}
-    source = Source(QWEN3, {}, json.dumps(byte_tokenizer()), companions=companions)
+    model_files = {name: v if isinstance(v, str) else json.dumps(v) for name, v in files.items()}
+    source = Source(QWEN3, {}, json.dumps(byte_tokenizer()), model_files=model_files)
     tokenizer = tokenizer_for(source, None)
     return chat_for(source, tokenizer, template), tokenizer
 
@@ -88,15 +88,15 @@ def test_additional_templates_are_read_kept_by_a_run_and_exported(cli, train, qw
         == 0
     )
     for folder in (qwen3, "run", "out"):
-        assert chat_templates(read_source(folder).companions) == versions
+        assert chat_templates(read_source(folder).model_files) == versions
     adapted = read_source(write_model(tmp_path / "bare"), adapter="lora/adapter")
-    assert chat_templates(adapted.companions) == versions
+    assert chat_templates(adapted.model_files) == versions
 
 
 def test_given_templates_replace_all_of_the_models():
-    companions = with_templates({"config.json": "{}"}, {"default": "a", "tool_use": "b"})
-    assert chat_templates(companions) == {"default": "a", "tool_use": "b"}
-    replaced = with_templates(companions, {"default": "c", "../up": "d"})
+    model_files = with_templates({"config.json": "{}"}, {"default": "a", "tool_use": "b"})
+    assert chat_templates(model_files) == {"default": "a", "tool_use": "b"}
+    replaced = with_templates(model_files, {"default": "c", "../up": "d"})
     assert replaced == {"config.json": "{}", "chat_template.jinja": "c"}
 
 

@@ -17,6 +17,7 @@ from gradgate.formats.native.checkpoint import (
 from gradgate.models import read_source
 from gradgate.oracle.spec.optimizers import OptimizerState
 from tests.gradgate_.models import RWKVX, random_weights
+from tests.gradgate_.runs import in_memory
 
 CONFIG = replace(RWKVX, chunk=8, top_k=3)
 WEIGHTS = random_weights(CONFIG)
@@ -33,7 +34,7 @@ def path(tmp_path):
 
 def test_everything_comes_back(path):
     np.testing.assert_equal(vars(read_checkpoint(path)), vars(SAVED))
-    np.testing.assert_equal(vars(read_trained(path)[1]), vars(MOMENTS))
+    np.testing.assert_equal(in_memory(read_trained(path)[1]), vars(MOMENTS))
     assert list(path.parent.iterdir()) == [path]
 
 

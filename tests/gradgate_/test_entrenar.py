@@ -17,6 +17,7 @@ from gradgate.oracle.spec.lora import Lora, adapter_names
 from gradgate.oracle.spec.parameters import trainable_table
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import QWEN3, write_model
+from tests.gradgate_.runs import in_memory
 from tests.oracle_.samples import error
 
 IDS = [5, 200, 7, 7, 90]
@@ -140,7 +141,9 @@ def test_a_run_gives_its_step_loss_and_moments(cli, tmp_path, qwen3):
     assert cli("export", "--model", run, "--out", "out", "--format", "entrenar").status == 0
     source = read_source(qwen3, adapter=(out := tmp_path / "out" / "lora-checkpoint-step3.json"))
     assert np.array_equal(logits(qwen3, IDS, adapter=out), logits(run, IDS))
-    np.testing.assert_equal(vars(source.optimizer), vars(read_trained(run / "step-000003.h5")[1]))
+    np.testing.assert_equal(
+        vars(source.optimizer), in_memory(read_trained(run / "step-000003.h5")[1])
+    )
     assert source.optimizer.moments["v"][A].all()
     assert source.loss == json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
     assert export(qwen3, tmp_path / "b.json", run).read_bytes() == out.read_bytes()
@@ -173,8 +176,8 @@ def test_training_goes_on_from_its_moments(train, tmp_path, qwen3, backend):
     given = write(tmp_path / "given.json", by_the_specification())
     flags = "--model", qwen3, "--adapter", given, "--steps", 1, "--backend", backend
     assert "AdamW goes on from the adapter's moments, after 40 updates." in train(*flags).out
-    before = read_source(qwen3, adapter=given).moments
-    after = read_source(qwen3, adapter=export(tmp_path / "run", tmp_path / "next.json")).moments
+    before = read_source(qwen3, adapter=given).optimizer
+    after = read_source(qwen3, adapter=export(tmp_path / "run", tmp_path / "next.json")).optimizer
     assert after.updates == 41
     gradient = (after.moments["m"][A] - 0.9 * before.moments["m"][A]) / 0.1
     assert 0 < np.linalg.norm(gradient) < 1

@@ -81,7 +81,7 @@ def test_dense_attention_and_the_tokenizer_go_with_it_too(tmp_path):
     run = trained_on_chats(tmp_path, "--model", base, "--top-k", 0, "--tokenizer", words)
     source = read_source(export(run, tmp_path / "a.pth"))
     assert (source.config.top_k, source.tokenizer) == (0, words.read_text())
-    assert source.companions == read_source(run).companions != {}
+    assert source.model_files == read_source(run).model_files != {}
 
 
 def test_the_model_is_never_whole_in_memory(tmp_path):

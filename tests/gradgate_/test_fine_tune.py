@@ -111,7 +111,11 @@ def test_what_is_trained_and_saved(tune, flags, lora):
     tune(f"{flags} --steps 2")
     saved = read_checkpoint(path := Path("run/step-000002.h5"))
     assert saved.config.lora == lora
-    assert {*saved.weights} == {*read_trained(path)[1].moments["m"]} == {*trainable_table(saved.config)}
+    assert (
+        {*saved.weights}
+        == {*read_trained(path)[1].moments["m"]}
+        == {*trainable_table(saved.config)}
+    )
     assert Path("run/adapter").exists() == bool(lora)
     assert metrics()[0]["lr"] == pytest.approx(2e-4 if lora else 2e-5)
     before, after = random_weights(QWEN3), read_source("run").weights

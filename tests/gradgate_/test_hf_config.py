@@ -123,7 +123,10 @@ def test_what_is_listed_but_not_in_use_is_accepted(changes):
         ({"model": LLAMA, "sliding_window": 8}, "sliding_window to 8"),
         ({"model_type": "qwen3_moe"}, '"qwen3_moe", but gradgate does not compute experts'),
         ({"num_local_experts": 8}, "num_local_experts to 8"),
-        ({"model_type": "gemma"}, '"gemma", but gradgate computes only llama, qwen2, qwen3'),
+        (
+            {"model_type": "gemma"},
+            '"gemma", but gradgate computes only granite, llama, mistral, qwen2',
+        ),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "ForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map .* never runs"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type to "dynamic"'),

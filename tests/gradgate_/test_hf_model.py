@@ -49,12 +49,12 @@ def test_a_source_knows_its_place_and_its_small_files(qwen3, monkeypatch):
     source = read_source("qwen3")
     assert (source.config, source.base, source.saved_untrained) == (QWEN3, str(qwen3), {})
     assert source.tokenizer == (qwen3 / "tokenizer.json").read_text()
-    assert source.companions.keys() == {
+    assert source.model_files.keys() == {
         "config.json",
         "tokenizer_config.json",
         "chat_template.jinja",
     }
-    assert source.companions["chat_template.jinja"] == "{{ é }}"
+    assert source.model_files["chat_template.jinja"] == "{{ é }}"
     (qwen3 / "model.safetensors").unlink()
     assert read_description("qwen3") == replace(
         source, weights={}, base=None, digest=None, dtype=None

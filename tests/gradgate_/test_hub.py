@@ -74,8 +74,8 @@ def test_a_published_model_loads_by_name():
     source = read_source(SMOLLM2)
     assert parameter_count(source.config) == 134_515_008
     assert re.fullmatch(f"{SMOLLM2}@[0-9a-f]{{40}}", source.base)
-    assert read_description(source.base).companions == source.companions
-    assert "<|im_start|>" in source.companions["tokenizer_config.json"]
+    assert read_description(source.base).model_files == source.model_files
+    assert "<|im_start|>" in source.model_files["tokenizer_config.json"]
 
 
 def test_only_the_needed_files_are_fetched_and_all_from_one_commit(hub):

@@ -25,7 +25,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.gate.cases import CASES
 from gradgate.parity.gate.inventory import variants_within
 from gradgate.parity.gate.variants import applies
-from gradgate.training.planning.gpus import CARDS
+from gradgate.training.planning.gpus import GPUS
 
 LIBRARIES = (
     *("cupy", "cupy.cuda", "cuda", "cuda.bindings", "cuda.bindings.driver", "cuda.pathfinder"),
@@ -180,7 +180,7 @@ def test_a_tegra_or_a_generation_that_nvrtc_does_not_know_names_the_remedy(cuda,
 
 
 def test_every_generation_of_the_named_cards_is_compiled():
-    assert {card.architecture // 10 * 10 for card in CARDS.values()} <= set(COMPILED)
+    assert {card.architecture // 10 * 10 for card in GPUS.values()} <= set(COMPILED)
 
 
 class LateStream:

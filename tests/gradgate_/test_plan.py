@@ -122,7 +122,7 @@ def test_no_weight_of_a_model_on_the_hub_is_fetched(plan, cli, qwen3, monkeypatc
     cli("train", "--backend", "cpu", "--model", qwen3, "--out", "run", *flags.split())
     edit_json(Path("run/adapter/adapter_config.json"), base_model_name_or_path="some/model")
     local = plan(f"--model qwen3 --card 8 {flags}")
-    monkeypatch.setattr("gradgate.models.places.open_repository", lambda _: Repository(qwen3))
+    monkeypatch.setattr("gradgate.models.locations.open_repository", lambda _: Repository(qwen3))
     assert plan(f"--model some/model --card 8 {flags}") == local
     assert plan("--model run/adapter --card 8 --data chats.jsonl") == local
     cli("export", "--model", "run", "--out", "a.json")

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from gradgate import GradgateError, ticker
+from gradgate import GradgateError, progress_line
 from gradgate.data.chat.chat import Chat
 from gradgate.data.chat.sandbox import Template
 from gradgate.data.tokens import token_cache as cache
@@ -223,8 +223,8 @@ def test_memory_does_not_grow_with_a_text(tmp_path, monkeypatch):
 
 
 def test_progress_is_shown_only_on_a_terminal_and_then_wiped(verse, capsys, monkeypatch):
-    monkeypatch.setattr(ticker, "EVERY", 0)
-    list(ticker.ticking(["ab"], "Reading", 2))
+    monkeypatch.setattr(progress_line, "EVERY", 0)
+    list(progress_line.with_progress(["ab"], "Reading", 2))
     assert capsys.readouterr().err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     read_stream([verse], ByteTokenizer(), 256)

@@ -17,8 +17,8 @@ WORDS = [f"w{n}" for n in range(3000)]
 
 def published(tmp_path, words, vocab_size, **config):
     definition = write_tokenizer(tmp_path / "own.json", words).read_text() if words else None
-    companions = {"config.json": json.dumps(config)}
-    return Source(replace(QWEN3, vocab_size=vocab_size), {}, definition, companions=companions)
+    model_files = {"config.json": json.dumps(config)}
+    return Source(replace(QWEN3, vocab_size=vocab_size), {}, definition, model_files=model_files)
 
 
 @pytest.mark.parametrize("command", ["data", "eval", "generate", "train", "export"])

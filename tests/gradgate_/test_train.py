@@ -156,7 +156,7 @@ def test_on_a_gpu_the_runs_own_peak_is_told_apart_from_the_gates(train, fake_gpu
         runtime.peak_bytes = max(runtime.peak_bytes, 3 << 29)
         return step(*args, **kwargs)
 
-    runtime.peak_bytes = 2 << 30
+    runtime.peak_bytes, runtime.sharers = 2 << 30, 1
     monkeypatch.setattr(sys.modules["gradgate.gpu.runtimes"], "open_runtime", lambda *_: runtime)
     monkeypatch.setattr(OracleEngine, "step", allocating)
     out = train("--backend", "cuda").out

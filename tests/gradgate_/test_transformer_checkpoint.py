@@ -24,7 +24,7 @@ def save(run, source, config):
     """As the trainer does."""
     trained = trainable_table(config)
     weights = {name: w for name, w in random_weights(config).items() if name in trained}
-    kept = source.companions, source.base, source.base_digest
+    kept = source.model_files, source.base, source.base_digest
     run.mkdir()
     saved = Checkpoint(config, weights, source.tokenizer, 3, {"seq_len": 24}, *kept)
     write_checkpoint(run / "step-000003.h5", saved, OptimizerState(3, {"m": weights, "v": weights}))
@@ -50,7 +50,7 @@ def test_a_whole_model_needs_nothing_else(tmp_path, qwen3):
     shutil.rmtree(qwen3)
     source = read_source(run)
     assert (source.config, source.seq_len) == (config, 24)
-    assert (source.tokenizer, source.companions) == (original.tokenizer, original.companions)
+    assert (source.tokenizer, source.model_files) == (original.tokenizer, original.model_files)
     np.testing.assert_equal(dict(source.weights), random_weights(config))
 
 

@@ -136,7 +136,7 @@ def test_a_run_remembers_the_tokenizer_and_the_form(train, cli, tmp_path):
     done = train("--model", model, "--data", data, "--steps", 1, "--batch-size", 1)
     assert "Chat   RWKV's form" in done.out
     source = read_source(tmp_path / "run")
-    assert (source.tokenizer, source.companions[LEARNT_FALLBACK]) == ("world", fallbacks.RWKV)
+    assert (source.tokenizer, source.model_files[LEARNT_FALLBACK]) == ("world", fallbacks.RWKV)
 
 
 class Scripted:

@@ -22,6 +22,7 @@ from gradgate.parity.gate import preflight
 from gradgate.parity.gate.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.preflight import small_case
 from gradgate.parity.gate.variants import forced
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import planted
@@ -288,7 +289,7 @@ def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
     ],
 )
 def test_it_sees_the_wiring_of_the_other_products(gate, monkeypatch, bug, quantize, case):
-    def shorter(*arguments, small=preflight.small_case):
+    def shorter(*arguments, small=small_case):
         return replace(small(*arguments), B=1, T=5, ignored=0, micro_batches=1)
 
     monkeypatch.setattr(preflight, "small_case", shorter)

@@ -105,7 +105,7 @@ def test_a_selection_must_be_a_top_k(token, choice, passes):
 @pytest.mark.parametrize(("N", "group"), [(64, 1), (16, 3)])
 def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulator, N, group):
     B, T, G = 5, 3, 7
-    geometry = sampling.Geometry(B, N, group)
+    geometry = sampling.HeadLayout(B, N, group)
 
     def sampled(array, labels):
         return sampling.fetch(emulator, emulator.tensor(array, np.dtype("f4")), labels, geometry)
@@ -125,9 +125,9 @@ def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulato
 
 def test_a_large_tensor_is_sampled_a_piece_at_a_time(emulator, monkeypatch):
     tensor = emulator.tensor(np.arange(7000).reshape(70, 100), np.dtype("f4"))
-    whole = [sampling.fetch(emulator, tensor, [r, "S"], sampling.Geometry()) for r in "_S"]
+    whole = [sampling.fetch(emulator, tensor, [r, "S"], sampling.HeadLayout()) for r in "_S"]
     monkeypatch.setattr(sampling, "PIECE", 300)
     for rows, expected in zip("_S", whole, strict=True):
-        got = sampling.fetch(emulator, tensor, [rows, "S"], sampling.Geometry())
+        got = sampling.fetch(emulator, tensor, [rows, "S"], sampling.HeadLayout())
         assert np.array_equal(got, expected)
         assert (got.shape, got[-1, -1]) == ((70 if rows == "_" else 65, 65), 6999)

@@ -1,7 +1,7 @@
 """The LoRA peers must train the model that we train, and by their fast paths."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +10,7 @@ import pytest
 
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import IGNORED, Batch
+from gradgate.oracle.spec.families import stored_config
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.bench.workloads import LORA
 
@@ -32,7 +33,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def spec(quantize=None, recompute=False):
-    config = json.loads(json.dumps(asdict(replace(TINY, quantize=quantize))))
+    config = json.loads(json.dumps(stored_config(replace(TINY, quantize=quantize))[1]))
     return {"peer": "peft", "B": 2, "T": T, "steps": 1, "recompute": recompute, "config": config}
 
 

@@ -1,7 +1,7 @@
 """The PyTorch baseline must compute what we compute, or its time means nothing."""
 
 import itertools
-from dataclasses import asdict, replace
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
 from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.families import stored_config
 from tests.oracle_.samples import (
     CONFIG,
     packed,
@@ -27,7 +28,7 @@ torch.set_num_threads(1)  # at these sizes, threads only wait for each other
 
 CPU = torch.device("cpu")
 DENSE = replace(CONFIG, top_k=0)
-SPEC = {"B": 1, "T": 70, "H": 2, "steps": 3, "config": asdict(DENSE) | {"low_rank": [5, 6, 7, 9]}}
+SPEC = {"B": 1, "T": 70, "H": 2, "steps": 3, "config": stored_config(DENSE)[1]}
 
 
 def leaves(arrays, dtype):

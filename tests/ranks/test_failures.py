@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gradgate.distributed.launch import launched_ranks
-from gradgate.formats.native.checkpoint import newest_sound, read_progress
+from gradgate.formats.native.checkpoint import newest_intact, read_progress
 from gradgate.formats.native.run_folder import checkpoints_in
 from tests.gradgate_.runs import metrics, wait_for_more_steps
 from tests.ranks.jobs import ENVIRONMENT, finish, start, train, training
@@ -59,7 +59,7 @@ def test_killing_a_rank_ends_the_job_and_leaves_a_whole_checkpoint(victim):
     assert finish(job, PROMPT_S).returncode
     assert not any(map(is_running, pids()))
     saved = checkpoints_in(Path("run"))
-    assert newest_sound(saved, moments=True) == saved[-1]
+    assert newest_intact(saved, moments=True) == saved[-1]
     assert read_progress(saved[-1]).step >= 4
 
 
@@ -71,7 +71,7 @@ def test_a_rank_that_fails_inside_a_save_says_why_and_the_save_before_stays():
         f"Error: Rank 1 on {os.uname().nodename}: Input/output error.\n",
     )
     assert len(metrics("run")) == 4
-    assert newest_sound(checkpoints_in(Path("run")), moments=True).name == "step-000002.h5"
+    assert newest_intact(checkpoints_in(Path("run")), moments=True).name == "step-000002.h5"
     assert len(checkpoints_in(Path("run"))) == 1
 
 

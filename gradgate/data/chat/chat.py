@@ -196,10 +196,10 @@ class _Variant:
 
 def chat_for(source: "Source", tokenizer: Tokenizer, template: Path | None = None) -> Chat:
     """The template in the given file, else the model's own, else the fallback."""
-    companions = source.companions
-    tokens = named_tokens(companions)
+    model_files = source.model_files
+    tokens = named_tokens(model_files)
     if template is None:
-        return Chat(tokenizer, chat_templates(companions), "The model's chat template", tokens)
+        return Chat(tokenizer, chat_templates(model_files), "The model's chat template", tokens)
     return Chat(tokenizer, read_templates(template), str(template), tokens)
 
 

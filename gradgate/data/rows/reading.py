@@ -29,7 +29,7 @@ _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECA
 
 def read_rows(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[tuple[int, Row]]:
     """Yield each row with its line. The first bad one is an error."""
-    for count, (line, row) in enumerate(rows_or_faults(path, columns)):
+    for count, (line, row) in enumerate(rows_or_errors(path, columns)):
         if isinstance(row, KeysError) and not count:  # then the other rows' are likely the same
             raise GradgateError(f"{place(path, line)}: {row}.")
         if isinstance(row, RowError):
@@ -42,11 +42,11 @@ def first_row(
 ) -> Row | None:
     """The first row that `tokenise` would take, or None if it takes none. It warns of nothing."""
     with warnings.catch_warnings(action="ignore"):
-        rows = (rows_or_faults if skip_bad_rows else read_rows)(path, columns)
+        rows = (rows_or_errors if skip_bad_rows else read_rows)(path, columns)
         return next((row for _, row in rows if not isinstance(row, RowError)), None)
 
 
-def rows_or_faults(
+def rows_or_errors(
     path: Path, columns: Mapping[str, str] | None = None
 ) -> Iterator[tuple[int, Row | RowError]]:
     """Yield each row, or its RowError, with its line. Warnings count what is left out."""

@@ -18,7 +18,7 @@ from gradgate.data.tokens.tokenising import name_of, tokenise
 from gradgate.formats.long_array import BLOCK, LongArray
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.ticker import ticking
+from gradgate.progress_line import with_progress
 from gradgate.tokenization.tokenizer import Tokenizer
 
 # Where an example starts among the tokens, how many it has, its `length`, and how many are trained.
@@ -122,7 +122,7 @@ def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:
     offset = dropped = truncated = 0
     earliest = marked.size  # of the places within an example at which training would start
     with scratch_file() as file:
-        for tokens in ticking(whole_examples(marked), f"Counting {name}", marked.size):
+        for tokens in with_progress(whole_examples(marked), f"Counting {name}", marked.size):
             starts = np.flatnonzero(tokens & FIRST)
             sizes = np.diff(starts, append=tokens.size)
             places = np.arange(tokens.size) - starts.repeat(sizes)  # each token's, in its example

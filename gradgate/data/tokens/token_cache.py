@@ -23,7 +23,7 @@ from gradgate.formats.long_array import LongArray
 from gradgate.gpu.sources import cache_folder
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.ticker import ticking
+from gradgate.progress_line import with_progress
 
 VARIABLE = "GRADGATE_TOKEN_CACHE"
 MOST_BYTES = 16 * 2**30
@@ -49,7 +49,7 @@ def find_entry(key: str, dtype: np.dtype) -> Entry | None:
     path = folder() / f"{key}.tokens"
     with suppress(OSError), path.open("rb") as file:
         raw, checksum = LongArray.in_file(file, np.uint8, path), zlib.crc32(key.encode())
-        for block in ticking(raw[: -_CHECKSUM.size].blocks(), "Checking the cache", raw.size):
+        for block in with_progress(raw[: -_CHECKSUM.size].blocks(), "Checking the cache", raw.size):
             checksum = zlib.crc32(block.data, checksum)
         if raw[-_CHECKSUM.size :].read().tobytes() == _CHECKSUM.pack(checksum):
             with suppress(OSError):  # the cache may be another user's

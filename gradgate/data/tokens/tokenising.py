@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgate.data.rows.files import kind_of
-from gradgate.data.rows.reading import read_rows, rows_or_faults
+from gradgate.data.rows.reading import read_rows, rows_or_errors
 from gradgate.data.rows.sniffing import FIRST_KEY
 from gradgate.data.tokens.bad_rows import SkippedRows
 from gradgate.data.tokens.cutting import PART, parts_of
@@ -26,7 +26,7 @@ from gradgate.formats.row import RowError
 from gradgate.formats.text import BLOCK, text_pieces
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.ticker import ticking
+from gradgate.progress_line import with_progress
 from gradgate.tokenization.tokenizer import Tokenizer
 
 _LIBRARIES = ("ahocorasick-rs", "jinja2", "rwkv", "tokenizers")
@@ -80,7 +80,9 @@ def tokenise(
             results = skipped.taken_from(
                 in_order(partial(encode_job, encoder, skip_bad_rows), _jobs(all_passages))
             )
-            for block in ticking(findings.taken_from(results), f"Tokenising {name_of(files)}"):
+            for block in with_progress(
+                findings.taken_from(results), f"Tokenising {name_of(files)}"
+            ):
                 count += block.size
                 yield block
         if not count and (skipped.count or notes["warnings"]):
@@ -139,7 +141,7 @@ def _parts(number: int, path: Path, tokenizer: Tokenizer, ends: bool) -> Iterato
 def _rows(
     number: int, path: Path, columns: Mapping[str, str] | None, only_text: bool, skips: bool
 ) -> Iterator[Passage | BadRow]:
-    for line, row in (rows_or_faults if skips else read_rows)(path, columns):
+    for line, row in (rows_or_errors if skips else read_rows)(path, columns):
         if isinstance(row, RowError):
             yield BadRow(number, line, str(row))
         elif only_text and not isinstance(row, str):
@@ -171,7 +173,7 @@ def _key(files: Sequence[Path], total: int, inputs: object) -> str:
                 yield from iter(lambda: file.read(BLOCK), b"")
 
     digest = hashlib.sha256(json.dumps([_code(), inputs], default=str, sort_keys=True).encode())
-    for block in ticking(content(), f"Reading {name_of(files)}", total):
+    for block in with_progress(content(), f"Reading {name_of(files)}", total):
         digest.update(block)
     return digest.hexdigest()[:32]
 

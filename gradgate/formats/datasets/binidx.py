@@ -9,7 +9,7 @@ import numpy as np
 from gradgate.files import refuse_lfs_pointer, trying_to
 from gradgate.formats.long_array import BLOCK, LongArray
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.ticker import ticking
+from gradgate.progress_line import with_progress
 
 # The magic, the version, the ids' type, and the lengths of the tables that follow.
 _HEADER = struct.Struct("<9sQBQQ")
@@ -30,7 +30,7 @@ def read_binidx(index: Path, vocab_size: int, tokenizer_size: int) -> LongArray:
             )
         tokens = LongArray.in_file(file, dtype, path)
     highest = 0
-    for number, ids in enumerate(ticking(tokens.blocks(), f"Checking {path}", tokens.size)):
+    for number, ids in enumerate(with_progress(tokens.blocks(), f"Checking {path}", tokens.size)):
         highest = max(highest, int(ids.max()))
         if ids.min() < 0 or highest >= vocab_size:
             at = int(np.argmax((ids < 0) | (ids >= vocab_size)))

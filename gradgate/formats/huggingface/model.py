@@ -17,7 +17,7 @@ from gradgate.formats.huggingface.tokenizer_config import (
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER_CONFIG,
-    companion_name,
+    model_file_key,
 )
 from gradgate.formats.safetensors_file import StoredTensor, read_header
 from gradgate.formats.weights import LazyWeights, Reader, check_shapes
@@ -30,7 +30,7 @@ TOKENIZER = "tokenizer.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-_COMPANIONS = (
+_MODEL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
@@ -70,11 +70,11 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
     return config, LazyWeights(readers).only(table), dense[EMBEDDING].float_type
 
 
-def read_companions(folder: Folder) -> dict[str, str]:
+def read_model_files(folder: Folder) -> dict[str, str]:
     """Read the tokenizer, config and template files that the folder has, from name to text."""
-    files = [name for name in _COMPANIONS if name in folder]
+    files = [name for name in _MODEL_FILES if name in folder]
     files += [name for name in folder.names(MORE_TEMPLATES) if fnmatch(name, "*/[!.]*.jinja")]
-    return {companion_name(name): folder.text(name) for name in files}
+    return {model_file_key(name): folder.text(name) for name in files}
 
 
 def holds_weights(folder: Folder) -> bool:

@@ -9,7 +9,7 @@ from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.json_fields import Fields
 
-Companions = Mapping[str, str]  # a model's tokenizer and config files, from name to text
+ModelFiles = Mapping[str, str]  # a model's tokenizer and config files, from name to text
 
 GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -25,25 +25,25 @@ _NAMED = f"{MORE_TEMPLATES}:"
 _PLAIN_NAME = re.compile(r"[^/\\:\0]+")  # one that can be a file's
 
 
-def companion_fields(companions: Companions, file: str) -> Fields:
+def model_file_fields(model_files: ModelFiles, file: str) -> Fields:
     """Parse one of the model's JSON files. A missing one gives an empty object."""
-    return Fields.parse(companions.get(file, "{}"), f"The model's {file}")
+    return Fields.parse(model_files.get(file, "{}"), f"The model's {file}")
 
 
-def named_tokens(companions: Companions) -> dict[str, str]:
+def named_tokens(model_files: ModelFiles) -> dict[str, str]:
     """The special tokens by their roles, such as {"eos_token": "</s>"}."""
     named = {}
     for file in (SPECIAL_TOKENS, TOKENIZER_CONFIG):
-        for name, token in companion_fields(companions, file).values.items():
+        for name, token in model_file_fields(model_files, file).values.items():
             text = token.get("content") if isinstance(token, dict) else token
             if name.endswith("_token") and isinstance(text, str):
                 named[name] = text
     return named
 
 
-def added_tokens(companions: Companions) -> list[dict[str, Any]]:
+def added_tokens(model_files: ModelFiles) -> list[dict[str, Any]]:
     """The tokens that tokenizer_config.json adds, by rising id, in a tokenizer.json's form."""
-    listed = companion_fields(companions, TOKENIZER_CONFIG).values.get("added_tokens_decoder")
+    listed = model_file_fields(model_files, TOKENIZER_CONFIG).values.get("added_tokens_decoder")
     tokens = listed.items() if isinstance(listed, dict) else ()
     flags = ("special", "single_word", "lstrip", "rstrip")
     return [
@@ -55,42 +55,42 @@ def added_tokens(companions: Companions) -> list[dict[str, Any]]:
     ]
 
 
-def stop_ids(companions: Companions) -> list[int]:
+def stop_ids(model_files: ModelFiles) -> list[int]:
     """The ids that config.json and generation_config.json list as `eos_token_id`."""
     found: list[Any] = []
     for file in (CONFIG, GENERATION_CONFIG):
-        ids = companion_fields(companions, file).values.get("eos_token_id")
+        ids = model_file_fields(model_files, file).values.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     return [token for token in found if type(token) is int]
 
 
-def with_stop_ids(companions: Companions, ids: Sequence[int]) -> dict[str, str]:
-    generation = companion_fields(companions, GENERATION_CONFIG).values | {"eos_token_id": ids}
-    return {**companions, GENERATION_CONFIG: json.dumps(generation, indent=2)}
+def with_stop_ids(model_files: ModelFiles, ids: Sequence[int]) -> dict[str, str]:
+    generation = model_file_fields(model_files, GENERATION_CONFIG).values | {"eos_token_id": ids}
+    return {**model_files, GENERATION_CONFIG: json.dumps(generation, indent=2)}
 
 
-def chat_templates(companions: Companions) -> dict[str, str]:
+def chat_templates(model_files: ModelFiles) -> dict[str, str]:
     """The model's templates by name, which is "default" where there is only one.
 
     As in transformers, those in files of their own take the place of those in JSON.
     """
-    files = {"default": companions.get(TEMPLATE, "")} | {
+    files = {"default": model_files.get(TEMPLATE, "")} | {
         name.removeprefix(_NAMED).removesuffix(".jinja"): text
-        for name, text in companions.items()
+        for name, text in model_files.items()
         if name.startswith(_NAMED)
     }
     files = {name: text for name, text in files.items() if text.strip()}
     if "default" in files:
         return files
     for file in (TOKENIZER_CONFIG, JSON_TEMPLATE):
-        if templates := templates_in(companion_fields(companions, file)):
+        if templates := templates_in(model_file_fields(model_files, file)):
             return templates | files
     return files
 
 
-def with_templates(companions: Companions, templates: Mapping[str, str]) -> dict[str, str]:
+def with_templates(model_files: ModelFiles, templates: Mapping[str, str]) -> dict[str, str]:
     """The model's files with these templates, which have a default, in place of its own."""
-    kept = {name: text for name, text in companions.items() if not name.startswith(_NAMED)}
+    kept = {name: text for name, text in model_files.items() if not name.startswith(_NAMED)}
     return kept | {
         TEMPLATE if name == "default" else f"{_NAMED}{name}.jinja": text
         for name, text in templates.items()
@@ -98,7 +98,7 @@ def with_templates(companions: Companions, templates: Mapping[str, str]) -> dict
     }
 
 
-def companion_name(path: str) -> str:
+def model_file_key(path: str) -> str:
     """The key under which a file of a model's folder is kept, which has no slash."""
     return path.replace(f"{MORE_TEMPLATES}/", _NAMED)
 

@@ -45,7 +45,7 @@ class Checkpoint:
     tokenizer: str
     step: int
     settings: Mapping[str, Any]
-    companions: Mapping[str, str] = field(default_factory=dict)
+    model_files: Mapping[str, str] = field(default_factory=dict)
     base: str | None = None
     base_digest: str | None = None
 
@@ -81,7 +81,7 @@ def write_checkpoint(
             if progress.held_out_loss is not None:
                 file.attrs["held_out_loss"] = progress.held_out_loss
         _write_texts(file, {"tokenizer": checkpoint.tokenizer})
-        _write_texts(file.create_group("companions"), dict(sorted(checkpoint.companions.items())))
+        _write_texts(file.create_group("companions"), dict(sorted(checkpoint.model_files.items())))
         write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
         for name, moment in optimizer.moments.items():
             write_arrays(file.create_group(f"optimizer/{name}"), moment)
@@ -109,7 +109,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             tokenizer=_read_text(file["tokenizer"]),
             step=int(file.attrs["step"]),
             settings=dict(json.loads(text_attribute(file, "settings"))),
-            companions={
+            model_files={
                 name: _read_text(item) for name, item in file.get("companions", {}).items()
             },
             base=str(base["location"]) if base else None,
@@ -133,7 +133,7 @@ def read_trained(path: Path) -> tuple[Weights, OptimizerState]:
         return _lazily(file["weights"], path), OptimizerState(int(state.attrs["updates"]), moments)
 
 
-def newest_sound(paths: Sequence[Path], moments: bool = False) -> Path:
+def newest_intact(paths: Sequence[Path], moments: bool = False) -> Path:
     """The last checkpoint whose checksums hold. The moments are checked only with `moments`."""
     if len(paths) == 1 and not moments:  # whoever reads it will find any damage
         return paths[0]

@@ -14,7 +14,7 @@ from gradgate.data.tokens.examples import UNCUT, Examples, whole_examples
 from gradgate.data.tokens.token_cache import scratch_file
 from gradgate.formats.long_array import BLOCK, LongArray
 from gradgate.oracle.spec.arrays import Array
-from gradgate.ticker import ticking
+from gradgate.progress_line import with_progress
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.example_set import ExampleSet
 
@@ -77,7 +77,7 @@ def new_rows(held_out: ExampleSet, trained: Trained) -> Examples:
             np.cumsum(ids.astype(np.uint64) * powers[: ids.size], out=sums[1:])
             yield (sums[width:] - sums[:-width]) * inverses[: ids.size - width + 1]
 
-    return rows.only(~_found(keys, ticking(keys_of_all_windows(), _DOING)))
+    return rows.only(~_found(keys, with_progress(keys_of_all_windows(), _DOING)))
 
 
 def _found(keys: Array, others: Iterable[Array]) -> Array:
@@ -109,7 +109,7 @@ def _reply_ends(marked: LongArray, reach: int, tokenizer: Tokenizer) -> Iterator
     Each example counts as cut after `reach` tokens.
     """
     offset = 0
-    for tokens in ticking(whole_examples(marked), _DOING, marked.size):
+    for tokens in with_progress(whole_examples(marked), _DOING, marked.size):
         at, ids = np.arange(tokens.size), _ids(tokens)
         starts = np.maximum.accumulate(at * ((tokens & FIRST) > 0))
         trained = ((tokens & TRAINED) > 0) & (at - starts < reach)
@@ -122,7 +122,7 @@ def _reply_ends(marked: LongArray, reach: int, tokenizer: Tokenizer) -> Iterator
 def _documents(tokens: LongArray, tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
     """Where each document of a stream stops, and the key of its text."""
     digest, stop = hashlib.sha256(), 0
-    for number, block in enumerate(ticking(tokens.blocks(), _DOING, tokens.size)):
+    for number, block in enumerate(with_progress(tokens.blocks(), _DOING, tokens.size)):
         ids, start = block.astype("<u4"), 0
         for end in np.flatnonzero(ids == tokenizer.end_of_text).tolist():
             digest.update(ids[start:end].data)

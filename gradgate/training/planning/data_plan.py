@@ -123,7 +123,7 @@ def plan_data(
         tail = 0 if eval_files else options.held_out_tokens
         corpus = Corpus.split(read.tokens, tail, reader.vocab_size, read.seq_len)
         held_out, left_out = new_documents(corpus.held_out, corpus.training, tokenizer)
-        run = RunData(replace(corpus, held_out=held_out), None, source.companions, left_out)
+        run = RunData(replace(corpus, held_out=held_out), None, source.model_files, left_out)
         settings = replace(settings, seq_len=read.seq_len)
     else:
         if options.held_out_tokens:

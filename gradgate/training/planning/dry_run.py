@@ -11,8 +11,8 @@ from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, is_
 from gradgate.formats.huggingface.model import holds_weights
 from gradgate.gpu.runtimes.dry import no_weights
 from gradgate.models import Source, read_source
-from gradgate.models.adapters import read_tuning
-from gradgate.models.places import locate
+from gradgate.models.adapters import read_saved_adapter
+from gradgate.models.locations import locate
 from gradgate.models.reading import described
 from gradgate.models.source import adapted, quantized
 from gradgate.oracle.spec.config import ModelConfig
@@ -68,7 +68,7 @@ def _read(model: str, adapter: str | None, quantize: str | None, allow_other_bas
             config = read_config(place.fields(CONFIG))
             source = described(place, config, no_weights(config))
             if tuning := adapter or (ADAPTER_CONFIG in place and model):
-                source = adapted(source, read_tuning(tuning))
+                source = adapted(source, read_saved_adapter(tuning))
             return quantized(source, _stored_quantization(place) or quantize)
     return read_source(model, adapter=adapter, quantize=quantize, allow_other_base=allow_other_base)
 

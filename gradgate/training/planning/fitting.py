@@ -17,7 +17,7 @@ from gradgate.oracle.spec.lora import Lora
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.dry_run import RunSizes, dry_run
-from gradgate.training.planning.gpus import CARDS, described_gpu
+from gradgate.training.planning.gpus import GPUS, described_gpu
 
 GIB = 2**30
 SHORTEST_ROW = 128
@@ -65,7 +65,7 @@ def remedies(options: TrainConfig, run: RunSizes, fit: Fit, gpu: Runtime) -> Ite
             yield Remedy({"gpus": gpus}, found)
             break
     if fit.needed > fit.free:
-        for larger in map(described_gpu, CARDS):
+        for larger in map(described_gpu, GPUS):
             found = _tried(options, {}, larger) if larger.free_bytes() >= fit.needed else None
             if found and found.fits:
                 yield Remedy({"card": larger.device}, found)

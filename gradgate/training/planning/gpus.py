@@ -19,7 +19,7 @@ class Gpu(NamedTuple):
     processors: int
 
 
-CARDS = {
+GPUS = {
     "RTX 3060": Gpu(11.6, 86, 28),
     "RTX 4070": Gpu(11.6, 89, 46),
     "RTX 5080": Gpu(15.4, 120, 84),
@@ -39,7 +39,7 @@ CARDS = {
     "H200": Gpu(139.7, 90, 132),
     "B200": Gpu(178.3, 100, 148),
 }
-_UNNAMED = CARDS["RTX 4090"]  # it takes the portable kernels, as most GPUs do
+_UNNAMED = GPUS["RTX 4090"]  # it takes the portable kernels, as most GPUs do
 
 
 def open_gpu(name: str | None) -> Runtime:
@@ -52,15 +52,15 @@ def open_gpu(name: str | None) -> Runtime:
 
 def described_gpu(text: str) -> DescribedGpu:
     """A stand-in for a GPU, by its name in any spelling or by its GiB."""
-    name = next((name for name in CARDS if _plain(name) == _plain(text)), None)
+    name = next((name for name in GPUS if _plain(name) == _plain(text)), None)
     size = re.fullmatch(r"(\d{1,6}(\.\d+)?) ?(gi?b?)?", text.strip().lower())
     if name:
-        gpu = CARDS[name]
+        gpu = GPUS[name]
     elif size and CONTEXT_GIB < float(size[1]) < 1000:  # above that are the names of other GPUs
         gpu = _UNNAMED._replace(gib=float(size[1]))
         name = f"a GPU of {gpu.gib:g} GiB"
     else:
-        names = ", ".join(CARDS)
+        names = ", ".join(GPUS)
         raise GradgateError(f"--card must be from 1 to 999 GiB or one of {names}, not {text!r}.")
     free = (gpu.gib - CONTEXT_GIB) * 2**30
     return DescribedGpu(name, free, gpu.architecture, gpu.processors)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gradgate.formats.huggingface.hub import at_revision
 from gradgate.inference import row_length
 from gradgate.models import Source, read_source
-from gradgate.models.places import is_gone
+from gradgate.models.locations import is_gone
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import (
@@ -52,7 +52,9 @@ def _from_trained(
     if options.train_tokens and not source.config.lora:
         raise GradgateError("--train-tokens goes with an adapter; add --lora-rank.")
     if resumed and options.tokenizer:  # the run's identity holds it to the one that it had
-        check_fits(tokenizer := read_tokenizer(options.tokenizer, source.companions), source.config)
+        check_fits(
+            tokenizer := read_tokenizer(options.tokenizer, source.model_files), source.config
+        )
     else:
         tokenizer = tokenizer_for(source, options.tokenizer)
     return source, tokenizer, fine_tuning(source.config, row_length(source))

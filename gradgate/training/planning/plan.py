@@ -58,7 +58,7 @@ def plan_run(
     resumed = saved is not None
     source, tokenizer, defaults = plan_model(options, resumed)
     data, chosen = plan_data(options, source, tokenizer, defaults, capacity, resumed)
-    source = replace(source, companions=data.model_files)
+    source = replace(source, model_files=data.model_files)
     earlier = saved.get("model lora tokens", ()) if saved else None
     source = with_rows_for(source, tokenizer, data, options.train_tokens, earlier)
 

@@ -93,7 +93,7 @@ class Reader:
 
     def model_files_after(self, data: ExampleSet) -> Mapping[str, str]:
         """The tokenizer and config files, as they should be after training on these examples."""
-        files, has_conversation = self._source.companions, data.examples.has_conversation
+        files, has_conversation = self._source.model_files, data.examples.has_conversation
         if self._template and "default" in (templates := read_templates(self._template)):
             files = with_templates(files, templates)
         elif has_conversation and not self.chat.is_own:

@@ -57,7 +57,7 @@ def checkpoint_bytes(plan: Plan, itemsize: int) -> int:
     if config.trains_base:
         sizes += [4 * p.size for name, p in parameter_table(config).items() if name not in trained]
     sizes += [
-        len(t.encode()) for t in (plan.tokenizer.definition, *plan.source.companions.values())
+        len(t.encode()) for t in (plan.tokenizer.definition, *plan.source.model_files.values())
     ]
     return FILE_BYTES + DATASET_BYTES * len(sizes) + int(PADDING * sum(sizes))
 

@@ -19,7 +19,7 @@ from gradgate.formats.native.run_folder import (
     checkpoints_in,
 )
 from gradgate.models import Source
-from gradgate.models.places import Location, is_gone, pinned
+from gradgate.models.locations import Location, is_gone, pinned
 from gradgate.models.reading import MissingBaseError
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import say

@@ -18,7 +18,7 @@ from gradgate.formats.native.checkpoint import (
     CHECKPOINT,
     Checkpoint,
     Progress,
-    newest_sound,
+    newest_intact,
     read_progress,
     read_trained,
     write_checkpoint,
@@ -80,7 +80,7 @@ class Saves:
         """
         folder, found = self.folder, checkpoints_in(self.folder.path)
         if found:
-            self.latest = newest_sound(found, moments=True)
+            self.latest = newest_intact(found, moments=True)
             self.progress = read_progress(self.latest)
             if not self.progress.identity:
                 raise GradgateError(
@@ -116,7 +116,7 @@ class Saves:
             tokenizer=self._plan.tokenizer.definition,
             step=progress.step,
             settings=asdict(self._plan.settings),
-            companions=source.companions,
+            model_files=source.model_files,
             base=source.base,
             base_digest=source.base_digest,
         )

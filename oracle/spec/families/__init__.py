@@ -34,12 +34,16 @@ def read_config(fields: Fields) -> TransformerConfig:
 
 def stored_config(config: ModelConfig) -> tuple[str, dict[str, Any]]:
     """A checkpoint's `architecture` and `config`. Those of a transformer name its family."""
-    return "transformer" if config.family in TRANSFORMERS else config.family, config.as_dict()
+    stored = {k: v._asdict() if hasattr(v, "_asdict") else v for k, v in config.as_dict().items()}
+    return "transformer" if config.family in TRANSFORMERS else config.family, stored
 
 
 def restored_config(architecture: str, stored: dict[str, Any]) -> ModelConfig | None:
     """The inverse of `stored_config`, or None for a family that this version does not have."""
-    kind = FAMILIES.get(stored["family"] if architecture == "transformer" else architecture)
+    if architecture == "transformer":
+        kind: type[ModelConfig] | None = TRANSFORMERS.get(stored["family"])
+    else:
+        kind = None if architecture in TRANSFORMERS else FAMILIES.get(architecture)
     return kind.from_dict(stored) if kind else None
 
 

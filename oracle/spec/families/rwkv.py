@@ -173,9 +173,6 @@ class RwkvConfig(ModelConfig):
                 origins |= {own.weight: origins[copied.weight] for own, copied in pairs}
         return new, origins
 
-    def as_dict(self) -> dict[str, Any]:
-        return super().as_dict() | {"low_rank": self.low_rank._asdict()}
-
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         return super().from_dict(stored | {"low_rank": LowRank(**stored["low_rank"])})

@@ -13,7 +13,7 @@ from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.limits import Limits
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
 from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
-from gradgate.parity.compare.sampling import Geometry
+from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention import (
     LONGEST_DENSE,
     attention_backward,
@@ -105,7 +105,7 @@ class Attention(SequenceOp):
         q, k, _ = problem.inputs.values()
         B, T, H, N = q.shape
         qkv = np.concatenate(list(problem.inputs.values()), axis=2).reshape(B * T, -1)
-        heads = Geometry(N=N, group=H // k.shape[2])
+        heads = HeadLayout(N=N, group=H // k.shape[2])
         given: dict[str, Any] = {"qkv": qkv, "N": N, "group": heads.group, "rounding": rounding}
         given |= problem.oracle_only
         y = np.asarray(attention_forward(**given)["y"])

@@ -179,7 +179,8 @@ class ModelCase:
             samples.random_batch(rng, V, positions, ignored) for _ in range(self.micro_batches)
         ]
         if self.weighted:
-            drawn = [replace(x, weights=samples.token_weights(rng, *x.shape)) for x in drawn]
+            weights = np.where(kept, -1.5, samples.token_weights(rng, len(drawn), self.B, self.T))
+            drawn = [replace(x, weights=own) for x, own in zip(drawn, weights, strict=True)]
         return [samples.with_trained_tokens(batch, self.config) for batch in drawn]
 
     def _take(self, engine: KernelEngine, step: Step) -> Taken:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from gradgate.formats.huggingface.hub import Folder, at_revision, is_hub_name, open_repository
-from gradgate.formats.native.checkpoint import newest_sound
+from gradgate.formats.native.checkpoint import newest_intact
 from gradgate.formats.native.run_folder import checkpoints_in
 from gradgate.oracle.spec.errors import GradgateError
 
@@ -24,7 +24,7 @@ def locate(source: Location) -> Path | Folder:
     if not path.is_dir():
         return path
     saved = checkpoints_in(path)
-    return newest_sound(saved) if saved else Folder(path)
+    return newest_intact(saved) if saved else Folder(path)
 
 
 def pinned(source: str, revision: str | None = None) -> str:

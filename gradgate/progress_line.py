@@ -13,7 +13,7 @@ EVERY = 0.5  # seconds, so that a short pass shows nothing
 _Part = TypeVar("_Part", bound=Sized)
 
 
-def ticking(parts: Iterable[_Part], doing: str, total: int | None = None) -> Iterator[_Part]:
+def with_progress(parts: Iterable[_Part], doing: str, total: int | None = None) -> Iterator[_Part]:
     """Yield the parts, and show their summed sizes as a share of `total`, or else as tokens."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield from parts
