@@ -19,15 +19,15 @@ from gradgate.oracle.spec.engine import RunShapes
 from gradgate.oracle.spec.errors import OutOfMemoryError
 from gradgate.oracle.spec.group import ALONE, Group
 
-DRIVER_BYTES = 256 << 20  # for the kernels' code, and for its rounding of allocations
+DRIVER_BYTES = 256 << 20  # for the kernels' code, and the driver's rounding of allocations
 NCCL_BYTES = 1 << 30  # an allowance for its buffers, which grow with the links that it finds
 WORKSPACE_BYTES = 32 << 20  # cuBLASLt may want them for a smaller job alone
-GRAPHS_PER_SHAPE = 2  # of the generous size, which is about a real one for each of the buckets
-INTEGERS_PER_TOKEN = 5 * BUCKETS * 4  # at most five in each bucket of four kinds of job
+GRAPHS_PER_SHAPE = 2  # of the overestimated size: about one real graph for each head bucket
+INTEGERS_PER_TOKEN = 5 * BUCKETS * 4  # up to five inputs for each head bucket and kind of job
 
 
 class Budget(NamedTuple):
-    """A run's bytes, with `recompute` of its `layers` recomputed. Graphs are not in `total`."""
+    """A run's memory in bytes, with `recompute` `layers` recomputed. `total` omits graphs."""
 
     recompute: int
     layers: int
@@ -99,7 +99,7 @@ def best_fit(
     """
     budget, layers = _budgets(runtime, config, precision, shapes, group), config.layer_count
     fewest = layers if recompute else 0
-    budget(fewest)  # first, as the products' algorithms take some of the device when they load
+    budget(fewest)  # first, as the matmuls' algorithms take device memory when they load
     allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes()
     graphs = max(GRAPHS_PER_SHAPE * len(_job_shapes(config, shapes)), FEWEST_KEPT)
 
@@ -145,7 +145,7 @@ def _budgets(
 
 
 def _job_shapes(config: ModelConfig, shapes: RunShapes) -> list[tuple[int, int]]:
-    """A shape for each set of graphs. Segments are a first, later ones and a shorter last."""
+    """The shapes that need their own graphs. A first, a middle and a last segment differ."""
     found = []
     for batches in (shapes.trained, shapes.scored):
         places = set()
@@ -162,7 +162,7 @@ def _job_shapes(config: ModelConfig, shapes: RunShapes) -> list[tuple[int, int]]
 def _largest_job(
     config: ModelConfig, shapes: Collection[tuple[int, int]], goal: Goal, picks: bool
 ) -> Job:
-    """The largest shape with the largest head, which may be that of fewer rows in taller slices."""
+    """The job that needs the most scratch. Its head may pick fewer rows, in taller slices."""
     job, V = longest_job(config, max(shapes, key=math.prod), goal), config.vocab_size
     most = math.prod(job.shape)
     counts = set(map(math.prod, _job_shapes(config, RunShapes(set(shapes)))))
@@ -177,7 +177,7 @@ def _largest_job(
 
 
 def _first_without(excess: Callable[[int], float], low: int, high: int) -> int:
-    """The least count without an excess, or else `high`. The excess falls almost linearly."""
+    """Find the least count with no excess, or else `high`, by linear interpolation."""
     if excess(low) <= 0:
         return low
     while high - low > 1 and excess(high) <= 0:

@@ -21,7 +21,7 @@ PROMPT_ROWS = 64
 
 
 class KernelDecoder(Decoder):
-    """It replays two graphs: one takes a single token, and the other PROMPT_ROWS of them.
+    """A decoder with two graphs: one for a single token, and one for PROMPT_ROWS of them.
 
     What a short piece's padding leaves in the cache is overwritten before any token sees it.
     """

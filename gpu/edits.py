@@ -27,7 +27,7 @@ NEARBY = 30  # a name that still stands within this many tokens of a place was n
 
 
 class Token(NamedTuple):
-    """A member's `text` begins with its dot, since it is renamed apart from a variable."""
+    """A token of source. An attribute's `text` has its dot, so it is renamed separately."""
 
     text: str
     start: int

@@ -17,9 +17,9 @@ from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 
 
 class KernelEngine(Passes):
-    """A step is: backward, sum the gradients, measure them, update the shard, share the weights.
+    """Takes steps: backward, reduce-scatter, gradient norm, update of the shard, all-gather.
 
-    A rank that has no one to talk to replays all of that as one graph. Otherwise the graph is cut
+    A single process replays all of that as one graph. With several ranks, the graph is cut
     at each collective, as NCCL could only be captured if all ranks replayed the same graph, and
     ranks differ in their rows' lengths. The backward pass is then one graph for each bucket. An
     event in a single graph does not do: whatever waits for it queues behind most of that graph.
@@ -50,7 +50,7 @@ class KernelEngine(Passes):
         return StepReport(loss, grad_norm, bool(applied))
 
     def reserve(self) -> None:
-        """Take now the memory that the first step would: for the gradients and the moments."""
+        """Allocate the gradients and the moments now, rather than in the first step."""
         _ = self.store.slices, self.group.communicates and self._graphs
 
     def read(self, kind: str, name: str) -> Array:
@@ -74,7 +74,7 @@ class KernelEngine(Passes):
         return KernelDecoder(self._scope, self.store, self.config, capacity, self.inspector)
 
     def _reduce_and_update(self, is_idle: bool) -> None:
-        """The rest of a step, after the first stage of its backward pass."""
+        """Finish a step after its first backward stage: reduce each bucket, update and gather."""
         group, grad = self.group, self.store.grad
         for stage, bucket in enumerate(reversed(self.store.shards.buckets)):
             if stage and not is_idle:
@@ -96,7 +96,7 @@ class KernelEngine(Passes):
             self._record_update(p)
 
     def _record_measure(self, p: Program) -> None:
-        """This rank's share of the squared norm."""
+        """Record the sum of squares of this rank's shard of the gradients."""
         slices, total = self.store.slices, self._tallies[self.group.rank][:1]
         squares = p.empty(len(slices), 1, dtype=FLOAT32) if slices[1:] else total.reshape(1, 1)
         for index, own in enumerate(slices):
@@ -105,7 +105,7 @@ class KernelEngine(Passes):
             reduce_partials(p, squares, total, accumulate=False)
 
     def _record_update(self, p: Program) -> None:
-        """Each rank adds up the same tallies in the same order, so all clip and skip alike."""
+        """Record the update. All ranks sum the same partials in order, so clip and skip alike."""
         report = self._report
         if self.group.size > 1:
             reduce_partials(p, self._tallies, report[:2], accumulate=False)
@@ -113,7 +113,7 @@ class KernelEngine(Passes):
 
     @cached_property
     def _graphs(self) -> list[tuple[Program, Callable[[], None]]]:
-        """The measuring and the update by themselves. Each program keeps its temporaries alive."""
+        """The graphs of the gradient norm and the update. Programs keep the temporaries alive."""
         graphs = []
         for record in (self._record_measure, self._record_update):
             record(p := Program(self.runtime, self.precision))

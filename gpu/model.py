@@ -17,7 +17,7 @@ from gradgate.oracle.spec.layers import Attention, Layer
 
 
 def neighbours(config: ModelConfig) -> Runs:
-    """The parameters that must lie side by side. Sizes that the kernels do not take are refused."""
+    """The groups of parameters that must be contiguous. Raises if no kernel takes a size."""
     mixers = [mixer for layer in config.layer_specs for _, mixer in layer.sublayers]
     runs = [run for mixer in mixers for run in BLOCKS[type(mixer)].neighbours(mixer)]
     check_width(config.ends.final_norm)
@@ -53,7 +53,7 @@ class ResidualLayer:
 
 
 class Model:
-    """The first `recompute` layers keep only their input, and the backward runs them again.
+    """A model up to its head. The first `recompute` layers run again in the backward pass.
 
     With `caches` the tokens continue a cached row, forward only.
     """
@@ -100,6 +100,6 @@ def _scaled(p: Program, x: Tensor, factor: float) -> Tensor:
 
 
 def _first_trained(config: ModelConfig) -> int:
-    """The backward pass ends with this layer, as nothing before it is trained."""
+    """The first layer with anything trainable, at which the backward pass can stop."""
     trained = (config.lora or any(map(config.trains, x.shapes)) for x in config.layer_specs)
     return next((index for index, is_trained in enumerate(trained) if is_trained), 0)

@@ -31,7 +31,7 @@ from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 
 
 class Passes(Engine):
-    """Weights stay on the device. A job is recorded once, and from then on is one graph replay.
+    """An engine's passes over weights on the device. Each job is recorded once, then replayed.
 
     Of the first `recompute` layers, or of all if it is True, only the input is kept. A run that
     knows its `scratch_bytes` has them from the start. The last three arguments are for the gate.
@@ -93,7 +93,7 @@ class Passes(Engine):
         return self._mean_loss(batch, "loss", l2wrap=False)
 
     def backward(self, batch: Batch, l2wrap: bool = False) -> float:
-        """-> the loss. The gradients stay on the device."""
+        """Run forward and backward, and return the loss. The gradients stay on the device."""
         return self._mean_loss(batch, "gradients" if self.store.table else "loss", l2wrap)
 
     def loss_and_grads(self, batch: Batch, l2wrap: bool = False) -> tuple[float, Grads]:
@@ -145,7 +145,7 @@ class Passes(Engine):
 
     @abstractmethod
     def _record_step_end(self, p: Program) -> None:
-        """What follows the backward pass of a step's last micro-batch."""
+        """Record what follows the backward pass of a step's last micro-batch."""
 
     def _scope(self, positions: Tensor, training: bool = False, accumulate: bool = False) -> Scope:
         p = Program(self.runtime, self.precision)

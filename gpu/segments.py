@@ -35,7 +35,7 @@ def longest_job(config: ModelConfig, shape: tuple[int, int], goal: Goal) -> Job:
 class Carrier:
     """Carries states and their gradients between the segments of a batch of B rows.
 
-    Programs know four buffers, and the host moves data between them.
+    Programs use four fixed buffers, and the host queues copies between them.
     """
 
     def __init__(self, runtime: Runtime, config: ModelConfig, B: int) -> None:
@@ -63,7 +63,7 @@ class Carrier:
         return carried
 
     def walk(self, segments: int, goal: Goal) -> Iterator[tuple[int, Goal]]:
-        """Each segment to run next and what for, with its states in place."""
+        """Yield each segment's index and goal in turn, once its states are in the buffers."""
         copy, last = self._runtime.copy, segments - 1
         forward_only = goal in ("logprobs", "loss")
         self.reserve(segments)

@@ -21,7 +21,7 @@ ALIGNMENT = 256  # of all memory, in bytes
 
 
 def real_dtype(precision: Precision) -> DType:
-    """What the kernels call `real`: the type of activations and of the weights in products."""
+    """What the kernels call `real`: the type of activations and of the weights in matmuls."""
     return BFLOAT16 if precision == "fast" else FLOAT32
 
 
@@ -52,7 +52,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Always contiguous: only the first axis can be indexed, so a kernel needs no strides."""
+    """A contiguous view of a buffer. Only its first axis can be indexed, so it has no strides."""
 
     buffer: Buffer
     shape: tuple[int, ...]
@@ -78,7 +78,7 @@ class Tensor:
         return self.buffer.memory.address + self.offset
 
     def overlaps(self, other: "Tensor") -> bool:
-        """As views of one buffer."""
+        """Whether both are views of one buffer that share any bytes."""
         return self.buffer is other.buffer and (
             -self.nbytes < self.offset - other.offset < other.nbytes
         )
@@ -102,7 +102,7 @@ class Tensor:
 
 
 def expect_shape(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
-    """How a launcher enforces its kernel's contract. Optional tensors may be None."""
+    """Raise unless each tensor has this shape. Optional tensors may be None."""
     for tensor in tensors:
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"Expected a tensor of shape {shape}, not {tensor.shape}.")

@@ -114,9 +114,9 @@ class Backend:
 def open_backend(
     name: BackendName, precision: Precision, tunes: bool = False, card: int | None = None
 ) -> Backend:
-    """Only `auto` falls back to the CPU, and it says why.
+    """Start a back end. Only `auto` falls back to the CPU, and it says why.
 
-    If it `tunes`, a GPU times the algorithms for each new matrix product, and takes the fastest.
+    If it `tunes`, a GPU times the algorithms for each new matmul, and takes the fastest.
     """
     check_choice("backend", name, get_args(BackendName))
     check_choice("precision", precision, get_args(Precision))
@@ -129,7 +129,7 @@ def open_backend(
 
 
 def open_kernels(name: BackendName, guarded: bool = False, card: int | None = None) -> "Runtime":
-    """Here `auto` falls back to the emulator, as checks need, and says why."""
+    """Open a runtime for checking the kernels. `auto` falls back to the emulator, and says so."""
     from gradgate.gpu.runtimes import open_runtime
 
     if name == "cpu":
@@ -142,7 +142,7 @@ def open_kernels(name: BackendName, guarded: bool = False, card: int | None = No
 def _try_cuda(
     fallback: BackendName, guarded: bool = False, card: int | None = None
 ) -> "Runtime | None":
-    """None if it does not start, after a line that says why and names the fallback."""
+    """Open the CUDA runtime, or say why not and name the fallback, and return None."""
     from gradgate.gpu.runtimes import open_runtime
 
     try:

@@ -128,7 +128,7 @@ class OracleEngine(Engine):
 
 
 class OracleDecoder(Decoder):
-    """Only the new tokens pass through the model, and attend to the cached ones."""
+    """Generation with a key/value cache: only the new tokens pass through the model."""
 
     def __init__(self, modules: Modules, capacity: int) -> None:
         super().__init__(modules.config, capacity)

@@ -45,7 +45,7 @@ def dense_weights(config: ModelConfig, stored: StoredWeights, dtype: DTypeLike) 
 def model_logits(
     batch: Batch, weights: Weights, config: ModelConfig, selections: Selections = ()
 ) -> Array:
-    """-> (B,T,V)."""
+    """The logits (B,T,V)."""
     m, context = Modules(config, weights), _context(batch, config, selections)
     return m.head(final_norm(layers_forward(batch.input_ids, m, context), m))
 
@@ -53,7 +53,7 @@ def model_logits(
 def model_logprobs(
     batch: Batch, weights: Weights, config: ModelConfig, selections: Selections = ()
 ) -> Array:
-    """-> each target's log-probability (B,T), or 0 where it is ignored."""
+    """Each target's log-probability (B,T), or 0 where it is ignored."""
     m, trained = Modules(config, weights), batch.targets != IGNORED
     x = layers_forward(batch.input_ids, m, _context(batch, config, selections))
     logprobs = np.zeros(batch.shape, x.dtype)
@@ -69,7 +69,7 @@ def loss_and_grads(
     loss_scales: tuple[float, float],
     selections: Selections = (),
 ) -> tuple[float, Grads]:
-    """-> the loss, and the gradients of what is trainable. See `Totals.loss_scales`."""
+    """The loss, and the gradients of what is trainable. See `Totals.loss_scales`."""
     m, context, ends = Modules(config, weights), _context(batch, config, selections), config.ends
     tape: Tape = []
     x = layers_forward(batch.input_ids, m, context, tape)
@@ -106,7 +106,7 @@ def layers_forward(ids: Array, m: Modules, context: Context, tape: Tape | None =
 
 
 def layers_backward(dx: Array, ids: Array, m: Modules, context: Context, tape: Tape) -> None:
-    """`layers_forward` from its last line to its first. `dx` is the residual stream's gradient."""
+    """The backward pass of `layers_forward`. `dx` is the residual stream's gradient."""
     for layer in reversed(m.config.layer_specs):
         for norm, mixer in reversed(layer.sublayers):
             (x, saved), dchange = tape.pop(), scale_backward(dx, layer.residual_scale)

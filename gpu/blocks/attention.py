@@ -77,7 +77,7 @@ class Rotary:
         return rotary_forward(self._scope.p, raw, *self._arguments)
 
     def backward(self, dqkv: Tensor) -> None:
-        """In place."""
+        """Turn `dqkv` in place into the gradient of the forward's input."""
         s = self._scope
         gradients = HeadGradients(*(s.grad(*names) if names else None for names in self._names))
         rotary_backward(s.p, dqkv, self._raw, *self._arguments, gradients, s.accumulate)

@@ -37,7 +37,7 @@ class Block(ABC):
 
     @staticmethod
     def neighbours(spec: Any) -> Iterable[Sequence[str]]:
-        """The parameters that it uses as one tensor. Raises if its kernels do not take the spec."""
+        """The groups of parameters that must be contiguous. Raises if no kernel takes the spec."""
         return ()
 
     @abstractmethod

@@ -20,7 +20,7 @@ BUCKETS = 4  # of the number of trained positions, since each count needs a grap
 
 
 class Picks(NamedTuple):
-    """Row i of the head is row `forward[i]` of the batch, whose gradient is row `backward[i]`."""
+    """Gather indices: the batch's row for each of the head's, and the reverse for gradients."""
 
     forward: Tensor
     backward: Tensor
@@ -39,12 +39,12 @@ def bucket_size(rows: int) -> int:
 
 
 def largest_bucket(rows: int) -> int:
-    """The most rows that the head picks without taking all, or 0."""
+    """The largest padded count of trained rows that is below `rows`, or 0."""
     return (rows - 1) // bucket_size(rows) * bucket_size(rows)
 
 
 def slice_height(rows: int, V: int, logits_per_slice: int = LOGITS_PER_SLICE) -> int:
-    """The rows whose logits exist at one time. Slices are about equal, and whole tiles."""
+    """How many rows' logits exist at one time. Slices are about equal, and whole tiles."""
     slices = ceil_div(rows * V, logits_per_slice)
     return min(16 * ceil_div(rows, 16 * slices), rows)
 

@@ -24,14 +24,14 @@ class RmsNormBlock:
     def backward(
         self, dy: Tensor, dresidual: Tensor | None = None, y: Tensor | None = None
     ) -> Tensor:
-        """It writes the forward's output again into `y`."""
+        """Return dx + dresidual, and recompute the forward's output into `y` if it is given."""
         s, x, dweight = self._scope, self._x, self._scope.grad(self._name)
         return rms_norm_backward(
             s.p, dy, dresidual, x, self._weight, self._eps, dweight, s.accumulate, y
         )
 
     def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
-        """Through the projection that read this norm's output, and then through the norm."""
+        """Backpropagate through the projection that read this norm's output, then the norm."""
         y = self._scope.p.empty(*self._x.shape)
         dx = self.backward(reader.backward(dprojected, x=None), dresidual, y)
         reader.weight_grads(y)
@@ -39,7 +39,7 @@ class RmsNormBlock:
 
 
 class LayerNormBlock:
-    """Its kernel also does the token shifts that follow it, one for each of the `mixes`."""
+    """LayerNorm fused with the token shifts that follow it, one for each of the `mixes`."""
 
     def __init__(self, scope: Scope, spec: Norm, mixes: Sequence[str] = ()) -> None:
         self._scope, self._carried = scope, scope.carried.get(spec.module, NO_CARRY)
@@ -50,7 +50,7 @@ class LayerNormBlock:
         return self._y
 
     def shifted(self, x: Tensor) -> Tensor:
-        """-> a stack with one output for each shift."""
+        """Normalise and shift x -> a stack with one output for each shift."""
         s, vectors, self._x = self._scope, self._vectors.values, x
         y, self._stats = norm_shift_forward(s.p, x, s.positions, vectors, self._carried)
         return y

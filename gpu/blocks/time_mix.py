@@ -37,7 +37,7 @@ class LowRankProjection:
         return self.output()
 
     def output(self) -> Tensor:
-        """Compute the output again from the narrow hidden layer, which costs one write."""
+        """Compute the output again from the low-rank hidden layer, which costs one write."""
         return self._up.forward(self._hidden)
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
@@ -48,7 +48,7 @@ class LowRankProjection:
 
 
 class ReceptanceAndKey:
-    """One batched matmul on their two inputs, unless they have adapters."""
+    """The projections r and k: one batched matmul, unless they have adapters."""
 
     def __init__(self, scope: Scope, r: Linear, k: Linear) -> None:
         self._apart = [Projection(scope, linear) for linear in (r, k) if scope.config.lora]

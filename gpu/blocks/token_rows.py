@@ -28,7 +28,7 @@ class TokenRows:
                 pad(s.p, rows[k : k + 1], matrix[token : token + 1], top=0, left=0, scale=1)
 
     def head_backward(self, dlogits: Tensor, x: Tensor) -> None:
-        """dlogits (rows, V and its padding), and the head's input x (rows,C)."""
+        """The gradient of the head's token rows, from dlogits (rows, padded V) and x (rows,C)."""
         s = self._scope
         if selector := s.frozen.token_selector:
             self._write(self._config.head, matmul(s.p, dlogits, selector), x, s.accumulate)

@@ -13,7 +13,7 @@ from gradgate.gpu.tensor import ALIGNMENT, Buffer, Memory, aligned
 from gradgate.oracle.spec.arrays import Array
 
 # Reuse makes a later op wait for an earlier one. Small ops are worth running side by side, so
-# their buffers rest for a while first.
+# their buffers "rest" first: they stay unused for this many calls.
 SMALL_BYTES = 8 << 20
 REST_CALLS = 48
 # Large ones get the longest of these rests for which there is room, in a little more memory than
@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 
 
 def place_apart(program: Program) -> None:
-    """Each temporary gets an allocation of its own, so that an overrun or a stale read shows."""
+    """Give each temporary its own allocation, so that an overrun or a stale read shows."""
     for buffer in _lives(program):
         buffer.memory = program.runtime.allocate(buffer.nbytes)
 
@@ -52,7 +52,7 @@ class Scratch:
         self.memory = runtime.allocate(reserved) if reserved else None
 
     def place(self, program: Program, before_growing: Callable[[], None] = lambda: None) -> None:
-        """The old allocation lives on in the programs placed in it, so drop them when it grows."""
+        """Place a program. `before_growing` must drop those that hold the old allocation."""
         offsets, nbytes = self._plan(program)
         if self.memory is None or self.memory.nbytes < nbytes:
             self.memory = None
@@ -76,7 +76,7 @@ class Scratch:
 
 
 def _in_turns(lives: Mapping[Buffer, Life], rest: int) -> Placement:
-    """Equally large temporaries take turns in a piece of memory, which rests in between."""
+    """Place temporaries so that equally large ones reuse a slot, `rest` calls after its use."""
     offsets: dict[Buffer, int] = {}
     free: dict[int, deque[int]] = defaultdict(deque)
     ending, end = deque(sorted(lives, key=lambda buffer: lives[buffer].last)), 0
@@ -92,7 +92,7 @@ def _in_turns(lives: Mapping[Buffer, Life], rest: int) -> Placement:
 
 
 def _packed(lives: Mapping[Buffer, Life], above: Placement, most: float) -> Placement:
-    """Temporaries of any sizes share bytes, unless they are alive together."""
+    """Pack temporaries of any sizes, which share bytes unless their lifetimes overlap."""
     if not lives:
         return above
     buffers = sorted(lives, key=lambda buffer: -buffer.nbytes)
@@ -101,7 +101,7 @@ def _packed(lives: Mapping[Buffer, Life], above: Placement, most: float) -> Plac
     offsets = np.zeros_like(sizes)
 
     def calls_from(i: int) -> Array:
-        """To each of the others; at most 0 for those that are alive with it."""
+        """The calls between buffer i's lifetime and each other's; at most 0 if they overlap."""
         return np.maximum(first - last[i], first[i] - last)
 
     def lowest_gap(size: int, taken: Array) -> int:
@@ -127,7 +127,7 @@ def _packed(lives: Mapping[Buffer, Life], above: Placement, most: float) -> Plac
 
 
 def _lives(program: Program) -> dict[Buffer, Life]:
-    """In the order of their first calls, which note them as `fresh`."""
+    """Each temporary's lifetime, in order of first use. It also fills each call's `fresh`."""
     last_use: dict[Buffer, int] = {}
     for index, call in enumerate(program.calls):
         call.fresh = []

@@ -29,12 +29,12 @@ class Call:
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Equal for calls that run the same code on the same shapes."""
+        """A key that is equal for calls that run the same code on the same shapes."""
         return tuple(launch.form for launch in self.launches)
 
 
 class Program:
-    """Ops append themselves here. Nothing runs, and temporaries have no memory, until later."""
+    """A list of recorded ops. Nothing runs, and temporaries have no memory, until later."""
 
     def __init__(self, runtime: Runtime, precision: Precision) -> None:
         self.runtime = runtime

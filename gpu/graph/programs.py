@@ -18,7 +18,7 @@ KEPT_PROGRAMS = 128
 FEWEST_KEPT = 4
 GRAPH_BYTES_PER_LAUNCH = 128 << 10  # well above what was measured
 
-# The gate's way in. It gets a placed program, and runs it op by op.
+# The gate's hook. It gets a placed program, and runs it op by op.
 Inspector = Callable[[Program], None]
 
 
@@ -41,11 +41,11 @@ class Recorded:
 
 
 class Programs:
-    """The latest programs, each recorded at its first use and from then on one graph replay.
+    """An LRU cache of programs, each recorded at its first use and then replayed as a graph.
 
     If `rest_calls` is None, no two temporaries share memory. `reserved` bytes of scratch are for a
     run with few jobs, which are then all kept as long as the device has room for their graphs.
-    Such a run allocates nothing to time a product.
+    Such a run allocates nothing to autotune a matmul.
     """
 
     def __init__(self, runtime: Runtime, rest_calls: int | None, reserved: int = 0) -> None:
@@ -56,7 +56,7 @@ class Programs:
 
     @property
     def last(self) -> Program:
-        """The one that ran most recently."""
+        """The program that ran most recently."""
         return next(reversed(self._recorded.values())).program
 
     def run(
@@ -66,7 +66,7 @@ class Programs:
         integers: Sequence[Array],
         inspector: Inspector | None,
     ) -> Program:
-        """Of a program in stages, only the first."""
+        """Run the program of this key, recording it if need be. Of stages, only the first runs."""
         recorded = self._recorded.pop(key, None) or self._prepare(record)
         self._recorded[key] = recorded
         self._runtime.upload(recorded.integers, np.concatenate([x.ravel() for x in integers]))
@@ -78,7 +78,7 @@ class Programs:
         return recorded.program
 
     def go_on(self, stage: int) -> None:
-        """With the program that ran last."""
+        """Run a later stage of the program that ran last."""
         next(reversed(self._recorded.values())).replays[stage]()
 
     def _capture(self, program: Program) -> list[Callable[[], None]]:
@@ -100,7 +100,7 @@ class Programs:
         return recorded
 
     def _forget(self, keep: int) -> None:
-        """First those unused for longest."""
+        """Drop the least recently used programs until `keep` are left."""
         while len(self._recorded) > keep:
             self._runtime.synchronize()
             del self._recorded[next(iter(self._recorded))]

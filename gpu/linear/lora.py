@@ -33,7 +33,7 @@ class Adapter:
 
     @classmethod
     def of(cls, scope: Scope, linears: Sequence[Linear]) -> "Adapter | None":
-        """None if the model adapts none of them."""
+        """The adapter of these linears, or None if the model adapts none of them."""
         lora = scope.config.lora
         adapts = lora and any(linear.target in lora.targets for linear in linears)
         return cls(scope, linears, lora) if lora and adapts else None
@@ -61,7 +61,7 @@ class Adapter:
         self._scope.weight_grad(self._a, self._dxa, x)
 
     def _unfused_backward(self, dy: Tensor, xa: Tensor, b: Tensor) -> Tensor:
-        """For any rank and targets, in two passes over dy."""
+        """The backward for any rank and targets, in two passes over dy."""
         s, rank, scale = self._scope, self._lora.rank, self._lora.scale
         dxa = matmul(s.p, dy, b)
         db = matmul(s.p, dy, xa, transpose_a=True, out=s.p.empty(*b.shape, dtype=FLOAT32))

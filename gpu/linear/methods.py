@@ -14,7 +14,7 @@ from gradgate.oracle.spec.layers import Linear
 
 @dataclass(frozen=True)
 class Method:
-    """cuBLASLt, which takes any sizes. A 4-bit matrix is decoded first.
+    """The default method: cuBLASLt, which takes any sizes. A 4-bit matrix is decoded first.
 
     The `linears` are stacked into one matrix W. A method multiplies by Wᵀ if it is `forward`, and
     by W otherwise. `lora` is what an adapter of this `rank` adds to the result.
@@ -32,17 +32,17 @@ class Method:
     def matmul(
         self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """Only this method can write into `out`."""
+        """Multiply `a` by the matrix, and add `lora` and `add`. Subclasses ignore `out`."""
         add = self._with_lora(lora, add)
         return matmul(self.scope.p, a, self._matrix(), transpose_b=self.forward, add=add, out=out)
 
     def matmul_swiglu(self, x: Tensor, lora: LoraTerm) -> SwigluResult:
-        """-> gate and up side by side, and their SwiGLU."""
+        """Project x -> gate and up side by side, and their SwiGLU."""
         gate_up = self.matmul(x, lora)
         return SwigluResult(gate_up, swiglu_forward(self.scope.p, gate_up))
 
     def matmul_swiglu_backward(self, dy: Tensor, lora: LoraTerm, gate_up: Tensor) -> Tensor:
-        """Turns `gate_up` into its gradient -> its SwiGLU again."""
+        """Overwrite `gate_up` with its gradient, and return its SwiGLU, recomputed."""
         dhidden = self.matmul(dy, lora)
         hidden = self.scope.p.empty(*dhidden.shape)
         swiglu_backward(self.scope.p, dhidden, gate_up, hidden)

@@ -16,7 +16,7 @@ class PlainLinear:
         return matmul(self._scope.p, x, self._weight(), transpose_b=not self._inputs_first)
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
-        """-> dx. The weight's gradient comes second, since nothing waits for it."""
+        """Return dx. The weight's gradient comes second, since nothing waits for it."""
         s = self._scope
         dx = matmul(s.p, dy, self._weight(), transpose_b=self._inputs_first, out=out)
         s.weight_grad(self._names, *((self._x, dy) if self._inputs_first else (dy, self._x)))

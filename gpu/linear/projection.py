@@ -12,14 +12,14 @@ from gradgate.oracle.spec.lora import adapter_names
 
 
 def joined_names(*linears: Linear) -> Iterator[list[str]]:
-    """The parameters that must be neighbours for a projection, whether or not a model has them."""
+    """The parameters that a projection needs contiguous, whether or not a model has them."""
     yield [linear.weight for linear in linears]
     yield [f"{linear.module}.bias" for linear in linears]
     yield from map(list, zip(*(adapter_names(x.module) for x in linears), strict=True))
 
 
 class Projection:
-    """It keeps no input, as a block can often make that again in passing. It adds no bias."""
+    """Fused linears without biases. It saves no input, which a block can often recompute."""
 
     def __init__(self, scope: Scope, *linears: Linear) -> None:
         self._scope, self._linears = scope, linears
@@ -29,13 +29,13 @@ class Projection:
         return self._method(forward=True).matmul(x, self._lora(x), add)
 
     def forward_swiglu(self, x: Tensor) -> SwigluResult:
-        """For gate and up."""
+        """The forward of gate and up, with their SwiGLU."""
         return self._method(forward=True, swiglu=True).matmul_swiglu(x, self._lora(x))
 
     def backward(
         self, dy: Tensor, x: Tensor | None, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """-> dx (+ add). Without the forward's input x, `weight_grads` must follow."""
+        """Return dx (+ add). Without the forward's input x, `weight_grads` must follow."""
         method = Method(self._scope, self._linears, False, 0) if out else self._method(False)
         dx = method.matmul(dy, self._lora_backward(dy), add, out)
         if x:
@@ -43,7 +43,7 @@ class Projection:
         return dx
 
     def backward_swiglu(self, dy: Tensor, gate_up: Tensor) -> None:
-        """For down. It turns `gate_up` into its gradient, and makes its own input from that."""
+        """The backward of down and SwiGLU, which overwrites `gate_up` with its gradient."""
         lora = self._lora_backward(dy)
         method = self._method(forward=False, swiglu=True)
         self.weight_grads(method.matmul_swiglu_backward(dy, lora, gate_up))

@@ -20,7 +20,7 @@ from gradgate.oracle.spec.parameters import parameter_table, token_rows, trained
 
 
 class FrozenStore:
-    """Matrices are `real` or 4-bit, and vectors float32. The host holds two tensors at most."""
+    """Frozen matrices as `real` or NF4, and vectors as float32. The host holds two at most."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class FrozenStore:
             self.token_selector = runtime.tensor(selector, real_dtype(precision))
 
     def joined(self, p: Program, names: Sequence[str]) -> Tensor:
-        """Neighbours as one tensor. If any is 4-bit, that is a temporary, decoded here."""
+        """Contiguous parameters as one tensor. If any is NF4, it is a decoded temporary."""
         if all(name in self._homes for name in names):
             layout, flat = self._homes[names[0]]
             return layout.joined(flat, names)
@@ -87,7 +87,7 @@ class FrozenStore:
         return self._quantized.joined(p, names)
 
     def read(self) -> dict[str, Array]:
-        """Download all of them, in float32."""
+        """Download all frozen weights, in float32."""
         tensors = {name: self._read(name) for name in self._table}
         for name, rows in self._replaced.items():
             tensors[name][self._tokens] = rows

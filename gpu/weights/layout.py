@@ -14,7 +14,7 @@ Runs = Sequence[Sequence[str]]
 
 
 class Layout:
-    """Tensors lie in the given order, each from the start of a segment, except within `runs`.
+    """Offsets in a flat buffer: in the given order, and aligned to SEGMENT except in `runs`.
 
     The `head` is padded with zeros to a multiple of SEGMENT rows, which keeps every row of logits
     aligned.
@@ -45,7 +45,7 @@ class Layout:
         return slice(span.start // SEGMENT, ceil_div(span.stop, SEGMENT))
 
     def elements_of(self, name: str) -> slice:
-        """Without the head's padding."""
+        """A tensor's range of elements, without the head's padding."""
         first = self._spans[name].start
         return slice(first, first + math.prod(self.shapes[name]))
 
@@ -54,7 +54,7 @@ class Layout:
         return flat.reshape(-1)[self.elements_of(name)].reshape(*self.shapes[name])
 
     def joined(self, flat: Tensor, names: Sequence[str]) -> Tensor:
-        """Neighbours as one tensor, along the first one's first axis. The head has its padding."""
+        """Contiguous tensors as one, joined along the first axis. The head has its padding."""
         spans = [self._spans[name] for name in names]
         if any(span.stop != following.start for span, following in itertools.pairwise(spans)):
             raise ValueError(f"{names} are not neighbours.")

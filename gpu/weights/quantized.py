@@ -15,7 +15,7 @@ from gradgate.oracle.spec.parameters import Parameter
 
 
 class QuantizedMatrices:
-    """Each is filled once, by `upload` or by running its `encoding`."""
+    """A model's NF4 matrices. Each is filled once, by `upload` or by running its `encoding`."""
 
     def __init__(self, runtime: Runtime, parameters: Sequence[Parameter], runs: Runs = ()) -> None:
         self._runtime = runtime
@@ -39,7 +39,7 @@ class QuantizedMatrices:
             self._scales[name] = runtime.tensor(scales, FLOAT32)
 
     def encoding(self, name: str, weight: Array, double: bool) -> Program:
-        """In either precision the weight is quantised as it was stored, not rounded first."""
+        """The program that quantises a weight as it was stored, never rounded to bfloat16."""
         runtime, packed = self._runtime, self._packed[name]
         blocks = packed.shape[0]
         p = Program(runtime, "fast" if weight.dtype == BFLOAT16 else "strict")
@@ -65,7 +65,7 @@ class QuantizedMatrices:
         nf4_decode(p, self._packed[name], scales, self._values, by_block)
 
     def joined(self, p: Program, names: Sequence[str]) -> Nf4Matrix:
-        """Neighbours with rows of whole blocks, as one matrix. Its scales are a temporary."""
+        """Contiguous matrices with rows of whole blocks, as one. Its scales are a temporary."""
         packed, width = self._layout.joined(self._flat, names), self._widths[names[0]]
         joined, first = p.empty(packed.shape[0], dtype=FLOAT32), 0
         for name in names:

@@ -31,15 +31,15 @@ class Scope:
     carried: Mapping[str, CarriedState] = field(default_factory=dict)
 
     def matrix(self, *names: str) -> Tensor:
-        """As `real`. Each call decodes a 4-bit matrix anew, so that none is kept for long."""
+        """A matrix as `real`. Each call decodes NF4 anew, so that no copy is kept for long."""
         return self._trainable(self.store.real, names) or self.frozen.joined(self.p, names)
 
     def vector(self, *names: str) -> Tensor:
-        """In float32."""
+        """A vector parameter in float32."""
         return self._trainable(self.store.vectors, names) or self.frozen.joined(self.p, names)
 
     def grad(self, *names: str) -> Tensor | None:
-        """None if they are frozen."""
+        """The parameters' gradient, or None if they are frozen."""
         return self._trainable(self.store.grad, names)
 
     def weight_grad(self, names: Sequence[str], dy: Tensor, x: Tensor) -> None:
@@ -53,7 +53,7 @@ class Scope:
 
 
 class Vectors:
-    """Neighbouring per-channel parameters, as the rows of one matrix."""
+    """Contiguous per-channel parameters, as the rows of one matrix."""
 
     def __init__(self, scope: Scope, names: Sequence[str]) -> None:
         self._scope, self._names = scope, names

@@ -27,7 +27,7 @@ BUCKETS = 16
 
 
 class Bucket(NamedTuple):
-    """Ranges of segments: all of it, this rank's part, and where that lies in the shard."""
+    """A bucket's ranges of segments: the whole, this rank's part, and its place in the shard."""
 
     whole: slice
     part: slice
@@ -36,9 +36,9 @@ class Bucket(NamedTuple):
 
 
 class Shards:
-    """The vectors come first, apart from the matrices, since the kernels read them in float32.
+    """The layout and its buckets. Vectors come first, since the kernels read them in float32.
 
-    The rest lie in the order of their use, so the backward pass completes the last bucket first.
+    Matrices lie in the order of their use, so the backward pass completes the last bucket first.
     A group that does not communicate has one bucket, which `is_whole` and needs no such order.
     """
 

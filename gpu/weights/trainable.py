@@ -59,7 +59,7 @@ class TrainableStore:
 
     @cached_property
     def slices(self) -> list[Slice]:
-        """One for each bucket."""
+        """This rank's part of each bucket, for the optimiser."""
         table = np.zeros((self.layout.segments, 2), np.float32)
         for name, parameter in self.table.items():  # tensors that share a segment share a group
             table[self.layout.segments_of(name)] = parameter.lr_scale, parameter.decays

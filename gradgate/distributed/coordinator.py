@@ -28,7 +28,7 @@ Answer = TypeVar("Answer")
 
 
 class Coordinator:
-    """Has every rank's worker do each thing. `signal` is one that another rank has received."""
+    """Runs each call on every rank's worker. `signal` is one that another rank has received."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.size = ranks.count
@@ -49,7 +49,7 @@ class Coordinator:
         return self._own.engine.updates
 
     def open(self, name: BackendName, precision: Precision, tunes: bool) -> Backend:
-        """Each rank starts its back end -> this one's."""
+        """Start every rank's back end, and return this rank's."""
         machines, sharers = zip(*self._all(Worker.open, name, precision, tunes), strict=True)
         count = len(set(machines))
         self._machines = f"{count} machines" if count > 1 else "this machine"
@@ -82,7 +82,7 @@ class Coordinator:
         l2wrap: bool,
         upcoming: Callable[[], Sequence[Batch]] = tuple,
     ) -> StepReport:
-        """One step. Where the host would only wait, it sends the `upcoming` batches ahead."""
+        """Take one step. While the device works, the `upcoming` batches are sent ahead."""
 
         def prefetch() -> Sequence[Sequence[Batch]]:
             self._prefetched = None
@@ -126,7 +126,7 @@ class Coordinator:
     def _scored(
         self, method: Callable[[Worker, Batch | None], Any], batches: Iterable[Batch]
     ) -> Iterator[tuple[Batch, Any]]:
-        """The ranks take one batch each at a time."""
+        """Yield each batch with the method's result. The ranks take one batch each at a time."""
         remaining = iter(batches)
         while some := list(islice(remaining, self.size)):
             answers = self._each(method, [*some, *[None] * (self.size - len(some))])
@@ -153,7 +153,7 @@ class Coordinator:
         return self._ask([Call(method, (share, *same)) for share in shares])
 
     def _ask(self, calls: Sequence[Call]) -> list[Any]:
-        """The other end of this is `serve`."""
+        """Run one call on each rank, and return their results. The others are in `serve`."""
         self._ranks.meet()
         self._ranks.scatter([None, *calls[1:]])
         own = calls[0].method(self._own, *calls[0].arguments)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class MpiGroup(Group):
-    """A device's tensors pass through the host."""
+    """Collectives over MPI, for which a device's tensors pass through the host."""
 
     communicates = True
 

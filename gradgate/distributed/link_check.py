@@ -1,4 +1,4 @@
-"""The part of the gate that only the job's own ranks can run: steps over their real links."""
+"""Checks a job's collectives before training, with two steps of a small model on all ranks."""
 
 import gc
 import zlib
@@ -23,14 +23,14 @@ from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.preflight import small_case_like
 
 # Both steps start from the same weights, so no rounding is carried from one into the other. Under
-# so large an eps, a gradient's last bit has no say in an update.
+# so large an eps, a gradient's last bit hardly changes an update.
 STEPS = (AdamW(lr=0, eps=1), AdamW(lr=0.1, eps=1, weight_decay=0.1))
 
 
 def check_links(
     ranks: Ranks, group: Group, runtime: Runtime, config: ModelConfig, precision: Precision
 ) -> None:
-    """Hold a small model like this one, on all ranks, to one engine that takes all batches."""
+    """Raise unless a small model's steps on all ranks match those of a single engine."""
     for check in checks(ranks, group, runtime, small_case_like(config), precision):
         if not check.passed:
             raise GradgateError(
@@ -44,7 +44,7 @@ def check_links(
 def checks(
     ranks: Ranks, group: Group, runtime: Runtime, case: ModelCase, precision: Precision
 ) -> Iterator[Check]:
-    """All collectives are made before the first check is given."""
+    """Yield the comparisons. All collectives come before the first, so a rank may stop early."""
     rng, config, group = np.random.default_rng(0), case.config, copy(group)
     group.smallest_bucket = 1  # so that a small model has as many buckets as a large one
     weights = samples.random_weights(rng, config)

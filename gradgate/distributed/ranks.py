@@ -12,7 +12,7 @@ from gradgate.oracle.spec.errors import GradgateError
 if TYPE_CHECKING:
     from gradgate.oracle.spec.arrays import Array
 
-ALERT_S = 0.2  # of a wait. After that a rank dozes, and leaves its core to those that work.
+ALERT_S = 0.2  # how long a waiting rank spins, before it sleeps and frees its core
 DOZE_S = 0.01
 LAST_WORDS_S = 0.2  # for the launcher to pass on a message, before it kills all
 
@@ -27,7 +27,7 @@ class Ranks:
     place: int | None = None  # then CUDA chooses the GPU
 
     def meet(self) -> None:
-        """Wait for all."""
+        """A barrier: wait for all ranks."""
 
     def broadcast(self, value: object = None) -> Any:
         return value
@@ -66,7 +66,7 @@ class MpiRanks(Ranks):
         here.Free()
 
     def meet(self) -> None:
-        """MPI's own waits keep a core busy however long they take."""
+        """A barrier that sleeps, since MPI's own keeps a core busy however long it takes."""
         request, started = self._world.Ibarrier(), time.monotonic()
         while not request.Test():
             if time.monotonic() - started < ALERT_S:
@@ -87,7 +87,7 @@ class MpiRanks(Ranks):
         return self._world.allgather(value)
 
     def sum(self, array: "Array") -> "Array":
-        """Rank 0 adds and sends the result, as MPI does not promise equal bits from Allreduce."""
+        """Sum on rank 0 and broadcast, as MPI does not promise equal bits from Allreduce."""
         total = array.copy()
         self._world.Reduce(array, None if self.rank else total)
         self._world.Bcast(total)

@@ -53,7 +53,7 @@ class Worker:
         return self.ranks.machine, runtime.sharers if runtime else 1
 
     def check(self, needs: RunRequirements) -> None:
-        """Plan the memory and pass the gate. Those that go first fill the caches of the rest.
+        """Plan the memory and pass the gate, in turns, so that early ranks fill the caches.
 
         The order is the first rank, each other machine's first, and then all others.
         """
@@ -76,7 +76,7 @@ class Worker:
             self._share_the_cores()
 
     def restore(self, tensors: Mapping[str, Weights], updates: int) -> None:
-        """The first rank has the `tensors`: the WEIGHT and each moment."""
+        """Load the weights and the moments, which only the first rank has, in `tensors`."""
         names = trainable_table(self._config)
         shared = {
             kind: cast(Weights, self._from_first(tensors.get(kind, {}), names))
@@ -91,7 +91,7 @@ class Worker:
     def step(
         self, batches: Sequence[Batch] | None, optimizer: Optimizer, l2wrap: bool, totals: Totals
     ) -> StepReport:
-        """None stands for the batches that came while the GPU took the step before."""
+        """Take a step. `batches` of None means those prefetched during the step before."""
 
         def receive() -> None:
             self._prefetched = self.ranks.scatter(self.prefetch())
@@ -114,7 +114,7 @@ class Worker:
             gc.collect()  # the device's memory may be held in a cycle
 
     def _from_first(self, tensors: StoredWeights, names: Iterable[str]) -> StoredWeights:
-        """Each is sent when it is asked for, which all ranks must do in the same order."""
+        """Tensors that rank 0 broadcasts on access, so all ranks must read them in one order."""
 
         def fetch(name: str) -> Array | Nf4:
             return self.ranks.broadcast(None if self.ranks.rank else tensors[name])

@@ -28,7 +28,7 @@ class Objective(ABC):
     def step(
         self, model: Coordinator, batches: Sequence[Batch], optimizer: Optimizer, upcoming: Upcoming
     ) -> StepReport:
-        """One pass finds the log-probabilities, and a second takes each token at its weight."""
+        """Take a step: one pass for the log-probabilities, then one with per-token weights."""
         loss, grads = self.loss_and_grads(model.logprobs(batches), batches)
         count = Totals.of(batches).trained  # by which an engine divides
         weighted = [replace(x, weights=-count * d) for x, d in zip(batches, grads, strict=True)]

@@ -27,5 +27,5 @@ class CrossEntropy(Objective):
     def step(
         self, model: Coordinator, batches: Sequence[Batch], optimizer: Optimizer, upcoming: Upcoming
     ) -> StepReport:
-        """Its weights do not depend on the log-probabilities, so one fused pass does it all."""
+        """Take a step in one pass, as the weights do not depend on the log-probabilities."""
         return model.step(batches, optimizer, self.l2wrap, upcoming)

@@ -9,7 +9,7 @@ from gradgate.oracle.spec.layers import Attention
 
 @dataclass
 class Context:
-    """`positions` (B,T) count each token's place in its document."""
+    """The state of one pass. `positions` (B,T) count each token's place in its document."""
 
     positions: Array
     # Blocks (B,T,H,top_k) that stand in for MoBA's own choices.

@@ -1,4 +1,4 @@
-"""The parts of a model that have weights. Only they know of biases, adapters and frozen weights."""
+"""Embedding, norms, linears and head. Only they know of biases, adapters and frozen weights."""
 
 from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
@@ -14,7 +14,7 @@ from gradgate.oracle.spec.parameters import token_rows, trainable_table, trained
 
 
 class Modules:
-    """Each backward returns dx, and adds the gradients of what is trainable to `grads`."""
+    """A model's weights. Each backward returns dx, and adds the trainable gradients to `grads`."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.config, self.weights = config, dict(weights)
@@ -27,7 +27,7 @@ class Modules:
             self.weights[matrix][self._tokens] = weights[rows]
 
     def add_grad(self, name: str, grad: Array) -> None:
-        """A tied embedding is the head too, and collects the gradients of both uses."""
+        """Add to a parameter's gradient if it is trainable. A tied embedding gets two of them."""
         if name in self._trainable:
             self.grads[name] = self.grads[name] + grad if name in self.grads else grad
 

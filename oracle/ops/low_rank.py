@@ -1,4 +1,4 @@
-"""A narrow two-layer network: activation(x @ down) @ up."""
+"""A low-rank projection: activation(x @ down) @ up."""
 
 from gradgate.oracle.ops.activations import ACTIVATIONS
 from gradgate.oracle.ops.linear import linear_backward, linear_forward

@@ -1,4 +1,4 @@
-"""Into 4 bits and back. All arithmetic is float32, so the results are defined to the bit.
+"""NF4 quantisation and back. All arithmetic is float32, so the results are defined to the bit.
 
 There is no backward: a quantised matrix is frozen.
 """
@@ -12,7 +12,7 @@ from gradgate.oracle.spec.nf4 import BLOCK, NEST, NESTED_VALUES, NF4_VALUES, Nes
 
 
 def quantize(weight: Array, double: bool = False) -> Nf4:
-    """With `double`, the blocks' scales are quantised too. The 4-bit codes stay the same."""
+    """Quantise a matrix, and with `double` its scales too, which changes no 4-bit code."""
     codes, absmax = _encode(weight, NF4_VALUES, BLOCK)
     packed = (codes[0::2] << 4 | codes[1::2])[: math.ceil(weight.size / 2)]
     return Nf4(weight.shape, packed, nest(absmax) if double else absmax)
@@ -27,7 +27,7 @@ def dequantize(stored: Nf4) -> Array:
 
 
 def nest(absmax: Array) -> NestedScales:
-    """Scales are all positive, so their mean is taken off before they go into 8 bits."""
+    """Quantise the scales to 8 bits. They are all positive, so their mean is taken off first."""
     offset = np.float32(absmax.mean(dtype=np.float64))
     codes, absmax2 = _encode(absmax - offset, NESTED_VALUES, NEST)
     return NestedScales(codes[: absmax.size], absmax2, float(offset), NESTED_VALUES)

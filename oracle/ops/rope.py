@@ -44,7 +44,7 @@ def rope_frequencies(rope: Rope, N: int) -> Array:
 
 
 def _yarn_ramp(rope: Rope, N: int) -> Array:
-    """Like llama3's blend, but straight in the channel's number, not in its turns."""
+    """How far YaRN slows each frequency: a ramp like llama3's, but linear in the channel."""
 
     def channel_with(turns: float) -> float:
         return N / 2 * math.log(rope.original_length / (math.tau * turns), rope.theta)

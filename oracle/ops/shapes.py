@@ -15,6 +15,6 @@ def merge_heads(x: Array) -> Array:
 
 
 def sum_like(dy: Array, parameter: Array) -> Array:
-    """A parameter that every token shares collects the gradient of every token."""
+    """Sum the tokens' gradients into the shape of a parameter that they all share."""
     total: Array = dy.reshape(-1, parameter.size).sum(axis=0)
     return total.reshape(parameter.shape)

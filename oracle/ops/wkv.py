@@ -78,7 +78,7 @@ def wkv_backward(
 
 
 def _carried(S: Array, positions: Array, t: int) -> Array:
-    """Nothing crosses from one document into the next, in either direction."""
+    """The state or its gradient, zeroed in the rows where a document starts at token t."""
     continues = positions[:, t] > 0
     return S if t == 0 or continues.all() else S * continues[:, None, None, None]
 

@@ -21,7 +21,7 @@ def adamw_update(
     m, v = moments
     m = adamw.beta1 * m + (1 - adamw.beta1) * grad
     v = adamw.beta2 * v + (1 - adamw.beta2) * grad * grad
-    # Both averages began at zero, which the early ones still lean towards.
+    # Bias correction, as both averages began at zero.
     mean = m / (1 - adamw.beta1**update)
     spread = np.sqrt(v / (1 - adamw.beta2**update))
     lr = adamw.lr * lr_scale

@@ -61,7 +61,7 @@ class Batch:
         return cls(ids, wanted, places, factors)
 
     def columns(self, start: int, stop: int) -> "Batch":
-        """These tokens of every row. Their positions need not start at 0."""
+        """Tokens `start` to `stop` of every row. Their positions need not start at 0."""
         part = np.s_[:, start:stop]
         weights = None if self.weights is None else self.weights[part]
         return Batch(self.input_ids[part], self.targets[part], self.positions[part], weights)

@@ -1,4 +1,4 @@
-"""What every family of models states: its layers, its names, and what of it is trained."""
+"""The base class of all model configs: layers, parameter names, and what is trained."""
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, asdict, dataclass
@@ -17,7 +17,7 @@ AnyMixer = TypeVar("AnyMixer")
 
 
 class Ends(NamedTuple):
-    """What comes before and after the layers. The head is the embedding if the two are tied.
+    """A model's embedding, final norm and head. The head is the embedding if they are tied.
 
     The layers get embedding_norm(embedding_scale · embedding[ids]), and the logits are
     head(logit_scale · final_norm(x)).
@@ -123,7 +123,7 @@ class ModelConfig(ABC):
         return {}
 
     def spare_names(self) -> set[str]:
-        """The tensors that a file of this model may hold although they never run."""
+        """The names of the unused tensors that a file of this model may hold."""
         return set()
 
     def trains(self, name: str) -> bool:
@@ -139,7 +139,7 @@ class ModelConfig(ABC):
         return None, None
 
     def with_moba(self, chunk: int | None, top_k: int | None) -> Self:
-        """Override those of the two that are given."""
+        """The config with MoBA's `chunk` and `top_k` replaced, unless they are None."""
         if chunk is not None or top_k is not None:
             raise GradgateError(
                 f"chunk and top_k set RWKV-X's sparse attention, so a {self.family} takes neither."
@@ -162,7 +162,7 @@ class ModelConfig(ABC):
             fields["lora"] = Lora(**_with_tuples(fields["lora"]))
         return cls(**fields)
 
-    # What follows from that.
+    # What is derived from the family's definitions.
 
     @cached_property
     def layer_specs(self) -> tuple[Layer, ...]:
@@ -199,7 +199,7 @@ class ModelConfig(ABC):
 
     @property
     def takes_segments(self) -> bool:
-        """Attention needs a whole row."""
+        """Whether a row can be trained in segments, which attention does not allow."""
         return not self.mixers(Attention)
 
     @property

@@ -17,7 +17,7 @@ WEIGHT = "weight"  # what `Engine.read` takes in place of a moment's name
 
 @dataclass(frozen=True)
 class StepReport:
-    """`grad_norm` is measured before clipping. A step that was not `applied` changed nothing."""
+    """A step's result. `grad_norm` is from before clipping. Unless `applied`, nothing changed."""
 
     loss: float
     grad_norm: float
@@ -38,7 +38,7 @@ class RunShapes:
 
 
 class Decoder(ABC):
-    """One growing row of tokens, whose keys and values are kept."""
+    """Incremental decoding of one sequence with a key/value cache."""
 
     def __init__(self, config: ModelConfig, capacity: int) -> None:
         if not config.has_kv_cache:
@@ -72,7 +72,7 @@ class Engine(ABC):
 
     @abstractmethod
     def logits(self, batch: Batch) -> Array:
-        """(B,T,V)."""
+        """The logits (B,T,V)."""
 
     @abstractmethod
     def logprobs(self, batch: Batch) -> Array:
@@ -121,14 +121,14 @@ class Engine(ABC):
 
     @abstractmethod
     def decoder(self, capacity: int) -> Decoder:
-        """An empty row with room for this many tokens, if the config `has_kv_cache`."""
+        """A new decoder with room for this many tokens, if the config `has_kv_cache`."""
 
     def weights(self) -> dict[str, Array]:
         """The master weights of what is trainable."""
         return self._read_all(WEIGHT)
 
     def optimizer_state(self) -> OptimizerState:
-        """The moments are all zero before the first update."""
+        """The number of updates and the moments, which are all zero before the first."""
         return OptimizerState(self.updates, {x: self._read_all(x) for x in self.optimizer.moments})
 
     def _read_all(self, kind: str) -> dict[str, Array]:

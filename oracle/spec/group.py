@@ -17,7 +17,7 @@ class Group:
 
     rank, size = 0, 1
     communicates = False
-    smallest_bucket = 1 << 23  # of gradients, as each interrupts the pass and waits for every rank
+    smallest_bucket = 1 << 23  # gradient elements; each bucket interrupts the backward pass
 
     @staticmethod
     def planned(ranks: int) -> "Group":

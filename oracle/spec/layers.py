@@ -14,7 +14,7 @@ Shapes = dict[str, Shape]
 
 HEAD_SIZE = 64  # of the time-mix
 SHIFTS = "rkvwag"  # what its six token shifts feed, with the three square matrices first
-STATE = "time_state"  # its learnt initial state: (H, value channel, key channel)
+STATE = "time_state"  # its trained initial state: (H, value channel, key channel)
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class TimeMix:
 
     @property
     def own_shapes(self) -> Shapes:
-        """All but the linears', by their names after the `prefix`."""
+        """The shapes of all its parameters but the linears, by name without the `prefix`."""
         C, ranks = self.r.outputs, self.low_rank._asdict()
         vectors = [f"x_{c}" for c in SHIFTS] + ["w0", "a0", "k_k", "k_a"]
         if self.first:

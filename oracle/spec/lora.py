@@ -12,7 +12,7 @@ def adapter_names(module: str) -> tuple[str, str]:
 
 
 def token_rows_name(matrix: str) -> str:
-    """PEFT's name for the trained rows of the embedding or the head. They are no delta."""
+    """PEFT's name for the embedding's or the head's trained rows. Despite it, not deltas."""
     return f"base_model.model.{matrix.removesuffix('.weight')}.token_adapter.trainable_tokens_delta"
 
 
@@ -21,7 +21,7 @@ class Lora:
     """An adapter, with which each of the `targets` gains `scale` · x Aᵀ Bᵀ.
 
     The adapter also has its own row of the embedding, and of the head, for each of the `tokens`.
-    The head's learn at `token_lr_scale` times the rate.
+    The head's rows are trained at `token_lr_scale` times the learning rate.
     """
 
     rank: int = 16

@@ -118,7 +118,7 @@ def small_case(config: ModelConfig, recompute: bool | int) -> ModelCase:
     case = ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
     if not config.is_recurrent:
         return case
-    # A state must cross spans and documents. Adapters and learnt states add up in their own ways.
+    # A state must cross spans and documents. Adapters and trained states accumulate differently.
     rows: dict[str, Any] = {"B": 3, "T": 139, "documents": DOCUMENTS, "logits_per_slice": 12_000}
     return replace(case, **rows, micro_batches=1 if config.trains_base else 2, rest_calls=0)
 

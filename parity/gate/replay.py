@@ -25,7 +25,7 @@ from gradgate.parity.ops import REFERENCES
 from gradgate.parity.spec.reference import Expected
 
 WORKERS = min(os.cpu_count() or 1, 8)
-# A smaller reference mostly holds Python's lock, for which each launch and copy would then wait.
+# A smaller reference mostly holds the GIL, for which each launch and copy would then wait.
 FEWEST_ELEMENTS_APART = 1 << 18
 
 Result = TypeVar("Result")

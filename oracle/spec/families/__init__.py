@@ -19,7 +19,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     for kind in vars(import_module(f"{__name__}.{module.name}")).values()
     if isinstance(kind, type) and issubclass(kind, ModelConfig) and "family" in vars(kind)
 }
-# Those that transformers has, and so are read from a config.json.
+# The families that transformers has, which are read from a config.json.
 TRANSFORMERS = {name: x for name, x in FAMILIES.items() if issubclass(x, TransformerConfig)}
 
 

@@ -21,7 +21,7 @@ _MULTIPLIERS = {
 
 @dataclass(frozen=True)
 class Granite(TransformerConfig):
-    """`attention_multiplier` takes the place of 1/√N, and `logits_scaling` divides."""
+    """Granite's config. `attention_multiplier` replaces 1/√N, and `logits_scaling` divides."""
 
     family = gguf_architecture = "granite"
     example: ClassVar = dict(zip(_MULTIPLIERS, (12.0, 0.07, 0.22, 0.6), strict=True))
@@ -46,7 +46,7 @@ class Granite(TransformerConfig):
         return replace(super().layer_spec(index), residual_scale=self.residual_multiplier)
 
     def attention(self, index: int, llamas: Attention) -> Attention:
-        """RoPE's attention factor multiplies both q and k, and so the scores by its square."""
+        """Scale the scores through RoPE's attention factor, which multiplies both q and k."""
         gain = math.sqrt(self.attention_multiplier * math.sqrt(self.head_size))
         rope = replace(self.rope, attention_factor=gain * self.rope.attention_factor)
         return replace(llamas, rope=rope)

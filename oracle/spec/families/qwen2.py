@@ -22,7 +22,7 @@ class Qwen(TransformerConfig):
 
     @classmethod
     def window_key(cls, fields: Fields, layers: int) -> str | None:
-        """Their configs list a window that is off, or that starts after the last layer."""
+        """The key of a window in use. Qwen's is usually off, or starts after the last layer."""
         is_on = (
             fields.get("use_sliding_window", bool)
             and fields.values.get("sliding_window", 4096) is not None

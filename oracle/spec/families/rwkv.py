@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class RwkvConfig(ModelConfig):
-    """A query sees its own block of `chunk` tokens and `top_k` earlier ones, or with 0 all."""
+    """RWKV's config. MoBA takes `top_k` earlier blocks of `chunk` tokens, or with 0 all."""
 
     family = initialization = "rwkv"
     gguf_architecture = "rwkv7"
@@ -96,12 +96,12 @@ class RwkvConfig(ModelConfig):
 
     @property
     def layer_count(self) -> int:
-        """RWKV-X ends with its last attention block, so a remainder of RWKV blocks never runs."""
+        """The blocks that run. RWKV-X ends with an attention block, and skips any after it."""
         attention = self.attention_blocks
         return self.rwkv_blocks + (attention and attention - self.rwkv_blocks % attention)
 
     def block(self, index: int) -> Block:
-        """An attention block follows each of equally long runs of RWKV blocks."""
+        """The block at this depth. Attention blocks follow equally long runs of RWKV blocks."""
         run = self.rwkv_blocks // max(self.attention_blocks, 1)
         earlier, place = divmod(index, run + 1)
         if place == run:
@@ -127,7 +127,7 @@ class RwkvConfig(ModelConfig):
         return Layer(prefix, ln1, mixer, ln2, ChannelMix(f"{prefix}ffn.x_k", up, down))
 
     def spare_names(self) -> set[str]:
-        """RWKV-LM saves a value blend in block 0, and RWKV-X the blocks that it leaves over."""
+        """The unused tensors: block 0's value blend, and the blocks that RWKV-X skips."""
         names = [*parameter_table(replace(self, attention_blocks=0, train_only=None))]
         names += [f"blocks.0.att.v{i}" for i in range(3)]
         return {self.prefix + name for name in names} - parameter_table(self).keys()
@@ -152,7 +152,7 @@ class RwkvConfig(ModelConfig):
         )
 
     def grown(self, attention_blocks: int) -> tuple[Self, dict[str, str]]:
-        """As in RWKV-X, each new block copies the six matrices of the block before it."""
+        """Add attention blocks. As in RWKV-X, each copies the six matrices of the block before."""
         if self.attention_blocks:
             return super().grown(attention_blocks)
         if not self.trains_base:
@@ -207,7 +207,7 @@ class RwkvConfig(ModelConfig):
         return refusals.get(format)
 
     def shallow(self) -> Self:
-        """The first and the last RWKV block differ from the others."""
+        """Keep up to three RWKV blocks, since the first and the last differ from the others."""
         blocks, attention_blocks = min(self.rwkv_blocks, 3), min(self.attention_blocks, 1)
         return replace(self, rwkv_blocks=blocks, attention_blocks=attention_blocks)
 

@@ -11,7 +11,7 @@ from gradgate.oracle.spec.layers import Attention
 
 @dataclass(frozen=True)
 class SmolLM3(TransformerConfig):
-    """`rope_layers` has a 1 for each layer with RoPE. Without it, every `interval`-th has none."""
+    """SmolLM3's config. RoPE is off where `rope_layers` has a 0, or in every `interval`-th."""
 
     family = gguf_architecture = "smollm3"
     computes = ("no_rope_layers",)

@@ -47,7 +47,7 @@ _FEATURES = {
 
 @dataclass(frozen=True)
 class TransformerConfig(ModelConfig):
-    """A family's class is named as in transformers, less "ForCausalLM"."""
+    """A Llama-like model's config. Name a subclass as in transformers, less "ForCausalLM"."""
 
     projections: ClassVar = {
         **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
@@ -180,7 +180,7 @@ class TransformerConfig(ModelConfig):
             fields.refuse(window, "gradgate does not compute a sliding window")
 
     def config_json(self, length: int) -> dict[str, Any]:
-        """For a preset, which has no such file. Old and new versions of transformers read this."""
+        """A config.json for a preset, which old and new versions of transformers both read."""
         if self.rope != Rope(self.rope.theta) or self.example:
             raise ValueError("Only a model with a config.json has settings beyond Llama's.")
         return {

@@ -73,7 +73,7 @@ class LargeCase:
         return engine, step
 
     def check(self, engine: KernelEngine, step: Callable[[AdamW], float]) -> CaseResult:
-        """Checks the very programs that `step` goes on to replay."""
+        """Checks a step op by op, on the same programs that `step` later replays as graphs."""
 
         def take(adamw: AdamW) -> dict[str, Array]:
             poison_gradients(engine)

@@ -112,7 +112,7 @@ class ModelCase:
         state = State(dense, samples.random_moments(rng, self.config))
         replay = Replay(zeros=structural_zeros(self.T), config=self.config)
 
-        # The graph's engine is the real thing, and runs on from step to step. The other shares no
+        # The graph's engine is as in training, and runs on from step to step. The other shares no
         # memory between temporaries, and starts each step from freshly rounded weights.
         eager = self.engine(runtime, weights, precision, replay)
         graph = self.engine(runtime, weights, precision)
@@ -210,7 +210,7 @@ class ModelCase:
 
 
 def _half_quantized(config: ModelConfig, weights: StoredWeights) -> StoredWeights:
-    """Quantises every other 4-bit matrix, as a file would hold it. The kernels do the rest."""
+    """Quantises every second NF4 matrix, as a file would hold it. The kernels do the rest."""
     double = config.quantize == "nf4-double"
     chosen = [name for name, p in parameter_table(config).items() if p.quantized][1::2]
     return {
