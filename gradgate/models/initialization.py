@@ -42,7 +42,7 @@ def attention_vectors(config: ModelConfig) -> dict[str, Array]:
 
 
 def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """As in PEFT, A is uniform within ±1/√inputs, and B is zero, as a state is.
+    """Initialise an adapter as PEFT does: A uniform within ±1/√inputs, and B or a state zero.
 
     So the model starts unchanged. Token rows are not drawn, but copied from the model.
     """
@@ -57,7 +57,7 @@ def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
 
 
 def _gpt2(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """As in GPT-2, what adds to the residual stream is scaled so that the sum ignores the depth."""
+    """Initialise as GPT-2 does: normal, with the residual projections scaled down by the depth."""
     weights = {}
     outputs = {x.linears[-1].weight for layer in config.layer_specs for _, x in layer.sublayers}
     for name, p in parameter_table(config).items():
@@ -70,7 +70,7 @@ def _gpt2(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
 
 
 def _rwkv(config: RwkvConfig, rng: np.random.Generator) -> dict[str, Array]:
-    """As in RWKV-LM, every block starts as the identity, since its two output matrices are zero.
+    """Initialise as RWKV-LM does: each block is the identity, as its output matrices are zero.
 
     RWKV-X's attention blocks, which the original copies from a trained model, start here by the
     same rules.

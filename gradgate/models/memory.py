@@ -47,7 +47,7 @@ def _itemsize(precision: Precision) -> int:
 
 
 def _kept_per_token(config: ModelConfig, T: int) -> int:
-    """For the backward pass, WKV keeps every state and attention every probability."""
+    """What the oracle saves for each token: WKV's states and attention's probabilities."""
     C, F = config.width, config.ffn_width
     kept = {TimeMix: (HEAD_SIZE + 8) * C, GatedMlp: 3 * F + 2 * C, ChannelMix: F + 2 * C}
     floats = sum(size * len(config.mixers(kind)) for kind, size in kept.items())

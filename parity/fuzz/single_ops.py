@@ -70,8 +70,8 @@ def _rounded_checks(snapshot: Snapshot, exact: Any, precision: Precision, draw: 
     declares = "rounding" in reference.parameters
     extra = {"rounding": rounding_to(OPERAND_BITS[precision], draw)} if declares else {}
     nudge = rounding_to(SPLIT_BITS if declares and precision == "strict" else FLOAT32_BITS, draw)
-    narrow = {name: _converted(x, FLOAT32) for name, x in snapshot.inputs.items()}
-    inputs = {name: nudge(x) if is_real(x) else x for name, x in narrow.items()}
+    singles = {name: _converted(x, FLOAT32) for name, x in snapshot.inputs.items()}
+    inputs = {name: nudge(x) if is_real(x) else x for name, x in singles.items()}
     own = evaluate(replace(snapshot, inputs=inputs), FLOAT32, **extra)
     written = {
         name: _stored(x.expected if isinstance(x, Versus) else x, snapshot.written[name].dtype)

@@ -84,7 +84,7 @@ class Matmul(OpSubject):
         ]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        """With `to_gradient` the result is float32, and is added to in place."""
+        """Record the matmul. With `to_gradient` the result is float32, and is added to in place."""
         a, b = up.real("a"), up.real("b")
         factors = a, b, x["transpose_a"], x["transpose_b"]
         if not x["to_gradient"]:

@@ -29,7 +29,7 @@ def scale(x: Array, factor: float, add: Array | None) -> Expected:
 
 @dataclass(frozen=True)
 class ScaleCase(OpCase):
-    """With and without an addend, on several blocks of which the last is partly empty."""
+    """Scaling with and without an addend, on several blocks of which the last is partly empty."""
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         x, add = (self.upload(p, spread(rng, (self.B * self.T, 72))) for _ in range(2))

@@ -72,7 +72,7 @@ class Contexts:
         return len(self._shown(self.whole, numbers)) == len(numbers)
 
     def _shown(self, text: Text, numbers: Sequence[int]) -> list[int]:
-        """Those of the replies that are whole in the text, and follow their prompts."""
+        """The numbers of the replies that are whole in the text, and follow their prompts."""
         shown, wanted = [], {*numbers}
         for are_whole, run in groupby(enumerate(self._are_whole(text)), lambda pair: pair[1]):
             if are_whole:
@@ -84,7 +84,7 @@ class Contexts:
             yield is_whole(reply, text.written.text[start:end])
 
     def _prompted(self, text: Text, numbers: list[int]) -> list[int]:
-        """Of a run of replies that are all whole in the text, those that follow their prompts.
+        """The replies that follow their prompts, out of a run that is all whole in the text.
 
         A template rewrites the past up to some turn, so they are found by bisection. A prompt for
         each would take quadratic time.
