@@ -284,7 +284,7 @@ def test_a_run_on_plain_products_needs_no_other_small_model(emulator):
 @pytest.mark.parametrize(
     ("bug", "quantize", "case"),
     [
-        ("folded-swiglu-backward-without-adapter", None, "on Hopper's products"),
+        ("folded-swiglu-backward-without-adapter", None, "on Hopper's matmuls"),
         ("packed-backward-without-adapter", "nf4", "on 4 bits"),
     ],
 )
@@ -292,7 +292,12 @@ def test_it_sees_the_wiring_of_the_other_products(gate, monkeypatch, bug, quanti
     def shorter(*arguments, small=small_case):
         return replace(small(*arguments), B=1, T=5, ignored=0, micro_batches=1)
 
-    monkeypatch.setattr(preflight, "small_case", shorter)
+    def only_these(*arguments, cases=preflight.cases_wired_like):
+        with monkeypatch.context() as patch:
+            patch.setattr(preflight, "small_case", shorter)
+            return cases(*arguments)
+
+    monkeypatch.setattr(preflight, "cases_wired_like", only_these)
     with (
         planted(BUGS[bug].edit, "emulated") as runtime,
         forced(runtime, hopper=not quantize),
