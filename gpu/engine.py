@@ -84,7 +84,7 @@ class KernelEngine(Passes):
         self.runtime.join_side_stream()
         (_, measure), (_, update) = self._graphs
         measure()
-        group.all_gather([(self._tallies, self._tallies[group.rank])])
+        group.all_gather([(self._rank_sums, self._rank_sums[group.rank])])
         update()
         group.all_gather(self.store.copies)
 
@@ -97,7 +97,7 @@ class KernelEngine(Passes):
 
     def _record_measure(self, p: Program) -> None:
         """Record the sum of squares of this rank's shard of the gradients."""
-        slices, total = self.store.slices, self._tallies[self.group.rank][:1]
+        slices, total = self.store.slices, self._rank_sums[self.group.rank][:1]
         squares = p.empty(len(slices), 1, dtype=FLOAT32) if slices[1:] else total.reshape(1, 1)
         for index, own in enumerate(slices):
             adamw_measure(p, own.grad, out=squares[index])
@@ -108,7 +108,7 @@ class KernelEngine(Passes):
         """Record the update. All ranks sum the same partials in order, so clip and skip alike."""
         report = self._report
         if self.group.size > 1:
-            reduce_partials(p, self._tallies, report[:2], accumulate=False)
+            reduce_partials(p, self._rank_sums, report[:2], accumulate=False)
         self._optimizer.record(p, self.store.slices, report[:1], report[1:2], report[2:])
 
     @cached_property

@@ -13,6 +13,7 @@ from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.layout import Runs
 from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.layers import Attention, Layer
 
 
@@ -21,6 +22,9 @@ def neighbours(config: ModelConfig) -> Runs:
     mixers = [mixer for layer in config.layer_specs for _, mixer in layer.sublayers]
     runs = [run for mixer in mixers for run in BLOCKS[type(mixer)].neighbours(mixer)]
     check_width(config.ends.final_norm)
+    added = {x.module for own in config.mixers(Attention) for x in (own.q, own.k, own.v)}
+    if other := next((x for x in config.linears if x.bias and x.module not in added), None):
+        raise GradgateError(f"The kernels add no bias to {other.module}; the cpu back end does.")
     return runs
 
 

@@ -69,10 +69,10 @@ class Passes(Engine):
         self._optimizer = OPTIMIZERS[optimizer](runtime)
         self._loss_scales = runtime.zeros((2,), FLOAT32)
         self._report = runtime.zeros((4,), FLOAT32)  # the squared norm, loss, norm, applied
-        self._tallies = self._report[:2].reshape(1, 2)  # each rank's share of the first two
+        self._rank_sums = self._report[:2].reshape(1, 2)  # each rank's share of the first two
         if group.size > 1:
-            self._tallies = runtime.zeros((group.size, 2), FLOAT32)
-        self._loss = self._tallies[group.rank][1:]
+            self._rank_sums = runtime.zeros((group.size, 2), FLOAT32)
+        self._loss = self._rank_sums[group.rank][1:]
 
     def logits(self, batch: Batch) -> Array:
         padded = self.runtime.download(self._run(batch, "logits").outputs["logits"])

@@ -112,7 +112,7 @@ class Backend:
 
 
 def open_backend(
-    name: BackendName, precision: Precision, tunes: bool = False, card: int | None = None
+    name: BackendName, precision: Precision, tunes: bool = False, gpu: int | None = None
 ) -> Backend:
     """Start a back end. Only `auto` falls back to the CPU, and it says why.
 
@@ -122,31 +122,31 @@ def open_backend(
     check_choice("precision", precision, get_args(Precision))
     if name == "cpu":
         return Backend(precision)
-    runtime = _try_cuda("cpu", card=card) if name == "auto" else open_kernels(name, card=card)
+    runtime = _try_cuda("cpu", gpu=gpu) if name == "auto" else open_kernels(name, gpu=gpu)
     if runtime:
         runtime.tunes = tunes
     return Backend(precision, runtime)
 
 
-def open_kernels(name: BackendName, guarded: bool = False, card: int | None = None) -> "Runtime":
+def open_kernels(name: BackendName, guarded: bool = False, gpu: int | None = None) -> "Runtime":
     """Open a runtime for checking the kernels. `auto` falls back to the emulator, and says so."""
     from gradgate.gpu.runtimes import open_runtime
 
     if name == "cpu":
         raise GradgateError("The cpu back end is the oracle itself; check cuda or emulated.")
     if name != "auto":
-        return open_runtime(name, guarded, card)
-    return _try_cuda("emulated", guarded, card) or open_runtime("emulated")
+        return open_runtime(name, guarded, gpu)
+    return _try_cuda("emulated", guarded, gpu) or open_runtime("emulated")
 
 
 def _try_cuda(
-    fallback: BackendName, guarded: bool = False, card: int | None = None
+    fallback: BackendName, guarded: bool = False, gpu: int | None = None
 ) -> "Runtime | None":
     """Open the CUDA runtime, or say why not and name the fallback, and return None."""
     from gradgate.gpu.runtimes import open_runtime
 
     try:
-        return open_runtime("cuda", guarded, card)
+        return open_runtime("cuda", guarded, gpu)
     except BackendUnavailableError as reason:
         note(f"Using the {fallback} back end. {reason}")
         return None

@@ -36,8 +36,13 @@ class AttentionBlock(Block):
                 f"The kernels take head sizes {', '.join(map(str, HEAD_SIZES))}, not "
                 f"{spec.head_size}; the cpu back end takes any."
             )
-        if (spec.q.bias or spec.qk_norms) and not spec.rope:
-            raise ValueError("Only RoPE's kernel adds the biases and normalises q and k.")
+        biases = {linear.bias for linear in (spec.q, spec.k, spec.v)}
+        extras = any(biases) + bool(spec.qk_norms)
+        if len(biases) > 1 or extras > bool(spec.rope):
+            raise GradgateError(
+                "The kernels take biases on all of q, k and v, or norms on q and k, and either "
+                "only with RoPE; the cpu back end takes any."
+            )
         return joined_names(spec.q, spec.k, spec.v)
 
     def hidden(self, x: Tensor) -> Tensor:

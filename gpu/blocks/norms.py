@@ -42,6 +42,8 @@ class LayerNormBlock:
     """LayerNorm fused with the token shifts that follow it, one for each of the `mixes`."""
 
     def __init__(self, scope: Scope, spec: Norm, mixes: Sequence[str] = ()) -> None:
+        if isinstance(spec, RmsNorm):
+            raise GradgateError("The kernels shift tokens only after a LayerNorm.")
         self._scope, self._carried = scope, scope.carried.get(spec.module, NO_CARRY)
         self._vectors = Vectors(scope, [f"{spec.module}.weight", f"{spec.module}.bias", *mixes])
 

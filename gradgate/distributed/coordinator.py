@@ -16,7 +16,6 @@ from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.engine import WEIGHT, StepReport
-from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
@@ -86,7 +85,7 @@ class Coordinator:
 
         def prefetch() -> Sequence[Sequence[Batch]]:
             self._prefetched = None
-            with suppress(GradgateError):  # it recurs after this step, which can then be saved
+            with suppress(Exception):  # it recurs after this step, which can then be saved
                 self._prefetched = upcoming()
             return self._shares(self._prefetched or ())
 

@@ -45,7 +45,7 @@ class Worker:
 
     def open(self, name: BackendName, precision: Precision, tunes: bool) -> tuple[str, int]:
         """Start the back end that the first rank gets -> the machine, and the ranks on this GPU."""
-        start = partial(open_backend, precision=precision, tunes=tunes, card=self.ranks.place)
+        start = partial(open_backend, precision=precision, tunes=tunes, gpu=self.ranks.place)
         first = None if self.ranks.rank else start(name)
         name = self.ranks.broadcast(first and first.name)
         self.backend = first or start(name)

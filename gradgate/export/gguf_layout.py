@@ -74,6 +74,9 @@ def _llama_layout(config: TransformerConfig, merged: Merged, context: int) -> La
         "rope.freq_base": float(config.rope.theta),
     }
     layout = Layout(config.gguf_architecture, sizes)
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    if layout.architecture not in known:
+        raise GradgateError(f"This version of gguf lacks {layout.architecture}; upgrade it.")
     _scale_rope(layout, config)
 
     def read(name: str) -> Array:
@@ -82,7 +85,7 @@ def _llama_layout(config: TransformerConfig, merged: Merged, context: int) -> La
             return paired_rows(weight, config.head_size)
         return weight
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[layout.architecture.upper()], config.layers)
+    names = gguf.get_tensor_name_map(known[layout.architecture], config.layers)
     for name, shape in merged.shapes.items():
         tensor = Tensor(shape, partial(read, name), large=len(shape) == 2)
         layout.tensors[names.get_name(name, (".weight", ".bias"))] = tensor

@@ -1,5 +1,6 @@
 """The interface of an objective, and the step that any objective can take."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ class Objective(ABC):
     ) -> StepReport:
         """Take a step: one pass for the log-probabilities, then one with per-token weights."""
         loss, grads = self.loss_and_grads(model.logprobs(batches), batches)
-        count = Totals.of(batches).trained  # by which an engine divides
+        # An engine divides by the number of targets, and skips a step whose gradient is NaN.
+        count = Totals.of(batches).trained if math.isfinite(loss) else math.nan
         weighted = [replace(x, weights=-count * d) for x, d in zip(batches, grads, strict=True)]
         return replace(model.step(weighted, optimizer, l2wrap=False), loss=loss)

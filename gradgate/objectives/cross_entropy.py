@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradgate.distributed.coordinator import Coordinator
 from gradgate.objectives.base import Objective, Upcoming
 from gradgate.oracle.spec.arrays import Array
@@ -21,8 +23,10 @@ class CrossEntropy(Objective):
         self, logprobs: Sequence[Array], batches: Sequence[Batch]
     ) -> tuple[float, list[Array]]:
         share = -1 / max(Totals.of(batches).trained, 1)
-        grads = [share * (batch.targets != IGNORED) for batch in batches]
-        return share * sum(float(x.sum()) for x in logprobs), grads
+        grads = [
+            share * (x.targets != IGNORED if x.weights is None else x.weights) for x in batches
+        ]
+        return sum(float(np.vdot(*pair)) for pair in zip(grads, logprobs, strict=True)), grads
 
     def step(
         self, model: Coordinator, batches: Sequence[Batch], optimizer: Optimizer, upcoming: Upcoming

@@ -130,7 +130,7 @@ class Loop:
         data, settings = self._plan.data, self.settings
         started = time.perf_counter()
         batches, optimizer = self._batches_at(step), settings.optimizer_at(step)
-        upcoming = partial(self._batches_at, step + 1)
+        upcoming = partial(self._batches_at, step + 1) if step < settings.steps else tuple
         report = self._objective.step(self._model, batches, optimizer, upcoming)
         seconds = time.perf_counter() - started + self._reading_s
 

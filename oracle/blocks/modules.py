@@ -1,5 +1,8 @@
 """Embedding, norms, linears and head. Only they know of biases, adapters and frozen weights."""
 
+from collections import ChainMap
+from typing import cast
+
 from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from gradgate.oracle.ops.linear import frozen_linear_backward, linear_backward, linear_forward
@@ -17,7 +20,7 @@ class Modules:
     """A model's weights. Each backward returns dx, and adds the trainable gradients to `grads`."""
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        self.config, self.weights = config, dict(weights)
+        self.config, self.weights = config, ChainMap({}, cast(dict[str, Array], weights))
         self.grads: Grads = {}
         self._trainable = trainable_table(config)
         # An adapter's token rows replace those rows of the embedding and the head.

@@ -13,6 +13,8 @@ Precision = Literal["strict", "fast"]
 Quantization = Literal["nf4", "nf4-double"]
 Part = Literal["state", "attention"]
 
+MOST_LAYERS = 4096
+
 AnyMixer = TypeVar("AnyMixer")
 
 
@@ -166,6 +168,10 @@ class ModelConfig(ABC):
 
     @cached_property
     def layer_specs(self) -> tuple[Layer, ...]:
+        if self.layer_count > MOST_LAYERS:
+            raise GradgateError(
+                f"A model may have {MOST_LAYERS:,} layers at most, not {self.layer_count:,}."
+            )
         return tuple(map(self.layer_spec, range(self.layer_count)))
 
     @property

@@ -80,7 +80,7 @@ def fake_gpu(monkeypatch):
     """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
     gpu = SimpleNamespace(present=True, passes=True, log=[], recomputes=[], tunes=[])
 
-    def open_runtime(name, guarded=False, card=None):
+    def open_runtime(name, guarded=False, gpu=None):
         if not gpu.present:
             raise BackendUnavailableError("No driver was found.")
         return SimpleNamespace(

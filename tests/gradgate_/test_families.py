@@ -10,11 +10,12 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
+from gradgate.gpu.engine import KernelEngine
 from gradgate.oracle.spec.families import FAMILIES, TRANSFORMERS, read_config
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention
 from gradgate.parity.gate.cases import CASES
-from tests.gradgate_.models import NEWER_FAMILIES, config_json, write_model
+from tests.gradgate_.models import NEWER_FAMILIES, config_json, random_weights, write_model
 
 SMOLLM3, GRANITE, MISTRAL = NEWER_FAMILIES
 ROWS = [{"question": f"{n} + 1?", "answer": f"{n + 1}"} for n in range(4)]
@@ -123,3 +124,21 @@ def test_nothing_outside_the_families_asks_which_one_it_has():
                 asking.append(path)
     assert "RwkvConfig" in classes
     assert {path.parent.name for path in asking} == {"families"}
+
+
+@pytest.mark.parametrize(("biased", "cause"), [("o", "no bias to .*o_proj"), ("k", "all of q, k")])
+def test_the_kernels_refuse_a_bias_that_they_would_leave_out(emulator, biased, cause):
+    class Biased(type(MISTRAL)):
+        def attention(self, index, llamas):
+            return replace(llamas, **{biased: replace(getattr(llamas, biased), bias=True)})
+
+    config = Biased.from_dict(MISTRAL.as_dict())
+    with pytest.raises(GradgateError, match=cause):
+        KernelEngine(emulator, config, random_weights(config), "strict")
+
+
+def test_a_plan_for_absurdly_many_layers_is_refused(cli):
+    Path("deep").mkdir()
+    Path("deep/config.json").write_text(json.dumps(config_json(replace(MISTRAL, layers=2**31 - 1))))
+    done = cli("plan", "--model", "deep", "--card", "H100")
+    assert (done.status, "4,096 layers at most" in done.err) == (2, True)

@@ -34,7 +34,7 @@ def test_minutes_end_a_run(cli):
 
 def test_a_failure_is_saved_and_fails_again_until_the_bug_is_gone(cli, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, planted(BUGS["crop-overwritten"].edit, "emulated") as bad:
-        patch.setattr("gradgate.gpu.runtimes.open_runtime", lambda name, guarded, card: bad)
+        patch.setattr("gradgate.gpu.runtimes.open_runtime", lambda name, guarded, gpu: bad)
         found = cli(*FUZZ, "--subject", "window", "--out", "it's here")
         command = shlex.split(found.out.partition("again with: gradgate")[2].splitlines()[0])
         again = cli(*command, "--html", "page.html")

@@ -123,3 +123,30 @@ def test_another_objectives_step_has_the_slope_of_its_loss(rng, backend):
     assert report.loss == pytest.approx(loss(0), rel=1e-4)
     slope = sum((grads[name] * direction[name]).sum() for name in weights)
     assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-3)
+
+
+def test_cross_entropy_keeps_a_batchs_own_weights_in_both_ways():
+    batches = [Batch.of(QWEN3.vocab_size, IDS, TARGETS, weights=WEIGHTS)]
+    fused, apart = (
+        kind().step(loaded("cpu", random_weights(QWEN3)), batches, STILL, tuple)
+        for kind in (CrossEntropy, TwoPasses)
+    )
+    assert (apart.loss, apart.grad_norm) == pytest.approx((fused.loss, fused.grad_norm))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "emulated"])
+def test_a_step_whose_loss_is_not_finite_is_skipped_although_its_gradient_is(backend):
+    class Infinite(Margin):
+        def loss_and_grads(self, logprobs, batches):
+            return np.inf, super().loss_and_grads(logprobs, batches)[1]
+
+    assert not taken(Infinite(), backend)[0].applied
+
+
+def test_a_failure_to_read_ahead_leaves_the_step_whole():
+    def upcoming():
+        raise MemoryError
+
+    assert (
+        CrossEntropy().step(loaded("cpu", random_weights(QWEN3)), BATCHES, STILL, upcoming).applied
+    )

@@ -21,10 +21,12 @@ from gradgate.parity.ops.wkv import WkvCase
 
 CONFIG = replace(RAGGED, width=64, attention_blocks=1)
 TINY = [
-    ModelWorkload(LargeCase("model", CONFIG, B=1, T=5), steps=1, whole=True),
+    ModelWorkload(LargeCase("model", CONFIG, B=1, T=5), steps=1, whole=True, peers=("pytorch",)),
     OpWorkload(WkvCase("wkv", B=1, T=20), steps=1),
     OpWorkload(AttentionCase("moba", B=1, T=20, chunk=4, top_k=1), steps=1),
-    ModelWorkload(LargeCase("qlora", QWEN3_QLORA, B=1, T=5, recompute=True), steps=1),
+    ModelWorkload(
+        LargeCase("qlora", QWEN3_QLORA, B=1, T=5, recompute=True), steps=1, peers=("unsloth",)
+    ),
 ]
 
 

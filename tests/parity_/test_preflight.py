@@ -214,7 +214,7 @@ def test_it_sees_the_wiring_of_this_run(emulator, monkeypatch, bug, config):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [CONFIG, replace(QWEN3_4B, lora=Lora(), quantize="nf4")])
 def test_the_small_cases_pass(runtime, config):
-    case = preflight.small_case(preflight._shallow(config), recompute=False)
+    case = preflight.small_case(config.shallow(), recompute=False)
     assert case.run(runtime, "fast").failures == []
 
 

@@ -7,6 +7,8 @@ import pytest
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.gate import preflight
 from gradgate.parity.gate.cases import RWKV7, RWKV_LORA, SMALL
+from gradgate.parity.gate.cases.large import LargeCase
+from gradgate.parity.gate.variants import forced
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import planted
 
@@ -21,9 +23,13 @@ TUNED = {
 @pytest.fixture(autouse=True)
 def least_model_and_no_receipts(monkeypatch, tmp_path):
     monkeypatch.setattr(preflight, "cache_folder", lambda name: tmp_path / name)
-    ragged = replace(preflight.CASES["rwkvx-ragged"], B=1, T=66, documents=())
-    monkeypatch.setattr(preflight, "RAGGED", SMALL)
-    monkeypatch.setitem(preflight.CASES, "rwkvx-ragged", ragged)
+    small_case = preflight.small_case
+
+    def least(*arguments):
+        case = small_case(*arguments)
+        return replace(case, config=replace(case.config, width=64), B=1, T=66, documents=())
+
+    monkeypatch.setattr(preflight, "small_case", least)
 
 
 @pytest.mark.slow
@@ -32,7 +38,7 @@ def least_model_and_no_receipts(monkeypatch, tmp_path):
 def test_it_finds_a_bug_that_only_this_kind_of_run_meets(bug):
     with planted(BUGS[bug].edit, "emulated") as runtime, pytest.raises(GradgateError) as failure:
         preflight.gate_before_training(runtime, TUNED[bug], "strict", (1, 9), 1, print)
-    assert "The gate failed on rwkvx-ragged" in str(failure.value)
+    assert "The gate failed on a small model" in str(failure.value)
     assert "tests nothing" not in str(failure.value)
 
 
@@ -44,3 +50,24 @@ def test_it_takes_three_segments_of_a_long_row(emulator, monkeypatch, segment, c
     config = replace(RWKV7, segment=segment)
     preflight.gate_before_training(emulator, config, "strict", (1, 32_001), 1, print)
     assert lengths == [66, checked]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("first_step_only")
+@pytest.mark.parametrize(
+    ("bug", "quantize", "case"),
+    [
+        ("folded-without-residual", None, "on Hopper's matmuls"),
+        ("packed-backward-without-adapter", "nf4", "on 4 bits"),
+    ],
+)
+def test_it_has_a_case_for_an_adapters_fused_kernels(emulator, bug, quantize, case):
+    config = replace(RWKV7, ffn_width=128, lora=RWKV_LORA, quantize=quantize)
+    step, precision = LargeCase("step", config, 1, 9), "strict" if quantize else "fast"
+    with forced(emulator, hopper=not quantize):
+        programs = step.dry_programs(emulator, precision, [(1, 9)])
+    (found,) = preflight.cases_wired_like(step, programs)
+    assert found.name.endswith(case)
+    assert found.run(emulator, precision).failures == []
+    with planted(BUGS[bug].edit, "emulated") as runtime:
+        assert found.run(runtime, precision).failures != []

@@ -103,7 +103,9 @@ watched.__module__, watched.__qualname__ = step.__module__, step.__qualname__
 
 
 def test_a_run_that_diverges_ends_all_ranks_and_names_its_last_good_checkpoint():
-    spoil = on_rank_1("backward", "self.grad[-1] = float('nan'); calls.pop()", call=4)
+    spoil = on_rank_1(
+        "_accumulate", "[*result[1].values()][-1][0] = float('nan'); calls.pop()", call=4
+    )
     result = finish(start(2, spoil + training(f"{ENDLESS} --save-every 2 --keep 1")), 2 * PROMPT_S)
     assert (result.returncode, len(metrics("run"))) == (2, 6)
     assert "The last good checkpoint is run/step-000002.h5;" in result.stderr
@@ -147,7 +149,7 @@ def hold():
     open('held', 'w').close()
     while not signal.getsignal(signal.SIGINT).__self__.signal: time.sleep(0.01)
 """
-    job = start(2, hold + on_rank_1("backward", "hold()", call=2) + training(ENDLESS))
+    job = start(2, hold + on_rank_1("_accumulate", "hold()", call=2) + training(ENDLESS))
     until(job, "step       1/")
     while not Path("held").exists():
         assert job.poll() is None

@@ -92,10 +92,10 @@ def test_the_shards_hold_every_element_once_and_equally_many(config, ranks, fine
 @pytest.mark.parametrize(
     ("others", "applied"), [((1, 1), True), ((np.nan, 1), False), ((1, np.inf), False)]
 )
-def test_another_ranks_tally_decides_on_this_ones_update(runtime, rng, others, applied):
+def test_another_ranks_sum_decides_on_this_ones_update(runtime, rng, others, applied):
     def all_gather(pairs):
-        if (tallies := pairs[0][0]).shape == (2, 2):
-            runtime.upload(tallies[0], others)
+        if (sums := pairs[0][0]).shape == (2, 2):
+            runtime.upload(sums[0], others)
 
     group = group_of(1, 2, all_gather=all_gather)
     engine = KernelEngine(runtime, LLAMA, random_weights(LLAMA), "fast", group=group)
@@ -170,9 +170,7 @@ def test_three_ranks_pass_the_link_check(runtime, links, tmp_path):
     code = f"""
 import fcntl
 from gradgate.gpu.runtimes import open_runtime
-from gradgate.distributed import links
-from gradgate.distributed import ranks
-from gradgate.distributed import link_check as rehearsal
+from gradgate.distributed import groups, link_check, ranks
 from gradgate.parity.gate.cases.model import ModelCase
 from tests.ranks.test_kernels import MODELS
 runtime, three = open_runtime({runtime.name!r}), ranks.MpiRanks(3)
@@ -220,7 +218,7 @@ def test_a_link_that_breaks_while_every_rank_lives_ends_the_job(runtime):
         pytest.skip("needs a GPU")
     code = """
 import time
-from gradgate.distributed import worker as member
+from gradgate.distributed import worker
 take, steps = worker.Worker.step, []
 def step(self, *arguments):
     steps.append(1)
