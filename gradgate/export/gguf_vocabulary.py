@@ -22,6 +22,11 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (  # Mistral's, since Nemo
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # llama.cpp's names, by the steps that split a text and whether a known word skips the merges.
 _SPLITS = {
     (("gpt-2",), False): "gpt-2",
@@ -29,6 +34,7 @@ _SPLITS = {
     ((_WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
     ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
     ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "smaug-bpe",
+    ((_TEKKEN, "bytes"), True): "tekken",
 }
 _SPACE = "▁"  # SentencePiece's
 _SPACES_MARKED = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
@@ -113,7 +119,13 @@ def _split_name(definition: dict[str, Any]) -> str:
         _refuse("it normalises text")
     steps = tuple(map(_split_step, _steps(definition, "pre_tokenizer")))
     if (key := (steps, bool(definition["model"].get("ignore_merges")))) not in _SPLITS:
-        _refuse("it splits text unlike those of GPT-2, SmolLM, Qwen and Llama 3")
+        _refuse("it splits text unlike those of GPT-2, SmolLM, Qwen, Llama 3 and Mistral")
+    if _TEKKEN in steps:
+        warnings.warn(
+            "llama.cpp splits words at combining marks, and not at capitals outside ASCII. This "
+            "tokenizer does the opposite, so tokens can differ there.",
+            stacklevel=2,
+        )
     return _SPLITS[key]
 
 

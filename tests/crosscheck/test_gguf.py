@@ -19,7 +19,14 @@ from tests.crosscheck.llama_cpp import last_logits, served
 from tests.gradgate_.chats import messages
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, SMOLLM2, random_weights, write_model
-from tests.gradgate_.tokenizer_files import TEXT, WORDS, byte_level, sentencepiece, with_tokenizer
+from tests.gradgate_.tokenizer_files import (
+    TEKKEN,
+    TEXT,
+    WORDS,
+    byte_level,
+    sentencepiece,
+    with_tokenizer,
+)
 from tests.gradgate_.torch_files import write_pth
 from tests.oracle_.samples import error
 
@@ -53,6 +60,7 @@ TOKENIZERS = {
     "qwen2": byte_level(WORDS) | {"normalizer": {"type": "NFC"}},
     "llama-bpe": byte_level(THREES, ignore_merges=True),
     "smaug-bpe": byte_level(THREES),
+    "tekken": byte_level(TEKKEN, ignore_merges=True),
     "sentencepiece": sentencepiece(),
 }
 
@@ -125,6 +133,7 @@ def encodings(folder, definition):
         return server.encode(text), [*ours.start_of_text, *ours.encode(text)]
 
 
+@pytest.mark.filterwarnings("ignore:llama.cpp splits words")
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_it_tokenises_as_we_do(tmp_path, name):
     theirs, ours = encodings(tmp_path, TOKENIZERS[name])

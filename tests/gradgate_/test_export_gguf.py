@@ -27,7 +27,7 @@ from tests.gradgate_.models import (
     write_model,
     write_tokenizer,
 )
-from tests.gradgate_.tokenizer_files import WORDS, byte_level, sentencepiece, with_tokenizer
+from tests.gradgate_.tokenizer_files import TEKKEN, WORDS, byte_level, sentencepiece, with_tokenizer
 from tests.gradgate_.torch_files import write_pth
 
 LARGE = replace(LLAMA, vocab_size=704)
@@ -84,6 +84,13 @@ def test_q8_0_refuses_a_scale_beyond_float16(tmp_path, qwen3):
     edit_tensors(qwen3 / "model.safetensors", {EMBEDDING: np.full((264, 32), 1e7, np.float32)})
     with pytest.raises(GradgateError, match="which q8_0 cannot hold"):
         export(qwen3, tmp_path / "a.gguf", dtype="q8_0")
+
+
+def test_mistrals_tekken_is_exported_with_a_warning(tmp_path):
+    definition = byte_level(TEKKEN, ignore_merges=True)
+    base = with_tokenizer(write_model(tmp_path / "base", LARGE), definition)
+    with pytest.warns(UserWarning, match="splits words at combining marks"):
+        assert b"tekken" in export(base, tmp_path / "a.gguf").read_bytes()
 
 
 def without_a_merge(definition):
