@@ -19,9 +19,11 @@ from gradgate.models import Source
 from gradgate.options.base import checked_data
 from gradgate.options.data import Data
 from gradgate.options.inference import EvalOptions, GenerateOptions, LoadOptions
+from gradgate.options.wording import in_keywords
 from gradgate.oracle.spec.arrays import Array, Grads
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import Precision
+from gradgate.training.config import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class Model:
 
         The options are that command's flags, and the result has the keys of its `--json`.
         """
-        return score(self._loaded, checked_data("data", data), EvalOptions(**options))[0]
+        with in_keywords(EvalOptions, LoadOptions):
+            return score(self._loaded, checked_data("data", data), EvalOptions(**options))[0]
 
     def generate(
         self, prompts: Iterable[Any], tokens: int = 64, temperature: float = 0.8, **options: Any
@@ -97,7 +100,8 @@ class Model:
         `gradgate generate`.
         """
         chosen = GenerateOptions(tokens=tokens, temperature=temperature, **options)
-        return Generator(self._loaded, chosen).complete(prompts)
+        with in_keywords(GenerateOptions, LoadOptions):
+            return Generator(self._loaded, chosen).complete(prompts)
 
     def export(self, path: str | PathLike[str], format: str | None = None, **options: Any) -> Path:
         """Write the model in another tool's format, by default the one of the path's suffix.
@@ -105,7 +109,8 @@ class Model:
         The path must be new, and is returned. The options are the flags of `gradgate export`.
         """
         chosen, model = ExportOptions(**options | {"out": path, "format": format}), self._loaded
-        export_model(model.source, chosen, next(iter(model.origins), str(model.source.base)))
+        with in_keywords(TrainConfig, ExportOptions, out="path"):
+            export_model(model.source, chosen, next(iter(model.origins), str(model.source.base)))
         return chosen.out
 
 
@@ -146,5 +151,6 @@ def load(
         revision=revision,
         allow_other_base=allow_other_base,
     )
-    found = source_of(options)
-    return Model(found, open_backend(options.backend, options.precision), options.origins)
+    with in_keywords(LoadOptions, model="source"):
+        found = source_of(options)
+        return Model(found, open_backend(options.backend, options.precision), options.origins)

@@ -2,7 +2,7 @@
 
 from typer import Context
 
-from gradgate.distributed.launch import become_mpirun, launched_ranks
+from gradgate.distributed.launch import become_mpirun
 from gradgate.distributed.relay import outliving_the_output
 from gradgate.signals import SIGNALLED, Interrupted
 from gradgate.terminal import optional_output
@@ -19,17 +19,16 @@ def train(context: Context, options: TrainConfig) -> int:
     gradgate train --model Qwen/Qwen3-4B --data chats.jsonl --quantize nf4
     gradgate train --resume --out run
     """
-    from gradgate.training.config_file import with_files
-
-    if not launched_ranks(options.gpus) and (gpus := with_files(options).gpus or 1) > 1:
-        with outliving_the_output():
-            become_mpirun(gpus, context.obj)
-    from gradgate.trainer import Trainer
+    from gradgate.training.request import NeedsRanksError
+    from gradgate.training.stages import training
 
     try:
-        with optional_output(), Trainer(options) as trainer:
-            for _ in trainer:
+        with optional_output(), training(options) as (_, steps):
+            for _metrics in steps:
                 pass
+    except NeedsRanksError as needed:
+        with outliving_the_output():
+            become_mpirun(needed.gpus, context.obj)
     except Interrupted as stop:
         return SIGNALLED + stop.signal
     return 0

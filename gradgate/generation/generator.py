@@ -58,7 +58,7 @@ class Generator:
 
     def encode(self, prompt: Any) -> Prompt:
         """Make a prompt of a string, a list of turns or a list of token ids."""
-        options = self._options
+        options, prompt = self._options, _plain(prompt)
         if isinstance(prompt, str):
             if self.chats:
                 return self.encode([turn("user", prompt)])
@@ -100,6 +100,7 @@ class Generator:
 
     def complete(self, prompts: Any) -> list[Completion]:
         """Sample a completion for each prompt. A lone prompt counts as a list of one."""
+        prompts = _plain(prompts)
         listed = list(prompts) if _is_list(prompts) else [prompts]
         if listed and isinstance(listed[0], Mapping | Integral):
             listed = [listed]
@@ -154,6 +155,11 @@ def _valid(text: str) -> str:
     except UnicodeEncodeError:
         raise GradgateError("The prompt is not valid UTF-8.") from None
     return text
+
+
+def _plain(value: Any) -> Any:
+    """Convert an array or a tensor to lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_list(value: object) -> bool:

@@ -39,6 +39,9 @@ class Option:
     choices: tuple[str, ...] = ()  # of a string whose type is no Literal
     flag: str | None = None  # if that is not its name with dashes
 
+    def choices_for(self, kind: Any) -> tuple[str, ...]:
+        return get_args(kind) if get_origin(kind) is Literal else self.choices
+
 
 @dataclass(frozen=True, init=False)
 class Options:
@@ -101,12 +104,11 @@ def checked_data(label: str, value: Any) -> Data:
 
 
 def _converted(label: str, kind: Any, option: Option, value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif getattr(value, "shape", None) == ():  # one of NumPy's scalars
-        value = value.item()
-    choices = get_args(kind) if get_origin(kind) is Literal else option.choices
+    value = _as_typed(value, kind, option)
+    choices = option.choices_for(kind)
     wanted = f"one of {', '.join(choices)}" if choices else _NOUNS[kind]
+    if option.metavar == "SOURCE":
+        wanted = "a path or a name"
     with suppress(msgspec.ValidationError):
         found: Any = msgspec.convert(value, str if kind is Path else kind)
         if kind in (int, float):
@@ -119,6 +121,20 @@ def _converted(label: str, kind: Any, option: Option, value: Any) -> Any:
         elif not choices or found in choices:
             return found
     raise GradgateError(f"{label} must be {wanted}, not {reprlib.repr(value)}.")
+
+
+def _as_typed(value: Any, kind: Any, option: Option) -> Any:
+    """Turn what Python has in place of a flag's word into that word, as a shell would pass it."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and (kind is Path or option.metavar in ("SOURCE", "FILE")):
+        return os.path.expanduser(value)  # noqa: PTH111, as Path's can raise
+    with suppress(TypeError):  # of items that are no strings
+        if option.metavar == "LIST" and isinstance(value, list | tuple | set):
+            return ",".join(value)
+        if "=" in (option.metavar or "") and isinstance(value, dict):
+            return ",".join(map("=".join, value.items()))
+    return value.item() if getattr(value, "shape", None) == () else value  # one of NumPy's scalars
 
 
 def _broken_limit(number: float, option: Option) -> str | None:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
@@ -17,9 +17,17 @@ _LIKE_A_PATH = re.compile(r"[\w./*~\[\]-]+|[^\n]*\w\.(jsonl?|txt|[ct]sv|parquet)
 
 @dataclass(frozen=True, repr=False)
 class Rows:
-    """Rows in memory, which may be readable only once."""
+    """Rows in memory. An iterator's can be read only once."""
 
     rows: Iterable[Any]
+    was_read: bool = field(default=False, compare=False)
+
+    def once(self, label: str) -> Iterator[Any]:
+        """Start reading them, unless an earlier run has taken some. `label` names them."""
+        if self.was_read:
+            raise GradgateError(f"{label} is an iterator that has been read; give a new one.")
+        object.__setattr__(self, "was_read", isinstance(self.rows, Iterator))
+        return iter(self.rows)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.rows)
@@ -35,7 +43,7 @@ def paths_or_rows(label: str, value: Any) -> list[Any] | Rows:
     if isinstance(value, str | os.PathLike):
         return [value]
     if isinstance(value, Mapping | Set | bytes) or not isinstance(value, Iterable):
-        hint = "; give one of its splits, or put it in a list" * isinstance(value, Mapping)
+        hint = "; give one of its splits, or a list of rows" * isinstance(value, Mapping)
         raise GradgateError(
             f"{label} must be a path, a list of paths or an iterable of rows, not "
             f"{type(value).__name__}{hint}."

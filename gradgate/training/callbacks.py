@@ -73,7 +73,7 @@ def tensorboard(folder: RunFolder) -> Iterator[Callback]:
             if events:
                 events.add(metrics)
             else:  # only now is there a folder, whose metrics include this step
-                events = events_so_far(folder)
+                events = _events_so_far(folder)
         except GradgateError as error:
             failed = True
             warnings.warn(f"{error} The run goes on without TensorBoard.", stacklevel=2)
@@ -86,6 +86,13 @@ def tensorboard(folder: RunFolder) -> Iterator[Callback]:
                 events.close()
 
 
-def events_so_far(folder: RunFolder) -> Events:
+def finish_outputs(folder: RunFolder, has_events: bool) -> None:
+    """Write the loss curve and any TensorBoard events of a run that has no step left."""
+    if has_events:
+        _events_so_far(folder).close()
+    Curve(folder.path).finish()
+
+
+def _events_so_far(folder: RunFolder) -> Events:
     """Start a new file of TensorBoard's events with the run's metrics."""
     return Events(folder.path / TENSORBOARD, read_metrics(folder.metrics_path))

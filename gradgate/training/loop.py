@@ -24,8 +24,8 @@ from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.terminal import say
+from gradgate.training.identity import on_machine
 from gradgate.training.planning.plan import Plan
-from gradgate.training.saving.identity import identity_of, on_machine
 from gradgate.training.saving.saves import Saves
 
 SAVE_EVERY_S = 15 * 60
@@ -62,7 +62,7 @@ class Loop:
     def __init__(self, plan: Plan, backend: Backend, saves: Saves, model: Coordinator) -> None:
         config, ranks = plan.config, model.size
         self.settings = settings = plan.settings.dealt_to(ranks)
-        self.identity = on_machine(identity_of(plan, backend.precision), backend, ranks)
+        self.identity = on_machine(plan.identity(backend.precision), backend, ranks)
         if backend.name == "cpu":
             plan = replace(plan, data=plan.data.without_padding())
             check_oracle_fits(config, backend.precision, plan.data.training.largest_shape(settings))

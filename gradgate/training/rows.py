@@ -3,16 +3,16 @@
 import hashlib
 import json
 import re
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import date, time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from gradgate.files import trying_to
+from gradgate.files import atomic_write, trying_to
 from gradgate.options.data import Data, Rows
+from gradgate.options.wording import reworded
 from gradgate.oracle.spec.errors import GradgateError
 
 
@@ -32,7 +32,7 @@ class RowFiles:
             self._folder = self._folder or TemporaryDirectory(prefix="gradgate-")
             file = (draft := Path(self._folder.name, name)).open("wb")
         with file:
-            for number, row in enumerate(data, 1):  # whose own errors pass as they are
+            for number, row in enumerate(data.once(name), 1):  # whose own errors pass as they are
                 digest.update(line := _line(row, name, number))
                 with trying_to(writing):
                     file.write(line)
@@ -40,24 +40,21 @@ class RowFiles:
         self.names[path] = name
         return (path,)
 
-    @contextmanager
-    def naming_rows(self) -> Iterator[None]:
+    def naming_rows(self) -> AbstractContextManager[None]:
         """Have errors and warnings say "data, row 3" in place of a temporary file's line."""
-        if not self.names:
-            yield
-            return
-        try:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                yield
-        except GradgateError as error:
-            raise GradgateError(self._reworded(str(error))) from None
-        finally:
-            for warning in caught or ():
-                warnings.warn(self._reworded(str(warning.message)), warning.category, stacklevel=3)
+        return reworded(self._with_report) if self.names else nullcontext()
 
     def close(self) -> None:
         if self._folder:
             self._folder.cleanup()
+
+    def _with_report(self, message: str) -> str:
+        """Reword a message, and the file of skipped rows that it may end by naming."""
+        if found := re.search(r"\n  and [\d,]+ more\. All are listed in (.+)\Z", message):
+            report = Path(found[1])
+            with suppress(GradgateError), atomic_write(report) as new, report.open("rb") as old:
+                new.writelines(self._reworded(line.decode()).encode() for line in old)
+        return self._reworded(message)
 
     def _reworded(self, message: str) -> str:
         for path, name in self.names.items():

@@ -121,8 +121,9 @@ def test_truncation_and_a_changed_weight_are_noticed(path):
 @pytest.mark.slow
 def test_a_full_disk_is_one_sentence_and_leaves_no_partial_file(tmp_path, verse, pytestconfig):
     script = (
-        "import resource, sys; from gradgate import trainer; from gradgate.cli import main;"
-        "trainer.check_disk_space = lambda *_, **__: None;"  # the disk fills after that
+        "import resource, sys; from gradgate.cli import main;"
+        "from gradgate.training import running;"
+        "running.check_disk_space = lambda *_, **__: None;"  # the disk fills after that
         "resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)); sys.exit(main())"
     )
     out = tmp_path / "run"

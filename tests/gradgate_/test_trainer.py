@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ import gradgate
 from gradgate import GradgateError, TrainConfig, Trainer
 from gradgate.backends import Backend
 from gradgate.formats.native.run_folder import checkpoints_in
+from gradgate.options.wording import in_keywords
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.runs import metrics, outcome
 
@@ -132,7 +134,7 @@ def test_leaving_frees_the_device_although_the_error_is_kept(monkeypatch):
 def test_two_trainers_of_one_process_cannot_share_a_folder():
     with Trainer(TrainConfig(**TEXT)) as trainer:
         next(trainer)
-        with pytest.raises(GradgateError, match="Another Trainer is training in run"):
+        with pytest.raises(GradgateError, match=r"Another Trainer is training in .*run"):
             gradgate.train(resume=True, out="run")
         assert len(list(trainer)) == 4
 
@@ -158,11 +160,13 @@ def test_misuse_is_named():
         ({"backend": "tpu"}, "backend must be one of auto, cuda, emulated, cpu, not 'tpu'."),
         ({"out": ["a"]}, "out must be a path, not ['a']."),
         ({"out": ""}, "out must be a path, not ''."),
-        ({"epochs": 1}, "Give either --steps or --epochs, not both."),
+        ({"epochs": 1}, "Give either steps= or epochs=, not both."),
         ({"gpus": 2}, "run gradgate train --gpus 2, or start this program with mpirun -n 2."),
         ({"callbacks": [3]}, "callbacks must be a list of functions, not [3]."),
         ({"data": 3}, "data must be a path, a list of paths or an iterable of rows, not int."),
         ({"data": {"train": SUMS}}, "not dict; give one of its splits"),
+        ({"model": 3}, "model must be a path or a name, not 3."),
+        ({"out": None, "resume": True}, "resume=True needs out=, the folder"),
         ({"data": []}, "data is empty."),
         ({"data": ["verse.txt", "my corpsu"]}, "Cannot read my corpsu"),
         ({"data": ["my vrese.txt"]}, "Cannot read my vrese.txt"),
@@ -242,6 +246,82 @@ def test_warnings_name_the_row_too():
         UserWarning, match=r"Skipped 1 bad row:\n  data, row 2: the row has the keys"
     ):
         gradgate.train(**LORA, data=[SUMS[0], {"answer": "?"}], skip_bad_rows=True)
+
+
+def test_the_list_of_skipped_rows_names_the_rows():
+    with pytest.warns(UserWarning, match="All are listed in") as caught:
+        gradgate.train(**LORA, data=SUMS + [{"answer": "?"}] * 12, skip_bad_rows=True)
+    listed = Path(str(caught[0].message).rpartition("listed in ")[2]).read_text().splitlines()
+    assert [line.partition(":")[0] for line in listed] == [f"data, row {n}" for n in range(9, 21)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("add --resume, or another --out.", "add resume=True, or another out=."),
+        ("--seq-len 2 cuts it; --no-pack helps", "seq_len=2 cuts it; pack=False helps"),
+        ("--train-only state needs --model here", 'train_only="state" needs model= here'),
+        ("a lower --lr 0.5 (--steps --epochs)", "a lower lr=0.5 (steps= epochs=)"),
+        ("run gradgate train --gpus 2", None),
+        ("Cannot read a--out, x/--out, --out/x, --out.txt or --other", None),
+    ],
+)
+def test_errors_and_warnings_spell_flags_as_keywords(flags, keywords):
+    with pytest.warns(UserWarning, match=".") as caught, in_keywords(TrainConfig):
+        warnings.warn(flags, stacklevel=1)
+    with pytest.raises(GradgateError) as error, in_keywords(TrainConfig):
+        raise GradgateError(flags)
+    assert str(caught[0].message) == str(error.value) == (keywords or flags)
+
+
+def test_a_models_errors_spell_its_own_keywords():
+    model = gradgate.load("qwen3", backend="cpu")
+    with pytest.raises(GradgateError, match="seq_len=2 cuts off every reply in data"):
+        model.evaluate(SUMS, seq_len=2)
+    with pytest.raises(GradgateError, match="give chat=True"):
+        model.generate(["a"], system="b", chat=False)
+    with pytest.raises(GradgateError, match="choose another path="):
+        model.export("sums.jsonl", "hf")
+
+
+def test_a_prompt_may_be_a_tensor():
+    model, tensor = gradgate.load("qwen3", backend="cpu"), SimpleNamespace(tolist=lambda: [1, 2])
+    assert model.generate([tensor], 2, 0) == model.generate([[1, 2]], 2, 0)
+
+
+def test_lists_dicts_and_the_home_folder_are_taken_as_python_spells_them(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    given = TrainConfig(lora_targets=["q", "v"], columns={"text": "a"}, out="~/r", model="~/m")
+    assert given == TrainConfig(
+        lora_targets="q,v", columns="text=a", out="/home/me/r", model="/home/me/m"
+    )
+
+
+def test_a_run_goes_on_after_the_program_changes_its_folder(monkeypatch):
+    start = Path.cwd()
+    gradgate.train(**LORA, data=SUMS, callbacks=[lambda _: monkeypatch.chdir(start / "qwen3")])
+    assert saved_steps(start / "run") == [5]
+
+
+def test_a_runs_model_follows_its_saves():
+    with Trainer(TrainConfig(**TEXT, save_every=1), callbacks=None) as trainer:
+        assert trainer.run.metrics == []
+        losses = [trainer.run.model.evaluate("verse.txt", limit=1)["loss"] for _ in trainer]
+    assert len(set(losses)) == 5
+
+
+def test_a_moved_folder_is_not_taken_for_a_run_without_steps():
+    run = gradgate.train(**TEXT)
+    Path("run").rename("moved")
+    with pytest.raises(GradgateError, match="has been moved or deleted"):
+        _ = run.metrics
+
+
+def test_the_rest_of_an_iterator_is_not_taken_for_all_of_it():
+    config = TrainConfig(**LORA, data=iter([SUMS[0], {"text": b""}, *SUMS]))
+    for cause in ("row 2: it holds", "data is an iterator that has been read"):
+        with pytest.raises(GradgateError, match=cause), Trainer(config):
+            pass
 
 
 def test_a_notebook_gets_one_output_that_is_updated(monkeypatch, capsys):

@@ -35,7 +35,7 @@ def plan_model(
         at_revision(options.model, options.revision),
         adapter=options.adapter,
         quantize=options.quantize,
-        allow_other_base=options.allow_other_base,
+        allow_other_base=options.allow_other_base or resumed,  # its identity holds it to its base
     )
     return _from_trained(source, options, resumed)
 

@@ -1,19 +1,18 @@
 """From what the user asked for to a run that is known to be possible."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from gradgate.formats.weights import LazyWeights
 from gradgate.models import Source
 from gradgate.models.initialization import initial_weights
-from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.parameters import trainable_table
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.example_set import ExampleSet
 from gradgate.training.config import TrainConfig
+from gradgate.training.identity import Identity, identity_of
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.data_plan import RunData, plan_data
 from gradgate.training.planning.model_plan import plan_model
@@ -37,11 +36,15 @@ class Plan:
     settings: Settings
     recompute: bool = False
     memory_limit: float | None = None  # GiB
-    began: Mapping[str, Any] = field(default_factory=dict)
+    began: Identity = field(default_factory=dict)
 
     @property
     def config(self) -> ModelConfig:
         return self.source.config
+
+    def identity(self, precision: Precision) -> Identity:
+        others = {"precision": precision, **self.data.identity}
+        return {**identity_of(self.source, self.tokenizer, self.settings, others), **self.began}
 
     def starting_weights(self) -> StoredWeights:
         """The stored weights and the newly drawn ones. Drawing is slow, so it is done last."""
@@ -52,7 +55,7 @@ class Plan:
 
 
 def plan_run(
-    options: TrainConfig, capacity: Capacity | None = None, saved: Mapping[str, Any] | None = None
+    options: TrainConfig, capacity: Capacity | None = None, saved: Identity | None = None
 ) -> Plan:
     """Check the options against the model and the data. `saved` is a resumed run's identity."""
     resumed = saved is not None

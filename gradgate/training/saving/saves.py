@@ -25,14 +25,20 @@ from gradgate.formats.native.checkpoint import (
 )
 from gradgate.formats.native.hdf5 import text_attribute
 from gradgate.formats.native.metrics import rewind_metrics, sync_metrics
-from gradgate.formats.native.run_folder import BEST, RunFolder, checkpoint_name, checkpoints_in
+from gradgate.formats.native.run_folder import (
+    BASE,
+    BEST,
+    RunFolder,
+    checkpoint_name,
+    checkpoints_in,
+)
 from gradgate.formats.weights import LazyWeights
+from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.optimizers import OptimizerState
+from gradgate.training.identity import Identity, belongs_to_a_run, check_same, migrated
 from gradgate.training.planning.plan import Plan
-from gradgate.training.saving.identity import Identity, check_same, migrated
-from gradgate.training.saving.origin import keep_base
 
 _HELD_OUT_DIGEST = "digest of the held-out tokens"
 
@@ -68,10 +74,9 @@ class Saves:
     def claim(self, identity: Identity, toml: str, rows: Iterable[Path] = ()) -> None:
         """Start the run's folder, with all that a resume needs: its config, base and rows."""
         self.folder.claim(identity, toml)
-        keep_base(self.folder, self._plan.source)
+        _keep_base(self.folder, self._plan.source)
         for path in rows:
-            with atomic_write(self.folder.path / path.name) as copy, path.open("rb") as file:
-                shutil.copyfileobj(file, copy)
+            _copy(path, self.folder.path / path.name)
 
     def go_back(self, identity: Identity) -> None:
         """Leave the folder as its newest sound checkpoint's save would have, uninterrupted.
@@ -178,6 +183,19 @@ class Saves:
         self._rotation_is_due = True
 
 
+def _keep_base(folder: RunFolder, source: Source) -> None:
+    """Link or copy a base that is another run's checkpoint, since that run may remove it."""
+    base, kept = Path(str(source.base)), folder.path / BASE
+    is_a_runs = base.suffix == ".h5" and belongs_to_a_run(base)
+    if source.config.trains_base or not is_a_runs or kept.exists():
+        return
+    with trying_to(f"keep {base} as {kept}"):
+        try:
+            os.link(base, kept)
+        except OSError:
+            _copy(base, kept)
+
+
 def _entry(progress: Progress, updates: int, interim: bool) -> _Entry:
     return _Entry(updates, progress.held_out_loss, progress.identity.get(_HELD_OUT_DIGEST), interim)
 
@@ -211,5 +229,9 @@ def _point(link: Path, target: Path | None) -> None:
     with suppress(GradgateError):  # there is no sound copy yet
         if read_progress(link) == read_progress(target):
             return
-    with atomic_write(link) as copy, target.open("rb") as file:
+    _copy(target, link)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with atomic_write(target) as copy, source.open("rb") as file:
         shutil.copyfileobj(file, copy)

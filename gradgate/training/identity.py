@@ -6,6 +6,7 @@ import math
 import shlex
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from typing import Any
 import numpy as np
 
 from gradgate.backends import Backend
-from gradgate.formats.native.run_folder import checkpoints_in
+from gradgate.formats.native.checkpoint import read_progress
+from gradgate.formats.native.run_folder import IDENTITY, RunFolder, checkpoints_in
 from gradgate.models import Source
-from gradgate.oracle.spec.config import Precision
+from gradgate.models.locations import Location
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.parameters import trainable_table
-from gradgate.training.planning.plan import Plan
+from gradgate.tokenization.tokenizer import Tokenizer
+from gradgate.training.settings import Settings
 
 Identity = Mapping[str, Any]
 
@@ -32,22 +35,37 @@ _DIGESTED_TENSORS = 8
 _MOST_NAMED = 4
 
 
-def identity_of(plan: Plan, precision: Precision) -> Identity:
+def identity_of(
+    source: Source, tokenizer: Tokenizer, settings: Settings, others: Mapping[str, Any]
+) -> Identity:
     """A run's identity, as flat JSON whose keys are the words that report a change."""
-    settings = {name: v for name, v in asdict(plan.settings).items() if name not in _FREE}
     parts = {
-        "": {**settings, "precision": precision, **plan.data.identity},
-        "model ": plan.config.as_dict(),
+        "": {name: v for name, v in asdict(settings).items() if name not in _FREE} | dict(others),
+        "model ": source.config.as_dict(),
         "digest of the ": {
-            "base": plan.source.base_digest,
-            "starting weights": _starting_digest(plan.source),
-            "tokenizer": hashlib.sha256(plan.tokenizer.definition.encode()).hexdigest(),
+            "base": source.base_digest,
+            "starting weights": _starting_digest(source),
+            "tokenizer": hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
         },
     }
-    identity: dict[str, Any] = {}
-    for prefix, part in json.loads(json.dumps(parts)).items():  # as a saved one will read
-        identity.update(_flat(prefix, part))
-    return identity | dict(plan.began)
+    as_saved = json.loads(json.dumps(parts))
+    return dict(pair for prefix, part in as_saved.items() for pair in _flat(prefix, part))
+
+
+def identity_in(folder: RunFolder) -> Identity:
+    """The identity of a run that is continued, or else {}. `Saves.go_back` reports any damage."""
+    if folder.continued:
+        for path in reversed(checkpoints_in(folder.path)):
+            with suppress(GradgateError):
+                return read_progress(path).identity
+        with suppress(GradgateError):
+            return folder.identity()
+    return {}
+
+
+def belongs_to_a_run(location: Location) -> bool:
+    """Whether it is a run's folder, or lies in one."""
+    return any((folder / IDENTITY).exists() for folder in (Path(location), Path(location).parent))
 
 
 def beginning_of(saved: Identity) -> Identity:
@@ -70,6 +88,18 @@ def on_machine(identity: Identity, backend: Backend, ranks: int = 1) -> Identity
     if ranks > 1:
         where += f" in {ranks} ranks"
     return {**identity, _MACHINE: where}
+
+
+def choices_in(saved: Identity, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options not `given` that the run took from its data and its model when it began."""
+    choices: dict[str, Any] = {}
+    if "packing" in saved:
+        choices["pack"] = bool(saved["packing"])
+    if given.get("model") and saved.get("model attention_blocks"):
+        choices |= {"chunk": saved["model chunk"], "top_k": saved["model top_k"]}
+    if given.get("adapter") and saved:
+        choices["quantize"] = saved.get("model quantize") or "none"
+    return {name: value for name, value in choices.items() if name not in given}
 
 
 def ranks_of_a_step(saved: Identity, given: Mapping[str, Any], present: int) -> int:

@@ -1,6 +1,5 @@
 """A run's `run.toml`: its options, with the defaults that it took."""
 
-from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,17 +7,17 @@ from typing import Any
 import tomli_w
 
 from gradgate.training.batches.example_set import ExampleSet
-from gradgate.training.config import TrainConfig
 from gradgate.training.config_file import KEYS, anchored
 from gradgate.training.planning.plan import Plan
 from gradgate.training.presets import DEFAULT_PRESET
+from gradgate.training.request import Request
 
 
-def resolved_config(
-    config: TrainConfig, plan: Plan, backend: str, copied: Collection[Path] = ()
-) -> str:
-    """The file's text. Paths are absolute, but for files that are `copied` to the run's folder."""
+def run_toml(request: Request, plan: Plan, backend: str) -> str:
+    """The file's text. Paths are absolute, but for the rows' files, which the folder keeps."""
+    config, copied = request.options, request.rows.names
     values = {name: getattr(config, name) for name in KEYS} | asdict(plan.settings)
+    values |= dict.fromkeys(request.inherited)  # as when it began
     values |= {"backend": backend, "out": None, "resume": None, "epochs": None}
     if config.model is None:
         values["preset"] = config.preset or DEFAULT_PRESET

@@ -1,0 +1,118 @@
+"""The last stage of a run: carrying out its plan, with its saves, callbacks and signals."""
+
+import os
+import shlex
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
+
+from threadpoolctl import threadpool_limits
+
+from gradgate.backends import Backend
+from gradgate.distributed.coordinator import Coordinator
+from gradgate.distributed.launch import launcher_of
+from gradgate.signals import Interrupted, StopRequest
+from gradgate.terminal import say
+from gradgate.training.callbacks import (
+    Callback,
+    finish_outputs,
+    loss_curve,
+    progress_display,
+    tensorboard,
+)
+from gradgate.training.config import TrainConfig
+from gradgate.training.identity import warn_of_another_machine
+from gradgate.training.loop import Loop, Metrics
+from gradgate.training.planning.plan import Plan
+from gradgate.training.presets import DEFAULT_PRESET
+from gradgate.training.request import Request
+from gradgate.training.saving.disk_space import check_disk_space
+from gradgate.training.saving.run_toml import run_toml
+from gradgate.training.saving.saves import Saves
+from gradgate.training.summary import show_plan, show_results, show_start
+
+
+@contextmanager
+def running(
+    plan: Plan,
+    request: Request,
+    start: Callable[[], Backend],
+    group: Coordinator,
+    callbacks: Sequence[Callback],
+) -> Iterator[Iterator[Metrics]]:
+    """Load the model as it was last saved, and give the steps that are left."""
+    options, folder, launched = request.options, request.folder, request.launched
+    saves = Saves(folder, plan, options.keep)
+    if folder.continued:
+        saves.go_back(plan.identity(options.precision))
+    if saves.progress.step >= plan.settings.steps:  # a kill may have cut its last work short
+        say(f"The run in {folder.path} has already finished, at step {saves.progress.step}.")
+        saves.rotate()
+        finish_outputs(folder, options.tensorboard)
+        show_results(saves)
+        yield iter(())
+        return
+
+    backend = start()
+    check_disk_space(folder, plan, options.keep, saves.progress.step, backend)
+    show_plan(plan, backend, group, launched)
+    show_start(saves, options.resume)
+    with _blas_threads(options):
+        loop = Loop(plan, backend, saves, group)
+        if saves.latest:
+            warn_of_another_machine(saves.progress.identity, loop.identity)
+        toml = run_toml(request, plan, backend.name)
+        claim = partial(saves.claim, loop.identity, toml, request.rows.names)
+        with closing(_steps(loop, claim, request, backend, group, callbacks)) as steps:
+            yield steps
+
+
+def _steps(
+    loop: Loop,
+    claim: Callable[[], None],
+    request: Request,
+    backend: Backend,
+    group: Coordinator,
+    callbacks: Sequence[Callback],
+) -> Generator[Metrics, None, None]:
+    """Take the steps until they are done, a signal comes, or the caller closes the generator."""
+    options, launched = request.options, request.launched
+    saves, steps = loop.saves, loop.settings.steps
+    # Ctrl-C may have ended whatever reads the output, and mpirun kills all if it cannot write.
+    stop, left_early = StopRequest(quiet=bool(launched)), False
+    with ExitStack() as stack:
+        own = [stack.enter_context(loss_curve(saves.folder))]
+        stack.enter_context(stop)
+        if options.tensorboard:
+            own.append(stack.enter_context(tensorboard(saves.folder)))
+        own.append(stack.enter_context(progress_display(saves, steps, options.log_every)))
+        taken = loop.run(claim, stopping=lambda: stop.signal or group.signal)
+        for metrics in stack.enter_context(closing(taken)):
+            for callback in (*own, *callbacks):
+                callback(metrics)
+            try:
+                yield metrics
+            except GeneratorExit:
+                left_early = True
+                break
+
+    if backend.runtime and backend.name == "cuda":
+        say(f"Peak   {backend.runtime.peak_bytes / 2**30:.3f} GiB allocated on the GPU")
+    if saves.progress.step >= steps:
+        saves.rotate()
+        show_results(saves)
+    elif saves.latest:
+        again = shlex.join(["gradgate", "train", "--resume", "--out", str(saves.folder.path)])
+        if launched and not options.gpus:
+            again = f"{launcher_of(launched)} {again}"
+        say(f"Stopped and saved after step {saves.progress.step}. To go on: {again}")
+        if (number := stop.signal or group.signal) and not left_early:
+            raise Interrupted(number)
+
+
+def _blas_threads(options: TrainConfig) -> AbstractContextManager[object]:
+    """Use one thread for a tiny preset, in whose matmuls threads only wait for each other."""
+    is_tiny = (options.preset or DEFAULT_PRESET).endswith("-tiny")
+    if is_tiny and not (options.model or options.tokenizer or "OPENBLAS_NUM_THREADS" in os.environ):
+        return threadpool_limits(1, "blas")
+    return nullcontext()
