@@ -1,1 +1,1 @@
-"""The parts of a run: `planning` checks a `config`, and `loop` then carries it out."""
+"""The parts of a training run. `stages` joins them: resolving options, planning and running."""
