@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from gradgate.formats.huggingface.hub import Folder, at_revision, is_hub_name, open_repository
+from gradgate.formats.huggingface.hub import Folder, is_hub_name, open_repository
 from gradgate.formats.native.checkpoint import newest_intact
 from gradgate.formats.native.run_folder import checkpoints_in
 from gradgate.oracle.spec.errors import GradgateError
@@ -25,14 +25,6 @@ def locate(source: Location) -> Path | Folder:
         return path
     saved = checkpoints_in(path)
     return newest_intact(saved) if saved else Folder(path)
-
-
-def pinned(source: str, revision: str | None = None) -> str:
-    """Add to a Hub name the commit that it means now. A path stays as it is."""
-    location = at_revision(source, revision)
-    if os.path.exists(location) or not is_hub_name(location):  # noqa: PTH110
-        return location
-    return open_repository(location).address
 
 
 def is_gone(source: str) -> bool:

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradgate.formats.huggingface.hub import split_revision
+from gradgate.formats.huggingface.hub import pinned, split_revision
 from gradgate.formats.native.run_folder import RunFolder, dated_folder
 from gradgate.formats.native.tensorboard import check_tensorboard
-from gradgate.models.locations import pinned
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.config import TrainConfig
-from gradgate.training.config_file import with_files
 from gradgate.training.identity import Identity, choices_in, identity_in, ranks_of_a_step
 from gradgate.training.rows import RowFiles
 
@@ -49,13 +47,15 @@ class Request:
 
 
 @contextmanager
-def resolved(given: TrainConfig, launched: int, here: Path) -> Iterator[Request]:
-    """Complete the options from their files, the launcher, the Hub and the run that they resume.
+def resolved(options: TrainConfig, launched: int, here: Path) -> Iterator[Request]:
+    """Complete the options from the launcher, the Hub and the run that they resume.
 
     A relative `out` starts from `here`.
     """
-    options = with_files(given)
-    fixed: dict[str, Any] = {"gpus": _gpus(given.gpus, options.gpus, launched)}
+    if not launched and options.gpus and options.gpus > 1:
+        raise NeedsRanksError(options.gpus)
+    # The launcher overrides a file's count.
+    fixed: dict[str, Any] = {"gpus": options.gpus if launched in (0, options.gpus) else None}
     if options.tensorboard:
         check_tensorboard()
     with ExitStack() as stack:
@@ -76,17 +76,6 @@ def resolved(given: TrainConfig, launched: int, here: Path) -> Iterator[Request]
         inherited = choices_in(saved, vars(options))
         final = TrainConfig(**vars(options) | inherited | fixed)
         yield Request(final, folder, saved, inherited.keys(), rows, launched)
-
-
-def _gpus(given: int | None, wanted: int | None, launched: int) -> int | None:
-    """Hold `gpus` to the ranks that really run. The launcher overrides a file, but not the user."""
-    if not launched:
-        if wanted and wanted > 1:
-            raise NeedsRanksError(wanted)
-        return wanted
-    if given not in (None, launched):
-        raise GradgateError(f"--gpus is {given}, but {launched} ranks were started.")
-    return wanted if wanted == launched else None
 
 
 @contextmanager

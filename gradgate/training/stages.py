@@ -7,8 +7,10 @@ from pathlib import Path
 
 from gradgate.distributed.job import joined
 from gradgate.distributed.launch import launched_ranks
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.callbacks import Callback
 from gradgate.training.config import TrainConfig
+from gradgate.training.config_file import with_files
 from gradgate.training.loop import Metrics
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.origin import plan_for
@@ -30,7 +32,9 @@ def training(
         if not group:
             yield None, iter(())
             return
-        with resolved(config, launched, here) as request:
+        if launched and config.gpus not in (None, launched):
+            raise GradgateError(f"--gpus is {config.gpus}, but {launched} ranks were started.")
+        with resolved(with_files(config), launched, here) as request:
             options = request.options
             start = partial(group.open, options.backend, options.precision)
             backend = cache(partial(start, not options.deterministic))

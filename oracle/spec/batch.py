@@ -95,6 +95,8 @@ def _matrix(name: str, values: ArrayLike, kinds: str = "iu") -> Array:
         array = np.asarray(values)
     except ValueError:
         raise GradgateError(f"The rows of {name} differ in length.") from None
+    except (TypeError, RuntimeError) as error:  # a tensor on a GPU, in bfloat16 or with a gradient
+        raise GradgateError(f"NumPy cannot read {name}: {error}") from None
     if array.ndim != 2 or array.size == 0:
         raise GradgateError(f"{name} must have shape [B, T] and not be empty, not {array.shape}.")
     if array.dtype.kind not in kinds:

@@ -15,8 +15,6 @@ from tempfile import TemporaryDirectory
 from threading import Event, Timer
 from typing import Any
 
-import gradgate
-
 Spec = dict[str, Any]
 Answer = dict[str, Any]
 
@@ -114,7 +112,7 @@ def _start(module: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
 
 
 def _import_path() -> str:
-    """Return the caller's PYTHONPATH and this package's parent, as absolute paths."""
+    """Return the caller's PYTHONPATH and the folder that holds `gradgate`, as absolute paths."""
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    folders = [*map(Path, given), Path(gradgate.__path__[0]).parent]
+    folders = [*map(Path, given), Path(__file__).parents[3]]
     return os.pathsep.join(str(folder.absolute()) for folder in folders)

@@ -10,7 +10,6 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from gradgate import gpu, oracle, parity
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.jobs import recomputed_layers
 from gradgate.gpu.ops import nf4_matmul
@@ -173,7 +172,7 @@ def _few_segments(config: ModelConfig, shape: tuple[int, int]) -> tuple[int, int
 
 def source_digest() -> str:
     """A hash of the kernels, their launchers, the oracle and the gate itself."""
-    folders = (Path(package.__path__[0]) for package in (gpu, oracle, parity))
+    folders = (Path(__file__).parents[2] / name for name in ("gpu", "oracle", "parity"))
     files = (file for folder in folders for file in sorted(folder.rglob("*")))
     sources = (file for file in files if file.suffix in (".py", ".cu", ".cuh", ".h"))
     return digest(*(file.read_text("utf-8") for file in sources))

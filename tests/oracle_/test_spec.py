@@ -32,6 +32,11 @@ def test_a_view_becomes_a_contiguous_int32_copy(dtype):
         assert (array.dtype, array.flags.c_contiguous) == (np.int32, True)
 
 
+class OnAGpu:
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Copy it to the host first.")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -42,6 +47,7 @@ def test_a_view_becomes_a_contiguous_int32_copy(dtype):
         ({"input_ids": [[True]]}, "input_ids must hold integers, not bool."),
         ({"input_ids": [0, 1]}, "input_ids must have shape [B, T]"),
         ({"input_ids": [[]]}, "not be empty"),
+        ({"weights": OnAGpu()}, "NumPy cannot read weights: Copy it to the host first."),
         ({"input_ids": [[0, 1], [2]]}, "The rows of input_ids differ in length."),
         ({"targets": [[0, -1]]}, "targets[0, 1] is -1, outside the vocabulary (0 to 4) and not"),
         ({"targets": [[5, 0]]}, "targets[0, 0] is 5, outside"),

@@ -1,6 +1,7 @@
 """The short gate before training."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -304,3 +305,10 @@ def test_it_sees_the_wiring_of_the_other_products(gate, monkeypatch, bug, quanti
         pytest.raises(GradgateError, match=f"failed on a small model like this run's, {case}"),
     ):
         gate(runtime, config=replace(PACKED, quantize=quantize))
+
+
+def test_the_digest_covers_the_kernels_the_oracle_and_the_gate(monkeypatch):
+    monkeypatch.setattr(preflight, "digest", lambda *texts: set(texts))
+    root = Path(__file__).parents[2]
+    files = ("gpu/kernels/scale.cu", "oracle/ops/scale.py", "parity/ops/scale.py")
+    assert {(root / file).read_text("utf-8") for file in files} <= preflight.source_digest()

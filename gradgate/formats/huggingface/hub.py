@@ -105,6 +105,14 @@ def at_revision(name: str, revision: str | None) -> str:
     return spelled
 
 
+def pinned(source: str, revision: str | None = None) -> str:
+    """Add to a Hub name the commit that it means now. A path stays as it is."""
+    location = at_revision(source, revision)
+    if os.path.exists(location) or not is_hub_name(location):  # noqa: PTH110
+        return location
+    return open_repository(location).address
+
+
 def open_repository(location: str) -> Folder:
     """Open a repository, or its cached snapshot if the Hub fails or no longer has it."""
     import huggingface_hub
