@@ -78,10 +78,10 @@ def train(cli, verse):
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """Stands the oracle in for the kernels, and logs what is asked of `gpu` and `parity`."""
-    gpu = SimpleNamespace(present=True, passes=True, log=[], recomputes=[], tunes=[])
+    fake = SimpleNamespace(present=True, passes=True, log=[], recomputes=[], tunes=[])
 
     def open_runtime(name, guarded=False, gpu=None):
-        if not gpu.present:
+        if not fake.present:
             raise BackendUnavailableError("No driver was found.")
         return SimpleNamespace(
             name=name, device="a test card", allocated_bytes=0, peak_bytes=0, sharers=1
@@ -91,15 +91,15 @@ def fake_gpu(monkeypatch):
         return SimpleNamespace(recompute=3 if recompute else 1, scratch=0, total=0)
 
     def engine(runtime, config, weights, precision, group, recompute=0, scratch_bytes=0):
-        gpu.log.append(("engine", runtime.name, precision))
-        gpu.recomputes.append(recompute)
-        gpu.tunes.append(runtime.tunes)
+        fake.log.append(("engine", runtime.name, precision))
+        fake.recomputes.append(recompute)
+        fake.tunes.append(runtime.tunes)
         return OracleEngine(config, weights, precision)
 
     def gate(runtime, config, precision, shape, accumulation_steps, say, recompute, other_shapes):
-        gpu.log.append(("gate", shape, accumulation_steps))
-        gpu.recomputes.append(recompute)
-        if not gpu.passes:
+        fake.log.append(("gate", shape, accumulation_steps))
+        fake.recomputes.append(recompute)
+        if not fake.passes:
             raise GradgateError("The gate failed.")
 
     modules = {
@@ -110,4 +110,4 @@ def fake_gpu(monkeypatch):
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
-    return gpu
+    return fake
