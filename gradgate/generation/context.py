@@ -7,7 +7,6 @@ import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import Decoder, Engine
 
 _SHORTEST_ROW = 32
@@ -28,14 +27,14 @@ class Recomputed:
     """A context without a cache: each token costs a fresh pass over the window."""
 
     engine: Engine
-    vocab_size: int
     window: int
 
     def logits_after(self, ids: list[int]) -> Array:
         seen = ids[-self.window :]
         # The model is causal, so padding on the right changes nothing. It keeps the shapes few.
         row = np.pad(seen, (0, _size_for(len(seen), _SHORTEST_ROW, self.window) - len(seen)))
-        return self.engine.logits(Batch.of(self.vocab_size, row[None]))[0, len(seen) - 1]
+        batch = Batch.of(self.engine.config.vocab_size, row[None])
+        return self.engine.logits(batch)[0, len(seen) - 1]
 
 
 class Cached:
@@ -66,10 +65,8 @@ class Cached:
         return self._decoder.feed(new)
 
 
-def context_for(engine: Engine, config: ModelConfig, window: int) -> Context:
-    if not config.has_kv_cache:
-        return Recomputed(engine, config.vocab_size, window)
-    return Cached(engine, window)
+def context_for(engine: Engine, window: int) -> Context:
+    return Cached(engine, window) if engine.config.has_kv_cache else Recomputed(engine, window)
 
 
 def _size_for(tokens: int, least: int, most: int) -> int:

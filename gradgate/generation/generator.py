@@ -133,9 +133,8 @@ class Generator:
 
     @cached_property
     def _context(self) -> Context:
-        source = self._model.source
-        window = self._options.window or default_window(source)
-        return context_for(self._model.engine, source.config, window)
+        window = self._options.window or default_window(self._model.source)
+        return context_for(self._model.engine, window)
 
 
 def encode_text(prompt: str, tokenizer: Tokenizer) -> list[int]:

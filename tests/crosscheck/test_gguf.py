@@ -75,7 +75,7 @@ def logit_error(gguf, source, **options):
 def greedy(source, ids, count):
     """Ours, ending as llama.cpp's do in the token that stops them."""
     engine, tokenizer = frozen_engine(source, Backend("fast")), tokenizer_for(source, None)
-    writer = Writer(context_for(engine, source.config, 512), tokenizer, Sampler(0, 1), set(), 0)
+    writer = Writer(context_for(engine, 512), tokenizer, Sampler(0, 1), set(), 0)
     tokens = []
     for token in islice(writer.tokens_after(ids), count):
         tokens.append(token)

@@ -38,7 +38,7 @@ def test_padded_windows_give_the_unpadded_tokens_in_few_shapes(monkeypatch):
 
     shapes, logits = set(), engine.logits
     monkeypatch.setattr(engine, "logits", lambda batch: shapes.add(batch.shape) or logits(batch))
-    writer = Writer(Recomputed(engine, 256, window=40), ByteTokenizer(), Sampler(0, 1), (), seed=0)
+    writer = Writer(Recomputed(engine, window=40), ByteTokenizer(), Sampler(0, 1), (), seed=0)
     assert list(islice(writer.tokens_after(ids[:28]), 16)) == ids[28:]
     assert shapes == {(1, 32), (1, 40)}
 

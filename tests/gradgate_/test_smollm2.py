@@ -21,7 +21,7 @@ def test_its_ids_losses_and_greedy_tokens(vectors, tmp_path):
     tokenizer, engine = tokenizer_for(source, None), frozen_engine(source, Backend("fast"))
     reader = Reader(source, tokenizer)
     chat = reader.chat
-    context = context_for(engine, source.config, context_length(source))
+    context = context_for(engine, context_length(source))
     writer = Writer(context, tokenizer, Sampler(0, 1), chat.stop_ids, seed=0)
     assert (context.window, len(expected["conversations"])) == (8192, 3)
 
