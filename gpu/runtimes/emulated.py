@@ -105,6 +105,13 @@ class EmulatedRuntime(Runtime):
     def synchronize(self) -> None:
         """Launches end before `run` returns."""
 
+    def compilation(self, variant: Variant, source: str, level: str) -> tuple[list[str], str]:
+        """The compiler's command at an optimisation `level`, and the text to give it as input."""
+        exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
+        headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
+        command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
+        return command, "".join(headers) + _SHARED.sub(_share, source) + exports
+
     def _allocate(self, nbytes: int) -> Memory:
         return fenced_memory(nbytes)
 
@@ -118,11 +125,8 @@ class EmulatedRuntime(Runtime):
         return ctypes.string_at(address, nbytes)
 
     def _compile(self, variant: Variant, source: str, edited: bool) -> ctypes.CDLL:
-        exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
-        headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
-        source = "".join(headers) + _SHARED.sub(_share, source) + exports
-        level = "-Og" if edited else "-O2"  # an edited kernel runs too little to repay more
-        command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
+        # An edited kernel runs too little to repay more than -Og.
+        command, source = self.compilation(variant, source, "-Og" if edited else "-O2")
 
         def build(file: Path) -> None:
             result = subprocess.run(
