@@ -34,6 +34,9 @@ ADAPTER_SHARE = 0.8
 # Documents that start inside a chunk, twice within one, on a chunk's edge and at token 138.
 DOCUMENTS = ((21, 23, 32), (64, 138))
 
+HUGE = 3e4  # the size of a trained model's largest activations
+FAR = 2**20  # a position that is 0 in any narrower integer
+
 
 def uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
     values = rng.random(shape, np.float32)
@@ -126,11 +129,16 @@ class CaseWeights(Mapping[str, Array | Nf4]):
         return len(self._table)
 
 
-def random_moments(rng: Generator, config: ModelConfig) -> OptimizerState:
+def random_moments(
+    rng: Generator, config: ModelConfig, updates: int = 6, deviation: float = 1e-3
+) -> OptimizerState:
+    """AdamW's state after that many updates, with gradients of about this deviation."""
     table = trainable_table(config)
-    m = _per_parameter(rng, table, lambda rng, p: spread(rng, p.shape, 1e-3))
-    v = _per_parameter(rng, table, lambda rng, p: uniform(rng, p.shape, 1e-6, 4e-6))
-    return OptimizerState(updates=6, moments={"m": m, "v": v})
+    m = _per_parameter(rng, table, lambda rng, p: spread(rng, p.shape, deviation))
+    v = _per_parameter(
+        rng, table, lambda rng, p: uniform(rng, p.shape, deviation**2, 4 * deviation**2)
+    )
+    return OptimizerState(updates, moments={"m": m, "v": v})
 
 
 def document_positions(B: int, T: int, starts: Sequence[Sequence[int]] = ()) -> Array:

@@ -35,7 +35,8 @@ def adamw_measure(grad: Array) -> Expected:
 def adamw_decide(squares: Array, loss: Array, settings: Array, updates: Array) -> Expected:
     norm = np.sqrt(squares[0])
     applied = np.isfinite(norm + loss[0]) and settings[-1] > 0
-    return {"verdict": np.array([norm, applied]), "updates": updates + applied}
+    count = Versus(updates + applied, bound=0)  # any relative bound lets a long run's count slip
+    return {"verdict": np.array([norm, applied]), "updates": count}
 
 
 @reference({"settings": "_", "updates": "_", "verdict": "_", "*": "S _"})
@@ -108,6 +109,10 @@ BUGS = [
     decide("adamw-ignores-bad-loss", Kind.TERM, "norm + fabsf(*loss) <", "norm <"),
     decide("adamw-without-targets", Kind.MASK, "[TRAINED_TARGETS] > 0", "[TRAINED_TARGETS] >= 0"),
     decide("adamw-counts-refusals", Kind.FORMULA, "if (applied) ++", "++"),
+    decide("adamw-counter-wraps", Kind.NUMERICS, "++*updates", "*updates = u8(*updates + 1)",
+           case="adamw-millionth-step"),
+    update("adamw-corrections-wrap", Kind.NUMERICS, "[BETA2], double(*updates)",
+           "[BETA2], double(short(*updates))", case="adamw-step-65536"),
     update("adamw-clips-upwards", Kind.FORMULA, "fmin(1.0,", "("),
     update("adamw-ignores-refusal", Kind.TERM, "|| !verdict[APPLIED]", ""),
     update("adamw-epsilon-inside-root", Kind.FORMULA, "V_CORRECTION]) + eps)",

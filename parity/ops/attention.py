@@ -18,7 +18,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
-from gradgate.parity.samples import DOCUMENTS, spread
+from gradgate.parity.samples import DOCUMENTS, HUGE, document_positions, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, reference
@@ -87,24 +87,43 @@ def _visible(positions: Array, selected: Array | None, chunk: int) -> Array:
     return moba.moba_mask(selected, positions, chunk)
 
 
+def add_sinks(q: Array, k: Array, v: Array, sinks: Array) -> None:
+    """Gives one channel of q and k (B,T,H,N) the part that it has in a trained model.
+
+    It moves all scores by over 90, where exp leaves float32: up in even key heads, down in odd
+    ones. The `sinks` (B,T) lead by about 6. Their values are small, so they hide no other token's.
+    """
+    q[..., 0], k[..., 0] = 4 * q.shape[-1] ** 0.5, 24 * (-1) ** np.arange(k.shape[2])
+    k[sinks, :, 0] += 1.5
+    v[sinks] /= 100
+
+
 @dataclass(frozen=True)
 class AttentionCase(OpCase):
-    """Attention with its scores times `sharpness`. With `tied`, all blocks hold the same keys."""
+    """Attention with its scores times `sharpness`. With `tied`, all blocks hold the same keys.
+
+    With `sinks`, each document's first token takes most of the attention.
+    """
 
     chunk: int = 64
     top_k: int = 0
     sharpness: float = 1
     tied: bool = False
+    sinks: bool = False
     heads: Heads = RWKV_HEADS
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         N, group = self.heads
         values = spread(rng, (self.B, self.T, (self.H + 2 * self.H // group) * N))
-        q, k, _ = HeadLayout(self.B, N, group).heads_of(values)
-        q *= self.sharpness
+        q, k, v = HeadLayout(self.B, N, group).heads_of(values)
+        q *= self.sharpness / self.magnitude
+        k *= self.magnitude
+        v *= self.magnitude
+        if self.sinks:
+            add_sinks(q, k, v, document_positions(self.B, self.T, self.documents) == 0)
         if self.tied:
             k[:] = k[:, np.arange(self.T) % self.chunk]
-        qkv, dy = self.upload(p, values), self.upload(p, spread(rng, q.shape))
+        qkv, dy = self.upload(p, values), self.random(p, rng, self.H * N)
         pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k)
         attended = gpu.attention_forward(p, qkv, pattern, self.heads)
         p.phase = "backward"
@@ -144,7 +163,11 @@ SHARP = AttentionCase(
     "attention-sharp", B=3, T=139, H=2, documents=DOCUMENTS, sharpness=8, hopper=False
 )
 GROUPED = replace(SHARP, name="attention-grouped", B=2, H=6, sharpness=4, heads=Heads(128, 3))
-CASES = [SHARP, GROUPED]
+SINKS = replace(
+    SHARP, name="attention-sinks", B=1, T=267, sharpness=1, sinks=True, documents=((70,),)
+)
+LARGE = replace(SINKS, name="attention-huge", T=139, sinks=False, magnitude=HUGE)
+CASES = [SHARP, GROUPED, SINKS, replace(LARGE, heads=Heads(16, 2))]
 SUBJECTS = {"attention": Attention()}
 
 forward = partial(

@@ -1,16 +1,22 @@
 """Checks of the key/value cache, and of attention over it."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import cached_attention as gpu
-from gradgate.gpu.ops.attention import HEAD_SIZES, Heads
+from gradgate.gpu.ops.attention import HEAD_SIZES, RWKV_HEADS, Heads
+from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.oracle.ops import attention
 from gradgate.oracle.spec.arrays import Array
-from gradgate.parity.ops.attention import split_qkv
+from gradgate.parity.compare.sampling import HeadLayout
+from gradgate.parity.ops.attention import add_sinks, split_qkv
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
@@ -32,6 +38,26 @@ def cached_attention(qkv: Array, positions: Array, cache: Array, N: int, group: 
     k, v = (attention.share_heads_forward(x, group) for x in kept)
     y, _ = attention.attention_forward(q, k, v, np.arange(len(cache)) <= positions.T)
     return {"out": y.reshape(len(qkv), -1)}
+
+
+@dataclass(frozen=True)
+class CacheCase(OpCase):
+    """T new tokens after `kept` others, of which the first is an attention sink."""
+
+    kept: int = 0
+    heads: Heads = RWKV_HEADS
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        (N, group), tokens = self.heads, np.arange(self.kept + self.T)[None]
+        rows = spread(rng, (*tokens.shape, (self.H + 2 * self.H // group) * N))
+        q, k, v = HeadLayout(1, N, group).heads_of(rows)
+        v *= self.magnitude
+        add_sinks(q, k, v, tokens == 0)
+        qkv = self.upload(p, rows[0, self.kept :])
+        cache = p.runtime.tensor(rows[0, :, self.H * N :] * (self.kept > tokens.T), p.real)
+        positions = p.runtime.tensor(tokens[:, self.kept :], INT32)
+        gpu.cache_append(p, qkv, positions, cache, self.heads)
+        gpu.cached_attention(p, qkv, positions, cache, self.heads)
 
 
 class CachedAttention(OpSubject):
@@ -58,6 +84,10 @@ class CachedAttention(OpSubject):
         gpu.cached_attention(p, qkv, positions, cache, heads)
 
 
+CASES = [
+    CacheCase("cache-sinks", B=1, T=3, H=4, kept=300, heads=Heads(128, 2), magnitude=HUGE),
+    CacheCase("cache-far", B=1, T=2, kept=2**16 - 1, heads=Heads(16), magnitude=HUGE),
+]
 SUBJECTS = {"cached-attention": CachedAttention()}
 
 bug = partial(Bug.of, file="kernels/cached_attention.cu", case="qwen3-cached",

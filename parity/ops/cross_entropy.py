@@ -18,7 +18,14 @@ from gradgate.oracle.ops.cross_entropy import (
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.samples import document_positions, random_batch, token_weights, uniform
+from gradgate.parity.samples import (
+    HUGE,
+    document_positions,
+    random_batch,
+    spread,
+    token_weights,
+    uniform,
+)
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import Arrays, check_slopes
@@ -61,6 +68,27 @@ class LossCase(OpCase):
         gpu.cross_entropy(p, self.upload(p, logits), targets, weights, self.V)
 
 
+@dataclass(frozen=True)
+class HighIdsCase(OpCase):
+    """Weighted targets among the last of V tokens, which also have the largest logits.
+
+    The logits lie round each of the `centres` in turn.
+    """
+
+    V: int = 64
+    centres: tuple[float, ...] = (0, -200, HUGE)
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows = self.B * self.T
+        for centre in self.centres:
+            logits = spread(rng, (rows, self.V), max(abs(centre) / 100, 2)) + centre
+            logits[:, -100:] += max(abs(centre) / 100, 10)
+            targets = p.runtime.tensor(self.V - 1 - 41 * np.arange(rows), INT32)
+            scales = p.runtime.tensor([1, 100 / (abs(centre) + 10)], FLOAT32)
+            weights = p.runtime.tensor(uniform(rng, (rows,), 50, 100), FLOAT32)
+            gpu.cross_entropy(p, self.upload(p, logits), targets, scales, self.V, weights)
+
+
 class CrossEntropy(OpSubject):
     def strategy(self, draw: Draw) -> Inputs:
         most = draw.choice((80, 4200, 33_000, 75_000))
@@ -96,6 +124,7 @@ class CrossEntropy(OpSubject):
 CASES = [
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
+    HighIdsCase("loss-high-ids", B=1, T=3, V=262_208),  # Gemma 3's vocabulary
 ]
 SUBJECTS = {"cross-entropy": CrossEntropy()}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
@@ -12,7 +13,7 @@ from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.oracle.ops import embedding
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
@@ -46,6 +47,21 @@ class SkewedCase(OpCase):
         gpu.embedding_backward(p, dy, ids, p.empty(self.V, C, dtype=FLOAT32), accumulate=False)
 
 
+@dataclass(frozen=True)
+class HighIdsCase(OpCase):
+    """The look-up and its gradient, on tokens from all over a large vocabulary and its last."""
+
+    V: int = 64
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        tokens = np.maximum(rng.integers(self.V, size=self.T), rng.choice([0, self.V - 1], self.T))
+        table, dtable = spread(rng, (2, self.V, 4), self.magnitude)
+        ids = p.runtime.tensor(tokens, INT32)
+        gpu.embedding_forward(p, ids, p.runtime.tensor(table, p.real))
+        p.phase, dy = "backward", self.random(p, rng, 4)
+        gpu.embedding_backward(p, dy, ids, p.runtime.tensor(dtable, FLOAT32), accumulate=True)
+
+
 class Embedding(OpSubject):
     def strategy(self, draw: Draw) -> Inputs:
         rows, V, C = draw.size(40), draw.size(40), draw.size(1100, 128, 512, step=4)
@@ -67,7 +83,10 @@ class Embedding(OpSubject):
         gpu.embedding_backward(p, up.real("dy"), ids, up.float32("dtable"), x["accumulate"])
 
 
-CASES = [SkewedCase("tokens-skewed", B=1, T=4139, V=1500)]
+CASES = [
+    SkewedCase("tokens-skewed", B=1, T=4139, V=1500),
+    HighIdsCase("tokens-high", B=1, T=300, V=151_936, magnitude=HUGE),  # Qwen's vocabulary
+]
 SUBJECTS = {"embedding": Embedding()}
 
 forward = partial(Bug.of, file="kernels/embedding.cu", case="rows-wide", op="embedding_forward")
@@ -75,6 +94,8 @@ backward = partial(Bug.of, file="kernels/embedding.cu", case="tokens-skewed",
                    op="embedding_backward")  # fmt: skip
 BUGS = [
     forward("embedding-one-turn", Kind.SHORT, "c += 4 * blockDim.x) store(y", "c += C) store(y"),
+    forward("embedding-16-bit-ids", Kind.NUMERICS, "id = ids[row]", "id = ids[row] & 0xffff",
+            case="tokens-high"),
     forward("embedding-wild-row", Kind.STRAY, "table + id * C + c));",
             "table + (id << 40) * C + c));", check="launch"),
     forward("embedding-misaligned", Kind.STRAY, "table + id * C + c));",

@@ -20,7 +20,7 @@ from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.ops.wkv import STATE, by_head, run_wkv
-from gradgate.parity.samples import document_positions, spread, uniform
+from gradgate.parity.samples import FAR, HUGE, document_positions, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, expected, reference
@@ -30,6 +30,8 @@ from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
 # Beyond this, every token's state is too much to keep, and the unrounded chunks are the truth.
 MOST_TOKENS = 4096
+
+GATES = ("raw_w", "raw_a", "v_gate")
 
 AXIS_NAMES = {"after": STATE, "dbefore": STATE, "dvectors": ("heads",), "*": ("tokens", "heads")}
 
@@ -142,23 +144,38 @@ def _weights(vectors: Array) -> Weights:
     return p | {"r_k": p["r_k"].reshape(-1, HEAD_SIZE)}
 
 
+def _vectors(p: Program, vectors: Array, magnitude: float) -> Tensor:
+    """Uploads them, scaled so that neither WKV's output nor the bonus hides the other."""
+    vectors[:2] *= magnitude
+    vectors[VECTORS.index("r_k")] /= magnitude**2
+    return p.runtime.tensor(vectors, FLOAT32)
+
+
 @dataclass(frozen=True)
 class GatesCase(OpCase):
-    """The time-mix. If `extreme`, keys are zero or too short to normalise, and exp overflows."""
+    """The time-mix. If `extreme`, keys are zero or too short to normalise, and exp overflows.
+
+    The gates' inputs are multiplied by `saturation`.
+    """
 
     extreme: bool = False
+    saturation: float = 1
     span: int = SPANS[-1]  # or the longest that the GPU holds
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape, C = (self.B * self.T, self.H, HEAD_SIZE), self.H * HEAD_SIZE
-        _, k, w, a, *_, v_gate = projections = spread(rng, (len(Projections._fields), *shape))
+        projections = spread(rng, (len(Projections._fields), *shape), self.magnitude)
+        _, k, w, a, *_, v_gate = projections
+        for gate in (w, a, v_gate):
+            gate *= self.saturation / self.magnitude
         if self.extreme:
             k[1], k[2] = 0, unit_length_forward(k[2]) * SHORTEST / 2
             for gate in (w, a, v_gate):
                 gate[3] *= 100
         x = Projections(*(self.upload(p, array) for array in projections))
-        dout, dv_later = (self.upload(p, array) for array in spread(rng, (2, *shape)))
-        vectors = p.runtime.tensor(uniform(rng, (len(VECTORS), C), 0.5, 1.5), FLOAT32)
+        dout = self.random(p, rng, C)
+        dv_later = self.upload(p, spread(rng, shape, self.magnitude**2))
+        vectors = _vectors(p, uniform(rng, (len(VECTORS), C), 0.5, 1.5), self.magnitude)
         inputs = x, vectors, positions, min(self.span, longest_span(p))
 
         _, y, saved = gpu.gated_wkv_forward(p, *inputs)
@@ -173,27 +190,34 @@ class GatesCase(OpCase):
 class CarriedStateCase(OpCase):
     """The token shift and the time-mix on a middle segment, with state carried in and out.
 
-    Every row but the second continues a document.
+    Every row but the second continues a document, which in the last has `earlier` more tokens.
     """
+
+    earlier: int = 0
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         B, rows, C = self.B, self.B * self.T, self.H * HEAD_SIZE
         places = document_positions(B, self.T + 1, self.documents)[:, 1:]
         places[1] = np.arange(self.T)
+        places[-1] += self.earlier
         positions = p.runtime.tensor(places, INT32)
 
-        def carried(*entry: int) -> CarriedState:
-            before, dafter = (p.runtime.tensor(a, FLOAT32) for a in spread(rng, (2, B, *entry)))
+        def carried(sizes: tuple[float, float], *entry: int) -> CarriedState:
+            before, dafter = (
+                p.runtime.tensor(spread(rng, (B, *entry), size), FLOAT32) for size in sizes
+            )
             after, dbefore = (p.empty(B, *entry, dtype=FLOAT32) for _ in range(2))
             return CarriedState(before, after, dafter, dbefore)
 
         def vectors(count: int) -> Tensor:
-            return p.runtime.tensor(uniform(rng, (count, C), 0.2, 1), FLOAT32)
+            return _vectors(p, uniform(rng, (count, C), 0.2, 1), size)
 
-        x, dy, *projections = (self.upload(p, a) for a in spread(rng, (10, rows, C)))
-        norm, shift = (x, positions, vectors(3)), carried(C)
+        size = self.magnitude
+        sizes = (1 if name in GATES else size for name in ("x", "dy", *Projections._fields))
+        x, dy, *projections = (self.upload(p, spread(rng, (rows, C), own)) for own in sizes)
+        norm, shift = (x, positions, vectors(3)), carried((size, size), C)
         mix = Projections(*projections), vectors(len(VECTORS)), positions, longest_span(p)
-        state = carried(self.H, HEAD_SIZE, HEAD_SIZE)
+        state = carried((size**2, size), self.H, HEAD_SIZE, HEAD_SIZE)
 
         stats = norm_shift_forward(p, *norm, shift).stats
         _, y, saved = gpu.gated_wkv_forward(p, *mix, True, state)
@@ -259,6 +283,9 @@ CASES = [
     # The spans of GPUs with less shared memory, across documents.
     GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
     CarriedStateCase("seams", B=3, T=75, H=2, documents=((21, 75),)),
+    GatesCase("gates-saturated", B=1, T=75, saturation=40),
+    GatesCase("gates-huge", B=1, T=75, magnitude=HUGE),
+    CarriedStateCase("seams-far", B=3, T=37, earlier=FAR - 20, magnitude=1000),
 ]
 SUBJECTS = {"gated-wkv": GatedWkv()}
 

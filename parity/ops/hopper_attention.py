@@ -6,7 +6,7 @@ from functools import partial
 from gradgate.gpu.ops import hopper_attention as gpu
 from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
 from gradgate.gpu.ops.spans import CHUNK
-from gradgate.parity.ops.attention import GROUPED, SHARP, Attention
+from gradgate.parity.ops.attention import GROUPED, LARGE, SHARP, SINKS, Attention
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
@@ -38,6 +38,8 @@ CASES = [
     replace(_GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()),
     # Three jobs to a head, and more shared tiles than the ring has slots.
     replace(_LONG, name="hopper-attention", processors=3),
+    replace(SINKS, name="hopper-attention-sinks", hopper=True),
+    replace(LARGE, name="hopper-attention-huge", hopper=True),
 ]
 SUBJECTS = {"hopper-attention": HopperAttention()}
 

@@ -16,7 +16,7 @@ from gradgate.oracle.ops import swiglu
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.ops.matmul import left_slopes
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import Arrays, check_slopes
@@ -94,8 +94,9 @@ class FusedMatmulCase(OpCase):
     swiglu: bool = True  # and those that end in SwiGLU
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        def random(*shape: int) -> Tensor:  # sums of these stay within SwiGLU's bend
-            return p.runtime.tensor(spread(rng, shape) / 3, p.real)
+        def random(*shape: int) -> Tensor:  # at magnitude 1, sums stay within SwiGLU's bend
+            size = self.magnitude if shape[0] == rows else 1
+            return p.runtime.tensor(spread(rng, shape, size) / 3, p.real)
 
         def adapter(n: int, transposed: bool) -> LoraTerm:
             if not self.rank:
@@ -199,6 +200,9 @@ CASES = [
     replace(_FUSED, name="hopper-swiglu", sums=False),
     # More rows than a band of clusters has.
     replace(_FUSED, name="hopper-products-tall", T=2051, C=8, F=8, rank=0),
+    replace(_FUSED, name="hopper-swiglu-saturated", T=37, sums=False, magnitude=40),
+    replace(_FUSED, name="hopper-swiglu-huge", T=37, sums=False, magnitude=HUGE),
+    replace(_FUSED, name="hopper-products-huge", T=37, swiglu=False, magnitude=HUGE),
 ]
 SUBJECTS = {"adapted-matmul": AdaptedMatmul(), "matmul-swiglu": MatmulSwiglu()}
 

@@ -14,7 +14,7 @@ from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops.linear import linear_backward, linear_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import Arrays, check_slopes
@@ -49,11 +49,12 @@ class LoraCase(OpCase):
     widths: tuple[int, ...] = (520, 8, 264)
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        rows, n, widths = self.B * self.T, sum(self.widths), list(self.widths)
-        p.phase, dy = "backward", self.upload(p, spread(rng, (rows, n)))
+        n, widths = sum(self.widths), list(self.widths)
+        p.phase, dy = "backward", self.random(p, rng, n)
         for rank in RANKS:
-            lora_x = self.upload(p, spread(rng, (rows, rank * len(widths))))
-            b, db = (p.runtime.tensor(spread(rng, (n, rank)), x) for x in (p.real, FLOAT32))
+            lora_x = self.random(p, rng, rank * len(widths))
+            b = p.runtime.tensor(spread(rng, (n, rank)), p.real)
+            db = p.runtime.tensor(spread(rng, (n, rank), self.magnitude**2), FLOAT32)
             gpu.lora_backward(p, dy, lora_x, b, widths, 0.75, db, accumulate=rank > RANKS[0])
 
 
@@ -87,7 +88,10 @@ class LoraBackward(OpSubject):
         return check_slopes(terms, x, {"narrow": d["out"], "b": d["db"]})
 
 
-CASES = [LoraCase("lora-backward", B=1, T=149, hopper=False, processors=6)]
+CASES = [
+    LoraCase("lora-backward", B=1, T=149, hopper=False, processors=6),
+    LoraCase("lora-huge", B=1, T=19, widths=(72,), magnitude=HUGE),
+]
 SUBJECTS = {"lora-backward": LoraBackward()}
 
 bug = partial(Bug.of, file="kernels/lora.cu", case="lora-backward", op="lora_backward")

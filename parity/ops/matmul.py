@@ -14,7 +14,7 @@ from gradgate.gpu.ops.matmul import SHORTEST_SPLIT_SIDE, SIDE
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import check_slopes
@@ -52,6 +52,8 @@ class MatmulCase(OpCase):
         # Each sum over the inputs nearly cancels, so that a part which the split loses shows.
         arrays[0] += 30
         arrays[1] -= arrays[1].mean(axis=-1, keepdims=True)
+        arrays[0] *= self.magnitude
+        arrays[2] *= self.magnitude
         x, weight, dy = (p.runtime.tensor(array, p.real) for array in arrays)
         gpu.matmul(p, x, weight, transpose_b=True, add=dy)
         p.phase = "backward"
@@ -105,7 +107,10 @@ def left_slopes(op: str, x: Inputs) -> list[Check]:
     return check_slopes(lambda inputs: expected(op, inputs)["out"] * dy, x, grads)
 
 
-CASES = [MatmulCase("products", B=2, T=259, inputs=290, outputs=261)]
+CASES = [
+    MatmulCase("products", B=2, T=259, inputs=290, outputs=261),
+    MatmulCase("products-huge", B=1, T=256, magnitude=HUGE / 30),
+]
 SUBJECTS = {"matmul": Matmul()}
 
 bug = partial(Bug.of, file="kernels/split.cu", case="products", op="matmul", precisions=("strict",))

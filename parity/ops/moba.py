@@ -13,6 +13,7 @@ from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention import AXES, Attention, AttentionCase, split_qkv
+from gradgate.parity.samples import HUGE
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.reference import Expected, Versus, reference
 from gradgate.parity.spec.strategies import Draw
@@ -74,6 +75,8 @@ CASES = [
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
     # Many short lists, and more choices than one warp sorts.
     AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
+    AttentionCase("moba-sinks", B=1, T=139, H=2, chunk=16, top_k=3, sinks=True),
+    AttentionCase("moba-huge", B=1, T=75, chunk=8, top_k=3, magnitude=HUGE),
 ]
 SUBJECTS = {"moba": Moba()}
 

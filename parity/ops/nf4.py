@@ -81,7 +81,7 @@ class Nf4Case(OpCase):
         zeros, constant, outlier, midpoints = weight.reshape(-1)[: 4 * BLOCK].reshape(4, BLOCK)
         zeros[:], constant[:], outlier[9] = 0, 0.3, -20
         midpoints[:] = np.resize([1, *(NF4_VALUES[:-1] + NF4_VALUES[1:]) / 2], BLOCK)
-        return _round_trip(runtime, precision, weight, double=True)
+        return _round_trip(runtime, precision, weight * self.magnitude, double=True)
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         """Encodes one block that holds a NaN, for `other_checks`."""
@@ -113,7 +113,10 @@ class Quantization(OpSubject):
         gpu.nf4_decode(p, *_encode(p, weight), p.empty(*weight.shape))
 
 
-CASES = [Nf4Case("nf4", B=1, T=87, C=200)]  # the last block and the last nest are partial
+CASES = [
+    Nf4Case("nf4", B=1, T=87, C=200),  # the last block and the last nest are partial
+    Nf4Case("nf4-huge", B=1, T=300, C=200, magnitude=256),
+]
 SUBJECTS = {"nf4": Quantization()}
 
 bug = partial(Bug.of, file="kernels/nf4.cu", case="nf4", op="nf4_encode")

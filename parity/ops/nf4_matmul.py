@@ -19,7 +19,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.nf4 import BLOCK, NF4_VALUES, Nf4
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.ops.matmul import left_slopes
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Axes, Expected, added, reference
@@ -66,11 +66,11 @@ class Nf4MatmulCase(OpCase):
 
     inputs: int = 192
     outputs: int = 136
+    weights: float = 1  # their deviation
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        rows, sizes = self.B * self.T, (self.inputs, self.outputs)
-        x, dy = (self.upload(p, spread(rng, (rows, size))) for size in sizes)
-        matrix = packed_matrix(p.runtime, spread(rng, (self.outputs, self.inputs)))
+        x, dy = (self.random(p, rng, width) for width in (self.inputs, self.outputs))
+        matrix = packed_matrix(p.runtime, spread(rng, (self.outputs, self.inputs), self.weights))
         gpu.nf4_matmul(p, x, matrix, True, add=dy)
         p.phase = "backward"
         gpu.nf4_matmul(p, dy, matrix, False)
@@ -113,8 +113,11 @@ class Nf4Matmul(OpSubject):
 
 
 _PORTABLE = Nf4MatmulCase("nf4-products", B=1, T=133, inputs=320, hopper=False, processors=4)
+_HUGE = replace(_PORTABLE, name="nf4-products-huge", T=5, inputs=64, weights=30, magnitude=HUGE)
 CASES = [
     _PORTABLE,
+    _HUGE,
+    replace(_HUGE, name="hopper-nf4-products-huge", hopper=True),
     replace(_PORTABLE, name="hopper-nf4-products", outputs=264, hopper=True, processors=3),
 ]
 SUBJECTS = {"nf4-matmul": Nf4Matmul()}

@@ -15,7 +15,7 @@ from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forwa
 from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
-from gradgate.parity.samples import spread, uniform
+from gradgate.parity.samples import HUGE, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
@@ -86,26 +86,35 @@ def _preceded(x: Array, positions: Array, before: Array | None = None) -> tuple[
 
 @dataclass(frozen=True)
 class NormCase(OpCase):
-    """LayerNorm with a shift, and RMSNorm, on rows of H heads' width.
+    """LayerNorm with its shifts, and RMSNorm, on rows of H heads' width.
 
     If `extreme`, a third of the rows are so small that ε counts, and a third lie far from zero.
+    If `massive`, one channel is huge. As in trained models its weight is small, so it hides none.
     """
 
     extreme: bool = False
+    massive: bool = False
+    shifts: int = 1
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         rows, C, eps = self.B * self.T, self.H * HEAD_SIZE, 1e-5
-        values = spread(rng, (rows, C))
+        values, gain = spread(rng, (rows, C), self.magnitude), self.magnitude**0.5
+        parameters = uniform(rng, (2, 2 + self.shifts, C), 0.2, 1)
+        parameters[0, :2] *= gain
+        if self.massive:
+            values[:, 7] *= HUGE / self.magnitude
+            parameters[0, 0, 7] *= self.magnitude / HUGE
         if self.extreme:
             values[::3] *= 3e-3
             values[1::3] += 300
-        x, dy, dresidual = (self.upload(p, a) for a in (values, *spread(rng, (2, rows, C))))
-        vectors, dvectors = (p.runtime.tensor(a, FLOAT32) for a in uniform(rng, (2, 3, C), 0.2, 1))
+        x, dresidual = self.upload(p, values), self.upload(p, spread(rng, (rows, C), gain))
+        dys = p.runtime.tensor(spread(rng, (self.shifts, rows, C), self.magnitude), p.real)
+        vectors, dvectors = (p.runtime.tensor(a, FLOAT32) for a in parameters)
 
         stats = gpu.norm_shift_forward(p, x, positions, vectors).stats
         rms_norm_forward(p, x, vectors[0], eps)
         p.phase = "backward"
-        dys = dy.reshape(1, rows, C)
+        dy = dys[0]
         gpu.norm_shift_backward(p, dys, dresidual, x, positions, vectors, stats, dvectors, True)
         rms_norm_backward(p, dy, dresidual, x, vectors[0], eps, dvectors[0], True, p.empty(rows, C))
 
@@ -144,6 +153,8 @@ class NormShift(OpSubject):
 CASES = [
     NormCase("norms-extreme", B=2, T=19, H=5, documents=((4, 7),), extreme=True),
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # row blocks of 3 to 11 rows
+    NormCase("norms-huge", B=1, T=19, H=2, documents=((4,),), shifts=6, magnitude=HUGE),
+    NormCase("norms-massive", B=1, T=9, H=18, massive=True, magnitude=100),
 ]
 SUBJECTS = {"norm-shift": NormShift()}
 

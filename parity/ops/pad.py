@@ -10,7 +10,7 @@ from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import pad as gpu
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.spec.arrays import Array
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
@@ -39,9 +39,12 @@ class WindowCase(OpCase):
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         inner, outer, corner = (self.T, 3), (self.T + 5, 8), (2, 4)
-        gpu.pad(p, self.upload(p, spread(rng, inner)), p.empty(*outer), *corner, scale=1.5)
+        gpu.pad(p, self.random(p, rng, inner[1]), p.empty(*outer), *corner, scale=1.5)
         p.phase = "backward"
-        whole, out = (p.runtime.tensor(spread(rng, shape), FLOAT32) for shape in (outer, inner))
+        whole, out = (
+            p.runtime.tensor(spread(rng, shape, self.magnitude), FLOAT32)
+            for shape in (outer, inner)
+        )
         gpu.crop(p, whole, out, *corner, scale=1.5, accumulate=True)
 
 
@@ -64,7 +67,7 @@ class Window(OpSubject):
         gpu.crop(p, whole, up.float32("out"), *window, x["accumulate"])
 
 
-CASES = [WindowCase("windows", B=1, T=37)]
+CASES = [WindowCase("windows", B=1, T=37), WindowCase("windows-huge", B=1, T=300, magnitude=HUGE)]
 SUBJECTS = {"window": Window()}
 
 bug = partial(Bug.of, file="kernels/pad.cu", case="windows", op="crop")

@@ -75,7 +75,10 @@ def _config(rope: Rope, N: int) -> TransformerConfig:
 
 
 _YARN = Rope(1e6, "yarn", factor=4, original_length=48, many_turns=4, attention_factor=1.14)
-CASES = [FarRopeCase("rope-far", B=1, T=5, rope=replace(_YARN, truncate=False), first=2**17)]
+CASES = [
+    FarRopeCase("rope-far", B=1, T=5, rope=replace(_YARN, truncate=False), first=2**17),
+    FarRopeCase("rope-farthest", B=1, T=300, first=2**24),  # float32 has no odd numbers from here
+]
 SUBJECTS = {"rope-table": RopeTable()}
 
 bug = partial(Bug.of, file="kernels/rope_table.cu", case="rope-far", op="rope_table")

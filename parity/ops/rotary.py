@@ -1,22 +1,27 @@
 """Checks of the bias, the q/k norm and RoPE's rotation."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import rotary as gpu
 from gradgate.gpu.ops.attention import HEAD_SIZES, Heads
 from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors
+from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops import rms_norm
 from gradgate.oracle.ops.rope import rope_backward, rope_forward, rope_tables
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.rms_norm import EPSILONS
+from gradgate.parity.samples import FAR, HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Axes, Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
@@ -80,6 +85,27 @@ def rotary_backward(
     return {"dqkv": draw} | expected
 
 
+@dataclass(frozen=True)
+class RotaryCase(OpCase):
+    """Far tokens' rotation: alone, after a bias, and after the norms."""
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        def vector(size: int) -> Tensor:
+            return p.runtime.tensor(spread(rng, (size,), self.magnitude), FLOAT32)
+
+        N = 64
+        heads, C = Heads(N, self.H), (self.H + 2) * N
+        for sizes in ({}, {"bias": C}, {"q_norm": N, "k_norm": N}):
+            vectors = HeadVectors(**{name: vector(size) for name, size in sizes.items()})
+            grads = HeadGradients(**{f"d{name}": vector(size) for name, size in sizes.items()})
+            angles = np.stack(rope_tables(FAR + np.arange(self.T), Rope(), N), axis=1)
+            shared = p.runtime.tensor(angles, FLOAT32), vectors, heads, EPSILONS[0]
+            p.phase, raw = "forward", self.random(p, rng, C)
+            gpu.rotary_forward(p, raw, *shared)
+            p.phase, kept = "backward", vectors.q_norm and raw
+            gpu.rotary_backward(p, self.random(p, rng, C), kept, *shared, grads, True)
+
+
 class Rotary(OpSubject):
     dout = dinput = "dqkv"
 
@@ -119,6 +145,7 @@ class Rotary(OpSubject):
         gpu.rotary_backward(p, up.real("dqkv"), kept, *shared, grads, x["accumulate"])
 
 
+CASES = [RotaryCase("rotary-huge", B=1, T=5, H=2, magnitude=HUGE)]
 SUBJECTS = {"rotary": Rotary()}
 
 bug = partial(Bug.of, file="kernels/rotary.cu", case="qwen2-small", op="rotary_forward")

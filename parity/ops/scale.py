@@ -11,7 +11,7 @@ from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops.scale import scale_backward, scale_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import check_slopes
@@ -32,7 +32,7 @@ class ScaleCase(OpCase):
     """Scaling with and without an addend, on several blocks of which the last is partly empty."""
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        x, add = (self.upload(p, spread(rng, (self.B * self.T, 72))) for _ in range(2))
+        x, add = (self.random(p, rng, 72) for _ in range(2))
         gpu.scale(p, gpu.scale(p, x, 12.0), -0.22, add)
 
 
@@ -55,7 +55,7 @@ class Scale(OpSubject):
         return check_slopes(lambda own: dy * scale_forward(own["x"], factor), x, gradients)
 
 
-CASES = [ScaleCase("scale", B=1, T=37)]
+CASES = [ScaleCase("scale", B=1, T=37), ScaleCase("scale-huge", B=1, T=3, magnitude=HUGE)]
 SUBJECTS = {"scale": Scale()}
 
 bug = partial(Bug.of, file="kernels/scale.cu", case="scale", op="scale")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.random import Generator
@@ -15,7 +16,7 @@ from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.oracle.ops import swiglu
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, reference
@@ -44,9 +45,7 @@ class WideCase(OpCase):
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         rows, C, V = self.B * self.T, self.H * HEAD_SIZE, 3
 
-        def random(width: int) -> Tensor:
-            return self.upload(p, spread(rng, (rows, width)))
-
+        random = partial(self.random, p, rng)
         ids, gate_up = p.runtime.tensor(rng.integers(V, size=rows), INT32), random(2 * C)
         embedding_forward(p, ids, p.runtime.tensor(spread(rng, (V, C)), p.real))
         cache_append(p, random(3 * C), positions, random(2 * C), Heads(2 * HEAD_SIZE))
@@ -54,6 +53,22 @@ class WideCase(OpCase):
         p.phase = "backward"
         gpu.swiglu_backward(p, random(C), gate_up, p.empty(rows, C))
         embedding_backward(p, random(C), ids, p.empty(V, C, dtype=FLOAT32), accumulate=False)
+
+
+@dataclass(frozen=True)
+class SaturatedCase(OpCase):
+    """SwiGLU with gates in each of these ranges, on rows of whole runs and on others."""
+
+    gates: tuple[tuple[float, float], ...] = ((-100, 100), (-80, -40), (-HUGE, HUGE))
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        for gates, F in product(self.gates, (72, 70)):
+            shape = self.B * self.T, F
+            halves = uniform(rng, shape, *gates), spread(rng, shape, self.magnitude)
+            p.phase, gate_up = "forward", self.upload(p, np.hstack(halves))
+            gpu.swiglu_forward(p, gate_up)
+            p.phase = "backward"
+            gpu.swiglu_backward(p, self.random(p, rng, F), gate_up, p.empty(*shape))
 
 
 class Swiglu(OpSubject):
@@ -76,7 +91,10 @@ class Swiglu(OpSubject):
         gpu.swiglu_backward(p, dy, gate_up, y)
 
 
-CASES = [WideCase("rows-wide", B=1, T=5, H=18)]
+CASES = [
+    WideCase("rows-wide", B=1, T=5, H=18),
+    SaturatedCase("swiglu-saturated", B=1, T=5, magnitude=HUGE),
+]
 SUBJECTS = {"swiglu": Swiglu()}
 
 bug = partial(Bug.of, file="kernels/swiglu.cu", case="rows-wide", op="swiglu_forward")
@@ -90,6 +108,9 @@ BUGS = [
         only="swiglu_backward.y"),
     bug("swiglu-slope", Kind.FORMULA, "(1 - open)", "open", file="kernels/swiglu.cuh",
         op="swiglu_backward", check="swiglu_backward.gate_up"),
+    bug("swiglu-gate-clamped", Kind.NUMERICS, "gate(gate), up(up)",
+        "gate(map(gate, [](float e) { return fminf(fmaxf(e, -30), 30); })), up(up)",
+        file="kernels/swiglu.cuh", case="swiglu-saturated"),
     bug("grid-one-block-wide", Kind.SHORT, "rows, ceil_div(F, run * THREADS)", "rows, 1",
         file="ops/swiglu.py"),
 ]  # fmt: skip

@@ -18,7 +18,7 @@ from gradgate.oracle.ops.unit_length import unit_length_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
-from gradgate.parity.samples import DOCUMENTS, spread, uniform
+from gradgate.parity.samples import DOCUMENTS, HUGE, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
@@ -115,7 +115,9 @@ class WkvCase(OpCase):
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape = self.B, self.T, self.H, HEAD_SIZE
         with ThreadPoolExecutor() as pool:
-            r, k, v, dy, key = pool.map(lambda rng: spread(rng, shape), rng.spawn(5))
+            r, k, v, dy, key = pool.map(
+                lambda rng: spread(rng, shape, self.magnitude), rng.spawn(5)
+            )
         if self.aligned:
             key += 3 * key[:, :1]
         w, key = uniform(rng, shape, -6, -0.5), unit_length_forward(key)
@@ -126,7 +128,7 @@ class WkvCase(OpCase):
 
         state, dfinal = None, None
         if self.carried:
-            states = spread(rng, (2, self.B, self.H, HEAD_SIZE, HEAD_SIZE))
+            states = spread(rng, (2, self.B, self.H, HEAD_SIZE, HEAD_SIZE), self.magnitude**2)
             state, dfinal = (p.runtime.tensor(array, FLOAT32) for array in states)
         span = min(self.span, longest_span(p))
         wkv_saved = gpu.wkv_forward(p, x, positions, span, state).saved
@@ -180,6 +182,7 @@ CASES = [
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
     WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
     WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
+    WkvCase("wkv7-huge", B=1, T=139, documents=((100,),), carried=True, magnitude=HUGE),
 ]
 SUBJECTS = {"wkv": Wkv()}
 

@@ -14,7 +14,7 @@ from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.samples import document_positions
+from gradgate.parity.samples import document_positions, spread
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class OpCase(ABC):
 
     `documents` lists, for the first rows, the tokens that begin a further document. Unless `hopper`
     is None, the case takes Hopper's kernels or the portable ones, on that many `processors`.
+
+    `magnitude` is the size of its activations and gradients. An error is relative to a tensor's
+    largest element, so a case makes whole tensors large: one outlier would hide all the rest.
     """
 
     name: str
@@ -33,6 +36,7 @@ class OpCase(ABC):
     _: KW_ONLY
     hopper: bool | None = None
     processors: int = 2
+    magnitude: float = 1
 
     @abstractmethod
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
@@ -55,6 +59,10 @@ class OpCase(ABC):
     def upload(self, p: Program, array: Array) -> Tensor:
         """The array as a tensor of type `real`, with a row for each token."""
         return p.runtime.tensor(array.reshape(self.B * self.T, -1), p.real)
+
+    def random(self, p: Program, rng: Generator, width: int) -> Tensor:
+        """A tensor of the case's magnitude, with a row for each token."""
+        return self.upload(p, spread(rng, (self.B * self.T, width), self.magnitude))
 
     def _recorded(self, runtime: Runtime, precision: Precision, seed: int) -> Program:
         p = Program(runtime, precision)

@@ -49,7 +49,7 @@ def check_update(
 
 @dataclass(frozen=True)
 class AdamWCase:
-    """One update from random moments, with |w| <= 1 and gradients of this `deviation`.
+    """The update of that `step`, from random moments, with gradients of this `deviation`.
 
     With `refusals`, a step without targets and one whose loss is NaN come first.
     """
@@ -59,12 +59,16 @@ class AdamWCase:
     deviation: float = 1
     adamw: AdamW = bounds.ADAMW_SETTINGS
     refusals: bool = False
+    step: int = 7
+    earlier: float = 1e-3  # the deviation of the gradients that made the moments
+    largest_weight: float = 1
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         rng, table = np.random.default_rng(seed), trainable_table(self.config)
-        weights = {name: samples.uniform(rng, p.shape, -1, 1) for name, p in table.items()}
+        limits = -self.largest_weight, self.largest_weight
+        weights = {name: samples.uniform(rng, p.shape, *limits) for name, p in table.items()}
         grads = {name: samples.spread(rng, p.shape, self.deviation) for name, p in table.items()}
-        state = samples.random_moments(rng, self.config)
+        state = samples.random_moments(rng, self.config, self.step - 1, self.earlier)
 
         store = TrainableStore(runtime, Shards(self.config, (), ALONE), precision, AdamW.moments)
         for kind, tensors in {WEIGHT: weights, **state.moments}.items():

@@ -17,7 +17,7 @@ from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.variants import Case, Forced
-from gradgate.parity.samples import DOCUMENTS, as_family
+from gradgate.parity.samples import DOCUMENTS, HUGE, as_family
 
 # Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
 LARGEST_WHOLE_MODEL = 50_000_000
@@ -90,6 +90,9 @@ LLAMA_QLORA = replace(
 
 # Its rows are whole blocks of NF4, so that matmuls read them as 4 bits.
 PACKED = replace(QWEN3_QLORA, width=64, ffn_width=128, layers=1, head_size=64, lora=Lora(8, 4))
+
+ONE_LAYER = replace(LLAMA, layers=1)
+SLOW_ADAMW = replace(bounds.ADAMW_SETTINGS, beta2=0.999)  # its bias correction lasts
 
 MODEL_CASES: list[Case] = [
     ModelCase("rwkvx-dense", DENSE, B=1, T=16),
@@ -205,10 +208,22 @@ MODEL_CASES: list[Case] = [
     AdamWCase("adamw", RAGGED),
     AdamWCase(
         "adamw-gentle",  # too short to be clipped, and an ε that counts
-        replace(LLAMA, layers=1),
+        ONE_LAYER,
         deviation=1e-3,
         adamw=replace(bounds.ADAMW_SETTINGS, eps=1e-4),
         refusals=True,
+    ),
+    AdamWCase("adamw-first-step", ONE_LAYER, step=1, adamw=SLOW_ADAMW),
+    AdamWCase("adamw-step-1000", ONE_LAYER, step=1000, adamw=SLOW_ADAMW),
+    AdamWCase("adamw-step-65536", ONE_LAYER, step=2**16, deviation=HUGE),
+    AdamWCase(
+        "adamw-millionth-step",
+        ONE_LAYER,
+        step=10**6,
+        deviation=HUGE,
+        earlier=HUGE,
+        largest_weight=100,
+        adamw=replace(SLOW_ADAMW, max_grad_norm=1e9),
     ),
 ]
 # Every other family, with the `example` of its own settings.
