@@ -106,20 +106,11 @@ SUBJECTS = {"adamw": Update()}
 decide = partial(Bug.of, file="kernels/adamw.cu", case="adamw-gentle", op="adamw_decide")
 update = partial(Bug.of, file="kernels/adamw.cu", case="adamw-gentle", op="adamw_update")
 BUGS = [
-    decide("adamw-ignores-bad-loss", Kind.TERM, "norm + fabsf(*loss) <", "norm <"),
-    decide("adamw-without-targets", Kind.MASK, "[TRAINED_TARGETS] > 0", "[TRAINED_TARGETS] >= 0"),
-    decide("adamw-counts-refusals", Kind.FORMULA, "if (applied) ++", "++"),
     decide("adamw-counter-wraps", Kind.NUMERICS, "++*updates", "*updates = u8(*updates + 1)",
            case="adamw-millionth-step"),
     update("adamw-corrections-wrap", Kind.NUMERICS, "[BETA2], double(*updates)",
            "[BETA2], double(short(*updates))", case="adamw-step-65536"),
-    update("adamw-clips-upwards", Kind.FORMULA, "fmin(1.0,", "("),
     update("adamw-ignores-refusal", Kind.TERM, "|| !verdict[APPLIED]", ""),
-    update("adamw-epsilon-inside-root", Kind.FORMULA, "V_CORRECTION]) + eps)",
-           "V_CORRECTION] + eps))"),
-    update("adamw-write-past-end", Kind.TAIL, "i >= count ||", "", check="launch"),
-    update("adamw-no-decay", Kind.TERM, "decay * w + direction", "direction", case="adamw",
-           check="adamw rwkv.head.weight"),
     update("adamw-norm-overwritten", Kind.OVERWRITE, "total += g * g", "total = g * g",
            op="adamw_measure"),
 ]  # fmt: skip

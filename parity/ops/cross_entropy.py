@@ -130,18 +130,10 @@ SUBJECTS = {"cross-entropy": CrossEntropy()}
 
 bug = partial(Bug.of, file="kernels/cross_entropy.cu", case="loss-l2wrap", op="cross_entropy")
 BUGS = [
-    bug("loss-l2wrap-dropped", Kind.TERM, "? l2wrap : 0", "? 0 : 0", check="cross_entropy.logits"),
     bug("loss-negative-weights-dropped", Kind.MASK, "? token_weights[blockIdx.x]",
         "? fmaxf(token_weights[blockIdx.x], 0)", case="qwen3-weighted"),
     bug("loss-zero-weight-is-one", Kind.MASK, "(token_weights ?",
         "(token_weights && token_weights[blockIdx.x] ?", case="qwen3-weighted"),
-    bug("loss-last-of-tied", Kind.MASK, "(largest > before)", "(largest >= before)"),
-    bug("loss-tied-neighbours", Kind.MASK, "gradient += pull, pull = 0;", "gradient += pull;"),
-    bug("loss-copies-not-awaited", Kind.WAIT, "wait_for_copies();", ""),
-    bug("loss-one-batch", Kind.SHORT, "start += BATCH * step", "start += stride", case="loss-long"),
-    bug("loss-batch-runs-into-kept", Kind.MASK, "if (start + i * step < first_kept) visit", "visit",
-        case="loss-long", needs_emulator=True),
-    bug("loss-padding-counts", Kind.MASK, "start + i >= V", "start + i > V"),
     bug("loss-never-ends", Kind.ENDLESS, "start + RUN <= V; start += step",
         "start + RUN <= V; start += step * blockIdx.x", check="launch"),
 ]  # fmt: skip

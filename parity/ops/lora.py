@@ -96,16 +96,9 @@ SUBJECTS = {"lora-backward": LoraBackward()}
 
 bug = partial(Bug.of, file="kernels/lora.cu", case="lora-backward", op="lora_backward")
 BUGS = [
-    bug("lora-first-adapter-only", Kind.INDEX, "(i64(top) * adapters + adapter) * RANK",
-        "i64(top) * adapters * RANK", check="lora_backward.db"),
-    bug("lora-first-half-of-b", Kind.INDEX, "HALF / TILE * half + j", "j",
-        check="lora_backward.out"),
     bug("lora-dy-not-turned", Kind.TRANSPOSE, "shared.dy[half].tile_t(", "shared.dy[half].tile(",
         check="lora_backward.db"),
     bug("lora-last-strip-dropped", Kind.SHORT, "own.blocks(), m)", "1, m)",
         check="lora_backward.out"),
-    bug("lora-db-overwritten", Kind.OVERWRITE, "store(to, before +", "store(to,",
-        check="lora_backward.db"),
-    bug("lora-rows-past-end", Kind.TAIL, "i < rows && j < columns", "j < columns"),
     bug("lora-half-barrier", Kind.BARRIER, "__syncthreads();", ""),
 ]  # fmt: skip

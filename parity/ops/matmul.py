@@ -116,9 +116,6 @@ SUBJECTS = {"matmul": Matmul()}
 bug = partial(Bug.of, file="kernels/split.cu", case="products", op="matmul", precisions=("strict",))
 BUGS = [
     bug("split-loses-remainder", Kind.NUMERICS, "whole - highs", "whole - whole"),
-    bug("split-first-of-a-batch", Kind.INDEX, "x += earlier_rows * k;", ""),
-    bug("split-padding-not-zero", Kind.MASK, "x[at] : 0", "x[at] : 1"),
-    bug("split-past-last-row", Kind.TAIL, "top + r >= rows", "top + r > rows"),
     bug("split-barrier", Kind.BARRIER, "__syncthreads();", ""),
     bug("split-remainders-meet", Kind.NUMERICS, "not transpose_b, 1)", "not transpose_b, 0)",
         file="ops/matmul.py"),

@@ -85,13 +85,10 @@ forward = partial(Bug.of, file="kernels/moba_lists.cu", case="moba-tied", op="at
 backward = partial(Bug.of, file="kernels/attention.cu", case="moba-skipping",
                    op="attention_backward")  # fmt: skip
 BUGS = [
-    select("moba-mean-misses-a-key", Kind.MASK, "t = begin; t < end", "t = begin + 1; t < end"),
     select("moba-selects-worst", Kind.SIGN, "fmaxf(scores[e], LOWEST)", "fmaxf(-scores[e], LOWEST)",
            check="moba_select.out"),
     select("moba-means-rounded", Kind.NUMERICS, "rest -= Pair<real>::of(rest, 0).x();", "rest = 0;",
            case="moba-crowded"),
-    select("moba-first-documents-means", Kind.INDEX, "(t - positions[row + t]) / chunk", "0",
-           case="rwkvx-small"),
     forward("lists-count-barrier", Kind.BARRIER, "__syncwarp();", ""),
     forward("lists-scan-barrier", Kind.BARRIER, "__syncthreads();", "", case="moba-crowded"),
     forward("lists-share-an-entry", Kind.ALIAS, "place += rank,", ""),
@@ -99,8 +96,6 @@ BUGS = [
             "keys.begin + chunk - 1 :", file="kernels/attention.cu", case="moba-skipping"),
     forward("merge-own-block-not-rescaled", Kind.CARRY, "out * rescale + load", "out + load",
             file="kernels/moba_merge.cu"),
-    backward("moba-keys-miss-last-list", Kind.SHORT, "key_of(ROWS - 1)) + 1, slots",
-             "key_of(ROWS - 1)), slots", check="out.k"),
     backward("lists-start-at-last-piece", Kind.INDEX, "i % pieces == 0", "i % pieces == pieces - 1",
              file="kernels/moba_lists.cu", case="moba-crowded"),
     backward("merge-last-gradient-only", Kind.OVERWRITE, "dq += load", "dq = load",

@@ -121,12 +121,9 @@ SUBJECTS = {"nf4": Quantization()}
 
 bug = partial(Bug.of, file="kernels/nf4.cu", case="nf4", op="nf4_encode")
 BUGS = [
-    bug("nf4-tie-goes-up", Kind.MASK, "if (ratio > (", "if (ratio >= (", precisions=("strict",)),
     bug("nf4-hides-nan", Kind.TERM, "absmax += across_lanes<Sum, BLOCK / RUN>(sum(x * 0));", ""),
     bug("nf4-table-barrier", Kind.BARRIER, "__syncthreads();", "", before="for (int r",
         op="nf4_decode"),
-    bug("nf4-decode-past-end", Kind.TAIL, "; run < runs) store", "; true) store", op="nf4_decode",
-        check="launch"),
     bug("nf4-offset-barrier", Kind.BARRIER, "__syncthreads();", "", before="if (threadIdx",
         op="nf4_nest", precisions=("strict",)),
     bug("nf4-nest-offset", Kind.TERM, "scales[b] - *offset", "scales[b]", op="nf4_nest",

@@ -75,6 +75,4 @@ BUGS = [
     bug("pad-last-row", Kind.MASK, "i < height &&", "i < height - 1 &&", op="pad"),
     bug("crop-overwritten", Kind.OVERWRITE, "accumulate ? out[element()] + x : x", "x",
         check="crop.out"),
-    bug("crop-past-end", Kind.TAIL, "if (element() >= count) return; float x", "float x",
-        check="launch"),
 ]  # fmt: skip

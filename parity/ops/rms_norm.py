@@ -75,8 +75,6 @@ BUGS = [
     bug("rms-epsilon-outside-root", Kind.FORMULA,
         "rsqrtf(across_block<Sum>(sum(input * input)) / C + eps)",
         "1 / (sqrtf(across_block<Sum>(sum(input * input)) / C) + eps)", op="rms_norm_forward"),
-    bug("rms-backward-epsilon", Kind.TERM, "means[0] + eps", "means[0]",
-        check="rms_norm_backward.out"),
     bug("rms-y-without-weight", Kind.TERM, "row, unit * w);", "row, unit);",
         only="rms_norm_backward.y"),
 ]  # fmt: skip

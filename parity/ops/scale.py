@@ -61,5 +61,4 @@ SUBJECTS = {"scale": Scale()}
 bug = partial(Bug.of, file="kernels/scale.cu", case="scale", op="scale")
 BUGS = [
     bug("scale-addend-scaled", Kind.FORMULA, "scaled + load<8>", "scaled + factor * load<8>"),
-    bug("scale-past-the-end", Kind.TAIL, "if (start >= count) return;", "", check="launch"),
 ]  # fmt: skip

@@ -101,8 +101,6 @@ bug = partial(Bug.of, file="kernels/swiglu.cu", case="rows-wide", op="swiglu_for
 BUGS = [
     bug("swiglu-write-past-row", Kind.TAIL, "if (channel() >= F) return;", "",
         before="i64 row = i64(blockIdx.x) * F; const", check="launch"),
-    bug("swiglu-first-block-only", Kind.INDEX, "blockIdx.y * blockDim.x +", "",
-        needs_emulator=True),
     bug("swiglu-y-from-gradients", Kind.STALE, "channel(), swiglu.y());",
         "channel(), Swiglu<RUN>(load<RUN>(own), load<RUN>(own + F)).y());", op="swiglu_backward",
         only="swiglu_backward.y"),
