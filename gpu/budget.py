@@ -12,6 +12,7 @@ from gradgate.gpu.graph.programs import FEWEST_KEPT, GRAPH_BYTES_PER_LAUNCH
 from gradgate.gpu.jobs import Goal, Job
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.gpu.sampler import staging_bytes
 from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.tensor import INT32
 from gradgate.oracle.spec.config import ModelConfig, Precision
@@ -137,7 +138,8 @@ def _budgets(
         job = _largest_job(config, shapes.trained, "update", shapes.ignores_targets)
         program = engine.record(job).program
         nbytes = max(scratch.bytes_for(program), scoring) + workspace
-        total = max(resident + integers + nbytes, loading)
+        held = resident + integers + nbytes
+        total = max(held + staging_bytes(held), loading)  # which audits need
         graph = GRAPH_BYTES_PER_LAUNCH * len(program.launches)
         return Budget(count, config.layer_count, nbytes, total, graph, weights, optimiser, driver)
 

@@ -1,11 +1,14 @@
 """The `cuda` and `emulated` back ends: the kernels as an engine, on one rank or on several."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 
 from gradgate.gpu.decoder import KernelDecoder
 from gradgate.gpu.graph.placement import place_apart
 from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import Inspector
+from gradgate.gpu.jobs import Goal
 from gradgate.gpu.ops.adamw import adamw_measure
 from gradgate.gpu.ops.reduce_partials import reduce_partials
 from gradgate.gpu.passes import Passes
@@ -25,6 +28,9 @@ class KernelEngine(Passes):
     event in a single graph does not do: whatever waits for it queues behind most of that graph.
     """
 
+    # It runs the next step's last micro-batch and its update in the graphs' place.
+    auditor: Inspector | None = None
+
     def step(
         self,
         batches: Sequence[Batch],
@@ -36,14 +42,20 @@ class KernelEngine(Passes):
         runtime, totals = self.runtime, totals or Totals.of(batches)
         runtime.upload(self._loss_scales, totals.loss_scales(l2wrap))
         self._optimizer.prepare(optimizer, totals.trained if self.store.table else 0)
-        for index, batch in enumerate(batches):
-            last = index == len(batches) - 1
-            self._take(batch, "update" if last else "gradients", l2wrap, accumulate=index > 0)
-        if not batches:
-            runtime.clear(self.store.grad)
-            runtime.clear(self._loss)
-        if self.group.communicates or not batches:
-            self._reduce_and_update(is_idle=not batches)
+
+        def take(index: int, goal: Goal) -> None:
+            self._take(batches[index], goal, l2wrap, accumulate=index > 0)
+
+        for index in range(len(batches) - 1):
+            take(index, "gradients")
+        with self._audited():
+            if batches:
+                take(len(batches) - 1, "update")
+            else:
+                runtime.clear(self.store.grad)
+                runtime.clear(self._loss)
+            if self.group.communicates or not batches:
+                self._reduce_and_update(is_idle=not batches)
         meanwhile()
         self.group.wait()
         _, loss, grad_norm, applied = runtime.download(self._report).tolist()
@@ -73,16 +85,27 @@ class KernelEngine(Passes):
     def decoder(self, capacity: int) -> Decoder:
         return KernelDecoder(self._scope, self.store, self.config, capacity, self.inspector)
 
+    @contextmanager
+    def _audited(self) -> Iterator[None]:
+        inspector = self.inspector
+        self.inspector, self.auditor = self.auditor or inspector, None
+        try:
+            yield
+        finally:
+            self.inspector = inspector
+
     def _reduce_and_update(self, is_idle: bool) -> None:
         """Finish a step after its first backward stage: reduce each bucket, update and gather."""
         group, grad = self.group, self.store.grad
         for stage, bucket in enumerate(reversed(self.store.shards.buckets)):
-            if stage and not is_idle:
+            if stage and not is_idle and not self.inspector:  # which has run all stages
                 self._programs.go_on(stage)
             with self.runtime.side_stream():
                 group.reduce_scatter(grad[bucket.whole], grad[bucket.part])
         self.runtime.join_side_stream()
-        (_, measure), (_, update) = self._graphs
+        measure, update = (
+            partial(self.inspector, p) if self.inspector else replay for p, replay in self._graphs
+        )
         measure()
         group.all_gather([(self._rank_sums, self._rank_sums[group.rank])])
         update()
@@ -116,7 +139,9 @@ class KernelEngine(Passes):
         """The graphs of the gradient norm and the update. Programs keep the temporaries alive."""
         graphs = []
         for record in (self._record_measure, self._record_update):
-            record(p := Program(self.runtime, self.precision))
+            p = Program(self.runtime, self.precision)
+            p.phase = "update"
+            record(p)
             place_apart(p)
             self.runtime.load(p.variants)
             graphs.append((p, self.runtime.capture(p.launches)))

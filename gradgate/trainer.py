@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from gradgate.files import trying_to
-from gradgate.formats.native.metrics import read_metrics
+from gradgate.formats.native.metrics import Metrics, read_metrics
 from gradgate.formats.native.run_folder import checkpoints_in
 from gradgate.model import Model, load
 from gradgate.options.wording import in_keywords
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.callbacks import Callback
 from gradgate.training.config import TrainConfig
-from gradgate.training.loop import Metrics
 from gradgate.training.request import Request
 from gradgate.training.stages import training
 

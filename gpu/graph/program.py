@@ -15,6 +15,8 @@ from gradgate.oracle.spec.config import Precision
 P = ParamSpec("P")
 R = TypeVar("R")
 
+LAUNCHERS: dict[str, Callable[..., Any]] = {}  # every op that has been imported, by name
+
 
 @dataclass(eq=False)
 class Call:
@@ -31,6 +33,10 @@ class Call:
     def form(self) -> tuple[object, ...]:
         """A key that is equal for calls that run the same code on the same shapes."""
         return tuple(launch.form for launch in self.launches)
+
+    def run(self, runtime: Runtime) -> None:
+        for launch in self.launches:
+            runtime.run(launch)
 
 
 class Program:
@@ -102,4 +108,5 @@ def op(launcher: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[P
             call.results = {"out": result} if isinstance(result, Tensor) else result._asdict()
         return result
 
+    LAUNCHERS[launcher.__name__] = record
     return record

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -17,6 +17,7 @@ from gradgate.cli.reports import (
     write_report,
 )
 from gradgate.options.shared import (
+    FILES,
     MODELS,
     AdapterOption,
     BackendOption,
@@ -38,6 +39,14 @@ def parity(
     model: Annotated[
         str | None, Option(metavar="SOURCE", help=f"Check this model instead: {MODELS}.")
     ] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help=f"{FILES} whose first row --model gets, in every layer."),
+    ] = None,
+    seq_len: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="The most tokens in that row. Default: train's."),
+    ] = None,
     revision: RevisionOption = None,
     adapter: AdapterOption = None,
     quantize: QuantizeOption = None,
@@ -53,7 +62,9 @@ def parity(
     ] = False,
     replay: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Run a case that fuzz saved instead; may be repeated."),
+        Option(
+            metavar="FILE", help="Run a case that fuzz or an audit saved instead; may be repeated."
+        ),
     ] = None,
     json: JsonOption = None,
     html: HtmlOption = None,
@@ -71,6 +82,10 @@ def parity(
         raise GradgateError("--adapter and --quantize describe a model, so they need --model.")
     if not model and revision is not None:
         raise GradgateError("--revision describes a model, so it needs --model.")
+    if data and not model:
+        raise GradgateError("--data is for a model's own tokens, so it needs --model.")
+    if seq_len and not data:
+        raise GradgateError("--seq-len cuts the row of --data, so it needs --data.")
     others = {"--model": model, "--precision": precision != "fast", "--seed": seed}
     if planted:
         _refuse("--planted", others | {"--replay": replay, "--html": html})
@@ -85,11 +100,11 @@ def parity(
         write_report(json, found.as_json())
         raise Exit(0 if found.passed else FAILED)
     if replay:
-        from gradgate.formats.native.trial import read_trial
-        from gradgate.parity.fuzz.report import replay_trials
+        from gradgate.formats.native.cases import read_case
+        from gradgate.parity.replaying import replay_cases
 
-        trials = {printable(str(path)): read_trial(path) for path in replay}
-        report = replay_trials(open_kernels(backend, guarded=True), trials, Console())
+        saved = {printable(str(path)): read_case(path) for path in replay}
+        report = replay_cases(open_kernels(backend, guarded=True), saved, Console())
     else:
         from gradgate.models import read_source
         from gradgate.parity.gate.cases import CASES, case_for_model
@@ -97,17 +112,16 @@ def parity(
         from gradgate.parity.gate.variants import applies, needs_hopper
 
         cases = choose("case", case or ([] if model else list(CASES)), CASES)
-        if model:
-            # The kernels must be right on any weights, whatever the adapter was trained on.
-            source = read_source(
-                model,
-                chunk,
-                top_k,
-                adapter=adapter,
-                quantize=quantize,
-                revision=revision,
-                allow_other_base=True,
-            )
+        # The kernels must be right on any weights, whatever the adapter was trained on.
+        held: dict[str, Any] = {"adapter": adapter, "quantize": quantize, "revision": revision}
+        held |= {"chunk": chunk, "top_k": top_k, "allow_other_base": True}
+        if data:
+            from gradgate.training.config import TrainConfig
+            from gradgate.training.planning.real_case import real_case
+
+            cases.append(real_case(TrainConfig(model=model, data=data, seq_len=seq_len, **held)))
+        elif model:
+            source = read_source(model, **held)
             cases.append(case_for_model(source.config, source.weights))
         runtime = open_kernels(backend)
         for name in case or ():

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gradgate.backends import Backend, BackendName, RunRequirements
 from gradgate.distributed.ranks import Ranks
@@ -20,6 +20,9 @@ from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
+
+if TYPE_CHECKING:
+    from gradgate.parity.audit.step import Findings
 
 P = ParamSpec("P")
 Share = TypeVar("Share")
@@ -93,6 +96,15 @@ class Coordinator:
         shares = [None] * self.size if is_sent else self._shares(batches)
         self._own.prefetch = prefetch
         return self._each(Worker.step, shares, optimizer, l2wrap, Totals.of(batches))[0]
+
+    def audit_next_step(self, step: int, turn: int | None) -> None:
+        """Have every rank audit its part of it: all layers, or those whose `turn` it is."""
+        self._all(Worker.audit_next_step, step, turn)
+
+    def audit_findings(self, wait: bool) -> "list[Findings]":
+        """Each rank's findings in the last audit, or none if some are not in and it cannot wait."""
+        is_done = wait or all(self._all(Worker.audit_is_done))
+        return self._all(Worker.audit_findings) if is_done else []
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
         """Each batch's mean loss, and its number of trained targets."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -24,6 +24,10 @@ from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 from gradgate.signals import StopRequest
+
+if TYPE_CHECKING:
+    from gradgate.gpu.engine import KernelEngine
+    from gradgate.parity.audit.step import Findings
 
 
 class Call(NamedTuple):
@@ -98,6 +102,22 @@ class Worker:
 
         own = self._prefetched if batches is None else batches
         return self.engine.step(own, optimizer, l2wrap, totals, meanwhile=receive)
+
+    def audit_next_step(self, step: int, turn: int | None) -> None:
+        from gradgate.parity.audit.step import Audit
+
+        name = f"step {step}" + f", rank {self.ranks.rank}" * (self.ranks.count > 1)
+        self._audit = Audit(self._config, name, turn, seed=step)
+        cast("KernelEngine", self.engine).auditor = self._audit
+
+    def audit_is_done(self) -> bool:
+        return self._audit.is_done
+
+    def audit_findings(self) -> "Findings":
+        """Wait for the last audit."""
+        findings = self._audit.findings()
+        del self._audit
+        return findings
 
     def loss(self, batch: Batch | None) -> float | None:
         with np.errstate(all="ignore"):  # the result says so if anything overflowed

@@ -5,13 +5,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from gradgate.formats.native.metrics import read_metrics
+from gradgate.formats.native.metrics import Metrics, read_metrics
 from gradgate.formats.native.run_folder import TENSORBOARD, RunFolder
 from gradgate.formats.native.tensorboard import Events
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.progress import bar, shows_bars
 from gradgate.terminal import note, say
-from gradgate.training.loop import Metrics
 from gradgate.training.saving.curve import Curve
 from gradgate.training.saving.saves import Saves
 

@@ -228,6 +228,15 @@ class TrainConfig(Options):
         int,
         Option("Keep this many of the newest checkpoints, besides the best.", MONITORING, least=1),
     ] = 3
+    audit_every: Annotated[
+        int | None,
+        Option(
+            "Steps between checks of a real step against the oracle; 0 checks only the first. "
+            "Default: as often as costs under 1% of the time.",
+            MONITORING,
+            least=0,
+        ),
+    ] = None
     log_every: Annotated[
         int, Option("Steps between lines of progress, where no bar is shown.", MONITORING, least=1)
     ] = 10

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from gradgate.backends import Backend, RunRequirements
 from gradgate.distributed.coordinator import Coordinator
 from gradgate.formats.native.checkpoint import Progress, read_trained
-from gradgate.formats.native.metrics import append_metrics
+from gradgate.formats.native.metrics import Metrics, append_metrics, as_json
 from gradgate.formats.weights import LazyWeights
 from gradgate.inference import mean_loss
 from gradgate.models import Source
@@ -24,14 +24,13 @@ from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.terminal import say
+from gradgate.training.audits import Audits
 from gradgate.training.identity import on_machine
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.saves import Saves
 
 SAVE_EVERY_S = 15 * 60
 MOST_NON_FINITE = 3  # steps in a row, at which a run has diverged
-
-Metrics = dict[str, Any]  # a line of metrics.jsonl
 
 
 @dataclass(frozen=True)
@@ -46,20 +45,25 @@ class StepRecord:
     tokens_per_s: float
     applied: bool
     held_out_loss: float | None
+    audit_error: float | None  # NaN until the findings are in
     checkpoint: Path | None = None
-
-    def values(self) -> dict[str, float]:
-        return {k: v for k, v in vars(self).items() if k != "checkpoint" and v is not None}
 
     def metrics(self) -> Metrics:
         """The values as metrics.jsonl has them, with None for what is not finite."""
-        return {key: x if math.isfinite(x) else None for key, x in self.values().items()}
+        return as_json({k: v for k, v in vars(self).items() if k != "checkpoint" and v is not None})
 
 
 class Loop:
     """A run's steps, evaluations and saves. Making one loads the model as it was last saved."""
 
-    def __init__(self, plan: Plan, backend: Backend, saves: Saves, model: Coordinator) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        saves: Saves,
+        model: Coordinator,
+        audit_every: int | None = None,
+    ) -> None:
         config, ranks = plan.config, model.size
         self.settings = settings = plan.settings.dealt_to(ranks)
         self.identity = on_machine(plan.identity(backend.precision), backend, ranks)
@@ -70,6 +74,7 @@ class Loop:
             weights = LazyWeights.joined(plan.source.weights, saved[0])
             plan = replace(plan, source=replace(plan.source, weights=weights))
         self._plan, self.saves, self._model = plan, saves, model
+        self.audits = backend.runtime and Audits(model, saves, audit_every, settings.steps)
         self._objective = CrossEntropy(settings.l2wrap)
         self._non_finite = 0  # steps since the last update, less those without targets
         self._saved_at = self._reading_s = 0.0
@@ -95,6 +100,13 @@ class Loop:
         `claim` is called when a step has worked. Once `stopping`, it saves and ends. It also saves
         if it is closed or anything fails between two steps, but never while it may be diverging.
         """
+        with suppress(GeneratorExit):
+            yield from self._steps(claim, stopping)
+        self._await_audit()
+
+    def _steps(
+        self, claim: Callable[[], None], stopping: Callable[[], object]
+    ) -> Generator[Metrics, None, None]:
         settings, folder = self.settings, self.saves.folder
         first = self.saves.progress.step + 1
         self._saved_at, overdue = time.monotonic(), False
@@ -105,29 +117,40 @@ class Loop:
             if step == first:
                 claim()
             with self._saving_on_failure(record):
-                append_metrics(folder.metrics_path, record.values())
+                place = append_metrics(folder.metrics_path, metrics := record.metrics())
+            if self.audits:
+                self.audits.follow(metrics, place)
+            with self._saving_on_failure(record):
                 if record.applied:  # so the weights that were last saved are good
                     self.saves.rotate()
 
             due = due or overdue or bool(stopping())
             late = time.monotonic() - self._saved_at >= SAVE_EVERY_S
             if due or late or self.saves.is_beaten_by(record.held_out_loss):
+                if record.audit_error is None and not stopping():
+                    self._await_audit()  # before a newer checkpoint displaces the one it covers
                 record = self._saved_if_sound(record, interim=not due)
             overdue = due and not record.checkpoint
             with self._saving_on_failure(record):
-                yield record.metrics()
+                yield metrics
                 started = time.perf_counter()
                 if not last:
                     self._batches_at(step + 1)
                 self._reading_s = time.perf_counter() - started
 
             if self._non_finite >= MOST_NON_FINITE or (last and not record.checkpoint):
+                self._await_audit()  # which may know the cause
                 raise self._divergence(step)
             if stopping() and (record.checkpoint or self._saved_if_sound(record).checkpoint):
                 break
 
+    def _await_audit(self) -> None:
+        if self.audits:
+            self.audits.settle()
+
     def _take(self, step: int, evaluates: bool) -> StepRecord:
         data, settings = self._plan.data, self.settings
+        is_audited = self.audits and self.audits.begin(step)
         started = time.perf_counter()
         batches, optimizer = self._batches_at(step), settings.optimizer_at(step)
         upcoming = partial(self._batches_at, step + 1) if step < settings.steps else tuple
@@ -146,6 +169,7 @@ class Loop:
             tokens_per_s=tokens / seconds,
             applied=report.applied,
             held_out_loss=mean_loss(self._model.losses(held_out)),
+            audit_error=math.nan if is_audited else None,
         )
 
     @contextmanager

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from gradgate.backends import Backend
 from gradgate.distributed.coordinator import Coordinator
 from gradgate.distributed.launch import launcher_of
+from gradgate.formats.native.metrics import Metrics
 from gradgate.signals import Interrupted, StopRequest
 from gradgate.terminal import say
 from gradgate.training.callbacks import (
@@ -22,7 +23,7 @@ from gradgate.training.callbacks import (
 )
 from gradgate.training.config import TrainConfig
 from gradgate.training.identity import warn_of_another_machine
-from gradgate.training.loop import Loop, Metrics
+from gradgate.training.loop import Loop
 from gradgate.training.planning.plan import Plan
 from gradgate.training.presets import DEFAULT_PRESET
 from gradgate.training.request import Request
@@ -58,7 +59,7 @@ def running(
     show_plan(plan, backend, group, launched)
     show_start(saves, options.resume)
     with _blas_threads(options):
-        loop = Loop(plan, backend, saves, group)
+        loop = Loop(plan, backend, saves, group, options.audit_every)
         if saves.latest:
             warn_of_another_machine(saves.progress.identity, loop.identity)
         toml = run_toml(request, plan, backend.name)
@@ -96,6 +97,8 @@ def _steps(
                 left_early = True
                 break
 
+    if loop.audits:
+        say(f"Audits {loop.audits.summary()}")
     if backend.runtime and backend.name == "cuda":
         say(f"Peak   {backend.runtime.peak_bytes / 2**30:.3f} GiB allocated on the GPU")
     if saves.progress.step >= steps:

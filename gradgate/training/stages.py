@@ -7,11 +7,11 @@ from pathlib import Path
 
 from gradgate.distributed.job import joined
 from gradgate.distributed.launch import launched_ranks
+from gradgate.formats.native.metrics import Metrics
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.callbacks import Callback
 from gradgate.training.config import TrainConfig
 from gradgate.training.config_file import with_files
-from gradgate.training.loop import Metrics
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.origin import plan_for
 from gradgate.training.request import Request, resolved

@@ -86,7 +86,7 @@ class OpWorkload:
         return []
 
     def gate(self, runtime: Runtime, precision: Precision) -> Gated:
-        program, replay = self.case.program(runtime, precision), Replay(sampled=True)
+        program, replay = self.case.program(runtime, precision), Replay(sampled="SBH")
         replay(program)
         result = CaseResult(self.case.name, precision, {kinds.OPS: replay.checks()})
         # Here dy is given, but in a model the backward has to wait for the forward.

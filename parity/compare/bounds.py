@@ -21,6 +21,9 @@ SELECTION = 1e-5
 # A graph replay against the same step run op by op. Every sum has a fixed order, so they are equal.
 GRAPH = 0.0
 
+# An op that only finds or moves values.
+COPY = 0.0
+
 # Two runs of the kernels that round alike, but may group the terms of a float32 sum differently.
 REGROUPED = 1e-5
 
@@ -53,6 +56,14 @@ EXCUSE_DRAWS = 32
 # this factor of their error gets this many ways instead.
 NEAR_MISS = 5
 NEAR_MISS_DRAWS = 1024
+
+# A trained model's outliers would hide errors in its other tokens. So an audit also measures by
+# themselves the rows up to this many times the median row, on no scale below FAINTEST_RESULT.
+ORDINARY_ROW = 8
+
+# In a real step: a result below the first may consist of denormals, which the kernels flush, and an
+# input above the second may overflow in any product.
+UNDERFLOW, DIVERGED = 2.0**-80, 2.0**50
 
 EXCUSED_SHARE = 0.05  # of a run's cases, at most
 FEWEST_CASES = 100  # a shorter run is too small a sample for a share, and counts as this many

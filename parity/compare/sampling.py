@@ -1,27 +1,30 @@
-"""Samples the entries that are checked of an op that is too large for the oracle.
+"""Chooses the entries that are checked of an op that is too large for the oracle.
 
 A reference labels the axes along which its op is independent. Only those are sampled, so every
-checked entry is computed over the whole of its reduced axes. The last entry is always included.
+checked entry is computed over the whole of its reduced axes.
 
-    S    scattered entries            B   rows of the batch     H    heads
-    _    all of the axis              BT  all their tokens      HN   all their channels
-    K    all, each compared by itself                           3HN  HN in each of q, k and v
+    S    scattered entries       B   rows of the batch        H    groups of heads
+    SS   S in each half          BT  all their tokens         H1   each query head in them
+    _    all of the axis         Bt  some of their tokens     HN   all those heads' channels
+    K    all, each compared by itself                         3HN  HN in each of q, k and v
     QKV  all, and q, k and v each compared by itself
 
-Where query heads share keys and values, they are sampled by whole groups.
+A group is the query heads that share keys and values, and without sharing it is one head.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.gpu.runtimes.base import PIECE, Runtime
-from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
 
 SCATTERED = 64
+
+# What is picked among, and their number: entries, rows of the batch, groups of heads, or tokens.
+Choice = tuple[str, int]
 
 
 class HeadLayout(NamedTuple):
@@ -38,28 +41,71 @@ class HeadLayout(NamedTuple):
         return np.split(heads, [-2 * G, -G], axis=-2)
 
 
-def fetch(runtime: Runtime, tensor: Tensor, labels: list[str], geometry: HeadLayout) -> Array:
-    """Download a tensor's sampled entries, a piece at a time."""
-    if not labels:
-        return runtime.download(tensor)
-    rows, *others = (_indices(x, n, geometry) for x, n in zip(labels, tensor.shape, strict=True))
-    rows = np.arange(tensor.shape[0]) if rows is None else rows
-    height, pieces = max(PIECE // tensor[0].size, 1), []
-    for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
-        for first in range(0, run.size, height):
-            piece = runtime.download(tensor[int(run[first]) : int(run[-1]) + 1][:height])
-            for axis, chosen in enumerate(others, 1):
-                piece = piece if chosen is None else piece.take(chosen, axis)
-            pieces.append(piece)
-    return np.concatenate(pieces)
+@dataclass(frozen=True)
+class Sample:
+    """The entries that are checked of one call. Axes of equal length agree, so tensors do.
 
+    It picks among the `kinds` S, B, H and t, and takes all of the others. Besides what the `seed`
+    picks it has the `notable` entries, or where there are none, the last.
+    """
 
-def kept(shape: tuple[int, ...], labels: list[str], geometry: HeadLayout) -> list[Array]:
-    """Return, for each axis, the indices in the whole tensor of the entries that `fetch` takes."""
-    picks = [
-        _indices(x, n, geometry) for x, n in zip(labels or "_" * len(shape), shape, strict=True)
-    ]
-    return [np.arange(n) if x is None else x for x, n in zip(picks, shape, strict=True)]
+    geometry: HeadLayout
+    kinds: str = ""
+    seed: int = 0
+    notable: Mapping[Choice, Sequence[int]] = field(default_factory=dict)
+
+    def indices(self, shape: tuple[int, ...], labels: Sequence[str]) -> list[Array]:
+        """The indices that are kept, for each axis of a tensor."""
+        return [self._axis(x, n) for x, n in zip(labels or "_" * len(shape), shape, strict=True)]
+
+    def pick(self, kind: str, count: int) -> Array:
+        if kind not in self.kinds:
+            return np.arange(count)
+        # Of many short rows it takes several, to see rounding's whole range.
+        drawn = {"H": 1, "B": 1 + count // 1024}.get(kind, SCATTERED)
+        notable = self.notable.get((kind, count)) or [count - 1]
+        others = count - ((kind, count) not in self.notable)
+        rng = np.random.default_rng([count, self.seed])
+        return np.union1d(rng.choice(others, min(drawn, others), replace=False), notable)
+
+    def choices_for(self, label: str, length: int, index: int) -> dict[Choice, int]:
+        """What must be picked for an axis to keep this index."""
+        batch, N, group = self.geometry
+        match label:
+            case "S" | "B" | "H":
+                return {(label, length): index}
+            case "SS":
+                return {("S", length // 2): index % (length // 2)}
+            case "BT" | "Bt":
+                T = length // batch
+                return {("B", batch): index // T, ("t", T): index % T}
+            case "H1" | "HN":
+                size = group * (N if label == "HN" else 1)
+                return {("H", length // size): index // size}
+            case "3HN":
+                G, head = length // ((group + 2) * N), index // N
+                return {("H", G): head // group if head < group * G else head % G}
+        return {}
+
+    def _axis(self, label: str, length: int) -> Array:
+        batch, N, group = self.geometry
+        match label:
+            case "S" | "B" | "H":
+                return self.pick(label, length)
+            case "SS":
+                return _spans(np.arange(2), length // 2, self.pick("S", length // 2))
+            case "BT" | "Bt":
+                T = length // batch
+                return _spans(self.pick("B", batch), T, self.pick(label[1], T))
+            case "H1" | "HN":
+                size = group * (N if label == "HN" else 1)
+                return _spans(self.pick("H", length // size), size)
+            case "3HN":
+                G = length // ((group + 2) * N)
+                shared = self.pick("H", G)
+                heads = _spans(shared, group), group * G + shared, (group + 1) * G + shared
+                return _spans(np.concatenate(heads), N)
+        return np.arange(length)
 
 
 def parts(
@@ -74,39 +120,6 @@ def parts(
         yield name, array
 
 
-def _indices(label: str, length: int, geometry: HeadLayout) -> Array | None:
-    batch, N, group = geometry
-    match label:
-        case "S":
-            return _pick(length, SCATTERED)
-        case "H":
-            return _pick(length, 1)
-        case "B":
-            return _rows(length)
-        case "BT":
-            return _spans(_rows(batch), length // batch)
-        case "HN":
-            return _spans(_pick(length // (group * N), 1), group * N)
-        case "3HN":
-            G = length // ((group + 2) * N)
-            shared = _pick(G, 1)
-            heads = _spans(shared, group), group * G + shared, (group + 1) * G + shared
-            return _spans(np.concatenate(heads), N)
-    return None
-
-
-def _rows(batch: int) -> Array:
-    """Pick rows of the batch: two, or more of many short ones, to see rounding's whole range."""
-    return _pick(batch, 1 + batch // 1024)
-
-
-def _pick(length: int, others: int) -> Array:
-    """Pick the last index and some others, alike for equal lengths so that tensors agree."""
-    chosen = np.random.default_rng(length).choice(
-        length - 1, min(others, length - 1), replace=False
-    )
-    return np.append(np.sort(chosen), length - 1)
-
-
-def _spans(numbers: Array, size: int) -> Array:
-    return (numbers[:, None] * size + np.arange(size)).ravel()
+def _spans(numbers: Array, size: int, within: Array | None = None) -> Array:
+    """The indices in these spans of `size`: all, or those that are `within` each."""
+    return (numbers[:, None] * size + (np.arange(size) if within is None else within)).ravel()

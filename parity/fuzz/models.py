@@ -18,13 +18,14 @@ from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.compare import kinds
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.fuzz.conditioning import OPERAND_BITS, excuse, rounding_to
 from gradgate.parity.fuzz.configs import LONGEST, batch_of, model_inputs, weights_of
-from gradgate.parity.fuzz.single_ops import ANY_ZERO, replayed
+from gradgate.parity.fuzz.single_ops import replayed
 from gradgate.parity.fuzz.trial import Groups
 from gradgate.parity.gate.cases import PRECISIONS
 from gradgate.parity.gate.cases.model import poison_gradients, same_step
+from gradgate.parity.gate.conditioning import OPERAND_BITS, excuse, rounding_to
 from gradgate.parity.gate.replay import Replay
+from gradgate.parity.gate.snapshot import ANY_ZERO
 from gradgate.parity.gate.whole_model import (
     Checker,
     Problem,

@@ -1,19 +1,15 @@
 """Reports what a run of the fuzzer found, and replays saved failures."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.compare import bounds, kinds
-from gradgate.parity.fuzz.subjects import trial_case
 from gradgate.parity.fuzz.trial import Trial
-from gradgate.parity.gate.run import GateReport, print_verdict, ran_on, run_case
-from gradgate.parity.gate.variants import applies, needs_hopper
+from gradgate.parity.gate.run import ran_on
 from gradgate.parity.report.printing import plain_table, print_case, run_verdict
 from gradgate.parity.report.results import CaseResult
 
@@ -108,23 +104,3 @@ def print_report(console: Console, report: FuzzReport) -> None:
     verdict = run_verdict(report.passed)
     run = f"seed {report.seed}, {report.seconds:.0f} s, {report.runtime.device}"
     console.print(Text.assemble("Fuzzing ", verdict, f": {report}; {run}."), soft_wrap=True)
-
-
-def replay_trials(runtime: Runtime, trials: Mapping[str, Trial], console: Console) -> GateReport:
-    """Runs saved trials, each under its file's name and in its own precision."""
-    report = GateReport(runtime, [])
-    for name, trial in trials.items():
-        console.print(Text(f"{name}: {trial}"))
-        case = trial_case(name, trial, runtime)
-        if not applies(case, runtime, trial.precision):
-            raise needs_hopper(name, runtime, trial.precision)
-        try:
-            result = run_case(case, runtime, trial.precision)
-        except Exception as error:  # the launchers and the oracle refuse inputs that do not fit
-            raise GradgateError(f"{name} could not run: {type(error).__name__}: {error}") from error
-        print_case(console, [replace(result, name=trial.subject)])
-        for check in result.groups.get(kinds.EXCUSED, ()):
-            console.print(Text(f"{check.name} is excused: {check.detail}."))
-        report.cases.append(result)
-    print_verdict(console, report)
-    return report

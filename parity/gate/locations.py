@@ -33,13 +33,12 @@ class Location:
     shapes: Mapping[str, tuple[int, ...]]
     rows: Coordinates | None
     tokens: Tokens | None
-    sampled: bool
 
-    def frame(self, name: str, labels: list[str], geometry: sampling.HeadLayout) -> Frame:
+    def frame(self, name: str, labels: list[str], sample: sampling.Sample) -> Frame:
         """The coordinates of a result, or of a part of one, as `compare.sampling` took it."""
         result, _, part = name.partition("[")[0].partition(".")
-        shape = self.shapes[result]
-        kept = sampling.kept(shape, labels if self.sampled else [], geometry)
+        shape, geometry = self.shapes[result], sample.geometry
+        kept = sample.indices(shape, labels)
         if labels[:1] == ["K"]:
             shape, kept = shape[1:], kept[1:]
         named = AXIS_NAMES[self.origin.op].items()
@@ -70,9 +69,7 @@ class Location:
         return {meaning: numbers} if meaning else {}
 
 
-def locations(
-    program: Program, step: str, config: ModelConfig | None, sampled: bool
-) -> Iterator[Location]:
+def locations(program: Program, step: str, config: ModelConfig | None) -> Iterator[Location]:
     """Each call's location. The program's tokens are read, so they must have been uploaded."""
     calls = program.calls
     layers = layers_of_calls(config, calls) if config else [""] * len(calls)
@@ -95,7 +92,6 @@ def locations(
             {name: x.shape for name, x in tensors.items()},
             None if named.get("transpose_a") else head.get(call, rows),
             None if positions is None else Tokens(positions, block),
-            sampled,
         )
 
 

@@ -17,6 +17,7 @@ from gradgate.gpu.ops.lora import RANKS
 from gradgate.gpu.runtimes.autotune import cached_choice
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
+from gradgate.gpu.sampler import VARIANTS
 from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.sources import Variant, cache_folder, digest
 from gradgate.oracle.spec.config import ModelConfig, Precision
@@ -28,6 +29,7 @@ from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.run import run_case
 from gradgate.parity.gate.variants import Case, Forced, applies, forced
+from gradgate.parity.ops.attention import LONGEST_DENSE
 from gradgate.parity.samples import DOCUMENTS
 
 WHOLE_BLOCKS: dict[str, Any] = {"width": 2 * BLOCK, "ffn_width": 3 * BLOCK}
@@ -54,6 +56,8 @@ def gate_before_training(
     shape, *other_shapes = (_few_segments(config, x) for x in (shape, *other_shapes))
     step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
     step = replace(step, other_shapes=tuple(sorted(set(other_shapes) - {shape})))
+    if max(segment_starts(config, T).step for _, T in (shape, *other_shapes)) > LONGEST_DENSE:
+        step = replace(step, sampled="SBHt")
     run = precision, repr(step), repr(runtime.tunes)
     key = digest(runtime.device, runtime.toolchain, source_digest(), *run)
     receipt = cache_folder("gates") / key
@@ -67,8 +71,13 @@ def gate_before_training(
     if not (cases and _reads_only_4_bits(shallow, programs)):
         cases.insert(0, small_case(shallow, recompute))
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
-    runtime.load({variant for case, p in runs for variant in step_variants(runtime, case, p)})
-    for case, case_precision in [*runs, (step, precision)]:
+    variants = {variant for case, p in runs for variant in step_variants(runtime, case, p)}
+    variants = variants.union(*(program.variants for program in programs), VARIANTS)
+    runs.append((step, precision))
+    say(f"Gate   1/{len(runs) + 1}: compiling {len(variants)} kernel variants")
+    runtime.load(variants)
+    for number, (case, case_precision) in enumerate(runs, 2):
+        say(f"Gate   {number}/{len(runs) + 1}: {case.name}, in {case_precision}")
         with threadpool_limits(1, "blas"):  # the references already run side by side
             result = run_case(case, runtime, case_precision)
         if not result.passed:

@@ -2,31 +2,29 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import chain, count
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from gradgate.gpu.graph.program import Call, Program
 from gradgate.gpu.runtimes.base import KernelFault
+from gradgate.gpu.sampler import Sampler
 from gradgate.gpu.segments import segment_starts
-from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import ModelConfig
-from gradgate.parity.compare import bounds, sampling
+from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.parity.compare import bounds
 from gradgate.parity.compare.kinds import LAUNCH
 from gradgate.parity.compare.metric import Check, Origin, to_bfloat16
-from gradgate.parity.gate.locations import Location, flatten, locations
+from gradgate.parity.gate.locations import Location, locations
 from gradgate.parity.gate.snapshot import Snapshot, evaluate, judge
-from gradgate.parity.ops import REFERENCES
+from gradgate.parity.gate.watching import Watched
 from gradgate.parity.spec.reference import Expected
 
 WORKERS = min(os.cpu_count() or 1, 8)
-# A smaller reference mostly holds the GIL, for which each launch and copy would then wait.
-FEWEST_ELEMENTS_APART = 1 << 18
+MOST_HELD_BYTES = 4 << 30  # of snapshots that wait for their references; then the program waits
 
 Result = TypeVar("Result")
 
@@ -42,27 +40,39 @@ class Replay:
 
     Large references run in other threads while the program goes on.
 
-    If `sampled`, each distinct form of call is checked once, on the entries that
-    `compare.sampling` picks. `zeros` are patterns of the "op.result" names that the case declares
+    If it is `sampled`, among those kinds of entries that `compare.sampling` names, it checks each
+    distinct form of call once. `zeros` are patterns of the "op.result" names that the case declares
     may be zero by structure. With the model's `config`, each call's layer is named.
     """
 
+    # A smaller reference mostly holds the GIL, for which each launch and copy would then wait.
+    _fewest_apart = 1 << 18
+
     def __init__(
-        self, sampled: bool = False, zeros: Sequence[str] = (), config: ModelConfig | None = None
+        self, sampled: str = "", zeros: Sequence[str] = (), config: ModelConfig | None = None
     ) -> None:
         self._sampled, self._zeros, self._config = sampled, zeros, config
         self._steps: Iterator[str] = chain([""], (f"run {number}" for number in count(2)))
         self._pool = ThreadPoolExecutor(WORKERS)
         self._pending: list[Future[Verdict]] = []
+        self._held: deque[tuple[Future[Verdict], int]] = deque()  # with their snapshots' bytes
         self._seen: set[object] = set()
         self.selections: list[Array] = []  # MoBA's choices, in the order they were made
 
     def __call__(self, program: Program) -> None:
         step = "" if program.phase == "loading" else next(self._steps, "")
-        placed = locations(program, step, self._config, self._sampled)
-        for call, location in zip(program.calls, placed, strict=True):
+        placed, sampler = list(locations(program, step, self._config)), Sampler(program.runtime)
+        for call, location, wanted in zip(
+            program.calls, placed, self._wanted(program.calls, placed), strict=True
+        ):
             try:
-                self._replay(program, call, location)
+                if not wanted:
+                    call.run(program.runtime)
+                    continue
+                for buffer in call.fresh:
+                    program.runtime.poison(buffer)
+                for snapshot in self._watch(sampler, call, location):
+                    self._judge(snapshot, program.precision)
             except KernelFault as fault:
                 _INTERRUPTED[fault] = [*self.checks(), _fault_check(fault, location.origin)]
                 raise
@@ -92,55 +102,39 @@ class Replay:
             if snapshot
         ]
 
-    def _replay(self, program: Program, call: Call, location: Location) -> None:
-        for buffer in call.fresh:
-            program.runtime.poison(buffer)
-        if self._sampled and call.form in self._seen:
-            _run(program, call)
-            return
-        self._seen.add(call.form)
-        snapshot = self._watch(program, call, location)
+    def _wanted(self, calls: Sequence[Call], placed: Sequence[Location]) -> Iterator[bool]:
+        """For each call of a program in turn, whether it is checked."""
+        for call in calls:
+            yield not self._sampled or self._is_new(call.form)
+
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+    def _watch(self, sampler: Sampler, call: Call, location: Location) -> list[Snapshot]:
+        """Runs a call that is checked."""
+        snapshots = Watched(sampler, call, location, self._sampled).snapshots()
         if call.name == "moba_select":
-            self.selections.append(snapshot.written["out"])
-        self._judge(snapshot, program.precision == "fast")
+            self.selections.append(snapshots[0].written["out"])
+        return snapshots
 
-    def _watch(self, program: Program, call: Call, location: Location) -> Snapshot:
-        reference, arguments = REFERENCES[call.name], flatten(call.arguments)
-        axes = reference.axes(arguments) if callable(reference.axes) else reference.axes
-        batch = arguments["positions"].shape[0] if "positions" in arguments else 1
-        heads = {name: arguments[name] for name in ("N", "group") if name in arguments}
-        geometry = sampling.HeadLayout(batch, **heads)
-
-        def labels(name: str) -> list[str]:
-            return axes.get(name, axes.get("*", "")).split()
-
-        def fetch(name: str, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            sampled = labels(name) if self._sampled else []
-            return sampling.fetch(program.runtime, value, sampled, geometry)
-
-        wanted = [name for name in reference.parameters if name in arguments]
-        inputs = {name: fetch(name, arguments[name]) for name in wanted}
-        _run(program, call)
-        written = {
-            name: fetch(name, tensor)
-            for name, tensor in _written(call, arguments).items()
-            if name not in reference.internal
-        }
-        return Snapshot(call.name, inputs, written, labels, geometry, location)
-
-    def _judge(self, snapshot: Snapshot, fast: bool) -> None:
-        values = chain(snapshot.inputs.values(), snapshot.written.values())
-        elements = sum(x.size for x in values if isinstance(x, np.ndarray))
-        submit = self._pool.submit if elements >= FEWEST_ELEMENTS_APART else _at_once
+    def _judge(self, snapshot: Snapshot, precision: Precision) -> None:
+        elements = sum(x.size for x in snapshot.arrays)
+        submit = self._pool.submit if elements >= self._fewest_apart else _at_once
         rounded = None
-        if fast and "rounding" in REFERENCES[snapshot.op].parameters:
+        if precision == "fast" and "rounding" in snapshot.reference.parameters:
             rounded = submit(evaluate, snapshot, rounding=to_bfloat16)
         # Jobs start in order, so `rounded` is under way before this one can wait for it.
-        self._pending.append(submit(self._compare, snapshot, rounded))
+        self._pending.append(verdict := submit(self._compare, snapshot, rounded, precision))
+        self._held.append((verdict, sum(x.nbytes for x in snapshot.arrays)))
+        self._held = deque(held for held in self._held if not held[0].done())
+        while sum(nbytes for _, nbytes in self._held) > MOST_HELD_BYTES and len(self._held) > 1:
+            wait([self._held.popleft()[0]])
 
-    def _compare(self, snapshot: Snapshot, rounded: Future[Expected] | None) -> Verdict:
+    def _compare(
+        self, snapshot: Snapshot, rounded: Future[Expected] | None, precision: Precision
+    ) -> Verdict:
         exact = evaluate(snapshot)
         checks = judge(snapshot, exact, rounded.result() if rounded else {}, self._zeros)
         return None if all(check.passed for check in checks) else snapshot, checks
@@ -161,15 +155,3 @@ def _at_once(function: Callable[..., Result], /, *arguments: Any, **named: Any) 
     future = Future[Result]()
     future.set_result(function(*arguments, **named))
     return future
-
-
-def _run(program: Program, call: Call) -> None:
-    for launch in call.launches:
-        program.runtime.run(launch)
-
-
-def _written(call: Call, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The results and arguments that the call's launches may write."""
-    targets = [tensor for launch in call.launches for tensor, writes in launch.accesses() if writes]
-    named = {name: x for name, x in arguments.items() if name != "add"} | call.results
-    return {name: x for name, x in named.items() if isinstance(x, Tensor) and x in targets}

@@ -1,5 +1,6 @@
 """Checks of gradient clipping and AdamW. Their cases take a model, so they are the gate's own."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -23,7 +24,7 @@ PIECE = 1 << 14  # segments; a large model's gradient is never widened to float6
 AXIS_NAMES = {"*": ("segment", "element")}
 
 
-@reference({}, as_stored=True)
+@reference({"grad": "S _"}, as_stored=True, sums=("out",))
 def adamw_measure(grad: Array) -> Expected:
     norm = clipping.global_norm(grad[first : first + PIECE] for first in range(0, len(grad), PIECE))
     # Float32 loses each square that is below its normal numbers, as of a gradient under 1e-19.
@@ -50,6 +51,7 @@ def adamw_update(
     settings: Array,
     updates: Array,
     verdict: Array,
+    written: Mapping[str, Array] | None,
 ) -> Expected:
     step, (norm, applied) = AdamW(*settings[:-1].tolist()), verdict
     if applied:
@@ -57,6 +59,11 @@ def adamw_update(
         weight, m, v = adamw.adamw_update(
             weight, clipped, (m, v), int(updates[0]), step, groups[:, :1], groups[:, 1:]
         )
+        if written and step.eps:
+            # Where float32 loses v, the step may be anything up to the one that eps alone limits.
+            longest = step.lr * groups[:, :1] * abs(m) / (1 - step.beta1 ** updates[0]) / step.eps
+            slack = np.where(v < LEAST_SCALE / bounds.GATE**2, longest, 0)
+            weight = weight + np.nan_to_num(written["weight"] - weight).clip(-slack, slack)
     new = Versus(weight, bounds.ADAMW, scale=max(1, largest(weight)))
     copies = ("weight",) if rounded is None else ("weight", "rounded")
     return {"m": m, "v": v, **dict.fromkeys(copies, new)}

@@ -33,13 +33,12 @@ MOST_TOKENS = 4096
 
 GATES = ("raw_w", "raw_a", "v_gate")
 
+AXES = {"positions": "B _", "vectors": "_ HN", "dvectors": "K HN", "*": "BT HN"}
+AXES |= dict.fromkeys(("before", "after", "dafter", "dbefore"), "B H _ _")
 AXIS_NAMES = {"after": STATE, "dbefore": STATE, "dvectors": ("heads",), "*": ("tokens", "heads")}
 
 
-@reference(
-    {"positions": "B _", "vectors": "_ HN", "before": "B H _ _", "after": "B H _ _", "*": "BT HN"},
-    internal=("saved",),
-)
+@reference(AXES, internal=("saved",))
 def gated_wkv_forward(
     r: Array,
     raw_k: Array,
@@ -71,11 +70,7 @@ def gated_wkv_forward(
     return expected | ({} if after is None else {"after": final})
 
 
-# The vectors' gradients need all rows.
-@reference(
-    {"positions": "_ _", "dvectors": "K HN", "*": "_ HN"}
-    | dict.fromkeys(("before", "dafter", "dbefore"), "_ H _ _")
-)
+@reference(AXES, sums=("dvectors",))
 def gated_wkv_backward(
     dout: Array,
     dv_later: Array | None,

@@ -25,8 +25,6 @@ from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
-BY_ROW = {"b": "_ _", "lora_w": "_ _", "*": "S _"}
-
 BOX = 64  # the inner indices of one slot, and a worker's rows
 BAND = 8 * CLUSTER * ROWS  # the rows that the clusters take before they go further down
 FACTORS = ("a", "b", "narrow", "wide")
@@ -58,7 +56,7 @@ def adapted_matmul(
     return {"out": added(add, _matmul(a, b, lora_x, lora_w, transpose_b))}
 
 
-@reference(BY_ROW)
+@reference({"a": "S _", "lora_x": "S _", "gate_up": "S SS", "y": "S S", "*": "SS _"})
 def matmul_swiglu_forward(
     a: Array, b: Array, lora_x: Array | None, lora_w: Array | None, written: Mapping[str, Array]
 ) -> Expected:
@@ -68,7 +66,7 @@ def matmul_swiglu_forward(
     return {"gate_up": computed, "y": swiglu.swiglu_forward(*halves)}
 
 
-@reference(BY_ROW)
+@reference({"a": "S _", "lora_x": "S _", "gate_up": "S SS", "out": "S S", "*": "_ S"})
 def matmul_swiglu_backward(
     a: Array,
     b: Array,

@@ -25,8 +25,7 @@ from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 WIDENED_ROWS = 128  # of dy, to float64 at a time
 
 
-# Never sampled, since dy is summed along both its axes.
-@reference({}, as_stored=True)
+@reference(dict.fromkeys(("dy", "lora_x", "out"), "S _"), as_stored=True, sums=("db",))
 def lora_backward(
     dy: Array, lora_x: Array, b: Array, widths: list[int], scale: float, db: Array, accumulate: bool
 ) -> Expected:

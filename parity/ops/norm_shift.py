@@ -22,6 +22,8 @@ from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
+AXES = {"vectors": "", "dvectors": "K _", "y": "K BT _", "dy": "K BT _", "*": "BT _"}
+AXES |= dict.fromkeys(("positions", "before", "after", "dafter", "dbefore"), "B _")
 AXIS_NAMES = {
     "after": ("batch", "channel"),
     "dbefore": ("batch", "channel"),
@@ -30,10 +32,7 @@ AXIS_NAMES = {
 }
 
 
-@reference(
-    {"x": "BT _", "y": "K BT _"} | dict.fromkeys(("positions", "before", "after"), "B _"),
-    internal=("stats",),
-)
+@reference(AXES, internal=("stats",))
 def norm_shift_forward(
     x: Array, positions: Array, vectors: Array, before: Array | None, after: Array | None
 ) -> Expected:
@@ -44,8 +43,7 @@ def norm_shift_forward(
     return {"y": y} | ({} if after is None else {"after": normed[:, -1]})
 
 
-# Never sampled: dx needs all of a row, and the vectors' gradients need all rows.
-@reference({"dvectors": "K _"})
+@reference(AXES, sums=("dvectors",))
 def norm_shift_backward(
     dy: Array,
     dresidual: Array | None,

@@ -21,8 +21,7 @@ def rms_norm_forward(x: Array, weight: Array, eps: float) -> Expected:
     return {"out": rms_norm.rms_norm_forward(x, weight, eps)}
 
 
-# A weight's gradient needs all rows.
-@reference(lambda arguments: {} if arguments["dweight"] else {"weight": "_", "*": "S _"})
+@reference({"weight": "_", "dweight": "_", "*": "S _"}, sums=("dweight",))
 def rms_norm_backward(
     dy: Array,
     dresidual: Array | None,

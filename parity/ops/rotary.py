@@ -1,9 +1,7 @@
 """Checks of the bias, the q/k norm and RoPE's rotation."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -22,20 +20,15 @@ from gradgate.parity.ops.rms_norm import EPSILONS
 from gradgate.parity.samples import FAR, HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
-from gradgate.parity.spec.reference import Axes, Expected, added, reference
+from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
 AXIS_NAMES = {"dbias": ("heads",), "d?_norm": ("channel",), "*": ("tokens", "heads")}
+AXES = dict.fromkeys(("raw", "dqkv", "out"), "S QKV") | {"table": "S _ _", "dbias": "QKV"}
 
 
-def _rotary_axes(arguments: Mapping[str, Any]) -> Axes:
-    rows = "_" if arguments.get("dbias") or arguments.get("dq_norm") else "S"
-    packed = dict.fromkeys(("raw", "dqkv", "out"), f"{rows} QKV")
-    return packed | {"table": f"{rows} _ _", "dbias": "QKV"}
-
-
-@reference(_rotary_axes)
+@reference(AXES)
 def rotary_forward(
     raw: Array,
     table: Array,
@@ -54,7 +47,7 @@ def rotary_forward(
     return {"out": np.hstack([rotated(q, q_norm), rotated(k, k_norm), v]).reshape(raw.shape)}
 
 
-@reference(_rotary_axes)
+@reference(AXES, sums=("dbias", "dq_norm", "dk_norm"))
 def rotary_backward(
     dqkv: Array,
     raw: Array | None,

@@ -33,17 +33,21 @@ class Reference:
 
     `axes` labels each tensor's axes for `compare.sampling`; "*" stands for the unnamed tensors.
 
-    Two parameter names are special. `rounding` declares that the op rounds intermediates: the
+    Some parameter names are special. `rounding` declares that the op rounds intermediates: the
     reference is called again with it, and applies it at those points. `written` receives the op's
     actual results. Every result must be expected, but for the `internal` ones: they only serve a
     later op, whose own reference does without them. A reference that is `as_stored` gets arrays
-    in their own types.
+    in their own types, and may take the `dtype` in which to compute.
+
+    `sums` are the results that add up over all tokens, and so cannot be had from a sample of them.
+    They are checked by themselves, with the labels S, B and BT taken whole.
     """
 
     function: Callable[..., Expected]
     axes: Axes | Callable[[Mapping[str, Any]], Axes]
     internal: tuple[str, ...]
     as_stored: bool
+    sums: tuple[str, ...]
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -51,6 +55,8 @@ class Reference:
 
 
 REFERENCES: dict[str, Reference] = {}
+# For an op whose cost grows faster than its rows' length: a reference for some of their `tokens`.
+TOKEN_REFERENCES: dict[str, Reference] = {}
 
 F = TypeVar("F", bound=Callable[..., Expected])
 
@@ -59,11 +65,13 @@ def reference(
     axes: Axes | Callable[[Mapping[str, Any]], Axes],
     internal: tuple[str, ...] = (),
     as_stored: bool = False,
+    sums: tuple[str, ...] = (),
 ) -> Callable[[F], F]:
     """Registers a function as the reference of the op of its name."""
 
     def register(function: F) -> F:
-        REFERENCES[function.__name__] = Reference(function, axes, internal, as_stored)
+        own = Reference(function, axes, internal, as_stored, sums)
+        (TOKEN_REFERENCES if "tokens" in own.parameters else REFERENCES)[function.__name__] = own
         return function
 
     return register

@@ -66,6 +66,7 @@ def _gated_wkv_inference(p, uploads, make, C):
 
 # Each program's function, and whether it takes Hopper's kernels.
 RECORDERS = {name: (partial(_examples, x), x.hopper == "only") for name, x in SUBJECTS.items()}
+del RECORDERS["sample"]  # whose results have no row for each token; test_sampler.py has its limits
 RECORDERS |= {
     f"hopper-{name}": (RECORDERS[name][0], True)
     for name, x in SUBJECTS.items()

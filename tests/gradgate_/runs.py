@@ -23,8 +23,9 @@ def wait_for_more_steps(process, folder="run"):
 
 
 def untimed(folder="run"):
-    """The metrics without their speeds, which no two runs share."""
-    return [{k: v for k, v in row.items() if k != "tokens_per_s"} for row in metrics(folder)]
+    """The metrics without what depends on the clock, which no two runs share."""
+    timed = ("tokens_per_s", "audit_error")
+    return [{k: v for k, v in row.items() if k not in timed} for row in metrics(folder)]
 
 
 def assert_same_steps(folder, expected, rel=None):

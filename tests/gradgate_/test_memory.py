@@ -84,4 +84,5 @@ def test_no_job_is_recorded_or_captured_twice(tune, card, monkeypatch):
     done = tune(f"{flags} --out run")
     assert done.status == 0
     assert len({job.shape for job in jobs}) >= 6
-    assert (max(jobs.values()), jobs.total()) == (1, len(captures))
+    assert max(jobs.values()) == 1
+    assert jobs.total() - 2 <= len(captures) <= jobs.total()  # the two audits need no graph

@@ -394,6 +394,7 @@ def test_a_save_holds_one_tensor_of_a_device_at_a_time(run, monkeypatch):
         return array
 
     monkeypatch.setattr(Runtime, "download", counted)
+    monkeypatch.setattr("gradgate.training.loop.Audits", lambda *_: None)  # which hold samples
     run(f"{TEXT} --steps 1 --backend emulated")
     assert len(held) > 3 * len(random_weights(QWEN3))
     assert max(most) <= 1

@@ -11,10 +11,10 @@ from rich.console import Console
 
 from gradgate.gpu.blocks.norms import RmsNormBlock
 from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.program import Call
 from gradgate.gpu.runtimes.emulated import EmulationError
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.parity.compare.kinds import OPS
-from gradgate.parity.gate import replay as replaying
 from gradgate.parity.gate.cases import LLAMA, QWEN2, QWEN3_QLORA, RAGGED
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
@@ -41,18 +41,18 @@ def spoil(monkeypatch):
     """Makes one element of a result wrong, in the op's `nth` replayed call."""
 
     def install(op, result, index, nth=0, value=1e3):
-        run, calls = replaying._run, []
+        run, calls = Call.run, []
 
-        def spoiling(program, call):
-            run(program, call)
+        def spoiling(call, runtime):
+            run(call, runtime)
             calls.extend([call] * (call.name == op))
             if call.name == op and len(calls) == nth + 1:
                 tensor = (flatten(call.arguments) | call.results)[result]
-                array = program.runtime.download(tensor)
+                array = runtime.download(tensor)
                 array[index] = value
-                program.runtime.upload(tensor, array)
+                runtime.upload(tensor, array)
 
-        monkeypatch.setattr(replaying, "_run", spoiling)
+        monkeypatch.setattr(Call, "run", spoiling)
 
     return install
 

@@ -16,8 +16,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.fuzz import search
-from gradgate.parity.fuzz.conditioning import excuse
-from gradgate.parity.fuzz.report import FuzzReport, Tally, replay_trials
+from gradgate.parity.fuzz.report import FuzzReport, Tally
 from gradgate.parity.fuzz.search import ROUNDS, Search
 from gradgate.parity.fuzz.subjects import (
     ONLY_ON_HOPPER,
@@ -26,6 +25,7 @@ from gradgate.parity.fuzz.subjects import (
     run_trial,
     subjects_for,
 )
+from gradgate.parity.gate.conditioning import excuse
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.snapshot import is_real
 from gradgate.parity.gate.variants import can_run_hopper, forced
@@ -33,6 +33,7 @@ from gradgate.parity.ops import REFERENCES
 from gradgate.parity.ops import SUBJECTS as OPS
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import planted
+from gradgate.parity.replaying import replay_cases
 from gradgate.parity.spec.differences import check_slopes
 from tests.parity_.trials import drawn, drawn_whole, misses, simplest
 
@@ -123,7 +124,7 @@ def test_another_card_gets_only_the_portable_kernels():
     with pytest.raises(GradgateError, match="another card cannot run; use --backend emulated"):
         subjects_for(card, ["adapted-matmul"])
     with pytest.raises(GradgateError, match="another card cannot run; use --backend emulated"):
-        replay_trials(card, {"kept.h5": drawn_whole("matmul-swiglu", 0)}, Console(quiet=True))
+        replay_cases(card, {"kept.h5": drawn_whole("matmul-swiglu", 0)}, Console(quiet=True))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Where the references stand, and that the restated ops, the selection check and sampling hold."""
 
 import re
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -11,10 +12,12 @@ from gradgate.oracle.ops import attention, moba, wkv
 from gradgate.parity.compare import sampling
 from gradgate.parity.compare.metric import compare
 from gradgate.parity.ops import REFERENCES, by_name
+from gradgate.parity.ops.attention import split_qkv
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.ops.moba import moba_select
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.samples import document_positions
+from gradgate.parity.spec.reference import TOKEN_REFERENCES
 from gradgate.parity.spec.rounding import exact
 
 
@@ -103,12 +106,12 @@ def test_a_selection_must_be_a_top_k(token, choice, passes):
 
 
 @pytest.mark.parametrize(("N", "group"), [(64, 1), (16, 3)])
-def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulator, N, group):
+def test_samples_include_the_last_row_and_head_and_agree_between_tensors(N, group):
     B, T, G = 5, 3, 7
     geometry = sampling.HeadLayout(B, N, group)
 
     def sampled(array, labels):
-        return sampling.fetch(emulator, emulator.tensor(array, np.dtype("f4")), labels, geometry)
+        return array[np.ix_(*sampling.Sample(geometry, "SBH").indices(array.shape, labels))]
 
     row, _, head, _ = np.indices((B, T, G, N))
     k = 100 * row + head
@@ -123,11 +126,41 @@ def test_samples_include_the_last_row_and_head_and_agree_between_tensors(emulato
     assert np.array_equal(sampled(q.reshape(B * T, -1), ["BT", "HN"]).ravel(), got_q.ravel())
 
 
-def test_a_large_tensor_is_sampled_a_piece_at_a_time(emulator, monkeypatch):
-    tensor = emulator.tensor(np.arange(7000).reshape(70, 100), np.dtype("f4"))
-    whole = [sampling.fetch(emulator, tensor, [r, "S"], sampling.HeadLayout()) for r in "_S"]
-    monkeypatch.setattr(sampling, "PIECE", 300)
-    for rows, expected in zip("_S", whole, strict=True):
-        got = sampling.fetch(emulator, tensor, [rows, "S"], sampling.HeadLayout())
-        assert np.array_equal(got, expected)
-        assert (got.shape, got[-1, -1]) == ((70 if rows == "_" else 65, 65), 6999)
+@pytest.mark.parametrize(
+    ("label", "length"),
+    [
+        ("S", 999),
+        ("SS", 998),
+        ("B", 5),
+        ("BT", 1500),
+        ("Bt", 1500),
+        ("H1", 21),
+        ("HN", 336),
+        ("3HN", 560),
+    ],
+)
+def test_any_index_can_be_brought_into_a_sample(label, length):
+    plain = sampling.Sample(sampling.HeadLayout(5, 16, 3), "SBHt")
+    for index in range(0, length, 7):
+        notable = {choice: [i] for choice, i in plain.choices_for(label, length, index).items()}
+        (kept,) = replace(plain, notable=notable).indices((length,), [label])
+        assert index in kept
+        assert kept.size < length
+
+
+@pytest.mark.parametrize(("group", "top_k"), [(1, 0), (3, 0), (1, 2)])
+def test_attention_on_some_tokens_equals_the_oracle_on_those(rng, group, top_k):
+    (B, T, G, N), chunk, tokens = (2, 45, 2, 16), 4, np.array([0, 7, 20, 21, 44])
+    positions = document_positions(B, T, [(20, 22)])
+    qkv, dy = rng.normal(size=(B * T, (group + 2) * G * N)), rng.normal(size=(B * T, group * G * N))
+    scores = moba.block_scores(*split_qkv(qkv, positions, N, group)[:2], positions, chunk)
+    x = {"qkv": qkv, "positions": positions, "chunk": chunk, "N": N, "group": group}
+    x["selected"] = moba.select_blocks(scores, top_k) if top_k else None
+    forward, backward = (TOKEN_REFERENCES[f"attention_{n}ward"].function for n in ("for", "back"))
+    stored = forward(**x, tokens=np.arange(T), dtype=float)
+    got = forward(**x, tokens=tokens, dtype=float)["y"]
+    dgot = backward(dy, **stored, **x, tokens=tokens, dtype=float)["out"]
+    y = REFERENCES["attention_forward"].function(**x)["y"]
+    dqkv = REFERENCES["attention_backward"].function(dy, **x)["out"]
+    rows = (T * np.arange(B)[:, None] + tokens).ravel()
+    assert_equal([got, dgot], [y[rows], dqkv[rows]])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,12 @@ class Format:
                     f"{path} is not self-contained: {name} is a link or keeps its data elsewhere."
                 )
             yield file
+
+    def is_named_in(self, path: Path) -> bool:
+        """Whether the file can be opened, and says that it has this format."""
+        with suppress(Exception), path.open("rb") as raw, h5py.File(raw) as file:
+            return text_attribute(file, "format") == self.name
+        return False
 
     @contextmanager
     def blamed(self, path: Path) -> Iterator[None]:

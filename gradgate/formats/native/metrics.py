@@ -11,13 +11,31 @@ from typing import Any
 
 from gradgate.files import atomic_write, trying_to
 
+Metrics = dict[str, Any]  # a line, with None for what is not finite
+
+AUDIT_ROOM = 8  # characters, for three digits and an exponent in place of null
 _UNKNOWN = dict.fromkeys(("loss", "lr", "grad_norm", "tokens", "tokens_per_s", "applied"))
 
 
-def append_metrics(path: Path, metrics: Mapping[str, float]) -> None:
-    """Append one step's line. JSON has no NaN or infinity, so those become null."""
+def as_json(values: Mapping[str, float | None]) -> Metrics:
+    """JSON has no NaN or infinity, so those become None."""
+    return {k: x if x is not None and math.isfinite(x) else None for k, x in values.items()}
+
+
+def append_metrics(path: Path, metrics: Metrics) -> int:
+    """Append one step's line -> its place. One that awaits an `audit_error` has room for it."""
     with trying_to(f"write {path}"), path.open("ab") as file:
-        file.write(_line({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
+        place = file.tell()
+        file.write(_line(as_json(metrics), room=AUDIT_ROOM * ("audit_error" in metrics)))
+    return place
+
+
+def amend_metrics(path: Path, place: int, metrics: Metrics) -> None:
+    """Write a line again with its `audit_error`, which moves no other."""
+    grown = len(_line(metrics)) - len(_line(metrics | {"audit_error": None}))
+    with trying_to(f"write {path}"), path.open("r+b") as file:
+        file.seek(place)
+        file.write(_line(metrics, room=AUDIT_ROOM - grown))
 
 
 def sync_metrics(path: Path) -> None:
@@ -51,5 +69,5 @@ def rewind_metrics(path: Path, steps: int) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def _line(row: Mapping[str, Any]) -> bytes:
-    return f"{json.dumps(row)}\n".encode()
+def _line(row: Metrics, room: int = 0) -> bytes:
+    return f"{json.dumps(row)}{' ' * room}\n".encode()

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -46,6 +46,7 @@ _HELD_OUT_DIGEST = "digest of the held-out tokens"
 class _Entry(NamedTuple):
     """What decides whether a checkpoint stays. An `interim` one does not count for `--keep`."""
 
+    step: int = 0
     updates: int = -1
     loss: float | None = None  # on the held-out data that has this digest
     digest: object = None
@@ -61,6 +62,7 @@ class Saves:
         self.progress = Progress(step=0)
         self._entries: dict[Path, _Entry] = {}  # oldest first
         self._rotation_is_due = False
+        self._audited_step = math.inf
 
     @property
     def best(self) -> tuple[float, Path] | None:
@@ -132,25 +134,38 @@ class Saves:
         self._follow_up(weights)
         return path
 
+    def vouch_for(self, step: float) -> None:
+        """Count the checkpoints up to this step as audited."""
+        self._audited_step, self._rotation_is_due = step, bool(self._entries)
+
     def rotate(self) -> None:
-        """Remove all but the newest and the best. Call it once the newest has proved good."""
+        """Remove all but the newest, the best and the last audited, once the newest proves good."""
         if not self._rotation_is_due:
             return
         entries, self._rotation_is_due = self._entries, False
         counted = [path for path in entries if path == self.latest or not entries[path].interim]
         bests = map(self._best_on, {entry.digest for entry in entries.values()})
-        for path in entries.keys() - counted[-self._keep :] - {best[1] for best in bests if best}:
+        audited = [path for path in entries if entries[path].step <= self._audited_step]
+        kept = {*counted[-self._keep :], *(best[1] for best in bests if best), *audited[-1:]}
+        for path in entries.keys() - kept:
             with trying_to(f"remove {path}"):
                 path.unlink(missing_ok=True)
             del entries[path]
 
     def withdraw(self, updates: int) -> None:
         """Set aside each checkpoint whose weights have had this many updates, and have diverged."""
-        diverged = [path for path, entry in self._entries.items() if entry.updates >= updates]
-        if not diverged:
+        self._withdraw(lambda entry: entry.updates >= updates, "diverged")
+
+    def withdraw_unaudited(self) -> None:
+        """Set aside each checkpoint from after the last audit that passed."""
+        self._withdraw(lambda entry: entry.step > self._audited_step, "unaudited")
+
+    def _withdraw(self, is_bad: Callable[[_Entry], bool], reason: str) -> None:
+        bad = [path for path, entry in self._entries.items() if is_bad(entry)]
+        if not bad:
             return
-        for path in filter(Path.exists, diverged):
-            _set_aside(path, "diverged")
+        for path in filter(Path.exists, bad):
+            _set_aside(path, reason)
         self.latest = next(filter(Path.exists, reversed(self._entries)), None)
         if self.latest:
             self.progress = read_progress(self.latest)
@@ -197,7 +212,8 @@ def _keep_base(folder: RunFolder, source: Source) -> None:
 
 
 def _entry(progress: Progress, updates: int, interim: bool) -> _Entry:
-    return _Entry(updates, progress.held_out_loss, progress.identity.get(_HELD_OUT_DIGEST), interim)
+    digest = progress.identity.get(_HELD_OUT_DIGEST)
+    return _Entry(progress.step, updates, progress.held_out_loss, digest, interim)
 
 
 def _read_entry(path: Path) -> _Entry:

@@ -34,7 +34,8 @@ class LargeCase:
 
     Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
     With `picks`, a batch of whose rows the head takes only some is checked as well. So is each
-    of the `other_shapes` that takes a kernel which none before it did.
+    of the `other_shapes` that takes a kernel which none before it did. `sampled` are the kinds of
+    entries that `compare.sampling` picks among.
     """
 
     name: str
@@ -46,6 +47,7 @@ class LargeCase:
     picks: bool = False
     recompute: bool | int = False
     other_shapes: tuple[tuple[int, int], ...] = ()
+    sampled: str = "SBH"
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
@@ -58,7 +60,7 @@ class LargeCase:
         rng, config = np.random.default_rng(seed), self.config
         weights = samples.CaseWeights(rng, config, self.weights)
         zeros = structural_zeros(segment_starts(config, self.T).step)
-        replay = Replay(sampled=True, zeros=zeros, config=config)
+        replay = Replay(self.sampled, zeros=zeros, config=config)
         engine = KernelEngine(
             runtime, config, weights, precision, recompute=self.recompute, inspector=replay
         )

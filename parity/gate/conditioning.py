@@ -6,8 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradgate.gpu.tensor import FLOAT32, DType
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import Precision
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
+from gradgate.parity.gate.snapshot import ANY_ZERO, Snapshot, evaluate, is_real, judge
+from gradgate.parity.spec.reference import Expected, Versus
 from gradgate.parity.spec.rounding import Rounding, shifted_rounding
 
 # Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
@@ -44,3 +49,28 @@ def excuse(
                 shown = f"the rounded oracle misses {check.bound:.1e} too, with {own.error:.1e}"
                 excused.append(replace(left.pop(own.name), bound=bound, detail=shown))
     return [*left.values(), *(check for check in checks if check.passed)], excused
+
+
+def rounded_checks(
+    snapshot: Snapshot, exact: Expected, precision: Precision, draw: int
+) -> list[Check]:
+    """Checks the reference in the kernel's place: in float32, and rounded as the op declares."""
+    reference = snapshot.reference
+    has_own_types = reference.as_stored and "dtype" not in reference.parameters
+    if has_own_types or snapshot.op == "moba_select":  # codes and choices have no excuse
+        return []
+    declares = "rounding" in reference.parameters
+    extra = {"rounding": rounding_to(OPERAND_BITS[precision], draw)} if declares else {}
+    nudge = rounding_to(SPLIT_BITS if declares and precision == "strict" else FLOAT32_BITS, draw)
+    inputs = {n: nudge(x.astype(FLOAT32)) if is_real(x) else x for n, x in snapshot.inputs.items()}
+    own = evaluate(replace(snapshot, inputs=inputs), FLOAT32, **extra)
+    written = {
+        name: _stored(x.expected if isinstance(x, Versus) else x, snapshot.written[name].dtype)
+        for name, x in own.items()
+    }
+    return judge(replace(snapshot, written=written), exact, {}, ANY_ZERO)
+
+
+def _stored(x: Array, dtype: DType) -> Array:
+    """The array as a GPU stores it, with float32's denormals flushed to zero."""
+    return np.where(np.abs(x) < np.finfo(FLOAT32).tiny, 0, x).astype(dtype)

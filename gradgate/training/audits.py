@@ -1,0 +1,101 @@
+"""When a run's steps are audited, and what follows from the findings."""
+
+import math
+import shlex
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gradgate.distributed.coordinator import Coordinator
+from gradgate.formats.native.metrics import Metrics, amend_metrics
+from gradgate.oracle.spec.errors import GradgateError
+from gradgate.terminal import plural, say
+from gradgate.training.saving.saves import Saves
+
+if TYPE_CHECKING:
+    from gradgate.parity.audit.saved import SavedCase
+    from gradgate.parity.audit.step import Findings
+
+# By default the next audit waits until the last has taken this share of the time, and this long.
+SHARE_OF_TIME, SHORTEST_GAP_S = 0.005, 30
+
+
+class Audits:
+    """Audits a run's first step in every layer, and later ones in each layer in turn.
+
+    Those are its last and every `every`-th, or by default as many as cost little. With 0 there are
+    none. The run waits only for the findings of the first and the last.
+    """
+
+    def __init__(self, model: Coordinator, saves: Saves, every: int | None, last: int) -> None:
+        self._model, self._saves, self._every = model, saves, every
+        self._first, self._last = saves.progress.step + 1, last
+        self._pending: tuple[Metrics, int] | None = None  # with the place of their line
+        self._next_at = 0.0
+        self._passed: list[list[Findings]] = []  # each audit's, by rank
+        saves.vouch_for(math.inf if every == 0 else saves.progress.step)
+
+    def begin(self, step: int) -> bool:
+        """Have the next step audited if that is due -> whether it is."""
+        is_first = step == self._first
+        if not (is_first or self._is_due(step)):
+            return False
+        self.settle()
+        if is_first:
+            say("Checking a sample of every op in every layer on the first batch.")
+        self._model.audit_next_step(step, None if is_first else len(self._passed) - 1)
+        return True
+
+    def follow(self, metrics: Metrics, place: int) -> None:
+        """Note a step whose line is at this place in the file, and take in any findings."""
+        if "audit_error" in metrics:
+            self._pending = metrics, place
+        self.settle(wait=metrics["step"] in (self._first, self._last))
+
+    def settle(self, wait: bool = True) -> None:
+        """Take in the pending audit's findings, and raise if it has failed."""
+        if not self._pending or not (found := self._model.audit_findings(wait)):
+            return
+        (metrics, place), self._pending = self._pending, None
+        if case := next((own.case for own in found if own.case), None):
+            raise self._failure(metrics["step"], case)
+        cost = max(own.total_s for own in found) if self._passed else 0
+        self._next_at = time.monotonic() + max(cost / SHARE_OF_TIME, SHORTEST_GAP_S)
+        self._passed.append(found)
+        if self._every != 0:
+            self._saves.vouch_for(metrics["step"])
+        metrics["audit_error"] = float(f"{max(own.error for own in found):.3g}")
+        with suppress(GradgateError):  # the next line will fail too, where the run can be saved
+            amend_metrics(self._saves.folder.metrics_path, place, metrics)
+
+    def summary(self) -> str:
+        """What has been checked."""
+        found = [own for audit in self._passed for own in audit]
+        layers = {x for own in found for x in own.layers}
+        ops = {op for own in found for op in own.ops}
+        calls, error = sum(own.calls for own in found), max(own.error for own in found)
+        return (
+            f"{plural(len(self._passed), 'step')} matched the oracle: {calls:,} sampled calls of "
+            f"{len(ops)} ops in {plural(len(layers), 'layer')}, with errors up to {error:.1e}"
+        )
+
+    def _is_due(self, step: int) -> bool:
+        if self._every is None:
+            return step == self._last or (not self._pending and time.monotonic() >= self._next_at)
+        return self._every > 0 and (step == self._last or step % self._every == 0)
+
+    def _failure(self, step: int, case: "SavedCase") -> GradgateError:
+        """The error that ends the run. No checkpoint that may be wrong keeps its name."""
+        from gradgate.formats.native.audit_case import write_audit_case
+
+        saves, path = self._saves, self._saves.folder.path / f"audit-{step:06}.h5"
+        saves.withdraw_unaudited()
+        try:
+            write_audit_case(path, case)
+            again = f"To run that call again: gradgate parity --replay {shlex.quote(str(path))}"
+        except GradgateError as error:
+            again = str(error)
+        kept = "No checkpoint is older than an audit that passed."
+        if saves.latest:
+            kept = f"The last audited checkpoint is {saves.latest}, from which --resume goes on."
+        return GradgateError(f"The audit of step {step} failed. {case.summary} {kept} {again}")
