@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.program import Program, flatten
 from gradgate.gpu.runtimes.base import Runtime
-from gradgate.gpu.tensor import ALIGNMENT, Buffer, Memory, aligned
+from gradgate.gpu.tensor import ALIGNMENT, Buffer, Memory, Tensor, aligned
 from gradgate.oracle.spec.arrays import Array
 
 # Reuse makes a later op wait for an earlier one. Small ops are worth running side by side, so
@@ -137,6 +137,10 @@ def _lives(program: Program) -> dict[Buffer, Life]:
                     if tensor.buffer not in last_use:
                         call.fresh.append(tensor.buffer)
                     last_use[tensor.buffer] = index
+        # An op's reference may read an argument that its kernels do without.
+        for x in flatten(call.arguments).values():
+            if isinstance(x, Tensor) and x.buffer in last_use:
+                last_use[x.buffer] = index
     last_use |= {tensor.buffer: len(program.calls) for tensor in program.outputs.values()}
     calls = enumerate(program.calls)
     return {buffer: Life(index, last_use[buffer]) for index, call in calls for buffer in call.fresh}

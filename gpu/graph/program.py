@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -110,3 +110,11 @@ def op(launcher: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[P
 
     LAUNCHERS[launcher.__name__] = record
     return record
+
+
+def flatten(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments by name, with each named tuple replaced by its fields."""
+    flat: dict[str, Any] = {}
+    for name, value in arguments.items():
+        flat |= value._asdict() if isinstance(value, tuple) else {name: value}  # type: ignore[attr-defined]
+    return flat

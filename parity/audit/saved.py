@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 import numpy as np
 
-from gradgate.gpu.graph.program import LAUNCHERS, Call, Program
+from gradgate.gpu.graph.program import LAUNCHERS, Call, Program, flatten
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity.compare.sampling import Sample
-from gradgate.parity.gate.locations import flatten
 from gradgate.parity.gate.snapshot import Snapshot
 from gradgate.parity.ops import REFERENCES
 

@@ -10,11 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from gradgate.gpu.graph.program import Call, Program
+from gradgate.gpu.graph.program import Call, Program, flatten
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
@@ -93,14 +92,6 @@ def locations(program: Program, step: str, config: ModelConfig | None) -> Iterat
             None if named.get("transpose_a") else head.get(call, rows),
             None if positions is None else Tokens(positions, block),
         )
-
-
-def flatten(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments by name, with each named tuple replaced by its fields."""
-    flat: dict[str, Any] = {}
-    for name, value in arguments.items():
-        flat |= value._asdict() if isinstance(value, tuple) else {name: value}  # type: ignore[attr-defined]
-    return flat
 
 
 def _batch(program: Program, tensor: Tensor) -> tuple[Coordinates, Array]:

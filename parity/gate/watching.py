@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gradgate.gpu.graph.program import Call
+from gradgate.gpu.graph.program import Call, flatten
 from gradgate.gpu.sampler import Sampler
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.sampling import Choice, HeadLayout, Sample
-from gradgate.parity.gate.locations import Location, flatten
+from gradgate.parity.gate.locations import Location
 from gradgate.parity.gate.snapshot import Snapshot
 from gradgate.parity.ops import REFERENCES
 from gradgate.parity.spec.reference import TOKEN_REFERENCES

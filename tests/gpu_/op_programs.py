@@ -9,7 +9,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.program import Program, flatten
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.ops.cached_attention import cache_append
@@ -18,7 +18,6 @@ from gradgate.gpu.ops.spans import N
 from gradgate.gpu.ops.wkv import WkvInputs, wkv_forward
 from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.parity.compare.metric import compare_all
-from gradgate.parity.gate.locations import flatten
 from gradgate.parity.gate.variants import can_run_hopper, forced
 from gradgate.parity.ops import REFERENCES, SUBJECTS
 from gradgate.parity.spec.subject import LastRow, Maker, Uploads

@@ -8,7 +8,7 @@ import pytest
 
 from gradgate.backends import Backend
 from gradgate.gpu.engine import KernelEngine
-from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.program import Program, flatten
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.attention import attention_backward, attention_forward
 from gradgate.gpu.ops.cross_entropy import cross_entropy
@@ -34,7 +34,6 @@ from gradgate.parity.gate.cases import CASES, LLAMA, LLAMA_QLORA, PRECISIONS, QW
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.model import poison_gradients, same_step, structural_zeros
 from gradgate.parity.gate.cases.single_ops import Replayed
-from gradgate.parity.gate.locations import flatten
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.whole_model import Problem, check_directions, check_values
 from gradgate.parity.ops.wkv import WkvCase

@@ -8,14 +8,13 @@ import pytest
 
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.graph.placement import REST_CALLS, Scratch
-from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.program import Program, flatten
 from gradgate.gpu.jobs import Job
 from gradgate.gpu.ops.activation import activation_backward, activation_forward
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.runtimes.schedule import assign_streams, dependencies
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.parity.gate.cases import QWEN3_QLORA, RAGGED
-from gradgate.parity.gate.locations import flatten
 from gradgate.parity.samples import random_weights
 from tests.gpu_.op_programs import OpProgram, record_again
 

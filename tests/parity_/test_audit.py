@@ -208,3 +208,13 @@ def test_gradients_at_the_ends_of_float32_raise_no_alarm(runtime, rng, size):
     adamw_update(p, AdamWState(weight, m, v, None), *given, *shared, factors)
     run_once(p, audit := Audit(None, ""))
     assert not audit.findings().case
+
+
+def test_an_argument_that_only_the_reference_reads_keeps_its_memory(emulator):
+    """Attention's backward takes the lists that were made of MoBA's selection."""
+    calls = audited(emulator, SMALL, audit=None, rest_calls=0)[1].last_program.calls
+    names = [call.name for call in calls]
+    between = calls[names.index("moba_select") + 1 : names.index("attention_backward") + 1]
+    selected = between[-1].arguments["pattern"].selected
+    written = (x for call in between for y in call.launches for x, writes in y.accesses() if writes)
+    assert not any(-x.nbytes < x.address - selected.address < selected.nbytes for x in written)

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from gradgate.gpu.blocks.norms import RmsNormBlock
 from gradgate.gpu.engine import KernelEngine
-from gradgate.gpu.graph.program import Call
+from gradgate.gpu.graph.program import Call, flatten
 from gradgate.gpu.runtimes.emulated import EmulationError
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.parity.compare.kinds import OPS
@@ -20,7 +20,6 @@ from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.cases.single_ops import Replayed
-from gradgate.parity.gate.locations import flatten
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.run import run_case
 from gradgate.parity.ops.attention import AttentionCase
