@@ -18,14 +18,16 @@ backward_kernel = cupy.RawKernel(SOURCE, "backward")
 
 
 def rms_norm(x, weight):
-    """x [B, T, C], weight [C], contiguous -> y, and a function from dy to dx and dweight."""
+    """x [B, T, C], weight [C] -> y, and a function from dy to dx and dweight."""
     if not x.dtype == weight.dtype == cupy.float32:
         raise TypeError("These kernels take float32.")
+    x, weight = cupy.ascontiguousarray(x), cupy.ascontiguousarray(weight)
     rows, C = x.size // weight.size, cupy.int32(weight.size)
     y, inverse_rms = cupy.empty_like(x), cupy.empty(rows, cupy.float32)
     forward_kernel((rows,), (THREADS,), (x, weight, y, inverse_rms, C))
 
     def backward(dy):
+        dy = cupy.ascontiguousarray(dy)
         dx, dweight = cupy.empty_like(x), cupy.zeros_like(weight)
         backward_kernel((rows,), (THREADS,), (dy, x, weight, inverse_rms, dx, dweight, C))
         return dx, dweight

@@ -1,12 +1,13 @@
 """`gradgate check`."""
 
 import sys
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -18,8 +19,11 @@ from gradgate.cli.reports import (
     write_page,
     write_report,
 )
-from gradgate.oracle.spec.errors import GradgateError
-from gradgate.terminal import printable
+from gradgate.oracle.spec.errors import GradgateError, check_positive
+from gradgate.terminal import note, printable
+
+if TYPE_CHECKING:
+    from gradgate.parity.check.run import Checker
 
 
 def _limit(meaning: str, metavar: str = "SIZE=N") -> Any:
@@ -31,13 +35,23 @@ def check(
         str,
         Argument(
             metavar="OP",
-            help="What it computes: attention, moba, wkv7, layer_norm, rms_norm or cross_entropy.",
+            help="What it computes: attention, moba, wkv7, rope, swiglu, layer_norm, rms_norm, "
+            "cross_entropy or linear_cross_entropy; or MODULE:FUNCTION, your own forward in NumPy "
+            "or PyTorch.",
         ),
     ],
     kernel: Annotated[
         str,
         Argument(metavar="MODULE:FUNCTION", help="The kernel; path/to/file.py:function works too."),
     ],
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="NAME=SHAPE",
+            help="An argument of your own op, as 'x=B T C'; give each, in order.",
+        ),
+    ] = None,
     framework: Annotated[
         str | None,
         Option(
@@ -64,6 +78,24 @@ def check(
     one_of: Annotated[
         list[str] | None, _limit("Try only these values for this size, as N=64,128", "SIZE=N,...")
     ] = None,
+    sizes: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SIZE=N,...",
+            help="Real sizes to check as well, as B=8,T=4096; may be repeated. Default: on a GPU, "
+            "those of a large model.",
+        ),
+    ] = None,
+    contiguous: Annotated[
+        bool, Option("--contiguous", help="The kernel takes only contiguous inputs.")
+    ] = False,
+    overwrites: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="An input that the kernel may change; may be repeated."),
+    ] = None,
+    forward_only: Annotated[
+        bool, Option("--forward-only", help="The kernel has no backward pass.")
+    ] = False,
     grouped: Annotated[
         bool, Option("--grouped", help="Give attention or moba fewer key/value heads.")
     ] = False,
@@ -77,6 +109,9 @@ def check(
     state: Annotated[
         bool, Option("--state", help="wkv7 takes a state and returns (y, final_state).")
     ] = False,
+    interleaved: Annotated[
+        bool, Option("--interleaved", help="rope turns neighbouring channels, not the two halves.")
+    ] = False,
     eps: Annotated[
         float | None,
         Option(
@@ -85,9 +120,12 @@ def check(
     ] = None,
     reduction: Annotated[
         str | None,
-        Option(metavar="NAME", help="cross_entropy's: none, mean or sum. Default: none."),
+        Option(metavar="NAME", help="A loss's: none, mean or sum. Default: none."),
     ] = None,
     seed: Annotated[int, Option(metavar="N", min=0, help="Decides the random inputs.")] = 0,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long one pass may take, compiling included.")
+    ] = 120,
     json: JsonOption = None,
     html: HtmlOption = None,
 ) -> None:
@@ -98,41 +136,66 @@ def check(
     2 if it could not run.
 
     \b
-    attention      fn(q, k, v)                all [B,T,H,N]; causal, scaled by 1/sqrt(N)
-    moba           fn(q, k, v, chunk, top_k)
-    wkv7           fn(r, w, k, v, a, b)       all [B,T,H,N]; decay exp(-exp(w))
-    layer_norm     fn(x, weight, bias)        x [B,T,C]
-    rms_norm       fn(x, weight)
-    cross_entropy  fn(logits, targets)        [T,V], [T] -> each token's loss
+    attention             fn(q, k, v)            all [B,T,H,N]; causal
+    moba                  fn(q, k, v, chunk, top_k)
+    wkv7                  fn(r, w, k, v, a, b)   all [B,T,H,N]; decay exp(-exp(w))
+    rope                  fn(x, cos, sin)        [B,T,H,N], tables [T,N/2]
+    swiglu                fn(gate, up)           both [B,T,C]
+    layer_norm            fn(x, weight, bias)    x [B,T,C]
+    rms_norm              fn(x, weight)
+    cross_entropy         fn(logits, targets)    [T,V], [T] -> each token's loss
+    linear_cross_entropy  fn(x, weight, targets) [T,C], [V,C], [T]
     """
-    from gradgate import checking
+    from gradgate.parity.check.isolation import run_isolated
 
-    limits: dict[str, Any] = {
+    check_positive("--timeout", timeout)
+    options = {
+        "inputs": _read_inputs(inputs),
+        "framework": framework,
+        "dtype": dtype,
+        "device": device,
         "multiple_of": _read_limits("--multiple-of", multiple_of),
         "at_least": _read_limits("--at-least", at_least),
         "at_most": _read_limits("--at-most", at_most),
         "one_of": _read_limits("--one-of", one_of),
+        "sizes": [_read_limits("--sizes", text.split(",")) for text in sizes or []] or None,
+        "contiguous": contiguous,
+        "overwrites": overwrites or [],
+        "forward_only": forward_only,
+        "grouped": grouped,
+        "documents": documents,
+        "state": state,
+        "interleaved": interleaved,
+        "eps": eps,
+        "reduction": reduction,
+        "seed": seed,
     }
     prepare_report(json, html)
-    report = checking.check(
-        op,
-        _find(kernel),
-        framework,
-        dtype=dtype,
-        device=device,
-        **limits,
-        grouped=grouped,
-        documents=documents,
-        state=state,
-        eps=eps,
-        reduction=reduction,
-        seed=seed,
-    )
+    report = run_isolated(partial(_prepare, op, kernel, options), timeout, note)
     print(printable(str(report)), flush=True)
     write_report(json, report.as_json())
     write_page(html, f"{kernel}: {report.title}", report.cases)
     if not report.passed:
         raise Exit(FAILED)
+
+
+def _prepare(op: str, kernel: str, options: dict[str, Any]) -> "Checker":
+    """Import the user's code and prepare the check. This runs in the worker."""
+    from gradgate.checking import prepare_check
+
+    return prepare_check(_find(op) if ":" in op else op, _find(kernel), **options)
+
+
+def _read_inputs(texts: list[str] | None) -> dict[str, str] | None:
+    inputs: dict[str, str] = {}
+    for text in texts or []:
+        name, equals, shape = text.partition("=")
+        if not equals or name in inputs:
+            raise GradgateError(
+                f"--input takes a new name and a shape, as 'x=B T C', not {text!r}."
+            )
+        inputs[name] = shape
+    return inputs or None
 
 
 def _read_limits(flag: str, texts: list[str] | None) -> dict[str, int | list[int]]:
@@ -172,6 +235,7 @@ def _find(kernel: str) -> Any:
         raise GradgateError(f"Importing {kernel} raised {describe_error(error)}") from error
 
 
+@cache
 def _import(place: str) -> ModuleType:
     """Import a module or a file, with the current folder and the file's own on the path."""
     sys.path.insert(0, str(Path.cwd()))

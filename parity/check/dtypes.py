@@ -39,6 +39,10 @@ def roundoff(dtype: Dtype) -> float:
     return float(np.spacing(dtype.type(1))) / 2
 
 
+def smallest_normal(dtype: Dtype) -> float:
+    return float(np.finfo(np.float32 if dtype == BFLOAT16 else dtype).smallest_normal)
+
+
 def huge(dtype: Dtype) -> float:
     """Return a factor by which two tensors may both grow or shrink within the dtype's range."""
     return 8 if dtype == np.float16 else 2**20

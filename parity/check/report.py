@@ -3,11 +3,14 @@
 import math
 import textwrap
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
-from gradgate.parity.check.dtypes import DTYPES, is_half, roundoff
-from gradgate.parity.check.hints import common_trait
+from gradgate.parity.check.bias import BIAS
+from gradgate.parity.check.dtypes import DTYPES, is_half
+from gradgate.parity.check.hints import find_hints
 from gradgate.parity.check.op import Case, Op
+from gradgate.parity.check.outcome import Outcome, tensor_of
 from gradgate.parity.compare import kinds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.report.results import CaseResult
@@ -15,9 +18,6 @@ from gradgate.parity.report.results import CaseResult
 REPR_WIDTH = 240  # pytest cuts the middle out of a longer one
 LINE_WIDTH = 100
 MOST_LINES = 30  # of an exception's message
-
-ROUNDINGS = 32  # how many roundings' worth of error could still be rounding alone
-TF32_ROUNDOFF = 2**-11
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,26 +30,27 @@ class CheckReport:
     device: str
     seed: int
     limits: list[str]
+    unchecked: list[str]
     tf32_remedy: str
-    outcomes: list[tuple[Case, list[Check]]]
+    outcomes: list[Outcome]
 
     @property
     def cases(self) -> list[CaseResult]:
         """Each case's result, smallest first."""
         half = is_half(DTYPES[self.dtype])
         return [
-            CaseResult(case.name, "fast" if half else "strict", {kinds.MODEL: checks})
-            for case, checks in self.outcomes
+            CaseResult(x.case.name, "fast" if half else "strict", {kinds.MODEL: x.checks})
+            for x in self._checked
         ]
 
     @property
     def passed(self) -> bool:
-        return bool(self.outcomes) and all(case.passed for case in self.cases)
+        return bool(self._checked) and all(case.passed for case in self.cases)
 
     @property
     def failing(self) -> list[str]:
         """The tensors that fail in any case; "forward" or "backward" if that pass broke."""
-        names = (c.name.split()[0] for _, checks in self._failures for c in checks)
+        names = (tensor_of(c) for _, checks in self._failures for c in checks)
         return list(dict.fromkeys(names))
 
     @property
@@ -58,19 +59,24 @@ class CheckReport:
 
     @property
     def hints(self) -> list[str]:
-        if self.passed:
+        if not self._failures:
             return []
-        failed = [case for case, _ in self._failures]
-        passed = [case for case, _ in self.outcomes if case not in failed]
-        hints = [common_trait(self.op, failed, passed)]
-        if all(name.startswith("d") for name in self.failing):
-            hints.append(f"The forward is right; only {', '.join(self.failing)} failed.")
-        if {"forward", "backward"} & set(self.failing):
-            hint = "If it does not take some sizes, declare that as limits."
-            hints.append(f"It is called as {self.op.signature}. {hint}")
-        else:
-            hints.append(self.op.hint(failed) or self._rounding_hint())
+        hints = find_hints(self.op, self._checked, DTYPES[self.dtype], self.tf32_remedy)
         return [hint for hint in hints if hint]
+
+    @property
+    def notes(self) -> list[str]:
+        """What is worth knowing but is no failure."""
+        return list(dict.fromkeys(note for x in self.outcomes for note in x.notes))
+
+    @property
+    def over_least(self) -> dict[str, float]:
+        """Each tensor's RMS error over the least possible, that of storing it. A median."""
+        ratios: dict[str, list[float]] = {}
+        for name, ratio in (item for x in self.outcomes for item in x.over_least.items()):
+            if math.isfinite(ratio):
+                ratios.setdefault(name, []).append(ratio)
+        return {name: float(f"{median(x):.3g}") for name, x in ratios.items()}
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -83,6 +89,8 @@ class CheckReport:
             "limits": self.limits,
             "passed": self.passed,
             "hints": self.hints,
+            "notes": self.notes,
+            "over_least": self.over_least,
             "cases": [case.as_json() for case in self.cases],
         }
 
@@ -114,60 +122,53 @@ class CheckReport:
                 details = [*check.detail.splitlines()[:MOST_LINES], pattern]
                 lines += [f"  {_headline(check)}", *(_wrap(x, "    ") for x in details if x)]
             lines += ["", *map(_wrap, self.hints), ""] if self.hints else [""]
+        lines += [*map(_wrap, self.notes), ""] if self.notes else []
         options = self.op.options
         settings = [f"{key} {x}" for key, x in options.items() if not isinstance(x, bool)]
         settings += [key for key, x in options.items() if x is True]
         lines.append(f"Checked {self.op.signature}; {', '.join([*settings, f'seed {self.seed}'])}.")
         if self.limits:
             lines.append(_wrap(f"Within the declared limits: {'; '.join(self.limits)}."))
-        if unused := [key for key, x in options.items() if x is False]:
+        if unused := [key for key, x in options.items() if x is False] + self.unchecked:
             lines.append(f"Not asked for, so not checked: {', '.join(unused)}.")
         return "\n".join(lines)
 
     @property
+    def _checked(self) -> list[Outcome]:
+        return [x for x in self.outcomes if x.checks]
+
+    @property
     def _failures(self) -> list[tuple[Case, list[Check]]]:
-        failed = ((case, [c for c in checks if not c.passed]) for case, checks in self.outcomes)
-        return [(case, checks) for case, checks in failed if checks]
+        return [(x.case, x.failures) for x in self.outcomes if x.failures]
 
     def _verdict(self) -> str:
         if self.passed:
-            return f"passed all {len(self.outcomes)} cases"
-        return f"FAILED {len(self._failures)} of {len(self.outcomes)} cases"
+            return f"passed all {len(self._checked)} cases"
+        return f"FAILED {len(self._failures)} of {len(self._checked)} cases"
 
     def _table(self) -> list[str]:
         """Tabulate each tensor in the case where it does worst."""
         found: dict[str, list[tuple[Check, Case]]] = {}
-        for case, checks in self.outcomes:
-            for check in checks:
-                found.setdefault(check.name.split()[0], []).append((check, case))
-        width = max(map(len, [*found, "tensor"]))
-        lines = [f"  {'tensor':{width}}  failed    error    bound  worst case"]
+        for outcome in self.outcomes:
+            for check in outcome.checks:
+                found.setdefault(tensor_of(check), []).append((check, outcome.case))
+        width, ratios = max(map(len, [*found, "tensor"])), self.over_least
+        lines = [f"  {'tensor':{width}}  failed    error    bound  × least  worst case"]
         for name, pairs in found.items():
             worst, case = max(pairs, key=lambda pair: pair[0].share)
-            failed = sum(not check.passed for check, _ in pairs)
+            failed = len({case.name for check, case in pairs if not check.passed})
             numbers = f"{worst.error:7.1e}  {worst.bound:7.1e}"
             numbers = numbers if math.isfinite(worst.error) else f"{'-':>7}  {'-':>7}"
-            lines.append(f"  {name:{width}}  {failed:6}  {numbers}  {case.name}")
+            ratio = f"{ratios[name]:.3g}" if name in ratios else "-"
+            lines.append(f"  {name:{width}}  {failed:6}  {numbers}  {ratio:>7}  {case.name}")
         return lines
-
-    def _rounding_hint(self) -> str:
-        """Return a hint if the errors are so small that rounding could be their cause."""
-        failures = [check for _, checks in self._failures for check in checks]
-        typical = sorted(check.error for check in failures)[len(failures) // 2]
-        if is_half(DTYPES[self.dtype]) and typical < ROUNDINGS * roundoff(DTYPES[self.dtype]):
-            return (
-                f"Errors of this size can come from sums or intermediates kept in {self.dtype}, "
-                "where the bound expects float32. A run in float32 tells that from a mistake."
-            )
-        if self.tf32_remedy and self.dtype == "float32" and typical < ROUNDINGS * TF32_ROUNDOFF:
-            return f"Matmuls in tf32 would give errors of this size: {self.tf32_remedy}."
-        return ""
 
 
 def _headline(check: Check) -> str:
     if not math.isfinite(check.error):
         return check.name
-    return f"{check.name} has error {check.error:.1e}, bound {check.bound:.1e}"
+    verb = "is" if check.name.endswith(BIAS) else "has error"
+    return f"{check.name} {verb} {check.error:.1e}, bound {check.bound:.1e}"
 
 
 def _wrap(text: str, indent: str = "") -> str:

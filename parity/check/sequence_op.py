@@ -20,8 +20,8 @@ SHORT = 8  # with fewer tokens, awkward values or documents could leave a whole 
 class SequenceOp(Op):
     documents: bool = False
 
-    rounds = True
     least: ClassVar = {"B": 1, "T": 1, "H": 1, "N": 4}
+    periods: ClassVar = {"B": ("batch", 2), "H": ("head", 2)}
 
     def axes(self, tensor: str) -> tuple[str, ...]:
         return "batch", "token", "head", "channel"
@@ -32,8 +32,8 @@ class SequenceOp(Op):
             raise GradgateError(f"Documents need limits that allow a T of {SHORT} or more.")
         return cases
 
-    def _fit(self, case: Case, limits: Limits) -> Case:
-        case = super()._fit(case, limits)
+    def fit(self, case: Case, limits: Limits) -> Case:
+        case = super().fit(case, limits)
         return case if case.sizes["T"] >= SHORT else Case(case.sizes)
 
     def _positions(self, rng: Generator, B: int, T: int) -> Array:

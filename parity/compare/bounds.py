@@ -68,6 +68,20 @@ UNDERFLOW, DIVERGED = 2.0**-80, 2.0**50
 EXCUSED_SHARE = 0.05  # of a run's cases, at most
 FEWEST_CASES = 100  # a shorter run is too small a sample for a share, and counts as this many
 
+# The bias that `gradgate check` allows, as a share of a result's RMS. Tensor cores truncate, which
+# is no mistake but has a sign. In a 16-bit kernel they cut float32 operands to tf32, by up to
+# 2⁻¹¹ on average, and the op amplifies that as it does any rounding. In a float32 kernel they cut
+# each partial sum by up to 2⁻²⁴ on average, and a sum may have some two thousand of those.
+HALF_BIAS = 2**-11
+FLOAT32_BIAS = 2**-13
+
+# A bias must show in each of this many independent trials, which chance does once in 2²⁴ times.
+BIAS_TRIALS = 24
+
+# The share of its bound by which a float32 result may differ between two calls. Adding n terms in
+# another order moves a sum by about √n 2⁻²⁴, which reaches this at three million terms.
+REORDERED = 0.1
+
 
 def rounded_op_bound(rounded_oracle_error: float) -> float:
     """Return the bound of an op that rounds intermediates, from the rounded oracle's error."""

@@ -183,3 +183,53 @@ def cross_entropy(logits, targets, *, reduction="none", bug=None):
         return (d * (weight * (kept | (bug == "ignored")) / count)[:, None]).astype(dtype)
 
     return (loss if reduction == "none" else loss.sum()).astype(dtype), backward
+
+
+def eager_norm(x, weight):
+    """RMSNorm as Llama writes it, which stores the normalised x and each product."""
+    unit, backward = norm(x, np.ones_like(weight))
+
+    def both(dy):
+        return backward(dy * weight)[0], widened(dy * unit)[0].sum(axis=(0, 1)).astype(x.dtype)
+
+    return unit * weight, both
+
+
+def swiglu(gate, up, *, bug=None):
+    dtype, (x,) = gate.dtype, widened(gate)
+    x = x.clip(-30, 30) if bug == "clamp" else x
+    sigmoid = np.exp(-np.logaddexp(0, -x))
+    silu = (x * sigmoid).astype(dtype)
+    slope = sigmoid * (1 + (bug != "slope") * x * (1 - sigmoid))
+    return silu * up, lambda dy: ((widened(dy * up)[0] * slope).astype(dtype), dy * silu)
+
+
+def rope(x, cos, sin, *, interleaved=False, bug=None):
+    def turn(x, sin):
+        half = x.shape[-1] // 2
+        a, b = (
+            (np.s_[..., ::2], np.s_[..., 1::2])
+            if interleaved
+            else (np.s_[..., :half], np.s_[..., half:])
+        )
+        y = np.empty_like(x)
+        y[a], y[b] = (
+            x[a] * cos[:, None] - x[b] * sin[:, None],
+            x[b] * cos[:, None] + x[a] * sin[:, None],
+        )
+        return y
+
+    return turn(x, sin), lambda dy: turn(dy, sin if bug == "same way" else -sin)
+
+
+def head(x, weight, targets, *, bug=None):
+    """A linear layer and its cross-entropy, with the logits and their gradient stored."""
+    dtype, (x, weight) = x.dtype, widened(x, weight)
+    loss, backward = cross_entropy((x @ weight.T).astype(dtype), targets)
+
+    def both(dloss):
+        (dlogits,) = widened(backward(dloss))
+        rows = slice((len(x) - 1) // 32 * 32 if bug == "last chunk" else 0, None)
+        return (dlogits @ weight).astype(dtype), (dlogits[rows].T @ x[rows]).astype(dtype)
+
+    return loss, both

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import sys
 
 import pytest
 
@@ -24,6 +23,21 @@ def __getattr__(name):
 
 def rude(x, weight):
     raise ValueError("<script>\\x1b[31m")
+
+def fragile(x, weight):
+    import os, signal, time
+
+    if x.shape[1] == 2:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    y, backward = norm(x, weight)
+    return y, (lambda dy: time.sleep(600)) if x.shape[1] == 3 else backward
+
+def stuck(x, weight):
+    while True:
+        pass
+
+def plain(x, weight):
+    return x / numpy.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * weight
 """
 
 
@@ -36,13 +50,10 @@ def cupy():
 
 
 @pytest.fixture(autouse=True)
-def kernels(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def kernels(tmp_path):
     (tmp_path / "my_kernels.py").write_text(KERNELS)
     (tmp_path / "broken.py").write_text("import sys\nsys.exit(0)")
-    yield
-    for name in ("my_kernels", "checked_my_kernels", "broken"):
-        sys.modules.pop(name, None)
+    (tmp_path / "fatal.py").write_text("import os\nos._exit(3)")
 
 
 @pytest.mark.parametrize("kernel", ["my_kernels:right", "./my_kernels.py:right"])
@@ -70,6 +81,33 @@ def test_limits_are_flags(cli):
     assert "B = 1 or 2; T ≥ 2; T ≤ 20; C a multiple of 32" in done.out
 
 
+def test_a_crash_and_a_hang_fail_only_their_cases(cli, tmp_path):
+    flags = "--at-most", "T=5", "--one-of", "C=64", "--timeout", 3, "--json", "report.json"
+    done = cli("check", "rms_norm", "my_kernels:fragile", *flags)
+    cases = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert done.status == 1 and len(cases) > 10
+    assert {case["name"]: case["failures"] for case in cases if not case["passed"]} == {
+        "B=3 T=2 C=64": ["forward: crashed (Segmentation fault)"],
+        "B=2 T=3 C=64": ["backward: did not return within 3 s"],
+    }
+
+
+def test_a_kernel_that_always_hangs_is_given_up(cli):
+    done = cli("check", "rms_norm", "my_kernels:stuck", "--timeout", 0.1)
+    assert done.status == 1
+    assert "FAILED 3 of 3" in done.out and "23 cases did not run" in done.out
+
+
+def test_your_own_op_is_a_reference_and_its_inputs(cli, tmp_path):
+    flags = "--input", "x=B T C", "--input", "weight=C", "--sizes", "B=2,T=999,C=32"
+    flags += "--at-most", "C=70", "--html", "report.html"
+    done = cli("check", "my_kernels.py:plain", "my_kernels.py:right", *flags)
+    assert done.status == 0 and done.out.startswith("plain in numpy, float32"), done.out + done.err
+    assert "B=2 T=999 C=32, real sizes" in (tmp_path / "report.html").read_text()
+    done = cli("check", "my_kernels:plain", "my_kernels:padded", *flags)
+    assert done.status == 1 and "Fails only where C is not a multiple of 32." in done.out
+
+
 def test_a_kernels_message_stays_text(cli, tmp_path):
     done = cli("check", "rms_norm", "my_kernels:rude", "--html", "report.html")
     assert done.status == 1
@@ -85,6 +123,9 @@ def test_a_kernels_message_stays_text(cli, tmp_path):
         ("absent:right", "No module named 'absent'"),
         ("absent.py:right", "There is no file absent.py"),
         ("broken:right", "raised SystemExit at broken.py:2"),
+        ("fatal:right", "Loading the kernel crashed (exit status 3)"),
+        ("my_kernels:right --timeout 0", "--timeout must be"),
+        ("my_kernels:right --input x", "as 'x=B T C'"),
         ("my_kernels:absent", "has no function 'absent'"),
         ("my_kernels:numpy", "must be a function"),
         ("my_kernels:right --multiple-of 16", "as T=16"),

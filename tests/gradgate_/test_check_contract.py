@@ -29,7 +29,8 @@ def test_cases_are_adapted_to_the_limits_and_the_report_states_them():
     limits = {"multiple_of": {"T": 16}, "at_most": {"T": 100}, "one_of": {"N": [8, 24]}}
     report, seen = shapes_seen("attention", partial(flash, bug="tail"), **limits)
     assert report.passed
-    assert [T for _, T, _, _ in seen] == sorted(T for _, T, _, _ in seen)
+    lengths = list(dict.fromkeys(T for _, T, _, _ in seen))
+    assert lengths == sorted(lengths)
     assert {T for _, T, _, _ in seen} == {16, 32, 48, 64, 80, 96}
     assert {N for *_, N in seen} == {24}
     assert any("sharp scores" in case.name for case in report.cases)
@@ -53,7 +54,7 @@ def test_a_seed_fixes_the_inputs():
 @pytest.mark.parametrize(
     ("op", "arguments", "message"),
     [
-        ("softmax", {}, "op must be one of attention, cross_entropy, layer_norm, moba"),
+        ("softmax", {}, "op must be one of attention, cross_entropy, layer_norm, linear_cross"),
         ("attention", {"fn": 3}, "fn must be a function"),
         ("attention", {"framework": "mlx"}, "framework must be one of"),
         ("attention", {"fn": len}, "do not show its framework"),
@@ -72,6 +73,12 @@ def test_a_seed_fixes_the_inputs():
         ("attention", {"documents": True, "at_most": {"T": 7}}, "T of 8 or more"),
         ("moba", {"one_of": {"chunk": 64}, "at_most": {"T": 128}}, "only dense attention"),
         ("layer_norm", {"one_of": {"C": 1}}, "No C from 4 up"),
+        ("rope", {"one_of": {"N": 9}}, "needs an even N"),
+        ("attention", {"sizes": 4096}, "sizes must map"),
+        ("attention", {"sizes": {"C": 8}}, "no size 'C'"),
+        ("attention", {"sizes": {"T": 2**30}}, "too large"),
+        ("attention", {"overwrites": ["x"]}, "one of q, k, v, dy"),
+        ("attention", {"overwrites": True}, "a list of names"),
         ("layer_norm", {"eps": 0}, "eps must be"),
         ("cross_entropy", {"reduction": "max"}, "reduction must be"),
     ],
@@ -129,7 +136,7 @@ def test_ctrl_c_passes_through():
         gradgate.check("rms_norm", lambda *_: fail(KeyboardInterrupt()), "numpy")
 
 
-def test_a_kernel_may_overwrite_what_it_is_given_but_gains_nothing_by_it():
+def test_a_kernel_may_overwrite_what_it_declares_but_gains_nothing_by_it():
     def in_place(logits, targets):
         loss, backward = cross_entropy(logits, targets.copy())
         targets[:] = 0
@@ -145,8 +152,9 @@ def test_a_kernel_may_overwrite_what_it_is_given_but_gains_nothing_by_it():
         logits[:] = 0
         return cross_entropy(logits, targets)
 
-    assert gradgate.check("cross_entropy", in_place, "numpy")
-    assert gradgate.check("cross_entropy", cheat, "numpy").failing == ["loss", "dlogits"]
+    check = partial(gradgate.check, "cross_entropy", overwrites=["logits", "targets", "dloss"])
+    assert check(in_place)
+    assert check(cheat).failing == ["loss", "dlogits"]
 
 
 def test_rows_that_are_left_unwritten_do_not_pass_as_zeros():

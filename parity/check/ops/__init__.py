@@ -9,11 +9,10 @@ from gradgate.parity.check.op import Op
 
 
 def open_op(name: str, **options: Any) -> Op:
-    """Find an op by its name. Options that are None or False are left at the op's default."""
+    """Find an op by its name, and give it its options."""
     check_choice("op", name, tuple(module.name for module in iter_modules(__path__)))
     op = getattr(import_module(f"{__name__}.{name}"), name.title().replace("_", ""))
-    given = {key: x for key, x in options.items() if x is not None and x is not False}
-    for key in given:
+    for key in options:
         if key not in op.__dataclass_fields__:
             raise GradgateError(f"{name} has no option {key}.")
-    return op(**given)
+    return op(**options)

@@ -11,7 +11,8 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.limits import Limits
-from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
+from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem, Sizes, Table, summed_in_parts
+from gradgate.parity.check.real_sizes import REAL
 from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
 from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention import (
@@ -25,13 +26,14 @@ SHARP, LOCAL = "sharp scores", "local attention"
 HIGH, LOW = "scores near +120", "scores near -120"  # where exp leaves float32's range
 
 QUERY_TILE = 32
+REAL_GROUP = 4  # query heads for each key/value head, as in Llama 3
 
 
 @dataclass(frozen=True)
 class Attention(SequenceOp):
     grouped: bool = False
 
-    table: ClassVar = [
+    table: ClassVar[Table] = [
         ((3, 1, 4, 64), PLAIN),
         ((3, 2, 6, 32), PLAIN),
         ((2, 7, 6, 16), PLAIN),
@@ -58,6 +60,7 @@ class Attention(SequenceOp):
         ((2, 139, 2, 64), SHARP),
         ((1, 257, 2, 64), LOCAL),
     ]
+    real: ClassVar[Sizes] = [(2, 4096, 16, 128)]
 
     @property
     def signature(self) -> str:
@@ -111,30 +114,27 @@ class Attention(SequenceOp):
         y = np.asarray(attention_forward(**given)["y"])
         dqkv = np.asarray(attention_backward(problem.upstream["y"], **given)["out"])
         dq, dk, dv = heads.heads_of(dqkv.reshape(B, T, -1))
-        if rounding:
-            dk, dv = (_summed_in_parts(x, heads.group, rounding) for x in (dk, dv))
+        if rounding:  # PyTorch may store dk and dv after each query head and tile of later queries
+            parts = heads.group * np.ceil(np.arange(T, 0, -1) / QUERY_TILE)[:, None, None]
+            dk, dv = (summed_in_parts(x, parts, rounding) for x in (dk, dv))
         return {"y": y.reshape(q.shape), "dq": dq, "dk": dk, "dv": dv}
 
-    def _fit(self, case: Case, limits: Limits) -> Case:
+    def fit(self, case: Case, limits: Limits) -> Case:
         """With grouped heads, add G key/value heads: two or more if H has such a divisor."""
-        case = super()._fit(case, limits)
+        case = super().fit(case, limits)
         if not self.grouped:
             return case
         H = case.sizes["H"]
         G = next((n for n in range(2, int(H**0.5) + 1) if H % n == 0), 1)
+        if case.values == REAL and H % REAL_GROUP == 0:
+            G = H // REAL_GROUP
         return replace(case, sizes=case.sizes | {"G": G})
 
-    def _elements(self, sizes: Mapping[str, int]) -> int:
+    def period(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Grouped heads repeat by whole groups."""
+        group = {"H": sizes["H"] // sizes["G"], "G": 1} if self.grouped else {}
+        return super().period(sizes) | group
+
+    def elements(self, sizes: Mapping[str, int]) -> int:
         B, T, H, N = (sizes[size] for size in "BTHN")
         return B * T * H * max(3 * N, T if T <= LONGEST_DENSE else 0)
-
-
-def _summed_in_parts(x: Array, group: int, rounding: Rounding) -> Array:
-    """Round dk or dv as if it were stored after each query head and tile of later queries.
-
-    gradgate's kernels store it once, but PyTorch's need not. n roundings err √n times as much as
-    one, and the last of them is the stored result's.
-    """
-    later = np.arange(x.shape[1], 0, -1)[:, None, None]
-    parts = group * np.ceil(later / QUERY_TILE)
-    return x + np.sqrt(parts - 1) * (rounding(x) - x)

@@ -11,8 +11,8 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.oracle.spec.errors import check_choice
 from gradgate.parity.check.dtypes import Dtype, huge
-from gradgate.parity.check.op import PLAIN, TINY, Case, Op, Problem
-from gradgate.parity.spec.rounding import Rounding
+from gradgate.parity.check.op import PLAIN, TINY, Case, Op, Problem, Sizes, Table, summed_in_parts
+from gradgate.parity.spec.rounding import Rounding, exact
 
 SHARP, TIED, ONE_TARGET = "sharp logits", "tied logits", "one target"
 HIGH, LOW = "logits near +120", "logits near -120"  # where exp leaves float32's range
@@ -24,7 +24,7 @@ class CrossEntropy(Op):
 
     signature = "fn(logits, targets) -> loss"
     least: ClassVar = {"T": 1, "V": 4}
-    table: ClassVar = [
+    table: ClassVar[Table] = [
         ((1, 64), PLAIN),
         ((2, 5), PLAIN),
         ((5, 70001), PLAIN),
@@ -50,14 +50,16 @@ class CrossEntropy(Op):
         ((22, 200), HIGH),
         ((23, 70), LOW),
     ]
+    real: ClassVar[Sizes] = [(1024, 151936)]
+    periods: ClassVar = {"T": ("token", 13)}
 
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, ("none", "mean", "sum"))
 
     def axes(self, tensor: str) -> tuple[str, ...]:
-        if tensor == "dlogits":
+        if tensor.endswith("logits"):
             return "token", "class"
-        return ("token",) if self.reduction == "none" else ()
+        return () if tensor == "loss" and self.reduction != "none" else ("token",)
 
     def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
         T, V = case.sizes.values()
@@ -85,10 +87,29 @@ class CrossEntropy(Op):
         return Problem({"logits": logits}, {"loss": upstream}, {"targets": targets}, small=tail)
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
-        logits, targets = problem.inputs["logits"], np.asarray(problem.fixed["targets"])
-        share = 1 / np.count_nonzero(targets != IGNORED) if self.reduction == "mean" else 1
-        losses = share * cross_entropy_forward(logits, targets)
-        return {
-            "loss": losses if self.reduction == "none" else np.asarray(losses.sum()),
-            "dlogits": cross_entropy_backward(share * problem.upstream["loss"], logits, targets),
-        }
+        loss, dlogits = self._loss(problem.inputs["logits"], problem, rounding)
+        return {"loss": loss, "dlogits": dlogits}
+
+    def _loss(
+        self, logits: Array, problem: Problem, rounding: Rounding | None
+    ) -> tuple[Array, Array]:
+        """Return the loss and dlogits.
+
+        PyTorch stores the log-probabilities, a mean's count and weight, and on the CPU each level
+        of its sum. Liger stores the softmax's gradient before it knows the upstream one.
+        """
+        targets, dloss = np.asarray(problem.fixed["targets"]), problem.upstream["loss"]
+        kept, stored = targets != IGNORED, rounding or exact
+        losses = cross_entropy_forward(logits, targets)
+        if self.reduction != "none":
+            copies = problem.copies.get("targets", 1)
+            count = stored(np.sum(kept * copies, dtype=float)) if self.reduction == "mean" else 1
+            total, levels = np.sum(stored(losses) * copies), len(targets).bit_length()
+            losses = summed_in_parts(np.asarray(total), levels + 1, stored) / count
+            dloss = stored(dloss / count) * copies
+        if not rounding:
+            return np.asarray(losses), cross_entropy_backward(dloss, logits, targets)
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        log_p = rounding(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+        slope = rounding(np.exp(log_p) - (np.arange(logits.shape[-1]) == targets[:, None]))
+        return np.asarray(losses), slope * (kept * dloss)[:, None]

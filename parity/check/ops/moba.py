@@ -18,7 +18,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype, roundoff
 from gradgate.parity.check.limits import Limits
-from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
+from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem, Sizes, Table
 from gradgate.parity.check.ops.attention import LOCAL, SHARP, Attention
 from gradgate.parity.check.sequence_op import ZERO_KEYS
 from gradgate.parity.compare import bounds
@@ -30,7 +30,7 @@ TIED = "tied blocks"
 @dataclass(frozen=True)
 class Moba(Attention):
     least: ClassVar = Attention.least | {"chunk": 2, "top_k": 1}
-    table: ClassVar = [
+    table: ClassVar[Table] = [
         ((3, 1, 4, 64, 4, 1), PLAIN),
         ((2, 7, 6, 16, 4, 2), PLAIN),
         ((2, 12, 3, 32, 4, 1), PLAIN),
@@ -54,6 +54,7 @@ class Moba(Attention):
         ((2, 139, 2, 64, 32, 2), SHARP),
         ((1, 257, 2, 32, 64, 1), LOCAL),
     ]
+    real: ClassVar[Sizes] = [(2, 4096, 16, 128, 512, 2)]
 
     @property
     def signature(self) -> str:
@@ -106,7 +107,7 @@ class Moba(Attention):
         chosen = {"selected": selected, "chunk": chunk}
         return replace(problem, oracle_only=problem.oracle_only | chosen)
 
-    def _fit(self, case: Case, limits: Limits) -> Case:
+    def fit(self, case: Case, limits: Limits) -> Case:
         """Keep a row's number of blocks beyond `top_k`, by moving T or, failing that, `chunk`."""
         T, chunk, top_k = (case.sizes[size] for size in ("T", "chunk", "top_k"))
         if T > 1:
@@ -114,11 +115,11 @@ class Moba(Attention):
             T = max(round(blocks * limits.fit("chunk", chunk)), 1)
             if (longest := limits.fit("T", T)) < T:
                 chunk = int(longest / blocks)
-        return super()._fit(replace(case, sizes=case.sizes | {"T": T, "chunk": chunk}), limits)
+        return super().fit(replace(case, sizes=case.sizes | {"T": T, "chunk": chunk}), limits)
 
-    def _elements(self, sizes: Mapping[str, int]) -> int:
+    def elements(self, sizes: Mapping[str, int]) -> int:
         scores = sizes["B"] * sizes["H"] * sizes["T"] ** 2 // sizes["chunk"]
-        return max(super()._elements(sizes), scores)
+        return max(super().elements(sizes), scores)
 
 
 def _skips_blocks(sizes: Mapping[str, Any]) -> Any:

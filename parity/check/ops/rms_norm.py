@@ -11,7 +11,7 @@ from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import check_positive
 from gradgate.parity.check.dtypes import Dtype, huge, is_half
-from gradgate.parity.check.op import HUGE, PLAIN, Case, Op, Problem
+from gradgate.parity.check.op import HUGE, PLAIN, Case, Op, Problem, Sizes, Table
 from gradgate.parity.spec.rounding import Rounding
 
 NEAR_EPS, ZERO_ROWS, OFFSET = "variance near eps", "zero rows", "large mean"
@@ -24,7 +24,7 @@ class RmsNorm(Op):
 
     signature = "fn(x, weight) -> y"
     least: ClassVar = {"B": 1, "T": 1, "C": 4}
-    table: ClassVar = [
+    table: ClassVar[Table] = [
         ((1, 1, 64), PLAIN),
         ((3, 2, 7), PLAIN),
         ((2, 3, 4096), PLAIN),
@@ -49,12 +49,15 @@ class RmsNorm(Op):
         ((2, 22, 200), OFFSET),
         ((2, 23, 80), ZERO_WEIGHTS),
     ]
+    real: ClassVar[Sizes] = [(2, 4096, 4096), (32, 4096, 128)]  # the second is a norm of each head
+    periods: ClassVar = {"B": ("batch", 3), "T": ("token", 31)}
+    centred: ClassVar = False
 
     def __post_init__(self) -> None:
         check_positive("eps", self.eps)
 
     def axes(self, tensor: str) -> tuple[str, ...]:
-        return ("batch", "token", "channel") if tensor in ("y", "dx") else ("channel",)
+        return ("batch", "token", "channel") if tensor in ("x", "y", "dx") else ("channel",)
 
     def hint(self, failed: Sequence[Case]) -> str:
         only_eps = all(case.values in (NEAR_EPS, ZERO_ROWS) for case in failed)
@@ -82,6 +85,25 @@ class RmsNorm(Op):
         return Problem({"x": x, "weight": weight}, {"y": dy})
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
+        if rounding:
+            return self._rounded(problem, rounding)
         x, weight = problem.inputs.values()
         dx, dweight = rms_norm_backward(problem.upstream["y"], x, weight, self.eps)
         return {"y": rms_norm_forward(x, weight, self.eps), "dx": dx, "dweight": dweight}
+
+    def _rounded(self, problem: Problem, rounding: Rounding) -> dict[str, Array]:
+        """Round where Llama's eager code does, and the kernels that copy it.
+
+        That is the normalised x, its gradient, and each product before it is added to anything.
+        LayerNorm's backward may also read a mean and a deviation that were stored in the dtype.
+        """
+        x, weight, dy = problem.inputs["x"], problem.inputs["weight"], problem.upstream["y"]
+        mean = self.centred * x.mean(axis=-1, keepdims=True)
+        inverse = (((x - mean) ** 2).mean(axis=-1, keepdims=True) + self.eps) ** -0.5
+        y = rounding((x - mean) * inverse) * weight
+        if self.centred:
+            y, mean, inverse = rounding(y), rounding(mean), rounding(inverse)
+        unit, dunit = (x - mean) * inverse, rounding(dy * weight)
+        shift = self.centred * dunit.mean(axis=-1, keepdims=True)
+        dx = (dunit - shift - unit * (dunit * unit).mean(axis=-1, keepdims=True)) * inverse
+        return {"y": y, "dx": dx, "dweight": rounding(dy * rounding(unit)).sum(axis=(0, 1))}

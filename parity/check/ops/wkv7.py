@@ -11,7 +11,7 @@ from gradgate.oracle.ops.unit_length import unit_length_forward
 from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.dtypes import Dtype, huge
-from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem
+from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem, Sizes, Table
 from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.spec.rounding import Rounding
@@ -19,12 +19,14 @@ from gradgate.parity.spec.rounding import Rounding
 STRONG, WEAK = "strongest decay, then weakest", "weakest decay"
 STRONGEST_W, WEAKEST_W = -0.5, -12
 
+LONGEST_CHUNK = 64  # tokens, as in flash-linear-attention
+
 
 @dataclass(frozen=True)
 class Wkv7(SequenceOp):
     state: bool = False
 
-    table: ClassVar = [
+    table: ClassVar[Table] = [
         ((3, 1, 4, 64), PLAIN),
         ((3, 2, 6, 32), PLAIN),
         ((2, 7, 3, 16), PLAIN),
@@ -47,6 +49,7 @@ class Wkv7(SequenceOp):
         ((1, 160, 2, 32), WEAK),
         ((1, 293, 2, 32), STRONG),
     ]
+    real: ClassVar[Sizes] = [(2, 2048, 32, 64)]
 
     @property
     def signature(self) -> str:
@@ -84,6 +87,7 @@ class Wkv7(SequenceOp):
             {"positions": positions} if self.documents else {},
             zeros=("dw", "da", "db") if T == 1 and not self.state else (),
             oracle_only={"positions": positions},
+            wide=("state",),
         )
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
@@ -93,9 +97,12 @@ class Wkv7(SequenceOp):
         state, dy = problem.inputs.get("state", empty), problem.upstream["y"]
         dfinal = problem.upstream.get("final_state", empty)
         if rounding:
+            w = np.log(rounding(np.exp(w)))  # a kernel may be given the log-decay, in the dtype
             chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding)
             y, final = chunked.forward(state)
-            grads = chunked.backward(dy, dfinal)
+            dr, dw, dk, dv, da, db, dstate = chunked.backward(dy, dfinal)
+            residue = _uncancelled([r * dr, a * da, -k * dk, -b * db], rounding)
+            grads = [dr, rounding(dw - np.exp(w) * residue), dk, dv, da, db, dstate]
         else:
             y, states = wkv_forward(r, w, k, v, a, b, state, positions)
             final = states[-1]
@@ -103,5 +110,16 @@ class Wkv7(SequenceOp):
         outputs = dict(zip(problem.upstream, (y, final), strict=False))
         return outputs | dict(zip(problem.gradients, grads, strict=False))
 
-    def _elements(self, sizes: Mapping[str, int]) -> int:
-        return super()._elements(sizes) * sizes["N"]
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        return super().elements(sizes) * sizes["N"]
+
+
+def _uncancelled(terms: list[Array], rounding: Rounding) -> Array:
+    """Return what rounding leaves of the terms of the log-decay's gradient.
+
+    A chunked kernel sums them over the rest of the chunk, where most of them cancel. They do so
+    exactly only if both sides were rounded alike, which flash-linear-attention's are not.
+    """
+    errors = sum(rounding(term) - term for term in terms)
+    chunks = np.split(errors, range(LONGEST_CHUNK, terms[0].shape[1], LONGEST_CHUNK), axis=1)
+    return np.concatenate([chunk[:, ::-1].cumsum(axis=1)[:, ::-1] for chunk in chunks], axis=1)
