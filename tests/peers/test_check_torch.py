@@ -35,9 +35,9 @@ def rms_norm(x, weight):
 
 
 def assert_only_the_copy_fails(**options):
-    right, wrong = (
-        gradgate.check("attention", fn, **options) for fn in (attention, wrong_attention)
-    )
+    real = {} if options["dtype"] == "bfloat16" else {"sizes": []}
+    right = gradgate.check("attention", attention, **options, **real)
+    wrong = gradgate.check("attention", wrong_attention, **options, sizes=[])
     assert right.passed, str(right)
     assert wrong.failing == ["dk"], str(wrong)
     assert "token 63" in repr(wrong)
@@ -75,7 +75,7 @@ def test_sdpa_passes_with_grouped_heads():
 def test_tf32_is_named_as_the_likely_cause(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     with sdpa_kernel(SDPBackend.MATH):
-        report = gradgate.check("attention", attention)
+        report = gradgate.check("attention", attention, sizes=[])
     assert "tf32" in " ".join(report.hints), str(report)
 
 
