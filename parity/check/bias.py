@@ -11,7 +11,7 @@ errors within a tensor are distributed or correlated.
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 import numpy as np
@@ -32,6 +32,10 @@ BIAS = "bias"  # the last word of such a check's name
 NEARBY = 1 / 16
 EXPLAINED = 0.9  # the share of a bias that a constant factor must explain to be named
 TYPICAL = 0.42  # the RMS of a rounding's relative error, as a share of the largest
+
+
+class BrokenCallError(Exception):
+    """In a trial, the kernel failed this check in a way that leaves nothing to measure."""
 
 
 @dataclass
@@ -60,6 +64,9 @@ class Evidence:
         return not self.scaled and sum(self.squares) < sum(self.errors) / 2
 
     def add(self, pair: list[tuple[Array, Expected]]) -> None:
+        for got, expected in pair:
+            if got.shape != expected.exact.shape or not np.isfinite(got).all():
+                raise BrokenCallError(expected.checks(got)[0])
         (_, first), (_, second) = pair
         mask = first.known & second.known & (np.asarray(first.small) if self.small else True)
         a, b = (mask * _excess(got, expected.exact) for got, expected in pair)
@@ -90,13 +97,14 @@ def find_bias(
             break
         try:
             problem = op.draw(case, rng, call.dtype)
-            pair = [_run(op, x, call, expected) for x in (problem, _nearby(problem, rng))]
+            pair = [_run(op, x, call) for x in (problem, _nearby(problem, rng))]
+            for part in suspects:
+                part.add([results[part.tensor] for results in pair])
         except UndefinedError:
             return [], set()
-        if not all(part.tensor in results for part in suspects for results in pair):
-            return [], set()
-        for part in suspects:
-            part.add([results[part.tensor] for results in pair])
+        except BrokenCallError as error:
+            (check,) = error.args
+            return [replace(check, detail=f"{check.detail} (on other values like these)")], set()
     systematic = {part.tensor for part in evidence if not part.random}
     failures = [part.check() for part in evidence if part.suspect]
     return failures, {part.tensor for part in evidence} - systematic
@@ -128,22 +136,21 @@ def _bounds(expected: Expected, mask: Array | bool) -> tuple[float, float]:
 
 
 def _nearby(problem: Problem, rng: Generator) -> Problem:
-    def shrunk(_: str, x: Array) -> Array:
+    def shrunk(name: str, x: Array) -> Array:
         shares = rng.uniform(0.5, 1) + rng.random(x.shape)
-        return np.asarray(x * (1 - NEARBY * shares)) if is_real(x) else x
+        within = problem.ranges.get(name, (-math.inf, math.inf))
+        return np.asarray(np.clip(x * (1 - NEARBY * shares), *within)) if is_real(x) else x
 
     return problem.mapped(shrunk)
 
 
-def _run(
-    op: Op, problem: Problem, call: Caller, like: Mapping[str, Expected]
-) -> dict[str, tuple[Array, Expected]]:
+def _run(op: Op, problem: Problem, call: Caller) -> dict[str, tuple[Array, Expected]]:
     problem = problem.rounded_to(call.dtype)
-    results = call(problem).tensors
-    got = {name: x for name, x in results.items() if name in like}
-    got = {name: x for name, x in got.items() if x.shape == like[name].exact.shape}
-    expected = expect(op, problem, results, call.dtype, draws=0) if got else {}
-    return {name: (x, expected[name]) for name, x in got.items()}
+    results = call(problem)
+    for check in results.failures:
+        raise BrokenCallError(check)
+    expected = expect(op, problem, results.tensors, call.dtype, draws=0)
+    return {name: (x, expected[name]) for name, x in results.tensors.items()}
 
 
 def _excess(got: Array, exact: Array) -> Array:

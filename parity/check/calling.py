@@ -1,9 +1,9 @@
 """Runs a kernel forward and backward on one problem, and catches whatever it does wrong."""
 
-import math
 import sysconfig
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from gradgate.parity.check.dtypes import Dtype, is_half
 from gradgate.parity.check.frameworks import ContractError, Framework, Kernel, describe
 from gradgate.parity.check.layouts import lay_out
 from gradgate.parity.check.op import Problem, is_real
+from gradgate.parity.check.outcome import failure
+from gradgate.parity.compare.metric import Check
 
 PASSES = FORWARD, BACKWARD = "forward", "backward"
 RAISED, CRASHED, HUNG = "raised", "crashed", "did not return"  # how a broken pass is described
@@ -32,6 +34,10 @@ class Results:
     faults: dict[str, str] = field(default_factory=dict)
     changed: dict[str, tuple[Array, Array]] = field(default_factory=dict)
 
+    @property
+    def failures(self) -> list[Check]:
+        return [failure(name, why) for name, why in self.faults.items()]
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -43,8 +49,8 @@ class Caller:
     forward_only: bool = False
     announce: Callable[[str], object] = lambda phase: None
 
-    def __call__(self, problem: Problem, layout: str = "", fill: float = math.nan) -> Results:
-        """Run the passes on copies of the inputs. Uninitialised memory holds `fill`."""
+    def __call__(self, problem: Problem, layout: str = "", fill: float | None = None) -> Results:
+        """Run the passes on copies of the inputs. With a `fill`, new memory holds that."""
         results, phase = Results(), FORWARD
         framework, given = self.framework, dict[str, tuple[Array, Any]]()
 
@@ -61,7 +67,7 @@ class Caller:
                     for name, x in problem.arguments.items()
                 ]
                 varied = [i for i, name in enumerate(problem.arguments) if name in problem.inputs]
-                with framework.uninitialised(fill, self._like_results(problem)):
+                with self._filled(fill, problem):
                     if self.forward_only:
                         output = framework.infer(self.fn, arguments)
                     else:
@@ -75,7 +81,7 @@ class Caller:
                         give(f"d{name}", dy, results.tensors[name].dtype)
                         for name, dy in problem.upstream.items()
                     )
-                    with framework.uninitialised(fill, self._like_results(problem)):
+                    with self._filled(fill, problem):
                         grads = backward(upstream if len(upstream) > 1 else upstream[0])
                     self._collect(results, problem.gradients, grads, spare=len(problem.fixed))
 
@@ -92,9 +98,10 @@ class Caller:
     def _stored_as(self, name: str, problem: Problem) -> Dtype:
         return np.dtype(np.float32) if name in problem.wide and is_half(self.dtype) else self.dtype
 
-    def _like_results(self, problem: Problem) -> list[tuple[tuple[int, ...], Dtype]]:
+    def _filled(self, fill: float | None, problem: Problem) -> AbstractContextManager[None]:
         like = problem.inputs | problem.upstream
-        return [(x.shape, self._stored_as(name, problem)) for name, x in like.items()]
+        results = [(x.shape, self._stored_as(name, problem)) for name, x in like.items()]
+        return nullcontext() if fill is None else self.framework.uninitialised(fill, results)
 
     def _collect(self, results: Results, names: list[str], returned: Any, spare: int = 0) -> None:
         for name, result in zip(names, _unpack(returned, names, spare), strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.bias import BIAS
-from gradgate.parity.check.calling import CRASHED, HUNG, PASSES
+from gradgate.parity.check.calling import BACKWARD, CRASHED, HUNG, PASSES
 from gradgate.parity.check.dtypes import Dtype, is_half, roundoff
 from gradgate.parity.check.layouts import LAYOUTS
 from gradgate.parity.check.op import PLAIN, Case, Op
@@ -54,6 +54,8 @@ def find_hints(op: Op, outcomes: Sequence[Outcome], dtype: Dtype, tf32: str) -> 
             yield "If it was still compiling or tuning, give it a longer --timeout."
         elif not all(why.startswith(CRASHED) for why in faults):
             hint = "If it does not take some sizes, declare that as limits."
+            if len(failed) == len(outcomes) and BACKWARD in f"{failing} {faults[0]}":
+                hint = "If it has no backward, declare forward_only."
             yield f"It is called as {op.signature}. {hint}"
         return
     yield op.hint(failed)

@@ -1,21 +1,21 @@
 """Runs a check in a worker process, so that a crash or a hang fails only the case it is in."""
 
-import math
 import multiprocessing
+import os
 import signal
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from threading import Thread
 from typing import Any
 
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.calling import CRASHED, FORWARD, HUNG
-from gradgate.parity.check.outcome import Outcome
+from gradgate.parity.check.outcome import Outcome, failure
 from gradgate.parity.check.report import CheckReport
 from gradgate.parity.check.run import Checker
-from gradgate.parity.compare import bounds
-from gradgate.parity.compare.metric import Check
 
 MOST_HANGS = 3  # in a row, since each costs the whole timeout
 LONGEST = 2e6  # seconds that the operating system can wait
@@ -46,8 +46,8 @@ def run_isolated(
                     outcomes.append(outcome)
             except WorkerError as error:
                 if len(outcomes) < len(cases):
-                    case, check = cases[len(outcomes)], Check(error.phase, math.inf, bounds.GATE)
-                    outcomes.append(Outcome(case, [replace(check, detail=str(error))]))
+                    case = cases[len(outcomes)]
+                    outcomes.append(Outcome(case, [failure(error.phase, str(error))]))
                     warn(f"{case.name}: the {error.phase} pass {error}.")
         left = len(cases) - len(outcomes)
         hangs = [x for x in outcomes[-MOST_HANGS:] if x.checks and HUNG in x.checks[0].detail]
@@ -100,6 +100,7 @@ def _receive(receiver: Connection, worker: Any, timeout: float) -> Iterator[Any]
 
 def _work(prepare: Callable[[], Checker], earlier: list[Outcome], sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command ends its worker itself
+    Thread(target=_end_with_the_command, daemon=True).start()
     try:
         checker = prepare()
         sender.send((checker.report([]), checker.cases))
@@ -108,4 +109,13 @@ def _work(prepare: Callable[[], Checker], earlier: list[Outcome], sender: Connec
             sender.send(outcome)
     except (GradgateError, MemoryError) as error:
         sender.send(error if isinstance(error, GradgateError) else MemoryError())
+    except Exception:  # which is no fault of the kernel's
+        sender.send(RuntimeError(traceback.format_exc()))
     sender.send(None)
+
+
+def _end_with_the_command() -> None:
+    """Leave no hung kernel behind if the command is killed."""
+    if command := multiprocessing.parent_process():
+        command.join()
+        os._exit(1)

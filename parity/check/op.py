@@ -53,6 +53,7 @@ class Problem:
     by_row: bool = True  # false where small rows are ill-conditioned
     small: dict[str, Array] = field(default_factory=dict)  # masks of elements that others dwarf
     oracle_only: dict[str, Any] = field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # that inputs stay in
     copies: dict[str, Array] = field(default_factory=dict)  # of each element, at real sizes
     wide: tuple[str, ...] = ()  # the inputs that are never narrower than float32
     order: tuple[str, ...] = ()  # of the arguments, if it is another

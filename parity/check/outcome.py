@@ -1,8 +1,10 @@
 """What was found in one case."""
 
+import math
 from dataclasses import dataclass, field
 
 from gradgate.parity.check.op import Case
+from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
 
 
@@ -25,3 +27,8 @@ class Outcome:
 def tensor_of(check: Check) -> str:
     """Return the name of the tensor or the pass that a check is about."""
     return check.name.split()[0]
+
+
+def failure(name: str, why: str) -> Check:
+    """Return a failed check that has no error to measure."""
+    return Check(name, math.inf, bounds.GATE, why)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from zlib import crc32
 
 import numpy as np
@@ -15,12 +15,10 @@ from gradgate.parity.check.comparison import Expected, expect
 from gradgate.parity.check.hints import could_be_rounding
 from gradgate.parity.check.layouts import LAYOUTS
 from gradgate.parity.check.op import Case, Op, Problem, UndefinedError
-from gradgate.parity.check.outcome import Outcome, tensor_of
+from gradgate.parity.check.outcome import Outcome, failure, tensor_of
 from gradgate.parity.check.real_sizes import REAL, Tiling
 from gradgate.parity.check.report import CheckReport
-from gradgate.parity.check.side_effects import check_inputs, check_twice
-from gradgate.parity.compare import bounds
-from gradgate.parity.compare.metric import Check
+from gradgate.parity.check.side_effects import check_inputs, check_twice, check_written
 
 
 @dataclass(frozen=True)
@@ -49,16 +47,18 @@ class Checker:
         done = list(earlier)
         for case in self.cases[len(done) :]:
             rng = np.random.default_rng([self.seed, crc32(case.name.encode())])
+            run = self._run_real if case.values == REAL else self._run
             try:
                 with np.errstate(all="ignore"):  # the comparison reports whatever is not finite
-                    outcome = (self._run_real if case.values == REAL else self._run)(
-                        case, rng, done
-                    )
+                    outcome = run(case, rng, done)
             except UndefinedError as error:
                 outcome = Outcome(case, notes=[f"Left out {case.name}: {error}."])
+            works = self.call.framework.works()
+            if not (works or outcome.failures):
+                outcome.checks.append(failure(FORWARD, "left the device unusable"))
             done.append(outcome)
             yield outcome
-            if not self.call.framework.works():
+            if not works:
                 return
 
     def report(self, outcomes: list[Outcome]) -> CheckReport:
@@ -70,18 +70,23 @@ class Checker:
     def _run(self, case: Case, rng: Generator, earlier: Sequence[Outcome]) -> Outcome:
         outcome, dtype = Outcome(case), self.call.dtype
         problem = self.op.draw(case, rng, dtype).rounded_to(dtype)
-        # The kernel runs first, so no memory that it is handed can hold the oracle's values.
+        # The kernel runs first, so no memory that it is handed can hold the oracle's values. In
+        # this call its library's `empty` is untouched, as a JIT compiler may need.
         first = self.call(problem, case.values)
         if refusal := self._refusal(case, first, earlier):
             return Outcome(case, notes=[f"It refuses {case.values}: it {refusal}"])
-        second = first if first.faults else self.call(problem, case.values, fill=0)
+        second = zeroed = first if first.faults else self.call(problem, case.values, math.nan)
+        if not second.faults and any(np.isnan(x).any() for x in second.tensors.values()):
+            zeroed = self.call(problem, case.values, 0)
 
         expected = {} if FORWARD in first.faults else expect(self.op, problem, first.tensors, dtype)
         for name, wanted in expected.items():
             got = first.tensors[name]
-            outcome.checks += check_twice(outcome, wanted, got, second.tensors.get(name, got))
+            again = second.tensors.get(name, got)
+            unwritten = check_written(wanted, again, zeroed.tensors.get(name, again))
+            outcome.checks += unwritten or check_twice(outcome, wanted, got, again)
             outcome.over_least[name] = wanted.over_least(got)
-        self._check_conduct(outcome, problem, Results(first.tensors, second.faults, first.changed))
+        self._check_conduct(outcome, problem, replace(first, faults=second.faults))
         if not second.faults and (doubtful := self._doubtful(outcome, expected, earlier)):
             biases, outcome.random = find_bias(self.op, case, self.call, doubtful, rng)
             outcome.checks += biases
@@ -91,7 +96,7 @@ class Checker:
         outcome, dtype, tiling = Outcome(case), self.call.dtype, Tiling(self.op, case.sizes)
         part = self.op.draw(Case(self.op.period(case.sizes)), rng, dtype)
         problem = tiling.damped(part).rounded_to(dtype)
-        results = self.call(tiling.whole(problem, dtype))
+        results = self.call(tiling.whole(problem, dtype), fill=math.nan)
         if FORWARD not in results.faults:
             for got, expected in tiling.worst_copies(problem, results.tensors, dtype):
                 outcome.checks += expected.checks(got)
@@ -110,9 +115,7 @@ class Checker:
     def _check_conduct(self, outcome: Outcome, problem: Problem, results: Results) -> None:
         outcome.gradients = problem.gradients
         check_inputs(outcome, results, problem.gradients, self.overwrites)
-        outcome.checks += [
-            Check(x, math.inf, bounds.GATE, why) for x, why in results.faults.items()
-        ]
+        outcome.checks += results.failures
 
     def _doubtful(
         self, outcome: Outcome, expected: dict[str, Expected], earlier: Sequence[Outcome]

@@ -1,6 +1,5 @@
 """Finds what one call's results cannot show: changed inputs, unwritten or unrepeatable results."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.calling import Results
 from gradgate.parity.check.comparison import Expected
 from gradgate.parity.check.dtypes import is_half
-from gradgate.parity.check.outcome import Outcome
+from gradgate.parity.check.outcome import Outcome, failure
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check, compare, largest
 
@@ -35,20 +34,23 @@ def check_inputs(
             written = np.argwhere((after != before) | (np.signbit(after) != np.signbit(before)))
             detail = f"the kernel wrote to {len(written):,} of its {before.size:,} elements"
             detail += f", the first at {written[0].tolist()}"
-        outcome.checks.append(Check(f"{name} {CHANGED}", math.inf, bounds.GATE, detail))
+        outcome.checks.append(failure(f"{name} {CHANGED}", detail))
+
+
+def check_written(expected: Expected, with_nan: Array, with_zero: Array) -> list[Check]:
+    """Fail a result if it has NaN just when uninitialised memory does."""
+    if not np.isnan(with_nan).any() or np.isnan(with_zero).any():
+        return []
+    check = expected.checks(with_nan)[0]
+    detail = f"{check.detail}; they follow what was in uninitialised memory"
+    return [replace(check, name=f"{expected.name} {UNWRITTEN}", detail=detail)]
 
 
 def check_twice(outcome: Outcome, expected: Expected, first: Array, second: Array) -> list[Check]:
-    """Check a result of two equal calls. Uninitialised memory held NaN in the first, and then 0."""
+    """Check a result of two equal calls."""
     name, checks = expected.name, expected.checks(first)
-    if (
-        first.tobytes() == second.tobytes()
-        or not first.shape == second.shape == expected.exact.shape
-    ):
+    if first.shape != expected.exact.shape or first.tobytes() == second.tobytes():
         return checks
-    if np.isnan(first).any() and not np.isnan(second).any():
-        detail = f"{checks[0].detail}; they follow what was in uninitialised memory"
-        return [replace(checks[0], name=f"{name} {UNWRITTEN}", detail=detail)]
     if not checks[-1].passed:
         outcome.notes.append(f"{name} differs between equal calls.")
         return checks

@@ -95,6 +95,20 @@ def test_sums_in_another_order_are_only_noted():
     assert report.notes == ["dweight differs between equal calls, as sums in another order do."]
 
 
+def test_the_first_call_has_numpys_own_empty_for_a_jit_compiler_to_see():
+    seen = []
+    assert check(after(lambda y, x: seen.append(np.empty) or y))
+    assert seen[0] is np.empty is not seen[1]
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * np.nan, lambda y: 1 / 0, lambda y: y[0]])
+def test_a_kernel_that_breaks_only_in_the_trials_for_bias_fails(spoil):
+    calls = count()
+    once = after(lambda y, x: spoil(y) if next(calls) == 2 else y)
+    ((_, failed),) = check(once, one_of={"B": 2, "T": 3, "C": 40}).cases[0].failures
+    assert "on other values like these" in failed.detail
+
+
 def test_a_result_that_is_cached_by_shape_fails():
     cache = {}
     report = gradgate.check("rms_norm", after(lambda y, x: cache.setdefault(x.shape, y)))
@@ -118,6 +132,7 @@ def test_ignored_strides_fail_unless_they_are_declared_or_refused():
 def test_a_kernel_may_have_no_backward():
     assert check(lambda x, weight: norm(x, weight)[0], forward_only=True)
     assert check(norm, forward_only=True)
+    assert "declare forward_only" in check(lambda x, weight: norm(x, weight)[0]).hints[0]
     assert check(lambda x, weight: x * weight, forward_only=True).failing == ["y"]
 
 

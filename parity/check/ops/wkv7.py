@@ -87,6 +87,7 @@ class Wkv7(SequenceOp):
             {"positions": positions} if self.documents else {},
             zeros=("dw", "da", "db") if T == 1 and not self.state else (),
             oracle_only={"positions": positions},
+            ranges={"w": (WEAKEST_W, STRONGEST_W)},
             wide=("state",),
         )
 

@@ -91,7 +91,8 @@ class OwnOp(Op):
         outputs = self._forward(problem.arguments, dtype)
         upstream = {name: np.asarray(rng.standard_normal(y.shape)) for name, y in outputs.items()}
         known = {"dtype": dtype, "plain": case.values == PLAIN}
-        return replace(problem, upstream=upstream, by_row=False, oracle_only=known)
+        ranges = {name: x.within for name, x in self.inputs.items() if x.within}
+        return replace(problem, upstream=upstream, by_row=False, ranges=ranges, oracle_only=known)
 
     def adopt_choices(self, problem: Problem, got: Mapping[str, Array], dtype: Dtype) -> Problem:
         """Plan finite differences for the gradients that were returned, if there is no autograd."""
