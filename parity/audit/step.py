@@ -2,11 +2,15 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from threading import Event
+from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from gradgate.gpu.graph.program import Call, Program
 from gradgate.gpu.sampler import Sampler
@@ -16,16 +20,16 @@ from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.gate.conditioning import rounded_checks
 from gradgate.parity.gate.locations import Location
-from gradgate.parity.gate.replay import Replay, Verdict
+from gradgate.parity.gate.replay import Replay, Result, Verdict
 from gradgate.parity.gate.snapshot import ANY_ZERO, Snapshot, evaluate, is_real
 from gradgate.parity.gate.watching import Watched
 from gradgate.parity.report.diagnosis import diagnose
 from gradgate.parity.report.layers import EMBEDDING, HEAD, layers_of
 from gradgate.parity.spec.reference import Expected
 
-# A sum over all tokens needs whole tensors. Small ones are checked in every call, larger ones in
-# one call of each form, and beyond that only by the gate before training.
-SMALL_SUM_BYTES, LARGEST_SUM_BYTES = 1 << 20, 1 << 30
+# A sum over all tokens needs whole tensors. Small ones are checked in every call, and larger ones
+# in one call of each form. The largest wait for one turn in so many, or an audit of all layers.
+SMALL_SUM_BYTES, LARGEST_SUM_BYTES, THOROUGH_TURNS = 1 << 20, 1 << 30, 8
 
 Place = tuple[int, int]  # a layer, and a slice of the head
 
@@ -54,7 +58,7 @@ class Audit(Replay):
     layers that have it, and the next turn takes the next. The `seed` picks the sample.
     """
 
-    _fewest_apart = 0
+    _fewest_apart, _rounded_dtype = 1 << 21, np.float32
 
     def __init__(
         self, config: ModelConfig | None, step: str, turn: int | None = None, seed: int = 0
@@ -63,21 +67,30 @@ class Audit(Replay):
         self._name, self._turn, self._seed = step, turn, seed
         self._watched: list[tuple[Location, SavedCase]] = []
         self._reconsidered: list[Check] = []
+        self._small_ones, self._until_done = ThreadPoolExecutor(1), ExitStack()
         self._started = self._blocking_s = self._ended = 0.0
 
     def __call__(self, program: Program) -> None:
         program.runtime.synchronize()  # so that earlier work is not on the audit's clock
         started, self._steps = time.perf_counter(), iter([self._name])
+        if not self._started and program.runtime.name == "cuda":  # the emulator's matmuls use BLAS
+            self._until_done.enter_context(threadpool_limits(1, "blas"))
         self._started, self._recorder = self._started or started, Recorder(program)
+        self._small_ones.submit((launched := Event()).wait)
         try:
             super().__call__(program)
         finally:
             del self._recorder  # and with it the program
+            launched.set()
         self._blocking_s += time.perf_counter() - started
 
     @property
     def is_done(self) -> bool:
         return all(verdict.done() for verdict in self._pending)
+
+    def checks(self) -> list[Check]:
+        with self._until_done:
+            return super().checks()
 
     def groups(self) -> dict[str, list[Check]]:
         """The checks by kind. Waits for the references."""
@@ -86,7 +99,8 @@ class Audit(Replay):
 
     def findings(self) -> Findings:
         """Waits for the references."""
-        checks = [check for verdict in self._pending for check in verdict.result()[1]]
+        with self._until_done:
+            checks = [check for verdict in self._pending for check in verdict.result()[1]]
         origins = [location.origin for location, _ in self._watched]
         case = None
         for snapshot, failed in self.departures()[:1]:
@@ -123,8 +137,16 @@ class Audit(Replay):
         self._watched.append((location, self._recorder.note(call)))
         self._focus(watched)
         nbytes = watched.summed_bytes if watched.sums else 0
-        is_first = nbytes <= LARGEST_SUM_BYTES and self._is_new(("sums", call.form))
+        is_thorough = self._turn is None or self._turn % THOROUGH_TURNS == THOROUGH_TURNS - 1
+        most = LARGEST_SUM_BYTES if is_thorough else LARGEST_SUM_BYTES // THOROUGH_TURNS
+        is_first = nbytes <= most and self._is_new(("sums", call.form))
         return watched.snapshots(with_sums=nbytes <= SMALL_SUM_BYTES or is_first)
+
+    def _submit_small(
+        self, function: Callable[..., Result], /, *arguments: Any, **named: Any
+    ) -> Future[Result]:
+        """Runs it in one thread, once the whole program has been launched."""
+        return self._small_ones.submit(function, *arguments, **named)
 
     def _focus(self, watched: Watched) -> None:
         watched.include_outliers()

@@ -16,6 +16,7 @@ from gradgate.parity.compare.position import Frame, Position, coordinates_at, pl
 
 # The 16-bit types' significant bits, and `frexp`'s exponent for their smallest normal number.
 HALVES = {BFLOAT16: (8, -125), np.dtype(np.float16): (11, -13)}
+EXPONENT_BITS = np.uint64(0x7FF << 52)
 
 # The scale of a tensor that must be all zero.
 LEAST_SCALE = float(np.finfo(np.float32).tiny)
@@ -171,8 +172,10 @@ def _absolute_error(got: Array, expected: Array) -> Array:
     errors = np.abs(got.astype(np.float64) - expected)
     if got.dtype in HALVES:
         digits, least = HALVES[got.dtype]
-        exponent = np.maximum(np.frexp(expected)[1], least)  # subnormals share one unit
-        half_unit = np.ldexp((expected != 0).astype(np.float64), exponent - digits - 1)
+        # Without its fraction's bits, a float64 is the power of two below it.
+        power = (np.asarray(expected, np.float64).view(np.uint64) & EXPONENT_BITS).view(np.float64)
+        unit = np.maximum(power, 2.0 ** (least - 1))  # subnormals share one
+        half_unit = np.where(expected, unit * 2.0**-digits, 0)
         errors = np.maximum(errors - half_unit, 0)
     return np.asarray(errors)
 

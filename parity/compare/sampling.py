@@ -14,6 +14,7 @@ A group is the query heads that share keys and values, and without sharing it is
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -62,11 +63,16 @@ class Sample:
         if kind not in self.kinds:
             return np.arange(count)
         # Of many short rows it takes several, to see rounding's whole range.
-        drawn = {"H": 1, "B": 1 + count // 1024}.get(kind, SCATTERED)
-        notable = self.notable.get((kind, count)) or [count - 1]
-        others = count - ((kind, count) not in self.notable)
-        rng = np.random.default_rng([count, self.seed])
-        return np.union1d(rng.choice(others, min(drawn, others), replace=False), notable)
+        drawn = {"H": 1, "B": 1 + count // 1024, "t": SCATTERED // 2}.get(kind, SCATTERED)
+        notable = self.notable.get((kind, count))
+        if not notable:
+            return np.append(_drawn(count - 1, drawn, self.seed), count - 1)
+        has_enough = kind in "BH" and len(notable) > drawn
+        return (
+            np.array(notable)
+            if has_enough
+            else np.union1d(_drawn(count, drawn, self.seed), notable)
+        )
 
     def choices_for(self, label: str, length: int, index: int) -> dict[Choice, int]:
         """What must be picked for an axis to keep this index."""
@@ -118,6 +124,12 @@ def parts(
         yield from zip((f"{name}.{c}" for c in "qkv"), geometry.heads_of(array), strict=True)
     else:
         yield name, array
+
+
+@lru_cache(maxsize=256)
+def _drawn(count: int, size: int, seed: int) -> Array:
+    rng = np.random.default_rng([count, seed])
+    return np.sort(rng.choice(count, min(size, count), replace=False))
 
 
 def _spans(numbers: Array, size: int, within: Array | None = None) -> Array:

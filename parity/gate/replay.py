@@ -9,6 +9,9 @@ from itertools import chain, count
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from gradgate.gpu.graph.program import Call, Program
 from gradgate.gpu.runtimes.base import KernelFault
 from gradgate.gpu.sampler import Sampler
@@ -47,6 +50,7 @@ class Replay:
 
     # A smaller reference mostly holds the GIL, for which each launch and copy would then wait.
     _fewest_apart = 1 << 18
+    _rounded_dtype: DTypeLike = np.float64
 
     def __init__(
         self, sampled: str = "", zeros: Sequence[str] = (), config: ModelConfig | None = None
@@ -120,17 +124,25 @@ class Replay:
         return snapshots
 
     def _judge(self, snapshot: Snapshot, precision: Precision) -> None:
-        elements = sum(x.size for x in snapshot.arrays)
-        submit = self._pool.submit if elements >= self._fewest_apart else _at_once
+        is_large = sum(x.size for x in snapshot.arrays) >= self._fewest_apart
+        submit = self._pool.submit if is_large else self._submit_small
         rounded = None
         if precision == "fast" and "rounding" in snapshot.reference.parameters:
-            rounded = submit(evaluate, snapshot, rounding=to_bfloat16)
+            rounded = submit(evaluate, snapshot, self._rounded_dtype, rounding=to_bfloat16)
         # Jobs start in order, so `rounded` is under way before this one can wait for it.
         self._pending.append(verdict := submit(self._compare, snapshot, rounded, precision))
-        self._held.append((verdict, sum(x.nbytes for x in snapshot.arrays)))
-        self._held = deque(held for held in self._held if not held[0].done())
-        while sum(nbytes for _, nbytes in self._held) > MOST_HELD_BYTES and len(self._held) > 1:
-            wait([self._held.popleft()[0]])
+        if is_large:
+            self._held = deque(held for held in self._held if not held[0].done())
+            self._held.append((verdict, sum(x.nbytes for x in snapshot.arrays)))
+            while sum(nbytes for _, nbytes in self._held) > MOST_HELD_BYTES:
+                wait([self._held.popleft()[0]])
+
+    def _submit_small(
+        self, function: Callable[..., Result], /, *arguments: Any, **named: Any
+    ) -> Future[Result]:
+        future = Future[Result]()
+        future.set_result(function(*arguments, **named))
+        return future
 
     def _compare(
         self, snapshot: Snapshot, rounded: Future[Expected] | None, precision: Precision
@@ -149,9 +161,3 @@ def _fault_check(fault: KernelFault, origin: Origin) -> Check:
     return Check(
         f"{origin.op}.{LAUNCH}", math.inf, bounds.GATE, f"{origin}; {fault}", origin=origin
     )
-
-
-def _at_once(function: Callable[..., Result], /, *arguments: Any, **named: Any) -> Future[Result]:
-    future = Future[Result]()
-    future.set_result(function(*arguments, **named))
-    return future

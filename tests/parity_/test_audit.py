@@ -10,11 +10,14 @@ import pytest
 from gradgate.formats.native.audit_case import read_audit_case, write_audit_case
 from gradgate.gpu import sampler
 from gradgate.gpu.engine import KernelEngine
+from gradgate.gpu.graph.placement import _lives
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.jobs import Job
 from gradgate.gpu.ops.adamw import AdamWState, adamw_decide, adamw_update, settings_of
 from gradgate.gpu.ops.rms_norm import rms_norm_backward
 from gradgate.gpu.ops.swiglu import swiglu_forward
+from gradgate.gpu.runtimes.dry import no_weights
 from gradgate.gpu.tensor import FLOAT32, FLOAT64, INT32
 from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity.audit import step
@@ -211,10 +214,8 @@ def test_gradients_at_the_ends_of_float32_raise_no_alarm(runtime, rng, size):
 
 
 def test_an_argument_that_only_the_reference_reads_keeps_its_memory(emulator):
-    """Attention's backward takes the lists that were made of MoBA's selection."""
-    calls = audited(emulator, SMALL, audit=None, rest_calls=0)[1].last_program.calls
-    names = [call.name for call in calls]
-    between = calls[names.index("moba_select") + 1 : names.index("attention_backward") + 1]
-    selected = between[-1].arguments["pattern"].selected
-    written = (x for call in between for y in call.launches for x, writes in y.accesses() if writes)
-    assert not any(-x.nbytes < x.address - selected.address < selected.nbytes for x in written)
+    """Attention's backward takes only the lists that were made of MoBA's selection."""
+    engine = KernelEngine(emulator, SMALL, no_weights(SMALL), "fast")
+    program = engine.record(Job((2, 19), "gradients")).program
+    index = [call.name for call in program.calls].index("attention_backward")
+    assert _lives(program)[program.calls[index].arguments["pattern"].selected.buffer].last == index
