@@ -35,10 +35,12 @@ FLAGS = (
 
 BAND_BYTES = 1024  # beyond a band lies a fence
 PATIENCE_S = 600
+MOST_WITH_STACKS = 24  # libraries, enough for a step. The fibers of one take up to 64 MiB.
 TF32_BITS = 0xFFFFE000
 
 _SHARED = re.compile(r"__shared__ .+? (\w+(?:\[.*\])?(?:, .*?)?);")
 _LAUNCHING = threading.Lock()  # a library has one set of fibers, and a process of signal handlers
+_with_stacks: dict[int, ctypes.CDLL] = {}  # the one that launched last comes last
 
 
 class EmulationError(KernelFault):
@@ -150,6 +152,7 @@ class EmulatedRuntime(Runtime):
         sizes = *launch.grid, launch.block, launch.shared_bytes
         setup = Setup(ctypes.addressof(pointers), shared.address, *sizes, order, self.patience_s)
         with _LAUNCHING:
+            _make_room_for(self._modules[launch.variant])
             fault = entry(ctypes.byref(setup))
         if fault:
             for tensor, _ in launch.accesses():
@@ -166,6 +169,13 @@ class EmulatedRuntime(Runtime):
         with np.errstate(all="ignore"):
             out = read(launch.a, launch.form.transpose_a) @ read(launch.b, launch.form.transpose_b)
             self.upload(launch.out, out if launch.add is None else out + read(launch.add))
+
+
+def _make_room_for(library: ctypes.CDLL) -> None:
+    """Free the stacks of the library that has been idle longest, if too many have theirs."""
+    _with_stacks[library._handle] = _with_stacks.pop(library._handle, library)
+    if len(_with_stacks) > MOST_WITH_STACKS:
+        _with_stacks.pop(next(iter(_with_stacks))).free_stacks()
 
 
 def _encode_tensor_map(address: int, shape: tuple[int, ...]) -> bytes:

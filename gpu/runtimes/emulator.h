@@ -319,6 +319,12 @@ static const char* launch(void (*entry)(void**), Setup given) {
 
 }  // namespace emulator
 
+// The next launch starts its fibers anew.
+extern "C" __attribute__((visibility("default"))) void free_stacks() {
+  for (emulator::Thread& thread : emulator::threads) free(thread.stack), thread.stack = nullptr;
+  emulator::started = 0;
+}
+
 #define reinterpret_cast emulator::aligned_cast
 
 #define EXPORT_KERNEL(name)                                                      \

@@ -13,7 +13,7 @@ FENCE_BYTES = 1 << 20
 
 # A new mapping costs more than most launches do, so small ones are used again.
 LARGEST_REUSED = 256 << 10
-MOST_SPARES = 256  # of each size
+MOST_SPARES = 256  # in all, since the fences of each take address space
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -48,5 +48,7 @@ def fenced_memory(nbytes: int) -> Memory:
 
 
 def _keep_spare(size: int, pages: Pages) -> None:
-    if len(_spares[size]) < MOST_SPARES:
-        _spares[size].append(pages)
+    _spares[size].append(pages)
+    lists = list(_spares.values())
+    if sum(map(len, lists)) > MOST_SPARES:
+        del max(lists, key=len)[:1]

@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+
+from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.optimizers import AdamW
 
 # max|gpu - oracle| / max|oracle|: for the whole model in `strict`, and for each replayed op
@@ -34,9 +37,10 @@ ORACLE_NOISE = 1e-14
 MARGIN = 3
 ROUNDED_CEILING = 0.5  # at 1, a result of all zeros would pass
 
-# A few ill-conditioned tokens dominate a whole model's rounding error, so the rounded oracle runs
-# several times, rounding differently each time.
-COSINE_DRAWS = 4
+# The rounded oracle runs this many times, rounding differently each time: a few, and more only if
+# a gradient is then beyond its bound.
+COSINE_DRAWS = (4, 32)
+COSINE_DEVIATIONS = 10
 COSINE_CEILING = 0.5  # a larger bound would let a gradient point almost anywhere
 
 # The oracle's backward pass against finite differences, relative to a typical slope. Float64
@@ -90,12 +94,21 @@ def rounded_op_bound(rounded_oracle_error: float) -> float:
     return min(max(GATE, MARGIN * rounded_oracle_error), ROUNDED_CEILING)
 
 
-def cosine_bound(rounded_oracle_distance: float) -> float:
-    """Return the bound on 1 - cosine, from the rounded oracle's worst.
+def cosine_bounds(distances: Array) -> list[float]:
+    """Return each gradient's bound on 1 - cosine, from the rounded oracle's (draws, gradients).
 
-    It grows as the angle's square. If every gradient is zero, it is that of an angle of GATE.
+    Where many roundings add up, every draw turns a gradient by nearly the same angle, and MARGIN
+    times that is ample. Where one ill-conditioned token dominates, the angle is the size of one
+    normal variable, which is beyond that for four draws once in 25. So with enough draws to know
+    their spread, the bound reaches COSINE_DEVIATIONS past their mean: such a variable goes further
+    less than once in 100,000. No bound is below the median one, or an angle of GATE.
     """
-    return min(MARGIN**2 * rounded_oracle_distance or GATE**2 / 2, COSINE_CEILING)
+    angles = np.sqrt(2 * np.nan_to_num(distances, nan=2).clip(max=2))  # 1 - cosine is angle² / 2
+    limits = MARGIN * np.sqrt(np.mean(angles**2, axis=0))
+    if len(angles) >= COSINE_DRAWS[-1]:
+        limits = np.maximum(limits, angles.mean(axis=0) + COSINE_DEVIATIONS * angles.std(axis=0))
+    limits = limits.clip(min=max(np.median(limits), GATE))
+    return [min(x**2 / 2, COSINE_CEILING) for x in limits.tolist()]
 
 
 def excused_bound(rounded_oracle_error: float, bound: float) -> float:

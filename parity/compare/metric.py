@@ -152,19 +152,22 @@ def compare_direction(
 def compare_all(
     got: Mapping[str, Array],
     expected: Mapping[str, Array],
-    bound: float,
+    bound: float | Mapping[str, float],
     scales: Mapping[str, float] | None = None,
     measure: Callable[[str, Array, Array, float, float], Check] = compare,
 ) -> list[Check]:
-    """Compare tensors by name. A tensor that only one side has fails."""
+    """Compare tensors by name, with one bound or each its own. One that a side lacks fails."""
+    limits = bound if isinstance(bound, Mapping) else dict.fromkeys([*expected, *got], bound)
     checks = [
-        measure(name, got[name], wanted, bound, (scales or {}).get(name, 0))
+        measure(name, got[name], wanted, limits[name], (scales or {}).get(name, 0))
         if name in got
-        else Check(name, math.inf, bound, "missing")
+        else Check(name, math.inf, limits[name], "missing")
         for name, wanted in expected.items()
     ]
-    extra = "the oracle has no such tensor"
-    return checks + [Check(name, math.inf, bound, extra) for name in got if name not in expected]
+    extra = (name for name in got if name not in expected)
+    return checks + [
+        Check(x, math.inf, limits.get(x, 0), "the oracle has no such tensor") for x in extra
+    ]
 
 
 def _absolute_error(got: Array, expected: Array) -> Array:

@@ -107,7 +107,7 @@ def _judge(problem: Problem, precision: Precision) -> Checker:
 
 
 def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grads]:
-    with rounded_like_kernels(rounding_to(bits, draw), problem.config):
+    with rounded_like_kernels(rounding_to(bits, draw)):
         return oracle_values(problem)
 
 

@@ -19,10 +19,11 @@ from gradgate.parity.compare.metric import (
     compare_all,
     compare_direction,
     largest,
-    to_bfloat16,
 )
 from gradgate.parity.compare.position import Frame, Tokens
-from gradgate.parity.spec.rounding import Rounding, exact, rounded_matmuls
+from gradgate.parity.gate.conditioning import BFLOAT16_BITS, rounding_to
+from gradgate.parity.gate.replay import WORKERS
+from gradgate.parity.spec.rounding import Rounding, exact, rounded_like_kernels, rounded_matmuls
 
 # Takes the loss, the first micro-batch's logits and the gradients.
 Checker = Callable[[float, Array, Grads], list[Check]]
@@ -70,18 +71,26 @@ def check_directions(problem: Problem, grads: Grads) -> list[Check]:
 
 
 def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
-    """Returns the cosine check for `fast`, whose bound follows from what rounding alone does."""
-
-    def worst_distance(draw: int) -> float:
-        stretch = 1 + draw / 7  # moves the grid of bfloat16 values, and so redraws every error
-        rounded = _gradients(problem, lambda x: to_bfloat16(x * stretch) / stretch)
-        return max(c.error for c in compare_all(rounded, expected, 1, scales, compare_direction))
-
+    """Returns the cosine check for `fast`. Each gradient's bound is what rounding does to it."""
     expected = _gradients(problem, exact)
-    scales = _zero_scales(problem, expected)
-    with ThreadPoolExecutor() as pool:
-        bound = bounds.cosine_bound(max(pool.map(worst_distance, range(bounds.COSINE_DRAWS))))
-    return lambda grads: compare_all(grads, expected, bound, scales, compare_direction)
+    scales, drawn = _zero_scales(problem, expected), list[list[float]]()
+
+    def distances(draw: int) -> list[float]:
+        with rounded_like_kernels(rounding_to(BFLOAT16_BITS, draw)), np.errstate(all="ignore"):
+            rounded = _oracle(problem)[1]
+        return [x.error for x in compare_all(rounded, expected, 1, scales, compare_direction)]
+
+    def check(grads: Grads) -> list[Check]:
+        for draws in bounds.COSINE_DRAWS:
+            with ThreadPoolExecutor(WORKERS) as pool:
+                drawn.extend(pool.map(distances, range(len(drawn), draws)))
+            limits = dict(zip(expected, bounds.cosine_bounds(np.array(drawn[:draws])), strict=True))
+            checks = compare_all(grads, expected, limits, scales, compare_direction)
+            if all(x.passed or not x.error < bounds.COSINE_CEILING for x in checks):
+                break
+        return checks
+
+    return check
 
 
 def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:

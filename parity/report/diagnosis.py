@@ -12,7 +12,7 @@ from gradgate.parity.report.layers import layer_of
 # What it means if every op is right and this kind of check fails.
 MEANINGS = {
     MODEL: "the ops are wired wrongly, or errors below their bounds add up",
-    COSINE: "the ops are wired wrongly, unless this draw is ill-conditioned and strict passes",
+    COSINE: "the ops are wired wrongly, or read a stale bfloat16 copy",
     L2WRAP: "L2Wrap's weight does not reach the loss's kernel as it should",
     GRAPH: "the graph does not compute what its ops do one by one: look for memory that is reused "
     "too soon, a missing wait between streams, a stale copy of the weights or a frozen value",

@@ -10,8 +10,6 @@ from gradgate.oracle import model
 from gradgate.oracle.ops import attention, linear, scale, wkv
 from gradgate.oracle.ops.hooks import Substitutes, substituted
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import ModelConfig
-from gradgate.oracle.spec.layers import ChannelMix
 
 Rounding = Callable[[Array], Array]
 
@@ -39,7 +37,7 @@ def rounded_matmuls(rounding: Rounding) -> AbstractContextManager[None]:
     return substituted({linear.matmul: lambda a, b: rounding(rounding(a) @ rounding(b))})
 
 
-def rounded_like_kernels(rounding: Rounding, config: ModelConfig) -> AbstractContextManager[None]:
+def rounded_like_kernels(rounding: Rounding) -> AbstractContextManager[None]:
     """As `rounded_matmuls`, and also in the other places where the fused kernels round."""
 
     def matmul(a: Array, b: Array) -> Array:
@@ -59,7 +57,6 @@ def rounded_like_kernels(rounding: Rounding, config: ModelConfig) -> AbstractCon
         linear.matmul: matmul,
         attention.attention_backward: attention_backward,
         wkv.read_state: lambda S, x: matmul(S, x[..., None])[..., 0],
+        **{residual: stored(residual) for residual in (model.embed, scale.scale_forward)},
     }
-    if config.mixers(ChannelMix):  # its token shift takes differences of the residual stream
-        substitutes = {**substitutes, **{f: stored(f) for f in (model.embed, scale.scale_forward)}}
     return substituted(substitutes)
