@@ -95,21 +95,26 @@ class CrossEntropy(Op):
     ) -> tuple[Array, Array]:
         """Return the loss and dlogits.
 
-        PyTorch stores the log-probabilities, a mean's count and weight, and on the CPU each level
-        of its sum. Liger stores the softmax's gradient before it knows the upstream one.
+        PyTorch stores the log-probabilities and a mean's count and weight. On the CPU it also
+        stores the softmax's sum, its logarithm, and each level of the losses' sum. Liger stores
+        the softmax's gradient before it knows the upstream one.
         """
         targets, dloss = np.asarray(problem.fixed["targets"]), problem.upstream["loss"]
         kept, stored = targets != IGNORED, rounding or exact
-        losses = cross_entropy_forward(logits, targets)
+        copies = problem.copies.get("targets", 1)
+        count = stored(np.sum(kept * copies, dtype=float)) if self.reduction == "mean" else 1
         if self.reduction != "none":
-            copies = problem.copies.get("targets", 1)
-            count = stored(np.sum(kept * copies, dtype=float)) if self.reduction == "mean" else 1
-            total, levels = np.sum(stored(losses) * copies), len(targets).bit_length()
-            losses = summed_in_parts(np.asarray(total), levels + 1, stored) / count
             dloss = stored(dloss / count) * copies
-        if not rounding:
-            return np.asarray(losses), cross_entropy_backward(dloss, logits, targets)
-        shifted = logits - logits.max(axis=-1, keepdims=True)
-        log_p = rounding(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
-        slope = rounding(np.exp(log_p) - (np.arange(logits.shape[-1]) == targets[:, None]))
-        return np.asarray(losses), slope * (kept * dloss)[:, None]
+        if rounding:
+            shifted = logits - logits.max(axis=-1, keepdims=True)
+            lse = rounding(np.log(rounding(np.exp(shifted).sum(axis=-1, keepdims=True))))
+            log_p, hit = rounding(shifted - lse), np.arange(logits.shape[-1]) == targets[:, None]
+            losses = -(log_p * hit).sum(axis=-1)
+            dlogits = rounding(np.exp(log_p) - hit) * (kept * dloss)[:, None]
+        else:
+            losses = cross_entropy_forward(logits, targets)
+            dlogits = cross_entropy_backward(dloss, logits, targets)
+        if self.reduction != "none":
+            total, levels = np.asarray(np.sum(losses * copies)), len(targets).bit_length()
+            losses = np.asarray(summed_in_parts(total, levels + 1, stored) / count)
+        return losses, dlogits

@@ -63,9 +63,11 @@ class LinearCrossEntropy(CrossEntropy):
             x[0] *= -np.sign(x[0] @ weight[targets[0]])  # a confident hit has nothing to measure
         if case.values == SHARP:
             x *= 8
-        elif case.values in (HIGH, LOW):
+        elif case.values in (HIGH, LOW):  # whole numbers, since 16 bits hold no finer logits there
+            x, weight = x.round(), weight.round()
             x[:, -1], weight[:, -1] = 15, 8 if case.values == HIGH else -8
-        return replace(problem, inputs={"x": x, "weight": weight}, small={})
+        by_row = case.values not in (SHARP, HIGH, LOW)
+        return replace(problem, inputs={"x": x, "weight": weight}, small={}, by_row=by_row)
 
     def oracle(self, problem: Problem, rounding: Rounding | None = None) -> dict[str, Array]:
         """The logits and their gradient may be stored, and dweight after each chunk of tokens.
