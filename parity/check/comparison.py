@@ -19,6 +19,7 @@ from gradgate.parity.spec.rounding import Rounding
 # Any finer, and float32's own error would show in rows that are small through cancellation.
 MAGNIFICATIONS = 4, 16
 FAINTEST_ELEMENT = 1e-6  # of the largest element; a softmax's far tail may underflow
+FEW = 8  # so few sums may all cancel by chance, so their bound has no ceiling
 
 Oracle = Callable[[Problem, Rounding | None], dict[str, Array]]
 
@@ -56,7 +57,10 @@ class Expected:
         for measure in measures:
             # Beyond its own rounding, a stored result errs at most as much as it did before it.
             honest = (measure(x, self.exact, math.inf) for x in self.rounded)
-            bound = bounds.rounded_op_bound(max((check.error for check in honest), default=0))
+            worst = max((check.error for check in honest), default=0)
+            bound = bounds.rounded_op_bound(worst)
+            if self.exact.size <= FEW:
+                bound = max(bound, bounds.MARGIN * worst)
             check = measure(got, self.exact, bound, frame=self.frame)
             if not check.passed:
                 return [*checks, _with_factor(check, got, self.exact)]

@@ -95,6 +95,17 @@ def test_hard_values_find_a_wrong_eps_and_a_clamp():
     )
 
 
+def test_an_op_that_removes_the_mean_gets_a_large_one():
+    def layer_norm(x, weight, bias):
+        x = x - x.mean(axis=-1, keepdims=True)
+        return x / np.sqrt(x.var(axis=-1, keepdims=True) + 1e-5) * weight + bias
+
+    options = {"inputs": SCALED | {"bias": "C"}} | FEW
+    assert gradgate.check(layer_norm, norm, **options)
+    report = gradgate.check(layer_norm, lambda *x: norm(*x, bug="one pass"), **options)
+    assert report.hints[0] == "Fails only with large mean."
+
+
 def test_a_reference_may_loop_and_mix_tokens():
     def attention(q, k, v):
         y = np.zeros(q.shape)
@@ -145,7 +156,7 @@ def test_a_case_on_which_the_reference_overflows_is_left_out_and_named():
 
     report = gradgate.check(np.exp, kernel, inputs={"x": "T C"})
     assert report.passed
-    assert "large mean: the reference's y is not finite in float32" in " ".join(report.notes)
+    assert "x up to ±100: the reference's y is not finite in float32" in " ".join(report.notes)
 
 
 def test_real_sizes_repeat_only_what_is_independent():

@@ -14,7 +14,7 @@ from gradgate.parity.check.op import PLAIN, Case, is_real
 from gradgate.parity.check.own.inputs import Input, Shape
 from gradgate.parity.check.own.op import OwnOp
 from gradgate.parity.check.own.reference import NUMPY, Reference, open_reference
-from gradgate.parity.check.own.values import draw_inputs
+from gradgate.parity.check.own.values import OFFSET, draw_inputs
 
 PERIODS, OTHER_PERIOD = {"B": 3, "H": 3}, 31  # primes, so that an index that wraps is seen
 
@@ -52,7 +52,13 @@ def discover_op(
         )
     sizes = [size for size in op.least if _independent(op, size, arguments)]
     periods = {size: limits.fit(size, PERIODS.get(size, OTHER_PERIOD)) for size in sizes}
-    return replace(op, repeatable=periods)
+    plain, offset = (
+        reference(
+            draw_inputs(inputs, Case(typical.sizes, values), np.random.default_rng(0), FLOAT64)
+        )
+        for values in (PLAIN, OFFSET)
+    )
+    return replace(op, repeatable=periods, centred=any(map(np.allclose, plain, offset)))
 
 
 def _name_axes(shapes: list[tuple[int, ...]], cases: list[Case]) -> Shape:

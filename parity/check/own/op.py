@@ -22,7 +22,7 @@ from gradgate.parity.check.own.inputs import (
     model_sizes,
 )
 from gradgate.parity.check.own.reference import NUMPY, TORCH, Reference
-from gradgate.parity.check.own.values import draw_inputs, hard_values
+from gradgate.parity.check.own.values import OUTLIERS, draw_inputs, hard_values
 from gradgate.parity.compare.metric import largest
 from gradgate.parity.spec.rounding import Rounding
 
@@ -38,6 +38,7 @@ class OwnOp(Op):
     reference: Reference
     outputs: dict[str, Shape] = field(default_factory=dict)
     repeatable: dict[str, int] = field(default_factory=dict)
+    centred: bool = False  # whether an output ignores the mean of the first input
 
     @property
     def name(self) -> str:
@@ -58,7 +59,7 @@ class OwnOp(Op):
     @property
     def table(self) -> Table:
         plain = [tuple(sizes.values()) for sizes in awkward_sizes(self.inputs)]
-        hard = zip(cycle(plain[5:7] + plain[9:11]), hard_values(self.inputs))
+        hard = zip(cycle(plain[5:7] + plain[9:11]), hard_values(self.inputs, self.centred))
         return [*((sizes, PLAIN) for sizes in plain), *hard]
 
     @property
@@ -90,7 +91,7 @@ class OwnOp(Op):
         problem = Problem(inputs, {}, fixed, order=tuple(drawn)).rounded_to(dtype)
         outputs = self._forward(problem.arguments, dtype)
         upstream = {name: np.asarray(rng.standard_normal(y.shape)) for name, y in outputs.items()}
-        known = {"dtype": dtype, "plain": case.values == PLAIN}
+        known = {"dtype": dtype, "values": case.values}
         ranges = {name: x.within for name, x in self.inputs.items() if x.within}
         return replace(problem, upstream=upstream, by_row=False, ranges=ranges, oracle_only=known)
 
@@ -109,7 +110,7 @@ class OwnOp(Op):
 
     def roundings(self, problem: Problem, dtype: Dtype) -> list[Rounding]:
         """Nobody chose the hard values for this op, so they may be too hard even for float32."""
-        if is_half(dtype) or problem.oracle_only["plain"]:
+        if is_half(dtype) or problem.oracle_only["values"] == PLAIN:
             return super().roundings(problem, dtype)
         return list(shifted_grids(np.dtype(np.float32), 2))
 
@@ -135,6 +136,9 @@ class OwnOp(Op):
         if rounding:
             return {name: np.asarray(rounding(x)) for name, x in results.items()}
         _require_finite({name: np.nan_to_num(x) for name, x in results.items()}, dtype)
+        if is_half(dtype) and problem.oracle_only["values"] == OUTLIERS:
+            # They magnify the rounding of whatever the backward reads, so it need only be finite.
+            results |= {f"d{name}": np.full(arguments[name].shape, np.nan) for name in plans}
         return results
 
     def other_scale(self, tensor: str, problem: Problem, exact: Mapping[str, Array]) -> float:

@@ -14,10 +14,13 @@ OUTLIERS, ZEROS, OFFSET = "huge outliers", "zeros", "large mean"
 SPREAD = "{} up to ±100"  # where gates saturate and exp overflows
 
 
-def hard_values(inputs: Mapping[str, Input]) -> list[str]:
-    """Return the kinds of hard values. An input with a declared range keeps to it in all."""
+def hard_values(inputs: Mapping[str, Input], centred: bool) -> list[str]:
+    """Return the kinds of hard values. An input with a declared range keeps to it in all.
+
+    Only an op that is `centred`, as softmax is, gets a large mean. Any other might just saturate.
+    """
     free = _free(inputs)
-    return [*map(SPREAD.format, free), OUTLIERS, TINY, ZEROS, OFFSET] if free else []
+    return [*map(SPREAD.format, free), OUTLIERS, TINY, ZEROS, *[OFFSET] * centred] if free else []
 
 
 def draw_inputs(
@@ -38,7 +41,7 @@ def draw_inputs(
         elif case.values == TINY and place == 0:  # with a variance near a norm's eps
             x /= 2**10
         elif case.values == OFFSET and place == 0:
-            x += 2 if is_half(dtype) else 300  # in 16 bits, a stored tanh of more would be all 1
+            x += 8 if is_half(dtype) else 300  # where a one-pass variance fails in float32
     return drawn
 
 
@@ -53,4 +56,9 @@ def _plain(declared: Input, case: Case, rng: Generator) -> Array:
         indices = rng.integers(end, size=shape)
         indices.flat[0], indices.flat[-1] = 0, end - 1
         return indices
-    return rng.uniform(*declared.within, shape) if declared.within else rng.standard_normal(shape)
+    if declared.within:
+        return rng.uniform(*declared.within, shape)
+    x = rng.standard_normal(shape)
+    if x.ndim > 1:  # or every row's variance would round alike
+        x *= 2 ** rng.uniform(-1, 0.5, (*shape[:-1], 1))
+    return x
