@@ -36,8 +36,9 @@ class Sampler:
         """The largest element and minus the smallest, with their flat indices. NaN is both."""
         if self._is_small(x) or x.dtype == FLOAT64:
             values = self.runtime.download(x).astype(np.float64).ravel()
-            scores = np.where(np.isnan(values), np.inf, [values, -values])
-            return [(float(side.max()), int(side.argmax())) for side in scores]
+            high, low = int(values.argmax()), int(values.argmin())  # both stop at NaN
+            scores = np.nan_to_num([values[high], -values[low]], nan=np.inf, posinf=np.inf)
+            return list(zip(scores.tolist(), (high, low), strict=True))
         warps = WARPS * BLOCKS_PER_PROCESSOR * self.runtime.processors
         best = self._staged(0, (warps, 2, 2), FLOAT64)
         self._run(lambda p: extremes(p, x, best), fast=x.dtype == BFLOAT16)

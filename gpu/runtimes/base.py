@@ -116,8 +116,9 @@ class Runtime(ABC):
     def load(self, variants: Iterable[Variant]) -> None:
         """Compile these, or take them from the cache on disk."""
         missing = [variant for variant in variants if variant not in self._modules]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self._modules.update(zip(missing, pool.map(self._build, missing), strict=True))
+        if missing:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                self._modules.update(zip(missing, pool.map(self._build, missing), strict=True))
 
     def free_bytes(self) -> float:
         """The device's free memory, or infinity where that is unknown."""

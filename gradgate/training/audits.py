@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gradgate.parity.audit.step import Findings
 
 # By default the next audit waits until the last has taken this share of the time, and this long.
-SHARE_OF_TIME, SHORTEST_GAP_S = 0.005, 30
+SHARE_OF_TIME, SHORTEST_GAP_S = 0.0075, 30
 
 
 class Audits:
@@ -31,7 +31,7 @@ class Audits:
         self._model, self._saves, self._every = model, saves, every
         self._first, self._last = saves.progress.step + 1, last
         self._pending: tuple[Metrics, int] | None = None  # with the place of their line
-        self._next_at = 0.0
+        self._next_at, self._began = 0.0, time.monotonic()
         self._passed: list[list[Findings]] = []  # each audit's, by rank
         saves.vouch_for(math.inf if every == 0 else saves.progress.step)
 
@@ -42,6 +42,7 @@ class Audits:
             return False
         self.settle()
         if is_first:
+            self._began = time.monotonic()
             say("Checking a sample of every op in every layer on the first batch.")
         self._model.audit_next_step(step, None if is_first else len(self._passed) - 1)
         return True
@@ -74,9 +75,14 @@ class Audits:
         layers = {x for own in found for x in own.layers}
         ops = {op for own in found for op in own.ops}
         calls, error = sum(own.calls for own in found), max(own.error for own in found)
+        first, *later = (max(own.total_s for own in audit) for audit in self._passed)
+        took = f"The first took {first:.1f} s"
+        if later:
+            took += f", and the others at most {sum(later) / (time.monotonic() - self._began):.1%} of the time"
         return (
             f"{plural(len(self._passed), 'step')} matched the oracle: {calls:,} sampled calls of "
-            f"{len(ops)} ops in {plural(len(layers), 'layer')}, with errors up to {error:.1e}"
+            f"{len(ops)} ops in {plural(len(layers), 'layer')}, with errors up to {error:.1e}. "
+            f"{took}."
         )
 
     def _is_due(self, step: int) -> bool:

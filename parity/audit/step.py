@@ -58,7 +58,7 @@ class Audit(Replay):
     layers that have it, and the next turn takes the next. The `seed` picks the sample.
     """
 
-    _fewest_apart, _rounded_dtype = 1 << 21, np.float32
+    _fewest_apart, _rounded_dtype = 1 << 19, np.float32
 
     def __init__(
         self, config: ModelConfig | None, step: str, turn: int | None = None, seed: int = 0

@@ -172,15 +172,17 @@ def compare_all(
 
 def _absolute_error(got: Array, expected: Array) -> Array:
     """Return |got - expected|, less what storing the result in 16 bits costs."""
-    errors = np.abs(got.astype(np.float64) - expected)
+    errors = got.astype(np.float64)
+    np.abs(np.subtract(errors, expected, out=errors), out=errors)
     if got.dtype in HALVES:
         digits, least = HALVES[got.dtype]
-        # Without its fraction's bits, a float64 is the power of two below it.
-        power = (np.asarray(expected, np.float64).view(np.uint64) & EXPONENT_BITS).view(np.float64)
-        unit = np.maximum(power, 2.0 ** (least - 1))  # subnormals share one
-        half_unit = np.where(expected, unit * 2.0**-digits, 0)
-        errors = np.maximum(errors - half_unit, 0)
-    return np.asarray(errors)
+        half_unit = np.array(expected, np.float64)
+        bits = half_unit.view(np.uint64)
+        bits &= EXPONENT_BITS  # which leaves the power of two below each value
+        np.maximum(half_unit, 2.0 ** (least - 1), out=half_unit, where=expected != 0)  # subnormals
+        half_unit *= 2.0**-digits
+        np.maximum(np.subtract(errors, half_unit, out=errors), 0, out=errors)
+    return errors
 
 
 def _error_map(errors: Array, allowed: float, frame: Frame | None) -> ErrorMap:

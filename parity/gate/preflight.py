@@ -15,7 +15,7 @@ from gradgate.gpu.jobs import recomputed_layers
 from gradgate.gpu.ops import nf4_matmul
 from gradgate.gpu.ops.lora import RANKS
 from gradgate.gpu.runtimes.autotune import cached_choice
-from gradgate.gpu.runtimes.base import Runtime
+from gradgate.gpu.runtimes.base import KernelFault, Runtime
 from gradgate.gpu.runtimes.dry import DryRuntime, no_weights
 from gradgate.gpu.sampler import VARIANTS
 from gradgate.gpu.segments import longest_job, segment_starts
@@ -27,9 +27,10 @@ from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.parity.gate.cases import gated_precisions
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
-from gradgate.parity.gate.run import run_case
+from gradgate.parity.gate.run import fault_result, run_case
 from gradgate.parity.gate.variants import Case, Forced, applies, forced
 from gradgate.parity.ops.attention import LONGEST_DENSE
+from gradgate.parity.report.results import CaseResult
 from gradgate.parity.samples import DOCUMENTS
 
 WHOLE_BLOCKS: dict[str, Any] = {"width": 2 * BLOCK, "ffn_width": 3 * BLOCK}
@@ -73,25 +74,38 @@ def gate_before_training(
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
     variants = {variant for case, p in runs for variant in step_variants(runtime, case, p)}
     variants = variants.union(*(program.variants for program in programs), VARIANTS)
-    runs.append((step, precision))
-    say(f"Gate   1/{len(runs) + 1}: compiling {len(variants)} kernel variants")
+    say(f"Gate   1/{len(runs) + 2}: compiling {len(variants)} kernel variants")
     runtime.load(variants)
-    for number, (case, case_precision) in enumerate(runs, 2):
-        say(f"Gate   {number}/{len(runs) + 1}: {case.name}, in {case_precision}")
-        with threadpool_limits(1, "blas"):  # the references already run side by side
-            result = run_case(case, runtime, case_precision)
-        if not result.passed:
-            culprit = result.culprit
-            cause = f"{culprit.name} is wrong. {culprit}" if culprit else "it checked nothing."
-            raise GradgateError(
-                f"The gate failed on {case.name} in {case_precision}, so nothing was trained: "
-                f"{cause}"
-            )
+    with threadpool_limits(1, "blas"):  # the references already run side by side
+        say(f"Gate   2/{len(runs) + 2}: {step.name}, in {precision}")
+        sampled = _begun(step, runtime, precision)  # whose references go on meanwhile
+        for number, (case, own) in enumerate(runs, 3):
+            say(f"Gate   {number}/{len(runs) + 2}: {case.name}, in {own}")
+            _require(run_case(case, runtime, own))
+        _require(sampled())
     gc.collect()  # the run needs the cases' memory
     say("The gate passed.")
     with contextlib.suppress(OSError):  # without a cache, the gate just runs again next time
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.write_text(json.dumps({key: runtime.choices}), "ascii")
+
+
+def _begun(step: LargeCase, runtime: Runtime, precision: Precision) -> Callable[[], CaseResult]:
+    try:
+        return step.begin(*step.prepare(runtime, precision))
+    except KernelFault as fault:
+        faulted = fault_result(step.name, precision, fault)
+        return lambda: faulted
+    finally:
+        gc.collect()  # so that the small models have its memory
+
+
+def _require(result: CaseResult) -> None:
+    if not result.passed:
+        culprit = result.culprit
+        cause = f"{culprit.name} is wrong. {culprit}" if culprit else "it checked nothing."
+        where = f"{result.name} in {result.precision}"
+        raise GradgateError(f"The gate failed on {where}, so nothing was trained: {cause}")
 
 
 def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Variant]:

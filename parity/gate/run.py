@@ -48,10 +48,13 @@ def run_case(case: Case, runtime: Runtime, precision: Precision, seed: int = 0) 
     try:
         return case.run(runtime, precision, seed)
     except KernelFault as fault:
-        if checks := checks_until(fault):
-            return CaseResult(case.name, precision, {OPS: checks})
-        check = Check(LAUNCH, math.inf, bounds.GATE, str(fault))
-        return CaseResult(case.name, precision, {GRAPH: [check]})
+        return fault_result(case.name, precision, fault)
+
+
+def fault_result(name: str, precision: Precision, fault: KernelFault) -> CaseResult:
+    if checks := checks_until(fault):
+        return CaseResult(name, precision, {OPS: checks})
+    return CaseResult(name, precision, {GRAPH: [Check(LAUNCH, math.inf, bounds.GATE, str(fault))]})
 
 
 def run_gate(

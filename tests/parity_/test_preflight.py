@@ -32,6 +32,17 @@ from gradgate.parity.samples import random_weights
 CONFIG = replace(RAGGED, width=64, rwkv_blocks=4)
 
 
+def pass_unrun(monkeypatch, note):
+    """Every case passes, and is noted in the order of the verdicts."""
+
+    def verdict(case, *_):
+        note(case)
+        return SimpleNamespace(passed=True)
+
+    monkeypatch.setattr(preflight, "run_case", verdict)
+    monkeypatch.setattr(preflight, "_begun", lambda case, *_: lambda: verdict(case))
+
+
 @pytest.fixture(autouse=True)
 def no_receipts(monkeypatch, tmp_path):
     monkeypatch.setattr(preflight, "cache_folder", lambda name: tmp_path / name)
@@ -78,8 +89,7 @@ def test_blas_has_one_thread_in_the_gate_and_all_again_after_it(gate, emulator, 
     def threads():
         return max(library["num_threads"] for library in blas.info())
 
-    passed = SimpleNamespace(passed=True)
-    monkeypatch.setattr(preflight, "run_case", lambda *_: during.add(threads()) or passed)
+    pass_unrun(monkeypatch, lambda case: during.add(threads()))
     with blas.limit(limits=2):
         assert gate(emulator)
         assert (during, threads()) == ({1}, 2)
@@ -135,8 +145,7 @@ def test_it_launches_what_the_run_does_however_much_is_recomputed(
         return {call.form for call in engine.record(Job((1, 6), "gradients")).program.calls}
 
     cases = []
-    passed = SimpleNamespace(passed=True)
-    monkeypatch.setattr(preflight, "run_case", lambda case, *_: cases.append(case) or passed)
+    pass_unrun(monkeypatch, cases.append)
     preflight.gate_before_training(emulator, config, "fast", (1, 6), 1, print, recompute)
     assert forms(config, recompute) <= forms(cases[-1].config, cases[-1].recompute)
     for case in cases:
@@ -268,9 +277,7 @@ def test_decoded_matrices_get_a_small_model_only_if_the_run_has_any(
     ran = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(emulator, "load", lambda variants: None)
-    monkeypatch.setattr(
-        preflight, "run_case", lambda case, *_: ran.append(case) or SimpleNamespace(passed=True)
-    )
+    pass_unrun(monkeypatch, ran.append)
     preflight.gate_before_training(emulator, QLORA_4B, "strict", (1, T), 1, print, False, [(1, 64)])
     assert [type(case) for case in ran] == [ModelCase] * small_models + [LargeCase]
     assert ran[-2].name.endswith("on 4 bits")

@@ -76,6 +76,12 @@ class LargeCase:
 
     def check(self, engine: KernelEngine, step: Callable[[AdamW], float]) -> CaseResult:
         """Checks a step op by op, on the same programs that `step` later replays as graphs."""
+        return self.begin(engine, step)()
+
+    def begin(
+        self, engine: KernelEngine, step: Callable[[AdamW], float]
+    ) -> Callable[[], CaseResult]:
+        """Does the device's part of `check`. The result waits for the references."""
 
         def take(adamw: AdamW) -> dict[str, Array]:
             poison_gradients(engine)
@@ -108,8 +114,13 @@ class LargeCase:
                 engine.backward(self._batch(np.random.default_rng(0), B, T))
                 kernels |= new
         engine.inspector = None
-        groups = {kinds.OPS: replay.checks(), kinds.GRAPH: same_step(replayed, checked)}
-        return CaseResult(self.name, engine.precision, groups, layers_of(self.config))
+        precision, graph = engine.precision, same_step(replayed, checked)
+        return lambda: CaseResult(
+            self.name,
+            precision,
+            {kinds.OPS: replay.checks(), kinds.GRAPH: graph},
+            layers_of(self.config),
+        )
 
     def dry_programs(
         self, runtime: Runtime, precision: Precision, shapes: Sequence[tuple[int, int]]
