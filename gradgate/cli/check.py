@@ -82,8 +82,8 @@ def check(
         list[str] | None,
         Option(
             metavar="SIZE=N,...",
-            help="Real sizes to check as well, as B=8,T=4096; may be repeated. Default: on a GPU, "
-            "those of a large model.",
+            help="Real sizes to check as well, as B=8,T=4096, or none; may be repeated. Default: on "
+            "a GPU, those of a large model.",
         ),
     ] = None,
     contiguous: Annotated[
@@ -158,7 +158,7 @@ def check(
         "at_least": _read_limits("--at-least", at_least),
         "at_most": _read_limits("--at-most", at_most),
         "one_of": _read_limits("--one-of", one_of),
-        "sizes": [_read_limits("--sizes", text.split(",")) for text in sizes or []] or None,
+        "sizes": sizes and [_read_limits("--sizes", x.split(",")) for x in sizes if x != "none"],
         "contiguous": contiguous,
         "overwrites": overwrites or [],
         "forward_only": forward_only,

@@ -44,15 +44,27 @@ class Evidence:
 
     tensor: str
     small: bool
-    factor_bound: float
-    bound: float
+    inner: float  # the rounded oracle's error before the result is stored
+    least: float  # the error of storing it; 0 in float32
     squares: list[float] = field(default_factory=list)  # of the bias
     errors: list[float] = field(default_factory=list)  # the squares of the whole error
     slopes: list[float] = field(default_factory=list)  # of the error on the result
 
     @property
+    def bound(self) -> float:
+        """The bias that is honest: a term too small to change a stored sum is always lost."""
+        return max(self.inner, self._truncation(self.inner))
+
+    @property
+    def factor_bounds(self) -> list[float]:
+        """The same along the result, in each trial. A kernel that rounds less is allowed less."""
+        noises = (math.sqrt(max(e - s, 0)) for e, s in zip(self.errors, self.squares, strict=True))
+        return [self._truncation(min(noise, self.inner)) for noise in noises]
+
+    @property
     def scaled(self) -> bool:
-        return any(all(sign * x > self.factor_bound for x in self.slopes) for sign in (1, -1))
+        shares = np.divide(self.slopes, self.factor_bounds)
+        return bool((shares > 1).all() or (shares < -1).all())
 
     @property
     def suspect(self) -> bool:
@@ -83,8 +95,14 @@ class Evidence:
         if self.scaled and (abs(slope) > EXPLAINED * bias or min(self.squares) <= self.bound**2):
             size = "large" if slope > 0 else "small"
             detail = f"too {size} {trials}: on average {1 + slope:.4f} times the oracle's"
-            return Check(name, abs(slope), self.factor_bound, detail)
+            return Check(name, abs(slope), median(self.factor_bounds), detail)
         return Check(name, bias, self.bound, f"the error repeated on nearby inputs {trials}")
+
+    def _truncation(self, noise: float) -> float:
+        """Return the bias of tensor cores, amplified as roundings with this much error are."""
+        if not self.least:
+            return bounds.FLOAT32_BIAS
+        return bounds.HALF_BIAS * math.hypot(1, noise / self.least)
 
 
 def find_bias(
@@ -111,28 +129,13 @@ def find_bias(
 
 
 def _parts(expected: Expected) -> Iterator[Evidence]:
-    yield Evidence(expected.name, False, *_bounds(expected, True))
-    if expected.small is not None:
-        yield Evidence(expected.name, True, *_bounds(expected, expected.small))
-
-
-def _bounds(expected: Expected, mask: Array | bool) -> tuple[float, float]:
-    """Return the bias that an honest kernel may have along its result, and in any direction.
-
-    The first is truncation's, amplified as the oracle's roundings are. The second is the error of
-    all roundings but the last: a term that is too small to change a stored sum is always lost.
-    """
-    if not is_half(expected.dtype):
-        return bounds.FLOAT32_BIAS, bounds.FLOAT32_BIAS
-
-    def square(x: Array) -> float:
-        return float(np.sum(mask * np.square(x, dtype=np.float64)))
-
-    size = square(expected.exact) or math.inf
-    inner = fmean(square(x - expected.exact) for x in expected.rounded) / size
-    least = (TYPICAL * roundoff(expected.dtype)) ** 2
-    truncation = bounds.HALF_BIAS * math.sqrt(1 + inner / least)
-    return truncation, max(truncation, math.sqrt(inner))
+    half = is_half(expected.dtype)
+    for small in [False] if expected.small is None else [False, True]:
+        mask = np.asarray(expected.small) if small else True
+        errors = [np.sum(mask * (x - expected.exact) ** 2) for x in expected.rounded]
+        inner = fmean(errors) / (np.sum(mask * expected.exact**2) or math.inf) if half else 0
+        least = TYPICAL * roundoff(expected.dtype) if half else 0
+        yield Evidence(expected.name, small, math.sqrt(inner), least)
 
 
 def _nearby(problem: Problem, rng: Generator) -> Problem:

@@ -21,7 +21,8 @@ from gradgate.parity.spec.rounding import Rounding
 
 REAL = "real sizes"
 
-DRAWS = 2  # of the oracle's roundings; over so many elements, each draw is typical
+DRAWS = 2  # of the oracle's roundings, if every result is so large that each draw is typical
+LARGE = 64
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Tiling:
         """Return each result cut down to the worst copy of each slice, and what that should be."""
         like = problem.upstream | dict(zip(problem.gradients, problem.inputs.values(), strict=True))
         first = {name: x[tuple(map(slice, like[name].shape[: x.ndim]))] for name, x in got.items()}
-        pairs = []
-        for name, expected in expect(self.op, problem, first, dtype, DRAWS, self._oracle).items():
+        pairs, draws = [], DRAWS if all(x.size >= LARGE for x in first.values()) else None
+        for name, expected in expect(self.op, problem, first, dtype, draws, self._oracle).items():
             x, shape = got[name], self.shape(name, expected.exact)
             if x.shape != shape:  # which is all that its check will say
                 pairs.append((x, replace(expected, exact=np.broadcast_to(0.0, shape), rounded=[])))

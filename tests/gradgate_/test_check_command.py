@@ -76,8 +76,8 @@ def test_a_wrong_kernel_exits_1_and_leaves_its_reports(cli, tmp_path):
 
 def test_limits_are_flags(cli):
     limits = "--multiple-of", "C=32", "--at-most", "T=20", "--at-least", "T=2", "--one-of", "B=1,2"
-    done = cli("check", "rms_norm", "my_kernels:padded", *limits)
-    assert done.status == 0
+    done = cli("check", "rms_norm", "my_kernels:padded", *limits, "--sizes", "none")
+    assert done.status == 0 and "not checked: real sizes" in done.out
     assert "B = 1 or 2; T ≥ 2; T ≤ 20; C a multiple of 32" in done.out
 
 

@@ -119,7 +119,7 @@ def test_ligers_cross_entropy_returns_transposed_logits_as_their_own_gradient():
     ("old", "new", "failing", "words"),
     [
         ("d = d * scale + ", "d = d + ", "dlogits", "V > 65536"),
-        ("1.4426950408889634", "1.44", "dlogits", "bias"),
+        ("1.4426950408889634", "1.4426950408889634 / 1.005", "dlogits", "bias"),
         ('other=float("-inf")', "other=0.0", "loss dlogits", ""),
     ],
     ids=["term", "constant", "tail"],
