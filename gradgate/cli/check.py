@@ -82,8 +82,8 @@ def check(
         list[str] | None,
         Option(
             metavar="SIZE=N,...",
-            help="Real sizes to check as well, as B=8,T=4096, or none; may be repeated. Default: on "
-            "a GPU, those of a large model.",
+            help="Real sizes to check as well, as B=8,T=4096, or none; may be repeated. Default: "
+            "on a GPU, those of a large model.",
         ),
     ] = None,
     contiguous: Annotated[
@@ -149,6 +149,7 @@ def check(
     from gradgate.parity.check.isolation import run_isolated
 
     check_positive("--timeout", timeout)
+    real = [_read_limits("--sizes", text.split(",")) for text in sizes or [] if text != "none"]
     options = {
         "inputs": _read_inputs(inputs),
         "framework": framework,
@@ -158,7 +159,7 @@ def check(
         "at_least": _read_limits("--at-least", at_least),
         "at_most": _read_limits("--at-most", at_most),
         "one_of": _read_limits("--one-of", one_of),
-        "sizes": sizes and [_read_limits("--sizes", x.split(",")) for x in sizes if x != "none"],
+        "sizes": real if sizes else None,
         "contiguous": contiguous,
         "overwrites": overwrites or [],
         "forward_only": forward_only,
