@@ -78,7 +78,8 @@ class Audits:
         first, *later = (max(own.total_s for own in audit) for audit in self._passed)
         took = f"The first took {first:.1f} s"
         if later:
-            took += f", and the others at most {sum(later) / (time.monotonic() - self._began):.1%} of the time"
+            share = sum(later) / (time.monotonic() - self._began)
+            took += f", and the others at most {share:.1%} of the time"
         return (
             f"{plural(len(self._passed), 'step')} matched the oracle: {calls:,} sampled calls of "
             f"{len(ops)} ops in {plural(len(layers), 'layer')}, with errors up to {error:.1e}. "

@@ -62,8 +62,9 @@ NEAR_MISS = 5
 NEAR_MISS_DRAWS = 1024
 
 # A trained model's outliers would hide errors in its other tokens. So an audit also measures by
-# themselves the rows up to this many times the median row, on no scale below FAINTEST_RESULT.
-ORDINARY_ROW = 8
+# themselves the rows up to this many times the median row, but not so finely that regrouping the
+# outliers' sums would show.
+ORDINARY_ROW, FAINTEST_ROWS = 8, REGROUPED / GATE
 
 # In a real step: a result below the first may consist of denormals, which the kernels flush, and an
 # input above the second may overflow in any product.

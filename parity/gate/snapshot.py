@@ -173,6 +173,6 @@ def _ordinary_rows(
     ordinary = sizes <= bounds.ORDINARY_ROW * np.median(sizes[sizes > 0])
     if ordinary.all():
         return []
-    own = max(float(sizes[ordinary].max()), bounds.FAINTEST_RESULT * scale)
+    own = max(float(sizes[ordinary].max()), bounds.FAINTEST_ROWS * scale)
     kept = [None if x is None else np.where(ordinary, x, x.dtype.type(0)) for x in arrays]
     return [(f"{label} in ordinary rows", own, kept)]

@@ -45,11 +45,11 @@ def test_it_finds_a_bug_that_only_this_kind_of_run_meets(bug):
 @pytest.mark.slow
 @pytest.mark.parametrize(("segment", "checked"), [(32, 65), (1, 3)])
 def test_it_takes_three_segments_of_a_long_row(emulator, monkeypatch, segment, checked):
-    run_case, lengths = preflight.run_case, []
-    monkeypatch.setattr(preflight, "run_case", lambda c, *x: lengths.append(c.T) or run_case(c, *x))
+    begun, lengths = preflight._begun, []
+    monkeypatch.setattr(preflight, "_begun", lambda c, *x: lengths.append(c.T) or begun(c, *x))
     config = replace(RWKV7, segment=segment)
     preflight.gate_before_training(emulator, config, "strict", (1, 32_001), 1, print)
-    assert lengths == [66, checked]
+    assert lengths == [checked]
 
 
 @pytest.mark.slow
