@@ -154,6 +154,7 @@ DEVICE void sync_cluster() {
 // Sets the registers per thread: releases some, or with MORE takes another warpgroup's.
 template <int COUNT, bool MORE>
 DEVICE void set_registers() {
+  static_assert(24 <= COUNT && COUNT <= 256 && COUNT % 8 == 0);
 #ifndef EMULATED
   if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
   else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));

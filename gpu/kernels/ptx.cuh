@@ -174,6 +174,10 @@ DEVICE void prefetch(const void* address) {
 #endif
 }
 
+#ifdef EMULATED
+static u64 last_waiter;  // blocks run in order there, so only this shows that a wait is missing
+#endif
+
 // A semaphore between blocks, as in CUTLASS's serial split-K. A thread that has waited for `value`
 // sees all that the releasing block wrote before a barrier that precedes the release. Wait only for
 // an earlier block: CUDA does not promise to start blocks in order, but every GPU does, and CUB's
@@ -183,6 +187,8 @@ DEVICE void semaphore_release(int* semaphore, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(semaphore), "r"(value) : "memory");
 #else
   if (*semaphore != value - 1) emulator::stop("a semaphore is released out of order");
+  if (value > 1 && last_waiter != emulator::blocks_begun)
+    emulator::stop("a semaphore is released by a block that has not waited for it");
   *semaphore = value;
 #endif
 }
@@ -198,6 +204,7 @@ DEVICE void semaphore_wait(const int* semaphore, int value) {
   __trap();
 #else
   if (*semaphore != value) emulator::stop("a block waits for a semaphore that is never released");
+  last_waiter = emulator::blocks_begun;
 #endif
 }
 

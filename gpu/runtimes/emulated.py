@@ -32,6 +32,11 @@ FLAGS = (
     # For the fibers: fortified builds refuse a _longjmp to another stack.
     *("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector"),
 )
+# An index outside an array, in registers or in shared memory, traps.
+BOUNDS_CHECKS = {
+    "gcc": ("-fsanitize=bounds-strict", "-fsanitize-undefined-trap-on-error"),
+    "clang": ("-fsanitize=array-bounds", "-fsanitize-trap=array-bounds"),
+}
 
 BAND_BYTES = 1024  # beyond a band lies a fence
 PATIENCE_S = 600
@@ -111,7 +116,8 @@ class EmulatedRuntime(Runtime):
         """The compiler's command at an optimisation `level`, and the text to give it as input."""
         exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
         headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
-        command = [self._compiler, level, *FLAGS, *variant.options, "-x", "c++", "-"]
+        checks = BOUNDS_CHECKS["clang" if "clang" in self.toolchain else "gcc"]
+        command = [self._compiler, level, *FLAGS, *checks, *variant.options, "-x", "c++", "-"]
         return command, "".join(headers) + _SHARED.sub(_share, source) + exports
 
     def _allocate(self, nbytes: int) -> Memory:

@@ -245,13 +245,14 @@ void call(void (*function)(Parameters...), void** values) {
 
 // While a kernel runs, what would kill or hang the process ends the launch instead.
 class Watch {
-  static constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGVTALRM};
+  static constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGVTALRM};
   static inline pthread_t launcher;
   struct sigaction earlier[sizeof SIGNALS / sizeof(int)];
 
   static void handle(int number) {
     if (!pthread_equal(pthread_self(), launcher)) return void(signal(number, SIG_DFL));
     if (number == SIGFPE) stop("an integer division by zero");
+    if (number == SIGILL || number == SIGTRAP) stop("an index outside an array");
     if (number != SIGVTALRM) stop("an access outside all allocations");
     if (!progressed) stop("a block does not end");
     progressed = false;

@@ -198,6 +198,8 @@ BUGS = [
     forward("wkv-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "",
             before="handoff.release", case="wkv7-carried"),
     forward("wkv-barrier-after-output", Kind.BARRIER, "__syncthreads();", "", before="return s; }"),
+    forward("semaphore-unawaited", Kind.WAIT, "semaphore_wait(semaphore(span), span.step);", ";",
+            check="launch"),
     forward("turn-never-given", Kind.ENDLESS, "handoff.release(span);", "", check="launch"),
     forward("wkv-initial-state", Kind.CARRY, "handoff{state,", "handoff{nullptr,",
             after="positions); Handoff", file="kernels/wkv.cu", case="wkv7-carried"),

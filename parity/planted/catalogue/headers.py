@@ -52,6 +52,8 @@ BUGS = [
            before="x = per_warp[0]"),
     reduce("reduce-barrier-between-turns", Kind.BARRIER, "__syncthreads();", "",
            before="x = unpack", case="norms-extreme", op="norm_shift_forward"),
+    reduce("reduce-past-shared-array", Kind.STRAY, "sums[2][WARPS]", "sums[2][1]",
+           case="norms-extreme", op="norm_shift_forward", check="launch"),
     ptx("bf16-truncated", Kind.NUMERICS, "bits + 0x7fff + (bits >> 16 & 1)", "bits",
         case="rows-wide", op="swiglu_forward", needs_emulator=True, needs_gpu=False),
     ptx("ptx-pair-exchanged", Kind.INDEX, '"f"(high), "f"(low)', '"f"(low), "f"(high)',
