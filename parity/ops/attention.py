@@ -167,7 +167,16 @@ SINKS = replace(
     SHARP, name="attention-sinks", B=1, T=267, sharpness=1, sinks=True, documents=((70,),)
 )
 LARGE = replace(SINKS, name="attention-huge", T=139, sinks=False, magnitude=HUGE)
-CASES = [SHARP, GROUPED, SINKS, replace(LARGE, heads=Heads(16, 2))]
+# One token more than whole tiles, and documents that begin after a long one.
+LONG = AttentionCase("attention-long", B=1, T=641, documents=((300, 450, 512),), hopper=False)
+CASES = [
+    SHARP,
+    GROUPED,
+    SINKS,
+    replace(LARGE, heads=Heads(16, 2)),
+    replace(LONG, heads=Heads(32)),
+    AttentionCase("attention-many-heads", B=43, T=5, H=13, heads=Heads(16)),  # two bands
+]
 SUBJECTS = {"attention": Attention()}
 
 forward = partial(

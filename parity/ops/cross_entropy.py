@@ -124,6 +124,7 @@ class CrossEntropy(OpSubject):
 CASES = [
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
+    LossCase("loss-peaked", B=1, T=259, V=70),  # a few tokens share most of the probability
     HighIdsCase("loss-high-ids", B=1, T=3, V=262_208),  # Gemma 3's vocabulary
 ]
 SUBJECTS = {"cross-entropy": CrossEntropy()}

@@ -84,7 +84,7 @@ class Embedding(OpSubject):
 
 
 CASES = [
-    SkewedCase("tokens-skewed", B=1, T=4139, V=1500),
+    SkewedCase("tokens-skewed", B=1, T=9217, H=5, V=1500),
     HighIdsCase("tokens-high", B=1, T=300, V=151_936, magnitude=HUGE),  # Qwen's vocabulary
 ]
 SUBJECTS = {"embedding": Embedding()}

@@ -141,8 +141,8 @@ def _weights(vectors: Array) -> Weights:
 
 def _vectors(p: Program, vectors: Array, magnitude: float) -> Tensor:
     """Uploads them, scaled so that neither WKV's output nor the bonus hides the other."""
-    vectors[:2] *= magnitude
-    vectors[VECTORS.index("r_k")] /= magnitude**2
+    vectors[:2] *= magnitude**1.25
+    vectors[VECTORS.index("r_k")] /= magnitude**1.75
     return p.runtime.tensor(vectors, FLOAT32)
 
 
@@ -150,17 +150,19 @@ def _vectors(p: Program, vectors: Array, magnitude: float) -> Tensor:
 class GatesCase(OpCase):
     """The time-mix. If `extreme`, keys are zero or too short to normalise, and exp overflows.
 
-    The gates' inputs are multiplied by `saturation`.
+    The gates' inputs and biases are multiplied by `saturation`, and the keys by `keys`.
     """
 
     extreme: bool = False
     saturation: float = 1
+    keys: float = 1
     span: int = SPANS[-1]  # or the longest that the GPU holds
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape, C = (self.B * self.T, self.H, HEAD_SIZE), self.H * HEAD_SIZE
         projections = spread(rng, (len(Projections._fields), *shape), self.magnitude)
         _, k, w, a, *_, v_gate = projections
+        k *= self.keys
         for gate in (w, a, v_gate):
             gate *= self.saturation / self.magnitude
         if self.extreme:
@@ -169,8 +171,10 @@ class GatesCase(OpCase):
                 gate[3] *= 100
         x = Projections(*(self.upload(p, array) for array in projections))
         dout = self.random(p, rng, C)
-        dv_later = self.upload(p, spread(rng, shape, self.magnitude**2))
-        vectors = _vectors(p, uniform(rng, (len(VECTORS), C), 0.5, 1.5), self.magnitude)
+        dv_later = self.upload(p, spread(rng, shape, self.magnitude**2.25))
+        parameters = uniform(rng, (len(VECTORS), C), 0.5, 1.5)
+        parameters[[VECTORS.index(bias) for bias in ("w0", "a0", "v0")]] *= self.saturation
+        vectors = _vectors(p, parameters, self.magnitude)
         inputs = x, vectors, positions, min(self.span, longest_span(p))
 
         _, y, saved = gpu.gated_wkv_forward(p, *inputs)
@@ -279,6 +283,7 @@ CASES = [
     GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
     CarriedStateCase("seams", B=3, T=75, H=2, documents=((21, 75),)),
     GatesCase("gates-saturated", B=1, T=75, saturation=40),
+    GatesCase("gates-faint-keys", B=1, T=7, keys=1e-8),
     GatesCase("gates-huge", B=1, T=75, magnitude=HUGE),
     CarriedStateCase("seams-far", B=3, T=37, earlier=FAR - 20, magnitude=1000),
 ]

@@ -6,7 +6,7 @@ from functools import partial
 from gradgate.gpu.ops import hopper_attention as gpu
 from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
 from gradgate.gpu.ops.spans import CHUNK
-from gradgate.parity.ops.attention import GROUPED, LARGE, SHARP, SINKS, Attention
+from gradgate.parity.ops.attention import GROUPED, LARGE, LONG, SHARP, SINKS, Attention
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
@@ -40,6 +40,7 @@ CASES = [
     replace(_LONG, name="hopper-attention", processors=3),
     replace(SINKS, name="hopper-attention-sinks", hopper=True),
     replace(LARGE, name="hopper-attention-huge", hopper=True),
+    replace(LONG, name="hopper-attention-long", hopper=True),
 ]
 SUBJECTS = {"hopper-attention": HopperAttention()}
 

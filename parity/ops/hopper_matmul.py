@@ -198,6 +198,7 @@ CASES = [
     replace(_FUSED, name="hopper-swiglu", sums=False),
     # More rows than a band of clusters has.
     replace(_FUSED, name="hopper-products-tall", T=2051, C=8, F=8, rank=0),
+    replace(_FUSED, name="hopper-products-whole-tiles", T=257, C=256, F=256, rank=64),
     replace(_FUSED, name="hopper-swiglu-saturated", T=37, sums=False, magnitude=40),
     replace(_FUSED, name="hopper-swiglu-huge", T=37, sums=False, magnitude=HUGE),
     replace(_FUSED, name="hopper-products-huge", T=37, swiglu=False, magnitude=HUGE),

@@ -53,7 +53,8 @@ class LoraCase(OpCase):
         for rank in RANKS:
             lora_x = self.random(p, rng, rank * len(widths))
             b = p.runtime.tensor(spread(rng, (n, rank)), p.real)
-            db = p.runtime.tensor(spread(rng, (n, rank), self.magnitude**2), FLOAT32)
+            size = self.magnitude**2 * self.T**0.5  # like what is added to it
+            db = p.runtime.tensor(spread(rng, (n, rank), size), FLOAT32)
             gpu.lora_backward(p, dy, lora_x, b, widths, 0.75, db, accumulate=rank > RANKS[0])
 
 
@@ -89,7 +90,8 @@ class LoraBackward(OpSubject):
 
 CASES = [
     LoraCase("lora-backward", B=1, T=149, hopper=False, processors=6),
-    LoraCase("lora-huge", B=1, T=19, widths=(72,), magnitude=HUGE),
+    LoraCase("lora-huge", B=1, T=321, widths=(72,), magnitude=HUGE),
+    LoraCase("lora-wide", B=1, T=3, widths=(16_512, 16_512)),  # over 256 blocks in `strict`
 ]
 SUBJECTS = {"lora-backward": LoraBackward()}
 

@@ -110,6 +110,7 @@ def left_slopes(op: str, x: Inputs) -> list[Check]:
 CASES = [
     MatmulCase("products", B=2, T=259, inputs=290, outputs=261),
     MatmulCase("products-huge", B=1, T=256, magnitude=HUGE / 30),
+    MatmulCase("products-tall", B=1, T=8225),  # over 256 of the split's squares
 ]
 SUBJECTS = {"matmul": Matmul()}
 

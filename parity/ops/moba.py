@@ -77,6 +77,9 @@ CASES = [
     AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
     AttentionCase("moba-sinks", B=1, T=139, H=2, chunk=16, top_k=3, sinks=True),
     AttentionCase("moba-huge", B=1, T=75, chunk=8, top_k=3, magnitude=HUGE),
+    # Over 256 blocks, of which no query can choose the first.
+    AttentionCase("moba-many-blocks", B=1, T=577, documents=((2, 530),), chunk=2, top_k=1),
+    AttentionCase("moba-heads", B=2, T=37, H=3, chunk=4, top_k=1),
 ]
 SUBJECTS = {"moba": Moba()}
 

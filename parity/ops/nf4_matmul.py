@@ -114,11 +114,16 @@ class Nf4Matmul(OpSubject):
 
 _PORTABLE = Nf4MatmulCase("nf4-products", B=1, T=133, inputs=320, hopper=False, processors=4)
 _HUGE = replace(_PORTABLE, name="nf4-products-huge", T=5, inputs=64, weights=30, magnitude=HUGE)
+_WHOLE_TILES = replace(_PORTABLE, name="nf4-products-whole-tiles", T=256, inputs=128, outputs=256)
 CASES = [
     _PORTABLE,
     _HUGE,
     replace(_HUGE, name="hopper-nf4-products-huge", hopper=True),
     replace(_PORTABLE, name="hopper-nf4-products", outputs=264, hopper=True, processors=3),
+    _WHOLE_TILES,
+    replace(_WHOLE_TILES, name="hopper-nf4-products-whole-tiles", hopper=True),
+    replace(_PORTABLE, name="nf4-products-one-more-row", T=129, inputs=64, outputs=8),
+    replace(_PORTABLE, name="nf4-products-wide", T=1, inputs=64, outputs=32_904, processors=16),
 ]
 SUBJECTS = {"nf4-matmul": Nf4Matmul()}
 

@@ -153,6 +153,7 @@ CASES = [
     NormCase("norms-tall", B=1, T=3077, documents=((1000, 1001),)),  # row blocks of 3 to 11 rows
     NormCase("norms-huge", B=1, T=19, H=2, documents=((4,),), shifts=6, magnitude=HUGE),
     NormCase("norms-massive", B=1, T=9, H=18, massive=True, magnitude=100),
+    NormCase("norms-widest", B=1, T=1, H=MAX_WIDTH // HEAD_SIZE),
 ]
 SUBJECTS = {"norm-shift": NormShift()}
 

@@ -138,7 +138,7 @@ class Rotary(OpSubject):
         gpu.rotary_backward(p, up.real("dqkv"), kept, *shared, grads, x["accumulate"])
 
 
-CASES = [RotaryCase("rotary-huge", B=1, T=5, H=2, magnitude=HUGE)]
+CASES = [RotaryCase("rotary-huge", B=1, T=259, H=2, magnitude=HUGE)]
 SUBJECTS = {"rotary": Rotary()}
 
 bug = partial(Bug.of, file="kernels/rotary.cu", case="qwen2-small", op="rotary_forward")

@@ -28,8 +28,11 @@ def extremes(x: Array, written: Mapping[str, Array]) -> Expected:
     for own, (indices, claimed) in zip(scores, written["best"].transpose(1, 2, 0), strict=True):
         index = indices[claimed.argmax()]
         got.append([claimed.max(), own[int(index)] if 0 <= index < x.size else np.nan])
-    best = scores.max(axis=1, keepdims=True).repeat(2, axis=1)
-    return {"best": Versus(best.clip(max=1e300), bounds.COPY, 1, np.clip(got, None, 1e300))}
+    best, found = (  # in the result's shape, by which a failure is placed
+        np.broadcast_to(np.clip(x, None, 1e300), written["best"].shape)
+        for x in (scores.max(axis=1, keepdims=True), np.array(got))
+    )
+    return {"best": Versus(best, bounds.COPY, 1, found)}
 
 
 @reference({}, as_stored=True)

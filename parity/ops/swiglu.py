@@ -68,7 +68,9 @@ class SaturatedCase(OpCase):
             p.phase, gate_up = "forward", self.upload(p, np.hstack(halves))
             gpu.swiglu_forward(p, gate_up)
             p.phase = "backward"
-            gpu.swiglu_backward(p, self.random(p, rng, F), gate_up, p.empty(*shape))
+            gpu.swiglu_backward(
+                p, self.random(p, rng, F), gate_up, None if F % 8 else p.empty(*shape)
+            )
 
 
 class Swiglu(OpSubject):
@@ -93,7 +95,7 @@ class Swiglu(OpSubject):
 
 CASES = [
     WideCase("rows-wide", B=1, T=5, H=18),
-    SaturatedCase("swiglu-saturated", B=1, T=5, magnitude=HUGE),
+    SaturatedCase("swiglu-saturated", B=1, T=259, magnitude=HUGE),
 ]
 SUBJECTS = {"swiglu": Swiglu()}
 
