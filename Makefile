@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help doctor test test-slow test-install crosscheck parity fuzz planted bench demo figures lint kernels
+.PHONY: help doctor test test-slow test-install crosscheck parity fuzz planted mutants bench demo figures lint kernels
 
 # The newest CUDA that the driver supports picks the GPU extra. Without a driver there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
@@ -8,7 +8,7 @@ GPU := $(shell echo $(CUDA) | awk '$$1 >= 13 { print "cuda13" } $$1 == 12 { prin
 ifndef PYTHON
 VENV := .venv-$(or $(GPU),cpu)
 PYTHON := $(VENV)/bin/python
-doctor test test-slow test-install parity fuzz planted bench demo figures lint: $(VENV)/installed
+doctor test test-slow test-install parity fuzz planted mutants bench demo figures lint: $(VENV)/installed
 # Two NVRTCs get an environment of their own, so that CuPy never finds the wrong one.
 kernels: PYTHON := .venv-compilers/bin/python
 kernels: .venv-compilers/installed
@@ -51,6 +51,9 @@ fuzz:  ## The same on random cases, for five minutes
 
 planted:  ## Plant bugs in the kernels, and show that the check catches each
 	$(PYTHON) -m gradgate parity --planted $(ARGS)
+
+mutants:  ## The same for a few generated bugs; ARGS="--mutants N" for more
+	$(PYTHON) -m gradgate parity --mutants 12 $(ARGS)
 
 bench:  ## Pass the check, then measure speed and memory
 	$(PYTHON) -m gradgate bench $(ARGS)

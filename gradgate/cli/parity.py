@@ -34,7 +34,10 @@ from gradgate.terminal import printable
 def parity(
     case: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Run only this case, or planted bug; may be repeated."),
+        Option(
+            metavar="NAME",
+            help="Run only this case, planted bug or file's mutants; may be repeated.",
+        ),
     ] = None,
     model: Annotated[
         str | None, Option(metavar="SOURCE", help=f"Check this model instead: {MODELS}.")
@@ -55,11 +58,15 @@ def parity(
     backend: BackendOption = "auto",
     precision: PrecisionOption = "fast",
     seed: Annotated[
-        int, Option(metavar="N", min=0, help="Decides the random weights and tokens.")
+        int, Option(metavar="N", min=0, help="Decides the random weights and tokens, or mutants.")
     ] = 0,
     planted: Annotated[
         bool, Option("--planted", help="Plant bugs, and show that the gate catches each.")
     ] = False,
+    mutants: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Run the emulated gate on N randomly mutated kernels."),
+    ] = None,
     replay: Annotated[
         list[Path] | None,
         Option(
@@ -87,12 +94,21 @@ def parity(
     if seq_len and not data:
         raise GradgateError("--seq-len cuts the row of --data, so it needs --data.")
     others = {"--model": model, "--precision": precision != "fast", "--seed": seed}
+    if mutants:
+        unused = {"--planted": planted, "--replay": replay, "--html": html, "--seed": False}
+        _refuse("--mutants", others | unused | {"--backend cuda": backend == "cuda"})
     if planted:
         _refuse("--planted", others | {"--replay": replay, "--html": html})
     if replay:
         _refuse("--replay", others | {"--case": case})
     prepare_report(json, html)
 
+    if mutants:
+        from gradgate.parity.mutants import run_mutants
+
+        tried = run_mutants(mutants, seed, Console(), case or ())
+        write_report(json, tried.as_json())
+        raise Exit(0 if tried.passed else FAILED)
     if planted:
         from gradgate.parity.planted import run_planted
 
