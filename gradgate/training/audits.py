@@ -102,7 +102,7 @@ class Audits:
             again = f"To run that call again: gradgate parity --replay {shlex.quote(str(path))}"
         except GradgateError as error:
             again = str(error)
-        kept = "No checkpoint is older than an audit that passed."
+        kept = "The run has no audited checkpoint."
         if saves.latest:
             kept = f"The last audited checkpoint is {saves.latest}, from which --resume goes on."
         return GradgateError(f"The audit of step {step} failed. {case.summary} {kept} {again}")

@@ -21,7 +21,7 @@ from gradgate.parity.compare.metric import Check
 from gradgate.parity.gate.conditioning import rounded_checks
 from gradgate.parity.gate.locations import Location
 from gradgate.parity.gate.replay import Replay, Result, Verdict
-from gradgate.parity.gate.snapshot import ANY_ZERO, Snapshot, evaluate, is_real
+from gradgate.parity.gate.snapshot import ANY_ZERO, Snapshot, evaluate, is_real, judge
 from gradgate.parity.gate.watching import Watched
 from gradgate.parity.report.diagnosis import diagnose
 from gradgate.parity.report.layers import EMBEDDING, HEAD, layers_of
@@ -157,7 +157,8 @@ class Audit(Replay):
         checks = [c for c in super()._compare(snapshot, rounded, precision)[1] if not c.void]
         failed = {check.name: check for check in checks if not check.passed}
         if failed and not _has_diverged(snapshot):
-            self._reconsidered += _reconsider(snapshot, failed, precision)
+            with np.errstate(all="ignore"):
+                self._reconsidered += _reconsider(snapshot, failed, precision)
         else:
             failed = {}
         self._ended = time.perf_counter()
@@ -170,10 +171,8 @@ def _reconsider(snapshot: Snapshot, failed: dict[str, Check], precision: Precisi
     One rounding of the oracle says little of a sample in which a few terms dominate, so it is
     rounded in many ways, in float32 as the kernels compute. The margin is the gate's.
     """
-    exact, explained = evaluate(snapshot), []
-    for draw in range(bounds.EXCUSE_DRAWS):
-        with np.errstate(all="ignore"):
-            own_checks = rounded_checks(snapshot, exact, precision, draw)
+    explained = []
+    for own_checks in _stand_ins(snapshot, precision):
         for own in own_checks:
             if own.name in failed and not np.isfinite(own.error):  # float32 overflows
                 del failed[own.name]
@@ -186,6 +185,16 @@ def _reconsider(snapshot: Snapshot, failed: dict[str, Check], precision: Precisi
         if not failed or not own_checks:
             break
     return explained
+
+
+def _stand_ins(snapshot: Snapshot, precision: Precision) -> Iterator[list[Check]]:
+    """The checks of results that err as a right kernel may."""
+    exact = evaluate(snapshot)
+    if drift := snapshot.reference.drift:
+        drifted = {name: np.asarray(exact[name]) + x for name, x in drift(snapshot.inputs).items()}
+        yield judge(replace(snapshot, written=drifted), exact, {}, ANY_ZERO)
+    for draw in range(bounds.EXCUSE_DRAWS):
+        yield rounded_checks(snapshot, exact, precision, draw)
 
 
 def _has_diverged(snapshot: Snapshot) -> bool:

@@ -1,7 +1,9 @@
 """Checks of cross-entropy with L2Wrap."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -17,6 +19,7 @@ from gradgate.oracle.ops.cross_entropy import (
 )
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
+from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.samples import (
     HUGE,
@@ -36,7 +39,14 @@ from gradgate.parity.spec.subject import Inputs, LastRow, Maker, OpSubject, Uplo
 AXIS_NAMES = {"logits": ("tokens", "logit"), "out": ("tokens", "")}
 
 
-@reference({"targets": "S", "token_weights": "S", "loss_scales": "_", "*": "S _"})
+def _drift(x: Mapping[str, Any]) -> dict[str, Array]:
+    """Where p is nearly 1, the loss and 1 - p are as small as the error of the softmax's sum."""
+    weights = (x["targets"] >= 0) * (1 if x["token_weights"] is None else x["token_weights"])
+    error = np.abs(x["loss_scales"][0] * weights)[:, None] * bounds.REGROUPED / bounds.MARGIN
+    return {"out": error, "logits": error}
+
+
+@reference({"targets": "S", "token_weights": "S", "loss_scales": "_", "*": "S _"}, drift=_drift)
 def cross_entropy(
     logits: Array, targets: Array, loss_scales: Array, V: int, token_weights: Array | None
 ) -> Expected:

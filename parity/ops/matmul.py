@@ -34,7 +34,15 @@ def _matmul_axes(arguments: Mapping[str, Any]) -> Axes:
     }
 
 
-@reference(_matmul_axes)
+def _drift(x: Mapping[str, Any]) -> dict[str, Array]:
+    """A tensor core rounds its sum towards zero after every 16 terms, so a long sum shrinks."""
+    a, b = (x[n].astype(float).mT if x[f"transpose_{n}"] else x[n].astype(float) for n in "ab")
+    pieces = zip(np.array_split(a, 64, axis=-1), np.array_split(b, 64, axis=-2), strict=True)
+    so_far = np.cumsum([left @ right for left, right in pieces], axis=0)
+    return {"out": np.abs(so_far).mean(axis=0) * a.shape[-1] / 16 * np.finfo(np.float32).eps}
+
+
+@reference(_matmul_axes, drift=_drift)
 def matmul(a: Array, b: Array, transpose_a: bool, transpose_b: bool, add: Array | None) -> Expected:
     return {"out": added(add, (a.mT if transpose_a else a) @ (b.mT if transpose_b else b))}
 

@@ -25,6 +25,7 @@ class Versus(NamedTuple):
 
 Expected = Mapping[str, Array | Versus]
 Axes = Mapping[str, str]
+Drift = Callable[[Mapping[str, Any]], Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Reference:
 
     `sums` are the results that add up over all tokens, and so cannot be had from a sample of them.
     They are checked by themselves, with the labels S, B and BT taken whole.
+
+    `drift` takes the inputs by name, and gives for each result the error that the kernel's float32
+    sums may leave and NumPy's do not. An audit consults it before it fails a check.
     """
 
     function: Callable[..., Expected]
@@ -48,6 +52,7 @@ class Reference:
     internal: tuple[str, ...]
     as_stored: bool
     sums: tuple[str, ...]
+    drift: Drift | None
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -66,11 +71,12 @@ def reference(
     internal: tuple[str, ...] = (),
     as_stored: bool = False,
     sums: tuple[str, ...] = (),
+    drift: Drift | None = None,
 ) -> Callable[[F], F]:
     """Registers a function as the reference of the op of its name."""
 
     def register(function: F) -> F:
-        own = Reference(function, axes, internal, as_stored, sums)
+        own = Reference(function, axes, internal, as_stored, sums, drift)
         (TOKEN_REFERENCES if "tokens" in own.parameters else REFERENCES)[function.__name__] = own
         return function
 

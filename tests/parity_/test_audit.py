@@ -15,6 +15,8 @@ from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.jobs import Job
 from gradgate.gpu.ops.adamw import AdamWState, adamw_decide, adamw_update, settings_of
+from gradgate.gpu.ops.cross_entropy import cross_entropy
+from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.rms_norm import rms_norm_backward
 from gradgate.gpu.ops.swiglu import swiglu_forward
 from gradgate.gpu.runtimes.dry import no_weights
@@ -170,11 +172,29 @@ def spoilt_audit(runtime, monkeypatch, p, tensor, spoil):
 
 def test_an_outlier_hides_no_error_in_the_other_rows(emulator, monkeypatch, rng):
     p, gate_up = Program(emulator, "fast"), spread(rng, (300, 16))
-    gate_up[7] *= 100
+    gate_up[7, :8] *= 1000
     y = swiglu_forward(p, emulator.tensor(gate_up, p.real))
     factors = np.where(np.arange(300) == 7, 1, 1.1)[:, None]
     case = spoilt_audit(emulator, monkeypatch, p, y, lambda x: x * factors)
     assert "Result: out in ordinary rows." in case.summary
+
+
+@pytest.mark.parametrize(("error", "is_found"), [(2e-6, False), (1e-4, True)])
+def test_learnt_tokens_may_err_as_a_float32_sum_does(emulator, monkeypatch, rng, error, is_found):
+    p, logits = Program(emulator, "strict"), spread(rng, (8, 64))
+    logits[:, 5] = 14
+    dlogits, targets = emulator.tensor(logits, p.real), emulator.tensor([5] * 8, INT32)
+    cross_entropy(p, dlogits, targets, emulator.tensor([1, 0], FLOAT32), 64)
+    off = error * (np.arange(64) == 5)
+    assert bool(spoilt_audit(emulator, monkeypatch, p, dlogits, lambda x: x + off)) == is_found
+
+
+@pytest.mark.parametrize(("terms", "is_found"), [(1 << 18, False), (1 << 14, True)])
+def test_only_a_long_sum_may_shrink_as_on_tensor_cores(emulator, monkeypatch, rng, terms, is_found):
+    p = Program(emulator, "fast")
+    a = emulator.tensor(rng.random((terms, 8)), p.real)
+    out = matmul(p, a, a, transpose_a=True, out=emulator.zeros((8, 8), FLOAT32))
+    assert bool(spoilt_audit(emulator, monkeypatch, p, out, lambda x: x * 0.9985)) == is_found
 
 
 @pytest.mark.parametrize("value", [1e9, np.nan])
