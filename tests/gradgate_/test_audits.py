@@ -80,7 +80,9 @@ def test_a_failed_audit_keeps_the_last_audited_checkpoint_and_a_case(plant, monk
 
 def test_a_fault_in_the_first_step_trains_nothing(plant):
     plant("adamw", "lr * (decay * w + direction)", "lr * (decay * w - direction)")
-    with pytest.raises(gradgate.GradgateError, match=r"audit of step 1 failed.*no audited checkpoint"):
+    with pytest.raises(
+        gradgate.GradgateError, match=r"audit of step 1 failed.*no audited checkpoint"
+    ):
         train(steps=3, audit_every=0, save_every=1)
     assert [path.name for path in Path("run").glob("*.h5")] == ["audit-000001.h5"]
 

@@ -236,3 +236,23 @@ worker.Worker.step = step
     result = finish(job, 30)
     assert result.returncode == 2
     assert "Error: NCCL lost its link to another GPU" in result.stderr
+
+
+@pytest.mark.usefixtures("cli", "verse")
+def test_each_rank_audits_its_own_part_and_no_bit_changes(runtime, links):
+    flags = f"--backend {runtime.name} --preset llama-tiny --data verse.txt --seq-len 24 --steps 4"
+    flags += " --deterministic --batch-size 1 --held-out-tokens 0"
+    train(2, *(f"{flags} --audit-every {n} --out every-{n}" for n in (0, 1)), patch=links.patch)
+    assert worst_difference("every-1", "every-0") == 0
+
+    fault = """
+from gradgate.gpu.sources import Variant
+source, old = Variant.source, "return gate * open * up"
+if RANK == 1: Variant.source = lambda v: source(v).replace(old, old + " * 1.02f")
+import gradgate.parity.gate.preflight as gate; gate.gate_before_training = lambda *_, **__: None
+import gradgate.distributed.link_check as links; links.check_links = lambda *_: None
+"""
+    result = finish(start(2, links.patch + fault + training(f"{flags} --out faulty")))
+    assert "The audit of step 1 failed" in result.stderr
+    assert "step 1, rank 1" in result.stderr
+    assert Path("faulty/audit-000001.h5").exists()
