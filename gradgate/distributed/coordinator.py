@@ -101,10 +101,15 @@ class Coordinator:
         """Have every rank audit its part of it: all layers, or those whose `turn` it is."""
         self._all(Worker.audit_next_step, step, turn)
 
-    def audit_findings(self, wait: bool) -> "list[Findings]":
-        """Each rank's findings in the last audit, or none if some are not in and it cannot wait."""
-        is_done = wait or all(self._all(Worker.audit_is_done))
-        return self._all(Worker.audit_findings) if is_done else []
+    def audit_is_done(self) -> bool:
+        return all(self._all(Worker.audit_is_done))
+
+    def audit_findings(self) -> "list[Findings]":
+        """Wait for each rank's findings. An error in one leaves all ranks able to save."""
+        answers = self._all(Worker.audit_findings)
+        if error := next((x for x in answers if isinstance(x, Exception)), None):
+            raise error
+        return cast("list[Findings]", answers)
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
         """Each batch's mean loss, and its number of trained targets."""

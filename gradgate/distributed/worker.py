@@ -113,11 +113,14 @@ class Worker:
     def audit_is_done(self) -> bool:
         return self._audit.is_done
 
-    def audit_findings(self) -> "Findings":
-        """Wait for the last audit."""
-        findings = self._audit.findings()
-        del self._audit
-        return findings
+    def audit_findings(self) -> "Findings | Exception":
+        """Wait for the last audit -> its findings, or what kept it from any."""
+        try:
+            return self._audit.findings()
+        except Exception as error:
+            return error
+        finally:
+            del self._audit
 
     def loss(self, batch: Batch | None) -> float | None:
         with np.errstate(all="ignore"):  # the result says so if anything overflowed

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.terminal import say
-from gradgate.training.audits import Audits
+from gradgate.training.audits import AuditFailedError, Audits
 from gradgate.training.identity import on_machine
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.saves import Saves
@@ -102,7 +102,7 @@ class Loop:
         """
         with suppress(GeneratorExit):
             yield from self._steps(claim, stopping)
-        self._await_audit()
+        self._hear_audit()
 
     def _steps(
         self, claim: Callable[[], None], stopping: Callable[[], object]
@@ -114,12 +114,13 @@ class Loop:
             last = step == settings.steps
             due = last or step % settings.save_every == 0
             record = self._take(step, evaluates=due or step % settings.eval_every == 0)
+            self._last_record = record
             if step == first:
                 claim()
             with self._saving_on_failure(record):
                 place = append_metrics(folder.metrics_path, metrics := record.metrics())
-            if self.audits:
-                self.audits.follow(metrics, place)
+            is_awaited = self.audits and self.audits.follow(metrics, place)
+            self._hear_audit(wait=bool(is_awaited or self._non_finite))
             with self._saving_on_failure(record):
                 if record.applied:  # so the weights that were last saved are good
                     self.saves.rotate()
@@ -128,7 +129,7 @@ class Loop:
             late = time.monotonic() - self._saved_at >= SAVE_EVERY_S
             if due or late or self.saves.is_beaten_by(record.held_out_loss):
                 if record.audit_error is None and not stopping():
-                    self._await_audit()  # before a newer checkpoint displaces the one it covers
+                    self._hear_audit()  # before a newer checkpoint displaces the one it covers
                 record = self._saved_if_sound(record, interim=not due)
             overdue = due and not record.checkpoint
             with self._saving_on_failure(record):
@@ -139,18 +140,25 @@ class Loop:
                 self._reading_s = time.perf_counter() - started
 
             if self._non_finite >= MOST_NON_FINITE or (last and not record.checkpoint):
-                self._await_audit()  # which may know the cause
                 raise self._divergence(step)
             if stopping() and (record.checkpoint or self._saved_if_sound(record).checkpoint):
                 break
 
-    def _await_audit(self) -> None:
-        if self.audits:
-            self.audits.settle()
+    def _hear_audit(self, wait: bool = True) -> None:
+        """Take in any findings. Whatever ends the run here, all but a first step is saved."""
+        if not self.audits:
+            return
+        record = self._last_record
+        try:
+            with self._saving_on_failure(record) if record.step > 1 else nullcontext():
+                self.audits.settle(wait)
+        except AuditFailedError as failure:
+            raise self.audits.conclude(failure) from None
 
     def _take(self, step: int, evaluates: bool) -> StepRecord:
         data, settings = self._plan.data, self.settings
-        is_audited = self.audits and self.audits.begin(step)
+        is_suspect = self._non_finite == MOST_NON_FINITE - 1  # a kernel may be the cause
+        is_audited = self.audits and self.audits.begin(step, is_suspect)
         started = time.perf_counter()
         batches, optimizer = self._batches_at(step), settings.optimizer_at(step)
         upcoming = partial(self._batches_at, step + 1) if step < settings.steps else tuple
@@ -227,6 +235,8 @@ class Loop:
             remedy = "There is no good checkpoint; start again with a lower --lr."
         else:
             remedy = "There is no checkpoint, and no step has worked; check the model's weights."
+        if self.audits:
+            remedy += " To rule out a kernel, take those steps again with --audit-every 1."
         return GradgateError(f"The run has diverged at step {step}: {cause}. {remedy}")
 
 

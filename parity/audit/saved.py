@@ -31,6 +31,7 @@ class SavedCall:
     settings: dict[str, Any]
     tensors: dict[str, int]
     results: dict[str, int]
+    phase: str = "forward"
 
 
 class Content(NamedTuple):
@@ -43,7 +44,7 @@ class Content(NamedTuple):
 
 @dataclass(frozen=True)
 class SavedCase:
-    """The last of the `calls` failed. One before it makes what the op reads and no reference does.
+    """The last of the `calls` failed. An earlier one produces an input that has no reference.
 
     `tensors` are shapes and dtypes. Where `contents` overlap, the later one counts.
     """
@@ -74,7 +75,7 @@ class SavedCase:
         for call in self.calls:
             made |= {n: self._upload(runtime, n) for n in call.tensors.values() if n not in made}
             given = call.settings | {name: made[n] for name, n in call.tensors.items()}
-            launcher = LAUNCHERS[call.op]
+            launcher, p.phase = LAUNCHERS[call.op], call.phase
             _, *hints = (x for x in get_type_hints(launcher).items() if x[0] != "return")
             launcher(p, **{name: _argument(name, hint, given) for name, hint in hints})
             results = p.calls[-1].results
@@ -132,7 +133,7 @@ def _saved(call: Call, arguments: Mapping[str, Tensor], numbers: dict[Tensor, in
         for named in (arguments, _tensors(call.results))
     )
     settings = {name: x for name, x in flatten(call.arguments).items() if name not in tensors}
-    return SavedCall(call.name, settings, tensors, results)
+    return SavedCall(call.name, settings, tensors, results, call.phase)
 
 
 def _argument(name: str, hint: Any, given: Mapping[str, Any]) -> Any:

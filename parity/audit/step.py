@@ -36,14 +36,16 @@ Place = tuple[int, int]  # a layer, and a slice of the head
 
 @dataclass(frozen=True)
 class Findings:
-    """What an audit found in so many `calls`. `error` is the largest that is within its own bound.
+    """What an audit found in so many `calls`. `error` is the largest that it accepted.
 
+    So many results were `unjudged`: rounding alone could change them wholly, or the run diverged.
     `ops` and `layers` are those of the calls. It kept the device's queue for `blocking_s`, and had
     its verdict after `total_s`. If it failed, `case` is the first call that did.
     """
 
     error: float
     calls: int
+    unjudged: int
     ops: frozenset[str]
     layers: frozenset[str]
     blocking_s: float
@@ -67,6 +69,7 @@ class Audit(Replay):
         self._name, self._turn, self._seed = step, turn, seed
         self._watched: list[tuple[Location, SavedCase]] = []
         self._reconsidered: list[Check] = []
+        self._unjudged: list[Check] = []
         self._small_ones, self._until_done = ThreadPoolExecutor(1), ExitStack()
         self._started = self._blocking_s = self._ended = 0.0
 
@@ -107,8 +110,9 @@ class Audit(Replay):
             noted = next(x for location, x in self._watched if location is snapshot.location)
             case = noted.with_sample(snapshot, str(diagnose({kinds.OPS: failed}, ())))
         return Findings(
-            max((check.error for check in checks if check.passed), default=0),
+            max((x.error for x in (*checks, *self._reconsidered) if x.passed), default=0),
             len(origins),
+            len(self._unjudged),
             frozenset(origin.op for origin in origins),
             frozenset(origin.layer for origin in origins) - {"", EMBEDDING, HEAD},
             self._blocking_s,
@@ -154,13 +158,18 @@ class Audit(Replay):
     def _compare(
         self, snapshot: Snapshot, rounded: Future[Expected] | None, precision: Precision
     ) -> Verdict:
-        checks = [c for c in super()._compare(snapshot, rounded, precision)[1] if not c.void]
-        failed = {check.name: check for check in checks if not check.passed}
+        checks = super()._compare(snapshot, rounded, precision)[1]
+        doubted = [check for check in checks if not check.passed]
+        failed, explained = {x.name: x for x in doubted if not x.void}, []
         if failed and not _has_diverged(snapshot):
             with np.errstate(all="ignore"):
-                self._reconsidered += _reconsider(snapshot, failed, precision)
+                explained = _reconsider(snapshot, failed, precision)
         else:
             failed = {}
+        explained = [x for x in explained if x.bound <= bounds.ROUNDED_CEILING]
+        judged = {*failed, *(x.name for x in explained)}
+        self._reconsidered.extend(explained)
+        self._unjudged.extend(x for x in doubted if x.name not in judged)
         self._ended = time.perf_counter()
         return snapshot if failed else None, [*failed.values(), *(c for c in checks if c.passed)]
 

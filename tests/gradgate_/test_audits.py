@@ -6,7 +6,9 @@ import pytest
 
 import gradgate
 from gradgate.cli import main
+from gradgate.gpu.runtimes.emulated import EmulatedRuntime
 from gradgate.gpu.sources import Variant
+from gradgate.parity.audit.step import Audit
 from gradgate.training import audits
 from tests.gradgate_.runs import metrics, outcome
 
@@ -70,7 +72,7 @@ def test_a_failed_audit_keeps_the_last_audited_checkpoint_and_a_case(plant, monk
     assert "The audit of step 8 failed. adamw_update is the first op" in str(failure.value)
     assert "step-000004.h5, from which resume=True goes on" in str(failure.value)
     assert [path.name for path in Path("run").glob("step-*.h5")] == ["step-000004.h5"]
-    assert list(Path("run").glob("*.unaudited"))
+    assert max(Path("run").glob("*.unaudited")).name >= "step-000008.h5.unaudited"
 
     assert main(["parity", "--backend", "emulated", "--replay", "run/audit-000008.h5"]) == 0
     assert "That call is right here" in capsys.readouterr().out
@@ -95,6 +97,60 @@ def test_leaving_early_awaits_the_pending_audit(plant, monkeypatch):
     with pytest.raises(gradgate.GradgateError, match="step 3"), gradgate.Trainer(config) as trainer:
         assert [next(trainer)["step"] for _ in range(4)] == [1, 2, 3, 4]
     assert not list(Path("run").glob("step-*.h5"))
+
+
+def test_the_best_audited_checkpoint_outlasts_a_better_unaudited_one(plant, monkeypatch):
+    losses = iter([5, 2, 3, 4, 1, 0.5, 0.4, 0.3])
+    monkeypatch.setattr("gradgate.training.loop.mean_loss", lambda _: next(losses))
+    from_step(plant, 5)
+    with pytest.raises(gradgate.GradgateError, match="step 8 failed"):
+        train(steps=8, audit_every=4, save_every=1, keep=1, held_out_tokens=16)
+    assert Path("run/best.h5").resolve().name == "step-000002.h5"
+    assert Path("run/step-000008.h5.unaudited").exists()
+
+
+def test_an_audit_that_cannot_finish_loses_no_step(monkeypatch):
+    findings = Audit.findings
+
+    def short_of_memory(audit):
+        if audit._turn is not None:
+            raise MemoryError
+        return findings(audit)
+
+    monkeypatch.setattr(Audit, "findings", short_of_memory)
+    with pytest.raises(MemoryError):
+        train(steps=3)
+    assert Path("run/step-000003.h5").exists()
+
+
+def test_a_checkpoint_from_before_a_resume_is_not_called_audited(plant):
+    def leave(metrics):
+        if metrics["step"] == 3:
+            raise KeyError
+
+    from_step(plant, 2)
+    with pytest.raises(KeyError):
+        train(steps=9, audit_every=8, callbacks=[leave])
+    with pytest.raises(gradgate.GradgateError, match=r"000003\.h5 again, which may have the fault"):
+        gradgate.train(out="run", resume=True)
+
+
+def test_a_kernel_that_makes_nan_is_named_before_the_run_counts_as_diverged(monkeypatch):
+    run, broken = EmulatedRuntime.run, []
+
+    def faulty(runtime, launch):
+        run(runtime, launch)
+        if broken and launch.name == "swiglu_forward":
+            runtime.poison(launch.arguments["y"][1])
+
+    monkeypatch.setattr(EmulatedRuntime, "run", faulty)
+    with pytest.raises(gradgate.GradgateError, match=r"step 4 failed\. swiglu_forward is"):
+        train(steps=9, callbacks=[broken.append])
+
+
+def test_too_high_a_rate_blames_no_op():
+    with pytest.raises(gradgate.GradgateError, match=r"has diverged.*To rule out a kernel"):
+        train(steps=9, lr=1e30, warmup_steps=0, audit_every=1)
 
 
 @pytest.mark.slow

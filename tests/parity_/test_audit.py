@@ -231,6 +231,7 @@ def test_gradients_at_the_ends_of_float32_raise_no_alarm(runtime, rng, size):
     adamw_update(p, AdamWState(weight, m, v, None), *given, *shared, factors)
     run_once(p, audit := Audit(None, ""))
     assert not audit.findings().case
+    assert bool(audit.findings().unjudged) == (not size < 1e20)
 
 
 def test_an_argument_that_only_the_reference_reads_keeps_its_memory(emulator):

@@ -30,7 +30,7 @@ def check_disk_space(
         free = shutil.disk_usage(nearest).free
     in_float64 = backend.name == "cpu" and backend.precision == "strict"
     size = checkpoint_bytes(plan, itemsize=8 if in_float64 else 4)
-    kept = keep + bool(backend.runtime)  # and the last audited one
+    kept = keep + bool(backend.runtime) * (1 + plan.data.has_held_out)  # the last and best audited
     count = max(_most_checkpoints(plan, kept, taken, present, has_links) - present, 1)
     adapter = size // 3 if plan.config.lora else 0  # the old one stays until the new is whole
     others = 2 * adapter + METRICS_LINE_BYTES * min(plan.settings.steps - taken, 10_000)

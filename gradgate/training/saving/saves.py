@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
@@ -67,7 +67,7 @@ class Saves:
     @property
     def best(self) -> tuple[float, Path] | None:
         """The lowest loss on the run's held-out data, and the first checkpoint that has it."""
-        return self._best_on(self._plan.data.identity.get(_HELD_OUT_DIGEST))
+        return _best_of(self._entries, self._plan.data.identity.get(_HELD_OUT_DIGEST))
 
     def is_beaten_by(self, loss: float | None) -> bool:
         """Whether a checkpoint with this held-out loss would be the best."""
@@ -139,14 +139,18 @@ class Saves:
         self._audited_step, self._rotation_is_due = step, bool(self._entries)
 
     def rotate(self) -> None:
-        """Remove all but the newest, the best and the last audited, once the newest proves good."""
+        """Remove all but the newest and the best, and the same of the audited ones.
+
+        Call it once the newest has proved good.
+        """
         if not self._rotation_is_due:
             return
         entries, self._rotation_is_due = self._entries, False
         counted = [path for path in entries if path == self.latest or not entries[path].interim]
-        bests = map(self._best_on, {entry.digest for entry in entries.values()})
-        audited = [path for path in entries if entries[path].step <= self._audited_step]
-        kept = {*counted[-self._keep :], *(best[1] for best in bests if best), *audited[-1:]}
+        audited = {path: x for path, x in entries.items() if x.step <= self._audited_step}
+        digests = {entry.digest for entry in entries.values()}
+        bests = (_best_of(among, digest) for among in (entries, audited) for digest in digests)
+        kept = {*counted[-self._keep :], *(best[1] for best in bests if best), *list(audited)[-1:]}
         for path in entries.keys() - kept:
             with trying_to(f"remove {path}"):
                 path.unlink(missing_ok=True)
@@ -179,14 +183,6 @@ class Saves:
     def _text(self) -> TextSide:
         return text_side(self._plan.source, self._plan.tokenizer)
 
-    def _best_on(self, digest: object) -> tuple[float, Path] | None:
-        scored = [
-            (entry.loss, path)
-            for path, entry in self._entries.items()
-            if entry.loss is not None and entry.digest == digest
-        ]
-        return min(scored, key=lambda pair: pair[0], default=None)
-
     def _follow_up(self, weights: Weights) -> None:
         """Write the adapter and `best.h5` after a checkpoint. Doing it twice does no harm."""
         self._entries = {p: entry for p, entry in self._entries.items() if p.exists()}  # or renamed
@@ -196,6 +192,13 @@ class Saves:
             write_peft_folder(path, source, weights, self._text)
         _point(self.folder.path / BEST, best)
         self._rotation_is_due = True
+
+
+def _best_of(entries: Mapping[Path, _Entry], digest: object) -> tuple[float, Path] | None:
+    scored = [
+        (x.loss, path) for path, x in entries.items() if x.loss is not None and x.digest == digest
+    ]
+    return min(scored, key=lambda pair: pair[0], default=None)
 
 
 def _keep_base(folder: RunFolder, source: Source) -> None:
