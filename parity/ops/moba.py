@@ -80,6 +80,7 @@ CASES = [
     # Over 256 blocks, of which no query can choose the first.
     AttentionCase("moba-many-blocks", B=1, T=577, documents=((2, 530),), chunk=2, top_k=1),
     AttentionCase("moba-heads", B=2, T=37, H=3, chunk=4, top_k=1),
+    AttentionCase("moba-whole-tiles", B=1, T=256, chunk=32, top_k=4),
 ]
 SUBJECTS = {"moba": Moba()}
 
