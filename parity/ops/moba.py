@@ -78,9 +78,9 @@ CASES = [
     AttentionCase("moba-sinks", B=1, T=139, H=2, chunk=16, top_k=3, sinks=True),
     AttentionCase("moba-huge", B=1, T=75, chunk=8, top_k=3, magnitude=HUGE),
     # Over 256 blocks, of which no query can choose the first.
-    AttentionCase("moba-many-blocks", B=1, T=577, documents=((2, 530),), chunk=2, top_k=1),
+    AttentionCase("moba-many-blocks", B=1, T=705, documents=((2, 660),), chunk=2, top_k=1),
     AttentionCase("moba-heads", B=2, T=37, H=3, chunk=4, top_k=1),
-    AttentionCase("moba-whole-tiles", B=1, T=256, chunk=32, top_k=4),
+    AttentionCase("moba-whole-tiles", B=1, T=256, H=2, chunk=32, top_k=4),
 ]
 SUBJECTS = {"moba": Moba()}
 

@@ -52,7 +52,7 @@ class SampleCase(OpCase):
     """Extremes at either end, among values of one sign, and NaN; more or fewer than the threads."""
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        for first, last, mean, blocks in ((9, -9, 0, 2), (-9, 9, -20, 1), (0, np.nan, 20, 13)):
+        for first, last, mean, blocks in ((9.1, -9.1, 0, 2), (-9, 9, -20, 1), (0, np.nan, 20, 13)):
             x = mean + spread(rng, (self.T, 72))
             x[0, 0], x[-1, -1] = mean + first, mean + last
             rows, columns = (p.runtime.tensor(rng.permutation(n)[1::2], INT32) for n in x.shape)
