@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gradgate.oracle.spec.parameters import parameter_count
 from gradgate.training.presets import PRESETS, Preset
-from scripts import figure_tables, scaling_tables
+from scripts import figure_tables, mutant_tables, scaling_tables
 from scripts.command_reference import command_reference
 from scripts.figure_tables import FIGURES, card, read
 from scripts.markdown import table
@@ -44,6 +44,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "parity": lambda: figure_tables.parity(read("parity")),
     "fuzz": lambda: figure_tables.fuzz(read("fuzz"), read("fuzz-emulated")),
     "planted": lambda: figure_tables.planted(read("planted")),
+    "mutants": lambda: card(read("mutants")) + mutant_tables.by_kind(read("mutants")),
+    "survivors": lambda: mutant_tables.survivors(read("mutants")),
     "bench": lambda: figure_tables.bench(read("bench")),
     "portable": lambda: figure_tables.portable(read("bench-portable"), read("bench")),
     "peers": lambda: figure_tables.peers(read("bench")),

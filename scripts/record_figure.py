@@ -2,12 +2,14 @@
 
     python -m scripts.record_figure runs/parity.json docs/figures/parity.json
 
-A record has one line for each case or planted bug, sorted by name, so that its diffs are small.
+A record has one line for each case, planted bug or surviving mutant, sorted by name, so that its
+diffs are small.
 """
 
 import json
 import math
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +38,13 @@ def condense_case(case: Report) -> Report:
 
 
 def record(report: Report) -> str:
-    """Return the record of the gate's report, or of the planted bugs', as JSON."""
+    """Return the record of the gate's report, the planted bugs' or the mutants', as JSON."""
     if "bugs" in report:
         key, rows = "bugs", [{name: bug[name] for name in BUG_KEYS} for bug in report["bugs"]]
+    elif "mutants" in report:
+        key, rows = "mutants", [x for x in report["mutants"] if x["verdict"] != "caught"]
+        caught = Counter(x["kind"] for x in report["mutants"] if x["verdict"] == "caught")
+        report = report | {"caught": dict(caught.most_common())}
     else:
         key, rows = "cases", [condense_case(case) for case in report["cases"]]
     header = json.dumps({name: value for name, value in report.items() if name != key})

@@ -45,6 +45,12 @@ def test_a_record_of_planted_bugs_drops_their_details():
     assert json.loads(text) == {"passed": True, "bugs": [kept]}
 
 
+def test_a_record_of_mutants_counts_the_caught_and_lists_the_others():
+    survivor = {"name": "b", "kind": "clamp", "verdict": "same"}
+    text = record({"mutants": [survivor, *2 * [survivor | {"verdict": "caught"}]]})
+    assert json.loads(text) == {"caught": {"clamp": 2}, "mutants": [survivor]}
+
+
 def test_each_command_lists_its_flags_and_a_shared_one_is_explained_once():
     sections = dict(part.split("\n", 1) for part in command_reference().split("### ")[1:])
     sections["`gradgate plan`"] += sections["`gradgate train`"]
