@@ -1,6 +1,7 @@
 """A low-rank projection: activation(x @ down) @ up."""
 
 from gradgate.oracle.ops.activations import ACTIVATIONS
+from gradgate.oracle.ops.hooks import replaceable
 from gradgate.oracle.ops.linear import linear_backward, linear_forward
 from gradgate.oracle.spec.arrays import Array
 
@@ -12,6 +13,7 @@ def low_rank_forward(x: Array, down: Array, up: Array, activation: str) -> tuple
     return linear_forward(hidden, up.T), hidden
 
 
+@replaceable
 def low_rank_backward(
     dy: Array, hidden: Array, x: Array, down: Array, up: Array, activation: str
 ) -> tuple[Array, Array, Array]:

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from gradgate.oracle import model
-from gradgate.oracle.ops import attention, linear, scale, wkv
+from gradgate.oracle.ops import attention, linear, low_rank, scale, wkv
 from gradgate.oracle.ops.hooks import Substitutes, substituted
 from gradgate.oracle.spec.arrays import Array
 
@@ -50,12 +51,17 @@ def rounded_like_kernels(rounding: Rounding) -> AbstractContextManager[None]:
         dscores = p * (dp - delta) * q.shape[-1] ** -0.5
         return [matmul(a, b).swapaxes(1, 2) for a, b in ((dscores, k), (dscores.mT, q), (p.mT, dy))]
 
+    def low_rank_backward(dy: Array, hidden: Array, *others: Any) -> Any:
+        """The activation's slope comes from its stored result, which near ±1 says little of it."""
+        return inspect.unwrap(low_rank.low_rank_backward)(dy, rounding(hidden), *others)
+
     def stored(function: Callable[..., Array]) -> Callable[..., Array]:
         return lambda *args, **kwargs: rounding(inspect.unwrap(function)(*args, **kwargs))
 
     substitutes: Substitutes = {
         linear.matmul: matmul,
         attention.attention_backward: attention_backward,
+        low_rank.low_rank_backward: low_rank_backward,
         wkv.read_state: lambda S, x: matmul(S, x[..., None])[..., 0],
         **{residual: stored(residual) for residual in (model.embed, scale.scale_forward)},
     }

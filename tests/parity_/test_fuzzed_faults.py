@@ -16,10 +16,13 @@ from gradgate.gpu.weights.trainable import TrainableStore
 from gradgate.oracle.ops.unit_length import unit_length_forward
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.oracle.spec.optimizers import AdamW
+from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.compare import kinds
 from gradgate.parity.fuzz.configs import model_inputs
 from gradgate.parity.fuzz.subjects import run_trial
 from gradgate.parity.fuzz.trial import Trial
+from gradgate.parity.gate.cases import RWKV7
+from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.samples import as_family, document_positions, spread, uniform
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Uploads
@@ -206,3 +209,15 @@ def test_a_gradient_that_is_simply_lost_is_not_excused(emulator, monkeypatch):
     assert [(check.name, check.error) for _, check in run_trial(emulator, trial).failures] == [
         (KEYS, 1)
     ]
+
+
+def test_the_cosine_allows_for_a_slope_that_comes_from_a_stored_tanh(emulator):
+    """Near ±1, bfloat16 leaves little of 1 - y². With a rank of 1, nothing averages that out."""
+    config = replace(RWKV7, rwkv_blocks=1, low_rank=replace(RWKV7.low_rank, w=1))
+    vectors = {"ln1.weight": 0.1, "ln1.bias": 1, "att.w1": 2.8 / config.width}
+    table = parameter_table(config)
+    weights = {
+        f"blocks.0.{n}": np.full(table[f"blocks.0.{n}"].shape, x) for n, x in vectors.items()
+    }
+    case = ModelCase("saturated", config, B=1, T=9, weights=weights)
+    assert case.run(emulator, "fast").failures == []
