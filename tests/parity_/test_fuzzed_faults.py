@@ -214,7 +214,7 @@ def test_a_gradient_that_is_simply_lost_is_not_excused(emulator, monkeypatch):
 def test_the_cosine_allows_for_a_slope_that_comes_from_a_stored_tanh(emulator):
     """Near ±1, bfloat16 leaves little of 1 - y². With a rank of 1, nothing averages that out."""
     config = replace(RWKV7, low_rank=RWKV7.low_rank._replace(w=1))
-    vectors = {"ln1.weight": 0.1, "ln1.bias": 1, "att.w1": 2.8 / config.width}
+    vectors = {"ln1.weight": 1, "ln1.bias": 1, "att.w1": 3.2 / config.width}
     table = parameter_table(config)
     weights = {
         f"blocks.0.{n}": np.full(table[f"blocks.0.{n}"].shape, x) for n, x in vectors.items()
