@@ -21,7 +21,7 @@ from gradgate.parity.compare import kinds
 from gradgate.parity.fuzz.configs import model_inputs
 from gradgate.parity.fuzz.subjects import run_trial
 from gradgate.parity.fuzz.trial import Trial
-from gradgate.parity.gate.cases import RWKV7
+from gradgate.parity.gate.cases import CASES, RWKV7
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.samples import as_family, document_positions, spread, uniform
 from gradgate.parity.spec.strategies import Draw
@@ -221,3 +221,9 @@ def test_the_cosine_allows_for_a_slope_that_comes_from_a_stored_tanh(emulator):
     }
     case = ModelCase("saturated", config, B=1, T=9, weights=weights)
     assert case.run(emulator, "fast").failures == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "seed"), [("rwkvx-masked", 17), ("rwkvx-lora", 5)])
+def test_an_ill_conditioned_batch_raises_no_false_alarm(emulator, name, seed):
+    assert CASES[name].run(emulator, "fast", seed).failures == []
