@@ -20,6 +20,8 @@ SHARE_OF_TIME, SHORTEST_GAP_S = 0.0075, 30
 
 
 class AuditFailedError(Exception):
+    """An op departed from its reference in that step. `Audits.conclude` words it for the user."""
+
     def __init__(self, step: int, case: "SavedCase") -> None:
         self.step, self.case = step, case
 

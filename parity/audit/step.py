@@ -39,8 +39,8 @@ class Findings:
     """What an audit found in so many `calls`. `error` is the largest that it accepted.
 
     So many results were `unjudged`: rounding alone could change them wholly, or the run diverged.
-    `ops` and `layers` are those of the calls. It kept the device's queue for `blocking_s`, and had
-    its verdict after `total_s`. If it failed, `case` is the first call that did.
+    `ops` and `layers` are those of the calls. It had its verdict after `total_s`.
+    If it failed, `case` is the first call that did.
     """
 
     error: float
@@ -48,7 +48,6 @@ class Findings:
     unjudged: int
     ops: frozenset[str]
     layers: frozenset[str]
-    blocking_s: float
     total_s: float
     case: SavedCase | None = None
 
@@ -115,7 +114,6 @@ class Audit(Replay):
             len(self._unjudged),
             frozenset(origin.op for origin in origins),
             frozenset(origin.layer for origin in origins) - {"", EMBEDDING, HEAD},
-            self._blocking_s,
             max(self._ended - self._started, self._blocking_s),
             case,
         )

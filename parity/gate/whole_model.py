@@ -23,7 +23,7 @@ from gradgate.parity.compare.metric import (
 from gradgate.parity.compare.position import Frame, Tokens
 from gradgate.parity.gate.conditioning import BFLOAT16_BITS, rounding_to
 from gradgate.parity.gate.replay import WORKERS
-from gradgate.parity.spec.rounding import Rounding, exact, rounded_like_kernels, rounded_matmuls
+from gradgate.parity.spec.rounding import rounded_like_kernels
 
 # Takes the loss, the first micro-batch's logits and the gradients.
 Checker = Callable[[float, Array, Grads], list[Check]]
@@ -46,8 +46,7 @@ def check_values(problem: Problem, loss: float, logits: Array, grads: Grads) -> 
 
 def value_checker(problem: Problem) -> Checker:
     """Runs the oracle once, and returns a function that holds results in `strict` to it."""
-    with rounded_matmuls(exact):
-        expected_loss, expected_logits, expected = oracle_values(problem)
+    expected_loss, expected_logits, expected = oracle_values(problem)
     results = {"loss": np.array(expected_loss), "logits": expected_logits}
     scale = _zero_scales(problem, results).get
     frame = Frame(("batch", "token", "logit"), Tokens(problem.batches[0].positions))
@@ -63,7 +62,7 @@ def value_checker(problem: Problem) -> Checker:
 
 
 def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
-    return compare_all(grads, _gradients(problem, exact), bounds.GATE)
+    return compare_all(grads, _oracle(problem)[1], bounds.GATE)
 
 
 def check_directions(problem: Problem, grads: Grads) -> list[Check]:
@@ -72,7 +71,7 @@ def check_directions(problem: Problem, grads: Grads) -> list[Check]:
 
 def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
     """Returns the cosine check for `fast`. Each gradient's bound is what rounding does to it."""
-    expected = _gradients(problem, exact)
+    expected = _oracle(problem)[1]
     scales, drawn = _zero_scales(problem, expected), list[list[float]]()
 
     def distances(draw: int) -> list[float]:
@@ -106,11 +105,6 @@ def micro_batches(problem: Problem) -> list[tuple[Batch, Sequence[Array]]]:
         (batch, problem.selections[index * each :][:each])
         for index, batch in enumerate(problem.batches)
     ]
-
-
-def _gradients(problem: Problem, rounding: Rounding) -> Grads:
-    with rounded_matmuls(rounding):
-        return _oracle(problem)[1]
 
 
 def _oracle(problem: Problem) -> tuple[float, Grads]:

@@ -33,13 +33,8 @@ def shifted_rounding(bits: int, shift: float) -> Rounding:
     return rounded
 
 
-def rounded_matmuls(rounding: Rounding) -> AbstractContextManager[None]:
-    """Within this block, the oracle's matmuls round both operands and their result."""
-    return substituted({linear.matmul: lambda a, b: rounding(rounding(a) @ rounding(b))})
-
-
 def rounded_like_kernels(rounding: Rounding) -> AbstractContextManager[None]:
-    """As `rounded_matmuls`, and also in the other places where the fused kernels round."""
+    """Within this block, the oracle rounds its matmuls and whatever else the kernels do."""
 
     def matmul(a: Array, b: Array) -> Array:
         return rounding(rounding(a) @ rounding(b))
