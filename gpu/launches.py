@@ -58,7 +58,11 @@ class KernelLaunch:
             if isinstance(tensor := self.arguments[parameter.name], Tensor)
         ]
 
-    def values(self, encode: Callable[[int, tuple[int, ...]], bytes]) -> tuple[Any, ...]:
+    def values(
+        self,
+        encode: Callable[[int, tuple[int, ...]], bytes],
+        address: Callable[[Tensor], int] = lambda tensor: tensor.address,
+    ) -> tuple[Any, ...]:
         """Convert the arguments for the kernel. `encode` makes a TensorMap's bytes."""
         values: list[Any] = []
         for name, type_, _, _ in signatures(self.variant.file)[self.name]:
@@ -66,10 +70,10 @@ class KernelLaunch:
             if isinstance(value, int | float):
                 values.append(_SCALARS[type_](value))
             elif type_ == TENSOR_MAP:
-                encoded = encode(value.address, (1, *value.shape)[-3:]) if value else b""
+                encoded = encode(address(value), (1, *value.shape)[-3:]) if value else b""
                 values.append(np.frombuffer(encoded.ljust(128, b"\0"), [("map", np.uint64, 16)]))
             else:
-                values.append(np.uint64(0 if value is None else value.address))
+                values.append(np.uint64(0 if value is None else address(value)))
         return tuple(values)
 
 

@@ -18,6 +18,7 @@ INT32: DType = np.dtype(np.int32)
 UINT8: DType = np.dtype(np.uint8)
 
 ALIGNMENT = 256  # of all memory, in bytes
+WIDEST_ACCESS = 16  # the bytes that a thread moves at a time
 
 
 def real_dtype(precision: Precision) -> DType:

@@ -14,7 +14,7 @@ from gradgate.parity.compare import kinds
 from gradgate.parity.fuzz.subjects import trial_case
 from gradgate.parity.fuzz.trial import Trial
 from gradgate.parity.gate.run import GateReport, print_verdict, run_case
-from gradgate.parity.gate.variants import Forced, applies, needs_hopper
+from gradgate.parity.gate.variants import Forced, require
 from gradgate.parity.report.printing import print_case
 
 
@@ -30,8 +30,7 @@ def replay_cases(
         else:
             title = saved.calls[-1].op
             case = Forced(RepeatedCase(name, saved), saved.hopper, saved.processors)
-        if not applies(case, runtime, saved.precision):
-            raise needs_hopper(name, runtime, saved.precision)
+        require(case, runtime, [saved.precision])
         try:
             result = run_case(case, runtime, saved.precision)
         except Exception as error:  # the launchers and the oracle refuse inputs that do not fit

@@ -158,6 +158,8 @@ DEVICE void set_registers() {
 #ifndef EMULATED
   if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
   else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+#else
+  emulator::set_registers(COUNT, MORE);
 #endif
 }
 
@@ -166,6 +168,8 @@ DEVICE void set_registers() {
 DEVICE void wgmma_fence() {
 #ifndef EMULATED
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#else
+  emulator::wgmmas().fenced = true;
 #endif
 }
 

@@ -1,8 +1,6 @@
 """Checks for what vectorised loads and stores need of a tensor."""
 
-from gradgate.gpu.tensor import Tensor
-
-WIDEST_ACCESS = 16  # bytes
+from gradgate.gpu.tensor import WIDEST_ACCESS, Tensor
 
 
 def expect_aligned(*tensors: Tensor | None) -> None:

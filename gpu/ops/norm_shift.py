@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.carried_state import NO_CARRY, CarriedState
-from gradgate.gpu.ops.contract import WIDEST_ACCESS, expect_aligned, expect_multiple
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.ops.reduce_partials import sum_partials
 from gradgate.gpu.ops.row_blocks import RowBlocks
 from gradgate.gpu.sources import Variant
-from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.tensor import FLOAT32, WIDEST_ACCESS, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.errors import GradgateError
 
 MAX_WIDTH = 4096  # one block holds a row

@@ -9,13 +9,13 @@ __all__ = ["Runtime", "open_runtime"]
 def open_runtime(name: str, guarded: bool = False, gpu: int | None = None) -> Runtime:
     """Start `cuda` or `emulated`, or raise BackendUnavailableError with the remedy.
 
-    A `guarded` runtime raises KernelFault at a write outside an allocation. The emulator always is.
-    `gpu` picks one of several GPUs by its index.
+    A `guarded` runtime raises KernelFault at a write outside an allocation. The emulator does
+    that for its kernels in any case. `gpu` picks one of several GPUs by its index.
     """
     if name == "emulated":
         from gradgate.gpu.runtimes.emulated import EmulatedRuntime
 
-        return EmulatedRuntime()
+        return EmulatedRuntime(guarded)
     if name != "cuda":
         raise GradgateError(f"Kernels run on the cuda and emulated back ends, not on {name!r}.")
     try:

@@ -42,7 +42,6 @@ class Runtime(ABC):
     shared_limit: int  # the bytes of shared memory that a block can have
     hopper = False  # whether ops take their Hopper variants
     tunes = False  # whether a matmul's algorithm is chosen by timing, which may differ next time
-    band_pattern = b"\xff\xff"  # NaN, so a stray read shows too
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
     bus_id = ""  # the PCI address, which tells a machine's GPUs apart
     sharers = 1  # the processes among which the device's free memory is divided
@@ -50,7 +49,7 @@ class Runtime(ABC):
 
     def __init__(self, band_bytes: int = 0) -> None:
         self.band_bytes = band_bytes
-        self._band = np.frombuffer(self.band_pattern * (band_bytes // 2), np.uint8)
+        self._band = np.full(band_bytes, 0xFF, np.uint8)  # NaN, so a stray read shows too
         self.allocated_bytes = 0
         self.peak_bytes = 0
         self.choices: dict[str, int] = {}  # the algorithms that tuning has chosen

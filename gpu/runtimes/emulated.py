@@ -17,17 +17,17 @@ from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch, MatmulProb
 from gradgate.gpu.runtimes import architectures
 from gradgate.gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gradgate.gpu.runtimes.binaries import load_or_build
-from gradgate.gpu.runtimes.fenced import fenced_memory
+from gradgate.gpu.runtimes.fenced import BAND_BYTES, Copies, borrowed
 from gradgate.gpu.runtimes.schedule import assign_streams
 from gradgate.gpu.sources import Variant, cache_folder, digest, signatures
-from gradgate.gpu.tensor import Memory, Tensor
+from gradgate.gpu.tensor import ALIGNMENT, Memory, Tensor, aligned
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import BackendUnavailableError
 
 HEADERS = [Path(__file__).with_name(name) for name in ("emulator.h", "emulator_hopper.h")]
 
 FLAGS = (
-    *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv"),
     *("-nostdinc++", "-fno-exceptions", "-fno-threadsafe-statics"),
     # For the fibers: fortified builds refuse a _longjmp to another stack.
     *("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector"),
@@ -38,13 +38,13 @@ BOUNDS_CHECKS = {
     "clang": ("-fsanitize=array-bounds", "-fsanitize-trap=array-bounds"),
 }
 
-BAND_BYTES = 1024  # beyond a band lies a fence
 PATIENCE_S = 600
 MOST_WITH_STACKS = 24  # libraries, enough for a step. The fibers of one take up to 64 MiB.
 TF32_BITS = 0xFFFFE000
 
 _SHARED = re.compile(r"__shared__ .+? (\w+(?:\[.*\])?(?:, .*?)?);")
-_LAUNCHING = threading.Lock()  # a library has one set of fibers, and a process of signal handlers
+_BOUNDED = re.compile(r"__launch_bounds__\((\w+).*?\)\s(?:__\w+__\(.*?\)\s)*(\w+)\(")
+_LAUNCHING = threading.RLock()  # a library has one set of fibers, and a process of signal handlers
 _with_stacks: dict[int, ctypes.CDLL] = {}  # the one that launched last comes last
 
 
@@ -55,7 +55,7 @@ class EmulationError(KernelFault):
 class Setup(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("values", "shared")),
-        *((name, ctypes.c_uint) for name in ("grid_x", "grid_y")),
+        *((name, ctypes.c_uint) for name in ("grid_x", "grid_y", "first_x", "first_y")),
         *((name, ctypes.c_int) for name in ("block", "shared_bytes", "order", "patience_s")),
     )
 
@@ -64,7 +64,8 @@ class EmulatedRuntime(Runtime):
     """Runs the kernels on the CPU. A block that takes `patience_s` of CPU time may be stopped.
 
     A launch runs its threads forwards and in reverse on alternate runs. Which comes first differs
-    between the precisions, and between a graph and a run by itself.
+    between the precisions, and between a graph and a run by itself. It works on copies of its
+    tensors, which likewise lie against a fence with their ends and their starts in turn.
     """
 
     name = "emulated"
@@ -72,12 +73,9 @@ class EmulatedRuntime(Runtime):
     processors = 2
     shared_limit = architectures.shared_limit(architectures.HOPPER)
     patience_s = PATIENCE_S
-    # A signalling NaN. A CPU's arithmetic hands a quiet one on bit for bit, so a kernel that read
-    # a band and wrote its result to one would go unnoticed.
-    band_pattern = b"\x81\xff"
 
-    def __init__(self) -> None:
-        super().__init__(BAND_BYTES)
+    def __init__(self, guarded: bool = False) -> None:
+        super().__init__(BAND_BYTES if guarded else 0)
         compiler = shutil.which(os.environ.get("CXX") or "c++")
         if compiler is None:
             raise BackendUnavailableError(
@@ -96,7 +94,13 @@ class EmulatedRuntime(Runtime):
             self._multiply(launch)
         else:
             self._run_kernel(launch)
-        self._check_bands(launch.name, [launch])
+        if self.band_bytes:
+            self._check_bands(launch.name, [launch])
+
+    def run_last_blocks(self, launch: KernelLaunch, counts: tuple[int, int]) -> None:
+        """Run only that many blocks at the end of each axis, on the tensors where they lie."""
+        first = [max(size - count, 0) for size, count in zip(launch.grid, counts, strict=True)]
+        self._launch(launch, launch.values(_encode_tensor_map), 0, first)
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Replays in an order far from the recorded one, so that a missing wait shows."""
@@ -114,14 +118,19 @@ class EmulatedRuntime(Runtime):
 
     def compilation(self, variant: Variant, source: str, level: str) -> tuple[list[str], str]:
         """The compiler's command at an optimisation `level`, and the text to give it as input."""
-        exports = "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in signatures(variant.file))
+        bounds = {kernel: threads for threads, kernel in _BOUNDED.findall(source)}
+        exports = "".join(
+            f"EXPORT_KERNEL({kernel}, {bounds.get(kernel, 'emulator::MAX_BLOCK')})\n"
+            for kernel in signatures(variant.file)
+        )
         headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
         checks = BOUNDS_CHECKS["clang" if "clang" in self.toolchain else "gcc"]
         command = [self._compiler, level, *FLAGS, *checks, *variant.options, "-x", "c++", "-"]
         return command, "".join(headers) + _SHARED.sub(_share, source) + exports
 
     def _allocate(self, nbytes: int) -> Memory:
-        return fenced_memory(nbytes)
+        block = np.full(nbytes + ALIGNMENT, 0xFF, np.uint8)  # NaN
+        return Memory(aligned(block.ctypes.data), nbytes, block)
 
     def _copy(self, to: int, source: int, nbytes: int) -> None:
         ctypes.memmove(to, source, nbytes)
@@ -147,22 +156,35 @@ class EmulatedRuntime(Runtime):
         return load_or_build(cache_folder("emulator") / name, build, _open, keep=not edited)
 
     def _run_kernel(self, launch: KernelLaunch) -> None:
-        values = [np.array(value) for value in launch.values(_encode_tensor_map)]
-        pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        entry = getattr(self._modules[launch.variant], f"launch_{launch.name}")
-        entry.restype = ctypes.c_char_p
-        shared = fenced_memory(max(launch.shared_bytes, 1))
         parity = self._orders.get(launch, 0)
         self._orders[launch] = 1 - parity
         order = parity ^ (("FAST", 1) in launch.variant.defines)
-        sizes = *launch.grid, launch.block, launch.shared_bytes
-        setup = Setup(ctypes.addressof(pointers), shared.address, *sizes, order, self.patience_s)
-        with _LAUNCHING:
+        # Hopper's kernels have no `strict`, so their first run takes the ends.
+        at_end = order == launch.variant.needs_hopper
+        with _LAUNCHING, Copies(launch.accesses(), at_end) as copies:
+            values = launch.values(_encode_tensor_map, copies.addresses.__getitem__)
+            self._launch(launch, values, order)
+            if overrun := copies.write_back():
+                raise EmulationError(f"{launch.name} wrote outside a tensor {overrun.shape}.")
+
+    def _launch(
+        self,
+        launch: KernelLaunch,
+        values: Sequence[object],
+        order: int,
+        first: Sequence[int] = (0, 0),
+    ) -> None:
+        arrays = [np.array(value) for value in values]
+        pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+        entry = getattr(self._modules[launch.variant], f"launch_{launch.name}")
+        entry.restype = ctypes.c_char_p
+        sizes = *launch.grid, *first, launch.block, launch.shared_bytes
+        with _LAUNCHING, borrowed(launch.shared_bytes) as pages:
+            shared = pages.end - aligned(launch.shared_bytes)
+            setup = Setup(ctypes.addressof(pointers), shared, *sizes, order, self.patience_s)
             _make_room_for(self._modules[launch.variant])
             fault = entry(ctypes.byref(setup))
         if fault:
-            for tensor, _ in launch.accesses():
-                self._mend_bands(tensor)
             raise EmulationError(f"{launch.name}: {fault.decode()}.")
 
     def _multiply(self, launch: MatmulLaunch) -> None:

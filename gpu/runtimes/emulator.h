@@ -44,7 +44,7 @@ constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16, MAX_COPIES = 256, MAX_ARR
 struct Setup {
   void** values;
   char* shared;
-  Index grid;
+  Index grid, first;  // blocks before the first are left out
   int block, shared_bytes, order, patience_s;
 };
 
@@ -124,7 +124,10 @@ static __attribute__((noinline)) void resume(int index) {
 }
 
 static void fiber() {
-  for (;;) yield(DONE), kernel(setup.values);
+  for (;;) {
+    yield(DONE), kernel(setup.values);
+    if (thread().copies.count) stop("a thread ends while its copies are in flight");
+  }
 }
 
 // ucontext only sets up the stacks: its own switch makes a system call, and _longjmp does not.
@@ -181,7 +184,8 @@ static void run_block(bool reversed) {
 
 // Every lane gives a value and gets all 32. Two buffers, since a lane may be one exchange ahead.
 template <typename Value>
-const Value* exchange(Value value) {
+const Value* exchange(Value value, unsigned mask = ~0u) {
+  if (mask != ~0u) stop("a warp operation's mask leaves out lanes that take part");
   static Value buffers[MAX_BLOCK / 32][2][32];
   Value* lanes = buffers[threadIdx.x / 32][thread().exchanges++ % 2];
   lanes[threadIdx.x % 32] = value;
@@ -253,7 +257,7 @@ class Watch {
     if (!pthread_equal(pthread_self(), launcher)) return void(signal(number, SIG_DFL));
     if (number == SIGFPE) stop("an integer division by zero");
     if (number == SIGILL || number == SIGTRAP) stop("an index outside an array");
-    if (number != SIGVTALRM) stop("an access outside all allocations");
+    if (number != SIGVTALRM) stop("an access outside its tensors");
     if (!progressed) stop("a block does not end");
     progressed = false;
   }
@@ -300,18 +304,20 @@ class Watch {
 static __attribute__((noinline)) void run_grid() {
   if (_setjmp(escape)) return;
   start_fibers(blockDim.x);
-  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
+  for (blockIdx.y = setup.first.y; blockIdx.y < gridDim.y; ++blockIdx.y)
+    for (blockIdx.x = setup.first.x; blockIdx.x < gridDim.x; ++blockIdx.x)
       run_block((blockIdx.x + setup.order) % 2);
 }
 
 // Returns what went wrong, or null.
-static const char* launch(void (*entry)(void**), Setup given) {
+static const char* launch(void (*entry)(void**), int most_threads, Setup given) {
   int block = given.block;
   if (block < 32 || block > MAX_BLOCK || block % 32) return "a block is 1 to 32 whole warps";
+  if (block > most_threads) return "a block has more threads than its launch bounds allow";
   setup = given, kernel = entry, fault = nullptr;
   gridDim = given.grid, blockDim = {unsigned(block), 1};
-  if (!gridDim.x || !gridDim.y || gridDim.y > 65535) return "the grid is outside CUDA's limits";
+  if (int(gridDim.x) < 1 || !gridDim.y || gridDim.y > 65535)
+    return "the grid is outside CUDA's limits";
   Watch watch;
   run_grid();
   if (fault) started = 0;  // the fibers stopped in mid-kernel
@@ -328,11 +334,11 @@ extern "C" __attribute__((visibility("default"))) void free_stacks() {
 
 #define reinterpret_cast emulator::aligned_cast
 
-#define EXPORT_KERNEL(name)                                                      \
+#define EXPORT_KERNEL(name, most_threads)                                        \
   extern "C" __attribute__((visibility("default"))) const char* launch_##name(   \
       const emulator::Setup* setup) {                                            \
     auto entry = [](void** values) { emulator::call(name, values); };            \
-    return emulator::launch(entry, *setup);                                      \
+    return emulator::launch(entry, most_threads, *setup);                        \
   }
 
 static int __syncthreads_or(int vote) {
@@ -344,8 +350,8 @@ static void __syncthreads() { __syncthreads_or(0); }
 static void __syncwarp() { emulator::yield(emulator::AT_WARP_BARRIER); }
 
 template <typename Number>
-Number __shfl_sync(unsigned, Number x, int lane) {
-  return emulator::exchange(x)[lane % 32];
+Number __shfl_sync(unsigned mask, Number x, int lane) {
+  return emulator::exchange(x, mask)[lane % 32];
 }
 template <typename Number>
 Number __shfl_xor_sync(unsigned mask, Number x, int bits) {
@@ -356,16 +362,16 @@ Number __shfl_up_sync(unsigned mask, Number x, int distance) {
   int lane = threadIdx.x % 32;
   return __shfl_sync(mask, x, lane < distance ? lane : lane - distance);
 }
-static unsigned __ballot_sync(unsigned, int vote) {
-  const int* votes = emulator::exchange(vote);
+static unsigned __ballot_sync(unsigned mask, int vote) {
+  const int* votes = emulator::exchange(vote, mask);
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane] != 0) << lane;
   return bits;
 }
 static bool __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote); }
 static bool __all_sync(unsigned mask, int vote) { return !__ballot_sync(mask, !vote); }
-static unsigned __match_any_sync(unsigned, int x) {
-  const int* values = emulator::exchange(x);
+static unsigned __match_any_sync(unsigned mask, int x) {
+  const int* values = emulator::exchange(x, mask);
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(values[lane] == x) << lane;
   return bits;

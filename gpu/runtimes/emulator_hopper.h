@@ -21,7 +21,7 @@ static Half* swizzled(unsigned address) {
 
 // ---- TMA ----
 
-// The fields of `_describe` in emulated.py.
+// The fields of `_encode_tensor_map` in emulated.py.
 struct TensorMap {
   const Half* data;
   long long batches, rows, columns;
@@ -149,8 +149,12 @@ struct Wgmma {
 struct Wgmmas {
   List<Wgmma, 32> running;
   int groups;
+  bool fenced;  // since the thread last had all its registers to itself
 
-  void start(Wgmma wgmma) { wgmma.group = groups, running.push_back(wgmma); }
+  void start(Wgmma wgmma) {
+    if (!fenced) stop("a wgmma has no fence before it");
+    wgmma.group = groups, running.push_back(wgmma);
+  }
 
   void start(Wgmma wgmma, const unsigned (&a)[4]) {
     struct Fragment {
@@ -170,7 +174,7 @@ struct Wgmmas {
     for (Wgmma& wgmma : running)
       if (wgmma.group < groups - but) wgmma.run();
       else running.items[kept++] = wgmma;
-    running.count = kept;
+    running.count = kept, fenced &= kept > 0;
     __syncwarp();
   }
 };
@@ -179,9 +183,16 @@ struct Wgmmas {
 static Wgmmas& wgmmas() {
   static Wgmmas of_thread[MAX_BLOCK];
   static unsigned long long block_of[MAX_BLOCK];
-  if (block_of[threadIdx.x] != blocks_begun) of_thread[threadIdx.x].running.clear();
+  Wgmmas& own = of_thread[threadIdx.x];
+  if (block_of[threadIdx.x] != blocks_begun) own.running.clear(), own.fenced = false;
   block_of[threadIdx.x] = blocks_begun;
-  return of_thread[threadIdx.x];
+  return own;
+}
+
+// A block that has a processor to itself starts with even shares of its 65,536 registers.
+static void set_registers(int count, bool more) {
+  int share = 65536 / blockDim.x / 8 * 8;
+  if (more ? count < share : count > share) stop("registers are reallocated the wrong way");
 }
 
 }  // namespace emulator

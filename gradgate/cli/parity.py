@@ -123,9 +123,9 @@ def parity(
         report = replay_cases(open_kernels(backend, guarded=True), saved, Console())
     else:
         from gradgate.models import read_source
-        from gradgate.parity.gate.cases import CASES, case_for_model
+        from gradgate.parity.gate.cases import CASES, case_for_model, gated_precisions
         from gradgate.parity.gate.run import run_gate
-        from gradgate.parity.gate.variants import applies, needs_hopper
+        from gradgate.parity.gate.variants import require
 
         cases = choose("case", case or ([] if model else list(CASES)), CASES)
         # The kernels must be right on any weights, whatever the adapter was trained on.
@@ -141,8 +141,7 @@ def parity(
             cases.append(case_for_model(source.config, source.weights))
         runtime = open_kernels(backend)
         for name in case or ():
-            if not applies(CASES[name], runtime, precision):
-                raise needs_hopper(name, runtime, precision)
+            require(CASES[name], runtime, gated_precisions([precision]))
         report = run_gate(runtime, cases, [precision], Console(), seed)
     write_report(json, report.as_json())
     write_page(html, f"The gate, {report.runtime.device}", report.cases)

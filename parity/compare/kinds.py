@@ -1,6 +1,7 @@
 """The kinds of check, by which a case's result groups them."""
 
 MODEL, COSINE, OPS, GRAPH, ADAMW, L2WRAP = "model", "cosine", "op", "graph", "adamw", "l2wrap"
+OFFSETS = "offsets"
 DIFFERENCES, PROPERTY, EXCUSED = "differences", "property", "excused"  # the fuzzer's own
 
 LAUNCH = "launch"  # in place of a result's name, where the runtime raised a fault
@@ -12,6 +13,7 @@ TITLES = {
     GRAPH: "graph",
     ADAMW: "AdamW",
     L2WRAP: "L2Wrap alone",
+    OFFSETS: "far offsets",
     DIFFERENCES: "differences",
     PROPERTY: "property",
     EXCUSED: "excused",

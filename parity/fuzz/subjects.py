@@ -6,13 +6,14 @@ from functools import partial
 
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity import ops
 from gradgate.parity.fuzz import configs, properties
 from gradgate.parity.fuzz.models import Model
 from gradgate.parity.fuzz.single_ops import FuzzedOp
 from gradgate.parity.fuzz.trial import Subject, Trial
 from gradgate.parity.gate.run import run_case
-from gradgate.parity.gate.variants import Forced, can_run_hopper, needs_hopper
+from gradgate.parity.gate.variants import Forced, can_run_hopper, hopper_obstacle
 from gradgate.parity.report.layers import layers_of
 from gradgate.parity.report.results import CaseResult
 from gradgate.parity.spec.strategies import Draw
@@ -75,7 +76,7 @@ def subjects_for(runtime: Runtime, asked: Sequence[str] = ()) -> list[str]:
     absent = () if can_run_hopper(runtime, "fast") else ONLY_ON_HOPPER
     for name in asked:
         if name in absent:
-            raise needs_hopper(name, runtime, "fast")
+            raise GradgateError(f"{name} {hopper_obstacle(runtime, 'fast')}.")
     return [name for name in asked or SUBJECTS if name not in absent]
 
 

@@ -1,9 +1,9 @@
 """Runs a case on Hopper's kernels or on the portable ones, whatever the GPU would choose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from gradgate.gpu.runtimes.architectures import HOPPER
 from gradgate.gpu.runtimes.base import Runtime
@@ -21,6 +21,14 @@ class Case(Protocol):
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult: ...
 
 
+@runtime_checkable
+class Limited(Protocol):
+    """A case that does not run everywhere."""
+
+    def obstacle(self, runtime: Runtime, precision: Precision) -> str:
+        """Why it cannot run here, in words that follow its name, or nothing."""
+
+
 def has_hopper(backend: str, architecture: int) -> bool:
     """Whether it runs Hopper's kernels. Later GPUs do not, since they have other instructions."""
     return backend == "emulated" or architecture == HOPPER
@@ -30,14 +38,12 @@ def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:
     return precision == "fast" and has_hopper(runtime.name, runtime.architecture)
 
 
-def needs_hopper(name: str, runtime: Runtime, precision: Precision) -> GradgateError:
-    """The error that says why a check of Hopper's kernels cannot run, and the remedy."""
+def hopper_obstacle(runtime: Runtime, precision: Precision) -> str:
+    if can_run_hopper(runtime, precision):
+        return ""
     if precision != "fast":
-        return GradgateError(f"{name} checks Hopper's kernels, which run only in fast precision.")
-    return GradgateError(
-        f"{name} checks Hopper's kernels, which {runtime.device} cannot run; "
-        "use --backend emulated."
-    )
+        return "checks Hopper's kernels, which run only in fast precision"
+    return f"checks Hopper's kernels, which {runtime.device} cannot run; use --backend emulated"
 
 
 @contextmanager
@@ -66,6 +72,10 @@ class Forced:
     def name(self) -> str:
         return self.case.name
 
+    def obstacle(self, runtime: Runtime, precision: Precision) -> str:
+        own = hopper_obstacle(runtime, precision) if self.hopper else ""
+        return own or _obstacle(self.case, runtime, precision)
+
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         with forced(runtime, self.hopper, self.processors):
             return self.case.run(runtime, precision, seed)
@@ -76,5 +86,15 @@ def is_hoppers(case: Case) -> bool:
 
 
 def applies(case: Case, runtime: Runtime, precision: Precision) -> bool:
-    """Whether the case can run here. One of Hopper's kernels needs them, and `fast`."""
-    return not is_hoppers(case) or can_run_hopper(runtime, precision)
+    return not _obstacle(case, runtime, precision)
+
+
+def require(case: Case, runtime: Runtime, precisions: Sequence[Precision]) -> None:
+    """Raises, with the reason, if the case can run here in none of these precisions."""
+    obstacles = [_obstacle(case, runtime, precision) for precision in precisions]
+    if all(obstacles):
+        raise GradgateError(f"{case.name} {obstacles[-1]}.")
+
+
+def _obstacle(case: Case, runtime: Runtime, precision: Precision) -> str:
+    return case.obstacle(runtime, precision) if isinstance(case, Limited) else ""

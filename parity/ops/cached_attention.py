@@ -19,7 +19,7 @@ from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Far, Inputs, LastRow, Maker, OpSubject, Uploads
 
 AXIS_NAMES = {"cache": ("token", "key|value"), "*": ("tokens", "heads")}
 
@@ -61,6 +61,8 @@ class CacheCase(OpCase):
 
 
 class CachedAttention(OpSubject):
+    far = Far(B=2**12 - 2**5, T=1, C=2**20)  # few keys, since a block visits all of them
+
     def strategy(self, draw: Draw) -> Inputs:
         N, group, G = draw.choice(HEAD_SIZES), draw.choice((1, 2, 3)), draw.size(2)
         rows, kept = draw.size(3), draw.size(400, 256 * 8 // N) - 1
@@ -74,6 +76,13 @@ class CachedAttention(OpSubject):
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         x = {"qkv": make.rows(3 * C), "cache": make.fixed(make.T, 2 * C), "appended": True}
+        return [x | Heads()._asdict()]
+
+    def far_examples(self, make: Maker, C: int) -> list[Inputs]:
+        """The cache grows too. A query equals its own key, and is so long that no other counts."""
+        key = make.rows(C, low=-8, high=8)
+        qkv = np.hstack([key, key, make.rows(C)]).view(LastRow)
+        x = {"qkv": qkv, "cache": make.rows(2 * C), "positions": make.last_tokens}
         return [x | Heads()._asdict()]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:

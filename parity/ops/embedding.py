@@ -18,7 +18,7 @@ from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Far, Inputs, Maker, OpSubject, Uploads
 
 AXIS_NAMES = {"dtable": ("token id", "channel"), "*": ("tokens", "channel")}
 
@@ -63,6 +63,8 @@ class HighIdsCase(OpCase):
 
 
 class Embedding(OpSubject):
+    far = Far(B=2**15 - 2**8, T=2, C=2**17)  # few tokens, since a block sorts all of them
+
     def strategy(self, draw: Draw) -> Inputs:
         rows, V, C = draw.size(40), draw.size(40), draw.size(1100, 128, 512, step=4)
         if draw.one_in(4):  # several blocks sort, and a token's rows fill whole pieces

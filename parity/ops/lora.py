@@ -20,7 +20,7 @@ from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import Arrays, check_slopes
 from gradgate.parity.spec.reference import Expected, added, expected, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Far, Inputs, Maker, OpSubject, Uploads
 
 WIDENED_ROWS = 128  # of dy, to float64 at a time
 
@@ -59,6 +59,8 @@ class LoraCase(OpCase):
 
 
 class LoraBackward(OpSubject):
+    far = Far(processors=2**15 - 1)  # since their number decides the grid's second axis
+
     def strategy(self, draw: Draw) -> Inputs:
         m, rank = draw.size(270, 16, 64), draw.choice(RANKS)
         widths = [draw.size(530, 128, 256, 512, step=RUN) for _ in range(draw.size(3))]

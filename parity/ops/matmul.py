@@ -70,6 +70,8 @@ class MatmulCase(OpCase):
 
 
 class Matmul(OpSubject):
+    far = None  # our one kernel here takes only small factors
+
     def strategy(self, draw: Draw) -> Inputs:
         m, n, k = (draw.size(300, 8, 64) for _ in range(3))
         if draw.one_in(3):  # `strict` splits these

@@ -8,7 +8,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Far, Inputs, Maker, OpSubject, Uploads
 
 
 @reference({})
@@ -17,6 +17,8 @@ def reduce_partials(partial: Array, total: Array, accumulate: bool) -> Expected:
 
 
 class ReducePartials(OpSubject):
+    far = Far(B=2**13 - 2**6, T=1, C=2**20)  # few rows, since a block sums over all of them
+
     def strategy(self, draw: Draw) -> Inputs:
         rows, count = draw.size(600, 16, 128, 512), draw.size(100, 32)
         x = {"partial": draw.values(rows, count), "total": draw.values(count)}

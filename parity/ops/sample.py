@@ -60,6 +60,8 @@ class SampleCase(OpCase):
 
 
 class Sample(OpSubject):
+    far = None
+
     def strategy(self, draw: Draw) -> Inputs:
         x = draw.values(draw.size(40), draw.size(300, 32, 256))
         return {"x": x, "step": draw.size(5), "blocks": draw.size(3)}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -76,11 +76,25 @@ class Maker:
         return self.fixed(self.T, *shape, low=low, high=high).view(LastRow)
 
 
+class Far(NamedTuple):
+    """The sizes for an op's case of 64-bit offsets.
+
+    The last row ends a little short of a multiple of 2³², so a signed offset that wraps is
+    negative, and faults. With so many processors, a persistent kernel's block takes one tile.
+    """
+
+    B: int = (2**28 - 2**20) // 15
+    T: int = 15
+    C: int = 64
+    processors: int = 2**26
+
+
 class OpSubject(ABC):
     """An op under test. Its inputs carry the names of its references' parameters."""
 
     hopper: Literal["never", "also", "only"] = "never"  # whether it takes Hopper's kernels
     intricate = False  # it has many ways to go wrong, so it is fuzzed three times as often
+    far: Far | None = Far()
 
     # For the finite differences. By default the gradient of `x` is called `dx`.
     op = ""  # the references are `op`_forward and `op`_backward; by default, the file's name
@@ -98,6 +112,10 @@ class OpSubject(ABC):
 
         `positions` is added to each. An array that is given twice becomes one tensor.
         """
+
+    def far_examples(self, make: Maker, C: int) -> list[Inputs]:
+        """The inputs for its case of 64-bit offsets."""
+        return self.examples(make, C)
 
     @abstractmethod
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:

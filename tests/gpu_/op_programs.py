@@ -6,38 +6,20 @@ The programs are the `examples` of the subjects in parity/ops, and a few more be
 from functools import partial
 from importlib import import_module
 
-import numpy as np
 import pytest
 
-from gradgate.gpu.graph.program import Program, flatten
+from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.ops.cached_attention import cache_append
 from gradgate.gpu.ops.gated_wkv import Projections, gated_wkv_forward
 from gradgate.gpu.ops.spans import N
 from gradgate.gpu.ops.wkv import WkvInputs, wkv_forward
-from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.parity.compare.metric import compare_all
 from gradgate.parity.gate.variants import can_run_hopper, forced
 from gradgate.parity.ops import REFERENCES, SUBJECTS
-from gradgate.parity.spec.subject import LastRow, Maker, Uploads
-
-
-class LazyUploads(Uploads):
-    """Takes the tensors of an `OpProgram`."""
-
-    def __init__(self, program, inputs):
-        super().__init__(program.p, {"positions": program.positions} | inputs)
-        self._program = program
-
-    def indices(self, name, limit=None, least=0):
-        return self._upload(name, INT32)
-
-    def positions(self):
-        return self.indices("positions")
-
-    def _upload(self, name, dtype):
-        return self._program.tensor(self._inputs[name], dtype) if name in self._inputs else None
+from gradgate.parity.spec.examples import ExampleProgram
+from gradgate.parity.spec.subject import LastRow, Maker
 
 
 def _examples(subject, p, uploads, make, C):
@@ -78,36 +60,20 @@ RECORDERS |= {
 }
 
 
-class OpProgram:
-    """B rows of T tokens and C channels. The last row is the same for any B; the others are zero.
-
-    Inputs that grow with B have no memory until `run`. A program on Hopper's kernels skips the test
-    where they do not run.
-    """
+class OpProgram(ExampleProgram):
+    """One of the RECORDERS. One on Hopper's kernels skips the test where they do not run."""
 
     def __init__(self, name, runtime, precision, B, T, C):
         record, self._hopper = RECORDERS[name]
         if self._hopper and not can_run_hopper(runtime, precision):
             pytest.skip("needs Hopper's kernels")
-        self.p, self._B, self._tensors = Program(runtime, precision), B, {}
-        self.positions = np.arange(T)[None].view(LastRow)
+        super().__init__(Program(runtime, precision), B, T)
         with self.variants():
-            record(self.p, partial(LazyUploads, self), Maker(B, T), C)
+            record(self.p, self.uploads, Maker(B, T), C)
 
     def variants(self):
         """Within this, ops take the same kernels as this program's."""
         return forced(self.p.runtime, self._hopper, self.p.runtime.processors)
-
-    def tensor(self, array, dtype):
-        """The same tensor each time for the same array."""
-        key = id(array), dtype
-        if key not in self._tensors:
-            if isinstance(array, LastRow):
-                tensor = self.p.empty(self._B * len(array), *array.shape[1:], dtype=dtype)
-            else:
-                tensor = self.p.runtime.tensor(array, dtype)
-            self._tensors[key] = tensor, array
-        return self._tensors[key][0]
 
     @property
     def nbytes(self):
@@ -115,22 +81,8 @@ class OpProgram:
         return sum(buffer.nbytes for buffer in buffers)
 
     def run(self, inspector):
-        runtime = self.p.runtime
-        for tensor, array in self._tensors.values():
-            if isinstance(array, LastRow):
-                tensor.buffer.memory = runtime.zeros(tensor.shape, tensor.dtype).buffer.memory
-                runtime.upload(tensor[-len(array) :], np.asarray(array))
+        self.fill(lambda x: self.p.runtime.zeros(x.shape, x.dtype).buffer.memory)
         run_once(self.p, inspector)
-
-    def written(self):
-        """The results and arguments that the ops write, by "call: op.name"."""
-        targets = {x for launch in self.p.launches for x, writes in launch.accesses() if writes}
-        return {
-            f"{index}: {call.name}.{name}": x
-            for index, call in enumerate(self.p.calls)
-            for name, x in (flatten(call.arguments) | call.results).items()
-            if isinstance(x, Tensor) and x in targets
-        }
 
 
 def run_poisoned(program):

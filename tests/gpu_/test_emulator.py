@@ -63,8 +63,8 @@ def test_a_guarded_runtime_blames_the_launch_or_the_graph_that_overruns(runtime)
 @pytest.mark.parametrize(
     ("new", "fault"),
     [
-        ("row.logits + (1ll << 50)", "outside all allocations"),
-        ("row.logits + 4096", "outside all allocations"),
+        ("row.logits + (1ll << 50)", "outside its tensors"),
+        ("row.logits + 4096", "outside its tensors"),
         ("row.logits + 1", "misaligned"),
         ("row.logits + target / (V - stride)", "division by zero"),
     ],

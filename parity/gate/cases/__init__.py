@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity import ops
+from gradgate.parity.gate.cases.offsets import offsets_cases
 from gradgate.parity.gate.cases.single_ops import gate_case
 from gradgate.parity.gate.cases.whole_models import (
     LLAMA,
@@ -28,7 +29,8 @@ __all__ = [
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
 
-CASES = ops.by_name((case.name, case) for case in [*MODEL_CASES, *map(gate_case, ops.CASES)])
+_ALL = [*MODEL_CASES, *map(gate_case, ops.CASES), *offsets_cases(ops.SUBJECTS)]
+CASES = ops.by_name((case.name, case) for case in _ALL)
 
 
 def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
