@@ -6,6 +6,7 @@ Each folder imports only those below it.
     check/            `gradgate check`, for other people's kernels
     replaying.py      `gradgate parity --replay`
     audit/            checks of a real step, on a run's own weights and data
+    mutants/          `gradgate parity --mutants`
     fuzz/, planted/   `gradgate fuzz`; `gradgate parity --planted`
     gate/             `gradgate parity`, its whole-model cases, and the short gate before training
     ops/              one file an op: reference, hard cases, fuzzing strategy and bugs; start here

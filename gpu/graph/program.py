@@ -118,3 +118,7 @@ def flatten(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         flat |= value._asdict() if isinstance(value, tuple) else {name: value}  # type: ignore[attr-defined]
     return flat
+
+
+def tensors_in(named: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: x for name, x in named.items() if isinstance(x, Tensor)}

@@ -118,6 +118,7 @@ DEVICE float sum(Values<n> x) {
 // n consecutive elements for a vectorised access. Their address must be aligned like this type.
 template <typename Element, int n>
 struct alignas(n * sizeof(Element) < 16 ? n * sizeof(Element) : 16) Packed {
+  static_assert(n % 2 == 0);
   Pair<Element> pairs[n / 2];
 };
 

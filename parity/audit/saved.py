@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 import numpy as np
 
-from gradgate.gpu.graph.program import LAUNCHERS, Call, Program, flatten
+from gradgate.gpu.graph.program import LAUNCHERS, Call, Program, flatten, tensors_in
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.oracle.spec.arrays import Array
@@ -105,7 +105,7 @@ class Recorder:
 
     def note(self, call: Call) -> SavedCase:
         """The case of a call that is about to run, without a sample. It holds no device memory."""
-        p, arguments = self._program, _tensors(flatten(call.arguments))
+        p, arguments = self._program, tensors_in(flatten(call.arguments))
         # Indices must be valid in every row.
         self._whole[call] = whole = {
             name: p.runtime.download(x)
@@ -116,7 +116,7 @@ class Recorder:
         calls = [_saved(call, arguments, numbers)]
         if maker := next((self._makers[x] for x in arguments.values() if x in self._makers), None):
             # It gets the op's own inputs, which may be recomputed, but a counter as it found it.
-            own = {n: arguments.get(n, x) for n, x in _tensors(flatten(maker.arguments)).items()}
+            own = {n: arguments.get(n, x) for n, x in tensors_in(flatten(maker.arguments)).items()}
             calls.insert(0, _saved(maker, own, numbers))
             arguments, whole = arguments | own, whole | self._whole.get(maker, {})
         tensors = [(x.shape, x.dtype.name) for x in numbers]
@@ -130,7 +130,7 @@ class Recorder:
 def _saved(call: Call, arguments: Mapping[str, Tensor], numbers: dict[Tensor, int]) -> SavedCall:
     tensors, results = (
         {name: numbers.setdefault(x, len(numbers)) for name, x in named.items()}
-        for named in (arguments, _tensors(call.results))
+        for named in (arguments, tensors_in(call.results))
     )
     settings = {name: x for name, x in flatten(call.arguments).items() if name not in tensors}
     return SavedCall(call.name, settings, tensors, results, call.phase)
@@ -141,7 +141,3 @@ def _argument(name: str, hint: Any, given: Mapping[str, Any]) -> Any:
     if fields := getattr(hint, "_fields", ()):
         return hint(*(given[field] for field in fields))
     return msgspec.convert(given[name], hint) if isinstance(given[name], dict) else given[name]
-
-
-def _tensors(named: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: x for name, x in named.items() if isinstance(x, Tensor)}

@@ -18,6 +18,7 @@ from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.parity.audit.saved import Recorder, SavedCase
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import Check
+from gradgate.parity.compare.sampling import SOME_TOKENS
 from gradgate.parity.gate.conditioning import rounded_checks
 from gradgate.parity.gate.locations import Location
 from gradgate.parity.gate.replay import Replay, Result, Verdict
@@ -64,7 +65,7 @@ class Audit(Replay):
     def __init__(
         self, config: ModelConfig | None, step: str, turn: int | None = None, seed: int = 0
     ) -> None:
-        super().__init__("SBHt", ANY_ZERO, config)
+        super().__init__(SOME_TOKENS, ANY_ZERO, config)
         self._name, self._turn, self._seed = step, turn, seed
         self._watched: list[tuple[Location, SavedCase]] = []
         self._reconsidered: list[Check] = []

@@ -20,6 +20,7 @@ from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.bench.floors import Work, work_of
 from gradgate.parity.compare import kinds
+from gradgate.parity.compare.sampling import WHOLE_ROWS
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.replay import Replay
@@ -86,7 +87,7 @@ class OpWorkload:
         return []
 
     def gate(self, runtime: Runtime, precision: Precision) -> Gated:
-        program, replay = self.case.program(runtime, precision), Replay(sampled="SBH")
+        program, replay = self.case.program(runtime, precision), Replay(sampled=WHOLE_ROWS)
         replay(program)
         result = CaseResult(self.case.name, precision, {kinds.OPS: replay.checks()})
         # Here dy is given, but in a model the backward has to wait for the forward.

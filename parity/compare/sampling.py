@@ -24,6 +24,9 @@ from gradgate.oracle.spec.layers import HEAD_SIZE
 
 SCATTERED = 64
 
+# The kinds of entries that a sample picks among: it keeps a row's tokens together, or does not.
+WHOLE_ROWS, SOME_TOKENS = "SBH", "SBHt"
+
 # What is picked among, and their number: entries, rows of the batch, groups of heads, or tokens.
 Choice = tuple[str, int]
 

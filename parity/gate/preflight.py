@@ -24,6 +24,7 @@ from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
+from gradgate.parity.compare.sampling import SOME_TOKENS
 from gradgate.parity.gate.cases import gated_precisions
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
@@ -58,7 +59,7 @@ def gate_before_training(
     step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
     step = replace(step, other_shapes=tuple(sorted(set(other_shapes) - {shape})))
     if max(segment_starts(config, T).step for _, T in (shape, *other_shapes)) > LONGEST_DENSE:
-        step = replace(step, sampled="SBHt")
+        step = replace(step, sampled=SOME_TOKENS)
     run = precision, repr(step), repr(runtime.tunes)
     key = digest(runtime.device, runtime.toolchain, source_digest(), *run)
     receipt = cache_folder("gates") / key

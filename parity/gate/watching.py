@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradgate.gpu.graph.program import Call, flatten
+from gradgate.gpu.graph.program import Call, flatten, tensors_in
 from gradgate.gpu.sampler import Sampler
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, Tensor
 from gradgate.oracle.spec.arrays import Array
@@ -48,7 +48,7 @@ class Watched:
     @property
     def summed_bytes(self) -> int:
         """What must be downloaded to check the sums over all tokens."""
-        sample, tensors = self._all_rows, _tensors(self.read)
+        sample, tensors = self._all_rows, tensors_in(self.read)
         return sum(
             x.dtype.itemsize * math.prod(self._shape(sample, n, x)) for n, x in tensors.items()
         )
@@ -60,7 +60,7 @@ class Watched:
         the batch and heads are costly, so three values choose them: the largest and the smallest of
         all inputs, and the result that is furthest from zero.
         """
-        read = _tensors(self.read)
+        read = tensors_in(self.read)
         if not any(x.overlaps(y) for x in read.values() for y in self.written.values()):
             self._run()
         found = [
@@ -86,7 +86,7 @@ class Watched:
     def snapshots(self, with_sums: bool = True) -> list[Snapshot]:
         """Runs the call. Sums over all tokens get a second snapshot, if the sample lacks any."""
         views = [(self.sample, set(self.written))]
-        whole, tensors = self._all_rows, _tensors(self.read).items()
+        whole, tensors = self._all_rows, tensors_in(self.read).items()
         if self.sums and any(
             self._shape(whole, *x) != self._shape(self.sample, *x) for x in tensors
         ):
@@ -120,7 +120,7 @@ class Watched:
     def _fetch(self, sample: Sample, values: Mapping[str, Any]) -> dict[str, Any]:
         return dict(values) | {
             name: self._sampler.take(x, sample.indices(x.shape, self._labels[name]))
-            for name, x in _tensors(values).items()
+            for name, x in tensors_in(values).items()
         }
 
     def _tokens(self, sample: Sample) -> dict[str, Array]:
@@ -153,7 +153,3 @@ class Watched:
             yield ("S", begins.size), np.flatnonzero(begins)
             sampled = positions[self.sample.pick("B", len(positions))]
             yield ("t", positions.shape[1]), np.nonzero(sampled == 0)[1]
-
-
-def _tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: x for name, x in values.items() if isinstance(x, Tensor)}

@@ -24,7 +24,7 @@ from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.rounding import Rounding
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Inputs, LastRow, Maker, OpSubject, Uploads
 
 AXES = {"positions": "B _", "*": "BT HN"} | dict.fromkeys(
     ("state", "final_state", "dstate", "dfinal_state"), "B H _ _"
@@ -157,6 +157,10 @@ class Wkv(OpSubject):
             "kab", make.rows(C, low=-1 / 8, high=1 / 8)
         )
         return [x | {"w": make.rows(C, low=-4.5, high=-0.5), "dy": make.rows(C), "span": 32}]
+
+    def far_examples(self, make: Maker, C: int) -> list[Inputs]:
+        state = make.fixed(1, C // HEAD_SIZE, HEAD_SIZE, HEAD_SIZE).view(LastRow)
+        return [{**x, "state": state, "dfinal_state": state} for x in self.examples(make, C)]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         inputs = WkvInputs(*map(up.real, WkvInputs._fields)), up.positions(), up.span()

@@ -6,10 +6,13 @@ from dataclasses import replace
 import pytest
 
 from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.ops.attention import STAGE_TOKENS
 from gradgate.gpu.ops.reduce_partials import reduce_partials
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.gpu.runtimes.base import KernelFault
 from gradgate.gpu.runtimes.emulated import EmulationError
+from gradgate.gpu.sources import Edit
 from gradgate.gpu.tensor import FLOAT32
 from gradgate.oracle.spec.errors import BackendUnavailableError
 from gradgate.parity.gate.cases.single_ops import Replayed
@@ -18,12 +21,43 @@ from gradgate.parity.ops.attention import AttentionCase
 from gradgate.parity.ops.cross_entropy import LossCase
 from gradgate.parity.ops.nf4_matmul import Nf4MatmulCase
 from gradgate.parity.ops.wkv import WkvCase
+from gradgate.parity.planted.planting import planted
 
 
 def test_a_write_past_the_end_is_caught(plant):
     runtime = plant("cross_entropy", "losses[blockIdx.x]", "losses[blockIdx.x + 1]")
     with pytest.raises(KernelFault, match="cross_entropy wrote outside"):
         Replayed(LossCase("loss", B=1, T=1)).run(runtime, "strict")
+
+
+@pytest.mark.parametrize(("precision", "index"), [("strict", "rows * count"), ("fast", "-1")])
+def test_a_read_beside_a_view_is_caught_though_its_value_is_not_used(plant, precision, index):
+    stray = f"const volatile float* stray = partial;\n  stray[{index}];"
+    runtime = plant("reduce_partials", "sums[warp_index()][", f"{stray}\n  sums[warp_index()][")
+    p, middle = Program(runtime, precision), runtime.zeros((6, 4), FLOAT32)[2:4]
+    reduce_partials(p, middle, runtime.zeros((4,), FLOAT32), accumulate=False)
+    with pytest.raises(EmulationError, match="reduce_partials: an access outside its tensors"):
+        run_once(p)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "fault"),
+    [
+        ("ptx.cuh", "= 0xffffffff", "= 0xffff", "mask leaves out lanes"),
+        ("attention_tiles.cuh", "THREADS = 32 * WARPS", "THREADS = 32 + WARPS", "launch bounds"),
+        ("attention_mainloop.cuh", "STAGE_TOKENS < end", "STAGE_TOKENS <= end", "in flight"),
+        ("warpgroup.cuh", "<KEPT, false>", "<KEPT, true>", "reallocated the wrong way"),
+        ("hopper_ptx.cuh", "emulator::wgmmas().fenced = true;", "", "no fence"),
+    ],
+)
+def test_what_only_a_gpu_would_mind_is_a_fault(file, old, new, fault):
+    hopper = file.startswith(("warpgroup", "hopper"))
+    case = Forced(Replayed(AttentionCase("one-stage", B=1, T=STAGE_TOKENS)), hopper)
+    with (
+        planted(Edit(f"kernels/{file}", old, new), "emulated") as runtime,
+        pytest.raises(EmulationError, match=fault),
+    ):
+        case.run(runtime, "fast")
 
 
 def test_a_warp_operation_that_some_lanes_skip_is_caught(plant):

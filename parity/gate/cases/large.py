@@ -20,6 +20,7 @@ from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
+from gradgate.parity.compare.sampling import WHOLE_ROWS
 from gradgate.parity.gate.cases.model import poison_gradients, same_step, structural_zeros
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.report.layers import layers_of
@@ -47,7 +48,7 @@ class LargeCase:
     picks: bool = False
     recompute: bool | int = False
     other_shapes: tuple[tuple[int, int], ...] = ()
-    sampled: str = "SBH"
+    sampled: str = WHOLE_ROWS
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:

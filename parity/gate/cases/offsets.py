@@ -39,9 +39,9 @@ class OffsetsCase:
     def obstacle(self, runtime: Runtime, precision: Precision) -> str:
         if not isinstance(runtime, EmulatedRuntime):
             return "has tensors that no GPU holds; use --backend emulated"
-        if precision != self.precision:
-            return f"runs only in {self.precision} precision"
-        return "" if has_address_space(ADDRESS_SPACE) else "needs 8 TiB of address space"
+        if not has_address_space(ADDRESS_SPACE):
+            return f"needs {ADDRESS_SPACE >> 40} TiB of address space"
+        return "" if precision == self.precision else f"runs only in {self.precision} precision"
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         assert isinstance(runtime, EmulatedRuntime)
