@@ -11,8 +11,8 @@ from gradgate.parity.gate.variants import applies, require
 @pytest.mark.parametrize(
     ("kernel", "case", "failure"),
     [
-        ("rope_table", "offsets-rope-table", "launch"),  # a signed offset, which turns negative
-        ("pad", "offsets-window", "offsets 0: pad.out"),  # an unsigned one, which stays inside
+        ("rope_table", "offsets-rope-table", "graph launch"),  # a signed one turns negative
+        ("pad", "offsets-window", "offsets 0: pad.out"),  # an unsigned one stays inside
     ],
 )
 def test_an_offset_that_wraps_fails(emulator, plant, kernel, case, failure):
