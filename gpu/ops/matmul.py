@@ -1,9 +1,10 @@
-"""Plain matmuls, which the runtime hands to cuBLASLt. The only kernel here is split.cu."""
+"""Plain matmuls, which the runtime hands to cuBLASLt."""
 
 import math
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.launches import MatmulLaunch, MatmulProblem
+from gradgate.gpu.ops.pad import copy_window
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
 SIDE, THREADS = 32, 256  # split.cu's
@@ -13,6 +14,9 @@ STRONG_TF32 = (80, 90, 100)  # elsewhere tf32 has at most twice the rate of floa
 SHORTEST_SPLIT_SIDE = 256
 LONGEST_SPLIT_SUM = 8192
 LARGEST_SPLIT_FACTOR = 1 << 26
+# cuBLASLt may add all of a sum's terms to one float32, in which a large term swallows the small
+# ones after it: in the head's backward, the target's swallows most of the vocabulary's.
+PIECE = 1024  # terms, so a long sum in the gradient of a layer's input is taken in such pieces
 # The most that cuBLASLt is told of. Every parameter has it, so all layers get the same algorithm.
 ALIGNMENT = 128
 
@@ -43,17 +47,43 @@ def matmul(
     if add == out and out.dtype != FLOAT32:
         raise TypeError("Only float32 can be added to in place.")
 
-    split = (
+    if a.dtype == FLOAT32 and k > LONGEST_SPLIT_SUM and not (stack or transpose_a or transpose_b):
+        _multiply_in_pieces(p, a, b, add, out)
+    elif (
         a.dtype == FLOAT32
         and p.runtime.architecture in STRONG_TF32
         and min(m, n, k) >= SHORTEST_SPLIT_SIDE
         and k <= LONGEST_SPLIT_SUM
         and max(a.size, b.size) <= LARGEST_SPLIT_FACTOR
-    )
-    if split:  # low high + high low + high high: the small terms come first
+    ):  # low high + high low + high high: the small terms come first
         a, b = _split(p, a, m, k, transpose_a, 0), _split(p, b, n, k, not transpose_b, 1)
-        k, transpose_a, transpose_b = a.shape[-1], False, True
+        _multiply(p, a, b, False, True, add, out, split=True)
+    else:
+        _multiply(p, a, b, transpose_a, transpose_b, add, out)
+    return out
 
+
+def _multiply_in_pieces(p: Program, a: Tensor, b: Tensor, add: Tensor | None, out: Tensor) -> None:
+    m, k = a.shape
+    columns = p.empty(m * PIECE, dtype=FLOAT32)
+    for first in range(0, k, PIECE):
+        rows = b[first : first + PIECE]
+        piece = columns[: m * rows.shape[0]].reshape(m, -1)
+        copy_window(p, a, piece, top=0, left=first, scale=1.0, accumulate=False)
+        _multiply(p, piece, rows, False, False, out if first else add, out)
+
+
+def _multiply(
+    p: Program,
+    a: Tensor,
+    b: Tensor,
+    transpose_a: bool,
+    transpose_b: bool,
+    add: Tensor | None,
+    out: Tensor,
+    split: bool = False,
+) -> None:
+    (*stack, m, n), k = out.shape, a.shape[-2 if transpose_a else -1]
     offsets = (tensor.offset for tensor in (a, b, add, out) if tensor is not None)
     problem = MatmulProblem(
         math.prod(stack),
@@ -70,9 +100,10 @@ def matmul(
         split=split,
     )
     words = ceil_div(p.runtime.workspace_bytes(problem), FLOAT32.itemsize)
-    workspace = p.empty(words, dtype=FLOAT32) if words else None
+    pieces = (x for x in p.calls[-1].launches if isinstance(x, MatmulLaunch) and x.form == problem)
+    shared = next((x.workspace for x in pieces), None)
+    workspace = shared or (p.empty(words, dtype=FLOAT32) if words else None)
     p.add(MatmulLaunch(problem, a, b, add, out, workspace))
-    return out
 
 
 def _split(p: Program, x: Tensor, rows: int, k: int, transposed: bool, low_place: int) -> Tensor:

@@ -20,6 +20,13 @@ def crop(
     p: Program, whole: Tensor, out: Tensor, top: int, left: int, scale: float, accumulate: bool
 ) -> None:
     """out (+)= scale · its window of `whole`, in float32."""
+    copy_window(p, whole, out, top, left, scale, accumulate)
+
+
+def copy_window(
+    p: Program, whole: Tensor, out: Tensor, top: int, left: int, scale: float, accumulate: bool
+) -> None:
+    """Launches `crop`'s kernel within another op."""
     window = _window(out, whole, top, left)
     blocks = ceil_div(out.size, THREADS)
     sizes = window | {"count": out.size, "accumulate": accumulate}

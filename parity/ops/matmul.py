@@ -56,7 +56,8 @@ class MatmulCase(OpCase):
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shapes = (self.T, self.inputs), (self.outputs, self.inputs), (self.T, self.outputs)
-        arrays = [spread(rng, (self.B, *shape)) for shape in shapes]
+        stack = (self.B,) if self.B > 1 else ()
+        arrays = [spread(rng, (*stack, *shape)) for shape in shapes]
         # Each sum over the inputs nearly cancels, so that a part which the split loses shows.
         arrays[0] += 30
         arrays[1] -= arrays[1].mean(axis=-1, keepdims=True)
@@ -121,6 +122,7 @@ CASES = [
     MatmulCase("products", B=2, T=259, inputs=290, outputs=261),
     MatmulCase("products-huge", B=1, T=256, magnitude=HUGE / 30),
     MatmulCase("products-tall", B=1, T=8225),  # over 256 of the split's squares
+    MatmulCase("products-long", B=1, T=3, inputs=24, outputs=8267),  # dx is summed in pieces
 ]
 SUBJECTS = {"matmul": Matmul()}
 
