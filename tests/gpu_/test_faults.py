@@ -12,7 +12,6 @@ from gradgate.gpu.graph.program import Program, flatten
 from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.ops.attention import attention_backward, attention_forward
 from gradgate.gpu.ops.cross_entropy import cross_entropy
-from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.moba import attention_pattern
 from gradgate.gpu.ops.reduce_partials import reduce_partials
 from gradgate.gpu.ops.spans import CHUNK, N, longest_span
@@ -99,17 +98,6 @@ def test_the_strongest_decay_for_256_tokens_and_then_the_weakest(runtime, precis
     assert (x["w"][:256] == -0.5).all()
     assert np.exp(log_decay[256:]).min() > 1 - 1e-5
     assert np.exp(-log_decay[:147].sum(axis=0)).min() > np.finfo(np.float32).max
-
-
-def test_a_targets_gradient_does_not_swallow_the_rest_of_the_vocabulary(runtime):
-    """Each later term is below half an ulp of the first, so one running sum would lose them all."""
-    (rows, C), V = (256, 576) if runtime.name == "cuda" else (2, 8), 49_152
-    dlogits = np.full((rows, V), 1e-3 / V)
-    dlogits[:, 0] = -1
-    p = Program(runtime, "strict")
-    dx = matmul(p, runtime.tensor(dlogits, FLOAT32), runtime.tensor(np.ones((V, C)), FLOAT32))
-    run_once(p)
-    assert np.abs(runtime.download(dx) - dlogits.sum(axis=1, keepdims=True)).max() < 1e-4
 
 
 # ---- Ragged sizes ----

@@ -1,4 +1,4 @@
-"""Sizes beyond CUDA's 16-bit grid axes and beyond 32-bit offsets.
+"""Sizes beyond CUDA's 16-bit grid axes and beyond 32-bit offsets, and very long sums.
 
 A GPU runs them as they are. The emulator runs the same tests on small sizes.
 """
@@ -15,9 +15,10 @@ from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.jobs import Job
 from gradgate.gpu.launches import KernelLaunch
 from gradgate.gpu.ops.attention import STAGE_TOKENS, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.nf4_matmul import MOST_ROWS
 from gradgate.gpu.ops.spans import N
-from gradgate.gpu.tensor import INT32, ceil_div
+from gradgate.gpu.tensor import FLOAT32, INT32, ceil_div
 from gradgate.oracle.ops import attention
 from gradgate.oracle.spec.lora import Lora
 from gradgate.parity.compare import bounds, kinds
@@ -118,6 +119,17 @@ def test_the_last_token_attends_to_all_of_one_long_document(runtime, rng, precis
         errors = compare_all(rounded, expected, bounds.GATE)
         limits = {check.name: bounds.rounded_op_bound(check.error) for check in errors}
     assert failed([compare(n, got[n], expected[n], limits[n]) for n in expected]) == []
+
+
+def test_a_targets_gradient_does_not_swallow_the_rest_of_the_vocabulary(runtime):
+    """Each later term is below half an ulp of the first, so one running sum would lose them all."""
+    (rows, C), V = sized(runtime, (256, 576), (2, 8)), 49_152
+    dlogits = np.full((rows, V), 1e-3 / V)
+    dlogits[:, 0] = -1
+    p = Program(runtime, "strict")
+    dx = matmul(p, runtime.tensor(dlogits, FLOAT32), runtime.tensor(np.ones((V, C)), FLOAT32))
+    run_once(p)
+    assert np.abs(runtime.download(dx) - dlogits.sum(axis=1, keepdims=True)).max() < 1e-4
 
 
 def rows_past_two_to_the_31(row_size):
