@@ -123,13 +123,13 @@ def test_the_last_token_attends_to_all_of_one_long_document(runtime, rng, precis
 
 def test_a_targets_gradient_does_not_swallow_the_rest_of_the_vocabulary(runtime):
     """Each later term is below half an ulp of the first, so one running sum would lose them all."""
-    (rows, C), V = sized(runtime, (256, 576), (2, 8)), 49_152
-    dlogits = np.full((rows, V), 1e-3 / V)
+    (rows, C), V = sized(runtime, (4096, 2048), (2, 8)), 49_152
+    dlogits = np.full((rows, V), 1e-3 / V, np.float32)  # so many rows that cuBLASLt splits no sum
     dlogits[:, 0] = -1
     p = Program(runtime, "strict")
     dx = matmul(p, runtime.tensor(dlogits, FLOAT32), runtime.tensor(np.ones((V, C)), FLOAT32))
     run_once(p)
-    assert np.abs(runtime.download(dx) - dlogits.sum(axis=1, keepdims=True)).max() < 1e-4
+    assert np.abs(runtime.download(dx) - dlogits[0].sum(dtype=float)).max() < 1e-4
 
 
 def rows_past_two_to_the_31(row_size):
