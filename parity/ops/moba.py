@@ -81,7 +81,7 @@ CASES = [
     AttentionCase("moba-many-blocks", B=1, T=705, documents=((2, 660),), chunk=2, top_k=1),
     AttentionCase("moba-heads", B=2, T=37, H=3, chunk=4, top_k=1),
     # The first row's documents are so short that its lists are empty.
-    AttentionCase("moba-empty-lists", B=2, T=23, documents=((7, 15),), chunk=8, top_k=2),
+    AttentionCase("moba-empty-lists", B=2, T=23, documents=((7, 15),), chunk=8, top_k=1),
     AttentionCase("moba-whole-tiles", B=1, T=256, H=2, chunk=32, top_k=4),
 ]
 SUBJECTS = {"moba": Moba()}
