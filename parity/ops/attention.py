@@ -176,6 +176,8 @@ CASES = [
     replace(LARGE, heads=Heads(16, 2)),
     replace(LONG, heads=Heads(32)),
     AttentionCase("attention-many-heads", B=43, T=5, H=13, heads=Heads(16)),  # two bands
+    # Over 256 heads, and in `strict` a narrow last band of two tiles.
+    AttentionCase("attention-wide", B=1, T=65, H=259, documents=((30, 60),), heads=Heads(16, 7)),
 ]
 SUBJECTS = {"attention": Attention()}
 

@@ -42,9 +42,13 @@ def cached_attention(qkv: Array, positions: Array, cache: Array, N: int, group: 
 
 @dataclass(frozen=True)
 class CacheCase(OpCase):
-    """T new tokens after `kept` others, of which the first is an attention sink."""
+    """T new tokens after `kept` others, of which the first is an attention sink.
+
+    The queries are times `queries` and the keys over it, which leaves the scores as they are.
+    """
 
     kept: int = 0
+    queries: float = 1
     heads: Heads = RWKV_HEADS
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
@@ -53,6 +57,8 @@ class CacheCase(OpCase):
         q, k, v = HeadLayout(1, N, group).heads_of(rows)
         v *= self.magnitude
         add_sinks(q, k, v, tokens == 0)
+        q *= self.queries
+        k /= self.queries
         qkv = self.upload(p, rows[0, self.kept :])
         cache = p.runtime.tensor(rows[0, :, self.H * N :] * (self.kept > tokens.T), p.real)
         positions = p.runtime.tensor(tokens[:, self.kept :], INT32)
@@ -96,6 +102,8 @@ class CachedAttention(OpSubject):
 CASES = [
     CacheCase("cache-sinks", B=1, T=3, H=4, kept=300, heads=Heads(128, 2), magnitude=HUGE),
     CacheCase("cache-far", B=1, T=2, kept=2**16 - 1, heads=Heads(16), magnitude=HUGE),
+    CacheCase("cache-huge-queries", B=1, T=3, H=2, kept=70, queries=HUGE),
+    CacheCase("cache-huge-keys", B=1, T=3, H=2, kept=70, queries=1 / HUGE),
 ]
 SUBJECTS = {"cached-attention": CachedAttention()}
 

@@ -79,6 +79,8 @@ CASES = [
     AttentionCase("moba-huge", B=1, T=75, chunk=8, top_k=3, magnitude=HUGE),
     # Over 256 blocks, of which no query can choose the first.
     AttentionCase("moba-many-blocks", B=1, T=705, documents=((2, 660),), chunk=2, top_k=1),
+    # One block more than the scan has threads, and the last query can choose no other.
+    AttentionCase("moba-one-more-block", B=1, T=515, documents=((512,),), chunk=2, top_k=1),
     AttentionCase("moba-heads", B=2, T=37, H=3, chunk=4, top_k=1),
     # The first row's documents are so short that its lists are empty.
     AttentionCase("moba-empty-lists", B=2, T=23, documents=((7, 15),), chunk=8, top_k=1),
