@@ -33,10 +33,12 @@ FLAGS = (
     *("-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-fno-stack-protector"),
 )
 # An index outside an array, in registers or in shared memory, traps.
-BOUNDS_CHECKS = {
-    "gcc": ("-fsanitize=bounds-strict", "-fsanitize-undefined-trap-on-error"),
+BOUNDS_CHECKS: dict[str, tuple[str, ...]] = {
+    "gcc": ("-fsanitize=bounds-strict,object-size", "-fsanitize-undefined-trap-on-error"),
     "clang": ("-fsanitize=array-bounds", "-fsanitize-trap=array-bounds"),
 }
+# An unset variable is huge, so that an index made of it faults. Older compilers cannot do that.
+UNSET_CHECK, UNSET_CHECK_SINCE = "-ftrivial-auto-var-init=pattern", 12
 
 PATIENCE_S = 600
 MOST_WITH_STACKS = 24  # libraries, enough for a step. The fibers of one take up to 64 MiB.
@@ -85,6 +87,9 @@ class EmulatedRuntime(Runtime):
         self._orders = weakref.WeakKeyDictionary[Launch, int]()
         self.device = f"emulated on the CPU ({platform.machine()})"
         self.toolchain = subprocess.check_output([compiler, "--version"], text=True).split("\n")[0]
+        self._checks = BOUNDS_CHECKS["clang" if "clang" in self.toolchain else "gcc"]
+        major = subprocess.check_output([compiler, "-dumpversion"], text=True).split(".")[0]
+        self._checks += (UNSET_CHECK,) if int(major) >= UNSET_CHECK_SINCE else ()
 
     def workspace_bytes(self, problem: MatmulProblem) -> int:
         return 0
@@ -124,8 +129,7 @@ class EmulatedRuntime(Runtime):
             for kernel in signatures(variant.file)
         )
         headers = (file.read_text("utf-8") for file in HEADERS[: 1 + variant.needs_hopper])
-        checks = BOUNDS_CHECKS["clang" if "clang" in self.toolchain else "gcc"]
-        command = [self._compiler, level, *FLAGS, *checks, *variant.options, "-x", "c++", "-"]
+        command = [self._compiler, level, *FLAGS, *self._checks, *variant.options, "-x", "c++", "-"]
         return command, "".join(headers) + _SHARED.sub(_share, source) + exports
 
     def _allocate(self, nbytes: int) -> Memory:

@@ -79,6 +79,20 @@ class LossCase(OpCase):
 
 
 @dataclass(frozen=True)
+class LearntCase(OpCase):
+    """Each target leads one rival by a little, so no miss with a gradient near 1 hides the rest."""
+
+    V: int = 64
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        rows = np.arange(self.B * self.T)
+        logits, targets = spread(rng, (len(rows), self.V)), rng.integers(self.V, size=len(rows))
+        logits[rows, targets], logits[rows, targets - 1] = 20, uniform(rng, rows.shape, 19, 20)
+        ids, scales = p.runtime.tensor(targets, INT32), p.runtime.tensor([1, 0], FLOAT32)
+        gpu.cross_entropy(p, self.upload(p, logits), ids, scales, self.V)
+
+
+@dataclass(frozen=True)
 class HighIdsCase(OpCase):
     """Weighted targets among the last of V tokens, which also have the largest logits.
 
@@ -135,6 +149,7 @@ CASES = [
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
     LossCase("loss-peaked", B=1, T=259, V=70),  # a few tokens share most of the probability
+    LearntCase("loss-learnt", B=1, T=75),
     HighIdsCase("loss-high-ids", B=1, T=3, V=262_208),  # Gemma 3's vocabulary
 ]
 SUBJECTS = {"cross-entropy": CrossEntropy()}
