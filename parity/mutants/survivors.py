@@ -11,7 +11,7 @@ EQUIVALENT = {
     "regrouped": "a sum in another order, which is as accurate",
 }
 MISSED = {
-    "offsets": "wrong only past element 2³¹",
+    "offsets": "wrong only past element 2³¹ of a tensor that no case makes so large",
     "gpu": "wrong only on a GPU: a race, a limit or a compiler's fault",
     "strays": "an access out of bounds that changes no result",
     "rounding": "less accurate, but within the bound",

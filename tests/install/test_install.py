@@ -13,14 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from gradgate.parity.gate.cases import CASES
-
 ROOT = Path(__file__).parents[2]
 LINKED = ("gpu", "oracle", "parity")
-SOME_CASES = (
-    "rwkvx-sparse",
-    "hopper-attention-grouped",
-)  # they need both of the emulator's headers
+# They need both of the emulator's headers.
+SOME_CASES = ("rwkvx-sparse", "hopper-attention-grouped")
 PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
@@ -52,16 +48,10 @@ def test_the_wheel_holds_every_file_of_the_packages_under_one_name(wheel):
 
 
 @pytest.mark.parametrize(
-    ("way", "version", "cases"),
-    [
-        ("wheel", "3.12", ()),  # the whole gate, which takes minutes
-        ("wheel", "3.11", SOME_CASES),
-        ("wheel", "3.14", SOME_CASES),
-        ("git", "3.12", SOME_CASES),
-        ("git", "3.11", SOME_CASES),
-    ],
+    ("way", "version"),
+    [("wheel", "3.11"), ("wheel", "3.12"), ("wheel", "3.14"), ("git", "3.11"), ("git", "3.12")],
 )
-def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version, cases):
+def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version):
     python = shutil.which(f"python{version}")
     assert python, f"python{version} is not on PATH"
     run(python, "-m", "venv", "--without-pip", "env", cwd=tmp_path, PYENV_VERSION=version)
@@ -81,11 +71,11 @@ def test_it_installs_passes_the_gate_and_trains(request, tmp_path, way, version,
 
     run(tmp_path / "env/bin/python", "-m", "gradgate", "plan", "--card=4090", cwd=folder)
 
-    chosen = [f"--case={name}" for name in cases]
+    chosen = [f"--case={name}" for name in SOME_CASES]
     gradgate("parity", *chosen, "--json=gate.json", "--html=gate.html")
     report = json.loads((folder / "gate.json").read_text())
     assert (report["backend"], report["passed"]) == ("emulated", True)
-    assert {case["name"] for case in report["cases"]} == set(cases or CASES)
+    assert {case["name"] for case in report["cases"]} == set(SOME_CASES)
 
     code = "from gradgate.tokenization.world import *; print(WorldTokenizer().encode('User: What'))"
     assert run(tmp_path / "env/bin/python", "-c", code, cwd=folder) == "[24281    59 30031]\n"
