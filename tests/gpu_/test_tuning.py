@@ -118,6 +118,16 @@ def test_the_fastest_algorithm_passes_the_gate(runtime, monkeypatch, cache, prec
 def test_what_is_split(emulator, monkeypatch, precision, architecture, m, k, split):
     monkeypatch.setattr(emulator, "architecture", architecture)
     p = Program(emulator, precision)
-    matmul(p, p.empty(m, k), p.empty(k, 256))
+    matmul(p, p.empty(m, k), p.empty(256, k), transpose_b=True)
     assert [x.name for x in p.launches] == ["split_tf32"] * 2 * split + ["matmul"]
     assert p.launches[-1].form.flops == 2 * m * 256 * k
+
+
+def test_only_strict_takes_a_long_sum_of_an_inputs_gradient_in_pieces(emulator):
+    def sums(precision):
+        p, k = Program(emulator, precision), LONGEST_SPLIT_SUM + 1
+        matmul(p, p.empty(256, k), p.empty(k, 256))
+        return [x.form.k for x in p.launches if x.name == "matmul"]
+
+    assert sums("strict") == [1024] * 8 + [1]
+    assert sums("fast") == [LONGEST_SPLIT_SUM + 1]
