@@ -216,6 +216,8 @@ def uploads_4_bits_backwards(monkeypatch):
     ],
 )
 def test_it_sees_the_wiring_of_this_run(emulator, monkeypatch, bug, config):
+    # The sampled check has no say here, and at real widths it takes the emulator many minutes.
+    monkeypatch.setattr(preflight, "_begun", lambda *arguments: pytest.fail)
     bug(monkeypatch)
     with pytest.raises(GradgateError, match=r"failed on (a small model|rwkvx-ragged)"):
         preflight.gate_before_training(emulator, config, "strict", (1, 6), 1, print, recompute=True)
