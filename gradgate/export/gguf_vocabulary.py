@@ -49,7 +49,7 @@ def vocabulary_keys(text: TextSide, size: int) -> dict[str, Any]:
     if tokenizer.definition == BYTES:
         keys = _longest_match({byte: bytes([byte]) for byte in range(256)}, size)
     elif tokenizer.definition == WORLD:
-        marks = {number: mark.encode() for mark, number in tokenizer.special.items()}
+        marks = {number: mark.encode() for mark, number in tokenizer.added.items()}
         keys = _longest_match(world_vocabulary() | marks, size)
     else:
         keys = _bpe(json.loads(tokenizer.definition), text, size)

@@ -1,6 +1,7 @@
 """A folder that transformers loads: config, safetensors, tokenizer, template and stop tokens."""
 
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from gradgate.formats.huggingface.tokenizer_config import model_file_fields
 from gradgate.formats.safetensors_file import write_safetensors
 from gradgate.inference import context_length
 from gradgate.models import Source
+from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import Shape
 
@@ -24,14 +26,17 @@ def write_folder(folder: Path, source: Source, text: TextSide | None, dtype: str
     files = {CONFIG: as_json(_config(source, text, dtype)), **text_files(source, text)}
     for name, content in files.items():
         (folder / name).write_bytes(content.encode())
-    _write_weights(folder, Merged(source), dtype)
+    merged = Merged(source)
+    write_weights(folder, merged.shapes, merged.__getitem__, dtype)
 
 
-def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
+def write_weights(
+    folder: Path, tensors: Mapping[str, Shape], read: Callable[[str], Array], dtype: str
+) -> None:
     """Write the safetensors shards. A tensor that is larger than a shard gets its own."""
     shards: list[dict[str, Shape]] = []
     total = room = 0
-    for name, shape in merged.shapes.items():
+    for name, shape in tensors.items():
         if (size := math.prod(shape) * FLOATS[dtype].itemsize) > room:
             shards.append({})
             room = SHARD_BYTES
@@ -43,7 +48,7 @@ def _write_weights(folder: Path, merged: Merged, dtype: str) -> None:
     for number, shapes in enumerate(shards, 1):
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors" if is_sharded else SINGLE
         with (folder / shard).open("wb") as file:
-            write_safetensors(file, shapes, FLOATS[dtype], lambda n: rounded(merged[n], dtype, n))
+            write_safetensors(file, shapes, FLOATS[dtype], lambda n: rounded(read(n), dtype, n))
         places |= dict.fromkeys(shapes, shard)
     if is_sharded:
         index = {"metadata": {"total_size": total}, "weight_map": places}

@@ -7,6 +7,7 @@ from gradgate.export.text_side import TextSide
 from gradgate.files import atomic_write, trying_to
 from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK
+from gradgate.formats.rwkv.fla_adapter import named_as_its_base
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Weights
 
@@ -23,4 +24,5 @@ def write_peft_folder(
     for name, content in files.items():
         with atomic_write(folder / name) as file:
             file.write(content.encode())
-    write_adapter(folder, source.config, weights, str(source.base), source.base_digest)
+    config, weights = named_as_its_base(source.config, weights, source.model_files)
+    write_adapter(folder, config, weights, str(source.base), source.base_digest)

@@ -10,6 +10,7 @@ from typing import cast
 from gradgate.export.destination import new_file, new_folder
 from gradgate.export.dtypes import base_dtype
 from gradgate.export.entrenar import as_entrenar
+from gradgate.export.fla import write_fla_folder
 from gradgate.export.hugging_face import write_folder
 from gradgate.export.options import ExportOptions
 from gradgate.export.peft_folder import write_peft_folder
@@ -21,9 +22,9 @@ from gradgate.models import Source
 from gradgate.models.source import quantized
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.lora import Lora
 from gradgate.tokenization.tokenizer import has_tokenizer, tokenizer_for
-from gradgate.tokenization.world import WORLD
 
 
 def export_model(source: Source, options: ExportOptions, origin: str) -> str:
@@ -53,12 +54,12 @@ def _with_base(source: Source, options: ExportOptions) -> Source:
 
 def _hf(source: Source, options: ExportOptions) -> str:
     text = _text_if_known(source, options)
-    if text is None or text.tokenizer.definition == WORLD:
-        cause = "transformers has no World tokenizer" if text else "This model has no tokenizer"
-        warnings.warn(f"{cause}, so the folder gets none.", stacklevel=2)
+    if text is None:
+        warnings.warn("This model has no tokenizer, so the folder gets none.", stacklevel=2)
+    write = write_fla_folder if isinstance(source.config, RwkvConfig) else write_folder
     dtype = options.dtype or base_dtype(source)
     with new_folder(options.out, last=CONFIG) as folder:
-        write_folder(folder, source, text, dtype)
+        write(folder, source, text, dtype)
     return f"Wrote {options.out}: a Hugging Face model in {dtype}{_merge_of(source)}."
 
 

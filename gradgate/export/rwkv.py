@@ -10,6 +10,7 @@ from gradgate.export.dtypes import FLOATS, rounded
 from gradgate.export.merging import Merged
 from gradgate.formats.huggingface.model import TOKENIZER
 from gradgate.formats.record import Record
+from gradgate.formats.rwkv.fla_config import FLA_CONFIG
 from gradgate.formats.rwkv.pth_writer import write_pth
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Array
@@ -37,8 +38,9 @@ def write_state(path: Path, source: Source, dtype: str) -> None:
 
 
 def _record(source: Source) -> Record:
+    texts = {name: text for name, text in source.model_files.items() if name != FLA_CONFIG}
     tokenizer = {TOKENIZER: source.tokenizer} if source.tokenizer else {}
-    return Record(source.config.moba, texts={**source.model_files, **tokenizer})
+    return Record(source.config.moba, texts=texts | tokenizer)
 
 
 def _idle(source: Source, config: RwkvConfig) -> dict[str, Array]:

@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
+from gradgate.export.byte_level import byte_tokenizer
 from gradgate.export.text_side import TextSide
+from gradgate.export.world_files import world_files
 from gradgate.formats.huggingface.model import TOKENIZER
 from gradgate.formats.huggingface.tokenizer_config import (
     GENERATION_CONFIG,
@@ -18,7 +20,7 @@ from gradgate.tokenization.world import WORLD
 
 
 def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
-    """The files' texts by name. transformers has no World tokenizer, so none is written."""
+    """The files' texts by name."""
     own_files = source.model_files
     files = {n: own_files[n] for n in (GENERATION_CONFIG, SPECIAL_TOKENS) if n in own_files}
     if text is None:
@@ -29,7 +31,8 @@ def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
     if text.templates.keys() == {"default"} and not text.is_assumed:
         files[TEMPLATE] = text.templates["default"]
     if (definition := text.tokenizer.definition) == WORLD:
-        return files
+        files.pop(SPECIAL_TOKENS, None)
+        return files | world_files(text)
 
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **text.tokens}
     own = model_file_fields(own_files, TOKENIZER_CONFIG).values
@@ -41,7 +44,7 @@ def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
         settings["eos_token"] = text.end_marker
         if named := model_file_fields(own_files, SPECIAL_TOKENS).values:
             files[SPECIAL_TOKENS] = as_json(named | {"eos_token": text.end_marker})
-    files[TOKENIZER] = as_json(_byte_tokenizer()) if definition == BYTES else definition
+    files[TOKENIZER] = as_json(byte_tokenizer()) if definition == BYTES else definition
     return files | {TOKENIZER_CONFIG: as_json(settings)}
 
 
@@ -53,23 +56,3 @@ def token_ids(text: TextSide) -> dict[str, Any]:
 
 def as_json(values: dict[str, Any]) -> str:
     return f"{json.dumps(values, indent=2)}\n"
-
-
-def _byte_tokenizer() -> dict[str, Any]:
-    """Byte-level BPE without merges. Its alphabet gives invisible bytes the letters from 256 on.
-
-    It is spelled out because `tokenizers` has no table from bytes to those letters.
-    """
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    invisible = [byte for byte in range(256) if byte not in visible]
-    letters = [chr(b if b in visible else 256 + invisible.index(b)) for b in range(256)]
-    vocabulary = {letter: byte for byte, letter in enumerate(["\0", *letters[1:]])}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": 0, "content": "\0", "special": True} | flags],
-        "pre_tokenizer": level | {"use_regex": True},
-        "decoder": level | {"use_regex": True},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }

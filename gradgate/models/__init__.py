@@ -2,19 +2,17 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import get_args
 
 from gradgate.files import trying_to
-from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, at_revision
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, at_revision
 from gradgate.models.adapters import read_saved_adapter
 from gradgate.models.bases import check_base
 from gradgate.models.locations import Location, locate
-from gradgate.models.reading import described, read_location
+from gradgate.models.reading import config_of, described, read_location
 from gradgate.models.source import DENSE, Source, adapted, quantized
 from gradgate.oracle.spec.config import Quantization
 from gradgate.oracle.spec.errors import check_choice
-from gradgate.oracle.spec.families import read_config
 
 __all__ = ["Source", "read_description", "read_source"]
 
@@ -47,6 +45,6 @@ def read_description(source: Location, revision: str | None = None) -> Source:
     """Read a model's config and tokenizer. A Hugging Face model's weights are not fetched."""
     with trying_to(f"read {source}"):
         place = locate(at_revision(os.fspath(source), revision))
-        if isinstance(place, Path) or CONFIG not in place or ADAPTER_CONFIG in place:
+        if not isinstance(place, Folder) or CONFIG not in place or ADAPTER_CONFIG in place:
             return read_location(place)
-        return described(place, read_config(place.fields(CONFIG)), {})
+        return described(place, config_of(place), {})

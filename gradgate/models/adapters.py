@@ -13,6 +13,8 @@ from gradgate.formats.huggingface.model import TOKENIZER, read_model_files
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, read_checkpoint
 from gradgate.formats.record import Record
+from gradgate.formats.rwkv.fla_adapter import fit_adapter
+from gradgate.formats.rwkv.fla_config import FLA_CONFIG
 from gradgate.formats.rwkv.pth import ZIP_MAGIC, read_pth
 from gradgate.formats.weights import check_shapes
 from gradgate.models.locations import Location, locate_adapter
@@ -60,8 +62,8 @@ def from_peft(peft: Adapter) -> SavedAdapter:
     if (fallback := texts.get(LEARNT_FALLBACK)) and texts.get(TEMPLATE, "").endswith(fallback):
         del texts[TEMPLATE]  # it is that one again, for transformers
     record = replace(peft.record, texts=texts)
-    name = peft.folder.name
-    return SavedAdapter(**vars(record), name=name, fitted_to=peft.fitted_to, base=peft.base)
+    name, fit = peft.folder.name, partial(fit_adapter, peft)
+    return SavedAdapter(**vars(record), name=name, fitted_to=fit, base=peft.base)
 
 
 def _from_file(path: Path) -> SavedAdapter:
@@ -123,4 +125,4 @@ def _fit(
 
 
 def _without_config(texts: Mapping[str, str]) -> dict[str, str]:
-    return {name: text for name, text in texts.items() if name != CONFIG}
+    return {name: text for name, text in texts.items() if name not in (CONFIG, FLA_CONFIG)}

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from gradgate.formats.huggingface.hub import Folder, is_hub_name, open_repository
+from gradgate.formats.huggingface.hub import Folder, HubFile, is_hub_name, open_repository
 from gradgate.formats.native.checkpoint import newest_intact
 from gradgate.formats.native.run_folder import checkpoints_in
 from gradgate.oracle.spec.errors import GradgateError
@@ -11,7 +11,7 @@ from gradgate.oracle.spec.errors import GradgateError
 Location = str | os.PathLike[str]
 
 
-def locate(source: Location) -> Path | Folder:
+def locate(source: Location) -> Path | Folder | HubFile:
     """Find a model's file, or its folder of Hugging Face files. A local path beats the Hub."""
     path = Path(source)
     if not os.path.exists(source):  # noqa: PTH110, as a Path takes "" for "."
@@ -35,4 +35,5 @@ def is_gone(source: str) -> bool:
 def locate_adapter(adapter: Location) -> Path | Folder:
     if is_gone(os.fspath(adapter)):
         raise GradgateError(f"The adapter {adapter} does not exist; give its path or its Hub name.")
-    return locate(adapter)
+    place = locate(adapter)
+    return place.path if isinstance(place, HubFile) else place

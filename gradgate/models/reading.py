@@ -8,7 +8,7 @@ from typing import cast
 from gradgate.files import first_bytes
 from gradgate.formats.entrenar import ENTRENAR_PREFIX
 from gradgate.formats.huggingface.adapter import read_adapter
-from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, split_revision
+from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, HubFile, split_revision
 from gradgate.formats.huggingface.model import (
     TOKENIZER,
     holds_weights,
@@ -17,6 +17,8 @@ from gradgate.formats.huggingface.model import (
 )
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
 from gradgate.formats.native.run_folder import BASE
+from gradgate.formats.rwkv.fla import read_fla_model
+from gradgate.formats.rwkv.fla_config import FLA_CONFIG, is_fla, read_fla_config
 from gradgate.formats.rwkv.pth import LEGACY_MAGIC, ZIP_MAGIC, read_pth
 from gradgate.formats.rwkv.state_dict import check_weights, infer_config
 from gradgate.formats.weights import LazyWeights, finite
@@ -27,7 +29,7 @@ from gradgate.models.source import Source, adapted
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.config import ModelConfig, Part
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.families import read_config
 from gradgate.oracle.spec.nf4 import StoredWeights
 
 
@@ -35,10 +37,12 @@ class MissingBaseError(GradgateError):
     """The error for an adapter or a checkpoint whose base model is not there."""
 
 
-def read_location(place: Path | Folder, as_base: bool = False) -> Source:
+def read_location(place: Path | Folder | HubFile, as_base: bool = False) -> Source:
     """Read a model. With `as_base` no further base is followed, so references cannot loop."""
     if isinstance(place, Path):
         return _read_file(place, as_base)
+    if isinstance(place, HubFile):
+        return replace(_read_file(place.path, as_base=True), base=place.address)
     whole = CONFIG in place and (ADAPTER_CONFIG not in place or holds_weights(place))
     if ADAPTER_CONFIG in place and not as_base:
         adapter = from_peft(read_adapter(place))
@@ -56,17 +60,26 @@ def read_base(location: str) -> Source:
     return read_location(locate(location), as_base=True)
 
 
+def config_of(folder: Folder) -> ModelConfig:
+    """Read a Hugging Face folder's config.json, and none of its weights."""
+    fields = folder.fields(CONFIG)
+    return read_fla_config(fields) if is_fla(fields) else read_config(fields)
+
+
 def _read_folder(folder: Folder) -> Source:
-    config, weights, dtype = read_model(folder)
+    read = read_fla_model if is_fla(folder.fields(CONFIG)) else read_model
+    config, weights, dtype = read(folder)
     digest = Digest(config, weights, sorted(folder.path.glob("*.safetensors*")))
     return replace(
         described(folder, config, weights), dtype=dtype, base=folder.address, digest=digest
     )
 
 
-def described(folder: Folder, config: TransformerConfig, weights: StoredWeights) -> Source:
+def described(folder: Folder, config: ModelConfig, weights: StoredWeights) -> Source:
     """A Source of the config and weights, with the folder's tokenizer and config files."""
     model_files = read_model_files(folder)
+    if is_fla(folder.fields(CONFIG)):
+        model_files[FLA_CONFIG] = model_files.pop(CONFIG)
     return Source(config, weights, model_files.pop(TOKENIZER, None), model_files=model_files)
 
 

@@ -85,20 +85,17 @@ def _byte(token: int) -> bytes:
     return bytes([0 if token == NUL_AS_TEXT else token])
 
 
-_BUILT_IN: Mapping[str, type[Tokenizer]] = {BYTES: ByteTokenizer, WORLD: WorldTokenizer}
-
-
 def read_tokenizer(choice: str, model_files: ModelFiles | None = None) -> Tokenizer:
     """Load "bytes", "world", or the path of a tokenizer.json or of the World vocabulary."""
-    definition = choice if choice in _BUILT_IN else read_text(Path(choice))
-    if is_world_vocabulary(definition, choice):
-        definition = WORLD
+    definition = choice if choice in (BYTES, WORLD) else read_text(Path(choice))
     return _defined_by(definition, choice, model_files)
 
 
 def _defined_by(definition: str, origin: str, model_files: ModelFiles | None) -> Tokenizer:
-    if definition in _BUILT_IN:
-        return _BUILT_IN[definition]()
+    if definition == BYTES:
+        return ByteTokenizer()
+    if definition == WORLD or is_world_vocabulary(definition, origin):
+        return WorldTokenizer(model_files)
     return JsonTokenizer(definition, origin, model_files)
 
 
@@ -153,7 +150,7 @@ def has_tokenizer(source: "Source") -> bool:
 
 def _has_untouched_rows(source: "Source", first: int) -> bool:
     """Whether RWKV's embedding has its initial values, within ±1e-4, from this row on."""
-    if not (config := source.config).implies_world_tokenizer:
+    if not ((config := source.config).implies_world_tokenizer and source.weights):
         return False
     return bool(np.all(np.abs(np.asarray(source.weights[config.embedding])[first:]) < 2e-4))
 

@@ -6,53 +6,119 @@ token, so the leftmost longest matches of an Aho-Corasick automaton cover the te
 
 import ast
 import codecs
+import hashlib
+import json
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 from ahocorasick_rs import AhoCorasick, Implementation, MatchKind
 
+from gradgate.formats.huggingface.tokenizer_config import (
+    TOKENIZER_CONFIG,
+    ModelFiles,
+    model_file_fields,
+    named_tokens,
+    stop_ids,
+)
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.json_fields import Fields
 
 WORLD = "world"
 END = "<|rwkv_tokenizer_end_of_text|>"  # id 0 has no text; this is its name on Hugging Face
 
 _FILE = "rwkv_vocab_v20230424.txt"
 _ID = struct.Struct("=i")
+_SPARE = 65530  # the first id that the vocabulary does not use
 
 
 class WorldTokenizer:
-    """The World tokenizer. Its tables are cached for each process, so it pickles cheaply."""
+    """The World tokenizer, with the tokens that the model's tokenizer_config.json adds.
+
+    Its tables are cached for each process, so it pickles cheaply.
+    """
 
     definition = fingerprint = WORLD
-    vocab_size = 65536  # as the models have it; the last six ids are not used
+    vocab_size = 65536  # as the models have it, with six spare ids
     end_of_text: int | None = 0
-    stop_ids = frozenset({0})
     byte_level = True
 
-    def __init__(self) -> None:
-        self.start_of_text: list[int] = []
-        self.special: Mapping[str, int] = {END: 0}
-        self.added: Mapping[str, int] = self.special
+    def __init__(self, model_files: ModelFiles | None = None) -> None:
+        files = model_files or {}
+        settings = model_file_fields(files, TOKENIZER_CONFIG)
+        self._texts, plain = _added_tokens(settings)
+        self.added: Mapping[str, int] = {text: n for n, text in self._texts.items()}
+        self.special: Mapping[str, int] = {t: n for t, n in self.added.items() if n not in plain}
+        self.vocab_size = max(self.vocab_size, max(self._texts) + 1)
+        self.start_of_text: list[int] = [0] if settings.get("add_bos_token", bool) else []
+        stated = {0, *stop_ids(files), self.added.get(named_tokens(files).get("eos_token", ""))}
+        self.stop_ids = frozenset(token for token in self._texts if token in stated)
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added_token = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        if self.added != {END: 0} or self.start_of_text:
+            decisive = json.dumps([self.added, self.special, self.start_of_text], sort_keys=True)
+            self.fingerprint = hashlib.sha256(decisive.encode()).hexdigest()
 
     def encode(self, text: str) -> Array:
-        packed = _ID.pack(0).join(map(_packed_ids, text.split(END)))
-        return np.frombuffer(packed, np.int32).copy()
+        parts = enumerate(self._added_token.split(text))
+        packed = (_ID.pack(self.added[part]) if n % 2 else _packed_ids(part) for n, part in parts)
+        return np.frombuffer(b"".join(packed), np.int32).copy()
 
     def widths(self, ids: Array) -> Array:
-        return _widths()[ids]
+        return self._widths[ids]
 
     def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        return codecs.iterdecode((_bytes_of(token) for token in ids), "utf-8", "replace")
+        special = set(self.special.values())
+        shown = (self._bytes_of(token) for token in ids if token not in special)
+        return codecs.iterdecode(shown, "utf-8", "replace")
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        return [decoder.decode(_bytes_of(token) if token else END.encode()) for token in ids]
+        return [decoder.decode(self._bytes_of(token)) for token in ids]
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self._texts[token].encode() if token in self._texts else _bytes_of(token)
+
+    @cached_property
+    def _widths(self) -> Array:
+        widths = np.zeros(self.vocab_size, np.int32)
+        widths[1:_SPARE] = [int(line.rpartition(" ")[2]) for line in _lines()]
+        widths[list(self._texts)] = [len(text.encode()) for text in self._texts.values()]
+        return widths
+
+
+def _added_tokens(settings: Fields) -> tuple[dict[int, str], set[int]]:
+    """The text of id 0 and of each added token, and the ids of those that are not special.
+
+    Published folders make a blank line their eos_token, for which transformers takes a spare id
+    that the models have never seen. So a text that the vocabulary has is not added.
+    """
+    texts, plain, listed = {0: END}, set(), settings.inner("added_tokens_decoder")
+    for key in listed.values:
+        text = (token := listed.inner(key)).need("content", str)
+        if not (text and re.fullmatch(r"\d{1,7}", key, re.ASCII)):
+            listed.refuse(key, "each key must be an id, and each token have a text")
+        if int(key) and len(_packed_ids(text)) == _ID.size:
+            continue
+        if 0 < int(key) < _SPARE:
+            listed.refuse(key, f"the World vocabulary has another token {key}")
+        texts[int(key)] = text
+        if int(key) and not token.get("special", bool):
+            plain.add(int(key))
+    return texts, plain
+
+
+@cache
+def world_file() -> str:
+    """The vocabulary's file. Each line is an id from 1, a Python literal, and its bytes' count."""
+    # By the installed package, since a user's own folder may well be named rwkv too.
+    path = Path(str(metadata.distribution("rwkv").locate_file(f"rwkv/{_FILE}")))
+    return path.read_text("utf-8")
 
 
 def world_vocabulary() -> dict[int, bytes]:
@@ -91,10 +157,7 @@ def _matcher() -> tuple[AhoCorasick, dict[str, bytes]]:
 
 @cache
 def _lines() -> list[str]:
-    """The vocabulary's lines: each an id from 1, a Python literal, and its length in bytes."""
-    # By the installed package, since a user's own folder may well be named rwkv too.
-    path = Path(str(metadata.distribution("rwkv").locate_file(f"rwkv/{_FILE}")))
-    return _split(path.read_text("utf-8"))
+    return _split(world_file())
 
 
 def _split(text: str) -> list[str]:
@@ -107,9 +170,3 @@ def _bytes_of(token: int) -> bytes:
         return b""
     literal = ast.literal_eval(_lines()[token - 1].partition(" ")[2].rpartition(" ")[0])
     return literal.encode() if isinstance(literal, str) else literal
-
-
-@cache
-def _widths() -> Array:
-    widths = np.array([len(END), *(int(line.rpartition(" ")[2]) for line in _lines())], np.int32)
-    return np.pad(widths, (0, WorldTokenizer.vocab_size - widths.size))

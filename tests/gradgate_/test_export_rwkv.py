@@ -125,7 +125,7 @@ def test_a_tuned_state_is_exported_alone_and_works_as_an_adapter(cli, tmp_path, 
         ("--model rwkv7.pth --adapter model.pth --out a.pth", "is not only a state"),
         ("--model qwen3 --adapter state.pth --out a", "for RWKV, but this model is a transformer"),
         ("--model model.pth --out a.gguf", "llama.cpp does not run RWKV-X"),
-        ("--model rwkv7.pth --out a", "end --out in .pth or .gguf"),
+        ("--model model.pth --out a", "flash-linear-attention has no RWKV-X"),
         ("--model lora --out a.json", "seven modules are a transformer's"),
     ],
 )

@@ -87,18 +87,6 @@ def test_the_yarn_of_deepseeks_qwen3_is_read_as_transformers_reads_it():
     assert read(rope_scaling=published | {"attention_factor": 1}).rope.attention_factor == 1
 
 
-@pytest.mark.parametrize("command", [("train", "--data", "a.txt"), ("generate",), ("export",)])
-def test_flash_linear_attentions_rwkv7_is_refused_for_its_layout(cli, qwen3, tmp_path, command):
-    code = {"AutoModel": "modeling_rwkv7.RWKV7Model", "AutoConfig": "modeling_rwkv7.RWKV7Config"}
-    values = {"model_type": "rwkv7", "architectures": ["RWKV7ForCausalLM"], "auto_map": code}
-    (qwen3 / "config.json").write_text(json.dumps(values))
-    (tmp_path / "a.txt").write_text("text " * 1000)
-    rest = ("--prompt", "a") if command == ("generate",) else ("--out", "out")
-    done = cli(*command, "--model", qwen3, *rest)
-    assert done.status == 2
-    assert "RWKV-7 only from RWKV-LM's .pth files, not in the layout of flash-linear" in done.err
-
-
 @pytest.mark.parametrize(
     "changes",
     [

@@ -1,14 +1,16 @@
 """A model's or an adapter's files: a local folder, or a repository on the Hugging Face Hub.
 
 Files are downloaded one by one and not as a snapshot, so that a model can be described or refused
-before any of its weights are fetched. A repository is spelled OWNER/NAME or OWNER/NAME@REVISION.
+before any of its weights are fetched. A repository is spelled OWNER/NAME, and a `.pth` in it
+OWNER/NAME/FILE.pth. Either may be followed by @REVISION.
 """
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gradgate.formats.text import read_text
 from gradgate.oracle.spec.errors import GradgateError
@@ -17,9 +19,21 @@ from gradgate.oracle.spec.json_fields import Fields
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+_PTH = ".pth"
+_HUB_NAME = re.compile(
+    r"(?P<name>(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:(?:/\w[^/\\@\0]*)+\.pth)?)"
+    r"(?:@(?P<revision>\w[\w./-]*))?",
+    re.ASCII,
+)
 _FILE_SUFFIXES = (".pth", ".pt", ".bin", ".h5", ".safetensors", ".gguf", ".json")
 _TIMEOUT_S = 10
+
+
+class HubFile(NamedTuple):
+    """A `.pth` from the Hub: its `path` in the cache, and its name with the commit."""
+
+    path: Path
+    address: str
 
 
 class Folder:
@@ -34,9 +48,10 @@ class Folder:
         path = self.path / file
         return path.exists() or path.is_symlink()  # a broken link is an error, not an absence
 
-    def names(self, directory: str) -> list[str]:
-        """The files directly in one of its directories, as `fetch` takes them."""
-        return sorted(f"{directory}/{path.name}" for path in (self.path / directory).glob("*"))
+    def names(self, directory: str = "") -> list[str]:
+        """The files directly in it or in one of its directories, as `fetch` takes them."""
+        paths = (self.path / directory).glob("*")
+        return sorted(path.relative_to(self.path).as_posix() for path in paths)
 
     def fetch(self, file: str) -> Path:
         return self.path / file
@@ -72,7 +87,7 @@ class _Repository(Folder):
     def __contains__(self, file: str) -> bool:
         return file in self._files
 
-    def names(self, directory: str) -> list[str]:
+    def names(self, directory: str = "") -> list[str]:
         return sorted(file for file in self._files if file.rpartition("/")[0] == directory)
 
     def fetch(self, file: str) -> Path:
@@ -83,15 +98,15 @@ class _Repository(Folder):
 
 
 def is_hub_name(text: str) -> bool:
-    """Whether it is OWNER/NAME. Only that is looked up, so most mistyped paths stay offline."""
+    """Whether it is spelled as on the Hub. Most mistyped paths are not, and so stay offline."""
     found = _HUB_NAME.fullmatch(text)
-    return found is not None and not found[1].endswith(_FILE_SUFFIXES)
+    return found is not None and not found["repository"].endswith(_FILE_SUFFIXES)
 
 
 def split_revision(location: str) -> tuple[str, str | None]:
     """Split a Hub name from its revision, if it has one. A path stays whole."""
     found = None if os.path.exists(location) else _HUB_NAME.fullmatch(location)  # noqa: PTH110
-    return (found[1], found[2]) if found else (location, None)
+    return (found["name"], found["revision"]) if found else (location, None)
 
 
 def at_revision(name: str, revision: str | None) -> str:
@@ -113,32 +128,83 @@ def pinned(source: str, revision: str | None = None) -> str:
     return open_repository(location).address
 
 
-def open_repository(location: str) -> Folder:
-    """Open a repository, or its cached snapshot if the Hub fails or no longer has it."""
+def open_repository(location: str) -> Folder | HubFile:
+    """Open a repository or download its `.pth`. If the Hub fails or lacks it, the cache serves."""
     import huggingface_hub
 
     name, revision = split_revision(location)
+    repository, file = _split_file(name)
     try:
         failure = f"{location} does not exist here, and the Hugging Face Hub failed"
         with _asking_for(location, failure):
-            info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_S)
+            info = huggingface_hub.model_info(repository, revision=revision, timeout=_TIMEOUT_S)
     except GradgateError:
-        if snapshot := _snapshot(name, revision):
-            return _CachedRepository(name, snapshot)
+        if cached := _cached(name, revision):
+            return cached
         raise
-    return _Repository(name, revision, {file.rfilename for file in info.siblings or []})
+    files = {sibling.rfilename for sibling in info.siblings or []}
+    if pth := _chosen_pth(repository, file, files):
+        # Without its config files, so that nothing but the .pth is downloaded.
+        return _hub_file(name, pth, _Repository(repository, revision, set()).fetch(pth))
+    return _Repository(repository, revision, files)
 
 
-def _snapshot(name: str, revision: str | None) -> Path | None:
+def _split_file(name: str) -> tuple[str, str]:
+    """Split OWNER/NAME from the file that follows it, or from nothing."""
+    parts = name.split("/")
+    return "/".join(parts[:2]), "/".join(parts[2:])
+
+
+def _chosen_pth(repository: str, file: str, files: Collection[str]) -> str | None:
+    """The `.pth` that was named, or else the only one of a repository that has no config."""
+    if file in files:
+        return file
+    pths = sorted(name for name in files if name.endswith(_PTH))
+    listed = f"give {repository}/FILE with one of {', '.join(pths)}"
+    if file:
+        raise GradgateError(f"{repository} has no {file}; {listed if pths else 'it has no .pth'}.")
+    if CONFIG in files or ADAPTER_CONFIG in files or not pths:
+        return None
+    if len(pths) > 1:
+        raise GradgateError(f"{repository} holds several .pth files; {listed}.")
+    return pths[0]
+
+
+def _hub_file(name: str, file: str, path: Path) -> HubFile:
+    snapshot = path.parents[file.count("/")]
+    return HubFile(path, f"{name}@{snapshot.name}")
+
+
+def _cached(name: str, revision: str | None) -> Folder | HubFile | None:
+    """What an earlier download of this name left in the cache."""
+    import huggingface_hub
+    from huggingface_hub.errors import CacheNotFound
+
+    repository, file = _split_file(name)
+    with suppress(ValueError, CacheNotFound):  # the first for a name that the Hub does not allow
+        for known in [file] if file else [CONFIG, ADAPTER_CONFIG]:
+            path = huggingface_hub.try_to_load_from_cache(repository, known, revision=revision)
+            if isinstance(path, str):
+                found = Path(path)
+                return (
+                    _hub_file(name, file, found) if file else _CachedRepository(name, found.parent)
+                )
+        if not file and (snapshot := _snapshot(repository, revision or "main")):
+            files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob(f"*{_PTH}")]
+            if pth := _chosen_pth(repository, file, files):
+                return _hub_file(name, pth, snapshot / pth)
+    return None
+
+
+def _snapshot(repository: str, revision: str) -> Path | None:
+    """The cached folder of a repository in which no file's name is known."""
     import huggingface_hub
 
-    for file in (CONFIG, ADAPTER_CONFIG):
-        try:
-            path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-        except ValueError:  # not a name that the Hub allows
-            break
-        if isinstance(path, str):
-            return Path(path).parent
+    for cached in huggingface_hub.scan_cache_dir().repos:
+        if (cached.repo_type, cached.repo_id) == ("model", repository):
+            for each in cached.revisions:
+                if revision in (each.commit_hash, *each.refs):
+                    return each.snapshot_path
     return None
 
 

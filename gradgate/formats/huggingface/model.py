@@ -27,6 +27,7 @@ from gradgate.oracle.spec.families.transformer import EMBEDDING, HEAD, Transform
 from gradgate.oracle.spec.parameters import parameter_table
 
 TOKENIZER = "tokenizer.json"
+WORLD_VOCABULARY = "rwkv_vocab_v20230424.txt"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -48,7 +49,7 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
     fields = folder.fields(CONFIG)
     config, claimed = read_config(fields), claims_nf4(fields)
     # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
-    dense = {n: t for n, t in _tensors(folder).items() if not n.endswith("rotary_emb.inv_freq")}
+    dense = {n: t for n, t in read_tensors(folder).items() if not n.endswith("rotary_emb.inv_freq")}
     quantized = take_quantized(dense)
     if claimed and not quantized:
         raise GradgateError(
@@ -71,17 +72,24 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
 
 
 def read_model_files(folder: Folder) -> dict[str, str]:
-    """Read the tokenizer, config and template files that the folder has, from name to text."""
+    """Read the tokenizer, config and template files that the folder has, from name to text.
+
+    RWKV's vocabulary file takes the place of a tokenizer.json.
+    """
     files = [name for name in _MODEL_FILES if name in folder]
     files += [name for name in folder.names(MORE_TEMPLATES) if fnmatch(name, "*/[!.]*.jinja")]
-    return {model_file_key(name): folder.text(name) for name in files}
+    paths = {model_file_key(name): name for name in files}
+    if vocabularies := [name for name in folder.names() if fnmatch(name, "rwkv_vocab*.txt")]:
+        paths[TOKENIZER] = vocabularies[-1]
+    return {key: folder.text(name) for key, name in paths.items()}
 
 
 def holds_weights(folder: Folder) -> bool:
     return any(name in folder for name in (SINGLE, INDEX, *_PICKLED))
 
 
-def _tensors(folder: Folder) -> dict[str, StoredTensor]:
+def read_tensors(folder: Folder) -> dict[str, StoredTensor]:
+    """The tensors in the headers of all the model's shards, by name."""
     tensors: dict[str, StoredTensor] = {}
     for file in _weight_files(folder):
         shard, _ = read_header(folder.fetch(file))

@@ -1,1 +1,1 @@
-"""RWKV-LM's and RWKV-X's `.pth` files."""
+"""RWKV's files: RWKV-LM's and RWKV-X's `.pth`, and flash-linear-attention's folders."""

@@ -13,11 +13,10 @@ from gradgate.gpu.runtimes.dry import no_weights
 from gradgate.models import Source, read_source
 from gradgate.models.adapters import read_saved_adapter
 from gradgate.models.locations import locate
-from gradgate.models.reading import described
+from gradgate.models.reading import config_of, described
 from gradgate.models.source import adapted, quantized
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import RunShapes
-from gradgate.oracle.spec.families import read_config
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity
@@ -65,7 +64,7 @@ def _read(model: str, adapter: str | None, quantize: str | None, allow_other_bas
             if own.base and is_hub_name(own.base) and not _is_here(own.base):
                 return _read(own.base, adapter or model, quantize, allow_other_base)
         elif CONFIG in place:
-            config = read_config(place.fields(CONFIG))
+            config = config_of(place)
             source = described(place, config, no_weights(config))
             if tuning := adapter or (ADAPTER_CONFIG in place and model):
                 source = adapted(source, read_saved_adapter(tuning))

@@ -4,7 +4,6 @@ A family is a frozen dataclass of a published model's sizes, which turns them in
 Nothing outside this folder asks which family a model has.
 """
 
-import re
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -48,13 +47,8 @@ def restored_config(architecture: str, stored: dict[str, Any]) -> ModelConfig | 
 
 
 def _reason_against(model_type: str) -> str:
-    if re.match(r"rwkv[-_]?v?7", model_type):
-        return (
-            "gradgate reads RWKV-7 only from RWKV-LM's .pth files, not in the layout of "
-            "flash-linear-attention or transformers; give the .pth that this folder was made from"
-        )
     if model_type.startswith("rwkv"):
-        return "of the RWKV models gradgate computes only RWKV-7 and RWKV-X, from .pth files"
+        return "of the RWKV models gradgate reads only RWKV-7 and RWKV-X, as rwkv7 or as a .pth"
     if "moe" in model_type or "mixtral" in model_type:
         return "gradgate does not compute experts"
     return f"gradgate computes only {', '.join(TRANSFORMERS)}"

@@ -197,12 +197,9 @@ class RwkvConfig(ModelConfig):
     def export_refusal(self, format: str) -> str | None:
         if self.has_state and format != "pth":
             return f"{format} cannot hold this model's learnt state; end --out in .pth."
-        endings = ".pth" if self.attention_blocks else ".pth or .gguf"
-        refusals = {
-            "hf": f"transformers has no RWKV; end --out in {endings}.",
-            "entrenar": "entrenar's seven modules are a transformer's; export RWKV as pth.",
-        }
+        refusals = {"entrenar": "entrenar's seven modules are a transformer's; export RWKV as pth."}
         if self.attention_blocks:
+            refusals["hf"] = "flash-linear-attention has no RWKV-X; end --out in .pth."
             refusals["gguf"] = "llama.cpp does not run RWKV-X; end --out in .pth."
         return refusals.get(format)
 
