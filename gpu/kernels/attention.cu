@@ -1,5 +1,6 @@
 // FlashAttention-style causal attention within blocks of `chunk` tokens, counted from each
 // document's start. It is dense if `chunk` is T. MoBA adds moba_lists.cu's lists of queries.
+// Tiles that lie outside the sliding `window` are skipped. With lists, `window` is T.
 //
 //   qkv, dqkv (B,T,H + 2 G,N): H query heads, then G of keys and G of values, each of which serves
 //     `group` = H / G neighbouring query heads. With lists, `group` is 1.
@@ -61,7 +62,7 @@ struct Queries : BlockCoords {
   Span keys;
 
   DEVICE Queries(const int* positions, const int* queries, const int* firsts, const int* starts,
-                 int length, int band, int T, int H, int group, int chunk)
+                 int length, int band, int T, int H, int group, int chunk, int window)
       : BlockCoords(Q, length, band, T, H, group) {
     end = queries ? list(starts, T / chunk + 1)[T / chunk] : T;
     if (first >= end) return;
@@ -72,8 +73,8 @@ struct Queries : BlockCoords {
       tokens[r] = queries ? queries[i] : i;
     }
     int i = min(first + int(threadIdx.x % ROWS), end - 1);
-    keys.begin = queries ? list(firsts, length)[i] : i - positions[row * T + i] % chunk;
-    keys.end = queries ? keys.begin + chunk : i + 1;
+    if (queries) keys.begin = list(firsts, length)[i], keys.end = keys.begin + chunk;
+    else keys = own_keys(i, positions[row * T + i] % chunk, window);
   }
 
   DEVICE PerWarpRow read(Head<const float> from) const {
@@ -97,8 +98,8 @@ struct Queries : BlockCoords {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
     const real* qkv, const int* positions, const int* queries, const int* firsts, const int* starts,
-    real* y, float* lse, int length, int band, int T, int H, int group, int chunk) {
-  Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk);
+    real* y, float* lse, int length, int band, int T, int H, int group, int chunk, int window) {
+  Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk, window);
   if (own.first >= own.end) return;
   RowOperands q(own.in(qkv, Q), own.tokens);
 
@@ -140,8 +141,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* lse, const int* positions,
     const int* queries, const int* firsts, const int* starts, const float* delta, float* new_delta,
-    real* dq, int dq_heads, int length, int band, int T, int H, int group, int chunk) {
-  Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk);
+    real* dq, int dq_heads, int length, int band, int T, int H, int group, int chunk, int window) {
+  Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk, window);
   if (own.first >= own.end) return;
   RowOperands q(own.in(qkv, Q), own.tokens), dout(own.in(dy, T, H, N), own.tokens);
   PerWarpRow shift = own.read(own.in(lse, T, H, 1)), row_delta;
@@ -171,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradien
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients(
     const real* dy, const real* qkv, const float* lse, const float* delta, const int* positions,
     const int* queries, const int* firsts, const int* starts, real* dqkv,
-    int length, int band, int T, int H, int group, int chunk) {
+    int length, int band, int T, int H, int group, int chunk, int window) {
   BlockCoords place(K, T, band, T, H, group);
   positions += place.row * T;
   auto key_of = [&](int row) { return min(place.first + row, T - 1); };
@@ -192,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients
     Span span;
     if (pass < group) {
       theirs.head += pass;
-      span = own_queries(positions, key, T, chunk);
+      span = own_queries(positions, key, T, chunk, window);
     } else {
       const int* start = place.list(starts, slots + 1) + first_slot + pass - group;
       int count = start[1] - start[0];

@@ -2,6 +2,9 @@
 //
 //   qkv (rows, H + 2 G, N); positions (rows), below capacity; cache (capacity, 2 G, N)
 //   y (rows, H, N)
+//
+// A query reads only the last `window` keys, its own included.
+#include "documents.cuh"
 #include "reduce.cuh"
 
 constexpr int THREADS = 256, RUN = 8;
@@ -20,7 +23,7 @@ extern "C" __global__ void cache_append(
 
 // Grid: rows by H. Block: THREADS. Each subwarp runs an online softmax over its part of the keys.
 extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(
-    const real* qkv, const int* positions, const real* cache, real* y, int H, int G) {
+    const real* qkv, const int* positions, const real* cache, real* y, int H, int G, int window) {
   __shared__ float totals[SUBWARPS], outs[SUBWARPS][N];
   int head = blockIdx.y, subwarp = threadIdx.x / LANES, c = threadIdx.x % LANES * RUN;
   int last = positions[blockIdx.x];
@@ -28,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(
 
   Run out{};
   float largest = -infinity(), total = 0;
-  for (int first = 0; first <= last; first += SUBWARPS) {
+  for (int first = own_keys(last, last, window).begin; first <= last; first += SUBWARPS) {
     const real* key = cache + (i64(min(first + subwarp, last)) * 2 * G + head / (H / G)) * N + c;
     Run value = load<RUN>(key + G * N);
     float score = across_lanes<Sum, LANES>(sum(q * load<RUN>(key)));

@@ -24,10 +24,10 @@ DEVICE void mask(Values<n>& x, int left, const Span (&spans)[2], float otherwise
 // The pipeline carries the queries, then alternately ROWS keys and their values, last to first.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forward(
     const __grid_constant__ TensorMap qkv, const int* positions, real* y, float* lse,
-    int B, int T, int H, int group) {
+    int B, int T, int H, int group, int window) {
   auto& shared = init_shared<Shared<6>>();
   auto& pipeline = shared.pipeline;
-  Jobs job(B, T, H, H, group, positions);
+  Jobs job(B, T, H, H, group, window, positions);
   u32 n = 0;
   if (is_producer()) {
     if (threadIdx.x > 0) return;
@@ -101,10 +101,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_gradients(
     const __grid_constant__ TensorMap dy, const __grid_constant__ TensorMap y,
     const __grid_constant__ TensorMap qkv, const float* lse, const int* positions, float* stats,
-    real* dqkv, int B, int T, int H, int group) {
+    real* dqkv, int B, int T, int H, int group, int window) {
   auto& shared = init_shared<Shared<6>>();
   auto& pipeline = shared.pipeline;
-  Jobs job(B, T, H, H, group, positions);
+  Jobs job(B, T, H, H, group, window, positions);
   u32 n = 0;
   if (is_producer()) {
     if (threadIdx.x > 0) return;
@@ -169,9 +169,9 @@ struct KeysShared : Shared<KEYS_STAGES> {
 // above their dy, for one head of the group after another.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gradients(
     const __grid_constant__ TensorMap dy, const __grid_constant__ TensorMap qkv, const float* stats,
-    const int* positions, real* dqkv, int B, int T, int H, int group) {
+    const int* positions, real* dqkv, int B, int T, int H, int group, int window) {
   auto& shared = init_shared<KeysShared>();
-  Jobs job(B, T, H / group, H, group, positions);
+  Jobs job(B, T, H / group, H, group, window, positions);
   u32 n = 0;
   if (is_producer()) {
     if (threadIdx.x > 0) return;

@@ -9,12 +9,12 @@ using HeadTile = SharedTile<ROWS, N>;
 // a block takes a late job, then an early one. Neighbouring blocks share a head, and so L2 lines.
 struct Jobs {
   const int* positions;
-  int B, T, heads, H, group;
+  int B, T, heads, H, group, window;
   u32 taken = 0;
   int row, head, first;  // with keys as rows, `head` is the first query head of their group
 
-  DEVICE Jobs(int B, int T, int heads, int H, int group, const int* positions)
-      : positions(positions), B(B), T(T), heads(heads), H(H), group(group) {}
+  DEVICE Jobs(int B, int T, int heads, int H, int group, int window, const int* positions)
+      : positions(positions), B(B), T(T), heads(heads), H(H), group(group), window(window) {}
 
   DEVICE u32 per_head() const { return (T + ROWS - 1) / ROWS; }
 
@@ -43,18 +43,19 @@ struct Jobs {
   }
 
   DEVICE Span keys_of(int r) const {
-    int query = min(own(r), T - 1);
-    return {query - positions[token(r)], query + 1};
+    return own_keys(min(own(r), T - 1), positions[token(r)], window);
   }
   DEVICE Span queries_of(int r) const { return queries_from(min(own(r), T - 1)); }
 
   // Over all the job's rows: the first key that they see, and the end of the queries that see them.
-  DEVICE int first_key() const { return first - positions[i64(row) * T + first]; }
+  DEVICE int first_key() const {
+    return own_keys(first, positions[i64(row) * T + first], window).begin;
+  }
   DEVICE int queries_end() const { return queries_from(min(first + ROWS, T) - 1).end; }
 
  private:
   DEVICE Span queries_from(int key) const {
-    return own_queries(positions + i64(row) * T, key, T, T);
+    return own_queries(positions + i64(row) * T, key, T, T, window);
   }
 };
 

@@ -1,4 +1,4 @@
-"""Causal attention within documents: dense, or over the blocks that MoBA selected."""
+"""Causal attention within documents: dense, in a sliding window, or over MoBA's blocks."""
 
 from typing import NamedTuple
 
@@ -39,11 +39,15 @@ RWKV_HEADS = Heads()
 
 
 class Pattern(NamedTuple):
-    """The attention mask. Without MoBA's `selected` blocks (B,T,H,top_k), it is dense."""
+    """The attention mask. Without MoBA's `selected` blocks (B,T,H,top_k), it is dense.
+
+    With a `window`, a query sees only that many keys, its own included.
+    """
 
     positions: Tensor
     selected: Tensor | None = None
     chunk: int = 0
+    window: int = 0
 
 
 class AttentionResult(NamedTuple):
@@ -126,6 +130,13 @@ def attention_backward(
     return dqkv
 
 
+def keys_in_window(window: int, tokens: int) -> int:
+    """Returns the most keys that a query sees among so many tokens. A window of 0 is none."""
+    if window < 0:
+        raise ValueError(f"Expected a window of 0 tokens or more, not {window}.")
+    return min(window or tokens, tokens)
+
+
 def _saved_lists(pattern: Pattern, forward: AttentionResult) -> Lists | None:
     if pattern.selected is None:
         return None
@@ -149,10 +160,13 @@ class _Kernels:
                 raise ValueError(f"A selection of blocks needs their size, from 1 to {self.T}.")
             if heads.group != 1:
                 raise ValueError("A selection of blocks needs a key head for each query head.")
+            if pattern.window:
+                raise ValueError("A selection of blocks cannot have a window.")
+        self._window = keys_in_window(pattern.window, self.T)
         self.hopper = None
         if pattern.selected is None and hopper_attention.suits(p, heads.N):
             self.hopper = hopper_attention.HopperKernels(
-                p, qkv, pattern.positions, heads.N, self.H, self.G
+                p, qkv, pattern.positions, heads.N, self.H, self.G, self._window
             )
 
     def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
@@ -188,6 +202,7 @@ class _Kernels:
             H=self.H,
             group=group,
             chunk=self.T if pattern.selected is None else pattern.chunk,
+            window=self._window,
             **{name: getattr(lists, name, None) for name in ("queries", "firsts", "starts")},
             **own,
         )

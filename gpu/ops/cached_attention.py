@@ -1,7 +1,8 @@
 """Attention over a key/value cache (capacity,2GN). The caller keeps positions below capacity."""
 
 from gradgate.gpu.graph.program import Program, op
-from gradgate.gpu.ops.attention import Heads
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.ops.attention import Heads, keys_in_window
 from gradgate.gpu.ops.contract import expect_aligned
 from gradgate.gpu.tensor import Tensor, expect_shape
 
@@ -15,12 +16,13 @@ def cache_append(p: Program, qkv: Tensor, positions: Tensor, cache: Tensor, head
 
 @op
 def cached_attention(
-    p: Program, qkv: Tensor, positions: Tensor, cache: Tensor, heads: Heads
+    p: Program, qkv: Tensor, positions: Tensor, cache: Tensor, heads: Heads, window: int = 0
 ) -> Tensor:
     """positions (1,rows) -> y (rows,HN). The cache already holds these tokens."""
     H, _ = heads.counts(qkv)
     y = p.empty(positions.size, H * heads.N)
-    _launch(p, "cached_attention", H, qkv, positions, cache, heads, y=y)
+    window = keys_in_window(window, cache.shape[0])
+    _launch(p, "cached_attention", H, qkv, positions, cache, heads, y=y, window=window)
     return y
 
 
@@ -32,12 +34,12 @@ def _launch(
     positions: Tensor,
     cache: Tensor,
     heads: Heads,
-    **out: Tensor,
+    **own: Argument,
 ) -> None:
     rows, (H, G) = qkv.shape[0], heads.counts(qkv)
     expect_shape((1, rows), positions)
     expect_shape((cache.shape[0], 2 * G * heads.N), cache)
     expect_aligned(qkv, cache)
     kernels = p.variant("cached_attention", HEAD_SIZE=heads.N)
-    tensors = {"qkv": qkv, "positions": positions, "cache": cache, **out}
-    p.launch(kernels, kernel, (rows, blocks_per_row), THREADS, H=H, G=G, **tensors)
+    own |= {"qkv": qkv, "positions": positions, "cache": cache}
+    p.launch(kernels, kernel, (rows, blocks_per_row), THREADS, H=H, G=G, **own)

@@ -15,9 +15,11 @@ def suits(p: Program, N: int) -> bool:
 class HopperKernels:
     """Launches `hopper_attention.cu`'s kernels. The caller has checked the arguments."""
 
-    def __init__(self, p: Program, qkv: Tensor, positions: Tensor, N: int, H: int, G: int) -> None:
+    def __init__(
+        self, p: Program, qkv: Tensor, positions: Tensor, N: int, H: int, G: int, window: int
+    ) -> None:
         self._p, self._qkv, self._positions = p, qkv, positions
-        self._N, self._H, self._G = N, H, G
+        self._N, self._H, self._G, self._window = N, H, G, window
 
     def forward(self, y: Tensor, lse: Tensor) -> None:
         self._launch("hopper_attention_forward", self._H, y=y, lse=lse)
@@ -44,5 +46,6 @@ class HopperKernels:
             T=T,
             H=self._H,
             group=self._H // self._G,
+            window=self._window,
             **own,
         )

@@ -12,12 +12,12 @@ QUERIES = 64  # per thread block
 
 
 def attention_pattern(
-    p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: int
+    p: Program, qkv: Tensor, positions: Tensor, chunk: int, top_k: int, window: int = 0
 ) -> Pattern:
     """Returns the mask: dense if `top_k` is 0, or if the rows are too short to skip a block."""
     if 0 < top_k < ceil_div(positions.shape[1], chunk) - 1:
-        return Pattern(positions, moba_select(p, qkv, positions, chunk, top_k), chunk)
-    return Pattern(positions)
+        return Pattern(positions, moba_select(p, qkv, positions, chunk, top_k), chunk, window)
+    return Pattern(positions, window=window)
 
 
 @op

@@ -7,11 +7,19 @@ from gradgate.oracle.ops.linear import matmul
 from gradgate.oracle.spec.arrays import Array
 
 
-def causal_mask(positions: Array) -> Array:
-    """positions (B,T) -> visible (B,1,T,T): each query sees its document up to itself."""
+def causal_mask(positions: Array, window: int = 0) -> Array:
+    """positions (B,T) -> visible (B,1,T,T): each query sees its document up to itself.
+
+    With a `window`, it sees only the last so many tokens.
+    """
     time = np.arange(positions.shape[1])
     behind = time[:, None] - time
-    return (behind >= 0) & (behind <= positions[:, None, :, None])
+    return within_window(behind, window) & (behind <= positions[:, None, :, None])
+
+
+def within_window(behind: Array, window: int) -> Array:
+    """Whether a query sees a key of its document that lies so many tokens behind it."""
+    return (behind >= 0) & (behind < (window or np.inf))
 
 
 def attention_forward(q: Array, k: Array, v: Array, visible: Array) -> tuple[Array, Array]:

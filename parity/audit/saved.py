@@ -137,7 +137,10 @@ def _saved(call: Call, arguments: Mapping[str, Tensor], numbers: dict[Tensor, in
 
 
 def _argument(name: str, hint: Any, given: Mapping[str, Any]) -> Any:
-    """A launcher's argument from the flattened ones, which may have been through JSON."""
+    """A launcher's argument from the flattened ones, which may have been through JSON.
+
+    A case that is older than a field lacks it, and gets its default.
+    """
     if fields := getattr(hint, "_fields", ()):
-        return hint(*(given[field] for field in fields))
+        return hint(**{field: given[field] for field in fields if field in given})
     return msgspec.convert(given[name], hint) if isinstance(given[name], dict) else given[name]

@@ -67,9 +67,10 @@ def _attention_flops(launch: KernelLaunch) -> float:
     positions, listed = launch.arguments["positions"], launch.arguments.get("queries")
     H, chunk = launch.arguments["H"], launch.arguments.get("chunk", launch.arguments["T"])
     assert isinstance(positions, Tensor) and isinstance(H, int) and isinstance(chunk, int)
-    B, T = positions.shape
+    (B, T), window = positions.shape, launch.arguments["window"]
+    assert isinstance(window, int)
     blocks_before, place = np.divmod(np.arange(T), chunk)
-    seen = place + 1
+    seen = np.minimum(place + 1, window)
     if isinstance(listed, Tensor):
         selected = np.minimum(blocks_before, listed.shape[-1] // T) * chunk
         seen = selected + seen if launch.name == "attention_key_gradients" else selected

@@ -1,4 +1,4 @@
-"""Checks of attention, dense or over the blocks that MoBA selected."""
+"""Checks of attention, dense, in a sliding window, or over the blocks that MoBA selected."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,13 +42,15 @@ def attention_forward(
     chunk: int,
     N: int,
     group: int,
+    window: int = 0,
     rounding: Rounding | None = None,
 ) -> Expected:
     q, k, v = split_qkv(qkv, positions, N, group)
     if rounding or positions.shape[1] > LONGEST_DENSE:
-        y = BlockwiseAttention(q, k, v, positions, selected, chunk, rounding or exact).forward()
+        mask = positions, selected, chunk
+        y = BlockwiseAttention(q, k, v, *mask, rounding or exact, window).forward()
     else:
-        y, _ = attention.attention_forward(q, k, v, _visible(positions, selected, chunk))
+        y, _ = attention.attention_forward(q, k, v, _visible(positions, selected, chunk, window))
     return {"y": y.reshape(positions.size, -1)}
 
 
@@ -61,15 +63,18 @@ def attention_backward(
     chunk: int,
     N: int,
     group: int,
+    window: int = 0,
     rounding: Rounding | None = None,
 ) -> Expected:
     q, k, v = split_qkv(qkv, positions, N, group)
     dy = dy.reshape(q.shape)
     if rounding or positions.shape[1] > LONGEST_DENSE:
-        blockwise = BlockwiseAttention(q, k, v, positions, selected, chunk, rounding or exact)
+        blockwise = BlockwiseAttention(
+            q, k, v, positions, selected, chunk, rounding or exact, window
+        )
         grads = blockwise.backward(dy, blockwise.forward())
     else:
-        _, p = attention.attention_forward(q, k, v, _visible(positions, selected, chunk))
+        _, p = attention.attention_forward(q, k, v, _visible(positions, selected, chunk, window))
         grads = attention.attention_backward(dy, p, q, k, v)
     dk, dv = (attention.share_heads_backward(d, group) for d in grads[1:])
     return {"out": np.concatenate([grads[0], dk, dv], axis=2).reshape(qkv.shape)}
@@ -81,9 +86,9 @@ def split_qkv(qkv: Array, positions: Array, N: int = HEAD_SIZE, group: int = 1) 
     return [q, *(attention.share_heads_forward(x, group) for x in (k, v))]
 
 
-def _visible(positions: Array, selected: Array | None, chunk: int) -> Array:
+def _visible(positions: Array, selected: Array | None, chunk: int, window: int) -> Array:
     if selected is None:
-        return attention.causal_mask(positions)
+        return attention.causal_mask(positions, window)
     return moba.moba_mask(selected, positions, chunk)
 
 
@@ -107,6 +112,7 @@ class AttentionCase(OpCase):
 
     chunk: int = 64
     top_k: int = 0
+    window: int = 0
     sharpness: float = 1
     tied: bool = False
     sinks: bool = False
@@ -124,10 +130,15 @@ class AttentionCase(OpCase):
         if self.tied:
             k[:] = k[:, np.arange(self.T) % self.chunk]
         qkv, dy = self.upload(p, values), self.random(p, rng, self.H * N)
-        pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k)
+        pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k, self.window)
         attended = gpu.attention_forward(p, qkv, pattern, self.heads)
         p.phase = "backward"
         gpu.attention_backward(p, dy, qkv, pattern, attended, self.heads)
+
+
+def draw_window(draw: Draw, T: int, *tiles: int) -> int:
+    """A window for one case in three, which may be as long as the row or longer."""
+    return draw.size(T + 1, *tiles) if draw.one_in(3) else 0
 
 
 class Attention(OpSubject):
@@ -137,14 +148,15 @@ class Attention(OpSubject):
     def strategy(self, draw: Draw) -> Inputs:
         B, T = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS)
         heads, G = Heads(draw.choice(HEAD_SIZES), draw.choice((1, 2, 3))), draw.size(2)
-        return self._inputs(draw, draw.positions(B, T, CHUNK, STAGE_TOKENS), G, heads)
+        x = self._inputs(draw, draw.positions(B, T, CHUNK, STAGE_TOKENS), G, heads)
+        return x | {"window": draw_window(draw, T, CHUNK, STAGE_TOKENS)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         return [{"qkv": make.rows(3 * C), "dy": make.rows(C)} | Heads()._asdict()]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         qkv, heads = up.real("qkv"), Heads(x["N"], x["group"])
-        pattern = Pattern(up.positions())
+        pattern = Pattern(up.positions(), window=x.get("window", 0))
         if "top_k" in x:
             selected = moba_select(p, qkv, pattern.positions, x["chunk"], x["top_k"])
             pattern = Pattern(pattern.positions, selected, x["chunk"])
@@ -169,10 +181,15 @@ SINKS = replace(
 LARGE = replace(SINKS, name="attention-huge", T=139, sinks=False, magnitude=HUGE)
 # One token more than whole tiles, and documents that begin after a long one.
 LONG = AttentionCase("attention-long", B=1, T=641, documents=((300, 450, 512),), hopper=False)
+# The second document is shorter than the window, whose edge crosses the tiles of the others.
+WINDOW = replace(
+    SINKS, name="attention-window", H=1, sinks=False, documents=((150, 170),), window=33
+)
 CASES = [
     SHARP,
     GROUPED,
     SINKS,
+    WINDOW,
     replace(LARGE, heads=Heads(16, 2)),
     replace(LONG, heads=Heads(32)),
     AttentionCase("attention-many-heads", B=43, T=5, H=13, heads=Heads(16)),  # two bands
@@ -192,8 +209,12 @@ BUGS = [
     forward("sweep-barrier-between-panels", Kind.BARRIER, "__syncthreads();", "",
             before="if (offset +"),
     forward("sweep-copies-unawaited", Kind.WAIT, "wait_for_copies();", ""),
-    forward("attention-sees-next", Kind.MASK, "chunk : i + 1;", "chunk : min(i + 2, T);",
-            file="kernels/attention.cu", case="moba-tied", check="attention_forward.y"),
+    forward("attention-sees-next", Kind.MASK, "query + 1}", "query + 1 + (earlier == 1)}",
+            file="kernels/documents.cuh", case="moba-tied", check="attention_forward.y"),
+    forward("window-one-key-more", Kind.MASK, "window - 1", "window", file="kernels/documents.cuh",
+            case="attention-window"),
+    backward("window-one-query-more", Kind.MASK, "chunk, window),", "chunk, window + 1),",
+             file="kernels/documents.cuh", case="attention-window", check="out.v"),
     forward("attention-nothing-seen", Kind.NUMERICS, "total + LOWEST;", "total - infinity();",
             file="kernels/attention.cu"),
     forward("panel-first-tiles-weights", Kind.INDEX, "m, left[m], right", "m, left[0], right",

@@ -34,9 +34,11 @@ class BlockwiseAttention:
         selected: Array | None,
         chunk: int,
         rounding: Rounding,
+        window: int = 0,
     ) -> None:
         self.q, self.k, self.v, self.round = q, k, v, rounding
         self.positions, self.selected = positions, selected
+        self.window = window or q.shape[1]
         self.chunk = STAGE_TOKENS if selected is None else chunk
         self.scale = q.shape[-1] ** -0.5
 
@@ -77,11 +79,12 @@ class BlockwiseAttention:
             for start, end in pairwise([*np.flatnonzero(self.positions[row] == 0), T]):
                 for block, begin in enumerate(range(start, end, self.chunk)):
                     stop = min(begin + self.chunk, end)
-                    later = np.arange(stop, end)
+                    later = np.arange(stop, min(stop + self.window - 1, end))
                     if self.selected is not None:
                         later = later[(self.selected[row, stop:end, head] == block).any(axis=-1)]
-                    queries = row, np.concatenate([np.arange(begin, stop), later]), head
-                    keys = row, slice(begin, stop), head
+                    tokens = np.concatenate([np.arange(begin, stop), later])
+                    queries, keys = (row, tokens, head), (row, slice(begin, stop), head)
                     scores = self.q[queries] * self.scale @ self.k[keys].T
-                    scores[: stop - begin][~np.tri(stop - begin, dtype=bool)] = -np.inf
+                    behind = tokens[:, None] - np.arange(begin, stop)
+                    scores[(behind < 0) | (behind >= self.window)] = -np.inf
                     yield queries, keys, scores

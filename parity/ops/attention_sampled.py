@@ -30,6 +30,7 @@ class Head:
     positions: Array
     selected: Array | None
     chunk: int
+    window: int
     round: Rounding
 
     @property
@@ -40,6 +41,8 @@ class Head:
         """The scaled scores (queries, keys), and -inf where the query does not see the key."""
         t = queries[:, None]
         visible = (t - self.positions[t] <= keys) & (keys <= t)
+        if self.window:
+            visible &= t - self.window < keys
         if self.selected is not None:
             block = self.positions // self.chunk
             chosen = np.column_stack([block[queries], self.selected[queries]])
@@ -69,11 +72,12 @@ def attention_forward(
     group: int,
     tokens: Array,
     dtype: DTypeLike,
+    window: int = 0,
     rounding: Rounding = exact,
 ) -> Expected:
     (B, T), H = positions.shape, qkv.shape[1] // (group + 2) // N * group
     y, lse = np.zeros((B, len(tokens), H, N)), np.zeros((B, len(tokens), H))
-    for row, h, head in _heads(qkv, positions, selected, chunk, N, group, rounding, dtype):
+    for row, h, head in _heads(qkv, positions, selected, chunk, window, N, group, rounding, dtype):
         scores = head.scores(tokens, np.arange(T))
         peak = scores.max(axis=-1, keepdims=True)
         total = (p := np.exp(scores - peak)).sum(axis=-1, keepdims=True)
@@ -95,13 +99,14 @@ def attention_backward(
     group: int,
     tokens: Array,
     dtype: DTypeLike,
+    window: int = 0,
     rounding: Rounding = exact,
 ) -> Expected:
     (B, T), every = positions.shape, np.arange(positions.shape[1])
     dy, y, lse = dy.reshape(B, T, -1, N), y.reshape(B, T, -1, N), lse.reshape(B, T, -1, 1)
     dq = np.zeros((B, len(tokens), dy.shape[2], N))
     dk, dv = np.zeros((2, B, len(tokens), dy.shape[2] // group, N))
-    for row, h, head in _heads(qkv, positions, selected, chunk, N, group, rounding, dtype):
+    for row, h, head in _heads(qkv, positions, selected, chunk, window, N, group, rounding, dtype):
         d, stored, shift = (x[row, :, h].astype(dtype) for x in (dy, y, lse))
         delta, shift = (d * stored).sum(axis=-1, keepdims=True), shift * head.scale
 
@@ -121,6 +126,7 @@ def _heads(
     positions: Array,
     selected: Array | None,
     chunk: int,
+    window: int,
     N: int,
     group: int,
     rounding: Rounding,
@@ -133,4 +139,4 @@ def _heads(
         for h in range(shared * group, (shared + 1) * group):
             own = q[row, :, h].astype(dtype), keys, values, positions[row]
             chosen = None if selected is None else selected[row, :, h]
-            yield row, h, Head(*own, chosen, chunk, rounding)
+            yield row, h, Head(*own, chosen, chunk, window, rounding)

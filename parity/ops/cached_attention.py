@@ -13,7 +13,7 @@ from gradgate.gpu.tensor import INT32, Tensor
 from gradgate.oracle.ops import attention
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.sampling import HeadLayout
-from gradgate.parity.ops.attention import add_sinks, split_qkv
+from gradgate.parity.ops.attention import add_sinks, draw_window, split_qkv
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
@@ -32,11 +32,14 @@ def cache_append(qkv: Array, positions: Array, cache: Array) -> Expected:
 
 
 @reference({})
-def cached_attention(qkv: Array, positions: Array, cache: Array, N: int, group: int) -> Expected:
+def cached_attention(
+    qkv: Array, positions: Array, cache: Array, N: int, group: int, window: int = 0
+) -> Expected:
     q, _, _ = split_qkv(qkv, positions, N, group)
     kept = np.split(cache.reshape(1, len(cache), -1, N), 2, axis=2)
     k, v = (attention.share_heads_forward(x, group) for x in kept)
-    y, _ = attention.attention_forward(q, k, v, np.arange(len(cache)) <= positions.T)
+    behind = positions.T - np.arange(len(cache))
+    y, _ = attention.attention_forward(q, k, v, (behind >= 0) & (behind < (window or len(cache))))
     return {"out": y.reshape(len(qkv), -1)}
 
 
@@ -48,6 +51,7 @@ class CacheCase(OpCase):
     """
 
     kept: int = 0
+    window: int = 0
     queries: float = 1
     heads: Heads = RWKV_HEADS
 
@@ -63,7 +67,7 @@ class CacheCase(OpCase):
         cache = p.runtime.tensor(rows[0, :, self.H * N :] * (self.kept > tokens.T), p.real)
         positions = p.runtime.tensor(tokens[:, self.kept :], INT32)
         gpu.cache_append(p, qkv, positions, cache, self.heads)
-        gpu.cached_attention(p, qkv, positions, cache, self.heads)
+        gpu.cached_attention(p, qkv, positions, cache, self.heads, self.window)
 
 
 class CachedAttention(OpSubject):
@@ -78,6 +82,7 @@ class CachedAttention(OpSubject):
             "cache": draw.values(kept + rows + draw.size(3) - 1, 2 * G * N),
             "N": N,
             "group": group,
+            "window": draw_window(draw, kept + rows, 256 * 8 // N),
         }
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
@@ -96,7 +101,7 @@ class CachedAttention(OpSubject):
         qkv, cache, heads = up.real("qkv"), up.real("cache"), Heads(x["N"], x["group"])
         if not x.get("appended"):
             gpu.cache_append(p, qkv, positions, cache, heads)
-        gpu.cached_attention(p, qkv, positions, cache, heads)
+        gpu.cached_attention(p, qkv, positions, cache, heads, x.get("window", 0))
 
 
 CASES = [
@@ -104,6 +109,7 @@ CASES = [
     CacheCase("cache-far", B=1, T=2, kept=2**16 - 1, heads=Heads(16), magnitude=HUGE),
     CacheCase("cache-huge-queries", B=1, T=3, H=2, kept=70, queries=HUGE),
     CacheCase("cache-huge-keys", B=1, T=3, H=2, kept=70, queries=1 / HUGE),
+    CacheCase("cache-window", B=1, T=4, H=2, kept=68, window=70),  # the sink leaves the window
 ]
 SUBJECTS = {"cached-attention": CachedAttention()}
 
@@ -114,5 +120,7 @@ BUGS = [
         op="cache_append"),
     bug("cached-total-not-rescaled", Kind.TERM, "= total * share;", "= total;",
         check="cached_attention.out"),
+    bug("cached-window-one-key-more", Kind.MASK, "last, window)", "last, window + 1)",
+        case="cache-window"),
     bug("cached-barrier", Kind.BARRIER, "__syncthreads();", ""),
 ]  # fmt: skip

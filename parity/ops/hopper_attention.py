@@ -6,7 +6,16 @@ from functools import partial
 from gradgate.gpu.ops import hopper_attention as gpu
 from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
 from gradgate.gpu.ops.spans import CHUNK
-from gradgate.parity.ops.attention import GROUPED, LARGE, LONG, SHARP, SINKS, Attention
+from gradgate.parity.ops.attention import (
+    GROUPED,
+    LARGE,
+    LONG,
+    SHARP,
+    SINKS,
+    WINDOW,
+    Attention,
+    draw_window,
+)
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
@@ -26,9 +35,9 @@ class HopperAttention(Attention):
         else:
             T = draw.size(3 * rows, CHUNK, STAGE_TOKENS, rows)
             B, G, group = draw.size(2), draw.size(2), draw.choice((1, 2, 3))
-        return self._inputs(
-            draw, draw.positions(B, T, CHUNK, STAGE_TOKENS, rows), G, Heads(N, group)
-        )
+        tiles = CHUNK, STAGE_TOKENS, rows
+        x = self._inputs(draw, draw.positions(B, T, *tiles), G, Heads(N, group))
+        return x | {"window": draw_window(draw, T, *tiles)}
 
 
 _SHARP, _GROUPED = (replace(case, hopper=True) for case in (SHARP, GROUPED))
@@ -41,6 +50,9 @@ CASES = [
     replace(SINKS, name="hopper-attention-sinks", hopper=True),
     replace(LARGE, name="hopper-attention-huge", hopper=True),
     replace(LONG, name="hopper-attention-long", hopper=True),
+    replace(
+        WINDOW, name="hopper-attention-window", T=400, documents=((330,),), window=130, hopper=True
+    ),
 ]
 SUBJECTS = {"hopper-attention": HopperAttention()}
 

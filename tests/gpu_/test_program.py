@@ -53,6 +53,8 @@ def test_launchers_enforce_their_contracts(emulator):
         ("attention", "attention_forward", {"N": 80}, "head size"),
         ("attention", "attention_backward", {"lse": (16, 1)}, "shape"),
         ("attention", "attention_backward", {"dy": (16, 64), "y": (16, 64)}, "shape"),
+        ("attention", "attention_forward", {"window": -1}, "window of 0 tokens or more"),
+        ("moba", "attention_forward", {"window": 4}, "cannot have a window"),
         ("moba", "attention_forward", {"chunk": 0}, "needs their size"),
         ("moba", "moba_select", {"chunk": 18}, "of 18 tokens from a row of 17"),
         ("moba", "moba_select", {"top_k": 0}, "select 0 blocks"),

@@ -35,9 +35,11 @@ def test_only_the_backward_epilogue_reads_gate_up(emulator):
     ]
 
 
-@pytest.mark.parametrize(("top_k", "pairs"), [(0, 55), (1, 10 + 10 + 3 + 6 * 4)])
-def test_attention_counts_six_matmuls_over_the_visible_pairs(emulator, top_k, pairs):
-    case = AttentionCase("attention", B=3, T=10, H=2, chunk=4, top_k=top_k)
+@pytest.mark.parametrize(
+    ("mask", "pairs"), [({}, 55), ({"top_k": 1}, 10 + 10 + 3 + 6 * 4), ({"window": 4}, 6 + 7 * 4)]
+)
+def test_attention_counts_six_matmuls_over_the_visible_pairs(emulator, mask, pairs):
+    case = AttentionCase("attention", B=3, T=10, H=2, chunk=4, **mask)
     flops = sum(work_of(launch).flops for launch in case.program(emulator, "fast").launches)
     assert flops == 6 * 2 * pairs * 3 * 2 * 64
 

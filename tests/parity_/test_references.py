@@ -64,16 +64,16 @@ def test_chunked_wkv_is_the_token_loop(rng, T, span):
     assert_equal(chunked.backward(dy, dfinal), expected)
 
 
-@pytest.mark.parametrize("top_k", [0, 2])
-def test_blockwise_attention_is_the_masked_softmax(rng, top_k):
+@pytest.mark.parametrize(("top_k", "window"), [(0, 0), (2, 0), (0, 2), (0, 20), (0, 65), (0, 151)])
+def test_blockwise_attention_is_the_masked_softmax(rng, top_k, window):
     positions = document_positions(2, 150, [[9, 100]])
     q, k, v, dy = rng.normal(size=(4, 2, 150, 2, 64))
-    selected, visible = None, attention.causal_mask(positions)
+    selected, visible = None, attention.causal_mask(positions, window)
     if top_k:
         selected = moba.select_blocks(moba.block_scores(q, k, positions, 7), top_k)
         visible = moba.moba_mask(selected, positions, 7)
     y, p = attention.attention_forward(q, k, v, visible)
-    blockwise = BlockwiseAttention(q, k, v, positions, selected, 7, exact)
+    blockwise = BlockwiseAttention(q, k, v, positions, selected, 7, exact, window)
     assert_equal([blockwise.forward()], [y])
     assert_equal(blockwise.backward(dy, y), attention.attention_backward(dy, p, q, k, v))
 
@@ -148,14 +148,14 @@ def test_any_index_can_be_brought_into_a_sample(label, length):
         assert kept.size < length
 
 
-@pytest.mark.parametrize(("group", "top_k"), [(1, 0), (3, 0), (1, 2)])
-def test_attention_on_some_tokens_equals_the_oracle_on_those(rng, group, top_k):
+@pytest.mark.parametrize(("group", "top_k", "window"), [(1, 0, 0), (3, 0, 0), (1, 2, 0), (2, 0, 7)])
+def test_attention_on_some_tokens_equals_the_oracle_on_those(rng, group, top_k, window):
     (B, T, G, N), chunk, tokens = (2, 45, 2, 16), 4, np.array([0, 7, 20, 21, 44])
     positions = document_positions(B, T, [(20, 22)])
     qkv, dy = rng.normal(size=(B * T, (group + 2) * G * N)), rng.normal(size=(B * T, group * G * N))
     scores = moba.block_scores(*split_qkv(qkv, positions, N, group)[:2], positions, chunk)
     x = {"qkv": qkv, "positions": positions, "chunk": chunk, "N": N, "group": group}
-    x["selected"] = moba.select_blocks(scores, top_k) if top_k else None
+    x |= {"selected": moba.select_blocks(scores, top_k) if top_k else None, "window": window}
     forward, backward = (TOKEN_REFERENCES[f"attention_{n}ward"].function for n in ("for", "back"))
     stored = forward(**x, tokens=np.arange(T), dtype=float)
     got = forward(**x, tokens=tokens, dtype=float)["y"]
