@@ -14,7 +14,7 @@
 // Without lists, `length` is T.
 //
 // Grid: B H ceil(length / ROWS); B G ceil(T / ROWS) for dk and dv. Block: THREADS.
-// Dynamic shared memory: `Shared`. Scores exist only as tiles in registers.
+// Dynamic shared memory: `Shared`, and with slices `WithParts`. Scores exist only as tiles.
 #include "softmax.cuh"
 #include "attention_mainloop.cuh"
 
@@ -96,7 +96,7 @@ struct Queries : BlockCoords {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_forward(
     const real* qkv, const int* positions, const int* queries, const int* firsts, const int* starts,
     real* y, float* lse, int length, int band, int T, int H, int group, int chunk, int window) {
   Queries own(positions, queries, firsts, starts, length, band, T, H, group, chunk, window);
@@ -111,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
     RegTile scores[STAGE_TILES];
 #pragma unroll
     for (int t = 0; t < STAGE_TILES; ++t) scores[t] = q.dot(keys, t);
+    sum_slices(scores);
     if (!mask.all()) {
 #pragma unroll
       for (int t = 0; t < STAGE_TILES; ++t) scores[t] = mask.keep(scores[t], t, -infinity());
@@ -138,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_forward(
 }
 
 // Writes dq, the first H heads of (B,length,dq_heads,N). With a null `delta`, also `new_delta`.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradients(
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* lse, const int* positions,
     const int* queries, const int* firsts, const int* starts, const float* delta, float* new_delta,
     real* dq, int dq_heads, int length, int band, int T, int H, int group, int chunk, int window) {
@@ -150,14 +151,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradien
     row_delta = own.read(own.in(delta, T, H, 1));
   } else {
     // Summed in the same order as dp, so that the two cancel exactly where the softmax is one-hot.
-    row_delta = dout.dot(RowOperands(own.in(y, T, H, N), own.tokens));
+    PerWarpRow dots[] = {dout.dot(RowOperands(own.in(y, T, H, N), own.tokens))};
+    sum_slices(dots);
+    row_delta = dots[0];
     own.write(own.in(new_delta, T, H, 1), row_delta);
   }
 
   Accumulator sums;
   own.for_kv_tiles(qkv, [&](const SharedTile& keys, const SharedTile& values, Mask mask) {
     mask.for_tiles([&](int t, bool partly) {
-      RegTile scores = q.dot(keys, t), dp = dout.dot(values, t);
+      RegTile dots[] = {q.dot(keys, t), dout.dot(values, t)};
+      sum_slices(dots);
+      auto [scores, dp] = dots;
       RegTile p = weight(scores, along_rows<RegTile>(shift));
       if (partly) p = mask.keep(p, t, 0);
       sums.add(p * (dp - along_rows<RegTile>(row_delta)), keys, t);
@@ -169,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_query_gradien
 
 // Writes dk and dv. Here rows are keys. There is a pass over the queries of their own blocks for
 // each head of the group, and then one over the list of each block that any of the keys lies in.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients(
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_key_gradients(
     const real* dy, const real* qkv, const float* lse, const float* delta, const int* positions,
     const int* queries, const int* firsts, const int* starts, real* dqkv,
     int length, int band, int T, int H, int group, int chunk, int window) {
@@ -216,7 +221,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_key_gradients
       const SharedTile &qs = stage.first, &douts = stage.second;
       mask.for_tiles([&](int t, bool partly) {
         // MIRRORED gives the forward's exact bits: in a score of 1e5, the last bit moves p by 1%.
-        RegTile scores = k.dot<true>(qs, t), dp = v.dot<true>(douts, t);
+        RegTile dots[] = {k.dot<true>(qs, t), v.dot<true>(douts, t)};
+        sum_slices(dots);
+        auto [scores, dp] = dots;
         RegTile p = weight(scores, along_warp_columns(stage.shift + TILE * t));
         if (partly) p = mask.keep(p, t, 0);
         dv.add(p, douts, t);

@@ -2,7 +2,8 @@
 // STAGE_TOKENS at a time. Rows are queries and columns keys, or the reverse for dk and dv.
 //
 // Each row sees one span of columns, whose two ends never decrease from row to row. A warp skips
-// the stages of which it sees nothing, and masks only those that it sees in part.
+// the stages of which it sees nothing, and masks only those that it sees in part. With slices
+// the warps meet at barriers, so they all decide alike.
 #pragma once
 #include "attention_tiles.cuh"
 #include "documents.cuh"
@@ -13,19 +14,43 @@ struct Stage {
   float shift[STAGE_TOKENS], row_delta[STAGE_TOKENS];
 };
 
-// Dynamic shared memory, double-buffered: one stage is loaded while the other is in use.
+// Dynamic shared memory. Of two stages, one is loaded while the other is in use.
 struct Shared {
-  Stage stages[2];
+  Stage stages[STAGES];
   Span spans[ROWS];
   int upcoming[THREADS];  // each thread's token index for the next stage, loaded ahead
 };
+
+// Turns each warp's dot products over its slice into those over the whole head.
+template <int COUNT, int n>
+DEVICE void sum_slices(Values<n> (&x)[COUNT]) {
+  if constexpr (SLICES > 1) {
+    struct WithParts : Shared {
+      float parts[2][RegTile::SIZE][THREADS];
+    };
+    auto& parts = dynamic_shared<WithParts>().parts;
+    __syncthreads();  // the previous parts have been read
+#pragma unroll
+    for (int i = 0; i < COUNT * n; ++i) parts[i / n][i % n][threadIdx.x] = x[i / n][i % n];
+    __syncthreads();  // every slice has given its parts
+    int first = warp_index() / SLICES * SLICES * 32 + lane_index();
+#pragma unroll
+    for (int i = 0; i < COUNT * n; ++i) {
+      const float* own = parts[i / n][i % n] + first;
+      x[i / n][i % n] = sum(Values<SLICES>::each([&](int slice) { return own[32 * slice]; }));
+    }
+  }
+}
 
 // The attention mask of this warp's rows, for the stage that starts at column `offset`.
 struct Mask {
   const Span* spans;
   int offset;
 
-  DEVICE Span of_lane() const { return spans[WARP_ROWS * warp_index() + lane_index() % WARP_ROWS]; }
+  DEVICE Span of_lane() const {
+    if (SLICES > 1) return spans[lane_index() % 2 * (ROWS - 1)];  // the block's first and last row
+    return spans[warp_row() + lane_index() % WARP_ROWS];
+  }
 
   DEVICE bool all() const {
     Span span = of_lane();
@@ -35,7 +60,7 @@ struct Mask {
   DEVICE bool any(int t, int tiles = 1) const {
     Span span = of_lane();
     int left = offset + TILE * t;
-    return __any_sync(ALL_LANES, span.begin < left + TILE * tiles && left < span.end);
+    return SLICES > 1 || __any_sync(ALL_LANES, span.begin < left + TILE * tiles && left < span.end);
   }
 
   // Returns x, the stage's 16-column tile t, with `otherwise` in its masked elements.
@@ -80,12 +105,16 @@ DEVICE void mainloop(Span span, const int* tokens, Fetch fetch, Visit visit) {
   };
 
   load(begin, shared.stages[0], tokens ? tokens + column_in(begin) : nullptr);
-  for (int offset = begin, buffer = 0; offset < end; offset += STAGE_TOKENS, buffer ^= 1) {
+  for (int offset = begin, buffer = 0; offset < end; offset += STAGE_TOKENS, buffer ^= STAGES - 1) {
     wait_for_copies();
     __syncthreads();  // this stage has arrived, and the other has been read
-    if (offset + STAGE_TOKENS < end)
-      load(offset + STAGE_TOKENS, shared.stages[buffer ^ 1], upcoming);
+    bool more = offset + STAGE_TOKENS < end;
+    if (more && STAGES > 1) load(offset + STAGE_TOKENS, shared.stages[buffer ^ 1], upcoming);
     Mask mask{shared.spans, offset};
     if (mask.any(0, STAGE_TILES)) visit(shared.stages[buffer], mask);
+    if (more && STAGES == 1) {
+      __syncthreads();  // the only stage has been read
+      load(offset + STAGE_TOKENS, shared.stages[0], upcoming);
+    }
   }
 }

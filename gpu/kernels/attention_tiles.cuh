@@ -1,16 +1,24 @@
 // Attention's tiles: tokens of one head in shared memory, and a warp's rows in registers.
 #pragma once
-#include "tile.cuh"
+#include "attention_rows.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS;
+// A warp's registers hold at most 128 channels. A wider head is cut into slices of that many, and
+// SLICES neighbouring warps take the same rows. An SM's registers hold eight warps.
+constexpr int SLICE = N < 128 ? N : 128, SLICES = N / SLICE, SLICE_TILES = SLICE / TILE;
+constexpr int WARPS = SLICES > 1 ? 8 : 4, THREADS = 32 * WARPS, BLOCKS_PER_SM = 8 / WARPS;
 
-// Tokens per pipeline stage: half as many where four shared tiles would not fit in 99 KB.
-constexpr int STAGE_TOKENS = N * sizeof(real) > 256 ? 32 : 64;
+// Tokens per pipeline stage, and the stages: as many as fit in 99 KB.
+constexpr int TOKEN_BYTES = N * sizeof(real), STAGES = TOKEN_BYTES > 1024 ? 1 : 2;
+constexpr int STAGE_TOKENS = TOKEN_BYTES > 512 ? 16 : TOKEN_BYTES > 256 ? 32 : 64;
 constexpr int STAGE_TILES = STAGE_TOKENS / TILE;
 
 // Where registers allow, a warp has two 16-row tiles, and each read of shared memory serves both.
 constexpr int WARP_TILES = FAST && N <= 64 ? 2 : 1;
-constexpr int WARP_ROWS = TILE * WARP_TILES, ROWS = WARPS * WARP_ROWS;
+constexpr int WARP_ROWS = TILE * WARP_TILES, ROWS = WARPS / SLICES * WARP_ROWS;
+
+// This warp's first row in the block, and its first channel.
+DEVICE int warp_row() { return WARP_ROWS * (warp_index() / SLICES); }
+DEVICE int slice_start() { return SLICE * (warp_index() % SLICES); }
 
 // One head in global memory: a token's N channels start at `first + token * stride`.
 template <typename Element>
@@ -32,27 +40,30 @@ struct alignas(16) SharedTile {
   // The row of the tile whose token this lane passes to `fill`.
   static DEVICE int lane_token() { return PER_WARP * warp_index() + lane_index() % PER_WARP; }
 
-  // The 16x16 tile at token 16t and channel 16c as mma's right operand, and its transpose.
+  // The 16x16 tile at token 16t and the slice's channel 16c as mma's right operand, or transposed.
   DEVICE Transposed tile(int t, int c) const {
-    return {read_shared<true, true>(data + TILE * (t * STRIDE + c), STRIDE)};
+    return {read_shared<true, true>(data + slice_start() + TILE * (t * STRIDE + c), STRIDE)};
   }
   DEVICE Transposed transposed_tile(int t, int c) const {
-    return {read_shared<false, true>(data + TILE * (t * STRIDE + c), STRIDE)};
+    return {read_shared<false, true>(data + slice_start() + TILE * (t * STRIDE + c), STRIDE)};
   }
 };
 
 // Starts copying the same tokens of two heads, gathered in any order. The whole block calls it.
 DEVICE void fill(SharedTile& a, Head<const real> from_a, SharedTile& b, Head<const real> from_b,
                  int token) {
-  constexpr int RUN = 16 / sizeof(real), PER_TOKEN = N / RUN;
-  int t = lane_index() / PER_TOKEN, c = lane_index() % PER_TOKEN * RUN;
+  constexpr int RUN = 16 / sizeof(real), LANES = lanes_for(N / RUN);  // which copy one token
+  int t = lane_index() / LANES, c = lane_index() % LANES * RUN;
   int to = (SharedTile::PER_WARP * warp_index() + t) * SharedTile::STRIDE + c;
   from_a.first += c, from_b.first += c;
 #pragma unroll
-  for (int down = 0; down < SharedTile::PER_WARP; down += 32 / PER_TOKEN) {
+  for (int down = 0; down < SharedTile::PER_WARP; down += 32 / LANES) {
     int theirs = __shfl_sync(ALL_LANES, token, t + down);
-    copy_async(a.data + to + down * SharedTile::STRIDE, from_a[theirs], true);
-    copy_async(b.data + to + down * SharedTile::STRIDE, from_b[theirs], true);
+#pragma unroll
+    for (int across = 0; across < N; across += LANES * RUN) {
+      copy_async(a.data + to + down * SharedTile::STRIDE + across, from_a[theirs] + across, true);
+      copy_async(b.data + to + down * SharedTile::STRIDE + across, from_b[theirs] + across, true);
+    }
   }
 }
 
@@ -64,7 +75,7 @@ using PerWarpRow = Values<2 * WARP_TILES>;
 
 // Which of this lane's rows holds its element e, and the index of its row r in the block.
 DEVICE int lane_row(int e) { return own_row<RegTile::SIZE, PerWarpRow::SIZE>(e); }
-DEVICE int block_row(int r) { return WARP_ROWS * warp_index() + 8 * r + row_of(0); }
+DEVICE int block_row(int r) { return warp_row() + 8 * r + row_of(0); }
 
 DEVICE RegTile along_warp_columns(const float* from) {
   Values<2> left = load<2>(from + column_of(0)), right = load<2>(from + column_of(4));
@@ -80,38 +91,17 @@ DEVICE void mma(RegTile& sum, int m, Operand a, Transposed b) {
   for (int e = 0; e < 8; ++e) sum[8 * m + e] = part[e];
 }
 
-// In mma's layout, a row's pairs alternate between four lanes. For 16-byte accesses each lane needs
-// WIDE consecutive pairs instead. This shuffle converts either layout into the other.
-constexpr int WIDE = FAST && N >= 32 ? 4 : 1;
-using Wide = Packed<real, 2 * WIDE>;
-
-DEVICE Wide exchanged(Wide x) {
-#if FAST
-#pragma unroll
-  for (int distance = 1; distance < WIDE; distance *= 2) {
-    bool upper = lane_index() & distance;
-#pragma unroll
-    for (int i = 0; i < WIDE; ++i) {
-      if (i & distance) continue;
-      u32 &first = x.pairs[i].bits, &second = x.pairs[i + distance].bits;
-      u32 theirs = __shfl_xor_sync(ALL_LANES, upper ? first : second, distance);
-      first = upper ? theirs : first, second = upper ? second : theirs;
-    }
-  }
-#endif
-  return x;
-}
-
-// The warp's rows, each of N channels, as mma's left operand.
+// The warp's slice of its rows, as mma's left operand. Its dot products cover only that slice.
 struct RowOperands {
-  Operand tiles[WARP_TILES][HEAD_TILES];
+  Operand tiles[WARP_TILES][SLICE_TILES];
 
   // This lane's row r is `tokens[r]`.
   DEVICE RowOperands(Head<const real> from, const int (&tokens)[2 * WARP_TILES]) {
+    from.first += slice_start();
 #pragma unroll
     for (int r = 0; r < 2 * WARP_TILES; ++r) {
 #pragma unroll
-      for (int run = 0; run < N / 8; run += WIDE) {
+      for (int run = 0; run < SLICE / 8; run += WIDE) {
         Wide x = exchanged(fetch<2 * WIDE>(from[tokens[r]] + 8 * run + WIDE * column_of(0)));
 #pragma unroll
         for (int i = run; i < run + WIDE; ++i)
@@ -125,7 +115,7 @@ struct RowOperands {
   DEVICE RegTile dot(const SharedTile& shared, int t) const {
     RegTile products{};
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) {
+    for (int c = 0; c < SLICE_TILES; ++c) {
       Transposed right = shared.transposed_tile(t, c);
 #pragma unroll
       for (int m = 0; m < WARP_TILES; ++m) mma<MIRRORED>(products, m, tiles[m][c], right);
@@ -140,7 +130,7 @@ struct RowOperands {
     for (int m = 0; m < WARP_TILES; ++m) {
       Tile products{};
 #pragma unroll
-      for (int c = 0; c < HEAD_TILES; ++c) mma(products, tiles[m][c], other.tiles[m][c].t());
+      for (int c = 0; c < SLICE_TILES; ++c) mma(products, tiles[m][c], other.tiles[m][c].t());
       PerRow own = diagonal(products);
       result[2 * m] = own[0], result[2 * m + 1] = own[1];
     }
@@ -148,9 +138,9 @@ struct RowOperands {
   }
 };
 
-// The float32 accumulator of the warp's rows, each of N channels.
+// The float32 accumulator of the warp's slice of its rows.
 struct Accumulator {
-  RegTile channels[HEAD_TILES] = {};
+  RegTile channels[SLICE_TILES] = {};
 
   // Adds weights (WARP_ROWS x 16) times tokens 16t to 16t + 15 of a shared tile.
   DEVICE void add(const RegTile& weights, const SharedTile& shared, int t) {
@@ -158,7 +148,7 @@ struct Accumulator {
 #pragma unroll
     for (int m = 0; m < WARP_TILES; ++m) left[m] = rounded(tile_of(weights, m));
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) {
+    for (int c = 0; c < SLICE_TILES; ++c) {
       Transposed right = shared.tile(t, c);
 #pragma unroll
       for (int m = 0; m < WARP_TILES; ++m) mma(channels[c], m, left[m], right);
@@ -168,7 +158,7 @@ struct Accumulator {
   template <typename Factor>
   DEVICE void scale(Factor factor) {
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) channels[c] *= factor;
+    for (int c = 0; c < SLICE_TILES; ++c) channels[c] *= factor;
   }
 
   // Stores the block's rows from row `first` on, leaving out those from `end` on.
@@ -176,15 +166,8 @@ struct Accumulator {
 #pragma unroll
     for (int r = 0; r < 2 * WARP_TILES; ++r) {
       int row = first + block_row(r);
-#pragma unroll
-      for (int run = 0; run < N / 8; run += WIDE) {
-        Wide x;
-#pragma unroll
-        for (int i = run; i < run + WIDE; ++i)
-          x.pairs[i - run] = rounded(tile_of(channels[i / 2], r / 2)).quarters[i % 2 * 2 + r % 2];
-        x = exchanged(x);
-        if (row < end) *reinterpret_cast<Wide*>(to[row] + 8 * run + WIDE * column_of(0)) = x;
-      }
+      write_row<SLICE_TILES>(to[row] + slice_start(), row < end, r % 2,
+                             [&](int c) { return tile_of(channels[c], r / 2); });
     }
   }
 };

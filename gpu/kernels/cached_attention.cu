@@ -4,11 +4,11 @@
 //   y (rows, H, N)
 //
 // A query reads only the last `window` keys, its own included.
+#include "attention_rows.cuh"
 #include "documents.cuh"
-#include "reduce.cuh"
 
-constexpr int THREADS = 256, RUN = 8;
-constexpr int LANES = N / RUN, SUBWARPS = THREADS / LANES;  // a subwarp takes one key at a time
+constexpr int THREADS = 256, LANES = lanes_for(N / 8);
+constexpr int RUN = N / LANES, SUBWARPS = THREADS / LANES;  // a subwarp takes one key at a time
 
 using Run = Values<RUN>;
 
@@ -45,8 +45,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(
 #pragma unroll
   for (int i = 0; i < RUN; ++i) outs[subwarp][c + i] = out[i] * share;
   __syncthreads();
-  if (threadIdx.x >= N) return;
-  float weighted = 0, weights = 0;
-  for (int t = 0; t < SUBWARPS; ++t) weighted += outs[t][threadIdx.x], weights += totals[t];
-  put(y + (i64(blockIdx.x) * H + head) * N + threadIdx.x, weighted / weights);
+  for (int channel = threadIdx.x; channel < N; channel += THREADS) {
+    float weighted = 0, weights = 0;
+    for (int t = 0; t < SUBWARPS; ++t) weighted += outs[t][channel], weights += totals[t];
+    put(y + (i64(blockIdx.x) * H + head) * N + channel, weighted / weights);
+  }
 }

@@ -2,7 +2,8 @@
 #pragma once
 #include "values.cuh"
 
-constexpr float SCALE = N == 16 ? 0.25f : N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
+constexpr float SCALE = N == 16 ? 0.25f : N == 32 ? 0.17677670f : N == 64 ? 0.125f
+    : N == 96 ? 0.10206207f : N == 128 ? 0.08838835f : N == 256 ? 0.0625f : 0.044194174f;
 static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
 
 constexpr float LOG2_E = 1.44269504f;

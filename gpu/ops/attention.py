@@ -10,10 +10,9 @@ from gradgate.gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import HEAD_SIZE
 
-STAGE_TOKENS = 64  # as in attention_tiles.cuh
-THREADS = 128
+STAGE_TOKENS, SLICE = 64, 128  # the largest, as in attention_tiles.cuh
 BAND_BLOCKS = 512  # enough to fill a GPU twice, so that short blocks make up for long ones
-HEAD_SIZES = (16, 32, 64, 128)
+HEAD_SIZES = (16, 32, 64, 96, 128, 256, 512)
 
 
 class Heads(NamedTuple):
@@ -146,6 +145,20 @@ def _saved_lists(pattern: Pattern, forward: AttentionResult) -> Lists | None:
     return Lists(*saved)
 
 
+def _block_shape(p: Program, N: int) -> tuple[int, int, int]:
+    """A block's rows, threads and shared bytes, as in attention_tiles.cuh and its main loop."""
+    slices, token_bytes = ceil_div(N, SLICE), N * p.real.itemsize
+    warps, warp_rows = 8 if slices > 1 else 4, 32 if p.precision == "fast" and N <= 64 else 16
+    rows, threads = warps // slices * warp_rows, 32 * warps
+    tokens = 16 if token_bytes > 512 else 32 if token_bytes > 256 else STAGE_TOKENS
+    stages, stage_bytes = (
+        1 if token_bytes > 1024 else 2,
+        2 * tokens * ((N + 8) * p.real.itemsize + 4),
+    )
+    parts_bytes = 64 * threads if slices > 1 else 0
+    return rows, threads, stages * stage_bytes + 8 * rows + 4 * threads + parts_bytes
+
+
 class _Kernels:
     """Checks attention's arguments against the contract, and launches `attention.cu`'s kernels."""
 
@@ -183,17 +196,14 @@ class _Kernels:
         self, kernel: str, heads: int, rows: int, lists: Lists | None, own: dict[str, Argument]
     ) -> None:
         p, (N, group), pattern = self._p, self._heads, self._pattern
-        # As in attention_tiles.cuh and attention_mainloop.cuh.
-        tokens = STAGE_TOKENS // 2 if N * p.real.itemsize > 256 else STAGE_TOKENS
-        block_rows = 128 if p.precision == "fast" and N <= 64 else 64
-        stage_bytes = 2 * tokens * ((N + 8) * p.real.itemsize + 4)
+        block_rows, threads, shared_bytes = _block_shape(p, N)
         tiles = ceil_div(rows, block_rows)
         p.launch(
             p.variant("attention", HEAD_SIZE=N),
             kernel,
             self.B * heads * tiles,
-            THREADS,
-            2 * stage_bytes + 8 * block_rows + 4 * THREADS,
+            threads,
+            shared_bytes,
             qkv=self._qkv,
             positions=pattern.positions,
             length=self._length(lists),

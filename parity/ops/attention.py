@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import attention as gpu
-from gradgate.gpu.ops.attention import HEAD_SIZES, RWKV_HEADS, STAGE_TOKENS, Heads, Pattern
+from gradgate.gpu.ops.attention import HEAD_SIZES, RWKV_HEADS, SLICE, STAGE_TOKENS, Heads, Pattern
 from gradgate.gpu.ops.moba import attention_pattern, moba_select
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.gpu.tensor import Tensor
@@ -146,8 +146,9 @@ class Attention(OpSubject):
     intricate = True
 
     def strategy(self, draw: Draw) -> Inputs:
-        B, T = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS)
-        heads, G = Heads(draw.choice(HEAD_SIZES), draw.choice((1, 2, 3))), draw.size(2)
+        heads = Heads(draw.choice(HEAD_SIZES), draw.choice((1, 2, 3)))
+        most, longest = (2, 200) if heads.N <= SLICE else (1, STAGE_TOKENS + 2)  # to keep it quick
+        B, T, G = draw.size(most), draw.size(longest, CHUNK, STAGE_TOKENS), draw.size(most)
         x = self._inputs(draw, draw.positions(B, T, CHUNK, STAGE_TOKENS), G, heads)
         return x | {"window": draw_window(draw, T, CHUNK, STAGE_TOKENS)}
 
@@ -185,11 +186,15 @@ LONG = AttentionCase("attention-long", B=1, T=641, documents=((300, 450, 512),),
 WINDOW = replace(
     SINKS, name="attention-window", H=1, sinks=False, documents=((150, 170),), window=33
 )
+_SHORT = replace(SHARP, B=1, T=101, H=1, sharpness=4, documents=((3,),))
 CASES = [
     SHARP,
     GROUPED,
     SINKS,
     WINDOW,
+    replace(_SHORT, name="attention-96", heads=Heads(96)),
+    replace(_SHORT, name="attention-256", H=2, heads=Heads(256, 2)),
+    replace(_SHORT, name="attention-512", B=2, T=37, heads=Heads(512), window=18),
     replace(LARGE, heads=Heads(16, 2)),
     replace(LONG, heads=Heads(32)),
     AttentionCase("attention-many-heads", B=43, T=5, H=13, heads=Heads(16)),  # two bands
@@ -207,7 +212,17 @@ BUGS = [
     forward("sweep-barrier-after-spans", Kind.BARRIER, "__syncthreads();", "",
             before="int begin ="),
     forward("sweep-barrier-between-panels", Kind.BARRIER, "__syncthreads();", "",
-            before="if (offset +"),
+            before="bool more"),
+    forward("only-stage-barrier", Kind.BARRIER, "__syncthreads();", "", before="load(",
+            case="attention-512", precisions=("strict",)),
+    forward("slices-barrier-before-summing", Kind.BARRIER, "__syncthreads();", "",
+            before="int first", case="attention-256"),
+    forward("slices-barrier-after-summing", Kind.BARRIER, "__syncthreads();", "", after=".parts;",
+            case="attention-256", op="attention_backward"),
+    forward("slices-share-channels", Kind.INDEX, "from.first += slice_start();", "",
+            file="kernels/attention_tiles.cuh", case="attention-512"),
+    forward("row-gets-the-upper-rows", Kind.INDEX, "i % 2 * 2 + r]", "i % 2 * 2]",
+            file="kernels/attention_rows.cuh"),
     forward("sweep-copies-unawaited", Kind.WAIT, "wait_for_copies();", ""),
     forward("attention-sees-next", Kind.MASK, "query + 1}", "query + 1 + (earlier == 1)}",
             file="kernels/documents.cuh", case="moba-tied", check="attention_forward.y"),

@@ -110,6 +110,9 @@ CASES = [
     CacheCase("cache-huge-queries", B=1, T=3, H=2, kept=70, queries=HUGE),
     CacheCase("cache-huge-keys", B=1, T=3, H=2, kept=70, queries=1 / HUGE),
     CacheCase("cache-window", B=1, T=4, H=2, kept=68, window=70),  # the sink leaves the window
+    CacheCase("cache-96", B=1, T=2, H=2, kept=70, heads=Heads(96, 2)),
+    CacheCase("cache-256", B=1, T=2, H=2, kept=20, heads=Heads(256), window=9),
+    CacheCase("cache-512", B=1, T=2, H=2, kept=20, heads=Heads(512, 2)),
 ]
 SUBJECTS = {"cached-attention": CachedAttention()}
 

@@ -203,7 +203,10 @@ def test_rotations_stay_exact_far_into_a_row(runtime):
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [({"head_size": 80}, "16, 32, 64, 128, not 80"), ({"width": 70}, "multiples of 8 .* not 70")],
+    [
+        ({"head_size": 80}, "16, 32, 64, 96, 128, 256, 512, not 80"),
+        ({"width": 70}, "multiples of 8 .* not 70"),
+    ],
 )
 def test_sizes_beyond_the_kernels_are_refused_before_loading(emulator, sizes, message):
     with pytest.raises(GradgateError, match=message):

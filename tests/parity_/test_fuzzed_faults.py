@@ -38,7 +38,7 @@ def wkv_inputs(rng, T, starts=()):
     return x | {"positions": document_positions(1, T, [starts])}
 
 
-@pytest.mark.parametrize(("N", "sharpness"), [(32, 2**14), (64, 2**17)])
+@pytest.mark.parametrize(("N", "sharpness"), [(32, 2**14), (64, 2**17), (512, 2**17)])
 def test_attentions_backward_sees_the_forwards_very_scores(runtime, rng, N, sharpness):
     qkv = spread(rng, (130, 3 * N))
     qkv[:, :N] *= sharpness
@@ -48,10 +48,13 @@ def test_attentions_backward_sees_the_forwards_very_scores(runtime, rng, N, shar
 
 
 @each_precision
-def test_a_lone_key_passes_no_gradient_to_q_or_k_however_large_its_value(runtime, rng, precision):
-    qkv = spread(rng, (1, 384))
-    qkv[:, 256:] *= 2**20
-    trial = simplest("attention", precision, N=128, qkv=qkv, dy=spread(rng, (1, 128)))
+@pytest.mark.parametrize("N", [128, 512])
+def test_a_lone_key_passes_no_gradient_to_q_or_k_however_large_its_value(
+    runtime, rng, precision, N
+):
+    qkv = spread(rng, (1, 3 * N))
+    qkv[:, 2 * N :] *= 2**20
+    trial = simplest("attention", precision, N=N, qkv=qkv, dy=spread(rng, (1, N)))
     assert misses(runtime, trial) == []
 
 

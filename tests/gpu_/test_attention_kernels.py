@@ -1,12 +1,19 @@
-"""Sliding windows: which keys a query sees, and that the kernels skip the others."""
+"""What attention's references cannot show: the tiles that a window skips, and a block's size."""
 
 import numpy as np
 import pytest
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
-from gradgate.gpu.ops.attention import Heads, Pattern, attention_backward, attention_forward
+from gradgate.gpu.ops.attention import (
+    HEAD_SIZES,
+    Heads,
+    Pattern,
+    attention_backward,
+    attention_forward,
+)
 from gradgate.gpu.ops.cached_attention import cached_attention
+from gradgate.gpu.runtimes.architectures import LEAST_SHARED_BYTES
 from gradgate.gpu.tensor import INT32
 from gradgate.parity.gate.variants import can_run_hopper, forced
 from gradgate.parity.samples import document_positions
@@ -79,3 +86,12 @@ def test_the_cache_is_read_only_within_the_window(runtime):
     y = cached_attention(p, qkv, runtime.tensor([[9]], INT32), cache, Heads(N), window=4)
     run_once(p, run_poisoned)
     np.testing.assert_allclose(runtime.download(y)[0], np.eye(N)[6:10].mean(axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["strict", "fast"])
+def test_the_portable_kernels_fit_the_smallest_gpu(emulator, precision):
+    p = Program(emulator, precision)
+    with forced(emulator, hopper=False):
+        for N in HEAD_SIZES:
+            attention_forward(p, p.empty(5, 3 * N), Pattern(p.empty(1, 5, dtype=INT32)), Heads(N))
+    assert max(launch.shared_bytes for launch in p.launches) <= LEAST_SHARED_BYTES
