@@ -16,11 +16,13 @@ from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.models import read_description, read_source
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import parameter_count
-from tests.gradgate_.exports import random_adapter
-from tests.gradgate_.models import QWEN3, SMOLLM2, edit_json, random_weights, write_model
+from tests.gradgate_.exports import random_adapter, random_state
+from tests.gradgate_.fla_folders import write_fla
+from tests.gradgate_.models import QWEN3, RWKV7, SMOLLM2, edit_json, random_weights, write_model
 from tests.gradgate_.runs import outcome
+from tests.gradgate_.torch_files import write_pth
 
-NAME = "owner/model"
+NAME, PTHS = "owner/model", "owner/rwkv"
 COMMIT, LATER = "c" * 40, "d" * 40
 
 
@@ -43,8 +45,9 @@ def hub(tmp_path, monkeypatch):
         hub.asked.append(name)
         if hub.error:
             raise hub.error
-        files = [SimpleNamespace(rfilename=p.name) for p in resolve(name, revision)[1].iterdir()]
-        return SimpleNamespace(siblings=files)
+        folder = resolve(name, revision)[1]
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.*")]
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
 
     def download(name, file, revision):
         if hub.refusal:
@@ -68,6 +71,15 @@ def hub(tmp_path, monkeypatch):
     write_model(hub.root / NAME, shards=2)
     write_model(hub.root / LATER, weights={n: 2 * w for n, w in random_weights(QWEN3).items()})
     return hub
+
+
+@pytest.fixture
+def pths(hub):
+    """A repository with one `.pth`, which the later commit changes."""
+    (folder := hub.root / PTHS).mkdir()
+    write_pth(folder / "g1-0.1b.pth", weights := random_weights(RWKV7))
+    write_pth(hub.root / LATER / "g1-0.1b.pth", {name: 2 * w for name, w in weights.items()})
+    return folder
 
 
 def test_a_published_model_loads_by_name():
@@ -176,7 +188,8 @@ def test_a_failure_is_one_sentence(hub, stage, error, cause):
 
 
 @pytest.mark.parametrize(
-    "path", ["qwen3-4b", "./a/b", "/a/b", "a/b/c", "a/b/", "run/step-1.h5", ""]
+    "path",
+    ["qwen3-4b", "./a/b", "/a/b", "a/b/c", "a/b/", "run/step-1.h5", "a/b.pth", "a/b/../c.pth", ""],
 )
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, path):
     with pytest.raises(GradgateError, match="does not exist; a model is"):
@@ -199,3 +212,51 @@ def test_a_revision_that_cannot_be_had_is_named(hub):
     hub.error = ConnectionError("offline")
     with pytest.raises(GradgateError, match=f"^{NAME}@v9 does not exist here"):
         read_source(NAME, revision="v9")
+
+
+def test_flas_rwkv7_is_planned_without_its_weights_and_its_code_is_never_fetched(hub, cli):
+    write_fla(hub.root / "owner/fla")
+    assert "RWKV-7" in cli("plan", "--model", "owner/fla", "--card", "4090").out
+    assert {file for file, _ in hub.fetched} == {"config.json"}
+    assert read_source("owner/fla").config == RWKV7
+    assert {file for file, _ in hub.fetched} == {"config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize("name", [PTHS, f"{PTHS}/g1-0.1b.pth"])
+def test_a_pth_loads_by_name_and_then_without_the_network(hub, pths, name):
+    online = read_source(name)
+    np.testing.assert_equal(dict(online.weights), random_weights(RWKV7))
+    assert (online.base, hub.fetched) == (f"{name}@{COMMIT}", [("g1-0.1b.pth", None)])
+    hub.error = hub.refusal = ConnectionError()
+    assert read_source(name).base == read_source(online.base).base == online.base
+    with pytest.raises(GradgateError, match="does not exist here, and the Hugging Face Hub failed"):
+        read_source(name, revision="v2")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_run_keeps_its_pths_commit_when_the_branch_moves(hub, pths, train, offline):
+    flags = "--model", (name := f"{PTHS}/g1-0.1b.pth"), "--save-every", 1, "--lora-rank", 2
+    assert train(*flags).status == 0
+    unbroken = outcome()
+    Path("run/step-000002.h5").unlink()
+    hub.refs |= {"main": LATER, "v1": COMMIT}
+    assert read_source(name).base == f"{name}@{LATER}"
+    assert read_source(name, revision="v1").base == f"{name}@{COMMIT}"
+    if offline:
+        hub.error = hub.refusal = ConnectionError()
+    assert train(*flags, "--resume").status == 0
+    assert outcome() == unbroken
+    assert read_source("run").base == read_source("run/adapter").base == f"{name}@{COMMIT}"
+
+
+def test_of_several_pths_one_must_be_named(hub, pths):
+    (pths / "states").mkdir()
+    random_state(pths / "states/chat.pth", RWKV7)
+    listed = f"; give {PTHS}/FILE with one of g1-0.1b.pth, states/chat.pth"
+    with pytest.raises(GradgateError, match=f"holds several .pth files{listed}"):
+        read_source(PTHS)
+    with pytest.raises(GradgateError, match=f"has no g2.pth{listed}"):
+        read_source(f"{PTHS}/g2.pth")
+    assert hub.fetched == []
+    source = read_source(f"{PTHS}/g1-0.1b.pth", adapter=f"{PTHS}/states/chat.pth")
+    assert source.config.has_state

@@ -8,7 +8,7 @@ OWNER/NAME/FILE.pth. Either may be followed by @REVISION.
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,10 +91,7 @@ class _Repository(Folder):
         return sorted(file for file in self._files if file.rpartition("/")[0] == directory)
 
     def fetch(self, file: str) -> Path:
-        import huggingface_hub
-
-        with _asking_for(self.name, f"Cannot download {file} of {self.name}"):
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit))
+        return _download(self.name, file, self._commit)
 
 
 def is_hub_name(text: str) -> bool:
@@ -139,14 +136,22 @@ def open_repository(location: str) -> Folder | HubFile:
         with _asking_for(location, failure):
             info = huggingface_hub.model_info(repository, revision=revision, timeout=_TIMEOUT_S)
     except GradgateError:
-        if cached := _cached(name, revision):
+        if cached := _cached(name, revision or "main"):
             return cached
         raise
     files = {sibling.rfilename for sibling in info.siblings or []}
     if pth := _chosen_pth(repository, file, files):
-        # Without its config files, so that nothing but the .pth is downloaded.
-        return _hub_file(name, pth, _Repository(repository, revision, set()).fetch(pth))
+        path = _download(repository, pth, revision)
+        commit = path.parents[pth.count("/")].name
+        return HubFile(path, f"{name}@{commit}")
     return _Repository(repository, revision, files)
+
+
+def _download(repository: str, file: str, revision: str | None) -> Path:
+    import huggingface_hub
+
+    with _asking_for(repository, f"Cannot download {file} of {repository}"):
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
 
 
 def _split_file(name: str) -> tuple[str, str]:
@@ -170,42 +175,22 @@ def _chosen_pth(repository: str, file: str, files: Collection[str]) -> str | Non
     return pths[0]
 
 
-def _hub_file(name: str, file: str, path: Path) -> HubFile:
-    snapshot = path.parents[file.count("/")]
-    return HubFile(path, f"{name}@{snapshot.name}")
-
-
-def _cached(name: str, revision: str | None) -> Folder | HubFile | None:
-    """What an earlier download of this name left in the cache."""
+def _cached(name: str, revision: str) -> Folder | HubFile | None:
+    """What earlier downloads have left in the cache, which has no call that lists a snapshot."""
     import huggingface_hub
-    from huggingface_hub.errors import CacheNotFound
 
     repository, file = _split_file(name)
-    with suppress(ValueError, CacheNotFound):  # the first for a name that the Hub does not allow
-        for known in [file] if file else [CONFIG, ADAPTER_CONFIG]:
-            path = huggingface_hub.try_to_load_from_cache(repository, known, revision=revision)
-            if isinstance(path, str):
-                found = Path(path)
-                return (
-                    _hub_file(name, file, found) if file else _CachedRepository(name, found.parent)
-                )
-        if not file and (snapshot := _snapshot(repository, revision or "main")):
-            files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob(f"*{_PTH}")]
-            if pth := _chosen_pth(repository, file, files):
-                return _hub_file(name, pth, snapshot / pth)
-    return None
-
-
-def _snapshot(repository: str, revision: str) -> Path | None:
-    """The cached folder of a repository in which no file's name is known."""
-    import huggingface_hub
-
-    for cached in huggingface_hub.scan_cache_dir().repos:
-        if (cached.repo_type, cached.repo_id) == ("model", repository):
-            for each in cached.revisions:
-                if revision in (each.commit_hash, *each.refs):
-                    return each.snapshot_path
-    return None
+    root = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    ref = root / "refs" / revision
+    snapshot = root / "snapshots" / (ref.read_text() if os.path.isfile(ref) else revision)  # noqa: PTH113, as Path's can raise
+    if not os.path.isdir(snapshot):  # noqa: PTH112
+        return None
+    files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+    if file and file not in files:
+        return None
+    if pth := _chosen_pth(repository, file, files):
+        return HubFile(snapshot / pth, f"{name}@{snapshot.name}")
+    return _CachedRepository(name, snapshot) if files & {CONFIG, ADAPTER_CONFIG} else None
 
 
 @contextmanager
@@ -214,12 +199,13 @@ def _asking_for(location: str, failure: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     name, revision = split_revision(location)
+    repository, _ = _split_file(name)
     try:
         yield
     except errors.GatedRepoError:
         raise GradgateError(
-            f"{name} is gated; ask for access at https://huggingface.co/{name}, then log in with "
-            "`hf auth login` or set HF_TOKEN."
+            f"{name} is gated; ask for access at https://huggingface.co/{repository}, then log in "
+            "with `hf auth login` or set HF_TOKEN."
         ) from None
     except errors.RevisionNotFoundError:
         raise GradgateError(f"{name} has no branch, tag or commit {revision}.") from None
