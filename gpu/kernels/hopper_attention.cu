@@ -1,4 +1,4 @@
-// Dense causal attention on Hopper, for heads of 64 or 128. The algebra is attention.cu's.
+// Causal attention on Hopper, for heads of 64, 96 or 128. The algebra is attention.cu's.
 //
 //   qkv, dqkv (B,T,(H + 2 G) N); y, dy (B,T,H N); positions (B,T); lse (B,T,H)
 //   stats (B,H,padded / BOX,2,BOX): each query's lse and delta (dy · y), with T `padded` to ROWS
@@ -6,20 +6,6 @@
 // Grid: any, since the kernels are persistent. Block: THREADS. Dynamic shared memory: `Shared<6>`,
 // or `KeysShared` for dk and dv.
 #include "hopper_attention.cuh"
-#include "softmax.cuh"
-
-// Sets x to `otherwise` outside each row's span of columns. x starts at column `left`.
-template <int n>
-DEVICE void mask(Values<n>& x, int left, const Span (&spans)[2], float otherwise) {
-  if (__all_sync(ALL_LANES, spans[1].begin <= left && left + 2 * n <= spans[0].end)) return;
-  left += column_of(0);
-#pragma unroll
-  for (int e = 0; e < n; ++e) {
-    int column = e % 2 + 8 * (e / 4);
-    Span span = spans[e / 2 % 2];
-    if (column < span.begin - left || column >= span.end - left) x[e] = otherwise;
-  }
-}
 
 // The pipeline carries the queries, then alternately ROWS keys and their values, last to first.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forward(
@@ -44,28 +30,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
 
   while (job.next()) {
     int begin = job.first_key();
-    Span keys[2] = {job.keys_of(0), job.keys_of(1)};
+    OnlineSoftmax softmax{{job.keys_of(0), job.keys_of(1)}};
     Operands<N> q = shared.read(n++);
 
-    // Online softmax, as in attention.cu. It overlaps the previous iteration's p v matmul.
-    RegTile<N> out{};
+    // The softmax overlaps the previous iteration's p v matmul.
+    RegTile<PADDED> out{};
     RegTile<ROWS> scores;
-    PerRow total{}, largest = total + LOWEST;
-    auto softmax = [&](int key) {
+    auto weigh = [&](int key) {
       fence_operand(scores);
       pipeline.release(n++);
-      mask(scores, key, keys, -infinity());
-      PerRow before = largest;
-      largest = across_row<Max>(fold_rows<Max>(largest, scores));
-      PerRow rescale = weight(before, largest);
-      scores = weight(scores, along_rows<RegTile<ROWS>>(largest));
-      total = fold_rows<Sum>(total * rescale, scores);
-      return rescale;
+      return softmax.weigh(scores, key);
     };
 
     q.times_transposed(scores, shared.wait_full(n), 0);
     wgmma_wait<0>();
-    softmax(job.first);
+    weigh(job.first);
     Operands<ROWS> p = scores;
     HeadTile* v = &shared.wait_full(n);
     for (int key = job.first - ROWS; key + ROWS > begin; key -= ROWS) {
@@ -74,25 +53,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
       q.times_transposed(scores, k, 0);
       p.add_times(out, *v, 0);
       wgmma_wait<1>();
-      PerRow rescale = softmax(key);
+      PerRow rescale = weigh(key);
       fence_operand(scores);
       v = &shared.wait_full(n);  // a loop, so ptxas cannot hoist the next wait above it
       wgmma_wait<0>();
       fence_operand(out);
       pipeline.release(values);
-      out *= along_rows<RegTile<N>>(rescale);
+      out *= along_rows<RegTile<PADDED>>(rescale);
       p = scores;
     }
     p.add_times(out, *v, 0);
-    total = across_row<Sum>(total);
-    PerRow shift = log_sum_exp(largest, total);
-#pragma unroll
-    for (int r = 0; r < 2; ++r)
-      if (job.own(r) < T && column_of(0) == 0) lse[job.token(r) * H + job.head] = shift[r];
+    PerRow inverse_total = softmax.finish(lse, job);
     wgmma_wait<0>();
     fence_operand(out);
     pipeline.release(n++);
-    out *= along_rows<RegTile<N>>(map(total, [](float e) { return __fdividef(1, e); }));
+    out *= along_rows<RegTile<PADDED>>(inverse_total);
     shared.write(out, y, H * N, job, job.q_column());
   }
 }
@@ -124,14 +99,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
     Span keys[2] = {job.keys_of(0), job.keys_of(1)};
     PerRow shift = PerRow::each([&](int r) { return lse[job.token(r) * H + job.head]; });
     Operands<N> out = shared.read(n++), dout = shared.read(n++);
-    Tile products{};  // summed in dp's order, so the two cancel where the softmax is one-hot
-#pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) mma(products, dout.tiles[c], out.tiles[c].t());
-    PerRow row_delta = diagonal(products);
+    PerRow row_delta = dout.dot(out);
     Operands<N> q = shared.read(n++);
     if (warpgroup() == 1) shared.skip(n++), key -= BOX;  // masked for all its queries
 
-    RegTile<N> sums{};
+    RegTile<PADDED> sums{};
     n = warp_uniform(n), key = warp_uniform(key), begin = warp_uniform(begin);
     for (u32 first = n; key + BOX > begin; key -= BOX, ++n) {
       if (N == BOX) q.touch(key % BOX), dout.touch(key % BOX);
@@ -149,11 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
       fence_operand(dp);
       Operands<BOX>(p * (dp - along_rows<RegTile<BOX>>(row_delta))).add_times(sums, kv, 0);
     }
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float* to = stats + job.stats_at(job.head, job.own(r));
-      if (column_of(0) == 0) to[0] = shift[r], to[BOX] = row_delta[r];
-    }
+    job.write_stats(stats, shift, row_delta);
     wgmma_wait<0>();
     fence_operand(sums);
     pipeline.release(n - 1);
@@ -198,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
   for (u32 done = 0; job.next(); ++done) {
     int end = warp_uniform(job.queries_end());
     Span queries[2] = {job.queries_of(0), job.queries_of(1)};
-    RegTile<N> dk{}, dv{};
+    RegTile<PADDED> dk{}, dv{};
     shared.own.wait_full(done);
     for (int head = 0; head < group; ++head) {
       if (top) shared.skip(n++);  // those queries precede all its keys
@@ -206,20 +174,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
       for (int query = job.first + top; query < end; query += BOX, ++n) {
         auto& queries_and_dys = shared.wait_full(n);
         RegTile<BOX> scores, dp;
-        shared.k.times_transposed(scores, top, queries_and_dys, 0);
-        shared.v.times_transposed(dp, top, queries_and_dys, BOX);
-        auto column_stats = [&](int which) {
-          const float* own = shared.stats[n % KEYS_STAGES][which] + column_of(0);
-          return RegTile<BOX>::each([&](int e) { return load<2>(own + e / 4 * 8)[e % 2]; });
-        };
+        shared.k.times_transposed<N>(scores, top, queries_and_dys, 0);
+        shared.v.times_transposed<N>(dp, top, queries_and_dys, BOX);
+        auto& [shifts, deltas] = shared.stats[n % KEYS_STAGES];
         wgmma_wait<1>();
         fence_operand(scores);
-        RegTile<BOX> p = weight(scores, column_stats(0));
+        RegTile<BOX> p = weight(scores, along_own_columns(shifts));
         mask(p, query, queries, 0);
         fence_operand(p);
         wgmma_wait<0>();
         fence_operand(dp);
-        Operands<BOX> weights = p, dscores = p * (dp - column_stats(1));
+        Operands<BOX> weights = p, dscores = p * (dp - along_own_columns(deltas));
         weights.add_times(dv, queries_and_dys, BOX);
         dscores.add_times(dk, queries_and_dys, 0);
         wgmma_wait<0>();

@@ -243,17 +243,23 @@ DEVICE void wgmma(float (&d)[COUNT], u32 a, u32 b, bool adds) {
 // The same with a in registers, as for `mma_bf16`.
 template <bool B_BY_ROWS, int COUNT>
 DEVICE void wgmma(float (&d)[COUNT], const u32 (&a)[4], u32 b, bool adds) {
-  static_assert(COUNT == 32 || COUNT == 64);
+  static_assert(COUNT == 32 || COUNT == 64 || COUNT == 128);
 #ifndef EMULATED
   if constexpr (COUNT == 32)
     asm volatile("{" WGMMA(64, 36, 37) "{" NAMES_32 "}, {%32, %33, %34, %35}, b, adds, 1, 1, %38; }"
                  : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(int(adds)),
                    "n"(int(B_BY_ROWS)));
-  else
+  else if constexpr (COUNT == 64)
     asm volatile("{" WGMMA(128, 68, 69)
                  "{" NAMES_64 "}, {%64, %65, %66, %67}, b, adds, 1, 1, %70; }"
                  : SUMS_32(0), SUMS_32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b),
                    "r"(int(adds)), "n"(int(B_BY_ROWS)));
+  else
+    asm volatile("{" WGMMA(256, 132, 133)
+                 "{" NAMES_128 "}, {%128, %129, %130, %131}, b, adds, 1, 1, %134; }"
+                 : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(int(adds)),
+                   "n"(int(B_BY_ROWS)));
 #else
   emulator::wgmmas().start({d, COUNT, b, B_BY_ROWS, adds}, a);
 #endif

@@ -9,12 +9,12 @@
 
 static_assert(FAST);
 
-constexpr int ROWS = 2 * BOX, THREADS = 384, CONSUMER_WARPS = 8;
+constexpr int ROWS = 2 * BOX, WARPGROUP = 128, THREADS = 3 * WARPGROUP, CONSUMER_WARPS = 8;
 
 // Tells the compiler that all lanes have the same x, so that it can use uniform registers.
 DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
-DEVICE int warpgroup() { return warp_uniform(threadIdx.x / 128); }
+DEVICE int warpgroup() { return warp_uniform(threadIdx.x / WARPGROUP); }
 
 // Also reallocates registers: a producer thread keeps KEPT, and the consumers share the rest.
 template <int KEPT = 24>
@@ -58,16 +58,18 @@ struct alignas(1024) SharedTile {
   DEVICE u32 down(int top, int k) const { return corner(top) + k * TILE * BOX / RUN; }
 
   // Issues the wgmma group d = this[top...] other[other_top...]ᵀ, on BOX rows of each.
+  template <int COLUMNS = WIDTH>
   DEVICE void times_transposed(Values<BOX / 2>& d, int top, const SharedTile& other,
                                int other_top) const {
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < WIDTH / TILE; ++k)
+    for (int k = 0; k < COLUMNS / TILE; ++k)
       wgmma<false>(d.v, across(top, k), other.across(other_top, k), k > 0);
     wgmma_commit();
   }
 
-  // Reads columns 16t to 16t + 15 of a consumer warp's own rows.
+  // Reads columns 16t to 16t + 15 of a consumer warp's own rows. A tile of BOX rows is its own
+  // warpgroup's.
   DEVICE Operand read(int t) {
     u32 bits[4];
     ldmatrix<false>(bits, lane_row(t));
@@ -82,7 +84,8 @@ struct alignas(1024) SharedTile {
  private:
   DEVICE u32 corner(int top) const { return descriptor(data, 2 * HEIGHT * BOX) + top * BOX / RUN; }
   DEVICE bf16* lane_row(int t) {
-    return at(warp_row() + lane_index() % TILE, TILE * t + lane_index() / TILE * RUN);
+    int top = HEIGHT == BOX ? warp_row() % BOX : warp_row();
+    return at(top + lane_index() % TILE, TILE * t + lane_index() / TILE * RUN);
   }
 };
 
@@ -152,9 +155,19 @@ struct Operands {
     for (int t = 0; t < WIDTH / TILE; ++t) tiles[t] = rounded(tile_of(x, t));
   }
 
-  DEVICE Operands(SharedTile<ROWS, WIDTH>& tile) {
+  template <int HEIGHT, int COLUMNS>
+  DEVICE Operands(SharedTile<HEIGHT, COLUMNS>& tile) {
 #pragma unroll
     for (int t = 0; t < WIDTH / TILE; ++t) tiles[t] = tile.read(t);
+  }
+
+  // Each row's dot product with the same row of `other`. It is summed in wgmma's order, so that
+  // attention's delta cancels dp exactly where the softmax is one-hot.
+  DEVICE PerRow dot(const Operands& other) const {
+    Tile products{};
+#pragma unroll
+    for (int t = 0; t < WIDTH / TILE; ++t) mma(products, tiles[t], other.tiles[t].t());
+    return diagonal(products);
   }
 
   // Works around ptxas 12.9 and 13.0. Where a loop has two wgmmas of one shape, they give the later

@@ -1,11 +1,12 @@
-"""Launches the Hopper variant of dense attention."""
+"""Launches the Hopper variants of attention without MoBA."""
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.launches import Argument
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div
 
-ROWS, THREADS = 128, 384  # as in warpgroup.cuh
-HEAD_SIZES = (64, 128)
+BOX, ROWS, THREADS = 64, 128, 384  # as in warpgroup.cuh
+WIDE = 256  # the head size of hopper_wide_attention.cu
+HEAD_SIZES = (64, 96, 128, WIDE)
 
 
 def suits(p: Program, N: int) -> bool:
@@ -13,7 +14,7 @@ def suits(p: Program, N: int) -> bool:
 
 
 class HopperKernels:
-    """Launches `hopper_attention.cu`'s kernels. The caller has checked the arguments."""
+    """Launches the kernels for one head size. The caller has checked the arguments."""
 
     def __init__(
         self, p: Program, qkv: Tensor, positions: Tensor, N: int, H: int, G: int, window: int
@@ -22,24 +23,31 @@ class HopperKernels:
         self._N, self._H, self._G, self._window = N, H, G, window
 
     def forward(self, y: Tensor, lse: Tensor) -> None:
-        self._launch("hopper_attention_forward", self._H, y=y, lse=lse)
+        self._launch("forward", self._H, ROWS, y=y, lse=lse)
 
     def backward(self, dy: Tensor, y: Tensor, lse: Tensor, dqkv: Tensor) -> None:
         (B, T), H = self._positions.shape, self._H
         stats = self._p.empty(B, H, ROWS * ceil_div(T, ROWS), 2, dtype=FLOAT32)
         common = {"dy": dy.reshape(B, T, -1), "stats": stats, "dqkv": dqkv}
         y = y.reshape(B, T, -1)
-        self._launch("hopper_attention_query_gradients", H, y=y, lse=lse, **common)
-        self._launch("hopper_attention_key_gradients", self._G, **common)
+        self._launch("query_gradients", H, ROWS, y=y, lse=lse, **common)
+        self._launch("key_gradients", self._G, BOX if self._N == WIDE else ROWS, **common)
 
-    def _launch(self, kernel: str, heads: int, **own: Argument) -> None:
-        p, (B, T) = self._p, self._positions.shape
+    def _launch(self, kernel: str, heads: int, height: int, **own: Argument) -> None:
+        """Launches a kernel whose jobs are `height` tokens of one of these heads."""
+        p, (B, T), N = self._p, self._positions.shape, self._N
+        file = "hopper_wide_attention" if N == WIDE else "hopper_attention"
+        tile_bytes = (BOX if N == WIDE else ROWS) * BOX * ceil_div(N, BOX) * p.real.itemsize
+        pairs = B * heads * ceil_div(T, 2 * height)
+        blocks = min(pairs, p.runtime.processors)
+        if self._window < T:  # rounds of equal size, so that each block's loads even out
+            blocks = ceil_div(pairs, ceil_div(pairs, blocks))
         p.launch(
-            p.variant("hopper_attention", HEAD_SIZE=self._N),
-            kernel,
-            min(B * heads * ceil_div(T, 2 * ROWS), p.runtime.processors),
+            p.variant(file, HEAD_SIZE=N),
+            f"{file}_{kernel}",
+            blocks,
             THREADS,
-            7 * ROWS * self._N * p.real.itemsize + (3 << 10),  # hopper_attention.cuh's `Shared`
+            7 * tile_bytes + (3 << 10),  # `Shared` or `WideShared`
             qkv=self._qkv.reshape(B, T, -1),
             positions=self._positions,
             B=B,

@@ -52,7 +52,7 @@ def work_of(launch: Launch) -> Work:
     moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
     if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
         return Work(_matmul_flops(launch), moved)
-    attends = launch.name.removeprefix("hopper_") in ATTENTION
+    attends = launch.name.removeprefix("hopper_").removeprefix("wide_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)
 
 

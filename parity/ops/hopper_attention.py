@@ -1,4 +1,4 @@
-"""Checks of Hopper's variant of attention, which has attention's references."""
+"""Checks of Hopper's variants of attention, which have attention's references."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from gradgate.parity.ops.attention import (
 )
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs
+from gradgate.parity.spec.subject import Inputs, Maker
 
 
 class HopperAttention(Attention):
@@ -26,9 +26,11 @@ class HopperAttention(Attention):
 
     hopper = "only"
     intricate = False
+    rows = gpu.ROWS  # of its tiles
+    head_sizes = tuple(N for N in gpu.HEAD_SIZES if N != gpu.WIDE)
 
     def strategy(self, draw: Draw) -> Inputs:
-        rows, N = gpu.ROWS, draw.choice(gpu.HEAD_SIZES)
+        rows, N = self.rows, draw.choice(self.head_sizes)
         if draw.one_in(2):
             T = 3 * rows + draw.size(2 * rows + 2, STAGE_TOKENS, rows)
             B, G, group = draw.choice([(1, 1, 1), (1, 1, 2), (1, 2, 1), (2, 1, 1)])
@@ -40,8 +42,27 @@ class HopperAttention(Attention):
         return x | {"window": draw_window(draw, T, *tiles)}
 
 
+class HopperWideAttention(HopperAttention):
+    rows, head_sizes = gpu.BOX, (gpu.WIDE,)
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        return [{**x, "N": gpu.WIDE} for x in super().examples(make, C * gpu.WIDE // gpu.BOX)]
+
+
 _SHARP, _GROUPED = (replace(case, hopper=True) for case in (SHARP, GROUPED))
 _LONG = replace(_GROUPED, T=333, H=2, heads=Heads(128, 2), documents=((), (21, 150, 192)))
+# One block takes all jobs: a whole number of pairs, and in dk and dv's kernel two pairs to a head.
+_WIDE_WINDOW = replace(
+    WINDOW,
+    name="hopper-attention-256-window",
+    T=200,
+    B=2,
+    heads=Heads(256),
+    documents=((70,),),
+    window=66,
+    hopper=True,
+    processors=1,
+)
 CASES = [
     replace(_SHARP, name="hopper-attention-sharp", B=2, T=267, H=1),
     replace(_GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()),
@@ -53,16 +74,23 @@ CASES = [
     replace(
         WINDOW, name="hopper-attention-window", T=400, documents=((330,),), window=130, hopper=True
     ),
+    replace(_LONG, name="hopper-attention-96", B=1, T=139, heads=Heads(96, 2), documents=((21,),)),
+    replace(
+        _LONG, name="hopper-attention-256", B=1, T=267, heads=Heads(256, 2), documents=((21, 250),)
+    ),
+    _WIDE_WINDOW,
 ]
-SUBJECTS = {"hopper-attention": HopperAttention()}
+SUBJECTS = {"hopper-attention": HopperAttention(), "hopper-wide-attention": HopperWideAttention()}
 
 forward = partial(Bug.of, file="kernels/hopper_attention.cu", case="hopper-attention-sharp",
                   op="attention_forward")  # fmt: skip
 backward = partial(Bug.of, file="kernels/hopper_attention.cu", case="hopper-attention-grouped",
                    op="attention_backward")  # fmt: skip
+wide = partial(Bug.of, file="kernels/hopper_wide_attention.cu", case="hopper-attention-256",
+               op="attention_backward")  # fmt: skip
 BUGS = [
     forward("hopper-attention-total-not-rescaled", Kind.CARRY, "(total * rescale, scores)",
-            "(total, scores)"),
+            "(total, scores)", file="kernels/hopper_attention.cuh"),
     forward("hopper-attention-scores-unawaited", Kind.WAIT, "wgmma_wait<1>(); PerRow rescale",
             "PerRow rescale"),
     forward("hopper-attention-values-released", Kind.EARLY,
@@ -82,4 +110,12 @@ BUGS = [
              case="hopper-attention-sharp", check="out.q"),
     backward("hopper-attention-first-heads-dy", Kind.INDEX, "dy, head * N, BYTES",
              "dy, job.head * N, BYTES", check="out.v"),
+    forward("padded-channels-stored", Kind.STRAY, "&& channel < N", "",
+            file="kernels/hopper_attention.cuh", case="hopper-attention-96"),
+    wide("wide-attention-sums-not-rescaled", Kind.CARRY, "out *= along_rows<RegTile<N>>(rescale);",
+         "", op="attention_forward"),
+    wide("wide-attention-delta-of-q", Kind.INDEX, "Operands<N>(dout)", "Operands<N>(q)",
+         check="out.q"),
+    wide("wide-attention-handoff-unawaited", Kind.WAIT, "handoff.wait_full(i);", ""),
+    wide("wide-attention-dk-unscaled", Kind.TERM, "if (!second) sums *= SCALE;", "", check="out.k"),
 ]  # fmt: skip

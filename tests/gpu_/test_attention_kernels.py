@@ -21,7 +21,7 @@ from tests.gpu_.op_programs import run_poisoned
 
 
 @pytest.fixture(
-    params=[("strict", False, 64), ("fast", False, 64), ("fast", True, 64)],
+    params=[("strict", False, 64), ("fast", False, 64), ("fast", True, 64), ("fast", True, 256)],
     ids=lambda x: f"{'hopper' if x[1] else x[0]}-{x[2]}",
 )
 def kernels(request, runtime):

@@ -4,9 +4,11 @@ import pytest
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops.activation import activation_backward
+from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, matmul_swiglu_backward, matmul_swiglu_forward
 from gradgate.gpu.sources import KERNELS, signatures
 from gradgate.parity.bench.floors import IN_PART, IN_PLACE, Ceilings, Work, work_of
+from gradgate.parity.gate.variants import forced
 from gradgate.parity.ops.attention import AttentionCase
 
 
@@ -42,6 +44,14 @@ def test_attention_counts_six_matmuls_over_the_visible_pairs(emulator, mask, pai
     case = AttentionCase("attention", B=3, T=10, H=2, chunk=4, **mask)
     flops = sum(work_of(launch).flops for launch in case.program(emulator, "fast").launches)
     assert flops == 6 * 2 * pairs * 3 * 2 * 64
+
+
+@pytest.mark.parametrize("N", [128, 256])
+def test_hoppers_attention_counts_the_same(emulator, N):
+    case = AttentionCase("attention", B=1, T=10, heads=Heads(N), window=4)
+    with forced(emulator, hopper=True):
+        launches = case.program(emulator, "fast").launches
+    assert [work_of(launch).flops for launch in launches] == [2 * 2 * (6 + 7 * 4) * N] * 3
 
 
 def test_the_slower_of_arithmetic_and_memory_is_the_floor():

@@ -112,9 +112,9 @@ def test_models_draw_every_kind_of_product_and_attention(emulator, monkeypatch):
     assert names >= {"hopper_matmul", *kernels, *(f"hopper_{name}" for name in kernels)}
 
 
-def test_hoppers_attention_gets_long_rows_at_both_head_sizes():
+def test_hoppers_attention_gets_long_rows_at_each_head_size():
     inputs = (drawn_whole("hopper-attention", seed).inputs for seed in range(20))
-    assert {x["N"] for x in inputs if x["positions"].max() >= 3 * 128} == {64, 128}
+    assert {x["N"] for x in inputs if x["positions"].max() >= 3 * 128} == {64, 96, 128}
 
 
 def test_another_card_gets_only_the_portable_kernels():
