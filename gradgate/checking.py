@@ -36,6 +36,7 @@ def check(
     overwrites: Collection[str] = (),
     forward_only: bool = False,
     grouped: bool = False,
+    window: bool = False,
     documents: bool = False,
     state: bool = False,
     interleaved: bool = False,
@@ -66,6 +67,7 @@ def check(
     `multiple_of={"T": 16}`. With `grouped`, k and v have fewer heads. With `state`, wkv7 takes a
     state after `b` and returns `(y, final_state)`. With `documents`, the last argument is
     `positions` [B,T], where a 0 starts a document. `reduction` is "none", "mean" or "sum".
+    With `window`, attention takes after `v` how many keys a query sees, its own included.
 
     `sizes` are real ones to check as well; on a GPU there are some by default. `contiguous`
     declares that `fn` takes no strided views, `overwrites` the inputs that it may change, and

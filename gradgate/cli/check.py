@@ -99,6 +99,9 @@ def check(
     grouped: Annotated[
         bool, Option("--grouped", help="Give attention or moba fewer key/value heads.")
     ] = False,
+    window: Annotated[
+        bool, Option("--window", help="attention takes a sliding window's length after v.")
+    ] = False,
     documents: Annotated[
         bool,
         Option(
@@ -164,6 +167,7 @@ def check(
         "overwrites": overwrites or [],
         "forward_only": forward_only,
         "grouped": grouped,
+        "window": window,
         "documents": documents,
         "state": state,
         "interleaved": interleaved,

@@ -51,6 +51,28 @@ def test_extras_and_other_dtypes_pass(op, options):
     assert report.passed, str(report)
 
 
+def windowed(q, k, v, window, positions=None, more=0):
+    T = q.shape[1]
+    band = np.tri(T, dtype=bool) & ~np.tri(T, k=-window - more, dtype=bool)
+    return flash(q, k, v, positions, visible=band)
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        ({}, "where the window hides keys"),
+        ({"dtype": "bfloat16", "grouped": True, "documents": True}, ""),
+    ],
+)
+def test_a_window_passes_and_one_key_more_fails(options, hint):
+    options = options | SMALL | {"window": True}
+    report = gradgate.check("attention", windowed, "numpy", **options)
+    assert report.passed, str(report)
+    report = gradgate.check("attention", partial(windowed, more=1), "numpy", **options)
+    assert report.failing == ["y", "dq", "dk", "dv"]
+    assert hint in " ".join(report.hints), str(report)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_a_reduced_loss_passes(reduction):
     fn = partial(cross_entropy, reduction=reduction)

@@ -71,6 +71,8 @@ def test_a_seed_fixes_the_inputs():
         ("attention", {"at_least": {"T": 2**30}}, "too large"),
         ("attention", {"grouped": True, "one_of": {"H": 3}}, "several groups"),
         ("attention", {"documents": True, "at_most": {"T": 7}}, "T of 8 or more"),
+        ("attention", {"window": True, "at_least": {"window": 515}}, "hides no key"),
+        ("moba", {"window": True}, "moba has no option window"),
         ("moba", {"one_of": {"chunk": 64}, "at_most": {"T": 128}}, "only dense attention"),
         ("layer_norm", {"one_of": {"C": 1}}, "No C from 4 up"),
         ("rope", {"one_of": {"N": 9}}, "needs an even N"),

@@ -25,12 +25,19 @@ from gradgate.parity.spec.rounding import Rounding
 SHARP, LOCAL = "sharp scores", "local attention"
 HIGH, LOW = "scores near +120", "scores near -120"  # where exp leaves float32's range
 
+# The window of each case in the table: on and beside the tiles' edges, and from 1 to beyond T.
+WINDOWS = 4, 1, 4, 2, 16, 16, 5, 64, 32, 17, 31, 63, 64, 33, 64, 127, 65, 129
+WINDOWS_OF_HARD_VALUES = 16, 20, 16, 32, 48, 50, 128
+REAL_WINDOW = 1024  # as in Gemma 3
+
 QUERY_TILE = 32
 REAL_GROUP = 4  # query heads for each key/value head, as in Llama 3
 
 
 @dataclass(frozen=True)
-class Attention(SequenceOp):
+class CausalAttention(SequenceOp):
+    """What dense attention, windows and MoBA share."""
+
     grouped: bool = False
 
     table: ClassVar[Table] = [
@@ -138,3 +145,52 @@ class Attention(SequenceOp):
     def elements(self, sizes: Mapping[str, int]) -> int:
         B, T, H, N = (sizes[size] for size in "BTHN")
         return B * T * H * max(3 * N, T if T <= LONGEST_DENSE else 0)
+
+
+@dataclass(frozen=True)
+class Attention(CausalAttention):
+    """With `window`, the cases have one more size: how many keys a query sees, its own included."""
+
+    window: bool = False
+
+    @property
+    def least(self) -> dict[str, int]:  # type: ignore[override]
+        return CausalAttention.least | ({"window": 1} if self.window else {})
+
+    @property
+    def table(self) -> Table:  # type: ignore[override]
+        rows = zip(CausalAttention.table, WINDOWS + WINDOWS_OF_HARD_VALUES, strict=True)
+        return [(sizes + (window,) * self.window, values) for (sizes, values), window in rows]
+
+    @property
+    def real(self) -> Sizes:  # type: ignore[override]
+        return [sizes + (REAL_WINDOW,) * self.window for sizes in CausalAttention.real]
+
+    @property
+    def signature(self) -> str:
+        return f"fn(q, k, v{', window' * self.window}{', positions' * self.documents}) -> y"
+
+    def traits(self, sizes: Mapping[str, Array]) -> dict[str, Array]:
+        own = {"where the window hides keys": sizes["window"] < sizes["T"]} if self.window else {}
+        return own | super().traits(sizes)
+
+    def cases(self, limits: Limits) -> list[Case]:
+        cases = super().cases(limits)
+        if self.window and all(case.sizes["window"] >= case.sizes["T"] for case in cases):
+            raise GradgateError(
+                "Within these limits the window hides no key, which tests only dense attention; "
+                "allow T above the window."
+            )
+        return cases
+
+    def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
+        problem = super().draw(case, rng, dtype)
+        if not self.window:
+            return problem
+        window: dict[str, Array | int] = {"window": case.sizes["window"]}
+        return replace(
+            problem,
+            fixed=window | problem.fixed,
+            oracle_only=problem.oracle_only | window,
+            zeros=("dq", "dk") if case.sizes["window"] == 1 else problem.zeros,
+        )

@@ -19,7 +19,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype, roundoff
 from gradgate.parity.check.limits import Limits
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem, Sizes, Table
-from gradgate.parity.check.ops.attention import LOCAL, SHARP, Attention
+from gradgate.parity.check.ops.attention import LOCAL, SHARP, CausalAttention
 from gradgate.parity.check.sequence_op import ZERO_KEYS
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import largest
@@ -28,8 +28,8 @@ TIED = "tied blocks"
 
 
 @dataclass(frozen=True)
-class Moba(Attention):
-    least: ClassVar = Attention.least | {"chunk": 2, "top_k": 1}
+class Moba(CausalAttention):
+    least: ClassVar = CausalAttention.least | {"chunk": 2, "top_k": 1}
     table: ClassVar[Table] = [
         ((3, 1, 4, 64, 4, 1), PLAIN),
         ((2, 7, 6, 16, 4, 2), PLAIN),

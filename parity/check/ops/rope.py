@@ -12,7 +12,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.limits import Limits
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Op, Problem, Sizes, Table
-from gradgate.parity.check.ops.attention import Attention
+from gradgate.parity.check.ops.attention import CausalAttention
 from gradgate.parity.spec.rounding import Rounding
 
 FAR, SCALED = "far positions", "scaled tables"
@@ -25,9 +25,9 @@ class Rope(Op):
     interleaved: bool = False
 
     signature = "fn(x, cos, sin) -> y"
-    least: ClassVar = Attention.least
+    least: ClassVar = CausalAttention.least
     table: ClassVar[Table] = [
-        *(row for row in Attention.table if row[1] in (PLAIN, HUGE, TINY)),
+        *(row for row in CausalAttention.table if row[1] in (PLAIN, HUGE, TINY)),
         ((2, 50, 5, 64), FAR),
         ((2, 70, 3, 256), SCALED),
     ]
