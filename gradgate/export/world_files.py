@@ -6,6 +6,7 @@ the shape of the vocabulary's trie cuts the text into tokens, which are then onl
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from gradgate.export.byte_level import BYTE_LEVEL, LETTERS, added_token
 from gradgate.export.text_side import TextSide
 from gradgate.formats.huggingface.model import TOKENIZER, WORLD_VOCABULARY
-from gradgate.formats.huggingface.tokenizer_config import TOKENIZER_CONFIG
+from gradgate.formats.huggingface.tokenizer_config import TEMPLATE, TOKENIZER_CONFIG
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.tokenization.world import world_file, world_vocabulary
 
@@ -36,13 +37,27 @@ def world_files(text: TextSide) -> dict[str, str]:
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": {token.pop("id"): token for token in _added(tokenizer)},
     }
-    if text.templates.keys() - {"default"}:
-        settings["chat_template"] = text.listed_templates
-    return {
+    templates = {name: _spelt_out(template, text) for name, template in text.templates.items()}
+    files = {}
+    if templates.keys() - {"default"}:
+        settings["chat_template"] = replace(text, templates=templates).listed_templates
+    elif templates and not text.is_assumed:
+        files[TEMPLATE] = templates["default"]
+    return files | {
         TOKENIZER: json.dumps(_definition(tokenizer), ensure_ascii=False),
         TOKENIZER_CONFIG: f"{json.dumps(settings, indent=2)}\n",
         WORLD_VOCABULARY: world_file(),
     }
+
+
+def _spelt_out(template: str, text: TextSide) -> str:
+    """The template, with the value of each variable such as eos_token that is no special token."""
+    settings = (
+        f"{{% set {role} = {json.dumps(token, ensure_ascii=False)} %}}"
+        for role, token in text.tokens.items()
+        if role in template and token not in text.tokenizer.special
+    )
+    return "".join(settings) + template
 
 
 def _definition(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import json
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -130,9 +131,14 @@ def is_world_vocabulary(text: str, origin: str) -> bool:
     """Whether the text is the World vocabulary. Another one in its format is an error."""
     if not re.match(r"1 b?['\"]", text):
         return False
-    if _split(text) != _lines():
-        raise GradgateError(f"{origin} differs from {_FILE}, the one such vocabulary that is read.")
-    return True
+    with suppress(
+        ValueError, TypeError, SyntaxError, MemoryError, RecursionError
+    ):  # literal_eval's
+        # transformers saves the same tokens as other literals.
+        pairs = zip(_split(text), _lines(), strict=True)
+        if all(line == own or _parsed(line) == _parsed(own) for line, own in pairs):
+            return True
+    raise GradgateError(f"{origin} differs from {_FILE}, the one such vocabulary that is read.")
 
 
 def _packed_ids(text: str) -> bytes:
@@ -161,12 +167,15 @@ def _lines() -> list[str]:
 
 
 def _split(text: str) -> list[str]:
-    return text.rstrip("\n").split("\n")
+    return text.rstrip().split("\n")
 
 
 @cache
 def _bytes_of(token: int) -> bytes:
-    if not 1 <= token <= len(_lines()):
-        return b""
-    literal = ast.literal_eval(_lines()[token - 1].partition(" ")[2].rpartition(" ")[0])
-    return literal.encode() if isinstance(literal, str) else literal
+    return _parsed(_lines()[token - 1])[1] if 1 <= token <= len(_lines()) else b""
+
+
+def _parsed(line: str) -> tuple[int, bytes]:
+    number, _, rest = line.strip().partition(" ")
+    literal = ast.literal_eval(rest.rpartition(" ")[0])
+    return int(number), literal.encode() if isinstance(literal, str) else literal

@@ -19,7 +19,7 @@ from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.tokenization.tokenizer import read_tokenizer, tokenizer_for
-from gradgate.tokenization.world import END
+from gradgate.tokenization.world import END, world_vocabulary
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.exports import export, logits, random_adapter, random_state
 from tests.gradgate_.fla_folders import TEMPLATE, fla_weights, write_fla
@@ -216,6 +216,15 @@ def test_added_tokens_take_their_ids(world):
     assert tokenizer.fingerprint != read_tokenizer("world").fingerprint
 
 
+def test_the_vocabulary_may_be_spelt_as_transformers_saves_it(world):
+    lines = [f"{n} {token!r} {len(token)}\n" for n, token in world_vocabulary().items()]
+    (path := world / "rwkv_vocab_v20230424.txt").write_text("".join(lines))
+    assert tokenizer_for(read_description(world), None).definition == "world"
+    path.write_text("".join([lines[0], "2 b'x' 1\n", *lines[2:]]))
+    with pytest.raises(GradgateError, match="differs from"):
+        tokenizer_for(read_description(world), None)
+
+
 def test_another_vocabulary_is_refused(world):
     edit_json(world / "tokenizer_config.json", added_tokens_decoder={"23": MARKERS["65531"]})
     with pytest.raises(GradgateError, match="the World vocabulary has another token 23"):
@@ -237,3 +246,12 @@ def test_an_exported_tokenizer_json_gives_the_worlds_ids(tmp_path, world):
     assert theirs.decode(ours.encode(text).tolist(), skip_special_tokens=False) == text
     assert (out / "chat_template.jinja").read_text() == TEMPLATE
     assert json.loads((out / "tokenizer_config.json").read_text())["eos_token"] == END
+
+
+def test_an_exported_template_still_writes_a_blank_line_as_its_eos_token(tmp_path, world):
+    edit_json(
+        world / "tokenizer_config.json", chat_template=TEMPLATE.replace("\n\n", "{{ eos_token }}")
+    )
+    for source in map(read_description, (world, export(world, tmp_path / "out"))):
+        tokenizer = tokenizer_for(source, None)
+        assert 261 in chat_for(source, tokenizer).prompt(messages("user", "Hi"))
