@@ -105,7 +105,7 @@ def _bpe(definition: dict[str, Any], text: TextSide, size: int) -> dict[str, Any
     for added in {token["content"]: token for token in all_added}.values():  # the later counts
         if any(map(added.get, ("lstrip", "rstrip", "single_word"))):
             warnings.warn(f"GGUF cannot say how {added['content']} treats spaces.", stacklevel=2)
-        number = added.get("id", int(text.tokenizer.encode(added["content"])[-1]))
+        number = added["id"] if "id" in added else int(text.tokenizer.encode(added["content"])[-1])
         kind = TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED
         tokens[number] = added["content"], kind
     rows = [tokens.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(size)]

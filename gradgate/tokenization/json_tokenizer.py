@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 from gradgate.formats.huggingface.tokenizer_config import (
     ModelFiles,
     added_tokens,
+    embedding_rows,
     named_tokens,
     stop_ids,
 )
@@ -68,7 +69,13 @@ class JsonTokenizer:
             widths = [self.widths(self.encode(probe)).sum() for probe in probes]
             self.byte_level = widths == [len(probe.encode()) for probe in probes]
 
-        decisive = [definition, more, self.end_of_text]
+        # Special tokens may lie beyond the embedding, as the image token of Gemma 3 1B does.
+        spare = {*self.special.values()} - {*self.stop_ids, *self.start_of_text}
+        rows = embedding_rows(model_files) or self.vocab_size
+        if all(token < rows or token in spare for token in vocabulary.values()):
+            self.vocab_size = min(self.vocab_size, rows)
+
+        decisive = [definition, more, self.end_of_text, self.vocab_size]
         self.fingerprint = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,7 +88,16 @@ class JsonTokenizer:
             )
         except Exception as error:
             raise GradgateError(f"The tokenizer cannot encode this text ({error}).") from None
-        return np.array(encoded.ids, np.int32)
+        return self.checked(np.array(encoded.ids, np.int32))
+
+    def checked(self, ids: Array) -> Array:
+        """The ids, unless one is of a token for which the model has no row."""
+        if (last := int(ids.max(initial=0))) >= self.vocab_size:
+            raise GradgateError(
+                f"The text has the token {self._tokenizer.id_to_token(last)}, which is beyond the "
+                f"model's vocabulary of {self.vocab_size:,}."
+            )
+        return ids
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
@@ -89,13 +105,26 @@ class JsonTokenizer:
     def widths(self, ids: Array) -> Array:
         return self._widths[ids]
 
-    def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        stream = DecodeStream(list(prompt), skip_special_tokens=True)
-        return (text for token in ids if (text := stream.step(self._tokenizer, token)))
+    def decode(
+        self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
+    ) -> Iterator[str]:
+        special = {*self.special.values()}
+        kept = (token for token in ids if token in shown or token not in special)
+        return filter(None, self._pieces(kept, [n for n in prompt if n not in special]))
 
     def spell(self, ids: Iterable[int]) -> list[str]:
-        stream = DecodeStream([], skip_special_tokens=False)
-        return [stream.step(self._tokenizer, int(token)) or "" for token in ids]
+        return [*self._pieces(map(int, ids), [])]
+
+    def _pieces(self, ids: Iterable[int], prompt: list[int]) -> Iterator[str]:
+        """Yield the text that each token completes."""
+        stream = DecodeStream(prompt, skip_special_tokens=False)
+        for token in ids:
+            try:
+                piece = stream.step(self._tokenizer, token)
+            except Exception:  # with byte fallback, a stray byte spoils the characters before it
+                stream = DecodeStream([token], skip_special_tokens=False)
+                piece = "\ufffd" + self._tokenizer.decode([token], skip_special_tokens=False)
+            yield piece or ""
 
     def _added_before(self, word: str) -> list[int]:
         """The special tokens that the tokenizer puts in front of a word."""

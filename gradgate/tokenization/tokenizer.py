@@ -1,7 +1,7 @@
 """Text to token ids and back: plain bytes, RWKV World, or a Hugging Face `tokenizer.json`."""
 
 import codecs
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -46,8 +46,13 @@ class Tokenizer(Protocol):
     def widths(self, ids: Array) -> Array:
         """Each token's length in the vocabulary's own alphabet, where "ĠcafÃ©" is 6 long."""
 
-    def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        """The text that follows the prompt, in whole characters, as the ids arrive."""
+    def decode(
+        self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
+    ) -> Iterator[str]:
+        """The text that follows the prompt, in whole characters, as the ids arrive.
+
+        Special tokens are left out, unless they are `shown`.
+        """
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Each token's text, special ones too. A split character goes to its last token."""
@@ -73,7 +78,9 @@ class ByteTokenizer:
     def widths(self, ids: Array) -> Array:
         return np.ones_like(ids)
 
-    def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
+    def decode(
+        self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
+    ) -> Iterator[str]:
         return codecs.iterdecode(map(_byte, ids), "utf-8", "replace")
 
     def spell(self, ids: Iterable[int]) -> list[str]:

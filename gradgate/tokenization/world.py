@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from importlib import metadata
@@ -73,10 +73,12 @@ class WorldTokenizer:
     def widths(self, ids: Array) -> Array:
         return self._widths[ids]
 
-    def decode(self, ids: Iterable[int], prompt: Sequence[int] = ()) -> Iterator[str]:
-        special = set(self.special.values())
-        shown = (self._bytes_of(token) for token in ids if token not in special)
-        return codecs.iterdecode(shown, "utf-8", "replace")
+    def decode(
+        self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
+    ) -> Iterator[str]:
+        hidden = {token for token in self.special.values() if token not in shown}
+        pieces = (self._bytes_of(token) for token in ids if token not in hidden)
+        return codecs.iterdecode(pieces, "utf-8", "replace")
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -35,7 +35,9 @@ def rendered(template):
 
 def test_templates_are_looked_for_in_the_order_of_transformers(tmp_path):
     named = [{"name": "rag", "template": "no"}, {"name": "default", "template": "list"}]
-    files = {"chat_template.json": {"chat_template": "json"}}
+    files = {"processor_config.json": {"chat_template": "processor"}}
+    assert prompt_of(files) == "processor"
+    files["chat_template.json"] = {"chat_template": "json"}
     assert prompt_of(files) == "json"
     assert prompt_of(files | {"tokenizer_config.json": {"chat_template": named}}) == "list"
     files["tokenizer_config.json"] = {"chat_template": "config"}
@@ -44,6 +46,12 @@ def test_templates_are_looked_for_in_the_order_of_transformers(tmp_path):
     for name, text in {"mine.jinja": "mine", "mine.json": '{"chat_template": "mine"}'}.items():
         (tmp_path / name).write_text(text)
         assert prompt_of(files, tmp_path / name) == "mine"
+
+
+def test_a_folders_template_may_be_its_processors(qwen3):
+    (qwen3 / "tokenizer_config.json").unlink()
+    (qwen3 / "processor_config.json").write_text(json.dumps({"chat_template": CHATML}))
+    assert chat_templates(read_source(qwen3).model_files) == {"default": CHATML}
 
 
 def test_a_model_without_a_template_says_so():
@@ -122,12 +130,13 @@ def test_the_model_names_its_special_and_stop_tokens():
     files = {
         "special_tokens_map.json": {"pad_token": {"content": "<|endoftext|>"}},
         "tokenizer_config.json": {"eos_token": "<|im_start|>", "bos_token": None},
+        "config.json": {"text_config": {"eos_token_id": 6}},
         "generation_config.json": {"eos_token_id": [7, 8]},
         "chat_template.jinja": "{{ bos_token }}{{ pad_token }}{{ eos_token }}" + CHATML,
     }
     chat, tokenizer = chat_of(files)
     assert tokenizer.end_of_text == 257
-    assert chat.stop_ids == {7, 8, 257, 258}
+    assert chat.stop_ids == {6, 7, 8, 257, 258}
     assert chat.prompt(HI)[:3] == [256, 257, 257]
 
 

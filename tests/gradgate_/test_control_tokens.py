@@ -5,6 +5,8 @@ import json
 import pytest
 
 from gradgate.data.chat.chat import Chat
+from gradgate.data.chat.loss_mask import encode_with_mask
+from gradgate.data.rows.messages import Conversation
 from gradgate.generation import Writer
 from gradgate.tokenization.json_tokenizer import JsonTokenizer
 from gradgate.tokenization.tokenizer import ByteTokenizer
@@ -145,3 +147,21 @@ def test_nor_does_a_completion_or_a_row_in_a_stream(ids_of, tmp_path):
     path = write_rows(tmp_path / "b.jsonl", *({"text": t} for t in (f"a{EOT}", f"b{EOT}\n", "c")))
     tokens = read_stream([path], tokenizer(), 264, None).read()
     assert tokens.tolist() == [97, 256, 98, 256, 10, 99, 256]
+
+
+def test_masking_with_sentencepiece_takes_linear_work(tmp_path, monkeypatch):
+    vocabulary, sizes = JsonTokenizer(json.dumps(sentencepiece()), ""), []
+    encode = vocabulary.encode
+    monkeypatch.setattr(vocabulary, "encode", lambda text: sizes.append(len(text)) or encode(text))
+    [rendering] = Chat(vocabulary, {"default": CHATML}).render(
+        Conversation(messages(*["user", "pay or", "assistant", "I'm sure"] * 50))
+    )
+    ids, mask = encode_with_mask(rendering, vocabulary)
+    assert "".join(vocabulary.spell(ids[mask])) == f"I'm▁sure{END}" * 50
+    assert sum(sizes) < 5 * len(rendering.text)  # a prefix for each edge would take 50
+
+
+def test_a_stray_byte_after_a_character_of_bytes_is_decoded():
+    vocabulary = JsonTokenizer(json.dumps(sentencepiece()), "")
+    a, e = (vocabulary.vocabulary()[letter] for letter in "ae")
+    assert "".join(vocabulary.decode([*"東".encode(), 0xF0, a, e])) == "東\ufffdae"

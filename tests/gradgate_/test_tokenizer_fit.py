@@ -10,7 +10,15 @@ from gradgate import GradgateError
 from gradgate.models import Source, read_source
 from gradgate.tokenization.tokenizer import tokenizer_for
 from gradgate.training.presets import PRESETS
-from tests.gradgate_.models import QWEN3, RWKV7, byte_tokenizer, write_model, write_tokenizer
+from tests.gradgate_.chats import examples_of, write_rows
+from tests.gradgate_.models import (
+    CHATML,
+    QWEN3,
+    RWKV7,
+    byte_tokenizer,
+    write_model,
+    write_tokenizer,
+)
 
 WORDS = [f"w{n}" for n in range(3000)]
 
@@ -94,3 +102,30 @@ def test_a_preset_with_spare_rows_trains_and_its_run_and_export_open(cli, train,
     assert cli("export", "--model", "run", "--out", "out").status == 0
     for model in ("run", "out"):
         assert cli("generate", "--model", model, "--tokens", 1, "--backend", "cpu").status == 0
+
+
+def with_one_more(special=True, **config):
+    """A model of 259 rows whose tokenizer has a 260th token."""
+    definition = byte_tokenizer()
+    added = definition["added_tokens"]
+    added.append(added[0] | {"id": 259, "content": "<image>", "special": special})
+    files = {"config.json": json.dumps({"text_config": {"vocab_size": 259}} | config)}
+    return Source(replace(QWEN3, vocab_size=259), {}, json.dumps(definition), model_files=files)
+
+
+@pytest.mark.filterwarnings("ignore:.*stays text")
+def test_a_special_token_beyond_the_embedding_is_never_given_to_the_model(tmp_path):
+    own, path = tokenizer_for(with_one_more(), None), tmp_path / "a.jsonl"
+    assert own.vocab_size == 259
+    row = {"question": "<image>", "answer": "Ho"}
+    [(ids, _)] = examples_of(write_rows(path, row), CHATML, own)
+    assert b"<image>" in bytes(token for token in ids.tolist() if token < 256)
+    for each, template in (({"text": "<image>"}, CHATML), (row, f"<image>{CHATML}")):
+        with pytest.raises(GradgateError, match=r"line 1: .*<image>, which is beyond the model's"):
+            examples_of(write_rows(path, each), template, own)
+
+
+@pytest.mark.parametrize("change", [{"special": False}, {"eos_token_id": 259}])
+def test_any_other_token_beyond_it_is_refused(change):
+    with pytest.raises(GradgateError, match="260 tokens, but the model's vocabulary only 259"):
+        tokenizer_for(with_one_more(**change), None)

@@ -21,9 +21,8 @@ def encode_around(text: str, literals: Sequence[Span], tokenizer: Tokenizer) -> 
         return tokenizer.encode(text)
     if isinstance(tokenizer, JsonTokenizer):
         spelt = {text[start:end] for start, end in literals}
-        return _renamed_tokenizer(tokenizer, frozenset({*tokenizer.special, *spelt})).encode(
-            text, literals
-        )
+        renamed = _renamed_tokenizer(tokenizer, frozenset({*tokenizer.special, *spelt}))
+        return tokenizer.checked(renamed.encode(text, literals))
     if isinstance(tokenizer, ByteTokenizer):
         ids = tokenizer.encode(text)
         nuls = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), "<u4") == 0)

@@ -14,6 +14,8 @@ from gradgate.data.chat.literals import encode_around
 from gradgate.oracle.spec.arrays import Array
 from gradgate.tokenization.tokenizer import Tokenizer
 
+_CONTEXT = 32  # characters before a piece, more than a token that swallows spaces has
+
 
 def encode_with_mask(rendering: Rendering, tokenizer: Tokenizer) -> tuple[Array, Array]:
     """The text's ids, and which of those tokens reach into a trained span."""
@@ -44,10 +46,14 @@ def _offsets(rendering: Rendering, cuts: Sequence[int], whole: int, tokenizer: T
         literals = [(a - start, b - start) for a, b in rendering.literals if start <= a < b <= end]
         return int(tokenizer.widths(encode_around(text[start:end], literals, tokenizer)).sum())
 
-    if tokenizer.byte_level:
-        # The widths of pieces add up, and are their bytes unless the tokenizer normalises some.
-        for measure in (byte_count, width):
-            offsets = np.cumsum([measure(*piece) for piece in pairwise([0, *cuts, len(text)])])
-            if offsets[-1] == whole:
-                return offsets[:-1]
+    def width_in_context(start: int, end: int) -> int:
+        """A piece alone may gain a space at its start, or keep one that a token swallows."""
+        first = max(start - _CONTEXT, 0)
+        return width(first, end) - width(first, start)
+
+    # The widths of pieces add up. In a byte-level vocabulary they are mostly just their bytes.
+    for measure in [byte_count] * tokenizer.byte_level + [width_in_context]:
+        offsets = np.cumsum([measure(*piece) for piece in pairwise([0, *cuts, len(text)])])
+        if offsets[-1] == whole:
+            return offsets[:-1]
     return np.array([width(0, cut) for cut in cuts])

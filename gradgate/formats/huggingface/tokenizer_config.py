@@ -15,6 +15,7 @@ GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 JSON_TEMPLATE = "chat_template.json"
+PROCESSOR_CONFIG = "processor_config.json"
 TEMPLATE = "chat_template.jinja"
 # The plain template, once a run has learnt it. It has its own name, since a model with a template
 # of its own reads some rows differently.
@@ -58,10 +59,25 @@ def added_tokens(model_files: ModelFiles) -> list[dict[str, Any]]:
 def stop_ids(model_files: ModelFiles) -> list[int]:
     """The ids that config.json and generation_config.json list as `eos_token_id`."""
     found: list[Any] = []
-    for file in (CONFIG, GENERATION_CONFIG):
-        ids = model_file_fields(model_files, file).values.get("eos_token_id")
+    for values in (
+        *_configs(model_files),
+        model_file_fields(model_files, GENERATION_CONFIG).values,
+    ):
+        ids = values.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
     return [token for token in found if type(token) is int]
+
+
+def embedding_rows(model_files: ModelFiles) -> int | None:
+    """The `vocab_size` of config.json, if it has one."""
+    sizes = (values.get("vocab_size") for values in reversed(_configs(model_files)))
+    return next((size for size in sizes if type(size) is int), None)
+
+
+def _configs(model_files: ModelFiles) -> list[Mapping[str, Any]]:
+    """The values of config.json, and those of its text model if it has other parts too."""
+    values = model_file_fields(model_files, CONFIG).values
+    return [values, text] if isinstance(text := values.get("text_config"), dict) else [values]
 
 
 def with_stop_ids(model_files: ModelFiles, ids: Sequence[int]) -> dict[str, str]:
@@ -82,7 +98,7 @@ def chat_templates(model_files: ModelFiles) -> dict[str, str]:
     files = {name: text for name, text in files.items() if text.strip()}
     if "default" in files:
         return files
-    for file in (TOKENIZER_CONFIG, JSON_TEMPLATE):
+    for file in (TOKENIZER_CONFIG, JSON_TEMPLATE, PROCESSOR_CONFIG):
         if templates := templates_in(model_file_fields(model_files, file)):
             return templates | files
     return files
