@@ -62,15 +62,19 @@ class Generator:
         if isinstance(prompt, str):
             if self.chats:
                 return self.encode([turn("user", prompt)])
-            if options.system is not None or options.chat_template:
-                flag = "--chat-template" if options.chat_template else "--system"
+            given = {
+                "--chat-template": options.chat_template,
+                "--system": options.system,
+                "--thinking": options.thinking or None,
+            }
+            if flags := [flag for flag, value in given.items() if value is not None]:
                 raise GradgateError(
-                    f"{flag} is for a chat, but this would continue text; give --chat."
+                    f"{flags[0]} is for a chat, but this would continue text; give --chat."
                 )
             return Prompt(encode_text(_valid(prompt), self._tokenizer), is_chat=False)
         items = list(prompt) if _is_list(prompt) else []
         if items and all(isinstance(item, Mapping) for item in items):
-            return Prompt(self._chat.prompt(self._turns(items)), is_chat=True)
+            return Prompt(self._chat.prompt(self._turns(items), options.thinking), is_chat=True)
         if not items or not all(map(_is_token, items)):
             raise GradgateError(
                 "A prompt must be a string, a list of turns or a list of token ids, not "
@@ -95,7 +99,8 @@ class Generator:
         sampler = Sampler(options.temperature, options.top_p)
         writer = Writer(self._context, tokenizer, sampler, stops, self._rng, scores)
         if prompt.is_chat:
-            return writer.reply_to(prompt.ids, tokens, self._chat.stop_texts), writer
+            chat = self._chat
+            return writer.reply_to(prompt.ids, tokens, chat.stop_texts, chat.reply_tags), writer
         return writer.text_after(prompt.ids, tokens), writer
 
     def complete(self, prompts: Any) -> list[Completion]:

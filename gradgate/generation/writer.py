@@ -52,15 +52,21 @@ class Writer:
             ids.append(token)
             yield token
 
-    def text_after(self, prompt: Sequence[int], tokens: int) -> Iterator[str]:
+    def text_after(
+        self, prompt: Sequence[int], tokens: int, shown: Container[int] = ()
+    ) -> Iterator[str]:
         if len(prompt) > (window := self._context.window):
             note(f"The model sees only the last {window} of the prompt's tokens; see --window.")
         sampled = islice(self.tokens_after(prompt), min(tokens, sys.maxsize))
-        return self._tokenizer.decode(sampled, prompt) if self._tokenizer else ("" for _ in sampled)
+        if not self._tokenizer:
+            return ("" for _ in sampled)
+        return self._tokenizer.decode(sampled, prompt, shown)
 
-    def reply_to(self, prompt: Sequence[int], tokens: int, ends: Sequence[str]) -> Iterator[str]:
-        """Yield a reply's text, without the space that some templates put before it."""
-        for number, piece in enumerate(self._until(ends, self.text_after(prompt, tokens))):
+    def reply_to(
+        self, prompt: Sequence[int], tokens: int, ends: Sequence[str], tags: Container[int] = ()
+    ) -> Iterator[str]:
+        """Yield a reply's text and `tags`, without the space that some templates put before it."""
+        for number, piece in enumerate(self._until(ends, self.text_after(prompt, tokens, tags))):
             yield piece if number else piece.removeprefix(" ")
 
     def _until(self, ends: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:

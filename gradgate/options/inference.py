@@ -76,6 +76,14 @@ class GenerateOptions(Options):
             flag="--chat/--raw",
         ),
     ] = None
+    thinking: Annotated[
+        bool | None,
+        Option(
+            "Ask for reasoning before the reply, or for none, if the chat template reads "
+            "`enable_thinking`. Default: as the template has it.",
+            flag="--thinking/--no-thinking",
+        ),
+    ] = None
     tokens: Annotated[
         int | None,
         Option(

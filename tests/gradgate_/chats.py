@@ -59,6 +59,49 @@ INST = """\
     {% endif %}
 {% endfor %}"""
 
+# Like Gemma 4's: results stand within the model's turn, and take the name of the call that has
+# their id. Text beside a call comes after them. Reasoning has a switch and tags of its own.
+CHANNELS = """\
+{% set ns = namespace(asked=0, role="") %}
+{% for m in messages if m.role == "user" %}{% set ns.asked = messages.index(m) %}{% endfor %}
+{{- ("<on>" if enable_thinking) ~ (tools | tojson if tools) -}}
+{% for m in messages %}
+    {% if m.role == "user" %}
+        {{- "<U>" ~ m.content ~ "<end>" -}}
+    {% elif m.role == "assistant" %}
+        {{- "<A>" if ns.role != "tool" -}}
+        {% if m.reasoning_content and loop.index0 > ns.asked %}
+            {{- "<|channel>thought\\n" ~ m.reasoning_content ~ "\\n<channel|>" -}}
+        {% endif %}
+        {% for c in m.tool_calls %}
+            {{- "<call>" ~ c.function.name -}}
+            {{- c.function.arguments | dictsort | map("join", "=") | join(",") -}}
+        {% endfor %}
+        {% for r in messages[loop.index:loop.index + m.tool_calls | length] if r.role == "tool" %}
+            {% set c = m.tool_calls | selectattr("id", "eq", r.tool_call_id) | list | last %}
+            {{- "<result>" ~ c.function.name ~ r.content ~ "</result>" -}}
+        {% else %}
+            {{- "<result>" if m.tool_calls -}}
+        {% endfor %}
+        {{- m.content.split("<channel|>")[-1] ~ ("" if m.tool_calls else "<end>") -}}
+    {% endif %}
+    {% set ns.role = m.role %}
+{% endfor %}
+{% if add_generation_prompt and ns.role != "tool" %}
+    {{- "<A>" ~ ("" if enable_thinking else "<|channel>thought\\n<channel|>") -}}
+{% endif %}"""
+CHANNEL_TOKENS = [
+    "<on>",
+    "<U>",
+    "<A>",
+    "<end>",
+    "<|channel>",
+    "<channel|>",
+    "<call>",
+    "<result>",
+    "</result>",
+]
+
 # Like Llama 3's: it writes the BOS itself and trims every turn.
 TRIMMING = "{{ bos_token }}" + CHATML.replace("m.content", "m.content | trim")
 

@@ -63,7 +63,7 @@ def test_a_text_row_is_trained_whole_between_one_start_and_one_end(tmp_path):
         pytest.param(
             "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
             "{% else %} {{ m.content }} {{ eos_token }}{% endif %}{% endfor %}",
-            f"[INST] Hi [/INST] «Ho {EOT}»[INST] And? [/INST] «So {EOT}»",
+            f"[INST] Hi [/INST]« Ho {EOT}»[INST] And? [/INST]« So {EOT}»",
             id="the header ends the question",
         ),
         pytest.param(

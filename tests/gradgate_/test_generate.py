@@ -14,7 +14,7 @@ from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import Batch
 from gradgate.tokenization.tokenizer import ByteTokenizer
 from tests.gradgate_.chats import tokenizer
-from tests.gradgate_.models import QWEN3, RWKVX, edit_json, random_weights, write_tokenizer
+from tests.gradgate_.models import CHATML, QWEN3, RWKVX, edit_json, random_weights, write_tokenizer
 from tests.gradgate_.torch_files import write_pth
 
 
@@ -79,6 +79,16 @@ def test_a_prompt_is_a_users_turn_and_any_end_marker_stops_the_reply(chat, qwen3
     done, prompts = chat([*b"Hello", end, *b"unseen"], "--system", "S", "--prompt", "Hi")
     assert (done.out, done.err) == ("Hello\n", "")
     assert prompts == ["<start>system\nS<end>\n<start>user\nHi<end>\n<start>assistant\n"]
+
+
+def test_thinking_is_switched_and_a_replys_tags_are_shown(chat, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ enable_thinking }}{# <|endoftext|> #}" + CHATML)
+    asked = "--prompt", "Hi", "--chat-template", "t.jinja"
+    for flags in (["--thinking"], ["--no-thinking"], []):
+        done, prompts = chat([97, 256, 257, 98, 258], *asked, *flags)
+        assert done.out == "a<|endoftext|>b\n"
+    assert [prompt.partition("<")[0] for prompt in prompts] == ["True", "False", ""]
+    assert "--thinking is for a chat" in chat(b"a", "--prompt", "Hi", "--raw", "--thinking")[0].err
 
 
 def test_raw_continues_the_prompt(chat):

@@ -10,15 +10,17 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradgate.data.chat import fallbacks, reasoning
+from gradgate.data.chat import fallbacks
 from gradgate.data.chat.contexts import Contexts
+from gradgate.data.chat.escaping import Rendered
 from gradgate.data.chat.literals import encode_around
+from gradgate.data.chat.reasoning import has_reasoning
 from gradgate.data.chat.renderer import Renderer
 from gradgate.data.chat.replies import Span
 from gradgate.data.chat.sandbox import Template
 from gradgate.data.chat.structure import Structure
 from gradgate.data.chat.tools import ToolSyntax
-from gradgate.data.rows.messages import Conversation, Message
+from gradgate.data.rows.messages import Conversation, Message, is_trained
 from gradgate.formats.huggingface.tokenizer_config import chat_templates, named_tokens, templates_in
 from gradgate.formats.row import RowError
 from gradgate.formats.text import read_text
@@ -38,6 +40,7 @@ TOKEN_AS_TEXT = (
     "a turn spells out a special token, which stays text there; give a conversation that is "
     'already rendered as a "text" row'
 )
+_THINKING = "enable_thinking"  # the variable with which a template asks a model to reason
 _STRUCTURES = 4096  # whose checks are cached
 
 
@@ -101,19 +104,34 @@ class Chat:
         return [end for end in self._ends if not end.lstrip().startswith(special)]
 
     @cached_property
+    def reply_tags(self) -> frozenset[int]:
+        """The special tokens that may mark the parts of a reply, such as reasoning or a call."""
+        with suppress(RowError):
+            renderer = self._variant("default").renderer
+            header, source = renderer.delimiters.headers[0], "".join(self._sources.values())
+            special = self._tokenizer.special.items()
+            return frozenset(n for text, n in special if text in source and text not in header)
+        return frozenset()
+
+    @cached_property
     def _ends(self) -> list[str]:
         with suppress(RowError):
             return self._variant("default").renderer.delimiters.ends
         return []
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The ids of the conversation so far, followed by the header of a reply."""
-        renderer = self._variant("default").renderer
+    def prompt(self, messages: Sequence[Message], thinking: bool | None = None) -> list[int]:
+        """The ids of the conversation so far, followed by the header of a reply.
+
+        `thinking` switches reasoning on or off, where the template has such a switch.
+        """
+        variables = {} if thinking is None else {_THINKING: thinking}
+        conversation = Conversation(list(messages), variables=variables)
+        variant = self._variant_for(conversation)
         try:
-            written = renderer.write(Conversation(list(messages)), generation_prompt=True)
+            written = variant.prompt(conversation)
         except RowError as problem:
             raise GradgateError(f"Cannot make a prompt: {problem}.") from None
-        literals = renderer.escaper.literals(written)
+        literals = variant.renderer.escaper.literals(written)
         return encode_around(written.text, literals, self._tokenizer).tolist()
 
     def render(self, conversation: Conversation, day: datetime | None = None) -> list[Rendering]:
@@ -123,12 +141,11 @@ class Chat:
                 "the model has no chat template, and its tokenizer no special token to end a "
                 "reply with; give --chat-template"
             )
-        structure = Structure.of(conversation)
-        return self._variant_for(structure).render(conversation, structure, day)
+        return self._variant_for(conversation).render(conversation, day)
 
-    def _variant_for(self, structure: Structure) -> "_Variant":
+    def _variant_for(self, conversation: Conversation) -> "_Variant":
         """Choose the template. Calls without a list of tools take `tool_use` too."""
-        if "tool_use" in self._sources and structure.uses_tools:
+        if "tool_use" in self._sources and conversation.uses_tools:
             return self._variant("tool_use")
         return self._variant("default")
 
@@ -152,18 +169,27 @@ class _Variant:
         self.renderer = renderer
         self._check = lru_cache(_STRUCTURES)(self._checked)
 
-    def render(
-        self, conversation: Conversation, structure: Structure, day: datetime | None
-    ) -> list[Rendering]:
+    def prompt(self, conversation: Conversation) -> Rendered:
+        """The prompt for a reply, with the earlier turns in the form in which they are trained."""
+        if not self.renderer.problem:
+            conversation = self.renderer.reasoning.adapt(conversation)
+            structure = Structure.of(conversation)
+            structure.check_prompt(self.renderer, self._adapt_tools)
+            conversation = self._adapt_tools(conversation)
+        return self.renderer.write(conversation, generation_prompt=True)
+
+    def render(self, conversation: Conversation, day: datetime | None) -> list[Rendering]:
         if self.renderer.problem:
             raise UnusableTemplateError(self.renderer.problem)
+        conversation = self._with_thinking(self.renderer.reasoning.adapt(conversation))
+        structure = Structure.of(conversation)
         if isinstance(checked := self._check(structure), str):
             raise RowError(checked)
         if day:
             variables = {"strftime_now": day.strftime, **conversation.variables}
             conversation = replace(conversation, variables=variables)
-        as_text = structure.uses_tools and self._tool_syntax.spells_out(structure)
-        contexts = Contexts(self.renderer, self._adapt(conversation, structure))
+        as_text = conversation.uses_tools and self._tool_syntax.spells_out(structure)
+        contexts = Contexts(self.renderer, self._adapt_tools(conversation))
         renderings = []
         for written, trained in contexts.texts(is_append_only=checked):
             literals = self.renderer.escaper.literals(written)
@@ -171,27 +197,26 @@ class _Variant:
             renderings.append(Rendering(written.text, trained, literals, remarks))
         return renderings
 
+    def _with_thinking(self, conversation: Conversation) -> Conversation:
+        """Switch reasoning on if any is trained, unless the row or the template is against it."""
+        if not any(map(has_reasoning, filter(is_trained, conversation.messages))):
+            return conversation
+        thinking = replace(conversation, variables={_THINKING: True, **conversation.variables})
+        return conversation if isinstance(self._check(Structure.of(thinking)), str) else thinking
+
     def _checked(self, structure: Structure) -> bool | str:
         """Whether the template is append-only for this structure, or else why it garbles it."""
         try:
-            return structure.checked(
-                self.renderer, lambda c: self._adapt(c, structure)
-            ).is_append_only()
+            return structure.checked(self.renderer, self._adapt_tools).is_append_only()
         except RowError as problem:
             return str(problem)
 
-    def _adapt(self, conversation: Conversation, structure: Structure) -> Conversation:
-        if reasoning.has_field(conversation) and self._lacks_reasoning:
-            conversation = reasoning.with_reasoning_inline(conversation)
-        return self._tool_syntax.adapt(conversation) if structure.uses_tools else conversation
+    def _adapt_tools(self, conversation: Conversation) -> Conversation:
+        return self._tool_syntax.adapt(conversation) if conversation.uses_tools else conversation
 
     @cached_property
     def _tool_syntax(self) -> ToolSyntax:
         return ToolSyntax.of(self.renderer)
-
-    @cached_property
-    def _lacks_reasoning(self) -> bool:
-        return reasoning.is_unsupported(self.renderer)
 
 
 def chat_for(source: "Source", tokenizer: Tokenizer, template: Path | None = None) -> Chat:

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from gradgate.data.chat.escaping import Rendered
-from gradgate.data.chat.reasoning import CLOSE, OPEN, forms_of, is_whole
+from gradgate.data.chat.reasoning import is_whole
 from gradgate.data.chat.renderer import Renderer
 from gradgate.data.chat.replies import Span
 from gradgate.data.rows.messages import Conversation, Message, is_trained
@@ -38,7 +38,7 @@ class Contexts:
 
     def __init__(self, renderer: Renderer, conversation: Conversation) -> None:
         self._renderer, self._conversation = renderer, conversation
-        self._replies = conversation.replies
+        self._replies, self._reasoning = conversation.replies, renderer.reasoning
         self._turns = [n for n, m in enumerate(conversation.messages) if m["role"] == "assistant"]
         written = renderer.write(conversation)
         self.whole = Text(written, renderer.replies(written, len(self._replies)))
@@ -76,15 +76,22 @@ class Contexts:
         shown, wanted = [], {*numbers}
         for are_whole, run in groupby(enumerate(self._are_whole(text)), lambda pair: pair[1]):
             if are_whole:
-                shown += self._prompted(text, [number for number, _ in run if number in wanted])
-        return shown
+                alike = sorted((number for number, _ in run if number in wanted), key=self._cue)
+                for _, group in groupby(alike, self._cue):
+                    shown += self._prompted(text, [*group])
+        return sorted(shown)
+
+    def _cue(self, number: int) -> str:
+        """The role of the turn before a reply, on which its prompt's ending may depend."""
+        at = self._turns[number]
+        return str(self._conversation.messages[at - 1]["role"]) if at else ""
 
     def _are_whole(self, text: Text) -> Iterator[bool]:
         for reply, (start, end) in zip(self._replies, text.replies, strict=False):
             yield is_whole(reply, text.written.text[start:end])
 
     def _prompted(self, text: Text, numbers: list[int]) -> list[int]:
-        """The replies that follow their prompts, out of a run that is all whole in the text.
+        """The replies that follow their prompts, out of whole ones that have the same cue.
 
         A template rewrites the past up to some turn, so they are found by bisection. A prompt for
         each would take quadratic time.
@@ -105,12 +112,13 @@ class Contexts:
             return False
         if written.startswith(prompt.prefill, start):
             return True
-        last = self._as_last(number, self._replies[number])  # which may lack the prefill too
-        return not last.written.text.startswith(prompt.prefill, last.replies[-1][0])
+        last, replies = self._as_last(number, self._replies[number])  # it may lack the prefill too
+        reply = self._reasoning.prefilled(last[replies[-1][0] :], prompt.prefill)
+        return not reply.text.startswith(prompt.prefill)
 
     def _ending_with(self, number: int) -> Text:
         """Render the conversation up to this reply, with the reply whole and after its prompt."""
-        for form in forms_of(self._replies[number]):
+        for form in self._reasoning.forms_of(self._replies[number]):
             written, replies = self._as_last(number, form)
             start, end = replies[-1]
             if is_whole(form, written.text[start:end]):
@@ -123,7 +131,8 @@ class Contexts:
         if prompt := self._prompt(number):
             header = written[len(written.text[:start].rstrip()) : start]  # its white space
             context = prompt.context[: len(prompt.context.text.rstrip())]
-            written = Rendered.joined(context, header, _prefilled(written[start:], prompt.prefill))
+            reply = self._reasoning.prefilled(written[start:], prompt.prefill)
+            written = Rendered.joined(context, header, reply)
         return Text(written, self._renderer.replies(written, number + 1))
 
     def _as_last(self, number: int, reply: Message) -> Text:
@@ -133,10 +142,9 @@ class Contexts:
 
     def _prompt(self, number: int) -> _Prompt | None:
         """The prompt for a reply, or None if no question precedes it or no header opens it."""
-        before = self._before(number)
-        if not before.messages or before.messages[-1]["role"] not in ("user", "tool"):
+        if self._cue(number) not in ("user", "tool"):
             return None
-        written = self._renderer.write(before, generation_prompt=True)
+        written = self._renderer.write(self._before(number), generation_prompt=True)
         earlier = self._renderer.replies(written, number, is_prompt=True)
         end = self._renderer.delimiters.opening(written.escaped, earlier[-1][1] if earlier else 0)
         return None if end is None else _Prompt(written[:end], written.text[end:])
@@ -148,11 +156,3 @@ class Contexts:
 
 def _only(text: Text, numbers: Sequence[int]) -> Text:
     return Text(text.written, [text.replies[number] for number in numbers])
-
-
-def _prefilled(reply: Rendered, prefill: str) -> Rendered:
-    """The reply, starting with exactly the prompt's prefill if that opens the reasoning."""
-    if prefill.strip() != OPEN or CLOSE not in reply.text or reply.text.startswith(prefill):
-        return reply
-    rest = reply.text.lstrip().removeprefix(OPEN).lstrip()
-    return Rendered.joined(Rendered(prefill, prefill), reply[-len(rest) :])

@@ -16,6 +16,7 @@ from gradgate.data.rows.messages import Conversation, Message
 REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 
 _SUBSTITUTES = {"~": "^", "\0": "\1"}  # as long as the original, also in JSON
+_SUBSTITUTE = re.compile(r"[~^\x01]|(?<=\\u000)1")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,18 @@ class Escaper:
     def _message(self, message: Message) -> Message:
         pattern = self._in_replies if message["role"] == "assistant" else self._anywhere
         return {k: v if k == "role" else _escaped(v, pattern) for k, v in message.items()}
+
+
+def is_escaped_copy(escaped: str, text: str) -> bool:
+    """Whether the two differ only in substitutes, unlike where a template cuts or sorts by one."""
+    if len(escaped) != len(text):
+        return False
+    at = 0
+    for piece in () if escaped == text else _SUBSTITUTE.split(escaped):
+        if not text.startswith(piece, at):
+            return False
+        at += len(piece) + 1
+    return True
 
 
 def _escaped(value: Any, pattern: re.Pattern[str]) -> Any:

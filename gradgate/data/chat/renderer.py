@@ -4,15 +4,14 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 
-from gradgate.data.chat.escaping import REPLY_TAGS, Escaper, Rendered
-from gradgate.data.chat.replies import Delimiters, Span
+from gradgate.data.chat.escaping import REPLY_TAGS, Escaper, Rendered, is_escaped_copy
+from gradgate.data.chat.parts import typed_roles, with_parts
+from gradgate.data.chat.reasoning import ReasoningSyntax
+from gradgate.data.chat.replies import PREFIX, Delimiters, Span
 from gradgate.data.chat.sandbox import Template
-from gradgate.data.rows.messages import Conversation
+from gradgate.data.rows.messages import Conversation, Message
 from gradgate.formats.row import RowError
 from gradgate.tokenization.tokenizer import Tokenizer
-
-# A key of a reply: text that the template would leave out, and that goes right after the header.
-PREFIX = "gradgate.prefix"
 
 _RESULT_TAGS = {"<tool_response>", "</tool_response>"}  # Qwen3 takes them in a user's turn too
 _NOT_DELIMITED = (
@@ -46,9 +45,15 @@ class Renderer:
     def _delimiters(self) -> Delimiters | str:
         """The delimiters, or why there are none, which is cached too as it may take seconds."""
         try:
-            return Delimiters.of(self.render, self._tokenizer.special)
+            return Delimiters.of(self._render_text, self._tokenizer.special)
         except RowError as problem:
             return str(problem)
+
+    @cached_property
+    def reasoning(self) -> ReasoningSyntax:
+        with suppress(RowError):  # a prompt needs no delimiters
+            return ReasoningSyntax.of(self._render_text, self.delimiters)
+        return ReasoningSyntax()
 
     @cached_property
     def escaper(self) -> Escaper:
@@ -62,6 +67,21 @@ class Renderer:
         return Escaper(controls, others)
 
     def render(self, conversation: Conversation, generation_prompt: bool) -> str:
+        if self.reasoning.place == "part":
+            conversation = with_parts(conversation, (), thinking=True)
+        return self._render_text(conversation, generation_prompt)
+
+    def _render_text(self, conversation: Conversation, generation_prompt: bool) -> str:
+        """Render with the turns' texts as strings or typed parts, whichever the template takes."""
+        if self._typed_roles:
+            conversation = with_parts(conversation, self._typed_roles)
+        return self._render(conversation, generation_prompt)
+
+    @cached_property
+    def _typed_roles(self) -> frozenset[str]:
+        return typed_roles(self._render)
+
+    def _render(self, conversation: Conversation, generation_prompt: bool) -> str:
         given = {
             "messages": conversation.messages,
             "tools": conversation.tools or self._no_tools,
@@ -76,25 +96,29 @@ class Renderer:
         return False
 
     def write(self, conversation: Conversation, generation_prompt: bool = False) -> Rendered:
-        """Render the conversation both as it is and escaped, with each reply's PREFIX inserted."""
+        """Render the conversation both as it is and escaped, and insert what replies would lose."""
         text, escaped = self.render(conversation, generation_prompt), self.escaper(conversation)
         other = text if escaped == conversation else self.render(escaped, generation_prompt)
-        if len(other) != len(text):
+        if not is_escaped_copy(other, text):
             raise RowError(
                 "a turn spells out a special token or a header, and the chat template acts on it; "
                 "change the turn or give --chat-template"
             )
         written = Rendered(text, other)
         pairs = zip(conversation.replies, escaped.replies, strict=True)
-        prefixes = [Rendered(one.get(PREFIX, ""), two.get(PREFIX, "")) for one, two in pairs]
+        prefixes = [Rendered(*map(self._prefix, pair)) for pair in pairs]
         if not any(prefix.text for prefix in prefixes):
             return written
         parts, at = [], 0
         spans = self.replies(written, len(prefixes), is_prompt=True)
-        for prefix, (start, _) in zip(prefixes, spans, strict=True):
-            parts += [written[at:start], prefix]
-            at = start
+        for prefix, (start, end) in zip(prefixes, spans, strict=True):
+            place = start + self.reasoning.end_in(other[start:end])
+            parts += [written[at:place], prefix]
+            at = place
         return Rendered.joined(*parts, written[at:])
+
+    def _prefix(self, reply: Message) -> str:
+        return self.reasoning.insertion(reply) + str(reply.get(PREFIX, ""))
 
     def replies(self, written: Rendered, count: int, is_prompt: bool = False) -> list[Span]:
         """The spans of the text's `count` replies. A prompt's last header may open one more."""

@@ -16,6 +16,11 @@ from gradgate.formats.row import RowError
 Span = tuple[int, int]  # the start and end of some characters
 Render = Callable[[Conversation, bool], str]  # with or without the generation prompt
 
+# A key of a reply: text that the template would leave out, and that goes in front of what it keeps.
+PREFIX = "gradgate.prefix"
+# The keys of a system turn under which some templates take the tools, as a string of JSON.
+LISTING_KEYS = ("tools", "functions")
+
 PLACEHOLDER = re.compile(r"Xq\d+qX")  # any that `placeholder` makes
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
@@ -58,18 +63,25 @@ class Delimiters:
         if not all(text.strip() for text in (header, *ends)):
             raise RowError("the chat template does not mark its replies; give --chat-template")
 
-        # A space that the prompt lacks, as after Mistral's [/INST], may be missing before a call.
-        headers = [header, header.rstrip()] if opened.endswith(header.rstrip()) else [header]
-        after_result = _after_result(render)
+        # A space that the prompt lacks, as after Mistral's [/INST], is the model's to write.
+        is_bare = header != header.rstrip() and opened.endswith(header.rstrip())
+        headers = [header.rstrip() if is_bare else header]
+        opens = any_of(headers)
+        after_call, after_result = _around_result(render)
+        call_markers = _call_markers(after_call, markers, special)
+        ends = [*ends, *call_markers]
         if header.strip() not in after_result and (tags := [*_TAG.finditer(after_result)]):
             other = after_result[tags[-1].start() :]
-            headers += [other, other.rstrip()]
+            others = [other.rstrip()] if is_bare else [other, other.rstrip()]
+            headers += others
+            # Where results stand within the model's turn, another or the turn's end may follow.
+            opens += f"|(?:{any_of(others)})(?!{any_of(ends if call_markers else ())})"
         gap = "" if markers else between.removesuffix(between.lstrip())
         return cls(
             [text.strip() for text in headers],
             [gap + text.strip() for text in ends],
-            frozenset(_TAG.findall(" ".join([*gaps, after_result]))),
-            re.compile(any_of(headers)),
+            frozenset(_TAG.findall(" ".join([*gaps, after_result, *_listings(render)]))),
+            re.compile(opens),
             re.compile(any_of(ends) if markers else rf"(?={any_of(ends)}|\Z)"),
         )
 
@@ -110,8 +122,25 @@ def _markers(between: str, after: str, closed: str, special: Collection[str]) ->
     return [earlier, last] if last and earlier and earlier in closed else []
 
 
-def _after_result(render: Render) -> str:
-    """What stands between a tool's result and the next reply, if the template writes tool use."""
+def _call_markers(after_call: str, markers: list[str], special: Collection[str]) -> list[str]:
+    """The token that ends a reply with a call, if the usual markers do not."""
+    if not markers or any(marker in after_call for marker in markers):
+        return []
+    return [token for token in special if after_call.rstrip().endswith(token)][:1]
+
+
+def _listings(render: Render) -> Iterator[str]:
+    """Yield what a system turn that lists tools is rendered as, if the template takes one."""
+    system = turn("system", placeholder(0)) | dict.fromkeys(LISTING_KEYS, "[]")
+    with suppress(RowError):
+        yield render(Conversation([system, turn("user", placeholder(1))]), True)
+
+
+def _around_result(render: Render) -> tuple[str, str]:
+    """The rest of a reply after a call's name, and what follows a result up to the next reply.
+
+    Both are empty unless the template writes tool use, and the first if a result changes it.
+    """
     call_id = "a" * 9
     forms: list[object] = [{}, "{}"]  # of the arguments
     for arguments in forms:
@@ -126,11 +155,11 @@ def _after_result(render: Render) -> str:
         ]
         with suppress(RowError):
             text = render(Conversation(turns), False)
-            if found := re.search(
-                f"{placeholder(1)}.*{placeholder(2)}(.*){placeholder(3)}", text, re.DOTALL
-            ):
-                return found[1]
-    return ""
+            pattern = f"{placeholder(1)}(.*){placeholder(2)}(.*){placeholder(3)}"
+            if found := re.search(pattern, text, re.DOTALL):
+                last = render(Conversation(turns[:2]), False).partition(placeholder(1))[2]
+                return last if found[1].startswith(last) else "", found[2]
+    return "", ""
 
 
 def _common_prefix(one: str, other: str) -> int:

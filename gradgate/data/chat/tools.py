@@ -9,11 +9,12 @@ import json
 import re
 import string
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, product
 
-from gradgate.data.chat.renderer import PREFIX, Renderer
-from gradgate.data.chat.replies import placeholder
+from gradgate.data.chat.renderer import Renderer
+from gradgate.data.chat.replies import LISTING_KEYS, PREFIX, placeholder
 from gradgate.data.chat.structure import Structure, Turn
 from gradgate.data.rows.messages import Conversation, Message, turn, without_copies
 from gradgate.formats.row import Object, RowError
@@ -28,6 +29,7 @@ class ToolSyntax:
     """What a template can write of tool use, and in which form it takes it."""
 
     lists_tools: bool
+    listing_key: str | None = None  # of the system turn, if the template takes the tools only there
     writes_calls: bool = False  # and their results
     needs_envelopes: bool = False  # {"type": "function", "function": ...} around each tool
     needs_ids: bool = False
@@ -43,7 +45,12 @@ class ToolSyntax:
             [turn("user", placeholder(1)), turn("assistant", placeholder(2))], [tool]
         )
         lists = renderer.writes(placeholder(0), _with_envelopes(bare))
-        plain = cls(lists, needs_envelopes=lists and not renderer.writes(placeholder(0), bare))
+        keys = (k for k in LISTING_KEYS if renderer.writes(placeholder(0), _with_listing(bare, k)))
+        plain = cls(
+            lists,
+            listing_key=None if lists else next(keys, None),
+            needs_envelopes=lists and not renderer.writes(placeholder(0), bare),
+        )
 
         def reply(syntax: ToolSyntax, has_content: bool, calls: int) -> str | None:
             """How such a reply comes out, if it does in a round of tool use."""
@@ -59,6 +66,7 @@ class ToolSyntax:
             own = replace(plain, writes_calls=True, needs_ids=needs_ids, needs_json=needs_json)
             if call := reply(own, False, 1):
                 gap = "" if call.startswith(("<", "[")) else "\n\n"
+                own = replace(own, needs_ids=needs_ids or _pairs_by_ids(renderer, own))
                 own = replace(own, is_serial=not reply(own, False, 2))
                 return own if reply(own, True, 1) else replace(own, gap=gap)
         return plain
@@ -74,7 +82,7 @@ class ToolSyntax:
         if self.needs_envelopes:
             conversation = _with_envelopes(conversation)
         if conversation.tools and not self.lists_tools:
-            conversation = _with_tools_as_text(conversation)
+            conversation = _with_listing(conversation, self.listing_key)
         messages = conversation.messages
         if not self.writes_calls:
             messages = [*_with_calls_as_text(messages)]
@@ -92,6 +100,18 @@ class ToolSyntax:
         if self.gap is not None and (text := message["content"].strip()):
             message = message | {PREFIX: text + self.gap, "content": ""}
         return message
+
+
+def _pairs_by_ids(renderer: Renderer, syntax: ToolSyntax) -> bool:
+    """Whether the template finds a result's call by ids that it does not write, as Gemma 4's."""
+    calls = [{"function": {"name": placeholder(n), "arguments": {}}} for n in (0, 1)]
+    turns = [turn("user", placeholder(2)), turn("assistant", "") | {"tool_calls": calls}]
+    turns += [turn("tool", placeholder(n)) for n in (3, 4)]
+    probes = [replace(syntax, needs_ids=ids).adapt(Conversation(turns)) for ids in (False, True)]
+    with suppress(RowError):
+        without, with_ids = (renderer.render(probe, True) for probe in probes)
+        return without != with_ids and probes[1].messages[1]["tool_calls"][0]["id"] not in with_ids
+    return False
 
 
 def _with_envelopes(conversation: Conversation) -> Conversation:
@@ -161,13 +181,16 @@ def _id(given: object, seed: object) -> str:
     return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in digest[:9])
 
 
-def _with_tools_as_text(conversation: Conversation) -> Conversation:
-    """Move the list of tools into the system prompt."""
-    messages = list(conversation.messages)
-    listing = _tagged("tools", "\n".join(map(_json, conversation.tools)))
+def _with_listing(conversation: Conversation, key: str | None) -> Conversation:
+    """Move the list of tools into the system turn: under this key, or else into its text."""
+    messages, tools = list(conversation.messages), conversation.tools
     prompt = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-    messages.insert(0, turn("system", f"{prompt}\n\n{listing}" if prompt else listing))
-    return replace(conversation, messages=messages, tools=[])
+    if key:
+        system = turn("system", prompt) | {key: _json(tools)}
+    else:
+        listing = _tagged("tools", "\n".join(map(_json, tools)))
+        system = turn("system", f"{prompt}\n\n{listing}" if prompt else listing)
+    return replace(conversation, messages=[system, *messages], tools=[])
 
 
 def _with_calls_as_text(messages: list[Message]) -> Iterator[Message]:
@@ -190,5 +213,5 @@ def _tagged(tag: str, text: str) -> str:
     return f"<{tag}>\n{text}\n</{tag}>"
 
 
-def _json(value: Object) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

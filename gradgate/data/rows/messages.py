@@ -12,12 +12,14 @@ from gradgate.formats.row import Object, RowError, excerpt, fold, folded, object
 
 Message = Object  # role and content, and perhaps tool_calls, reasoning_content, name and the like
 
+WRITTEN_CALLS = "function_calls"  # a reply's calls as one string, which OLMo's templates take
+
 _CALLERS = ("function_call", "tool_call")  # roles whose content is a call
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", *_CALLERS), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython", "environment"), "tool"),
     **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -35,6 +37,12 @@ class Conversation:
     @property
     def replies(self) -> list[Message]:
         return [message for message in self.messages if message["role"] == "assistant"]
+
+    @property
+    def uses_tools(self) -> bool:
+        """Whether it lists tools, or a turn is a call or a result."""
+        turns = self.messages
+        return bool(self.tools) or any(m["role"] == "tool" or m.get("tool_calls") for m in turns)
 
 
 def turn(role: str, content: str) -> Message:
@@ -57,7 +65,7 @@ def with_reasoning(reply: Message, reasoning: str) -> Message:
 def is_empty_turn(message: Message) -> bool:
     """Whether the message has no text, reasoning or tool call."""
     is_blank = _NOTHING.fullmatch(message["content"] + message.get("reasoning_content", ""))
-    return bool(is_blank) and not message.get("tool_calls")
+    return bool(is_blank) and not (message.get("tool_calls") or message.get(WRITTEN_CALLS))
 
 
 def without_empty_replies(conversation: Conversation) -> Conversation | None:
@@ -111,9 +119,9 @@ def _turns(found: Object, tools: Sequence[Object]) -> Iterator[tuple[Message, bo
     message.pop("reasoning_content", None)  # an empty one would hide a <think> in the content
     if (calls or reasoning) and role != "assistant":
         raise RowError(f"a {role} turn has tool calls or reasoning, which only replies can have")
-    if content.results and role == "assistant":
+    if (content.results or message.get("tool_responses")) and role == "assistant":
         raise RowError("a reply holds a tool's result, which needs a turn of its own")
-    if given is None and not (calls or reasoning):
+    if given is None and not (calls or reasoning or message.get(WRITTEN_CALLS)):
         raise RowError(f'"{content_key}" is missing or null')
     if speaker in _CALLERS and len(calls) == 1 and "tool_call_id" in message:
         calls[0].setdefault("id", message.pop("tool_call_id"))
