@@ -1,10 +1,13 @@
 """Generation with a key/value cache on the device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from gradgate.gpu.blocks.head import Head
+from gradgate.gpu.blocks import BLOCKS
+from gradgate.gpu.blocks.base import Shared
+from gradgate.gpu.blocks.head import Head, finished_logits
 from gradgate.gpu.graph.placement import REST_CALLS
 from gradgate.gpu.graph.programs import Inspector, Programs, Recorded
 from gradgate.gpu.model import Model
@@ -15,15 +18,17 @@ from gradgate.gpu.weights.trainable import TrainableStore
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import Decoder
-from gradgate.oracle.spec.layers import Attention
+from gradgate.oracle.spec.layers import DeltaNet
 
 PROMPT_ROWS = 64
+EXACT_ROWS = (PROMPT_ROWS, 8, 1)
 
 
 class KernelDecoder(Decoder):
     """A decoder with two graphs: one for a single token, and one for PROMPT_ROWS of them.
 
     What a short piece's padding leaves in the cache is overwritten before any token sees it.
+    A state would keep it, so a model that has one takes pieces of EXACT_ROWS instead.
     """
 
     def __init__(
@@ -36,29 +41,36 @@ class KernelDecoder(Decoder):
     ) -> None:
         super().__init__(config, capacity)
         self._runtime, self._scope_for, self._inspector = store.runtime, scope_for, inspector
-        self._caches = {
-            x: store.runtime.zeros((capacity + PROMPT_ROWS, 2 * x.k.outputs), store.real.dtype)
-            for x in config.mixers(Attention)
-        }
+        mixers = (x.mixer for layer in config.layer_specs for x in layer.sublayers)
+        wanted = (
+            BLOCKS[type(x)].cache(x, capacity + PROMPT_ROWS, store.real.dtype) for x in mixers
+        )
+        self._caches = {n: store.runtime.zeros(*x) for own in wanted for n, x in own.items()}
+        self._pads = not config.mixers(DeltaNet)
         self._programs = Programs(store.runtime, REST_CALLS)
 
     def _append(self, ids: Array, start: int) -> Array:
-        for first in range(0, ids.size, PROMPT_ROWS):
-            logits = self._take(ids[first : first + PROMPT_ROWS], start + first)
-        return self._runtime.download(logits)[0, : self._config.vocab_size].astype(np.float32)
+        length = start + ids.size
+        while ids.size:
+            count = PROMPT_ROWS if self._pads else next(n for n in EXACT_ROWS if n <= ids.size)
+            logits, ids = self._take(ids[:count], length - ids.size, length), ids[count:]
+        return finished_logits(self._runtime.download(logits)[0], self._config)
 
-    def _take(self, tokens: Array, start: int) -> Tensor:
-        rows = 1 if tokens.size == 1 else PROMPT_ROWS
+    def _take(self, tokens: Array, start: int, length: int) -> Tensor:
+        rows = PROMPT_ROWS if self._pads and tokens.size > 1 else tokens.size
         padded, positions = np.pad(tokens, (0, rows - tokens.size)), start + np.arange(rows)
-        integers = padded, positions, np.array([tokens.size - 1])
-        program = self._programs.run(rows, lambda: self._record(rows), integers, self._inspector)
-        return program.outputs["logits"]
+        integers, key = (
+            (padded, positions, np.array([tokens.size - 1])),
+            (rows, self._long_ropes(length)),
+        )
+        record = partial(self._record, rows, length)
+        return self._programs.run(key, record, integers, self._inspector).outputs["logits"]
 
-    def _record(self, rows: int) -> Recorded:
+    def _record(self, rows: int, length: int) -> Recorded:
         integers = self._runtime.zeros((2 * rows + 1,), INT32)
         ids, positions, last = integers[:rows], integers[rows:-1], integers[-1:]
         scope = self._scope_for(positions.reshape(1, rows))
-        x = Model(scope, caches=self._caches).forward(ids)
+        x = Model(scope, shared=Shared(self._caches, length)).forward(ids)
         logits = Head(scope).logits(embedding_forward(scope.p, last, x))
         scope.p.outputs["logits"] = logits
         return Recorded(scope.p, integers)

@@ -7,7 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from gradgate.gpu.blocks.head import LOGITS_PER_SLICE, Head, Picks, Targets, pick_trained
+from gradgate.gpu.blocks.head import (
+    LOGITS_PER_SLICE,
+    Head,
+    Picks,
+    Targets,
+    finished_logits,
+    pick_trained,
+)
 from gradgate.gpu.graph.placement import REST_CALLS
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import Inspector, Programs, Recorded
@@ -76,7 +83,7 @@ class Passes(Engine):
 
     def logits(self, batch: Batch) -> Array:
         padded = self.runtime.download(self._run(batch, "logits").outputs["logits"])
-        return padded.reshape(*batch.shape, -1)[..., : self.config.vocab_size].astype(np.float32)
+        return finished_logits(padded.reshape(*batch.shape, -1), self.config)
 
     def logprobs(self, batch: Batch) -> Array:
         self.runtime.upload(self._loss_scales, [-1, 0])  # so each row's loss is its log-probability
@@ -139,7 +146,7 @@ class Passes(Engine):
             p.phase = "backward"
             model.backward(dx)
         if job.goal == "update":
-            p.phase = "update"
+            p.phase, p.layer = "update", ""
             self._record_step_end(p)
         return Recorded(p, inputs)
 

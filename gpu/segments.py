@@ -41,7 +41,8 @@ class Carrier:
     def __init__(self, runtime: Runtime, config: ModelConfig, B: int) -> None:
         shapes: Shapes = {}
         for layer in config.layer_specs:
-            for norm, mixer in layer.sublayers:
+            for norm, mixer, _ in layer.sublayers:
+                assert norm
                 shapes[norm.module] = (B, norm.width)
                 if isinstance(mixer, TimeMix):
                     shapes[mixer.prefix + STATE] = (B, *mixer.state_shape)

@@ -11,6 +11,7 @@ from gradgate.oracle.model import (
     dense_weights,
     final_norm,
     layers_forward,
+    logits_of,
     loss_and_grads,
     model_logits,
     model_logprobs,
@@ -22,7 +23,7 @@ from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.engine import WEIGHT, Decoder, Engine, StepReport
 from gradgate.oracle.spec.group import ALONE, Group
-from gradgate.oracle.spec.layers import Attention
+from gradgate.oracle.spec.layers import Attention, DeltaNet
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import AdamW, Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
@@ -133,9 +134,11 @@ class OracleDecoder(Decoder):
     def __init__(self, modules: Modules, capacity: int) -> None:
         super().__init__(modules.config, capacity)
         self._modules = modules
-        self._cache: dict[Attention, tuple[Array, Array]] = {}
+        self._cache: dict[Attention | DeltaNet, tuple[Array, Array]] = {}
 
     def _append(self, ids: Array, start: int) -> Array:
+        if not start:
+            self._cache.clear()
         m, positions = self._modules, start + np.arange(ids.size)
         x = layers_forward(ids[None], m, Context(positions[None], cache=self._cache))
-        return m.head(final_norm(x[0, -1], m))
+        return logits_of(final_norm(x[0, -1], m), m)

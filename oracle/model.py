@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gradgate.oracle.blocks import BLOCKS
+from gradgate.oracle.blocks import BLOCKS, layer_inputs
 from gradgate.oracle.blocks.context import Context
 from gradgate.oracle.blocks.modules import Modules
 from gradgate.oracle.ops.cross_entropy import (
@@ -17,6 +17,7 @@ from gradgate.oracle.ops.cross_entropy import (
 from gradgate.oracle.ops.hooks import replaceable
 from gradgate.oracle.ops.nf4 import dequantize, quantize
 from gradgate.oracle.ops.scale import scale_backward, scale_forward
+from gradgate.oracle.ops.soft_cap import soft_cap_backward, soft_cap_forward
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import IGNORED, Batch
 from gradgate.oracle.spec.config import ModelConfig
@@ -26,8 +27,8 @@ from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 
 # Blocks (B,T,H,top_k) that stand in for MoBA's own choices, for each attention layer in turn.
 Selections = Sequence[Array]
-# Each sublayer's input, and what its mixer saved for the backward.
-Tape = list[tuple[Array, Any]]
+# Each sublayer's input, its mixer's output if a norm follows, and what the mixer saved.
+Tape = list[tuple[Array, Array, Any]]
 
 
 def dense_weights(config: ModelConfig, stored: StoredWeights, dtype: DTypeLike) -> dict[str, Array]:
@@ -47,7 +48,7 @@ def model_logits(
 ) -> Array:
     """The logits (B,T,V)."""
     m, context = Modules(config, weights), _context(batch, config, selections)
-    return m.head(final_norm(layers_forward(batch.input_ids, m, context), m))
+    return logits_of(final_norm(layers_forward(batch.input_ids, m, context), m), m)
 
 
 def model_logprobs(
@@ -57,7 +58,7 @@ def model_logprobs(
     m, trained = Modules(config, weights), batch.targets != IGNORED
     x = layers_forward(batch.input_ids, m, _context(batch, config, selections))
     logprobs = np.zeros(batch.shape, x.dtype)
-    logits = m.head(final_norm(x[trained], m))
+    logits = logits_of(final_norm(x[trained], m), m)
     logprobs[trained] = -cross_entropy_forward(logits, batch.targets[trained])
     return logprobs
 
@@ -80,12 +81,13 @@ def loss_and_grads(
     last, targets = x[scored], batch.targets[scored]
     token_weights = 1.0 if batch.weights is None else batch.weights[scored]
     normed = final_norm(last, m)
-    logits = m.head(normed)
+    logits = logits_of(normed, m)
     loss = per_target * float((token_weights * cross_entropy_forward(logits, targets)).sum())
 
     dlogits = cross_entropy_backward(per_target * token_weights, logits, targets)
     if l2wrap:
         dlogits += l2wrap_backward(l2wrap, logits)
+    dlogits = soft_cap_backward(dlogits, logits, ends.logit_cap)
     dnormed = scale_backward(m.head_backward(dlogits, normed), ends.logit_scale)
     dx = np.zeros_like(x)
     dx[scored] = m.norm_backward(ends.final_norm, dnormed, last)
@@ -95,24 +97,33 @@ def loss_and_grads(
 
 def layers_forward(ids: Array, m: Modules, context: Context, tape: Tape | None = None) -> Array:
     """ids (B,T) -> the residual stream (B,T,C) after the last layer."""
-    x = embed(ids, m)
+    x, ends = embed(ids, m), m.config.ends
+    if ends.layer_inputs:
+        context.layer_inputs = layer_inputs.forward(x, ids, ends.layer_inputs, m)
     for layer in m.config.layer_specs:
-        for norm, mixer in layer.sublayers:
-            change, saved = BLOCKS[type(mixer)].forward(m.norm(norm, x), mixer, m, context)
+        for norm, mixer, post_norm in layer.sublayers:
+            mixed, saved = BLOCKS[type(mixer)].forward(m.norm(norm, x), mixer, m, context)
             if tape is not None:
-                tape.append((x, saved))
-            x = scale_forward(change, layer.residual_scale, add=x)
+                tape.append((x, mixed if post_norm else x, saved))
+            x = scale_forward(m.norm(post_norm, mixed), layer.residual_scale, add=x)
+        if layer.gain:
+            x = scale_forward(x, m.weights[layer.gain].item())
     return x
 
 
 def layers_backward(dx: Array, ids: Array, m: Modules, context: Context, tape: Tape) -> None:
     """The backward pass of `layers_forward`. `dx` is the residual stream's gradient."""
     for layer in reversed(m.config.layer_specs):
-        for norm, mixer in reversed(layer.sublayers):
-            (x, saved), dchange = tape.pop(), scale_backward(dx, layer.residual_scale)
-            dnormed = BLOCKS[type(mixer)].backward(dchange, saved, mixer, m, context)
+        if layer.gain:
+            dx = scale_backward(dx, m.weights[layer.gain].item())
+        for norm, mixer, post_norm in reversed(layer.sublayers):
+            x, mixed, saved = tape.pop()
+            dmixed = m.norm_backward(post_norm, scale_backward(dx, layer.residual_scale), mixed)
+            dnormed = BLOCKS[type(mixer)].backward(dmixed, saved, mixer, m, context)
             dx = dx + m.norm_backward(norm, dnormed, x)
     ends = m.config.ends
+    if ends.layer_inputs:
+        dx = dx + layer_inputs.backward(context.dlayer_inputs, x, ids, ends.layer_inputs, m)
     if ends.embedding_norm:
         dx = m.norm_backward(ends.embedding_norm, dx, ends.embedding_scale * m.embed(ids))
     m.embed_backward(scale_backward(dx, ends.embedding_scale), ids)
@@ -122,13 +133,16 @@ def layers_backward(dx: Array, ids: Array, m: Modules, context: Context, tape: T
 def embed(ids: Array, m: Modules) -> Array:
     """ids (B,T) -> the first layer's input."""
     ends = m.config.ends
-    x = ends.embedding_scale * m.embed(ids)
-    return m.norm(ends.embedding_norm, x) if ends.embedding_norm else x
+    return m.norm(ends.embedding_norm, ends.embedding_scale * m.embed(ids))
 
 
 def final_norm(x: Array, m: Modules) -> Array:
     """The residual stream -> the head's input."""
     return m.config.ends.logit_scale * m.norm(m.config.ends.final_norm, x)
+
+
+def logits_of(normed: Array, m: Modules) -> Array:
+    return soft_cap_forward(m.head(normed), m.config.ends.logit_cap)
 
 
 def _context(batch: Batch, config: ModelConfig, selections: Selections) -> Context:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from gradgate.oracle.spec.batch import IGNORED, Batch
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.families import TRANSFORMERS
 from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import Attention, RmsNorm
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import (
@@ -57,8 +58,10 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
         return uniform(rng, shape, 0, 1)
     if leaf == "w0":  # from almost no decay to almost the strongest
         return uniform(rng, shape, -5, 3)
-    if leaf in ("k_k", "k_a") or (leaf == "weight" and len(shape) == 1):
-        return uniform(rng, shape, 0.5, 1.5)
+    if leaf == "A_log":  # likewise
+        return uniform(rng, shape, -4, 1)
+    if leaf in ("k_k", "k_a", "layer_scalar") or (leaf == "weight" and len(shape) == 1):
+        return uniform(rng, shape, 0.5, 1.5) - _norm_offsets(config).get(parameter.name, 0)
     gain = 1 if layer == "lora_A" else _gain(parameter.name, config)
     if layer == "lora_B":  # whatever its scale, about as strong as the matrix beside it
         assert config.lora
@@ -74,6 +77,13 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
     if leaf[-1] in "12":
         return spread(rng, shape, shape[0] ** -0.5)
     return spread(rng, shape, 0.3)
+
+
+@lru_cache(maxsize=4)
+def _norm_offsets(config: ModelConfig) -> dict[str, float]:
+    norms = [config.ends.final_norm, *(x for layer in config.layer_specs for x in layer.norms)]
+    norms += [x for attention in config.mixers(Attention) for x in attention.qk_norms]
+    return {f"{x.module}.weight": x.offset for x in norms if isinstance(x, RmsNorm)}
 
 
 def _gain(name: str, config: ModelConfig) -> float:
@@ -110,7 +120,7 @@ class CaseWeights(Mapping[str, Array | Nf4]):
         if name in self._names and (isinstance(given := self._given[name], Nf4) or given.any()):
             return given
         rng, parameter = np.random.default_rng(self._seeds[name]), self._table[name]
-        if not name.endswith(".weight") or len(parameter.shape) == 1:
+        if not name.endswith(".weight") or len(parameter.shape) != 2:
             return random_weight(rng, parameter, self._config)
 
         def fill(rng: Generator, rows: Array) -> None:

@@ -1,31 +1,36 @@
-"""Causal self-attention: dense, MoBA, or for generation from a key/value cache."""
+"""Causal self-attention: dense, in a window, MoBA, or for generation from a key/value cache."""
 
 from collections.abc import Iterable, Sequence
 
 from gradgate.gpu.blocks.base import Block, Shared
-from gradgate.gpu.blocks.norms import norm_block
+from gradgate.gpu.blocks.heads import HeadMover
+from gradgate.gpu.blocks.norms import norm_before
+from gradgate.gpu.blocks.rotary import Rotary, check_rotary
 from gradgate.gpu.linear.projection import Projection, joined_names
 from gradgate.gpu.ops.attention import HEAD_SIZES, Heads, attention_backward, attention_forward
 from gradgate.gpu.ops.cached_attention import cache_append, cached_attention
 from gradgate.gpu.ops.moba import attention_pattern
-from gradgate.gpu.ops.rope_table import rope_table
-from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors, rotary_backward, rotary_forward
-from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.ops.swiglu import swiglu_forward
+from gradgate.gpu.tensor import DType, Tensor
 from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.layers import (
-    Attention,
-    Norm,
-)
-from gradgate.oracle.spec.rope import Rope
+from gradgate.oracle.spec.layers import Attention, Norm, Shape
 
 
 class AttentionBlock(Block):
-    def __init__(self, scope: Scope, norm: Norm, spec: Attention, shared: Shared) -> None:
-        self._scope, self._spec, self._cache = scope, spec, shared.caches.get(spec)
-        self._heads = Heads(spec.head_size, spec.group)
-        self._norm = norm_block(scope, norm)
-        self._project = Projection(scope, spec.q, spec.k, spec.v)
+    """The kernels take rows of q, k and v. A projection that gives other rows is rearranged."""
+
+    def __init__(self, scope: Scope, norm: Norm | None, spec: Attention, shared: Shared) -> None:
+        self._scope, self._spec, self._shared = scope, spec, shared
+        self._heads, self._mover = (
+            Heads(spec.head_size, spec.group),
+            HeadMover(scope.p, shared, spec.head_size),
+        )
+        self._q, self._kv = range(spec.heads), range(spec.heads, spec.heads + 2 * spec.kv_heads)
+        self._places = [*spec.places.q, *spec.places.k, *spec.places.v]
+        self._is_plain = self._places == [*self._q, *self._kv]
+        self._norm = norm_before(scope, norm)
+        self._project = Projection(scope, *spec.inputs)
         self._rotary = spec.rope and Rotary(scope, spec, spec.rope, shared)
         self.output = Projection(scope, spec.o)
 
@@ -36,53 +41,56 @@ class AttentionBlock(Block):
                 f"The kernels take head sizes {', '.join(map(str, HEAD_SIZES))}, not "
                 f"{spec.head_size}; the cpu back end takes any."
             )
-        biases = {linear.bias for linear in (spec.q, spec.k, spec.v)}
-        extras = any(biases) + bool(spec.qk_norms)
-        if len(biases) > 1 or extras > bool(spec.rope):
-            raise GradgateError(
-                "The kernels take biases on all of q, k and v, or norms on q and k, and either "
-                "only with RoPE; the cpu back end takes any."
-            )
-        return joined_names(spec.q, spec.k, spec.v)
+        check_rotary(spec)
+        return joined_names(*spec.inputs)
+
+    @staticmethod
+    def cache(spec: Attention, capacity: int, real: DType) -> dict[str, tuple[Shape, DType]]:
+        shape = capacity, 2 * spec.kv_heads * spec.head_size
+        return {} if spec.kv_from else {spec.o.module: (shape, real)}
 
     def hidden(self, x: Tensor) -> Tensor:
-        p, positions, spec = self._scope.p, self._scope.positions, self._spec
-        qkv = self._project.forward(self._norm.forward(x))
-        self._qkv = qkv = self._rotary.forward(qkv) if self._rotary else qkv
-        if self._cache:
-            cache_append(p, qkv, positions, self._cache, self._heads)
-            return cached_attention(p, qkv, positions, self._cache, self._heads)
-        self._pattern = attention_pattern(p, qkv, positions, spec.chunk, spec.top_k)
+        spec, take = self._spec, self._mover.take
+        qkv = raw = self._project.forward(self._norm.forward(x))
+        if not self._is_plain:
+            borrowed = [(self._shared.qkv[spec.kv_from], self._kv)] if spec.kv_from else []
+            qkv = take((raw, self._places), *borrowed)
+        self._qkv = self._shared.qkv[spec] = self._rotary.forward(qkv) if self._rotary else qkv
+        y = self._attend()
+        if not spec.gated:
+            return y
+        self._gate_and_y = take((raw, spec.places.gate), y)
+        return swiglu_forward(self._scope.p, self._gate_and_y, "sigmoid")
+
+    def backward(self, dy: Tensor, dresidual: Tensor) -> Tensor:
+        p, spec, H, dgate = self._scope.p, self._spec, self._spec.heads, []
+        if spec.gated:
+            self.output.backward_swiglu(dy, self._gate_and_y, "sigmoid")
+            dheads = self._mover.take((self._gate_and_y, range(H, 2 * H)))
+            dgate.append((self._gate_and_y, spec.places.gate))
+        else:
+            dheads = self.output.backward(dy, self._attended.y)
+        dqkv = attention_backward(p, dheads, self._qkv, self._pattern, self._attended, self._heads)
+        dqkv = self._with_borrowers(dqkv)
+        dqkv = self._rotary.backward(dqkv) if self._rotary else dqkv
+        draw = dqkv if self._is_plain else self._mover.place((dqkv, self._places), *dgate)
+        return self._norm.backward_from(self._project, draw, dresidual)
+
+    def _attend(self) -> Tensor:
+        p, positions, spec, qkv = self._scope.p, self._scope.positions, self._spec, self._qkv
+        if cache := self._shared.caches.get((spec.kv_from or spec).o.module):
+            if not spec.kv_from:
+                cache_append(p, qkv, positions, cache, self._heads)
+            return cached_attention(p, qkv, positions, cache, self._heads, spec.window)
+        self._pattern = attention_pattern(p, qkv, positions, spec.chunk, spec.top_k, spec.window)
         self._attended = attention_forward(p, qkv, self._pattern, self._heads)
         return self._attended.y
 
-    def backward(self, dy: Tensor, dresidual: Tensor) -> Tensor:
-        p, dheads = self._scope.p, self.output.backward(dy, self._attended.y)
-        dqkv = attention_backward(p, dheads, self._qkv, self._pattern, self._attended, self._heads)
-        if self._rotary:
-            self._rotary.backward(dqkv)
-        return self._norm.backward_from(self._project, dqkv, dresidual)
-
-
-class Rotary:
-    """The biases or the norms of q and k, and then RoPE, in one kernel."""
-
-    def __init__(self, scope: Scope, spec: Attention, rope: Rope, shared: Shared) -> None:
-        N, norms = spec.head_size, spec.qk_norms
-        if (rope, N) not in shared.rope_tables:
-            shared.rope_tables[rope, N] = rope_table(scope.p, scope.positions, rope, N)
-        biases = [f"{x.module}.bias" for x in (spec.q, spec.k, spec.v) if x.bias]
-        self._scope, self._names = scope, [biases, *([f"{x.module}.weight"] for x in norms)]
-        vectors = HeadVectors(*(scope.vector(*names) if names else None for names in self._names))
-        eps, self._keeps_raw = norms[0].eps if norms else 0.0, bool(norms)
-        self._arguments = shared.rope_tables[rope, N], vectors, Heads(N, spec.group), eps
-
-    def forward(self, raw: Tensor) -> Tensor:
-        self._raw = raw if self._keeps_raw else None
-        return rotary_forward(self._scope.p, raw, *self._arguments)
-
-    def backward(self, dqkv: Tensor) -> None:
-        """Turn `dqkv` in place into the gradient of the forward's input."""
-        s = self._scope
-        gradients = HeadGradients(*(s.grad(*names) if names else None for names in self._names))
-        rotary_backward(s.p, dqkv, self._raw, *self._arguments, gradients, s.accumulate)
+    def _with_borrowers(self, dqkv: Tensor) -> Tensor:
+        """Add the later layers' gradients of the same k and v, and pass the sum on."""
+        owner, gathered = self._spec.kv_from or self._spec, self._shared.dkv
+        if dkv := gathered.pop(owner, None):
+            dqkv = self._mover.place((dqkv, [*self._q, *self._kv]), (dkv, self._kv))
+        if self._spec.kv_from:
+            gathered[owner] = self._mover.take((dqkv, self._kv))
+        return dqkv

@@ -6,18 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradgate.gpu.linear.projection import Projection
-from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.tensor import DType, Tensor
 from gradgate.gpu.weights.scope import Scope
-from gradgate.oracle.spec.layers import Attention, Norm
+from gradgate.oracle.spec.layers import Attention, Norm, Shape
 from gradgate.oracle.spec.rope import Rope
 
 
 @dataclass
 class Shared:
-    # When generating: each attention layer's keys and values (capacity,2GN).
-    caches: Mapping[Attention, Tensor] = field(default_factory=dict)
-    # The cosines and sines, by RoPE's settings and the head size.
-    rope_tables: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
+    # When generating: the tensors of the blocks' `cache`, and how long the sequence will be.
+    caches: Mapping[str, Tensor] = field(default_factory=dict)
+    length: int | None = None
+    # The cosines and sines, by RoPE's settings, the head size, and whether they are the queries'.
+    rope_tables: dict[tuple[Rope, int, bool], Tensor] = field(default_factory=dict)
+    # The `picks` of gather_heads, by their values.
+    picks: dict[object, Tensor] = field(default_factory=dict)
+    # Attention's qkv, and the gradient that later layers have gathered for its k and v.
+    qkv: dict[Attention, Tensor] = field(default_factory=dict)
+    dkv: dict[Attention, Tensor] = field(default_factory=dict)
+    # The `LayerInputs` (rows,layers · P), and their gradient in the layers done so far.
+    layer_inputs: Tensor | None = None
+    dlayer_inputs: Tensor | None = None
     # The first time-mix's value, and the gradient that the later ones have gathered for it.
     v_first: Tensor | None = None
     dv_first: Tensor | None = None
@@ -33,12 +42,17 @@ class Block(ABC):
     keeps_input = False  # in a recomputed layer, so that the block before it need not run first
 
     @abstractmethod
-    def __init__(self, scope: Scope, norm: Norm, spec: Any, shared: Shared) -> None: ...
+    def __init__(self, scope: Scope, norm: Norm | None, spec: Any, shared: Shared) -> None: ...
 
     @staticmethod
     def neighbours(spec: Any) -> Iterable[Sequence[str]]:
         """The groups of parameters that must be contiguous. Raises if no kernel takes the spec."""
         return ()
+
+    @staticmethod
+    def cache(spec: Any, capacity: int, real: DType) -> dict[str, tuple[Shape, DType]]:
+        """The tensors in which a decoder keeps what it needs of up to so many tokens, by name."""
+        return {}
 
     @abstractmethod
     def hidden(self, x: Tensor) -> Tensor:

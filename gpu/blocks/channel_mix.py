@@ -12,7 +12,7 @@ from gradgate.oracle.spec.layers import ChannelMix, Norm
 class ChannelMixBlock(Block):
     keeps_input = True
 
-    def __init__(self, scope: Scope, norm: Norm, spec: ChannelMix, shared: Shared) -> None:
+    def __init__(self, scope: Scope, norm: Norm | None, spec: ChannelMix, shared: Shared) -> None:
         self._p, self._norm = scope.p, LayerNormBlock(scope, norm, [spec.mix])
         self._up, self.output = Projection(scope, spec.up), Projection(scope, spec.down)
 

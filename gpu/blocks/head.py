@@ -14,6 +14,7 @@ from gradgate.gpu.tensor import Tensor, ceil_div
 from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
+from gradgate.oracle.spec.config import ModelConfig
 
 LOGITS_PER_SLICE = 1 << 28
 BUCKETS = 4  # of the number of trained positions, since each count needs a graph of its own
@@ -65,12 +66,18 @@ def pick_trained(targets: Array) -> list[Array]:
     return [picked, np.pad(trained, (0, filler)), backward]
 
 
+def finished_logits(padded: Array, config: ModelConfig) -> Array:
+    """The model's logits in float32, from the download of `Head.logits`."""
+    logits, cap = padded[..., : config.vocab_size].astype(np.float32), config.ends.logit_cap
+    return cap * np.tanh(logits / cap) if cap else logits
+
+
 class Head:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._name, self._V = scope, scope.config.head, scope.config.vocab_size
 
     def logits(self, x: Tensor) -> Tensor:
-        """x (rows,C) -> (rows, V and its padding)."""
+        """x (rows,C) -> (rows, V and its padding), not yet capped."""
         return PlainLinear(self._scope, self._name).forward(x)
 
     def loss(
@@ -95,7 +102,8 @@ class Head:
             own = replace(scope, accumulate=accumulate)
             head = PlainLinear(own, self._name)
             logits = head.forward(x[part])
-            losses = cross_entropy(p, logits, ids[part], scales, self._V, weights and weights[part])
+            factors, cap = weights and weights[part], scope.config.ends.logit_cap
+            losses = cross_entropy(p, logits, ids[part], scales, self._V, factors, cap)
             if loss:
                 reduce_partials(p, losses, loss, accumulate)
             else:

@@ -1,35 +1,54 @@
-"""The feed-forward network with SwiGLU."""
+"""The feed-forward network with SwiGLU, or with one of its variants."""
 
 from collections.abc import Iterable, Sequence
 
 from gradgate.gpu.blocks.base import Block, Shared
-from gradgate.gpu.blocks.norms import norm_block
+from gradgate.gpu.blocks.heads import HeadMover
+from gradgate.gpu.blocks.norms import norm_before
 from gradgate.gpu.linear.projection import Projection, joined_names
+from gradgate.gpu.ops.swiglu import swiglu_forward
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
-from gradgate.oracle.spec.layers import (
-    GatedMlp,
-    Norm,
-)
+from gradgate.oracle.spec.layers import GatedMlp, Norm
 
 
 class MlpBlock(Block):
-    def __init__(self, scope: Scope, norm: Norm, spec: GatedMlp, shared: Shared) -> None:
-        self._norm = norm_block(scope, norm)
-        self._gate_and_up = Projection(scope, spec.gate, spec.up)
+    """If `up` is a layer's input, the two halves of `gate_up` move like two heads."""
+
+    _gate_up: Tensor
+
+    def __init__(self, scope: Scope, norm: Norm | None, spec: GatedMlp, shared: Shared) -> None:
+        self._p, self._spec, self._shared = scope.p, spec, shared
+        self._norm, self._mover = (
+            norm_before(scope, norm),
+            HeadMover(scope.p, shared, spec.down.inputs),
+        )
+        self._project = Projection(scope, *spec.inputs)
         self.output = Projection(scope, spec.down)
 
     @staticmethod
     def neighbours(spec: GatedMlp) -> Iterable[Sequence[str]]:
-        return joined_names(spec.gate, spec.up)
+        return joined_names(*spec.inputs)
 
     def hidden(self, x: Tensor) -> Tensor:
-        self._gate_up, hidden = self._gate_and_up.forward_swiglu(self._norm.forward(x))
+        activation = self._spec.activation
+        if self._spec.layer_input is not None:
+            self.recompute(x)
+            return swiglu_forward(self._p, self._gate_up, activation)
+        self._gate_up, hidden = self._project.forward_swiglu(self._norm.forward(x), activation)
         return hidden
 
     def recompute(self, x: Tensor) -> None:
-        self._gate_up = self._gate_and_up.forward(self._norm.forward(x))
+        self._gate_up = self._project.forward(self._norm.forward(x))
+        if (index := self._spec.layer_input) is not None:
+            assert self._shared.layer_inputs
+            self._gate_up = self._mover.take(self._gate_up, (self._shared.layer_inputs, [index]))
 
     def backward(self, dy: Tensor, dresidual: Tensor) -> Tensor:
-        self.output.backward_swiglu(dy, self._gate_up)
-        return self._norm.backward_from(self._gate_and_up, self._gate_up, dresidual)
+        shared, take, dprojected = self._shared, self._mover.take, self._gate_up
+        self.output.backward_swiglu(dy, self._gate_up, self._spec.activation)
+        if self._spec.layer_input is not None:
+            later = [shared.dlayer_inputs] if shared.dlayer_inputs else []
+            shared.dlayer_inputs = take((self._gate_up, [1]), *later)
+            dprojected = take((self._gate_up, [0]))
+        return self._norm.backward_from(self._project, dprojected, dresidual)

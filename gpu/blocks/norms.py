@@ -9,17 +9,23 @@ from gradgate.gpu.ops.rms_norm import CHANNELS, MAX_WIDTH, rms_norm_backward, rm
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope, Vectors
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.layers import Norm, RmsNorm
+from gradgate.oracle.spec.layers import LayerNorm, Norm, RmsNorm
 
 
 class RmsNormBlock:
     def __init__(self, scope: Scope, spec: RmsNorm) -> None:
-        self._scope, self._name, self._eps = scope, f"{spec.module}.weight", spec.eps
+        self._scope, self._name, self._spec = scope, f"{spec.module}.weight", spec
         self._weight = scope.vector(self._name)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        self.keep(x)
+        return rms_norm_forward(
+            self._scope.p, x, self._weight, self._spec.eps, self._spec.offset, add
+        )
+
+    def keep(self, x: Tensor) -> None:
+        """Take the input that the backward needs, without computing the result."""
         self._x = x
-        return rms_norm_forward(self._scope.p, x, self._weight, self._eps)
 
     def backward(
         self, dy: Tensor, dresidual: Tensor | None = None, y: Tensor | None = None
@@ -27,7 +33,16 @@ class RmsNormBlock:
         """Return dx + dresidual, and recompute the forward's output into `y` if it is given."""
         s, x, dweight = self._scope, self._x, self._scope.grad(self._name)
         return rms_norm_backward(
-            s.p, dy, dresidual, x, self._weight, self._eps, dweight, s.accumulate, y
+            s.p,
+            dy,
+            dresidual,
+            x,
+            self._weight,
+            self._spec.eps,
+            dweight,
+            s.accumulate,
+            y,
+            self._spec.offset,
         )
 
     def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
@@ -41,8 +56,8 @@ class RmsNormBlock:
 class LayerNormBlock:
     """LayerNorm fused with the token shifts that follow it, one for each of the `mixes`."""
 
-    def __init__(self, scope: Scope, spec: Norm, mixes: Sequence[str] = ()) -> None:
-        if isinstance(spec, RmsNorm):
+    def __init__(self, scope: Scope, spec: Norm | None, mixes: Sequence[str] = ()) -> None:
+        if not isinstance(spec, LayerNorm):
             raise GradgateError("The kernels shift tokens only after a LayerNorm.")
         self._scope, self._carried = scope, scope.carried.get(spec.module, NO_CARRY)
         self._vectors = Vectors(scope, [f"{spec.module}.weight", f"{spec.module}.bias", *mixes])
@@ -74,6 +89,21 @@ class LayerNormBlock:
 
     def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
         return self.backward(reader.backward(dprojected, self._y), dresidual)
+
+
+class NoNorm:
+    """Stands in for the norm of a mixer that reads the residual stream itself."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._x = x
+        return x
+
+    def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
+        return reader.backward(dprojected, self._x, add=dresidual)
+
+
+def norm_before(scope: Scope, spec: Norm | None) -> RmsNormBlock | LayerNormBlock | NoNorm:
+    return norm_block(scope, spec) if spec else NoNorm()
 
 
 def norm_block(scope: Scope, spec: Norm) -> RmsNormBlock | LayerNormBlock:

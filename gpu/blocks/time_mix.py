@@ -69,7 +69,7 @@ class ReceptanceAndKey:
 
 
 class TimeMixBlock(Block):
-    def __init__(self, scope: Scope, norm: Norm, spec: TimeMix, shared: Shared) -> None:
+    def __init__(self, scope: Scope, norm: Norm | None, spec: TimeMix, shared: Shared) -> None:
         self._scope, self._shared, prefix = scope, shared, spec.prefix
         self._norm = LayerNormBlock(scope, norm, [f"{prefix}x_{c}" for c in SHIFTS])
         self._rk, self._v = ReceptanceAndKey(scope, spec.r, spec.k), Projection(scope, spec.v)

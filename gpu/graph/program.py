@@ -25,6 +25,7 @@ class Call:
     name: str
     phase: str
     arguments: dict[str, Any]
+    layer: str = ""
     results: dict[str, Tensor | None] = field(default_factory=dict)
     launches: list[Launch] = field(default_factory=list)
     fresh: list[Buffer] = field(default_factory=list)
@@ -47,6 +48,7 @@ class Program:
         self.precision = precision
         self.real = real_dtype(precision)
         self.phase = "forward"
+        self.layer = ""  # the part of a model that is being recorded, for reports
         self.calls: list[Call] = []
         self.outputs: dict[str, Tensor] = {}  # temporaries that outlive the last call
         self.awaited: list[Tensor] = []  # it runs in stages, each of which completes one of these
@@ -101,7 +103,8 @@ def op(launcher: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[P
     def record(program: Program, /, *args: P.args, **kwargs: P.kwargs) -> R:
         bound = signature.bind(program, *args, **kwargs)
         bound.apply_defaults()
-        call = Call(launcher.__name__, program.phase, dict(list(bound.arguments.items())[1:]))
+        arguments = dict(list(bound.arguments.items())[1:])
+        call = Call(launcher.__name__, program.phase, arguments, program.layer)
         program.calls.append(call)
         result: Any = launcher(program, *args, **kwargs)
         if result is not None:

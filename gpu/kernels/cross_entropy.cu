@@ -6,6 +6,8 @@
 //   token_weights (rows): a further factor for each row's loss, of any sign; or null
 //   losses (rows): each row's weighted loss, without L2Wrap
 //
+// If CAPPED, the logits are first soft-capped to cap · tanh(logit / cap).
+//
 // One block per row, any whole number of warps. It passes over the row twice. The last `kept`
 // elements, a multiple of 8 that includes the padding, stay in dynamic shared memory, and only the
 // others are read again.
@@ -16,10 +18,24 @@ constexpr int BATCH = 4;                // runs that it fetches before it waits 
 constexpr float LOWEST = -3.4028234e38f;
 using Run = Values<RUN>;
 
+struct SoftCap {
+  float cap;
+
+  DEVICE float operator()(float x) const { return CAPPED ? cap * tanhf(x * (1 / cap)) : x; }
+  DEVICE Run operator()(Run x) const { return map(x, *this); }
+
+  // The gradient of the raw logits, from that of the capped ones y. In the padding it stays 0.
+  DEVICE Run backward(Run dy, Run y) const {
+    if (!CAPPED) return dy;
+    return dy * map(y * (1 / cap), [](float e) { return fmaxf(1 - e * e, 0); });
+  }
+};
+
 // A thread reads only what it has copied itself, so no barrier guards the shared memory.
 struct Row {
   real *logits, *copy;
   int V, stride, first_kept;
+  SoftCap capped;
 
   DEVICE void start_copies() const {
 #pragma unroll 1
@@ -38,15 +54,16 @@ struct Row {
         batch[i] = fetch<RUN>(logits + (start + i * step < first_kept ? start + i * step : start));
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (start + i * step < first_kept) visit(start + i * step, unpack(batch[i]));
+        if (start + i * step < first_kept) visit(start + i * step, capped(unpack(batch[i])));
     }
     wait_for_copies();
     int start = first_kept + RUN * threadIdx.x;
 #pragma unroll 1
-    for (; start + RUN <= V; start += step) visit(start, load<RUN>(copy + (start - first_kept)));
+    for (; start + RUN <= V; start += step)
+      visit(start, capped(load<RUN>(copy + (start - first_kept))));
 #pragma unroll 1
     for (; start < stride; start += step) {
-      Run x = load<RUN>(copy + (start - first_kept));
+      Run x = capped(load<RUN>(copy + (start - first_kept)));
       visit(start, Run::each([&](int i) { return start + i >= V ? -infinity() : x[i]; }));
     }
   }
@@ -54,12 +71,13 @@ struct Row {
 
 extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
     real* logits, const int* targets, const float* loss_scales, const float* token_weights,
-    float* losses, int V, int stride, int kept) {
-  Row row{logits + i64(blockIdx.x) * stride, &dynamic_shared<real>(), V, stride, stride - kept};
+    float* losses, float cap, int V, int stride, int kept) {
+  Row row{logits + i64(blockIdx.x) * stride, &dynamic_shared<real>(), V, stride, stride - kept,
+          {cap}};
   row.start_copies();
   int target = targets[blockIdx.x];
   float weight = target < 0 ? 0 : loss_scales[0] * (token_weights ? token_weights[blockIdx.x] : 1);
-  float target_logit = target < 0 ? 0 : get(row.logits + target);
+  float target_logit = target < 0 ? 0 : row.capped(get(row.logits + target));
 
   // This thread's largest logit, the first run that has it, and the sum of exp(logit - largest).
   float largest = LOWEST, total = 0;
@@ -81,12 +99,13 @@ extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
   row.each_run([&](int start, Run x) {
     Run e = exp(x - top);
     if (start != target_start && start != top_start)
-      return store(row.logits + start, e * (weight * share));
+      return store(row.logits + start, row.capped.backward(e * (weight * share), x));
     float pull = start == top_start ? l2wrap : 0;
-    store(row.logits + start, Run::each([&](int i) {
+    Run dcapped = Run::each([&](int i) {
       float gradient = weight * (e[i] * share - (start + i == target));
       if (x[i] == top) gradient += pull, pull = 0;  // only the first of equals
       return gradient;
-    }));
+    });
+    store(row.logits + start, row.capped.backward(dcapped, x));
   });
 }

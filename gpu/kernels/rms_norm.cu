@@ -1,16 +1,21 @@
-// RMSNorm. x, y (rows, C); weight (C); partial (row blocks, C). C is a multiple of CHANNELS.
+// RMSNorm, times `offset` + weight.
+//
+//   x, y (rows, C); weight (C); partial (row blocks, C). C is a multiple of CHANNELS.
+//
 // Grid: the row blocks. Block: C / CHANNELS threads rounded up to a warp.
 #include "row_block.cuh"
 
+// y = add (if not null) + the norm.
 extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
-    const real* x, const float* weight, real* y, float eps, i64 rows, int C, int block_rows) {
+    const real* x, const float* weight, const real* add, real* y, float eps, float offset,
+    i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
-  Vec w = block.read(weight, 0), upcoming = block.read(x, block.begin);
+  Vec w = offset + block.read(weight, 0), upcoming = block.read(x, block.begin);
   for (i64 row = block.begin; row < block.end; ++row) {
-    Vec input = upcoming;
+    Vec input = upcoming, residual = add ? block.read(add, row) : Vec{};
     if (row + 1 < block.end) upcoming = block.read(x, row + 1);
     float scale = rsqrtf(across_block<Sum>(sum(input * input)) / C + eps);
-    block.write(y, row, input * scale * w);
+    block.write(y, row, residual + input * scale * w);
   }
 }
 
@@ -18,9 +23,9 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
 // `partial` is null if the weight is frozen. `y`, if not null, gets the forward's result again.
 extern "C" __global__ void __launch_bounds__(1024) rms_norm_backward(
     const real* dy, const real* dresidual, const real* x, const float* weight, real* dx,
-    real* y, float* partial, float eps, i64 rows, int C, int block_rows) {
+    real* y, float* partial, float eps, float offset, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
-  Vec w = block.read(weight, 0), dweight{};
+  Vec w = offset + block.read(weight, 0), dweight{};
   for (i64 row = block.begin; row < block.end; ++row) {
     Vec input = block.read(x, row), dnormed = block.read(dy, row);
     Vec bypass = dresidual ? block.read(dresidual, row) : Vec{};

@@ -1,70 +1,112 @@
-// The steps between the q/k/v matmul and attention, fused: the BIAS, each query and key head's RMS
-// NORM, and RoPE. Channel c of a head rotates with channel c + N / 2.
+// The steps between the q/k/v matmul and attention, fused: the BIAS, each head's RMS NORM, and RoPE.
 // In oracle/ops the last two are rms_norm.py and rope.py.
 //
-//   raw, qkv (rows, C): H query heads, G of keys and G of values
-//   table (rows, 2, N / 2): cos and sin; bias (C); q_norm, k_norm (N)
+//   raw, qkv (rows, H + 2 G, N): H query heads, G of keys and G of values
+//   table, q_table (rows, 2, pairs): cos and sin, for the keys and for the queries
+//   bias (H + 2 G, N); q_norm, k_norm (N), to each of which `offset` is added
 //
+// The first `rotated` heads are rotated, and the first `normed` normalised: values without a weight.
+// Channel c < pairs turns with channel c + pairs, and those from 2 pairs on stay.
+//
+// A head takes HEAD_LANES threads, and C counts those of a row.
 // Grid: the row blocks by as many blocks as a row needs. Block: whole warps.
+#define CHANNELS 1
 #include "row_block.cuh"
 
 static_assert(!(BIAS && NORM), "`partial` has room for one gradient");
+static_assert(N / 2 <= HEAD_LANES * RUN && HEAD_LANES <= 32);
 
-// What a thread keeps in registers for all its rows. Value heads are rotated too, since the whole
-// warp must shuffle, and then drop the result.
+using Run = Values<RUN>;
+using Runs = Values<2 * RUN>;  // a thread's two runs of channels, which turn with each other
+
+DEVICE Runs joined(Run a, Run b) {
+  return Runs::each([&](int i) { return (i < RUN ? a : b)[i % RUN]; });
+}
+DEVICE Run half(Runs x, int which) {
+  return Run::each([&](int i) { return x[RUN * which + i]; });
+}
+DEVICE float mean(Runs x) { return across_lanes<Sum, HEAD_LANES>(sum(x)) * (1.0f / N); }
+
+// A thread's part of a head. Those that only pad a head or a warp read zeros and write nothing.
 struct Head {
-  Vec offset, weight;
-  int channel;
-  bool rotates;
+  int number, first, second, pairs, width;
+  bool live, turns, is_normed;
+  const float* angles;
+  Runs weight;
 
-  DEVICE Head(RowBlock block, const float* bias, const float* q_norm, const float* k_norm,
-              int H, int G)
-      : channel(block.channel % N), rotates(block.channel / N < H + G) {
-    offset = BIAS ? block.read(bias, 0) : Vec{};
-    weight = NORM ? load<CHANNELS>((block.channel / N < H ? q_norm : k_norm) + channel) : Vec{};
+  DEVICE Head(RowBlock block, const float* table, const float* q_table, const float* q_norm,
+              const float* k_norm, float offset, int H, int rotated, int normed, int pairs)
+      : number(block.channel / HEAD_LANES), pairs(pairs), width(block.C / HEAD_LANES * N) {
+    int slot = block.channel % HEAD_LANES * RUN;
+    first = slot < pairs ? slot : slot + pairs, second = slot + (slot < pairs ? pairs : N / 2);
+    live = block.live() && slot < N / 2;
+    turns = slot < pairs && number < rotated, is_normed = NORM && number < normed;
+    angles = (number < H ? q_table : table) + slot;
+    weight = Runs{} + 1;
+    if (NORM && number < rotated) weight = offset + in_head(number < H ? q_norm : k_norm);
+  }
+
+  template <typename Element>
+  DEVICE Runs in_head(const Element* head) const {
+    return live ? joined(load<RUN>(head + first), load<RUN>(head + second)) : Runs{};
+  }
+
+  template <typename Element>
+  DEVICE Runs read(const Element* tensor, i64 row) const {
+    return in_head(tensor + row * width + number * N);
+  }
+
+  template <typename Element>
+  DEVICE void write(Element* tensor, i64 row, Runs x) const {
+    Element* head = tensor + row * width + number * N;
+    if (live) store(head + first, half(x, 0)), store(head + second, half(x, 1));
   }
 
   // `direction` is 1, or -1 for the inverse rotation.
-  DEVICE Vec rotate(Vec x, const float* table, i64 row, float direction) const {
-    const float* cosines = table + row * N + channel % (N / 2);
-    Vec partner = map(x, [](float e) { return __shfl_xor_sync(ALL_LANES, e, N / 2 / CHANNELS); });
-    Vec sines = load<CHANNELS>(cosines + N / 2) * (channel < N / 2 ? -direction : direction);
-    return x * load<CHANNELS>(cosines) + partner * sines;
+  DEVICE Runs rotate(Runs x, i64 row, float direction) const {
+    if (!turns) return x;
+    const float* own = angles + 2 * row * pairs;
+    Run cosines = load<RUN>(own), sines = direction * load<RUN>(own + pairs);
+    Run a = half(x, 0), b = half(x, 1);
+    return joined(a * cosines - b * sines, b * cosines + a * sines);
   }
 };
 
 extern "C" __global__ void rotary_forward(
-    const real* raw, const float* table, const float* bias, const float* q_norm,
-    const float* k_norm, real* qkv, float eps, int H, int G, i64 rows, int C, int block_rows) {
+    const real* raw, const float* table, const float* q_table, const float* bias,
+    const float* q_norm, const float* k_norm, real* qkv, float eps, float offset,
+    int H, int rotated, int normed, int pairs, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
-  Head head(block, bias, q_norm, k_norm, H, G);
+  Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
+  Runs shift = BIAS ? head.read(bias, 0) : Runs{};
   for (i64 row = block.begin; row < block.end; ++row) {
-    Vec x = block.read(raw, row) + head.offset;
-    Vec normed = NORM ? x * rsqrtf(head_mean(x * x) + eps) * head.weight : x;
-    Vec rotated = head.rotate(normed, table, row, 1);
-    block.write(qkv, row, head.rotates ? rotated : x);
+    Runs x = head.read(raw, row) + shift;
+    float scale = NORM ? rsqrtf(mean(x * x) + eps) : 1;
+    head.write(qkv, row, head.rotate(head.is_normed ? x * scale * head.weight : x, row, 1));
   }
 }
 
 // Turns dqkv into the gradient of `raw`, which only NORM reads. Unless it is null,
-// partial (row blocks, C) gets the gradient of the bias, or of the norm's weight in each head.
+// partial (row blocks, H + 2 G, N) gets the gradient of the bias, or of each head's norm.
 extern "C" __global__ void rotary_backward(
-    real* dqkv, const real* raw, const float* table, const float* bias, const float* q_norm,
-    const float* k_norm, float* partial, float eps, int H, int G, i64 rows, int C, int block_rows) {
+    real* dqkv, const real* raw, const float* table, const float* q_table, const float* q_norm,
+    const float* k_norm, float* partial, float eps, float offset,
+    int H, int rotated, int normed, int pairs, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
-  Head head(block, bias, q_norm, k_norm, H, G);
-  Vec dvector{};
+  Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
+  Runs dvector{};
   for (i64 row = block.begin; row < block.end; ++row) {
-    Vec dy = block.read(dqkv, row), dx = head.rotate(dy, table, row, -1);
+    Runs x = head.is_normed ? head.read(raw, row) : Runs{};
+    Runs dx = head.rotate(head.read(dqkv, row), row, -1);
     if constexpr (NORM) {
-      Vec x = block.read(raw, row);
-      float scale = rsqrtf(head_mean(x * x) + eps);
-      Vec unit = x * scale, dunit = dx * head.weight;
+      float scale = rsqrtf(mean(x * x) + eps);
+      Runs unit = x * scale, dunit = dx * head.weight;
+      float stretch = mean(dunit * unit);
       dvector += dx * unit;
-      dx = (dunit - unit * head_mean(dunit * unit)) * scale;
+      if (head.is_normed) dx = (dunit - unit * stretch) * scale;
     }
-    if (head.rotates) block.write(dqkv, row, dx);
-    if (BIAS) dvector += head.rotates ? dx : dy;
+    if (head.turns || head.is_normed) head.write(dqkv, row, dx);
+    if (BIAS) dvector += dx;
   }
-  if (partial) block.write(partial, blockIdx.x, dvector);
+  if (partial) head.write(partial, blockIdx.x, dvector);
 }

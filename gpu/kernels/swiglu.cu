@@ -1,4 +1,4 @@
-// SwiGLU. gate_up (rows, 2, F); y, dy (rows, F).
+// SwiGLU, or its variant for another ACTIVATION. gate_up (rows, 2, F); y, dy (rows, F).
 //
 // A thread takes RUN channels, which divides F. Grid: rows by enough blocks (any size) for a row.
 #include "swiglu.cuh"

@@ -26,15 +26,24 @@ struct alignas(16) Operand {
 
 DEVICE Pair<bf16> transpose_quarter(Pair<bf16> pair) { return {movmatrix(pair.bits)}; }
 
+DEVICE Pair<float> transpose_quarter(Pair<float> pair) {
+  int g = lane_index() / 4;
+  auto element = [&](int row) {
+    float x = __shfl_sync(ALL_LANES, pair.x(), 4 * row + g / 2);
+    float y = __shfl_sync(ALL_LANES, pair.y(), 4 * row + g / 2);
+    return g % 2 ? y : x;
+  };
+  float first = element(column_of(0));
+  return {first, element(column_of(1))};
+}
+
 struct Transposed {
   Operand of;
 
-#if FAST
   DEVICE operator Operand() const {
     return {transpose_quarter(of.quarters[0]), transpose_quarter(of.quarters[2]),
             transpose_quarter(of.quarters[1]), transpose_quarter(of.quarters[3])};
   }
-#endif
 };
 
 DEVICE Transposed Operand::t() const { return {*this}; }

@@ -15,6 +15,7 @@
 //
 // This file computes all that does not depend on S, for all chunks of a span in parallel.
 #pragma once
+#include "triangle.cuh"
 #include "wkv_span.cuh"
 
 // The document boundaries within a chunk, and the masks that follow from them.
@@ -100,27 +101,6 @@ DEVICE Decay absorb_decay(SpanShared& s, Span span, Inputs x, Documents document
   }
   __syncthreads();  // the shared tiles are complete
   return decay;
-}
-
-// (I - lower)⁻¹ for a strictly lower triangle, by forward substitution: a lane for each column.
-DEVICE Tile invert(Tile lower, float* scratch) {
-  write_tile(scratch, CHUNK, lower);
-  __syncwarp();
-  float column[CHUNK];
-#pragma unroll
-  for (int t = 0; t < CHUNK; ++t) {
-    column[t] = t == lane_index();
-#pragma unroll
-    for (int s = 0; s < t; ++s)
-      column[t] += load<4>(scratch + t * CHUNK + s / 4 * 4)[s % 4] * column[s];
-  }
-  __syncwarp();
-  if (lane_index() < CHUNK) {
-#pragma unroll
-    for (int t = 0; t < CHUNK; ++t) scratch[t * CHUNK + lane_index()] = column[t];
-  }
-  __syncwarp();
-  return read_tile(scratch, CHUNK);
 }
 
 // Computes the pairs. A chunk gets two warps, counted from the last: the first ones load the state.

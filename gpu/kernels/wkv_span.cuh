@@ -3,7 +3,7 @@
 // The span has two layouts. For elementwise work, each thread holds a Fragment of it in registers.
 // For matmuls it is a SharedTile, from which warps load 16x16 operands.
 #pragma once
-#include "tile.cuh"
+#include "padded_tile.cuh"
 
 constexpr int CHUNK = TILE, CHUNKS = SPAN / CHUNK;
 constexpr int TOKENS = 2;  // per thread
@@ -72,26 +72,10 @@ DEVICE Values<n> other_half(Values<n> x) {
 
 // ---- Shared memory
 
-constexpr bool TRANS = true;  // as a template argument: transpose the 16x16 tile
-
 template <int ROWS>
-struct alignas(16) SharedTile {
-  static constexpr int STRIDE = N + 8;  // padded against bank conflicts
-  real data[ROWS * STRIDE];
-
-  // The 16x16 tile at row 16r and column 16c, as mma's left or right operand.
-  template <bool TRANSPOSE = false>
-  DEVICE Operand left(int r, int c) const {
-    return read_shared<TRANSPOSE>(data + TILE * (r * STRIDE + c), STRIDE);
-  }
-  template <bool TRANSPOSE = false>
-  DEVICE Transposed right(int r, int c) const {
-    return {read_shared<!TRANSPOSE, true>(data + TILE * (r * STRIDE + c), STRIDE)};
-  }
-  template <bool TRANSPOSE = false>
-  DEVICE void set_tile(int r, int c, Operand x) {
-    write_shared<TRANSPOSE>(data + TILE * (r * STRIDE + c), STRIDE, x);
-  }
+struct SharedTile : PaddedTile<ROWS, N> {
+  using PaddedTile<ROWS, N>::STRIDE;
+  using PaddedTile<ROWS, N>::data;
 
   // The whole block copies all rows, which are unpadded in global memory. `fill` is asynchronous.
   DEVICE void fill(const real* from) {

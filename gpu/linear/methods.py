@@ -9,7 +9,7 @@ from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
-from gradgate.oracle.spec.layers import Linear
+from gradgate.oracle.spec.layers import Activation, Linear
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,18 @@ class Method:
         add = self._with_lora(lora, add)
         return matmul(self.scope.p, a, self._matrix(), transpose_b=self.forward, add=add, out=out)
 
-    def matmul_swiglu(self, x: Tensor, lora: LoraTerm) -> SwigluResult:
+    def matmul_swiglu(self, x: Tensor, lora: LoraTerm, activation: Activation) -> SwigluResult:
         """Project x -> gate and up side by side, and their SwiGLU."""
         gate_up = self.matmul(x, lora)
-        return SwigluResult(gate_up, swiglu_forward(self.scope.p, gate_up))
+        return SwigluResult(gate_up, swiglu_forward(self.scope.p, gate_up, activation))
 
-    def matmul_swiglu_backward(self, dy: Tensor, lora: LoraTerm, gate_up: Tensor) -> Tensor:
+    def matmul_swiglu_backward(
+        self, dy: Tensor, lora: LoraTerm, gate_up: Tensor, activation: Activation
+    ) -> Tensor:
         """Overwrite `gate_up` with its gradient, and return its SwiGLU, recomputed."""
         dhidden = self.matmul(dy, lora)
         hidden = self.scope.p.empty(*dhidden.shape)
-        swiglu_backward(self.scope.p, dhidden, gate_up, hidden)
+        swiglu_backward(self.scope.p, dhidden, gate_up, hidden, activation)
         return hidden
 
     @property
@@ -93,13 +95,19 @@ class HopperMethod(Method):
         p, matrix = self.scope.p, self._matrix()
         return hopper_matmul.adapted_matmul(p, a, matrix, self.forward, lora, add)
 
-    def matmul_swiglu(self, x: Tensor, lora: LoraTerm) -> SwigluResult:
-        if self.linears[0].outputs % hopper_matmul.RUN:
-            return super().matmul_swiglu(x, lora)
-        return hopper_matmul.matmul_swiglu_forward(self.scope.p, x, self._matrix(), lora)
+    def matmul_swiglu(self, x: Tensor, lora: LoraTerm, activation: Activation) -> SwigluResult:
+        if sum(x.outputs for x in self.linears) // 2 % hopper_matmul.RUN:
+            return super().matmul_swiglu(x, lora, activation)
+        return hopper_matmul.matmul_swiglu_forward(
+            self.scope.p, x, self._matrix(), lora, activation
+        )
 
-    def matmul_swiglu_backward(self, dy: Tensor, lora: LoraTerm, gate_up: Tensor) -> Tensor:
-        return hopper_matmul.matmul_swiglu_backward(self.scope.p, dy, self._matrix(), lora, gate_up)
+    def matmul_swiglu_backward(
+        self, dy: Tensor, lora: LoraTerm, gate_up: Tensor, activation: Activation
+    ) -> Tensor:
+        return hopper_matmul.matmul_swiglu_backward(
+            self.scope.p, dy, self._matrix(), lora, gate_up, activation
+        )
 
 
 METHODS = (Nf4Method, HopperMethod, Method)

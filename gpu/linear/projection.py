@@ -7,7 +7,7 @@ from gradgate.gpu.linear.methods import METHODS, Method
 from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, LoraTerm, SwigluResult
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
-from gradgate.oracle.spec.layers import Linear
+from gradgate.oracle.spec.layers import Activation, Linear
 from gradgate.oracle.spec.lora import adapter_names
 
 
@@ -28,9 +28,9 @@ class Projection:
     def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         return self._method(forward=True).matmul(x, self._lora(x), add)
 
-    def forward_swiglu(self, x: Tensor) -> SwigluResult:
+    def forward_swiglu(self, x: Tensor, activation: Activation) -> SwigluResult:
         """The forward of gate and up, with their SwiGLU."""
-        return self._method(forward=True, swiglu=True).matmul_swiglu(x, self._lora(x))
+        return self._method(forward=True, swiglu=True).matmul_swiglu(x, self._lora(x), activation)
 
     def backward(
         self, dy: Tensor, x: Tensor | None, add: Tensor | None = None, out: Tensor | None = None
@@ -42,11 +42,11 @@ class Projection:
             self.weight_grads(x)
         return dx
 
-    def backward_swiglu(self, dy: Tensor, gate_up: Tensor) -> None:
+    def backward_swiglu(self, dy: Tensor, gate_up: Tensor, activation: Activation) -> None:
         """The backward of down and SwiGLU, which overwrites `gate_up` with its gradient."""
         lora = self._lora_backward(dy)
         method = self._method(forward=False, swiglu=True)
-        self.weight_grads(method.matmul_swiglu_backward(dy, lora, gate_up))
+        self.weight_grads(method.matmul_swiglu_backward(dy, lora, gate_up, activation))
 
     def weight_grads(self, x: Tensor) -> None:
         """Write the gradients that need the forward's input."""

@@ -17,8 +17,12 @@ def cross_entropy(
     loss_scales: Tensor,
     V: int,
     token_weights: Tensor | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
-    """logits (rows, V padded to a multiple of 8) -> each row's weighted loss (rows,1)."""
+    """logits (rows, V padded to a multiple of 8) -> each row's weighted loss (rows,1).
+
+    A `cap` soft-caps the logits first.
+    """
     rows, stride = logits.shape
     expect_shape((rows,), targets, token_weights)
     expect_shape((2,), loss_scales)
@@ -31,7 +35,7 @@ def cross_entropy(
     losses = p.empty(rows, 1, dtype=FLOAT32)
     threads = 64 if V <= 1024 else 256 if V <= 16384 else 512
     p.launch(
-        p.variant("cross_entropy"),
+        p.variant("cross_entropy", CAPPED=int(cap > 0)),
         "cross_entropy",
         rows,
         threads,
@@ -41,6 +45,7 @@ def cross_entropy(
         loss_scales=loss_scales,
         token_weights=token_weights,
         losses=losses,
+        cap=cap,
         V=V,
         stride=stride,
         kept=kept,

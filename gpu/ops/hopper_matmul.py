@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.ops.swiglu import activation_defines
 from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.layers import Activation
 
 # As in hopper_matmul.cu.
 SUM, SWIGLU, SWIGLU_BACKWARD = range(3)
@@ -49,20 +51,27 @@ class SwigluResult(NamedTuple):
 
 
 @op
-def matmul_swiglu_forward(p: Program, a: Tensor, b: Tensor, lora: LoraTerm) -> SwigluResult:
+def matmul_swiglu_forward(
+    p: Program, a: Tensor, b: Tensor, lora: LoraTerm, activation: Activation = "silu"
+) -> SwigluResult:
     """Returns gate_up (rows,2F) = a bᵀ + lora_x lora_wᵀ, and its SwiGLU (rows,F)."""
     gate_up, y = p.empty(a.shape[0], b.shape[0]), p.empty(a.shape[0], b.shape[0] // 2)
-    _launch(p, SWIGLU, a, b, True, lora, None, gate_up, y)
+    _launch(p, SWIGLU, a, b, True, lora, None, gate_up, y, activation)
     return SwigluResult(gate_up, y)
 
 
 @op
 def matmul_swiglu_backward(
-    p: Program, a: Tensor, b: Tensor, lora: LoraTerm, gate_up: Tensor
+    p: Program,
+    a: Tensor,
+    b: Tensor,
+    lora: LoraTerm,
+    gate_up: Tensor,
+    activation: Activation = "silu",
 ) -> Tensor:
     """Turns `gate_up` into its gradient, given dy = a b + lora_x lora_w. Returns y, recomputed."""
     y = p.empty(a.shape[0], b.shape[1])
-    _launch(p, SWIGLU_BACKWARD, a, b, False, lora, None, gate_up, y)
+    _launch(p, SWIGLU_BACKWARD, a, b, False, lora, None, gate_up, y, activation)
     return y
 
 
@@ -80,6 +89,7 @@ def _launch(
     add: Tensor | None,
     gate_up: Tensor | None,
     out: Tensor,
+    activation: Activation = "silu",
 ) -> None:
     (m, k), n, (lora_x, lora_w) = a.shape, out.shape[1], lora
     columns, rank = 2 * n if epilogue == SWIGLU else n, lora_x.shape[1] if lora_x else 0
@@ -93,7 +103,12 @@ def _launch(
     expect_shape((m, 2 * n), gate_up)
     tensors = {"a": a, "b": b, "add": add, "gate_up": gate_up, "out": out, **lora._asdict()}
     expect_aligned(*tensors.values())
-    kernels = p.variant("hopper_matmul", EPILOGUE=epilogue, TRANSPOSED=int(transposed))
+    kernels = p.variant(
+        "hopper_matmul",
+        EPILOGUE=epilogue,
+        TRANSPOSED=int(transposed),
+        **activation_defines(activation),
+    )
     blocks = CLUSTER * min(_tiles(m, columns), p.runtime.processors // CLUSTER)
     sizes = {"m": m, "n": n, "k": k, "rank": rank}
     p.launch(kernels, "hopper_matmul", blocks, THREADS, SHARED_BYTES, **tensors, **sizes)

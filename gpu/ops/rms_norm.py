@@ -11,10 +11,20 @@ MAX_WIDTH = 1024 * CHANNELS  # one block holds a row
 
 
 @op
-def rms_norm_forward(p: Program, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x (rows,C), weight (C) -> (rows,C)."""
+def rms_norm_forward(
+    p: Program,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    offset: float = 0.0,
+    add: Tensor | None = None,
+) -> Tensor:
+    """x (rows,C), weight (C) -> the norm times `offset` + weight (+ add)."""
+    expect_shape(x.shape, add)
     y = p.empty(*x.shape)
-    _launch(p, "rms_norm_forward", _row_blocks(x, weight), eps, x=x, weight=weight, y=y)
+    _launch(
+        p, "rms_norm_forward", _row_blocks(x, weight), eps, offset, x=x, weight=weight, add=add, y=y
+    )
     return y
 
 
@@ -29,6 +39,7 @@ def rms_norm_backward(
     dweight: Tensor | None,
     accumulate: bool,
     y: Tensor | None = None,
+    offset: float = 0.0,
 ) -> Tensor:
     """Returns dx + dresidual. A frozen weight has no `dweight`. `y` gets the output, recomputed."""
     expect_shape(x.shape, dy, dresidual, y)
@@ -36,7 +47,7 @@ def rms_norm_backward(
     blocks, dx = _row_blocks(x, weight), p.empty(*x.shape)
     partial = blocks.partial_sums(p, dweight) if dweight else None
     inputs = {"dy": dy, "dresidual": dresidual, "x": x, "weight": weight}
-    _launch(p, "rms_norm_backward", blocks, eps, dx=dx, y=y, partial=partial, **inputs)
+    _launch(p, "rms_norm_backward", blocks, eps, offset, dx=dx, y=y, partial=partial, **inputs)
     if partial and dweight:
         sum_partials(p, partial, dweight, accumulate)
     return dx
@@ -51,7 +62,9 @@ def _row_blocks(x: Tensor, weight: Tensor) -> RowBlocks:
     return RowBlocks(rows, C, CHANNELS)
 
 
-def _launch(p: Program, name: str, blocks: RowBlocks, eps: float, **tensors: Tensor | None) -> None:
+def _launch(
+    p: Program, name: str, blocks: RowBlocks, eps: float, offset: float, **tensors: Tensor | None
+) -> None:
     expect_aligned(*tensors.values())
     kernels, arguments = p.variant("rms_norm", CHANNELS=CHANNELS), tensors | blocks.arguments
-    p.launch(kernels, name, blocks.count, blocks.row_threads, eps=eps, **arguments)
+    p.launch(kernels, name, blocks.count, blocks.row_threads, eps=eps, offset=offset, **arguments)

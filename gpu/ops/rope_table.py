@@ -11,22 +11,27 @@ from gradgate.oracle.spec.rope import Rope
 
 
 @op
-def rope_table(p: Program, positions: Tensor, rope: Rope, N: int) -> Tensor:
-    """positions (B,T) -> (rows,2,N/2)."""
-    expect_multiple(2, N)
-    pairs = N // 2
+def rope_table(p: Program, positions: Tensor, rope: Rope, N: int, queries: bool = False) -> Tensor:
+    """positions (B,T) -> (rows,2,R/2) for R rotated channels. The `queries`' may grow."""
+    expect_multiple(2, rope.rotated(N))
+    pairs = rope.rotated(N) // 2
     table = p.empty(positions.size, 2, pairs, dtype=FLOAT32)
-    frequencies = [_frequency(rope, pair, pairs) for pair in range(pairs)]
+    plain = np.array([_frequency(rope, pair, pairs) for pair in range(pairs)])
+    short, long = (plain / (factors or 1) for factors in (rope.short_factors, rope.long_factors))
     p.launch(
         p.variant("rope_table"),
         "rope_table",
         positions.size,
         32,
         positions=positions,
-        frequencies=p.runtime.tensor(frequencies, FLOAT64),
+        frequencies=p.runtime.tensor(short, FLOAT64),
+        long_frequencies=p.runtime.tensor(long, FLOAT64) if rope.long_factors else None,
         table=table,
         gain=rope.attention_factor,
+        growth=rope.query_growth * queries,
+        length=rope.original_length,
         pairs=pairs,
+        T=positions.shape[1],
     )
     return table
 
@@ -36,8 +41,10 @@ def _frequency(rope: Rope, pair: int, pairs: int) -> float:
     plain = rope.theta ** (-pair / pairs)
     full_turn = rope.original_length / math.tau  # turns for each radian per token
     match rope.kind:
-        case "default" | "linear":
+        case "default" | "linear" | "longrope":
             slowed = float(rope.kind == "linear")
+        case "proportional":
+            plain, slowed = plain * (pair < int(rope.fraction * pairs)), 1.0
         case "llama3":
             slowed = 1 - _ramp(plain * full_turn, rope.few_turns, rope.many_turns)
         case "yarn":

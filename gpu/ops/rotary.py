@@ -1,8 +1,10 @@
-"""Qwen2's biases, Qwen3's q/k norm and RoPE, on the output of the fused q/k/v matmul."""
+"""Biases, the norms of heads and RoPE, on the output of the fused q/k/v matmul."""
 
+import math
 from typing import NamedTuple
 
 from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.ops.contract import expect_aligned
 from gradgate.gpu.ops.reduce_partials import sum_partials
@@ -26,13 +28,41 @@ class HeadGradients(NamedTuple):
     dk_norm: Tensor | None = None
 
 
+class RotaryOptions(NamedTuple):
+    """What some families do otherwise.
+
+    `offset` is added to the norms' weights. With `v_norm` the values are normalised too, without a
+    weight. With `only_q`, k and v pass unchanged. A `q_table` replaces the table for the queries.
+    """
+
+    offset: float = 0.0
+    v_norm: bool = False
+    only_q: bool = False
+    q_table: Tensor | None = None
+
+
+PLAIN = RotaryOptions()
+
+
+def geometry(N: int, pairs: int) -> tuple[int, int]:
+    """The channels of one access, and the threads of a head, which may not be more than 32."""
+    run = math.gcd(8, N // 2, pairs)
+    return run, 1 << (N // 2 // run - 1).bit_length()
+
+
 @op
 def rotary_forward(
-    p: Program, raw: Tensor, table: Tensor, vectors: HeadVectors, heads: Heads, eps: float
+    p: Program,
+    raw: Tensor,
+    table: Tensor,
+    vectors: HeadVectors,
+    heads: Heads,
+    eps: float,
+    options: RotaryOptions = PLAIN,
 ) -> Tensor:
-    """raw (rows,(H + 2G) N), table (rows,2,N/2) -> qkv, in raw's shape."""
-    qkv = p.empty(*raw.shape)
-    _launch(p, "rotary_forward", raw, table, vectors, heads, eps, raw=raw, qkv=qkv)
+    """raw (rows,(H + 2G) N), table (rows,2,pairs) -> qkv, in raw's shape."""
+    qkv, kernels = p.empty(*raw.shape), _Kernels(p, raw, table, vectors, heads, eps, options)
+    kernels.launch("rotary_forward", raw=raw, bias=vectors.bias, qkv=qkv)
     return qkv
 
 
@@ -47,45 +77,75 @@ def rotary_backward(
     eps: float,
     gradients: HeadGradients,
     accumulate: bool,
+    options: RotaryOptions = PLAIN,
 ) -> None:
     """Turns `dqkv` into the gradient of `raw`. Only the norms need `raw` itself."""
-    (rows, C), (H, G), (dbias, dq_norm, dk_norm) = dqkv.shape, heads.counts(dqkv), gradients
+    C, (H, G), (dbias, dq_norm, dk_norm) = dqkv.shape[1], heads.counts(dqkv), gradients
     expect_shape(dqkv.shape, raw)
     if vectors.q_norm and not raw:
         raise ValueError("The norms' backward needs `raw`.")
     if any(gradients) and [*map(bool, gradients)] != [*map(bool, vectors)]:
         raise ValueError("Give a gradient for each of the vectors, or for none.")
-    partial = p.empty(RowBlocks(rows, C).count, C, dtype=FLOAT32) if any(gradients) else None
-    tensors = {"dqkv": dqkv, "raw": raw, "partial": partial}
-    _launch(p, "rotary_backward", dqkv, table, vectors, heads, eps, **tensors)
+    kernels = _Kernels(p, dqkv, table, vectors, heads, eps, options)
+    partial = p.empty(kernels.blocks.count, C, dtype=FLOAT32) if any(gradients) else None
+    kernels.launch("rotary_backward", dqkv=dqkv, raw=raw, partial=partial)
     if partial and dbias:
         sum_partials(p, partial, dbias, accumulate)
-    if partial and dq_norm and dk_norm:
+    if partial and dq_norm:
         by_head = p.empty(H + 2 * G, heads.N, dtype=FLOAT32)
         sum_partials(p, partial, by_head.reshape(C), accumulate=False)
         sum_partials(p, by_head[:H], dq_norm, accumulate)
-        sum_partials(p, by_head[H : H + G], dk_norm, accumulate)
+        if dk_norm:
+            sum_partials(p, by_head[H : H + G], dk_norm, accumulate)
 
 
-def _launch(
-    p: Program,
-    kernel: str,
-    like: Tensor,
-    table: Tensor,
-    vectors: HeadVectors,
-    heads: Heads,
-    eps: float,
-    **tensors: Tensor | None,
-) -> None:
-    blocks, (H, G) = RowBlocks(*like.shape), heads.counts(like)
-    expect_shape((blocks.rows, 2, heads.N // 2), table)
-    expect_shape((blocks.C,), vectors.bias)
-    expect_shape((heads.N,), vectors.q_norm, vectors.k_norm)
-    expect_aligned(table, *vectors, *tensors.values())
-    if bool(vectors.q_norm) != bool(vectors.k_norm) or (vectors.bias and vectors.q_norm):
-        raise ValueError("Give the bias, or both norms, or neither.")
-    defines = {"BIAS": int(bool(vectors.bias)), "NORM": int(bool(vectors.q_norm))}
-    arguments = tensors | vectors._asdict() | blocks.arguments
-    kernels = p.variant("rotary", HEAD_SIZE=heads.N, **defines)
-    grid, block = blocks.grid_and_block
-    p.launch(kernels, kernel, grid, block, table=table, eps=eps, H=H, G=G, **arguments)
+class _Kernels:
+    """Checks the arguments that both passes take, and launches `rotary.cu`'s kernels."""
+
+    def __init__(
+        self,
+        p: Program,
+        like: Tensor,
+        table: Tensor,
+        vectors: HeadVectors,
+        heads: Heads,
+        eps: float,
+        options: RotaryOptions,
+    ) -> None:
+        (rows, C), (H, G), N, pairs = like.shape, heads.counts(like), heads.N, table.shape[-1]
+        (bias, q_norm, k_norm), (run, lanes) = vectors, geometry(N, pairs)
+        expect_shape((rows, 2, pairs), table, options.q_table)
+        expect_shape((C,), bias)
+        expect_shape((N,), q_norm, k_norm)
+        expect_aligned(table, options.q_table, *vectors)
+        if 2 * pairs > N or lanes > 32:
+            raise ValueError(f"Cannot rotate {pairs} pairs in a head of {N}.")
+        if bool(k_norm) != bool(q_norm and not options.only_q) or (bias and q_norm):
+            raise ValueError("Give the bias, or a norm for all that is rotated, or neither.")
+        if options.v_norm and not k_norm:
+            raise ValueError("The values are normalised only if the keys are.")
+        defines = {
+            "BIAS": int(bool(bias)),
+            "NORM": int(bool(q_norm)),
+            "RUN": run,
+            "HEAD_LANES": lanes,
+        }
+        self._p, self._variant = p, p.variant("rotary", HEAD_SIZE=N, **defines)
+        self.blocks = RowBlocks(rows, (H + 2 * G) * lanes, channels=1)
+        rotated = H if options.only_q else H + G
+        self._arguments: dict[str, Argument] = {
+            "table": table,
+            "q_table": options.q_table or table,
+            "q_norm": q_norm,
+            "k_norm": k_norm,
+            "eps": eps,
+            "offset": options.offset,
+            "H": H,
+            "rotated": rotated,
+            "normed": rotated + G * options.v_norm,
+            "pairs": pairs,
+        }
+
+    def launch(self, kernel: str, **tensors: Tensor | None) -> None:
+        expect_aligned(*tensors.values())
+        self.blocks.launch(self._p, self._variant, kernel, **self._arguments, **tensors)

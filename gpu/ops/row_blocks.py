@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from gradgate.gpu.graph.program import Program
+from gradgate.gpu.launches import Argument
+from gradgate.gpu.sources import Variant
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div
 
 
@@ -38,6 +40,11 @@ class RowBlocks:
     @property
     def arguments(self) -> dict[str, int]:
         return {"rows": self.rows, "C": self.C, "block_rows": self.height}
+
+    def launch(self, p: Program, variant: Variant, kernel: str, **arguments: Argument) -> None:
+        """Launch a kernel on `grid_and_block`."""
+        grid, block = self.grid_and_block
+        p.launch(variant, kernel, grid, block, **self.arguments, **arguments)
 
     def partial_sums(self, p: Program, total: Tensor) -> Tensor:
         return p.empty(self.count, *total.shape, dtype=FLOAT32)

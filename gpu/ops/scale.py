@@ -8,12 +8,15 @@ THREADS = 128
 
 
 @op
-def scale(p: Program, x: Tensor, factor: float, add: Tensor | None = None) -> Tensor:
-    """-> factor · x (+ add)."""
+def scale(
+    p: Program, x: Tensor, factor: float, add: Tensor | None = None, gain: Tensor | None = None
+) -> Tensor:
+    """-> factor · x (+ add). A `gain` (1) is a further factor."""
+    expect_shape((1,), gain)
     expect_shape(x.shape, add)
     expect_multiple(8, x.size)
     expect_aligned(x, add)
     out, blocks = p.empty(*x.shape), ceil_div(x.size, 8 * THREADS)
-    arguments = {"x": x, "add": add, "out": out}
+    arguments = {"x": x, "add": add, "gain": gain, "out": out}
     p.launch(p.variant("scale"), "scale", blocks, THREADS, **arguments, factor=factor, count=x.size)
     return out

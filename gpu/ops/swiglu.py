@@ -1,32 +1,49 @@
-"""SwiGLU, on the output of the fused gate/up matmul."""
+"""SwiGLU and its variants, on the output of the fused gate/up matmul."""
+
+from typing import get_args
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.layers import Activation
 
 THREADS = 128
 RUN = 8  # channels per thread, if F is a multiple of it
 
 
+def activation_defines(activation: Activation) -> dict[str, int]:
+    """The macro that makes swiglu.cuh take this activation."""
+    return {} if activation == "silu" else {"ACTIVATION": get_args(Activation).index(activation)}
+
+
 @op
-def swiglu_forward(p: Program, gate_up: Tensor) -> Tensor:
+def swiglu_forward(p: Program, gate_up: Tensor, activation: Activation = "silu") -> Tensor:
     """gate_up (rows,2F) -> (rows,F)."""
     y = p.empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    _launch(p, "swiglu_forward", gate_up, y=y)
+    _launch(p, "swiglu_forward", gate_up, activation, y=y)
     return y
 
 
 @op
-def swiglu_backward(p: Program, dy: Tensor, gate_up: Tensor, y: Tensor | None = None) -> None:
+def swiglu_backward(
+    p: Program,
+    dy: Tensor,
+    gate_up: Tensor,
+    y: Tensor | None = None,
+    activation: Activation = "silu",
+) -> None:
     """Turns `gate_up` into its gradient. `y` gets the forward's result again."""
-    _launch(p, "swiglu_backward", gate_up, dy=dy, y=y)
+    _launch(p, "swiglu_backward", gate_up, activation, dy=dy, y=y)
 
 
-def _launch(p: Program, kernel: str, gate_up: Tensor, **others: Tensor | None) -> None:
+def _launch(
+    p: Program, kernel: str, gate_up: Tensor, activation: Activation, **others: Tensor | None
+) -> None:
     rows, F = gate_up.shape[0], gate_up.shape[1] // 2
     expect_multiple(2, gate_up.shape[1])
     expect_shape((rows, F), *others.values())
     expect_aligned(gate_up, *others.values())
     run = 1 if F % RUN else RUN
     grid = rows, ceil_div(F, run * THREADS)
-    p.launch(p.variant("swiglu", RUN=run), kernel, grid, THREADS, gate_up=gate_up, F=F, **others)
+    kernels = p.variant("swiglu", RUN=run, **activation_defines(activation))
+    p.launch(kernels, kernel, grid, THREADS, gate_up=gate_up, F=F, **others)

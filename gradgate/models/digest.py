@@ -56,7 +56,7 @@ class Digest:
     def of_version_1(self) -> str:
         """The digest as checkpoints of format version 1 have it: the SHA-256 of two tensors."""
         config, digest = self.config, hashlib.sha256()
-        last_value = config.layer_specs[-1].token_mixer.v
+        last_value = config.layer_specs[-1].token_mixer.linears[-2]
         for module in (config.ends.final_norm.module, last_value.module):
             tensor = self.weights[f"{module}.weight"]
             digest.update((tensor.packed if isinstance(tensor, Nf4) else tensor.astype("<f4")).data)

@@ -34,7 +34,7 @@ def attention_vectors(config: ModelConfig) -> dict[str, Array]:
     C, vectors = config.width, {}
     blocks = (layer for layer in config.layer_specs if isinstance(layer.token_mixer, Attention))
     for number, layer in enumerate(blocks):
-        for name in shapes_of(layer.token_norm, layer.channel_norm):
+        for name in shapes_of(*layer.norms):
             vectors[name] = np.full(C, name.endswith(".weight"), np.float32)
         mix = _profiles(number, len(config.mixers(TimeMix)), C)["ffn.x_k"]
         vectors[f"{layer.prefix}ffn.x_k"] = np.array([[mix]], np.float32)
@@ -59,7 +59,7 @@ def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
 def _gpt2(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
     """Initialise as GPT-2 does: normal, with the residual projections scaled down by the depth."""
     weights = {}
-    outputs = {x.linears[-1].weight for layer in config.layer_specs for _, x in layer.sublayers}
+    outputs = {x.mixer.linears[-1].weight for layer in config.layer_specs for x in layer.sublayers}
     for name, p in parameter_table(config).items():
         if len(p.shape) == 1:
             weights[name] = np.full(p.shape, name.endswith(".weight"), np.float32)

@@ -6,11 +6,12 @@ Each has `forward(x, spec, m, context) -> y, saved`, where x (B,T,C) is already 
 
 from types import ModuleType
 
-from gradgate.oracle.blocks import attention, channel_mix, mlp, time_mix
-from gradgate.oracle.spec.layers import Attention, ChannelMix, GatedMlp, TimeMix
+from gradgate.oracle.blocks import attention, channel_mix, delta_net, mlp, time_mix
+from gradgate.oracle.spec.layers import Attention, ChannelMix, DeltaNet, GatedMlp, TimeMix
 
 BLOCKS: dict[type, ModuleType] = {
     Attention: attention,
+    DeltaNet: delta_net,
     TimeMix: time_mix,
     GatedMlp: mlp,
     ChannelMix: channel_mix,

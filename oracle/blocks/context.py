@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.layers import Attention
+from gradgate.oracle.spec.layers import Attention, DeltaNet
 
 
 @dataclass
@@ -14,8 +14,15 @@ class Context:
     positions: Array
     # Blocks (B,T,H,top_k) that stand in for MoBA's own choices.
     selections: Mapping[Attention, Array] = field(default_factory=dict)
-    # When generating: the keys and values (1,T,G,N) of all tokens so far, which attention extends.
-    cache: dict[Attention, tuple[Array, Array]] | None = None
+    # When generating, what each mixer keeps of all tokens so far, and extends. That is attention's
+    # keys and values (1,T,G,N), or DeltaNet's last inputs of the convolution and its state.
+    cache: dict[Attention | DeltaNet, tuple[Array, Array]] | None = None
+    # Attention's keys and values, and the gradients that later layers have gathered for them.
+    kv: dict[Attention, tuple[Array, Array]] = field(default_factory=dict)
+    dkv: dict[Attention, Array] = field(default_factory=dict)
+    # The `LayerInputs` (B,T,layers,P), and each layer's gradient of its share.
+    layer_inputs: Array | None = None
+    dlayer_inputs: dict[int, Array] = field(default_factory=dict)
     # The first time-mix's value, and the gradient that the later ones have gathered for it.
     v_first: Array | None = None
     dv_first: Array | float = 0.0

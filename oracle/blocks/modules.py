@@ -1,7 +1,10 @@
 """Embedding, norms, linears and head. Only they know of biases, adapters and frozen weights."""
 
 from collections import ChainMap
+from collections.abc import Sequence
 from typing import cast
+
+import numpy as np
 
 from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
@@ -44,16 +47,20 @@ class Modules:
         elif name in self._trainable:
             self.add_grad(name, embedding_backward(dy, ids, V))
 
-    def norm(self, spec: Norm, x: Array) -> Array:
+    def norm(self, spec: Norm | None, x: Array) -> Array:
+        if not spec:
+            return x
         weight = self.weights[f"{spec.module}.weight"]
         if isinstance(spec, RmsNorm):
-            return rms_norm_forward(x, weight, spec.eps)
+            return rms_norm_forward(x, spec.offset + weight, spec.eps)
         return layer_norm_forward(x, weight, self.weights[f"{spec.module}.bias"])
 
-    def norm_backward(self, spec: Norm, dy: Array, x: Array) -> Array:
+    def norm_backward(self, spec: Norm | None, dy: Array, x: Array) -> Array:
+        if not spec:
+            return dy
         weight = self.weights[f"{spec.module}.weight"]
         if isinstance(spec, RmsNorm):
-            dx, dweight = rms_norm_backward(dy, x, weight, spec.eps)
+            dx, dweight = rms_norm_backward(dy, x, spec.offset + weight, spec.eps)
         else:
             dx, dweight, dbias = layer_norm_backward(dy, x, weight)
             self.add_grad(f"{spec.module}.bias", dbias)
@@ -80,6 +87,16 @@ class Modules:
             self.add_grad(b, db)
             dx += dadapted
         return dx
+
+    def linears(self, specs: Sequence[Linear], x: Array) -> Array:
+        """The results of several linears, side by side."""
+        return np.concatenate([self.linear(spec, x) for spec in specs], axis=-1)
+
+    def linears_backward(self, specs: Sequence[Linear], dy: Array, x: Array) -> Array:
+        parts = np.split(dy, np.cumsum([spec.outputs for spec in specs[:-1]], dtype=int), axis=-1)
+        return np.add.reduce(
+            [self.linear_backward(*own, x) for own in zip(specs, parts, strict=True)]
+        )
 
     def head(self, x: Array) -> Array:
         """x (..., C) -> logits (..., V)."""

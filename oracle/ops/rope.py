@@ -1,4 +1,4 @@
-"""Rotary positions: channels i and i + N/2 of a head turn together, by an angle per position."""
+"""Rotary positions: channels i and i + R/2 of a head's first R turn together, by an angle."""
 
 import math
 
@@ -9,10 +9,10 @@ from gradgate.oracle.spec.rope import Rope
 
 
 def rope_forward(x: Array, cos: Array, sin: Array) -> Array:
-    """x (..., H, N), cos and sin (..., N/2) -> y (..., H, N)."""
+    """x (..., H, N), cos and sin (..., R/2) -> y (..., H, N)."""
     cos, sin = (table[..., None, :].astype(x.dtype) for table in (cos, sin))
-    first, second = np.split(x, 2, axis=-1)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def rope_backward(dy: Array, cos: Array, sin: Array) -> Array:
@@ -21,25 +21,47 @@ def rope_backward(dy: Array, cos: Array, sin: Array) -> Array:
 
 
 def rope_tables(positions: Array, rope: Rope, N: int) -> tuple[Array, Array]:
-    """positions (...) -> cos, sin (..., N/2) in float64, times the attention factor."""
-    angles = positions[..., None] * rope_frequencies(rope, N)
+    """positions (..., T) -> cos, sin (..., T, R/2) in float64, times the attention factor."""
+    frequencies = rope_frequencies(rope, N)
+    if rope.kind == "longrope":
+        is_long = document_lengths(positions)[..., None] > rope.original_length
+        frequencies = frequencies / np.where(is_long, rope.long_factors, rope.short_factors)
+    angles = positions[..., None] * frequencies
     return rope.attention_factor * np.cos(angles), rope.attention_factor * np.sin(angles)
 
 
+def query_tables(positions: Array, rope: Rope, N: int) -> tuple[Array, Array]:
+    """`rope_tables` for the queries, which may grow with their position."""
+    growth = 1 + rope.query_growth * np.log1p(positions[..., None] // rope.original_length)
+    cos, sin = rope_tables(positions, rope, N)
+    return growth * cos, growth * sin
+
+
+def document_lengths(positions: Array) -> Array:
+    """positions (..., T) -> the length of each token's document."""
+    lengths = positions + 1
+    for t in reversed(range(positions.shape[-1] - 1)):
+        lengths[..., t] = np.where(positions[..., t + 1] > 0, lengths[..., t + 1], lengths[..., t])
+    return lengths
+
+
 def rope_frequencies(rope: Rope, N: int) -> Array:
-    """-> radians per token (N/2,): a blend of the plain frequency and the one slowed fully."""
-    plain = rope.theta ** (-np.arange(0, N, 2) / N)
+    """-> radians per token (R/2,): a blend of the plain frequency and the one slowed fully."""
+    R = rope.rotated(N)
+    plain = rope.theta ** (-np.arange(0, R, 2) / R)
     slowed: Array | float
     match rope.kind:
-        case "default":
+        case "default" | "longrope":
             slowed = 0.0
         case "linear":
             slowed = 1.0
+        case "proportional":
+            plain[int(rope.fraction * N // 2) :], slowed = 0, 1.0
         case "llama3":
             turns = plain * rope.original_length / math.tau
             slowed = np.interp(turns, [rope.few_turns, rope.many_turns], [1, 0])
         case "yarn":
-            slowed = _yarn_ramp(rope, N)
+            slowed = _yarn_ramp(rope, R)
     return (1 - slowed) * plain + slowed * plain / rope.factor
 
 

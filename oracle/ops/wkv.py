@@ -11,7 +11,7 @@ where decay = exp(-exp(w)). The model makes b point against a, so the middle ter
 
 import numpy as np
 
-from gradgate.oracle.ops.hooks import replaceable
+from gradgate.oracle.ops.state import carried, outer, read_state
 from gradgate.oracle.spec.arrays import Array
 
 
@@ -29,9 +29,9 @@ def wkv_forward(
     states = np.empty((T + 1, *state.shape), state.dtype)
     states[0] = state
     for t in range(T):
-        S = _carried(states[t], positions, t)
+        S = carried(states[t], positions, t)
         u = read_state(S, a[:, t])
-        S = S * decay[:, t, :, None] + _outer(u, b[:, t]) + _outer(v[:, t], k[:, t])
+        S = S * decay[:, t, :, None] + outer(u, b[:, t]) + outer(v[:, t], k[:, t])
         y[:, t] = read_state(S, r[:, t])
         states[t + 1] = S
     return y, states
@@ -57,12 +57,12 @@ def wkv_backward(
     dr, ddecay, dk, dv, da, db = (np.empty_like(r) for _ in range(6))
     dS = dstate
     for t in reversed(range(r.shape[1])):
-        before, after = _carried(states[t], positions, t), states[t + 1]
+        before, after = carried(states[t], positions, t), states[t + 1]
         u = read_state(before, a[:, t])
 
         # y = after r
         dr[:, t] = read_state(after.mT, dy[:, t])
-        dS = dS + _outer(dy[:, t], r[:, t])
+        dS = dS + outer(dy[:, t], r[:, t])
 
         # after = before diag(decay) + u bᵀ + v kᵀ
         ddecay[:, t] = (dS * before).sum(axis=-2)
@@ -71,22 +71,7 @@ def wkv_backward(
 
         # u = before a
         da[:, t] = read_state(before.mT, du)
-        dS = _carried(dS * decay[:, t, :, None] + _outer(du, a[:, t]), positions, t)
+        dS = carried(dS * decay[:, t, :, None] + outer(du, a[:, t]), positions, t)
 
     dw = ddecay * decay * -np.exp(w)
     return dr, dw, dk, dv, da, db, dS
-
-
-def _carried(S: Array, positions: Array, t: int) -> Array:
-    """The state or its gradient, zeroed in the rows where a document starts at token t."""
-    continues = positions[:, t] > 0
-    return S if t == 0 or continues.all() else S * continues[:, None, None, None]
-
-
-@replaceable
-def read_state(S: Array, x: Array) -> Array:
-    return (S @ x[..., None])[..., 0]
-
-
-def _outer(x: Array, y: Array) -> Array:
-    return x[..., :, None] * y[..., None, :]

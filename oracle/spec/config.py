@@ -6,7 +6,15 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_size
-from gradgate.oracle.spec.layers import Attention, GatedMlp, Layer, Linear, Norm, TimeMix
+from gradgate.oracle.spec.layers import (
+    Attention,
+    ChannelMix,
+    Layer,
+    LayerInputs,
+    Linear,
+    Norm,
+    TimeMix,
+)
 from gradgate.oracle.spec.lora import Lora
 
 Precision = Literal["strict", "fast"]
@@ -22,7 +30,7 @@ class Ends(NamedTuple):
     """A model's embedding, final norm and head. The head is the embedding if they are tied.
 
     The layers get embedding_norm(embedding_scale · embedding[ids]), and the logits are
-    head(logit_scale · final_norm(x)).
+    head(logit_scale · final_norm(x)). A `logit_cap` turns those into cap · tanh(logits / cap).
     """
 
     embedding: str
@@ -31,6 +39,8 @@ class Ends(NamedTuple):
     embedding_norm: Norm | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    layer_inputs: LayerInputs | None = None
 
 
 @dataclass(frozen=True)
@@ -176,10 +186,18 @@ class ModelConfig(ABC):
 
     @property
     def linears(self) -> list[Linear]:
-        return [linear for layer in self.layer_specs for linear in layer.linears]
+        first = [inputs.projection] if (inputs := self.ends.layer_inputs) else []
+        return first + [linear for layer in self.layer_specs for linear in layer.linears]
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The LoRA targets, among the family's `projections`, that this model has."""
+        present = {linear.target for linear in self.linears}
+        return tuple(target for target in self.projections if target in present)
 
     def mixers(self, kind: type[AnyMixer]) -> list[AnyMixer]:
-        return [x for layer in self.layer_specs for _, x in layer.sublayers if isinstance(x, kind)]
+        mixers = (x.mixer for layer in self.layer_specs for x in layer.sublayers)
+        return [mixer for mixer in mixers if isinstance(mixer, kind)]
 
     @property
     def embedding(self) -> str:
@@ -200,19 +218,19 @@ class ModelConfig(ABC):
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether any layer carries a state from token to token."""
+        """Whether any layer is RWKV's time-mix."""
         return bool(self.mixers(TimeMix))
 
     @property
     def takes_segments(self) -> bool:
-        """Whether a row can be trained in segments, which attention does not allow."""
-        return not self.mixers(Attention)
+        """Whether a row can be trained in segments, which only the time-mix allows."""
+        return len(self.mixers(TimeMix)) == self.layer_count
 
     @property
     def has_kv_cache(self) -> bool:
-        """Whether keys and values are all that a new token needs of the earlier ones."""
-        dense = [attention for attention in self.mixers(Attention) if not attention.top_k]
-        return len(dense) == len(self.mixers(GatedMlp)) == self.layer_count
+        """Whether a decoder can keep all that a new token needs of the earlier ones."""
+        sparse = any(attention.top_k for attention in self.mixers(Attention))
+        return not (sparse or self.is_recurrent or bool(self.mixers(ChannelMix)))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

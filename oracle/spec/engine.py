@@ -5,10 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_size
+from gradgate.oracle.spec.layers import Attention
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
 
@@ -38,17 +41,21 @@ class RunShapes:
 
 
 class Decoder(ABC):
-    """Incremental decoding of one sequence with a key/value cache."""
+    """Incremental decoding of one sequence with a key/value cache.
+
+    Where the sequence grows long enough for LongRoPE's other factors, it is all fed again.
+    """
 
     def __init__(self, config: ModelConfig, capacity: int) -> None:
         if not config.has_kv_cache:
             raise GradgateError(f"{config.title} has no key/value cache; use logits() instead.")
         check_size("A decoder's capacity", capacity, least=1)
-        self._config, self._capacity, self._length = config, capacity, 0
+        self._config, self._capacity, self._ids = config, capacity, list[int]()
+        self._ropes = {x.rope for x in config.mixers(Attention) if x.rope}
 
     def feed(self, ids: Sequence[int]) -> Array:
         """Append tokens -> the logits (V,) that follow the last. A refusal changes nothing."""
-        start, end = self._length, self._length + len(ids)
+        start, end = len(self._ids), len(self._ids) + len(ids)
         if end == start:
             raise GradgateError("A decoder must be fed at least one token.")
         if end > self._capacity:
@@ -56,12 +63,19 @@ class Decoder(ABC):
                 f"{end} tokens do not fit a decoder with room for {self._capacity}; "
                 "make one with a larger capacity."
             )
-        logits = self._append(Batch.of(self._config.vocab_size, [ids]).input_ids[0], start)
-        self._length = end
+        new = Batch.of(self._config.vocab_size, [ids]).input_ids[0].tolist()
+        if self._long_ropes(start) != self._long_ropes(end):
+            start = 0
+        logits = self._append(np.array(self._ids[start:] + new, np.int32), start)
+        self._ids += new
         return logits
 
+    def _long_ropes(self, length: int) -> int:
+        return sum(rope.is_long(length) for rope in self._ropes)
+
     @abstractmethod
-    def _append(self, ids: Array, start: int) -> Array: ...
+    def _append(self, ids: Array, start: int) -> Array:
+        """Take the tokens from position `start` on. At 0, all earlier ones are forgotten."""
 
 
 class Engine(ABC):

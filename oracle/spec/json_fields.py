@@ -15,6 +15,7 @@ _KINDS = {
     float: "a number",
     str: "a string",
     list: "a list of strings",
+    tuple: "a list of numbers",
     dict: "an object",
 }
 
@@ -40,7 +41,10 @@ class Fields:
         return cls(values, origin)
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """The value, checked to be of `kind`. `float` takes integers, and `list` only strings."""
+        """The value, checked to be of `kind`.
+
+        `float` takes integers too. `list` is a list of strings, and `tuple` a list of numbers.
+        """
         value = self.values.get(key)
         if value is None:
             return default
@@ -58,6 +62,13 @@ class Fields:
     def inner(self, key: str) -> "Fields":
         """The object under `key`, or an empty one."""
         return Fields(self.get(key, dict, {}), f"{key} in {self.origin}")
+
+    def without(self, key: str) -> "Fields":
+        return Fields({name: x for name, x in self.values.items() if name != key}, self.origin)
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Fields":
+        """The object with these values for the keys that it does not have, not even as null."""
+        return Fields(defaults | self.values, self.origin)
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise GradgateError(
@@ -80,6 +91,8 @@ def _is_a(value: Any, kind: type) -> bool:
         return type(value) in (int, float) and abs(value) < 1e38
     if kind is list:
         return type(value) is list and all(type(item) is str for item in value)
+    if kind is tuple:
+        return type(value) is list and all(_is_a(item, float) for item in value)
     return type(value) is kind
 
 

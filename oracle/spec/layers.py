@@ -5,12 +5,13 @@ Names are whole, as in the published checkpoint. Each spec's `shapes` are in the
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gradgate.oracle.spec.rope import Rope
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]  # of a gate
 
 HEAD_SIZE = 64  # of the time-mix
 SHIFTS = "rkvwag"  # what its six token shifts feed, with the three square matrices first
@@ -39,9 +40,12 @@ class Linear:
 
 @dataclass(frozen=True)
 class RmsNorm:
+    """RMSNorm, times `offset` + its weight."""
+
     module: str
     width: int
     eps: float
+    offset: float = 0.0
 
     @property
     def shapes(self) -> Shapes:
@@ -61,40 +65,120 @@ class LayerNorm:
 Norm = RmsNorm | LayerNorm
 
 
+class HeadPlaces(NamedTuple):
+    """Which of the heads in a row of attention's projections are what."""
+
+    q: range
+    gate: range
+    k: range
+    v: range
+
+
 @dataclass(frozen=True)
 class Attention:
     """Causal self-attention, in which neighbouring query heads may share a key/value head.
 
-    `qk_norms` normalise each head of q and of k. With a `top_k` it is MoBA: a query sees its own
-    block of `chunk` tokens and so many earlier ones.
+    The results of the `inputs`, side by side, are q, k and v. If it is `gated`, each head of q is
+    followed by one whose sigmoid multiplies that head's output. With `keys_are_values` there is
+    no v, and with `kv_from` neither k nor v: it attends to those of that earlier layer.
+
+    `qk_norms` normalise q and k: each head, or all together if they are that wide. With `v_norm`,
+    each head of v is normalised like them, but without a weight.
+
+    A query sees the last `window` tokens, itself among them, or with 0 all. With a `top_k` it is
+    MoBA: a query sees its own block of `chunk` tokens and so many earlier ones.
     """
 
-    q: Linear
-    k: Linear
-    v: Linear
+    inputs: tuple[Linear, ...]
     o: Linear
     head_size: int
+    kv_heads: int
     rope: Rope | None = None
     qk_norms: tuple[RmsNorm, ...] = ()
+    v_norm: bool = False
+    gated: bool = False
+    keys_are_values: bool = False
+    kv_from: "Attention | None" = None
+    window: int = 0
     chunk: int = 0
     top_k: int = 0
 
     @property
     def heads(self) -> int:
-        return self.q.outputs // self.head_size
+        return self.o.inputs // self.head_size
 
     @property
     def group(self) -> int:
         """How many query heads share a key/value head."""
-        return self.q.outputs // self.k.outputs
+        return self.heads // self.kv_heads
+
+    @property
+    def places(self) -> HeadPlaces:
+        step, G = 1 + self.gated, 0 if self.kv_from else self.kv_heads
+        end = step * self.heads
+        k, gate = range(end, end + G), range(1, end if self.gated else 1, 2)
+        v = k if self.keys_are_values else range(end + G, end + 2 * G)
+        return HeadPlaces(range(0, end, step), gate, k, v)
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return self.q, self.k, self.v, self.o
+        return *self.inputs, self.o
 
     @property
     def shapes(self) -> Shapes:
-        return shapes_of(self.q, self.k, self.v, *self.qk_norms, self.o)
+        return shapes_of(*self.inputs, *self.qk_norms, self.o)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet: a convolution over `taps` tokens, the gated delta rule, and a gated norm.
+
+    `qkv` gives `key_heads` heads of q and of k, each of which serves several neighbouring heads of
+    v. For each of those, `b` gives the rule's β and `a` its decay. `z` gates the `norm`.
+    """
+
+    prefix: str
+    qkv: Linear
+    z: Linear
+    b: Linear
+    a: Linear
+    norm: RmsNorm
+    o: Linear
+    key_heads: int
+    taps: int
+
+    @property
+    def heads(self) -> int:
+        return self.b.outputs
+
+    @property
+    def key_size(self) -> int:
+        return (self.qkv.outputs - self.z.outputs) // (2 * self.key_heads)
+
+    @property
+    def value_size(self) -> int:
+        return self.norm.width
+
+    @property
+    def conv(self) -> str:
+        return f"{self.prefix}conv1d.weight"
+
+    @property
+    def decay(self) -> tuple[str, str]:
+        """The names of each head's log rate of decay, and of the bias of its time step."""
+        return f"{self.prefix}A_log", f"{self.prefix}dt_bias"
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.qkv, self.z, self.b, self.a, self.o
+
+    @property
+    def shapes(self) -> Shapes:
+        own = {
+            self.conv: (self.qkv.outputs, 1, self.taps),
+            **dict.fromkeys(self.decay, (self.heads,)),
+        }
+        return shapes_of(*self.linears[:-1]) | own | shapes_of(self.norm, self.o)
 
 
 class LowRank(NamedTuple):
@@ -156,15 +240,20 @@ class TimeMix:
 
 @dataclass(frozen=True)
 class GatedMlp:
-    """A feed-forward network with SwiGLU: down(silu(gate(x)) · up(x))."""
+    """A feed-forward network: down(activation(gate) · up). With silu, that is SwiGLU.
 
-    gate: Linear
-    up: Linear
+    The results of the `inputs`, side by side, are gate and up. In the layer that has the number
+    `layer_input`, they are only gate, and up is that layer's share of the `LayerInputs`.
+    """
+
+    inputs: tuple[Linear, ...]
     down: Linear
+    activation: Activation = "silu"
+    layer_input: int | None = None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return self.gate, self.up, self.down
+        return *self.inputs, self.down
 
     @property
     def shapes(self) -> Shapes:
@@ -188,32 +277,65 @@ class ChannelMix:
         return {self.mix: (1, 1, self.up.inputs), **shapes_of(*self.linears)}
 
 
-Mixer = Attention | TimeMix | GatedMlp | ChannelMix
+@dataclass(frozen=True)
+class LayerInputs:
+    """Gemma 4's per-layer embeddings: for each layer, a vector of the `norm`'s width P.
+
+    With the first layer's input x, they are (√P embedding[ids] + norm(projection(x) / √C)) / √2.
+    """
+
+    embedding: str
+    vocab_size: int
+    projection: Linear
+    norm: RmsNorm
+
+    @property
+    def shapes(self) -> Shapes:
+        table: Shapes = {self.embedding: (self.vocab_size, self.projection.outputs)}
+        return table | shapes_of(self.projection, self.norm)
+
+
+Mixer = Attention | DeltaNet | TimeMix | GatedMlp | ChannelMix
+
+
+class Sublayer(NamedTuple):
+    """What is added to the residual stream: post_norm(mixer(norm(x))). It has at least one norm."""
+
+    norm: Norm | None
+    mixer: Mixer
+    post_norm: RmsNorm | None = None
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Two sublayers, each x + residual_scale · mixer(norm(x)). All its names have the `prefix`."""
+    """A token mixer's sublayer and those that follow it. All its names have the `prefix`.
+
+    Each adds `residual_scale` times its result to x. `gain` names a number that is never trained,
+    which then multiplies x itself.
+    """
 
     prefix: str
-    token_norm: Norm
-    token_mixer: Attention | TimeMix
-    channel_norm: Norm
-    channel_mixer: GatedMlp | ChannelMix
+    sublayers: tuple[Sublayer, ...]
     residual_scale: float = 1.0
+    gain: str = ""
 
     @property
-    def sublayers(self) -> tuple[tuple[Norm, Mixer], ...]:
-        return (self.token_norm, self.token_mixer), (self.channel_norm, self.channel_mixer)
+    def token_mixer(self) -> Mixer:
+        return self.sublayers[0].mixer
+
+    @property
+    def norms(self) -> list[Norm]:
+        return [x for norm, _, post_norm in self.sublayers for x in (norm, post_norm) if x]
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return self.token_mixer.linears + self.channel_mixer.linears
+        return tuple(linear for sublayer in self.sublayers for linear in sublayer.mixer.linears)
 
     @property
     def shapes(self) -> Shapes:
-        return shapes_of(*(part for sublayer in self.sublayers for part in sublayer))
+        gain: Shapes = {self.gain: (1,)} if self.gain else {}
+        return shapes_of(*(part for sublayer in self.sublayers for part in sublayer)) | gain
 
 
-def shapes_of(*parts: Linear | Norm | Mixer | Layer | None) -> Shapes:
+def shapes_of(*parts: Linear | Norm | Mixer | Layer | LayerInputs | None) -> Shapes:
     return {name: shape for part in parts if part for name, shape in part.shapes.items()}

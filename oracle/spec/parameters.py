@@ -39,7 +39,9 @@ class Parameter:
 def parameter_table(config: ModelConfig) -> dict[str, Parameter]:
     """Every parameter that takes part in the forward pass: in the order of use, adapters last."""
     ends, matrix = config.ends, (config.vocab_size, config.width)
-    between = shapes_of(ends.embedding_norm, *config.layer_specs, ends.final_norm)
+    between = shapes_of(
+        ends.embedding_norm, ends.layer_inputs, *config.layer_specs, ends.final_norm
+    )
     shapes = {ends.embedding: matrix, **between, ends.head: matrix}
     linears = config.linears if config.quantize else ()
     quantized = {linear.weight for linear in linears if linear.module not in config.unquantized}

@@ -13,6 +13,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from gradgate.gpu.graph.program import Call, Program
+from gradgate.gpu.model import EMBEDDING, HEAD
 from gradgate.gpu.sampler import Sampler
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.parity.audit.saved import Recorder, SavedCase
@@ -25,7 +26,7 @@ from gradgate.parity.gate.replay import Replay, Result, Verdict
 from gradgate.parity.gate.snapshot import ANY_ZERO, Snapshot, evaluate, is_real, judge
 from gradgate.parity.gate.watching import Watched
 from gradgate.parity.report.diagnosis import diagnose
-from gradgate.parity.report.layers import EMBEDDING, HEAD, layers_of
+from gradgate.parity.report.layers import layers_of
 from gradgate.parity.spec.reference import Expected
 
 # A sum over all tokens needs whole tensors. Small ones are checked in every call, and larger ones

@@ -6,10 +6,12 @@ checked entry is computed over the whole of its reduced axes.
     S    scattered entries       B   rows of the batch        H    groups of heads
     SS   S in each half          BT  all their tokens         H1   each query head in them
     _    all of the axis         Bt  some of their tokens     HN   all those heads' channels
-    K    all, each compared by itself                         3HN  HN in each of q, k and v
-    QKV  all, and q, k and v each compared by itself
+    K    all, each compared by itself                         GN   their shared head's channels
+    QKV  all, and q, k and v each compared by itself          3HN  HN, GN and GN: attention's qkv
+                                                              2GH  GN, GN and HN: the delta rule's
 
-A group is the query heads that share keys and values, and without sharing it is one head.
+A group is the heads that share another, such as query heads their keys and values, and
+without sharing it is one head.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -88,12 +90,15 @@ class Sample:
             case "BT" | "Bt":
                 T = length // batch
                 return {("B", batch): index // T, ("t", T): index % T}
-            case "H1" | "HN":
-                size = group * (N if label == "HN" else 1)
+            case "H1" | "HN" | "GN":
+                size = {"H1": group, "HN": group * N, "GN": N}[label]
                 return {("H", length // size): index // size}
             case "3HN":
                 G, head = length // ((group + 2) * N), index // N
                 return {("H", G): head // group if head < group * G else head % G}
+            case "2GH":
+                G, head = length // ((group + 2) * N), index // N
+                return {("H", G): head % G if head < 2 * G else (head - 2 * G) // group}
         return {}
 
     def _axis(self, label: str, length: int) -> Array:
@@ -106,14 +111,20 @@ class Sample:
             case "BT" | "Bt":
                 T = length // batch
                 return _spans(self.pick("B", batch), T, self.pick(label[1], T))
-            case "H1" | "HN":
-                size = group * (N if label == "HN" else 1)
+            case "H1" | "HN" | "GN":
+                size = {"H1": group, "HN": group * N, "GN": N}[label]
                 return _spans(self.pick("H", length // size), size)
             case "3HN":
                 G = length // ((group + 2) * N)
                 shared = self.pick("H", G)
                 heads = _spans(shared, group), group * G + shared, (group + 1) * G + shared
                 return _spans(np.concatenate(heads), N)
+            case "2GH":
+                G = length // ((group + 2) * N)
+                shared = self.pick("H", G)
+                return _spans(
+                    np.concatenate([shared, G + shared, 2 * G + _spans(shared, group)]), N
+                )
         return np.arange(length)
 
 

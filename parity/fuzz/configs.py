@@ -24,6 +24,7 @@ from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
 
 LONGEST = STAGE_TOKENS + 2
+SMALL_HEADS, BIG_HEADS = [N for N in HEAD_SIZES if N <= 128], [N for N in HEAD_SIZES if N >= 128]
 
 
 def rwkv_config(draw: Draw) -> RwkvConfig:
@@ -62,23 +63,28 @@ def transformer_config(draw: Draw, adapted: bool) -> TransformerConfig:
     quantize = draw.choice((None, *get_args(Quantization))) if adapted else None
     family = TRANSFORMERS[draw.choice(tuple(TRANSFORMERS))]
     V = 1 + draw.size(70, 8, 64)
-    return family(
-        **family.example,
-        vocab_size=V,
-        width=draw.size(136, 64, step=BLOCK if whole else RUN),
-        ffn_width=draw.size(136, step=draw.choice((BLOCK, RUN))) if whole else draw.size(70, 8, 64),
-        layers=draw.size(2),
-        heads=kv_heads * draw.choice((1, 2, 3)),
-        kv_heads=kv_heads,
-        head_size=draw.choice(HEAD_SIZES),
-        norm_eps=draw.choice((1e-6, 1e-2)),
-        rope=random_rope(draw),
-        tied=draw.one_in(2),
-        lora=_lora(draw, RUN if whole else 1, TransformerConfig.projections, V)
-        if adapted
-        else None,
+    N = draw.choice(BIG_HEADS if draw.one_in(8) else SMALL_HEADS)
+    sizes: dict[str, Any] = {
+        "vocab_size": V,
+        "width": draw.size(136, 64, step=BLOCK if whole else RUN),
+        "ffn_width": draw.size(136, step=draw.choice((BLOCK, RUN)))
+        if whole
+        else draw.size(70, 8, 64),
+        "layers": max(draw.size(2), len(family.example.get("layer_types", ()))),
+        "heads": kv_heads * draw.choice((1, 2, 3)),
+        "kv_heads": kv_heads,
+        "head_size": N,
+        "norm_eps": draw.choice((1e-6, 1e-2)),
+        "rope": random_rope(draw, N),
+        "tied": draw.one_in(2),
+    }
+    config = family(**sizes | family.example)
+    return replace(
+        config,
+        window=config.window and draw.size(LONGEST, CHUNK),
+        lora=_lora(draw, RUN if whole else 1, config.targets, V) if adapted else None,
         quantize=quantize,
-        unquantized=("model.layers.0.self_attn.k_proj",) if quantize and draw.one_in(3) else (),
+        unquantized=(config.linears[1].module,) if quantize and draw.one_in(3) else (),
     )
 
 

@@ -16,12 +16,10 @@ import numpy as np
 from gradgate.gpu.graph.program import Call, Program, flatten
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.config import ModelConfig
 from gradgate.parity.compare import sampling
 from gradgate.parity.compare.metric import Origin
 from gradgate.parity.compare.position import Coordinates, Frame, Tokens, plain_names
 from gradgate.parity.ops import AXIS_NAMES, REFERENCES
-from gradgate.parity.report.layers import layers_of_calls
 
 
 @dataclass(frozen=True)
@@ -68,10 +66,9 @@ class Location:
         return {meaning: numbers} if meaning else {}
 
 
-def locations(program: Program, step: str, config: ModelConfig | None) -> Iterator[Location]:
+def locations(program: Program, step: str) -> Iterator[Location]:
     """Each call's location. The program's tokens are read, so they must have been uploaded."""
     calls = program.calls
-    layers = layers_of_calls(config, calls) if config else [""] * len(calls)
     arguments = [flatten(call.arguments) for call in calls]
     given = dict.fromkeys(x["positions"] for x in arguments if "positions" in x)
     batches = {positions: _batch(program, positions) for positions in given}
@@ -87,7 +84,7 @@ def locations(program: Program, step: str, config: ModelConfig | None) -> Iterat
                 unchecked[tensors[name]] = f"{call.name}.{name} of call {index}"
         block = named["chunk"] if named.get("selected") or call.name == "moba_select" else 0
         yield Location(
-            Origin(call.name, index, call.phase, step, layers[index], trusted),
+            Origin(call.name, index, call.phase, step, call.layer, trusted),
             {name: x.shape for name, x in tensors.items()},
             None if named.get("transpose_a") else head.get(call, rows),
             None if positions is None else Tokens(positions, block),

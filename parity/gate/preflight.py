@@ -22,6 +22,7 @@ from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.sources import Variant, cache_folder, digest
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import DeltaNet
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.parity.compare.sampling import SOME_TOKENS
@@ -139,6 +140,8 @@ def small_case(config: ModelConfig, recompute: bool | int) -> ModelCase:
     small = replace(config, lora=_small_lora(config)).miniature()
     recompute, name = _recomputed_alike(config, recompute, small), "a small model like this run's"
     case = ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+    if config.mixers(DeltaNet):  # a state must cross chunks and documents
+        return replace(case, B=1, T=70, documents=DOCUMENTS[:1])
     if not config.is_recurrent:
         return case
     # A state must cross spans and documents. Adapters and trained states accumulate differently.

@@ -45,7 +45,7 @@ class Replay:
 
     If it is `sampled`, among those kinds of entries that `compare.sampling` names, it checks each
     distinct form of call once. `zeros` are patterns of the "op.result" names that the case declares
-    may be zero by structure. With the model's `config`, each call's layer is named.
+    may be zero by structure. With the model's `config`, segments are named.
     """
 
     # A smaller reference mostly holds the GIL, for which each launch and copy would then wait.
@@ -65,7 +65,7 @@ class Replay:
 
     def __call__(self, program: Program) -> None:
         step = "" if program.phase == "loading" else next(self._steps, "")
-        placed, sampler = list(locations(program, step, self._config)), Sampler(program.runtime)
+        placed, sampler = list(locations(program, step)), Sampler(program.runtime)
         for call, location, wanted in zip(
             program.calls, placed, self._wanted(program.calls, placed), strict=True
         ):

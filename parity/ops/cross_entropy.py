@@ -17,6 +17,7 @@ from gradgate.oracle.ops.cross_entropy import (
     cross_entropy_forward,
     l2wrap_backward,
 )
+from gradgate.oracle.ops.soft_cap import soft_cap_backward, soft_cap_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED
 from gradgate.parity.compare import bounds
@@ -48,11 +49,17 @@ def _drift(x: Mapping[str, Any]) -> dict[str, Array]:
 
 @reference({"targets": "S", "token_weights": "S", "loss_scales": "_", "*": "S _"}, drift=_drift)
 def cross_entropy(
-    logits: Array, targets: Array, loss_scales: Array, V: int, token_weights: Array | None
+    logits: Array,
+    targets: Array,
+    loss_scales: Array,
+    V: int,
+    token_weights: Array | None,
+    cap: float | None,
 ) -> Expected:
-    (per_target, l2wrap), real = loss_scales, logits[:, :V]
+    (per_target, l2wrap), real = loss_scales, soft_cap_forward(logits[:, :V], cap or 0)
     weights = per_target * (1 if token_weights is None else token_weights)
     dlogits = cross_entropy_backward(weights, real, targets) + l2wrap_backward(l2wrap, real)
+    dlogits = soft_cap_backward(dlogits, real, cap or 0)
     return {
         "out": (weights * cross_entropy_forward(real, targets))[:, None],
         "logits": np.pad(dlogits, ((0, 0), (0, logits.shape[1] - V))),
@@ -67,6 +74,7 @@ class LossCase(OpCase):
     """
 
     V: int = 64
+    cap: float = 0
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         logits = np.round(uniform(rng, (self.B, self.T, self.V + -self.V % 64), 60, 120) * 2) / 2
@@ -75,7 +83,7 @@ class LossCase(OpCase):
         batch = random_batch(rng, self.V, document_positions(self.B, self.T), ignored=0.3)
         targets = p.runtime.tensor(batch.targets.ravel(), INT32)
         weights = p.runtime.tensor([0.25, 0.002], FLOAT32)
-        gpu.cross_entropy(p, self.upload(p, logits), targets, weights, self.V)
+        gpu.cross_entropy(p, self.upload(p, logits), targets, weights, self.V, cap=self.cap)
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,7 @@ class CrossEntropy(OpSubject):
             logits = np.round(logits)
         weights = np.array([draw.choice((1, 1 / 4096)), draw.choice((0, 0.01))], np.float32)
         x = {"logits": logits, "targets": draw.targets(V, rows), "weights": weights, "V": V}
+        x["cap"] = draw.choice((0.0, 0.0, 30.0, 2.0))
         return x | ({"token_weights": token_weights(draw.rng, rows)} if draw.one_in(2) else {})
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
@@ -133,7 +142,7 @@ class CrossEntropy(OpSubject):
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         targets = up.indices("targets", x["V"], least=IGNORED)
         scales, weights = up.float32("weights"), up.float32("token_weights")
-        gpu.cross_entropy(p, up.real("logits"), targets, scales, x["V"], weights)
+        gpu.cross_entropy(p, up.real("logits"), targets, scales, x["V"], weights, x.get("cap", 0.0))
 
     def differences(self, x: Inputs) -> list[Check]:
         """Leaves out L2Wrap, which exists only in the backward pass."""
@@ -149,6 +158,7 @@ CASES = [
     LossCase("loss-l2wrap", B=2, T=5, V=20_011),
     LossCase("loss-long", B=1, T=4, V=70_003),  # more than shared memory keeps
     LossCase("loss-peaked", B=1, T=259, V=70),  # a few tokens share most of the probability
+    LossCase("loss-capped", B=1, T=4, V=70_003, cap=90),
     LearntCase("loss-learnt", B=1, T=75),
     HighIdsCase("loss-high-ids", B=1, T=3, V=262_208),  # Gemma 3's vocabulary
 ]
@@ -162,4 +172,6 @@ BUGS = [
         "(token_weights && token_weights[blockIdx.x] ?", case="qwen3-weighted"),
     bug("loss-never-ends", Kind.ENDLESS, "start + RUN <= V; start += step",
         "start + RUN <= V; start += step * blockIdx.x", check="launch"),
+    bug("loss-target-not-capped", Kind.TERM, "row.capped(get(row.logits + target))",
+        "get(row.logits + target)", case="loss-capped"),
 ]  # fmt: skip

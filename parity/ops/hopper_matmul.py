@@ -14,8 +14,10 @@ from gradgate.gpu.ops.hopper_matmul import CLUSTER, COLUMNS, NO_ADAPTER, ROWS, R
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops import swiglu
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.layers import Activation
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.ops.matmul import left_slopes
+from gradgate.parity.ops.swiglu import ACTIVATIONS
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
@@ -58,12 +60,17 @@ def adapted_matmul(
 
 @reference({"a": "S _", "lora_x": "S _", "gate_up": "S SS", "y": "S S", "*": "SS _"})
 def matmul_swiglu_forward(
-    a: Array, b: Array, lora_x: Array | None, lora_w: Array | None, written: Mapping[str, Array]
+    a: Array,
+    b: Array,
+    lora_x: Array | None,
+    lora_w: Array | None,
+    activation: Activation | None,
+    written: Mapping[str, Array],
 ) -> Expected:
     """Computes y from gate_up as the op stored it, except for NaN, which must not void y."""
     computed, stored = _matmul(a, b, lora_x, lora_w, True), written["gate_up"].astype(a.dtype)
-    halves = np.hsplit(np.where(np.isfinite(stored), stored, computed), 2)
-    return {"gate_up": computed, "y": swiglu.swiglu_forward(*halves)}
+    gate, up = np.hsplit(np.where(np.isfinite(stored), stored, computed), 2)
+    return {"gate_up": computed, "y": swiglu.swiglu_forward(gate, up, activation or "silu")}
 
 
 @reference({"a": "S _", "lora_x": "S _", "gate_up": "S SS", "out": "S S", "*": "_ S"})
@@ -73,10 +80,12 @@ def matmul_swiglu_backward(
     lora_x: Array | None,
     lora_w: Array | None,
     gate_up: Array,
+    activation: Activation | None,
     rounding: Rounding = exact,
 ) -> Expected:
     """The op rounds the matmul's result before it goes through SwiGLU."""
-    dy, halves = rounding(_matmul(a, b, lora_x, lora_w, False)), np.hsplit(gate_up, 2)
+    dy, (gate, up) = rounding(_matmul(a, b, lora_x, lora_w, False)), np.hsplit(gate_up, 2)
+    halves = gate, up, activation or "silu"
     gradients = np.hstack(swiglu.swiglu_backward(dy, *halves))
     return {"gate_up": gradients, "out": swiglu.swiglu_forward(*halves)}
 
@@ -90,6 +99,7 @@ class FusedMatmulCase(OpCase):
     rank: int = 8
     sums: bool = True  # those that end in a sum
     swiglu: bool = True  # and those that end in SwiGLU
+    activation: Activation = "silu"
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         def random(*shape: int) -> Tensor:  # at magnitude 1, sums stay within SwiGLU's bend
@@ -105,14 +115,16 @@ class FusedMatmulCase(OpCase):
         rows, C, F = self.B * self.T, self.C, self.F
         x, widen, down = random(rows, C), random(2 * F, C), random(C, F)
         if self.swiglu:
-            gate_up, y = gpu.matmul_swiglu_forward(p, x, widen, adapter(2 * F, True))
+            gate_up, y = gpu.matmul_swiglu_forward(
+                p, x, widen, adapter(2 * F, True), self.activation
+            )
         else:
             y = random(rows, F)
         if self.sums:
             gpu.adapted_matmul(p, y, down, True, adapter(C, True), add=x)
         p.phase = "backward"
         if self.swiglu:
-            gpu.matmul_swiglu_backward(p, x, down, adapter(F, False), gate_up)
+            gpu.matmul_swiglu_backward(p, x, down, adapter(F, False), gate_up, self.activation)
         if self.sums:
             gpu.adapted_matmul(p, x, down, False, adapter(F, False), add=y)
 
@@ -147,7 +159,8 @@ class MatmulSwiglu(OpSubject):
         down = _factors(draw, m, F, C, transposed=False)
         x = _factors(draw, m, 2 * F, C, transposed=True)
         x |= {f"down_{name}": factor for name, factor in down.items()}
-        return x | {"gate_up": np.hstack([draw.values(m, F, odds=3) for _ in range(2)])}
+        x["gate_up"] = np.hstack([draw.values(m, F, odds=3) for _ in range(2)])
+        return x | {"activation": draw.choice(ACTIVATIONS)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         a, names = make.rows(C), [*FACTORS, *(f"down_{name}" for name in FACTORS)]
@@ -156,10 +169,12 @@ class MatmulSwiglu(OpSubject):
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         a, b, *adapter = map(up.real, FACTORS)
-        gpu.matmul_swiglu_forward(p, a, b, LoraTerm(*adapter))
+        gpu.matmul_swiglu_forward(
+            p, a, b, LoraTerm(*adapter), activation := x.get("activation", "silu")
+        )
         p.phase = "backward"
         a, b, *adapter = (up.real(f"down_{name}") for name in FACTORS)
-        gpu.matmul_swiglu_backward(p, a, b, LoraTerm(*adapter), up.real("gate_up"))
+        gpu.matmul_swiglu_backward(p, a, b, LoraTerm(*adapter), up.real("gate_up"), activation)
 
     def differences(self, x: Inputs) -> list[Check]:
         down = {name: x.get(f"down_{name}") for name in FACTORS}
@@ -169,7 +184,7 @@ class MatmulSwiglu(OpSubject):
             y: Array = expected("swiglu_forward", inputs)["out"]
             return y * dy
 
-        d = expected("matmul_swiglu_backward", {**down, "gate_up": x["gate_up"], "rounding": exact})
+        d = expected("matmul_swiglu_backward", {**x, **down, "rounding": exact})
         return check_slopes(terms, x, {"gate_up": d["gate_up"]})
 
 
@@ -201,6 +216,8 @@ CASES = [
     replace(_FUSED, name="hopper-products-whole-tiles", T=257, C=256, F=256, rank=64),
     replace(_FUSED, name="hopper-swiglu-saturated", T=37, sums=False, magnitude=40),
     replace(_FUSED, name="hopper-swiglu-huge", T=37, sums=False, magnitude=HUGE),
+    replace(_FUSED, name="hopper-geglu", T=9, F=72, sums=False, activation="gelu_tanh"),
+    replace(_FUSED, name="hopper-sigmoid-gate", T=9, F=72, sums=False, activation="sigmoid"),
     replace(_FUSED, name="hopper-products-huge", T=37, swiglu=False, magnitude=HUGE),
 ]
 SUBJECTS = {"adapted-matmul": AdaptedMatmul(), "matmul-swiglu": MatmulSwiglu()}

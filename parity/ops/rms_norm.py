@@ -17,8 +17,10 @@ AXIS_NAMES = {"dweight": ("channel",), "*": ("tokens", "channel")}
 
 
 @reference({"weight": "_", "*": "S _"})
-def rms_norm_forward(x: Array, weight: Array, eps: float) -> Expected:
-    return {"out": rms_norm.rms_norm_forward(x, weight, eps)}
+def rms_norm_forward(
+    x: Array, weight: Array, eps: float, offset: float | None, add: Array | None
+) -> Expected:
+    return {"out": added(add, rms_norm.rms_norm_forward(x, (offset or 0) + weight, eps))}
 
 
 @reference({"weight": "_", "dweight": "_", "*": "S _"}, sums=("dweight",))
@@ -31,7 +33,9 @@ def rms_norm_backward(
     dweight: Array | None,
     accumulate: bool,
     y: Array | None,
+    offset: float | None,
 ) -> Expected:
+    weight = (offset or 0) + weight
     dx, grad = rms_norm.rms_norm_backward(dy, x, weight, eps)
     trainable = {} if dweight is None else {"dweight": added(dweight, grad, accumulate)}
     again = {} if y is None else {"y": rms_norm.rms_norm_forward(x, weight, eps)}
@@ -48,23 +52,24 @@ class RmsNorm(OpSubject):
             "weight": draw.values(C),
             "dy": draw.values(rows, C),
         }
-        optional = {"dresidual": (rows, C), "dweight": (C,)}
+        optional = {"dresidual": (rows, C), "dweight": (C,), "add": (rows, C)}
         x |= {name: draw.values(*shape) for name, shape in optional.items() if draw.one_in(2)}
         settings = {"eps": draw.choice(EPSILONS), "accumulate": draw.one_in(3)}
-        return x | settings | {"writes_y": draw.one_in(2)}
+        return x | settings | {"writes_y": draw.one_in(2), "offset": draw.choice((0.0, 1.0))}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
-        x = {name: make.rows(C) for name in ("x", "dy", "dresidual")}
+        x = {name: make.rows(C) for name in ("x", "dy", "dresidual", "add")}
         vectors = {name: make.fixed(C) for name in ("weight", "dweight")}
         return [x | vectors | {"eps": 1e-2, "accumulate": False, "writes_y": True}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         inputs = up.real("x"), up.float32("weight"), x["eps"]
-        gpu.rms_norm_forward(p, *inputs)
+        offset = x.get("offset", 0.0)
+        gpu.rms_norm_forward(p, *inputs, offset, up.real("add"))
         p.phase = "backward"
         dy, dresidual, dweight = up.real("dy"), up.real("dresidual"), up.float32("dweight")
         y = p.empty(*dy.shape) if x.get("writes_y") else None
-        gpu.rms_norm_backward(p, dy, dresidual, *inputs, dweight, x["accumulate"], y)
+        gpu.rms_norm_backward(p, dy, dresidual, *inputs, dweight, x["accumulate"], y, offset)
 
 
 SUBJECTS = {"rms-norm": RmsNorm()}
@@ -76,4 +81,6 @@ BUGS = [
         "1 / (sqrtf(across_block<Sum>(sum(input * input)) / C) + eps)", op="rms_norm_forward"),
     bug("rms-y-without-weight", Kind.TERM, "row, unit * w);", "row, unit);",
         only="rms_norm_backward.y"),
+    bug("rms-backward-without-offset", Kind.TERM, "offset + block.read(weight, 0), dweight",
+        "block.read(weight, 0), dweight", case="gemma3_text"),
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -9,7 +10,7 @@ from numpy.random import Generator
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import rotary as gpu
 from gradgate.gpu.ops.attention import HEAD_SIZES, Heads
-from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors
+from gradgate.gpu.ops.rotary import HeadGradients, HeadVectors, RotaryOptions
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops import rms_norm
 from gradgate.oracle.ops.rope import rope_backward, rope_forward, rope_tables
@@ -25,7 +26,22 @@ from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
 AXIS_NAMES = {"dbias": ("heads",), "d?_norm": ("channel",), "*": ("tokens", "heads")}
-AXES = dict.fromkeys(("raw", "dqkv", "out"), "S QKV") | {"table": "S _ _", "dbias": "QKV"}
+AXES = {"dbias": "QKV"} | dict.fromkeys(("raw", "dqkv", "out"), "S QKV")
+AXES |= dict.fromkeys(("table", "q_table"), "S _ _")
+
+
+def _steps(
+    table: Array,
+    q_table: Array | None,
+    norms: tuple[Array | None, Array | None],
+    offset: float | None,
+    v_norm: bool,
+    only_q: bool,
+) -> list[tuple[Array | None, Array | None]]:
+    """For each of q, k and v, its norm's whole weight and its table, if it has them."""
+    q, k = (None if weight is None else (offset or 0) + weight for weight in norms)
+    v = np.ones_like(k) if v_norm else None
+    return [(q, table if q_table is None else q_table), (k, None if only_q else table), (v, None)]
 
 
 @reference(AXES)
@@ -38,13 +54,18 @@ def rotary_forward(
     N: int,
     group: int,
     eps: float,
+    offset: float | None,
+    v_norm: bool,
+    only_q: bool,
+    q_table: Array | None,
 ) -> Expected:
-    def rotated(x: Array, weight: Array | None) -> Array:
+    steps, parts = _steps(table, q_table, (q_norm, k_norm), offset, v_norm, only_q), []
+    for x, (weight, own) in zip(
+        HeadLayout(N=N, group=group).heads_of(added(bias, raw)), steps, strict=True
+    ):
         normed = x if weight is None else rms_norm.rms_norm_forward(x, weight, eps)
-        return rope_forward(normed, table[:, 0], table[:, 1])
-
-    q, k, v = HeadLayout(N=N, group=group).heads_of(added(bias, raw))
-    return {"out": np.hstack([rotated(q, q_norm), rotated(k, k_norm), v]).reshape(raw.shape)}
+        parts.append(normed if own is None else rope_forward(normed, own[:, 0], own[:, 1]))
+    return {"out": np.hstack(parts).reshape(raw.shape)}
 
 
 @reference(AXES, sums=("dbias", "dq_norm", "dk_norm"))
@@ -61,18 +82,22 @@ def rotary_backward(
     dq_norm: Array | None,
     dk_norm: Array | None,
     accumulate: bool,
+    offset: float | None,
+    v_norm: bool,
+    only_q: bool,
+    q_table: Array | None,
 ) -> Expected:
     heads_of, expected = HeadLayout(N=N, group=group).heads_of, {}
-    dq, dk, dv = heads_of(dqkv)
-    dq, dk = (rope_backward(d, table[:, 0], table[:, 1]) for d in (dq, dk))
-    if raw is not None and q_norm is not None and k_norm is not None:
-        q, k, _ = heads_of(raw)
-        dq, dq_weight = rms_norm.rms_norm_backward(dq, q, q_norm, eps)
-        dk, dk_weight = rms_norm.rms_norm_backward(dk, k, k_norm, eps)
-        if dq_norm is not None:
-            expected["dq_norm"] = added(dq_norm, dq_weight, accumulate)
-            expected["dk_norm"] = added(dk_norm, dk_weight, accumulate)
-    draw = np.hstack([dq, dk, dv]).reshape(dqkv.shape)
+    steps = _steps(table, q_table, (q_norm, k_norm), offset, v_norm, only_q)
+    parts, grads = heads_of(dqkv), (dq_norm, dk_norm, None)
+    for i, (weight, own) in enumerate(steps):
+        if own is not None:
+            parts[i] = rope_backward(parts[i], own[:, 0], own[:, 1])
+        if weight is not None and raw is not None:
+            parts[i], dweight = rms_norm.rms_norm_backward(parts[i], heads_of(raw)[i], weight, eps)
+            if grads[i] is not None:
+                expected[f"d{'qk'[i]}_norm"] = added(grads[i], dweight, accumulate)
+    draw = np.hstack(parts).reshape(dqkv.shape)
     if dbias is not None:
         expected["dbias"] = added(dbias, draw.sum(axis=0), accumulate)
     return {"dqkv": draw} | expected
@@ -80,23 +105,35 @@ def rotary_backward(
 
 @dataclass(frozen=True)
 class RotaryCase(OpCase):
-    """Far tokens' rotation: alone, after a bias, and after the norms."""
+    """Far tokens' rotation of a `fraction` of each head: alone, after a bias, and after norms."""
+
+    N: int = 64
+    fraction: float = 1
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         def vector(size: int) -> Tensor:
             return p.runtime.tensor(spread(rng, (size,), self.magnitude), FLOAT32)
 
-        N = 64
+        def table(first: int) -> Tensor:
+            angles = rope_tables(first + np.arange(self.T), Rope(fraction=self.fraction), N)
+            return p.runtime.tensor(np.stack(angles, axis=1), FLOAT32)
+
+        N = self.N
         heads, C = Heads(N, self.H), (self.H + 2) * N
-        for sizes in ({}, {"bias": C}, {"q_norm": N, "k_norm": N}):
+        for sizes, options in (
+            ({}, RotaryOptions(q_table=table(3))),
+            ({"bias": C}, RotaryOptions()),
+            ({"q_norm": N, "k_norm": N}, RotaryOptions(offset=1)),
+            ({"q_norm": N, "k_norm": N}, RotaryOptions(v_norm=True)),
+            ({"q_norm": N}, RotaryOptions(only_q=True)),
+        ):
             vectors = HeadVectors(**{name: vector(size) for name, size in sizes.items()})
             grads = HeadGradients(**{f"d{name}": vector(size) for name, size in sizes.items()})
-            angles = np.stack(rope_tables(FAR + np.arange(self.T), Rope(), N), axis=1)
-            shared = p.runtime.tensor(angles, FLOAT32), vectors, heads, EPSILONS[0]
+            shared = table(FAR), vectors, heads, EPSILONS[0]
             p.phase, raw = "forward", self.random(p, rng, C)
-            gpu.rotary_forward(p, raw, *shared)
+            gpu.rotary_forward(p, raw, *shared, options)
             p.phase, kept = "backward", vectors.q_norm and raw
-            gpu.rotary_backward(p, self.random(p, rng, C), kept, *shared, grads, True)
+            gpu.rotary_backward(p, self.random(p, rng, C), kept, *shared, grads, True, options)
 
 
 class Rotary(OpSubject):
@@ -105,14 +142,20 @@ class Rotary(OpSubject):
     def strategy(self, draw: Draw) -> Inputs:
         N, group = draw.choice(HEAD_SIZES), draw.choice((1, 2, 3))
         rows, C = draw.matrix(4 * (group + 2) * N, (group + 2) * N)
-        table = np.stack(rope_tables(draw.rng.integers(2**17, size=rows), Rope(), N), axis=1)
-        sizes = draw.choice([{}, {"bias": C}, {"q_norm": N, "k_norm": N}])
+        rope = Rope(fraction=draw.choice((1, 0.25, 0.75)))
+        angles = (rope_tables(draw.rng.integers(2**17, size=rows), rope, N) for _ in range(2))
+        table, q_table = (np.stack(x, axis=1).astype(np.float32) for x in angles)
+        sizes = draw.choice([{}, {"bias": C}, {"q_norm": N, "k_norm": N}, {"q_norm": N}])
+        x: dict[str, Any] = {"q_table": q_table} if draw.one_in(3) else {}
+        x |= {"v_norm": "k_norm" in sizes and draw.one_in(2), "only_q": [*sizes] == ["q_norm"]}
         if draw.one_in(2):
             sizes |= {f"d{name}": size for name, size in sizes.items()}
-        return {name: draw.values(size) for name, size in sizes.items()} | {
+        x |= {name: draw.values(size) for name, size in sizes.items()}
+        return x | {
             "raw": draw.values(rows, C, odds=3),
             "dqkv": draw.values(rows, C),
-            "table": table.astype(np.float32),
+            "table": table,
+            "offset": draw.choice((0.0, 1.0)),
             "N": N,
             "group": group,
             "eps": draw.choice(EPSILONS),
@@ -132,18 +175,25 @@ class Rotary(OpSubject):
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         raw, vectors = up.real("raw"), HeadVectors(*map(up.float32, HeadVectors._fields))
         shared = up.float32("table"), vectors, Heads(x["N"], x["group"]), x["eps"]
-        gpu.rotary_forward(p, raw, *shared)
+        given = {name: x[name] for name in ("offset", "v_norm", "only_q") if name in x}
+        options = RotaryOptions(**given, q_table=up.float32("q_table"))
+        gpu.rotary_forward(p, raw, *shared, options)
         p.phase = "backward"
         grads, kept = HeadGradients(*map(up.float32, HeadGradients._fields)), vectors.q_norm and raw
-        gpu.rotary_backward(p, up.real("dqkv"), kept, *shared, grads, x["accumulate"])
+        gpu.rotary_backward(p, up.real("dqkv"), kept, *shared, grads, x["accumulate"], options)
 
 
-CASES = [RotaryCase("rotary-huge", B=1, T=259, H=2, magnitude=HUGE)]
+CASES = [
+    RotaryCase("rotary-huge", B=1, T=259, H=2, magnitude=HUGE),
+    RotaryCase("rotary-partial", B=1, T=5, H=3, N=96, fraction=0.75),
+]
 SUBJECTS = {"rotary": Rotary()}
 
 bug = partial(Bug.of, file="kernels/rotary.cu", case="qwen2-small", op="rotary_forward")
 BUGS = [
-    bug("rotary-turns-backwards", Kind.SIGN, "table, row, 1)", "table, row, -1)"),
-    bug("rotary-value-bias", Kind.FORMULA, "head.rotates ? dx : dy;", "dx;", op="rotary_backward",
-        check="rotary_backward.dbias.v"),
+    bug("rotary-turns-backwards", Kind.SIGN, "row, 1)", "row, -1)"),
+    bug("rotary-value-bias", Kind.FORMULA, "if (BIAS) dvector", "if (BIAS && head.turns) dvector",
+        op="rotary_backward", check="rotary_backward.dbias.v"),
+    bug("rotary-pairs-whole-head", Kind.INDEX, "(slot < pairs ? pairs : N / 2)", "N / 2",
+        case="rotary-partial"),
 ]  # fmt: skip

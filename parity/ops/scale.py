@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import scale as gpu
-from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.ops.scale import scale_backward, scale_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare.metric import Check
@@ -22,9 +22,9 @@ from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 AXIS_NAMES = {"*": ("tokens", "channel")}
 
 
-@reference({"*": "S _"})
-def scale(x: Array, factor: float, add: Array | None) -> Expected:
-    return {"out": scale_forward(x, factor, add)}
+@reference({"gain": "_", "*": "S _"})
+def scale(x: Array, factor: float, add: Array | None, gain: Array | None) -> Expected:
+    return {"out": scale_forward(x, factor * (1 if gain is None else gain.item()), add)}
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,21 @@ class ScaleCase(OpCase):
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         x, add = (self.random(p, rng, 72) for _ in range(2))
-        gpu.scale(p, gpu.scale(p, x, 12.0), -0.22, add)
+        gpu.scale(p, gpu.scale(p, x, 12.0), -0.22, add, p.runtime.tensor([1.7], FLOAT32))
 
 
 class Scale(OpSubject):
     def strategy(self, draw: Draw) -> Inputs:
         shape = draw.size(40), draw.size(300, 128, step=8)
         x = {"x": draw.values(*shape), "factor": draw.choice((12.0, 0.22, -0.0625))}
+        x |= {"gain": draw.values(1)} if draw.one_in(3) else {}
         return x | ({"add": draw.values(*shape)} if draw.one_in(2) else {})
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         return [{"x": make.rows(C), "add": make.rows(C), "factor": 0.25}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        gpu.scale(p, up.real("x"), x["factor"], up.real("add"))
+        gpu.scale(p, up.real("x"), x["factor"], up.real("add"), up.float32("gain"))
 
     def differences(self, x: Inputs) -> list[Check]:
         """The kernel is its own backward, so x also serves as dy."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from typing import get_args
 
 import numpy as np
 from numpy.random import Generator
@@ -15,7 +16,7 @@ from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.oracle.ops import swiglu
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.layers import HEAD_SIZE
+from gradgate.oracle.spec.layers import HEAD_SIZE, Activation
 from gradgate.parity.samples import HUGE, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
@@ -23,17 +24,23 @@ from gradgate.parity.spec.reference import Expected, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+
 AXIS_NAMES = {"gate_up": ("tokens", "gate|up"), "*": ("tokens", "channel")}
 
 
 @reference({"*": "S _"})
-def swiglu_forward(gate_up: Array) -> Expected:
-    return {"out": swiglu.swiglu_forward(*np.hsplit(gate_up, 2))}
+def swiglu_forward(gate_up: Array, activation: Activation | None) -> Expected:
+    gate, up = np.hsplit(gate_up, 2)
+    return {"out": swiglu.swiglu_forward(gate, up, activation or "silu")}
 
 
 @reference({"*": "S _"})
-def swiglu_backward(dy: Array, gate_up: Array, y: Array | None) -> Expected:
-    halves = np.hsplit(gate_up, 2)
+def swiglu_backward(
+    dy: Array, gate_up: Array, y: Array | None, activation: Activation | None
+) -> Expected:
+    gate, up = np.hsplit(gate_up, 2)
+    halves = gate, up, activation or "silu"
     again = {} if y is None else {"y": swiglu.swiglu_forward(*halves)}
     return {"gate_up": np.hstack(swiglu.swiglu_backward(dy, *halves))} | again
 
@@ -60,16 +67,21 @@ class SaturatedCase(OpCase):
     """SwiGLU with gates in each of these ranges, on rows of whole runs and on others."""
 
     gates: tuple[tuple[float, float], ...] = ((-100, 100), (-80, -40), (-HUGE, HUGE))
+    activation: Activation = "silu"
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         for gates, F in product(self.gates, (72, 70)):
             shape = self.B * self.T, F
             halves = uniform(rng, shape, *gates), spread(rng, shape, self.magnitude)
             p.phase, gate_up = "forward", self.upload(p, np.hstack(halves))
-            gpu.swiglu_forward(p, gate_up)
+            gpu.swiglu_forward(p, gate_up, self.activation)
             p.phase = "backward"
             gpu.swiglu_backward(
-                p, self.random(p, rng, F), gate_up, None if F % 8 else p.empty(*shape)
+                p,
+                self.random(p, rng, F),
+                gate_up,
+                None if F % 8 else p.empty(*shape),
+                self.activation,
             )
 
 
@@ -80,22 +92,26 @@ class Swiglu(OpSubject):
         rows, F = draw.size(9), draw.size(2100, 8, 128, 1024, step=draw.choice((1, 8)))
         gate, up = (draw.values(rows, F, odds=3) for _ in range(2))
         x = {"gate_up": np.hstack([gate, up]), "dy": draw.values(rows, F)}
-        return x | {"writes_y": draw.one_in(2)}
+        return x | {"writes_y": draw.one_in(2), "activation": draw.choice(ACTIVATIONS)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         return [{"gate_up": make.rows(2 * C), "dy": make.rows(C), "writes_y": True}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         gate_up, dy = up.real("gate_up"), up.real("dy")
-        gpu.swiglu_forward(p, gate_up)
+        gpu.swiglu_forward(p, gate_up, activation := x.get("activation", "silu"))
         p.phase = "backward"
         y = p.empty(*dy.shape) if x.get("writes_y") else None
-        gpu.swiglu_backward(p, dy, gate_up, y)
+        gpu.swiglu_backward(p, dy, gate_up, y, activation)
 
 
 CASES = [
     WideCase("rows-wide", B=1, T=5, H=18),
     SaturatedCase("swiglu-saturated", B=1, T=259, magnitude=HUGE),
+    SaturatedCase(
+        "geglu", B=1, T=9, gates=((-4, 4), (-9, -6), (-HUGE, HUGE)), activation="gelu_tanh"
+    ),
+    SaturatedCase("sigmoid-gate", B=1, T=9, gates=((-100, 100), (20, 40)), activation="sigmoid"),
 ]
 SUBJECTS = {"swiglu": Swiglu()}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradgate.oracle import model
-from gradgate.oracle.ops import attention, linear, low_rank, scale, wkv
+from gradgate.oracle.ops import attention, linear, low_rank, scale, state
 from gradgate.oracle.ops.hooks import Substitutes, substituted
 from gradgate.oracle.spec.arrays import Array
 
@@ -57,7 +57,7 @@ def rounded_like_kernels(rounding: Rounding) -> AbstractContextManager[None]:
         linear.matmul: matmul,
         attention.attention_backward: attention_backward,
         low_rank.low_rank_backward: low_rank_backward,
-        wkv.read_state: lambda S, x: matmul(S, x[..., None])[..., 0],
+        state.read_state: lambda S, x: matmul(S, x[..., None])[..., 0],
         **{residual: stored(residual) for residual in (model.embed, scale.scale_forward)},
     }
     return substituted(substitutes)

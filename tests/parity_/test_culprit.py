@@ -25,7 +25,7 @@ from gradgate.parity.gate.run import run_case
 from gradgate.parity.ops.attention import AttentionCase
 from gradgate.parity.ops.cross_entropy import LossCase
 from gradgate.parity.ops.wkv import WkvCase
-from gradgate.parity.report.layers import layers_of, layers_of_calls
+from gradgate.parity.report.layers import layers_of
 from gradgate.parity.report.printing import print_case
 from gradgate.parity.report.results import CaseResult
 from gradgate.parity.samples import document_positions, random_batch, random_weights
@@ -202,13 +202,14 @@ def test_a_call_is_in_the_layer_of_the_gradient_it_writes(
     engine.backward(random_batch(rng, config.vocab_size, document_positions(1, 4)))
     store, calls, seen = engine.store, programs[-1].calls, 0
     owners = {store.view(store.grad, name).offset: name for name in store.table}
-    for call, layer in zip(calls, layers_of_calls(config, calls), strict=True):
+    for call in calls:
         for tensor, _ in (x for launch in call.launches for x in launch.accesses()):
             if tensor.buffer is store.grad.buffer:
                 name, seen = owners[tensor.offset], seen + 1
                 ends = {"emb": "embedding", "head": "head", "ln_out": "head", "model.norm": "head"}
                 end = next((end for part, end in ends.items() if part in name), None)
-                assert layer == (end or re.search(r"(model.layers|rwkv.blocks|moba)\.\d", name)[0])
+                numbered = re.search(r"(model.layers|rwkv.blocks|moba)\.\d", name)
+                assert call.layer == (end or numbered[0])
     assert seen >= 10
 
 

@@ -107,7 +107,11 @@ class Corpus:
             padding = (0, size + 1 - piece.size)
             input_ids = np.pad(piece[:-1], padding)
             targets = np.pad(piece[1:], padding, constant_values=IGNORED)
-            yield Batch.of(self.vocab_size, input_ids.reshape(shape), targets.reshape(shape))
+            time, end = np.arange(size), piece.size - 1
+            # The padding is a document, or it would add to the last one's length.
+            positions = np.minimum(time % settings.seq_len, np.where(time < end, size, time - end))
+            arrays = (x.reshape(shape) for x in (input_ids, targets, positions))
+            yield Batch.of(self.vocab_size, *arrays)
 
 
 @lru_cache(maxsize=1)

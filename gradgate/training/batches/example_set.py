@@ -137,7 +137,7 @@ class ExampleSet:
         return min(batch_size, self.rows), min(padded_length(length), longest)
 
     def _batch(self, rows: Sequence[_Row], shape: tuple[int, int]) -> Batch:
-        """Lay out rows as a batch. The models are causal, so any token pads on the right."""
+        """Lay out rows as a batch. Padding is a document, since LongRoPE reads their lengths."""
         input_ids, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
         starts, time = np.zeros(shape, np.int32), np.arange(shape[1])
         for number, row in enumerate(rows):
@@ -148,6 +148,7 @@ class ExampleSet:
                 targets[number, at + trained - 1] = ids[trained]
                 starts[number, at] = at
                 at += length
+            starts[number, at:] = at
         return Batch.of(
             self.vocab_size, input_ids, targets, time - np.maximum.accumulate(starts, 1)
         )

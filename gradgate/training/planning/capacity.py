@@ -49,5 +49,5 @@ class Capacity:
     def scores(self, config: ModelConfig, shape: Shape) -> bool:
         """Whether such batches can be scored. That is judged by a run that trains very little."""
         if not (config.lora or config.has_state):
-            config = replace(config, lora=Lora(rank=1, targets=("v",)))
+            config = replace(config, lora=Lora(rank=1, targets=("down",)))
         return self.trains(config, (1, 64), shape)

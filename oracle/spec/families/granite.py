@@ -1,6 +1,5 @@
 """IBM's Granite 3: Llama with multipliers on its embedding, attention, residuals and logits."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -45,11 +44,9 @@ class Granite(TransformerConfig):
     def layer_spec(self, index: int) -> Layer:
         return replace(super().layer_spec(index), residual_scale=self.residual_multiplier)
 
-    def attention(self, index: int, llamas: Attention) -> Attention:
-        """Scale the scores through RoPE's attention factor, which multiplies both q and k."""
-        gain = math.sqrt(self.attention_multiplier * math.sqrt(self.head_size))
-        rope = replace(self.rope, attention_factor=gain * self.rope.attention_factor)
-        return replace(llamas, rope=rope)
+    def attention(self, index: int) -> Attention:
+        rope = self.rope.with_score_scale(self.attention_multiplier, self.head_size)
+        return replace(super().attention(index), rope=rope)
 
     @classmethod
     def read_own(cls, fields: Fields) -> dict[str, Any]:

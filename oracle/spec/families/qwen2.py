@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.families.transformer import FULL, SLIDING, TransformerConfig
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention
 
@@ -13,31 +13,34 @@ class Qwen(TransformerConfig):
     """What Qwen2 shares with Qwen3."""
 
     gguf_interleaves_rope = False
+    known_layer_types = FULL, SLIDING
     defaults = TransformerConfig.defaults | {
         "vocab_size": 151_936,
         "intermediate_size": 22_016,
         "num_key_value_heads": 32,
         "max_position_embeddings": 32_768,
+        "sliding_window": 4096,
     }
 
     @classmethod
-    def window_key(cls, fields: Fields, layers: int) -> str | None:
-        """The key of a window in use. Qwen's is usually off, or starts after the last layer."""
-        is_on = (
-            fields.get("use_sliding_window", bool)
-            and fields.values.get("sliding_window", 4096) is not None
-            and fields.get("max_window_layers", int, 28) < layers
-        )
-        return "use_sliding_window" if is_on and not fields.get("layer_types", list) else None
+    def read_window(cls, fields: Fields) -> int | None:
+        return super().read_window(fields) if fields.get("use_sliding_window", bool) else None
+
+    @classmethod
+    def default_layer_types(cls, fields: Fields, layers: int) -> list[str]:
+        """Qwen's window is usually off, or starts after the last layer."""
+        is_off = cls.read_window(fields) is None
+        first = layers if is_off else fields.get("max_window_layers", int, 28)
+        return [FULL if index < first else SLIDING for index in range(layers)]
 
 
 class Qwen2(Qwen):
     family = gguf_architecture = "qwen2"
     computes = ("attention_bias",)  # its biases are there whatever that says
 
-    def attention(self, index: int, llamas: Attention) -> Attention:
-        q, k, v = (replace(linear, bias=True) for linear in (llamas.q, llamas.k, llamas.v))
-        return replace(llamas, q=q, k=k, v=v)
+    def attention(self, index: int) -> Attention:
+        llamas = super().attention(index)
+        return replace(llamas, inputs=tuple(replace(x, bias=True) for x in llamas.inputs))
 
     def gguf_keys(self) -> dict[str, Any]:
         if self.heads * self.head_size != self.width:

@@ -15,6 +15,7 @@ from gradgate.oracle.spec.layers import (
     LayerNorm,
     Linear,
     LowRank,
+    Sublayer,
     TimeMix,
 )
 from gradgate.oracle.spec.parameters import parameter_table
@@ -121,10 +122,13 @@ class RwkvConfig(ModelConfig):
         mixer = (
             TimeMix(f"{prefix}att.", r, k, v, o, self.low_rank, number == 0, self.has_state)
             if kind == "rwkv"
-            else Attention(r, k, v, o, HEAD_SIZE, chunk=self.chunk, top_k=self.top_k)
+            else Attention(
+                (r, k, v), o, HEAD_SIZE, C // HEAD_SIZE, chunk=self.chunk, top_k=self.top_k
+            )
         )
         ln1, ln2 = LayerNorm(f"{prefix}ln1", C), LayerNorm(f"{prefix}ln2", C)
-        return Layer(prefix, ln1, mixer, ln2, ChannelMix(f"{prefix}ffn.x_k", up, down))
+        channel_mix = ChannelMix(f"{prefix}ffn.x_k", up, down)
+        return Layer(prefix, (Sublayer(ln1, mixer), Sublayer(ln2, channel_mix)))
 
     def spare_names(self) -> set[str]:
         """The unused tensors: block 0's value blend, and the blocks that RWKV-X skips."""

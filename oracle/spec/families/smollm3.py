@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from gradgate.oracle.spec.errors import GradgateError, check_size
-from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.families.transformer import FULL, TransformerConfig
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention
 
@@ -39,7 +39,8 @@ class SmolLM3(TransformerConfig):
     def has_rope(self, index: int) -> bool:
         return bool(self.rope_layers[index] if self.rope_layers else (index + 1) % self.interval)
 
-    def attention(self, index: int, llamas: Attention) -> Attention:
+    def attention(self, index: int) -> Attention:
+        llamas = super().attention(index)
         return llamas if self.has_rope(index) else replace(llamas, rope=None)
 
     @classmethod
@@ -51,9 +52,9 @@ class SmolLM3(TransformerConfig):
         return {"interval": interval, "rope_layers": tuple(map(int, listed))}
 
     @classmethod
-    def window_key(cls, fields: Fields, layers: int) -> str | None:
+    def default_layer_types(cls, fields: Fields, layers: int) -> list[str]:
         is_on = fields.get("use_sliding_window", bool)
-        return super().window_key(fields, layers) if is_on else None
+        return super().default_layer_types(fields, layers) if is_on else [FULL] * layers
 
     def gguf_keys(self) -> dict[str, Any]:
         if any(self.has_rope(i) != (i % 4 < 3) for i in range(self.layers)):

@@ -3,16 +3,28 @@
 A family overrides what it does differently. What gradgate does not compute is refused by name.
 """
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from gradgate.oracle.spec.config import Ends, ModelConfig
-from gradgate.oracle.spec.errors import GradgateError, check_positive, check_size
+from gradgate.oracle.spec.config import MOST_LAYERS, Ends, ModelConfig
+from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
 from gradgate.oracle.spec.json_fields import Fields
-from gradgate.oracle.spec.layers import Attention, GatedMlp, Layer, Linear, RmsNorm
+from gradgate.oracle.spec.layers import (
+    Activation,
+    Attention,
+    DeltaNet,
+    GatedMlp,
+    Layer,
+    Linear,
+    RmsNorm,
+    Sublayer,
+)
 from gradgate.oracle.spec.rope import Rope, read_rope
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+FULL, SLIDING = "full_attention", "sliding_attention"  # among the layer_types
+SMALL_WINDOW, SMALL_LENGTH = 11, 16  # a miniature's window and original length, at most
 
 # Each size's key in config.json.
 _KEYS = {
@@ -42,12 +54,25 @@ _FEATURES = {
     "no_rope_layers": "layers without RoPE, except SmolLM3's",
     "add_cross_attention": "cross-attention",
     "per_layer_config": "layers that differ from each other",
+    "resid_pdrop": "dropout",
+    "embd_pdrop": "dropout",
+    "use_bidirectional_attention": "bidirectional attention",
+    "enable_moe_block": "experts",
+}
+# The key that names each activation, and its names there.
+_ACTIVATIONS = {
+    "silu": ("hidden_act", ("silu", "swish")),
+    "gelu_tanh": ("hidden_activation", ("gelu_pytorch_tanh", "gelu_new")),
 }
 
 
 @dataclass(frozen=True)
 class TransformerConfig(ModelConfig):
-    """A Llama-like model's config. Name a subclass as in transformers, less "ForCausalLM"."""
+    """A Llama-like model's config. Name a subclass as in transformers, less "ForCausalLM".
+
+    The `layer_types` repeat for as many layers as there are. Sliding ones see a `window`, and take
+    `local_rope` if there is one. `prefix` starts the name of every tensor but the head's.
+    """
 
     projections: ClassVar = {
         **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
@@ -65,8 +90,12 @@ class TransformerConfig(ModelConfig):
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
         "rope_theta": 10_000.0,
+        "rms_norm_eps": 1e-6,
     }
-    computes: ClassVar[tuple[str, ...]] = ()  # the keys of _FEATURES that this family may set
+    computes: ClassVar[tuple[str, ...]] = ()  # keys of _FEATURES or of RoPE that it may set
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL,)
+    activation: ClassVar[Activation] = "silu"
+    norm_offset: ClassVar[float] = 0.0
     example: ClassVar[dict[str, Any]] = {}  # values of its own fields for the gate and the fuzzer
     gguf_interleaves_rope: ClassVar[bool] = True  # llama.cpp pairs channels 2i and 2i + 1
 
@@ -77,6 +106,10 @@ class TransformerConfig(ModelConfig):
     norm_eps: float = 1e-6
     rope: Rope = field(default_factory=Rope)
     tied: bool = False
+    layer_types: tuple[str, ...] = (FULL,)
+    window: int = 0
+    local_rope: Rope | None = None
+    prefix: str = "model."
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,8 +117,11 @@ class TransformerConfig(ModelConfig):
             check_size(name, getattr(self, name), least=1)
         check_size("head_size", self.head_size, least=2)
         check_positive("norm_eps", self.norm_eps)
-        if self.head_size % 2:
-            raise GradgateError(f"RoPE needs an even head size, not {self.head_size}.")
+        for rope in filter(None, (self.rope, self.local_rope)):
+            rope.check_fits(self.head_size)
+        for kind in self.layer_types or [""]:
+            check_choice(f"Each of a {self.family}'s layer_types", kind, self.known_layer_types)
+        check_size("sliding_window", self.window, least=int(SLIDING in self.layer_types))
         if self.heads % self.kv_heads:
             raise GradgateError(
                 f"{self.heads} query heads cannot share {self.kv_heads} key/value heads evenly."
@@ -96,32 +132,68 @@ class TransformerConfig(ModelConfig):
 
     @property
     def ends(self) -> Ends:
-        norm = RmsNorm("model.norm", self.width, self.norm_eps)
-        return Ends(EMBEDDING, norm, EMBEDDING if self.tied else HEAD)
+        embedding = f"{self.prefix}embed_tokens.weight"
+        head = self.prefix.removesuffix("language_model.").removesuffix("model.") + HEAD
+        return Ends(embedding, self.norm(f"{self.prefix}norm"), embedding if self.tied else head)
 
     @property
     def layer_count(self) -> int:
         return self.layers
 
+    def layer_type(self, index: int) -> str:
+        return self.layer_types[index % len(self.layer_types)]
+
     def layer_spec(self, index: int) -> Layer:
-        prefix, C, F = f"model.layers.{index}.", self.width, self.ffn_width
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        shapes = (queries, C), (keys, C), (keys, C), (C, queries), (F, C), (F, C), (C, F)
-        q, k, v, o, gate, up, down = (
-            Linear(prefix + path, target, *shape)
-            for (target, path), shape in zip(self.projections.items(), shapes, strict=True)
-        )
+        at = self.layer_prefix(index)
+        token = Sublayer(self.norm(f"{at}input_layernorm"), self.token_mixer(index))
         return Layer(
-            prefix,
-            RmsNorm(f"{prefix}input_layernorm", C, self.norm_eps),
-            self.attention(index, Attention(q, k, v, o, self.head_size, self.rope)),
-            RmsNorm(f"{prefix}post_attention_layernorm", C, self.norm_eps),
-            GatedMlp(gate, up, down),
+            at, (token, Sublayer(self.norm(f"{at}post_attention_layernorm"), self.mlp(index)))
         )
 
-    def attention(self, index: int, llamas: Attention) -> Attention:
-        """This family's attention in a layer, given Llama's."""
-        return llamas
+    def token_mixer(self, index: int) -> Attention | DeltaNet:
+        return self.attention(index)
+
+    def attention(self, index: int) -> Attention:
+        return self.plain_attention(index, self.head_size, self.kv_heads)
+
+    def mlp(self, index: int) -> GatedMlp:
+        return self.plain_mlp(index, self.ffn_width)
+
+    # The parts from which families put their layers together.
+
+    def layer_prefix(self, index: int) -> str:
+        return f"{self.prefix}layers.{index}."
+
+    def linear(self, index: int, target: str, outputs: int, inputs: int = 0) -> Linear:
+        """One of the `projections`. By default it reads the residual stream."""
+        module = self.layer_prefix(index) + self.projections[target]
+        return Linear(module, target, outputs, inputs or self.width)
+
+    def norm(self, module: str, width: int = 0) -> RmsNorm:
+        return RmsNorm(module, width or self.width, self.norm_eps, self.norm_offset)
+
+    def qk_norms(self, index: int, *widths: int) -> tuple[RmsNorm, ...]:
+        names = (f"{self.layer_prefix(index)}self_attn.{c}_norm" for c in "qk")
+        return tuple(map(self.norm, names, widths))
+
+    def side_by_side(self, index: int, **outputs: int) -> tuple[Linear, ...]:
+        """Linears that read the residual stream, by target."""
+        return tuple(self.linear(index, target, count) for target, count in outputs.items())
+
+    def plain_attention(self, index: int, N: int, G: int) -> Attention:
+        inputs = self.side_by_side(index, q=self.heads * N, k=G * N, v=G * N)
+        full = Attention(
+            inputs, self.linear(index, "o", self.width, self.heads * N), N, G, self.rope
+        )
+        if self.layer_type(index) != SLIDING:
+            return full
+        return replace(full, window=self.window, rope=self.local_rope or self.rope)
+
+    def plain_mlp(self, index: int, F: int) -> GatedMlp:
+        down = self.linear(index, "down", self.width, F)
+        return GatedMlp(self.side_by_side(index, gate=F, up=F), down, self.activation)
+
+    # Reading and writing config.json.
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
@@ -133,15 +205,16 @@ class TransformerConfig(ModelConfig):
                 width, heads = sizes["width"], sizes["heads"]
                 sizes[name] = heads if name == "kv_heads" else width // heads
             check_size(key, sizes[name], least=1)
-        cls._refuse_features(fields, sizes["layers"])
+        cls._refuse_features(fields)
         length = fields.get("max_position_embeddings", int, cls.defaults["max_position_embeddings"])
         check_size("max_position_embeddings", length, least=1)
         tied = cls.defaults.get("tie_word_embeddings", False)
         return cls(
             **sizes,
-            norm_eps=fields.get("rms_norm_eps", float, 1e-6),
-            rope=read_rope(fields, length, cls.defaults["rope_theta"]),
+            norm_eps=fields.get("rms_norm_eps", float, cls.defaults["rms_norm_eps"]),
             tied=fields.get("tie_word_embeddings", bool, tied),
+            **cls.read_ropes(fields, length),
+            **cls._read_layer_types(fields, min(sizes["layers"], MOST_LAYERS)),
             **cls.read_own(fields),
         )
 
@@ -151,37 +224,60 @@ class TransformerConfig(ModelConfig):
         return {}
 
     @classmethod
-    def window_key(cls, fields: Fields, layers: int) -> str | None:
-        """The key that turns a sliding window on, if a config.json has one."""
-        is_on = fields.get("sliding_window", int) and fields.get("use_sliding_window", bool, True)
-        return "sliding_window" if is_on and not fields.get("layer_types", list) else None
+    def read_ropes(cls, fields: Fields, length: int) -> dict[str, Any]:
+        return {"rope": read_rope(fields, length, cls.defaults["rope_theta"], cls.computes)}
 
     @classmethod
-    def _refuse_features(cls, fields: Fields, layers: int) -> None:
+    def read_window(cls, fields: Fields) -> int | None:
+        window: int | None = fields.with_defaults(cls.defaults).get("sliding_window", int)
+        return window
+
+    @classmethod
+    def default_layer_types(cls, fields: Fields, layers: int) -> list[str]:
+        """The types of the layers, if a config.json does not list them."""
+        if cls.read_window(fields) is None or not fields.get("use_sliding_window", bool, True):
+            return [FULL] * layers
+        if SLIDING not in cls.known_layer_types:
+            fields.refuse("sliding_window", f"a {cls.family} has no sliding window")
+        return [SLIDING] * layers
+
+    @classmethod
+    def _read_layer_types(cls, fields: Fields, layers: int) -> dict[str, Any]:
+        kinds = fields.get("layer_types", list) or cls.default_layer_types(fields, layers)
+        if other := next((kind for kind in kinds if kind not in cls.known_layer_types), None):
+            raise GradgateError(
+                f"{fields.origin} has {other} among its layer_types, but a {cls.family} has only "
+                f"{' and '.join(cls.known_layer_types)}."
+            )
+        if len(kinds) < layers:
+            fields.refuse("layer_types", f"there are {layers} layers")
+        period = next(n for n in range(1, layers + 1) if kinds[n:layers] == kinds[: layers - n])
+        window = cls.read_window(fields) if SLIDING in kinds[:period] else 0
+        if window is None:
+            fields.refuse("layer_types", "it has no sliding_window in use")
+        return {"layer_types": tuple(kinds[:period]), "window": window}
+
+    @classmethod
+    def _refuse_features(cls, fields: Fields) -> None:
         own = f"{cls.__name__}ForCausalLM"
         if {name.lower() for name in fields.get("architectures", list, [])} - {own.lower()}:
             fields.refuse("architectures", f"gradgate computes only {own}")
-        if fields.inner("auto_map").values.keys() & {"AutoModel", "AutoModelForCausalLM"}:
+        has_code = fields.inner("auto_map").values.keys() & {"AutoModel", "AutoModelForCausalLM"}
+        if has_code and "auto_map" not in cls.computes:
             fields.refuse("auto_map", "gradgate never runs a model's own code")
         for key, feature in _FEATURES.items():
             if fields.values.get(key) and key not in cls.computes:
                 fields.refuse(key, f"gradgate does not compute {feature}")
-        if fields.get("hidden_act", str, "silu") not in ("silu", "swish"):
-            fields.refuse("hidden_act", "gradgate computes only silu")
+        key, names = _ACTIVATIONS[cls.activation]
+        if fields.get(key, str, names[0]) not in names:
+            fields.refuse(key, f"gradgate computes only {names[0]}")
         if not fields.get("is_causal", bool, True):
             fields.refuse("is_causal", "gradgate computes only causal attention")
-        for kind in fields.get("layer_types", list, []):
-            if kind != "full_attention":
-                raise GradgateError(
-                    f"{fields.origin} has {kind} among its layer_types, but gradgate computes only "
-                    "full_attention, without a sliding window."
-                )
-        if window := cls.window_key(fields, layers):
-            fields.refuse(window, "gradgate does not compute a sliding window")
 
     def config_json(self, length: int) -> dict[str, Any]:
         """A config.json for a preset, which old and new versions of transformers both read."""
-        if self.rope != Rope(self.rope.theta) or self.example:
+        has_own_fields = self.__dataclass_fields__ is not TransformerConfig.__dataclass_fields__
+        if self.rope != Rope(self.rope.theta) or self.window or has_own_fields:
             raise ValueError("Only a model with a config.json has settings beyond Llama's.")
         return {
             "architectures": [f"{self.title}ForCausalLM"],
@@ -199,7 +295,10 @@ class TransformerConfig(ModelConfig):
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         fields = {name: value for name, value in stored.items() if name != "family"}
-        return super().from_dict(fields | {"rope": Rope(**fields["rope"])})
+        ropes = {
+            name: Rope.from_dict(x) for name in ("rope", "local_rope") if (x := fields.get(name))
+        }
+        return super().from_dict(fields | ropes)
 
     @property
     def title(self) -> str:
@@ -220,9 +319,18 @@ class TransformerConfig(ModelConfig):
         return refusals.get(format)
 
     def shallow(self) -> Self:
-        # The first layer is quantised throughout, and the second keeps dense whatever any does.
-        dense = sorted({f"model.layers.1.{name.split('.', 3)[-1]}" for name in self.unquantized})
-        return replace(self, layers=2, unquantized=tuple(dense))
+        kinds = tuple(dict.fromkeys(self.layer_types))
+        return self.with_layers(2, layer_types=kinds)
+
+    def with_layers(self, count: int, **changes: Any) -> Self:
+        """A model of few layers. The last of each type keeps dense whatever any of them does."""
+        few = replace(self, layers=count, **changes)
+        last = {few.layer_type(index): str(index) for index in range(count)}
+        dense = {
+            re.sub(r"(?<=layers\.)\d+", lambda x: last[self.layer_type(int(x[0]))], name)
+            for name in self.unquantized
+        }
+        return replace(few, unquantized=tuple(sorted(dense)))
 
     def miniature(self) -> Self:
         kv_heads, group = min(self.kv_heads, 2), min(self.heads // self.kv_heads, 3)
@@ -230,5 +338,14 @@ class TransformerConfig(ModelConfig):
             "vocab_size": 75,
             "width": 72,
             "ffn_width": 80 + self.ffn_width % 8,
+            "window": min(self.window, SMALL_WINDOW),
         }
+        if self.rope.long_factors or self.rope.query_growth:
+            sizes["rope"] = replace(self.rope, original_length=SMALL_LENGTH)
         return replace(self, **sizes, heads=kv_heads * group, kv_heads=kv_heads)
+
+
+def all_but_every(interval: int, kind: str, layers: int) -> list[str]:
+    """Layers of this kind, of which every `interval`-th has full attention instead."""
+    check_size("The interval between layers of full attention", interval, least=1)
+    return [kind if (index + 1) % interval else FULL for index in range(layers)]

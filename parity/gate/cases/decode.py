@@ -21,7 +21,7 @@ from gradgate.parity.report.results import CaseResult
 
 @dataclass(frozen=True)
 class DecodeCase:
-    """Feeds a row in `pieces` of that many tokens. The oracle sees the whole row at once."""
+    """Feeds a row in `pieces` of that many tokens. The oracle sees the row so far at once."""
 
     name: str
     config: ModelConfig
@@ -42,7 +42,7 @@ class DecodeCase:
         groups = {kinds.OPS: replay.checks(), kinds.GRAPH: same_step(fed(None), checked)}
         if precision == "strict":
             dense = dense_weights(config, weights, np.float64)
-            logits = model_logits(Batch.of(config.vocab_size, [ids]), dense, config)[0]
-            expected = {f"logits[{end - 1}]": logits[end - 1] for end in ends}
+            rows = {f"logits[{end - 1}]": Batch.of(config.vocab_size, [ids[:end]]) for end in ends}
+            expected = {name: model_logits(x, dense, config)[0, -1] for name, x in rows.items()}
             groups = {kinds.MODEL: compare_all(checked, expected, bounds.GATE)} | groups
         return CaseResult(self.name, precision, groups)

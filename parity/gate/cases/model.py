@@ -52,6 +52,13 @@ ZERO_FOR_ONE_TOKEN = (
     "norm_shift_backward.dvectors*",
     "rotary_backward.d*",
     "crop.out",
+    "*.in_proj_a.*",
+    "*.A_log",
+    "*.dt_bias",
+    "delta_rule_backward.dg",
+    "delta_gates_backward.dvectors*",
+    "rms_norm_backward.*",
+    "gather_heads.out",
 )
 
 

@@ -1,11 +1,13 @@
 """The small models that the gate checks whole, and the case for a user's own model."""
 
 from dataclasses import replace
+from typing import Any
 
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.families import TRANSFORMERS
 from gradgate.oracle.spec.families.llama import Llama
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import StoredWeights
@@ -17,6 +19,7 @@ from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.variants import Case, Forced
+from gradgate.parity.ops.rope_table import long_rope
 from gradgate.parity.samples import DOCUMENTS, HUGE, as_family
 
 # Beyond this many parameters, the oracle's float64 copies of a model take too much memory.
@@ -90,6 +93,25 @@ LLAMA_QLORA = replace(
 
 # Its rows are whole blocks of NF4, so that matmuls read them as 4 bits.
 PACKED = replace(QWEN3_QLORA, width=64, ffn_width=128, layers=1, head_size=64, lora=Lora(8, 4))
+
+# The families that have the most of their own.
+PHI3 = as_family(
+    LLAMA,
+    "phi3",
+    layers=1,
+    heads=2,
+    head_size=96,
+    rope=long_rope(Rope(original_length=12, attention_factor=1.19, fraction=0.75), 96),
+)
+QWEN3_5 = as_family(
+    LLAMA, "qwen3_5_text", heads=2, kv_heads=1, head_size=32, rope=Rope(1e7, fraction=0.25)
+)
+GEMMA4 = as_family(LLAMA, "gemma4_text", heads=2, kv_heads=1, head_size=16)
+
+
+def adapted(config: TransformerConfig, rank: int, **changes: Any) -> TransformerConfig:
+    return replace(config, lora=Lora(rank, 6, config.targets), **changes)
+
 
 ONE_LAYER = replace(LLAMA, layers=1)
 SLOW_ADAMW = replace(bounds.ADAMW_SETTINGS, beta2=0.999)  # its bias correction lasts
@@ -205,6 +227,23 @@ MODEL_CASES: list[Case] = [
     ),
     ModelCase("rwkv7-weighted", replace(RWKV7, segment=7), B=2, T=12, ignored=0.2, weighted=True),
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
+    ModelCase("phi3", PHI3, B=1, T=29, documents=((12,),)),  # one document on each side of 12
+    DecodeCase("phi3-cached", PHI3, pieces=(11, 1, 1, 2)),
+    ModelCase("qwen3_5_text", QWEN3_5, B=1, T=70, documents=((2, 21),), micro_batches=2),
+    ModelCase(
+        "qwen3.5-qlora", adapted(QWEN3_5, 8, quantize="nf4"), B=2, T=9, recompute=True, rest_calls=0
+    ),
+    DecodeCase("qwen3.5-cached", QWEN3_5, pieces=(74, 1, 2)),
+    ModelCase("gemma4_text", GEMMA4, B=1, T=19, ignored=0.3, micro_batches=2),
+    ModelCase(
+        "gemma4-lora",
+        adapted(GEMMA4, 3, layers=5, shared_layers=3),
+        B=1,
+        T=9,
+        recompute=True,
+        rest_calls=0,
+    ),
+    DecodeCase("gemma4-cached", GEMMA4, pieces=(9, 1, 1)),
     AdamWCase("adamw", RAGGED),
     AdamWCase(
         "adamw-gentle",  # too short to be clipped, and an ε that counts
@@ -238,7 +277,7 @@ def case_for_model(config: ModelConfig, weights: StoredWeights) -> Case:
     chunk, top_k = config.moba
     T = 43 + (chunk * (top_k + 1) if chunk and top_k else 0)
     if not trainable_table(config):
-        config = replace(config, lora=Lora(targets=tuple(config.projections)))
+        config = replace(config, lora=Lora(targets=config.targets))
     if parameter_count(config) > LARGEST_WHOLE_MODEL or T > 1024:
         return LargeCase("model", config, B=1, T=T, weights=weights)
     return ModelCase("model", config, B=2, T=T, weights=weights)

@@ -1,0 +1,137 @@
+// What precedes the gated delta rule, fused: a causal convolution of each channel over TAPS tokens
+// of its document, SiLU, and an L2 norm of each head of q and of k.
+// In oracle/ops these are short_conv.py, swiglu.py and l2_norm.py.
+//
+//   x, dx (rows, C), where C = 2 keys + the width of v; positions (rows)
+//   q, k, dq, dk (rows, keys); v, dv (rows, C - 2 keys)
+//   weight (C, TAPS), with the token's own tap last; partial (row blocks, C, TAPS), or null
+//   past (TAPS - 1, C), or null: x of the tokens before the first
+//
+// Grid: the row blocks by as many blocks as a row needs. Block: whole warps.
+#include "row_block.cuh"
+#include "swiglu.cuh"
+
+constexpr int BATCH = 4;  // rows whose loads are in flight together
+constexpr float EPS = 1e-6f;
+
+// Moves each entry one token further back.
+DEVICE void push(Vec (&window)[TAPS], Vec newest) {
+#pragma unroll
+  for (int back = TAPS - 1; back > 0; --back) window[back] = window[back - 1];
+  window[0] = newest;
+}
+
+// A thread's channels as it walks down its rows. Arrays are indexed by how far back a token lies.
+struct Conv {
+  Vec taps[TAPS], window[TAPS];
+  int part, width, channel;  // within q, k or v
+
+  DEVICE Conv(RowBlock block, const real* x, const float* weight, const real* past, int keys) {
+    int own = block.offset(0);
+    part = min(own / keys, 2), width = part < 2 ? keys : block.C - 2 * keys;
+    channel = own - part * keys;
+    auto all = load<CHANNELS * TAPS>(weight + own * TAPS);
+#pragma unroll
+    for (int back = 0; back < TAPS; ++back) {
+      taps[back] = Vec::each([&](int c) { return all[c * TAPS + TAPS - 1 - back]; });
+      i64 row = block.begin - 1 - back;
+      if (back == TAPS - 1 || (row < 0 && !past)) window[back] = {};
+      else window[back] = row < 0 ? block.read(past, TAPS - 1 + row) : block.read(x, row);
+    }
+  }
+
+  template <typename Element>
+  DEVICE Element* in(Element* q, Element* k, Element* v, i64 row) const {
+    return (part == 0 ? q : part == 1 ? k : v) + row * width + channel;
+  }
+
+  // Takes the next token, and returns its SiLU.
+  DEVICE Swiglu<CHANNELS> next(Vec x, int position) {
+    push(window, x);
+    Vec total{};
+#pragma unroll
+    for (int back = 0; back < TAPS; ++back)
+      if (position >= back) total += taps[back] * window[back];
+    return {total, Vec{} + 1};
+  }
+
+  DEVICE float inverse_length(Vec y) const {
+    float squares = head_sum(y * y);
+    return part < 2 ? rsqrtf(squares + EPS) : 1;
+  }
+};
+
+// Calls visit(row, fetch(row)) for each row up to `end`, and fetches several rows ahead.
+template <typename Fetch, typename Visit>
+DEVICE void walk(i64 begin, i64 end, Fetch fetch, Visit visit) {
+  for (i64 first = begin; first < end; first += BATCH) {
+    decltype(fetch(first)) batch[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) batch[i] = fetch(min(first + i, end - 1));
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (first + i < end) visit(first + i, batch[i]);
+  }
+}
+
+struct Token {
+  int position;
+  Packed<real, CHANNELS> x, dy;
+};
+
+extern "C" __global__ void short_conv_forward(
+    const real* x, const float* weight, const int* positions, const real* past,
+    real* q, real* k, real* v, int keys, i64 rows, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
+  Conv conv(block, x, weight, past, keys);
+  auto token_at = [&](i64 row) {
+    return Token{positions[row], fetch<CHANNELS>(x + block.offset(row))};
+  };
+  walk(block.begin, block.end, token_at, [&](i64 row, Token token) {
+    Vec y = conv.next(unpack(token.x), token.position).y();
+    y *= conv.inverse_length(y);
+    if (block.live()) store(conv.in(q, k, v, row), y);
+  });
+}
+
+// Makes `past` that of the tokens after these. It takes one row block.
+extern "C" __global__ void short_conv_remember(
+    const real* x, real* past, i64 rows, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
+  for (int i = 0; i < TAPS - 1; ++i) {
+    i64 row = rows - (TAPS - 1) + i;
+    block.write(past, i, row < 0 ? block.read(past, TAPS - 1 + row) : block.read(x, row));
+  }
+}
+
+// A token's dx is whole TAPS - 1 tokens later, so a block walks that far into the next one's rows.
+extern "C" __global__ void short_conv_backward(
+    const real* dq, const real* dk, const real* dv, const real* x, const float* weight,
+    const int* positions, real* dx, float* partial, int keys, i64 rows, int C, int block_rows) {
+  RowBlock block(rows, C, block_rows);
+  Conv conv(block, x, weight, nullptr, keys);
+  Vec pending[TAPS] = {}, dtaps[TAPS] = {};
+  auto token_at = [&](i64 row) {
+    row = min(row, rows - 1);
+    auto dy = fetch<CHANNELS>(conv.in(dq, dk, dv, row));
+    return Token{positions[row], fetch<CHANNELS>(x + block.offset(row)), dy};
+  };
+  walk(block.begin, block.end + TAPS - 1, token_at, [&](i64 row, Token token) {
+    int position = row < rows ? token.position : -1;
+    Swiglu<CHANNELS> silu = conv.next(unpack(token.x), position);
+    float scale = conv.inverse_length(silu.y());
+    Vec unit = silu.y() * scale, dy = unpack(token.dy);
+    float stretch = head_sum(dy * unit);
+    Vec dtotal = silu.dgate(conv.part < 2 ? (dy - unit * stretch) * scale : dy);
+    push(pending, {});
+#pragma unroll
+    for (int back = 0; back < TAPS; ++back) {
+      if (position >= back) pending[back] += conv.taps[back] * dtotal;
+      if (position >= back && row < block.end) dtaps[back] += conv.window[back] * dtotal;
+    }
+    if (row - (TAPS - 1) >= block.begin) block.write(dx, row - (TAPS - 1), pending[TAPS - 1]);
+  });
+  if (!partial || !block.live()) return;
+  auto in_order = [&](int i) { return dtaps[TAPS - 1 - i % TAPS][i / TAPS]; };
+  store(partial + block.offset(blockIdx.x) * TAPS, Values<CHANNELS * TAPS>::each(in_order));
+}

@@ -1,0 +1,246 @@
+"""Checks of the gated delta rule."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import delta_rule as gpu
+from gradgate.gpu.ops.carried_state import CarriedState
+from gradgate.gpu.ops.delta_gates import Gates
+from gradgate.gpu.ops.delta_rule import (
+    CHUNKS,
+    HEAD_SIZES,
+    TILE,
+    DeltaGradients,
+    DeltaHeads,
+    DeltaSaved,
+    Qkv,
+)
+from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
+from gradgate.oracle.ops import delta_rule
+from gradgate.oracle.ops.attention import share_heads_backward, share_heads_forward
+from gradgate.oracle.ops.l2_norm import l2_norm_forward
+from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.ops.delta_rule_rounded import ChunkedDeltaRule
+from gradgate.parity.samples import DOCUMENTS, HUGE, document_positions, spread, uniform
+from gradgate.parity.spec.bug import Bug, Kind
+from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.rounding import Rounding, exact
+from gradgate.parity.spec.strategies import Draw
+from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
+
+# Beyond this many elements, the oracle's states for each token take too long, and the chunked form
+# without rounding is the truth.
+MOST_STATE_ELEMENTS = 1 << 24
+
+QWEN_HEADS = DeltaHeads(128, 2)
+STATES = ("before", "after", "dafter", "dbefore")
+AXES = {"positions": "B _", "*": "BT HN"} | dict.fromkeys(("q", "k", "dq", "dk"), "BT GN")
+AXES |= dict.fromkeys(("beta", "g", "dbeta", "dg"), "BT H1") | dict.fromkeys(STATES, "B H1 _ _")
+
+AXIS_NAMES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("after", "dbefore"), ("batch", "head", "value channel", "key channel")),
+    **dict.fromkeys(("dbeta", "dg"), ("tokens", "head")),
+    "*": ("tokens", "heads"),
+}
+
+
+class _Rule:
+    """The op's arguments as the oracle takes them, and both passes in either form."""
+
+    def __init__(self, x: Inputs) -> None:
+        self.positions, N = x["positions"], x["N"]
+        B, T = self.positions.shape
+        self.q, self.k, self.v = (x[name].reshape(B, T, -1, N) for name in "qkv")
+        self.gates = x["beta"].reshape(B, T, -1), x["g"].reshape(B, T, -1)
+        self.group, self.zero = x["group"], np.zeros((B, self.v.shape[2], N, N), self.v.dtype)
+        self.continues = (self.positions[:, 0] > 0)[:, None, None, None]
+        self.before = self.zero if x["before"] is None else x["before"] * self.continues
+        self.chunked = None
+        if x["rounding"] or T * self.zero.size > MOST_STATE_ELEMENTS:
+            rounding = x["rounding"] or exact
+            self.chunked = ChunkedDeltaRule(self.q, self.k, *self.gates, self.positions, rounding)
+
+    def forward(self) -> tuple[Array, Array]:
+        if self.chunked:
+            return self.chunked.forward(self.v, self.before)
+        q, k = (share_heads_forward(x, self.group) for x in (self.q, self.k))
+        self.inputs = q, k, self.v, *self.gates
+        y, self.states = delta_rule.delta_rule_forward(*self.inputs, self.before, self.positions)
+        return y, self.states[-1]
+
+    def backward(self, dy: Array, dafter: Array | None) -> list[Array]:
+        self.forward()
+        dy, dafter = dy.reshape(self.v.shape), self.zero if dafter is None else dafter
+        if self.chunked:
+            return self.chunked.backward(dy, dafter)
+        dq, dk, *others, dbefore = delta_rule.delta_rule_backward(
+            dy, dafter, self.states, *self.inputs, self.positions
+        )
+        shared = (share_heads_backward(d, self.group) for d in (dq, dk))
+        return [*shared, *others, dbefore * self.continues]
+
+
+@reference(AXES, internal=DeltaSaved._fields)
+def delta_rule_forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    beta: Array,
+    g: Array,
+    positions: Array,
+    N: int,
+    group: int,
+    before: Array | None,
+    after: Array | None,
+    rounding: Rounding | None = None,
+) -> Expected:
+    y, state = _Rule(locals()).forward()
+    return {"y": y.reshape(v.shape)} | ({} if after is None else {"after": state})
+
+
+@reference(AXES)
+def delta_rule_backward(
+    dy: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    beta: Array,
+    g: Array,
+    positions: Array,
+    N: int,
+    group: int,
+    before: Array | None,
+    dafter: Array | None,
+    dbefore: Array | None,
+    rounding: Rounding | None = None,
+) -> Expected:
+    *grads, dstate = _Rule(locals()).backward(dy, dafter)
+    named = {n: x.reshape(len(dy), -1) for n, x in zip(DeltaGradients._fields, grads, strict=True)}
+    return named | ({} if dbefore is None else {"dbefore": dstate})
+
+
+def both_passes(
+    p: Program,
+    dy: Tensor,
+    qkv: Qkv,
+    gates: Gates,
+    positions: Tensor,
+    heads: DeltaHeads,
+    carried: CarriedState,
+) -> None:
+    _, *saved = gpu.delta_rule_forward(p, qkv, gates, positions, heads, carried)
+    p.phase = "backward"
+    gpu.delta_rule_backward(p, dy, qkv, gates, positions, heads, DeltaSaved(*saved), carried)
+
+
+def unit_heads(x: Array, N: int) -> Array:
+    return l2_norm_forward(x.reshape(-1, N)).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class DeltaCase(OpCase):
+    """The rule on H value heads. The log-decays lie between -exp(`decays`), evenly in the exponent.
+
+    A share of the tokens have -100 instead, which `wipes` the state. With `alike`, a head's keys
+    have that much in common. If it is `carried`, the first row continues from a state.
+    """
+
+    heads: DeltaHeads = QWEN_HEADS
+    decays: tuple[float, float] = (-7, 0)
+    wipes: float = 0
+    alike: float = 0
+    carried: bool = False
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        (N, group), shape = self.heads, (self.B * self.T, self.H)
+        q, k = spread(rng, (2, shape[0], self.H // group * N))
+        k += self.alike * spread(rng, k.shape[1:])
+        v, dy = (self.random(p, rng, self.H * N) for _ in range(2))
+        qkv = Qkv(self.upload(p, unit_heads(q, N)), self.upload(p, unit_heads(k, N)), v)
+        g = np.where(
+            rng.random(shape) < self.wipes, -100, -np.exp(uniform(rng, shape, *self.decays))
+        )
+        gates = Gates(*(p.runtime.tensor(x, FLOAT32) for x in (uniform(rng, shape, 0, 1), g)))
+        states = spread(rng, (4 * self.carried, self.B, self.H, N, N), self.magnitude / 4)
+        if self.carried:
+            places = document_positions(self.B, self.T, self.documents)
+            places[0, : min((*self.documents[0], self.T))] += 7
+            positions = p.runtime.tensor(places, INT32)
+        carried = CarriedState(*(p.runtime.tensor(x, FLOAT32) for x in states))  # type: ignore[arg-type]
+        both_passes(p, dy, qkv, gates, positions, self.heads, carried)
+
+
+class DeltaRule(OpSubject):
+    intricate = True
+    dinput = "dq"
+
+    def strategy(self, draw: Draw) -> Inputs:
+        heads, tiles = (
+            DeltaHeads(draw.choice((32, *HEAD_SIZES)), draw.size(3)),
+            (TILE, *CHUNKS.values()),
+        )
+        B, G, N = draw.size(2), draw.size(2), heads.N
+        positions, H = (
+            draw.positions(B, draw.size(200 * 32 // N + 30, *tiles), *tiles),
+            G * heads.group,
+        )
+        rows, strongest = positions.size, draw.choice((0, -6, 3, 6))
+        x = {name: unit_heads(draw.values(rows, G * N), N) for name in "qk"}
+        x |= {name: draw.values(rows, H * N) for name in ("v", "dy")}
+        x |= {"beta": draw.between(-0.1, 1.1, rows, H).clip(0, 1), "positions": positions}
+        x |= {"g": -np.exp(draw.between(strongest - 8, strongest, rows, H))}
+        if draw.one_in(3):
+            x |= {name: draw.values(B, H, N, N) for name in STATES}
+            x["positions"] = positions + 7 * (positions == np.arange(positions.shape[1]))
+        return x | heads._asdict()
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        x = {name: make.rows(C, low=-0.125, high=0.125) for name in ("q", "k", "v", "dy")}
+        gates = {"beta": make.rows(C // 64, low=0), "g": make.rows(C // 64, high=0)}
+        return [x | gates | DeltaHeads(64)._asdict()]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        qkv, gates = Qkv(*map(up.real, Qkv._fields)), Gates(*map(up.float32, Gates._fields))
+        carried, positions = CarriedState(*map(up.float32, STATES)), up.indices("positions", 2**31)
+        both_passes(
+            p, up.real("dy"), qkv, gates, positions, DeltaHeads(x["N"], x["group"]), carried
+        )
+
+
+_SMALL = DeltaCase("delta-rule", B=2, T=139, H=4, documents=DOCUMENTS, heads=DeltaHeads(32, 2))
+_ROW = replace(_SMALL, B=1, H=2, documents=())
+CASES = [
+    _SMALL,
+    replace(_ROW, name="delta-rule-real", heads=QWEN_HEADS, alike=1, magnitude=HUGE),
+    # Whole heads in a block, where the others have theirs divided on any GPU.
+    replace(_ROW, name="delta-rule-whole", T=65, heads=DeltaHeads(128), hopper=False),
+    replace(_ROW, name="delta-rule-wiped", H=3, heads=DeltaHeads(64, 3), wipes=0.5),
+    replace(_ROW, name="delta-rule-strong", decays=(3, 4.6)),  # dg is far below the other results
+    replace(_ROW, name="delta-rule-lasting", T=300, decays=(-12, -6), alike=4),
+    replace(
+        _SMALL, name="delta-rule-carried", T=70, documents=((), (9,)), decays=(-7, -3), carried=True
+    ),
+]
+SUBJECTS = {"delta-rule": DeltaRule()}
+
+forward = partial(Bug.of, file="kernels/delta_rule.cu", case="delta-rule", op="delta_rule_forward")
+backward = partial(Bug.of, file="kernels/delta_gradients.cuh", case="delta-rule",
+                   op="delta_rule_backward")  # fmt: skip
+BUGS = [
+    forward("delta-crosses-documents", Kind.MASK, "positions[chunk.token + t] == 0 ||", ""),
+    forward("delta-decay-clamped", Kind.NUMERICS, "own < FORGOTTEN ? FORGOTTEN : own",
+            "own < FORGOTTEN ? FORGOTTEN : fmaxf(own, -20)", case="delta-rule-strong",
+            op="delta_rule_backward", only="delta_rule_backward.dg"),
+    forward("delta-state-never-fades", Kind.CARRY, "fade(state, s.factors);", ""),
+    forward("delta-stage-barrier", Kind.BARRIER, "__syncthreads();", "",
+            file="kernels/delta_scan.cuh"),
+    backward("delta-decay-misses-state", Kind.TERM, "+ factors.from_start[CHUNK - 1] * through", "",
+             case="delta-rule-lasting", only="delta_rule_backward.dg"),
+    backward("delta-last-head-of-group", Kind.OVERWRITE, "dproducts[i] += pair_terms",
+             "dproducts[i] = pair_terms", file="kernels/delta_rule.cu"),
+]  # fmt: skip
