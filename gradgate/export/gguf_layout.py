@@ -19,6 +19,7 @@ from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE, Shape
 from gradgate.oracle.spec.rope import Rope
 
+_LIKE_LLAMA = ("llama", "qwen2", "qwen3", "granite", "smollm3")
 _RWKV_CONTEXT = 1 << 20  # it has no limit, but the file must state one
 # gguf's own map knows RWKV-7 only under the names that it has on Hugging Face.
 _RWKV_NAMES = {
@@ -59,6 +60,10 @@ def gguf_layout(config: ModelConfig, merged: Merged, context: int) -> Layout:
 
 
 def _llama_layout(config: TransformerConfig, merged: Merged, context: int) -> Layout:
+    if config.gguf_architecture not in _LIKE_LLAMA:
+        raise GradgateError(f"gradgate cannot write {config.title} as GGUF; export as hf.")
+    if config.window:
+        raise GradgateError(f"llama.cpp ignores a {config.title}'s sliding window; export as hf.")
     sizes = {
         "vocab_size": config.vocab_size,
         "context_length": context,
