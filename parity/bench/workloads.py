@@ -12,8 +12,11 @@ from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.families import stored_config
+from gradgate.oracle.spec.families.gemma3 import Gemma3
 from gradgate.oracle.spec.families.qwen3 import Qwen3
+from gradgate.oracle.spec.families.qwen3_5 import LINEAR, Qwen3_5
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.families.transformer import FULL, SLIDING, TransformerConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import AdamW
@@ -25,6 +28,7 @@ from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.delta_rule import DeltaCase
 from gradgate.parity.ops.wkv import WkvCase
 from gradgate.parity.report.results import CaseResult
 
@@ -79,7 +83,7 @@ class ModelWorkload:
 class OpWorkload:
     """One op, forward and backward."""
 
-    case: WkvCase | AttentionCase
+    case: WkvCase | AttentionCase | DeltaCase
     steps: int
     precisions: tuple[Precision, ...] = ("fast",)
 
@@ -106,18 +110,24 @@ class OpWorkload:
         c = self.case
         if isinstance(c, AttentionCase):
             return _arithmetic(program)
+        if isinstance(c, DeltaCase):  # each input is read twice and has a gradient; then y and dy
+            N, group = c.heads
+            head_bytes = (3 * 2 / group + 3 + 2) * N * program.real.itemsize + 3 * 2 * 4
+            return Work(bytes=c.B * c.T * c.H * head_bytes)
         # Six inputs and y; then those inputs again, dy and six gradients.
         return Work(bytes=20 * c.B * c.T * c.H * HEAD_SIZE * program.real.itemsize)
 
     @property
     def peers(self) -> tuple[str, ...]:
-        return ("pytorch",)
+        return ("flash-qla", "fla") if isinstance(self.case, DeltaCase) else ("pytorch",)
 
     def peer_spec(self) -> dict[str, Any]:
         c = self.case
         sizes = {"B": c.B, "T": c.T, "H": c.H, "steps": self.steps}
         if isinstance(c, AttentionCase):
             return sizes | {"kind": "moba", "N": c.heads.N, "chunk": c.chunk, "top_k": c.top_k}
+        if isinstance(c, DeltaCase):
+            return sizes | c.heads._asdict() | {"decays": c.decays}
         return sizes | {"kind": "wkv"}
 
 
@@ -128,10 +138,28 @@ def _arithmetic(program: Program) -> Work:
     return Work(flops=sum(work_of(launch).flops for launch in program.launches))
 
 
+def _adapted(config: TransformerConfig) -> TransformerConfig:
+    return replace(config, lora=Lora(rank=16, alpha=32, targets=config.targets))
+
+
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
 TENTH = RwkvConfig.rwkv7(12, 768)
 QWEN3_4B = Qwen3(151_936, 2560, 9728, 36, 32, 8, 128, rope=Rope(theta=1e6), tied=True)
-LORA = replace(QWEN3_4B, lora=Lora(rank=16, alpha=32))
+QWEN3_5_4B = Qwen3_5(
+    *(248_320, 2560, 9216, 32, 16, 4, 256),
+    rope=Rope(theta=1e7, fraction=0.25),
+    tied=True,
+    layer_types=(*[LINEAR] * 3, FULL),
+)
+GEMMA3_4B = Gemma3(
+    *(262_144, 2560, 10_240, 34, 8, 4, 256),
+    rope=Rope(theta=1e6, kind="linear", factor=8.0),
+    tied=True,
+    layer_types=(*[SLIDING] * 5, FULL),
+    window=1024,
+    local_rope=Rope(theta=1e4),
+)
+LORA = _adapted(QWEN3_4B)
 QLORA = replace(LORA, quantize="nf4-double")
 PYTORCH, LORA_PEERS = ("pytorch",), ("peft", "peft-liger", "unsloth")
 
@@ -164,5 +192,16 @@ _WORKLOADS: list[Workload] = [
         peers=LORA_PEERS,
     ),
     OpWorkload(AttentionCase("attention-2k", B=4, T=2048, H=32, heads=Heads(N=128)), steps=30),
+    OpWorkload(DeltaCase("deltanet-2k", B=4, T=2048, H=32), steps=30),
+    ModelWorkload(
+        LargeCase("qwen3.5-4b-lora", _adapted(QWEN3_5_4B), B=4, T=2048),
+        steps=5,
+        peers=("peft-liger", "unsloth"),
+    ),
+    ModelWorkload(
+        LargeCase("gemma3-4b-lora", _adapted(GEMMA3_4B), B=4, T=2048),
+        steps=5,
+        peers=("peft-liger", "unsloth"),
+    ),
 ]
 WORKLOADS = {workload.case.name: workload for workload in _WORKLOADS}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
+from gradgate.gpu.ops.delta_rule import DeltaHeads
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.parameters import parameter_table
@@ -17,6 +18,7 @@ from gradgate.parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
 from gradgate.parity.gate.cases import CASES, QWEN3_QLORA, RAGGED
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.delta_rule import DeltaCase
 from gradgate.parity.ops.wkv import WkvCase
 
 CONFIG = replace(RAGGED, width=64, attention_blocks=1)
@@ -92,6 +94,7 @@ def test_the_workloads_have_their_published_sizes():
 
     assert [millions(n) for n in ("rwkvx-small", "rwkv7-0.1b", "rwkv7-1.5b")] == [35, 191, 1531]
     assert millions("qwen3-4b-lora") == 4022 + 33
+    assert (millions("qwen3.5-4b-lora"), millions("gemma3-4b-lora")) == (4206 + 32, 3880 + 30)
     assert {name: w.case.B * w.case.T for name, w in WORKLOADS.items()} == {
         "rwkvx-small": 512,
         "rwkv7-0.1b": 32_768,
@@ -107,6 +110,9 @@ def test_the_workloads_have_their_published_sizes():
         "qwen3-4b-qlora": 8192,
         "qwen3-4b-qlora-lean": 8192,
         "attention-2k": 8192,
+        "deltanet-2k": 8192,
+        "qwen3.5-4b-lora": 8192,
+        "gemma3-4b-lora": 8192,
     }
 
 
@@ -115,3 +121,11 @@ def test_an_ops_backward_never_overlaps_its_forward(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "run", lambda launch: order.append(launch.name))
     step()
     assert order == ["semaphores_clear", "wkv_forward", "semaphores_clear", "wkv_backward"]
+
+
+def test_the_delta_rules_floor_moves_each_of_its_tensors_once_in_each_pass(emulator):
+    workload = OpWorkload(DeltaCase("delta", B=1, T=20, H=2, heads=DeltaHeads(32, 2)), steps=1)
+    gated = workload.gate(emulator, "fast")
+    assert all(check.passed for check in gated.checks)
+    inputs, y = 20 * (2 * (32 + 32 + 64) + 4 * (2 + 2)), 20 * 2 * 64
+    assert workload.work(gated.program).bytes == 3 * inputs + 2 * y
