@@ -16,6 +16,7 @@ from gradgate.parity.ops.attention import (
     Attention,
     draw_window,
 )
+from gradgate.parity.samples import HUGE
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker
@@ -51,18 +52,10 @@ class HopperWideAttention(HopperAttention):
 
 _SHARP, _GROUPED = (replace(case, hopper=True) for case in (SHARP, GROUPED))
 _LONG = replace(_GROUPED, T=333, H=2, heads=Heads(128, 2), documents=((), (21, 150, 192)))
-# One block takes all jobs: a whole number of pairs, and in dk and dv's kernel two pairs to a head.
-_WIDE_WINDOW = replace(
-    WINDOW,
-    name="hopper-attention-256-window",
-    T=200,
-    B=2,
-    heads=Heads(256),
-    documents=((70,),),
-    window=66,
-    hopper=True,
-    processors=1,
-)
+_WINDOW = replace(WINDOW, hopper=True, T=384, H=2, documents=((330,),), window=130)
+_WIDE = replace(_LONG, B=1, T=267, heads=Heads(256, 2), documents=((21, 256),))
+_WIDE_WINDOW = replace(_WINDOW, B=2, T=200, H=1, heads=Heads(256), documents=((70,),), window=66)
+_WIDE_LARGE = replace(_WIDE, T=70, H=4, documents=(), sharpness=1, sinks=True, magnitude=HUGE)
 CASES = [
     replace(_SHARP, name="hopper-attention-sharp", B=2, T=267, H=1),
     replace(_GROUPED, name="hopper-attention-grouped", B=1, T=37, heads=Heads(64, 3), documents=()),
@@ -70,15 +63,12 @@ CASES = [
     replace(_LONG, name="hopper-attention", processors=3),
     replace(SINKS, name="hopper-attention-sinks", hopper=True),
     replace(LARGE, name="hopper-attention-huge", hopper=True),
-    replace(LONG, name="hopper-attention-long", hopper=True),
-    replace(
-        WINDOW, name="hopper-attention-window", T=400, documents=((330,),), window=130, hopper=True
-    ),
+    replace(LONG, name="hopper-attention-long", H=2, hopper=True),
+    replace(_WINDOW, name="hopper-attention-window"),
     replace(_LONG, name="hopper-attention-96", B=1, T=139, heads=Heads(96, 2), documents=((21,),)),
-    replace(
-        _LONG, name="hopper-attention-256", B=1, T=267, heads=Heads(256, 2), documents=((21, 250),)
-    ),
-    _WIDE_WINDOW,
+    replace(_WIDE, name="hopper-attention-256"),
+    replace(_WIDE_WINDOW, name="hopper-attention-256-window", processors=1),  # several rounds
+    replace(_WIDE_LARGE, name="hopper-attention-256-huge"),
 ]
 SUBJECTS = {"hopper-attention": HopperAttention(), "hopper-wide-attention": HopperWideAttention()}
 
