@@ -10,6 +10,6 @@ extern "C" __global__ void scale(
     const real* x, const real* add, const float* gain, real* out, float factor, i64 count) {
   i64 start = 8 * (i64(blockIdx.x) * blockDim.x + threadIdx.x);
   if (start >= count) return;
-  Values<8> scaled = factor * (gain ? *gain : 1) * load<8>(x + start);
+  Values<8> scaled = (gain ? *gain : 1) * factor * load<8>(x + start);
   store(out + start, add ? scaled + load<8>(add + start) : scaled);
 }

@@ -77,7 +77,8 @@ class SavedCase:
             given = call.settings | {name: made[n] for name, n in call.tensors.items()}
             launcher, p.phase = LAUNCHERS[call.op], call.phase
             _, *hints = (x for x in get_type_hints(launcher).items() if x[0] != "return")
-            launcher(p, **{name: _argument(name, hint, given) for name, hint in hints})
+            stored = ((name, hint) for name, hint in hints if name in given or _fields(hint))
+            launcher(p, **{name: _argument(name, hint, given) for name, hint in stored})
             results = p.calls[-1].results
             made |= {n: x for name, n in call.results.items() if (x := results[name])}
         return p
@@ -136,11 +137,15 @@ def _saved(call: Call, arguments: Mapping[str, Tensor], numbers: dict[Tensor, in
     return SavedCall(call.name, settings, tensors, results, call.phase)
 
 
+def _fields(hint: Any) -> tuple[str, ...]:
+    return getattr(hint, "_fields", ())
+
+
 def _argument(name: str, hint: Any, given: Mapping[str, Any]) -> Any:
     """A launcher's argument from the flattened ones, which may have been through JSON.
 
-    A case that is older than a field lacks it, and gets its default.
+    A case that is older than an argument or a field lacks it, and gets its default.
     """
-    if fields := getattr(hint, "_fields", ()):
+    if fields := _fields(hint):
         return hint(**{field: given[field] for field in fields if field in given})
     return msgspec.convert(given[name], hint) if isinstance(given[name], dict) else given[name]

@@ -24,6 +24,7 @@ from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
 
 LONGEST = STAGE_TOKENS + 2
+FAMILIES = sorted(TRANSFORMERS, key=lambda name: len(TRANSFORMERS[name].example))  # plain first
 SMALL_HEADS, BIG_HEADS = [N for N in HEAD_SIZES if N <= 128], [N for N in HEAD_SIZES if N >= 128]
 
 
@@ -61,7 +62,7 @@ def transformer_config(draw: Draw, adapted: bool) -> TransformerConfig:
     """A transformer. Every other one has sizes that Hopper's and the 4-bit matmuls take."""
     kv_heads, whole = draw.size(2), draw.one_in(2)
     quantize = draw.choice((None, *get_args(Quantization))) if adapted else None
-    family = TRANSFORMERS[draw.choice(tuple(TRANSFORMERS))]
+    family = TRANSFORMERS[draw.choice(FAMILIES)]
     V = 1 + draw.size(70, 8, 64)
     N = draw.choice(BIG_HEADS if draw.one_in(8) else SMALL_HEADS)
     sizes: dict[str, Any] = {

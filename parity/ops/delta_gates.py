@@ -84,6 +84,9 @@ SUBJECTS = {"delta-gates": DeltaGates()}
 
 bug = partial(Bug.of, file="kernels/delta_gates.cu", case="delta-gates", op="delta_gates_forward")
 BUGS = [
+    bug("beta-from-a", Kind.INDEX, "row, sigmoid(own.b)),", "row, sigmoid(own.step)),"),
+    bug("decay-rate-gradient", Kind.FORMULA, "+= ddecay * own.g", "+= ddecay * own.rate",
+        op="delta_gates_backward", only="delta_gates_backward.dvectors"),
     bug("softplus-overflows", Kind.NUMERICS, "fmaxf(e, 0) + log1pf(expf(-fabsf(e)))",
         "log1pf(expf(e))"),
 ]  # fmt: skip

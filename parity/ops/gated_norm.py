@@ -93,6 +93,8 @@ SUBJECTS = {"gated-norm": GatedNorm()}
 
 bug = partial(Bug.of, file="kernels/gated_norm.cu", case="gated-norm", op="gated_norm_backward")
 BUGS = [
+    bug("gated-norm-gate-and-input", Kind.WIRING, "(gate, input * scale * w)",
+        "(input * scale * w, gate)", op="gated_norm_forward"),
     bug("gated-norm-weight-before-gate", Kind.TERM, "dnormed * unit;", "d * unit;",
         only="gated_norm_backward.dweight"),
 ]  # fmt: skip

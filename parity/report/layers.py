@@ -12,6 +12,8 @@ ADAPTED = "base_model.model."  # before the module's name in an adapter's
 
 def layer_of(name: str) -> str:
     """Return the layer of a parameter, the loss or the logits. The last norm is in the head."""
+    if ".ln0." in name:  # RWKV's norm of the embedding, despite its name
+        return EMBEDDING
     if numbered := re.match(r"(.*?\.\d+)\.", name.removeprefix(ADAPTED)):
         return numbered[1]
     if "." not in name:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradgate.gpu.graph.program import Program, flatten
+from gradgate.gpu.graph.program import Program, flatten, tensors_in
 from gradgate.gpu.tensor import INT32, DType, Memory, Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.spec.subject import Inputs, LastRow, Uploads
@@ -49,8 +49,8 @@ class ExampleProgram:
         return {
             f"{index}: {call.name}.{name}": x
             for index, call in enumerate(self.p.calls)
-            for name, x in (flatten(call.arguments) | call.results).items()
-            if isinstance(x, Tensor) and x in targets
+            for name, x in tensors_in(flatten(call.arguments) | call.results).items()
+            if x in targets
         }
 
 

@@ -67,7 +67,7 @@ def test_launchers_enforce_their_contracts(emulator):
         ("norm-shift", "norm_shift_backward", {"stats": (16, 2)}, "shape"),
         ("rms-norm", "rms_norm_backward", {"dweight": (32,)}, "shape"),
         ("rope-table", "rope_table", {"N": 63}, "multiple of 2"),
-        ("rotary", "rotary_forward", {"k_norm": None}, "both norms"),
+        ("rotary", "rotary_forward", {"k_norm": None}, "all that is rotated"),
         ("rotary", "rotary_backward", {"raw": None}, "needs `raw`"),
         ("rotary", "rotary_backward", {"dk_norm": None}, "each of the vectors"),
         ("swiglu", "swiglu_forward", {"gate_up": (17, 129)}, "multiple of 2"),

@@ -14,6 +14,7 @@ from gradgate.oracle.ops.linear import linear_backward, linear_forward, matmul
 from gradgate.oracle.ops.lora import lora_backward, lora_forward
 from gradgate.oracle.ops.low_rank import low_rank_backward, low_rank_forward
 from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
+from gradgate.oracle.ops.soft_cap import soft_cap_backward, soft_cap_forward
 from gradgate.oracle.ops.soft_clamp import soft_clamp_backward, soft_clamp_forward
 from gradgate.oracle.ops.swiglu import swiglu_backward, swiglu_forward
 from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
@@ -155,3 +156,21 @@ def test_token_shift_restarts_with_each_document():
     x = np.array([4.0, 8, 12, 16, 20]).reshape(1, 5, 1)
     y = token_shift_forward(x, np.full((1, 1, 1), 0.25), packed([3, 2]))
     assert y.ravel().tolist() == [3, 7, 11, 12, 19]
+
+
+@pytest.mark.parametrize("activation", ["gelu_tanh", "sigmoid"])
+def test_the_gradients_of_swiglus_variants(rng, tokens, activation):
+    inputs = normal(rng, gate=(*tokens, C), up=(*tokens, C))
+    forward = partial(swiglu_forward, activation=activation)
+    check_gradients(forward, partial(swiglu_backward, **inputs, activation=activation), inputs)
+
+
+def test_geglu_takes_the_tanh_approximation():
+    x = np.linspace(-4, 4, 17)
+    gelu = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    assert error(swiglu_forward(x, 1, "gelu_tanh"), gelu) < 1e-14
+
+
+def test_soft_cap_gradient(rng, tokens):
+    inputs, forward = normal(rng, x=(*tokens, C)), partial(soft_cap_forward, cap=1.5)
+    check_gradients(forward, partial(soft_cap_backward, y=forward(**inputs), cap=1.5), inputs)

@@ -57,3 +57,16 @@ def test_scores_depend_only_on_the_distance_even_far_out_in_float32(rng):
 def test_scaling_slows_each_frequency_by_its_share(changes, slowed):
     frequencies = rope_frequencies(replace(SCALED, **changes), N)
     assert (1 - frequencies / PLAIN) / (1 - 1 / 4) == pytest.approx(slowed, abs=1e-3)
+
+
+def test_each_document_takes_longropes_factors_by_its_own_length():
+    rope = Rope(kind="longrope", original_length=3, short_factors=(2,), long_factors=(8,))
+    cos, sin = rope_tables(np.array([[0, 1, 2, 0, 1, 2, 3]]), rope, 2)
+    assert np.arctan2(sin, cos).ravel() == pytest.approx([0, 1 / 2, 1, 0, 1 / 8, 2 / 8, 3 / 8])
+
+
+def test_partial_rope_leaves_the_last_channels_and_proportional_rope_those_of_each_half():
+    x, position = np.ones((1, 1, 8)), np.array([1])
+    for kind, turned in (("default", [0, 1, 2, 3]), ("proportional", [0, 1, 4, 5])):
+        y = rope_forward(x, *rope_tables(position, Rope(100, kind, fraction=0.5), 8))
+        assert np.flatnonzero(y != 1).tolist() == turned

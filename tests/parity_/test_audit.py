@@ -146,7 +146,7 @@ def test_a_mistake_at_one_outlier_is_found_and_its_case_passes_once_mended(emula
     assert not swiglu_audit(emulator, gate_up).case
     wrong = plant(
         "swiglu",
-        "return gate * open * up",
+        "return value() * up",
         "return map(gate, [](float e) { return fminf(e, 30); }) * open * up",
     )
     case = swiglu_audit(wrong, gate_up).case

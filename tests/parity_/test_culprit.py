@@ -206,7 +206,8 @@ def test_a_call_is_in_the_layer_of_the_gradient_it_writes(
         for tensor, _ in (x for launch in call.launches for x in launch.accesses()):
             if tensor.buffer is store.grad.buffer:
                 name, seen = owners[tensor.offset], seen + 1
-                ends = {"emb": "embedding", "head": "head", "ln_out": "head", "model.norm": "head"}
+                ends = dict.fromkeys(("emb", "ln0"), "embedding")
+                ends |= {"head": "head", "ln_out": "head", "model.norm": "head"}
                 end = next((end for part, end in ends.items() if part in name), None)
                 numbered = re.search(r"(model.layers|rwkv.blocks|moba)\.\d", name)
                 assert call.layer == (end or numbered[0])

@@ -207,7 +207,7 @@ def test_finite_differences_see_a_slope_that_is_slightly_off(rng):
     "subject", ["swiglu", "matmul-swiglu", pytest.param("transformer", marks=pytest.mark.slow)]
 )
 def test_a_wrong_oracle_fails_the_finite_differences(emulator, monkeypatch, subject):
-    def doubled(dy, gate, up):
+    def doubled(dy, gate, up, activation):
         return dy * up, dy * gate
 
     monkeypatch.setattr(swiglu.swiglu_backward, "__code__", doubled.__code__)

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from gradgate.gpu.sources import KERNELS
-from gradgate.oracle.ops import attention, moba, wkv
+from gradgate.oracle.ops import attention, delta_rule, moba, wkv
 from gradgate.parity.compare import sampling
 from gradgate.parity.compare.metric import compare
 from gradgate.parity.ops import REFERENCES, by_name
 from gradgate.parity.ops.attention import split_qkv
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
+from gradgate.parity.ops.delta_rule_rounded import ChunkedDeltaRule
 from gradgate.parity.ops.moba import moba_select
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.samples import document_positions
@@ -62,6 +63,25 @@ def test_chunked_wkv_is_the_token_loop(rng, T, span):
     assert_equal(chunked.forward(state), (y, states[-1]))
     expected = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
     assert_equal(chunked.backward(dy, dfinal), expected)
+
+
+@pytest.mark.parametrize("T", [15, 64, 65, 150])
+def test_the_chunked_delta_rule_is_the_token_loop(rng, T):
+    positions = document_positions(3, T, [[], [t for t in (3, 5, 64, 111) if t < T], [T - 1]])
+    positions[0] += 7  # so that it continues from the state
+    (q, k), (v, dy) = (rng.normal(0, 0.2, (2, 3, T, heads, 16)) for heads in (2, 6))
+    beta, g = rng.random((3, T, 6)), -np.exp(rng.uniform(-7, 0, (3, T, 6)))
+    g[:, 9, 0] = -100
+    state, dfinal = rng.normal(size=(2, 3, 6, 16, 16))
+    state[1:] = 0
+    inputs = *(attention.share_heads_forward(x, 3) for x in (q, k)), v, beta, g
+    y, states = delta_rule.delta_rule_forward(*inputs, state, positions)
+    chunked = ChunkedDeltaRule(q, k, beta, g, positions, exact)
+    assert_equal(chunked.forward(v, state), (y, states[-1]))
+    dq, dk, *others, dstate = delta_rule.delta_rule_backward(dy, dfinal, states, *inputs, positions)
+    dstate[1:] = 0
+    shared = (attention.share_heads_backward(d, 3) for d in (dq, dk))
+    assert_equal(chunked.backward(dy, dfinal), [*shared, *others, dstate])
 
 
 @pytest.mark.parametrize(("top_k", "window"), [(0, 0), (2, 0), (0, 2), (0, 20), (0, 65), (0, 151)])
