@@ -38,6 +38,9 @@ PEER_NAMES = {
     "peft": ("PEFT", "peft"),
     "peft-liger": ("PEFT + Liger", "liger_kernel"),
     "unsloth": ("Unsloth", "unsloth"),
+    "unsloth-qla": ("Unsloth + FlashQLA", "unsloth"),
+    "flash-qla": ("FlashQLA", "flash_qla"),
+    "fla": ("flash-linear-attention", "fla"),
 }
 
 

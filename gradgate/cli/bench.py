@@ -15,7 +15,7 @@ def bench(
         list[str] | None, Option(metavar="NAME", help="Run only this workload; may be repeated.")
     ] = None,
     peers: Annotated[
-        bool, Option("--peers", help="Also time PyTorch, PEFT, PEFT with Liger, and Unsloth.")
+        bool, Option("--peers", help="Also time the peers, such as PyTorch, PEFT and Unsloth.")
     ] = False,
     peer: Annotated[
         list[str] | None, Option(metavar="NAME", help="Time only this peer; may be repeated.")

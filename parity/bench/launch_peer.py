@@ -18,7 +18,7 @@ from typing import Any
 Spec = dict[str, Any]
 Answer = dict[str, Any]
 
-TIMEOUT_S = 300
+TIMEOUT_S = 900  # compiling and autotuning with empty caches take minutes
 READY = {"ready": True}
 OUT_OF_MEMORY = {"error": "It ran out of GPU memory."}
 # Each peer's module, and whether its processes wait for their turn.
@@ -27,6 +27,9 @@ PEERS = {
     "peft": ("gradgate.parity.peers.lora", True),
     "peft-liger": ("gradgate.parity.peers.lora", True),
     "unsloth": ("gradgate.parity.peers.lora", True),
+    "unsloth-qla": ("gradgate.parity.peers.lora", True),
+    "flash-qla": ("gradgate.parity.peers.delta_rule", True),
+    "fla": ("gradgate.parity.peers.delta_rule", True),
 }
 
 

@@ -196,7 +196,7 @@ _WORKLOADS: list[Workload] = [
     ModelWorkload(
         LargeCase("qwen3.5-4b-lora", _adapted(QWEN3_5_4B), B=4, T=2048),
         steps=5,
-        peers=("peft-liger", "unsloth"),
+        peers=("peft-liger", "unsloth", "unsloth-qla"),
     ),
     ModelWorkload(
         LargeCase("gemma3-4b-lora", _adapted(GEMMA3_4B), B=4, T=2048),

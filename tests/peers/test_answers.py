@@ -9,6 +9,8 @@ from importlib.util import find_spec
 import pytest
 
 from gradgate.parity.bench.workloads import WORKLOADS
+from gradgate.parity.peers import process
+from gradgate.parity.peers.delta_rule import __main__ as delta_rule
 from gradgate.parity.peers.lora import __main__ as lora
 
 
@@ -24,26 +26,55 @@ def test_without_pytorch_or_a_gpu_the_answer_is_one_line_with_the_cause(pytestco
     assert json.loads(line)["error"].endswith(cause)
 
 
-def test_a_lora_peer_names_the_packages_that_it_lacks(monkeypatch):
-    monkeypatch.setattr(lora, "find_spec", lambda name: name not in ("unsloth", "bitsandbytes"))
-    answer = lora.answer(WORKLOADS["qwen3-4b-qlora"].peer_spec() | {"peer": "unsloth"})
-    assert answer == {"error": "It lacks unsloth, bitsandbytes; install the `lora-peers` extra."}
+@pytest.fixture
+def ask(monkeypatch, capsys):
+    """Return a function that gives a peer's answer, from a process with an empty environment."""
+    monkeypatch.setattr(os, "environ", {})
+
+    def ask(peer, workload):
+        module = delta_rule if workload == "deltanet-2k" else lora
+        module.main(WORKLOADS[workload].peer_spec() | {"peer": peer})
+        return json.loads(capsys.readouterr().out)
+
+    return ask
 
 
-def test_a_lora_peer_runs_offline_and_answers_a_failure_with_its_cause(monkeypatch, capsys):
-    def fail(spec):
+@pytest.mark.parametrize(
+    ("peer", "workload", "message"),
+    [
+        ("unsloth", "qwen3-4b-qlora", "unsloth, bitsandbytes; install the `lora-peers`"),
+        ("peft-liger", "qwen3.5-4b-lora", "liger_kernel, fla; install the `lora-peers`"),
+        ("peft-liger", "gemma3-4b-lora", "liger_kernel; install the `lora-peers`"),
+        ("fla", "deltanet-2k", "fla; install the `delta-peers`"),
+    ],
+)
+def test_a_peer_names_the_packages_that_it_lacks(ask, monkeypatch, peer, workload, message):
+    lacking = "unsloth", "bitsandbytes", "liger_kernel", "fla"
+    monkeypatch.setattr(process, "find_spec", lambda name: name not in lacking)
+    assert ask(peer, workload) == {"error": f"It lacks {message} extra."}
+
+
+def test_a_lora_peer_runs_offline_and_answers_a_failure_with_its_cause(ask, monkeypatch):
+    def fail(*_):
         print("A banner")
         raise RuntimeError(f"HF_HUB_OFFLINE is {os.environ['HF_HUB_OFFLINE']}.\nSome advice.")
 
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.setattr(lora, "answer", fail)
-    lora.main({"B": 1, "T": 128})
-    assert json.loads(capsys.readouterr().out) == {"error": "RuntimeError: HF_HUB_OFFLINE is 1."}
+    monkeypatch.setattr(process, "answer", fail)
+    assert ask("peft", "qwen3-4b-lora") == {"error": "RuntimeError: HF_HUB_OFFLINE is 1."}
 
 
-@pytest.mark.parametrize(("T", "setting"), [(128, "1"), (2048, None)])
-def test_unsloth_gets_its_graphs_where_the_host_would_hold_it_up(monkeypatch, capsys, T, setting):
-    monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(lora, "answer", lambda _: [os.environ.get("UNSLOTH_BLOCK_CUDAGRAPHS")])
-    lora.main({"B": 1, "T": T})
-    assert json.loads(capsys.readouterr().out) == [setting]
+@pytest.mark.parametrize(
+    ("peer", "workload", "variable", "setting"),
+    [
+        ("unsloth", "qwen3-4b-qlora-short", "UNSLOTH_BLOCK_CUDAGRAPHS", "1"),
+        ("unsloth", "qwen3-4b-qlora", "UNSLOTH_BLOCK_CUDAGRAPHS", None),
+        ("unsloth", "qwen3.5-4b-lora", "UNSLOTH_GDN_BACKEND", ""),
+        ("unsloth-qla", "qwen3.5-4b-lora", "UNSLOTH_GDN_BACKEND", "flashqla"),
+        ("fla", "deltanet-2k", "FLA_FLASH_QLA", "0"),
+    ],
+)
+def test_a_peer_has_its_settings_before_it_is_imported(
+    ask, monkeypatch, peer, workload, variable, setting
+):
+    monkeypatch.setattr(process, "answer", lambda *_: [os.environ.get(variable)])
+    assert ask(peer, workload) == [setting]

@@ -10,20 +10,26 @@ import pytest
 
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.oracle.spec.families import stored_config
+from gradgate.oracle.spec.families import read_config, stored_config
+from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.parity.bench.workloads import LORA
+from gradgate.parity.bench.workloads import LORA, WORKLOADS
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("peft")
 pytest.importorskip("bitsandbytes")
 
-from gradgate.parity.peers.lora import peers, timing  # noqa: E402
+from gradgate.parity.peers.fast_paths import SlowPathError, check_recorded  # noqa: E402
+from gradgate.parity.peers.lora import base_model, peers, timing  # noqa: E402
 
 torch.set_num_threads(1)
 
 CPU = torch.device("cpu")
-TINY = replace(LORA, vocab_size=96, width=64, ffn_width=128, layers=2, heads=2, kv_heads=1)
+SIZES = {"vocab_size": 96, "width": 64, "ffn_width": 128, "layers": 2, "heads": 2, "kv_heads": 1}
+TINY = replace(LORA, **SIZES)
+QWEN3_5, GEMMA3 = (WORKLOADS[f"{name}-4b-lora"].case.config for name in ("qwen3.5", "gemma3"))
+TINY_QWEN3_5 = replace(QWEN3_5, **SIZES, **QWEN3_5.example)
+TINY_GEMMA3 = replace(GEMMA3, **SIZES, **GEMMA3.example)
 T = 12
 
 
@@ -32,8 +38,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def spec(quantize=None, recompute=False):
-    config = json.loads(json.dumps(stored_config(replace(TINY, quantize=quantize))[1]))
+def spec(quantize=None, recompute=False, config=TINY):
+    config = json.loads(json.dumps(stored_config(replace(config, quantize=quantize))[1]))
     return {"peer": "peft", "B": 2, "T": T, "steps": 1, "recompute": recompute, "config": config}
 
 
@@ -48,11 +54,25 @@ def by_our_names(model):
     return {ours(name): weight for name, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_peft_computes_the_oracles_loss_and_gradients(recompute):
-    training = timing.Training(spec(recompute=recompute), CPU)
+@pytest.mark.parametrize("config", [LORA, QWEN3_5, GEMMA3], ids=lambda config: config.family)
+def test_transformers_is_given_the_workloads_config(config):
+    theirs = json.loads(base_model.their_config(config).to_json_string(use_diff=False))
+    ours = read_config(Fields(theirs, "config.json"))
+    assert ours.layer_specs == config.layer_specs
+    assert (ours.vocab_size, ours.ends) == (config.vocab_size, config.ends)
+
+
+@pytest.mark.parametrize(
+    ("config", "recompute"),
+    [(TINY, False), (TINY, True), (TINY_QWEN3_5, False), (TINY_GEMMA3, False)],
+)
+def test_peft_computes_the_oracles_loss_and_gradients(config, recompute):
+    training = timing.Training(spec(recompute=recompute, config=config), CPU)
+    base = training.model.get_base_model()
+    assert (base.config._attn_implementation == "flex_attention") == bool(config.window)
+    base.set_attn_implementation("sdpa")  # FlexAttention has no backward on a CPU
     weights = by_our_names(training.model)
-    assert weights.keys() == parameter_table(TINY).keys()
+    assert weights.keys() == parameter_table(config).keys()
     for name, weight in weights.items():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.02)
@@ -63,7 +83,7 @@ def test_peft_computes_the_oracles_loss_and_gradients(recompute):
     targets = np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
     batch = Batch(tokens, targets, np.tile(np.arange(T, dtype=np.int32), (2, 1)))
     arrays = {name: weight.detach().float().numpy() for name, weight in weights.items()}
-    expected_loss, expected = OracleEngine(TINY, arrays, "strict").loss_and_grads(batch)
+    expected_loss, expected = OracleEngine(config, arrays, "strict").loss_and_grads(batch)
     assert loss.item() == pytest.approx(expected_loss, rel=2**-8)
     assert {name for name, weight in weights.items() if weight.requires_grad} == expected.keys()
     for name, grad in expected.items():
@@ -106,10 +126,37 @@ def test_only_the_first_step_comes_before_its_turn(monkeypatch):
     assert answer.keys() == {"ms"}
 
 
+def test_compiling_takes_few_layers_and_leaves_the_model_whole():
+    training, ran = timing.Training(spec(config=replace(TINY_QWEN3_5, layers=5)), CPU), []
+    for index, layer in enumerate(training.model.get_base_model().model.layers):
+        layer.register_forward_hook(lambda *_, index=index: ran.append(index))
+    training.compile()
+    training.step()
+    assert ran == [0, 1, 2, 0, 1, 2, 3, 4]
+
+
+def test_a_peer_that_adapts_other_projections_is_refused(monkeypatch):
+    monkeypatch.setattr(peers.Peft, "_adapter", lambda _: {"target_modules": ["q_proj"]})
+    with pytest.raises(ValueError, match="trains 4 tensors, where gradgate trains 28"):
+        timing.Training(spec(), CPU)
+
+
+def test_a_kernel_counts_only_if_it_went_into_the_result():
+    class Kernel(torch.autograd.Function):
+        __module__ = "fla.modules.norm.gated"
+        forward = staticmethod(lambda context, x: 2 * x)
+
+    x = torch.ones(1, requires_grad=True)
+    check_recorded(x + Kernel.apply(x).exp(), "fla", "fla.modules.norm")
+    for result, package in (x + x, "fla"), (Kernel.apply(x), "fl"):
+        with pytest.raises(SlowPathError, match=f"No kernel from {package} ran"):
+            check_recorded(result, package)
+
+
 @pytest.mark.parametrize("name", ["peft-liger", "unsloth"])
 def test_a_peer_that_fell_back_to_plain_peft_is_refused(name):
-    training, peer = timing.Training(spec(), CPU), peers.PEERS[name](TINY.lora, None, False, T)
-    with pytest.raises(peers.SlowPathError, match="fused loss"):
+    training, peer = timing.Training(spec(), CPU), peers.PEERS[name](TINY, False, T)
+    with pytest.raises(SlowPathError, match="fused loss"):
         peer.check(training.model, training.forward())
-    with pytest.raises(peers.SlowPathError, match=r"Qwen3MLP\.forward ran in place"):
+    with pytest.raises(SlowPathError, match=r"Qwen3MLP\.forward ran in place"):
         peer.check(training.model, SimpleNamespace(logits=None))

@@ -1,66 +1,46 @@
 """Reads a workload from the command line and prints its time."""
 
-import gc
 import json
 import os
 import sys
-import traceback
-from contextlib import redirect_stdout
-from importlib import import_module
-from importlib.metadata import version
-from importlib.util import find_spec
-from typing import Any
 
-from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY, READY
+from gradgate.oracle.spec.families.qwen3_5 import Qwen3_5
+from gradgate.parity.bench.launch_peer import Spec
+from gradgate.parity.peers import process
 
 COMMON = ("peft", "transformers", "torch")
-# In the order of import: Unsloth patches the others, so it has to be first.
+UNSLOTH = ("unsloth", "unsloth_zoo", "triton", *COMMON)  # it patches the others, so it is first
+FLASH_QLA = ("flash_qla", "tilelang")
 PACKAGES = {
     "peft": COMMON,
     "peft-liger": ("liger_kernel", "triton", *COMMON),
-    "unsloth": ("unsloth", "unsloth_zoo", "triton", *COMMON),
+    "unsloth": UNSLOTH,
+    "unsloth-qla": (*UNSLOTH, *FLASH_QLA),
 }
-OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_AUTO_INSTALL": "0", "UNSLOTH_DISABLE_STATISTICS": "1"}
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "UNSLOTH_AUTO_INSTALL": "0",
+    "UNSLOTH_DISABLE_STATISTICS": "1",
+    "UNSLOTH_FORCE_VENDORED_FLA": "1",  # only with its own copy is a DeltaNet block one graph
+}
 FEW_TOKENS = 256  # up to here Unsloth waits for the host, unless it captures its blocks as graphs
 
 
-def answer(spec: dict[str, Any]) -> dict[str, Any]:
-    packages = PACKAGES[spec["peer"]] + (("bitsandbytes",) if spec["config"]["quantize"] else ())
-    if missing := [package for package in packages if not find_spec(package)]:
-        return {"error": f"It lacks {', '.join(missing)}; install the `lora-peers` extra."}
-    gc.disable()  # collecting what the imports make would take seconds, and free nothing
-    import_module(packages[0])
-    import torch
-
-    if not torch.cuda.is_available():
-        return {"error": f"PyTorch {torch.__version__} finds no GPU."}
-
-    from gradgate.parity.peers.lora.timing import measure
-
-    gc.freeze()
-    gc.enable()
-    versions = {package: version(package) for package in packages}
-    return measure(spec, torch.device("cuda", 0), wait_for_turn) | {"versions": versions}
+def packages(spec: Spec) -> tuple[str, ...]:
+    peer, config = spec["peer"], spec["config"]
+    deltas = (
+        ("fla", *FLASH_QLA) if (peer, config["family"]) == ("peft-liger", Qwen3_5.family) else ()
+    )
+    return PACKAGES[peer] + deltas + (("bitsandbytes",) if config["quantize"] else ())
 
 
-def wait_for_turn() -> None:
-    print(json.dumps(READY), file=sys.__stdout__, flush=True)
-    sys.stdin.read()
-
-
-def main(spec: dict[str, Any]) -> None:
-    os.environ.update(OFFLINE)
+def main(spec: Spec) -> None:
+    os.environ.update(ENVIRONMENT)
+    os.environ["UNSLOTH_GDN_BACKEND"] = "flashqla" if spec["peer"] == "unsloth-qla" else ""
     if spec["B"] * spec["T"] <= FEW_TOKENS:
         os.environ.setdefault("UNSLOTH_BLOCK_CUDAGRAPHS", "1")
-    try:
-        with redirect_stdout(sys.stderr):
-            result = answer(spec)
-    except Exception as error:  # PyTorch's messages begin with the cause and end with advice
-        traceback.print_exc()
-        cause = str(error).strip().partition("\n")[0]
-        failure = {"error": f"{type(error).__name__}: {cause}"}
-        result = OUT_OF_MEMORY if "out of memory" in str(error) else failure
-    print(json.dumps(result), flush=True)
+    timing = f"{__package__}.timing"
+    process.respond(lambda: process.answer(spec, packages(spec), timing, "lora-peers"))
 
 
 if __name__ == "__main__":

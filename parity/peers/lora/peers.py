@@ -1,38 +1,39 @@
 """How each peer loads and adapts a model, and how to tell that it took its fast paths."""
 
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import Any, ClassVar
 
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from gradgate.oracle.spec.config import Quantization
-from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.families.qwen3 import Qwen3
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.layers import DeltaNet
+from gradgate.parity.peers.fast_paths import SlowPathError, check_from, check_recorded
 
 Model = Any
 
 
-class SlowPathError(Exception):
-    """The peer did not run as fast as it can, so its time would flatter ours."""
-
-
 @dataclass(frozen=True)
 class Peft:
-    lora: Lora
-    quantize: Quantization | None
+    config: TransformerConfig
     recompute: bool
     T: int
 
     def load(self, folder: str, device: torch.device) -> Model:
-        """Load and adapt a model. `prepare_model_for_kbit_training` would make its head float32."""
+        """Load and adapt a model. `prepare_model_for_kbit_training` would make its head float32.
+
+        SDPA would take a window as a dense mask, where FlexAttention skips the blocks outside it.
+        """
         model = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.bfloat16,
             device_map={"": device},
-            attn_implementation="sdpa",
-            quantization_config=self._nf4() if self.quantize else None,
+            attn_implementation="flex_attention" if self.config.window else "sdpa",
+            quantization_config=self._nf4() if self.config.quantize else None,
         )
         if self.recompute:  # the reentrant kind costs the host less
             model.gradient_checkpointing_enable(
@@ -45,6 +46,10 @@ class Peft:
                 module.cast_input_dtype_enabled = False
         return model
 
+    @property
+    def forward_options(self) -> dict[str, Any]:
+        return {}
+
     def check(self, model: Model, output: Any) -> None:
         """Raise `SlowPathError` unless the forward pass that gave `output` took the fast paths."""
 
@@ -53,37 +58,52 @@ class Peft:
         return None
 
     def _adapter(self) -> dict[str, Any]:
+        lora = self.config.lora
+        assert lora
         return {
-            "r": self.lora.rank,
-            "lora_alpha": self.lora.alpha,
+            "r": lora.rank,
+            "lora_alpha": lora.alpha,
             "lora_dropout": 0.0,
-            "use_rslora": self.lora.rank_stabilized,
-            "target_modules": [f"{target}_proj" for target in self.lora.targets],
+            "use_rslora": lora.rank_stabilized,
+            "target_modules": [self.config.projections[x].split(".")[-1] for x in lora.targets],
         }
 
     def _nf4(self) -> BitsAndBytesConfig:
         return BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=self.quantize == "nf4-double",
+            bnb_4bit_use_double_quant=self.config.quantize == "nf4-double",
             bnb_4bit_compute_dtype=torch.bfloat16,
         )
 
 
 class PeftLiger(Peft):
-    def load(self, folder: str, device: torch.device) -> Model:
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+    """PEFT with Liger's norms, RoPE, gated MLP and fused loss, and the fastest Gated DeltaNet."""
 
-        apply_liger_kernel_to_qwen3(
-            rope=True, rms_norm=True, swiglu=True, fused_linear_cross_entropy=True
-        )
+    patches: ClassVar = {"qwen3": "qwen3", "qwen3_5_text": "qwen3_5", "gemma3_text": "gemma3_text"}
+
+    def load(self, folder: str, device: torch.device) -> Model:
+        name = f"apply_liger_kernel_to_{self.patches[self.config.family]}"
+        getattr(import_module("liger_kernel.transformers"), name)()
+        if self.config.mixers(DeltaNet):
+            from gradgate.parity.peers.lora.delta_net import use_fused_kernels
+
+            use_fused_kernels()
         return super().load(folder, device)
+
+    @property
+    def forward_options(self) -> dict[str, Any]:
+        """With the largest vocabularies, the loss would read the head anew for each 128 tokens."""
+        return {"chunk_mem_const": 8} if self.config.vocab_size > 200_000 else {}
 
     def check(self, model: Model, output: Any) -> None:
         _check_fused_loss(output)
         for layer in _layers(model):
-            parts = layer.mlp, layer.input_layernorm, layer.self_attn.q_norm
-            _check_from("liger_kernel", *(part.forward for part in parts))
+            check_from("liger_kernel", layer.mlp.forward, layer.input_layernorm.forward)
+        if self.config.mixers(DeltaNet):
+            check_recorded(
+                output.loss, "flash_qla", "fla.modules.causal_conv1d", "fla.modules.norm"
+            )
 
 
 class Unsloth(Peft):
@@ -99,7 +119,7 @@ class Unsloth(Peft):
             max_seq_length=self.T,
             dtype=torch.bfloat16,
             device_map={"": device.index},
-            load_in_4bit=bool(self.quantize),
+            load_in_4bit=bool(self.config.quantize),
             use_gradient_checkpointing=self.recompute,
             offload_embedding=False,
             fix_tokenizer=False,
@@ -109,18 +129,35 @@ class Unsloth(Peft):
         )
 
     def check(self, model: Model, output: Any) -> None:
+        """Only Qwen3 has layers that Unsloth wrote by hand. The others it compiles."""
         _check_fused_loss(output)
-        for layer in _layers(model):
-            _check_from("unsloth.kernels", layer.mlp.forward)
-            _check_from("unsloth.kernels", layer.self_attn.apply_qkv, layer.self_attn.apply_o)
+        if isinstance(self.config, Qwen3):
+            for layer in _layers(model):
+                check_from("unsloth.kernels", layer.mlp.forward)
+                check_from("unsloth.kernels", layer.self_attn.apply_qkv, layer.self_attn.apply_o)
+        if self.config.window and model.config._attn_implementation in ("eager", "sdpa"):
+            raise SlowPathError("Its attention took the window as a dense mask.")
+        if self.config.mixers(DeltaNet):
+            self._check_delta_rule(output)
 
     def variant(self, model: Model) -> str | None:
         """Report a block that failed to compile, which Unsloth then runs eagerly, in mode 0."""
         compiled = all(getattr(layer, "_unsloth_block_mode", 0) for layer in _layers(model))
         return None if compiled else "uncompiled"
 
+    def _check_delta_rule(self, output: Any) -> None:
+        if not import_module("unsloth.models._block_compile")._GDN_OP[0]:
+            raise SlowPathError("Its delta rule was not part of its compiled blocks.")
 
-PEERS = {"peft": Peft, "peft-liger": PeftLiger, "unsloth": Unsloth}
+
+class UnslothQla(Unsloth):
+    """Unsloth with FlashQLA's delta rule, which is faster, but splits each compiled block."""
+
+    def _check_delta_rule(self, output: Any) -> None:
+        check_recorded(output.loss, "flash_qla")
+
+
+PEERS = {"peft": Peft, "peft-liger": PeftLiger, "unsloth": Unsloth, "unsloth-qla": UnslothQla}
 
 
 def _layers(model: Model) -> Any:
@@ -128,11 +165,5 @@ def _layers(model: Model) -> Any:
 
 
 def _check_fused_loss(output: Any) -> None:
-    if isinstance(output.logits, torch.Tensor):
+    if isinstance(output.logits, torch.Tensor) and output.logits.numel():
         raise SlowPathError("It made all the logits, so its fused loss was not in use.")
-
-
-def _check_from(package: str, *functions: Any) -> None:
-    for function in functions:
-        if not function.__module__.startswith(package):
-            raise SlowPathError(f"{function.__qualname__} ran in place of code from {package}.")

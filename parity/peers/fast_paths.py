@@ -1,0 +1,28 @@
+"""Checks that a peer ran the code that makes it fast."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+class SlowPathError(Exception):
+    """The peer did not run as fast as it can, so its time would flatter ours."""
+
+
+def check_from(package: str, *functions: Any) -> None:
+    for function in functions:
+        if not function.__module__.startswith(package):
+            raise SlowPathError(f"{function.__qualname__} ran in place of code from {package}.")
+
+
+def check_recorded(result: Tensor, *packages: str) -> None:
+    """Check that an autograd function of each of the `packages` went into the `result`."""
+    seen, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    modules = {node._forward_cls.__module__ for node in seen if hasattr(node, "_forward_cls")}
+    for package in packages:
+        if not any(f"{module}.".startswith(f"{package}.") for module in modules):
+            raise SlowPathError(f"No kernel from {package} ran.")
