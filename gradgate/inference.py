@@ -16,6 +16,7 @@ from gradgate.models.memory import check_oracle_fits
 from gradgate.options.inference import LoadOptions, SourceOptions
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.engine import Engine
+from gradgate.oracle.spec.families import text_fields
 
 DEFAULT_SEQ_LEN = 2048
 PTH_SEQ_LEN = 512  # for a model whose file gives no length
@@ -87,7 +88,8 @@ def row_length(source: Source) -> int:
 
 def stated_context(source: Source) -> int | None:
     """The most tokens that the model's config.json allows in a row, if it says."""
-    stated = model_file_fields(source.model_files, CONFIG).get("max_position_embeddings", int, 0)
+    fields = text_fields(model_file_fields(source.model_files, CONFIG))
+    stated = fields.get("max_position_embeddings", int, 0)
     return stated if stated > 0 else None
 
 

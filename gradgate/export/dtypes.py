@@ -9,6 +9,7 @@ from gradgate.formats.weights import is_finite
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.families.wrappers import TEXT_CONFIG
 
 FLOATS = {
     "bfloat16": np.dtype(bfloat16),
@@ -38,6 +39,7 @@ def too_large(tensor: Array, dtype: str, name: str) -> GradgateError:
 def base_dtype(source: Source) -> str:
     """The default of --dtype. A checkpoint is float32, but its config.json has the base's type."""
     fields = model_file_fields(source.model_files, CONFIG)
-    usual = source.config.export_dtype
-    known = source.dtype or fields.get("dtype", str) or fields.get("torch_dtype", str) or usual
+    levels = fields, fields.inner(TEXT_CONFIG)
+    stated = (level.get(key, str) for level in levels for key in ("dtype", "torch_dtype"))
+    known: str = source.dtype or next(filter(None, stated), source.config.export_dtype)
     return known if known in FLOATS else "float32"

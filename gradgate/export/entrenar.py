@@ -21,7 +21,7 @@ from gradgate.oracle.spec.parameters import trainable_table
 def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:
     """Convert an adapter, with the moments and loss of `origin` if that is a run's."""
     weights = {name: np.asarray(source.weights[name]) for name in trainable_table(source.config)}
-    state, loss, targets = source.optimizer, source.loss, tuple(source.config.projections)
+    state, loss, targets = source.optimizer, source.loss, source.config.targets
     if state is None:
         state, loss = _from_run(origin) or (OptimizerState(0, {"m": {}, "v": {}}), None)
 

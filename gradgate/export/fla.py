@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from gradgate.export.hugging_face import write_weights
+from gradgate.export.hugging_face import rounded_tensors, write_weights
 from gradgate.export.merging import Merged
 from gradgate.export.text_files import as_json, text_files, token_ids
 from gradgate.export.text_side import TextSide
@@ -40,7 +40,7 @@ def write_fla_folder(folder: Path, source: Source, text: TextSide | None, dtype:
     def read(name: str) -> Array:
         return layout[ours[name]].from_rwkv(merged[ours[name]])
 
-    write_weights(folder, {x.name: x.shape for x in layout.values()}, read, dtype)
+    write_weights(folder, rounded_tensors({x.name: x.shape for x in layout.values()}, read, dtype))
 
 
 def _config(

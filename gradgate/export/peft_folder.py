@@ -6,10 +6,13 @@ from gradgate.export.text_files import text_files
 from gradgate.export.text_side import TextSide
 from gradgate.files import atomic_write, trying_to
 from gradgate.formats.huggingface.adapter import write_adapter
-from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK
+from gradgate.formats.huggingface.hub import CONFIG
+from gradgate.formats.huggingface.prefixes import names_in
+from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, model_file_fields
 from gradgate.formats.rwkv.fla_adapter import named_as_its_base
 from gradgate.models import Source
 from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.families.wrappers import PLAIN, wrapper_of
 
 
 def write_peft_folder(
@@ -25,4 +28,7 @@ def write_peft_folder(
         with atomic_write(folder / name) as file:
             file.write(content.encode())
     config, weights = named_as_its_base(source.config, weights, source.model_files)
-    write_adapter(folder, config, weights, str(source.base), source.base_digest)
+    wrapper = wrapper_of(model_file_fields(source.model_files, CONFIG))
+    theirs = config.with_prefix(wrapper.modules if wrapper else PLAIN)
+    renamed = {other: weights[name] for name, other in names_in(config, theirs).items()}
+    write_adapter(folder, theirs, renamed, str(source.base), source.base_digest, bool(wrapper))

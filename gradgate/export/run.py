@@ -22,7 +22,6 @@ from gradgate.models import Source
 from gradgate.models.source import quantized
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.lora import Lora
 from gradgate.tokenization.tokenizer import has_tokenizer, tokenizer_for
 
@@ -56,7 +55,7 @@ def _hf(source: Source, options: ExportOptions) -> str:
     text = _text_if_known(source, options)
     if text is None:
         warnings.warn("This model has no tokenizer, so the folder gets none.", stacklevel=2)
-    write = write_fla_folder if isinstance(source.config, RwkvConfig) else write_folder
+    write = write_fla_folder if source.config.is_recurrent else write_folder
     dtype = options.dtype or base_dtype(source)
     with new_folder(options.out, last=CONFIG) as folder:
         write(folder, source, text, dtype)

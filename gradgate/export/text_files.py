@@ -6,7 +6,7 @@ from typing import Any
 from gradgate.export.byte_level import byte_tokenizer
 from gradgate.export.text_side import TextSide
 from gradgate.export.world_files import world_files
-from gradgate.formats.huggingface.model import TOKENIZER
+from gradgate.formats.huggingface.model import PROCESSOR_FILES, TOKENIZER
 from gradgate.formats.huggingface.tokenizer_config import (
     GENERATION_CONFIG,
     SPECIAL_TOKENS,
@@ -22,7 +22,8 @@ from gradgate.tokenization.world import WORLD
 def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
     """The files' texts by name."""
     own_files = source.model_files
-    files = {n: own_files[n] for n in (GENERATION_CONFIG, SPECIAL_TOKENS) if n in own_files}
+    kept = (GENERATION_CONFIG, SPECIAL_TOKENS, *PROCESSOR_FILES)
+    files = {name: own_files[name] for name in kept if name in own_files}
     if text is None:
         return files
     generation = model_file_fields(own_files, GENERATION_CONFIG).values | token_ids(text)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -32,6 +32,26 @@ _READERS = min(os.cpu_count() or 1, 8)
 _PIECE = 1 << 21  # elements
 
 
+class RawTensor(NamedTuple):
+    """A tensor as a file has it. `read` gives a contiguous array of its `nbytes`, of any type."""
+
+    dtype: str  # the format's name for it
+    shape: Shape
+    nbytes: int
+    read: Callable[[], Array]
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: np.dtype[Any], read: Callable[[], Array]) -> "RawTensor":
+        """One of floats."""
+        (kind,) = (name for name, stored in _FLOATS.items() if stored == dtype)
+        return cls(kind, shape, math.prod(shape) * dtype.itemsize, read)
+
+    def in_memory(self) -> "RawTensor":
+        """The same, which no longer needs its file."""
+        data = self.read()
+        return self._replace(read=lambda: data)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor's position in a file. `dtype` is the format's name for its type, such as BF16."""
@@ -47,6 +67,10 @@ class StoredTensor:
     def float_type(self) -> str:
         """NumPy's name for the stored type."""
         return np.dtype(_FLOATS[self.dtype]).name
+
+    @property
+    def as_stored(self) -> RawTensor:
+        return RawTensor(self.dtype, self.shape, self.nbytes, self.raw)
 
     def check_floats(self) -> None:
         if self.dtype not in _FLOATS:
@@ -104,21 +128,22 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
 
 
 def write_safetensors(
-    file: BinaryIO,
-    shapes: Mapping[str, Shape],
-    dtype: np.dtype[Any],
-    read: Callable[[str], Array],
-    metadata: Mapping[str, str] | None = None,
+    file: BinaryIO, tensors: Mapping[str, RawTensor], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write a file. `read` is called once for each name, for a contiguous tensor of `dtype`."""
-    (kind,) = (name for name, stored in _FLOATS.items() if stored == dtype)
+    """Write a file, and read each tensor once. Wider types come first, so that all are aligned."""
+    names = sorted(tensors, key=lambda name: -_itemsize(tensors[name]))
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    for name in names:
+        dtype, shape, nbytes, _ = tensors[name]
+        start, end = end, end + nbytes
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for name in shapes:
-        file.write(read(name).reshape(-1).view(np.uint8).data)
+    for name in names:
+        file.write(tensors[name].read().reshape(-1).view(np.uint8).data)
+
+
+def _itemsize(tensor: RawTensor) -> int:
+    return tensor.nbytes // max(math.prod(tensor.shape), 1)

@@ -7,16 +7,17 @@ from pathlib import Path
 
 from gradgate.files import first_bytes, trying_to
 from gradgate.formats.entrenar import ENTRENAR_PREFIX, read_entrenar
-from gradgate.formats.huggingface.adapter import Adapter, check_dimensions, read_adapter
+from gradgate.formats.huggingface.adapter import Adapter, check_adapter_shapes, read_adapter
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.formats.huggingface.model import TOKENIZER, read_model_files
+from gradgate.formats.huggingface.prefixes import names_in, with_prefix_of
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, read_checkpoint
 from gradgate.formats.record import Record
 from gradgate.formats.rwkv.fla_adapter import fit_adapter
 from gradgate.formats.rwkv.fla_config import FLA_CONFIG
 from gradgate.formats.rwkv.pth import ZIP_MAGIC, read_pth
-from gradgate.formats.weights import check_shapes
+from gradgate.formats.weights import LazyWeights
 from gradgate.models.locations import Location, locate_adapter
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
@@ -84,7 +85,7 @@ def _from_file(path: Path) -> SavedAdapter:
     return SavedAdapter(
         quantize=saved.quantize,
         name=str(path),
-        fitted_to=fit,
+        fitted_to=partial(_fit_entrenar, fit),
         optimizer=saved.optimizer,
         loss=saved.loss,
     )
@@ -118,10 +119,16 @@ def _fit(
     if is_rwkv != model.is_recurrent:
         kinds = ("RWKV", "a transformer") if is_rwkv else ("a transformer", "RWKV")
         raise GradgateError(f"{path} is for {kinds[0]}, but this model is {kinds[1]}.")
-    check_dimensions(shapes, model, path)
     config = replace(model, lora=lora) if lora else replace(model, train_only="state")
-    check_shapes(shapes, trainable_table(config), path)
-    return config, weights
+    check_adapter_shapes(shapes, theirs := with_prefix_of(config, shapes), path)
+    names = names_in(config, theirs).items()
+    return config, LazyWeights({ours: partial(weights.__getitem__, name) for ours, name in names})
+
+
+def _fit_entrenar(fit: Fit, model: ModelConfig) -> tuple[ModelConfig, StoredWeights]:
+    if not model.is_recurrent and (refusal := model.export_refusal("entrenar")):
+        raise GradgateError(refusal)
+    return fit(model)
 
 
 def _without_config(texts: Mapping[str, str]) -> dict[str, str]:

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.layers import HEAD_SIZE, Attention, ChannelMix, GatedMlp, TimeMix
+from gradgate.oracle.spec.layers import (
+    HEAD_SIZE,
+    Attention,
+    ChannelMix,
+    DeltaNet,
+    GatedMlp,
+    TimeMix,
+)
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 
 
@@ -47,10 +54,12 @@ def _itemsize(precision: Precision) -> int:
 
 
 def _kept_per_token(config: ModelConfig, T: int) -> int:
-    """What the oracle saves for each token: WKV's states and attention's probabilities."""
+    """What the oracle saves for each token: recurrent states and attention's probabilities."""
     C, F = config.width, config.ffn_width
-    kept = {TimeMix: (HEAD_SIZE + 8) * C, GatedMlp: 3 * F + 2 * C, ChannelMix: F + 2 * C}
+    kept = {TimeMix: (HEAD_SIZE + 8) * C, ChannelMix: F + 2 * C}
     floats = sum(size * len(config.mixers(kind)) for kind, size in kept.items())
+    floats += sum(3 * x.down.inputs + 2 * C for x in config.mixers(GatedMlp))
+    floats += sum((x.key_size + 4) * x.o.inputs + 2 * C for x in config.mixers(DeltaNet))
     floats += sum(x.heads * (T + 4 * x.head_size) + 2 * C for x in config.mixers(Attention))
     return floats + (2 * config.vocab_size if config.l2wrap else 0)  # which takes every logit
 

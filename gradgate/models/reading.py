@@ -11,6 +11,7 @@ from gradgate.formats.huggingface.adapter import read_adapter
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, HubFile, split_revision
 from gradgate.formats.huggingface.model import (
     TOKENIZER,
+    StoredModel,
     holds_weights,
     read_model,
     read_model_files,
@@ -67,11 +68,14 @@ def config_of(folder: Folder) -> ModelConfig:
 
 
 def _read_folder(folder: Folder) -> Source:
-    read = read_fla_model if is_fla(folder.fields(CONFIG)) else read_model
-    config, weights, dtype = read(folder)
-    digest = Digest(config, weights, sorted(folder.path.glob("*.safetensors*")))
+    is_rwkv = is_fla(folder.fields(CONFIG))
+    stored = StoredModel(*read_fla_model(folder), {}) if is_rwkv else read_model(folder)
     return replace(
-        described(folder, config, weights), dtype=dtype, base=folder.address, digest=digest
+        described(folder, stored.config, stored.weights),
+        dtype=stored.dtype,
+        base=folder.address,
+        digest=Digest(stored.config, stored.weights, sorted(folder.path.glob("*.safetensors*"))),
+        carried=stored.carried,
     )
 
 
@@ -122,7 +126,7 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     state: Part | None = "state" if saved.config.has_state else None
     config = replace(saved.config, segment=0, train_only=state)  # the rest was that run's choice
     found = Source(config, saved.weights, saved.tokenizer, saved.seq_len, saved.model_files)
-    found = replace(found, checkpoint=path.resolve())
+    found = replace(found, checkpoint=path.resolve(), carried=saved.carried)
     if saved.base is None:
         if config.is_recurrent:  # the others are checked as they are read
             tensors = cast(Weights, saved.weights).items()
@@ -138,7 +142,8 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     if not _is_tuned_from(config, base.config):
         raise _replaced(saved.base, path, remedy)
     weights = LazyWeights.joined(base.weights, saved.weights)
-    return replace(found, weights=weights, base=base.base, digest=base.digest, dtype=base.dtype)
+    found = replace(found, weights=weights, carried=base.carried)
+    return replace(found, base=base.base, digest=base.digest, dtype=base.dtype)
 
 
 def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:

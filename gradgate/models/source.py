@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.model import TOKENIZER
 from gradgate.formats.huggingface.tokenizer_config import chat_templates, with_templates
+from gradgate.formats.safetensors_file import RawTensor
 from gradgate.formats.weights import LazyWeights
 from gradgate.models.adapters import SavedAdapter
 from gradgate.models.digest import Digest
@@ -30,6 +33,7 @@ class Source:
     commit. `digest` tells that model from others of its size. An adapter stores both.
     `dtype` is the type in which the base is stored, unless that is a checkpoint.
     `checkpoint` is the one that was read, for which a run's folder or its `best.h5` only stands.
+    The `carried` tensors, such as a vision tower's, only pass through to an export.
 
     Of all adapters only entrenar's brings its `optimizer` state and its last `loss`.
     """
@@ -45,6 +49,7 @@ class Source:
     checkpoint: Path | None = None
     optimizer: OptimizerState | None = None
     loss: float | None = None
+    carried: Mapping[str, RawTensor] = field(default_factory=dict)
 
     @property
     def base_digest(self) -> str | None:
@@ -66,10 +71,18 @@ class Source:
         """The tensors that the forward pass never reads."""
         return self._other_than(parameter_table(self.config))
 
-    @property
-    def saved_untrained(self) -> Weights:
-        """The untrained tensors that a checkpoint holds too. One that has a base holds none."""
-        return self._other_than(trainable_table(self.config)) if self.config.trains_base else {}
+    def saved_untrained(self) -> tuple[Weights, Mapping[str, RawTensor]]:
+        """The untrained and the carried tensors that a checkpoint without a base holds too.
+
+        They are read now, as their files may be gone by the next save. But a recurrent model may
+        have most of its weights frozen, so those stay where they are.
+        """
+        if not self.config.trains_base:
+            return {}, {}
+        frozen = self._other_than(trainable_table(self.config))
+        if not self.config.is_recurrent:
+            frozen = {name: weight.astype(np.float32) for name, weight in frozen.items()}
+        return frozen, {name: tensor.in_memory() for name, tensor in self.carried.items()}
 
     def _other_than(self, names: Container[str]) -> Weights:
         others = (name for name in self.weights if name not in names)

@@ -138,6 +138,14 @@ class ModelConfig(ABC):
         """The names of the unused tensors that a file of this model may hold."""
         return set()
 
+    def is_carried(self, name: str) -> bool:
+        """Whether a tensor of the model's files takes no part in it, as a tower's does."""
+        return name in self.spare_names()
+
+    def with_prefix(self, prefix: str) -> Self:
+        """The model under another of transformers' prefixes, if its names have one."""
+        return self
+
     def trains(self, name: str) -> bool:
         """Whether this parameter of the model itself, not of its adapter, is trained."""
         return self.trains_base

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 
 def peer_model(folder, dtype=torch.float32, **options):
@@ -17,3 +18,24 @@ def in_4_bits(folder, double):
         bnb_4bit_compute_dtype=torch.float32,
     )
     return peer_model(folder, quantization_config=settings)
+
+
+class InFloat64(TorchFunctionMode):
+    """Within it, float32 means float64, which transformers' norms, RoPE and softmax then keep."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        def widened(value):
+            is_cast = value is torch.float32 and function is not torch.Tensor.view
+            return torch.float64 if is_cast else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        options = {name: widened(value) for name, value in (options or {}).items()}
+        return function(*map(widened, arguments), **options)
+
+    def __enter__(self):
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()
+
+    def __exit__(self, *failure):
+        torch.set_default_dtype(torch.float32)
+        return super().__exit__(*failure)

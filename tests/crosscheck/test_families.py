@@ -1,9 +1,11 @@
 """SmolLM3, Granite and Mistral against transformers and llama.cpp, from config to export."""
 
+import json
+
 import pytest
 import transformers
 
-from gradgate.oracle.spec.families import read_config
+from gradgate.oracle.spec.families import TRANSFORMERS, read_config
 from gradgate.oracle.spec.json_fields import Fields
 from tests.crosscheck.test_exports import distance, loaded, run
 from tests.crosscheck.test_gguf import TOLERANCE, logit_error
@@ -39,11 +41,11 @@ def test_the_logits_and_every_gradient_whole_and_with_an_adapter(tmp_path, name)
     assert_agrees(peer, tmp_path / "base", adapter=tmp_path / "adapter")
 
 
-@each_family
-def test_absent_keys_get_the_defaults_of_transformers(config):
-    given = {"sliding_window": None}
-    theirs = transformers.AutoConfig.for_model(config.family, **given).to_dict()
-    bare, filled = (Fields(x | {"model_type": config.family}, "config") for x in (given, theirs))
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_absent_keys_get_the_defaults_of_transformers(family):
+    given = {"num_hidden_layers": 13}
+    theirs = json.loads(transformers.AutoConfig.for_model(family, **given).to_json_string(False))
+    bare, filled = (Fields(x | {"model_type": family}, "config") for x in (given, theirs))
     ours, full = read_config(bare), read_config(filled)
     assert (ours.ends, ours.layer_specs) == (full.ends, full.layer_specs)
 

@@ -17,12 +17,11 @@ from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.models import read_source
 from gradgate.oracle.ops.rope import rope_tables
 from gradgate.oracle.spec.families import read_config
-from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import Nf4
 from tests.crosscheck.peer_models import peer_model
-from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, random_weights, write_model
+from tests.gradgate_.models import EMBEDDING, LLAMA, QWEN2, QWEN3, random_weights, write_model
 from tests.oracle_.samples import error
 
 IDS = [[5, 200, 7, 7, 90, 1, 33]]
@@ -91,14 +90,12 @@ def test_old_rope_layouts_resolve_as_in_transformers(tmp_path, family, given):
 @pytest.mark.parametrize("first", [0, 1, 2])
 @pytest.mark.parametrize("window", [None, 8])
 @pytest.mark.parametrize("used", [False, True])
-def test_a_window_is_refused_just_where_transformers_slides(tmp_path, used, window, first):
+def test_there_is_a_window_just_where_transformers_slides(tmp_path, used, window, first):
     given = {"use_sliding_window": used, "sliding_window": window, "max_window_layers": first}
     given["num_hidden_layers"] = 2
-    if "sliding_attention" in transformers.Qwen2Config(**given).layer_types:
-        with pytest.raises(GradgateError, match="sliding window"):
-            both_configs(tmp_path, {"model_type": "qwen2"} | given)
-    else:
-        both_configs(tmp_path, {"model_type": "qwen2"} | given)
+    ours, theirs = both_configs(tmp_path, {"model_type": "qwen2"} | given)
+    windows = [window if kind == "sliding_attention" else 0 for kind in theirs.layer_types]
+    assert [layer.token_mixer.window for layer in ours.layer_specs] == windows
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -3,6 +3,8 @@
 `pytest -s` shows how close it comes.
 """
 
+import re
+
 import numpy as np
 import peft
 import pytest
@@ -88,7 +90,11 @@ def saved_adapter(folder, model, **settings):
 
 def assert_agrees(peer, source, tolerance=TOLERANCE, **options):
     """The logits, the loss, and the gradients of exactly what the peer trains."""
-    input_ids, targets = torch.randint(V, (2, 3, 19))
+    assert_gives(*results_of(peer), source, tolerance, **options)
+
+
+def results_of(peer, length=19):
+    input_ids, targets = torch.randint(V, (2, 3, length))
     targets[0, :11] = targets[1, ::3] = IGNORED
     # Outside training, bitsandbytes may switch to a bfloat16 kernel.
     logits = peer.train()(input_ids).logits.double()
@@ -98,13 +104,22 @@ def assert_agrees(peer, source, tolerance=TOLERANCE, **options):
     for name, weight in peer.named_parameters():
         if weight.requires_grad:
             expected[name.replace(".default.", ".")] = weight.grad.numpy()
+    return (input_ids.numpy(), targets.numpy()), expected
 
-    model = gradgate.load(source, backend="cpu", precision="strict", **options)
-    result = model.loss_and_grads(input_ids.numpy(), targets.numpy())
-    actual = {"logits": model.logits(input_ids.numpy()), "loss": result.loss, **result.grads}
+
+def without_prefixes(tensors):
+    """A file and the class that loads it may have the text model under different names."""
+    return {re.sub(r"(language_|base_)?model\.", "", name): x for name, x in tensors.items()}
+
+
+def assert_gives(batch, expected, source, tolerance, backend="cpu", **options):
+    model = gradgate.load(source, backend=backend, precision="strict", **options)
+    result = model.loss_and_grads(*batch)
+    actual = {"logits": model.logits(batch[0]), "loss": result.loss, **result.grads}
+    actual, expected = map(without_prefixes, (actual, expected))
     assert actual.keys() == expected.keys()
     errors = {name: error(actual[name], expected[name]) for name in expected}
-    print(f"worst of {len(errors)} tensors: {np.max(list(errors.values())):.1e}")
+    print(f"{backend}: worst of {len(errors)} tensors: {np.max(list(errors.values())):.1e}")
     assert {name: e for name, e in errors.items() if not e < tolerance} == {}
 
 

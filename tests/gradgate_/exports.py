@@ -27,7 +27,7 @@ def logits(source, ids, **options):
 
 
 def random_adapter(folder, model, base, lora=None, size=0.2, **changes):
-    lora = lora or Lora(4, 6, tuple(model.projections))
+    lora = lora or Lora(4, 6, model.targets)
     config, rng = replace(model, lora=lora, **changes), np.random.default_rng(1)
     weights = {name: rng.normal(0, size, p.shape) for name, p in trainable_table(config).items()}
     write_adapter(folder, config, weights, str(base))

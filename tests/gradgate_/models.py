@@ -16,14 +16,16 @@ RWKVX = RwkvConfig(256, 64, 48, LowRank(8, 12, 16, 20), rwkv_blocks=2, attention
 VERSE = "the cat sat on the mat\n" * 60
 
 QWEN3 = Qwen3(vocab_size=264, width=32, ffn_width=48, layers=2, heads=4, kv_heads=2, head_size=16)
+EMBEDDING = QWEN3.embedding
 QWEN2 = as_family(QWEN3, "qwen2")
 LLAMA = as_family(QWEN3, "llama", tied=True)
 NEWER_FAMILIES = (
     as_family(QWEN3, "smollm3", layers=4, interval=4, tied=True),
     as_family(QWEN3, "granite", width=64),
-    as_family(QWEN3, "mistral"),
+    as_family(QWEN3, "mistral", layer_types=QWEN3.layer_types, window=0),
 )
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GRANITES = ("_multiplier", "_scaling")  # how its own keys end
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 256, 257 and 258
 CHATML = (
@@ -78,7 +80,7 @@ def write_base_model(folder, config=QWEN3, weights=None):
 
 def config_json(config):
     """In the old layout, and without RoPE scaling."""
-    own = {name: getattr(config, name) for name in config.example if name != "interval"}
+    own = {name: getattr(config, name) for name in config.example if name.endswith(_GRANITES)}
     return (
         own
         | ({"sliding_window": None} if config.family == "mistral" else {})

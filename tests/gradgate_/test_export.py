@@ -15,7 +15,6 @@ from gradgate.export.destination import new_file, new_folder
 from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.models import read_source
 from gradgate.oracle.ops.nf4 import dequantize, quantize
-from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.lora import adapter_names
 from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.gradgate_.allocations import peak_of
@@ -24,6 +23,7 @@ from tests.gradgate_.chats import TRIMMING
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import (
     CHATML,
+    EMBEDDING,
     LLAMA,
     QWEN2,
     QWEN3,

@@ -12,11 +12,11 @@ from gradgate.export import run
 from gradgate.export.gguf_vocabulary import vocabulary_keys
 from gradgate.export.text_side import text_side
 from gradgate.models import read_source
-from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.tokenization.world import WorldTokenizer
 from tests.gradgate_.exports import export
 from tests.gradgate_.models import (
     CHATML,
+    EMBEDDING,
     LLAMA,
     QWEN2,
     QWEN3,

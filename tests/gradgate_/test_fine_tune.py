@@ -342,7 +342,7 @@ def test_a_model_too_large_for_the_cpu_is_refused(tune, cli, monkeypatch):
         ("--data verse.txt --chat-template verse.txt", "the data is only text"),
         ("--chat-template nowhere", "Cannot read nowhere"),
         ("--epochs 0", "--epochs must be a finite number above 0"),
-        ("--model sliding", "sliding_window"),
+        ("--model experts", "num_experts"),
         ("--out qwen3", "qwen3 holds a model"),
         ("--out used", "would overwrite used/adapter"),
     ],
@@ -350,8 +350,7 @@ def test_a_model_too_large_for_the_cpu_is_refused(tune, cli, monkeypatch):
 def test_bad_input_is_found_before_the_model_is_loaded(tune, pth, verse, monkeypatch, flags, cause):
     write_rows(Path("bad.jsonl"), *ROWS, {"question": "?"})
     write_rows(Path("masked.jsonl"), {"messages": [{"role": "user", "content": "?"}]})
-    sliding = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}
-    edit_json(write_model(Path("sliding")) / "config.json", **sliding)
+    edit_json(write_model(Path("experts")) / "config.json", num_experts=4)
     Path("used/adapter").mkdir(parents=True)
     monkeypatch.setattr(Backend, "engine", None)
     before = set(Path().rglob("*"))

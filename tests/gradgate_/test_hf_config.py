@@ -106,19 +106,18 @@ def test_what_is_listed_but_not_in_use_is_accepted(changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window to true"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention among"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "no sliding_window in use"),
         ({"model": LLAMA, "sliding_window": 8}, "sliding_window to 8"),
         ({"model_type": "qwen3_moe"}, '"qwen3_moe", but gradgate does not compute experts'),
         ({"num_local_experts": 8}, "num_local_experts to 8"),
         (
             {"model_type": "gemma"},
-            '"gemma", but gradgate computes only granite, llama, mistral, qwen2',
+            '"gemma", but gradgate computes only gemma3, gemma3_text, gemma4,',
         ),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "ForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map .* never runs"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type to "dynamic"'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_type to "longrope"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "lacks short_factor"),
         ({"rope_scaling": {"factor": 2}}, "factor to 2, but that is no part of default RoPE"),
         ({"rope_scaling": {"type": "yarn", "long_factor": 0.9}}, "long_factor"),
         ({"rope_scaling": {"type": "yarn", "attn_factor": "1"}}, "attn_factor .* must be a number"),

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 import gradgate
 from gradgate import GradgateError
 from gradgate.models import read_description, read_source
-from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.parameters import parameter_table
 from tests.gradgate_.models import (
+    EMBEDDING,
     LLAMA,
     QWEN3,
     edit_json,
@@ -47,7 +47,7 @@ def test_a_source_knows_its_place_and_its_small_files(qwen3, monkeypatch):
     (qwen3 / "chat_template.jinja").write_text("{{ é }}", "utf-8")
     monkeypatch.chdir(qwen3.parent)
     source = read_source("qwen3")
-    assert (source.config, source.base, source.saved_untrained) == (QWEN3, str(qwen3), {})
+    assert (source.config, source.base, source.saved_untrained()) == (QWEN3, str(qwen3), ({}, {}))
     assert source.tokenizer == (qwen3 / "tokenizer.json").read_text()
     assert source.model_files.keys() == {
         "config.json",

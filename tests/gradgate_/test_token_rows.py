@@ -10,13 +10,13 @@ import pytest
 import gradgate
 from gradgate import GradgateError
 from gradgate.models import read_source
-from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import token_rows
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
 from tests.gradgate_.models import (
     CHATML,
+    EMBEDDING,
     LLAMA,
     QWEN3,
     RWKV7,

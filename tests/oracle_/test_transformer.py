@@ -9,7 +9,6 @@ from gradgate.oracle.model import dense_weights, loss_and_grads, model_logits, m
 from gradgate.oracle.ops.cross_entropy import cross_entropy_forward
 from gradgate.oracle.spec.batch import IGNORED, Batch
 from gradgate.oracle.spec.families import TRANSFORMERS
-from gradgate.oracle.spec.families.transformer import EMBEDDING
 from gradgate.oracle.spec.lora import Lora, adapter_names
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 from gradgate.parity.samples import as_family
@@ -147,8 +146,10 @@ def test_a_tied_embedding_collects_the_gradients_of_both_uses(rng, batch):
     tied = replace(QWEN3, tied=True)
     weights = random_weights(rng, tied)
     _, shared = loss_and_grads(batch, weights, tied, SUMMED)
-    _, apart = loss_and_grads(batch, weights | {QWEN3.head: weights[EMBEDDING]}, QWEN3, SUMMED)
-    apart[EMBEDDING] += apart.pop(QWEN3.head)
+    _, apart = loss_and_grads(
+        batch, weights | {QWEN3.head: weights[QWEN3.embedding]}, QWEN3, SUMMED
+    )
+    apart[QWEN3.embedding] += apart.pop(QWEN3.head)
     assert worst_error(shared, apart) < 1e-14
 
 

@@ -5,15 +5,27 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from gradgate.files import atomic_write, trying_to
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, Folder, split_revision
-from gradgate.formats.huggingface.peft_config import read_lora, refuse_features, token_indices
+from gradgate.formats.huggingface.peft_config import (
+    read_lora,
+    refuse_features,
+    target_modules,
+    token_indices,
+)
+from gradgate.formats.huggingface.prefixes import is_carried, names_in, with_prefix_of
 from gradgate.formats.record import Record
-from gradgate.formats.safetensors_file import StoredTensor, read_header, write_safetensors
+from gradgate.formats.safetensors_file import (
+    RawTensor,
+    StoredTensor,
+    read_header,
+    write_safetensors,
+)
 from gradgate.formats.weights import check_shapes
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import ModelConfig
@@ -25,7 +37,7 @@ from gradgate.oracle.spec.parameters import trainable_table
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
 
-_MATRIX = re.compile(r"base_model\.model\.model\.layers\.(\d{1,9})\.\w+\.(\w+)_proj\.lora_([AB])\.")
+_MATRIX = re.compile(r"\.layers\.(\d{1,9})\.\w+\.(\w+)_proj\.lora_([AB])\.")
 # What each projection's outputs and inputs say about a model.
 _DIMENSIONS = {
     "q": ("query width", "width"),
@@ -36,6 +48,7 @@ _DIMENSIONS = {
     "up": ("feed-forward width", "width"),
     "down": ("width", "feed-forward width"),
 }
+_SIZES = ("layers", "width", "query width", "key/value width", "feed-forward width")
 
 
 @dataclass(frozen=True)
@@ -56,31 +69,46 @@ class Adapter:
 
     def fitted_to(self, model: ModelConfig) -> tuple[ModelConfig, dict[str, Array]]:
         """The model with this adapter, and the adapter's weights in at least float32."""
-        found = {name: tensor.shape for name, tensor in self.tensors.items()}
-        config = replace(model, lora=read_lora(self.fields, model))
-        check_dimensions(found, model, self.folder.name, self.base)
-        table = trainable_table(config)
-        check_shapes(found, table, self.folder.name)
-        weights = {name: self.tensors[name].floats() for name in table}
+        theirs = with_prefix_of(model, self.tensors)
+        theirs = replace(theirs, lora=read_lora(self.fields, theirs))
+        tensors = self._without_idle(theirs)
+        found = {name: tensor.shape for name, tensor in tensors.items()}
+        check_adapter_shapes(found, theirs, self.folder.name, self.base)
+        config = replace(model, lora=theirs.lora)
+        weights = {ours: tensors[name].floats() for ours, name in names_in(config, theirs).items()}
         return config, {
             n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in weights.items()
         }
 
+    def _without_idle(self, model: ModelConfig) -> dict[str, StoredTensor]:
+        """Leave out the matrices of modules that text does not reach, if they have learnt nothing.
 
-def check_dimensions(
-    shapes: Mapping[str, Shape], model: ModelConfig, adapter: object, base: str | None = None
+        A list of target modules matches a tower's too, whose B training on text leaves at zero.
+        """
+        idle = {name for name in self.tensors if is_carried(model, name)}
+        for name in sorted(idle):
+            if not name.endswith("lora_A.weight") and self.tensors[name].floats().any():
+                raise GradgateError(
+                    f"{self.folder.name} has trained {name}, but gradgate adapts only the text "
+                    "model; merge the adapter with peft, and give the result as the model."
+                )
+        return {name: tensor for name, tensor in self.tensors.items() if name not in idle}
+
+
+def check_adapter_shapes(
+    shapes: Mapping[str, Shape], config: ModelConfig, adapter: object, base: str | None = None
 ) -> None:
-    """Refuse an adapter whose `shapes` are for another model, with the sizes of both."""
-    needed, actual = _dimensions(shapes), {"layers": model.layer_count, "width": model.width}
-    for x in model.layer_spec(0).linears:
-        actual |= zip(_DIMENSIONS.get(x.target, ()), (x.outputs, x.inputs), strict=False)
+    """Refuse other `shapes` than the config's adapter has, if need be with both models' sizes."""
+    table = trainable_table(config)
+    needed, actual = _dimensions(shapes), _dimensions({n: p.shape for n, p in table.items()})
     if any(size != actual.get(name, size) for name, size in needed.items()):
-        known = [name for name in actual if name in needed]
+        known = [name for name in _SIZES if name in needed and name in actual]
         made, given = (", ".join(f"{n} {sizes[n]}" for n in known) for sizes in (needed, actual))
         raise GradgateError(
             f"The adapter {adapter} was made for a model with {made}, but this one has {given}; "
             f"use its own base{f', {base}' if base else ''}."
         )
+    check_shapes(shapes, table, adapter)
 
 
 def read_adapter(folder: Folder) -> Adapter:
@@ -105,25 +133,29 @@ def write_adapter(
     weights: Weights,
     base: str,
     base_digest: str | None = None,
+    has_towers: bool = False,
 ) -> None:
     """Write a PEFT adapter. An earlier one's files are replaced only once both are written."""
-    settings = _settings(config, base)
+    settings = _settings(config, base, has_towers)
     record = Record(config.moba, config.quantize, base_digest=base_digest)
-    shapes = {name: parameter.shape for name, parameter in sorted(trainable_table(config).items())}
 
     def read(name: str) -> Array:
         return np.ascontiguousarray(weights[name], np.float32)
 
+    tensors = {
+        name: RawTensor.of(parameter.shape, np.dtype(np.float32), partial(read, name))
+        for name, parameter in sorted(trainable_table(config).items())
+    }
     with trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder / ADAPTER_CONFIG) as description:
         description.write(f"{json.dumps(settings, indent=2)}\n".encode())
         description.flush()
         with atomic_write(folder / _WEIGHTS) as file:
-            write_safetensors(file, shapes, np.dtype(np.float32), read, record.metadata)
+            write_safetensors(file, tensors, record.metadata)
 
 
-def _settings(config: ModelConfig, base: str) -> dict[str, object]:
+def _settings(config: ModelConfig, base: str, has_towers: bool) -> dict[str, object]:
     """The content of adapter_config.json."""
     if (lora := config.lora) is None:
         raise ValueError("The model has no adapter.")
@@ -136,11 +168,7 @@ def _settings(config: ModelConfig, base: str) -> dict[str, object]:
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "use_rslora": lora.rank_stabilized,
-        "target_modules": [
-            re.sub(r".*\.(?=\w+_proj)", "", path)  # "q_proj", but RWKV's whole "att.key"
-            for name, path in config.projections.items()
-            if name in lora.targets
-        ],
+        "target_modules": target_modules(config, has_towers),
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
@@ -151,8 +179,8 @@ def _settings(config: ModelConfig, base: str) -> dict[str, object]:
 def _dimensions(shapes: Mapping[str, Shape]) -> dict[str, int]:
     """The sizes of the base model that follow from an adapter's shapes."""
     sizes: dict[str, int] = {}
-    for name, shape in shapes.items():
-        if (match := _MATRIX.match(name)) and match[2] in _DIMENSIONS and len(shape) == 2:
+    for name, shape in sorted(shapes.items()):
+        if (match := _MATRIX.search(name)) and match[2] in _DIMENSIONS and len(shape) == 2:
             sizes["layers"] = max(sizes.get("layers", 0), int(match[1]) + 1)
             axis = "BA".index(match[3])  # B is (outputs, rank) and A is (rank, inputs)
             sizes.setdefault(_DIMENSIONS[match[2]][axis], shape[axis])

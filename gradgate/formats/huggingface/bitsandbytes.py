@@ -6,14 +6,16 @@ double quantisation NAME.nested_absmax and NAME.nested_quant_map, and a tensor o
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from gradgate.formats.safetensors_file import StoredTensor
+from gradgate.formats.safetensors_file import RawTensor, StoredTensor
 from gradgate.oracle.ops.nf4 import dequantize, unnest
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import Quantization
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.families.wrappers import TEXT_CONFIG
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Shape
 from gradgate.oracle.spec.nf4 import BLOCK, NEST, NF4_VALUES, NestedScales, Nf4
@@ -54,16 +56,26 @@ class StoredNf4:
             part[:] = dequantize(Nf4(part.shape, packed, scales[start // BLOCK : end // BLOCK]))
         return flat.reshape(self.shape)
 
+    def as_dense(self, dtype: np.dtype[Any]) -> RawTensor:
+        return RawTensor.of(self.shape, dtype, lambda: self.decoded().astype(dtype))
+
+
+def quantization_settings(config: Fields) -> Fields:
+    """The quantization_config of a config.json, or else that of its text model."""
+    own, text = (x.inner("quantization_config") for x in (config, config.inner(TEXT_CONFIG)))
+    return text if text.values and not own.values else own
+
 
 def claims_nf4(config: Fields) -> bool:
     """Whether config.json declares NF4 quantisation. Any other quantisation is an error."""
-    settings = config.inner("quantization_config")
+    settings = quantization_settings(config)
     if config.values.get("quantization"):
         config.refuse("quantization", "gradgate reads only bitsandbytes' NF4")
     if not settings.values:
         return False
     if settings.get("quant_method", str, "bitsandbytes") != "bitsandbytes":
-        settings.refuse("quant_method", "gradgate reads only bitsandbytes' NF4")
+        reason = "gradgate reads only bitsandbytes' NF4; use a copy of the model in 16 bits"
+        settings.refuse("quant_method", reason)
     if settings.get("load_in_8bit", bool):
         settings.refuse("load_in_8bit", "gradgate reads only 4-bit NF4")
     if settings.get("bnb_4bit_quant_type", str, "nf4") != "nf4":

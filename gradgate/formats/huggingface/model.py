@@ -2,8 +2,10 @@
 
 import re
 import warnings
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from fnmatch import fnmatch
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,17 +22,21 @@ from gradgate.formats.huggingface.tokenizer_config import (
     TOKENIZER_CONFIG,
     model_file_key,
 )
-from gradgate.formats.safetensors_file import StoredTensor, read_header
+from gradgate.formats.safetensors_file import RawTensor, StoredTensor, read_header
 from gradgate.formats.weights import LazyWeights, Reader, check_shapes
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.families import read_config
-from gradgate.oracle.spec.families.transformer import EMBEDDING, HEAD, TransformerConfig
+from gradgate.oracle.spec.families import read_config, text_fields
+from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.families.wrappers import prefix_of, ties_a_missing_head
 from gradgate.oracle.spec.parameters import parameter_table
 
 TOKENIZER = "tokenizer.json"
 WORLD_VOCABULARY = "rwkv_vocab_v20230424.txt"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# How images, video and sound are prepared for the towers.
+PROCESSOR_FILES = (PROCESSOR_CONFIG, "preprocessor_config.json", "video_preprocessor_config.json")
 
 _MODEL_FILES = (
     CONFIG,
@@ -38,7 +44,7 @@ _MODEL_FILES = (
     TOKENIZER_CONFIG,
     SPECIAL_TOKENS,
     JSON_TEMPLATE,
-    PROCESSOR_CONFIG,
+    *PROCESSOR_FILES,
     TEMPLATE,
     LEARNT_FALLBACK,
     TOKENIZER,
@@ -46,8 +52,16 @@ _MODEL_FILES = (
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
-    """Read a model's config, its lazy weights, and the type in which its embedding is stored."""
+class StoredModel(NamedTuple):
+    """A folder's model. `dtype` is its embedding's, and the `carried` tensors are no part of it."""
+
+    config: ModelConfig
+    weights: LazyWeights
+    dtype: str
+    carried: Mapping[str, RawTensor]
+
+
+def read_model(folder: Folder) -> StoredModel:
     fields = folder.fields(CONFIG)
     config, claimed = read_config(fields), claims_nf4(fields)
     # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
@@ -58,11 +72,15 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
             f"{folder.name} has a quantization_config but no 4-bit tensor; remove that key from "
             f"{CONFIG}."
         )
-    if config.layers > len(dense) + len(quantized):
-        fields.refuse("num_hidden_layers", f"there are only {len(dense) + len(quantized)} tensors")
+    if config.layers > (count := len(dense) + len(quantized)):
+        text_fields(fields).refuse("num_hidden_layers", f"there are only {count} tensors")
+    config = replace(config, prefix=next(filter(None, map(prefix_of, dense)), config.prefix))
+    others = {name: dense.pop(name).as_stored for name in list(dense) if config.is_carried(name)}
+    packed = {name: quantized.pop(name) for name in list(quantized) if config.is_carried(name)}
     for tensor in dense.values():
         tensor.check_floats()
-    config = _with_quantization(_resolve_tied_head(config, dense, folder), quantized, folder)
+    config = _resolve_tied_head(config, dense, quantized, folder)
+    config = _with_quantization(config, quantized, folder)
 
     table = parameter_table(config)
     shapes = {name: tensor.shape for name, tensor in (dense | quantized).items()}
@@ -70,7 +88,9 @@ def read_model(folder: Folder) -> tuple[TransformerConfig, LazyWeights, str]:
     readers: dict[str, Reader] = {name: tensor.floats for name, tensor in dense.items()}
     for name, matrix in quantized.items():  # a list of modules to skip often forgets the head
         readers[name] = matrix.read if table[name].quantized else matrix.decoded
-    return config, LazyWeights(readers).only(table), dense[EMBEDDING].float_type
+    dtype = dense[config.embedding].float_type
+    others |= {name: matrix.as_dense(np.dtype(dtype)) for name, matrix in packed.items()}
+    return StoredModel(config, LazyWeights(readers).only(table), dtype, others)
 
 
 def read_model_files(folder: Folder) -> dict[str, str]:
@@ -127,16 +147,23 @@ def _weight_files(folder: Folder) -> list[str]:
 
 
 def _resolve_tied_head(
-    config: TransformerConfig, tensors: dict[str, StoredTensor], folder: Folder
+    config: TransformerConfig,
+    tensors: dict[str, StoredTensor],
+    quantized: Container[str],
+    folder: Folder,
 ) -> TransformerConfig:
     """Keep one of a tied model's two matrices, or like transformers untie two that differ."""
-    if not config.tied or HEAD not in tensors:
+    embedding, head = config.embedding, replace(config, tied=False).head
+    if head not in tensors:
+        may_tie = ties_a_missing_head(folder.fields(CONFIG)) and head not in quantized
+        return replace(config, tied=config.tied or may_tie)
+    if not config.tied:
         return config
-    if EMBEDDING not in tensors or _equal(tensors[EMBEDDING], tensors[HEAD]):
-        tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
+    if embedding not in tensors or _equal(tensors[embedding], tensors[head]):
+        tensors.setdefault(embedding, tensors.pop(head))
         return config
     warnings.warn(
-        f"{folder.name} sets tie_word_embeddings, but its {HEAD} differs from the embedding, so "
+        f"{folder.name} sets tie_word_embeddings, but its {head} differs from the embedding, so "
         "they stay untied.",
         stacklevel=2,
     )

@@ -6,7 +6,7 @@ from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.parameters import token_rows, trained_tokens
+from gradgate.oracle.spec.parameters import adapted_linears, token_rows, trained_tokens
 
 _READ = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"}
 _TOKENS = "trainable_token_indices"
@@ -66,6 +66,21 @@ def read_lora(fields: Fields, model: ModelConfig) -> Lora:
         )
 
 
+def short_name(path: str) -> str:
+    """What peft's users call a projection: "q_proj", but RWKV's whole "att.key"."""
+    return re.sub(r".*\.(?=\w+_proj)", "", path)
+
+
+def target_modules(config: ModelConfig, has_towers: bool) -> list[str] | str:
+    """`target_modules`: how the names end. Towers have such names too, so then it is a pattern."""
+    linears = adapted_linears(config)
+    if has_towers:
+        patterns = (re.sub(r"\d+", r"\\d+", re.escape(x.module)) for x in linears)
+        return "|".join(dict.fromkeys(patterns))
+    adapted = {x.target for x in linears}
+    return [short_name(path) for name, path in config.projections.items() if name in adapted]
+
+
 def token_indices(config: ModelConfig) -> dict[str, list[int]]:
     """`trainable_token_indices`: the tokens by the module that has their rows."""
     return {name.removesuffix(".weight"): trained_tokens(config) for name in token_rows(config)}
@@ -93,14 +108,15 @@ def _targets(fields: Fields, model: ModelConfig) -> tuple[str, ...]:
         chosen = re.fullmatch(wanted or r".*\.[qv]_proj", module)
         return bool(chosen and not re.fullmatch(excluded, module))
 
-    for module in ("lm_head", "model.embed_tokens"):
+    for module in ("lm_head", model.embedding.removesuffix(".weight")):
         if adapted(module):
             raise GradgateError(
                 f"{fields.origin} has {module} among its target_modules, but gradgate adapts "
                 "neither the head nor the embedding."
             )
     targets = []
-    for name, path in model.projections.items():
+    for name in model.targets:
+        path = model.projections[name]
         layers = [adapted(linear.module) for linear in model.linears if linear.target == name]
         if all(layers):
             targets.append(name)
@@ -120,7 +136,7 @@ def _pattern(fields: Fields, key: str) -> str:
     if not isinstance(value, str):
         return "|".join(rf"(.*\.)?{re.escape(end)}" for end in fields.get(key, list, []))
     if value.lower() == "all-linear":
-        return r".*(_proj|\.(att|ffn)\.\w+)"
+        return r".*(_proj|per_layer_|\.(att|ffn)\.).*"
     try:
         re.compile(value)
     except (re.error, OverflowError, RecursionError) as error:

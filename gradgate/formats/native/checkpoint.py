@@ -20,13 +20,14 @@ from gradgate.formats.native.hdf5 import (
     write_arrays,
     write_config,
 )
+from gradgate.formats.safetensors_file import RawTensor
 from gradgate.formats.weights import LazyWeights, check_shapes, finite
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import AdamW, OptimizerState
-from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 CHECKPOINT = Format("gradgate-checkpoint", version=2, noun="checkpoint")
@@ -37,7 +38,8 @@ class Checkpoint:
     """A model after `step` steps, without its moments, which `read_trained` reads.
 
     With an adapter or a learnt state, `weights` hold only that. The others stay with the model at
-    `base`, whose digest is `base_digest`. Other checkpoints store neither of those two.
+    `base`, whose digest is `base_digest`. Other checkpoints store neither of those two, but the
+    `carried` tensors of their model's files.
     """
 
     config: ModelConfig
@@ -48,6 +50,7 @@ class Checkpoint:
     model_files: Mapping[str, str] = field(default_factory=dict)
     base: str | None = None
     base_digest: str | None = None
+    carried: Mapping[str, RawTensor] = field(default_factory=dict)
 
     @property
     def seq_len(self) -> int | None:
@@ -83,6 +86,8 @@ def write_checkpoint(
         _write_texts(file, {"tokenizer": checkpoint.tokenizer})
         _write_texts(file.create_group("companions"), dict(sorted(checkpoint.model_files.items())))
         write_arrays(file.create_group("weights", track_order=True), checkpoint.weights)
+        if checkpoint.carried:
+            _write_carried(file.create_group("carried"), checkpoint.carried)
         for name, moment in optimizer.moments.items():
             write_arrays(file.create_group(f"optimizer/{name}"), moment)
         file["optimizer"].attrs["updates"] = optimizer.updates
@@ -114,6 +119,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             },
             base=str(base["location"]) if base else None,
             base_digest=base.get("digest"),
+            carried=_read_carried(file["carried"], path) if "carried" in file else {},
         )
 
 
@@ -162,7 +168,8 @@ def _read_through(path: Path, moments: bool) -> None:
 
 
 def _trained_weights(group: h5py.Group, config: ModelConfig, path: Path) -> StoredWeights:
-    table, weights = trainable_table(config), _lazily(group, path)
+    table = parameter_table(config) if config.trains_base else trainable_table(config)
+    weights = _lazily(group, path)
     shapes = {name: dataset.shape for name, dataset in group.items()}
     check_shapes(shapes, table, path)
     return LazyWeights.joined(weights).only(table)
@@ -179,7 +186,23 @@ def _read_tensor(path: Path, checked: tuple[int, int], group: str, name: str) ->
     if stamp(path) != checked:
         raise GradgateError(f"{path} was replaced while it was being read.")
     with CHECKPOINT.blamed(path), path.open("rb") as raw, h5py.File(raw) as file:
-        return finite(file[group][name][...], name, path)
+        tensor: Array = file[group][name][...]
+        return finite(tensor, name, path) if tensor.dtype.kind == "f" else tensor
+
+
+def _write_carried(group: h5py.Group, tensors: Mapping[str, RawTensor]) -> None:
+    """Store their bytes by number, as another tool's name need not be one that HDF5 takes."""
+    for number, (name, (dtype, shape, _, read)) in enumerate(tensors.items()):
+        write_arrays(group, {str(number): read().reshape(-1).view(np.uint8)})
+        group[str(number)].attrs["tensor"] = np.bytes_(json.dumps([name, dtype, shape]))
+
+
+def _read_carried(group: h5py.Group, path: Path) -> dict[str, RawTensor]:
+    read, tensors = partial(_read_tensor, path, stamp(path), group.name), {}
+    for number in map(str, range(len(group))):
+        name, dtype, shape = json.loads(text_attribute(group[number], "tensor"))
+        tensors[name] = RawTensor(dtype, tuple(shape), group[number].nbytes, partial(read, number))
+    return tensors
 
 
 def _write_texts(group: h5py.Group, texts: Mapping[str, str]) -> None:

@@ -5,12 +5,13 @@ from dataclasses import fields, replace
 from typing import ClassVar
 
 from gradgate.formats.huggingface.adapter import Adapter
+from gradgate.formats.huggingface.prefixes import names_in
 from gradgate.formats.rwkv.fla_config import FLA_CONFIG
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import Ends, ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.families.rwkv import Block, RwkvConfig
-from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.oracle.spec.layers import Attention
 
 
 class _FlaModules(RwkvConfig):
@@ -38,7 +39,7 @@ def fit_adapter(adapter: Adapter, model: ModelConfig) -> tuple[ModelConfig, dict
         )
     theirs, weights = adapter.fitted_to(_with_fla_modules(model))
     ours = replace(model, lora=theirs.lora)
-    return ours, {name: weights[other] for name, other in _names(ours, theirs).items()}
+    return ours, {name: weights[other] for name, other in names_in(ours, theirs).items()}
 
 
 def named_as_its_base(
@@ -48,16 +49,12 @@ def named_as_its_base(
     if not (FLA_CONFIG in model_files and _is_rwkv7(config)):
         return config, weights
     theirs = _with_fla_modules(config)
-    return theirs, {other: weights[name] for name, other in _names(config, theirs).items()}
+    return theirs, {other: weights[name] for name, other in names_in(config, theirs).items()}
 
 
 def _is_rwkv7(config: ModelConfig) -> bool:
-    return isinstance(config, RwkvConfig) and not config.attention_blocks
+    return config.is_recurrent and not config.mixers(Attention)
 
 
 def _with_fla_modules(config: ModelConfig) -> ModelConfig:
     return _FlaModules(**{field.name: getattr(config, field.name) for field in fields(config)})
-
-
-def _names(ours: ModelConfig, theirs: ModelConfig) -> dict[str, str]:
-    return dict(zip(trainable_table(ours), trainable_table(theirs), strict=True))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from gradgate.formats.huggingface.peft_config import short_name
 from gradgate.options.base import flag_of
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_choice
@@ -40,7 +41,7 @@ def with_lora(config: ModelConfig, options: TrainConfig) -> ModelConfig:
     if config.lora:
         _check_agree(given, config.lora, config)
     elif given or (config.quantize and not part):
-        given.setdefault("targets", tuple(config.projections))
+        given.setdefault("targets", config.targets)
         return replace(config, lora=Lora(**given))
     return config
 
@@ -64,10 +65,11 @@ def _check_agree(given: dict[str, Any], lora: Lora, config: ModelConfig) -> None
 def _parse_targets(text: str, config: ModelConfig) -> tuple[str, ...]:
     """Parse --lora-targets into the model's order, so that the order typed changes no weight."""
     if text.strip().lower() == "all-linear":  # PEFT's word, which leaves out the head
-        return tuple(config.projections)
-    short = {path: name for name, path in config.projections.items()}
+        return config.targets
+    paths = config.projections.items()
+    short = {spelling: name for name, path in paths for spelling in (path, short_name(path))}
     typed = (name.strip() for name in text.split(","))
     names = [short.get(name, name.removesuffix("_proj")) for name in typed]
     for name in names:
-        check_choice("Each of --lora-targets", name, tuple(config.projections))
-    return tuple(name for name in config.projections if name in names)
+        check_choice("Each of --lora-targets", name, config.targets)
+    return tuple(name for name in config.targets if name in names)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gradgate.formats.huggingface.adapter import read_adapter
-from gradgate.formats.huggingface.bitsandbytes import claims_nf4
+from gradgate.formats.huggingface.bitsandbytes import claims_nf4, quantization_settings
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
 from gradgate.formats.huggingface.model import holds_weights
 from gradgate.gpu.runtimes.dry import no_weights
@@ -75,7 +75,7 @@ def _read(model: str, adapter: str | None, quantize: str | None, allow_other_bas
 def _stored_quantization(folder: Folder) -> str | None:
     if not claims_nf4(fields := folder.fields(CONFIG)):
         return None
-    double = fields.inner("quantization_config").get("bnb_4bit_use_double_quant", bool)
+    double = quantization_settings(fields).get("bnb_4bit_use_double_quant", bool)
     return "nf4-double" if double else "nf4"
 
 

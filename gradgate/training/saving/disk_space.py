@@ -57,6 +57,7 @@ def checkpoint_bytes(plan: Plan, itemsize: int) -> int:
     sizes = [itemsize * p.size for p in trained.values()] * 3  # with the two moments
     if config.trains_base:
         sizes += [4 * p.size for name, p in parameter_table(config).items() if name not in trained]
+        sizes += [tensor.nbytes for tensor in plan.source.carried.values()]
     sizes += [
         len(t.encode()) for t in (plan.tokenizer.definition, *plan.source.model_files.values())
     ]

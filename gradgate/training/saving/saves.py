@@ -58,6 +58,7 @@ class Saves:
 
     def __init__(self, folder: RunFolder, plan: Plan, keep: int) -> None:
         self.folder, self._plan, self._keep = folder, plan, keep
+        self._untrained, self._carried = plan.source.saved_untrained()
         self.latest: Path | None = None
         self.progress = Progress(step=0)
         self._entries: dict[Path, _Entry] = {}  # oldest first
@@ -119,13 +120,14 @@ class Saves:
         source, path = self._plan.source, self.folder.path / checkpoint_name(progress.step)
         checkpoint = Checkpoint(
             config=source.config,
-            weights=LazyWeights.joined(weights, source.saved_untrained),
+            weights=LazyWeights.joined(weights, self._untrained),
             tokenizer=self._plan.tokenizer.definition,
             step=progress.step,
             settings=asdict(self._plan.settings),
             model_files=source.model_files,
             base=source.base,
             base_digest=source.base_digest,
+            carried=self._carried,
         )
         sync_metrics(self.folder.metrics_path)
         write_checkpoint(path, checkpoint, optimizer, progress)

@@ -4,12 +4,14 @@ A family is a frozen dataclass of a published model's sizes, which turns them in
 Nothing outside this folder asks which family a model has.
 """
 
+from dataclasses import replace
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.families.transformer import TransformerConfig
+from gradgate.oracle.spec.families.wrappers import WRAPPERS, unwrapped, wrapper_of
 from gradgate.oracle.spec.json_fields import Fields
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -23,12 +25,25 @@ TRANSFORMERS = {name: x for name, x in FAMILIES.items() if issubclass(x, Transfo
 
 
 def read_config(fields: Fields) -> TransformerConfig:
-    """Read a config.json. It says nothing of quantisation, which the model's tensors describe."""
-    family = fields.need("model_type", str)
+    """Read a config.json. The model's tensors decide its quantisation, and at last its prefix."""
+    text = text_fields(fields)
+    family = text.need("model_type", str)
     if family not in TRANSFORMERS:
-        fields.refuse("model_type", _reason_against(family.lower()))
-    with fields.blamed():
-        return TRANSFORMERS[family].read(fields)
+        text.refuse("model_type", _reason_against(family.lower()))
+    with text.blamed():
+        config = TRANSFORMERS[family].read(text)
+    return replace(config, prefix=wrapper.stored) if (wrapper := wrapper_of(fields)) else config
+
+
+def text_fields(fields: Fields) -> Fields:
+    """The text model's part of a config.json, which without towers is all of it.
+
+    Beside towers, transformers omits the keys that have their defaults, so the length is added.
+    """
+    if not (wrapper := wrapper_of(fields)):
+        return fields
+    text, length = unwrapped(fields, wrapper), "max_position_embeddings"
+    return text.with_defaults({length: TRANSFORMERS[text.values["model_type"]].defaults[length]})
 
 
 def stored_config(config: ModelConfig) -> tuple[str, dict[str, Any]]:
@@ -51,4 +66,4 @@ def _reason_against(model_type: str) -> str:
         return "of the RWKV models gradgate reads only RWKV-7 and RWKV-X, as rwkv7 or as a .pth"
     if "moe" in model_type or "mixtral" in model_type:
         return "gradgate does not compute experts"
-    return f"gradgate computes only {', '.join(TRANSFORMERS)}"
+    return f"gradgate computes only {', '.join(sorted(TRANSFORMERS | WRAPPERS))}"

@@ -31,6 +31,7 @@ class Qwen3_5(TransformerConfig):  # noqa: N801, as in transformers
     }
     norm_offset = 1.0
     computes = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
+    other_parts = "mtp.", "model.visual."  # the first predicts further tokens
     known_layer_types = FULL, LINEAR
     defaults = TransformerConfig.defaults | {
         "vocab_size": 248_320,
@@ -87,6 +88,10 @@ class Qwen3_5(TransformerConfig):  # noqa: N801, as in transformers
 
     @classmethod
     def read_own(cls, fields: Fields) -> dict[str, Any]:
+        if not fields.get("attn_output_gate", bool, True):
+            fields.refuse("attn_output_gate", "a Qwen3.5 always gates its attention")
+        if fields.get("output_gate_type", str, "silu") not in ("silu", "swish"):
+            fields.refuse("output_gate_type", "gradgate computes only swish")
         return {name: fields.get(key, int, getattr(cls, name)) for name, key in _KEYS.items()}
 
     @classmethod

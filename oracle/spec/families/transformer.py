@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self
 
 from gradgate.oracle.spec.config import MOST_LAYERS, Ends, ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
+from gradgate.oracle.spec.families.features import refuse_features
+from gradgate.oracle.spec.families.wrappers import PLAIN, head_prefix, prefix_of
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import (
     Activation,
@@ -22,7 +24,6 @@ from gradgate.oracle.spec.layers import (
 )
 from gradgate.oracle.spec.rope import Rope, read_rope
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FULL, SLIDING = "full_attention", "sliding_attention"  # among the layer_types
 SMALL_WINDOW, SMALL_LENGTH = 11, 16  # a miniature's window and original length, at most
 
@@ -35,34 +36,6 @@ _KEYS = {
     "heads": "num_attention_heads",
     "kv_heads": "num_key_value_heads",
     "head_size": "head_dim",
-}
-
-# Keys that must be absent, null, false or zero, and what each would turn on.
-_FEATURES = {
-    "num_experts": "experts",
-    "num_local_experts": "experts",
-    "n_routed_experts": "experts",
-    "num_experts_per_tok": "experts",
-    "mlp_bias": "biases in the feed-forward block",
-    "attention_bias": "attention biases, except Qwen2's",
-    "attention_dropout": "attention dropout",
-    "attention_chunk_size": "chunked attention",
-    "attn_logit_softcapping": "soft-capping",
-    "final_logit_softcapping": "soft-capping",
-    "rope_interleaved": "interleaved RoPE",
-    "use_mrope": "multimodal RoPE",
-    "no_rope_layers": "layers without RoPE, except SmolLM3's",
-    "add_cross_attention": "cross-attention",
-    "per_layer_config": "layers that differ from each other",
-    "resid_pdrop": "dropout",
-    "embd_pdrop": "dropout",
-    "use_bidirectional_attention": "bidirectional attention",
-    "enable_moe_block": "experts",
-}
-# The key that names each activation, and its names there.
-_ACTIVATIONS = {
-    "silu": ("hidden_act", ("silu", "swish")),
-    "gelu_tanh": ("hidden_activation", ("gelu_pytorch_tanh", "gelu_new")),
 }
 
 
@@ -92,7 +65,8 @@ class TransformerConfig(ModelConfig):
         "rope_theta": 10_000.0,
         "rms_norm_eps": 1e-6,
     }
-    computes: ClassVar[tuple[str, ...]] = ()  # keys of _FEATURES or of RoPE that it may set
+    computes: ClassVar[tuple[str, ...]] = ()  # keys of features.py or of RoPE that it may set
+    other_parts: ClassVar[tuple[str, ...]] = ()  # prefixes of tensors that transformers skips
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL,)
     activation: ClassVar[Activation] = "silu"
     norm_offset: ClassVar[float] = 0.0
@@ -109,7 +83,7 @@ class TransformerConfig(ModelConfig):
     layer_types: tuple[str, ...] = (FULL,)
     window: int = 0
     local_rope: Rope | None = None
-    prefix: str = "model."
+    prefix: str = PLAIN
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +107,7 @@ class TransformerConfig(ModelConfig):
     @property
     def ends(self) -> Ends:
         embedding = f"{self.prefix}embed_tokens.weight"
-        head = self.prefix.removesuffix("language_model.").removesuffix("model.") + HEAD
+        head = f"{head_prefix(self.prefix)}lm_head.weight"
         return Ends(embedding, self.norm(f"{self.prefix}norm"), embedding if self.tied else head)
 
     @property
@@ -205,7 +179,7 @@ class TransformerConfig(ModelConfig):
                 width, heads = sizes["width"], sizes["heads"]
                 sizes[name] = heads if name == "kv_heads" else width // heads
             check_size(key, sizes[name], least=1)
-        cls._refuse_features(fields)
+        refuse_features(fields, cls.__name__, cls.activation, cls.computes)
         length = fields.get("max_position_embeddings", int, cls.defaults["max_position_embeddings"])
         check_size("max_position_embeddings", length, least=1)
         tied = cls.defaults.get("tie_word_embeddings", False)
@@ -257,23 +231,6 @@ class TransformerConfig(ModelConfig):
             fields.refuse("layer_types", "it has no sliding_window in use")
         return {"layer_types": tuple(kinds[:period]), "window": window}
 
-    @classmethod
-    def _refuse_features(cls, fields: Fields) -> None:
-        own = f"{cls.__name__}ForCausalLM"
-        if {name.lower() for name in fields.get("architectures", list, [])} - {own.lower()}:
-            fields.refuse("architectures", f"gradgate computes only {own}")
-        has_code = fields.inner("auto_map").values.keys() & {"AutoModel", "AutoModelForCausalLM"}
-        if has_code and "auto_map" not in cls.computes:
-            fields.refuse("auto_map", "gradgate never runs a model's own code")
-        for key, feature in _FEATURES.items():
-            if fields.values.get(key) and key not in cls.computes:
-                fields.refuse(key, f"gradgate does not compute {feature}")
-        key, names = _ACTIVATIONS[cls.activation]
-        if fields.get(key, str, names[0]) not in names:
-            fields.refuse(key, f"gradgate computes only {names[0]}")
-        if not fields.get("is_causal", bool, True):
-            fields.refuse("is_causal", "gradgate computes only causal attention")
-
     def config_json(self, length: int) -> dict[str, Any]:
         """A config.json for a preset, which old and new versions of transformers both read."""
         has_own_fields = self.__dataclass_fields__ is not TransformerConfig.__dataclass_fields__
@@ -316,7 +273,24 @@ class TransformerConfig(ModelConfig):
 
     def export_refusal(self, format: str) -> str | None:
         refusals = {"pth": f"A .pth holds RWKV, not a {self.family}; export as hf or gguf."}
+        seven = tuple(TransformerConfig.projections)
+        is_like_llama = all(tuple(x.target for x in y.linears) == seven for y in self.layer_specs)
+        if self.prefix != PLAIN or not is_like_llama:
+            refusals["entrenar"] = (
+                "entrenar's file holds only models without towers that have Llama's seven "
+                f"projections in each layer, unlike this {self.title}; use PEFT's format."
+            )
         return refusals.get(format)
+
+    def is_carried(self, name: str) -> bool:
+        is_outside = self.prefix != PLAIN and not name.startswith(self.prefix)
+        if name.startswith(self.other_parts) or is_outside:
+            return not (prefix_of(name) or "lm_head." in name)  # which would be misplaced
+        return super().is_carried(name)
+
+    def with_prefix(self, prefix: str) -> Self:
+        dense = tuple(prefix + module.removeprefix(self.prefix) for module in self.unquantized)
+        return replace(self, prefix=prefix, unquantized=dense)
 
     def shallow(self) -> Self:
         kinds = tuple(dict.fromkeys(self.layer_types))
