@@ -23,7 +23,7 @@ from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
 SMALL_HEADS = DeltaHeads(32, 1)
 
-AXIS_NAMES = {"dweight": ("heads", "", "tap"), "past": ("token", "heads"), "*": ("tokens", "heads")}
+AXIS_NAMES = {"dweight": ("heads", "", "tap"), "past": ("row", "heads"), "*": ("tokens", "heads")}
 AXES = {"positions": "B _", "x": "BT 2GH", "out": "BT 2GH", "past": "_ 2GH", "*": "BT GN"}
 AXES |= dict.fromkeys(("v", "dv"), "BT HN") | dict.fromkeys(("weight", "dweight"), "2GH _ _")
 
