@@ -1,6 +1,7 @@
 """One GGUF file for llama.cpp."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import gguf
 import numpy as np
 
 from gradgate.export.dtypes import rounded, too_large
-from gradgate.export.gguf_layout import Tensor, gguf_layout
+from gradgate.export.gguf_layout import Layout, Tensor
+from gradgate.export.gguf_rwkv import rwkv7_layout
+from gradgate.export.gguf_transformer import transformer_layout
 from gradgate.export.gguf_vocabulary import vocabulary_keys
 from gradgate.export.merging import Merged
 from gradgate.export.text_side import TextSide
@@ -24,6 +27,7 @@ _TYPES = {
     "bfloat16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (gguf.GGMLQuantizationType.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+_LAYOUTS: dict[str, Callable[..., Layout]] = {"rwkv7": rwkv7_layout}
 _Q8_BLOCK = 32  # weights of a row that share a float16 scale
 _Q8_LARGEST = 127 * float(np.finfo(np.float16).max)
 _Q8_ROWS = 1024  # quantised at a time
@@ -31,7 +35,8 @@ _Q8_ROWS = 1024  # quantised at a time
 
 def write_gguf(path: Path, source: Source, text: TextSide, dtype: str) -> None:
     config, merged = source.config, Merged(source)
-    layout = gguf_layout(config, merged, context_length(source))
+    lay_out = _LAYOUTS.get(config.gguf_architecture, transformer_layout)
+    layout = lay_out(config, merged, context_length(source))
 
     writer = gguf.GGUFWriter(path, layout.architecture)
     writer.add_name(path.stem.encode(errors="replace").decode())

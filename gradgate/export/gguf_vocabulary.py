@@ -22,10 +22,18 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_MARKED_WORDS = (  # Qwen3.5's, in which combining marks belong to their letters
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (  # Mistral's, since Nemo
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+END|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*END"
+    r"|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = _CASED_WORDS.replace("END", "").replace("DIGITS", r"\p{N}")  # Mistral's, since Nemo
+_GPT_4O = _CASED_WORDS.replace("END", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace(
+    "DIGITS", r"\p{N}{1,3}"
 )
 # llama.cpp's names, by the steps that split a text and whether a known word skips the merges.
 _SPLITS = {
@@ -35,10 +43,14 @@ _SPLITS = {
     ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
     ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "smaug-bpe",
     ((_TEKKEN, "bytes"), True): "tekken",
+    ((_MARKED_WORDS, "bytes"), False): "qwen35",
+    ((_GPT_4O, "bytes"), False): "gpt-4o",
 }
 _SPACE = "▁"  # SentencePiece's
 _SPACES_MARKED = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _SPACE_FIRST = {"type": "Prepend", "prepend": _SPACE}
+# Gemma 4's special tokens that llama.cpp must print, to parse reasoning and tool calls.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _ESCAPED = re.compile(rb"[^ -~]|\\")  # all but printable ASCII, and the backslash
 
@@ -106,8 +118,11 @@ def _bpe(definition: dict[str, Any], text: TextSide, size: int) -> dict[str, Any
         if any(map(added.get, ("lstrip", "rstrip", "single_word"))):
             warnings.warn(f"GGUF cannot say how {added['content']} treats spaces.", stacklevel=2)
         number = added["id"] if "id" in added else int(text.tokenizer.encode(added["content"])[-1])
-        kind = TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED
-        tokens[number] = added["content"], kind
+        content = added["content"]
+        if added.get("special") and content not in _SHOWN:
+            tokens[number] = content, TokenType.CONTROL
+        elif not (_SPACE in content and number in tokens):  # or it would be printed with its marks
+            tokens[number] = content, TokenType.USER_DEFINED
     rows = [tokens.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(size)]
     return keys | {"tokens": [row[0] for row in rows], "token_type": [row[1] for row in rows]}
 
@@ -119,8 +134,10 @@ def _split_name(definition: dict[str, Any]) -> str:
         _refuse("it normalises text")
     steps = tuple(map(_split_step, _steps(definition, "pre_tokenizer")))
     if (key := (steps, bool(definition["model"].get("ignore_merges")))) not in _SPLITS:
-        _refuse("it splits text unlike those of GPT-2, SmolLM, Qwen, Llama 3 and Mistral")
-    if _TEKKEN in steps:
+        _refuse(
+            "it splits text unlike those of GPT-2, SmolLM, Qwen, Llama 3, Mistral, Phi and OLMo"
+        )
+    if _TEKKEN in steps or _GPT_4O in steps:
         warnings.warn(
             "llama.cpp splits words at combining marks, and not at capitals outside ASCII. This "
             "tokenizer does the opposite, so tokens can differ there.",
@@ -137,6 +154,8 @@ def _split_step(step: dict[str, Any]) -> str | None:
             return "digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": r}}:
             return str(r)
+        case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": r}}:
+            return str(r)  # the same, since each known pattern matches every character
     return None
 
 
@@ -147,6 +166,10 @@ def _sentencepiece(
     match _steps(definition, "normalizer"), _steps(definition, "pre_tokenizer"):
         case steps, [] if steps in ([_SPACE_FIRST, _SPACES_MARKED], [_SPACES_MARKED]):
             prefixed = _SPACE_FIRST in steps
+        case steps, [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if steps == [
+            _SPACES_MARKED
+        ]:
+            prefixed = False  # Gemma's, which splits at spaces when none is left
         case [], [{"type": "Metaspace", "replacement": "▁", "split": False} as step]:
             if prefixed := step.get("prepend_scheme") != "never":
                 warnings.warn(

@@ -8,7 +8,7 @@ import numpy as np
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
-from gradgate.oracle.spec.layers import HEAD_SIZE, Attention, RmsNorm, Shape, TimeMix, shapes_of
+from gradgate.oracle.spec.layers import HEAD_SIZE, Attention, Shape, TimeMix, shapes_of
 from gradgate.oracle.spec.parameters import parameter_table, token_rows, trainable_table
 
 # The gain of each matrix that starts orthogonal, by its name within a block.
@@ -60,10 +60,7 @@ def _gpt2(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
     """Initialise as GPT-2 does: normal, with the residual projections scaled down by the depth."""
     weights = {}
     outputs = {x.mixer.linears[-1].weight for layer in config.layer_specs for x in layer.sublayers}
-    norms = [config.ends.final_norm, *(x for layer in config.layer_specs for x in layer.norms)]
-    norms += [x for attention in config.mixers(Attention) for x in attention.qk_norms]
-    offsets = {f"{x.module}.weight": x.offset for x in norms if isinstance(x, RmsNorm)}
-    gains = {layer.gain for layer in config.layer_specs}
+    offsets, gains = config.norm_offsets, {layer.gain for layer in config.layer_specs}
     for name, p in parameter_table(config).items():
         if len(p.shape) == 1:  # what multiplies starts as a factor of 1, and all else at 0
             is_factor = name.endswith(".weight") or name in gains

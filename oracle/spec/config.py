@@ -13,6 +13,7 @@ from gradgate.oracle.spec.layers import (
     LayerInputs,
     Linear,
     Norm,
+    RmsNorm,
     TimeMix,
 )
 from gradgate.oracle.spec.lora import Lora
@@ -202,6 +203,15 @@ class ModelConfig(ABC):
         """The LoRA targets, among the family's `projections`, that this model has."""
         present = {linear.target for linear in self.linears}
         return tuple(target for target in self.projections if target in present)
+
+    @property
+    def norm_offsets(self) -> dict[str, float]:
+        """What is added to a norm's weight, by the names of those for which it is not 0."""
+        norms = [self.ends.final_norm, *(x for layer in self.layer_specs for x in layer.norms)]
+        norms += [x for attention in self.mixers(Attention) for x in attention.qk_norms]
+        return {
+            f"{x.module}.weight": x.offset for x in norms if isinstance(x, RmsNorm) and x.offset
+        }
 
     def mixers(self, kind: type[AnyMixer]) -> list[AnyMixer]:
         mixers = (x.mixer for layer in self.layer_specs for x in layer.sublayers)

@@ -7,7 +7,7 @@ import pytest
 
 from gradgate.backends import Backend
 from gradgate.data.chat.chat import chat_for
-from gradgate.export import gguf_layout, gguf_vocabulary
+from gradgate.export import gguf_rwkv, gguf_transformer, gguf_vocabulary
 from gradgate.generation import Sampler, Writer, context_for
 from gradgate.inference import frozen_engine
 from gradgate.models import read_source
@@ -18,12 +18,17 @@ from gradgate.tokenization.world import END
 from tests.crosscheck.llama_cpp import last_logits, served
 from tests.gradgate_.chats import messages
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
+from tests.gradgate_.hub_folders import WINDOW, write_hub_model
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, SMOLLM2, random_weights, write_model
 from tests.gradgate_.tokenizer_files import (
+    GPT_4O,
+    QWEN35,
     TEKKEN,
     TEXT,
     WORDS,
     byte_level,
+    gemmas,
+    keeping_matches,
     sentencepiece,
     with_tokenizer,
 )
@@ -62,6 +67,46 @@ TOKENIZERS = {
     "smaug-bpe": byte_level(THREES),
     "tekken": byte_level(TEKKEN, ignore_merges=True),
     "sentencepiece": sentencepiece(),
+    "qwen35": byte_level(QWEN35),
+    "olmo": keeping_matches(byte_level(THREES)),
+    "gpt-4o": keeping_matches(byte_level(GPT_4O)),
+    "gemma": gemmas(),
+}
+# llama.cpp looks GELU up in a table of float16s. That rounds its argument and its value.
+TOLERANCE_GELU = 2 * 2.0**-11
+# The model_type, and changes to its keys. llama.cpp's context of 512 decides LongRoPE's factors.
+HUB_MODELS = {
+    "mistral-unused-window": ("mistral", {"sliding_window": 512, "max_position_embeddings": 512}),
+    "ministral3": ("mistral3", {}),
+    "ministral3-as-published": (
+        "mistral3",
+        {
+            "rope_parameters": YARN
+            | {
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.3,
+                "original_max_position_embeddings": 64,
+            }
+        },
+    ),
+    "olmo3": ("olmo3", {}),
+    "phi3-long": ("phi3", {}),
+    "phi3-short": ("phi3", {"original_max_position_embeddings": 512, "tie_word_embeddings": True}),
+    "gemma3": ("gemma3", {}),
+    "gemma4": ("gemma4", {}),
+    "gemma4-unified": ("gemma4_unified", {}),
+    "qwen3.5": ("qwen3_5", {}),
+    "qwen3.5-real-heads": (
+        "qwen3_5",
+        {
+            "head_dim": 256,
+            "partial_rotary_factor": 0.25,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "tie_word_embeddings": True,
+        },
+    ),
 }
 
 
@@ -95,6 +140,37 @@ def test_a_transformer_gives_our_logits(tmp_path, name):
     assert logit_error(export(adapter, tmp_path / "a.gguf"), adapter) < TOLERANCE
 
 
+def tuned_hub_model(folder, name):
+    model_type, changes = HUB_MODELS[name]
+    base = write_hub_model(folder / "base", model_type, **changes)
+    return random_adapter(folder / "adapter", read_source(base).config, base)
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp chooses LongRoPE")
+@pytest.mark.parametrize("name", HUB_MODELS)
+def test_a_family_with_windows_gates_or_towers_gives_our_logits(tmp_path, name):
+    adapter = tuned_hub_model(tmp_path, name)
+    found = logit_error(export(adapter, tmp_path / "a.gguf"), adapter)
+    assert found < (TOLERANCE_GELU if "gemma" in name else TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "wrong"),
+    [
+        ("gemma3", "rope.scaling.attn_factor", 1.0),
+        ("gemma3", "attention.sliding_window", WINDOW + 1),
+        ("gemma4", "rope.freq_base_swa", 1e6),
+        ("gemma4-unified", "final_logit_softcapping", 30.0),
+    ],
+)
+def test_gemmas_bound_notices_a_wrong_key(tmp_path, monkeypatch, name, key, wrong):
+    adapter = tuned_hub_model(tmp_path, name)
+    config = read_source(adapter).config
+    keys = config.gguf_keys() | {key: wrong}
+    monkeypatch.setattr(type(config), "gguf_keys", lambda _: keys)
+    assert logit_error(export(adapter, tmp_path / "a.gguf"), adapter) > TOLERANCE_GELU
+
+
 def test_rwkv7_with_qlora_gives_our_logits(tmp_path):
     base = write_pth(tmp_path / "model.pth", random_weights(RWKV))
     adapter = random_adapter(tmp_path / "adapter", RWKV, base, quantize="nf4")
@@ -114,13 +190,13 @@ def test_the_comparison_notices_wrong_rows_shifts_and_scaling(tmp_path, monkeypa
     pth = write_pth(tmp_path / "model.pth", random_weights(RWKV))
     llama = tuned(tmp_path, LLAMA, LLAMA3)
     faults = {
-        "paired_rows": (llama, lambda weight, _: weight),
+        "paired_rows": (llama, lambda weight, head_size: weight),
         "_scale_rope": (llama, lambda *_: None),
         "_SHIFTS": (pth, "rkvwag"),
     }
     for name, (model, fault) in faults.items():
         with monkeypatch.context() as patch:
-            patch.setattr(gguf_layout, name, fault)
+            patch.setattr(gguf_rwkv if model == pth else gguf_transformer, name, fault)
             gguf = export(model, tmp_path / f"{name}.gguf")
         assert logit_error(gguf, model) > 100 * TOLERANCE
 

@@ -14,6 +14,7 @@ from gradgate.export.text_side import text_side
 from gradgate.models import read_source
 from gradgate.tokenization.world import WorldTokenizer
 from tests.gradgate_.exports import export
+from tests.gradgate_.hub_folders import FULL, SLIDING, TEXT, write_hub_model
 from tests.gradgate_.models import (
     CHATML,
     EMBEDDING,
@@ -27,7 +28,14 @@ from tests.gradgate_.models import (
     write_model,
     write_tokenizer,
 )
-from tests.gradgate_.tokenizer_files import TEKKEN, WORDS, byte_level, sentencepiece, with_tokenizer
+from tests.gradgate_.tokenizer_files import (
+    TEKKEN,
+    WORDS,
+    byte_level,
+    gemmas,
+    sentencepiece,
+    with_tokenizer,
+)
 from tests.gradgate_.torch_files import write_pth
 
 LARGE = replace(LLAMA, vocab_size=704)
@@ -142,6 +150,45 @@ def test_a_space_that_llama_cpp_adds_more_often_is_a_warning(tmp_path):
 def test_a_model_that_llama_cpp_would_run_differently_is_refused(tmp_path, config, settings, cause):
     with pytest.raises(GradgateError, match=cause):
         export(write_model(tmp_path / "base", config, **settings), tmp_path / "a.gguf")
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp chooses LongRoPE")
+@pytest.mark.parametrize("model_type", sorted(TEXT.keys() - {"mistral"}))
+def test_it_holds_every_tensor_of_the_text_model_and_no_towers(tmp_path, model_type):
+    base = export(write_hub_model(tmp_path / "wide", model_type), tmp_path / "b", dtype="bfloat16")
+    _, tensors = read(export(base, tmp_path / "a.gguf"))
+    sizes = [x.n_elements for name, x in tensors.items() if not name.startswith("rope_")]
+    assert sorted(sizes) == sorted(x.size for x in read_source(base).weights.values())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("mistral", {}, "ignores a Mistral's sliding window of 5 tokens"),
+        ("phi3", {"sliding_window": 9}, "ignores a Phi3's sliding window"),
+        ("phi3", {"num_attention_heads": 4}, "heads to add up"),
+        ("olmo3", {"tie_word_embeddings": True}, "head to be untied"),
+        ("olmo3", {"rope_parameters": {SLIDING: {"rope_theta": 9}}}, "share one rope_theta"),
+        ("gemma3", {"layer_types": [FULL, SLIDING]}, "at even intervals"),
+        ("gemma3", {"rope_scaling": SCALED}, "cannot scale Gemma3's RoPE"),
+        ("gemma3", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "no attention factor"),
+        ("gemma3", {"rope_parameters": {SLIDING: SCALED}}, "sliding layers to have plain RoPE"),
+        ("gemma4", {"layer_types": [FULL, SLIDING, SLIDING, FULL]}, "shared layers to follow"),
+        ("gemma4_unified", {"layer_types": [FULL, FULL]}, "to include sliding ones"),
+        ("qwen3_5", {"linear_key_head_dim": 64}, "keys and values of one size"),
+    ],
+)
+def test_so_are_settings_that_it_has_no_key_for(tmp_path, model_type, changes, cause):
+    with pytest.raises(GradgateError, match=cause):
+        export(write_hub_model(tmp_path / "base", model_type, **changes), tmp_path / "a.gguf")
+
+
+def test_gemmas_added_runs_of_spaces_stay_tokens_that_print_as_spaces(tmp_path):
+    base = with_tokenizer(write_model(tmp_path / "base", LARGE), gemmas())
+    keys, _ = read(export(base, tmp_path / "a.gguf"))
+    number = keys["tokenizer.ggml.tokens"].index("▁▁")
+    assert keys["tokenizer.ggml.token_type"][number] == gguf.TokenType.NORMAL
+    assert not keys["tokenizer.ggml.add_space_prefix"]
 
 
 def test_without_its_extra_the_remedy_is_named(tmp_path, qwen3, monkeypatch):

@@ -14,6 +14,7 @@ from gradgate import GradgateError
 from gradgate.gpu.engine import KernelEngine
 from gradgate.models import read_source
 from gradgate.models.initialization import initial_weights
+from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.families import FAMILIES, TRANSFORMERS, read_config
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention
@@ -213,3 +214,16 @@ def test_a_plan_for_absurdly_many_layers_is_refused(cli):
     Path("deep/config.json").write_text(json.dumps(config_json(replace(MISTRAL, layers=2**31 - 1))))
     done = cli("plan", "--model", "deep", "--card", "H100")
     assert (done.status, "4,096 layers at most" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
+def test_recomputing_changes_no_gradient(cli, emulator, name):
+    source, ids = read_source(write_family(name)), [[5, 9, 7, 1, 3, 4, 8, 2]]
+    batch = Batch.of(source.config.vocab_size, ids, [ids[0][::-1]])
+    kept, recomputed = (
+        KernelEngine(
+            emulator, source.config, source.weights, "strict", recompute=layers
+        ).loss_and_grads(batch)
+        for layers in (0, source.config.layers)
+    )
+    np.testing.assert_equal(recomputed, kept)

@@ -19,6 +19,9 @@ TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35 = WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_END = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+GPT_4O = TEKKEN.replace("]+|[^", f"]+{_END}|[^").replace(r"*|\p{N}|", rf"*{_END}|\p{{N}}{{1,3}}|")
 
 _BOS = {"SpecialToken": {"id": SPECIAL_TOKENS[0], "type_id": 0}}
 _A, _B = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
@@ -66,6 +69,22 @@ def sentencepiece(**parts):
     definition["normalizer"] = {"type": "Sequence", "normalizers": marking}
     definition["decoder"] = {"type": "ByteFallback"}
     return definition | {"pre_tokenizer": None, "post_processor": ADDS_BOS} | parts
+
+
+def gemmas():
+    """It puts no space first, and lists a run of spaces among its added tokens."""
+    definition = sentencepiece()
+    split = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
+    spaces = {"id": definition["model"]["vocab"]["▁▁"], "content": "▁▁", "special": False}
+    definition["added_tokens"].append(definition["added_tokens"][0] | spaces)
+    marking = definition["normalizer"]["normalizers"][1]
+    return definition | {"normalizer": marking, "pre_tokenizer": split | {"invert": False}}
+
+
+def keeping_matches(definition):
+    """With its split spelt as Phi-4's and OLMo's is."""
+    definition["pre_tokenizer"]["pretokenizers"][0] |= {"behavior": "Removed", "invert": True}
+    return definition
 
 
 def with_tokenizer(folder, definition):

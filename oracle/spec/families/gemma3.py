@@ -16,6 +16,8 @@ from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention, Layer, Sublayer
 from gradgate.oracle.spec.rope import Rope, read_two_ropes
 
+_LAYERS_OF_27B = 62
+
 
 @dataclass(frozen=True)
 class Gemma(TransformerConfig):
@@ -72,12 +74,17 @@ class Gemma(TransformerConfig):
         rope, local = read_two_ropes(fields, length, cls.defaults["rope_theta"], local_theta)
         return {"rope": rope, "local_rope": local}
 
+    def gguf_keys(self) -> dict[str, Any]:
+        self.gguf_needs(self.rope.attention_factor == 1, "RoPE to have no attention factor")
+        return self.gguf_window_keys() | {"final_logit_softcapping": float(self.logit_cap)}
+
 
 @dataclass(frozen=True)
 class Gemma3(Gemma):
     """Gemma 3's config. The scores are divided by the square root of `query_scalar`."""
 
     family, gguf_architecture = "gemma3_text", "gemma3"
+    gguf_ropes = ("linear",)
     norm_offset = 1.0
     defaults = Gemma.defaults | {
         "vocab_size": 262_208,
@@ -108,3 +115,11 @@ class Gemma3(Gemma):
     @classmethod
     def default_layer_types(cls, fields: Fields, layers: int) -> list[str]:
         return all_but_every(fields.get("sliding_window_pattern", int, 6), SLIDING, layers)
+
+    def gguf_keys(self) -> dict[str, Any]:
+        """llama.cpp guesses `query_scalar`, so a factor on q and k corrects any other."""
+        keys = super().gguf_keys() | {"attention.sliding_window_pattern": self.gguf_interval()}
+        guessed = self.width // self.heads if self.layers == _LAYERS_OF_27B else self.head_size
+        if guessed != self.query_scalar:
+            keys["rope.scaling.attn_factor"] = (guessed / self.query_scalar) ** 0.25
+        return keys

@@ -25,6 +25,7 @@ class Gemma4(Gemma):
     """
 
     family, gguf_architecture = "gemma4_text", "gemma4"
+    gguf_ropes = ("divisors",)
     projections: ClassVar = Gemma.projections | {
         "layer_inputs": "per_layer_model_projection",  # outside the layers
         "layer_gate": "per_layer_input_gate",
@@ -119,6 +120,23 @@ class Gemma4(Gemma):
         layers = map(self.layer_prefix, range(self._unshared, self.layers))
         return {
             f"{at}self_attn.{x}.weight" for at in layers for x in ("k_proj", "v_proj", "k_norm")
+        }
+
+    def gguf_keys(self) -> dict[str, Any]:
+        self.gguf_needs(bool(self.window), "layers to include sliding ones")
+        givers = [self.layer_type(index) for index in range(self._unshared)][-2:]
+        is_usual = givers == [SLIDING, FULL] or not self.shared_layers
+        self.gguf_needs(is_usual, "shared layers to follow a sliding one and a full one")
+        layers, N = range(self.layers), self.global_head_size or self.head_size
+        sizes = "attention.key_length", "attention.value_length", "rope.dimension_count"
+        return super().gguf_keys() | {
+            **dict.fromkeys(sizes, N),
+            **{f"{key}_swa": self.head_size for key in sizes},
+            "attention.sliding_window_pattern": [self.layer_type(i) == SLIDING for i in layers],
+            "attention.head_count_kv": [self.attention(i).kv_heads for i in layers],
+            "feed_forward_length": [self.mlp(i).down.inputs for i in layers],
+            "attention.shared_kv_layers": self.shared_layers,
+            "embedding_length_per_layer_input": self.layer_input_width,
         }
 
     def shallow(self) -> Self:

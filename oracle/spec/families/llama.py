@@ -5,3 +5,4 @@ from gradgate.oracle.spec.families.transformer import TransformerConfig
 
 class Llama(TransformerConfig):
     family = gguf_architecture = "llama"
+    gguf_ropes = "linear", "yarn", "divisors"

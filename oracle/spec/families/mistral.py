@@ -9,6 +9,7 @@ from gradgate.oracle.spec.rope import Rope
 
 class Mistral(TransformerConfig):
     family, gguf_architecture = "mistral", "llama"
+    gguf_ropes = "linear", "yarn", "divisors"
     known_layer_types = FULL, SLIDING
     example: ClassVar = {"layer_types": (SLIDING,), "window": 7}
     defaults = TransformerConfig.defaults | {
@@ -51,3 +52,9 @@ class Ministral3(Mistral):
         if set(fields.get("layer_types", list, [])) - implied:
             fields.refuse("layer_types", "in a ministral3 only sliding_window decides those")
         return {}
+
+    def gguf_keys(self) -> dict[str, Any]:
+        return {
+            "attention.temperature_scale": float(self.rope.query_growth),
+            "rope.scaling.original_context_length": self.rope.original_length,
+        }

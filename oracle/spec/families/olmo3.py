@@ -51,3 +51,10 @@ class Olmo3(TransformerConfig):
     @classmethod
     def default_layer_types(cls, fields: Fields, layers: int) -> list[str]:
         return all_but_every(4, SLIDING, layers)
+
+    def gguf_keys(self) -> dict[str, Any]:
+        self.gguf_needs_whole_width()
+        self.gguf_needs(not self.tied, "head to be untied")
+        has_one_theta = (self.local_rope or self.rope).theta == self.rope.theta
+        self.gguf_needs(has_one_theta or not self.window, "layers to share one rope_theta")
+        return self.gguf_window_keys() | {"attention.sliding_window_pattern": self.gguf_interval()}

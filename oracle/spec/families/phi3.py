@@ -14,6 +14,7 @@ _OLD_NAMES = ("su", "yarn")  # of LongRoPE
 class Phi3(TransformerConfig):
     family = gguf_architecture = "phi3"
     gguf_interleaves_rope = False
+    gguf_ropes = "linear", "yarn", "longrope"
     projections: ClassVar = {
         "qkv": "self_attn.qkv_proj",
         "o": "self_attn.o_proj",
@@ -42,3 +43,7 @@ class Phi3(TransformerConfig):
             if rope.get("rope_type", str, rope.get("type", str)) in _OLD_NAMES:
                 values[key] = rope.values | {"rope_type": "longrope"}
         return super().read_ropes(replace(fields, values=values), length)
+
+    def gguf_keys(self) -> dict[str, Any]:
+        self.gguf_needs_whole_width()
+        return {}

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.families.transformer import FULL, SLIDING, TransformerConfig
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention
@@ -43,8 +42,5 @@ class Qwen2(Qwen):
         return replace(llamas, inputs=tuple(replace(x, bias=True) for x in llamas.inputs))
 
     def gguf_keys(self) -> dict[str, Any]:
-        if self.heads * self.head_size != self.width:
-            raise GradgateError(
-                "llama.cpp needs a Qwen2's heads to add up to its width; export as hf."
-            )
+        self.gguf_needs_whole_width()
         return {}

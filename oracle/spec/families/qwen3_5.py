@@ -81,6 +81,20 @@ class Qwen3_5(TransformerConfig):  # noqa: N801, as in transformers
         inputs = replace(q, outputs=2 * q.outputs), *others
         return replace(llamas, inputs=inputs, gated=True, qk_norms=self.qk_norms(index, N, N))
 
+    def gguf_keys(self) -> dict[str, Any]:
+        is_square = self.delta_key_size == self.delta_value_size
+        self.gguf_needs(is_square, "linear layers to have keys and values of one size")
+        pairs = self.rope.rotated(self.head_size) // 2  # which time, height and width take in turn
+        return {
+            "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
+            "full_attention_interval": self.gguf_interval(),
+            "ssm.conv_kernel": self.taps,
+            "ssm.state_size": self.delta_key_size,
+            "ssm.group_count": self.delta_key_heads,
+            "ssm.time_step_rank": self.delta_heads,
+            "ssm.inner_size": self.delta_heads * self.delta_value_size,
+        }
+
     def miniature(self) -> Self:
         key_heads, group = min(self.delta_key_heads, 2), self.delta_heads // self.delta_key_heads
         heads = key_heads * min(group, 3)

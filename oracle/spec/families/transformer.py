@@ -72,6 +72,8 @@ class TransformerConfig(ModelConfig):
     norm_offset: ClassVar[float] = 0.0
     example: ClassVar[dict[str, Any]] = {}  # values of its own fields for the gate and the fuzzer
     gguf_interleaves_rope: ClassVar[bool] = True  # llama.cpp pairs channels 2i and 2i + 1
+    # How llama.cpp can scale this family's RoPE: by type, or by "divisors" of each frequency.
+    gguf_ropes: ClassVar[tuple[str, ...]] = ("linear", "yarn")
 
     layers: int
     heads: int
@@ -281,6 +283,29 @@ class TransformerConfig(ModelConfig):
                 f"projections in each layer, unlike this {self.title}; use PEFT's format."
             )
         return refusals.get(format)
+
+    def gguf_needs(self, condition: bool, what: str) -> None:
+        if not condition:
+            raise GradgateError(f"llama.cpp needs a {self.title}'s {what}; export as hf.")
+
+    def gguf_needs_whole_width(self) -> None:
+        self.gguf_needs(self.heads * self.head_size == self.width, "heads to add up to its width")
+
+    def gguf_interval(self) -> int:
+        """Every how many layers one has full attention, which is all that llama.cpp can be told."""
+        are_full = [self.layer_type(index) == FULL for index in range(self.layers)]
+        interval = [*are_full, True].index(True) + 1
+        is_regular = all(x == ((index + 1) % interval == 0) for index, x in enumerate(are_full))
+        self.gguf_needs(is_regular, "layers of full attention to come at even intervals")
+        return interval
+
+    def gguf_window_keys(self) -> dict[str, Any]:
+        """The keys of a family whose window llama.cpp applies. It never scales their RoPE."""
+        if not self.window:
+            return {}
+        local = self.local_rope or self.rope
+        self.gguf_needs(local == Rope(local.theta), "sliding layers to have plain RoPE")
+        return {"attention.sliding_window": self.window, "rope.freq_base_swa": float(local.theta)}
 
     def is_carried(self, name: str) -> bool:
         is_outside = self.prefix != PLAIN and not name.startswith(self.prefix)
