@@ -49,6 +49,7 @@ def check(
         attention             fn(q, k, v)                all [B,T,H,N]; causal, scaled by 1/√N
         moba                  fn(q, k, v, chunk, top_k)  the own block and `top_k` earlier ones
         wkv7                  fn(r, w, k, v, a, b)       all [B,T,H,N]; the decay is exp(-exp(w))
+        gated_delta_rule      fn(q, k, v, g, beta)       g and beta [B,T,H]; the decay is exp(g)
         rope                  fn(x, cos, sin)            [B,T,H,N], and tables [T,N/2]
         swiglu                fn(gate, up)               both [B,T,C]
         layer_norm            fn(x, weight, bias)        x [B,T,C]; `eps` is 1e-5
@@ -64,9 +65,10 @@ def check(
     framework is the one that `fn`'s module imports, and the device is a GPU if it has one.
 
     `multiple_of`, `at_least`, `at_most` and `one_of` declare the sizes that `fn` takes, as in
-    `multiple_of={"T": 16}`. With `grouped`, k and v have fewer heads. With `state`, wkv7 takes a
-    state after `b` and returns `(y, final_state)`. With `documents`, the last argument is
-    `positions` [B,T], where a 0 starts a document. `reduction` is "none", "mean" or "sum".
+    `multiple_of={"T": 16}`. With `grouped`, k and v have fewer heads, or in gated_delta_rule q and
+    k. With `state`, wkv7 and gated_delta_rule take a state after their inputs and return
+    `(y, final_state)`. With `documents`, the last argument is `positions` [B,T], where a 0 starts a
+    document. `reduction` is "none", "mean" or "sum".
     With `window`, attention takes after `v` how many keys a query sees, its own included.
 
     `sizes` are real ones to check as well; on a GPU there are some by default. `contiguous`

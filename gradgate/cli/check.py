@@ -35,9 +35,9 @@ def check(
         str,
         Argument(
             metavar="OP",
-            help="What it computes: attention, moba, wkv7, rope, swiglu, layer_norm, rms_norm, "
-            "cross_entropy or linear_cross_entropy; or MODULE:FUNCTION, your own forward in NumPy "
-            "or PyTorch.",
+            help="What it computes: attention, moba, wkv7, gated_delta_rule, rope, swiglu, "
+            "layer_norm, rms_norm, cross_entropy or linear_cross_entropy; or MODULE:FUNCTION, your "
+            "own forward in NumPy or PyTorch.",
         ),
     ],
     kernel: Annotated[
@@ -97,7 +97,11 @@ def check(
         bool, Option("--forward-only", help="The kernel has no backward pass.")
     ] = False,
     grouped: Annotated[
-        bool, Option("--grouped", help="Give attention or moba fewer key/value heads.")
+        bool,
+        Option(
+            "--grouped",
+            help="Share heads: k and v, or in gated_delta_rule q and k, have fewer.",
+        ),
     ] = False,
     window: Annotated[
         bool, Option("--window", help="attention takes a sliding window's length after v.")
@@ -110,7 +114,10 @@ def check(
         ),
     ] = False,
     state: Annotated[
-        bool, Option("--state", help="wkv7 takes a state and returns (y, final_state).")
+        bool,
+        Option(
+            "--state", help="wkv7 or gated_delta_rule takes a state and returns (y, final_state)."
+        ),
     ] = False,
     interleaved: Annotated[
         bool, Option("--interleaved", help="rope turns neighbouring channels, not the two halves.")
@@ -142,6 +149,7 @@ def check(
     attention             fn(q, k, v)            all [B,T,H,N]; causal
     moba                  fn(q, k, v, chunk, top_k)
     wkv7                  fn(r, w, k, v, a, b)   all [B,T,H,N]; decay exp(-exp(w))
+    gated_delta_rule      fn(q, k, v, g, beta)   g, beta [B,T,H]; decay exp(g)
     rope                  fn(x, cos, sin)        [B,T,H,N], tables [T,N/2]
     swiglu                fn(gate, up)           both [B,T,C]
     layer_norm            fn(x, weight, bias)    x [B,T,C]

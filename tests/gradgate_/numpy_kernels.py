@@ -132,6 +132,47 @@ def wkv7(r, w, k, v, a, b, state=None, positions=None, *, bug=None):
     return tokens(y) if state is None else (tokens(y), S[-1]), backward
 
 
+def gated_delta_rule(q, k, v, g, beta, state=None, positions=None, *, bug=None):
+    """The gated delta rule, in which each token is one matrix M, with S <- M S + β k vᵀ."""
+    dtype, (B, T, H, N), G = v.dtype, v.shape, k.shape[2]
+    shared = np.arange(H) % G if bug == "groups" else np.arange(H) // (H // G)
+    inputs = widened(q[:, :, shared], k[:, :, shared], v, g[..., None], beta[..., None])
+    q, k, v, g, beta = (x.swapaxes(0, 1)[..., None] for x in inputs)
+    decay = np.exp(np.maximum(g, -5) if bug == "clamp" else g)
+    if positions is not None and bug != "documents":
+        decay[1:] *= (positions.T > 0)[1:, :, None, None, None]
+    M = decay * (np.eye(N, dtype=v.dtype) - beta * k * k.mT)
+    S = [np.zeros((B, H, N, N), v.dtype) if state is None else state]
+    if bug == "transposed state":
+        S = [state.mT]
+    for t in range(T):
+        S.append(M[t] @ S[-1] + beta[t] * k[t] * v[t].mT)
+    S = np.stack(S)
+    y = S[1:].mT @ q / N**0.5
+    if bug == "late mask":  # of the decays between 8 tokens, which overflow above the diagonal
+        y[8:] += 0 * np.exp(g.cumsum(axis=0)[:-8] - g.cumsum(axis=0)[8:])
+
+    def tokens(x):
+        return x[..., 0].swapaxes(0, 1)
+
+    def backward(upstream):
+        dy, carry = (upstream, 0) if state is None else upstream
+        dy, dS = widened(dy)[0].swapaxes(0, 1)[..., None] / N**0.5, np.empty_like(M)
+        for t in reversed(range(T)):
+            dS[t] = carry + q[t] * dy[t].mT
+            carry = 0 if bug == "carry" and t % 64 == 0 else M[t] @ dS[t]
+        dM = dS @ S[:-1].mT
+        dk = beta * (dS @ v - decay * (dM + dM.mT) @ k)
+        dq, dk = (tokens(x).reshape(B, T, G, -1, N).sum(axis=3) for x in (S[1:] @ dy, dk))
+        dg = (dM * M).sum(axis=(-2, -1)).swapaxes(0, 1)
+        dbeta = tokens(k.mT @ (dS @ v - decay * dM @ k))[..., 0]
+        dq, dk, dv, dbeta = (x.astype(dtype) for x in (dq, dk, tokens(beta * dS.mT @ k), dbeta))
+        return [dq, dk, dv, dg, dbeta, *([] if state is None else [carry])]
+
+    y = tokens(y).astype(dtype)
+    return y if state is None else (y, S[-1]), backward
+
+
 def norm(x, weight, bias=None, *, eps=None, bug=None):
     """LayerNorm, or RMSNorm if there is no bias."""
     dtype, centred = x.dtype, bias is not None

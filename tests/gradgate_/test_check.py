@@ -8,18 +8,21 @@ import pytest
 
 import gradgate
 from gradgate.parity.compare import bounds
-from tests.gradgate_.numpy_kernels import cross_entropy, flash, moba, norm, wkv7
+from tests.gradgate_.numpy_kernels import cross_entropy, flash, gated_delta_rule, moba, norm, wkv7
 
 KERNELS = {
     "attention": flash,
     "moba": moba,
     "wkv7": wkv7,
+    "gated_delta_rule": gated_delta_rule,
     "layer_norm": norm,
     "rms_norm": norm,
     "cross_entropy": cross_entropy,
 }
 SMALL = {"at_most": {"T": 40, "B": 2, "H": 4}, "one_of": {"N": 16}}
 NARROW = {"at_most": {"B": 1, "H": 2}, "one_of": {"N": 16}}
+EXTRAS = {"state": True, "documents": True, "grouped": True}
+ALL_OF_DELTA = "y dq dk dv dg dbeta"
 
 
 def check(op, bug=None, **options):
@@ -41,6 +44,7 @@ def test_a_right_kernel_passes_at_the_gates_bound(op):
         ("moba", {"grouped": True, "documents": True} | SMALL),
         ("wkv7", {"state": True, "documents": True, "dtype": ml_dtypes.bfloat16} | SMALL),
         ("wkv7", {"dtype": np.float64, "one_of": {"T": 1}}),
+        ("gated_delta_rule", {"dtype": "bfloat16"} | EXTRAS | SMALL),
         ("layer_norm", {"dtype": np.dtype("float16"), "seed": 1}),
         ("rms_norm", {"dtype": "bfloat16", "seed": 2}),
         ("cross_entropy", {"dtype": "bfloat16", "seed": 3}),
@@ -118,6 +122,18 @@ def test_a_mean_must_not_count_ignored_targets():
         ("wkv7", "clamp", NARROW, "y dr dw dk dv da db", "with weakest decay"),
         ("wkv7", "inverse decay", NARROW, "y", "with strongest decay"),
         ("wkv7", "transposed state", SMALL | {"state": True}, "y final_state dr dw da db", ""),
+        ("gated_delta_rule", "carry", NARROW, "dk dv dg dbeta", "where T > 64"),
+        ("gated_delta_rule", "clamp", SMALL, ALL_OF_DELTA, "then weak or log-decays of -100"),
+        ("gated_delta_rule", "late mask", SMALL, "y", "with log-decays of -100"),
+        ("gated_delta_rule", "groups", SMALL | {"grouped": True}, ALL_OF_DELTA, "where G > 1"),
+        ("gated_delta_rule", "documents", SMALL | EXTRAS, f"{ALL_OF_DELTA} final_state dstate", ""),
+        (
+            "gated_delta_rule",
+            "transposed state",
+            SMALL | EXTRAS,
+            "y final_state dq dk dg dbeta",
+            "",
+        ),
         ("layer_norm", "padded", {}, "y dx dweight", "where C is not a multiple of 32"),
         ("layer_norm", "overwritten", {}, "dweight", "where B > 1"),
         ("rms_norm", "wide", {"dtype": "bfloat16"}, "dx", "where C > 8192"),
@@ -145,6 +161,11 @@ def test_a_wrong_kernel_fails_by_name(op, bug, options, failing, hint):
         ("attention", "dq dk dv", {"one_of": {"T": 9, "N": 8, "H": 2, "B": 2}}),
         ("moba", "dq dk dv", {"one_of": {"T": 9, "N": 8, "H": 2, "B": 2, "chunk": 2}}),
         ("wkv7", "dr dw dk dv da db dstate", {"one_of": {"T": 9, "N": 8, "H": 2}, "state": True}),
+        (
+            "gated_delta_rule",
+            "dq dk dv dg dbeta dstate",
+            {"one_of": {"T": 9, "N": 8, "H": 2}, "state": True},
+        ),
         ("layer_norm", "dx dweight dbias", {"one_of": {"T": 9, "C": 8}}),
         ("rms_norm", "dx dweight", {"one_of": {"T": 9, "C": 8}}),
     ],

@@ -8,7 +8,17 @@ import pytest
 
 import gradgate
 from gradgate.parity.check.frameworks import NumPy
-from tests.gradgate_.numpy_kernels import cross_entropy, flash, head, moba, norm, rope, swiglu, wkv7
+from tests.gradgate_.numpy_kernels import (
+    cross_entropy,
+    flash,
+    gated_delta_rule,
+    head,
+    moba,
+    norm,
+    rope,
+    swiglu,
+    wkv7,
+)
 
 FEW = {"one_of": {"T": [3, 17], "C": 40, "B": 2}}
 
@@ -157,6 +167,11 @@ SHORT = {"one_of": {"N": 8}, "at_most": {"T": 40}}
             {"sizes": {"B": 3, "H": 3}, "one_of": {"N": 8, "T": 16, "chunk": 4, "top_k": 1}},
         ),
         ("wkv7", wkv7, {"sizes": {"B": 3, "H": 5}, "state": True} | SHORT),
+        (
+            "gated_delta_rule",
+            gated_delta_rule,
+            {"sizes": {"B": 3, "H": 6}, "state": True, "grouped": True} | SHORT,
+        ),
         (
             "cross_entropy",
             partial(cross_entropy, reduction="mean"),

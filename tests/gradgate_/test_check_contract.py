@@ -54,7 +54,7 @@ def test_a_seed_fixes_the_inputs():
 @pytest.mark.parametrize(
     ("op", "arguments", "message"),
     [
-        ("softmax", {}, "op must be one of attention, cross_entropy, layer_norm, linear_cross"),
+        ("softmax", {}, "op must be one of attention, cross_entropy, gated_delta_rule, layer_"),
         ("attention", {"fn": 3}, "fn must be a function"),
         ("attention", {"framework": "mlx"}, "framework must be one of"),
         ("attention", {"fn": len}, "do not show its framework"),

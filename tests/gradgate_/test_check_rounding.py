@@ -38,6 +38,7 @@ def spoiled(change):
         ("swiglu", {}),
         ("rope", {"interleaved": True}),
         ("wkv7", {"state": True, "documents": True}),
+        ("gated_delta_rule", {"state": True, "documents": True, "grouped": True}),
         ("attention", {"grouped": True}),
     ],
 )

@@ -1,5 +1,6 @@
 """`gradgate.check` on PyTorch's own kernels, and the examples that need PyTorch."""
 
+import inspect
 import runpy
 import subprocess
 import sys
@@ -262,6 +263,25 @@ def test_autograd_differentiates_a_carried_state():
 
     report = gradgate.check("wkv7", wkv7, state=True, at_most={"T": 17, "N": 16})
     assert report.passed, str(report)
+
+
+def test_transformers_chunked_delta_rule_passes_and_a_copy_with_a_lost_term_fails():
+    qwen3_5 = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    plain = inspect.unwrap(qwen3_5.torch_chunk_gated_delta_rule)  # even where fla is installed
+
+    def rule(q, k, v, g, beta, state):
+        q, k = (x.repeat_interleave(v.shape[2] // k.shape[2], dim=2) for x in (q, k))
+        return plain(q, k, v, g, beta, chunk_size=4, initial_state=state, output_final_state=True)
+
+    def wrong(q, k, v, g, beta, state):  # its dg lacks what the initial state adds
+        first = (g[:, 0].detach() - g[:, 0]).exp()[..., None, None]
+        return rule(q, k, v, g, beta, first * state)
+
+    options = {"state": True, "grouped": True, "at_most": {"T": 10, "N": 16, "B": 1}}
+    check_rule = partial(gradgate.check, "gated_delta_rule", dtype="bfloat16", sizes=[], **options)
+    report = check_rule(rule)
+    assert report.passed, str(report)
+    assert check_rule(wrong).failing == ["dg"]
 
 
 def test_it_works_where_gradients_are_off_and_inputs_are_written_to():

@@ -1,6 +1,7 @@
 """`gradgate.check` passes Liger's and flash-linear-attention's kernels, and fails edited copies.
 
-The copies are made from the installed sources: liger-kernel 0.8.7 and fla-core 0.6.2.
+It passes FlashQLA's too. The copies are made from the installed sources: liger-kernel 0.8.7 and
+fla-core 0.6.2.
 """
 
 import importlib.util
@@ -178,3 +179,15 @@ def test_a_wrong_copy_of_flas_rwkv7_fails(edited, monkeypatch, old, new, failing
     wrong = edited(f"{DPLR}.chunk_A_bwd", old, new).chunk_dplr_bwd_dqk_intra
     monkeypatch.setattr(peer(f"{DPLR}.chunk"), "chunk_dplr_bwd_dqk_intra", wrong)
     assert_fails(check("wkv7", fla_wkv7, sizes=[], **RWKV_HEADS), failing, "The forward is right")
+
+
+@pytest.mark.parametrize("module", ["fla.ops.gated_delta_rule", "flash_qla"])
+def test_the_gated_delta_rule_passes_with_a_state_and_grouped_heads(monkeypatch, module):
+    monkeypatch.setenv("FLA_FLASH_QLA", "0")
+    rule = peer(module).chunk_gated_delta_rule
+
+    def fn(q, k, v, g, beta, state):
+        return rule(q, k, v, g, beta, initial_state=state, output_final_state=True)
+
+    limits = {"one_of": {"N": 128, "H": 4, "B": 2}, "sizes": []}  # so that little is compiled
+    assert_passes(check("gated_delta_rule", fn, state=True, grouped=True, **limits))

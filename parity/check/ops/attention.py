@@ -12,8 +12,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.limits import Limits
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem, Sizes, Table, summed_in_parts
-from gradgate.parity.check.real_sizes import REAL
-from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
+from gradgate.parity.check.sequence_op import ZERO_KEYS, GroupedOp, draw_zeroed
 from gradgate.parity.compare.sampling import HeadLayout
 from gradgate.parity.ops.attention import (
     LONGEST_DENSE,
@@ -31,14 +30,11 @@ WINDOWS_OF_HARD_VALUES = 16, 20, 16, 32, 48, 50, 128
 REAL_WINDOW = 1024  # as in Gemma 3
 
 QUERY_TILE = 32
-REAL_GROUP = 4  # query heads for each key/value head, as in Llama 3
 
 
 @dataclass(frozen=True)
-class CausalAttention(SequenceOp):
+class CausalAttention(GroupedOp):
     """What dense attention, windows and MoBA share."""
-
-    grouped: bool = False
 
     table: ClassVar[Table] = [
         ((3, 1, 4, 64), PLAIN),
@@ -68,21 +64,11 @@ class CausalAttention(SequenceOp):
         ((1, 257, 2, 64), LOCAL),
     ]
     real: ClassVar[Sizes] = [(2, 4096, 16, 128)]
+    real_group = 4  # as in Llama 3
 
     @property
     def signature(self) -> str:
         return f"fn(q, k, v{', positions' * self.documents}) -> y"
-
-    def traits(self, sizes: Mapping[str, Array]) -> dict[str, Array]:
-        return {"where heads are grouped": sizes["G"] < sizes["H"]} if self.grouped else {}
-
-    def cases(self, limits: Limits) -> list[Case]:
-        cases = super().cases(limits)
-        if self.grouped and all(case.sizes["G"] == 1 for case in cases):
-            raise GradgateError(
-                "Grouped heads need limits that allow an H with several groups, such as 4."
-            )
-        return cases
 
     def draw(self, case: Case, rng: Generator, dtype: Dtype) -> Problem:
         B, T, H, N = (case.sizes[size] for size in "BTHN")
@@ -125,22 +111,6 @@ class CausalAttention(SequenceOp):
             parts = heads.group * np.ceil(np.arange(T, 0, -1) / QUERY_TILE)[:, None, None]
             dk, dv = (summed_in_parts(x, parts, rounding) for x in (dk, dv))
         return {"y": y.reshape(q.shape), "dq": dq, "dk": dk, "dv": dv}
-
-    def fit(self, case: Case, limits: Limits) -> Case:
-        """With grouped heads, add G key/value heads: two or more if H has such a divisor."""
-        case = super().fit(case, limits)
-        if not self.grouped:
-            return case
-        H = case.sizes["H"]
-        G = next((n for n in range(2, int(H**0.5) + 1) if H % n == 0), 1)
-        if case.values == REAL and H % REAL_GROUP == 0:
-            G = H // REAL_GROUP
-        return replace(case, sizes=case.sizes | {"G": G})
-
-    def period(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Grouped heads repeat by whole groups."""
-        group = {"H": sizes["H"] // sizes["G"], "G": 1} if self.grouped else {}
-        return super().period(sizes) | group
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         B, T, H, N = (sizes[size] for size in "BTHN")

@@ -12,14 +12,12 @@ from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.check.dtypes import Dtype, huge
 from gradgate.parity.check.op import HUGE, PLAIN, TINY, Case, Problem, Sizes, Table
-from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed
+from gradgate.parity.check.sequence_op import ZERO_KEYS, SequenceOp, draw_zeroed, uncancelled
 from gradgate.parity.ops.wkv_rounded import ChunkedWkv
 from gradgate.parity.spec.rounding import Rounding
 
 STRONG, WEAK = "strongest decay, then weakest", "weakest decay"
 STRONGEST_W, WEAKEST_W = -0.5, -12
-
-LONGEST_CHUNK = 64  # tokens, as in flash-linear-attention
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ class Wkv7(SequenceOp):
             chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding)
             y, final = chunked.forward(state)
             dr, dw, dk, dv, da, db, dstate = chunked.backward(dy, dfinal)
-            residue = _uncancelled([r * dr, a * da, -k * dk, -b * db], rounding)
+            residue = uncancelled([r * dr, a * da, -k * dk, -b * db], rounding)
             grads = [dr, rounding(dw - np.exp(w) * residue), dk, dv, da, db, dstate]
         else:
             y, states = wkv_forward(r, w, k, v, a, b, state, positions)
@@ -113,14 +111,3 @@ class Wkv7(SequenceOp):
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         return super().elements(sizes) * sizes["N"]
-
-
-def _uncancelled(terms: list[Array], rounding: Rounding) -> Array:
-    """Return what rounding leaves of the terms of the log-decay's gradient.
-
-    A chunked kernel sums them over the rest of the chunk, where most of them cancel. They do so
-    exactly only if both sides were rounded alike, which flash-linear-attention's are not.
-    """
-    errors = sum(rounding(term) - term for term in terms)
-    chunks = np.split(errors, range(LONGEST_CHUNK, terms[0].shape[1], LONGEST_CHUNK), axis=1)
-    return np.concatenate([chunk[:, ::-1].cumsum(axis=1)[:, ::-1] for chunk in chunks], axis=1)
