@@ -98,7 +98,8 @@ def test_packing_changes_no_loss_and_a_plan_needs_only_the_config(cli, name):
     loss = gradgate.load(base, backend="cpu", precision="strict").evaluate(ROWS)["loss"]
     assert loss == pytest.approx(apart.metrics[0]["loss"], rel=1e-9)
 
-    bare = shutil.copytree(base, Path("bare").resolve(), ignore=shutil.ignore_patterns("model.*"))
+    (bare := Path("bare").resolve()).mkdir()
+    shutil.copy(base / "config.json", bare)
     flags = ("plan", "--card", "H100", "--quantize", "nf4", "--seq-len", 64, "--json", "--model")
     cli("--version")  # which takes what the runs have printed
     assert json.loads(cli(*flags, bare).out) == json.loads(cli(*flags, base.resolve()).out)

@@ -122,7 +122,9 @@ def test_neither_growing_nor_saving_holds_the_frozen_tensors(rwkv7):
     source, read = read_source(rwkv7), []
     weights = LazyWeights({name: partial(read.append, name) for name in source.weights})
     source = grown(replace(source, weights=weights), 2)
-    frozen = replace(source, config=replace(source.config, train_only="attention")).saved_untrained
+    frozen = replace(
+        source, config=replace(source.config, train_only="attention")
+    ).saved_untrained()[0]
     assert (set(frozen), read) == ({f"rwkv.{name}" for name in random_weights(DEEP)}, [])
 
 

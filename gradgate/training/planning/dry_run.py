@@ -10,6 +10,7 @@ from gradgate.formats.huggingface.bitsandbytes import claims_nf4, quantization_s
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder, is_hub_name
 from gradgate.formats.huggingface.model import holds_weights
 from gradgate.gpu.runtimes.dry import no_weights
+from gradgate.inference import row_length
 from gradgate.models import Source, read_source
 from gradgate.models.adapters import read_saved_adapter
 from gradgate.models.locations import locate
@@ -21,8 +22,9 @@ from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.data_plan import plan_data
-from gradgate.training.planning.model_plan import plan_model
+from gradgate.training.planning.model_plan import plan_model, trained_model
 from gradgate.training.planning.token_rows import with_rows_for
+from gradgate.training.presets import fine_tuning
 from gradgate.training.settings import Settings
 
 # The options that `remedies` varies most often, and that have no say in the model.
@@ -40,7 +42,7 @@ class RunSizes(NamedTuple):
 def dry_run(options: TrainConfig, capacity: Capacity) -> RunSizes:
     """Find a run's sizes. Without data, every row counts as full, and as trained and scored."""
     source, tokenizer, defaults = _model(replace(options, **_STEP_SIZES))
-    if options.data:
+    if options.data and tokenizer:
         run, settings = plan_data(options, source, tokenizer, defaults, capacity)
         config = with_rows_for(source, tokenizer, run, options.train_tokens).config
         return RunSizes(config, settings, run.shapes(settings))
@@ -51,7 +53,10 @@ def dry_run(options: TrainConfig, capacity: Capacity) -> RunSizes:
 
 
 @lru_cache(maxsize=1)
-def _model(options: TrainConfig) -> tuple[Source, Tokenizer, Settings]:
+def _model(options: TrainConfig) -> tuple[Source, Tokenizer | None, Settings]:
+    if options.model and not (options.data or options.tokenizer):  # then a config.json is enough
+        source = trained_model(options.model, options, resumed=False, read=_read)
+        return source, None, fine_tuning(source.config, row_length(source))
     return plan_model(options, read=_read)
 
 

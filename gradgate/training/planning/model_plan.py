@@ -29,20 +29,28 @@ def plan_model(
     """The model, its tokenizer, and the default settings that suit it. No large weight is read."""
     if options.model is None:
         return _from_scratch(options)
-    if options.model in PRESETS and is_gone(options.model):
-        raise GradgateError(f"{options.model} is a preset, so give it as --preset, not as --model.")
+    source = trained_model(options.model, options, resumed, read)
+    if resumed and options.tokenizer:  # the run's identity holds it to the one that it had
+        check_fits(
+            tokenizer := read_tokenizer(options.tokenizer, source.model_files), source.config
+        )
+    else:
+        tokenizer = tokenizer_for(source, options.tokenizer)
+    return source, tokenizer, fine_tuning(source.config, row_length(source))
+
+
+def trained_model(
+    model: str, options: TrainConfig, resumed: bool, read: Callable[..., Source]
+) -> Source:
+    """Read the model, and set it up to train what the options ask for."""
+    if model in PRESETS and is_gone(model):
+        raise GradgateError(f"{model} is a preset, so give it as --preset, not as --model.")
     source = read(
-        at_revision(options.model, options.revision),
+        at_revision(model, options.revision),
         adapter=options.adapter,
         quantize=options.quantize,
         allow_other_base=options.allow_other_base or resumed,  # its identity holds it to its base
     )
-    return _from_trained(source, options, resumed)
-
-
-def _from_trained(
-    source: Source, options: TrainConfig, resumed: bool
-) -> tuple[Source, Tokenizer, Settings]:
     if options.add_attention is not None:
         if lora_flags(options) or options.train_only == "state":
             freezing = next(iter(lora_flags(options)), "--train-only state")
@@ -51,13 +59,7 @@ def _from_trained(
     source = replace(source, config=with_lora(_configured(source.config, options), options))
     if options.train_tokens and not source.config.lora:
         raise GradgateError("--train-tokens goes with an adapter; add --lora-rank.")
-    if resumed and options.tokenizer:  # the run's identity holds it to the one that it had
-        check_fits(
-            tokenizer := read_tokenizer(options.tokenizer, source.model_files), source.config
-        )
-    else:
-        tokenizer = tokenizer_for(source, options.tokenizer)
-    return source, tokenizer, fine_tuning(source.config, row_length(source))
+    return source
 
 
 def _configured(config: ModelConfig, options: TrainConfig) -> ModelConfig:
