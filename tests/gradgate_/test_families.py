@@ -194,7 +194,8 @@ def test_nothing_outside_the_families_asks_which_one_it_has():
             if names & {*classes, "family"}:
                 asking.append(path)
     assert "RwkvConfig" in classes
-    assert {path.parent.name for path in asking} == {"families"}
+    peers = ROOT / "parity" / "peers"  # which choose other tools' classes for a benchmark
+    assert {path.parent.name for path in asking if peers not in path.parents} == {"families"}
 
 
 @pytest.mark.parametrize(("biased", "cause"), [("o", "no bias to .*o_proj"), ("k", "all of q, k")])

@@ -9,7 +9,8 @@ from gradgate.parity.gate.cases import CASES
 
 @pytest.mark.parametrize(("case", "status"), [("scale", 0), ("rope-far", 1)])
 def test_it_fails_if_no_case_notices_a_mutant(cli, tmp_path, monkeypatch, case, status):
-    monkeypatch.setattr("gradgate.parity.mutants.run.CASES", {case: CASES[case]})
+    cases = {name: x for name, x in CASES.items() if name.startswith(case)}
+    monkeypatch.setattr("gradgate.parity.mutants.run.CASES", cases)
     assert cli("parity", "--mutants", 1, "--case", "scale.cu", "--json", "m.json").status == status
     (mutant,) = json.loads((tmp_path / "m.json").read_text())["mutants"]
     assert mutant["verdict"] == ("unexplained" if status else "caught")

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gradgate.formats.native.hdf5 import (
     write_config,
 )
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.layers import Activation
 from gradgate.parity.fuzz.subjects import SUBJECTS
 from gradgate.parity.fuzz.trial import Trial
 
@@ -46,7 +48,9 @@ def read_trial(path: Path) -> Trial:
         config = {"config": read_config(file, path)} if "config" in file.attrs else {}
         arrays = {name: dataset[...] for name, dataset in file["arrays"].items()}
         settings = json.loads(text_attribute(file, "settings"))
-        numbers = all(isinstance(x, int | float) for x in settings.values())
+        numbers = all(
+            isinstance(x, int | float) or x in get_args(Activation) for x in settings.values()
+        )
         if not numbers or not all(x.dtype.kind in "if" and x.size for x in arrays.values()):
             raise ValueError("an input is not made of numbers")
         if not 2 <= settings.get("processors", 2) < 2**16:  # a cluster takes two
