@@ -78,10 +78,10 @@ class DeltaNetBlock(Block):
             s.p, dout, *self._gating, s.grad(self._gated_norm), s.accumulate
         )
         self.output.weight_grads(out)
-        dq, dk, dv, dbeta, dg = delta_rule_backward(s.p, dread, *self._rule, self._saved)
+        dq, dk, dbeta, dg = delta_rule_backward(s.p, dread, *self._rule, self._saved)
         dba = delta_gates_backward(s.p, dbeta, dg, self._ba, decay.values, decay.grad, s.accumulate)
         dweight = s.grad(self._spec.conv)
-        draw = short_conv_backward(s.p, dq, dk, dv, *self._conv, dweight, s.accumulate)
+        draw = short_conv_backward(s.p, dq, dk, self._saved.dv, *self._conv, dweight, s.accumulate)
 
         dnormed, normed = None, s.p.empty(*dresidual.shape)
         for projection, dprojected in zip(self._projections, (dz, dba, draw), strict=True):

@@ -11,10 +11,9 @@
 // form, but for the decay. That has no bound here, so its inverse cannot be absorbed into the keys:
 // it multiplies the pairs instead. A document's start is then merely a decay of 0.
 #pragma once
-#include "padded_tile.cuh"
+#include "tile.cuh"
 
 constexpr int CHUNK = FAST ? 64 : 32, TILES = CHUNK / TILE;
-constexpr int WARPS = HEAD_TILES, THREADS = 32 * WARPS;
 constexpr float SCALE = N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
 static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
 
@@ -30,65 +29,19 @@ struct Pairing {
   bool is_p;
   int t = 0, s;
 
+  DEVICE Pairing(bool is_p, int t, int s) : is_p(is_p), t(t), s(s) {}
   DEVICE Pairing(int tile) : is_p(tile >= LOWER), s(tile % LOWER) {
     while (s > t) s -= ++t;
   }
 
+  DEVICE int tile() const { return is_p ? p_tile(t, s) : m_tile(t, s); }
   DEVICE float factor() const { return is_p ? SCALE : -1; }
 };
-
-// ---- Shared memory
-
-template <int ROWS, int COLUMNS>
-struct SharedTile : PaddedTile<ROWS, COLUMNS> {
-  using PaddedTile<ROWS, COLUMNS>::STRIDE;
-  using PaddedTile<ROWS, COLUMNS>::data;
-  static constexpr int RUN = 16 / sizeof(real);
-
-  // The whole block starts copying. Rows from `rows` on become zero.
-  DEVICE void fill(const real* from, int stride, int rows = ROWS) {
-    for_own_runs([&](int row, int column) {
-      const real* source = from + min(row, rows - 1) * stride + column;
-      copy_async(data + row * STRIDE + column, source, row < rows);
-    });
-  }
-
-  DEVICE void copy_out(real* to) const {
-    for_own_runs([&](int row, int column) {
-      auto run = fetch<RUN>(data + row * STRIDE + column);
-      *reinterpret_cast<decltype(run)*>(to + row * COLUMNS + column) = run;
-    });
-  }
-
- private:
-  template <typename F>
-  static DEVICE void for_own_runs(F f) {
-    for (u32 i = RUN * threadIdx.x; i < ROWS * COLUMNS; i += RUN * blockDim.x)
-      f(i / COLUMNS, i % COLUMNS);
-  }
-};
-
-using HeadTile = SharedTile<CHUNK, N>;
-using Pairs = SharedTile<TILE, PAIRS * TILE>;
-
-// The products of one tile's rows of a with another's of b.
-DEVICE Tile dots(const HeadTile& a, const HeadTile& b, Pairing at) {
-  Tile total{};
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) mma(total, a.left(at.t, c), b.right<TRANS>(at.s, c));
-  return total;
-}
 
 // Each token's β and decays. The running sum of the log-decay is `high` + `low`: in one float, a
 // few strong decays would cost the differences between all later tokens their precision.
 struct alignas(16) Factors {
   float beta[CHUNK], high[CHUNK], low[CHUNK], from_start[CHUNK], to_end[CHUNK];
-
-  // One warp starts copying them.
-  DEVICE void fill(const Factors& from) {
-    for (int i = 16 * lane_index(); i < sizeof(Factors); i += 16 * 32)
-      copy_async((char*)this + i, (const char*)&from + i, true);
-  }
 
   // A tile of D under the pair's mask.
   DEVICE Tile decays(Pairing at) const {
@@ -101,33 +54,45 @@ struct alignas(16) Factors {
 
 // ---- Global memory
 
+// A launch's sizes. It takes `count` chunks of each row, from chunk `first` on: a slice.
+struct Slice {
+  int T, H, G, first, count;
+};
+
 // A chunk of one value head.
 struct Chunk {
-  i64 number, token;  // among all heads' chunks, and of its first token among all rows'
-  int tokens, head, H, G;
+  i64 number, in_slice;  // among the chunks of all heads, and among those of the slice
+  i64 token;             // its first, counted over all rows
+  int row, start, tokens, head, H, G;
 
-  DEVICE Chunk(i64 row, int head, int index, int T, int H, int G)
-      : number((row * H + head) * count(T) + index),
-        token(row * T + index * CHUNK),
-        tokens(min(CHUNK, T - index * CHUNK)),
-        head(head),
-        H(H),
-        G(G) {}
+  DEVICE Chunk(Slice slice, int row, int head, int index)
+      : row(row), start((slice.first + index) * CHUNK), head(head), H(slice.H), G(slice.G) {
+    number = (i64(row) * H + head) * ((slice.T + CHUNK - 1) / CHUNK) + slice.first + index;
+    in_slice = (i64(row) * H + head) * slice.count + index;
+    token = i64(row) * slice.T + start, tokens = min(CHUNK, slice.T - start);
+  }
 
-  static DEVICE int count(int T) { return (T + CHUNK - 1) / CHUNK; }
+  // Job `job` is a chunk of one key head. This is that of the value head `member` of its group.
+  static DEVICE Chunk of_job(Slice slice, u32 job, int member) {
+    u32 place = job / slice.G, head = job % slice.G * (slice.H / slice.G) + member;
+    return {slice, int(place / slice.count), int(head), int(place % slice.count)};
+  }
+
+  DEVICE int key_head() const { return head / (H / G); }
 
   // Its offsets in a tensor (B,T,G,N), in one (B,T,H,N), and a token's in one (B,T,H).
-  DEVICE i64 keys() const { return (token * G + head / (H / G)) * N; }
+  DEVICE i64 keys() const { return (token * G + key_head()) * N; }
   DEVICE i64 values() const { return (token * H + head) * N; }
   DEVICE i64 gate(int t) const { return (token + t) * H + head; }
 
   DEVICE i64 pairs() const { return number * PAIRS * TILE * TILE; }
-
-  // This lane's part of a tile of its saved state. Those are kept as the registers hold them.
-  DEVICE i64 state(int value, int key) const {
-    return ((number * HEAD_TILES + value) * HEAD_TILES + key) * 32 + lane_index();
-  }
 };
+
+// A chunk's state is saved as the registers hold it. This is the place of a lane's `Operand` in it.
+constexpr int STATE_OPERANDS = N * N / 8;
+DEVICE int in_state(int value_tile, int key_tile) {
+  return (value_tile * HEAD_TILES + key_tile) * 32 + lane_index();
+}
 
 // A warp scans a chunk's tokens with OWN neighbours to a lane.
 constexpr int OWN = CHUNK / 32;

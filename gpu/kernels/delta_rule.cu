@@ -3,8 +3,11 @@
 //   q, k, dq, dk (B,T,G,N): each head serves H / G neighbouring ones of v, w, y, dv, dy (B,T,H,N)
 //   beta, g, dbeta, dg (B,T,H); positions (B,T)
 //   before, after and their gradients (B,H,N,N), or null. A row that starts a document ignores `before`.
-//   For each head's chunks (B,H,chunks): `Pairs`, `Factors`, the state before it in `states`, and
-//   the gradient of the state after it in `dstates`.
+//   For each head's chunks (B,H,chunks): its pairs, its `Factors`, and the state before it in `states`
+//
+// The backward takes a `Slice` at a time, so that what its two kernels share stays small. That is,
+// for the slice's chunks (B,H,count): the gradient of the state after each in `dstates`, and its dv
+// in `dvalues`. dv itself replaces w.
 #include "delta_gradients.cuh"
 #include "delta_scan.cuh"
 #include "triangle.cuh"
@@ -13,8 +16,6 @@ constexpr float FORGOTTEN = -1000;  // a log-decay that leaves exactly nothing
 
 struct PairsShared {
   HeadTile q, k;
-  Pairs pairs;
-  Factors factors;
   alignas(16) float scratch[TILES][TILE * TILE];
 };
 
@@ -42,42 +43,44 @@ DEVICE void compute_factors(Factors& to, Chunk chunk, const float* beta, const f
   }
 }
 
-// Grid: B chunks H. Block: THREADS. Dynamic shared memory: `PairsShared`.
+// Grid: B chunks G. Block: THREADS. Dynamic shared memory: `PairsShared`.
 extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_pairs(
     const real* q, const real* k, const float* beta, const float* g, const int* positions,
-    real* pairs, float* factors, int T, int H, int G) {
+    real* pairs, float* factors, int T, int H, int G, int first, int count) {
   PairsShared& s = dynamic_shared<PairsShared>();
-  u32 chunks = Chunk::count(T), place = blockIdx.x / H;
-  Chunk chunk(place / chunks, blockIdx.x % H, place % chunks, T, H, G);
-  s.q.fill(q + chunk.keys(), G * N, chunk.tokens), s.k.fill(k + chunk.keys(), G * N, chunk.tokens);
-  if (warp_index() == 0) compute_factors(s.factors, chunk, beta, g, positions);
+  auto chunk_of = [&](int member) { return Chunk::of_job({T, H, G, first, count}, blockIdx.x, member); };
+  Factors* all = reinterpret_cast<Factors*>(factors);
+  s.q.fill(q + chunk_of(0).keys(), G * N, chunk_of(0).tokens);
+  s.k.fill(k + chunk_of(0).keys(), G * N, chunk_of(0).tokens);
+  for (int member = warp_index(); member < H / G; member += WARPS)
+    compute_factors(all[chunk_of(member).number], chunk_of(member), beta, g, positions);
   wait_for_copies();
   __syncthreads();  // q, k and the factors are there
   for (int tile = warp_index(); tile < PAIRS; tile += WARPS) {
     Pairing at(tile);
-    Tile x = dots(at.is_p ? s.q : s.k, s.k, at) * s.factors.decays(at) * at.factor();
-    x *= along_columns(s.factors.beta + TILE * at.s);
-    s.pairs.set_tile(0, tile, rounded(!at.is_p && at.t == at.s ? invert(x, s.scratch[at.t]) : x));
+    Tile products = dots(at.is_p ? s.q : s.k, s.k, at) * at.factor();
+    for (int member = 0; member < H / G; ++member) {
+      const Factors& own = all[chunk_of(member).number];
+      Tile x = products * own.decays(at) * along_columns(own.beta + TILE * at.s);
+      if (!at.is_p && at.t == at.s) x = invert(x, s.scratch[at.t]);
+      write_tile(pairs + chunk_of(member).pairs() + tile * TILE * TILE, TILE, x);
+    }
   }
-  __syncthreads();  // the pairs are complete
-  s.pairs.copy_out(pairs + chunk.pairs());
-  constexpr int FLOATS = sizeof(Factors) / sizeof(float);
-  for (int i = threadIdx.x; i < FLOATS; i += THREADS)
-    factors[chunk.number * FLOATS + i] = reinterpret_cast<const float*>(&s.factors)[i];
 }
 
-// Both scans. Block: a number of warps that divides WARPS. Grid: enough for WARPS of them for each
-// of the B H heads. Dynamic shared memory: `ScanShared`.
+// Both scans. Grid: B H parts. Block: THREADS. Dynamic shared memory: `ScanShared`.
 extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_forward(
     const real* q, const real* k, const real* v, const real* pairs, const float* factors,
-    const float* before, float* after, real* states, real* w, real* y, int T, int H, int G) {
-  auto advance = [&](State& state, const Stage& s, Chunk chunk, const Columns& values) {
+    const float* before, float* after, real* states, real* w, real* y,
+    int T, int H, int G, int first, int count, int parts) {
+  auto advance = [&](State& state, Stage& s, int own) {
     Tile errors[TILES] = {}, outputs[TILES] = {};
     probe(errors, state, s.k), probe(outputs, state, s.q);
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
       Tile start = of_tokens(s.factors.from_start, t);
-      errors[t] = widened(values[t]) - start * errors[t], outputs[t] *= SCALE * start;
+      errors[t] = widened(s.values.left<TRANS>(t, own)) - start * errors[t];
+      outputs[t] *= SCALE * start;
     }
     solve<false>(errors, s.pairs);
     fade(state, s.factors);
@@ -88,17 +91,28 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_forward(
 #pragma unroll
       for (int u = 0; u <= t; ++u)
         mma(outputs[t], rounded(errors[u]), s.pairs.right<TRANS>(0, p_tile(t, u)));
-      write_tokens(w, chunk, t, rounded(errors[t])), write_tokens(y, chunk, t, rounded(outputs[t]));
+      s.errors.set_tile<TRANS>(t, own, rounded(errors[t]));
+      s.values.set_tile<TRANS>(t, own, rounded(outputs[t]));
     }
   };
-  scan<false>(q, k, v, pairs, factors, before, after, states, T, H, G, advance);
+  auto store = [&](Stage& s, Chunk chunk) {
+    s.errors.copy_out(w + chunk.values(), H * N, chunk.tokens);
+    s.values.copy_out(y + chunk.values(), H * N, chunk.tokens);
+  };
+  ScanTensors tensors{q, k, v, pairs, factors, before, after};
+  scan<false>(tensors, states, {T, H, G, first, count}, parts, advance, store);
 }
 
+// `dafter` may be `dbefore`.
 extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_backward(
     const real* q, const real* k, const real* dy, const real* pairs, const float* factors,
-    const float* dafter, float* dbefore, real* dstates, real* dv, int T, int H, int G) {
-  auto advance = [&](State& dstate, const Stage& s, Chunk chunk, const Columns& doutputs) {
+    const float* dafter, float* dbefore, real* dstates, real* dvalues,
+    int T, int H, int G, int first, int count, int parts) {
+  auto advance = [&](State& dstate, Stage& s, int own) {
     Tile derrors[TILES] = {};
+    Operand doutputs[TILES];
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) doutputs[t] = s.values.left<TRANS>(t, own);
     probe(derrors, dstate, s.k);
 #pragma unroll
     for (int u = 0; u < TILES; ++u) {
@@ -113,64 +127,91 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_backward(
       Tile start = of_tokens(s.factors.from_start, t);
       write_state(dstate, SCALE * start * widened(doutputs[t]), s.q, t);
       write_state(dstate, -start * derrors[t], s.k, t);
-      write_tokens(dv, chunk, t, rounded(derrors[t]));
+      s.values.set_tile<TRANS>(t, own, rounded(derrors[t]));
     }
   };
-  scan<true>(q, k, dy, pairs, factors, dafter, dbefore, dstates, T, H, G, advance);
+  auto store = [&](Stage& s, Chunk chunk) {
+    s.values.copy_out(dvalues + chunk.in_slice * CHUNK * N, N);
+  };
+  ScanTensors tensors{q, k, dy, pairs, factors, dafter, dbefore};
+  scan<true>(tensors, dstates, {T, H, G, first, count}, parts, advance, store);
 }
 
-// A block takes a chunk of one key head, and its value heads in turn.
-// Grid: B chunks G. Block: THREADS. Dynamic shared memory: `GradientsShared`.
-extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
-    const real* q, const real* k, const real* dy, const real* dv, const real* w,
-    const float* factors, const real* states, const real* dstates,
-    real* dq, real* dk, float* dbeta, float* dg, int T, int H, int G) {
-  GradientsShared& s = dynamic_shared<GradientsShared>();
-  u32 chunks = Chunk::count(T), place = blockIdx.x / G, group = H / G;
-  auto chunk_of = [&](int member) {
-    return Chunk(place / chunks, blockIdx.x % G * group + member, place % chunks, T, H, G);
+struct GradientsShared {
+  HeadTile q, k;
+  union {
+    struct {
+      HeadTile dy, dv, w;
+    } head;
+    Pairs dpairs;  // after the last head: the gradients of K Kᵀ and Q Kᵀ
   };
-  i64 keys = chunk_of(0).keys();
-  int tokens = chunk_of(0).tokens;
-  s.q.fill(q + keys, G * N, tokens), s.k.fill(k + keys, G * N, tokens);
+  Factors factors[2];  // by turns, since one warp still reads those of the last head
+  GateTerms terms;
+};
 
-  KeyGradients sums;
-  Tile products[WARP_PAIRS], dproducts[WARP_PAIRS] = {};
-  for (int member = 0; member < group; ++member) {
+// A block takes a chunk of one key head, and its value heads in turn. `dv` has w until then.
+// Grid: B count G. Block: THREADS. Dynamic shared memory: `GradientsShared`.
+extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
+    const real* q, const real* k, const real* dy, const real* dvalues, const float* factors,
+    const real* states, const real* dstates, real* dq, real* dk, real* dv, float* dbeta, float* dg,
+    int T, int H, int G, int first, int count) {
+  GradientsShared& s = dynamic_shared<GradientsShared>();
+  auto chunk_of = [&](int member) { return Chunk::of_job({T, H, G, first, count}, blockIdx.x, member); };
+  int c = warp_index(), tokens = chunk_of(0).tokens;
+  s.q.fill(q + chunk_of(0).keys(), G * N, tokens), s.k.fill(k + chunk_of(0).keys(), G * N, tokens);
+
+  Tile dqs[TILES] = {}, dks[TILES] = {}, products[WARP_PAIRS], dproducts[WARP_PAIRS] = {};
+  for (int member = 0; member < H / G; ++member) {
     Chunk chunk = chunk_of(member);
+    HeadGradients head{s.terms, s.factors[member % 2], c};
     s.head.dy.fill(dy + chunk.values(), H * N, tokens);
-    s.head.dv.fill(dv + chunk.values(), H * N, tokens);
-    s.head.w.fill(w + chunk.values(), H * N, tokens);
-    if (warp_index() == 0) s.factors.fill(((const Factors*)factors)[chunk.number]);
+    s.head.w.fill(dv + chunk.values(), H * N, tokens);
+    s.head.dv.fill(dvalues + chunk.in_slice * CHUNK * N, N);
+    fill(s.factors[member % 2], factors, chunk);
     Operand state[HEAD_TILES], dnext[HEAD_TILES];
-#pragma unroll
-    for (int i = 0; i < HEAD_TILES; ++i) {
-      state[i] = reinterpret_cast<const Operand*>(states)[chunk.state(i, warp_index())];
-      dnext[i] = reinterpret_cast<const Operand*>(dstates)[chunk.state(i, warp_index())];
-    }
+    float through = load_states(state, dnext, (const Operand*)states + chunk.number * STATE_OPERANDS,
+                                (const Operand*)dstates + chunk.in_slice * STATE_OPERANDS, c);
     wait_for_copies();
     __syncthreads();  // this head has arrived, and the last one's terms have been added up
-    add_state_terms(sums, s, state, dnext);
+    s.head.dv.copy_out(dv + chunk.values(), H * N, tokens);
+    if (lane_index() == 0) s.terms.through[c] = through;
 #pragma unroll
-    for (int i = 0; i < WARP_PAIRS; ++i) {
-      int tile = warp_index() + WARPS * i;
-      if (tile >= PAIRS) break;
-      if (member == 0) products[i] = dots(Pairing(tile).is_p ? s.q : s.k, s.k, tile);
-      dproducts[i] += pair_terms(s, tile, products[i]);
+    for (int t = 0; t < TILES; ++t) {
+      Tile read{}, probed{}, written{};
+#pragma unroll
+      for (int i = 0; i < HEAD_TILES; ++i) {
+        mma(read, state[i], s.head.dy.right<TRANS>(t, i));
+        mma(probed, state[i], s.head.dv.right<TRANS>(t, i));
+        mma(written, dnext[i], s.head.w.right<TRANS>(t, i));
+      }
+      Operand keys = s.k.left<TRANS>(t, c);
+      head.from_state(read, probed, s.q.left<TRANS>(t, c), keys, t);
+      dqs[t] += read, dks[t] += probed + head.to_state(written, keys, t);
     }
+    for_own_pairs([&](int i, Pairing at) {
+      if (member == 0) products[i] = dots(at.is_p ? s.q : s.k, s.k, at);
+      Tile d = dots(at.is_p ? s.head.dy : s.head.dv, s.head.w, at);
+      dproducts[i] += head.of_pairs(d, products[i], at);
+    });
     __syncthreads();  // the terms are complete, and this head has been read
-    if (warp_index() == 0) write_gate_gradients(s.terms, s.factors, chunk, dbeta, dg), __syncwarp();
+    if (c > 0) continue;
+    Values<OWN> beta = load<OWN>(head.factors.beta + OWN * lane_index());
+    write_gate_gradients(s.terms, beta, head.factors.from_start[CHUNK - 1], chunk, dbeta, dg);
   }
-#pragma unroll
-  for (int i = 0; i < WARP_PAIRS; ++i)
-    if (warp_index() + WARPS * i < PAIRS)
-      s.dpairs.set_tile(0, warp_index() + WARPS * i, rounded(dproducts[i]));
+
+  for_own_pairs([&](int i, int tile) { s.dpairs.set_tile(0, tile, rounded(dproducts[i])); });
   __syncthreads();  // `dpairs` is complete
-  add_pair_terms(sums, s);
 #pragma unroll
   for (int t = 0; t < TILES; ++t) {
-    i64 corner = keys + TILE * (t * G * N + warp_index());
-    write_tile(dq + corner, G * N, sums.dq[t], tokens - TILE * t);
-    write_tile(dk + corner, G * N, sums.dk[t], tokens - TILE * t);
+#pragma unroll
+    for (int u = 0; u <= t; ++u) {
+      mma(dqs[t], s.k.left<TRANS>(u, c), s.dpairs.right<TRANS>(0, p_tile(t, u)));
+      mma(dks[t], s.k.left<TRANS>(u, c), s.dpairs.right<TRANS>(0, m_tile(t, u)));
+      mma(dks[u], s.q.left<TRANS>(t, c), s.dpairs.right(0, p_tile(t, u)));
+      mma(dks[u], s.k.left<TRANS>(t, c), s.dpairs.right(0, m_tile(t, u)));
+    }
   }
+#pragma unroll
+  for (int t = 0; t < TILES; ++t)
+    write_keys(dq, chunk_of(0), c, t, dqs[t]), write_keys(dk, chunk_of(0), c, t, dks[t]);
 }

@@ -7,33 +7,37 @@
 //   dV = (I - Mᵀ)⁻¹ (Pᵀ dY + to_end β K dS'ᵀ)
 //   dS = decay of the chunk · dS' + (SCALE from_start dY)ᵀ Q - (from_start dV)ᵀ K
 #pragma once
-#include "delta_chunk.cuh"
+#include "delta_tiles.cuh"
 
+// A chunk's inputs. `values` are v or dy, and then y or dv. Only the forward has `errors`.
 struct Stage {
-  HeadTile q, k;
+  HeadTile q, k, values, errors;
   Pairs pairs;
   Factors factors;
 };
 
-// Double-buffered: one stage is loaded while the other is in use.
+// With two STAGES, one is stored and loaded again while the other is in use.
 struct ScanShared {
-  Stage stages[2];
+  Stage stages[STAGES];
 };
 
 using State = Tile[HEAD_TILES];
-using Columns = Operand[TILES];  // the warp's channels by a chunk's tokens
 
-// A block has some of a head's warps. This is the number of a warp among those of all heads.
-DEVICE i64 warp_number() { return i64(blockIdx.x) * (blockDim.x / 32) + warp_index(); }
-DEVICE int value_tile() { return warp_number() % HEAD_TILES; }
+// A head is divided among `parts` blocks, so that few heads still fill the GPU. In each, only the
+// first warps scan, and the others just help to copy.
+struct Part {
+  i64 head;  // counted over all rows
+  int warps, first;
+
+  DEVICE Part(int parts)
+      : head(blockIdx.x / parts), warps(WARPS / parts), first(blockIdx.x % parts * warps) {}
+
+  DEVICE bool scans() const { return warp_index() < warps; }
+  DEVICE bool copies_values() const { return u32(HeadTile::own_channel() / TILE - first) < warps; }
+  DEVICE int value_tile() const { return first + warp_index(); }
+};
 
 DEVICE Tile of_tokens(const float* factors, int t) { return along_columns(factors + TILE * t); }
-
-// Stores tile t of the warp's channels in a tensor (B,T,H,N).
-DEVICE void write_tokens(real* tensor, Chunk chunk, int t, Operand x) {
-  real* corner = tensor + chunk.values() + TILE * (t * chunk.H * N + value_tile());
-  write_tile(corner, chunk.H * N, widened(x.t()), chunk.tokens - TILE * t);
-}
 
 // totals += the state's products with each token's q or k.
 DEVICE void probe(Tile (&totals)[TILES], const State& state, const HeadTile& x) {
@@ -73,49 +77,52 @@ DEVICE void solve(Tile (&x)[TILES], const Pairs& pairs) {
   }
 }
 
-// Calls advance(state, stage, chunk, inputs) for each chunk, and saves the state that it gets.
-// `inputs` come from v or dy. `initial` (null for zeros) and `final` are optional.
-template <bool BACKWARD, typename F>
-DEVICE void scan(const real* q, const real* k, const real* input, const real* pairs,
-                 const float* factors, const float* initial, float* final, real* saved,
-                 int T, int H, int G, F advance) {
-  ScanShared& shared = dynamic_shared<ScanShared>();
-  i64 head = warp_number() / HEAD_TILES, own_rows = warp_number() * TILE * N;
-  i64 row = head / H;
-  int chunks = Chunk::count(T), in_row = head % H;
-  auto chunk_at = [&](int i) { return Chunk(row, in_row, BACKWARD ? chunks - 1 - i : i, T, H, G); };
+// The tensors that both directions read. `initial` (null for zeros) and `final` are optional.
+struct ScanTensors {
+  const real *q, *k, *values, *pairs;
+  const float *factors, *initial;
+  float* final;
+};
 
-  Columns upcoming;  // not yet transposed, so that nothing waits for them
-  auto start_loading = [&](Chunk chunk, Stage& stage) {
-    stage.q.fill(q + chunk.keys(), G * N, chunk.tokens);
-    stage.k.fill(k + chunk.keys(), G * N, chunk.tokens);
-    stage.pairs.fill(pairs + chunk.pairs(), PAIRS * TILE);
-    if (warp_index() == 0) stage.factors.fill(((const Factors*)factors)[chunk.number]);
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      const real* corner = input + chunk.values() + TILE * (t * H * N + value_tile());
-      upcoming[t] = read_operand(corner, H * N, chunk.tokens - TILE * t);
-    }
+// For each chunk, saves the state that it gets, and calls advance(state, stage, value tile). The
+// block then calls store(stage, chunk). Chunks of the backward are saved by their place in the slice.
+template <bool BACKWARD, typename Advance, typename Store>
+DEVICE void scan(ScanTensors x, real* saved, Slice slice, Part part, Advance advance, Store store) {
+  ScanShared& shared = dynamic_shared<ScanShared>();
+  int row = part.head / slice.H, head = part.head % slice.H;
+  auto chunk_at = [&](int i) { return Chunk(slice, row, head, BACKWARD ? slice.count - 1 - i : i); };
+
+  // Each thread stores the runs that it then loads anew, so no barrier lies between.
+  auto replace = [&](int done, int next) {
+    Stage& stage = shared.stages[next % STAGES];
+    if (done >= 0 && part.copies_values()) store(stage, chunk_at(done));
+    if (next >= slice.count) return;
+    Chunk chunk = chunk_at(next);
+    stage.q.fill(x.q + chunk.keys(), slice.G * N, chunk.tokens);
+    stage.k.fill(x.k + chunk.keys(), slice.G * N, chunk.tokens);
+    if (part.copies_values()) stage.values.fill(x.values + chunk.values(), slice.H * N, chunk.tokens);
+    stage.pairs.fill(x.pairs + chunk.pairs()), fill(stage.factors, x.factors, chunk);
   };
 
-  State state;
+  replace(-1, 0);
+  State state = {};
+  i64 own_rows = (part.head * N + TILE * part.value_tile()) * N;
 #pragma unroll
   for (int c = 0; c < HEAD_TILES; ++c)
-    state[c] = initial ? read_tile(initial + own_rows + TILE * c, N) : Tile{};
-  start_loading(chunk_at(0), shared.stages[0]);
-  for (int i = 0; i < chunks; ++i) {
-    Columns inputs;
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) inputs[t] = upcoming[t].t();
+    if (x.initial && part.scans()) state[c] = read_tile(x.initial + own_rows + TILE * c, N);
+  for (int i = 0; i <= slice.count; ++i) {
+    if (STAGES == 1 && i > 0) __syncthreads(), replace(i - 1, i);  // the only stage is done
     wait_for_copies();
-    __syncthreads();  // this stage has arrived, and the other has been read
-    if (i + 1 < chunks) start_loading(chunk_at(i + 1), shared.stages[(i + 1) % 2]);
+    __syncthreads();  // this stage has arrived, and the other is done
+    if (STAGES == 2) replace(i - 1, i + 1);
+    if (i == slice.count || !part.scans()) continue;
+    i64 place = BACKWARD ? chunk_at(i).in_slice : chunk_at(i).number;
+    Operand* kept = reinterpret_cast<Operand*>(saved) + place * STATE_OPERANDS;
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c)
-      reinterpret_cast<Operand*>(saved)[chunk_at(i).state(value_tile(), c)] = rounded(state[c]);
-    advance(state, shared.stages[i % 2], chunk_at(i), inputs);
+    for (int c = 0; c < HEAD_TILES; ++c) kept[in_state(part.value_tile(), c)] = rounded(state[c]);
+    advance(state, shared.stages[i % STAGES], part.value_tile());
   }
-  if (!final) return;
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) write_tile(final + own_rows + TILE * c, N, state[c]);
+  for (int c = 0; c < HEAD_TILES; ++c)
+    if (x.final && part.scans()) write_tile(x.final + own_rows + TILE * c, N, state[c]);
 }

@@ -150,6 +150,8 @@ template <int WIDTH>
 struct Operands {
   Operand tiles[WIDTH / TILE];
 
+  Operands() = default;
+
   DEVICE Operands(const RegTile<WIDTH>& x) {
 #pragma unroll
     for (int t = 0; t < WIDTH / TILE; ++t) tiles[t] = rounded(tile_of(x, t));
@@ -189,6 +191,13 @@ struct Operands {
   DEVICE void add_times(Values<n>& d, const Right& tile, int top) const {
     fence_operand(d);
     multiply<true>(d, true, [&](int k) { return tile.down(top, k); });
+  }
+
+  // Issues the wgmma group d += this tile[top...]ᵀ.
+  template <int n, typename Right>
+  DEVICE void add_times_transposed(Values<n>& d, const Right& tile, int top) const {
+    fence_operand(d);
+    multiply<false>(d, true, [&](int k) { return tile.across(top, k); });
   }
 
  private:

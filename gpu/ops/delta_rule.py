@@ -13,6 +13,8 @@ HEAD_SIZES = (32, 64, 128)
 # As in delta_chunk.cuh.
 CHUNKS = {"fast": 64, "strict": 32}
 TILE, FACTORS = 16, 5
+SLICES = 4  # of a row, in the backward
+HOPPER_SIZE, HOPPER_THREADS, HOPPER_BYTES = 128, 384, 218 << 10  # as in hopper_delta_rule.cu
 
 
 class DeltaHeads(NamedTuple):
@@ -41,7 +43,9 @@ class DeltaResult(NamedTuple):
 
 
 class DeltaSaved(NamedTuple):
-    w: Tensor
+    """What the forward saved. The backward turns its w into `dv`."""
+
+    dv: Tensor
     states: Tensor
     pairs: Tensor
     factors: Tensor
@@ -50,7 +54,6 @@ class DeltaSaved(NamedTuple):
 class DeltaGradients(NamedTuple):
     dq: Tensor
     dk: Tensor
-    dv: Tensor
     dbeta: Tensor
     dg: Tensor
 
@@ -70,14 +73,16 @@ def delta_rule_forward(
     positions: Tensor,
     heads: DeltaHeads,
     carried: CarriedState = NO_CARRY,
+    stages: int = 0,
 ) -> DeltaResult:
-    """-> y (rows,HN)."""
-    kernels, (q, k, v) = _Kernels(p, qkv, gates, positions, heads, carried), qkv
+    """-> y (rows,HN). By default, the scan has as many `stages` as fit in shared memory."""
+    kernels, (q, k, v) = _Kernels(p, qkv, gates, positions, heads, carried, stages), qkv
     y, saved = p.empty(*v.shape), kernels.new_saved()
     common = {"q": q, "k": k, "pairs": saved.pairs, "factors": saved.factors}
     kernels.pairs(positions=positions, **gates._asdict(), **common)
+    own = {"v": v, "states": saved.states, "w": saved.dv, "y": y}
     around = {"before": carried.before, "after": carried.after}
-    kernels.scan("delta_rule_forward", v=v, states=saved.states, w=saved.w, y=y, **around, **common)
+    kernels.scan("delta_rule_forward", kernels.chunks, **own, **around, **common)
     return DeltaResult(y, *saved)
 
 
@@ -91,24 +96,31 @@ def delta_rule_backward(
     heads: DeltaHeads,
     saved: DeltaSaved,
     carried: CarriedState = NO_CARRY,
+    stages: int = 0,
 ) -> DeltaGradients:
-    """The kernels read v and the gates only through what the forward `saved`."""
-    kernels = _Kernels(p, qkv, gates, positions, heads, carried)
+    """Also writes `saved.dv`. The kernels read v and the gates only through what is `saved`."""
+    kernels, N = _Kernels(p, qkv, gates, positions, heads, carried, stages), heads.N
     for given, like in zip(saved, kernels.new_saved(), strict=True):
         expect_shape(like.shape, given)
     expect_shape(qkv.v.shape, dy)
     expect_aligned(dy, *saved)
-    d = DeltaGradients(*(p.empty(*x.shape, dtype=x.dtype) for x in (*qkv, *gates)))
-    dstates = p.empty(*saved.states.shape)
-    common = {"q": qkv.q, "k": qkv.k, "dy": dy, "factors": saved.factors, "dstates": dstates}
-    around = {"dafter": carried.dafter, "dbefore": carried.dbefore}
-    kernels.scan("delta_rule_backward", pairs=saved.pairs, dv=d.dv, **around, **common)
-    kernels.gradients(w=saved.w, states=saved.states, **d._asdict(), **common)
+    d = DeltaGradients(*(p.empty(*x.shape, dtype=x.dtype) for x in (qkv.q, qkv.k, *gates)))
+    (B, H, chunks, _), count = saved.states.shape, ceil_div(len(kernels.chunks), SLICES)
+    dstates, dvalues = p.empty(B * H * count, N * N), p.empty(B * H * count, CHUNKS[p.precision], N)
+    common = {"q": qkv.q, "k": qkv.k, "dy": dy, "dstates": dstates, "dvalues": dvalues}
+    between, dafter = p.empty(B, H, N, N, dtype=FLOAT32), carried.dafter
+    for first in reversed(range(0, chunks, count)):
+        part, dbefore = kernels.chunks[first : first + count], between if first else carried.dbefore
+        around = {"dafter": dafter, "dbefore": dbefore, "factors": saved.factors}
+        kernels.scan("delta_rule_backward", part, pairs=saved.pairs, **around, **common)
+        own = {"states": saved.states, "factors": saved.factors, "dv": saved.dv}
+        kernels.gradients(part, common | own | d._asdict())
+        dafter = dbefore
     return d
 
 
 class _Kernels:
-    """Checks the arguments that both passes take, and launches `delta_rule.cu`'s kernels."""
+    """Checks the arguments that both passes take, and launches the kernels on slices of `chunks`."""
 
     def __init__(
         self,
@@ -118,6 +130,7 @@ class _Kernels:
         positions: Tensor,
         heads: DeltaHeads,
         carried: CarriedState,
+        stages: int,
     ) -> None:
         (N, group), (B, T), (rows, keys) = heads, positions.shape, qkv.k.shape
         expect_heads(N, keys)
@@ -130,47 +143,63 @@ class _Kernels:
         if carried.learnt:
             raise ValueError("The delta rule takes no learnt state.")
         carried.expect_shape(B, self._H, N, N)
-        tiles = self._chunk // TILE
-        self._chunks, self._pairs = ceil_div(T, self._chunk), tiles * (tiles + 1)
-        # The bytes of a `HeadTile`, of `Pairs` and of `Factors`.
-        self._head_bytes = self._chunk * (N + 8) * p.real.itemsize
-        self._pairs_bytes = TILE * (TILE * self._pairs + 8) * p.real.itemsize
-        self._common_bytes = 2 * self._head_bytes + 4 * FACTORS * self._chunk
+        self.chunks, tiles = range(ceil_div(T, self._chunk)), self._chunk // TILE
+        self._pairs, self._warps = tiles * (tiles + 1), N // TILE
+        # The bytes of a `HeadTile`, of `Factors` and of a `Stage`.
+        self._head, self._factors = (
+            self._chunk * (N + 8) * p.real.itemsize,
+            4 * FACTORS * self._chunk,
+        )
+        pairs = TILE * (TILE * self._pairs + 8) * p.real.itemsize
+        self._stage = 4 * self._head + pairs + self._factors
+        self._stages = min(stages or 2, p.runtime.shared_limit // self._stage)
+        self._variant = p.variant("delta_rule", HEAD_SIZE=N, STAGES=self._stages)
 
     def new_saved(self) -> DeltaSaved:
-        p, N, each = self._p, self._N, (self._B, self._H, self._chunks)
+        p, N, each = self._p, self._N, (self._B, self._H, len(self.chunks))
         return DeltaSaved(
-            w=p.empty(self._B * self._T, self._H * N),
+            dv=p.empty(self._B * self._T, self._H * N),
             states=p.empty(*each, N * N),
             pairs=p.empty(*each, self._pairs * TILE * TILE),
             factors=p.empty(*each, FACTORS * self._chunk, dtype=FLOAT32),
         )
 
     def pairs(self, **tensors: Argument) -> None:
-        nbytes = self._common_bytes + self._pairs_bytes + 4 * self._chunk * TILE
-        blocks = self._B * self._chunks * self._H
-        self._launch("delta_rule_pairs", blocks, self._N // TILE, nbytes, tensors)
-
-    def scan(self, kernel: str, **tensors: Argument) -> None:
-        """With few heads, each is divided among several blocks, which all load its q and k."""
-        warps, total = self._N // TILE, self._B * self._H * self._N // TILE
-        while warps > 2 and 2 * total <= warps * self._p.runtime.processors:
-            warps //= 2
-        nbytes = 2 * (self._common_bytes + self._pairs_bytes)
-        self._launch(kernel, total // warps, warps, nbytes, tensors)
-
-    def gradients(self, **tensors: Argument) -> None:
-        warps, blocks = self._N // TILE, self._B * self._chunks * self._G
-        terms = (2 * warps + 1) * self._chunk + 2 * self._pairs * TILE + max(warps, 4)
-        nbytes = self._common_bytes + 3 * self._head_bytes + 4 * terms
-        self._launch("delta_rule_gradients", blocks, warps, nbytes, tensors)
-
-    def _launch(
-        self, kernel: str, blocks: int, warps: int, nbytes: int, tensors: dict[str, Argument]
-    ) -> None:
-        variant, sizes = (
-            self._p.variant("delta_rule", HEAD_SIZE=self._N),
-            (self._T, self._H, self._G),
+        blocks, nbytes = (
+            self._B * len(self.chunks) * self._G,
+            2 * self._head + 4 * self._chunk * TILE,
         )
-        arguments = tensors | dict(zip("THG", sizes, strict=True))
-        self._p.launch(variant, kernel, blocks, 32 * warps, nbytes, **arguments)
+        self._launch("delta_rule_pairs", blocks, nbytes, tensors | self._sizes(self.chunks))
+
+    def scan(self, kernel: str, chunks: range, **tensors: Argument) -> None:
+        heads, parts = self._B * self._H, 1
+        while 2 * parts < self._warps and 2 * parts * heads <= self._p.runtime.processors:
+            parts *= 2
+        arguments = tensors | self._sizes(chunks) | {"parts": parts}
+        self._launch(kernel, heads * parts, self._stages * self._stage, arguments)
+
+    def gradients(self, chunks: range, tensors: dict[str, Tensor]) -> None:
+        p, jobs = self._p, self._B * len(chunks) * self._G
+        arguments: dict[str, Argument] = {**tensors, **self._sizes(chunks)}
+        if p.hopper and self._N == HOPPER_SIZE:
+            by_row = {"w": tensors["dv"]} | {name: tensors[name] for name in ("q", "k", "dy")}
+            arguments |= {name: x.reshape(self._B, self._T, -1) for name, x in by_row.items()}
+            variant = p.variant("hopper_delta_rule", HEAD_SIZE=self._N)
+            geometry = min(jobs, p.runtime.processors), HOPPER_THREADS, HOPPER_BYTES
+            p.launch(variant, "hopper_delta_rule_gradients", *geometry, jobs=jobs, **arguments)
+            return
+        terms = (2 * self._warps + 1) * self._chunk + 2 * self._pairs * TILE + max(self._warps, 4)
+        nbytes = 5 * self._head + 2 * self._factors + 4 * terms
+        self._launch("delta_rule_gradients", jobs, nbytes, arguments)
+
+    def _sizes(self, chunks: range) -> dict[str, Argument]:
+        return {
+            "T": self._T,
+            "H": self._H,
+            "G": self._G,
+            "first": chunks.start,
+            "count": len(chunks),
+        }
+
+    def _launch(self, kernel: str, blocks: int, nbytes: int, own: dict[str, Argument]) -> None:
+        self._p.launch(self._variant, kernel, blocks, 32 * self._warps, nbytes, **own)

@@ -14,8 +14,8 @@ from gradgate.gpu.ops.delta_rule import (
     CHUNKS,
     HEAD_SIZES,
     TILE,
-    DeltaGradients,
     DeltaHeads,
+    DeltaResult,
     DeltaSaved,
     Qkv,
 )
@@ -38,6 +38,7 @@ from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 MOST_STATE_ELEMENTS = 1 << 24
 
 QWEN_HEADS = DeltaHeads(128, 2)
+GRADIENTS = ("dq", "dk", "dv", "dbeta", "dg")
 STATES = ("before", "after", "dafter", "dbefore")
 AXES = {"positions": "B _", "*": "BT HN"} | dict.fromkeys(("q", "k", "dq", "dk"), "BT GN")
 AXES |= dict.fromkeys(("beta", "g", "dbeta", "dg"), "BT H1") | dict.fromkeys(STATES, "B H1 _ _")
@@ -85,7 +86,7 @@ class _Rule:
         return [*shared, *others, dbefore * self.continues]
 
 
-@reference(AXES, internal=DeltaSaved._fields)
+@reference(AXES, internal=DeltaResult._fields[1:])
 def delta_rule_forward(
     q: Array,
     k: Array,
@@ -120,7 +121,7 @@ def delta_rule_backward(
     rounding: Rounding | None = None,
 ) -> Expected:
     *grads, dstate = _Rule(locals()).backward(dy, dafter)
-    named = {n: x.reshape(len(dy), -1) for n, x in zip(DeltaGradients._fields, grads, strict=True)}
+    named = {n: x.reshape(len(dy), -1) for n, x in zip(GRADIENTS, grads, strict=True)}
     return named | ({} if dbefore is None else {"dbefore": dstate})
 
 
@@ -132,10 +133,13 @@ def both_passes(
     positions: Tensor,
     heads: DeltaHeads,
     carried: CarriedState,
+    stages: int,
 ) -> None:
-    _, *saved = gpu.delta_rule_forward(p, qkv, gates, positions, heads, carried)
+    _, *saved = gpu.delta_rule_forward(p, qkv, gates, positions, heads, carried, stages)
     p.phase = "backward"
-    gpu.delta_rule_backward(p, dy, qkv, gates, positions, heads, DeltaSaved(*saved), carried)
+    gpu.delta_rule_backward(
+        p, dy, qkv, gates, positions, heads, DeltaSaved(*saved), carried, stages
+    )
 
 
 def unit_heads(x: Array, N: int) -> Array:
@@ -155,6 +159,7 @@ class DeltaCase(OpCase):
     wipes: float = 0
     alike: float = 0
     carried: bool = False
+    stages: int = 0
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         (N, group), shape = self.heads, (self.B * self.T, self.H)
@@ -172,16 +177,18 @@ class DeltaCase(OpCase):
             places[0, : min((*self.documents[0], self.T))] += 7
             positions = p.runtime.tensor(places, INT32)
         carried = CarriedState(*(p.runtime.tensor(x, FLOAT32) for x in states))  # type: ignore[arg-type]
-        both_passes(p, dy, qkv, gates, positions, self.heads, carried)
+        both_passes(p, dy, qkv, gates, positions, self.heads, carried, self.stages)
 
 
 class DeltaRule(OpSubject):
+    op = "delta_rule"  # for its subclass in another file too
     intricate = True
+    head_sizes: tuple[int, ...] = (32, *HEAD_SIZES)
     dinput = "dq"
 
     def strategy(self, draw: Draw) -> Inputs:
         heads, tiles = (
-            DeltaHeads(draw.choice((32, *HEAD_SIZES)), draw.size(3)),
+            DeltaHeads(draw.choice(self.head_sizes), draw.size(3)),
             (TILE, *CHUNKS.values()),
         )
         B, G, N = draw.size(2), draw.size(2), heads.N
@@ -197,33 +204,41 @@ class DeltaRule(OpSubject):
         if draw.one_in(3):
             x |= {name: draw.values(B, H, N, N) for name in STATES}
             x["positions"] = positions + 7 * (positions == np.arange(positions.shape[1]))
-        return x | heads._asdict()
+        return x | heads._asdict() | {"stages": draw.size(2)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         x = {name: make.rows(C, low=-0.125, high=0.125) for name in ("q", "k", "v", "dy")}
-        gates = {"beta": make.rows(C // 64, low=0), "g": make.rows(C // 64, high=0)}
-        return [x | gates | DeltaHeads(64)._asdict()]
+        N = self.head_sizes[-1] if self.hopper == "only" else 64
+        gates = {"beta": make.rows(C // N, low=0), "g": make.rows(C // N, high=0)}
+        return [x | gates | DeltaHeads(N)._asdict()]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         qkv, gates = Qkv(*map(up.real, Qkv._fields)), Gates(*map(up.float32, Gates._fields))
         carried, positions = CarriedState(*map(up.float32, STATES)), up.indices("positions", 2**31)
-        both_passes(
-            p, up.real("dy"), qkv, gates, positions, DeltaHeads(x["N"], x["group"]), carried
-        )
+        heads = DeltaHeads(x["N"], x["group"])
+        both_passes(p, up.real("dy"), qkv, gates, positions, heads, carried, x.get("stages", 0))
 
 
-_SMALL = DeltaCase("delta-rule", B=2, T=139, H=4, documents=DOCUMENTS, heads=DeltaHeads(32, 2))
-_ROW = replace(_SMALL, B=1, H=2, documents=())
+SMALL = DeltaCase("delta-rule", B=2, T=139, H=4, documents=DOCUMENTS, heads=DeltaHeads(32, 2))
+_ROW = replace(SMALL, B=1, H=2, documents=())
 CASES = [
-    _SMALL,
-    replace(_ROW, name="delta-rule-real", heads=QWEN_HEADS, alike=1, magnitude=HUGE),
-    # Whole heads in a block, where the others have theirs divided on any GPU.
-    replace(_ROW, name="delta-rule-whole", T=65, heads=DeltaHeads(128), hopper=False),
+    SMALL,
+    replace(
+        _ROW,
+        name="delta-rule-real",
+        heads=QWEN_HEADS,
+        alike=1,
+        magnitude=HUGE,
+        hopper=False,
+        processors=8,
+    ),
+    # Whole heads in a block, and as little shared memory as any GPU has.
+    replace(_ROW, name="delta-rule-whole", T=65, heads=DeltaHeads(128), hopper=False, stages=1),
     replace(_ROW, name="delta-rule-wiped", H=3, heads=DeltaHeads(64, 3), wipes=0.5),
     replace(_ROW, name="delta-rule-strong", decays=(3, 4.6)),  # dg is far below the other results
     replace(_ROW, name="delta-rule-lasting", T=300, decays=(-12, -6), alike=4),
     replace(
-        _SMALL, name="delta-rule-carried", T=70, documents=((), (9,)), decays=(-7, -3), carried=True
+        SMALL, name="delta-rule-carried", T=70, documents=((), (9,)), decays=(-7, -3), carried=True
     ),
 ]
 SUBJECTS = {"delta-rule": DeltaRule()}
@@ -235,30 +250,31 @@ BUGS = [
     forward("delta-crosses-documents", Kind.MASK, "positions[chunk.token + t] == 0 ||", ""),
     forward("delta-state-never-fades", Kind.CARRY, "fade(state, s.factors);", "",
             after="solve<false>(errors, s.pairs);"),
-    forward("delta-key-head-by-remainder", Kind.INDEX, "G + head / (H / G)", "G + head % G",
+    forward("delta-key-head-by-remainder", Kind.INDEX, "head / (H / G);", "head % G;",
             file="kernels/delta_chunk.cuh"),
+    forward("delta-tail-not-zero", Kind.TAIL, "if (t < tokens) *reinterpret_cast",
+            "*reinterpret_cast", file="kernels/delta_tiles.cuh"),
     forward("delta-operand-not-transposed", Kind.TRANSPOSE, "read_shared<!TRANSPOSE, true>",
             "read_shared<true, true>", file="kernels/padded_tile.cuh"),
     forward("delta-stage-barrier", Kind.BARRIER, "__syncthreads();", "",
             file="kernels/delta_scan.cuh"),
+    forward("delta-only-stage-barrier", Kind.BARRIER, "__syncthreads(),", "",
+            file="kernels/delta_scan.cuh", case="delta-rule-whole"),
     forward("delta-barrier-before-pairs", Kind.BARRIER, "__syncthreads();", "",
             before="for (int tile = warp_index();"),
-    forward("delta-barrier-after-pairs", Kind.BARRIER, "__syncthreads();", "",
-            before="s.pairs.copy_out"),
     backward("delta-decay-clamped", Kind.NUMERICS, "FORGOTTEN : own;",
              "FORGOTTEN : fmaxf(own, -20);", case="delta-rule-strong",
              only="delta_rule_backward.dg"),
     backward("delta-state-gradient-sign", Kind.SIGN, "-start * derrors[t]", "start * derrors[t]"),
-    backward("delta-decay-misses-state", Kind.TERM, "+ factors.from_start[CHUNK - 1] * through", "",
+    backward("delta-decay-misses-state", Kind.TERM, "+ decay * through", "",
              file="kernels/delta_gradients.cuh", case="delta-rule-lasting",
              only="delta_rule_backward.dg"),
-    backward("delta-last-head-of-group", Kind.OVERWRITE, "+= pair_terms(s, tile,",
-             "= pair_terms(s, tile,"),
+    backward("delta-last-head-of-group", Kind.OVERWRITE, "+= head.of_pairs(d,", "= head.of_pairs(d,"),
+    backward("delta-slices-forget", Kind.CARRY, "dafter = dbefore", "pass", file="ops/delta_rule.py"),
     backward("delta-barrier-before-head", Kind.BARRIER, "__syncthreads();", "",
-             after="wait_for_copies();", before="add_state_terms"),
+             before="s.head.dv.copy_out"),
     backward("delta-barrier-after-head", Kind.BARRIER, "__syncthreads();", "",
-             before="if (warp_index() == 0) write_gate_gradients"),
-    backward("delta-barrier-before-factors", Kind.BARRIER, ", __syncwarp();", ";"),
+             before="if (c > 0) continue;"),
     backward("delta-barrier-after-heads", Kind.BARRIER, "__syncthreads();", "",
-             before="add_pair_terms(sums, s);"),
+             after="rounded(dproducts[i])); });"),
 ]  # fmt: skip

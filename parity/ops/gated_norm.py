@@ -88,7 +88,10 @@ class GatedNorm(OpSubject):
         gpu.gated_norm_backward(p, up.real("dy"), *inputs, up.float32("dweight"), x["accumulate"])
 
 
-CASES = [GatedNormCase("gated-norm", B=1, T=5, H=5, magnitude=3)]
+CASES = [
+    GatedNormCase("gated-norm", B=1, T=5, H=5, magnitude=3),
+    GatedNormCase("gated-norm-huge", B=1, T=3, magnitude=HUGE),
+]
 SUBJECTS = {"gated-norm": GatedNorm()}
 
 bug = partial(Bug.of, file="kernels/gated_norm.cu", case="gated-norm", op="gated_norm_backward")
