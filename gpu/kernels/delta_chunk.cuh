@@ -16,6 +16,7 @@
 constexpr int CHUNK = FAST ? 64 : 32, TILES = CHUNK / TILE;
 constexpr float SCALE = N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
 static_assert(SCALE * SCALE * N > 0.999999f && SCALE * SCALE * N < 1.000001f);
+constexpr float FORGOTTEN = -1000;  // a log-decay that leaves exactly nothing
 
 // ---- The pairs are the lower tiles of M, and then those of P. M's diagonal ones hold (I - M)⁻¹.
 
@@ -45,9 +46,14 @@ struct alignas(16) Factors {
 
   // A tile of D under the pair's mask.
   DEVICE Tile decays(Pairing at) const {
+    auto between = [&](const float* sums) {
+      return Tile::each([&](int e) { return sums[TILE * at.t + row_of(e)]; }) -
+             along_columns(sums + TILE * at.s);
+    };
+    Tile logs = between(high) + between(low);
+    int reach = TILE * (at.t - at.s) + at.is_p;
     return Tile::each([&](int e) {
-      int t = TILE * at.t + row_of(e), s = TILE * at.s + column_of(e);
-      return s < t + at.is_p ? __expf((high[t] - high[s]) + (low[t] - low[s])) : 0;
+      return __expf(column_of(e) - row_of(e) < reach ? logs[e] : FORGOTTEN);
     });
   }
 };

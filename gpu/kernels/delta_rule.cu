@@ -12,8 +12,6 @@
 #include "delta_scan.cuh"
 #include "triangle.cuh"
 
-constexpr float FORGOTTEN = -1000;  // a log-decay that leaves exactly nothing
-
 struct PairsShared {
   HeadTile q, k;
   alignas(16) float scratch[TILES][TILE * TILE];

@@ -8,6 +8,7 @@
 #include "warpgroup.cuh"
 
 static_assert(CHUNK == BOX && HEAD_TILES == CONSUMER_WARPS);
+constexpr int PRODUCER_REGISTERS = 40;
 
 using TokenTile = SharedTile<CHUNK, N>;
 using ByTokens = RegTile<CHUNK>;
@@ -67,12 +68,18 @@ DEVICE void add_head(ByTokens& dq, ByTokens& dk, Shared& s, u32 n, u32 job, real
 
   Stage& stage = s.stages[s.heads.wait_full(n)];
   HeadGradients head{s.terms, s.factors[n % 2], c};
-  ByTokens read, probed;
-  state.times_transposed(read, stage.dy, 0), state.times_transposed(probed, stage.dv, 0);
+  ByTokens written, read, probed, d, products;  // registers hold only two of them at a time
+  dnext.times_transposed(written, stage.w, 0);
   copy_out(stage.dv, dv + chunk.values(), chunk);
   s.keys.wait_full(job);
   wait(s.terms_empty, n - 1);
   if (lane_index() == 0) s.terms.through[c] = through;
+  wgmma_wait<0>();
+  fence_operand(written);
+#pragma unroll
+  for (int t = 0; t < TILES; ++t)
+    add_tile(dk, t, head.to_state(tile_of(written, t), by_tokens(s.k, c, t), t));
+  state.times_transposed(read, stage.dy, 0), state.times_transposed(probed, stage.dv, 0);
   wgmma_wait<0>();
   fence_operand(read), fence_operand(probed);
 #pragma unroll
@@ -83,15 +90,8 @@ DEVICE void add_head(ByTokens& dq, ByTokens& dk, Shared& s, u32 n, u32 job, real
   }
 
   bool is_p = warpgroup() == 2;
-  ByTokens written, d, products;
-  dnext.times_transposed(written, stage.w, 0);
   (is_p ? stage.dy : stage.dv).times_transposed(d, 0, stage.w, 0);
   (is_p ? s.q : s.k).times_transposed(products, 0, s.k, 0);
-  wgmma_wait<2>();
-  fence_operand(written);
-#pragma unroll
-  for (int t = 0; t < TILES; ++t)
-    add_tile(dk, t, head.to_state(tile_of(written, t), by_tokens(s.k, c, t), t));
   wgmma_wait<0>();
   fence_operand(d), fence_operand(products);
 #pragma unroll
@@ -129,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_delta_rule_gradi
     return Chunk::of_job({T, H, G, first, count}, blockIdx.x + job * gridDim.x, member);
   };
   auto has = [&](u32 job) { return blockIdx.x + job * gridDim.x < jobs; };
-  if (is_producer<40>()) {
+  if (warpgroup() == 0) {
+    take_registers<true, PRODUCER_REGISTERS>();
     for (u32 job = 0; threadIdx.x == 0 && has(job); ++job) {
       for (int member = 0; member < H / G; ++member, ++n) {
         Chunk chunk = chunk_of(job, member);
@@ -161,6 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_delta_rule_gradi
     return;
   }
 
+  take_registers<false, PRODUCER_REGISTERS>();
   for (u32 job = 0; has(job); ++job) {
     ByTokens dqs{}, dks{};
     for (int member = 0; member < H / G; ++member)

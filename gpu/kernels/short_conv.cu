@@ -7,7 +7,7 @@
 //   weight (C, TAPS), with the token's own tap last; partial (row blocks, C, TAPS), or null
 //   past (TAPS - 1, C), or null: x of the tokens before the first
 //
-// Grid: the row blocks by as many blocks as a row needs. Block: whole warps.
+// Grid: the row blocks by as many blocks as a row needs. Block: up to four warps.
 #include "row_block.cuh"
 #include "swiglu.cuh"
 
@@ -25,11 +25,12 @@ DEVICE void push(Vec (&window)[TAPS], Vec newest) {
 struct Conv {
   Vec taps[TAPS], window[TAPS];
   int part, width, channel;  // within q, k or v
+  bool has_norms;            // whether any lane of this warp has q or k
 
   DEVICE Conv(RowBlock block, const real* x, const float* weight, const real* past, int keys) {
     int own = block.offset(0);
     part = min(own / keys, 2), width = part < 2 ? keys : block.C - 2 * keys;
-    channel = own - part * keys;
+    channel = own - part * keys, has_norms = block.channel - CHANNELS * lane_index() < 2 * keys;
     auto all = load<CHANNELS * TAPS>(weight + own * TAPS);
 #pragma unroll
     for (int back = 0; back < TAPS; ++back) {
@@ -89,7 +90,7 @@ extern "C" __global__ void short_conv_forward(
   };
   walk(block.begin, block.end, token_at, [&](i64 row, Token token) {
     Vec y = conv.next(unpack(token.x), token.position).y();
-    y *= conv.inverse_length(y);
+    if (conv.has_norms) y *= conv.inverse_length(y);
     if (block.live()) store(conv.in(q, k, v, row), y);
   });
 }
@@ -105,7 +106,7 @@ extern "C" __global__ void short_conv_remember(
 }
 
 // A token's dx is whole TAPS - 1 tokens later, so a block walks that far into the next one's rows.
-extern "C" __global__ void short_conv_backward(
+extern "C" __global__ void __launch_bounds__(128, 4) short_conv_backward(
     const real* dq, const real* dk, const real* dv, const real* x, const float* weight,
     const int* positions, real* dx, float* partial, int keys, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
@@ -119,17 +120,21 @@ extern "C" __global__ void short_conv_backward(
   walk(block.begin, block.end + TAPS - 1, token_at, [&](i64 row, Token token) {
     int position = row < rows ? token.position : -1;
     Swiglu<CHANNELS> silu = conv.next(unpack(token.x), position);
-    float scale = conv.inverse_length(silu.y());
-    Vec unit = silu.y() * scale, dy = unpack(token.dy);
-    float stretch = head_sum(dy * unit);
-    Vec dtotal = silu.dgate(conv.part < 2 ? (dy - unit * stretch) * scale : dy);
+    Vec y = silu.y(), dy = unpack(token.dy);
+    if (conv.has_norms) {
+      float scale = conv.inverse_length(y), stretch = head_sum(dy * y) * scale * scale;
+      if (conv.part < 2) dy = (dy - y * stretch) * scale;
+    }
+    Vec dtotal = silu.dgate(dy);
     push(pending, {});
 #pragma unroll
-    for (int back = 0; back < TAPS; ++back) {
+    for (int back = 0; back < TAPS; ++back)
       if (position >= back) pending[back] += conv.taps[back] * dtotal;
-      if (position >= back && row < block.end) dtaps[back] += conv.window[back] * dtotal;
-    }
     if (row - (TAPS - 1) >= block.begin) block.write(dx, row - (TAPS - 1), pending[TAPS - 1]);
+    if (!partial || row >= block.end) return;
+#pragma unroll
+    for (int back = 0; back < TAPS; ++back)
+      if (position >= back) dtaps[back] += conv.window[back] * dtotal;
   });
   if (!partial || !block.live()) return;
   auto in_order = [&](int i) { return dtaps[TAPS - 1 - i % TAPS][i / TAPS]; };

@@ -16,11 +16,18 @@ DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 DEVICE int warpgroup() { return warp_uniform(threadIdx.x / WARPGROUP); }
 
-// Also reallocates registers: a producer thread keeps KEPT, and the consumers share the rest.
+// Reallocates registers: a producer thread keeps KEPT, and the consumers share the rest.
+template <bool PRODUCER, int KEPT>
+DEVICE void take_registers() {
+  set_registers<PRODUCER ? KEPT : (504 - KEPT) / 2, !PRODUCER>();
+}
+
+// Also takes its registers. Where both roles begin with the same code, the compiler joins their
+// paths there and ptxas gives up (C7507). Such a kernel takes its registers inside each branch.
 template <int KEPT = 24>
 DEVICE bool is_producer() {
-  if (warpgroup() == 0) return set_registers<KEPT, false>(), true;
-  return set_registers<(504 - KEPT) / 2, true>(), false;
+  if (warpgroup() == 0) return take_registers<true, KEPT>(), true;
+  return take_registers<false, KEPT>(), false;
 }
 
 // A consumer warp's first row in the block.

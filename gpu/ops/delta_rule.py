@@ -120,7 +120,7 @@ def delta_rule_backward(
 
 
 class _Kernels:
-    """Checks the arguments that both passes take, and launches the kernels on slices of `chunks`."""
+    """Checks what both passes take, and launches the kernels on slices of `chunks`."""
 
     def __init__(
         self,

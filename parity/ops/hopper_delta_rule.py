@@ -27,8 +27,8 @@ SUBJECTS = {"hopper-delta-rule": HopperDeltaRule()}
 bug = partial(Bug.of, file="kernels/hopper_delta_rule.cu", case="hopper-delta-rule",
               op="delta_rule_backward")  # fmt: skip
 BUGS = [
-    bug("hopper-delta-keys-of-value-head", Kind.INDEX, "k, chunk.row, chunk.start, chunk.key_head()",
-        "k, chunk.row, chunk.start, chunk.head"),
+    bug("hopper-delta-keys-of-value-head", Kind.INDEX, "chunk.start, chunk.key_head()",
+        "chunk.start, chunk.head", after="k, chunk.row,"),
     bug("hopper-delta-pairs-unawaited", Kind.WAIT, "wait(s.terms_full, n); k.add_times_transposed",
         "k.add_times_transposed"),
     bug("hopper-delta-upper-pairs", Kind.MASK, "u > at.t ? Tile{}", "u > at.t ? tile_of(d, u)"),

@@ -132,12 +132,12 @@ SUBJECTS = {"short-conv": ShortConv()}
 
 bug = partial(Bug.of, file="kernels/short_conv.cu", case="conv", op="short_conv_forward")
 BUGS = [
-    bug("conv-values-normalised", Kind.FORMULA, "y *= conv.inverse_length(y);",
+    bug("conv-values-normalised", Kind.FORMULA, "if (conv.has_norms) y *= conv.inverse_length(y);",
         "y *= rsqrtf(head_sum(y * y) + EPS);", only="short_conv_forward.v"),
     bug("conv-past-shifted", Kind.INDEX, "rows - (TAPS - 1) + i;", "rows - 1 - i;",
         case="conv-carried", only="short_conv_forward.past"),
     bug("conv-crosses-documents", Kind.MASK, "if (position >= back) total", "total"),
-    bug("conv-counts-halo-twice", Kind.TAIL, "&& row < block.end", "", op="short_conv_backward",
+    bug("conv-counts-halo-twice", Kind.TAIL, "|| row >= block.end", "", op="short_conv_backward",
         only="short_conv_backward.dweight"),
     bug("conv-forgets-past", Kind.CARRY, "(row < 0 && !past)", "row < 0", case="conv-carried"),
 ]  # fmt: skip
