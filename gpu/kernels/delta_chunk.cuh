@@ -11,7 +11,7 @@
 // form, but for the decay. That has no bound here, so its inverse cannot be absorbed into the keys:
 // it multiplies the pairs instead. A document's start is then merely a decay of 0.
 #pragma once
-#include "tile.cuh"
+#include "saved_tile.cuh"
 
 constexpr int CHUNK = FAST ? 64 : 32, TILES = CHUNK / TILE;
 constexpr float SCALE = N == 32 ? 0.17677670f : N == 64 ? 0.125f : 0.08838835f;
@@ -21,6 +21,7 @@ constexpr float FORGOTTEN = -1000;  // a log-decay that leaves exactly nothing
 // ---- The pairs are the lower tiles of M, and then those of P. M's diagonal ones hold (I - M)⁻¹.
 
 constexpr int LOWER = TILES * (TILES + 1) / 2, PAIRS = 2 * LOWER;
+using Pairs = SavedTile[PAIRS];
 
 DEVICE int m_tile(int t, int s) { return t * (t + 1) / 2 + s; }
 DEVICE int p_tile(int t, int s) { return LOWER + m_tile(t, s); }
@@ -39,6 +40,8 @@ struct Pairing {
   DEVICE float factor() const { return is_p ? SCALE : -1; }
 };
 
+DEVICE Tile of_tokens(const float* factors, int t) { return along_columns(factors + TILE * t); }
+
 // Each token's β and decays. The running sum of the log-decay is `high` + `low`: in one float, a
 // few strong decays would cost the differences between all later tokens their precision.
 struct alignas(16) Factors {
@@ -47,8 +50,7 @@ struct alignas(16) Factors {
   // A tile of D under the pair's mask.
   DEVICE Tile decays(Pairing at) const {
     auto between = [&](const float* sums) {
-      return Tile::each([&](int e) { return sums[TILE * at.t + row_of(e)]; }) -
-             along_columns(sums + TILE * at.s);
+      return Tile::each([&](int e) { return sums[TILE * at.t + row_of(e)]; }) - of_tokens(sums, at.s);
     };
     Tile logs = between(high) + between(low);
     int reach = TILE * (at.t - at.s) + at.is_p;
@@ -91,14 +93,14 @@ struct Chunk {
   DEVICE i64 values() const { return (token * H + head) * N; }
   DEVICE i64 gate(int t) const { return (token + t) * H + head; }
 
-  DEVICE i64 pairs() const { return number * PAIRS * TILE * TILE; }
+  // Its own among the T that a tensor has for all chunks, or for those of the slice.
+  template <typename T, typename Element>
+  DEVICE T& among_all(Element* tensor) const { return reinterpret_cast<T*>(tensor)[number]; }
+  template <typename T, typename Element>
+  DEVICE T& among_slice(Element* tensor) const { return reinterpret_cast<T*>(tensor)[in_slice]; }
 };
 
-// A chunk's state is saved as the registers hold it. This is the place of a lane's `Operand` in it.
-constexpr int STATE_OPERANDS = N * N / 8;
-DEVICE int in_state(int value_tile, int key_tile) {
-  return (value_tile * HEAD_TILES + key_tile) * 32 + lane_index();
-}
+using SavedState = SavedTile[HEAD_TILES][HEAD_TILES];  // by value tile and key tile
 
 // A warp scans a chunk's tokens with OWN neighbours to a lane.
 constexpr int OWN = CHUNK / 32;

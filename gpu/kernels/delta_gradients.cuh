@@ -9,8 +9,9 @@
 
 // A value head's terms of dβ and dg, by the tile that they come from. One warp then adds them up.
 struct GateTerms {
-  float from_state[HEAD_TILES][CHUNK], to_state[HEAD_TILES][CHUNK], through[HEAD_TILES];
-  float arriving[PAIRS][TILE], leaving[PAIRS][TILE], own[CHUNK];  // `leaving` lacks the factor β
+  float read[HEAD_TILES][CHUNK], probed[HEAD_TILES][CHUNK], written[HEAD_TILES][CHUNK];
+  float arriving[2][TILES][CHUNK], leaving[2][TILES][CHUNK];  // in M, in P. `leaving` lacks β.
+  float own[CHUNK], through[HEAD_TILES];
 };
 
 DEVICE void write_rows(float* to, PerRow x) {
@@ -29,53 +30,58 @@ DEVICE void write_column_sums(float* to, Tile x) {
   if (!(lane_index() & 4)) to[column_of(lane_index() / 16 * 4 + lane_index() / 8 % 2)] = total;
 }
 
-// Loads key tile c of a chunk's state and of its successor's gradient, as (key, value) operands.
-// Returns their dot product.
-DEVICE float load_states(Operand (&state)[HEAD_TILES], Operand (&dnext)[HEAD_TILES],
-                         const Operand* saved, const Operand* dsaved, int c) {
-  Tile both{};
-#pragma unroll
-  for (int i = 0; i < HEAD_TILES; ++i) state[i] = saved[in_state(i, c)], dnext[i] = dsaved[in_state(i, c)];
-#pragma unroll
-  for (int i = 0; i < HEAD_TILES; ++i) {
-    both += widened(state[i]) * widened(dnext[i]);
-    state[i] = state[i].t(), dnext[i] = dnext[i].t();
-  }
-  return across_lanes<Sum>(sum(both));
-}
-
 // What a value head adds to key tile c of dq and dk, in the tokens' tile t.
 struct HeadGradients {
   GateTerms& terms;
   const Factors& factors;
   int c;
 
-  // Turns Sᵀ dYᵀ into a term of dq, and Sᵀ dVᵀ into one of dk.
-  DEVICE void from_state(Tile& read, Tile& probed, Operand q, Operand k, int t) const {
-    Tile start = along_columns(factors.from_start + TILE * t);
-    read *= SCALE * start, probed *= -start;
-    write_column_sums(terms.from_state[c] + TILE * t, widened(q) * read + widened(k) * probed);
+  // Takes the (key, value) operands of the chunk's state and of its successor's gradient.
+  DEVICE void through(const Operand (&state)[HEAD_TILES], const Operand (&dnext)[HEAD_TILES]) const {
+    Tile products{};
+#pragma unroll
+    for (int i = 0; i < HEAD_TILES; ++i) mma(products, state[i], dnext[i].t());
+    auto on_diagonal = [](int row, int column) { return row == column; };
+    float trace = across_lanes<Sum>(sum(where(on_diagonal, products)));
+    if (lane_index() == 0) terms.through[c] = trace;
+  }
+
+  // Sᵀ dYᵀ -> a term of dq.
+  DEVICE Tile read(Tile x, Operand q, int t) const {
+    return summed(terms.read[c], x * (SCALE * of_tokens(factors.from_start, t)), q, t);
+  }
+
+  // Sᵀ dVᵀ -> a term of dk.
+  DEVICE Tile probed(Tile x, Operand k, int t) const {
+    return summed(terms.probed[c], x * -of_tokens(factors.from_start, t), k, t);
   }
 
   // dS'ᵀ Wᵀ -> a term of dk.
-  DEVICE Tile to_state(Tile written, Operand k, int t) const {
-    written *= along_columns(factors.to_end + TILE * t);
-    write_column_sums(terms.to_state[c] + TILE * t, widened(k) * written);
-    return written * along_columns(factors.beta + TILE * t);
+  DEVICE Tile written(Tile x, Operand k, int t) const {
+    x = summed(terms.written[c], x * of_tokens(factors.to_end, t), k, t);
+    return x * of_tokens(factors.beta, t);
   }
 
   // A tile of dV Wᵀ or dY Wᵀ -> the gradient of that tile's `products`, which are K Kᵀ or Q Kᵀ.
   DEVICE Tile of_pairs(Tile d, Tile products, Pairing at) const {
-    Tile beta = along_columns(factors.beta + TILE * at.s);
+    Tile beta = of_tokens(factors.beta, at.s);
     d *= factors.decays(at) * at.factor();
-    Tile own = d * products;
-    if (at.is_p && at.t == at.s) {
-      write_rows(terms.own + TILE * at.t, diagonal(own));
-      own = where([](int row, int column) { return column < row; }, own);
+    Tile each = d * products;
+    bool has_own = at.is_p && at.t == at.s;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      bool is_own = e / 2 % 3 == 0 && has_own && row_of(e) == column_of(e);
+      if (is_own) terms.own[TILE * at.t + row_of(e)] = each[e], each[e] = 0;
     }
-    write_rows(terms.arriving[at.tile()], reduce_rows<Sum>(own * beta));
-    write_column_sums(terms.leaving[at.tile()], own);
+    write_rows(terms.arriving[at.is_p][at.s] + TILE * at.t, reduce_rows<Sum>(each * beta));
+    write_column_sums(terms.leaving[at.is_p][at.t] + TILE * at.s, each);
     return d * beta;
+  }
+
+ private:
+  static DEVICE Tile summed(float* sums, Tile gradient, Operand of, int t) {
+    write_column_sums(sums + TILE * t, widened(of) * gradient);
+    return gradient;
   }
 };
 
@@ -94,18 +100,16 @@ DEVICE void write_gate_gradients(const GateTerms& terms, Values<OWN> beta, float
   for (int c = 0; c < HEAD_TILES; ++c) through += terms.through[c];
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
-    int token = OWN * lane_index() + i, t = token / TILE, row = token % TILE;
+    int token = OWN * lane_index() + i, t = token / TILE;
     float leaving = 0, to_state = 0;
 #pragma unroll
-    for (int other = 0; other < TILES; ++other) {
-      if (other <= t) net[i] += terms.arriving[m_tile(t, other)][row];
-      if (other <= t) net[i] += terms.arriving[p_tile(t, other)][row];
-      if (other >= t) leaving += terms.leaving[m_tile(other, t)][row];
-      if (other >= t) leaving += terms.leaving[p_tile(other, t)][row];
+    for (int u = 0; u < TILES; ++u) {
+      if (u <= t) net[i] += terms.arriving[0][u][token] + terms.arriving[1][u][token];
+      if (u >= t) leaving += terms.leaving[0][u][token] + terms.leaving[1][u][token];
     }
 #pragma unroll
     for (int c = 0; c < HEAD_TILES; ++c)
-      net[i] += terms.from_state[c][token], to_state += terms.to_state[c][token];
+      net[i] += terms.read[c][token] + terms.probed[c][token], to_state += terms.written[c][token];
     net[i] -= beta[i] * leaving, written[i] = beta[i] * to_state;
     if (token < chunk.tokens) dbeta[chunk.gate(token)] = leaving + terms.own[token] + to_state;
   }

@@ -9,7 +9,7 @@
 // for the slice's chunks (B,H,count): the gradient of the state after each in `dstates`, and its dv
 // in `dvalues`. dv itself replaces w.
 #include "delta_gradients.cuh"
-#include "delta_scan.cuh"
+#include "delta_tiles.cuh"
 #include "triangle.cuh"
 
 struct PairsShared {
@@ -42,11 +42,12 @@ DEVICE void compute_factors(Factors& to, Chunk chunk, const float* beta, const f
 }
 
 // Grid: B chunks G. Block: THREADS. Dynamic shared memory: `PairsShared`.
-extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_pairs(
+extern "C" __global__ void __launch_bounds__(THREADS, 4) delta_rule_pairs(
     const real* q, const real* k, const float* beta, const float* g, const int* positions,
     real* pairs, float* factors, int T, int H, int G, int first, int count) {
   PairsShared& s = dynamic_shared<PairsShared>();
-  auto chunk_of = [&](int member) { return Chunk::of_job({T, H, G, first, count}, blockIdx.x, member); };
+  Slice slice{T, H, G, first, count};
+  auto chunk_of = [&](int member) { return Chunk::of_job(slice, blockIdx.x, member); };
   Factors* all = reinterpret_cast<Factors*>(factors);
   s.q.fill(q + chunk_of(0).keys(), G * N, chunk_of(0).tokens);
   s.k.fill(k + chunk_of(0).keys(), G * N, chunk_of(0).tokens);
@@ -59,11 +60,56 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_pairs(
     Tile products = dots(at.is_p ? s.q : s.k, s.k, at) * at.factor();
     for (int member = 0; member < H / G; ++member) {
       const Factors& own = all[chunk_of(member).number];
-      Tile x = products * own.decays(at) * along_columns(own.beta + TILE * at.s);
+      Tile x = products * own.decays(at) * of_tokens(own.beta, at.s);
       if (!at.is_p && at.t == at.s) x = invert(x, s.scratch[at.t]);
-      write_tile(pairs + chunk_of(member).pairs() + tile * TILE * TILE, TILE, x);
+      chunk_of(member).among_all<Pairs>(pairs)[tile].set(rounded(x));
     }
   }
+}
+
+using Stage = ScanStage<HeadTile>;
+
+// With two STAGES, one is loaded while the other is in use.
+struct ScanShared {
+  Stage stages[STAGES];
+  Transposer out[WARPS];
+};
+
+// What both scans take.
+struct ScanTensors {
+  const real *q, *k, *values, *pairs;
+  const float *factors, *initial;
+  float* final;
+};
+
+// Calls advance(scan, stage, chunk) for each chunk. A head is divided among `parts` blocks, so that
+// few heads still fill the GPU. In each, only the first warps scan, and the others help to copy.
+template <bool BACKWARD, typename F>
+DEVICE void scan_head(ScanTensors x, Slice slice, int parts, F advance) {
+  ScanShared& shared = dynamic_shared<ScanShared>();
+  int head = blockIdx.x / parts, warps = WARPS / parts, first = blockIdx.x % parts * warps;
+  bool scans = warp_index() < warps, has_values = u32(HeadTile::own_channel() / TILE - first) < warps;
+  auto load = [&](int i) {
+    Stage& s = shared.stages[i % STAGES];
+    Chunk chunk = chunk_at<BACKWARD>(slice, head, i);
+    s.q.fill(x.q + chunk.keys(), slice.G * N, chunk.tokens);
+    s.k.fill(x.k + chunk.keys(), slice.G * N, chunk.tokens);
+    if (has_values) s.values.fill(x.values + chunk.values(), slice.H * N, chunk.tokens);
+    fill(s.pairs, chunk.among_all<const Pairs>(x.pairs));
+    fill(s.factors, chunk.among_all<const Factors>(x.factors));
+  };
+
+  load(0);
+  Scan scan{head, first + warp_index(), shared.out[warp_index()]};
+  if (scans) scan.begin(x.initial);
+  for (int i = 0; i < slice.count; ++i) {
+    if (STAGES == 1 && i > 0) __syncthreads(), load(i);  // the only stage is done
+    wait_for_copies();
+    __syncthreads();  // this stage has arrived, and the other is done
+    if (STAGES == 2 && i + 1 < slice.count) load(i + 1);
+    if (scans) advance(scan, shared.stages[i % STAGES], chunk_at<BACKWARD>(slice, head, i));
+  }
+  if (scans) scan.end(x.final);
 }
 
 // Both scans. Grid: B H parts. Block: THREADS. Dynamic shared memory: `ScanShared`.
@@ -71,34 +117,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_forward(
     const real* q, const real* k, const real* v, const real* pairs, const float* factors,
     const float* before, float* after, real* states, real* w, real* y,
     int T, int H, int G, int first, int count, int parts) {
-  auto advance = [&](State& state, Stage& s, int own) {
-    Tile errors[TILES] = {}, outputs[TILES] = {};
-    probe(errors, state, s.k), probe(outputs, state, s.q);
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      Tile start = of_tokens(s.factors.from_start, t);
-      errors[t] = widened(s.values.left<TRANS>(t, own)) - start * errors[t];
-      outputs[t] *= SCALE * start;
-    }
-    solve<false>(errors, s.pairs);
-    fade(state, s.factors);
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      Tile share = of_tokens(s.factors.to_end, t) * of_tokens(s.factors.beta, t);
-      write_state(state, share * errors[t], s.k, t);
-#pragma unroll
-      for (int u = 0; u <= t; ++u)
-        mma(outputs[t], rounded(errors[u]), s.pairs.right<TRANS>(0, p_tile(t, u)));
-      s.errors.set_tile<TRANS>(t, own, rounded(errors[t]));
-      s.values.set_tile<TRANS>(t, own, rounded(outputs[t]));
-    }
-  };
-  auto store = [&](Stage& s, Chunk chunk) {
-    s.errors.copy_out(w + chunk.values(), H * N, chunk.tokens);
-    s.values.copy_out(y + chunk.values(), H * N, chunk.tokens);
-  };
+  auto advance = [&](Scan& scan, Stage& s, Chunk chunk) { scan.forward(s, chunk, states, w, y); };
   ScanTensors tensors{q, k, v, pairs, factors, before, after};
-  scan<false>(tensors, states, {T, H, G, first, count}, parts, advance, store);
+  scan_head<false>(tensors, {T, H, G, first, count}, parts, advance);
 }
 
 // `dafter` may be `dbefore`.
@@ -106,33 +127,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_backward(
     const real* q, const real* k, const real* dy, const real* pairs, const float* factors,
     const float* dafter, float* dbefore, real* dstates, real* dvalues,
     int T, int H, int G, int first, int count, int parts) {
-  auto advance = [&](State& dstate, Stage& s, int own) {
-    Tile derrors[TILES] = {};
-    Operand doutputs[TILES];
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) doutputs[t] = s.values.left<TRANS>(t, own);
-    probe(derrors, dstate, s.k);
-#pragma unroll
-    for (int u = 0; u < TILES; ++u) {
-      derrors[u] *= of_tokens(s.factors.to_end, u) * of_tokens(s.factors.beta, u);
-#pragma unroll
-      for (int t = u; t < TILES; ++t) mma(derrors[u], doutputs[t], s.pairs.right(0, p_tile(t, u)));
-    }
-    solve<true>(derrors, s.pairs);
-    fade(dstate, s.factors);
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      Tile start = of_tokens(s.factors.from_start, t);
-      write_state(dstate, SCALE * start * widened(doutputs[t]), s.q, t);
-      write_state(dstate, -start * derrors[t], s.k, t);
-      s.values.set_tile<TRANS>(t, own, rounded(derrors[t]));
-    }
-  };
-  auto store = [&](Stage& s, Chunk chunk) {
-    s.values.copy_out(dvalues + chunk.in_slice * CHUNK * N, N);
-  };
+  auto advance = [&](Scan& scan, Stage& s, Chunk at) { scan.backward(s, at, dstates, dvalues); };
   ScanTensors tensors{q, k, dy, pairs, factors, dafter, dbefore};
-  scan<true>(tensors, dstates, {T, H, G, first, count}, parts, advance, store);
+  scan_head<true>(tensors, {T, H, G, first, count}, parts, advance);
 }
 
 struct GradientsShared {
@@ -154,7 +151,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
     const real* states, const real* dstates, real* dq, real* dk, real* dv, float* dbeta, float* dg,
     int T, int H, int G, int first, int count) {
   GradientsShared& s = dynamic_shared<GradientsShared>();
-  auto chunk_of = [&](int member) { return Chunk::of_job({T, H, G, first, count}, blockIdx.x, member); };
+  Slice slice{T, H, G, first, count};
+  auto chunk_of = [&](int member) { return Chunk::of_job(slice, blockIdx.x, member); };
   int c = warp_index(), tokens = chunk_of(0).tokens;
   s.q.fill(q + chunk_of(0).keys(), G * N, tokens), s.k.fill(k + chunk_of(0).keys(), G * N, tokens);
 
@@ -165,14 +163,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
     s.head.dy.fill(dy + chunk.values(), H * N, tokens);
     s.head.w.fill(dv + chunk.values(), H * N, tokens);
     s.head.dv.fill(dvalues + chunk.in_slice * CHUNK * N, N);
-    fill(s.factors[member % 2], factors, chunk);
+    fill(s.factors[member % 2], chunk.among_all<const Factors>(factors));
     Operand state[HEAD_TILES], dnext[HEAD_TILES];
-    float through = load_states(state, dnext, (const Operand*)states + chunk.number * STATE_OPERANDS,
-                                (const Operand*)dstates + chunk.in_slice * STATE_OPERANDS, c);
+#pragma unroll
+    for (int i = 0; i < HEAD_TILES; ++i) {
+      state[i] = chunk.among_all<const SavedState>(states)[i][c].get().t();
+      dnext[i] = chunk.among_slice<const SavedState>(dstates)[i][c].get().t();
+    }
     wait_for_copies();
     __syncthreads();  // this head has arrived, and the last one's terms have been added up
     s.head.dv.copy_out(dv + chunk.values(), H * N, tokens);
-    if (lane_index() == 0) s.terms.through[c] = through;
+    head.through(state, dnext);
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
       Tile read{}, probed{}, written{};
@@ -182,9 +183,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
         mma(probed, state[i], s.head.dv.right<TRANS>(t, i));
         mma(written, dnext[i], s.head.w.right<TRANS>(t, i));
       }
-      Operand keys = s.k.left<TRANS>(t, c);
-      head.from_state(read, probed, s.q.left<TRANS>(t, c), keys, t);
-      dqs[t] += read, dks[t] += probed + head.to_state(written, keys, t);
+      Operand keys = s.k.by_tokens(c, t);
+      dqs[t] += head.read(read, s.q.by_tokens(c, t), t);
+      dks[t] += head.probed(probed, keys, t) + head.written(written, keys, t);
     }
     for_own_pairs([&](int i, Pairing at) {
       if (member == 0) products[i] = dots(at.is_p ? s.q : s.k, s.k, at);
@@ -197,16 +198,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
     write_gate_gradients(s.terms, beta, head.factors.from_start[CHUNK - 1], chunk, dbeta, dg);
   }
 
-  for_own_pairs([&](int i, int tile) { s.dpairs.set_tile(0, tile, rounded(dproducts[i])); });
+  for_own_pairs([&](int i, int tile) { s.dpairs[tile].set(rounded(dproducts[i])); });
   __syncthreads();  // `dpairs` is complete
 #pragma unroll
   for (int t = 0; t < TILES; ++t) {
 #pragma unroll
     for (int u = 0; u <= t; ++u) {
-      mma(dqs[t], s.k.left<TRANS>(u, c), s.dpairs.right<TRANS>(0, p_tile(t, u)));
-      mma(dks[t], s.k.left<TRANS>(u, c), s.dpairs.right<TRANS>(0, m_tile(t, u)));
-      mma(dks[u], s.q.left<TRANS>(t, c), s.dpairs.right(0, p_tile(t, u)));
-      mma(dks[u], s.k.left<TRANS>(t, c), s.dpairs.right(0, m_tile(t, u)));
+      mma(dqs[t], s.k.by_tokens(c, u), s.dpairs[p_tile(t, u)].right<TRANS>());
+      mma(dks[t], s.k.by_tokens(c, u), s.dpairs[m_tile(t, u)].right<TRANS>());
+      mma(dks[u], s.q.by_tokens(c, t), s.dpairs[p_tile(t, u)].right());
+      mma(dks[u], s.k.by_tokens(c, t), s.dpairs[m_tile(t, u)].right());
     }
   }
 #pragma unroll

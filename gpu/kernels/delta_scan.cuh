@@ -7,122 +7,140 @@
 //   dV = (I - Mᵀ)⁻¹ (Pᵀ dY + to_end β K dS'ᵀ)
 //   dS = decay of the chunk · dS' + (SCALE from_start dY)ᵀ Q - (from_start dV)ᵀ K
 #pragma once
-#include "delta_tiles.cuh"
+#include "delta_chunk.cuh"
+#include "run.cuh"
 
-// A chunk's inputs. `values` are v or dy, and then y or dv. Only the forward has `errors`.
-struct Stage {
-  HeadTile q, k, values, errors;
+using State = Tile[HEAD_TILES];
+using Tokens = Tile[TILES];
+
+// A chunk's inputs. `values` are v or dy. A `Matrix`, of tokens by channels, has these methods:
+//
+//   by_tokens(c, t)             its tile of channels c by tokens t
+//   probe(totals, state)        totals = the state's products with each of its tokens
+//   write(state, values)        state += the outer products of `values` with its tokens
+template <typename Matrix>
+struct ScanStage {
+  Matrix q, k, values;
   Pairs pairs;
   Factors factors;
 };
 
-// With two STAGES, one is stored and loaded again while the other is in use.
-struct ScanShared {
-  Stage stages[STAGES];
-};
-
-using State = Tile[HEAD_TILES];
-
-// A head is divided among `parts` blocks, so that few heads still fill the GPU. In each, only the
-// first warps scan, and the others just help to copy.
-struct Part {
-  i64 head;  // counted over all rows
-  int warps, first;
-
-  DEVICE Part(int parts)
-      : head(blockIdx.x / parts), warps(WARPS / parts), first(blockIdx.x % parts * warps) {}
-
-  DEVICE bool scans() const { return warp_index() < warps; }
-  DEVICE bool copies_values() const { return u32(HeadTile::own_channel() / TILE - first) < warps; }
-  DEVICE int value_tile() const { return first + warp_index(); }
-};
-
-DEVICE Tile of_tokens(const float* factors, int t) { return along_columns(factors + TILE * t); }
-
-// totals += the state's products with each token's q or k.
-DEVICE void probe(Tile (&totals)[TILES], const State& state, const HeadTile& x) {
+// Stores a warp's channels of a chunk's tokens, in whole runs.
+struct Transposer : PaddedTile<CHUNK, TILE> {
+  DEVICE void store(real* to, int stride, int tokens, const Tokens& x) {
+    __syncwarp();  // the last ones have been read
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) {
+    for (int t = 0; t < TILES; ++t) set_tile<TRANS>(t, 0, rounded(x[t]));
+    __syncwarp();  // these have been written
 #pragma unroll
-    for (int t = 0; t < TILES; ++t) mma(totals[t], rounded(state[c]), x.right<TRANS>(t, c));
+    for (int first = 0; first < CHUNK * TILE; first += 32 * RUN) {
+      u32 i = first + RUN * lane_index(), t = i / TILE;
+      auto run = fetch<RUN>(data + t * STRIDE + i % TILE);
+      if (t < tokens) put(to + (t * stride + i % TILE), run);
+    }
   }
-}
-
-// state += the outer products of tile t's `values` with its q or k.
-DEVICE void write_state(State& state, Tile values, const HeadTile& x, int t) {
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) mma(state[c], rounded(values), x.right(t, c));
-}
-
-DEVICE void fade(State& state, const Factors& factors) {
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) state[c] *= factors.from_start[CHUNK - 1];
-}
+};
 
 // Multiplies x by (I - M)⁻¹, or BACKWARD by its transpose, by substitution in tiles.
 template <bool BACKWARD>
-DEVICE void solve(Tile (&x)[TILES], const Pairs& pairs) {
+DEVICE void solve(Tokens& x, const Pairs& pairs) {
 #pragma unroll
   for (int i = 0; i < TILES; ++i) {
     int known = BACKWARD ? TILES - 1 - i : i;
     Tile solved{};
-    mma(solved, rounded(x[known]), pairs.right<!BACKWARD>(0, m_tile(known, known)));
+    mma(solved, rounded(x[known]), pairs[m_tile(known, known)].right<!BACKWARD>());
     x[known] = solved;
 #pragma unroll
     for (int j = i + 1; j < TILES; ++j) {
       int next = BACKWARD ? TILES - 1 - j : j;
       int tile = BACKWARD ? m_tile(known, next) : m_tile(next, known);
-      mma(x[next], rounded(solved), pairs.right<!BACKWARD>(0, tile));
+      mma(x[next], rounded(solved), pairs[tile].right<!BACKWARD>());
     }
   }
 }
 
-// The tensors that both directions read. `initial` (null for zeros) and `final` are optional.
-struct ScanTensors {
-  const real *q, *k, *values, *pairs;
-  const float *factors, *initial;
-  float* final;
+// A warp's scan of value tile `own` of one head, which is counted over all rows.
+struct Scan {
+  i64 head;
+  int own;
+  Transposer& out;
+  State state = {};
+
+  // Both take (B,H,N,N), or null.
+  DEVICE void begin(const float* initial) {
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c)
+      if (initial) state[c] = read_tile(initial + corner(c), N);
+  }
+  DEVICE void end(float* final) const {
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c)
+      if (final) write_tile(final + corner(c), N, state[c]);
+  }
+
+  template <typename Matrix>
+  DEVICE void forward(ScanStage<Matrix>& s, Chunk chunk, real* states, real* w, real* y) {
+    Tokens errors, outputs, shares;
+    save(chunk.among_all<SavedState>(states));
+    s.k.probe(errors, state), s.q.probe(outputs, state);
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) {
+      Tile start = of_tokens(s.factors.from_start, t);
+      errors[t] = widened(s.values.by_tokens(own, t)) - start * errors[t];
+      outputs[t] *= SCALE * start;
+    }
+    solve<false>(errors, s.pairs);
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) {
+      shares[t] = of_tokens(s.factors.to_end, t) * of_tokens(s.factors.beta, t) * errors[t];
+#pragma unroll
+      for (int u = 0; u <= t; ++u)
+        mma(outputs[t], rounded(errors[u]), s.pairs[p_tile(t, u)].template right<TRANS>());
+    }
+    out.store(w + chunk.values() + TILE * own, chunk.H * N, chunk.tokens, errors);
+    out.store(y + chunk.values() + TILE * own, chunk.H * N, chunk.tokens, outputs);
+    fade(s.factors), s.k.write(state, shares);
+  }
+
+  // Here `state` is the state's gradient.
+  template <typename Matrix>
+  DEVICE void backward(ScanStage<Matrix>& s, Chunk chunk, real* dstates, real* dvalues) {
+    Tokens derrors, read;
+    Operand doutputs[TILES];
+    save(chunk.among_slice<SavedState>(dstates));
+    s.k.probe(derrors, state);
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) doutputs[t] = s.values.by_tokens(own, t);
+#pragma unroll
+    for (int u = 0; u < TILES; ++u) {
+      read[u] = SCALE * of_tokens(s.factors.from_start, u) * widened(doutputs[u]);
+      derrors[u] *= of_tokens(s.factors.to_end, u) * of_tokens(s.factors.beta, u);
+#pragma unroll
+      for (int t = u; t < TILES; ++t) mma(derrors[u], doutputs[t], s.pairs[p_tile(t, u)].right());
+    }
+    solve<true>(derrors, s.pairs);
+    out.store(dvalues + chunk.in_slice * CHUNK * N + TILE * own, N, CHUNK, derrors);
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) derrors[t] *= -of_tokens(s.factors.from_start, t);
+    fade(s.factors), s.q.write(state, read), s.k.write(state, derrors);
+  }
+
+ private:
+  DEVICE i64 corner(int c) const { return (head * N + TILE * own) * N + TILE * c; }
+
+  DEVICE void save(SavedState& to) const {
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) to[own][c].set(rounded(state[c]));
+  }
+
+  DEVICE void fade(const Factors& factors) {
+#pragma unroll
+    for (int c = 0; c < HEAD_TILES; ++c) state[c] *= factors.from_start[CHUNK - 1];
+  }
 };
 
-// For each chunk, saves the state that it gets, and calls advance(state, stage, value tile). The
-// block then calls store(stage, chunk). Chunks of the backward are saved by their place in the slice.
-template <bool BACKWARD, typename Advance, typename Store>
-DEVICE void scan(ScanTensors x, real* saved, Slice slice, Part part, Advance advance, Store store) {
-  ScanShared& shared = dynamic_shared<ScanShared>();
-  int row = part.head / slice.H, head = part.head % slice.H;
-  auto chunk_at = [&](int i) { return Chunk(slice, row, head, BACKWARD ? slice.count - 1 - i : i); };
-
-  // Each thread stores the runs that it then loads anew, so no barrier lies between.
-  auto replace = [&](int done, int next) {
-    Stage& stage = shared.stages[next % STAGES];
-    if (done >= 0 && part.copies_values()) store(stage, chunk_at(done));
-    if (next >= slice.count) return;
-    Chunk chunk = chunk_at(next);
-    stage.q.fill(x.q + chunk.keys(), slice.G * N, chunk.tokens);
-    stage.k.fill(x.k + chunk.keys(), slice.G * N, chunk.tokens);
-    if (part.copies_values()) stage.values.fill(x.values + chunk.values(), slice.H * N, chunk.tokens);
-    stage.pairs.fill(x.pairs + chunk.pairs()), fill(stage.factors, x.factors, chunk);
-  };
-
-  replace(-1, 0);
-  State state = {};
-  i64 own_rows = (part.head * N + TILE * part.value_tile()) * N;
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c)
-    if (x.initial && part.scans()) state[c] = read_tile(x.initial + own_rows + TILE * c, N);
-  for (int i = 0; i <= slice.count; ++i) {
-    if (STAGES == 1 && i > 0) __syncthreads(), replace(i - 1, i);  // the only stage is done
-    wait_for_copies();
-    __syncthreads();  // this stage has arrived, and the other is done
-    if (STAGES == 2) replace(i - 1, i + 1);
-    if (i == slice.count || !part.scans()) continue;
-    i64 place = BACKWARD ? chunk_at(i).in_slice : chunk_at(i).number;
-    Operand* kept = reinterpret_cast<Operand*>(saved) + place * STATE_OPERANDS;
-#pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) kept[in_state(part.value_tile(), c)] = rounded(state[c]);
-    advance(state, shared.stages[i % STAGES], part.value_tile());
-  }
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c)
-    if (x.final && part.scans()) write_tile(x.final + own_rows + TILE * c, N, state[c]);
+// The chunk that the scan of `head` takes i-th.
+template <bool BACKWARD>
+DEVICE Chunk chunk_at(Slice slice, u32 head, int i) {
+  return {slice, int(head / slice.H), int(head % slice.H), BACKWARD ? slice.count - 1 - i : i};
 }

@@ -14,7 +14,9 @@ HEAD_SIZES = (32, 64, 128)
 CHUNKS = {"fast": 64, "strict": 32}
 TILE, FACTORS = 16, 5
 SLICES = 4  # of a row, in the backward
-HOPPER_SIZE, HOPPER_THREADS, HOPPER_BYTES = 128, 384, 218 << 10  # as in hopper_delta_rule.cu
+# As in hopper_delta_scan.cu and hopper_delta_gradients.cu.
+HOPPER_SIZE, HOPPER_THREADS = 128, 384
+HOPPER_BYTES = {"hopper_delta_scan": 205 << 10, "hopper_delta_gradients": 222 << 10}
 
 
 class DeltaHeads(NamedTuple):
@@ -145,15 +147,15 @@ class _Kernels:
         carried.expect_shape(B, self._H, N, N)
         self.chunks, tiles = range(ceil_div(T, self._chunk)), self._chunk // TILE
         self._pairs, self._warps = tiles * (tiles + 1), N // TILE
-        # The bytes of a `HeadTile`, of `Factors` and of a `Stage`.
-        self._head, self._factors = (
-            self._chunk * (N + 8) * p.real.itemsize,
-            4 * FACTORS * self._chunk,
-        )
-        pairs = TILE * (TILE * self._pairs + 8) * p.real.itemsize
-        self._stage = 4 * self._head + pairs + self._factors
-        self._stages = min(stages or 2, p.runtime.shared_limit // self._stage)
-        self._variant = p.variant("delta_rule", HEAD_SIZE=N, STAGES=self._stages)
+        self._hopper = p.hopper and N == HOPPER_SIZE
+        # The bytes of a `HeadTile`, of `Factors`, of a `ScanStage` and of the `Transposer`s.
+        size = p.real.itemsize
+        self._head, self._factors = self._chunk * (N + 8) * size, 4 * FACTORS * self._chunk
+        stage = 3 * self._head + self._pairs * TILE * TILE * size + self._factors
+        transposers = self._warps * self._chunk * (TILE + 8) * size
+        stages = min(stages or 2, (p.runtime.shared_limit - transposers) // stage)
+        self._scan_bytes = stages * stage + transposers
+        self._variant = p.variant("delta_rule", HEAD_SIZE=N, STAGES=stages)
 
     def new_saved(self) -> DeltaSaved:
         p, N, each = self._p, self._N, (self._B, self._H, len(self.chunks))
@@ -164,42 +166,43 @@ class _Kernels:
             factors=p.empty(*each, FACTORS * self._chunk, dtype=FLOAT32),
         )
 
-    def pairs(self, **tensors: Argument) -> None:
-        blocks, nbytes = (
-            self._B * len(self.chunks) * self._G,
-            2 * self._head + 4 * self._chunk * TILE,
-        )
+    def pairs(self, **tensors: Tensor) -> None:
+        blocks = self._B * len(self.chunks) * self._G
+        nbytes = 2 * self._head + 4 * self._chunk * TILE
         self._launch("delta_rule_pairs", blocks, nbytes, tensors | self._sizes(self.chunks))
 
-    def scan(self, kernel: str, chunks: range, **tensors: Argument) -> None:
-        heads, parts = self._B * self._H, 1
+    def scan(self, kernel: str, chunks: range, **tensors: Tensor | None) -> None:
+        heads, parts, arguments = self._B * self._H, 1, tensors | self._sizes(chunks)
+        if self._hopper:
+            self._launch_on_hopper("hopper_delta_scan", kernel, heads, arguments)
+            return
         while 2 * parts < self._warps and 2 * parts * heads <= self._p.runtime.processors:
             parts *= 2
-        arguments = tensors | self._sizes(chunks) | {"parts": parts}
-        self._launch(kernel, heads * parts, self._stages * self._stage, arguments)
+        self._launch(kernel, heads * parts, self._scan_bytes, arguments | {"parts": parts})
 
     def gradients(self, chunks: range, tensors: dict[str, Tensor]) -> None:
-        p, jobs = self._p, self._B * len(chunks) * self._G
-        arguments: dict[str, Argument] = {**tensors, **self._sizes(chunks)}
-        if p.hopper and self._N == HOPPER_SIZE:
-            by_row = {"w": tensors["dv"]} | {name: tensors[name] for name in ("q", "k", "dy")}
-            arguments |= {name: x.reshape(self._B, self._T, -1) for name, x in by_row.items()}
-            variant = p.variant("hopper_delta_rule", HEAD_SIZE=self._N)
-            geometry = min(jobs, p.runtime.processors), HOPPER_THREADS, HOPPER_BYTES
-            p.launch(variant, "hopper_delta_rule_gradients", *geometry, jobs=jobs, **arguments)
+        kernel, jobs = "delta_rule_gradients", self._B * len(chunks) * self._G
+        arguments = tensors | self._sizes(chunks)
+        if self._hopper:
+            arguments |= {"w": tensors["dv"].reshape(self._B, self._T, -1), "jobs": jobs}
+            blocks = min(jobs, self._p.runtime.processors)
+            self._launch_on_hopper("hopper_delta_gradients", kernel, blocks, arguments)
             return
-        terms = (2 * self._warps + 1) * self._chunk + 2 * self._pairs * TILE + max(self._warps, 4)
-        nbytes = 5 * self._head + 2 * self._factors + 4 * terms
-        self._launch("delta_rule_gradients", jobs, nbytes, arguments)
+        terms = (3 * self._warps + 4 * self._chunk // TILE + 1) * self._chunk + max(self._warps, 4)
+        self._launch(kernel, jobs, 5 * self._head + 2 * self._factors + 4 * terms, arguments)
 
     def _sizes(self, chunks: range) -> dict[str, Argument]:
-        return {
-            "T": self._T,
-            "H": self._H,
-            "G": self._G,
-            "first": chunks.start,
-            "count": len(chunks),
-        }
+        sizes = {"T": self._T, "H": self._H, "G": self._G}
+        return {**sizes, "first": chunks.start, "count": len(chunks)}
 
     def _launch(self, kernel: str, blocks: int, nbytes: int, own: dict[str, Argument]) -> None:
         self._p.launch(self._variant, kernel, blocks, 32 * self._warps, nbytes, **own)
+
+    def _launch_on_hopper(
+        self, file: str, kernel: str, blocks: int, own: dict[str, Argument]
+    ) -> None:
+        for name in ("q", "k", "v", "dy"):  # so that TMA reads zeros past each row's end
+            if isinstance(x := own.get(name), Tensor):
+                own[name] = x.reshape(self._B, self._T, -1)
+        variant, geometry = self._p.variant(file, HEAD_SIZE=self._N), (blocks, HOPPER_THREADS)
+        self._p.launch(variant, f"hopper_{kernel}", *geometry, HOPPER_BYTES[file], **own)
