@@ -5,10 +5,10 @@
 // state or a token from there on. Each such term has that decay as a factor, and none is a token's
 // product with itself. So the gradient of a strong decay is small, and not a difference's noise.
 #pragma once
-#include "delta_chunk.cuh"
+#include "delta_scan.cuh"
 
 // A value head's terms of dβ and dg, by the tile that they come from. One warp then adds them up.
-struct GateTerms {
+struct alignas(16) GateTerms {
   float read[HEAD_TILES][CHUNK], probed[HEAD_TILES][CHUNK], written[HEAD_TILES][CHUNK];
   float arriving[2][TILES][CHUNK], leaving[2][TILES][CHUNK];  // in M, in P. `leaving` lacks β.
   float own[CHUNK], through[HEAD_TILES];
@@ -30,21 +30,20 @@ DEVICE void write_column_sums(float* to, Tile x) {
   if (!(lane_index() & 4)) to[column_of(lane_index() / 16 * 4 + lane_index() / 8 % 2)] = total;
 }
 
+// The dot product of a key tile of the chunk's state with that of its successor's gradient.
+DEVICE float dot(const Operand (&state)[HEAD_TILES], const Operand (&dnext)[HEAD_TILES]) {
+  Tile products{};
+#pragma unroll
+  for (int i = 0; i < HEAD_TILES; ++i) mma(products, state[i], dnext[i].t());
+  auto on_diagonal = [](int row, int column) { return row == column; };
+  return across_lanes<Sum>(sum(where(on_diagonal, products)));
+}
+
 // What a value head adds to key tile c of dq and dk, in the tokens' tile t.
 struct HeadGradients {
   GateTerms& terms;
   const Factors& factors;
   int c;
-
-  // Takes the (key, value) operands of the chunk's state and of its successor's gradient.
-  DEVICE void through(const Operand (&state)[HEAD_TILES], const Operand (&dnext)[HEAD_TILES]) const {
-    Tile products{};
-#pragma unroll
-    for (int i = 0; i < HEAD_TILES; ++i) mma(products, state[i], dnext[i].t());
-    auto on_diagonal = [](int row, int column) { return row == column; };
-    float trace = across_lanes<Sum>(sum(where(on_diagonal, products)));
-    if (lane_index() == 0) terms.through[c] = trace;
-  }
 
   // Sᵀ dYᵀ -> a term of dq.
   DEVICE Tile read(Tile x, Operand q, int t) const {
@@ -85,40 +84,44 @@ struct HeadGradients {
   }
 };
 
-// Stores key tile c of dq or dk, in the tokens' tile t.
-DEVICE void write_keys(real* tensor, Chunk chunk, int c, int t, Tile x) {
-  real* corner = tensor + chunk.keys() + TILE * (t * chunk.G * N + c);
-  write_tile(corner, chunk.G * N, widened(rounded(x).t()), chunk.tokens - TILE * t);
-}
-
-// One warp adds up the terms. `beta` is that of this lane's tokens, and `decay` the whole chunk's.
-DEVICE void write_gate_gradients(const GateTerms& terms, Values<OWN> beta, float decay, Chunk chunk,
-                                 float* dbeta, float* dg) {
-  Values<OWN> net{}, written{};  // what arrives at a token less what leaves it for later ones
+// One warp adds up the terms, for OWN tokens in each lane.
+struct GateSums {
+  Values<OWN> arriving{}, leaving{}, written{}, own;
   float through = 0;
-#pragma unroll
-  for (int c = 0; c < HEAD_TILES; ++c) through += terms.through[c];
-#pragma unroll
-  for (int i = 0; i < OWN; ++i) {
-    int token = OWN * lane_index() + i, t = token / TILE;
-    float leaving = 0, to_state = 0;
-#pragma unroll
+
+  DEVICE GateSums(const GateTerms& terms) {
+    int first = OWN * lane_index(), t = first / TILE;
+    auto of = [&](const float* tokens) { return load<OWN>(tokens + first); };
+    own = of(terms.own);
+#pragma unroll 2
     for (int u = 0; u < TILES; ++u) {
-      if (u <= t) net[i] += terms.arriving[0][u][token] + terms.arriving[1][u][token];
-      if (u >= t) leaving += terms.leaving[0][u][token] + terms.leaving[1][u][token];
+      if (u <= t) arriving += of(terms.arriving[0][u]) + of(terms.arriving[1][u]);
+      if (u >= t) leaving += of(terms.leaving[0][u]) + of(terms.leaving[1][u]);
     }
-#pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c)
-      net[i] += terms.read[c][token] + terms.probed[c][token], to_state += terms.written[c][token];
-    net[i] -= beta[i] * leaving, written[i] = beta[i] * to_state;
-    if (token < chunk.tokens) dbeta[chunk.gate(token)] = leaving + terms.own[token] + to_state;
+#pragma unroll 2
+    for (int c = 0; c < HEAD_TILES; ++c) {
+      arriving += of(terms.read[c]) + of(terms.probed[c]);
+      written += of(terms.written[c]), through += terms.through[c];
+    }
   }
-  float later = other_lanes<true>(sum(net)), earlier = other_lanes<false>(sum(written));
+
+  // `beta` is that of this lane's tokens, and `decay` the whole chunk's.
+  DEVICE void write(Values<OWN> beta, float decay, Chunk chunk, float* dbeta, float* dg) const {
+    Values<OWN> net = arriving - beta * leaving, to_state = beta * written;
+    float later = other_lanes<true>(sum(net)), earlier = other_lanes<false>(sum(to_state));
 #pragma unroll
-  for (int i = 0; i < OWN; ++i) {
-    float passing = later + earlier + decay * through;
+    for (int i = 0; i < OWN; ++i) {
+      float passing = later + earlier + decay * through;
 #pragma unroll
-    for (int j = 0; j < OWN; ++j) passing += j < i ? written[j] : net[j];
-    if (OWN * lane_index() + i < chunk.tokens) dg[chunk.gate(OWN * lane_index() + i)] = passing;
+      for (int j = 0; j < OWN; ++j) passing += j < i ? to_state[j] : net[j];
+      int t = OWN * lane_index() + i;
+      if (t >= chunk.tokens) break;
+      dg[chunk.gate(t)] = passing, dbeta[chunk.gate(t)] = leaving[i] + own[i] + written[i];
+    }
   }
+};
+
+// Stores key tile c of dq or dk.
+DEVICE void store_keys(Transposer& out, real* tensor, Chunk chunk, int c, const Tokens& x) {
+  out.store(tensor + chunk.keys() + TILE * c, chunk.G * N, chunk.tokens, x);
 }

@@ -20,15 +20,20 @@ struct PairsShared {
 // One warp computes a chunk's factors. Tokens past the row's end change nothing.
 DEVICE void compute_factors(Factors& to, Chunk chunk, const float* beta, const float* g,
                             const int* positions) {
+  float betas[OWN], logs[OWN];
+  int places[OWN];
+#pragma unroll
+  for (int i = 0; i < OWN; ++i) {  // all loads are in flight together
+    int t = min(OWN * lane_index() + i, chunk.tokens - 1);
+    betas[i] = beta[chunk.gate(t)], logs[i] = g[chunk.gate(t)];
+    places[i] = positions[chunk.token + t];
+  }
   double running[OWN], total = 0;
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
     int t = OWN * lane_index() + i;
-    to.beta[t] = t < chunk.tokens ? beta[chunk.gate(t)] : 0;
-    if (t < chunk.tokens) {
-      float own = g[chunk.gate(t)];
-      total += positions[chunk.token + t] == 0 || own < FORGOTTEN ? FORGOTTEN : own;
-    }
+    to.beta[t] = t < chunk.tokens ? betas[i] : 0;
+    if (t < chunk.tokens) total += places[i] == 0 || logs[i] < FORGOTTEN ? FORGOTTEN : logs[i];
     running[i] = total;
   }
   double earlier = other_lanes<false>(total), later = other_lanes<true>(total);
@@ -138,7 +143,10 @@ struct GradientsShared {
     struct {
       HeadTile dy, dv, w;
     } head;
-    Pairs dpairs;  // after the last head: the gradients of K Kᵀ and Q Kᵀ
+    struct {
+      Pairs dpairs;  // the gradients of K Kᵀ and Q Kᵀ
+      Transposer out[WARPS];
+    } last;
   };
   Factors factors[2];  // by turns, since one warp still reads those of the last head
   GateTerms terms;
@@ -173,7 +181,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
     wait_for_copies();
     __syncthreads();  // this head has arrived, and the last one's terms have been added up
     s.head.dv.copy_out(dv + chunk.values(), H * N, tokens);
-    head.through(state, dnext);
+    float through = dot(state, dnext);
+    if (lane_index() == 0) s.terms.through[c] = through;
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
       Tile read{}, probed{}, written{};
@@ -195,22 +204,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
     __syncthreads();  // the terms are complete, and this head has been read
     if (c > 0) continue;
     Values<OWN> beta = load<OWN>(head.factors.beta + OWN * lane_index());
-    write_gate_gradients(s.terms, beta, head.factors.from_start[CHUNK - 1], chunk, dbeta, dg);
+    GateSums(s.terms).write(beta, head.factors.from_start[CHUNK - 1], chunk, dbeta, dg);
   }
 
-  for_own_pairs([&](int i, int tile) { s.dpairs[tile].set(rounded(dproducts[i])); });
+  for_own_pairs([&](int i, int tile) { s.last.dpairs[tile].set(rounded(dproducts[i])); });
   __syncthreads();  // `dpairs` is complete
 #pragma unroll
   for (int t = 0; t < TILES; ++t) {
 #pragma unroll
     for (int u = 0; u <= t; ++u) {
-      mma(dqs[t], s.k.by_tokens(c, u), s.dpairs[p_tile(t, u)].right<TRANS>());
-      mma(dks[t], s.k.by_tokens(c, u), s.dpairs[m_tile(t, u)].right<TRANS>());
-      mma(dks[u], s.q.by_tokens(c, t), s.dpairs[p_tile(t, u)].right());
-      mma(dks[u], s.k.by_tokens(c, t), s.dpairs[m_tile(t, u)].right());
+      mma(dqs[t], s.k.by_tokens(c, u), s.last.dpairs[p_tile(t, u)].right<TRANS>());
+      mma(dks[t], s.k.by_tokens(c, u), s.last.dpairs[m_tile(t, u)].right<TRANS>());
+      mma(dks[u], s.q.by_tokens(c, t), s.last.dpairs[p_tile(t, u)].right());
+      mma(dks[u], s.k.by_tokens(c, t), s.last.dpairs[m_tile(t, u)].right());
     }
   }
-#pragma unroll
-  for (int t = 0; t < TILES; ++t)
-    write_keys(dq, chunk_of(0), c, t, dqs[t]), write_keys(dk, chunk_of(0), c, t, dks[t]);
+  store_keys(s.last.out[c], dq, chunk_of(0), c, dqs);
+  store_keys(s.last.out[c], dk, chunk_of(0), c, dks);
 }

@@ -68,8 +68,7 @@ DEVICE void add_head(ByTokens& dq, ByTokens& dk, Shared& s, u32 n, u32 job, bool
   for (int i = 0; i < HEAD_TILES; ++i)
     state.tiles[i] = s.state[i][c].left<TRANS>(), dnext.tiles[i] = s.dnext[i][c].left<TRANS>();
   HeadGradients head{s.terms, s.factors[n % 2], c};
-  wait(s.terms_empty, n - 1);
-  head.through(state.tiles, dnext.tiles);
+  float through = dot(state.tiles, dnext.tiles);
   fence_async_proxy();
   s.saved.release(n);
 
@@ -79,6 +78,8 @@ DEVICE void add_head(ByTokens& dq, ByTokens& dk, Shared& s, u32 n, u32 job, bool
   dnext.times_transposed(written, stage.w, 0), state.times_transposed(read, stage.dy, 0);
   copy_out(stage.dv, dv + chunk.values(), chunk);
   s.keys.wait_full(job);
+  wait(s.terms_empty, n - 1);
+  if (lane_index() == 0) s.terms.through[c] = through;
   add_terms<1>(dk, written, [&](Tile x, int t) { return head.written(x, s.k.by_tokens(c, t), t); });
   state.times_transposed(probed, stage.dv, 0);
   add_terms<1>(dq, read, [&](Tile x, int t) { return head.read(x, s.q.by_tokens(c, t), t); });
@@ -96,7 +97,6 @@ DEVICE void add_head(ByTokens& dq, ByTokens& dk, Shared& s, u32 n, u32 job, bool
     s.dpairs.write(u, rounded(own + widened(is_first ? Operand{} : sums.tiles[u])));
   }
   fence_async_proxy();
-  s.heads.release(n);
   arrive(s.terms_full);
 }
 
@@ -133,6 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_delta_rule_gradi
   if (warpgroup() == 0) {
     take_registers<true, PRODUCER_REGISTERS>();
     for (u32 job = 0; threadIdx.x == 0 && has(job); ++job) {
+#pragma unroll 1
       for (int member = 0; member < H / G; ++member, ++n) {
         Chunk chunk = chunk_of(job, member);
         Stage& stage = s.stages[n % 2];
@@ -149,13 +150,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_delta_rule_gradi
       }
     }
     for (u32 job = 0; warp_index() == 1 && has(job); ++job) {
+#pragma unroll 1
       for (int member = 0; member < H / G; ++member, ++n) {
         Chunk chunk = chunk_of(job, member);
         Values<OWN> beta = load<OWN>(all[chunk.number].beta + OWN * lane_index());
         float decay = all[chunk.number].from_start[CHUNK - 1];
         wait(s.terms_full, n);
-        write_gate_gradients(s.terms, beta, decay, chunk, dbeta, dg);
+        GateSums sums(s.terms);
         arrive(s.terms_empty);
+        sums.write(beta, decay, chunk, dbeta, dg);
       }
     }
     return;
@@ -164,13 +167,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_delta_rule_gradi
   take_registers<false, PRODUCER_REGISTERS>();
   for (u32 job = 0; has(job); ++job) {
     ByTokens dqs{}, dks{};
-    for (int member = 0; member < H / G; ++member)
-      add_head(dqs, dks, s, n++, job, member == 0, dv, chunk_of(job, member));
-    add_pairs(dqs, dks, s, n - 1, job);
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      write_keys(dq, chunk_of(job, 0), own_tile(), t, tile_of(dqs, t));
-      write_keys(dk, chunk_of(job, 0), own_tile(), t, tile_of(dks, t));
+    for (int member = 0; member < H / G; ++member) {
+      if (member > 0) s.heads.release(n++);
+      add_head(dqs, dks, s, n, job, member == 0, dv, chunk_of(job, member));
     }
+    add_pairs(dqs, dks, s, n, job);
+    // Both consumers are done with the last head's stage.
+    Transposer& out = reinterpret_cast<Transposer*>(&s.stages[n % 2])[own_tile()];
+    Tokens tiles;
+    split(tiles, dqs), store_keys(out, dq, chunk_of(job, 0), own_tile(), tiles);
+    split(tiles, dks), store_keys(out, dk, chunk_of(job, 0), own_tile(), tiles);
+    fence_async_proxy();
+    s.heads.release(n++);
   }
 }

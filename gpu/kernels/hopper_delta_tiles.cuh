@@ -5,11 +5,17 @@
 
 static_assert(CHUNK == BOX && HEAD_TILES == CONSUMER_WARPS);
 
-DEVICE int own_tile() { return warp_row() / TILE; }
+DEVICE int own_tile() { return warp_uniform(warp_row() / TILE); }
 
 template <int n>
 DEVICE Values<8 * n> joined(const Tile (&x)[n]) {
   return Values<8 * n>::each([&](int e) { return x[e / 8][e % 8]; });
+}
+
+template <int n>
+DEVICE void split(Tile (&to)[n], const Values<8 * n>& x) {
+#pragma unroll
+  for (int t = 0; t < n; ++t) to[t] = tile_of(x, t);
 }
 
 // A chunk's tokens of one head.
@@ -42,7 +48,6 @@ struct HeadTile : SharedTile<CHUNK, N> {
   static DEVICE void finish(Tile (&to)[n], Values<8 * n>& sums) {
     wgmma_wait<0>();
     fence_operand(sums);
-#pragma unroll
-    for (int t = 0; t < n; ++t) to[t] = tile_of(sums, t);
+    split(to, sums);
   }
 };

@@ -121,6 +121,23 @@ def delta_rule_backward(
     return d
 
 
+def _pair_elements(chunk: int) -> int:
+    return chunk * (chunk + TILE)
+
+
+class _SharedBytes:
+    """The sizes of delta_rule.cu's structures in shared memory."""
+
+    def __init__(self, N: int, chunk: int, itemsize: int) -> None:
+        head, pairs = chunk * (N + 8) * itemsize, _pair_elements(chunk) * itemsize
+        warps, factors = N // TILE, 4 * FACTORS * chunk
+        terms = 4 * ((3 * warps + 4 * chunk // TILE + 1) * chunk + max(warps, 4))
+        self.stage = 3 * head + pairs + factors
+        self.transposers = warps * chunk * (TILE + 8) * itemsize
+        self.for_pairs = 2 * head + 4 * chunk * TILE
+        self.for_gradients = 2 * (head + factors) + max(3 * head, pairs + self.transposers) + terms
+
+
 class _Kernels:
     """Checks what both passes take, and launches the kernels on slices of `chunks`."""
 
@@ -145,40 +162,36 @@ class _Kernels:
         if carried.learnt:
             raise ValueError("The delta rule takes no learnt state.")
         carried.expect_shape(B, self._H, N, N)
-        self.chunks, tiles = range(ceil_div(T, self._chunk)), self._chunk // TILE
-        self._pairs, self._warps = tiles * (tiles + 1), N // TILE
+        self.chunks, self._warps = range(ceil_div(T, self._chunk)), N // TILE
         self._hopper = p.hopper and N == HOPPER_SIZE
-        # The bytes of a `HeadTile`, of `Factors`, of a `ScanStage` and of the `Transposer`s.
-        size = p.real.itemsize
-        self._head, self._factors = self._chunk * (N + 8) * size, 4 * FACTORS * self._chunk
-        stage = 3 * self._head + self._pairs * TILE * TILE * size + self._factors
-        transposers = self._warps * self._chunk * (TILE + 8) * size
-        stages = min(stages or 2, (p.runtime.shared_limit - transposers) // stage)
-        self._scan_bytes = stages * stage + transposers
-        self._variant = p.variant("delta_rule", HEAD_SIZE=N, STAGES=stages)
+        self._bytes = _SharedBytes(N, self._chunk, p.real.itemsize)
+        fitting = (p.runtime.shared_limit - self._bytes.transposers) // self._bytes.stage
+        self._stages = min(stages or 2, fitting)
+        self._variant = p.variant("delta_rule", HEAD_SIZE=N, STAGES=self._stages)
 
     def new_saved(self) -> DeltaSaved:
         p, N, each = self._p, self._N, (self._B, self._H, len(self.chunks))
         return DeltaSaved(
             dv=p.empty(self._B * self._T, self._H * N),
             states=p.empty(*each, N * N),
-            pairs=p.empty(*each, self._pairs * TILE * TILE),
+            pairs=p.empty(*each, _pair_elements(self._chunk)),
             factors=p.empty(*each, FACTORS * self._chunk, dtype=FLOAT32),
         )
 
     def pairs(self, **tensors: Tensor) -> None:
         blocks = self._B * len(self.chunks) * self._G
-        nbytes = 2 * self._head + 4 * self._chunk * TILE
-        self._launch("delta_rule_pairs", blocks, nbytes, tensors | self._sizes(self.chunks))
+        arguments = tensors | self._sizes(self.chunks)
+        self._launch("delta_rule_pairs", blocks, self._bytes.for_pairs, arguments)
 
     def scan(self, kernel: str, chunks: range, **tensors: Tensor | None) -> None:
         heads, parts, arguments = self._B * self._H, 1, tensors | self._sizes(chunks)
-        if self._hopper:
-            self._launch_on_hopper("hopper_delta_scan", kernel, heads, arguments)
-            return
         while 2 * parts < self._warps and 2 * parts * heads <= self._p.runtime.processors:
             parts *= 2
-        self._launch(kernel, heads * parts, self._scan_bytes, arguments | {"parts": parts})
+        if self._hopper and parts == 1:
+            self._launch_on_hopper("hopper_delta_scan", kernel, heads, arguments)
+        else:
+            nbytes = self._stages * self._bytes.stage + self._bytes.transposers
+            self._launch(kernel, heads * parts, nbytes, arguments | {"parts": parts})
 
     def gradients(self, chunks: range, tensors: dict[str, Tensor]) -> None:
         kernel, jobs = "delta_rule_gradients", self._B * len(chunks) * self._G
@@ -187,9 +200,8 @@ class _Kernels:
             arguments |= {"w": tensors["dv"].reshape(self._B, self._T, -1), "jobs": jobs}
             blocks = min(jobs, self._p.runtime.processors)
             self._launch_on_hopper("hopper_delta_gradients", kernel, blocks, arguments)
-            return
-        terms = (3 * self._warps + 4 * self._chunk // TILE + 1) * self._chunk + max(self._warps, 4)
-        self._launch(kernel, jobs, 5 * self._head + 2 * self._factors + 4 * terms, arguments)
+        else:
+            self._launch(kernel, jobs, self._bytes.for_gradients, arguments)
 
     def _sizes(self, chunks: range) -> dict[str, Argument]:
         sizes = {"T": self._T, "H": self._H, "G": self._G}
