@@ -7,7 +7,7 @@
 #include "delta_gradients.cuh"
 #include "hopper_delta_tiles.cuh"
 
-constexpr int PRODUCER_REGISTERS = 40;
+constexpr int PRODUCER_REGISTERS = 56;  // with fewer it spills, and the kernel takes a sixth longer
 
 using ByTokens = RegTile<CHUNK>;
 
