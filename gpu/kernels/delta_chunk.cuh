@@ -1,4 +1,4 @@
-// The chunkwise form of the gated delta rule: CHUNK tokens of one head, as matmuls. Tokens are rows.
+// The chunkwise form of the gated delta rule: CHUNK tokens of one head, as rows, by matmuls.
 //
 // Let D[t,s] be the decay from token s to token t, and S the state before the chunk. The errors W
 // that the tokens correct (w = v - S k) and the outputs Y then are
@@ -50,7 +50,8 @@ struct alignas(16) Factors {
   // A tile of D under the pair's mask.
   DEVICE Tile decays(Pairing at) const {
     auto between = [&](const float* sums) {
-      return Tile::each([&](int e) { return sums[TILE * at.t + row_of(e)]; }) - of_tokens(sums, at.s);
+      Tile later = Tile::each([&](int e) { return sums[TILE * at.t + row_of(e)]; });
+      return later - of_tokens(sums, at.s);
     };
     Tile logs = between(high) + between(low);
     int reach = TILE * (at.t - at.s) + at.is_p;

@@ -3,7 +3,8 @@
 //   ba, dba (rows, 2, C): b and a, for C heads; vectors (2, C): A_log and dt_bias
 //   beta, g, dbeta, dg (rows, C); partial (row blocks, 2, C), or null
 //
-// Grid: the row blocks by as many blocks as a row needs. Block: whole warps. Nothing need be aligned.
+// Grid: the row blocks by as many blocks as a row needs. Block: whole warps.
+// Nothing need be aligned.
 #define CHANNELS 1
 #include "row_block.cuh"
 

@@ -1,9 +1,9 @@
 // The gradients of q, k, β and the decay, which both scans leave to each chunk by itself.
 // See delta_chunk.cuh first. A warp takes 16 key channels, and has them as rows, by tokens.
 //
-// A decay's gradient sums all that passes its token: from the state or an earlier token, to the next
-// state or a token from there on. Each such term has that decay as a factor, and none is a token's
-// product with itself. So the gradient of a strong decay is small, and not a difference's noise.
+// A decay's gradient sums all that passes its token: from the state or an earlier token, to the
+// next state or a token from there on. Each such term has that decay as a factor, and none is a
+// token's product with itself. So a strong decay's gradient is small, and not a difference's noise.
 #pragma once
 #include "delta_scan.cuh"
 

@@ -1,9 +1,10 @@
-// The gated delta rule, in chunks. Read delta_chunk.cuh, delta_scan.cuh and delta_gradients.cuh first.
+// The gated delta rule, in chunks.
+// Read delta_chunk.cuh, delta_scan.cuh and delta_gradients.cuh first.
 //
 //   q, k, dq, dk (B,T,G,N): each head serves H / G neighbouring ones of v, w, y, dv, dy (B,T,H,N)
 //   beta, g, dbeta, dg (B,T,H); positions (B,T)
-//   before, after and their gradients (B,H,N,N), or null. A row that starts a document ignores `before`.
-//   For each head's chunks (B,H,chunks): its pairs, its `Factors`, and the state before it in `states`
+//   before, after and their gradients (B,H,N,N), or null. A document's start ignores `before`.
+//   For each head's chunks (B,H,chunks): `pairs`, `factors`, and the `states` before them
 //
 // The backward takes a `Slice` at a time, so that what its two kernels share stays small. That is,
 // for the slice's chunks (B,H,count): the gradient of the state after each in `dstates`, and its dv
@@ -93,7 +94,8 @@ template <bool BACKWARD, typename F>
 DEVICE void scan_head(ScanTensors x, Slice slice, int parts, F advance) {
   ScanShared& shared = dynamic_shared<ScanShared>();
   int head = blockIdx.x / parts, warps = WARPS / parts, first = blockIdx.x % parts * warps;
-  bool scans = warp_index() < warps, has_values = u32(HeadTile::own_channel() / TILE - first) < warps;
+  bool scans = warp_index() < warps;
+  bool has_values = u32(HeadTile::own_channel() / TILE - first) < warps;
   auto load = [&](int i) {
     Stage& s = shared.stages[i % STAGES];
     Chunk chunk = chunk_at<BACKWARD>(slice, head, i);

@@ -25,7 +25,8 @@ DEVICE void scan_head(const TensorMap& q, const TensorMap& k, const TensorMap& v
     for (int i = 0; threadIdx.x == 0 && i < slice.count; ++i) {
       Chunk chunk = chunk_at<BACKWARD>(slice, blockIdx.x, i);
       Stage& s = shared.stages[i % STAGES];
-      Barrier& full = shared.pipeline.acquire(i, 3 * sizeof s.q + sizeof s.pairs + sizeof s.factors);
+      int bytes = 3 * sizeof s.q + sizeof s.pairs + sizeof s.factors;
+      Barrier& full = shared.pipeline.acquire(i, bytes);
       s.k.fill(k, chunk, chunk.key_head(), full), s.q.fill(q, chunk, chunk.key_head(), full);
       s.values.fill(values, chunk, chunk.head, full);
       bulk_copy(s.pairs, chunk.among_all<const Pairs>(pairs), sizeof s.pairs, full);

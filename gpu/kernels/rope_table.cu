@@ -2,7 +2,8 @@
 //
 //   positions (B, T); frequencies (pairs), in radians per token
 //   long_frequencies (pairs), or null: those of a document that has over `length` tokens
-//   table (B T, 2, pairs): cos, then sin, both times gain · (1 + growth · ln(1 + position / length))
+//   table (B T, 2, pairs): cos, then sin,
+//   both times gain · (1 + growth · ln(1 + position / length))
 //
 // Angles are float64: in float32, those of token 32,768 would be off by 2e-3.
 // One block per token, any block size.

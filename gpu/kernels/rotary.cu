@@ -1,11 +1,11 @@
-// The steps between the q/k/v matmul and attention, fused: the BIAS, each head's RMS NORM, and RoPE.
+// Between the q/k/v matmul and attention, fused: the BIAS, each head's RMS NORM, and RoPE.
 // In oracle/ops the last two are rms_norm.py and rope.py.
 //
 //   raw, qkv (rows, H + 2 G, N): H query heads, G of keys and G of values
 //   table, q_table (rows, 2, pairs): cos and sin, for the keys and for the queries
 //   bias (H + 2 G, N); q_norm, k_norm (N), to each of which `offset` is added
 //
-// The first `rotated` heads are rotated, and the first `normed` normalised: values without a weight.
+// The first `rotated` heads are rotated, the first `normed` normalised: values without a weight.
 // Channel c < pairs turns with channel c + pairs, and those from 2 pairs on stay.
 //
 // A head takes HEAD_LANES threads, and C counts those of a row.

@@ -1,7 +1,7 @@
 // What the gate needs in order to sample a large tensor without downloading it. No step runs these.
 #include "reduce.cuh"
 
-// The indices of the largest and the smallest of x (count), among the elements that each warp reads.
+// The indices of the largest and the smallest of x (count), among those that each warp reads.
 // NaN counts as both. best (warps,2,2): for each of the two its index, and its value or minus it.
 // Any grid; whole warps. A warp that reads nothing has the value -infinity.
 extern "C" __global__ void extremes(const real* x, double* best, i64 count) {
@@ -26,7 +26,7 @@ extern "C" __global__ void extremes(const real* x, double* best, i64 count) {
   }
 }
 
-// out (height,width) = x[rows][:, columns], where x has `stride` columns and any type of `size` bytes.
+// out (height,width) = x[rows][:, columns]. x has `stride` columns and any type of `size` bytes.
 // Grid: a thread for each element of out.
 extern "C" __global__ void gather(
     const u8* x, const int* rows, const int* columns, u8* out, i64 stride, int height, int width,

@@ -221,19 +221,13 @@ class DeltaRule(OpSubject):
 
 SMALL = DeltaCase("delta-rule", B=2, T=139, H=4, documents=DOCUMENTS, heads=DeltaHeads(32, 2))
 _ROW = replace(SMALL, B=1, H=2, documents=())
+_REAL = replace(_ROW, heads=QWEN_HEADS, hopper=False)
 CASES = [
     SMALL,
-    replace(
-        _ROW,
-        name="delta-rule-real",
-        heads=QWEN_HEADS,
-        alike=1,
-        magnitude=HUGE,
-        hopper=False,
-        processors=8,
-    ),
+    # On so many processors, each head is divided among blocks.
+    replace(_REAL, name="delta-rule-real", alike=1, magnitude=HUGE, processors=8),
     # Whole heads in a block, and as little shared memory as any GPU has.
-    replace(_ROW, name="delta-rule-whole", T=65, heads=DeltaHeads(128), hopper=False, stages=1),
+    replace(_REAL, name="delta-rule-whole", T=65, heads=DeltaHeads(128), stages=1),
     replace(_ROW, name="delta-rule-wiped", H=3, heads=DeltaHeads(64, 3), wipes=0.5),
     replace(_ROW, name="delta-rule-strong", decays=(3, 4.6)),  # dg is far below the other results
     replace(_ROW, name="delta-rule-lasting", T=300, decays=(-12, -6), alike=4),
@@ -246,26 +240,34 @@ SUBJECTS = {"delta-rule": DeltaRule()}
 forward = partial(Bug.of, file="kernels/delta_rule.cu", case="delta-rule", op="delta_rule_forward")
 backward = partial(Bug.of, file="kernels/delta_rule.cu", case="delta-rule",
                    op="delta_rule_backward")  # fmt: skip
+SCAN, TILES = "kernels/delta_scan.cuh", "kernels/delta_tiles.cuh"
 BUGS = [
-    forward("delta-crosses-documents", Kind.MASK, "positions[chunk.token + t] == 0 ||", ""),
-    forward("delta-state-never-fades", Kind.CARRY, "fade(state, s.factors);", "",
-            after="solve<false>(errors, s.pairs);"),
+    forward("delta-crosses-documents", Kind.MASK, "places[i] == 0 ||", ""),
+    forward("delta-state-never-fades", Kind.CARRY, "fade(s.factors), s.k.write", "s.k.write",
+            file=SCAN),
+    forward("delta-writes-outputs-as-errors", Kind.WIRING, "states, w, y);", "states, y, w);"),
     forward("delta-key-head-by-remainder", Kind.INDEX, "head / (H / G);", "head % G;",
             file="kernels/delta_chunk.cuh"),
-    forward("delta-tail-not-zero", Kind.TAIL, "if (t < tokens) *reinterpret_cast",
-            "*reinterpret_cast", file="kernels/delta_tiles.cuh"),
+    backward("delta-copies-past-tail", Kind.TAIL, "if (t < tokens) put", "put", file=TILES),
     forward("delta-operand-not-transposed", Kind.TRANSPOSE, "read_shared<!TRANSPOSE, true>",
             "read_shared<true, true>", file="kernels/padded_tile.cuh"),
-    forward("delta-stage-barrier", Kind.BARRIER, "__syncthreads();", "",
-            file="kernels/delta_scan.cuh"),
+    forward("delta-quarters-unswapped", Kind.TRANSPOSE, "m % 2 * 2 + m / 2", "m",
+            file="kernels/saved_tile.cuh"),
+    forward("delta-stage-barrier", Kind.BARRIER, "__syncthreads();", "", before="if (STAGES == 2"),
     forward("delta-only-stage-barrier", Kind.BARRIER, "__syncthreads(),", "",
-            file="kernels/delta_scan.cuh", case="delta-rule-whole"),
+            case="delta-rule-whole"),
     forward("delta-barrier-before-pairs", Kind.BARRIER, "__syncthreads();", "",
             before="for (int tile = warp_index();"),
-    backward("delta-decay-clamped", Kind.NUMERICS, "FORGOTTEN : own;",
-             "FORGOTTEN : fmaxf(own, -20);", case="delta-rule-strong",
+    backward("delta-transposes-too-soon", Kind.BARRIER, "__syncwarp();", "", file=SCAN,
+             after="const Tokens& x) {", precisions=("strict",)),
+    forward("delta-stores-too-soon", Kind.BARRIER, "__syncwarp();", "", file=SCAN,
+            after="rounded(x[t]));"),
+    backward("delta-decay-clamped", Kind.NUMERICS, "FORGOTTEN : logs[i];",
+             "FORGOTTEN : fmaxf(logs[i], -20);", case="delta-rule-strong",
              only="delta_rule_backward.dg"),
-    backward("delta-state-gradient-sign", Kind.SIGN, "-start * derrors[t]", "start * derrors[t]"),
+    backward("delta-state-gradient-sign", Kind.SIGN, "*= -of_tokens", "*= of_tokens", file=SCAN),
+    backward("delta-gradient-not-carried", Kind.CARRY, "factors, dafter, dbefore}",
+             "factors, nullptr, dbefore}"),
     backward("delta-decay-misses-state", Kind.TERM, "+ decay * through", "",
              file="kernels/delta_gradients.cuh", case="delta-rule-lasting",
              only="delta_rule_backward.dg"),
