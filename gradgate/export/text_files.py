@@ -9,9 +9,11 @@ from gradgate.export.world_files import world_files
 from gradgate.formats.huggingface.model import PROCESSOR_FILES, TOKENIZER
 from gradgate.formats.huggingface.tokenizer_config import (
     GENERATION_CONFIG,
+    PROCESSOR_CONFIG,
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER_CONFIG,
+    ModelFiles,
     model_file_fields,
 )
 from gradgate.models import Source
@@ -31,6 +33,7 @@ def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
     files[GENERATION_CONFIG] = as_json(generation)
     if text.templates.keys() == {"default"} and not text.is_assumed:
         files[TEMPLATE] = text.templates["default"]
+    files |= _processor_config(own_files, text)
     if (definition := text.tokenizer.definition) == WORLD:
         files.pop(SPECIAL_TOKENS, None)
         return files | world_files(text)
@@ -47,6 +50,18 @@ def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
             files[SPECIAL_TOKENS] = as_json(named | {"eos_token": text.end_marker})
     files[TOKENIZER] = as_json(byte_tokenizer()) if definition == BYTES else definition
     return files | {TOKENIZER_CONFIG: as_json(settings)}
+
+
+def _processor_config(own_files: ModelFiles, text: TextSide) -> dict[str, str]:
+    """The processor's config, if it has to change for the processor to take these templates.
+
+    A template in it would come before chat_template.jinja, and a processor reads none from
+    tokenizer_config.json, where several are kept.
+    """
+    values = model_file_fields(own_files, PROCESSOR_CONFIG).values
+    if text.templates.keys() - {"default"} and own_files.keys() & set(PROCESSOR_FILES):
+        return {PROCESSOR_CONFIG: as_json(values | {"chat_template": text.templates})}
+    return {} if values.pop("chat_template", None) is None else {PROCESSOR_CONFIG: as_json(values)}
 
 
 def token_ids(text: TextSide) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
+from gradgate.formats.huggingface.tokenizer_config import chat_templates
 from gradgate.formats.safetensors_file import read_header
 from gradgate.inference import context_length
 from gradgate.models import read_source
@@ -23,7 +24,7 @@ from tests.gradgate_.hub_folders import (
     tower_tensors,
     write_hub_model,
 )
-from tests.gradgate_.models import edit_json, edit_tensors
+from tests.gradgate_.models import CHATML, edit_json, edit_tensors
 
 IDS = list(b"one, two, three")
 SPARE = f"{NESTED}layers.3.self_attn.k_proj"  # of a layer that takes another's keys
@@ -51,6 +52,22 @@ def test_an_export_has_the_bases_names_and_the_bits_of_the_rest(tmp_path, model_
     assert (out / "preprocessor_config.json").read_text() == text
     assert json.loads((out / "config.json").read_text())["text_config"]["dtype"] == "bfloat16"
     assert all(x[0] == "F32" for name, x in after.items() if name.endswith("A_log"))
+
+
+@pytest.mark.parametrize("names", [["default"], ["default", "tool_use"]])
+def test_a_processors_own_template_gives_way_to_the_runs(tmp_path, names):
+    base = write_hub_model(tmp_path / "base", "gemma3")
+    own = {"image_seq_length": 256, "chat_template": "old"}
+    for file in ("processor_config.json", "chat_template.json"):
+        (base / file).write_text(json.dumps(own))
+    templates = dict.fromkeys(names, CHATML)
+    (given := tmp_path / "new.json").write_text(json.dumps({"chat_template": templates}))
+    run = trained_on_chats(tmp_path, "--model", base, "--lora-rank", 2, "--chat-template", given)
+    expected = {"image_seq_length": 256} | ({"chat_template": templates} if names[1:] else {})
+    for folder in (run / "adapter", export(run, tmp_path / "out")):
+        assert json.loads((folder / "processor_config.json").read_text()) == expected
+        assert not (folder / "chat_template.json").exists()
+        assert chat_templates(read_source(folder).model_files) == templates
 
 
 def test_a_whole_run_outlives_its_base_and_the_checkpoint_that_it_resumed(cli):
