@@ -60,6 +60,9 @@ class JsonTokenizer:
         added = self._tokenizer.get_added_tokens_decoder().items()
         self.added: Mapping[str, int] = {token.content: n for n, token in added}
         self.special: Mapping[str, int] = {token.content: n for n, token in added if token.special}
+        # Markers such as Qwen's <think> are not special either, but lie outside the learnt pieces.
+        plain, pieces = self.added.keys() - self.special.keys(), self._tokenizer.model
+        self.ordinary = frozenset(self.added[x] for x in plain if pieces.token_to_id(x) is not None)
         self.start_of_text: list[int] = []
         self.byte_level = False
         with suppress(GradgateError):  # a closed vocabulary refuses other text

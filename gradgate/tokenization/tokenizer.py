@@ -38,6 +38,7 @@ class Tokenizer(Protocol):
     stop_ids: frozenset[int]  # end_of_text, and the model's other reasons to stop
     special: Mapping[str, int]  # the special tokens, by their text
     added: Mapping[str, int]  # those, and any others that are added to the vocabulary as a whole
+    ordinary: frozenset[int]  # the added ones that are common text, as Gemma's line breaks are
     byte_level: bool  # whether the vocabulary's alphabet has one letter for each byte
 
     def encode(self, text: str) -> Array:
@@ -65,6 +66,7 @@ class ByteTokenizer:
     vocab_size = 256
     end_of_text: int | None = 0
     stop_ids = frozenset({0})
+    ordinary = frozenset[int]()
     byte_level = True
 
     def __init__(self) -> None:

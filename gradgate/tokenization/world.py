@@ -47,6 +47,7 @@ class WorldTokenizer:
     definition = fingerprint = WORLD
     vocab_size = 65536  # as the models have it, with six spare ids
     end_of_text: int | None = 0
+    ordinary = frozenset[int]()
     byte_level = True
 
     def __init__(self, model_files: ModelFiles | None = None) -> None:

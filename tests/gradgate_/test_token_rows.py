@@ -89,6 +89,18 @@ def test_the_head_gives_away_a_marker_that_a_config_only_claims(tmp_path, scale)
     assert tokens_of(tuned(tmp_path, write_model(tmp_path / "base", weights=weights))) == (END,)
 
 
+def test_pieces_of_the_vocabulary_that_are_listed_as_added_are_no_markers(tmp_path):
+    """Gemma lists its line breaks so. Qwen's <think> is not special either, but is no piece."""
+    weights, values = random_weights(QWEN3), byte_tokenizer()
+    weights[QWEN3.head][ord("?")] = 0
+    plain = {"+": ord("+"), "2": ord("2"), "?": ord("?"), "user": END + 1}
+    first = values["added_tokens"][0] | {"special": False}
+    values["added_tokens"] += [first | {"content": text, "id": n} for text, n in plain.items()]
+    base = write_base_model(tmp_path / "base", weights=weights)
+    (base / "tokenizer.json").write_text(json.dumps(values))
+    assert tokens_of(tuned(tmp_path, base)) == (ord("?"), START, END, END + 1)
+
+
 def test_rwkv_has_them_too(tmp_path):
     base = write_pth(tmp_path / "base.pth", random_weights(replace(RWKV7, vocab_size=264)))
     (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))

@@ -49,9 +49,12 @@ def with_rows_for(
 
     # A model that does not stop where the template ends a reply has learnt none of its markers.
     own = {*tokenizer.stop_ids, *tokenizer.start_of_text}
-    untrained = held - own if data.end_markers and own.isdisjoint(data.end_markers) else set()
-    if (doubted := sorted(targets - untrained)) and source.digest:  # or it has no weights to ask
-        untrained |= _with_twins(np.asarray(source.weights[source.config.head]), doubted)
+    untrained, doubted = set[int](), targets
+    if data.end_markers and own.isdisjoint(data.end_markers):
+        untrained = held - own - tokenizer.ordinary
+        doubted = (targets - untrained) | (held & tokenizer.ordinary)
+    if doubted and source.digest:  # or it has no weights to ask
+        untrained |= _with_twins(np.asarray(source.weights[source.config.head]), sorted(doubted))
     return with_token_rows(source, untrained)
 
 
