@@ -14,11 +14,11 @@ from gradgate import GradgateError
 from gradgate.gpu.engine import KernelEngine
 from gradgate.models import read_source
 from gradgate.models.initialization import initial_weights
-from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.families import FAMILIES, TRANSFORMERS, read_config
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.layers import Attention
 from gradgate.parity.gate.cases import CASES
+from tests.gradgate_.chats import write_rows
 from tests.gradgate_.hub_folders import TEXT, WINDOW, write_hub_model
 from tests.gradgate_.models import NEWER_FAMILIES, config_json, random_weights, write_model
 
@@ -219,13 +219,12 @@ def test_a_plan_for_absurdly_many_layers_is_refused(cli):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
-def test_recomputing_changes_no_gradient(cli, emulator, name):
-    source, ids = read_source(write_family(name)), [[5, 9, 7, 1, 3, 4, 8, 2]]
-    batch = Batch.of(source.config.vocab_size, ids, [ids[0][::-1]])
-    kept, recomputed = (
-        KernelEngine(
-            emulator, source.config, source.weights, "strict", recompute=layers
-        ).loss_and_grads(batch)
-        for layers in (0, source.config.layers)
-    )
-    np.testing.assert_equal(recomputed, kept)
+def test_recomputing_changes_no_bit_of_a_run(cli, emulator, name):
+    data = write_rows(Path("rows.jsonl"), {"text": "one, two"})
+    flags = "--model", write_family(name), "--data", data, "--backend", "emulated"
+    assert cli("train", *flags, "--out", "kept").status == 0
+    done = cli("train", *flags, "--out", "again", "--recompute")
+    layers = read_source("base").config.layers
+    assert f"{layers} of {layers} layers recomputed" in done.out
+    kept, again = (Path(run, "step-000001.h5").read_bytes() for run in ("kept", "again"))
+    assert again == kept
