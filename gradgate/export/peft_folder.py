@@ -19,7 +19,7 @@ def write_peft_folder(
     folder: Path, source: Source, weights: Weights, text: TextSide | None
 ) -> None:
     """Write the adapter last, after its tokenizer's files. They replace any of an earlier save."""
-    files = text_files(source, text)
+    files = text_files(source, text, has_config=False)
     if fallback := source.model_files.get(LEARNT_FALLBACK):
         files[LEARNT_FALLBACK] = fallback
     with trying_to(f"make the folder {folder}"):

@@ -20,9 +20,11 @@ from gradgate.models import Source
 from gradgate.tokenization.tokenizer import BYTES
 from gradgate.tokenization.world import WORLD
 
+_AS_DEFINED = "PreTrainedTokenizerFast"  # the class that takes a tokenizer.json as it is
 
-def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
-    """The files' texts by name."""
+
+def text_files(source: Source, text: TextSide | None, has_config: bool = True) -> dict[str, str]:
+    """The files' texts by name. `has_config` says whether a config.json will lie beside them."""
     own_files = source.model_files
     kept = (GENERATION_CONFIG, SPECIAL_TOKENS, *PROCESSOR_FILES)
     files = {name: own_files[name] for name in kept if name in own_files}
@@ -38,9 +40,14 @@ def text_files(source: Source, text: TextSide | None) -> dict[str, str]:
         files.pop(SPECIAL_TOKENS, None)
         return files | world_files(text)
 
-    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **text.tokens}
+    settings: dict[str, Any] = {"tokenizer_class": _AS_DEFINED, **text.tokens}
     own = model_file_fields(own_files, TOKENIZER_CONFIG).values
     settings |= {key: value for key, value in own.items() if value is not None}
+    if not has_config:
+        # Phi, OLMo and Qwen3.5 name a class that splits text differently. transformers knows
+        # better only from their model_type.
+        settings["tokenizer_class"] = _AS_DEFINED
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
     settings.pop("chat_template", None)  # which older tools would take instead of the run's
     if text.templates.keys() - {"default"}:
         settings["chat_template"] = text.listed_templates

@@ -12,10 +12,13 @@ from gradgate import GradgateError
 from gradgate.data.chat.chat import Chat
 from gradgate.data.tokens.examples import read_examples
 from gradgate.formats.huggingface.tokenizer_config import named_tokens
+from gradgate.models import read_source
 from gradgate.tokenization.tokenizer import read_tokenizer
 from tests.crosscheck.family_tokenizers import FAMILIES, SCRAPS, write_family
 from tests.crosscheck.test_templates import STOCK, tool_use
 from tests.gradgate_.chats import UNCUT, messages, write_rows
+from tests.gradgate_.exports import export, random_adapter
+from tests.gradgate_.hub_folders import write_hub_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(stays text|plain turns)")
 
@@ -248,3 +251,17 @@ def test_tools_go_where_the_system_turn_takes_them(both, key):
 def test_what_a_template_cannot_write_is_refused(both, turns, cause):
     with pytest.raises(GradgateError, match=cause):
         both.examples({"messages": messages(*turns, "assistant", "z")})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_adapters_folder_splits_text_as_the_run_did(tmp_path, family):
+    """Only a config.json tells transformers not to trust the class that some families name."""
+    ours = read_tokenizer(str(write_family(tmp_path, FAMILIES[family]) / "tokenizer.json"))
+    base = write_hub_model(tmp_path / "base", "mistral", vocab_size=ours.vocab_size)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).replace(base / name)
+    adapter = random_adapter(tmp_path / "adapter", read_source(base).config, base)
+    folder = export(adapter, tmp_path / "out", format="peft")
+    text = "".join(f"{x}{FAMILIES[family].special.split()[-1]}{x}." for x in SCRAPS)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)(text)
+    assert theirs["input_ids"] == [*ours.start_of_text, *ours.encode(text)]
