@@ -106,12 +106,12 @@ using SavedState = SavedTile[HEAD_TILES][HEAD_TILES];  // by value tile and key 
 // A warp scans a chunk's tokens with OWN neighbours to a lane.
 constexpr int OWN = CHUNK / 32;
 
-// The sum of x over the lanes before this one, or over those AFTER it.
-template <bool AFTER, typename Number>
+// The sum of x over the lanes before this one, or over those AFTER it, in its group of LANES.
+template <bool AFTER, int LANES = 32, typename Number>
 DEVICE Number other_lanes(Number x) {
   Number others = 0;
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
+  for (int distance = 1; distance < LANES; distance *= 2) {
     Number theirs = __shfl_xor_sync(ALL_LANES, x, distance);
     if (bool(lane_index() & distance) != AFTER) others += theirs;
     x += theirs;

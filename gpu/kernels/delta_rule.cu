@@ -200,8 +200,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_rule_gradients(
     }
     for_own_pairs([&](int i, Pairing at) {
       if (member == 0) products[i] = dots(at.is_p ? s.q : s.k, s.k, at);
-      Tile d = dots(at.is_p ? s.head.dy : s.head.dv, s.head.w, at);
-      dproducts[i] += head.of_pairs(d, products[i], at);
+      Tile d = dots(at.is_p ? s.head.dy : s.head.dv, s.head.w, at), own{};
+      dproducts[i] += head.of_pairs(d, products[i], at, own);
+      if (at.t == at.s) head.within(own, at.is_p, at.t);
     });
     __syncthreads();  // the terms are complete, and this head has been read
     if (c > 0) continue;

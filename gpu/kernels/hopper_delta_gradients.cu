@@ -91,11 +91,13 @@ DEVICE void add_head(ByTokens& dq, ByTokens& dk, Shared& s, u32 n, u32 job, bool
   wgmma_wait<0>();
   fence_operand(d), fence_operand(products);
   Operands<CHUNK> sums(s.dpairs);
+  Tile own{};
 #pragma unroll
   for (int u = 0; u < TILES; ++u) {  // past the diagonal the decays are 0
-    Tile own = head.of_pairs(tile_of(d, u), tile_of(products, u), {is_p, c % TILES, u});
-    s.dpairs.write(u, rounded(own + widened(is_first ? Operand{} : sums.tiles[u])));
+    Tile term = head.of_pairs(tile_of(d, u), tile_of(products, u), {is_p, c % TILES, u}, own);
+    s.dpairs.write(u, rounded(term + widened(is_first ? Operand{} : sums.tiles[u])));
   }
+  head.within(own, is_p, c % TILES);
   fence_async_proxy();
   arrive(s.terms_full);
 }

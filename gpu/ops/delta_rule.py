@@ -131,7 +131,7 @@ class _SharedBytes:
     def __init__(self, N: int, chunk: int, itemsize: int) -> None:
         head, pairs = chunk * (N + 8) * itemsize, _pair_elements(chunk) * itemsize
         warps, factors = N // TILE, 4 * FACTORS * chunk
-        terms = 4 * ((3 * warps + 4 * chunk // TILE + 1) * chunk + max(warps, 4))
+        terms = 4 * ((3 * warps + 4 * chunk // TILE + 2) * chunk + max(warps, 4))
         self.stage = 3 * head + pairs + factors
         self.transposers = warps * chunk * (TILE + 8) * itemsize
         self.for_pairs = 2 * head + 4 * chunk * TILE

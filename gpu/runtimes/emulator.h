@@ -160,9 +160,11 @@ static void run_warp(Thread* lanes, bool reversed) {
   }
 }
 
+static bool has_transfers;  // emulator_hopper.h's copies, which belong to no thread
+
 static void run_block(bool reversed) {
   int count = blockDim.x;
-  progressed = true, ++blocks_begun, direction = reversed ? -1 : 1;
+  progressed = true, has_transfers = false, ++blocks_begun, direction = reversed ? -1 : 1;
   memset(setup.shared, 0xff, setup.shared_bytes);  // NaN
   for (Bytes array : shared_arrays) memset(array.begin, 0xff, array.count);
   for (Thread* t = threads; t < threads + count; ++t)
@@ -180,6 +182,7 @@ static void run_block(bool reversed) {
     for (Thread* t = threads; t < threads + count; ++t)
       if (t->state == AT_BLOCK_BARRIER) t->state = READY, running = true, block_vote |= t->vote;
   }
+  if (has_transfers) stop("a block ends while its copies are in flight");
 }
 
 // Every lane gives a value and gets all 32. Two buffers, since a lane may be one exchange ahead.

@@ -72,7 +72,7 @@ struct Barrier {
     swizzled(address + transfer.bytes - 2);
     memset(transfer.to, 0xff, transfer.bytes);
     transfer.barrier = this;
-    transfers.push_back(transfer), signalled = true;
+    transfers.push_back(transfer), signalled = has_transfers = true;
   }
 
   void wait(unsigned ended) {
@@ -81,7 +81,7 @@ struct Barrier {
       for (Transfer& transfer : transfers)
         if (transfer.barrier == this) transfer.land(), count(0, transfer.bytes);
         else transfers.items[kept++] = transfer;
-      transfers.count = kept;
+      transfers.count = kept, has_transfers = kept;
       if (parity == ended) yield(POLLING);
     }
   }

@@ -46,7 +46,7 @@ def test_a_read_beside_a_view_is_caught_though_its_value_is_not_used(plant, prec
         ("ptx.cuh", "= 0xffffffff", "= 0xffff", "mask leaves out lanes"),
         ("attention_tiles.cuh", "THREADS = 32 * WARPS", "THREADS = 32 + WARPS", "launch bounds"),
         ("attention_mainloop.cuh", "STAGE_TOKENS < end", "STAGE_TOKENS <= end", "in flight"),
-        ("warpgroup.cuh", "<KEPT, false>", "<KEPT, true>", "reallocated the wrong way"),
+        ("warpgroup.cuh", "!PRODUCER>", "true>", "reallocated the wrong way"),
         ("hopper_ptx.cuh", "emulator::wgmmas().fenced = true;", "", "no fence"),
     ],
 )
@@ -146,15 +146,10 @@ def test_a_wait_in_vain_ends_only_the_launch(plant, emulator):
     assert multiply_on_hopper(emulator).passed
 
 
-def test_a_copy_that_is_not_waited_for_leaves_nan(plant):
+def test_a_copy_that_is_never_waited_for_is_a_fault(plant):
     runtime = plant("hopper_attention", "shared.own.wait_full(done);", "")
-    failures = (
-        Forced(Replayed(AttentionCase("short", B=1, T=3)), hopper=True)
-        .run(runtime, "fast")
-        .failures
-    )
-    assert [name for name, _ in failures] == [f"op attention_backward.out.{x}" for x in "kv"]
-    assert all("not finite" in check.detail for _, check in failures)
+    with pytest.raises(EmulationError, match="key_gradients: a block ends while its copies"):
+        Forced(Replayed(AttentionCase("short", B=1, T=3)), hopper=True).run(runtime, "fast")
 
 
 def test_a_product_that_is_not_waited_for_writes_nothing(plant):
