@@ -17,6 +17,8 @@ HEADLINES = {
     "qwen3-4b-qlora-short": "Qwen3-4B, a whole QLoRA step of 128 tokens",
     "qwen3-4b-qlora": "The same on 4 × 2,048 tokens",
     "qwen3-4b-qlora-lean": "The same, recomputing activations",
+    "qwen3.5-4b-lora": "Qwen3.5-4B, a whole LoRA step of 4 × 2,048 tokens",
+    "gemma3-4b-lora": "Gemma 3 4B, the same",
 }
 # The rows of the gate's table, by precision and kind of check.
 CHECKS = {

@@ -45,7 +45,7 @@ def transformer_layout(config: TransformerConfig, merged: Merged, context: int) 
     layout = Layout(config.gguf_architecture, sizes | config.gguf_keys())
     if 0 < config.window < context and "attention.sliding_window" not in layout.sizes:
         raise GradgateError(
-            f"llama.cpp ignores a {config.title}'s sliding window of {config.window:,} tokens; "
+            f"llama.cpp ignores {config.title}'s sliding window of {config.window:,} tokens; "
             "export as hf, and lower that folder's max_position_embeddings to it if you need GGUF."
         )
     _scale_rope(layout, config)

@@ -163,7 +163,7 @@ class ModelConfig(ABC):
         """The config with MoBA's `chunk` and `top_k` replaced, unless they are None."""
         if chunk is not None or top_k is not None:
             raise GradgateError(
-                f"chunk and top_k set RWKV-X's sparse attention, so a {self.family} takes neither."
+                f"chunk and top_k set RWKV-X's sparse attention, so {self.family} takes neither."
             )
         return self
 

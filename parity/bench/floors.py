@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch
+from gradgate.gpu.ops.delta_rule import CHUNKS
 from gradgate.gpu.ops.hopper_matmul import SWIGLU, SWIGLU_BACKWARD
-from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.tensor import Tensor, ceil_div
 
 # Tensors that a kernel reads and then overwrites, so they count twice.
 IN_PLACE = {
@@ -14,6 +15,7 @@ IN_PLACE = {
     "activation_backward": ("dy",),
     "adamw_update": ("weight", "m", "v"),
     "cross_entropy": ("logits",),
+    "delta_rule_gradients": ("dv",),
     "moba_merge_outputs": ("y",),
     "rotary_backward": ("dqkv",),
     "swiglu_backward": ("gate_up",),
@@ -25,6 +27,7 @@ IN_PART = {
     "embedding_backward": ("pieces",),
     "moba_merge_gradients": ("dqkv",),
 }
+OF_ONE_SLICE = ("dstates", "dvalues", "dafter", "dbefore")
 ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gradients")
 
 
@@ -48,12 +51,23 @@ def work_of(launch: Launch) -> Work:
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
     if ("EPILOGUE", SWIGLU_BACKWARD) in launch.variant.defines:
         names += ("gate_up",)  # which only this epilogue reads
-    whole = (launch.arguments[x] for x in names if x not in IN_PART.get(launch.name, ()))
-    moved = sum(x.nbytes for x in whole if isinstance(x, Tensor))
+    whole = ((x, launch.arguments[x]) for x in names if x not in IN_PART.get(launch.name, ()))
+    moved = sum(x.nbytes * _share(launch, name) for name, x in whole if isinstance(x, Tensor))
     if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
         return Work(_matmul_flops(launch), moved)
     attends = launch.name.removeprefix("hopper_").removeprefix("wide_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)
+
+
+def _share(launch: KernelLaunch, name: str) -> float:
+    """The part of a tensor that a launch takes: in the delta rule's backward, that of its slice."""
+    if "dstates" not in launch.arguments or name in OF_ONE_SLICE:
+        return 1
+    count, T = launch.arguments["count"], launch.arguments["T"]
+    assert isinstance(count, int) and isinstance(T, int)
+    return count / ceil_div(
+        T, CHUNKS["fast" if ("FAST", 1) in launch.variant.defines else "strict"]
+    )
 
 
 def _matmul_flops(launch: KernelLaunch) -> float:

@@ -261,7 +261,7 @@ def test_a_full_disk_leaves_nothing(tmp_path, qwen3, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--out a.pth", "A .pth holds RWKV, not a qwen3"),
+        ("--out a.pth", "A .pth holds RWKV, not qwen3"),
         ("--out a.GGUF --format hf", "is named like gguf, but --format is hf"),
         ("--out a.safetensors", "is named like a file, but hf is a folder"),
         ("--out a --dtype q8_0", "q8_0 is for gguf, not for hf"),

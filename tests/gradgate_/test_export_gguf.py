@@ -164,8 +164,8 @@ def test_it_holds_every_tensor_of_the_text_model_and_no_towers(tmp_path, model_t
 @pytest.mark.parametrize(
     ("model_type", "changes", "cause"),
     [
-        ("mistral", {}, "ignores a Mistral's sliding window of 5 tokens"),
-        ("phi3", {"sliding_window": 9}, "ignores a Phi3's sliding window"),
+        ("mistral", {}, "ignores Mistral's sliding window of 5 tokens"),
+        ("phi3", {"sliding_window": 9}, "ignores Phi3's sliding window"),
         ("phi3", {"num_attention_heads": 4}, "heads to add up"),
         ("olmo3", {"tie_word_embeddings": True}, "head to be untied"),
         ("olmo3", {"rope_parameters": {SLIDING: {"rope_theta": 9}}}, "share one rope_theta"),

@@ -220,7 +220,7 @@ def test_one_file_of_a_model_points_to_its_folder(qwen3):
 
 @pytest.mark.parametrize("setting", [{"chunk": 4}, {"top_k": 0}])
 def test_a_transformer_has_no_sparse_attention(qwen3, setting):
-    with pytest.raises(GradgateError, match="a qwen3 takes neither"):
+    with pytest.raises(GradgateError, match="so qwen3 takes neither"):
         gradgate.load(qwen3, backend="cpu", **setting)
 
 

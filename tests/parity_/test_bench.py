@@ -12,6 +12,7 @@ from gradgate.gpu.runtimes import open_runtime
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.bench import timing
+from gradgate.parity.bench.floors import work_of
 from gradgate.parity.bench.run import Benchmark
 from gradgate.parity.bench.tables import print_report
 from gradgate.parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
@@ -129,3 +130,13 @@ def test_the_delta_rules_floor_moves_each_of_its_tensors_once_in_each_pass(emula
     assert all(check.passed for check in gated.checks)
     inputs, y = 20 * (2 * (32 + 32 + 64) + 4 * (2 + 2)), 20 * 2 * 64
     assert workload.work(gated.program).bytes == 3 * inputs + 2 * y
+
+
+def test_the_slices_of_the_delta_rules_backward_share_its_tensors(emulator):
+    def moved(T):
+        program = DeltaCase("delta", B=1, T=T, H=2, heads=DeltaHeads(32, 2)).program(
+            emulator, "fast"
+        )
+        return sum(work_of(x).bytes for x in program.launches if x.name == "delta_rule_gradients")
+
+    assert moved(4 * 64) == 4 * moved(64)

@@ -156,7 +156,7 @@ class Gemma4(Gemma):
     def read(cls, fields: Fields) -> Self:
         config = super().read(fields)
         if config.layer_type(config.layers - 1) != FULL:
-            fields.refuse("layer_types", f"the last layer of a {cls.family} has {FULL}")
+            fields.refuse("layer_types", f"the last layer of {cls.family} has {FULL}")
         if fields.get("use_bidirectional_attention", str, "vision") != "vision":
             fields.refuse("use_bidirectional_attention", "gradgate computes only causal attention")
         rows = fields.get("vocab_size_per_layer_input", int, cls.defaults["vocab_size"])

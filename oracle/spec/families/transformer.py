@@ -96,7 +96,7 @@ class TransformerConfig(ModelConfig):
         for rope in filter(None, (self.rope, self.local_rope)):
             rope.check_fits(self.head_size)
         for kind in self.layer_types or [""]:
-            check_choice(f"Each of a {self.family}'s layer_types", kind, self.known_layer_types)
+            check_choice(f"Each of {self.family}'s layer_types", kind, self.known_layer_types)
         check_size("sliding_window", self.window, least=int(SLIDING in self.layer_types))
         if self.heads % self.kv_heads:
             raise GradgateError(
@@ -104,7 +104,7 @@ class TransformerConfig(ModelConfig):
             )
         if self.train_only or self.segment:
             flag = "--train-only" if self.train_only else "--segment"
-            raise GradgateError(f"{flag} is for RWKV, so a {self.family} does not take it.")
+            raise GradgateError(f"{flag} is for RWKV, so {self.family} does not take it.")
 
     @property
     def ends(self) -> Ends:
@@ -214,7 +214,7 @@ class TransformerConfig(ModelConfig):
         if cls.read_window(fields) is None or not fields.get("use_sliding_window", bool, True):
             return [FULL] * layers
         if SLIDING not in cls.known_layer_types:
-            fields.refuse("sliding_window", f"a {cls.family} has no sliding window")
+            fields.refuse("sliding_window", f"{cls.family} has no sliding window")
         return [SLIDING] * layers
 
     @classmethod
@@ -222,7 +222,7 @@ class TransformerConfig(ModelConfig):
         kinds = fields.get("layer_types", list) or cls.default_layer_types(fields, layers)
         if other := next((kind for kind in kinds if kind not in cls.known_layer_types), None):
             raise GradgateError(
-                f"{fields.origin} has {other} among its layer_types, but a {cls.family} has only "
+                f"{fields.origin} has {other} among its layer_types, but {cls.family} has only "
                 f"{' and '.join(cls.known_layer_types)}."
             )
         if len(kinds) < layers:
@@ -274,7 +274,7 @@ class TransformerConfig(ModelConfig):
         return {"batch_size": 1, **adamw}
 
     def export_refusal(self, format: str) -> str | None:
-        refusals = {"pth": f"A .pth holds RWKV, not a {self.family}; export as hf or gguf."}
+        refusals = {"pth": f"A .pth holds RWKV, not {self.family}; export as hf or gguf."}
         seven = tuple(TransformerConfig.projections)
         is_like_llama = all(tuple(x.target for x in y.linears) == seven for y in self.layer_specs)
         if self.prefix != PLAIN or not is_like_llama:
@@ -286,7 +286,7 @@ class TransformerConfig(ModelConfig):
 
     def gguf_needs(self, condition: bool, what: str) -> None:
         if not condition:
-            raise GradgateError(f"llama.cpp needs a {self.title}'s {what}; export as hf.")
+            raise GradgateError(f"llama.cpp needs {self.title}'s {what}; export as hf.")
 
     def gguf_needs_whole_width(self) -> None:
         self.gguf_needs(self.heads * self.head_size == self.width, "heads to add up to its width")
