@@ -206,9 +206,8 @@ class DeltaRule(OpSubject):
             x["positions"] = positions + 7 * (positions == np.arange(positions.shape[1]))
         return x | heads._asdict() | {"stages": draw.size(2)}
 
-    def examples(self, make: Maker, C: int) -> list[Inputs]:
+    def examples(self, make: Maker, C: int, N: int = 64) -> list[Inputs]:
         x = {name: make.rows(C, low=-0.125, high=0.125) for name in ("q", "k", "v", "dy")}
-        N = self.head_sizes[-1] if self.hopper == "only" else 64
         gates = {"beta": make.rows(C // N, low=0), "g": make.rows(C // N, high=0)}
         return [x | gates | DeltaHeads(N)._asdict()]
 
@@ -245,7 +244,8 @@ BUGS = [
     forward("delta-crosses-documents", Kind.MASK, "places[i] == 0 ||", ""),
     forward("delta-state-never-fades", Kind.CARRY, "fade(s.factors), s.k.write", "s.k.write",
             file=SCAN),
-    forward("delta-writes-outputs-as-errors", Kind.WIRING, "states, w, y);", "states, y, w);"),
+    forward("delta-writes-outputs-as-errors", Kind.WIRING, "states, w, y);", "states, y, w);",
+            after="scan.forward(s, chunk,"),
     forward("delta-key-head-by-remainder", Kind.INDEX, "head / (H / G);", "head % G;",
             file="kernels/delta_chunk.cuh"),
     backward("delta-copies-past-tail", Kind.TAIL, "if (t < tokens) put", "put", file=TILES),
@@ -266,9 +266,10 @@ BUGS = [
              "FORGOTTEN : fmaxf(logs[i], -20);", case="delta-rule-strong",
              only="delta_rule_backward.dg"),
     backward("delta-state-gradient-sign", Kind.SIGN, "*= -of_tokens", "*= of_tokens", file=SCAN),
-    backward("delta-gradient-not-carried", Kind.CARRY, "factors, dafter, dbefore}",
-             "factors, nullptr, dbefore}"),
-    backward("delta-decay-misses-state", Kind.TERM, "+ decay * through", "",
+    backward("delta-gradient-not-carried", Kind.CARRY, "factors, dafter, dbefore};",
+             "factors, nullptr, dbefore};", before="scan_head<true>"),
+    backward("delta-decay-misses-state", Kind.TERM, "decay * through + within + other_tokens",
+             "within + other_tokens",
              file="kernels/delta_gradients.cuh", case="delta-rule-lasting",
              only="delta_rule_backward.dg"),
     backward("delta-last-head-of-group", Kind.OVERWRITE, "+= head.of_pairs(d,",

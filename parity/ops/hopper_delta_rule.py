@@ -7,12 +7,14 @@ from gradgate.gpu.ops.delta_rule import HOPPER_SIZE, DeltaHeads
 from gradgate.parity.ops.delta_rule import QWEN_HEADS, SMALL, DeltaRule
 from gradgate.parity.samples import HUGE
 from gradgate.parity.spec.bug import Bug, Kind
-from gradgate.parity.spec.subject import Far
+from gradgate.parity.spec.subject import Inputs, Maker
 
 
 class HopperDeltaRule(DeltaRule):
     hopper, intricate, head_sizes = "only", False, (HOPPER_SIZE,)
-    far = Far(C=HOPPER_SIZE)
+
+    def examples(self, make: Maker, C: int, N: int = HOPPER_SIZE) -> list[Inputs]:
+        return super().examples(make, 2 * C, N)
 
 
 _HOPPER = replace(SMALL, name="hopper-delta-rule", heads=QWEN_HEADS, hopper=True)
@@ -34,8 +36,9 @@ BUGS = [
     forward("hopper-delta-queries-for-keys", Kind.WIRING, "<false>(q, k, v,", "<false>(k, q, v,"),
     forward("hopper-delta-state-unawaited", Kind.WAIT, "wgmma_wait<0>();", "",
             file="kernels/hopper_delta_tiles.cuh"),
-    backward("hopper-delta-gradient-not-carried", Kind.CARRY, "factors, dafter, dbefore, {",
-             "factors, nullptr, dbefore, {", file="kernels/hopper_delta_scan.cu"),
+    backward("hopper-delta-gradient-not-carried", Kind.CARRY, "factors, dafter,",
+             "factors, nullptr,", after="scan_head<true>(q, k, dy, pairs,",
+             file="kernels/hopper_delta_scan.cu"),
     backward("hopper-delta-keys-of-value-head", Kind.INDEX, "s.k.fill(k, chunk, chunk.key_head(),",
              "s.k.fill(k, chunk, chunk.head,"),
     backward("hopper-delta-pairs-unawaited", Kind.WAIT, "wait(s.terms_full, n);", "",

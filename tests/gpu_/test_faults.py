@@ -228,7 +228,7 @@ UNALIGNED = {
 def test_a_view_that_starts_one_element_in_matches_or_is_refused(guarded, name, precision):
     program = OpProgram(name, guarded, precision, B=1, T=17, C=64)
     program.run(run_poisoned)
-    for call in program.p.calls:
+    for index, call in enumerate(program.p.calls):
         taken = {}
         for argument, x in flatten(call.arguments).items():
             if not isinstance(x, Tensor):
@@ -244,6 +244,8 @@ def test_a_view_that_starts_one_element_in_matches_or_is_refused(guarded, name, 
             else:
                 taken[argument] = view
         if taken:
+            for earlier in program.p.calls[:index]:  # a backward may have overwritten their results
+                earlier.run(guarded)
             p = Program(guarded, precision)
             with program.variants():
                 record_again(p, call, taken)

@@ -106,8 +106,10 @@ def test_the_switch_makes_any_card_an_a100_with_the_least_shared_memory(cuda, mo
     assert (applies(case, own, "fast"), applies(case, forced, "fast")) == (True, False)
 
 
-def test_the_least_shared_memory_leads_to_an_a100s_tiles():
-    assert variants_within(99 << 10) == variants_within(163 << 10)
+def test_the_least_shared_memory_leads_to_an_a100s_tiles_and_only_fewer_stages():
+    least, a100 = variants_within(99 << 10), variants_within(163 << 10)
+    assert least < a100
+    assert {(x.file, x.defines[-1]) for x in a100 - least} == {("delta_rule", ("STAGES", 2))}
 
 
 def preprocessed(cuda, monkeypatch, file, major, portable):

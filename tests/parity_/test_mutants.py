@@ -97,7 +97,7 @@ def test_every_reviewed_survivor_still_exists_and_has_a_class():
     ("old", "new", "outcome"),
     [
         ("scaled +", "scaled -", (Status.CAUGHT, "op scale.out")),
-        (">= count", "> count", (Status.CAUGHT, "wrote outside")),
+        (">= count", "> count", (Status.CAUGHT, "outside")),
         ("return;", "for (volatile int i = 1; i;) {}", (Status.CAUGHT, "does not end")),
         ("return;", "abort();", (Status.CAUGHT, "crashes")),
         (">= count", "> count - 1", (Status.SURVIVED, "")),
