@@ -181,8 +181,8 @@ def picks_the_wrong_rows(monkeypatch):
 
 def recomputes_from_another_input(monkeypatch):
     def backward(self, dy, right=Model.backward):
-        first, last = self._layers[0], self._layers[-1]
-        first._x, last._x = last._x, first._x
+        first, last = (self._layers[i]._runs[0][0] for i in (0, -1))
+        first.x, last.x = last.x, first.x
         right(self, dy)
 
     monkeypatch.setattr(Model, "backward", backward)

@@ -247,7 +247,7 @@ def test_each_rank_audits_its_own_part_and_no_bit_changes(runtime, links):
 
     fault = """
 from gradgate.gpu.sources import Variant
-source, old = Variant.source, "return gate * open * up"
+source, old = Variant.source, "return value() * up"
 if RANK == 1: Variant.source = lambda v: source(v).replace(old, old + " * 1.02f")
 import gradgate.parity.gate.preflight as gate; gate.gate_before_training = lambda *_, **__: None
 import gradgate.distributed.link_check as links; links.check_links = lambda *_: None
