@@ -61,7 +61,8 @@ def random_weight(rng: Generator, parameter: Parameter, config: ModelConfig) -> 
     if leaf == "A_log":  # likewise
         return uniform(rng, shape, -4, 1)
     if leaf in ("k_k", "k_a", "layer_scalar") or (leaf == "weight" and len(shape) == 1):
-        return uniform(rng, shape, 0.5, 1.5) - _norm_offsets(config).get(parameter.name, 0)
+        size = _qk_norm_sizes(config).get(parameter.name, 1)
+        return size * uniform(rng, shape, 0.5, 1.5) - _norm_offsets(config).get(parameter.name, 0)
     gain = 1 if layer == "lora_A" else _gain(parameter.name, config)
     if layer == "lora_B":  # whatever its scale, about as strong as the matrix beside it
         assert config.lora
@@ -84,6 +85,21 @@ def _norm_offsets(config: ModelConfig) -> dict[str, float]:
     norms = [config.ends.final_norm, *(x for layer in config.layer_specs for x in layer.norms)]
     norms += [x for attention in config.mixers(Attention) for x in attention.qk_norms]
     return {f"{x.module}.weight": x.offset for x in norms if isinstance(x, RmsNorm)}
+
+
+@lru_cache(maxsize=4)
+def _qk_norm_sizes(config: ModelConfig) -> dict[str, float]:
+    """The sizes that keep scores near 1.
+
+    At size 1, Gemma 4's scores would be near √N. Each softmax would have one winner, and rounding
+    alone would turn the gradients as far as a bug does.
+    """
+    return {
+        f"{norm.module}.weight": 1 / attention.rope.attention_factor
+        for attention in config.mixers(Attention)
+        for norm in attention.qk_norms
+        if attention.rope
+    }
 
 
 def _gain(name: str, config: ModelConfig) -> float:

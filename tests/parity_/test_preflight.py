@@ -25,9 +25,10 @@ from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.preflight import small_case
 from gradgate.parity.gate.variants import forced
+from gradgate.parity.gate.whole_model import Problem, check_directions, oracle_values
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import planted
-from gradgate.parity.samples import random_weights
+from gradgate.parity.samples import as_family, document_positions, random_batch, random_weights
 
 CONFIG = replace(RAGGED, width=64, rwkv_blocks=4)
 
@@ -169,6 +170,16 @@ def test_a_large_lora_scale_raises_no_alarm(emulator, precision):
     result = LargeCase("scaled", config, B=2, T=20, picks=True).run(emulator, precision)
     assert result.passed
     assert max(check.bound for _, check in result.checks) < 0.03
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified_text"])
+def test_unscaled_scores_of_large_heads_leave_the_small_model_tight_bounds(rng, family):
+    sizes = {"heads": 2, "kv_heads": 1, "head_size": 256, "global_head_size": 512}
+    config = preflight.small_case_like(as_family(QWEN2, family, **sizes)).config
+    batch = random_batch(rng, config.vocab_size, document_positions(1, 35))
+    problem = Problem(config, random_weights(rng, config), [batch], False, (), ())
+    checks = check_directions(problem, oracle_values(problem)[2])
+    assert max(check.bound for check in checks) < 0.05
 
 
 def picks_the_wrong_rows(monkeypatch):
