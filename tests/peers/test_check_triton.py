@@ -52,6 +52,12 @@ def edited(tmp_path, monkeypatch):
     sys.modules.pop("edited_peer", None)
 
 
+@pytest.fixture
+def without_tilelang(monkeypatch):
+    """Where TileLang is installed, flash-linear-attention would take other kernels."""
+    monkeypatch.setenv("FLA_TILELANG", "0")
+
+
 def assert_passes(report):
     print(report)
     assert report.passed
@@ -149,12 +155,14 @@ def test_ligers_linear_cross_entropy_passes():
     assert_passes(check("linear_cross_entropy", lambda *x: loss.apply(*x)[0], reduction="mean"))
 
 
+@pytest.mark.usefixtures("without_tilelang")
 @pytest.mark.parametrize("N", [16, 32, 64, 128])
 def test_flas_rwkv7_passes(N):
     limits = {"one_of": {"N": N}} if N == 64 else {"one_of": {"N": N, "H": 2}, "sizes": []}
     assert_passes(check("wkv7", fla_wkv7, **limits))
 
 
+@pytest.mark.usefixtures("without_tilelang")
 @pytest.mark.parametrize("chunks", [{}, {"lower_bound": -1.0}], ids=["of 16", "of 64"])
 def test_flas_rwkv7_passes_with_a_state_and_a_float32_decay(chunks):
     def fn(r, w, k, v, a, b, state):
@@ -166,6 +174,7 @@ def test_flas_rwkv7_passes_with_a_state_and_a_float32_decay(chunks):
     assert_passes(check("wkv7", fn, state=True, **RWKV_HEADS))
 
 
+@pytest.mark.usefixtures("without_tilelang")
 @pytest.mark.parametrize(
     ("old", "new", "failing"),
     [
