@@ -5,6 +5,7 @@ rounding it equals the oracle, and the tests hold it to that. It keeps one state
 rows of any length fit. The names are those of delta_chunk.cuh.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +97,11 @@ class ChunkedDeltaRule:
         def summed(x: Array) -> Array:
             return x.reshape(len(x), -1, self.group, *x.shape[2:]).sum(axis=2)
 
+        def accumulated(x: Array) -> Array:
+            """Hopper's kernel rounds this sum after each value head."""
+            first, *others = (x[:, member :: self.group] for member in range(self.group))
+            return reduce(lambda total, own: self.round(total + own), others, self.round(first))
+
         dv = self.round(exact_dv)
         read, probed = self.scale * c.from_start * (dy @ S), -c.from_start * (dv @ S)
         written = c.to_end * (w @ dS)
@@ -110,7 +116,7 @@ class ChunkedDeltaRule:
         dg[..., 1:] += (c.beta * to_state)[:, :, :-1, 0].cumsum(axis=-1)
         dg += c.from_start[:, :, -1] * (S * dS).sum(axis=(-2, -1))[..., None]
 
-        dp, dm = (self.round(summed(x * c.beta.mT)) for x in (dp, dm))
+        dp, dm = (accumulated(x * c.beta.mT) for x in (dp, dm))
         q, k = c.q[:, :: self.group], c.k[:, :: self.group]
         dk = summed(probed + c.beta * written) + dp.mT @ q + (dm + dm.mT) @ k
         return [summed(read) + dp @ k, dk, exact_dv, dbeta, dg]
