@@ -52,12 +52,6 @@ def edited(tmp_path, monkeypatch):
     sys.modules.pop("edited_peer", None)
 
 
-@pytest.fixture
-def without_tilelang(monkeypatch):
-    """Where TileLang is installed, flash-linear-attention would take other kernels."""
-    monkeypatch.setenv("FLA_TILELANG", "0")
-
-
 def assert_passes(report):
     print(report)
     assert report.passed
@@ -155,26 +149,32 @@ def test_ligers_linear_cross_entropy_passes():
     assert_passes(check("linear_cross_entropy", lambda *x: loss.apply(*x)[0], reduction="mean"))
 
 
-@pytest.mark.usefixtures("without_tilelang")
 @pytest.mark.parametrize("N", [16, 32, 64, 128])
 def test_flas_rwkv7_passes(N):
     limits = {"one_of": {"N": N}} if N == 64 else {"one_of": {"N": N, "H": 2}, "sizes": []}
     assert_passes(check("wkv7", fla_wkv7, **limits))
 
 
-@pytest.mark.usefixtures("without_tilelang")
-@pytest.mark.parametrize("chunks", [{}, {"lower_bound": -1.0}], ids=["of 16", "of 64"])
-def test_flas_rwkv7_passes_with_a_state_and_a_float32_decay(chunks):
+def check_flas_rwkv7_with_a_state(**chunks):
     def fn(r, w, k, v, a, b, state):
         chunk_rwkv7 = peer("fla.ops.rwkv7").chunk_rwkv7
         options = {"initial_state": state.mT, "output_final_state": True} | chunks
         y, final = chunk_rwkv7(r, -w.float().exp(), k, v, a, b, **options)
         return y, final.mT
 
-    assert_passes(check("wkv7", fn, state=True, **RWKV_HEADS))
+    return check("wkv7", fn, state=True, **RWKV_HEADS)
 
 
-@pytest.mark.usefixtures("without_tilelang")
+def test_flas_rwkv7_passes_with_a_state_and_a_float32_decay():
+    assert_passes(check_flas_rwkv7_with_a_state())
+
+
+def test_flas_rwkv7_has_a_bias_in_chunks_of_64():
+    report = check_flas_rwkv7_with_a_state(lower_bound=-1.0)
+    assert_fails(report, "db", "on average 0.9986 times the oracle's")
+    assert "only db failed" in str(report)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "failing"),
     [
