@@ -1,6 +1,7 @@
 """Every bound of the gate. None is ever widened to make a kernel pass."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,9 +39,9 @@ MARGIN = 3
 ROUNDED_CEILING = 0.5  # at 1, a result of all zeros would pass
 
 # The rounded oracle runs this many times, rounding differently each time: a few, and more only if
-# a gradient is then beyond its bound.
-COSINE_DRAWS = (4, 32)
-COSINE_DEVIATIONS = 10
+# a result is then beyond its bound.
+DRAWS = (4, 32)
+DEVIATIONS = 10
 COSINE_CEILING = 0.5  # a larger bound would let a gradient point almost anywhere
 
 # The oracle's backward pass against finite differences, relative to a typical slope. Float64
@@ -95,19 +96,32 @@ def rounded_op_bound(rounded_oracle_error: float) -> float:
     return min(max(GATE, MARGIN * rounded_oracle_error), ROUNDED_CEILING)
 
 
+def reach(errors: Array) -> Array:
+    """Return how far a right kernel may err, from the rounded oracle's errors (draws, ...).
+
+    Where many roundings add up, every draw errs by nearly as much, and MARGIN times that is ample.
+    Where one ill-conditioned token dominates, the error is the size of one normal variable, which
+    is beyond that for four draws once in 25. So with enough draws to know their spread, it reaches
+    DEVIATIONS past their mean: such a variable goes further less than once in 100,000.
+    """
+    limits = MARGIN * np.sqrt(np.mean(errors**2, axis=0))
+    if len(errors) >= DRAWS[-1]:
+        limits = np.maximum(limits, errors.mean(axis=0) + DEVIATIONS * errors.std(axis=0))
+    return np.asarray(limits)
+
+
+def redrawn_op_bound(own_bounds: Sequence[float]) -> float:
+    """Return an op's bound, from the `rounded_op_bound` of each of several draws."""
+    return min(float(reach(np.array(own_bounds) / MARGIN)), ROUNDED_CEILING)
+
+
 def cosine_bounds(distances: Array) -> list[float]:
     """Return each gradient's bound on 1 - cosine, from the rounded oracle's (draws, gradients).
 
-    Where many roundings add up, every draw turns a gradient by nearly the same angle, and MARGIN
-    times that is ample. Where one ill-conditioned token dominates, the angle is the size of one
-    normal variable, which is beyond that for four draws once in 25. So with enough draws to know
-    their spread, the bound reaches COSINE_DEVIATIONS past their mean: such a variable goes further
-    less than once in 100,000. No bound is below the median one, or an angle of GATE.
+    No bound is below the median one, or an angle of GATE.
     """
     angles = np.sqrt(2 * np.nan_to_num(distances, nan=2).clip(max=2))  # 1 - cosine is angle² / 2
-    limits = MARGIN * np.sqrt(np.mean(angles**2, axis=0))
-    if len(angles) >= COSINE_DRAWS[-1]:
-        limits = np.maximum(limits, angles.mean(axis=0) + COSINE_DEVIATIONS * angles.std(axis=0))
+    limits = reach(angles)
     limits = limits.clip(min=max(np.median(limits), GATE))
     return [min(x**2 / 2, COSINE_CEILING) for x in limits.tolist()]
 

@@ -80,7 +80,7 @@ def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
         return [x.error for x in compare_all(rounded, expected, 1, scales, compare_direction)]
 
     def check(grads: Grads) -> list[Check]:
-        for draws in bounds.COSINE_DRAWS:
+        for draws in bounds.DRAWS:
             with ThreadPoolExecutor(WORKERS) as pool:
                 drawn.extend(pool.map(distances, range(len(drawn), draws)))
             limits = dict(zip(expected, bounds.cosine_bounds(np.array(drawn[:draws])), strict=True))

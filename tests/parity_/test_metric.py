@@ -121,7 +121,7 @@ def test_calibrated_bounds_cannot_become_meaningless():
 
 def test_the_cosines_bound_is_rarely_exceeded_where_one_rounding_dominates(rng):
     trials = 100_000
-    distances = (0.01 * rng.normal(size=(bounds.COSINE_DRAWS[-1], trials))) ** 2 / 2
+    distances = (0.01 * rng.normal(size=(bounds.DRAWS[-1], trials))) ** 2 / 2
     # Beside many tensors that do not turn at all, the median lifts no bound.
     limits = bounds.cosine_bounds(np.hstack([distances, 0 * distances, 0 * distances]))[:trials]
     chances = [math.erfc(math.sqrt(limit) / 0.01) for limit in limits]
@@ -129,7 +129,7 @@ def test_the_cosines_bound_is_rarely_exceeded_where_one_rounding_dominates(rng):
 
 
 def test_the_cosines_bound_is_three_angles_where_many_roundings_add_up(rng):
-    angles = np.array([0.01, 0.01, 0.2]) * rng.normal(1, 0.05, (bounds.COSINE_DRAWS[-1], 3))
+    angles = np.array([0.01, 0.01, 0.2]) * rng.normal(1, 0.05, (bounds.DRAWS[-1], 3))
     limits = np.sqrt(2 * np.array(bounds.cosine_bounds(angles**2 / 2)))
     assert limits == pytest.approx([0.03, 0.03, 0.6], rel=0.05)
 

@@ -15,6 +15,7 @@ from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import compare_all
 from gradgate.parity.gate.cases.model import same_step
+from gradgate.parity.gate.model_replay import ModelReplay
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.report.results import CaseResult
 
@@ -28,7 +29,7 @@ class DecodeCase:
     pieces: tuple[int, ...]
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
-        rng, config, replay = np.random.default_rng(seed), self.config, Replay()
+        rng, config, replay = np.random.default_rng(seed), self.config, ModelReplay()
         weights, ends = samples.random_weights(rng, config), list(accumulate(self.pieces))
         ids = rng.integers(config.vocab_size, size=ends[-1])
 

@@ -22,6 +22,7 @@ from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.sampling import WHOLE_ROWS
 from gradgate.parity.gate.cases.model import poison_gradients, same_step, structural_zeros
+from gradgate.parity.gate.model_replay import ModelReplay
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.report.layers import layers_of
 from gradgate.parity.report.results import CaseResult
@@ -61,7 +62,7 @@ class LargeCase:
         rng, config = np.random.default_rng(seed), self.config
         weights = samples.CaseWeights(rng, config, self.weights)
         zeros = structural_zeros(segment_starts(config, self.T).step)
-        replay = Replay(self.sampled, zeros=zeros, config=config)
+        replay = ModelReplay(self.sampled, zeros=zeros, config=config)
         engine = KernelEngine(
             runtime, config, weights, precision, recompute=self.recompute, inspector=replay
         )

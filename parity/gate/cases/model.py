@@ -23,6 +23,7 @@ from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import LEAST_SCALE, Check, compare_all
 from gradgate.parity.gate.cases.adamw import check_update
+from gradgate.parity.gate.model_replay import ModelReplay
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.whole_model import (
     Problem,
@@ -117,7 +118,7 @@ class ModelCase:
         dense = dense_weights(self.config, weights, np.float32)
         weights = _half_quantized(self.config, weights)
         state = State(dense, samples.random_moments(rng, self.config))
-        replay = Replay(zeros=structural_zeros(self.T), config=self.config)
+        replay = ModelReplay(zeros=structural_zeros(self.T), config=self.config)
 
         # The graph's engine is as in training, and runs on from step to step. The other shares no
         # memory between temporaries, and starts each step from freshly rounded weights.
