@@ -58,7 +58,8 @@ FAINTEST_RESULT = 1e-3
 EXCUSE_DRAWS = 32
 
 # Among thousands of cases the kernels also meet rare roundings. So an oracle that has come within
-# this factor of their error gets this many ways instead.
+# this factor of their error gets this many ways instead. In a model, an op that is beyond its bound
+# by more than this factor gets no further DRAWS.
 NEAR_MISS = 5
 NEAR_MISS_DRAWS = 1024
 
@@ -96,7 +97,7 @@ def rounded_op_bound(rounded_oracle_error: float) -> float:
     return min(max(GATE, MARGIN * rounded_oracle_error), ROUNDED_CEILING)
 
 
-def reach(errors: Array) -> Array:
+def error_limits(errors: Array) -> Array:
     """Return how far a right kernel may err, from the rounded oracle's errors (draws, ...).
 
     Where many roundings add up, every draw errs by nearly as much, and MARGIN times that is ample.
@@ -112,7 +113,7 @@ def reach(errors: Array) -> Array:
 
 def redrawn_op_bound(own_bounds: Sequence[float]) -> float:
     """Return an op's bound, from the `rounded_op_bound` of each of several draws."""
-    return min(float(reach(np.array(own_bounds) / MARGIN)), ROUNDED_CEILING)
+    return min(float(error_limits(np.array(own_bounds) / MARGIN)), ROUNDED_CEILING)
 
 
 def cosine_bounds(distances: Array) -> list[float]:
@@ -121,7 +122,7 @@ def cosine_bounds(distances: Array) -> list[float]:
     No bound is below the median one, or an angle of GATE.
     """
     angles = np.sqrt(2 * np.nan_to_num(distances, nan=2).clip(max=2))  # 1 - cosine is angle² / 2
-    limits = reach(angles)
+    limits = error_limits(angles)
     limits = limits.clip(min=max(np.median(limits), GATE))
     return [min(x**2 / 2, COSINE_CEILING) for x in limits.tolist()]
 

@@ -34,6 +34,8 @@ class ModelReplay(Replay):
     def _redrawn(self, snapshot: Snapshot, checks: list[Check]) -> dict[str, Check]:
         """Those of the failed checks that pass with the bound from several roundings."""
         doubted = {x.name: x for x in checks if not x.passed and x.error < bounds.ROUNDED_CEILING}
+        if not doubted:
+            return {}
         exact, drawn, passed = evaluate(snapshot), list[dict[str, float]](), {}
         for draws in bounds.DRAWS:
             while doubted and len(drawn) < draws:
