@@ -144,6 +144,7 @@ def _adapted(config: TransformerConfig) -> TransformerConfig:
 
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
 TENTH = RwkvConfig.rwkv7(12, 768)
+QWEN3_06B = Qwen3(151_936, 1024, 3072, 28, 16, 8, 128, rope=Rope(theta=1e6), tied=True)
 QWEN3_4B = Qwen3(151_936, 2560, 9728, 36, 32, 8, 128, rope=Rope(theta=1e6), tied=True)
 QWEN3_5_4B = Qwen3_5(
     *(248_320, 2560, 9216, 32, 16, 4, 256),
@@ -183,6 +184,11 @@ _WORKLOADS: list[Workload] = [
     OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
     OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),
     OpWorkload(AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3), steps=10),
+    OpWorkload(
+        AttentionCase("moba-flash", B=2, T=65_536, H=16, chunk=128, top_k=7, heads=Heads(N=128)),
+        steps=10,
+    ),
+    ModelWorkload(LargeCase("qwen3-0.6b", QWEN3_06B, B=8, T=2048), steps=10),
     ModelWorkload(LargeCase("qwen3-4b-qlora-short", QLORA, B=1, T=128), steps=30, peers=LORA_PEERS),
     ModelWorkload(LargeCase("qwen3-4b-lora", LORA, B=4, T=2048), steps=5, peers=LORA_PEERS),
     ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5, peers=LORA_PEERS),

@@ -94,7 +94,7 @@ def test_the_workloads_have_their_published_sizes():
         )
 
     assert [millions(n) for n in ("rwkvx-small", "rwkv7-0.1b", "rwkv7-1.5b")] == [35, 191, 1531]
-    assert millions("qwen3-4b-lora") == 4022 + 33
+    assert (millions("qwen3-0.6b"), millions("qwen3-4b-lora")) == (596, 4022 + 33)
     assert (millions("qwen3.5-4b-lora"), millions("gemma3-4b-lora")) == (4206 + 32, 3880 + 30)
     assert {name: w.case.B * w.case.T for name, w in WORKLOADS.items()} == {
         "rwkvx-small": 512,
@@ -106,6 +106,8 @@ def test_the_workloads_have_their_published_sizes():
         "wkv7-wide": 32_768,
         "wkv7-long": 32_768,
         "moba-64k": 65_536,
+        "moba-flash": 131_072,
+        "qwen3-0.6b": 16_384,
         "qwen3-4b-qlora-short": 128,
         "qwen3-4b-lora": 8192,
         "qwen3-4b-qlora": 8192,
