@@ -82,7 +82,8 @@ class AttentionBlock(Block):
             if not spec.kv_from:
                 cache_append(p, qkv, positions, cache, self._heads)
             return cached_attention(p, qkv, positions, cache, self._heads, spec.window)
-        self._pattern = attention_pattern(p, qkv, positions, spec.chunk, spec.top_k, spec.window)
+        mask = spec.chunk, spec.top_k, spec.window
+        self._pattern = attention_pattern(p, qkv, positions, *mask, spec.head_size)
         self._attended = attention_forward(p, qkv, self._pattern, self._heads)
         return self._attended.y
 

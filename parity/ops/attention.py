@@ -130,7 +130,7 @@ class AttentionCase(OpCase):
         if self.tied:
             k[:] = k[:, np.arange(self.T) % self.chunk]
         qkv, dy = self.upload(p, values), self.random(p, rng, self.H * N)
-        pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k, self.window)
+        pattern = attention_pattern(p, qkv, positions, self.chunk, self.top_k, self.window, N)
         attended = gpu.attention_forward(p, qkv, pattern, self.heads)
         p.phase = "backward"
         gpu.attention_backward(p, dy, qkv, pattern, attended, self.heads)
@@ -159,7 +159,7 @@ class Attention(OpSubject):
         qkv, heads = up.real("qkv"), Heads(x["N"], x["group"])
         pattern = Pattern(up.positions(), window=x.get("window", 0))
         if "top_k" in x:
-            selected = moba_select(p, qkv, pattern.positions, x["chunk"], x["top_k"])
+            selected = moba_select(p, qkv, pattern.positions, x["chunk"], x["top_k"], heads.N)
             pattern = Pattern(pattern.positions, selected, x["chunk"])
         attended = gpu.attention_forward(p, qkv, pattern, heads)
         p.phase = "backward"

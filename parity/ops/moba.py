@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 
 from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
+from gradgate.gpu.ops.moba import HEAD_SIZES
 from gradgate.gpu.ops.spans import CHUNK
 from gradgate.oracle.ops import moba
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.compare.sampling import HeadLayout
@@ -24,13 +26,18 @@ AXIS_NAMES = {"out": ("batch", "token", "head", "choice")}
 
 @reference(AXES | {"out": "B _ H _"})
 def moba_select(
-    qkv: Array, positions: Array, chunk: int, top_k: int, written: Mapping[str, Array]
+    qkv: Array,
+    positions: Array,
+    chunk: int,
+    top_k: int,
+    written: Mapping[str, Array],
+    N: int = HEAD_SIZE,
 ) -> Expected:
     """Compares the scores of the chosen blocks, not their numbers, so a near-tie may go either way.
 
     A block that is repeated, or that is not an earlier one, gets NaN, as does a place left empty.
     """
-    q, k, _ = split_qkv(qkv, positions)
+    q, k, _ = split_qkv(qkv, positions, N)
     scores = moba.block_scores(q, k, positions, chunk)
     too_few = max(top_k - scores.shape[-1], 0)
     scores = np.pad(scores, [(0, 0)] * 3 + [(0, too_few)], constant_values=-np.inf)
@@ -53,9 +60,10 @@ class Moba(Attention):
     def strategy(self, draw: Draw) -> Inputs:
         B, T, H = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS), draw.size(2)
         chunk = draw.size(min(T, max(T // draw.choice((1, 3, 6)), 1)), CHUNK, STAGE_TOKENS)
-        x = self._inputs(draw, draw.positions(B, T, chunk, STAGE_TOKENS), H, Heads())
+        heads = Heads(draw.choice(HEAD_SIZES))
+        x = self._inputs(draw, draw.positions(B, T, chunk, STAGE_TOKENS), H, heads)
         if draw.one_in(4):  # every block holds the same keys, so their scores are tied
-            _, k, _ = HeadLayout().heads_of(x["qkv"].reshape(B, T, -1))
+            _, k, _ = HeadLayout(N=heads.N).heads_of(x["qkv"].reshape(B, T, -1))
             k[:] = k[np.arange(B)[:, None], x["positions"] % chunk]
         return x | {"chunk": chunk, "top_k": draw.choice((1, 2, 3, 5))}
 
@@ -64,7 +72,7 @@ class Moba(Attention):
 
     def differences(self, x: Inputs) -> list[Check]:
         """Holds the choice of blocks fixed, since it passes no gradient."""
-        q, k, _ = HeadLayout().heads_of(x["qkv"].reshape(*x["positions"].shape, -1))
+        q, k, _ = HeadLayout(N=x["N"]).heads_of(x["qkv"].reshape(*x["positions"].shape, -1))
         scores = moba.block_scores(q, k, x["positions"], x["chunk"])
         selected = moba.select_blocks(scores, x["top_k"])
         return super().differences({**x, "selected": selected})
@@ -85,6 +93,7 @@ CASES = [
     # The first row's documents are so short that its lists are empty.
     AttentionCase("moba-empty-lists", B=2, T=23, documents=((7, 15),), chunk=8, top_k=1),
     AttentionCase("moba-whole-tiles", B=1, T=256, H=2, chunk=32, top_k=4),
+    AttentionCase("moba-128", B=1, T=75, H=2, chunk=4, top_k=7, heads=Heads(128)),
 ]
 SUBJECTS = {"moba": Moba()}
 

@@ -58,6 +58,7 @@ def test_launchers_enforce_their_contracts(emulator):
         ("moba", "attention_forward", {"chunk": 0}, "needs their size"),
         ("moba", "moba_select", {"chunk": 18}, "of 18 tokens from a row of 17"),
         ("moba", "moba_select", {"top_k": 0}, "select 0 blocks"),
+        ("moba", "moba_select", {"N": 32}, "head size"),
         ("wkv", "wkv_forward", {"span": 48}, "span among"),
         ("wkv", "wkv_backward", {"span": 16}, "shape"),  # not that of `saved`
         ("gated-wkv", "gated_wkv_forward", {"v_gate": None}, "both v_first and v_gate"),
