@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from gradgate.parity.bench.peer_table import PEERS
 from scripts.markdown import table
 from scripts.peer_chart import Comparison, chart
 from scripts.record_figure import Report, share_of_bound
@@ -14,6 +16,8 @@ HEADLINES = {
     "rwkv7-0.1b": "RWKV-7 0.1B, a whole step of 64 × 512 tokens",
     "rwkv7-1.5b": "RWKV-7 1.5B, a whole step of 4 × 4,096 tokens",
     "moba-64k": "MoBA on 65,536 tokens, forward and backward",
+    "qwen3-0.6b": "Qwen3-0.6B, a whole step of 8 × 2,048 tokens",
+    "qwen3-4b-lora": "Qwen3-4B, a whole LoRA step of 4 × 2,048 tokens",
     "qwen3-4b-qlora-short": "Qwen3-4B, a whole QLoRA step of 128 tokens",
     "qwen3-4b-qlora": "The same on 4 × 2,048 tokens",
     "qwen3-4b-qlora-lean": "The same, recomputing activations",
@@ -34,15 +38,11 @@ PROFILED = (
     *("qwen3-4b-qlora-short", "qwen3-4b-qlora"),
 )
 MAIN_SHARE = 0.03  # of a workload's time
-# Each peer's name in the docs, and the package whose version follows it.
-PEER_NAMES = {
-    "pytorch": ("plain PyTorch", "torch"),
-    "peft": ("PEFT", "peft"),
-    "peft-liger": ("PEFT + Liger", "liger_kernel"),
-    "unsloth": ("Unsloth", "unsloth"),
-    "unsloth-qla": ("Unsloth + FlashQLA", "unsloth"),
-    "flash-qla": ("FlashQLA", "flash_qla"),
-    "fla": ("flash-linear-attention", "fla"),
+# The rows that compare a workload, by our precision and that of the peers.
+MATCHES = {
+    ("fast", "bfloat16"): "bfloat16",
+    ("fp8", "bfloat16"): "FP8 against bfloat16",
+    ("fp8", "fp8"): "FP8",
 }
 
 
@@ -70,18 +70,20 @@ def card(report: Report) -> str:
 def headlines(report: Report, planted_bugs: Report) -> str:
     workloads = {(w["name"], w["precision"]): w for w in report["workloads"]}
 
-    def row(name: str) -> list[str]:
-        w = workloads[name, "fast"]
-        best = peers_of(w)[0]
+    def row(w: Report) -> list[str]:
+        best = peers_of(w, "bfloat16")[0]
         theirs = f"{best}: {best.ms:.0f} ms" + (f" in {best.gib:.1f} GiB" if best.gib else "")
         ours = f"{w['ms']:.1f} ms in {w['peak_gib']:.1f} GiB"
-        return [HEADLINES[name], ours, theirs, f"{best.ms / w['ms']:.1f}×"]
+        label = "The same in FP8" if w["precision"] == "fp8" else HEADLINES[w["name"]]
+        return [label, ours, theirs, f"{best.ms / w['ms']:.1f}×"]
 
+    keys = product(HEADLINES, ("fast", "fp8"))
+    rows = [row(workloads[key]) for key in keys if key in workloads]
     strict, fast = (workloads["rwkvx-small", precision] for precision in ("strict", "fast"))
     statuses = [bug["status"] for bug in planted_bugs["bugs"]]
     headings = [f"On an {report['device']}, in bfloat16", "gradgate", "Best peer", "Speed-up"]
     return (
-        f"{table(headings, map(row, HEADLINES))}\n"
+        f"{table(headings, rows)}\n"
         f"An RWKV-X of 35 M parameters takes {fast['ms']:.1f} ms forward and backward on 512 "
         f"tokens, or {strict['ms']:.1f} ms in float32,\nwhere the gate's worst error is "
         f"{strict['gate_error']:.1e}. The gate catches {statuses.count('caught')} of "
@@ -135,43 +137,56 @@ def portable(report: Report, own: Report) -> str:
     return table(headings, map(row, report["workloads"]))
 
 
-def peers_of(w: Report) -> list[Peer]:
-    """List a workload's peers, fastest first, each at its best recorded or side-by-side time."""
+def recorded_peers(name: str) -> list[Peer]:
+    """List a workload's bfloat16 peers from other runs."""
+    if not (recorded := read("peers").get(name)):
+        return []
+    others = [Peer(*item) for item in recorded["others"].items()]
+    return [Peer(recorded["name"], recorded["ms"], recorded.get("gib")), *others]
+
+
+def peers_of(w: Report, precision: str) -> list[Peer]:
+    """List a workload's peers in a precision, fastest first."""
     found = []
-    if recorded := read("peers").get(w["name"]):
-        found.append(Peer(recorded["name"], recorded["ms"], recorded.get("gib")))
-        found += [Peer(name, ms) for name, ms in recorded["others"].items()]
     for key, ms in w["peers"].items():
-        peer, space, variant = key.partition(" ")
-        name, package = PEER_NAMES[peer]
-        version = f"{w['peer_versions'][key][package]}{space}{variant}"
-        found.append(Peer(name, ms, w["peer_gib"][key], version))
-    fastest: dict[str, Peer] = {}
-    for peer in sorted(found, key=lambda peer: peer.ms):
-        fastest.setdefault(peer.name, peer)
-    return list(fastest.values())
+        name, space, variant = key.partition(" ")
+        if (peer := PEERS[name]).precision == precision:
+            version = f"{w['peer_versions'][key][peer.package]}{space}{variant}"
+            found.append(Peer(peer.title, ms, w["peer_gib"][key], version))
+    if precision == "bfloat16":
+        found += [x for x in recorded_peers(w["name"]) if all(x.name != y.name for y in found)]
+    return sorted(found, key=lambda peer: peer.ms)
 
 
-def with_peers(report: Report) -> list[tuple[Report, list[Peer]]]:
-    """Pair each bfloat16 workload that has peers with those peers."""
-    pairs = ((w, peers_of(w)) for w in report["workloads"] if w["precision"] == "fast")
-    return [(w, found) for w, found in pairs if found]
+def with_peers(report: Report) -> list[tuple[Report, str, list[Peer]]]:
+    """List each workload's matches that have peers, with the match's name and those peers."""
+    return [
+        (w, match, found)
+        for w in report["workloads"]
+        for (ours, theirs), match in MATCHES.items()
+        if w["precision"] == ours and (found := peers_of(w, theirs))
+    ]
 
 
 def peers(report: Report) -> str:
-    def row(w: Report, best: Peer, *others: Peer) -> list[str]:
+    def row(w: Report, match: str, found: list[Peer]) -> list[str]:
+        best, *others = found
         memory = f"{w['peak_gib'] / best.gib:.0%} of {best.gib:.1f} GiB" if best.gib else ""
         figures = f"{best.ms:.4g}", f"{best.ms / w['ms']:.2f}×", memory
         rest = ", ".join(f"{peer}: {peer.ms:.4g}" for peer in others)
-        return [f"`{w['name']}`", str(best), *figures, rest]
+        return [f"`{w['name']}`", match, str(best), *figures, rest]
 
-    headings = ["Workload", "Best peer", "Its ms", "Speed-up", "Our memory", "Others, ms"]
-    return table(headings, (row(w, *found) for w, found in with_peers(report)))
+    headings = ["Workload", "In", "Best peer", "Its ms", "Speed-up", "Our memory", "Others, ms"]
+    return table(headings, (row(*match) for match in with_peers(report)))
 
 
 def peers_chart(report: Report) -> str:
-    rows = [Comparison(w["name"], w["ms"], str(x), x.ms) for w, (x, *_) in with_peers(report)]
-    return chart(f"Time of a step in bfloat16 on an {report['device']}", rows)
+    def row(w: Report, best: Peer) -> Comparison:
+        ours = "gradgate in FP8" if w["precision"] == "fp8" else "gradgate"
+        return Comparison(w["name"], ours, w["ms"], str(best), best.ms)
+
+    rows = [row(w, found[0]) for w, _, found in with_peers(report)]
+    return chart(f"Time of a step on an {report['device']}, in bfloat16 unless it says FP8", rows)
 
 
 def floors(report: Report) -> str:
@@ -183,7 +198,9 @@ def floors(report: Report) -> str:
             figures = f"{ms:.2f}", f"{floor:.2f}", f"{ms / floor:.1f}×"
             yield ["" if place else f"`{w['name']}`", f"`{kernel}`", *figures]
 
-    profiled = (w for w in report["workloads"] if w["name"] in PROFILED)
+    profiled = (
+        w for w in report["workloads"] if w["name"] in PROFILED and w["precision"] == "fast"
+    )
     headings = ["Workload", "Kernel", "ms", "Floor, ms", "Distance"]
     ceilings = report["ceilings"]["fast"]
     return (

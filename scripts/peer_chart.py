@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-LEFT, BAR, WIDTH, ROW, TOP = 160, 380, 780, 46, 44  # pixels
+LEFT, BAR, WIDTH, ROW, TOP = 160, 380, 860, 46, 44  # pixels
 OURS, THEIRS = "#0e7490", "#b8c0cc"
 
 
 class Comparison(NamedTuple):
     workload: str
+    ours: str
     ms: float
     peer: str
     peer_ms: float
@@ -27,7 +28,7 @@ def chart(title: str, rows: Sequence[Comparison]) -> str:
     for number, row in enumerate(rows):
         y, scale = TOP + ROW * number, BAR / max(row.ms, row.peer_ms)
         parts.append(_text(LEFT - 10, y + 21, row.workload, 'text-anchor="end"'))
-        parts += _bar(y, scale * row.ms, OURS, f"gradgate, {row.ms:.4g} ms")
+        parts += _bar(y, scale * row.ms, OURS, f"{row.ours}, {row.ms:.4g} ms")
         parts += _bar(y + 17, scale * row.peer_ms, THEIRS, f"{row.peer}, {row.peer_ms:.4g} ms")
     return "\n".join([*parts, "</svg>\n"])
 

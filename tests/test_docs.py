@@ -60,19 +60,17 @@ def test_each_command_lists_its_flags_and_a_shared_one_is_explained_once():
     assert command_reference().count("| `--quantize ") == 1
 
 
-def test_a_peer_that_ran_side_by_side_replaces_its_record_only_if_it_was_faster():
-    workload = {"name": "qwen3-4b-lora", "precision": "fast", "ms": 10.0, "peak_gib": 1.0}
-    workload["peers"] = {"peft": 40.0, "unsloth (uncompiled)": 20.0, "peft-liger": 9000.0}
-    workload["peer_gib"] = {"peft": 4.0, "unsloth (uncompiled)": 2.0, "peft-liger": 3.0}
-    workload["peer_versions"] = {
-        "peft": {"peft": "1"},
-        "unsloth (uncompiled)": {"unsloth": "2"},
-        "peft-liger": {"liger_kernel": "3"},
-    }
-    recorded = read("peers")["qwen3-4b-lora"]["others"]["PEFT + Liger"]
-    assert peers({"workloads": [workload]}).splitlines()[2:] == [
-        "| `qwen3-4b-lora` | Unsloth 2 (uncompiled) | 20 | 2.00× | 50% of 2.0 GiB | "
-        f"PEFT 1: 40, PEFT + Liger: {recorded} |"
+def test_fp8_is_compared_with_the_best_peer_of_each_precision():
+    times = {"peft": 40.0, "unsloth (uncompiled)": 20.0, "torchao-rowwise": 15.0}
+    fp8 = {"name": "tuning", "precision": "fp8", "ms": 10.0, "peak_gib": 1.0, "peers": times}
+    fp8["peer_gib"] = dict.fromkeys(times, 2.0)
+    fp8["peer_versions"] = {key: {"peft": "1", "unsloth": "2", "torchao": "3"} for key in times}
+    fast = fp8 | {"precision": "fast", "ms": 16.0, "peers": {"peft": 40.0}}
+    assert peers({"workloads": [fast, fp8]}).splitlines()[2:] == [
+        "| `tuning` | bfloat16 | PEFT 1 | 40 | 2.50× | 50% of 2.0 GiB |  |",
+        "| `tuning` | FP8 against bfloat16 | Unsloth 2 (uncompiled) | 20 | 2.00× | "
+        "50% of 2.0 GiB | PEFT 1: 40 |",
+        "| `tuning` | FP8 | rowwise FP8 torchao 3 | 15 | 1.50× | 50% of 2.0 GiB |  |",
     ]
 
 

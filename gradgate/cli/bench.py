@@ -31,7 +31,7 @@ def bench(
     from rich.console import Console
 
     from gradgate.gpu.runtimes import open_runtime
-    from gradgate.parity.bench.launch_peer import PEERS
+    from gradgate.parity.bench.peer_table import PEERS
     from gradgate.parity.bench.run import Benchmark
     from gradgate.parity.bench.tables import print_report
     from gradgate.parity.bench.workloads import WORKLOADS

@@ -1,6 +1,6 @@
 """Runs a peer in processes of its own, so that it shares neither memory nor libraries with us.
 
-A process gets one workload and prints one line of JSON. Before that it may print `READY` and wait
+A process gets one workload and prints one line of JSON. Before that it prints `READY` and waits
 for its input to close. So several can import and compile at once, and still be timed one by one.
 """
 
@@ -15,45 +15,38 @@ from tempfile import TemporaryDirectory
 from threading import Event, Timer
 from typing import Any
 
+from gradgate.parity.bench.peer_table import PEERS
+
+Job = tuple[str, str]  # the names of a peer and of a workload
 Spec = dict[str, Any]
 Answer = dict[str, Any]
 
-TIMEOUT_S = 900  # compiling and autotuning with empty caches take minutes
+TIMEOUT_S = 1800  # compiling and autotuning with empty caches take many minutes
+AT_ONCE = 6  # processes, each of which holds its weights on the GPU while it waits
 READY = {"ready": True}
 OUT_OF_MEMORY = {"error": "It ran out of GPU memory."}
-# Each peer's module, and whether its processes wait for their turn.
-PEERS = {
-    "pytorch": ("gradgate.parity.peers.pytorch", False),
-    "peft": ("gradgate.parity.peers.lora", True),
-    "peft-liger": ("gradgate.parity.peers.lora", True),
-    "unsloth": ("gradgate.parity.peers.lora", True),
-    "unsloth-qla": ("gradgate.parity.peers.lora", True),
-    "flash-qla": ("gradgate.parity.peers.delta_rule", True),
-    "fla": ("gradgate.parity.peers.delta_rule", True),
-}
 
 
-def run_peer(
-    name: str, specs: Mapping[str, Spec], verbose: bool = False
-) -> Iterator[tuple[str, Answer]]:
+def run_peers(specs: Mapping[Job, Spec], verbose: bool = False) -> Iterator[tuple[Job, Answer]]:
     """Yield each key of `specs` with {"ms": ..., "gib": ..., "versions": ...} or {"error": ...}.
 
-    With `verbose`, the peer's messages are shown.
+    With `verbose`, the peers' messages are shown.
     """
-    module, waits = PEERS[name]
-    alone = {key: spec | {"peer": name} for key, spec in specs.items()}
-    if waits and len(alone) > 1:
-        for key, answer in _in_turns(module, dict(alone), verbose):
-            if answer != OUT_OF_MEMORY:  # which may be the others' fault
-                del alone[key]
-                yield key, answer
-    for key, spec in alone.items():
-        yield from _in_turns(module, {key: spec}, verbose)
+    jobs = list(specs)
+    for start in range(0, len(jobs), AT_ONCE):
+        together, crowded_out = {job: specs[job] for job in jobs[start : start + AT_ONCE]}, []
+        for job, answer in _in_turns(together, verbose):
+            if answer == OUT_OF_MEMORY and len(together) > 1:
+                crowded_out.append(job)
+            else:
+                yield job, answer
+        for job in crowded_out:
+            yield from _in_turns({job: specs[job]}, verbose)
 
 
-def _in_turns(module: str, specs: dict[str, Spec], verbose: bool) -> Iterator[tuple[str, Answer]]:
+def _in_turns(specs: dict[Job, Spec], verbose: bool) -> Iterator[tuple[Job, Answer]]:
     with ExitStack() as stack:
-        started = {key: stack.enter_context(_start(module, specs[key], verbose)) for key in specs}
+        started = {job: stack.enter_context(_start(job[0], specs[job], verbose)) for job in specs}
         first = {key: process.listen() for key, process in started.items()}
         for key, process in started.items():
             yield key, process.proceed() if first[key] == READY else first[key]
@@ -94,13 +87,13 @@ class _Process:
 
 
 @contextmanager
-def _start(module: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
+def _start(peer: str, spec: Spec, verbose: bool) -> Iterator[_Process]:
     """Start a peer in a temporary working directory, which is deleted with any caches in it."""
     with (
         TemporaryDirectory(prefix="gradgate-peer-", ignore_cleanup_errors=True) as folder,
         (log := Path(folder, "stderr")).open("wb") as stderr,
         subprocess.Popen(
-            [sys.executable, "-m", module, json.dumps(spec)],
+            [sys.executable, "-m", PEERS[peer].module, json.dumps(spec | {"peer": peer})],
             cwd=folder,
             env=os.environ | {"PYTHONPATH": _import_path()},
             stdin=subprocess.PIPE,

@@ -12,7 +12,8 @@ from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.bench import timing
 from gradgate.parity.bench.floors import Ceilings
-from gradgate.parity.bench.launch_peer import Answer, run_peer
+from gradgate.parity.bench.launch_peer import Answer, run_peers
+from gradgate.parity.bench.peer_table import PEERS
 from gradgate.parity.bench.workloads import Workload
 from gradgate.parity.compare.kinds import MODEL, OPS
 from gradgate.parity.gate.cases import CASES, PRECISIONS, gated_precisions
@@ -25,12 +26,14 @@ from gradgate.parity.report.results import CaseResult
 class Measurement:
     """A workload's speed and memory in one precision, and the largest error in its own checks.
 
-    `peers` holds each peer's ms, and the two fields after it have the same keys.
+    `floor_ms` is the least possible time at the ceilings of this run. `peers` holds each peer's ms,
+    also from this run, and the fields after it have the same keys.
     """
 
     name: str
     precision: Precision
     ms: float
+    floor_ms: float
     tokens_per_s: float
     share_of_peak: float
     peak_gib: float
@@ -39,6 +42,7 @@ class Measurement:
     profile: dict[str, dict[str, float]] | None
     peers: dict[str, float] = field(default_factory=dict)
     peer_gib: dict[str, float] = field(default_factory=dict)
+    peer_precisions: dict[str, str] = field(default_factory=dict)
     peer_versions: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -56,11 +60,16 @@ class BenchReport:
             self.not_run[f"{peer} on {workload}"] = answer["error"]
             return
         name = f"{peer} ({answer['variant']})" if "variant" in answer else peer
-        for measurement in self.workloads:
-            if measurement.name == workload:
-                measurement.peers[name] = answer["ms"]
-                measurement.peer_gib[name] = answer["gib"]
-                measurement.peer_versions[name] = answer["versions"]
+        for measurement in self.rivals_of(peer, workload):
+            measurement.peers[name] = answer["ms"]
+            measurement.peer_gib[name] = answer["gib"]
+            measurement.peer_precisions[name] = PEERS[peer].precision
+            measurement.peer_versions[name] = answer["versions"]
+
+    def rivals_of(self, peer: str, workload: str) -> list[Measurement]:
+        """Return the workload's measurements that this peer is compared with."""
+        own = (m for m in self.workloads if m.name == workload)
+        return [m for m in own if PEERS[peer].competes_with(m.precision)]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -103,13 +112,16 @@ class Benchmark:
             if not report.gate.passed:
                 report.workloads.clear()
             save(report)
-        timed = [w for w in workloads if any(m.name == w.case.name for m in report.workloads)]
-        for peer in self._peers:
-            gc.collect()  # the peer gets the whole GPU
-            specs = {w.case.name: w.peer_spec() for w in timed if peer in w.peers}
-            for name, answer in run_peer(peer, specs):
-                report.add_peer(peer, name, answer)
-                save(report)
+        specs = {
+            (peer, w.case.name): w.peer_spec()
+            for w in workloads
+            for peer in w.peers
+            if peer in self._peers and report.rivals_of(peer, w.case.name)
+        }
+        gc.collect()  # the peers get the whole GPU
+        for (peer, name), answer in run_peers(specs):
+            report.add_peer(peer, name, answer)
+            save(report)
         return report
 
     def _run_workload(
@@ -159,6 +171,7 @@ class Benchmark:
             name=case.name,
             precision=precision,
             ms=round(ms, 3),
+            floor_ms=round(floor_ms, 4),
             tokens_per_s=round(1e3 * case.B * case.T / ms),
             share_of_peak=round(floor_ms / ms, 4),
             peak_gib=round(runtime.peak_bytes / 2**30, 3),

@@ -15,12 +15,13 @@ def print_report(console: Console, report: BenchReport) -> None:
     for workload in report.workloads:
         _print_profile(console, workload)
 
-    table = _table(report.gate.runtime.device, "", "ms", "tokens/s", "of peak", "GiB")
+    table = _table(report.gate.runtime.device, "", "ms", "floor", "tokens/s", "of peak", "GiB")
     for w in report.workloads:
-        speed = f"{w.ms:.2f}", f"{w.tokens_per_s:,}", f"{w.share_of_peak:.0%}"
+        speed = f"{w.ms:.2f}", f"{w.floor_ms:.2f}", f"{w.tokens_per_s:,}", f"{w.share_of_peak:.0%}"
         table.add_row(w.name, w.precision, *speed, f"{w.peak_gib:.1f}")
         for peer, ms in w.peers.items():
-            table.add_row(f"  {peer}", "", f"{ms:.2f}", "", "", f"{w.peer_gib[peer]:.1f}")
+            theirs = f"{ms:.2f}", "", "", "", f"{w.peer_gib[peer]:.1f}"
+            table.add_row(f"  {peer}", w.peer_precisions[peer], *theirs)
     console.print(table)
     for precision, ceilings in report.ceilings.items():
         peak = f"{ceilings.flops_per_s / 1e12:.0f} TFLOP/s, {ceilings.bytes_per_s / 1e12:.2f} TB/s"

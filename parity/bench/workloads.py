@@ -86,6 +86,7 @@ class OpWorkload:
     case: WkvCase | AttentionCase | DeltaCase
     steps: int
     precisions: tuple[Precision, ...] = ("fast",)
+    peers: tuple[str, ...] = ()
 
     def gate_apart(self, runtime: Runtime, precision: Precision) -> list[CaseResult]:
         return []
@@ -117,17 +118,14 @@ class OpWorkload:
         # Six inputs and y; then those inputs again, dy and six gradients.
         return Work(bytes=20 * c.B * c.T * c.H * HEAD_SIZE * program.real.itemsize)
 
-    @property
-    def peers(self) -> tuple[str, ...]:
-        return ("flash-qla", "fla") if isinstance(self.case, DeltaCase) else ("pytorch",)
-
     def peer_spec(self) -> dict[str, Any]:
         c = self.case
         sizes = {"B": c.B, "T": c.T, "H": c.H, "steps": self.steps}
         if isinstance(c, AttentionCase):
-            return sizes | {"kind": "moba", "N": c.heads.N, "chunk": c.chunk, "top_k": c.top_k}
+            kind = "moba" if c.top_k else "attention"
+            return sizes | {"kind": kind, "N": c.heads.N, "chunk": c.chunk, "top_k": c.top_k}
         if isinstance(c, DeltaCase):
-            return sizes | c.heads._asdict() | {"decays": c.decays}
+            return sizes | c.heads._asdict() | {"kind": "delta_rule", "decays": c.decays}
         return sizes | {"kind": "wkv"}
 
 
@@ -163,6 +161,9 @@ GEMMA3_4B = Gemma3(
 LORA = _adapted(QWEN3_4B)
 QLORA = replace(LORA, quantize="nf4-double")
 PYTORCH, LORA_PEERS = ("pytorch",), ("peft", "peft-liger", "unsloth")
+RWKV_PEERS, WKV_PEERS = ("rwkv-lm", *PYTORCH), ("wind-rwkv", "fla", "rwkv-lm-wkv", *PYTORCH)
+MOBA_PEERS = ("flash-moba",)
+COMPILED = ("compile", "compile-liger", "torchao-tensorwise", "torchao-rowwise")
 
 _WORKLOADS: list[Workload] = [
     ModelWorkload(
@@ -172,33 +173,54 @@ _WORKLOADS: list[Workload] = [
         whole=True,
         peers=PYTORCH,
     ),
-    ModelWorkload(LargeCase("rwkv7-0.1b", TENTH, B=64, T=512), steps=10, peers=PYTORCH),
+    ModelWorkload(LargeCase("rwkv7-0.1b", TENTH, B=64, T=512), steps=10, peers=RWKV_PEERS),
     ModelWorkload(
         LargeCase("rwkv7-0.1b-deterministic", TENTH, B=64, T=512), steps=10, deterministic=True
     ),
-    ModelWorkload(LargeCase("rwkv7-0.1b-lean", TENTH, B=64, T=512, recompute=True), steps=10),
-    ModelWorkload(LargeCase("rwkv7-0.1b-long", TENTH, B=8, T=4096), steps=10, peers=PYTORCH),
     ModelWorkload(
-        LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096), steps=5, peers=PYTORCH
+        LargeCase("rwkv7-0.1b-lean", TENTH, B=64, T=512, recompute=True),
+        steps=10,
+        peers=("rwkv-lm",),
     ),
-    OpWorkload(WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30),
-    OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30),
-    OpWorkload(AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3), steps=10),
+    ModelWorkload(LargeCase("rwkv7-0.1b-long", TENTH, B=8, T=4096), steps=10, peers=RWKV_PEERS),
+    ModelWorkload(
+        LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096),
+        steps=5,
+        peers=(*RWKV_PEERS, "rwkv-lm-fp8"),
+    ),
+    OpWorkload(
+        WkvCase("wkv7-wide", B=8, T=4096, H=64), steps=30, peers=(*WKV_PEERS, "fla-tilelang")
+    ),
+    OpWorkload(WkvCase("wkv7-long", B=1, T=32_768, H=12), steps=30, peers=WKV_PEERS),
+    OpWorkload(
+        AttentionCase("moba-64k", B=1, T=65_536, H=16, chunk=512, top_k=3),
+        steps=10,
+        peers=MOBA_PEERS,
+    ),
     OpWorkload(
         AttentionCase("moba-flash", B=2, T=65_536, H=16, chunk=128, top_k=7, heads=Heads(N=128)),
         steps=10,
+        peers=MOBA_PEERS,
     ),
-    ModelWorkload(LargeCase("qwen3-0.6b", QWEN3_06B, B=8, T=2048), steps=10),
+    ModelWorkload(LargeCase("qwen3-0.6b", QWEN3_06B, B=8, T=2048), steps=10, peers=COMPILED),
     ModelWorkload(LargeCase("qwen3-4b-qlora-short", QLORA, B=1, T=128), steps=30, peers=LORA_PEERS),
-    ModelWorkload(LargeCase("qwen3-4b-lora", LORA, B=4, T=2048), steps=5, peers=LORA_PEERS),
+    ModelWorkload(
+        LargeCase("qwen3-4b-lora", LORA, B=4, T=2048),
+        steps=5,
+        peers=(*LORA_PEERS, *COMPILED, "unsloth-fp8"),
+    ),
     ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5, peers=LORA_PEERS),
     ModelWorkload(
         LargeCase("qwen3-4b-qlora-lean", QLORA, B=4, T=2048, recompute=True),
         steps=5,
         peers=LORA_PEERS,
     ),
-    OpWorkload(AttentionCase("attention-2k", B=4, T=2048, H=32, heads=Heads(N=128)), steps=30),
-    OpWorkload(DeltaCase("deltanet-2k", B=4, T=2048, H=32), steps=30),
+    OpWorkload(
+        AttentionCase("attention-2k", B=4, T=2048, H=32, heads=Heads(N=128)),
+        steps=30,
+        peers=("cudnn",),
+    ),
+    OpWorkload(DeltaCase("deltanet-2k", B=4, T=2048, H=32), steps=30, peers=("flash-qla", "fla")),
     ModelWorkload(
         LargeCase("qwen3.5-4b-lora", _adapted(QWEN3_5_4B), B=4, T=2048),
         steps=5,

@@ -4,7 +4,8 @@ import json
 import sys
 from collections.abc import Sequence
 
-from gradgate.parity.bench.launch_peer import PEERS, run_peer
+from gradgate.parity.bench.launch_peer import run_peers
+from gradgate.parity.bench.peer_table import PEERS
 from gradgate.parity.bench.workloads import WORKLOADS
 
 
@@ -17,8 +18,8 @@ def main(arguments: Sequence[str]) -> int | str:
     if unknown := [name for name in names if name not in known]:
         return f"{peer} does not run {unknown[0]}; choose from {', '.join(known)}."
     failed = False
-    specs = {name: WORKLOADS[name].peer_spec() for name in names}
-    for name, answer in run_peer(peer, specs, verbose=True):
+    specs = {(peer, name): WORKLOADS[name].peer_spec() for name in names}
+    for (_, name), answer in run_peers(specs, verbose=True):
         print(json.dumps({"peer": peer, "workload": name} | answer), flush=True)
         failed |= "error" in answer
     return int(failed)

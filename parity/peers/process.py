@@ -15,10 +15,14 @@ from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY, READY, Answer, Spec
 DISTRIBUTIONS = {"fla": "fla-core"}  # where one is not named after its package
 
 
-def answer(spec: Spec, packages: Sequence[str], timing: str, extra: str) -> Answer:
+def extra(name: str) -> str:
+    return f"install the `{name}` extra"
+
+
+def answer(spec: Spec, packages: Sequence[str], timing: str, remedy: str) -> Answer:
     """Import the first of the `packages`, then measure the workload with the module `timing`."""
     if missing := [package for package in packages if not find_spec(package)]:
-        return {"error": f"It lacks {', '.join(missing)}; install the `{extra}` extra."}
+        return {"error": f"It lacks {', '.join(missing)}; {remedy}."}
     gc.disable()  # collecting what the imports make would take seconds, and free nothing
     import_module(packages[0])
     import torch
@@ -29,6 +33,7 @@ def answer(spec: Spec, packages: Sequence[str], timing: str, extra: str) -> Answ
     gc.freeze()
     gc.enable()
     versions = {package: version(DISTRIBUTIONS.get(package, package)) for package in packages}
+    versions["cudnn"] = str(torch.backends.cudnn.version())
     return measure(spec, torch.device("cuda", 0), wait_for_turn) | {"versions": versions}
 
 

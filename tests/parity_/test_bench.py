@@ -13,7 +13,8 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.bench import timing
 from gradgate.parity.bench.floors import work_of
-from gradgate.parity.bench.run import Benchmark
+from gradgate.parity.bench.peer_table import PEERS
+from gradgate.parity.bench.run import Benchmark, BenchReport, Measurement
 from gradgate.parity.bench.tables import print_report
 from gradgate.parity.bench.workloads import WORKLOADS, ModelWorkload, OpWorkload
 from gradgate.parity.gate.cases import CASES, QWEN3_QLORA, RAGGED
@@ -25,10 +26,12 @@ from gradgate.parity.ops.wkv import WkvCase
 CONFIG = replace(RAGGED, width=64, attention_blocks=1)
 TINY = [
     ModelWorkload(LargeCase("model", CONFIG, B=1, T=5), steps=1, whole=True, peers=("pytorch",)),
-    OpWorkload(WkvCase("wkv", B=1, T=20), steps=1),
-    OpWorkload(AttentionCase("moba", B=1, T=20, chunk=4, top_k=1), steps=1),
+    OpWorkload(WkvCase("wkv", B=1, T=20), steps=1, peers=("pytorch", "fla")),
+    OpWorkload(AttentionCase("moba", B=1, T=20, chunk=4, top_k=1), steps=1, peers=("flash-moba",)),
     ModelWorkload(
-        LargeCase("qlora", QWEN3_QLORA, B=1, T=5, recompute=True), steps=1, peers=("unsloth",)
+        LargeCase("qlora", QWEN3_QLORA, B=1, T=5, recompute=True),
+        steps=1,
+        peers=("unsloth", "unsloth-fp8"),
     ),
 ]
 
@@ -54,25 +57,43 @@ def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
     answers = {
         ("pytorch", "model"): fits,
         ("pytorch", "wkv"): {"error": "No memory."},
-        ("pytorch", "moba"): fits | {"ms": 2.0},
+        ("flash-moba", "moba"): fits | {"ms": 2.0},
         ("unsloth", "qlora"): fits | {"variant": "uncompiled"},
     }
     monkeypatch.setattr(
-        "gradgate.parity.bench.run.run_peer",
-        lambda peer, specs: ((n, answers[peer, n]) for n in specs),
+        "gradgate.parity.bench.run.run_peers", lambda specs: ((job, answers[job]) for job in specs)
     )
-    report, shown = bench(open_runtime("emulated"), peers=["pytorch", "unsloth"])
+    peers = ["pytorch", "flash-moba", "unsloth", "unsloth-fp8"]
+    report, shown = bench(open_runtime("emulated"), peers)
     assert [w["name"] for w in report["workloads"]] == ["model", "wkv", "moba", "qlora"]
     peers = [w["peers"] for w in report["workloads"]]
-    assert peers == [{"pytorch": 7.0}, {}, {"pytorch": 2.0}, {"unsloth (uncompiled)": 7.0}]
+    assert peers == [{"pytorch": 7.0}, {}, {"flash-moba": 2.0}, {"unsloth (uncompiled)": 7.0}]
     first = report["workloads"][0]
     assert first["peer_gib"] == {"pytorch": 3.5}
     assert first["peer_versions"] == {"pytorch": {"torch": "2"}}
+    assert first["peer_precisions"] == {"pytorch": "bfloat16"}
+    assert report["workloads"][1]["floor_ms"] == 20 * 20 * 64 * 2 * WkvCase.H / 1e6
+    assert all(w["floor_ms"] > 0 for w in report["workloads"])
     assert "unsloth (uncompiled)" in shown
     assert report["not_run"] == {"pytorch on wkv": "No memory."}
     assert all(0 < w["gate_error"] < w["gate_bound"] for w in report["workloads"])
     assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 2}
     assert "tokens/s" in shown
+
+
+def test_an_fp8_peer_stands_only_beside_fp8():
+    rows = [Measurement("lora", precision, *[1] * 7, None) for precision in ("fast", "fp8")]
+    report = BenchReport(None, workloads=rows)
+    for peer in "peft", "torchao-rowwise":
+        report.add_peer(peer, "lora", {"ms": 1, "gib": 1, "versions": {}})
+    assert [row.peer_precisions for row in rows] == [
+        {"peft": "bfloat16"},
+        {"peft": "bfloat16", "torchao-rowwise": "fp8"},
+    ]
+
+
+def test_every_peer_has_a_workload():
+    assert {peer for w in WORKLOADS.values() for peer in w.peers} == PEERS.keys()
 
 
 def test_one_failed_check_withholds_all_throughput(bench, plant):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gradgate.parity.bench import launch_peer
+from gradgate.parity.bench.peer_table import PEERS, Peer
 from gradgate.parity.peers import __main__ as command
 
 STAND_IN = """
@@ -39,13 +40,14 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(STAND_IN)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", ".")
-    monkeypatch.setitem(launch_peer.PEERS, "stand-in", ("stand_in", True))
+    monkeypatch.setitem(PEERS, "stand-in", Peer("A stand-in", "stand_in", "stand_in"))
     events = tmp_path / "events"
     events.touch()
 
     def run(*names):
         common = {"events": str(events), "out_of_memory": launch_peer.OUT_OF_MEMORY}
-        answers = dict(launch_peer.run_peer("stand-in", {n: common | {"name": n} for n in names}))
+        specs = {("stand-in", name): common | {"name": name} for name in names}
+        answers = {name: answer for (_, name), answer in launch_peer.run_peers(specs)}
         return answers, events.read_text().splitlines()
 
     return run
@@ -65,16 +67,22 @@ def test_what_does_not_fit_beside_the_others_runs_again_alone(run):
     assert answers["large"]["ms"] == 1
 
 
+def test_only_so_many_run_at_once(run, monkeypatch):
+    monkeypatch.setattr(launch_peer, "AT_ONCE", 2)
+    _, events = run("first", "second", "third")
+    assert events[2:] == ["timed first", "timed second", "ready third", "timed third"]
+
+
 def test_a_hung_peer_is_given_up(run, monkeypatch):
     monkeypatch.setattr(launch_peer, "TIMEOUT_S", 0.1)
     assert run("hung")[0] == {"hung": {"error": "It gave no answer within 0.1 s."}}
 
 
 def test_the_command_times_one_peer_on_its_own_workloads(monkeypatch, capsys):
-    def answers(peer, specs, verbose):
-        return ((name, {"ms": spec["T"]}) for name, spec in specs.items())
+    def answers(specs, verbose):
+        return ((job, {"ms": spec["T"]}) for job, spec in specs.items())
 
-    monkeypatch.setattr(command, "run_peer", answers)
+    monkeypatch.setattr(command, "run_peers", answers)
     assert command.main(["unsloth", "qwen3-4b-lora"]) == 0
     line = json.loads(capsys.readouterr().out)
     assert line == {"peer": "unsloth", "workload": "qwen3-4b-lora", "ms": 2048}

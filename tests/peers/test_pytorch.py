@@ -94,14 +94,9 @@ def clock(monkeypatch):
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=ticks.__next__))
 
 
-@pytest.mark.parametrize("kind", ["wkv", "moba", "gradients", "step"])
+@pytest.mark.parametrize("kind", ["wkv", "gradients", "step"])
 def test_the_time_is_the_median_after_three_warm_ups(clock, kind):
-    assert timing.measure(SPEC | {"kind": kind}, CPU) == {"ms": 2000}
-
-
-def test_on_a_gpu_the_attention_op_has_only_cudnn():
-    (backend,) = timing.attention_backends("moba", torch.device("cuda"))
-    assert backend.name == "CUDNN_ATTENTION"
+    assert timing.measure(SPEC | {"kind": kind}, CPU, lambda: None) == {"ms": 2000}
 
 
 @pytest.mark.parametrize("recomputing_fits", [True, False])
@@ -112,9 +107,9 @@ def test_a_model_that_does_not_fit_is_recomputed(monkeypatch, recomputing_fits):
         return model.model_loss(input_ids, targets, weights, config, recompute)
 
     monkeypatch.setattr(timing, "model_loss", scarce_loss)
-    answer = timing.measure(SPEC | {"kind": "step", "steps": 1}, CPU)
+    answer = timing.measure(SPEC | {"kind": "step", "steps": 1}, CPU, lambda: None)
     if recomputing_fits:
         assert answer.pop("ms") > 0
         assert answer == {"variant": "recomputing"}
     else:
-        assert answer == {"error": "PyTorch ran out of GPU memory."}
+        assert answer == {"error": "It ran out of GPU memory."}

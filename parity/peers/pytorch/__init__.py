@@ -2,12 +2,11 @@
 
 It runs in a process of its own, so that gradgate never imports PyTorch:
 
-    python -m gradgate.parity.peers.pytorch '{"kind": "wkv", "B": 8, "T": 4096, "H": 64, ...}'
+    python -m gradgate.parity.peers.pytorch SPEC_JSON
 
 | kind      | sizes        | what is timed                                  |
 |-----------|--------------|------------------------------------------------|
 | wkv       | B, T, H      | the op, forward and backward                   |
-| moba      | B, T, H      | cuDNN's causal attention, forward and backward |
 | gradients | B, T, config | the model, forward and backward                |
 | step      | B, T, config | the same, then clipping and fused AdamW        |
 

@@ -2,25 +2,17 @@
 
 import json
 import sys
-from typing import Any
+
+from gradgate.parity.bench.launch_peer import Spec
+from gradgate.parity.peers import process
 
 
-def answer(spec: dict[str, Any]) -> dict[str, Any]:
-    try:
-        import torch
-    except (ImportError, OSError):
-        return {"error": "PyTorch is missing or cannot load; install the `peers` extra."}
-    if not torch.cuda.is_available():
-        return {"error": f"PyTorch {torch.__version__} finds no GPU."}
-
-    from gradgate.parity.peers.pytorch.timing import measure
-
-    torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 matmuls
-    versions = {"torch": torch.__version__, "cudnn": str(torch.backends.cudnn.version())}
-    return measure(spec, torch.device("cuda")) | {"versions": versions}
+def main(spec: Spec) -> None:
+    timing = f"{__package__}.timing"
+    process.respond(lambda: process.answer(spec, ("torch",), timing, process.extra("peers")))
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit("Usage: python -m gradgate.parity.peers.pytorch SPEC_JSON")
-    print(json.dumps(answer(json.loads(sys.argv[1]))))
+    main(json.loads(sys.argv[1]))

@@ -73,8 +73,12 @@ def _time_mix(x: Tensor, v_first: Tensor | None, p: Tensors) -> tuple[Tensor, Te
     return (y.view_as(x) + bonus.flatten(2)) * gate, v_first
 
 
+def channel_mix_input(x: Tensor, x_k: Tensor) -> Tensor:
+    return torch.addcmul(x, _previous(x) - x, x_k)
+
+
 def _channel_mix(x: Tensor, p: Tensors) -> Tensor:
-    hidden = linear(torch.addcmul(x, _previous(x) - x, p["x_k"]), p["key.weight"]).relu()
+    hidden = linear(channel_mix_input(x, p["x_k"]), p["key.weight"]).relu()
     return linear(hidden * hidden, p["value.weight"])  # autocast would widen a power to float32
 
 

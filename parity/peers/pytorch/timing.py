@@ -13,10 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE
-from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import Parameter, parameter_table
-from gradgate.parity.peers.pytorch.model import attention, model_loss
+from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY
+from gradgate.parity.peers.pytorch.model import model_loss
 from gradgate.parity.peers.pytorch.wkv import wkv
+from gradgate.parity.peers.updaters import Updater
 
 Spec = Mapping[str, Any]
 Workload = Callable[[], object]
@@ -25,28 +26,13 @@ WARM_UPS = 3
 FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
-class Updater:
-    """Clipping and fused AdamW."""
-
-    def __init__(self, weights: list[Tensor]) -> None:
-        adamw = AdamW(lr=1e-5)
-        settings = adamw.lr, (adamw.beta1, adamw.beta2), adamw.eps, adamw.weight_decay
-        self._optimizer = torch.optim.AdamW(weights, *settings, fused=True)
-        self._weights, self._max_norm = weights, adamw.max_grad_norm
-
-    def clear(self) -> None:
-        self._optimizer.zero_grad()
-
-    def update(self) -> None:
-        torch.nn.utils.clip_grad_norm_(self._weights, self._max_norm)
-        self._optimizer.step()
-
-
-def measure(spec: Spec, device: torch.device) -> dict[str, Any]:
+def measure(spec: Spec, device: torch.device, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
     """Time a workload. A model recomputes its activations only if they do not fit."""
+    wait_for_turn()
+    torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 matmuls
     torch.manual_seed(0)
-    build = _op if spec["kind"] in ("wkv", "moba") else _model
-    with sdpa_kernel(attention_backends(spec["kind"], device), set_priority=True):
+    build = _wkv if spec["kind"] == "wkv" else _model
+    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
         with suppress(torch.OutOfMemoryError):
             return time_steps(build(spec, device), spec["steps"], device)
         if build is _model:
@@ -55,13 +41,7 @@ def measure(spec: Spec, device: torch.device) -> dict[str, Any]:
             with suppress(torch.OutOfMemoryError):
                 answer = time_steps(_model(spec, device, recompute=True), spec["steps"], device)
                 return answer | {"variant": "recomputing"}
-    return {"error": "PyTorch ran out of GPU memory."}
-
-
-def attention_backends(kind: str, device: torch.device) -> list[SDPBackend]:
-    """Return SDPA's allowed back ends. The op alone is reported as cuDNN's, so it has no other."""
-    only_cudnn = kind == "moba" and device.type == "cuda"
-    return [SDPBackend.CUDNN_ATTENTION] if only_cudnn else FASTEST_FIRST
+    return OUT_OF_MEMORY
 
 
 def time_steps(workload: Workload, steps: int, device: torch.device) -> dict[str, Any]:
@@ -83,24 +63,21 @@ def time_steps(workload: Workload, steps: int, device: torch.device) -> dict[str
     return answer
 
 
-def _op(spec: Spec, device: torch.device) -> Workload:
+def _wkv(spec: Spec, device: torch.device) -> Workload:
     def noise() -> Tensor:
-        shape = spec["B"], spec["T"], spec["H"], spec.get("N", HEAD_SIZE)
+        shape = spec["B"], spec["T"], spec["H"], HEAD_SIZE
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
-    op: Callable[..., Tensor]
-    if spec["kind"] == "wkv":
-        key, w = torch.nn.functional.normalize(noise(), dim=-1), -0.5 - noise().abs()
-        op, inputs = wkv, [noise(), w, noise(), noise(), -key, key * noise().sigmoid()]
-    else:
-        op, inputs = attention, [noise(), noise(), noise()]
+    key, w = torch.nn.functional.normalize(noise(), dim=-1), -0.5 - noise().abs()
+    inputs = [noise(), w, noise(), noise(), -key, key * noise().sigmoid()]
     dy, inputs = noise(), [x.requires_grad_() for x in inputs]
-    return lambda: torch.autograd.grad(op(*inputs), inputs, dy)
+    return lambda: torch.autograd.grad(wkv(*inputs), inputs, dy)
 
 
 def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workload:
     config = RwkvConfig.from_dict(spec["config"])
-    weights = {name: _random(p, config, device) for name, p in parameter_table(config).items()}
+    table = parameter_table(config)
+    weights = {name: random_weight(p, config, device) for name, p in table.items()}
     input_ids, targets = torch.randint(config.vocab_size, (2, spec["B"], spec["T"]), device=device)
     updater = Updater(list(weights.values()))
 
@@ -117,7 +94,7 @@ def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workloa
     return {"gradients": gradients, "step": step}[spec["kind"]]
 
 
-def _random(parameter: Parameter, config: RwkvConfig, device: torch.device) -> Tensor:
+def random_weight(parameter: Parameter, config: RwkvConfig, device: torch.device) -> Tensor:
     if len(parameter.shape) == 2:
         return (torch.randn(parameter.shape, device=device) * config.width**-0.5).requires_grad_()
     return torch.rand(parameter.shape, device=device, requires_grad=True)

@@ -5,14 +5,15 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from torch import Tensor
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from gradgate.oracle.spec.families.qwen3 import Qwen3
 from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import DeltaNet
-from gradgate.parity.peers.fast_paths import SlowPathError, check_from, check_recorded
+from gradgate.parity.peers.checks import SlowPathError, check_from, check_recorded
 
 Model = Any
 
@@ -40,11 +41,16 @@ class Peft:
                 gradient_checkpointing_kwargs={"use_reentrant": True}
             )
             model.enable_input_require_grads()
+        if not self.config.lora:
+            return model
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **self._adapter()))
         for module in model.modules():
             if isinstance(module, LoraLayer):  # or each input goes to float32 and back
                 module.cast_input_dtype_enabled = False
         return model
+
+    def forward(self, model: Model, tokens: Tensor) -> Any:
+        return model(input_ids=tokens, labels=tokens, **self.forward_options)
 
     @property
     def forward_options(self) -> dict[str, Any]:
@@ -86,7 +92,7 @@ class PeftLiger(Peft):
         name = f"apply_liger_kernel_to_{self.patches[self.config.family]}"
         getattr(import_module("liger_kernel.transformers"), name)()
         if self.config.mixers(DeltaNet):
-            from gradgate.parity.peers.lora.delta_net import use_fused_kernels
+            from gradgate.parity.peers.transformer.delta_net import use_fused_kernels
 
             use_fused_kernels()
         return super().load(folder, device)
@@ -107,6 +113,8 @@ class PeftLiger(Peft):
 
 
 class Unsloth(Peft):
+    fp8: ClassVar = False
+
     def load(self, folder: str, device: torch.device) -> Model:
         """Load and adapt a model. Unsloth's NF4 always has double quantisation.
 
@@ -120,6 +128,7 @@ class Unsloth(Peft):
             dtype=torch.bfloat16,
             device_map={"": device.index},
             load_in_4bit=bool(self.config.quantize),
+            load_in_fp8=self.fp8,
             use_gradient_checkpointing=self.recompute,
             offload_embedding=False,
             fix_tokenizer=False,
@@ -157,11 +166,25 @@ class UnslothQla(Unsloth):
         check_recorded(output.loss, "flash_qla")
 
 
-PEERS = {"peft": Peft, "peft-liger": PeftLiger, "unsloth": Unsloth, "unsloth-qla": UnslothQla}
+class UnslothFp8(Unsloth):
+    """Unsloth with frozen weights in FP8, scaled by rows. Its backward dequantises them."""
+
+    fp8 = True
+
+    def check(self, model: Model, output: Any) -> None:
+        super().check(model, output)
+        for layer in _layers(model):
+            if type(layer.mlp.up_proj.base_layer.weight).__name__ != "Float8Tensor":
+                raise SlowPathError("Its weights were not in FP8.")
+
+
+def unwrapped(model: Model) -> Model:
+    """Return transformers' own model, with any adapter in its layers."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def _layers(model: Model) -> Any:
-    return model.get_base_model().model.layers
+    return unwrapped(model).model.layers
 
 
 def _check_fused_loss(output: Any) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -30,15 +31,17 @@ def random_folder(config: TransformerConfig, device: torch.device) -> Iterator[s
     load = PreTrainedModel.from_pretrained.__func__  # Unsloth replaces the model's own class
 
     def load_random(kind: Any, /, folder: str, **options: Any) -> Any:
+        if Path(folder).resolve() != Path(own_folder).resolve():  # Unsloth's copy in FP8
+            return load(kind, folder, **options)
         return load(kind, None, state_dict=random_weights(config, device), **options)
 
     with (
-        TemporaryDirectory(prefix=f"{config.family}-", dir=".") as folder,
+        TemporaryDirectory(prefix=f"{config.family}-", dir=".") as own_folder,
         patch.object(PreTrainedModel, "from_pretrained", classmethod(load_random)),
     ):
-        their_config(config).save_pretrained(folder)
-        _tokenizer().save_pretrained(folder)
-        yield folder
+        their_config(config).save_pretrained(own_folder)
+        _tokenizer().save_pretrained(own_folder)
+        yield own_folder
 
 
 def random_weights(config: TransformerConfig, device: torch.device) -> dict[str, Tensor]:

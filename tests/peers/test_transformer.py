@@ -1,4 +1,4 @@
-"""The LoRA peers must train the model that we train, and by their fast paths."""
+"""The transformer peers must train the model that we train, and by their fast paths."""
 
 import json
 from dataclasses import replace
@@ -19,8 +19,13 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("peft")
 pytest.importorskip("bitsandbytes")
 
-from gradgate.parity.peers.fast_paths import SlowPathError, check_recorded  # noqa: E402
-from gradgate.parity.peers.lora import base_model, peers, timing  # noqa: E402
+from gradgate.parity.peers.checks import (  # noqa: E402
+    SlowPathError,
+    WrongResultError,
+    check_learning,
+    check_recorded,
+)
+from gradgate.parity.peers.transformer import base_model, compiled, peers, timing  # noqa: E402
 
 torch.set_num_threads(1)
 
@@ -76,9 +81,12 @@ def test_peft_computes_the_oracles_loss_and_gradients(config, recompute):
     for name, weight in weights.items():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.02)
-    loss = training.forward().loss
-    loss.backward()
+    assert_the_oracles_results(training, config)
 
+
+def assert_the_oracles_results(training, config):
+    weights, loss = by_our_names(training.model), training.forward().loss
+    loss.backward()
     tokens = training.tokens.numpy().astype(np.int32)
     targets = np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
     batch = Batch(tokens, targets, np.tile(np.arange(T, dtype=np.int32), (2, 1)))
@@ -87,8 +95,27 @@ def test_peft_computes_the_oracles_loss_and_gradients(config, recompute):
     assert loss.item() == pytest.approx(expected_loss, rel=2**-8)
     assert {name for name, weight in weights.items() if weight.requires_grad} == expected.keys()
     for name, grad in expected.items():
-        error = np.linalg.norm(weights[name].grad.numpy() - grad) / np.linalg.norm(grad)
+        error = np.linalg.norm(weights[name].grad.float().numpy() - grad) / np.linalg.norm(grad)
         assert error < 0.05, name  # bfloat16 through two layers
+
+
+def test_the_compiled_peer_trains_every_weight_as_the_oracle_does(monkeypatch):
+    monkeypatch.setitem(compiled.COMPILE, "backend", "aot_eager")  # Inductor takes a minute
+    config = replace(TINY, lora=None)
+    training = timing.Training(spec(config=config) | {"peer": "compile"}, CPU)
+    assert_the_oracles_results(training, config)
+    training.peer.check(training.model, training.forward())
+    for _ in range(20):  # each update is far smaller than bfloat16's last place
+        training.step()
+    check_learning(training.losses, config.vocab_size)
+    with torch.compiler.set_stance("force_eager"), pytest.raises(SlowPathError):
+        training.peer.check(training.model, training.forward())
+
+
+@pytest.mark.parametrize("losses", [(5, 5), (5, 6), (1, 0.5), (np.inf, 5), (5, np.nan), (5, 0)])
+def test_a_peer_whose_loss_is_implausible_or_does_not_fall_is_refused(losses):
+    with pytest.raises(WrongResultError, match="Its loss went from"):
+        check_learning(losses, 96)
 
 
 @pytest.mark.parametrize(("recompute", "passes"), [(False, 1), (True, 2)])
@@ -121,6 +148,7 @@ def test_attention_gets_no_mask_that_would_slow_it(monkeypatch):
 def test_only_the_first_step_comes_before_its_turn(monkeypatch):
     events = []
     monkeypatch.setattr(timing.Training, "step", lambda self: events.append("step"))
+    monkeypatch.setattr(timing, "check_learning", lambda *_: None)
     answer = timing.measure(spec(), CPU, lambda: events.append("turn"))
     assert events == ["step", "turn", *["step"] * 4]
     assert answer.keys() == {"ms"}
@@ -155,7 +183,7 @@ def test_a_kernel_counts_only_if_it_went_into_the_result():
 
 @pytest.mark.parametrize("name", ["peft-liger", "unsloth"])
 def test_a_peer_that_fell_back_to_plain_peft_is_refused(name):
-    training, peer = timing.Training(spec(), CPU), peers.PEERS[name](TINY, False, T)
+    training, peer = timing.Training(spec(), CPU), timing.PEERS[name](TINY, False, T)
     with pytest.raises(SlowPathError, match="fused loss"):
         peer.check(training.model, training.forward())
     with pytest.raises(SlowPathError, match=r"Qwen3MLP\.forward ran in place"):

@@ -1,5 +1,7 @@
-"""Checks that a peer ran the code that makes it fast."""
+"""Checks that a peer did the work, and by the code that makes it fast."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -7,6 +9,19 @@ from torch import Tensor
 
 class SlowPathError(Exception):
     """The peer did not run as fast as it can, so its time would flatter ours."""
+
+
+class WrongResultError(Exception):
+    """The peer did not compute what we do, so its time means nothing."""
+
+
+def check_learning(losses: Sequence[Tensor], vocab_size: int) -> None:
+    """Check the losses of steps on one random batch: they start near chance or above, and fall."""
+    first, last, chance = float(losses[0]), float(losses[-1]), math.log(vocab_size)
+    if not (0.9 * chance < first < math.inf and 0 < last < first):
+        raise WrongResultError(
+            f"Its loss went from {first:.4f} to {last:.4f}, where chance is {chance:.4f}."
+        )
 
 
 def check_from(package: str, *functions: Any) -> None:

@@ -11,11 +11,18 @@ from gradgate.parity.peers import process
 COMMON = ("peft", "transformers", "torch")
 UNSLOTH = ("unsloth", "unsloth_zoo", "triton", *COMMON)  # it patches the others, so it is first
 FLASH_QLA = ("flash_qla", "tilelang")
-PACKAGES = {
+COMPILED = {
+    "compile": (*COMMON, "triton"),
+    "compile-liger": (*COMMON, "liger_kernel", "triton"),
+    "torchao-tensorwise": (*COMMON, "torchao", "triton"),
+    "torchao-rowwise": (*COMMON, "torchao", "triton"),
+}
+PACKAGES = COMPILED | {
     "peft": COMMON,
     "peft-liger": ("liger_kernel", "triton", *COMMON),
     "unsloth": UNSLOTH,
     "unsloth-qla": (*UNSLOTH, *FLASH_QLA),
+    "unsloth-fp8": (*UNSLOTH, "torchao"),
 }
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -40,10 +47,11 @@ def main(spec: Spec) -> None:
     if spec["B"] * spec["T"] <= FEW_TOKENS:
         os.environ.setdefault("UNSLOTH_BLOCK_CUDAGRAPHS", "1")
     timing = f"{__package__}.timing"
-    process.respond(lambda: process.answer(spec, packages(spec), timing, "lora-peers"))
+    remedy = process.extra("compiled-peers" if spec["peer"] in COMPILED else "lora-peers")
+    process.respond(lambda: process.answer(spec, packages(spec), timing, remedy))
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
-        sys.exit("Usage: python -m gradgate.parity.peers.lora SPEC_JSON")
+        sys.exit("Usage: python -m gradgate.parity.peers.transformer SPEC_JSON")
     main(json.loads(sys.argv[1]))
