@@ -19,6 +19,7 @@ from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.engine import RunShapes
 from gradgate.oracle.spec.errors import OutOfMemoryError
 from gradgate.oracle.spec.group import ALONE, Group
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 
 DRIVER_BYTES = 256 << 20  # for the kernels' code, and the driver's rounding of allocations
 NCCL_BYTES = 1 << 30  # an allowance for its buffers, which grow with the links that it finds
@@ -76,9 +77,10 @@ def plan_memory(
     shapes: RunShapes,
     recompute: bool = False,
     group: Group = ALONE,
+    optimizer: type[Optimizer] = AdamW,
 ) -> Budget:
     """`best_fit`'s budget, or an error if that does not fit."""
-    fit = best_fit(runtime, config, precision, shapes, recompute, group)
+    fit = best_fit(runtime, config, precision, shapes, recompute, group, optimizer)
     if not fit.fits:
         either = "raise that, or " if fit.needed <= fit.free else ""
         raise OutOfMemoryError(f"{fit.lack}; {either}use {_remedy(config, fit.budget)}.")
@@ -92,13 +94,15 @@ def best_fit(
     shapes: RunShapes,
     recompute: bool = False,
     group: Group = ALONE,
+    optimizer: type[Optimizer] = AdamW,
 ) -> Fit:
     """The fewest recomputed layers, or all, within the runtime's limit and its free memory.
 
     Room for all the run's graphs comes before kept layers, since a capture outlasts a step.
     It is the memory of this rank of the `group`.
     """
-    budget, layers = _budgets(runtime, config, precision, shapes, group), config.layer_count
+    budget = _budgets(runtime, config, precision, shapes, group, optimizer)
+    layers = config.layer_count
     fewest = layers if recompute else 0
     budget(fewest)  # first, as the matmuls' algorithms take device memory when they load
     allowed, free = runtime.limit - runtime.allocated_bytes, runtime.free_bytes()
@@ -112,11 +116,18 @@ def best_fit(
 
 
 def _budgets(
-    runtime: Runtime, config: ModelConfig, precision: Precision, shapes: RunShapes, group: Group
+    runtime: Runtime,
+    config: ModelConfig,
+    precision: Precision,
+    shapes: RunShapes,
+    group: Group,
+    optimizer: type[Optimizer],
 ) -> Callable[[int], Budget]:
     """The budget for each count of recomputed layers, from dry runs of the largest jobs."""
     dry = DryRuntime(runtime)
-    engine = KernelEngine(dry, config, no_weights(config), precision, group=group)
+    engine = KernelEngine(
+        dry, config, no_weights(config), precision, optimizer=optimizer, group=group
+    )
     scratch, driver = Scratch(dry), DRIVER_BYTES + NCCL_BYTES * (group.size > 1)
     weights = dry.allocated_bytes
     engine.reserve()

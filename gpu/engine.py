@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 
 from gradgate.gpu.decoder import KernelDecoder
-from gradgate.gpu.graph.placement import place_apart
+from gradgate.gpu.graph.placement import Scratch
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import Inspector
 from gradgate.gpu.jobs import Goal
@@ -39,6 +39,7 @@ class KernelEngine(Passes):
         totals: Totals | None = None,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> StepReport:
+        self._expect_own(optimizer)
         runtime, totals = self.runtime, totals or Totals.of(batches)
         runtime.upload(self._loss_scales, totals.loss_scales(l2wrap))
         self._optimizer.prepare(optimizer, totals.trained if self.store.table else 0)
@@ -103,12 +104,16 @@ class KernelEngine(Passes):
             with self.runtime.side_stream():
                 group.reduce_scatter(grad[bucket.whole], grad[bucket.part])
         self.runtime.join_side_stream()
-        measure, update = (
+        measure, update, *rest = (
             partial(self.inspector, p) if self.inspector else replay for p, replay in self._graphs
         )
         measure()
         group.all_gather([(self._rank_sums, self._rank_sums[group.rank])])
         update()
+        if exchanged := self._optimizer.exchanged:
+            group.all_gather(exchanged)
+        for finish in rest:
+            finish()
         group.all_gather(self.store.copies)
 
     def _record_step_end(self, p: Program) -> None:
@@ -132,17 +137,25 @@ class KernelEngine(Passes):
         report = self._report
         if self.group.size > 1:
             reduce_partials(p, self._rank_sums, report[:2], accumulate=False)
-        self._optimizer.record(p, self.store.slices, report[:1], report[1:2], report[2:])
+        self._optimizer.record(p, report[:1], report[1:2], report[2:])
+
+    def _record_rest(self, p: Program) -> None:
+        if self._optimizer.exchanged:
+            self._optimizer.record_rest(p, self._report[2:])
 
     @cached_property
     def _graphs(self) -> list[tuple[Program, Callable[[], None]]]:
-        """The graphs of the gradient norm and the update. Programs keep the temporaries alive."""
+        """The graphs of the gradient norm, the update and any rest of it, with their programs.
+
+        Those keep the temporaries alive.
+        """
         graphs = []
-        for record in (self._record_measure, self._record_update):
+        for record in (self._record_measure, self._record_update, self._record_rest):
             p = Program(self.runtime, self.precision)
             p.phase = "update"
             record(p)
-            place_apart(p)
-            self.runtime.load(p.variants)
-            graphs.append((p, self.runtime.capture(p.launches)))
+            if p.calls:
+                Scratch(self.runtime, rest_calls=0).place(p)
+                self.runtime.load(p.variants)
+                graphs.append((p, self.runtime.capture(p.launches)))
         return graphs

@@ -64,8 +64,8 @@ class Passes(Engine):
         self.optimizer, self.group = optimizer, group
         self.precision: Precision = precision
         runs = neighbours(config)
-        shards = Shards(config, runs, group)
-        self.store = TrainableStore(runtime, shards, precision, optimizer.moments)
+        shards = Shards(config, runs, group, optimizer)
+        self.store = TrainableStore(runtime, shards, precision)
         self.store.write(WEIGHT, weights)
         self._frozen = FrozenStore(runtime, config, weights, precision, runs, inspector)
         self.recompute = recomputed_layers(config, recompute)
@@ -73,7 +73,7 @@ class Passes(Engine):
         self._programs = Programs(runtime, rest_calls, scratch_bytes)
         self._carriers: dict[int, Carrier] = {}
         # Whatever changes between steps lives on the device, where a graph can see it change.
-        self._optimizer = OPTIMIZERS[optimizer](runtime)
+        self._optimizer = OPTIMIZERS[optimizer](self.store)
         self._loss_scales = runtime.zeros((2,), FLOAT32)
         self._report = runtime.zeros((4,), FLOAT32)  # the squared norm, loss, norm, applied
         self._rank_sums = self._report[:2].reshape(1, 2)  # each rank's share of the first two

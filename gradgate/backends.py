@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError, check_choice
 from gradgate.oracle.spec.group import ALONE, Group
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 from gradgate.terminal import note
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class RunRequirements:
     micro_batches: int  # in a step
     recompute: bool = False
     memory_limit: float | None = None  # GiB
+    optimizer: type[Optimizer] = AdamW
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,13 @@ class Backend:
         weights: "StoredWeights",
         group: Group = ALONE,
         budget: "Budget | None" = None,
+        optimizer: type[Optimizer] = AdamW,
     ) -> "Engine":
         """Load a model. One that is to be trained has a `checked_budget`."""
         if self.runtime is None:
             from gradgate.oracle.engine import OracleEngine
 
-            return OracleEngine(config, weights, self.precision, group=group)
+            return OracleEngine(config, weights, self.precision, optimizer=optimizer, group=group)
         from gradgate.gpu.engine import KernelEngine
 
         return KernelEngine(
@@ -67,6 +70,7 @@ class Backend:
             config,
             weights,
             self.precision,
+            optimizer=optimizer,
             group=group,
             recompute=budget.recompute if budget else 0,
             scratch_bytes=budget.scratch if budget else 0,
@@ -90,7 +94,9 @@ class Backend:
         from gradgate.gpu.budget import plan_memory
 
         runtime.limit = math.inf if needs.memory_limit is None else needs.memory_limit * 2**30
-        budget = plan_memory(runtime, config, self.precision, shapes, needs.recompute, group)
+        budget = plan_memory(
+            runtime, config, self.precision, shapes, needs.recompute, group, needs.optimizer
+        )
         say(f"Memory {budget}")
         if runtime.name == "cuda":
             from gradgate.parity.gate.preflight import gate_before_training
@@ -104,6 +110,7 @@ class Backend:
                 say=say,
                 recompute=budget.recompute,
                 other_shapes=shapes.trained,
+                optimizer=needs.optimizer,
             )
         if runtime.peak_bytes > budget.total:
             say(f"The checks before training took {runtime.peak_bytes / 2**30:.3f} GiB at most.")

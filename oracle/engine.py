@@ -1,7 +1,7 @@
 """The `cpu` back end: the oracle as an engine."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gradgate.oracle.model import (
     model_logits,
     model_logprobs,
 )
-from gradgate.oracle.optimizers import UPDATES
+from gradgate.oracle.optimizers import update_parameter
 from gradgate.oracle.optimizers.clipping import clip_factor, global_norm
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
@@ -45,10 +45,10 @@ class OracleEngine(Engine):
         group: Group = ALONE,
     ) -> None:
         self.config, self.optimizer, self._group = config, optimizer, group
-        self._trainable = trainable_table(config)
+        self._trainable, self._matrices = trainable_table(config), optimizer.matrices(config)
         self._dtype = np.float64 if precision == "strict" else np.float32
         self._weights = dense_weights(config, weights, self._dtype)
-        self._state = {WEIGHT: self._weights} | {x: self._zeros() for x in optimizer.moments}
+        self._moments = {x: self._zeros(names) for x, names in optimizer.holders(config).items()}
         self._updates = 0
 
     def logits(self, batch: Batch) -> Array:
@@ -74,6 +74,7 @@ class OracleEngine(Engine):
         totals: Totals | None = None,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> StepReport:
+        self._expect_own(optimizer)
         totals = totals or Totals.of(batches)
         with np.errstate(all="ignore"):  # the report says so if anything overflowed
             loss, grads = self._accumulate(batches, totals.loss_scales(l2wrap))
@@ -85,26 +86,30 @@ class OracleEngine(Engine):
             return StepReport(loss, norm, applied=False)
 
         self._updates += 1
-        update, clip = UPDATES[type(optimizer)], clip_factor(norm, optimizer.max_grad_norm)
+        clip = clip_factor(norm, optimizer.max_grad_norm)
         for name, p in self._trainable.items():
-            weight, *moments = (tensors[name] for tensors in self._state.values())
-            grad = grads[name] * clip
-            updated = update(weight, grad, moments, self._updates, optimizer, p.lr_scale, p.decays)
-            for tensors, tensor in zip(self._state.values(), updated, strict=True):
-                tensors[name] = tensor
+            moments = {kind: x[name] for kind, x in self._moments.items() if name in x}
+            tensors = self._weights[name], grads[name] * clip, moments
+            self._weights[name], moments = update_parameter(
+                p, self._matrices.get(name, ()), *tensors, self._updates, optimizer
+            )
+            for kind, moment in moments.items():
+                self._moments[kind][name] = moment
         return StepReport(loss, norm, applied=True)
 
     def read(self, kind: str, name: str) -> Array:
-        return self._state[kind][name].copy()
+        return (self._weights if kind == WEIGHT else self._moments[kind])[name].copy()
 
     @property
     def updates(self) -> int:
         return self._updates
 
     def restore(self, weights: Weights, state: OptimizerState) -> None:
-        for kind, tensors in {WEIGHT: weights, **state.moments}.items():
-            for name in self._trainable:
-                self._state[kind][name] = np.array(tensors[name], self._dtype)
+        for name in self._trainable:
+            self._weights[name] = np.array(weights[name], self._dtype)
+        for kind, tensors in self._moments.items():
+            for name in tensors:
+                tensors[name] = np.array(state.moments[kind][name], self._dtype)
         self._updates = state.updates
 
     def frozen_weights(self) -> dict[str, Array]:
@@ -116,7 +121,7 @@ class OracleEngine(Engine):
     def _accumulate(
         self, batches: Sequence[Batch], loss_scales: tuple[float, float]
     ) -> tuple[float, Grads]:
-        total, grads = 0.0, self._zeros()
+        total, grads = 0.0, self._zeros(self._trainable)
         for batch in batches:
             loss, own = loss_and_grads(batch, self._weights, self.config, loss_scales)
             total += loss
@@ -124,8 +129,8 @@ class OracleEngine(Engine):
                 grads[name] += own[name]
         return total, grads
 
-    def _zeros(self) -> dict[str, Array]:
-        return {name: np.zeros(p.shape, self._dtype) for name, p in self._trainable.items()}
+    def _zeros(self, names: Iterable[str]) -> dict[str, Array]:
+        return {name: np.zeros(self._trainable[name].shape, self._dtype) for name in names}
 
 
 class OracleDecoder(Decoder):

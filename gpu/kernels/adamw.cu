@@ -7,15 +7,9 @@
 // Denormals are flushed to zero, so v loses gradients below about 1e-18. With an eps that small
 // such an element moves by up to about lr, not lr / 2.
 #include "reduce.cuh"
+#include "step.cuh"
 
 constexpr int SEGMENT = 64;
-
-// settings (float64), which the host writes before each step
-enum { LR, BETA1, BETA2, EPS, WEIGHT_DECAY, MAX_GRAD_NORM, TRAINED_TARGETS };
-// verdict: the gradient's norm, and 1 if the update is applied or 0 if it is skipped
-enum { GRAD_NORM, APPLIED };
-// factors: for clipping, and the two bias corrections
-enum { CLIP, M_CORRECTION, V_CORRECTION };
 
 // squares (blocks) = each block's sum of squared gradients. Any grid; whole warps.
 extern "C" __global__ void adamw_measure(const float* grad, float* squares, i64 count) {

@@ -1,6 +1,6 @@
 """The trainable weights, their gradients and the optimiser's moments, as resident flat buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Slice(NamedTuple):
     """
 
     master: Tensor
-    moments: Sequence[Tensor]
+    moments: Mapping[str, Tensor]
     rounded: Tensor | None
     grad: Tensor
     groups: Tensor
@@ -37,10 +37,8 @@ class TrainableStore:
     zero. Gradients and moments take memory only once they are needed.
     """
 
-    def __init__(
-        self, runtime: Runtime, shards: Shards, precision: Precision, moments: Sequence[str]
-    ) -> None:
-        self.runtime, self.shards, self._moment_names = runtime, shards, moments
+    def __init__(self, runtime: Runtime, shards: Shards, precision: Precision) -> None:
+        self.runtime, self.shards = runtime, shards
         self.table, self.layout, self.view = shards.table, shards.layout, shards.layout.view
         self.master = self.real = self.vectors = self._new_shard()
         if precision == "fast" or not shards.is_whole:
@@ -55,7 +53,8 @@ class TrainableStore:
 
     @cached_property
     def moments(self) -> dict[str, Tensor]:
-        return {name: self._new_shard() for name in self._moment_names}
+        v = self.runtime.zeros((max(self.shards.adamw_segments, 1), SEGMENT), FLOAT32)
+        return {"m": self._new_shard(), "v": v}
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -87,8 +86,8 @@ class TrainableStore:
 
     def write(self, kind: str, tensors: StoredWeights) -> None:
         """Upload the weights, with their copies, or one of the moments."""
-        for name, parameter in self.table.items():
-            tensor = np.asarray(tensors[name])
+        for name in self.table if kind == WEIGHT else self.shards.holders[kind]:
+            parameter, tensor = self.table[name], np.asarray(tensors[name])
             if tensor.dtype.itemsize > 4:  # the bfloat16 copy is rounded from the master
                 tensor = tensor.astype(np.float32)
             self.runtime.upload(self.held(kind, name), self.shards.cut(name, tensor))
@@ -97,7 +96,8 @@ class TrainableStore:
                 self.runtime.upload(self.view(copy, name), tensor)
 
     def _slice(self, bucket: Bucket, groups: Tensor) -> Slice:
-        moments = [flat[bucket.held] for flat in self.moments.values()]
+        kinds = ["m"] if bucket.is_orthogonalized else self.moments
+        moments = {kind: self.moments[kind][bucket.held] for kind in kinds}
         rounded = self.real[bucket.part] if self.real.dtype == BFLOAT16 else None
         return Slice(
             self.master[bucket.held], moments, rounded, self.grad[bucket.part], groups[bucket.held]

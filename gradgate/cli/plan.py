@@ -55,9 +55,10 @@ def plan(
 
 def _show(run: "RunSizes", fit: "Fit", gpu: str) -> None:
     from gradgate.training.planning.fitting import memory_parts
-    from gradgate.training.summary import show_model
+    from gradgate.training.summary import show_model, show_optimizer
 
     show_model(run.config)
+    show_optimizer(run.config, run.settings)
     say("Batch  {} x {} tokens at most".format(*run.shapes.largest))
     say(f"GPU    {gpu}, with {fit.free / GIB:.2f} GiB free")
     if (ranks := run.settings.ranks) > 1:

@@ -122,12 +122,15 @@ class Coordinator:
         """The weights and the optimiser's state. Each tensor is fetched when it is asked for."""
         engine = self._own.engine
 
-        def lazily(kind: str) -> Weights:
-            readers = {n: partial(self._read, kind, n) for n in trainable_table(engine.config)}
+        def lazily(kind: str, names: Iterable[str]) -> Weights:
+            readers = {name: partial(self._read, kind, name) for name in names}
             return cast(Weights, LazyWeights(readers))
 
-        moments = {kind: lazily(kind) for kind in engine.optimizer.moments}
-        return lazily(WEIGHT), OptimizerState(engine.updates, moments)
+        holders = engine.optimizer.holders(engine.config)
+        moments = {kind: lazily(kind, names) for kind, names in holders.items()}
+        return lazily(WEIGHT, trainable_table(engine.config)), OptimizerState(
+            engine.updates, moments
+        )
 
     def close(self) -> None:
         """Let every worker drop the model, and the other ranks end."""

@@ -1,9 +1,10 @@
-"""Checks a job's collectives before training, with two steps of a small model on all ranks."""
+"""Checks a job's collectives before training, with a few steps of a small model on all ranks."""
 
 import gc
 import zlib
 from collections.abc import Iterator
 from copy import copy
+from dataclasses import asdict
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.engine import WEIGHT
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.group import Group
-from gradgate.oracle.spec.optimizers import AdamW
+from gradgate.oracle.spec.optimizers import AdamW, Muon, Optimizer
 from gradgate.parity import samples
-from gradgate.parity.compare import bounds
+from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import Check, compare, largest
 from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.cases.update import check_update
 from gradgate.parity.gate.preflight import small_case_like
 
 # Both steps start from the same weights, so no rounding is carried from one into the other. Under
@@ -28,10 +30,15 @@ STEPS = (AdamW(lr=0, eps=1), AdamW(lr=0.1, eps=1, weight_decay=0.1))
 
 
 def check_links(
-    ranks: Ranks, group: Group, runtime: Runtime, config: ModelConfig, precision: Precision
+    ranks: Ranks,
+    group: Group,
+    runtime: Runtime,
+    config: ModelConfig,
+    precision: Precision,
+    optimizer: type[Optimizer] = AdamW,
 ) -> None:
     """Raise unless a small model's steps on all ranks match those of a single engine."""
-    for check in checks(ranks, group, runtime, small_case_like(config), precision):
+    for check in checks(ranks, group, runtime, small_case_like(config, optimizer), precision):
         if not check.passed:
             raise GradgateError(
                 f"A small model's steps over {group} differ from those of one process in "
@@ -47,6 +54,7 @@ def checks(
     """Yield the comparisons. All collectives come before the first, so a rank may stop early."""
     rng, config, group = np.random.default_rng(0), case.config, copy(group)
     group.smallest_bucket = 1  # so that a small model has as many buckets as a large one
+    muons = _muon_checks(ranks, group, runtime, case, precision) if case.optimizer is Muon else []
     weights = samples.random_weights(rng, config)
     alone = KernelEngine(runtime, config, weights, precision)
     joined = KernelEngine(runtime, config, weights, precision, group=group)
@@ -75,3 +83,32 @@ def checks(
             yield compare(f"{name}'s gradient", got_mean, own_mean, bounds.GATE, largest(mean))
             got_weight = download(store.held(WEIGHT, name))
             yield compare(name, got_weight, own, bounds.ADAMW, max(1, largest(weight)))
+    yield from muons
+
+
+def _muon_checks(
+    ranks: Ranks, group: Group, runtime: Runtime, case: ModelCase, precision: Precision
+) -> list[Check]:
+    """Hold the ranks' step of Muon to the oracle's, on the gradients of a single engine.
+
+    Two engines cannot be compared closely, since Newton-Schulz amplifies a sum's last bit.
+    """
+    rng, config = np.random.default_rng(0), case.config
+    weights, state = samples.random_weights(rng, config), samples.random_moments(rng, config)
+    alone = KernelEngine(runtime, config, weights, precision)
+    joined = KernelEngine(runtime, config, weights, precision, optimizer=Muon, group=group)
+    joined.restore(weights, state)
+
+    positions, muon = (
+        samples.document_positions(case.B, case.T),
+        Muon(**asdict(bounds.ADAMW_SETTINGS)),
+    )
+    V = config.vocab_size
+    batches = [samples.random_batch(rng, V, positions, case.ignored) for _ in range(ranks.count)]
+    joined.step([batches[ranks.rank]], muon, totals=Totals.of(batches))
+    alone.step(batches, AdamW(lr=0))
+    updated = joined.weights()
+    if ranks.rank:
+        return []
+    found = check_update(config, precision, weights, state, alone.store.grads(), muon, updated)
+    return found.get(kinds.MUON, [])

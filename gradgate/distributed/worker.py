@@ -62,6 +62,7 @@ class Worker:
         The order is the first rank, each other machine's first, and then all others.
         """
         ranks, backend, self._config = self.ranks, self.backend, needs.config
+        self._optimizer = needs.optimizer
         for own_turn in (not ranks.rank, ranks.rank and not ranks.place, ranks.place):
             if own_turn:
                 self._budget = backend.checked_budget(needs, self.say, self.group)
@@ -69,22 +70,26 @@ class Worker:
         if backend.runtime and backend.name == "cuda" and self.group.communicates:
             from gradgate.distributed.link_check import check_links
 
-            check_links(ranks, self.group, backend.runtime, needs.config, backend.precision)
+            check_links(
+                ranks, self.group, backend.runtime, needs.config, backend.precision, needs.optimizer
+            )
             ranks.meet()
             self.say(f"A small model's steps over {self.group} match those of one process.")
 
     def build(self, weights: StoredWeights) -> None:
         shared = self._from_first(weights, parameter_table(self._config))
-        self.engine = self.backend.engine(self._config, shared, self.group, self._budget)
+        self.engine = self.backend.engine(
+            self._config, shared, self.group, self._budget, self._optimizer
+        )
         if self.backend.name == "cpu" and self.ranks.count > 1:
             self._share_the_cores()
 
     def restore(self, tensors: Mapping[str, Weights], updates: int) -> None:
         """Load the weights and the moments, which only the first rank has, in `tensors`."""
-        names = trainable_table(self._config)
+        holders = {WEIGHT: trainable_table(self._config), **self._optimizer.holders(self._config)}
         shared = {
             kind: cast(Weights, self._from_first(tensors.get(kind, {}), names))
-            for kind in (WEIGHT, *self.engine.optimizer.moments)
+            for kind, names in holders.items()
         }
         self.engine.restore(shared.pop(WEIGHT), OptimizerState(updates, shared))
 

@@ -17,13 +17,15 @@ from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
 
+_NO_STATE = OptimizerState(0, {"m": {}, "v": {}})
+
 
 def as_entrenar(source: Source, lora: Lora, origin: str) -> EntrenarCheckpoint:
     """Convert an adapter, with the moments and loss of `origin` if that is a run's."""
     weights = {name: np.asarray(source.weights[name]) for name in trainable_table(source.config)}
     state, loss, targets = source.optimizer, source.loss, source.config.targets
     if state is None:
-        state, loss = _from_run(origin) or (OptimizerState(0, {"m": {}, "v": {}}), None)
+        state, loss = _from_run(origin) or (_NO_STATE, None)
 
     if missing := [name for name in targets if name not in lora.targets]:
         message = f"entrenar needs all seven modules, so {', '.join(missing)} are added with B = 0."
@@ -44,4 +46,7 @@ def _from_run(origin: str) -> tuple[OptimizerState, float | None] | None:
         return None
     rows, step = read_metrics(path.with_name(METRICS)), read_progress(path).step
     loss = next((row.get("loss") for row in rows if row["step"] == step), None)
-    return read_trained(path)[1], loss if isinstance(loss, float) and math.isfinite(loss) else None
+    state = read_trained(path)[1]
+    if len(state.moments["v"]) < len(state.moments["m"]):  # Muon's, from which Adam cannot go on
+        state = _NO_STATE
+    return state, loss if isinstance(loss, float) and math.isfinite(loss) else None

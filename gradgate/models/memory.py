@@ -15,14 +15,19 @@ from gradgate.oracle.spec.layers import (
     GatedMlp,
     TimeMix,
 )
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 
 
 def check_oracle_fits(
-    config: ModelConfig, precision: Precision, trained_shape: tuple[int, int] | None = None
+    config: ModelConfig,
+    precision: Precision,
+    trained_shape: tuple[int, int] | None = None,
+    optimizer: type[Optimizer] = AdamW,
 ) -> None:
     """Refuse a run that cannot fit. It counts only what the oracle is sure to hold at once."""
-    needed, present = _least_floats(config, trained_shape) * _itemsize(precision), _memory()
+    needed = _least_floats(config, trained_shape, optimizer) * _itemsize(precision)
+    present = _memory()
     if present and needed > present:
         rows = ", --batch-size or --seq-len" if trained_shape else ""
         raise GradgateError(
@@ -40,11 +45,14 @@ def oracle_has_room(config: ModelConfig, precision: Precision, shape: tuple[int,
     return 2 * needed <= (_memory() or math.inf)
 
 
-def _least_floats(config: ModelConfig, trained_shape: tuple[int, int] | None) -> int:
+def _least_floats(
+    config: ModelConfig, trained_shape: tuple[int, int] | None, optimizer: type[Optimizer] = AdamW
+) -> int:
     floats = parameter_count(config)
     if trained_shape:
         B, T = trained_shape
-        floats += 3 * sum(p.size for p in trainable_table(config).values())  # gradient, moments
+        table, holders = trainable_table(config), optimizer.holders(config).values()
+        floats += sum(table[name].size for names in (table, *holders) for name in names)
         floats += B * T * _kept_per_token(config, T)
     return floats
 

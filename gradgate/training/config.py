@@ -12,6 +12,7 @@ from gradgate.options.shared import DATA, DEVICE, MODEL, MONITORING, RUN, STEPS,
 from gradgate.oracle.spec.config import Part
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import OptimizerName
 from gradgate.training.presets import DEFAULT_PRESET, PRESETS
 from gradgate.training.settings import Settings
 
@@ -161,6 +162,14 @@ class TrainConfig(Options):
             least=1,
         ),
     ] = None
+    optimizer: Annotated[
+        OptimizerName | None,
+        Option(
+            "muon orthogonalises the updates of the layers' matrices, and leaves the rest to "
+            f"AdamW. Default: the preset's, or {Settings.optimizer}.",
+            STEPS,
+        ),
+    ] = None
     lr: Annotated[
         float | None,
         Option(
@@ -173,7 +182,7 @@ class TrainConfig(Options):
         int | None, Option(f"Steps in which the rate climbs to its peak. {_SUITED}", STEPS, least=0)
     ] = None
     weight_decay: Annotated[
-        float | None, Option(f"AdamW's decay of the large matrices. {_SUITED}", STEPS, least=0)
+        float | None, Option(f"The decay of the large matrices. {_SUITED}", STEPS, least=0)
     ] = None
     seed: Annotated[
         int | None,

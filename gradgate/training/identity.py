@@ -31,6 +31,7 @@ _MACHINE = "machine"
 _BASE = "digest of the base"
 _START = "digest of the starting weights"
 _TOKENS = "digest of the training tokens"
+_FIRST_OPTIMIZER = "adamw"  # of a run whose identity names none
 _DIGESTED_TENSORS = 8
 _MOST_NAMED = 4
 
@@ -91,8 +92,10 @@ def on_machine(identity: Identity, backend: Backend, ranks: int = 1) -> Identity
 
 
 def choices_in(saved: Identity, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options not `given` that the run took from its data and its model when it began."""
+    """The options not `given` that the run took from its data, its model or its preset."""
     choices: dict[str, Any] = {}
+    if saved:  # whatever the default has become since
+        choices["optimizer"] = saved.get("optimizer", _FIRST_OPTIMIZER)
     if "packing" in saved:
         choices["pack"] = bool(saved["packing"])
     if given.get("model") and saved.get("model attention_blocks"):
@@ -116,6 +119,7 @@ def ranks_of_a_step(saved: Identity, given: Mapping[str, Any], present: int) -> 
 
 def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
     """The saved identity in today's terms: version 1 had no token rows, and another digest."""
+    saved = {"optimizer": _FIRST_OPTIMIZER, **saved}
     if "model lora rank" in saved:
         saved = {"model lora tokens": [], **saved}
     before = saved.get(_BASE)

@@ -69,7 +69,8 @@ class Loop:
         self.identity = on_machine(plan.identity(backend.precision), backend, ranks)
         if backend.name == "cpu":
             plan = replace(plan, data=plan.data.without_padding())
-            check_oracle_fits(config, backend.precision, plan.data.training.largest_shape(settings))
+            shape = plan.data.training.largest_shape(settings)
+            check_oracle_fits(config, backend.precision, shape, settings.optimizer_type)
         if saved := saves.latest and read_trained(saves.latest):  # so no weights are drawn
             weights = LazyWeights.joined(plan.source.weights, saved[0])
             plan = replace(plan, source=replace(plan.source, weights=weights))
@@ -85,12 +86,14 @@ class Loop:
             settings.micro_batches,
             plan.recompute,
             plan.memory_limit,
+            settings.optimizer_type,
         )
         model.load(requirements, plan.starting_weights, say)
         if start := saved or _adapters_state(plan.source):
             model.restore(*start)
             if not saved:
-                say(f"AdamW goes on from the adapter's moments, after {model.updates:,} updates.")
+                title = settings.optimizer_type.title
+                say(f"{title} goes on from the adapter's moments, after {model.updates:,} updates.")
 
     def run(
         self, claim: Callable[[], None], stopping: Callable[[], object]

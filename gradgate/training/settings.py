@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gradgate.options.base import Options
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.optimizers import AdamW
+from gradgate.oracle.spec.optimizers import BY_NAME, AdamW, Optimizer, OptimizerName
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Settings:
     eps: float = AdamW.eps
     l2wrap: bool = True
     ranks: int = 1
+    optimizer: OptimizerName = "adamw"
 
     def __post_init__(self) -> None:
         if self.rows_per_step * self.seq_len >= 2**31:
@@ -46,6 +47,10 @@ class Settings:
     @property
     def rows_per_step(self) -> int:
         return self.batch_size * self.micro_batches
+
+    @property
+    def optimizer_type(self) -> type[Optimizer]:
+        return BY_NAME[self.optimizer]
 
     def overridden_by(self, options: Options) -> "Settings":
         """These settings, with each that the options give in its place."""
@@ -67,6 +72,8 @@ class Settings:
         progress = (done - self.warmup_steps) / max(self.steps - 1 - self.warmup_steps, 1)
         return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
 
-    def optimizer_at(self, step: int) -> AdamW:
+    def optimizer_at(self, step: int) -> Optimizer:
         lr = self.lr_at(step)
-        return AdamW(lr, beta2=self.beta2, eps=self.eps, weight_decay=self.weight_decay)
+        return self.optimizer_type(
+            lr, beta2=self.beta2, eps=self.eps, weight_decay=self.weight_decay
+        )

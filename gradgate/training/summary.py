@@ -22,6 +22,7 @@ def show_plan(plan: Plan, backend: Backend, group: object, ranks: int) -> None:
     """Show the model, the data, the back end and, if any `ranks` were launched, their group."""
     show_model(plan.config)
     _show_data(plan.data, plan.settings)
+    show_optimizer(plan.config, plan.settings)
     say(f"Using  {backend}")
     if ranks:
         settings = plan.settings.dealt_to(ranks)
@@ -66,6 +67,15 @@ def show_model(config: ModelConfig) -> None:
     elif config.train_only:
         part = "the starting state" if config.has_state else "the attention blocks"
         say(f"Only   {trained:,} parameters are trained: {part}")
+
+
+def show_optimizer(config: ModelConfig, settings: Settings) -> None:
+    """Say what Muon takes, if it was chosen."""
+    if settings.optimizer == "muon":
+        table, matrices = trainable_table(config), settings.optimizer_type.matrices(config)
+        own = sum(table[name].size for name in matrices)
+        rest = sum(parameter.size for parameter in table.values()) - own
+        say(f"Muon   {own:,} parameters" + f", and AdamW the other {rest:,}" * bool(rest))
 
 
 def _show_data(run: RunData, settings: Settings) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -139,11 +139,16 @@ class Engine(ABC):
 
     def weights(self) -> dict[str, Array]:
         """The master weights of what is trainable."""
-        return self._read_all(WEIGHT)
+        return self._read_all(WEIGHT, trainable_table(self.config))
 
     def optimizer_state(self) -> OptimizerState:
         """The number of updates and the moments, which are all zero before the first."""
-        return OptimizerState(self.updates, {x: self._read_all(x) for x in self.optimizer.moments})
+        holders = self.optimizer.holders(self.config).items()
+        return OptimizerState(self.updates, {x: self._read_all(x, names) for x, names in holders})
 
-    def _read_all(self, kind: str) -> dict[str, Array]:
-        return {name: self.read(kind, name) for name in trainable_table(self.config)}
+    def _read_all(self, kind: str, names: Iterable[str]) -> dict[str, Array]:
+        return {name: self.read(kind, name) for name in names}
+
+    def _expect_own(self, optimizer: Optimizer) -> None:
+        if type(optimizer) is not self.optimizer:
+            raise TypeError(f"This engine steps with {self.optimizer.title}, not {optimizer}.")

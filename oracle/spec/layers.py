@@ -20,13 +20,17 @@ STATE = "time_state"  # its trained initial state: (H, value channel, key channe
 
 @dataclass(frozen=True)
 class Linear:
-    """A large matrix, which can be quantised and adapted. `target` is its name among LoRA's."""
+    """A large matrix, which can be quantised and adapted. `target` is its name among LoRA's.
+
+    If it holds several projections one above the other, `parts` are their numbers of rows.
+    """
 
     module: str
     target: str
     outputs: int
     inputs: int
     bias: bool = False
+    parts: tuple[int, ...] = ()
 
     @property
     def weight(self) -> str:

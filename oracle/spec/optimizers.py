@@ -6,9 +6,13 @@ An optimiser is a class of settings here, and a module in `oracle/optimizers` an
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
+from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.lora import adapter_names
+from gradgate.oracle.spec.parameters import trainable_table
 
 if TYPE_CHECKING:
     from gradgate.oracle.spec.arrays import Weights
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 class AdamW:
     """AdamW's settings for one update. The defaults are RWKV-LM's."""
 
+    title: ClassVar = "AdamW"
     moments: ClassVar[tuple[str, ...]] = ("m", "v")
 
     lr: float
@@ -38,13 +43,53 @@ class AdamW:
             if not (value := getattr(self, name)) > 0:
                 raise GradgateError(f"{name} must be above 0, not {value}.")
 
+    @classmethod
+    def matrices(cls, config: ModelConfig) -> dict[str, list[slice]]:
+        """The parameters whose updates are orthogonalised, each with the rows of its matrices."""
+        return {}
 
-Optimizer: TypeAlias = AdamW
+    @classmethod
+    def holders(cls, config: ModelConfig) -> dict[str, list[str]]:
+        """The parameters that have each of the `moments`. One that is orthogonalised has no v."""
+        names, matrices = list(trainable_table(config)), cls.matrices(config)
+        return {"m": names, "v": [name for name in names if name not in matrices]}
+
+
+@dataclass(frozen=True)
+class Muon(AdamW):
+    """Muon for the layers' projections and their adapters, and AdamW for all other parameters.
+
+    The rate, the weight decay and the clipping are those of both. The constants are those of
+    `torch.optim.Muon` with "match_rms_adamw".
+    """
+
+    title: ClassVar = "Muon"
+    momentum: ClassVar = 0.95
+    coefficients: ClassVar = 3.4445, -4.7750, 2.0315  # of Newton-Schulz's quintic
+    iterations: ClassVar = 5
+    least_norm: ClassVar = 1e-7  # a smaller direction is scaled as if it had this norm
+    rms: ClassVar = 0.2  # of an orthogonal update at a rate of 1, which is about AdamW's
+
+    @classmethod
+    def matrices(cls, config: ModelConfig) -> dict[str, list[slice]]:
+        """Fused projections are taken apart, so that they train as separate ones do."""
+        parts = {x.weight: x.parts for x in config.linears}
+        parts |= {name: () for x in config.linears for name in adapter_names(x.module)}
+        return {
+            name: [slice(*rows) for rows in pairwise([0, *accumulate(parts[name] or p.shape[:1])])]
+            for name, p in trainable_table(config).items()
+            if name in parts
+        }
+
+
+Optimizer: TypeAlias = AdamW | Muon
+OptimizerName = Literal["adamw", "muon"]
+BY_NAME: dict[OptimizerName, type[Optimizer]] = {"adamw": AdamW, "muon": Muon}
 
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """The number of updates so far, and each of the optimiser's moments for every parameter."""
+    """The number of updates so far, and each of the optimiser's moments for its `holders`."""
 
     updates: int
     moments: Mapping[str, "Weights"]

@@ -25,6 +25,7 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.layers import DeltaNet
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 from gradgate.parity.compare.sampling import SOME_TOKENS
 from gradgate.parity.gate.cases import gated_precisions
 from gradgate.parity.gate.cases.large import LargeCase
@@ -48,6 +49,7 @@ def gate_before_training(
     say: Callable[[str], None],
     recompute: bool | int = False,
     other_shapes: Iterable[tuple[int, int]] = (),
+    optimizer: type[Optimizer] = AdamW,
 ) -> None:
     """Checks small models like this one whole, then each op of the run's largest step.
 
@@ -58,7 +60,9 @@ def gate_before_training(
     recompute = _recomputed_alike(config, recompute, shallow)
     shape, *other_shapes = (_few_segments(config, x) for x in (shape, *other_shapes))
     step = LargeCase("this run's step", shallow, *shape, batches, picks=True, recompute=recompute)
-    step = replace(step, other_shapes=tuple(sorted(set(other_shapes) - {shape})))
+    step = replace(
+        step, other_shapes=tuple(sorted(set(other_shapes) - {shape})), optimizer=optimizer
+    )
     if max(segment_starts(config, T).step for _, T in (shape, *other_shapes)) > LONGEST_DENSE:
         step = replace(step, sampled=SOME_TOKENS)
     run = precision, repr(step), repr(runtime.tunes)
@@ -72,7 +76,7 @@ def gate_before_training(
     programs = step.dry_programs(runtime, precision, [shape, *step.other_shapes])
     cases = cases_wired_like(step, programs)
     if not (cases and _reads_only_4_bits(shallow, programs)):
-        cases.insert(0, small_case(shallow, recompute))
+        cases.insert(0, small_case(shallow, recompute, optimizer))
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
     variants = {variant for case, p in runs for variant in step_variants(runtime, case, p)}
     variants = variants.union(*(program.variants for program in programs), VARIANTS)
@@ -130,16 +134,19 @@ def _still_holds(receipt: Path) -> bool:
         return False
 
 
-def small_case_like(config: ModelConfig) -> ModelCase:
+def small_case_like(config: ModelConfig, optimizer: type[Optimizer] = AdamW) -> ModelCase:
     """`small_case` for a model of any depth, with nothing recomputed."""
-    return small_case(config.shallow(), recompute=False)
+    return small_case(config.shallow(), False, optimizer)
 
 
-def small_case(config: ModelConfig, recompute: bool | int) -> ModelCase:
+def small_case(
+    config: ModelConfig, recompute: bool | int, optimizer: type[Optimizer] = AdamW
+) -> ModelCase:
     """A small model that is wired like this one, with the head on some of the rows."""
     small = replace(config, lora=_small_lora(config)).miniature()
     recompute, name = _recomputed_alike(config, recompute, small), "a small model like this run's"
     case = ModelCase(name, small, B=2, T=35, ignored=0.6, micro_batches=2, recompute=recompute)
+    case = replace(case, optimizer=optimizer)
     if config.mixers(DeltaNet):  # a state must cross chunks and documents
         return replace(case, B=1, T=70, documents=DOCUMENTS[:1])
     if not config.is_recurrent:
@@ -153,7 +160,7 @@ def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]
     """Small models on the matmuls that the step's `programs` take, and `small_case` does not."""
     config, cases = step.config, list[Case]()
     files = {variant.file for program in programs for variant in program.variants}
-    small = small_case(config, step.recompute)
+    small = small_case(config, step.recompute, step.optimizer)
     if "hopper_matmul" in files:  # with more rows than a matmul on 4 bits takes
         T = max(small.T, nf4_matmul.MOST_ROWS // small.B + 3 if config.quantize else 0)
         folded = replace(small, name=f"{small.name}, on Hopper's matmuls", T=T)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradgate.parity.compare.kinds import ADAMW, COSINE, GRAPH, L2WRAP, LAUNCH, MODEL, OPS
+from gradgate.parity.compare.kinds import ADAMW, COSINE, GRAPH, L2WRAP, LAUNCH, MODEL, MUON, OPS
 from gradgate.parity.compare.metric import Check
 from gradgate.parity.report.layers import layer_of
 
@@ -17,6 +17,7 @@ MEANINGS = {
     GRAPH: "the graph does not compute what its ops do one by one: look for memory that is reused "
     "too soon, a missing wait between streams, a stale copy of the weights or a frozen value",
     ADAMW: "the update is given the wrong rate, settings, moments or gradients",
+    MUON: "the update is given the wrong rate, scale or matrix, or Newton-Schulz is wired wrongly",
 }
 
 

@@ -87,16 +87,16 @@ def fake_gpu(monkeypatch):
             name=name, device="a test card", allocated_bytes=0, peak_bytes=0, sharers=1
         )
 
-    def plan_memory(runtime, config, precision, shapes, recompute, group):
+    def plan_memory(runtime, config, precision, shapes, recompute, group, optimizer):
         return SimpleNamespace(recompute=3 if recompute else 1, scratch=0, total=0)
 
-    def engine(runtime, config, weights, precision, group, recompute=0, scratch_bytes=0):
+    def engine(runtime, config, weights, precision, optimizer, group, recompute=0, scratch_bytes=0):
         fake.log.append(("engine", runtime.name, precision))
         fake.recomputes.append(recompute)
         fake.tunes.append(runtime.tunes)
-        return OracleEngine(config, weights, precision)
+        return OracleEngine(config, weights, precision, optimizer=optimizer)
 
-    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute, other_shapes):
+    def gate(runtime, config, precision, shape, accumulation_steps, say, recompute, **_):
         fake.log.append(("gate", shape, accumulation_steps))
         fake.recomputes.append(recompute)
         if not fake.passes:

@@ -18,6 +18,7 @@ from gradgate.gpu.weights.frozen import FrozenStore
 from gradgate.gpu.weights.quantized import QuantizedMatrices
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.optimizers import Muon
 from gradgate.parity.bench.workloads import QWEN3_4B
 from gradgate.parity.gate import preflight
 from gradgate.parity.gate.cases import CASES, LLAMA_QLORA, PACKED, QWEN2, QWEN3_QLORA, RAGGED
@@ -239,6 +240,15 @@ def test_it_sees_the_wiring_of_this_run(emulator, monkeypatch, bug, config):
 def test_the_small_cases_pass(runtime, config):
     case = preflight.small_case(config.shallow(), recompute=False)
     assert case.run(runtime, "fast").failures == []
+
+
+@pytest.mark.slow
+def test_it_checks_the_runs_optimiser():
+    with (
+        planted(BUGS["muon-scaled-by-the-short-side"].edit, "emulated") as runtime,
+        pytest.raises(GradgateError, match=r"small model like this run's.* trained: muon "),
+    ):
+        preflight.gate_before_training(runtime, PACKED, "strict", (1, 6), 1, print, optimizer=Muon)
 
 
 QLORA_4B = replace(QWEN3_4B, layers=2, lora=Lora(rank=16), quantize="nf4")

@@ -17,6 +17,7 @@ from gradgate.gpu.graph.programs import run_once
 from gradgate.gpu.jobs import Job
 from gradgate.gpu.model import neighbours
 from gradgate.gpu.ops.adamw import SEGMENT, adamw_measure
+from gradgate.gpu.optimizers.muon import DeviceMuon
 from gradgate.gpu.runtimes.dry import no_weights
 from gradgate.gpu.runtimes.schedule import in_stages
 from gradgate.gpu.tensor import FLOAT32
@@ -25,7 +26,7 @@ from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.lora import Lora
-from gradgate.oracle.spec.optimizers import AdamW
+from gradgate.oracle.spec.optimizers import AdamW, Muon
 from gradgate.parity.compare import bounds
 from tests.gradgate_.chats import write_rows
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, RWKV7, RWKVX, random_weights
@@ -57,6 +58,7 @@ ALONE = SimpleNamespace(
     rank=0,
     count=1,
     exchange=lambda value: [value],
+    gather=lambda value, in_bulk: [value],
     reduce_scatter=lambda whole, part: copy(part, whole),
     all_gather=copy,
 )
@@ -71,11 +73,15 @@ def group_of(rank, size, fine=False, **methods):
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(list(MODELS.values())), st.integers(1, 70), st.booleans())
-def test_the_shards_hold_every_element_once_and_equally_many(config, ranks, fine):
-    every = [
-        Shards(config, neighbours(config), group_of(rank, ranks, fine)) for rank in range(ranks)
-    ]
+@given(
+    st.sampled_from(list(MODELS.values())),
+    st.integers(1, 70),
+    st.booleans(),
+    st.sampled_from([AdamW, Muon]),
+)
+def test_the_shards_hold_every_element_once_and_equally_many(config, ranks, fine, optimizer):
+    groups = (group_of(rank, ranks, fine) for rank in range(ranks))
+    every = [Shards(config, neighbours(config), group, optimizer) for group in groups]
     layout = every[0].layout
     flat = np.arange(layout.segments * SEGMENT).reshape(-1, SEGMENT)
     held = [np.concatenate([flat[b.part] for b in shards.buckets]).ravel() for shards in every]
@@ -87,6 +93,8 @@ def test_the_shards_hold_every_element_once_and_equally_many(config, ranks, fine
         assert np.array_equal(every[-1].cut(name, tensor), cuts[-1])
         assert np.array_equal(every[0].joined(name, cuts), tensor)
         assert (tensor.max() < every[0].vector_segments * SEGMENT) != parameter.is_matrix
+        end, has_v = every[-1].held(name).stop, name not in every[0].matrices
+        assert not cuts[-1].size or (end <= every[0].adamw_segments * SEGMENT) == has_v
 
 
 @pytest.mark.parametrize(
@@ -158,6 +166,16 @@ def test_links_that_go_wrong_fail_the_link_check(emulator, fault, culprit):
         check_links(ALONE, group, emulator, LLAMA, "fast")
 
 
+def test_the_link_check_sees_a_wrong_exchange_of_muons_directions(emulator, monkeypatch):
+    def exchanged(self, own=DeviceMuon.exchanged.fget):
+        return [(whole, self._store.real[: part.shape[0]]) for whole, part in own(self)]
+
+    check_links(ALONE, group := MpiGroup(ALONE, emulator), emulator, LLAMA, "fast", Muon)
+    monkeypatch.setattr(DeviceMuon, "exchanged", property(exchanged))
+    with pytest.raises(GradgateError, match=r"one process in .*_proj\.weight"):
+        check_links(ALONE, group, emulator, LLAMA, "fast", Muon)
+
+
 @pytest.fixture(params=["MPI", "NCCL"])
 def links(request, runtime):
     """Their name, and code that leads to them."""
@@ -172,7 +190,7 @@ import fcntl
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.distributed import groups, link_check, ranks
 from gradgate.parity.gate.cases.model import ModelCase
-from tests.ranks.test_kernels import MODELS
+from tests.ranks.test_kernels import MODELS, Muon
 runtime, three = open_runtime({runtime.name!r}), ranks.MpiRanks(3)
 load = runtime.load
 def load_in_turn(variants):  # so that only one rank compiles each kernel
@@ -184,6 +202,8 @@ if runtime.name != "cuda":  # there a load waits for a collective, which waits f
 own = groups.connect(three, runtime)
 for name, config in MODELS.items():
     case = ModelCase(name, config, B=1, T=11, ignored=0.3)
+    if name in ("tied", "qlora"):
+        case = ModelCase(name, config, B=1, T=11, ignored=0.3, optimizer=Muon)
     found = list(link_check.checks(three, own, runtime, case, "fast"))
     assert len(found) > 3 and all(check.passed for check in found), (name, found)
 own.close()
@@ -203,6 +223,7 @@ def test_two_ranks_train_like_one_process(runtime, links):
     runs = {
         "rwkvx": f"{common} --data verse.txt --seq-len 24 --held-out-tokens 60",
         "qlora": f"{common} --model qwen3 --data chats.jsonl --no-pack --quantize nf4 --lr 1e-2",
+        "muon": f"{common} --model qwen3 --data chats.jsonl --no-pack --optimizer muon --lr 1e-2",
     }
     train(1, *(f"{x} --gpus 1 --accumulation-steps 2 --out {n}-1" for n, x in runs.items()))
     result = train(2, *(f"{x} --out {n}-2" for n, x in runs.items()), patch=links.patch)

@@ -27,6 +27,8 @@ RUNS = {
     "--lora-rank 4 --lr 1e-2",
     "packed": f"{STRICT} --model qwen3 --data chats.jsonl --seq-len 64 --quantize nf4 --lr 1e-2 "
     "--pack",
+    "muon": f"{STRICT} --preset llama-tiny --data verse.txt --seq-len 56 --held-out-tokens 300 "
+    "--optimizer muon",
 }
 
 

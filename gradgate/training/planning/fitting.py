@@ -46,7 +46,8 @@ def fit_run(options: TrainConfig, gpu: Runtime) -> tuple[RunSizes, Fit]:
     capacity = Capacity(lambda: Backend(options.precision, gpu), options.memory_limit, sharded)
     run = dry_run(replace(options, ranks=ranks), capacity)
     group = Group.planned(sharded)
-    return run, best_fit(gpu, run.config, options.precision, run.shapes, options.recompute, group)
+    sizes = run.config, options.precision, run.shapes
+    return run, best_fit(gpu, *sizes, options.recompute, group, run.settings.optimizer_type)
 
 
 def remedies(options: TrainConfig, run: RunSizes, fit: Fit, gpu: Runtime) -> Iterator[Remedy]:

@@ -32,7 +32,8 @@ def check_disk_space(
     size = checkpoint_bytes(plan, itemsize=8 if in_float64 else 4)
     kept = keep + bool(backend.runtime) * (1 + plan.data.has_held_out)  # the last and best audited
     count = max(_most_checkpoints(plan, kept, taken, present, has_links) - present, 1)
-    adapter = size // 3 if plan.config.lora else 0  # the old one stays until the new is whole
+    share = 3 if plan.settings.optimizer == "adamw" else 2  # the rest of a checkpoint is moments
+    adapter = size // share if plan.config.lora else 0  # the old one stays until the new is whole
     others = 2 * adapter + METRICS_LINE_BYTES * min(plan.settings.steps - taken, 10_000)
 
     def refusal(reason: str) -> GradgateError:
@@ -54,7 +55,8 @@ def check_disk_space(
 def checkpoint_bytes(plan: Plan, itemsize: int) -> int:
     """A little more than one of the run's checkpoints takes."""
     config, trained = plan.config, trainable_table(plan.config)
-    sizes = [itemsize * p.size for p in trained.values()] * 3  # with the two moments
+    holders = plan.settings.optimizer_type.holders(config).values()
+    sizes = [itemsize * trained[name].size for names in (trained, *holders) for name in names]
     if config.trains_base:
         sizes += [4 * p.size for name, p in parameter_table(config).items() if name not in trained]
         sizes += [tensor.nbytes for tensor in plan.source.carried.values()]

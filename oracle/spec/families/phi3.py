@@ -33,7 +33,8 @@ class Phi3(TransformerConfig):
     }
 
     def side_by_side(self, index: int, **outputs: int) -> tuple[Linear, ...]:
-        return (self.linear(index, _FUSED[next(iter(outputs))], sum(outputs.values())),)
+        fused = self.linear(index, _FUSED[next(iter(outputs))], sum(outputs.values()))
+        return (replace(fused, parts=tuple(outputs.values())),)
 
     @classmethod
     def read_ropes(cls, fields: Fields, length: int) -> dict[str, Any]:

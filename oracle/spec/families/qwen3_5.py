@@ -71,6 +71,7 @@ class Qwen3_5(TransformerConfig):  # noqa: N801, as in transformers
         at, H = f"{self.layer_prefix(index)}linear_attn.", self.delta_heads
         keys, values = self.delta_key_heads * self.delta_key_size, H * self.delta_value_size
         qkv, z, b, a = self.side_by_side(index, qkv=2 * keys + values, z=values, b=H, a=H)
+        qkv = replace(qkv, parts=(keys, keys, values))
         norm = RmsNorm(f"{at}norm", self.delta_value_size, self.norm_eps)  # without an offset
         o = self.linear(index, "out", self.width, values)
         return DeltaNet(at, qkv, z, b, a, norm, o, self.delta_key_heads, self.taps)

@@ -1,7 +1,7 @@
 """The gate for a step too large for the oracle: each distinct op, sampled, at its real shape."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED, Batch
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.nf4 import StoredWeights
-from gradgate.oracle.spec.optimizers import AdamW
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.sampling import WHOLE_ROWS
@@ -34,7 +34,7 @@ TAIL = 4096  # elements of each gradient in which the graph is compared with the
 class LargeCase:
     """A sampled check of one step of a large model.
 
-    Without `updates` the step is a forward and a backward pass, with no L2Wrap or AdamW.
+    Without `updates` the step is a forward and a backward pass, with no L2Wrap or optimiser.
     With `picks`, a batch of whose rows the head takes only some is checked as well. So is each
     of the `other_shapes` that takes a kernel which none before it did. `sampled` are the kinds of
     entries that `compare.sampling` picks among.
@@ -50,6 +50,7 @@ class LargeCase:
     recompute: bool | int = False
     other_shapes: tuple[tuple[int, int], ...] = ()
     sampled: str = WHOLE_ROWS
+    optimizer: type[Optimizer] = AdamW
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
@@ -64,14 +65,20 @@ class LargeCase:
         zeros = structural_zeros(segment_starts(config, self.T).step)
         replay = ModelReplay(self.sampled, zeros=zeros, config=config)
         engine = KernelEngine(
-            runtime, config, weights, precision, recompute=self.recompute, inspector=replay
+            runtime,
+            config,
+            weights,
+            precision,
+            optimizer=self.optimizer,
+            recompute=self.recompute,
+            inspector=replay,
         )
         batches = [self._batch(rng, self.B, self.T) for _ in range(self.micro_batches)]
 
         def step(adamw: AdamW) -> float:
             if not self.updates:
                 return engine.backward(batches[0])
-            report = engine.step(batches, adamw, l2wrap=config.l2wrap)
+            report = engine.step(batches, self.optimizer(**asdict(adamw)), l2wrap=config.l2wrap)
             return report.loss if report.applied else np.nan
 
         return engine, step

@@ -1,7 +1,7 @@
 """The gate for a whole model: three steps as graph replays, and the same three op by op."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +17,12 @@ from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.engine import StepReport
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
-from gradgate.oracle.spec.optimizers import AdamW, OptimizerState
+from gradgate.oracle.spec.optimizers import AdamW, Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity import samples
 from gradgate.parity.compare import bounds, kinds
 from gradgate.parity.compare.metric import LEAST_SCALE, Check, compare_all
-from gradgate.parity.gate.cases.adamw import check_update
+from gradgate.parity.gate.cases.update import check_update
 from gradgate.parity.gate.model_replay import ModelReplay
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.whole_model import (
@@ -60,6 +60,7 @@ ZERO_FOR_ONE_TOKEN = (
     "delta_gates_backward.dvectors*",
     "rms_norm_backward.*",
     "gather_heads.out",
+    "muon_*",
 )
 
 
@@ -74,7 +75,7 @@ class State(NamedTuple):
 
 class Step(NamedTuple):
     batches: list[Batch]
-    adamw: AdamW
+    optimizer: Optimizer
 
 
 class Taken(NamedTuple):
@@ -108,6 +109,7 @@ class ModelCase:
     rest_calls: int = REST_CALLS
     recompute: bool | int = False
     weighted: bool = False
+    optimizer: type[Optimizer] = AdamW
     weights: StoredWeights = field(default_factory=dict)
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
@@ -127,14 +129,14 @@ class ModelCase:
         graph.restore(*state)
         groups: dict[str, list[Check]] = {}
         for number, rate in enumerate(RATES, 1):
-            step = Step(self._batches(rng), replace(bounds.ADAMW_SETTINGS, lr=rate))
+            step = Step(self._batches(rng), replace(self._settings, lr=rate))
             eager.restore(*state)
             replay.begin(f"step {number}", self.micro_batches, self.T)
             replay.selections.clear()
             checked = self._take(eager, step)
             if number == 1:
                 groups = self._against_oracle(graph, state, step, checked, replay)
-                groups |= {kinds.OPS: [], kinds.GRAPH: [], kinds.ADAMW: []}
+                groups |= {kinds.OPS: [], kinds.GRAPH: []}
             elif number == 2 and not all(x.passed for x in groups.get(kinds.COSINE, ())):
                 # Rounding can move a token to where a norm is singular, which no bound foresees.
                 # That is the luck of a batch, whereas wrong wiring fails the next batch too.
@@ -144,9 +146,11 @@ class ModelCase:
             replayed = self._take(graph, step)
             after = graph.weights()
             groups[kinds.GRAPH] += same_step(replayed.tensors, checked.tensors)
-            groups[kinds.ADAMW] += check_update(
-                self.config, *state, replayed.grads, step.adamw, after
+            updates = check_update(
+                self.config, precision, *state, replayed.grads, step.optimizer, after
             )
+            for kind, checks in updates.items():
+                groups[kind] = groups.get(kind, []) + checks
             state = State(dense | after, graph.optimizer_state())
         if self.weighted:
             batch = self._batches(rng)[0]
@@ -176,11 +180,16 @@ class ModelCase:
             self.config,
             weights,
             precision,
+            optimizer=self.optimizer,
             recompute=self.recompute,
             inspector=replay,
             rest_calls=None if replay else self.rest_calls,
             logits_per_slice=self.logits_per_slice,
         )
+
+    @property
+    def _settings(self) -> Optimizer:
+        return self.optimizer(**asdict(bounds.ADAMW_SETTINGS))
 
     def _batches(self, rng: np.random.Generator) -> list[Batch]:
         positions = samples.document_positions(self.B, self.T, self.documents)
@@ -199,7 +208,7 @@ class ModelCase:
 
     def _take(self, engine: KernelEngine, step: Step) -> Taken:
         poison_gradients(engine)
-        report = engine.step(step.batches, step.adamw, self.l2wrap)
+        report = engine.step(step.batches, step.optimizer, self.l2wrap)
         return Taken(report, engine.store.grads())
 
     def _against_oracle(
@@ -219,7 +228,7 @@ class ModelCase:
     ) -> list[Check]:
         """Checks L2Wrap in a step without targets, since beside the loss it is below the bound."""
         batches = replace(self, ignored=1)._batches(rng)
-        taken = self._take(engine, Step(batches, bounds.ADAMW_SETTINGS))
+        taken = self._take(engine, Step(batches, self._settings))
         return check_gradients(Problem(self.config, weights, batches, True, (), ()), taken.grads)
 
 

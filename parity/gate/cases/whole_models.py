@@ -1,6 +1,6 @@
 """The small models that the gate checks whole, and the case for a user's own model."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from gradgate.oracle.spec.config import ModelConfig
@@ -11,13 +11,14 @@ from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import StoredWeights
+from gradgate.oracle.spec.optimizers import Muon
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 from gradgate.oracle.spec.rope import Rope
 from gradgate.parity.compare import bounds
-from gradgate.parity.gate.cases.adamw import AdamWCase
 from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
+from gradgate.parity.gate.cases.update import UpdateCase
 from gradgate.parity.gate.variants import Case, Forced
 from gradgate.parity.ops.rope_table import long_rope
 from gradgate.parity.samples import DOCUMENTS, HUGE, as_family
@@ -115,6 +116,7 @@ def adapted(config: TransformerConfig, rank: int, **changes: Any) -> Transformer
 
 ONE_LAYER = replace(LLAMA, layers=1)
 SLOW_ADAMW = replace(bounds.ADAMW_SETTINGS, beta2=0.999)  # its bias correction lasts
+MUON = Muon(**asdict(bounds.ADAMW_SETTINGS))
 
 MODEL_CASES: list[Case] = [
     ModelCase("rwkvx-dense", DENSE, B=1, T=16),
@@ -244,26 +246,31 @@ MODEL_CASES: list[Case] = [
         rest_calls=0,
     ),
     DecodeCase("gemma4-cached", GEMMA4, pieces=(9, 1, 1)),
-    AdamWCase("adamw", RAGGED),
-    AdamWCase(
+    UpdateCase("adamw", RAGGED),
+    UpdateCase(
         "adamw-gentle",  # too short to be clipped, and an ε that counts
         ONE_LAYER,
         deviation=1e-3,
-        adamw=replace(bounds.ADAMW_SETTINGS, eps=1e-4),
+        optimizer=replace(bounds.ADAMW_SETTINGS, eps=1e-4),
         refusals=True,
     ),
-    AdamWCase("adamw-first-step", ONE_LAYER, step=1, adamw=SLOW_ADAMW),
-    AdamWCase("adamw-step-1000", ONE_LAYER, step=1000, adamw=SLOW_ADAMW),
-    AdamWCase("adamw-step-65536", ONE_LAYER, step=2**16, deviation=HUGE),
-    AdamWCase(
+    UpdateCase("adamw-first-step", ONE_LAYER, step=1, optimizer=SLOW_ADAMW),
+    UpdateCase("adamw-step-1000", ONE_LAYER, step=1000, optimizer=SLOW_ADAMW),
+    UpdateCase("adamw-step-65536", ONE_LAYER, step=2**16, deviation=HUGE),
+    UpdateCase(
         "adamw-millionth-step",
         ONE_LAYER,
         step=10**6,
         deviation=HUGE,
         earlier=HUGE,
         largest_weight=100,
-        adamw=replace(SLOW_ADAMW, max_grad_norm=1e9),
+        optimizer=replace(SLOW_ADAMW, max_grad_norm=1e9),
     ),
+    UpdateCase(
+        "muon", replace(PHI3, layers=2, head_size=32, rope=Rope()), optimizer=MUON
+    ),  # whose matrices are fused
+    UpdateCase("muon-refusals", adapted(ONE_LAYER, 3), 1e-3, MUON, refusals=True),
+    ModelCase("rwkvx-muon", SMALL, B=1, T=9, rest_calls=0, optimizer=Muon),
 ]
 # Every other family, with the `example` of its own settings.
 MODEL_CASES += [
