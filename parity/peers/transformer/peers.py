@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -170,6 +172,10 @@ class UnslothFp8(Unsloth):
     """Unsloth with frozen weights in FP8, scaled by rows. Its backward dequantises them."""
 
     fp8 = True
+
+    def load(self, folder: str, device: torch.device) -> Model:
+        with patch("tempfile.tempdir", str(Path.cwd())):  # or its FP8 copy would stay in /tmp
+            return super().load(folder, device)
 
     def check(self, model: Model, output: Any) -> None:
         super().check(model, output)
