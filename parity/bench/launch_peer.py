@@ -2,6 +2,7 @@
 
 A process gets one workload and prints one line of JSON. Before that it prints `READY` and waits
 for its input to close. So several can import and compile at once, and still be timed one by one.
+Its spec gains `peer`, and `alone`, which says that no other process holds memory on the GPU.
 """
 
 import json
@@ -46,7 +47,10 @@ def run_peers(specs: Mapping[Job, Spec], verbose: bool = False) -> Iterator[tupl
 
 def _in_turns(specs: dict[Job, Spec], verbose: bool) -> Iterator[tuple[Job, Answer]]:
     with ExitStack() as stack:
-        started = {job: stack.enter_context(_start(job[0], specs[job], verbose)) for job in specs}
+        started = {
+            job: stack.enter_context(_start(job[0], spec | {"alone": len(specs) == 1}, verbose))
+            for job, spec in specs.items()
+        }
         first = {key: process.listen() for key, process in started.items()}
         for key, process in started.items():
             yield key, process.proceed() if first[key] == READY else first[key]

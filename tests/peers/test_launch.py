@@ -28,7 +28,7 @@ note("ready")
 print(json.dumps({"ready": True}), flush=True)
 sys.stdin.read()
 note("timed")
-crowded = name == "large" and events.read_text().count("timed large") == 1
+crowded = name == "large" and not spec["alone"]
 print(json.dumps(spec["out_of_memory"] if crowded else {"ms": 1, "folder": str(Path.cwd())}))
 print("A farewell")
 """

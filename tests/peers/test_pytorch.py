@@ -28,7 +28,7 @@ torch.set_num_threads(1)  # at these sizes, threads only wait for each other
 
 CPU = torch.device("cpu")
 DENSE = replace(CONFIG, top_k=0)
-SPEC = {"B": 1, "T": 70, "H": 2, "steps": 3, "config": stored_config(DENSE)[1]}
+SPEC = {"B": 1, "T": 70, "H": 2, "steps": 3, "recompute": False, "config": stored_config(DENSE)[1]}
 
 
 def leaves(arrays, dtype):
@@ -99,16 +99,18 @@ def test_the_time_is_the_median_after_three_warm_ups(clock, kind):
     assert timing.measure(SPEC | {"kind": kind}, CPU, lambda: None) == {"ms": 2000}
 
 
-@pytest.mark.parametrize("recomputing_fits", [True, False])
-def test_a_model_that_does_not_fit_is_recomputed(monkeypatch, recomputing_fits):
+@pytest.mark.parametrize(
+    ("recomputing_fits", "alone"), [(True, True), (False, True), (True, False)]
+)
+def test_a_model_that_does_not_fit_alone_is_recomputed(monkeypatch, recomputing_fits, alone):
     def scarce_loss(input_ids, targets, weights, config, recompute):
         if not (recompute and recomputing_fits):
             raise torch.OutOfMemoryError
         return model.model_loss(input_ids, targets, weights, config, recompute)
 
     monkeypatch.setattr(timing, "model_loss", scarce_loss)
-    answer = timing.measure(SPEC | {"kind": "step", "steps": 1}, CPU, lambda: None)
-    if recomputing_fits:
+    answer = timing.measure(SPEC | {"kind": "step", "steps": 1, "alone": alone}, CPU, lambda: None)
+    if recomputing_fits and alone:
         assert answer.pop("ms") > 0
         assert answer == {"variant": "recomputing"}
     else:

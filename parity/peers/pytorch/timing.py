@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.oracle.spec.parameters import Parameter, parameter_table
-from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY
+from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY, Answer
 from gradgate.parity.peers.pytorch.model import model_loss
 from gradgate.parity.peers.pytorch.wkv import wkv
 from gradgate.parity.peers.updaters import Updater
@@ -27,20 +27,24 @@ FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBack
 
 
 def measure(spec: Spec, device: torch.device, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
-    """Time a workload. A model recomputes its activations only if they do not fit."""
     wait_for_turn()
     torch.set_float32_matmul_precision("high")  # tensor cores for the few float32 matmuls
     torch.manual_seed(0)
-    build = _wkv if spec["kind"] == "wkv" else _model
     with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+        if spec["kind"] == "wkv":
+            return time_steps(_wkv(spec, device), spec["steps"], device)
+        return fitted(spec, lambda spec: time_steps(_model(spec, device), spec["steps"], device))
+
+
+def fitted(spec: Spec, time_model: Callable[[Spec], Answer]) -> Answer:
+    """Time a model. If it does not fit, though it has the GPU alone, it recomputes activations."""
+    with suppress(torch.OutOfMemoryError):
+        return time_model(spec)
+    if spec["alone"] and not spec["recompute"]:
+        gc.collect()
+        torch.cuda.empty_cache()
         with suppress(torch.OutOfMemoryError):
-            return time_steps(build(spec, device), spec["steps"], device)
-        if build is _model:
-            gc.collect()
-            torch.cuda.empty_cache()
-            with suppress(torch.OutOfMemoryError):
-                answer = time_steps(_model(spec, device, recompute=True), spec["steps"], device)
-                return answer | {"variant": "recomputing"}
+            return time_model({**spec, "recompute": True}) | {"variant": "recomputing"}
     return OUT_OF_MEMORY
 
 
@@ -74,7 +78,7 @@ def _wkv(spec: Spec, device: torch.device) -> Workload:
     return lambda: torch.autograd.grad(wkv(*inputs), inputs, dy)
 
 
-def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workload:
+def _model(spec: Spec, device: torch.device) -> Workload:
     config = RwkvConfig.from_dict(spec["config"])
     table = parameter_table(config)
     weights = {name: random_weight(p, config, device) for name, p in table.items()}
@@ -84,7 +88,7 @@ def _model(spec: Spec, device: torch.device, recompute: bool = False) -> Workloa
     def gradients() -> None:
         updater.clear()
         with torch.autocast(device.type, torch.bfloat16):
-            loss = model_loss(input_ids, targets, weights, config, recompute)
+            loss = model_loss(input_ids, targets, weights, config, spec["recompute"])
         loss.backward()
 
     def step() -> None:

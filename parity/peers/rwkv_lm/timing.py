@@ -17,7 +17,7 @@ from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.peers.checks import check_learning
 from gradgate.parity.peers.pytorch.model import channel_mix_input
-from gradgate.parity.peers.pytorch.timing import Spec, random_weight, time_steps
+from gradgate.parity.peers.pytorch.timing import Spec, fitted, random_weight, time_steps
 from gradgate.parity.peers.rwkv_lm import checkout
 from gradgate.parity.peers.updaters import MasterUpdater
 
@@ -70,10 +70,14 @@ def measure(spec: Spec, device: torch.device, wait_for_turn: Callable[[], None])
     gc.collect()
     torch.cuda.empty_cache()
     wait_for_turn()
-    training = Training(template, config, spec, device)
-    answer = time_steps(training.step, spec["steps"], device)
-    check_learning(training.losses, config.vocab_size)
-    return answer
+
+    def time_model(spec: Spec) -> dict[str, Any]:
+        training = Training(template, config, spec, device)
+        answer = time_steps(training.step, spec["steps"], device)
+        check_learning(training.losses, config.vocab_size)
+        return answer
+
+    return fitted(spec, time_model)
 
 
 def _use_fp8(model: Any) -> None:
