@@ -41,11 +41,12 @@ class TrainableStore:
         self.runtime, self.shards = runtime, shards
         self.table, self.layout, self.view = shards.table, shards.layout, shards.layout.view
         self.master = self.real = self.vectors = self._new_shard()
-        if precision == "fast" or not shards.is_whole:
-            self.real = self.layout.zeros(runtime, real_dtype(precision))
+        dtype = real_dtype(precision)
+        if dtype != FLOAT32 or not shards.is_whole:
+            self.real = self.layout.zeros(runtime, dtype)
         if not shards.is_whole:  # so the master weights cannot serve
             shape = max(shards.vector_segments, 1), SEGMENT
-            self.vectors = runtime.zeros(shape, FLOAT32) if precision == "fast" else self.real
+            self.vectors = self.real if dtype == FLOAT32 else runtime.zeros(shape, FLOAT32)
 
     @cached_property
     def grad(self) -> Tensor:

@@ -33,7 +33,7 @@ from gradgate.parity.spec.reference import Expected
 # in one call of each form. The largest wait for one turn in so many, or an audit of all layers.
 SMALL_SUM_BYTES, LARGEST_SUM_BYTES, THOROUGH_TURNS = 1 << 20, 1 << 30, 8
 
-Place = tuple[int, int]  # a layer, and a slice of the head
+Place = tuple[int, int]  # a layer, and a call among the head's or the update's
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ class Audit(Replay):
         for call, location in zip(calls, placed, strict=True):
             form, rank = (call.phase, call.form), ranks.get(location.origin.layer, -1)
             counts[form, rank] += 1
-            # The head's slices take turns as layers do.
-            place = rank, counts[form, rank] * (call.phase == "head")
+            # The head's slices, and the update's matrices and iterations, take turns as layers do.
+            place = rank, counts[form, rank] * (call.phase in ("head", "update"))
             places[form].add(place)
             keys.append((form, place, counts[form, rank]))
         for form, place, count in keys:

@@ -99,7 +99,7 @@ class Update(OpSubject):
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         runtime, grad = p.runtime, up.float32("grad")
-        rounded = up.real("weight") if p.precision == "fast" else None
+        rounded = None if p.real == FLOAT32 else up.real("weight")
         state = AdamWState(up.float32("weight"), up.float32("m"), up.float32("v"), rounded)
         settings = runtime.tensor(x["settings"].reshape(7), FLOAT64)
         shared = settings, runtime.tensor([x["updates"]], INT32), runtime.zeros((2,), FLOAT32)
