@@ -26,7 +26,8 @@ AXIS_NAMES = {"*": ("tokens", "channel")}
 
 
 def _matmul_axes(arguments: Mapping[str, Any]) -> Axes:
-    stack = "K " * (len(arguments["a"].shape) - 2)
+    # Of a tall stack, such as Muon's, a sample takes a few matrices, as it does of heads.
+    stack = "".join("K " if count <= 3 else "H " for count in arguments["a"].shape[:-2])
     return {
         "a": stack + ("_ S" if arguments["transpose_a"] else "S _"),
         "b": stack + ("S _" if arguments["transpose_b"] else "_ S"),
