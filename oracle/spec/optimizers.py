@@ -60,7 +60,7 @@ class Muon(AdamW):
     """Muon for the layers' projections and their adapters, and AdamW for all other parameters.
 
     The rate, the weight decay and the clipping are those of both. The constants are those of
-    `torch.optim.Muon` with "match_rms_adamw".
+    `torch.optim.Muon`, but for `rms`, which its "match_rms_adamw" has at 0.2.
     """
 
     title: ClassVar = "Muon"
@@ -68,7 +68,7 @@ class Muon(AdamW):
     coefficients: ClassVar = 3.4445, -4.7750, 2.0315  # of Newton-Schulz's quintic
     iterations: ClassVar = 5
     least_norm: ClassVar = 1e-7  # a smaller direction is scaled as if it had this norm
-    rms: ClassVar = 0.2  # of an orthogonal update at a rate of 1, which is about AdamW's
+    rms: ClassVar = 0.4  # of an orthogonal update at a rate of 1; AdamW's rates then suit it
 
     @classmethod
     def matrices(cls, config: ModelConfig) -> dict[str, list[slice]]:

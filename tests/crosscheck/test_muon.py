@@ -23,18 +23,18 @@ def worst_step_error(config):
     engine = OracleEngine(config, random_weights(config), "strict", optimizer=Muon)
     tensors = {name: torch.tensor(weight) for name, weight in engine.weights().items()}
 
-    def groups(names):
+    def groups(names, longer=1):
         return [
             {
                 "params": [tensors[name]],
-                "lr": MUON.lr * table[name].lr_scale,
-                "weight_decay": MUON.weight_decay * table[name].decays,
+                "lr": MUON.lr * table[name].lr_scale * longer,
+                "weight_decay": MUON.weight_decay * table[name].decays / longer,
             }
             for name in names
         ]
 
     optimizers = (
-        torch.optim.Muon(groups(matrices), adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(groups(matrices, longer=2), adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(
             groups(table.keys() - matrices), betas=(MUON.beta1, MUON.beta2), eps=MUON.eps
         ),

@@ -28,11 +28,11 @@ def test_it_keeps_the_singular_vectors_and_evens_out_the_values(rng, shape):
     assert np.allclose(orthogonalize_rounded(x, exact), orthogonalize(x), rtol=0, atol=1e-12)
 
 
-def test_a_step_is_about_as_long_as_adamws_at_any_shape(rng):
+def test_a_step_has_about_the_same_size_at_any_shape(rng):
     for shape in ((64, 64), (8, 512), (256, 64)):
         zeros = np.zeros(shape)
         weight, _ = muon_update(zeros, rng.normal(size=shape), zeros, Muon(lr=1))
-        assert 0.14 < weight.std() < 0.24
+        assert 0.7 < weight.std() / Muon.rms < 1.2
 
 
 def test_without_a_gradient_a_matrix_only_decays():
