@@ -48,7 +48,6 @@ extern "C" __global__ void adamw_update(
   if (i >= count || !verdict[APPLIED]) return;
 
   Values<2> group = load<2>(groups + i / SEGMENT * 2);
-  float lr = float(settings[LR]) * group[0], decay = float(settings[WEIGHT_DECAY]) * group[1];
   float eps = settings[EPS];
   Values<4> g = load<4>(grad + i) * factors[CLIP], w = load<4>(weight + i);
   Values<4> mean = load<4>(m + i), square = load<4>(v + i);
@@ -57,7 +56,7 @@ extern "C" __global__ void adamw_update(
   Values<4> direction = Values<4>::each([&](int e) {
     return mean[e] * factors[M_CORRECTION] / (sqrtf(square[e] * factors[V_CORRECTION]) + eps);
   });
-  w -= lr * (decay * w + direction);
+  w = descend(w, direction, settings, group[0], group[1]);
 
   store(weight + i, w);
   store(m + i, mean);

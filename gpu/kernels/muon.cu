@@ -82,8 +82,7 @@ extern "C" __global__ void muon_update(
   i64 i = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x), left = count - i;
   if (left <= 0) return;
   Values<4> w = load_some<4>(weight + i, left), step = load_some<4>(orthogonal + i, left) * scale;
-  float lr = float(settings[LR]) * lr_scale, decay = float(settings[WEIGHT_DECAY]) * decays;
-  if (verdict[APPLIED]) w -= lr * (decay * w + step);
+  if (verdict[APPLIED]) w = descend(w, step, settings, lr_scale, decays);
   store_some(weight + i, w, left);
   if (FAST) store_some(rounded + i, w, left);
 }

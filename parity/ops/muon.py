@@ -101,7 +101,8 @@ class Elementwise(OpSubject):
             "x": draw.values(*shape, odds=2),
             "orthogonal": draw.between(-1, 1, *shape),
             "gram": draw.values(K, side, side),
-            "squares": draw.choice((1e6, 0.25, np.inf)),  # clipped, not clipped, and skipped
+            "squares": draw.choice((1e6, 0.25)),  # clipped or not
+            "is_skipped": draw.one_in(4),
             "start": draw.choice((0, 0, 1, 2)) % (K * side),
             "decays": draw.one_in(2),
         }
@@ -115,7 +116,8 @@ class Elementwise(OpSubject):
             return whole.reshape(-1)[x["start"] :]
 
         runtime, stack, weight = p.runtime, up.real("x"), flat(up.float32("weight"))
-        settings = runtime.tensor(settings_of(bounds.ADAMW_SETTINGS, trained=1), FLOAT64)
+        trained = 0 if x.get("is_skipped") else 1
+        settings = runtime.tensor(settings_of(bounds.ADAMW_SETTINGS, trained), FLOAT64)
         squares, loss = (runtime.tensor([value], FLOAT32) for value in (x["squares"], 0))
         updates, verdict = runtime.tensor([6], INT32), runtime.zeros((2,), FLOAT32)
         factors = adamw_decide(p, squares, loss, settings, updates, verdict)
@@ -164,7 +166,7 @@ BUGS = [
     bug("muon-zero-divides", Kind.NUMERICS, "fmaxf(sqrtf(squares[k]), least_norm)",
         "sqrtf(squares[k])", op="muon_normalize"),
     bug("muon-shifts-a-column", Kind.INDEX, "side + row % side", "side", op="muon_shift"),
-    bug("muon-always-decays", Kind.TERM, "]) * decays", "])", op="muon_update",
+    bug("muon-always-decays", Kind.TERM, "lr_scale, decays)", "lr_scale, 1)", op="muon_update",
         case="muon-aligned"),
     bug("step-verdict-misread", Kind.INDEX, "GRAD_NORM, APPLIED }", "APPLIED, GRAD_NORM }",
         file="kernels/step.cuh", op="adamw_decide"),

@@ -94,6 +94,6 @@ def test_plan_counts_less_memory_than_for_adamw(cli, gpus):
 
 @pytest.mark.slow
 def test_an_audit_finds_a_wrong_step(plant):
-    plant("muon", "decay * w + step", "decay * w - step")
+    plant("muon", "descend(w, step,", "descend(w, -step,")
     with pytest.raises(GradgateError, match=r"audit of step 1 failed.*muon_update"):
         gradgate.train(out="run", backend="emulated", optimizer="muon", lr=0.1, **SHORT)

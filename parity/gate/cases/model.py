@@ -49,7 +49,7 @@ ZERO_FOR_ONE_TOKEN = (
     "gated_wkv_backward.draw_w",
     "gated_wkv_backward.dvectors*",
     "activation_backward.dy",
-    "matmul.out",
+    "matmul.out*",
     "norm_shift_backward.dvectors*",
     "rotary_backward.d*",
     "crop.out",
