@@ -13,6 +13,7 @@ Argument = Tensor | int | float | None
 
 _SCALARS: dict[str, Any] = {"int": np.int32, "i64": np.int64, "float": np.float32}
 TENSOR_MAP = "TensorMap"  # a parameter that Hopper's TMA reads: a matrix, or a batch of them
+MAPPED = (BFLOAT16, UINT8)  # it moves two of FP8's codes as one bfloat16
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class KernelLaunch:
             if pointer:
                 fits = value is None or (isinstance(value, Tensor) and value.dtype == dtypes[type_])
             elif type_ == TENSOR_MAP:
-                fits = value is None or (isinstance(value, Tensor) and value.dtype == BFLOAT16)
+                fits = value is None or (isinstance(value, Tensor) and value.dtype in MAPPED)
             elif type_ == "float":
                 fits = isinstance(value, int | float)
             else:
@@ -70,11 +71,16 @@ class KernelLaunch:
             if isinstance(value, int | float):
                 values.append(_SCALARS[type_](value))
             elif type_ == TENSOR_MAP:
-                encoded = encode(address(value), (1, *value.shape)[-3:]) if value else b""
+                encoded = encode(address(value), _mapped_shape(value)) if value else b""
                 values.append(np.frombuffer(encoded.ljust(128, b"\0"), [("map", np.uint64, 16)]))
             else:
                 values.append(np.uint64(0 if value is None else address(value)))
         return tuple(values)
+
+
+def _mapped_shape(tensor: Tensor) -> tuple[int, ...]:
+    *others, columns = (1, *tensor.shape)[-3:]
+    return *others, columns * tensor.dtype.itemsize // BFLOAT16.itemsize
 
 
 @dataclass(frozen=True)

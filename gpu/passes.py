@@ -30,7 +30,7 @@ from gradgate.gpu.weights.shards import Shards
 from gradgate.gpu.weights.trainable import TrainableStore
 from gradgate.oracle.spec.arrays import Array, Grads
 from gradgate.oracle.spec.batch import IGNORED, Batch, Totals
-from gradgate.oracle.spec.config import ModelConfig, Precision
+from gradgate.oracle.spec.config import ModelConfig, Precision, storage_of
 from gradgate.oracle.spec.engine import WEIGHT, Engine
 from gradgate.oracle.spec.group import ALONE, Group
 from gradgate.oracle.spec.nf4 import StoredWeights
@@ -60,12 +60,13 @@ class Passes(Engine):
         rest_calls: int | None = REST_CALLS,
         logits_per_slice: int = LOGITS_PER_SLICE,
     ) -> None:
+        runtime.check_precision(precision)
         self.runtime, self.config, self.inspector = runtime, config, inspector
         self.optimizer, self.group = optimizer, group
         self.precision: Precision = precision
         runs = neighbours(config)
         shards = Shards(config, runs, group, optimizer)
-        self.store = TrainableStore(runtime, shards, precision)
+        self.store = TrainableStore(runtime, shards, storage_of(precision))
         self.store.write(WEIGHT, weights)
         self._frozen = FrozenStore(runtime, config, weights, precision, runs, inspector)
         self.recompute = recomputed_layers(config, recompute)
@@ -127,6 +128,7 @@ class Passes(Engine):
 
         training = job.goal in ("gradients", "update")
         scope = self._scope(positions.reshape(*job.shape), training, job.accumulate)
+        scope = replace(scope, fp8=self.precision == "fp8" and (training or job.goal == "states"))
         if job.place != "whole":
             scope = replace(scope, carried=self.carrier(job.shape[0]).at(job.place))
         p, model, head = scope.p, Model(scope, self.recompute), Head(scope)

@@ -66,6 +66,11 @@ class Variant:
         return self.file.startswith("hopper_")
 
     @property
+    def needs_fp8(self) -> bool:
+        writes_codes = any(name.endswith("FORMS") and value > 1 for name, value in self.defines)
+        return "fp8" in self.file or writes_codes
+
+    @property
     def options(self) -> tuple[str, ...]:
         return ("-std=c++17", *(f"-D{name}={value}" for name, value in self.defines))
 

@@ -23,7 +23,7 @@ WIDEST_ACCESS = 16  # the bytes that a thread moves at a time
 
 def real_dtype(precision: Precision) -> DType:
     """What the kernels call `real`: the type of activations and of the weights in matmuls."""
-    return BFLOAT16 if precision == "fast" else FLOAT32
+    return FLOAT32 if precision == "strict" else BFLOAT16
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -127,6 +127,8 @@ def open_backend(
     """
     check_choice("backend", name, get_args(BackendName))
     check_choice("precision", precision, get_args(Precision))
+    if precision == "fp8":
+        return Backend(precision, _open_for_fp8(name, tunes, gpu))
     if name == "cpu":
         return Backend(precision)
     runtime = _try_cuda("cpu", gpu=gpu) if name == "auto" else open_kernels(name, gpu=gpu)
@@ -144,6 +146,20 @@ def open_kernels(name: BackendName, guarded: bool = False, gpu: int | None = Non
     if name != "auto":
         return open_runtime(name, guarded, gpu)
     return _try_cuda("emulated", guarded, gpu) or open_runtime("emulated")
+
+
+def _open_for_fp8(name: BackendName, tunes: bool, gpu: int | None) -> "Runtime":
+    if name == "cpu":
+        raise GradgateError("--precision fp8 is for a GPU, and the cpu back end has no FP8.")
+    try:
+        runtime = open_kernels("cuda" if name == "auto" else name, gpu=gpu)
+    except BackendUnavailableError as reason:
+        if name != "auto":
+            raise
+        raise BackendUnavailableError(f"--precision fp8 is for a GPU. {reason}") from reason
+    runtime.check_precision("fp8")
+    runtime.tunes = tunes
+    return runtime
 
 
 def _try_cuda(

@@ -1,7 +1,7 @@
 """Compile every kernel variant with each supported NVRTC, for each supported architecture.
 
-This needs no GPU, only the `compilers` extra. A warning counts as a failure.
-Hopper's variants are compiled for sm_90a alone, and none for a GPU whose shared memory it exceeds.
+This needs no GPU, only the `compilers` extra. A warning counts as a failure. Hopper's variants are
+compiled for sm_90a alone, FP8's from sm_89 on, and none for a GPU whose shared memory it exceeds.
 Each of sm_80's is also compiled as GRADGATE_PORTABLE=1 would on Hopper, and must give the same PTX.
 """
 
@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
 from gradgate.gpu.runtimes import nvrtc
-from gradgate.gpu.runtimes.architectures import COMPILED, HOPPER, PORTABLE, shared_limit
+from gradgate.gpu.runtimes.architectures import ADA, COMPILED, HOPPER, PORTABLE, shared_limit
 from gradgate.gpu.sources import Variant
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.parity.gate.inventory import variants_within
@@ -80,7 +80,9 @@ def main() -> int:
         (variant, architecture)
         for architecture in arguments.arch
         for variant in sorted(variants_within(shared_limit(architecture)), key=lambda v: v.label)
-        if arguments.match in variant.label and (architecture == HOPPER or not variant.needs_hopper)
+        if arguments.match in variant.label
+        and (architecture == HOPPER or not variant.needs_hopper)
+        and (architecture >= ADA or not variant.needs_fp8)
     ]
     if not jobs:
         sys.exit(f"No variant for these architectures has {arguments.match!r} in its label.")

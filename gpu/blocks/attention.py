@@ -51,7 +51,7 @@ class AttentionBlock(Block):
 
     def hidden(self, x: Tensor) -> Tensor:
         spec, take = self._spec, self._mover.take
-        qkv = raw = self._project.forward(self._norm.forward(x))
+        qkv = raw = self._project.forward(self._norm.forward_to(self._project, x))
         if not self._is_plain:
             borrowed = [(self._shared.qkv[spec.kv_from], self._kv)] if spec.kv_from else []
             qkv = take((raw, self._places), *borrowed)

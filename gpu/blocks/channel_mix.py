@@ -3,7 +3,6 @@
 from gradgate.gpu.blocks.base import Block, Shared
 from gradgate.gpu.blocks.norms import LayerNormBlock
 from gradgate.gpu.linear.projection import Projection
-from gradgate.gpu.ops.activation import activation_backward, activation_forward
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.layers import ChannelMix, Norm
@@ -13,15 +12,13 @@ class ChannelMixBlock(Block):
     keeps_input = True
 
     def __init__(self, scope: Scope, norm: Norm | None, spec: ChannelMix, shared: Shared) -> None:
-        self._p, self._norm = scope.p, LayerNormBlock(scope, norm, [spec.mix])
+        self._norm = LayerNormBlock(scope, norm, [spec.mix])
         self._up, self.output = Projection(scope, spec.up), Projection(scope, spec.down)
 
     def hidden(self, x: Tensor) -> Tensor:
-        self._hidden = self._up.forward(self._norm.forward(x))
-        activation_forward(self._p, self._hidden, "squared_relu")
+        self._hidden = self._up.forward_squared_relu(self._norm.forward(x), self.output.input_forms)
         return self._hidden
 
     def backward(self, dy: Tensor, dresidual: Tensor) -> Tensor:
-        dhidden = self.output.backward(dy, self._hidden)
-        activation_backward(self._p, dhidden, self._hidden, "squared_relu")
+        dhidden = self.output.backward_squared_relu(dy, self._hidden, self._up.input_forms)
         return self._norm.backward_from(self._up, dhidden, dresidual)

@@ -14,6 +14,7 @@ from gradgate.gpu.ops.delta_rule import (
     delta_rule_backward,
     delta_rule_forward,
 )
+from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.gated_norm import gated_norm_backward, gated_norm_forward
 from gradgate.gpu.ops.pad import crop
 from gradgate.gpu.ops.short_conv import TAPS, short_conv_backward, short_conv_forward
@@ -57,7 +58,8 @@ class DeltaNetBlock(Block):
         }
 
     def hidden(self, x: Tensor) -> Tensor:
-        s, normed = self._scope, self._norm.forward(x)
+        s = self._scope
+        normed = self._norm.forward(x, forms=Forms.BOTH if s.fp8 else Forms.VALUES)
         z, self._ba, raw = (projection.forward(normed) for projection in self._projections)
         self._conv = raw, s.vector(self._spec.conv), s.positions, self._heads
         qkv = short_conv_forward(s.p, *self._conv, self._past)

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate.gpu.blocks.token_rows import TokenRows
+from gradgate.gpu.linear.fp8 import Fp8Linear
 from gradgate.gpu.linear.plain import PlainLinear
 from gradgate.gpu.ops.cross_entropy import cross_entropy
 from gradgate.gpu.ops.embedding import embedding_forward
+from gradgate.gpu.ops.fp8 import Forms
+from gradgate.gpu.ops.fp8_matmul import fp8_matmul
 from gradgate.gpu.ops.reduce_partials import reduce_partials
 from gradgate.gpu.tensor import Tensor, ceil_div
 from gradgate.gpu.weights.scope import Scope
@@ -47,7 +50,8 @@ def largest_bucket(rows: int) -> int:
 def slice_height(rows: int, V: int, logits_per_slice: int = LOGITS_PER_SLICE) -> int:
     """How many rows' logits exist at one time. Slices are about equal, and whole tiles."""
     slices = ceil_div(rows * V, logits_per_slice)
-    return min(16 * ceil_div(rows, 16 * slices), rows)
+    tile = 256 if rows >= 1024 * slices else 16
+    return min(tile * ceil_div(rows, tile * slices), rows)
 
 
 def pick_trained(targets: Array) -> list[Array]:
@@ -94,8 +98,12 @@ class Head:
         """
         scope, p, (ids, weights, picks) = self._scope, self._scope.p, targets
         x = embedding_forward(p, picks.forward, x) if picks else x
-        dx = p.empty(*x.shape)
-        height = slice_height(ids.size, self._V, logits_per_slice)
+        dx, fp8 = p.empty(*x.shape), scope.fp8 and Fp8Linear(scope, [self._name])
+        forms = Forms.CODES if fp8 and not scope.frozen.token_selector else Forms.VALUES
+        # Each slice adds to the head's whole gradient, which a short sum in FP8 would not repay.
+        height = slice_height(
+            ids.size, self._V, logits_per_slice * (2 if fp8 and fp8.trains else 1)
+        )
         for first in range(0, ids.size, height):
             part = slice(first, first + height)
             accumulate = scope.accumulate or first > 0
@@ -103,12 +111,16 @@ class Head:
             head = PlainLinear(own, self._name)
             logits = head.forward(x[part])
             factors, cap = weights and weights[part], scope.config.ends.logit_cap
-            losses = cross_entropy(p, logits, ids[part], scales, self._V, factors, cap)
+            losses = cross_entropy(p, logits, ids[part], scales, self._V, factors, cap, forms)
             if loss:
                 reduce_partials(p, losses, loss, accumulate)
             else:
                 p.outputs[f"losses from row {first}"] = losses
-            if scope.training:
+            if fp8:  # only here, since rounding the logits' factors would raise the loss
+                fp8_matmul(p, *fp8.backward(logits), out=dx[part])
+                fp8.weight_grad(x[part], accumulate)
+            elif scope.training:
                 head.backward(logits, out=dx[part])
+            if scope.training:
                 TokenRows(own).head_backward(logits, x[part])
         return embedding_forward(p, picks.backward, dx) if picks and scope.training else dx

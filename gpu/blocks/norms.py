@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradgate.gpu.linear.projection import Projection
 from gradgate.gpu.ops.carried_state import NO_CARRY
+from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gradgate.gpu.ops.rms_norm import CHANNELS, MAX_WIDTH, rms_norm_backward, rms_norm_forward
 from gradgate.gpu.tensor import Tensor
@@ -17,18 +18,25 @@ class RmsNormBlock:
         self._scope, self._name, self._spec = scope, f"{spec.module}.weight", spec
         self._weight = scope.vector(self._name)
 
-    def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, add: Tensor | None = None, forms: Forms = Forms.VALUES) -> Tensor:
         self.keep(x)
-        return rms_norm_forward(
-            self._scope.p, x, self._weight, self._spec.eps, self._spec.offset, add
-        )
+        spec = self._spec
+        return rms_norm_forward(self._scope.p, x, self._weight, spec.eps, spec.offset, add, forms)
+
+    def forward_to(self, reader: Projection, x: Tensor) -> Tensor:
+        """The norm, for only this projection to read."""
+        return self.forward(x, forms=reader.input_forms)
 
     def keep(self, x: Tensor) -> None:
         """Take the input that the backward needs, without computing the result."""
         self._x = x
 
     def backward(
-        self, dy: Tensor, dresidual: Tensor | None = None, y: Tensor | None = None
+        self,
+        dy: Tensor,
+        dresidual: Tensor | None = None,
+        y: Tensor | None = None,
+        y_forms: Forms = Forms.VALUES,
     ) -> Tensor:
         """Return dx + dresidual, and recompute the forward's output into `y` if it is given."""
         s, x, dweight = self._scope, self._x, self._scope.grad(self._name)
@@ -43,12 +51,16 @@ class RmsNormBlock:
             s.accumulate,
             y,
             self._spec.offset,
+            Forms.BOTH if s.fp8 else Forms.VALUES,  # as a rule, a projection reads it next
+            y_forms,
         )
 
     def backward_from(self, reader: Projection, dprojected: Tensor, dresidual: Tensor) -> Tensor:
         """Backpropagate through the projection that read this norm's output, then the norm."""
         y = self._scope.p.empty(*self._x.shape)
-        dx = self.backward(reader.backward(dprojected, x=None), dresidual, y)
+        dx = self.backward(
+            reader.backward(dprojected, x=None), dresidual, y, reader.weight_grad_forms
+        )
         reader.weight_grads(y)
         return dx
 
@@ -65,6 +77,9 @@ class LayerNormBlock:
     def forward(self, x: Tensor) -> Tensor:
         self._y = self.shifted(x)[0]
         return self._y
+
+    def forward_to(self, reader: Projection, x: Tensor) -> Tensor:
+        return self.forward(x)
 
     def shifted(self, x: Tensor) -> Tensor:
         """Normalise and shift x -> a stack with one output for each shift."""
@@ -94,7 +109,7 @@ class LayerNormBlock:
 class NoNorm:
     """Stands in for the norm of a mixer that reads the residual stream itself."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward_to(self, reader: Projection, x: Tensor) -> Tensor:
         self._x = x
         return x
 

@@ -48,10 +48,11 @@ class LowRankProjection:
 
 
 class ReceptanceAndKey:
-    """The projections r and k: one batched matmul, unless they have adapters."""
+    """The projections r and k: one batched matmul, unless they have adapters or take FP8."""
 
     def __init__(self, scope: Scope, r: Linear, k: Linear) -> None:
-        self._apart = [Projection(scope, linear) for linear in (r, k) if scope.config.lora]
+        apart = scope.config.lora or scope.fp8 or r.weight in scope.frozen.fp8.groups
+        self._apart = [Projection(scope, linear) for linear in (r, k) if apart]
         self._both = PlainLinear(scope, r.weight, k.weight)
 
     def forward(self, x: Tensor) -> list[Tensor]:

@@ -10,7 +10,7 @@ from gradgate.gpu.launches import Argument, KernelLaunch, Launch
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.sources import Variant
 from gradgate.gpu.tensor import Buffer, DType, Tensor, real_dtype
-from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.config import Precision, storage_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,6 +27,7 @@ class Call:
     arguments: dict[str, Any]
     layer: str = ""
     results: dict[str, Tensor | None] = field(default_factory=dict)
+    codes: dict[Tensor, Tensor] = field(default_factory=dict)  # of results in FP8, to their scales
     launches: list[Launch] = field(default_factory=list)
     fresh: list[Buffer] = field(default_factory=list)
 
@@ -45,12 +46,13 @@ class Program:
 
     def __init__(self, runtime: Runtime, precision: Precision) -> None:
         self.runtime = runtime
-        self.precision = precision
+        self.precision = storage_of(precision)
         self.real = real_dtype(precision)
         self.phase = "forward"
         self.layer = ""  # the part of a model that is being recorded, for reports
         self.calls: list[Call] = []
         self.outputs: dict[str, Tensor] = {}  # temporaries that outlive the last call
+        self.codes: dict[Tensor, tuple[Tensor, Tensor]] = {}  # the FP8 that ops wrote of a result
         self.awaited: list[Tensor] = []  # it runs in stages, each of which completes one of these
 
     @property
@@ -108,7 +110,7 @@ def op(launcher: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[P
         program.calls.append(call)
         result: Any = launcher(program, *args, **kwargs)
         if result is not None:
-            call.results = {"out": result} if isinstance(result, Tensor) else result._asdict()
+            call.results |= {"out": result} if isinstance(result, Tensor) else result._asdict()
         return result
 
     LAUNCHERS[launcher.__name__] = record

@@ -4,7 +4,7 @@
 //   x, y, dy (count)
 //
 // Grid: a thread for every 8 elements, in blocks of any size.
-#include "values.cuh"
+#include "squared_relu.cuh"
 
 using Run = Values<8>;
 
@@ -15,10 +15,8 @@ DEVICE Run slope(Run y) { return 1 - y * y; }
 DEVICE Run activate(Run x) { return sigmoid(x); }
 DEVICE Run slope(Run y) { return y * (1 - y); }
 #elif defined(SQUARED_RELU)
-DEVICE Run activate(Run x) { return map(x, [](float e) { return e < 0 ? 0 : e * e; }); }
-DEVICE Run slope(Run y) {  // 2 sqrt(y), without sqrtf's slow path at every zero
-  return y * map(y, [](float e) { return e > 0 ? 2 * rsqrtf(e) : 0; });
-}
+DEVICE Run activate(Run x) { return squared_relu(x); }
+DEVICE Run slope(Run y) { return squared_relu_slope(y); }
 #endif
 
 DEVICE i64 run_start() { return 8 * (i64(blockIdx.x) * blockDim.x + threadIdx.x); }

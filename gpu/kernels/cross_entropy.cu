@@ -1,6 +1,7 @@
-// Cross-entropy and its gradient in one kernel: the logits are overwritten by their gradient.
+// Cross-entropy and its gradient in one kernel.
 //
 //   logits (rows, stride): V logits, then padding up to a multiple of 8, whose gradient is 0
+//   dlogits, which may be `logits`, is written in DLOGITS_FORMS, as fp8.cuh's `Output` describes
 //   targets (rows), negative where ignored
 //   loss_scales (2): the factor of each target's loss, and L2Wrap's at every position
 //   token_weights (rows): a further factor for each row's loss, of any sign; or null
@@ -9,14 +10,14 @@
 // If CAPPED, the logits are first soft-capped to cap · tanh(logit / cap).
 //
 // One block per row, any whole number of warps. It passes over the row twice. The last `kept`
-// elements, a multiple of 8 that includes the padding, stay in dynamic shared memory, and only the
-// others are read again.
-#include "reduce.cuh"
+// elements, which include the padding, stay in dynamic shared memory. Only the others, a multiple
+// of 256, are read again.
+#include "fp8.cuh"
 
-constexpr int RUN = 16 / sizeof(real);  // neighbours that a thread takes together
-constexpr int BATCH = 4;                // runs that it fetches before it waits for one
+constexpr int WIDTH = 16 / sizeof(real);  // of the run of neighbours that a thread takes together
+constexpr int BATCH = 4;                  // runs that it fetches before it waits for one
 constexpr float LOWEST = -3.4028234e38f;
-using Run = Values<RUN>;
+using Run = Values<WIDTH>;
 
 struct SoftCap {
   float cap;
@@ -33,45 +34,48 @@ struct SoftCap {
 
 // A thread reads only what it has copied itself, so no barrier guards the shared memory.
 struct Row {
-  real *logits, *copy;
+  const real* logits;
+  real* copy;
   int V, stride, first_kept;
   SoftCap capped;
 
   DEVICE void start_copies() const {
 #pragma unroll 1
-    for (int start = first_kept + RUN * threadIdx.x; start < stride; start += RUN * blockDim.x)
+    for (int start = first_kept + WIDTH * threadIdx.x; start < stride; start += WIDTH * blockDim.x)
       copy_async(copy + (start - first_kept), logits + start, true);
   }
 
-  // Calls visit(start, run) on this thread's runs, first to last. The padding reads as -infinity.
+  // Calls visit(start, run) on this thread's runs, first to last, and in all lanes of a warp alike.
+  // The padding, and any run beyond it, reads as -infinity.
   template <typename F>
   DEVICE void each_run(F visit) const {
-    int step = RUN * blockDim.x;
-    for (int start = RUN * threadIdx.x; start < first_kept; start += BATCH * step) {
-      Packed<real, RUN> batch[BATCH];
+    int step = WIDTH * blockDim.x;
+    for (int start = WIDTH * threadIdx.x; start < first_kept; start += BATCH * step) {
+      Packed<real, WIDTH> batch[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        batch[i] = fetch<RUN>(logits + (start + i * step < first_kept ? start + i * step : start));
+        batch[i] = fetch<WIDTH>(logits + (start + i * step < first_kept ? start + i * step : start));
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (start + i * step < first_kept) visit(start + i * step, capped(unpack(batch[i])));
     }
     wait_for_copies();
-    int start = first_kept + RUN * threadIdx.x;
+    int start = first_kept + WIDTH * threadIdx.x, in_warp = WIDTH * lane_index();
 #pragma unroll 1
-    for (; start + RUN <= V; start += step)
-      visit(start, capped(load<RUN>(copy + (start - first_kept))));
+    for (; start - in_warp + 32 * WIDTH <= V; start += step)
+      visit(start, capped(load<WIDTH>(copy + (start - first_kept))));
 #pragma unroll 1
-    for (; start < stride; start += step) {
-      Run x = capped(load<RUN>(copy + (start - first_kept)));
+    for (; start - in_warp < stride; start += step) {
+      Run x = start < stride ? capped(load<WIDTH>(copy + (start - first_kept))) : Run{};
       visit(start, Run::each([&](int i) { return start + i >= V ? -infinity() : x[i]; }));
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
-    real* logits, const int* targets, const float* loss_scales, const float* token_weights,
-    float* losses, float cap, int V, int stride, int kept) {
+    const real* logits, const int* targets, const float* loss_scales, const float* token_weights,
+    float* losses, real* dlogits, u8* dlogits_codes, float* dlogits_scales, float cap, int V,
+    int stride, int kept) {
   Row row{logits + i64(blockIdx.x) * stride, &dynamic_shared<real>(), V, stride, stride - kept,
           {cap}};
   row.start_copies();
@@ -85,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
   row.each_run([&](int start, Run x) {
     float before = largest;
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) largest = fmaxf(largest, x[i]);
+    for (int i = 0; i < WIDTH; ++i) largest = fmaxf(largest, x[i]);
     if (largest > before) place = start;
     total = total * __expf(before - largest) + sum(exp(x - largest));
   });
@@ -95,17 +99,18 @@ extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
   if (threadIdx.x == 0) losses[blockIdx.x] = weight * (top - target_logit + __logf(total));
 
   float share = 1 / total, l2wrap = loss_scales[1] * top;
-  int target_start = target & -RUN;
+  Output<DLOGITS_FORMS> output{{dlogits}, dlogits_codes, dlogits_scales, gridDim.x};
+  int target_start = target & -WIDTH;
   row.each_run([&](int start, Run x) {
-    Run e = exp(x - top);
-    if (start != target_start && start != top_start)
-      return store(row.logits + start, row.capped.backward(e * (weight * share), x));
-    float pull = start == top_start ? l2wrap : 0;
-    Run dcapped = Run::each([&](int i) {
-      float gradient = weight * (e[i] * share - (start + i == target));
-      if (x[i] == top) gradient += pull, pull = 0;  // only the first of equals
-      return gradient;
-    });
-    store(row.logits + start, row.capped.backward(dcapped, x));
+    Run e = exp(x - top), dcapped = e * (weight * share);
+    if (start == target_start || start == top_start) {
+      float pull = start == top_start ? l2wrap : 0;
+      dcapped = Run::each([&](int i) {
+        float gradient = weight * (e[i] * share - (start + i == target));
+        if (x[i] == top) gradient += pull, pull = 0;  // only the first of equals
+        return gradient;
+      });
+    }
+    output.store(blockIdx.x, start, stride, row.capped.backward(dcapped, x), start < stride);
   });
 }

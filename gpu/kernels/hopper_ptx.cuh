@@ -100,6 +100,26 @@ DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& barrier) {
 #endif
 }
 
+// Starts storing a box, but for what lies outside the tensor.
+DEVICE void tma_store(const TensorMap& map, int row, int column, const void* from) {
+#ifndef EMULATED
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(0), "r"(shared_address(from)) : "memory");
+#else
+  emulator::stores.push_back({map, row, column, from});
+#endif
+}
+
+// Waits until this thread's stores have read their boxes.
+DEVICE void wait_for_tma_stores() {
+#ifndef EMULATED
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+#else
+  for (const auto& store : emulator::stores) store.land();
+  emulator::stores.clear();
+#endif
+}
+
 // Goes between a thread's reads of shared memory and the arrival that lets TMA overwrite it.
 DEVICE void fence_async_proxy() {
 #ifndef EMULATED
@@ -198,6 +218,12 @@ DEVICE void fence_operand(float& x) {
 #endif
 }
 
+DEVICE void fence_operand(u32& x) {
+#ifndef EMULATED
+  asm volatile("" : "+r"(x)::"memory");
+#endif
+}
+
 // The low half of wgmma's descriptor of an operand in shared memory. The high half is the same for
 // all boxes: 1,024 bytes from one group of 8 rows to the next, and the 128-byte swizzle.
 DEVICE u32 descriptor(const void* corner, int bytes_to_next_box) {
@@ -224,12 +250,16 @@ DEVICE u32 descriptor(const void* corner, int bytes_to_next_box) {
 // In shared memory a is row-major. b is row-major if B_BY_ROWS, and otherwise column-major.
 template <bool B_BY_ROWS, int COUNT>
 DEVICE void wgmma(float (&d)[COUNT], u32 a, u32 b, bool adds) {
-  static_assert(COUNT == 32 || COUNT == 128);
+  static_assert(COUNT == 32 || COUNT == 64 || COUNT == 128);
 #ifndef EMULATED
   if constexpr (COUNT == 32)
     asm volatile("{" DESCRIPTOR(a, 32) WGMMA(64, 33, 34)
                  "{" NAMES_32 "}, a, b, adds, 1, 1, 0, %35; }"
                  : SUMS_32(0) : "r"(a), "r"(b), "r"(int(adds)), "n"(int(B_BY_ROWS)));
+  else if constexpr (COUNT == 64)
+    asm volatile("{" DESCRIPTOR(a, 64) WGMMA(128, 65, 66)
+                 "{" NAMES_64 "}, a, b, adds, 1, 1, 0, %67; }"
+                 : SUMS_32(0), SUMS_32(32) : "r"(a), "r"(b), "r"(int(adds)), "n"(int(B_BY_ROWS)));
   else
     asm volatile("{" DESCRIPTOR(a, 128) WGMMA(256, 129, 130)
                  "{" NAMES_128 "}, a, b, adds, 1, 1, 0, %131; }"
@@ -262,5 +292,28 @@ DEVICE void wgmma(float (&d)[COUNT], const u32 (&a)[4], u32 b, bool adds) {
                    "n"(int(B_BY_ROWS)));
 #else
   emulator::wgmmas().start({d, COUNT, b, B_BY_ROWS, adds}, a);
+#endif
+}
+
+// `wgmma` on 32 inner indices of E4M3, for a column-major b. Two codes stand for each bfloat16.
+DEVICE void wgmma_e4m3(float (&d)[64], u32 a, u32 b, bool adds) {
+#ifndef EMULATED
+  asm volatile("{" DESCRIPTOR(a, 64) DESCRIPTOR(b, 65)
+               ".reg .pred adds; setp.ne.b32 adds, %66, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
+               "{" NAMES_64 "}, a, b, adds, 1, 1; }"
+               : SUMS_32(0), SUMS_32(32) : "r"(a), "r"(b), "r"(int(adds)));
+#else
+  emulator::wgmmas().start({d, 64, b, false, adds, a, true});
+#endif
+}
+
+// Adds to two floats in global memory, aligned as a pair, without waiting for their old values.
+DEVICE void add_to(float* to, float first, float second) {
+#ifndef EMULATED
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};"
+               ::"l"(to), "f"(first), "f"(second) : "memory");
+#else
+  to[0] += first, to[1] += second;
 #endif
 }

@@ -16,6 +16,8 @@
 static_assert(!(BIAS && NORM), "`partial` has room for one gradient");
 static_assert(N / 2 <= HEAD_LANES * RUN && HEAD_LANES <= 32);
 
+constexpr int AHEAD = 2;  // the rows by which the backward prefetches
+
 using Run = Values<RUN>;
 using Runs = Values<2 * RUN>;  // a thread's two runs of channels, which turn with each other
 
@@ -62,6 +64,10 @@ struct Head {
     if (live) store(head + first, half(x, 0)), store(head + second, half(x, 1));
   }
 
+  DEVICE void prefetch_row(const real* tensor, i64 row, i64 end) const {
+    if (live && row < end) prefetch(tensor + row * width + number * N + 2 * first % N);
+  }
+
   // `direction` is 1, or -1 for the inverse rotation.
   DEVICE Runs rotate(Runs x, i64 row, float direction) const {
     if (!turns) return x;
@@ -95,9 +101,13 @@ extern "C" __global__ void rotary_backward(
   RowBlock block(rows, C, block_rows);
   Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
   Runs dvector{};
+  Head read = head;
+  read.live &= BIAS || head.turns || head.is_normed;  // the others' gradient stays as it is
   for (i64 row = block.begin; row < block.end; ++row) {
+    read.prefetch_row(dqkv, row + AHEAD, block.end);
+    if (head.is_normed) read.prefetch_row(raw, row + AHEAD, block.end);
     Runs x = head.is_normed ? head.read(raw, row) : Runs{};
-    Runs dx = head.rotate(head.read(dqkv, row), row, -1);
+    Runs dx = head.rotate(read.read(dqkv, row), row, -1);
     if constexpr (NORM) {
       float scale = rsqrtf(mean(x * x) + eps);
       Runs unit = x * scale, dunit = dx * head.weight;

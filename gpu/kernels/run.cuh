@@ -7,3 +7,18 @@ constexpr int RUN = 8;
 DEVICE void put(real* to, Packed<real, RUN> run) {
   *reinterpret_cast<Packed<real, RUN>*>(to) = run;
 }
+
+DEVICE u64 offset_of(u64 row, u32 column, u32 width) { return row * width + column; }
+
+// A matrix that a kernel writes a run at a time.
+struct RealOutput {
+  real* values;
+
+  DEVICE void store(i64 row, int column, int width, Packed<real, RUN> run, bool live) const {
+    if (live) put(values + offset_of(row, column, width), run);
+  }
+  template <int n>
+  DEVICE void store(i64 row, int column, int width, Values<n> run, bool live) const {
+    if (live) ::store(values + offset_of(row, column, width), run);
+  }
+};

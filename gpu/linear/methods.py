@@ -2,44 +2,62 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from gradgate.gpu.linear.fp8 import Factors, Fp8Linear
 from gradgate.gpu.ops import hopper_matmul, nf4_matmul
+from gradgate.gpu.ops.activation import activation_backward, activation_forward
+from gradgate.gpu.ops.fp8 import Forms
+from gradgate.gpu.ops.fp8_matmul import fp8_matmul
 from gradgate.gpu.ops.hopper_matmul import LoraTerm, SwigluResult
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.weights.fp8 import takes_fp8
 from gradgate.gpu.weights.scope import Scope
+from gradgate.oracle.spec.fp8 import BLOCK
 from gradgate.oracle.spec.layers import Activation, Linear
 
 
-@dataclass(frozen=True)
+@dataclass
 class Method:
-    """The default method: cuBLASLt, which takes any sizes. A 4-bit matrix is decoded first.
+    """The default method: cuBLASLt, which takes any sizes. A quantised matrix is decoded first.
 
     The `linears` are stacked into one matrix W. A method multiplies by Wᵀ if it is `forward`, and
-    by W otherwise. `lora` is what an adapter of this `rank` adds to the result.
+    by W otherwise. `lora` is what an adapter of this `rank` adds to the result. An activation's
+    result is `wanted` in some forms, which a method may answer with just the values.
     """
 
     scope: Scope
     linears: Sequence[Linear]
     forward: bool
     rank: int
-    swiglu: bool = False  # whether it is asked for SwiGLU too
+    wanted: Forms | None = None  # None if it is asked for no activation
 
     def suits(self) -> bool:
         return True
 
+    @property
+    def input_forms(self) -> Forms:
+        """The forms in which its matmul and its adapter's read the activations."""
+        return Forms.VALUES
+
+    @property
+    def weight_grad_forms(self) -> Forms:
+        """The forms in which its own and its adapter's gradients read the forward's input."""
+        return Forms.VALUES
+
     def matmul(
         self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """Multiply `a` by the matrix, and add `lora` and `add`. Subclasses ignore `out`."""
+        """Multiply `a` by the matrix, and add `lora` and `add`."""
         add = self._with_lora(lora, add)
         return matmul(self.scope.p, a, self._matrix(), transpose_b=self.forward, add=add, out=out)
 
     def matmul_swiglu(self, x: Tensor, lora: LoraTerm, activation: Activation) -> SwigluResult:
         """Project x -> gate and up side by side, and their SwiGLU."""
         gate_up = self.matmul(x, lora)
-        return SwigluResult(gate_up, swiglu_forward(self.scope.p, gate_up, activation))
+        return SwigluResult(gate_up, swiglu_forward(self.scope.p, gate_up, activation, self._forms))
 
     def matmul_swiglu_backward(
         self, dy: Tensor, lora: LoraTerm, gate_up: Tensor, activation: Activation
@@ -47,12 +65,35 @@ class Method:
         """Overwrite `gate_up` with its gradient, and return its SwiGLU, recomputed."""
         dhidden = self.matmul(dy, lora)
         hidden = self.scope.p.empty(*dhidden.shape)
-        swiglu_backward(self.scope.p, dhidden, gate_up, hidden, activation)
+        swiglu_backward(
+            self.scope.p, dhidden, gate_up, hidden, activation, self._forms, self.weight_grad_forms
+        )
         return hidden
+
+    def matmul_squared_relu(self, x: Tensor, lora: LoraTerm) -> Tensor:
+        activation_forward(self.scope.p, hidden := self.matmul(x, lora), "squared_relu")
+        return hidden
+
+    def matmul_squared_relu_backward(self, dy: Tensor, lora: LoraTerm, hidden: Tensor) -> Tensor:
+        """The gradient of what the squared ReLU made `hidden` of."""
+        activation_backward(self.scope.p, dhidden := self.matmul(dy, lora), hidden, "squared_relu")
+        return dhidden
+
+    def weight_grad(self, dy: Tensor, x: Tensor) -> None:
+        """Write the matrix's gradient, after a backward matmul of this dy."""
+        self.scope.weight_grad(self._names, dy, x)
+
+    @property
+    def _forms(self) -> Forms:
+        return Forms.VALUES
 
     @property
     def _names(self) -> list[str]:
         return [linear.weight for linear in self.linears]
+
+    @property
+    def _outputs(self) -> int:
+        return sum(linear.outputs for linear in self.linears)
 
     def _matrix(self) -> Tensor:
         return self.scope.matrix(*self._names)
@@ -75,39 +116,102 @@ class Nf4Method(Method):
     def matmul(
         self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
+        if out:  # the kernel makes its own
+            return super().matmul(a, lora, add, out)
         s, add = self.scope, self._with_lora(lora, add)
         return nf4_matmul.nf4_matmul(s.p, a, s.frozen.packed(s.p, self._names), self.forward, add)
 
 
 class HopperMethod(Method):
-    """For many tokens in bfloat16: Hopper's kernel, with the adapter and SwiGLU fused in."""
+    """For many tokens in bfloat16: Hopper's kernel, fused with the adapter and the activation."""
+
+    _gate_step = hopper_matmul.RUN  # of the widths at which SwiGLU's forward can be fused
 
     def suits(self) -> bool:
-        if not (self.rank or self.swiglu):  # then cuBLASLt is as fast
+        if not (self.rank or self.wanted):  # then a plain matmul is as fast
             return False
-        outputs, inputs = sum(x.outputs for x in self.linears), self.linears[0].inputs
-        n, k = (outputs, inputs) if self.forward else (inputs, outputs)
+        inputs = self.linears[0].inputs
+        n, k = (self._outputs, inputs) if self.forward else (inputs, self._outputs)
         return hopper_matmul.suits(self.scope.p, self.scope.positions.size, n, k, self.rank)
 
     def matmul(
         self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        p, matrix = self.scope.p, self._matrix()
-        return hopper_matmul.adapted_matmul(p, a, matrix, self.forward, lora, add)
+        a, b, scales = self._factors(a)
+        return hopper_matmul.adapted_matmul(
+            self.scope.p, a, b, self.forward, lora, add, scales, out
+        )
 
     def matmul_swiglu(self, x: Tensor, lora: LoraTerm, activation: Activation) -> SwigluResult:
-        if sum(x.outputs for x in self.linears) // 2 % hopper_matmul.RUN:
+        if self._outputs // 2 % self._gate_step:
             return super().matmul_swiglu(x, lora, activation)
+        a, b, scales = self._factors(x)
         return hopper_matmul.matmul_swiglu_forward(
-            self.scope.p, x, self._matrix(), lora, activation
+            self.scope.p, a, b, lora, activation, scales, self._forms
         )
 
     def matmul_swiglu_backward(
         self, dy: Tensor, lora: LoraTerm, gate_up: Tensor, activation: Activation
     ) -> Tensor:
-        return hopper_matmul.matmul_swiglu_backward(
-            self.scope.p, dy, self._matrix(), lora, gate_up, activation
+        p, matrix = self.scope.p, self._matrix()
+        return hopper_matmul.matmul_swiglu_backward(p, dy, matrix, lora, gate_up, activation)
+
+    def matmul_squared_relu(self, x: Tensor, lora: LoraTerm) -> Tensor:
+        a, b, scales = self._factors(x)
+        return hopper_matmul.matmul_squared_relu_forward(
+            self.scope.p, a, b, lora, scales, self._forms
         )
 
+    def matmul_squared_relu_backward(self, dy: Tensor, lora: LoraTerm, hidden: Tensor) -> Tensor:
+        a, b, scales = self._factors(dy)
+        return hopper_matmul.matmul_squared_relu_backward(
+            self.scope.p, a, b, lora, hidden, scales, self._forms
+        )
 
-METHODS = (Nf4Method, HopperMethod, Method)
+    def _factors(self, a: Tensor) -> Factors:
+        return Factors(a, self._matrix())
+
+
+class Fp8Method(Method):
+    """For training in fp8: plain matmuls on quantised factors. The adapter stays in bfloat16."""
+
+    def suits(self) -> bool:
+        return self.scope.fp8 and takes_fp8(self.linears) and super().suits()
+
+    @property
+    def input_forms(self) -> Forms:
+        return Forms.BOTH if self.rank else Forms.CODES
+
+    @property
+    def weight_grad_forms(self) -> Forms:
+        return Forms.CODES if self._linear.trains else Forms.VALUES
+
+    def matmul(
+        self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return fp8_matmul(self.scope.p, *self._factors(a), self._with_lora(lora, add), out)
+
+    def weight_grad(self, dy: Tensor, x: Tensor) -> None:
+        self._linear.weight_grad(x, self.scope.accumulate)
+
+    def _factors(self, a: Tensor) -> Factors:
+        return self._linear.forward(a) if self.forward else self._linear.backward(a)
+
+    @property
+    def _forms(self) -> Forms:
+        return self.wanted or Forms.VALUES
+
+    @cached_property
+    def _linear(self) -> Fp8Linear:
+        return Fp8Linear(self.scope, self._names)
+
+
+class HopperFp8Method(Fp8Method, HopperMethod):
+    """Hopper's fused kernel on quantised factors."""
+
+    _gate_step = BLOCK
+    matmul = HopperMethod.matmul
+    matmul_swiglu_backward = Method.matmul_swiglu_backward  # as an epilogue it outlasts the matmul
+
+
+METHODS = (Nf4Method, HopperFp8Method, Fp8Method, HopperMethod, Method)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gradgate.gpu.linear.lora import Adapter
 from gradgate.gpu.linear.methods import METHODS, Method
+from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, LoraTerm, SwigluResult
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
@@ -19,49 +20,73 @@ def joined_names(*linears: Linear) -> Iterator[list[str]]:
 
 
 class Projection:
-    """Fused linears without biases. It saves no input, which a block can often recompute."""
+    """Fused linears without biases. It saves no input, which a block can often recompute.
+
+    An activation's result is written in the `forms` that the projection which reads it asks for.
+    """
 
     def __init__(self, scope: Scope, *linears: Linear) -> None:
         self._scope, self._linears = scope, linears
         self._adapter = Adapter.of(scope, linears)
 
+    @property
+    def input_forms(self) -> Forms:
+        """The forms in which it reads x in the forward, and dy in the backward."""
+        return self._method(forward=True).input_forms
+
+    @property
+    def weight_grad_forms(self) -> Forms:
+        return self._method(forward=False).weight_grad_forms
+
     def forward(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         return self._method(forward=True).matmul(x, self._lora(x), add)
 
-    def forward_swiglu(self, x: Tensor, activation: Activation) -> SwigluResult:
+    def forward_swiglu(self, x: Tensor, activation: Activation, forms: Forms) -> SwigluResult:
         """The forward of gate and up, with their SwiGLU."""
-        return self._method(forward=True, swiglu=True).matmul_swiglu(x, self._lora(x), activation)
+        return self._method(True, forms).matmul_swiglu(x, self._lora(x), activation)
+
+    def forward_squared_relu(self, x: Tensor, forms: Forms) -> Tensor:
+        """Its result always has its values, since the backward reads them."""
+        return self._method(True, forms | Forms.VALUES).matmul_squared_relu(x, self._lora(x))
 
     def backward(
         self, dy: Tensor, x: Tensor | None, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         """Return dx (+ add). Without the forward's input x, `weight_grads` must follow."""
-        method = Method(self._scope, self._linears, False, 0) if out else self._method(False)
-        dx = method.matmul(dy, self._lora_backward(dy), add, out)
+        lora = self._begin_backward(dy)
+        dx = self._backward.matmul(dy, lora, add, out)
         if x:
             self.weight_grads(x)
         return dx
 
-    def backward_swiglu(self, dy: Tensor, gate_up: Tensor, activation: Activation) -> None:
+    def backward_swiglu(
+        self, dy: Tensor, gate_up: Tensor, activation: Activation, forms: Forms = Forms.VALUES
+    ) -> None:
         """The backward of down and SwiGLU, which overwrites `gate_up` with its gradient."""
-        lora = self._lora_backward(dy)
-        method = self._method(forward=False, swiglu=True)
-        self.weight_grads(method.matmul_swiglu_backward(dy, lora, gate_up, activation))
+        lora = self._begin_backward(dy, forms)
+        self.weight_grads(self._backward.matmul_swiglu_backward(dy, lora, gate_up, activation))
+
+    def backward_squared_relu(self, dy: Tensor, hidden: Tensor, forms: Forms) -> Tensor:
+        """The backward of down and of the squared ReLU, whose output was `hidden`."""
+        lora = self._begin_backward(dy, forms)
+        dx = self._backward.matmul_squared_relu_backward(dy, lora, hidden)
+        self.weight_grads(hidden)
+        return dx
 
     def weight_grads(self, x: Tensor) -> None:
         """Write the gradients that need the forward's input."""
-        self._scope.weight_grad([linear.weight for linear in self._linears], self._dy, x)
+        self._backward.weight_grad(self._dy, x)
         if self._adapter:
             self._adapter.a_grad(x)
 
-    def _method(self, forward: bool, swiglu: bool = False) -> Method:
+    def _method(self, forward: bool, wanted: Forms | None = None) -> Method:
         rank = self._adapter.rank if self._adapter else 0
-        methods = (kind(self._scope, self._linears, forward, rank, swiglu) for kind in METHODS)
+        methods = (kind(self._scope, self._linears, forward, rank, wanted) for kind in METHODS)
         return next(method for method in methods if method.suits())
 
     def _lora(self, x: Tensor) -> LoraTerm:
         return self._adapter.forward(x) if self._adapter else NO_ADAPTER
 
-    def _lora_backward(self, dy: Tensor) -> LoraTerm:
-        self._dy = dy
+    def _begin_backward(self, dy: Tensor, wanted: Forms | None = None) -> LoraTerm:
+        self._dy, self._backward = dy, self._method(False, wanted)
         return self._adapter.backward(dy) if self._adapter else NO_ADAPTER

@@ -2,11 +2,13 @@
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.ops.contract import expect_aligned
-from gradgate.gpu.tensor import FLOAT32, Tensor, expect_shape
+from gradgate.gpu.ops.fp8 import Forms, Output, output_arguments
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.errors import GradgateError
 
 MAX_VOCABULARY = 2**24  # a token's number is compared as a float
 KEPT_BYTES = 96 << 10  # of a row, in shared memory; every GPU has room for that
+STEP = 256  # the logits that a warp takes at a time, at most
 
 
 @op
@@ -18,6 +20,7 @@ def cross_entropy(
     V: int,
     token_weights: Tensor | None = None,
     cap: float = 0.0,
+    forms: int = Forms.VALUES,
 ) -> Tensor:
     """logits (rows, V padded to a multiple of 8) -> each row's weighted loss (rows,1).
 
@@ -29,13 +32,14 @@ def cross_entropy(
     expect_aligned(logits)
     if V > MAX_VOCABULARY:
         raise GradgateError(f"The kernels take vocabularies up to {MAX_VOCABULARY}, not {V}.")
-    kept = min(stride, KEPT_BYTES // p.real.itemsize)
+    kept = stride - STEP * max(ceil_div(stride - KEPT_BYTES // p.real.itemsize, STEP), 0)
     if stride % 8 or not stride - kept <= V <= stride:
         raise ValueError(f"{V} logits cannot be padded to {stride}.")
     losses = p.empty(rows, 1, dtype=FLOAT32)
     threads = 64 if V <= 1024 else 256 if V <= 16384 else 512
+    gradient, defines = output_arguments({"dlogits": Output.of(p, "logits", logits, forms)})
     p.launch(
-        p.variant("cross_entropy", CAPPED=int(cap > 0)),
+        p.variant("cross_entropy", CAPPED=int(cap > 0), **defines),
         "cross_entropy",
         rows,
         threads,
@@ -49,5 +53,6 @@ def cross_entropy(
         V=V,
         stride=stride,
         kept=kept,
+        **gradient,
     )
     return losses

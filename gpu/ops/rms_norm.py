@@ -1,7 +1,9 @@
 """RMSNorm."""
 
 from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.ops.fp8 import Forms, Output, output_arguments
 from gradgate.gpu.ops.reduce_partials import sum_partials
 from gradgate.gpu.ops.row_blocks import RowBlocks
 from gradgate.gpu.tensor import Tensor, expect_shape
@@ -18,12 +20,14 @@ def rms_norm_forward(
     eps: float,
     offset: float = 0.0,
     add: Tensor | None = None,
+    forms: int = Forms.VALUES,
 ) -> Tensor:
     """x (rows,C), weight (C) -> the norm times `offset` + weight (+ add)."""
     expect_shape(x.shape, add)
-    y = p.empty(*x.shape)
+    blocks, y = _row_blocks(x, weight), p.empty(*x.shape)
+    outputs = {"y": Output.of(p, "out", y, forms)}
     _launch(
-        p, "rms_norm_forward", _row_blocks(x, weight), eps, offset, x=x, weight=weight, add=add, y=y
+        p, "rms_norm_forward", blocks, outputs, x=x, weight=weight, add=add, eps=eps, offset=offset
     )
     return y
 
@@ -40,6 +44,8 @@ def rms_norm_backward(
     accumulate: bool,
     y: Tensor | None = None,
     offset: float = 0.0,
+    forms: int = Forms.VALUES,
+    y_forms: int = Forms.VALUES,
 ) -> Tensor:
     """Returns dx + dresidual. A frozen weight has no `dweight`. `y` gets the output, recomputed."""
     expect_shape(x.shape, dy, dresidual, y)
@@ -47,7 +53,10 @@ def rms_norm_backward(
     blocks, dx = _row_blocks(x, weight), p.empty(*x.shape)
     partial = blocks.partial_sums(p, dweight) if dweight else None
     inputs = {"dy": dy, "dresidual": dresidual, "x": x, "weight": weight}
-    _launch(p, "rms_norm_backward", blocks, eps, offset, dx=dx, y=y, partial=partial, **inputs)
+    outputs = {"dx": Output.of(p, "out", dx, forms), "y": Output.of(p, "y", y, y_forms)}
+    _launch(
+        p, "rms_norm_backward", blocks, outputs, partial=partial, eps=eps, offset=offset, **inputs
+    )
     if partial and dweight:
         sum_partials(p, partial, dweight, accumulate)
     return dx
@@ -63,8 +72,10 @@ def _row_blocks(x: Tensor, weight: Tensor) -> RowBlocks:
 
 
 def _launch(
-    p: Program, name: str, blocks: RowBlocks, eps: float, offset: float, **tensors: Tensor | None
+    p: Program, name: str, blocks: RowBlocks, outputs: dict[str, Output], **arguments: Argument
 ) -> None:
-    expect_aligned(*tensors.values())
-    kernels, arguments = p.variant("rms_norm", CHANNELS=CHANNELS), tensors | blocks.arguments
-    p.launch(kernels, name, blocks.count, blocks.row_threads, eps=eps, offset=offset, **arguments)
+    written, defines = output_arguments(outputs, "dx")
+    arguments |= written
+    expect_aligned(*(x for x in arguments.values() if isinstance(x, Tensor)))
+    kernels = p.variant("rms_norm", CHANNELS=CHANNELS, **defines)
+    p.launch(kernels, name, blocks.count, blocks.row_threads, **arguments, **blocks.arguments)

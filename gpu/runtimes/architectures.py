@@ -6,6 +6,7 @@ from collections.abc import Collection
 from gradgate.oracle.spec.errors import check_choice
 
 OLDEST = 80  # Ampere
+ADA = 89  # the first with FP8
 HOPPER = 90
 COMPILED = (80, 89, 90, 100, 120)  # those that `make kernels` checks
 TEGRA = frozenset({87, 88, 101, 110})  # Jetson Orin is 87, and Thor is 101 or, from CUDA 13 on, 110

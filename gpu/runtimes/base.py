@@ -17,6 +17,7 @@ from gradgate.gpu.launches import Launch, MatmulProblem
 from gradgate.gpu.sources import Edit, Variant
 from gradgate.gpu.tensor import UINT8, Buffer, DType, Memory, Tensor, expect_shape
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.errors import GradgateError, OutOfMemoryError
 
 # Launches that do not depend on each other are spread over this many streams of a graph.
@@ -41,6 +42,7 @@ class Runtime(ABC):
     processors: int  # streaming multiprocessors (SMs)
     shared_limit: int  # the bytes of shared memory that a block can have
     hopper = False  # whether ops take their Hopper variants
+    has_fp8 = True  # whether its tensor cores take FP8
     tunes = False  # whether a matmul's algorithm is chosen by timing, which may differ next time
     edit: Edit | None = None  # a planted bug, for all that is compiled from now on
     bus_id = ""  # the PCI address, which tells a machine's GPUs apart
@@ -54,6 +56,13 @@ class Runtime(ABC):
         self.peak_bytes = 0
         self.choices: dict[str, int] = {}  # the algorithms that tuning has chosen
         self._modules: dict[Variant, Any] = {}
+
+    def check_precision(self, precision: Precision) -> None:
+        if precision == "fp8" and not self.has_fp8:
+            raise GradgateError(
+                f"--precision fp8 needs Ada (such as an RTX 4090 or an L40S) or a newer GPU, and "
+                f"{self.device} has no FP8; use fast."
+            )
 
     def allocate(self, nbytes: int) -> Memory:
         if self.allocated_bytes + nbytes > self.limit:
@@ -115,6 +124,8 @@ class Runtime(ABC):
     def load(self, variants: Iterable[Variant]) -> None:
         """Compile these, or take them from the cache on disk."""
         missing = [variant for variant in variants if variant not in self._modules]
+        if any(variant.needs_fp8 for variant in missing):
+            self.check_precision("fp8")
         if missing:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 self._modules.update(zip(missing, pool.map(self._build, missing), strict=True))

@@ -68,6 +68,7 @@ class CudaRuntime(Runtime):
             self.architecture = architectures.PORTABLE
             self.shared_limit = architectures.LEAST_SHARED_BYTES
         self.hopper = self.architecture == architectures.HOPPER
+        self.has_fp8 = self.architecture >= architectures.ADA
         try:
             self._cublas, (major, minor) = Cublas(), nvrtc.version()
         except Exception as error:  # each library reports a missing file in its own way

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradgate.gpu.launches import Launch, MatmulProblem
-from gradgate.gpu.runtimes.architectures import HOPPER, shared_limit
+from gradgate.gpu.runtimes.architectures import ADA, HOPPER, shared_limit
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.sources import Variant
 from gradgate.gpu.tensor import BFLOAT16, Memory, Tensor
@@ -52,6 +52,7 @@ class DryRuntime(_NoOpRuntime):
         self._real, self._workspaces = real, workspaces
         self.architecture, self.processors = real.architecture, real.processors
         self.shared_limit, self.hopper = real.shared_limit, real.hopper
+        self.device, self.has_fp8 = real.device, real.has_fp8
 
     def workspace_bytes(self, problem: MatmulProblem) -> int:
         return self._real.workspace_bytes(problem) if self._workspaces else 0
@@ -67,7 +68,7 @@ class DescribedGpu(_NoOpRuntime):
         self.device, self._free = device, free
         self.architecture, self.processors = architecture, processors
         self.shared_limit = shared_limit(architecture)
-        self.hopper = architecture == HOPPER
+        self.hopper, self.has_fp8 = architecture == HOPPER, architecture >= ADA
 
     def free_bytes(self) -> float:
         return self._free

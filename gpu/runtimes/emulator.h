@@ -200,6 +200,29 @@ const Value* exchange(Value value, unsigned mask = ~0u) {
 using Square = float __attribute__((vector_size(16)));
 using Bits = unsigned __attribute__((vector_size(16)));
 
+// Widens the E4M3 code in the low byte of each of four.
+static Square from_e4m3(Bits codes) {
+  Bits magnitude = codes & 0x7f, sign = (codes & 0x80) << 24;
+  Square normal = Square((magnitude << 20) + (120 << 23));
+  Square value = magnitude < 8 ? 2 * normal - 0x1p-6f : normal;
+  return Square(Bits(value) | sign | Bits(magnitude == 0x7f));
+}
+
+// The dot products of four pairs of registers, of four E4M3 codes each.
+static Square dot_e4m3(Bits x, Bits y) {
+  Square total{};
+  for (int shift = 0; shift < 32; shift += 8)
+    total += from_e4m3(x >> shift) * from_e4m3(y >> shift);
+  return total;
+}
+
+static unsigned to_e4m3(float x) {
+  float magnitude = fminf(fabsf(x), 448);
+  int exponent = ilogbf(fmaxf(magnitude, 0x1p-6f));
+  unsigned code = 8 * (exponent + 6) + int(rintf(ldexpf(magnitude, 3 - exponent)));
+  return x != x ? 0x7f : code | (signbit(x) ? 0x80 : 0);
+}
+
 // The m16n8 tensor-core matmul. `times` multiplies registers of a by those of b, four at once.
 // Inlined, it would be most of what there is to compile.
 template <typename F>

@@ -50,6 +50,22 @@ struct Transfer {
 
 static List<Transfer, 64> transfers;
 
+// A TMA store of a box.
+struct Store {
+  TensorMap map;
+  int row, column;
+  const void* from;
+
+  void land() const {
+    for (long long i = 0, r = row; i < 64 && r < map.rows; ++i, ++r)
+      for (long long j = 0, c = column; j < 64 && c < map.columns; j += 8, c += 8)
+        memcpy(const_cast<Half*>(map.data) + r * map.columns + c,
+               swizzled(shared_address(from) + 128 * i + 2 * j), 16);
+  }
+};
+
+static List<Store, 16> stores;
+
 struct Barrier {
   int bytes_due;
   unsigned arrivals : 15, arrived : 15, parity : 1;
@@ -96,6 +112,7 @@ struct Wgmma {
   unsigned b;
   bool b_by_rows, adds;
   long long a = -1;  // a descriptor, unless `rows` hold the operand already
+  bool e4m3 = false;
   float rows[2][16];
   int group;
 
@@ -117,6 +134,7 @@ struct Wgmma {
 
   void run() {
     int top = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    if (e4m3) return run_e4m3(top, t);
     Square left[16], right[16];
     for (int k = 0; k < 16; ++k) {
       for (int r = 0; a >= 0 && r < 2; ++r) rows[r][k] = widen(*at(a, top + 8 * r, k));
@@ -128,6 +146,23 @@ struct Wgmma {
       if (adds) memcpy(&total, d + e, sizeof total);
       for (int k = 0; k < 16; k += 2)  // in the order of `mma`
         total += left[k] * right[k] + left[k + 1] * right[k + 1];
+      memcpy(d + e, &total, sizeof total);
+    }
+  }
+
+  void run_e4m3(int top, int t) {
+    Bits left[8];
+    for (int k = 0; k < 16; k += 2) {
+      unsigned upper = pair(at(a, top, k)), lower = pair(at(a, top + 8, k));
+      left[k / 2] = Bits{upper, upper, lower, lower};
+    }
+    for (int e = 0, n = 2 * t; e < count; e += 4, n += 8) {
+      Square total{};
+      if (adds) memcpy(&total, d + e, sizeof total);
+      for (int k = 0; k < 16; k += 2) {
+        unsigned first = pair(at(b, n, k)), second = pair(at(b, n + 1, k));
+        total += dot_e4m3(left[k / 2], Bits{first, second, first, second});
+      }
       memcpy(d + e, &total, sizeof total);
     }
   }

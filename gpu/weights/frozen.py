@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from gradgate.gpu.ops import nf4_matmul
 from gradgate.gpu.ops.pad import pad
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, real_dtype
+from gradgate.gpu.weights.fp8 import Fp8Matrices, fp8_groups
 from gradgate.gpu.weights.layout import Layout, Runs
 from gradgate.gpu.weights.quantized import QuantizedMatrices
 from gradgate.oracle.spec.arrays import Array
@@ -20,7 +23,7 @@ from gradgate.oracle.spec.parameters import parameter_table, token_rows, trained
 
 
 class FrozenStore:
-    """Frozen matrices as `real` or NF4, and vectors as float32. The host holds two at most."""
+    """Frozen matrices as `real`, NF4 or FP8, and vectors as float32. The host holds a few."""
 
     def __init__(
         self,
@@ -36,8 +39,12 @@ class FrozenStore:
         self._quantized = QuantizedMatrices(
             runtime, [p for p in self._table.values() if p.quantized], runs
         )
+        groups = fp8_groups(config, self._table) if precision == "fp8" else []
+        self.fp8 = Fp8Matrices(runtime, self._table, groups)
         self._homes: dict[str, tuple[Layout, Tensor]] = {}
-        plain = [p for p in self._table.values() if not p.quantized]
+        plain = [
+            p for p in self._table.values() if not p.quantized and p.name not in self.fp8.groups
+        ]
         for is_matrix, dtype in ((False, FLOAT32), (True, real_dtype(precision))):
             shapes = {p.name: p.shape for p in plain if p.is_matrix == is_matrix}
             layout = Layout(shapes, runs, config.head)
@@ -46,7 +53,12 @@ class FrozenStore:
         self._tokens = tokens = trained_tokens(config)
         self._replaced: dict[str, Array] = {}  # the rows that an adapter's own will overwrite
         double = config.quantize == "nf4-double"
-        for name, weight in _read_ahead(weights, list(self._table)):
+        stored = _read_ahead(weights, [*dict.fromkeys([*self.fp8.groups, *self._table])])
+        for group in groups:
+            dense = [cast(Array, weight) for _, weight in islice(stored, len(group))]
+            run_once(self.fp8.encoding(group, dense), inspector)
+            del dense
+        for name, weight in stored:
             if isinstance(weight, Nf4):
                 self._quantized.upload(name, weight)
             elif self._table[name].quantized:
@@ -66,17 +78,19 @@ class FrozenStore:
             self.token_selector = runtime.tensor(selector, real_dtype(precision))
 
     def joined(self, p: Program, names: Sequence[str]) -> Tensor:
-        """Contiguous parameters as one tensor. If any is NF4, it is a decoded temporary."""
+        """Contiguous parameters as one tensor. If any is quantised, it is a decoded temporary."""
         if all(name in self._homes for name in names):
             layout, flat = self._homes[names[0]]
             return layout.joined(flat, names)
+        if set(names) <= set(self.fp8.groups.get(names[0], ())):
+            return self.fp8.decoded(p, names)
         shapes = [self._table[name].shape for name in names]
         whole, top = p.empty(sum(rows for rows, _ in shapes), shapes[0][1]), 0
         for name, (rows, _) in zip(names, shapes, strict=True):
-            if name in self._homes:
-                pad(p, self._view(name), whole[top : top + rows], top=0, left=0, scale=1)
-            else:
+            if self.is_quantized(name):
                 self._quantized.decode(p, name, whole[top : top + rows])
+            else:
+                pad(p, self.joined(p, [name]), whole[top : top + rows], top=0, left=0, scale=1)
             top += rows
         return whole
 

@@ -1,4 +1,4 @@
-"""How a layer finds its weights and their gradients, be they trainable, frozen or in 4 bits."""
+"""How a layer finds its weights and their gradients, be they trainable, frozen or quantised."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Scope:
 
     With `accumulate`, gradients are added to, not overwritten. Several names stand for
     neighbouring parameters, joined along their first axis. `carried` has what passes between
-    segments, by the name of a norm or a state.
+    segments, by the name of a norm or a state. With `fp8`, the large matmuls take FP8 factors.
     """
 
     p: Program
@@ -29,9 +29,10 @@ class Scope:
     training: bool = False
     accumulate: bool = False
     carried: Mapping[str, CarriedState] = field(default_factory=dict)
+    fp8: bool = False
 
     def matrix(self, *names: str) -> Tensor:
-        """A matrix as `real`. Each call decodes NF4 anew, so that no copy is kept for long."""
+        """A matrix as `real`. A quantised one is decoded anew each time, so no copy lasts long."""
         return self._trainable(self.store.real, names) or self.frozen.joined(self.p, names)
 
     def vector(self, *names: str) -> Tensor:

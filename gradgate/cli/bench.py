@@ -23,7 +23,7 @@ def bench(
     profile: Annotated[bool, Option("--profile", help="Show time per phase and kernel.")] = False,
     backend: BackendOption = "auto",
     precision: Annotated[
-        Precision | None, Option(help="By default fast, and for rwkvx-small strict too.")
+        Precision | None, Option(help="By default fast, and for some strict or fp8 too.")
     ] = None,
     json: JsonOption = None,
 ) -> None:

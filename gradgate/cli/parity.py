@@ -78,8 +78,9 @@ def parity(
 ) -> None:
     """Check the kernels' gradients against the NumPy oracle.
 
-    This is the gate. Fast precision passes only if strict does, so it runs both. Exits 0 if the
-    kernels pass, 1 if not, 2 if it could not run.
+    This is the gate. Fast precision passes only if strict does, so it runs both, and the cases of
+    FP8. --precision fp8 also runs every whole model in that. Exits 0 if the kernels pass, 1 if not,
+    2 if it could not run.
     """
     from rich.console import Console
 
@@ -123,7 +124,12 @@ def parity(
         report = replay_cases(open_kernels(backend, guarded=True), saved, Console())
     else:
         from gradgate.models import read_source
-        from gradgate.parity.gate.cases import CASES, case_for_model, gated_precisions
+        from gradgate.parity.gate.cases import (
+            CASES,
+            case_for_model,
+            gated_precisions,
+            with_models_in_fp8,
+        )
         from gradgate.parity.gate.run import run_gate
         from gradgate.parity.gate.variants import require
 
@@ -140,8 +146,11 @@ def parity(
             source = read_source(model, **held)
             cases.append(case_for_model(source.config, source.weights))
         runtime = open_kernels(backend)
+        runtime.check_precision(precision)
         for name in case or ():
             require(CASES[name], runtime, gated_precisions([precision]))
+        if precision == "fp8":
+            cases = with_models_in_fp8(cases)
         report = run_gate(runtime, cases, [precision], Console(), seed)
     write_report(json, report.as_json())
     write_page(html, f"The gate, {report.runtime.device}", report.cases)

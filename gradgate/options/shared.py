@@ -61,7 +61,8 @@ PrecisionOption = Annotated[
     Precision,
     Option(
         "The kernels compute strict in float32 and fast in bfloat16; the oracle takes float64 "
-        "and float32.",
+        "and float32. fp8 is fast with training's large matmuls and the frozen weights in FP8, "
+        "on Ada or a newer GPU.",
         DEVICE,
     ),
 ]

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
+from gradgate.oracle.ops.hooks import replaceable
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
 from gradgate.oracle.ops.linear import frozen_linear_backward, linear_backward, linear_forward
 from gradgate.oracle.ops.lora import lora_backward, lora_forward
@@ -25,7 +26,7 @@ class Modules:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.config, self.weights = config, ChainMap({}, cast(dict[str, Array], weights))
         self.grads: Grads = {}
-        self._trainable = trainable_table(config)
+        self.trainable = trainable_table(config)
         # An adapter's token rows replace those rows of the embedding and the head.
         self._rows, self._tokens = token_rows(config), trained_tokens(config)
         for matrix, rows in self._rows.items():
@@ -34,7 +35,7 @@ class Modules:
 
     def add_grad(self, name: str, grad: Array) -> None:
         """Add to a parameter's gradient if it is trainable. A tied embedding gets two of them."""
-        if name in self._trainable:
+        if name in self.trainable:
             self.grads[name] = self.grads[name] + grad if name in self.grads else grad
 
     def embed(self, ids: Array) -> Array:
@@ -44,7 +45,7 @@ class Modules:
         name, V = self.config.embedding, self.config.vocab_size
         if name in self._rows:
             self.add_grad(self._rows[name], embedding_backward(dy, ids, V)[self._tokens])
-        elif name in self._trainable:
+        elif name in self.trainable:
             self.add_grad(name, embedding_backward(dy, ids, V))
 
     def norm(self, spec: Norm | None, x: Array) -> Array:
@@ -68,7 +69,7 @@ class Modules:
         return dx
 
     def linear(self, spec: Linear, x: Array) -> Array:
-        y, lora = linear_forward(x, self.weights[spec.weight]), self.config.lora
+        y, lora = self.matrix_forward(spec.weight, x), self.config.lora
         if spec.bias:
             y += self.weights[f"{spec.module}.bias"]
         if lora and spec.target in lora.targets:
@@ -77,7 +78,7 @@ class Modules:
         return y
 
     def linear_backward(self, spec: Linear, dy: Array, x: Array) -> Array:
-        dx, lora = self._matrix_backward(spec.weight, dy, x), self.config.lora
+        dx, lora = self.matrix_backward(spec.weight, dy, x), self.config.lora
         if spec.bias:
             self.add_grad(bias := f"{spec.module}.bias", sum_like(dy, self.weights[bias]))
         if lora and spec.target in lora.targets:
@@ -100,16 +101,21 @@ class Modules:
 
     def head(self, x: Array) -> Array:
         """x (..., C) -> logits (..., V)."""
-        return linear_forward(x, self.weights[self.config.head])
+        return self.matrix_forward(self.config.head, x)
 
     def head_backward(self, dlogits: Array, x: Array) -> Array:
         if rows := self._rows.get(self.config.head):
             _, drows = linear_backward(dlogits[..., self._tokens], x, self.weights[rows])
             self.add_grad(rows, drows)
-        return self._matrix_backward(self.config.head, dlogits, x)
+        return self.matrix_backward(self.config.head, dlogits, x)
 
-    def _matrix_backward(self, name: str, dy: Array, x: Array) -> Array:
-        if name not in self._trainable:
+    @replaceable
+    def matrix_forward(self, name: str, x: Array) -> Array:
+        return linear_forward(x, self.weights[name])
+
+    @replaceable
+    def matrix_backward(self, name: str, dy: Array, x: Array) -> Array:
+        if name not in self.trainable:
             return frozen_linear_backward(dy, self.weights[name])
         dx, dweight = linear_backward(dy, x, self.weights[name])
         self.add_grad(name, dweight)

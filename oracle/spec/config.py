@@ -18,13 +18,18 @@ from gradgate.oracle.spec.layers import (
 )
 from gradgate.oracle.spec.lora import Lora
 
-Precision = Literal["strict", "fast"]
+Precision = Literal["strict", "fast", "fp8"]
 Quantization = Literal["nf4", "nf4-double"]
 Part = Literal["state", "attention"]
 
 MOST_LAYERS = 4096
 
 AnyMixer = TypeVar("AnyMixer")
+
+
+def storage_of(precision: Precision) -> Precision:
+    """The precision whose types and kernels it has. fp8 is `fast`, but for its large matmuls."""
+    return "fast" if precision == "fp8" else precision
 
 
 class Ends(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch
 from gradgate.gpu.ops.delta_rule import CHUNKS
-from gradgate.gpu.ops.hopper_matmul import SWIGLU, SWIGLU_BACKWARD
+from gradgate.gpu.ops.hopper_matmul import SWIGLU
 from gradgate.gpu.tensor import Tensor, ceil_div
 
 # Tensors that a kernel reads and then overwrites, so they count twice.
@@ -14,11 +14,9 @@ IN_PLACE = {
     "activation_forward": ("x",),
     "activation_backward": ("dy",),
     "adamw_update": ("weight", "m", "v"),
-    "cross_entropy": ("logits",),
     "delta_rule_gradients": ("dv",),
     "moba_merge_outputs": ("y",),
     "rotary_backward": ("dqkv",),
-    "swiglu_backward": ("gate_up",),
 }
 # Tensors of which a kernel may touch very little, so they do not count.
 IN_PART = {
@@ -26,6 +24,8 @@ IN_PART = {
     "embedding_pieces": ("dy", "pieces"),
     "embedding_backward": ("pieces",),
     "moba_merge_gradients": ("dqkv",),
+    "hopper_matmul": ("out_map",),  # which is `out` again
+    "hopper_fp8_matmul": ("out_map",),
 }
 OF_ONE_SLICE = ("dstates", "dvalues", "dafter", "dbefore")
 ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gradients")
@@ -34,14 +34,19 @@ ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gr
 class Ceilings(NamedTuple):
     flops_per_s: float
     bytes_per_s: float
+    fp8_flops_per_s: float | None = None
 
 
 class Work(NamedTuple):
     flops: float = 0
     bytes: float = 0
+    fp8_flops: float = 0
 
     def least_ms(self, ceilings: Ceilings) -> float:
-        return 1e3 * max(self.flops / ceilings.flops_per_s, self.bytes / ceilings.bytes_per_s)
+        in_fp8 = self.fp8_flops / (ceilings.fp8_flops_per_s or ceilings.flops_per_s)
+        return 1e3 * max(
+            self.flops / ceilings.flops_per_s + in_fp8, self.bytes / ceilings.bytes_per_s
+        )
 
 
 def work_of(launch: Launch) -> Work:
@@ -49,12 +54,12 @@ def work_of(launch: Launch) -> Work:
         tensors = launch.a, launch.b, launch.add, launch.out
         return Work(launch.form.flops, sum(x.nbytes for x in tensors if x))
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
-    if ("EPILOGUE", SWIGLU_BACKWARD) in launch.variant.defines:
-        names += ("gate_up",)  # which only this epilogue reads
     whole = ((x, launch.arguments[x]) for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes * _share(launch, name) for name, x in whole if isinstance(x, Tensor))
     if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
         return Work(_matmul_flops(launch), moved)
+    if launch.name in ("fp8_matmul", "hopper_fp8_matmul"):
+        return Work(0, moved, _matmul_flops(launch))
     attends = launch.name.removeprefix("hopper_").removeprefix("wide_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)
 

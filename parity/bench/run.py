@@ -76,7 +76,10 @@ class BenchReport:
             "device": self.gate.runtime.device,
             "toolchain": self.gate.runtime.toolchain,
             "passed": self.gate.passed,
-            "ceilings": {precision: c._asdict() for precision, c in self.ceilings.items()},
+            "ceilings": {
+                precision: {k: x for k, x in c._asdict().items() if x}
+                for precision, c in self.ceilings.items()
+            },
             "workloads": [asdict(workload) for workload in self.workloads],
             "not_run": self.not_run,
         }
@@ -102,6 +105,7 @@ class Benchmark:
 
         `save` gets the report after each workload or peer, so that an interruption loses little.
         """
+        self._runtime.check_precision(precision or "fast")
         report = BenchReport(run_gate(self._runtime, CASES.values(), PRECISIONS, self._console))
         for workload in workloads:
             if report.gate.passed:
@@ -127,7 +131,8 @@ class Benchmark:
     def _run_workload(
         self, report: BenchReport, workload: Workload, only: Precision | None
     ) -> None:
-        precisions = (only,) if only else workload.precisions
+        usual = (p for p in workload.precisions if p != "fp8" or self._runtime.has_fp8)
+        precisions = [only] if only else list(usual)
         gated_in = gated_precisions(precisions)
         apart = [case for p in gated_in for case in workload.gate_apart(self._runtime, p)]
         if apart and not self._accept(report, apart):

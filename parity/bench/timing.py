@@ -10,6 +10,10 @@ import numpy as np
 
 from gradgate.gpu.graph.placement import Scratch
 from gradgate.gpu.graph.program import Program
+from gradgate.gpu.graph.programs import run_once
+from gradgate.gpu.linear.fp8 import Factors
+from gradgate.gpu.ops.fp8 import fp8_quantize
+from gradgate.gpu.ops.fp8_matmul import fp8_matmul
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32
@@ -71,7 +75,15 @@ def measure_ceilings(runtime: Runtime, precision: Precision) -> Ceilings:
 
         return median_ms(several, 3) / 1e3 / repeats
 
+    fp8_rate = None
+    if precision == "fp8":
+        q = Program(runtime, precision)
+        codes = fp8_quantize(q, a, "tiles").matrix
+        fp8_matmul(q, *Factors.of(codes, codes))
+        run_once(q)
+        fp8_rate = 2 * size**3 / seconds(runtime.capture(q.calls[-1].launches))
     return Ceilings(
         flops_per_s=2 * size**3 / seconds(runtime.capture(p.launches)),
         bytes_per_s=2 * source.nbytes / seconds(lambda: runtime.copy(target, source)),
+        fp8_flops_per_s=fp8_rate,
     )

@@ -133,7 +133,8 @@ Workload = ModelWorkload | OpWorkload
 
 
 def _arithmetic(program: Program) -> Work:
-    return Work(flops=sum(work_of(launch).flops for launch in program.launches))
+    works = [work_of(launch) for launch in program.launches]
+    return Work(sum(x.flops for x in works), fp8_flops=sum(x.fp8_flops for x in works))
 
 
 def _adapted(config: TransformerConfig) -> TransformerConfig:
@@ -164,6 +165,7 @@ PYTORCH, LORA_PEERS = ("pytorch",), ("peft", "peft-liger", "unsloth")
 RWKV_PEERS, WKV_PEERS = ("rwkv-lm", *PYTORCH), ("wind-rwkv", "fla", "rwkv-lm-wkv", *PYTORCH)
 MOBA_PEERS = ("flash-moba",)
 COMPILED = ("compile", "compile-liger", "torchao-tensorwise", "torchao-rowwise")
+WITH_FP8: tuple[Precision, ...] = ("fast", "fp8")
 
 _WORKLOADS: list[Workload] = [
     ModelWorkload(
@@ -186,6 +188,7 @@ _WORKLOADS: list[Workload] = [
     ModelWorkload(
         LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096),
         steps=5,
+        precisions=WITH_FP8,
         peers=(*RWKV_PEERS, "rwkv-lm-fp8"),
     ),
     OpWorkload(
@@ -202,11 +205,17 @@ _WORKLOADS: list[Workload] = [
         steps=10,
         peers=MOBA_PEERS,
     ),
-    ModelWorkload(LargeCase("qwen3-0.6b", QWEN3_06B, B=8, T=2048), steps=10, peers=COMPILED),
+    ModelWorkload(
+        LargeCase("qwen3-0.6b", QWEN3_06B, B=8, T=2048),
+        steps=10,
+        precisions=WITH_FP8,
+        peers=COMPILED,
+    ),
     ModelWorkload(LargeCase("qwen3-4b-qlora-short", QLORA, B=1, T=128), steps=30, peers=LORA_PEERS),
     ModelWorkload(
         LargeCase("qwen3-4b-lora", LORA, B=4, T=2048),
         steps=5,
+        precisions=WITH_FP8,
         peers=(*LORA_PEERS, *COMPILED, "unsloth-fp8"),
     ),
     ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5, peers=LORA_PEERS),

@@ -8,12 +8,13 @@ checked entry is computed over the whole of its reduced axes.
     _    all of the axis         Bt  some of their tokens     HN   all those heads' channels
     K    all, each compared by itself                         GN   their shared head's channels
     QKV  all, and q, k and v each compared by itself          3HN  HN, GN and GN: attention's qkv
-                                                              2GH  GN, GN and HN: the delta rule's
+    F    some of FP8's blocks    F1  those blocks' scales     2GH  GN, GN and HN: the delta rule's
 
 A group is the heads that share another, such as query heads their keys and values, and
 without sharing it is one head.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -22,14 +23,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.fp8 import BLOCK
 from gradgate.oracle.spec.layers import HEAD_SIZE
 
 SCATTERED = 64
 
 # The kinds of entries that a sample picks among: it keeps a row's tokens together, or does not.
-WHOLE_ROWS, SOME_TOKENS = "SBH", "SBHt"
+WHOLE_ROWS, SOME_TOKENS = "SBHF", "SBHFt"
 
-# What is picked among, and their number: entries, rows of the batch, groups of heads, or tokens.
+# What is picked among, and their number: entries, batch rows, groups of heads, blocks or tokens.
 Choice = tuple[str, int]
 
 
@@ -51,8 +53,8 @@ class HeadLayout(NamedTuple):
 class Sample:
     """The entries that are checked of one call. Axes of equal length agree, so tensors do.
 
-    It picks among the `kinds` S, B, H and t, and takes all of the others. Besides what the `seed`
-    picks it has the `notable` entries, or where there are none, the last.
+    It picks among the `kinds` S, B, H, F and t, and takes all of the others. Besides what the
+    `seed` picks it has the `notable` entries, or where there are none, the last.
     """
 
     geometry: HeadLayout
@@ -68,7 +70,7 @@ class Sample:
         if kind not in self.kinds:
             return np.arange(count)
         # Of many short rows it takes several, to see rounding's whole range.
-        drawn = {"H": 1, "B": 1 + count // 1024, "t": SCATTERED // 2}.get(kind, SCATTERED)
+        drawn = {"H": 1, "F": 1, "B": 1 + count // 1024, "t": SCATTERED // 2}.get(kind, SCATTERED)
         notable = self.notable.get((kind, count))
         if not notable:
             return np.append(_drawn(count - 1, drawn, self.seed), count - 1)
@@ -85,6 +87,8 @@ class Sample:
         match label:
             case "S" | "B" | "H":
                 return {(label, length): index}
+            case "F":
+                return {("F", math.ceil(length / BLOCK)): index // BLOCK}
             case "SS":
                 return {("S", length // 2): index % (length // 2)}
             case "BT" | "Bt":
@@ -106,6 +110,11 @@ class Sample:
         match label:
             case "S" | "B" | "H":
                 return self.pick(label, length)
+            case "F1":
+                return self.pick("F", length)
+            case "F":
+                whole = _spans(self.pick("F", math.ceil(length / BLOCK)), BLOCK)
+                return whole[whole < length]
             case "SS":
                 return _spans(np.arange(2), length // 2, self.pick("S", length // 2))
             case "BT" | "Bt":

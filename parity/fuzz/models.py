@@ -23,7 +23,7 @@ from gradgate.parity.fuzz.single_ops import replayed
 from gradgate.parity.fuzz.trial import Groups
 from gradgate.parity.gate.cases import PRECISIONS
 from gradgate.parity.gate.cases.model import poison_gradients, same_step
-from gradgate.parity.gate.conditioning import OPERAND_BITS, excuse, rounding_to
+from gradgate.parity.gate.conditioning import excuse
 from gradgate.parity.gate.replay import Replay
 from gradgate.parity.gate.snapshot import ANY_ZERO
 from gradgate.parity.gate.whole_model import (
@@ -32,11 +32,11 @@ from gradgate.parity.gate.whole_model import (
     direction_checker,
     micro_batches,
     oracle_values,
+    rounded_as_in,
     value_checker,
 )
 from gradgate.parity.samples import token_weights
 from gradgate.parity.spec.differences import Arrays, check_slopes
-from gradgate.parity.spec.rounding import rounded_like_kernels
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
 
@@ -48,7 +48,7 @@ class Model:
     """A kind of model as a subject. A trial's rows go to its `micro_batches` in turn."""
 
     draw_config: Callable[[Draw], ModelConfig]
-    precisions = PRECISIONS
+    precisions: tuple[Precision, ...] = PRECISIONS
 
     def strategy(self, draw: Draw) -> Inputs:
         config, count = self.draw_config(draw), draw.choice((1, 1, 2))
@@ -88,7 +88,7 @@ class Model:
         judge, ops = _judge(problem, precision), replayed(replay, precision)
         model, excused = excuse(
             judge(loss, logits, checked),
-            lambda draw: judge(*_rounded(problem, OPERAND_BITS[precision], draw)),
+            lambda draw: judge(*_rounded(problem, precision, draw)),
         )
         return {
             kinds.MODEL if precision == "strict" else kinds.COSINE: model,
@@ -102,12 +102,12 @@ class Model:
 def _judge(problem: Problem, precision: Precision) -> Checker:
     if precision == "strict":
         return value_checker(problem)
-    check = direction_checker(problem)
+    check = direction_checker(problem, precision)
     return lambda loss, logits, grads: check(grads)
 
 
-def _rounded(problem: Problem, bits: int, draw: int) -> tuple[float, Array, Grads]:
-    with rounded_like_kernels(rounding_to(bits, draw)):
+def _rounded(problem: Problem, precision: Precision, draw: int) -> tuple[float, Array, Grads]:
+    with rounded_as_in(precision, draw):
         return oracle_values(problem)
 
 

@@ -28,7 +28,10 @@ class FuzzedOp:
     """An op's own subject, with the checks that the fuzzer makes of every op."""
 
     op: OpSubject
-    precisions = PRECISIONS
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        return ("fp8",) if self.op.fp8 else PRECISIONS
 
     def strategy(self, draw: Draw) -> Inputs:
         return self.op.strategy(draw)

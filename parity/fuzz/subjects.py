@@ -23,6 +23,7 @@ _MODELS: dict[str, Subject] = {
     "rwkv-tuned": Model(configs.tuned_rwkv_config),
     "transformer": Model(partial(configs.transformer_config, adapted=False)),
     "lora": Model(partial(configs.transformer_config, adapted=True)),
+    "fp8-model": Model(configs.any_config, precisions=("fp8",)),
 }
 _PROPERTIES: dict[str, Subject] = {
     "future": properties.Future(),
@@ -39,7 +40,8 @@ SUBJECTS = ops.by_name([*_OPS.items(), *_MODELS.items(), *_PROPERTIES.items()])
 THRICE_AS_OFTEN = [*_MODELS, *(name for name, op in ops.SUBJECTS.items() if op.intricate)]
 ONLY_ON_HOPPER = [name for name, op in ops.SUBJECTS.items() if op.hopper == "only"]
 ALSO_ON_HOPPER = [name for name, op in ops.SUBJECTS.items() if op.hopper == "also"]
-ALSO_ON_HOPPER += ["rwkv", "transformer", "lora", "future", "other-rows"]
+ALSO_ON_HOPPER += ["rwkv", "transformer", "lora", "fp8-model", "future", "other-rows"]
+IN_FP8 = [name for name, subject in SUBJECTS.items() if subject.precisions == ("fp8",)]
 
 # On a few, a block takes many tiles and small matmuls are Hopper's. The last is an H200's count.
 PROCESSORS = (2, 3, 4, 7, 132)
@@ -48,10 +50,10 @@ PROCESSORS = (2, 3, 4, 7, 132)
 def draw_trial(name: str, draw: Draw, has_hopper: bool = True) -> Trial:
     """Draws a subject's trial. Without `has_hopper` it has the same inputs, on portable kernels."""
     subject, only = SUBJECTS[name], name in ONLY_ON_HOPPER
-    precision: Precision = "fast" if only else draw.choice(subject.precisions)
+    precision: Precision = subject.precisions[-1] if only else draw.choice(subject.precisions)
     inputs = subject.strategy(draw)
     if only or name in ALSO_ON_HOPPER:
-        hopper = only or (precision == "fast" and draw.choice((False, True, True)) and has_hopper)
+        hopper = only or (precision != "strict" and draw.choice((False, True, True)) and has_hopper)
         inputs = {**inputs, "hopper": hopper, "processors": draw.choice(PROCESSORS)}
     return Trial(name, precision, inputs)
 
@@ -73,10 +75,13 @@ class TrialCase:
 
 def subjects_for(runtime: Runtime, asked: Sequence[str] = ()) -> list[str]:
     """The subjects that were `asked` for, which must all run here, or else all that do."""
-    absent = () if can_run_hopper(runtime, "fast") else ONLY_ON_HOPPER
+    absent = [] if can_run_hopper(runtime, "fast") else ONLY_ON_HOPPER
     for name in asked:
         if name in absent:
             raise GradgateError(f"{name} {hopper_obstacle(runtime, 'fast')}.")
+        if name in IN_FP8:
+            runtime.check_precision("fp8")
+    absent = [*absent, *IN_FP8 * (not runtime.has_fp8)]
     return [name for name in asked or SUBJECTS if name not in absent]
 
 

@@ -15,9 +15,9 @@ from gradgate.parity.gate.snapshot import ANY_ZERO, Snapshot, evaluate, is_real,
 from gradgate.parity.spec.reference import Expected, Versus
 from gradgate.parity.spec.rounding import Rounding, shifted_rounding
 
-# Significant bits: of float32, of a float32 split into two tf32 operands, and of bfloat16.
-FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS = 24, 21, 8
-OPERAND_BITS = {"strict": SPLIT_BITS, "fast": BFLOAT16_BITS}
+# Significant bits: of float32, of a float32 split into two tf32 operands, of bfloat16 and of FP8.
+FLOAT32_BITS, SPLIT_BITS, BFLOAT16_BITS, E4M3_BITS = 24, 21, 8, 4
+OPERAND_BITS = {"strict": SPLIT_BITS, "fast": BFLOAT16_BITS, "fp8": BFLOAT16_BITS}
 
 
 def rounding_to(bits: int, draw: int) -> Rounding:
@@ -68,7 +68,7 @@ def rounded_checks(
         name: _stored(x.expected if isinstance(x, Versus) else x, snapshot.written[name].dtype)
         for name, x in own.items()
     }
-    return judge(replace(snapshot, written=written), exact, {}, ANY_ZERO)
+    return judge(replace(snapshot, written=written, slack={}), exact, {}, ANY_ZERO)
 
 
 def _stored(x: Array, dtype: DType) -> Array:

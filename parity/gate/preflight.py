@@ -22,6 +22,7 @@ from gradgate.gpu.segments import longest_job, segment_starts
 from gradgate.gpu.sources import Variant, cache_folder, digest
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.oracle.spec.fp8 import BLOCK as FP8_BLOCK
 from gradgate.oracle.spec.layers import DeltaNet
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import BLOCK
@@ -31,7 +32,7 @@ from gradgate.parity.gate.cases import gated_precisions
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.run import fault_result, run_case
-from gradgate.parity.gate.variants import Case, Forced, applies, forced
+from gradgate.parity.gate.variants import Case, Forced, InFp8, applies, forced
 from gradgate.parity.ops.attention import LONGEST_DENSE
 from gradgate.parity.report.results import CaseResult
 from gradgate.parity.samples import DOCUMENTS
@@ -77,6 +78,8 @@ def gate_before_training(
     cases = cases_wired_like(step, programs)
     if not (cases and _reads_only_4_bits(shallow, programs)):
         cases.insert(0, small_case(shallow, recompute, optimizer))
+    in_fp8 = fp8_cases_like(step, programs) if precision == "fp8" else []
+    cases += in_fp8
     runs = [(c, p) for c in cases for p in gated_precisions([precision]) if applies(c, runtime, p)]
     variants = {variant for case, p in runs for variant in step_variants(runtime, case, p)}
     variants = variants.union(*(program.variants for program in programs), VARIANTS)
@@ -86,7 +89,8 @@ def gate_before_training(
         say(f"Gate   2/{len(runs) + 2}: {step.name}, in {precision}")
         sampled = _begun(step, runtime, precision)  # whose references go on meanwhile
         for number, (case, own) in enumerate(runs, 3):
-            say(f"Gate   {number}/{len(runs) + 2}: {case.name}, in {own}")
+            shown = precision if any(case is x for x in in_fp8) else own
+            say(f"Gate   {number}/{len(runs) + 2}: {case.name}, in {shown}")
             _require(run_case(case, runtime, own))
         _require(sampled())
     gc.collect()  # the run needs the cases' memory
@@ -119,6 +123,8 @@ def step_variants(runtime: Runtime, case: Case, precision: Precision) -> set[Var
     if isinstance(case, Forced):
         with forced(runtime, case.hopper, case.processors):
             return step_variants(runtime, case.case, precision)
+    if isinstance(case, InFp8):
+        return step_variants(runtime, case.case, "fp8")
     if not isinstance(case, ModelCase):
         return set()
     engine = case.engine(DryRuntime(runtime), no_weights(case.config), precision)
@@ -171,6 +177,18 @@ def cases_wired_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]
         few = replace(small, B=B, documents=small.documents[:B])
         cases.append(replace(few, name=f"{small.name}, on 4 bits", config=packed))
     return cases
+
+
+def fp8_cases_like(step: LargeCase, programs: Sequence[Program]) -> list[Case]:
+    """A small model in fp8. Where the run's widths are whole blocks, so are its own."""
+    small = small_case(step.config, step.recompute, step.optimizer)
+    whole: dict[str, Any] = {
+        name: FP8_BLOCK for name in WHOLE_BLOCKS if not getattr(step.config, name) % FP8_BLOCK
+    }
+    T = max(small.T, nf4_matmul.MOST_ROWS // small.B + 3 if step.config.quantize else 0)
+    case = InFp8(replace(small, config=replace(small.config, **whole), T=T))
+    files = {variant.file for program in programs for variant in program.variants}
+    return [Forced(case, hopper="hopper_fp8_matmul" in files)]
 
 
 def _reads_only_4_bits(config: ModelConfig, programs: Sequence[Program]) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from gradgate.parity.spec.reference import Expected, Reference, Versus
 
 BLOCK_ELEMENTS = 1 << 17  # of the rows that a sum over all tokens widens at a time
 ANY_ZERO = ("*",)  # for inputs that nobody chose, which may make any result zero
+CODES = "_codes"  # ends the name of a result's FP8
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Snapshot:
     """One call's inputs from before it ran, and what it wrote but for the results `left_out`.
 
     Both are the entries of `sample`, on the axes that have these `labels`. With `outliers` among
-    them, the ordinary rows are also compared by themselves.
+    them, the ordinary rows are also compared by themselves. A result's FP8 is decoded, and has the
+    `slack` that storing it costs.
     """
 
     reference: Reference
@@ -37,6 +39,7 @@ class Snapshot:
     location: Location
     left_out: frozenset[str] = frozenset()
     outliers: bool = False
+    slack: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def op(self) -> str:
@@ -75,7 +78,7 @@ def evaluate(snapshot: Snapshot, dtype: DTypeLike = np.float64, **extra: Any) ->
             inputs = {name: converted(x) for name, x in block.items()} | so_far
             computed = reference.function(**inputs, **extra)
             results = {name: x for name, x in computed.items() if name not in snapshot.left_out}
-    return results
+    return _as_written(snapshot, results)
 
 
 def judge(
@@ -97,6 +100,8 @@ def judge(
             whole = Versus(whole, bounds.GATE)
         scale = whole.scale or _scale(label, whole.expected, expected, zeros, snapshot.outliers)
         got = written[name] if whole.got is None else whole.got
+        if (slack := snapshot.slack.get(name)) is not None:
+            got = np.clip(np.nan_to_num(whole.expected), got - slack, got + slack)
         views: list[tuple[str, float, list[Any]]] = [
             (label, scale, [got, whole.expected, calibration.get(name)])
         ]
@@ -119,6 +124,19 @@ def judge(
         )
         for check in checks
     ]
+
+
+def _as_written(snapshot: Snapshot, results: dict[str, Any]) -> Expected:
+    """A result that is written in FP8 is expected under that name too, or only."""
+    for name in list(results):
+        if name + CODES in snapshot.written:
+            results[name + CODES] = results[name]
+        if (
+            name + CODES in snapshot.written.keys() | snapshot.left_out
+            and name not in snapshot.written
+        ):
+            del results[name]
+    return results
 
 
 def _blocks(snapshot: Snapshot) -> Iterator[dict[str, Any]]:

@@ -35,13 +35,13 @@ def has_hopper(backend: str, architecture: int) -> bool:
 
 
 def can_run_hopper(runtime: Runtime, precision: Precision) -> bool:
-    return precision == "fast" and has_hopper(runtime.name, runtime.architecture)
+    return precision != "strict" and has_hopper(runtime.name, runtime.architecture)
 
 
 def hopper_obstacle(runtime: Runtime, precision: Precision) -> str:
     if can_run_hopper(runtime, precision):
         return ""
-    if precision != "fast":
+    if precision == "strict":
         return "checks Hopper's kernels, which run only in fast precision"
     return f"checks Hopper's kernels, which {runtime.device} cannot run; use --backend emulated"
 
@@ -79,6 +79,25 @@ class Forced:
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         with forced(runtime, self.hopper, self.processors):
             return self.case.run(runtime, precision, seed)
+
+
+@dataclass(frozen=True)
+class InFp8:
+    """A case that runs in fp8. That has the kernels of `fast`, so it takes the turn of `fast`."""
+
+    case: Case
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+    def obstacle(self, runtime: Runtime, precision: Precision) -> str:
+        if not runtime.has_fp8:
+            return f"checks FP8, which {runtime.device} lacks; use --backend emulated"
+        return "checks FP8, which has no strict precision" if precision == "strict" else ""
+
+    def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
+        return self.case.run(runtime, "fp8", seed)
 
 
 def is_hoppers(case: Case) -> bool:

@@ -12,10 +12,12 @@ from gradgate.gpu.graph.program import Call, flatten, tensors_in
 from gradgate.gpu.sampler import Sampler
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, Tensor
 from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.fp8 import BLOCK
 from gradgate.parity.compare.sampling import Choice, HeadLayout, Sample
 from gradgate.parity.gate.locations import Location
-from gradgate.parity.gate.snapshot import Snapshot
+from gradgate.parity.gate.snapshot import CODES, Snapshot
 from gradgate.parity.ops import REFERENCES
+from gradgate.parity.spec.fp8 import decoded_with_slack
 from gradgate.parity.spec.reference import TOKEN_REFERENCES
 
 
@@ -30,6 +32,8 @@ class Watched:
         by_token = TOKEN_REFERENCES.get(call.name) if "t" in kinds else None
         self.reference = reference = by_token or REFERENCES[call.name]
         self.read = {name: arguments[name] for name in reference.parameters if name in arguments}
+        unplaced = [name for name, x in tensors_in(self.read).items() if not x.buffer.memory]
+        self.read |= dict.fromkeys(unplaced, True)  # results that are written only in FP8
         targets = [x for launch in call.launches for x, writes in launch.accesses() if writes]
         named = {name: x for name, x in arguments.items() if name != "add"} | call.results
         self.written: dict[str, Tensor] = {
@@ -37,9 +41,12 @@ class Watched:
             for name, x in named.items()
             if isinstance(x, Tensor) and x in targets and name not in reference.internal
         }
+        self.written = {n: x for n, x in self.written.items() if not self._is_scales(n)}
         self.sums = self.written.keys() & reference.sums
         axes = reference.axes(arguments) if callable(reference.axes) else reference.axes
         self._labels = {n: axes.get(n, axes.get("*", "")).split() for n in self.read | self.written}
+        for name in filter(self._is_coded, self.written):
+            self._labels[name] = axes.get(name.removesuffix(CODES), axes.get("*", "")).split()
         batch = arguments["positions"].shape[0] if "positions" in arguments else 1
         heads = {name: arguments[name] for name in ("N", "group") if name in arguments}
         self.sample = Sample(HeadLayout(batch, **heads), kinds, seed)
@@ -74,9 +81,9 @@ class Watched:
             for (kind, count), index in choices:
                 if kind in "St":
                     notable[kind, count] |= {index, count - 1}
-                elif (kind, side) not in taken:
+                elif (kind, count, side) not in taken:
                     notable[kind, count].add(index)
-                    taken.add((kind, side))
+                    taken.add((kind, count, side))
         self._note(notable)
         for choice, firsts in self._first_tokens():
             notable[choice] |= {*firsts.tolist(), choice[1] - 1}
@@ -95,18 +102,32 @@ class Watched:
         inputs = [self._fetch(sample, self.read) | self._tokens(sample) for sample, _ in views]
         self._run()
         return [
-            Snapshot(
-                self.reference,
-                own,
-                self._fetch(sample, {n: x for n, x in self.written.items() if n in names}),
-                self._labels,
-                sample,
-                self._location,
-                frozenset(self.written.keys() - names),
-                self.outliers,
-            )
+            self._snapshot(own, sample, names)
             for own, (sample, names) in zip(inputs, views, strict=True)
         ]
+
+    def _snapshot(self, inputs: dict[str, Any], sample: Sample, names: set[str]) -> Snapshot:
+        written = self._fetch(sample, {n: x for n, x in self.written.items() if n in names})
+        slack = {}
+        for name in filter(self._is_coded, written):
+            written[name], slack[name] = self._decoded(sample, name, written[name])
+        left_out = frozenset(self.written.keys() - names)
+        place = self._labels, sample, self._location
+        return Snapshot(self.reference, inputs, written, *place, left_out, self.outliers, slack)
+
+    def _is_coded(self, name: str) -> bool:
+        """Whether it is the FP8 of a result that the reference knows only by its values."""
+        return name.endswith(CODES) and self.call.results[name] in self.call.codes
+
+    def _is_scales(self, name: str) -> bool:
+        return self.written[name] in self.call.codes.values()
+
+    def _decoded(self, sample: Sample, name: str, codes: Array) -> tuple[Array, Array]:
+        tensor = self.written[name]
+        rows, columns = sample.indices(tensor.shape, self._labels[name])
+        blocks, places = np.unique(columns // BLOCK, return_inverse=True)
+        scales = self._sampler.take(self.call.codes[tensor], [blocks, rows])[places].T
+        return decoded_with_slack(codes, scales, is_whole=columns.size == tensor.shape[1])
 
     @property
     def _all_rows(self) -> Sample:

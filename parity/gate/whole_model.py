@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from gradgate.oracle.model import loss_and_grads, model_logits
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
-from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import (
     LEAST_SCALE,
@@ -21,8 +22,9 @@ from gradgate.parity.compare.metric import (
     largest,
 )
 from gradgate.parity.compare.position import Frame, Tokens
-from gradgate.parity.gate.conditioning import BFLOAT16_BITS, rounding_to
+from gradgate.parity.gate.conditioning import E4M3_BITS, OPERAND_BITS, rounding_to
 from gradgate.parity.gate.replay import WORKERS
+from gradgate.parity.spec.fp8 import Fp8Rounding
 from gradgate.parity.spec.rounding import rounded_like_kernels
 
 # Takes the loss, the first micro-batch's logits and the gradients.
@@ -65,17 +67,19 @@ def check_gradients(problem: Problem, grads: Grads) -> list[Check]:
     return compare_all(grads, _oracle(problem)[1], bounds.GATE)
 
 
-def check_directions(problem: Problem, grads: Grads) -> list[Check]:
-    return direction_checker(problem)(grads)
+def check_directions(problem: Problem, grads: Grads, precision: Precision = "fast") -> list[Check]:
+    return direction_checker(problem, precision)(grads)
 
 
-def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
-    """Returns the cosine check for `fast`. Each gradient's bound is what rounding does to it."""
+def direction_checker(
+    problem: Problem, precision: Precision = "fast"
+) -> Callable[[Grads], list[Check]]:
+    """Returns the cosine check. Each gradient's bound is what rounding does to it."""
     expected = _oracle(problem)[1]
     scales, drawn = _zero_scales(problem, expected), list[list[float]]()
 
     def distances(draw: int) -> list[float]:
-        with rounded_like_kernels(rounding_to(BFLOAT16_BITS, draw)), np.errstate(all="ignore"):
+        with rounded_as_in(precision, draw), np.errstate(all="ignore"):
             rounded = _oracle(problem)[1]
         return [x.error for x in compare_all(rounded, expected, 1, scales, compare_direction)]
 
@@ -90,6 +94,13 @@ def direction_checker(problem: Problem) -> Callable[[Grads], list[Check]]:
         return checks
 
     return check
+
+
+def rounded_as_in(precision: Precision, draw: int) -> AbstractContextManager[None]:
+    """Within this block, the oracle rounds as the kernels do, on a grid of this `draw`."""
+    coarse = rounding_to(E4M3_BITS, draw)
+    fp8 = Fp8Rounding(coarse, coarse).substitutes() if precision == "fp8" else {}
+    return rounded_like_kernels(rounding_to(OPERAND_BITS[precision], draw), fp8)
 
 
 def oracle_values(problem: Problem) -> tuple[float, Array, Grads]:

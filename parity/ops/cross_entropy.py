@@ -170,8 +170,8 @@ BUGS = [
         "? fmaxf(token_weights[blockIdx.x], 0)", case="qwen3-weighted"),
     bug("loss-zero-weight-is-one", Kind.MASK, "(token_weights ?",
         "(token_weights && token_weights[blockIdx.x] ?", case="qwen3-weighted"),
-    bug("loss-never-ends", Kind.ENDLESS, "start + RUN <= V; start += step",
-        "start + RUN <= V; start += step * blockIdx.x", check="launch"),
+    bug("loss-never-ends", Kind.ENDLESS, "WIDTH <= V; start += step",
+        "WIDTH <= V; start += step * blockIdx.x", check="launch"),
     bug("loss-target-not-capped", Kind.TERM, "row.capped(get(row.logits + target))",
         "get(row.logits + target)", case="loss-capped"),
 ]  # fmt: skip

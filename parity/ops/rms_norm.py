@@ -79,7 +79,7 @@ BUGS = [
     bug("rms-epsilon-outside-root", Kind.FORMULA,
         "rsqrtf(across_block<Sum>(sum(input * input)) / C + eps)",
         "1 / (sqrtf(across_block<Sum>(sum(input * input)) / C) + eps)", op="rms_norm_forward"),
-    bug("rms-y-without-weight", Kind.TERM, "row, unit * w);", "row, unit);",
+    bug("rms-y-without-weight", Kind.TERM, "C, unit * w,", "C, unit,",
         only="rms_norm_backward.y"),
     bug("rms-backward-without-offset", Kind.TERM, "offset + block.read(weight, 0), dweight",
         "block.read(weight, 0), dweight", case="gemma3_text"),

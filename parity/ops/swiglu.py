@@ -117,16 +117,16 @@ SUBJECTS = {"swiglu": Swiglu()}
 
 bug = partial(Bug.of, file="kernels/swiglu.cu", case="rows-wide", op="swiglu_forward")
 BUGS = [
-    bug("swiglu-write-past-row", Kind.TAIL, "if (channel() >= F) return;", "",
-        before="i64 row = i64(blockIdx.x) * F; const", check="launch"),
-    bug("swiglu-y-from-gradients", Kind.STALE, "channel(), swiglu.y());",
-        "channel(), Swiglu<RUN>(load<RUN>(own), load<RUN>(own + F)).y());", op="swiglu_backward",
-        only="swiglu_backward.y"),
+    bug("swiglu-write-past-row", Kind.TAIL, "x, first < F);", "x, true);", check="launch"),
+    bug("swiglu-y-from-gradients", Kind.STALE, "swiglu.y());",
+        "Swiglu<WIDTH>(own.read(gate_up, 0, 2), own.read(gate_up, 1, 2)).y());",
+        after="y_codes) own.write(Output<Y_FORMS>{{y}, y_codes, y_scales, gridDim.x}, 0, 1,",
+        op="swiglu_backward", only="swiglu_backward.y"),
     bug("swiglu-slope", Kind.FORMULA, "(1 - open)", "open", file="kernels/swiglu.cuh",
         op="swiglu_backward", check="swiglu_backward.gate_up"),
     bug("swiglu-gate-clamped", Kind.NUMERICS, "gate(gate), up(up)",
         "gate(map(gate, [](float e) { return fminf(fmaxf(e, -30), 30); })), up(up)",
         file="kernels/swiglu.cuh", case="swiglu-saturated"),
-    bug("grid-one-block-wide", Kind.SHORT, "rows, ceil_div(F, run * THREADS)", "rows, 1",
+    bug("grid-one-block-wide", Kind.SHORT, "rows, ceil_div(F, width * THREADS)", "rows, 1",
         file="ops/swiglu.py"),
 ]  # fmt: skip

@@ -37,6 +37,7 @@ class OpCase(ABC):
     hopper: bool | None = None
     processors: int = 2
     magnitude: float = 1
+    fp8: bool = False  # it runs only in that precision
 
     @abstractmethod
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:

@@ -33,7 +33,9 @@ def shifted_rounding(bits: int, shift: float) -> Rounding:
     return rounded
 
 
-def rounded_like_kernels(rounding: Rounding) -> AbstractContextManager[None]:
+def rounded_like_kernels(
+    rounding: Rounding, further: Substitutes | None = None
+) -> AbstractContextManager[None]:
     """Within this block, the oracle rounds its matmuls and whatever else the kernels do."""
 
     def matmul(a: Array, b: Array) -> Array:
@@ -60,4 +62,4 @@ def rounded_like_kernels(rounding: Rounding) -> AbstractContextManager[None]:
         state.read_state: lambda S, x: matmul(S, x[..., None])[..., 0],
         **{residual: stored(residual) for residual in (model.embed, scale.scale_forward)},
     }
-    return substituted(substitutes)
+    return substituted({**substitutes, **(further or {})})

@@ -93,6 +93,7 @@ class OpSubject(ABC):
     """An op under test. Its inputs carry the names of its references' parameters."""
 
     hopper: Literal["never", "also", "only"] = "never"  # whether it takes Hopper's kernels
+    fp8 = False  # it needs a GPU that has FP8, and has no `strict`
     intricate = False  # it has many ways to go wrong, so it is fuzzed three times as often
     far: Far | None = Far()
 

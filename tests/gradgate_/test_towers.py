@@ -161,7 +161,7 @@ def test_the_context_is_the_text_models_or_its_default(tmp_path):
         ("gemma4", {"auto_map": {"AutoModel": "a.B"}}, {}, "never runs a model's own code"),
         ("gemma4", {}, {"enable_moe_block": True}, "text_config in .* experts"),
         ("mistral3", {}, {"model_type": "mistral4"}, "only mistral and ministral3 there"),
-        ("mistral3", {"quantization_config": {"quant_method": "fp8"}}, {}, "fp8.*in 16 bits"),
+        ("mistral3", {"quantization_config": {"quant_method": "hqq"}}, {}, "hqq.*in 16 bits"),
         ("qwen3_5", {}, {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("qwen3_5", {}, {"attn_output_gate": False}, "attn_output_gate to false"),
         ("qwen3_5", {}, {"output_gate_type": "sigmoid"}, "output_gate_type"),

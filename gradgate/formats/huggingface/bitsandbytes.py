@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradgate.formats.huggingface.fp8 import claims_fp8
 from gradgate.formats.safetensors_file import RawTensor, StoredTensor
 from gradgate.oracle.ops.nf4 import dequantize, unnest
 from gradgate.oracle.spec.arrays import Array
@@ -67,14 +68,14 @@ def quantization_settings(config: Fields) -> Fields:
 
 
 def claims_nf4(config: Fields) -> bool:
-    """Whether config.json declares NF4 quantisation. Any other quantisation is an error."""
+    """Whether config.json declares NF4 quantisation. Any but that and FP8 is an error."""
     settings = quantization_settings(config)
     if config.values.get("quantization"):
-        config.refuse("quantization", "gradgate reads only bitsandbytes' NF4")
-    if not settings.values:
+        config.refuse("quantization", "gradgate reads only FP8 and bitsandbytes' NF4")
+    if not settings.values or claims_fp8(settings):
         return False
     if settings.get("quant_method", str, "bitsandbytes") != "bitsandbytes":
-        reason = "gradgate reads only bitsandbytes' NF4; use a copy of the model in 16 bits"
+        reason = "gradgate reads only FP8 and bitsandbytes' NF4; use a copy of the model in 16 bits"
         settings.refuse("quant_method", reason)
     if settings.get("load_in_8bit", bool):
         settings.refuse("load_in_8bit", "gradgate reads only 4-bit NF4")

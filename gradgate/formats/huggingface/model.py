@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradgate.formats.huggingface.bitsandbytes import StoredNf4, claims_nf4, take_quantized
+from gradgate.formats.huggingface.bitsandbytes import (
+    StoredNf4,
+    claims_nf4,
+    quantization_settings,
+    take_quantized,
+)
+from gradgate.formats.huggingface.fp8 import StoredFp8, take_fp8
 from gradgate.formats.huggingface.hub import CONFIG, Folder
 from gradgate.formats.huggingface.tokenizer_config import (
     GENERATION_CONFIG,
@@ -66,29 +72,35 @@ def read_model(folder: Folder) -> StoredModel:
     config, claimed = read_config(fields), claims_nf4(fields)
     # Older versions of transformers saved RoPE's frequencies, which all versions recompute.
     dense = {n: t for n, t in read_tensors(folder).items() if not n.endswith("rotary_emb.inv_freq")}
-    quantized = take_quantized(dense)
+    quantized, in_fp8 = take_quantized(dense), take_fp8(dense, quantization_settings(fields))
     if claimed and not quantized:
         raise GradgateError(
             f"{folder.name} has a quantization_config but no 4-bit tensor; remove that key from "
             f"{CONFIG}."
         )
-    if config.layers > (count := len(dense) + len(quantized)):
+    if config.layers > (count := len(dense) + len(quantized) + len(in_fp8)):
         text_fields(fields).refuse("num_hidden_layers", f"there are only {count} tensors")
     config = replace(config, prefix=next(filter(None, map(prefix_of, dense)), config.prefix))
     others = {name: dense.pop(name).as_stored for name in list(dense) if config.is_carried(name)}
-    packed = {name: quantized.pop(name) for name in list(quantized) if config.is_carried(name)}
+    packed: dict[str, StoredNf4 | StoredFp8] = {
+        name: kind.pop(name)
+        for kind in (quantized, in_fp8)
+        for name in list(kind)
+        if config.is_carried(name)
+    }
     for tensor in dense.values():
         tensor.check_floats()
-    config = _resolve_tied_head(config, dense, quantized, folder)
+    config = _resolve_tied_head(config, dense, {*quantized, *in_fp8}, folder)
     config = _with_quantization(config, quantized, folder)
 
     table = parameter_table(config)
-    shapes = {name: tensor.shape for name, tensor in (dense | quantized).items()}
+    shapes = {name: tensor.shape for name, tensor in (dense | quantized | in_fp8).items()}
     check_shapes(shapes, table, folder.name)
     readers: dict[str, Reader] = {name: tensor.floats for name, tensor in dense.items()}
     for name, matrix in quantized.items():  # a list of modules to skip often forgets the head
         readers[name] = matrix.read if table[name].quantized else matrix.decoded
-    dtype = dense[config.embedding].float_type
+    readers |= {name: matrix.decoded for name, matrix in in_fp8.items()}
+    dtype = dense[config.embedding].float_type if config.embedding in dense else "bfloat16"
     others |= {name: matrix.as_dense(np.dtype(dtype)) for name, matrix in packed.items()}
     return StoredModel(config, LazyWeights(readers).only(table), dtype, others)
 

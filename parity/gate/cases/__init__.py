@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity import ops
+from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.cases.offsets import offsets_cases
 from gradgate.parity.gate.cases.single_ops import gate_case
 from gradgate.parity.gate.cases.whole_models import (
@@ -21,10 +22,12 @@ from gradgate.parity.gate.cases.whole_models import (
     SMALL,
     case_for_model,
 )
+from gradgate.parity.gate.variants import Case, InFp8
 
 __all__ = [
     "CASES", "LLAMA", "LLAMA_QLORA", "PACKED", "PRECISIONS", "QWEN2", "QWEN3", "QWEN3_LORA",
     "QWEN3_QLORA", "RAGGED", "RWKV7", "RWKV_LORA", "SMALL", "case_for_model", "gated_precisions",
+    "with_models_in_fp8",
 ]  # fmt: skip
 
 PRECISIONS: tuple[Precision, ...] = ("strict", "fast")
@@ -33,6 +36,15 @@ _ALL = [*MODEL_CASES, *map(gate_case, ops.CASES), *offsets_cases(ops.SUBJECTS)]
 CASES = ops.by_name((case.name, case) for case in _ALL)
 
 
+def with_models_in_fp8(cases: Sequence[Case]) -> list[Case]:
+    """The cases, and after each whole model the same in fp8. A user's own counts as one."""
+
+    def is_model(case: Case) -> bool:
+        return isinstance(case, ModelCase) or CASES.get(case.name) is not case
+
+    return [own for case in cases for own in (case, InFp8(case))[: 1 + is_model(case)]]
+
+
 def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
-    """The precisions to run. `fast` passes only if `strict` does, so asking for it runs both."""
-    return PRECISIONS if "fast" in asked else asked
+    """The precisions to run. The others pass only if `strict` does, so asking for one runs both."""
+    return asked if set(asked) == {"strict"} else PRECISIONS

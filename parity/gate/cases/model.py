@@ -218,8 +218,8 @@ class ModelCase:
         problem = Problem(
             self.config, state.weights, step.batches, self.l2wrap, replay.selections, zeros
         )
-        if engine.precision == "fast":
-            return {kinds.COSINE: check_directions(problem, taken.grads)}
+        if engine.precision != "strict":
+            return {kinds.COSINE: check_directions(problem, taken.grads, engine.precision)}
         logits = engine.logits(step.batches[0])
         return {kinds.MODEL: check_values(problem, taken.report.loss, logits, taken.grads)}
 

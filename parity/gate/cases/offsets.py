@@ -76,7 +76,7 @@ def offsets_cases(subjects: Mapping[str, OpSubject]) -> Iterator[Case]:
     """A case for each subject's portable kernels, and one for its kernels on Hopper."""
     for name, subject in subjects.items():
         if (far := subject.far) and subject.hopper != "only":
-            case = OffsetsCase(f"offsets-{name}", subject, far, "strict")
+            case = OffsetsCase(f"offsets-{name}", subject, far, "fast" if subject.fp8 else "strict")
             yield Forced(case, False, far.processors)
         if far and subject.hopper != "never":
             case = OffsetsCase(

@@ -7,7 +7,7 @@ from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity.compare import kinds
 from gradgate.parity.gate.replay import Replay
-from gradgate.parity.gate.variants import Case, Forced
+from gradgate.parity.gate.variants import Case, Forced, InFp8
 from gradgate.parity.report.results import CaseResult
 from gradgate.parity.spec.case import OpCase
 
@@ -33,4 +33,5 @@ class Replayed:
 def gate_case(case: OpCase) -> Case:
     """The case replayed on the kernels that it asks for."""
     replayed = Replayed(case)
-    return replayed if case.hopper is None else Forced(replayed, case.hopper, case.processors)
+    own = InFp8(replayed) if case.fp8 else replayed
+    return own if case.hopper is None else Forced(own, case.hopper, case.processors)

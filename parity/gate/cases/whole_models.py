@@ -19,7 +19,7 @@ from gradgate.parity.gate.cases.decode import DecodeCase
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.cases.model import ModelCase
 from gradgate.parity.gate.cases.update import UpdateCase
-from gradgate.parity.gate.variants import Case, Forced
+from gradgate.parity.gate.variants import Case, Forced, InFp8
 from gradgate.parity.ops.rope_table import long_rope
 from gradgate.parity.samples import DOCUMENTS, HUGE, as_family
 
@@ -117,6 +117,12 @@ def adapted(config: TransformerConfig, rank: int, **changes: Any) -> Transformer
 ONE_LAYER = replace(LLAMA, layers=1)
 SLOW_ADAMW = replace(bounds.ADAMW_SETTINGS, beta2=0.999)  # its bias correction lasts
 MUON = Muon(**asdict(bounds.ADAMW_SETTINGS))
+
+
+def _fp8(name: str, config: ModelConfig, **options: Any) -> Case:
+    case = InFp8(ModelCase(name, config, B=1, T=19, **options))
+    return Forced(case, hopper=name.startswith("hopper"))
+
 
 MODEL_CASES: list[Case] = [
     ModelCase("rwkvx-dense", DENSE, B=1, T=16),
@@ -216,6 +222,16 @@ MODEL_CASES: list[Case] = [
         ModelCase("hopper-lora", replace(PACKED, quantize=None), B=1, T=19, recompute=True),
         hopper=True,
     ),
+    # In FP8: trained and frozen matrices, on the portable kernels and on Hopper's.
+    _fp8("fp8-qwen2", replace(QWEN2, layers=1, tied=True), logits_per_slice=1500, micro_batches=2),
+    _fp8("fp8-rwkv7-lora", replace(RWKV7, lora=Lora(3, 2, ("v",)), segment=10), recompute=True),
+    _fp8("hopper-fp8-lora", replace(PACKED, quantize=None, width=128, ffn_width=128), rest_calls=0),
+    _fp8(
+        "hopper-fp8-qwen3",
+        replace(QWEN3, layers=1, head_size=32, width=128, ffn_width=128),
+        recompute=True,
+    ),
+    _fp8("hopper-fp8-rwkv7", replace(RWKV7, ffn_width=128), micro_batches=2),
     # A weight for each target: with the head on some rows and in slices, and in segments.
     ModelCase(
         "qwen3-weighted",
