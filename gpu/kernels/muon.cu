@@ -12,7 +12,7 @@ DEVICE bool is_wide(const Element* at, i64 left) {
   return left >= n && (unsigned long long)at % alignof(Packed<Element, n>) == 0;
 }
 
-// The next n elements, or the `left` that there are and then zeros.
+// The next n elements, or the `left` that there are, if any, and then zeros.
 template <int n, typename Element>
 DEVICE Values<n> load_some(const Element* from, i64 left) {
   if (is_wide<n>(from, left)) return load<n>(from);
@@ -33,7 +33,6 @@ extern "C" __global__ void muon_momentum(
     const float* grad, const float* verdict, const float* factors, float* m, real* direction,
     float rate, i64 count) {
   i64 i = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x), left = count - i;
-  if (left <= 0) return;
   Values<4> mean = load_some<4>(m + i, left), g = load_some<4>(grad + i, left) * factors[CLIP];
   if (!verdict[APPLIED]) g = mean;
   mean += (g - mean) * rate;
@@ -61,7 +60,6 @@ extern "C" __global__ void muon_normalize(
     const real* x, const float* squares, real* out, float norm, float least_norm, i64 size,
     int shares) {
   i64 k = blockIdx.x / shares, i = 8 * (i64(blockIdx.x % shares) * blockDim.x + threadIdx.x);
-  if (i >= size) return;
   Values<8> some = load_some<8>(x + k * size + i, size - i);
   store_some(out + k * size + i, some * (norm / fmaxf(sqrtf(squares[k]), least_norm)), size - i);
 }
@@ -80,7 +78,6 @@ extern "C" __global__ void muon_update(
     const real* orthogonal, const double* settings, const float* verdict, float* weight,
     real* rounded, float scale, float lr_scale, int decays, i64 count) {
   i64 i = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x), left = count - i;
-  if (left <= 0) return;
   Values<4> w = load_some<4>(weight + i, left), step = load_some<4>(orthogonal + i, left) * scale;
   if (verdict[APPLIED]) w = descend(w, step, settings, lr_scale, decays);
   store_some(weight + i, w, left);

@@ -16,7 +16,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.optimizers import Muon
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import largest
-from gradgate.parity.samples import spread, uniform
+from gradgate.parity.samples import HUGE, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.reference import Expected, Versus, reference
@@ -139,17 +139,18 @@ class ElementwiseCase(OpCase):
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         shape = self.B, self.T, self.columns
-        x = {name: spread(rng, shape) for name in ("grad", "x", "orthogonal")}
+        x = {name: spread(rng, shape, self.magnitude) for name in ("grad", "x", "orthogonal")}
         x["x"][1:2], x["x"][2:3] = 0, x["x"][2:3] * Muon.least_norm / 300
-        x |= {"weight": uniform(rng, shape, -1, 1), "m": spread(rng, shape, 0.1)}
+        x["weight"] = self.magnitude * uniform(rng, shape, -1, 1)
+        x["m"] = spread(rng, shape, self.magnitude / 10)
         x["gram"] = spread(rng, (self.B, self.T, self.T))
         inputs = x | {"squares": 25.0, "start": self.start, "decays": bool(self.start)}
         Elementwise().record(p, Uploads(p, inputs), inputs)
 
 
 CASES = [
-    ElementwiseCase("muon-aligned", B=2, T=136),
-    ElementwiseCase("muon-unaligned", B=4, T=67, columns=131, start=1),
+    ElementwiseCase("muon-huge", B=2, T=128, magnitude=HUGE),
+    ElementwiseCase("muon-unaligned", B=4, T=67, columns=131, start=3),
 ]
 SUBJECTS = {"muon": Elementwise()}
 
@@ -167,7 +168,7 @@ BUGS = [
         "sqrtf(squares[k])", op="muon_normalize"),
     bug("muon-shifts-a-column", Kind.INDEX, "side + row % side", "side", op="muon_shift"),
     bug("muon-always-decays", Kind.TERM, "lr_scale, decays)", "lr_scale, 1)", op="muon_update",
-        case="muon-aligned"),
+        case="muon-huge"),
     bug("step-verdict-misread", Kind.INDEX, "GRAD_NORM, APPLIED }", "APPLIED, GRAD_NORM }",
         file="kernels/step.cuh", op="adamw_decide"),
     wiring("muon-iterations-cut", Kind.SHORT, "range(Muon.iterations)",
