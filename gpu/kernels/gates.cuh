@@ -10,29 +10,48 @@ struct Projections {
   const real *r, *k, *w, *a, *v, *v_first, *v_gate;
 };
 
-// The gates' inputs, in one struct so that all their loads are in flight together.
-struct Raw {
-  bool blends;
-  Stored r, k, w, a, v, v_first, v_gate;
-  Fragment r_k, w0, a0, k_k, k_a, v0;
+// The block's head's part of `vectors`. Layer 0's V0 is -∞, so that it blends nothing in.
+struct HeadVectors {
+  Packed<float, 4> rows[VECTORS][N / 4];
+
+  DEVICE Fragment operator[](Vector i) const {
+    PerChannel x = unpack(rows[i][own_channel() / 4]);
+    return each_token([&](int) { return x; });
+  }
 };
 
-DEVICE Raw fetch_raw(Span span, Projections x, const float* vectors) {
+// A block barrier must follow.
+DEVICE const HeadVectors& load_vectors(Piece piece, const float* vectors, bool blends) {
+  __shared__ HeadVectors head;
+  static_assert(sizeof head == WARPGROUP * 16);
+  int i = own_thread() / 16;
+  PerChannel x = PerChannel{} - infinity();
+  if (i < V0 + blends) x = load<4>(vectors + i * piece.C + piece.channel + own_channel());
+  if (piece.group == 0) store(&head.rows[i][own_channel() / 4].pairs[0].first, x);
+  return head;
+}
+
+// The gates' inputs, in one struct so that all their loads are in flight together.
+struct Raw {
+  Stored r, k, w, a, v, v_first, v_gate;
+};
+
+DEVICE Raw fetch_raw(Chunk chunk, Projections x) {
   bool blends = x.v_first;
-  auto vector = [&](Vector i) { return span.vector(vectors, i); };
-  return {blends, span.fetch(x.r), span.fetch(x.k), span.fetch(x.w), span.fetch(x.a),
-          span.fetch(x.v), span.fetch(x.v_first, blends), span.fetch(x.v_gate, blends),
-          vector(R_K), vector(W0), vector(A0), vector(K_K), vector(K_A), vector(blends ? V0 : K_A)};
+  return {chunk.fetch(x.r), chunk.fetch(x.k), chunk.fetch(x.w), chunk.fetch(x.a),
+          chunk.fetch(x.v), chunk.fetch(x.v_first, blends), chunk.fetch(x.v_gate, blends)};
 }
 
 // ---- The decay
 
 constexpr float MIN_LOG_DECAY = -0.60653066f;  // -exp(-1/2)
 
-DEVICE Fragment log_decay(const Raw& raw) { return MIN_LOG_DECAY * sigmoid(raw.w0 + raw.w.get()); }
+DEVICE Fragment log_decay(const Raw& raw, const HeadVectors& p) {
+  return MIN_LOG_DECAY * sigmoid(p[W0] + raw.w.get());
+}
 
-DEVICE Fragment log_decay_slope(const Raw& raw) {
-  return map(raw.w0 + raw.w.get(), [](float u) {
+DEVICE Fragment log_decay_slope(const Raw& raw, const HeadVectors& p) {
+  return map(p[W0] + raw.w.get(), [](float u) {
     float small = __expf(-fabsf(u));
     return __fdividef(MIN_LOG_DECAY * small, (1 + small) * (1 + small));
   });
@@ -43,9 +62,8 @@ DEVICE Fragment log_decay_slope(const Raw& raw) {
 struct Blend {
   Fragment change, share, v;
 
-  DEVICE explicit Blend(const Raw& raw) : change(raw.v_first.get() - raw.v.get()) {
-    Fragment v0 = map(raw.v0, [&](float e) { return raw.blends ? e : -infinity(); });
-    share = sigmoid(v0 + raw.v_gate.get());
+  DEVICE Blend(const Raw& raw, const HeadVectors& p) : change(raw.v_first.get() - raw.v.get()) {
+    share = sigmoid(p[V0] + raw.v_gate.get());
     v = raw.v.get() + change * share;
   }
 };
@@ -57,9 +75,9 @@ constexpr float NORM_EPS = 1e-12f;
 struct Keys {
   Fragment rate, k, square, inverse_length, erase_key;
 
-  DEVICE explicit Keys(const Raw& raw) : rate(sigmoid(raw.a0 + raw.a.get())) {
-    k = raw.k.get() * (1 + (rate - 1) * raw.k_a);
-    Fragment scaled_key = raw.k.get() * raw.k_k;
+  DEVICE Keys(const Raw& raw, const HeadVectors& p) : rate(sigmoid(p[A0] + raw.a.get())) {
+    k = raw.k.get() * (1 + (rate - 1) * p[K_A]);
+    Fragment scaled_key = raw.k.get() * p[K_K];
     square = head_sum(scaled_key * scaled_key);
     inverse_length = map(square, [](float e) { return rsqrtf(fmaxf(e, NORM_EPS * NORM_EPS)); });
     erase_key = scaled_key * inverse_length;
@@ -73,8 +91,8 @@ struct Keys {
   }
 };
 
-DEVICE Inputs gated(const Raw& raw) {
-  Keys keys(raw);
+DEVICE Inputs gated(const Raw& raw, const HeadVectors& p) {
+  Keys keys(raw, p);
   Fragment a = -keys.erase_key, b = keys.erase_key * keys.rate;
-  return {raw.r.get(), log_decay(raw), keys.k, Blend(raw).v, a, b};
+  return {raw.r.get(), log_decay(raw, p), keys.k, Blend(raw, p).v, a, b};
 }

@@ -174,37 +174,15 @@ DEVICE void prefetch(const void* address) {
 #endif
 }
 
-#ifdef EMULATED
-static u64 last_waiter;  // blocks run in order there, so only this shows that a wait is missing
-#endif
-
-// A semaphore between blocks, as in CUTLASS's serial split-K. A thread that has waited for `value`
-// sees all that the releasing block wrote before a barrier that precedes the release. Wait only for
-// an earlier block: CUDA does not promise to start blocks in order, but every GPU does, and CUB's
-// scans rely on it too. If the value never comes, the kernel traps after about a minute.
-DEVICE void semaphore_release(int* semaphore, int value) {
+// Named barrier `id`, from 1 to 15, completes when `threads` threads have arrived, in whole warps.
+// Those that WAIT for that then see what all of them wrote before.
+template <bool WAIT>
+DEVICE void named_barrier(int id, int threads) {
 #ifndef EMULATED
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(semaphore), "r"(value) : "memory");
+  if constexpr (WAIT) asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  else asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 #else
-  if (*semaphore != value - 1) emulator::stop("a semaphore is released out of order");
-  if (value > 1 && last_waiter != emulator::blocks_begun)
-    emulator::stop("a semaphore is released by a block that has not waited for it");
-  *semaphore = value;
-#endif
-}
-
-DEVICE void semaphore_wait(const int* semaphore, int value) {
-#ifndef EMULATED
-#pragma unroll 1
-  for (int polls = 0; polls < 1 << 28; ++polls) {
-    int now;
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(now) : "l"(semaphore) : "memory");
-    if (now == value) return;
-  }
-  __trap();
-#else
-  if (*semaphore != value) emulator::stop("a block waits for a semaphore that is never released");
-  last_waiter = emulator::blocks_begun;
+  emulator::named_barrier(id, threads, WAIT);
 #endif
 }
 

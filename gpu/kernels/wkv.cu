@@ -1,58 +1,86 @@
 // RWKV-7's WKV recurrence, in chunks of 16 tokens on tensor cores. wkv_chunk.cuh has the algebra.
 //
 //   r, w, k, v, a, b, y and their gradients (B,T,H,N), w at most -1/2; positions (B,T)
-//   states (B,H,N,N) in float32, each optional; saved (B H, spans, SAVED_SIZE), for the backward
-//   workspace (B,H,N,N); semaphores (B,H,SEMAPHORE_STRIDE), zero at the start: see Handoff
+//   states (B,H,N,N) in float32, each optional; saved (B H, chunks, N, N), for the backward
+//   summaries (B H, pieces - 1, 2, N, N), or null for one piece: see wkv_pieces.cuh
 //
-// Grid: B H spans, in the `BlockOrder` that `heads` and `window` give. Block: THREADS.
-// Dynamic shared memory: `ForwardShared` or `BackwardShared`.
-// A block prefetches the inputs of the one `ahead` places later.
+// Grid: B H `pieces`, of `length` chunks. Block: THREADS. `_summarize` gets one piece less.
+// Dynamic shared memory: a BlockShared of ForwardShared or BackwardShared, or SummaryShared.
 #include "wkv_gradients.cuh"
+#include "wkv_pieces.cuh"
 
-struct Fetched {
-  Stored r, w, k, v, a, b;
+DEVICE Inputs load_inputs(Chunk chunk, const real* r, const real* w, const real* k, const real* v,
+                          const real* a, const real* b) {
+  Stored x[] = {chunk.fetch(r), chunk.fetch(w), chunk.fetch(k),
+                chunk.fetch(v), chunk.fetch(a), chunk.fetch(b)};
+  return {x[0].get(), -exp(x[1].get()), x[2].get(), x[3].get(), x[4].get(), x[5].get()};
+}
 
-  DEVICE Inputs get() const { return {r.get(), -exp(w.get()), k.get(), v.get(), a.get(), b.get()}; }
-};
-
-DEVICE Fetched fetch_inputs(Span span, const real* r, const real* w, const real* k, const real* v,
-                            const real* a, const real* b) {
-  return {span.fetch(r), span.fetch(w), span.fetch(k), span.fetch(v), span.fetch(a), span.fetch(b)};
+extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_forward_summarize(
+    const real* w, const real* k, const real* v, const real* a, const real* b,
+    const int* positions, float* summaries, int T, int H, int pieces, int length) {
+  Piece piece(false, T, H, pieces, length);
+  Prefetcher prefetcher(nullptr, w, k, v, a, b);
+  summarize<false>(piece, positions, false, summaries, [&](int step) {
+    prefetcher.after(piece, step);
+    return load_inputs(Chunk(piece, step), k, w, k, v, a, b);  // the state does not depend on r
+  });
 }
 
 // `saved` is null if no backward follows.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_forward(
     const real* r, const real* w, const real* k, const real* v, const real* a, const real* b,
-    const int* positions, const float* state, real* y, float* final_state, real* saved,
-    float* workspace, int* semaphores, int T, int H, int heads, int window, int ahead) {
-  BlockOrder order{u32(T), u32(H), u32(heads), u32(window), false};
-  Span span(order, blockIdx.x);
-  Fetched x = fetch_inputs(span, r, w, k, v, a, b);
-  prefetch_ahead(order, ahead, nullptr, r, w, k, v, a, b);
-  Documents documents = find_documents(span, positions);
-  Handoff handoff{state, final_state, workspace, semaphores};
-  span.write(y, forward_pass(span, x.get(), documents, handoff, saved).forward.output.fragment());
+    const int* positions, const float* state, const float* summaries, real* y, float* final_state,
+    real* saved, int T, int H, int pieces, int length) {
+  auto& block = dynamic_shared<BlockShared<ForwardShared>>();
+  Piece piece(false, T, H, pieces, length);
+  Prefetcher prefetcher(nullptr, r, w, k, v, a, b);
+  prefetcher.first(piece);
+  begin_piece(block.handoff, piece, pieces, summaries, state, piece.head);
+  piece.each_step([&](int step) {
+    Chunk chunk(piece, step);
+    Inputs x = load_inputs(chunk, r, w, k, v, a, b);
+    prefetcher.after(piece, step);
+    Documents documents = find_documents(chunk, positions);
+    chunk.write(y, forward_pass(block, chunk, x, documents, saved).Y.fragment());
+  });
+  end_piece(block.handoff, piece, final_state);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_backward_summarize(
+    const real* dy, const real* r, const real* w, const real* a, const real* b,
+    const int* positions, float* summaries, int T, int H, int pieces, int length) {
+  Piece piece(true, T, H, pieces, length);
+  Prefetcher prefetcher(nullptr, dy, r, w, a, b);
+  summarize<true>(piece, positions, false, summaries, [&](int step) {
+    prefetcher.after(piece, step);
+    return load_inputs(Chunk(piece, step), r, w, r, dy, a, b);  // dS does not depend on k
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) wkv_backward(
     const real* dy, const real* r, const real* w, const real* k, const real* v, const real* a,
     const real* b, const int* positions, const real* saved, const float* dfinal_state,
-    real* dr, real* dw, real* dk, real* dv, real* da, real* db, float* dstate,
-    float* workspace, int* semaphores, int T, int H, int heads, int window, int ahead) {
-  BlockOrder order{u32(T), u32(H), u32(heads), u32(window), true};
-  Span span(order, blockIdx.x);
-  start_loading_saved(span, saved);
-  Fetched fetched = fetch_inputs(span, r, w, k, v, a, b);
-  Stored dresult = span.fetch(dy);
-  prefetch_ahead(order, ahead, saved, dy, r, w, k, v, a, b);
-  Documents documents = find_documents(span, positions);
-  Inputs x = fetched.get();
-  Handoff handoff{dfinal_state, dstate, workspace, semaphores};
-  Gradients d = backward_pass(span, x, dresult.get(), documents, handoff, [] {});
-  span.write(dr, d.r());
-  span.write(dw, d.log_decay() * x.log_decay);
-  span.write(dk, d.k());
-  span.write(dv, d.v());
-  span.write(da, d.a());
-  span.write(db, d.b());
+    const float* summaries, real* dr, real* dw, real* dk, real* dv, real* da, real* db,
+    float* dstate, int T, int H, int pieces, int length) {
+  auto& block = dynamic_shared<BlockShared<BackwardShared>>();
+  Piece piece(true, T, H, pieces, length);
+  Prefetcher prefetcher(saved, dy, r, w, k, v, a, b);
+  prefetcher.first(piece);
+  begin_piece(block.handoff, piece, pieces, summaries, dfinal_state, piece.head);
+  piece.each_step([&](int step) {
+    Chunk chunk(piece, step);
+    Stored dresult = chunk.fetch(dy);
+    Inputs x = load_inputs(chunk, r, w, k, v, a, b);
+    Documents documents = find_documents(chunk, positions);
+    Gradients d = backward_pass(block, chunk, x, dresult.get(), documents, saved);
+    prefetcher.after(piece, step);
+    chunk.write(dr, d.r());
+    chunk.write(dw, d.log_decay() * x.log_decay);
+    chunk.write(dk, d.k());
+    chunk.write(dv, d.v());
+    chunk.write(da, d.a());
+    chunk.write(db, d.b());
+  });
+  end_piece(block.handoff, piece, dstate);
 }

@@ -13,7 +13,7 @@
 // `before` is the strictly causal mask within a document, and `up_to` includes the diagonal.
 // The model's log-decay is above -0.61, so exp(-g) stays below 2e4.
 //
-// This file computes all that does not depend on S, for all chunks of a span in parallel.
+// This file computes all that does not depend on S.
 #pragma once
 #include "triangle.cuh"
 #include "wkv_span.cuh"
@@ -33,11 +33,11 @@ struct Documents {
   DEVICE Tile up_to(Tile x) const { return within(where([](int t, int s) { return s <= t; }, x)); }
 };
 
-// Finds the boundaries in this warp's chunk. A row's first token takes the initial state. If the
-// row `resumes` an earlier segment, it does so only where it continues that segment's document.
-DEVICE Documents find_documents(Span span, const int* positions, bool resumes = false) {
-  int t = CHUNK * own_chunk() + lane_index() % CHUNK;
-  bool starts = t < span.tokens && span.start + t + resumes > 0 && positions[span.token + t] == 0;
+// Finds the boundaries in a chunk. A row's first token takes the initial state. If the row
+// `resumes` an earlier segment, it does so only where it continues that segment's document.
+DEVICE Documents find_documents(Chunk chunk, const int* positions, bool resumes = false) {
+  int t = lane_index() % CHUNK;
+  bool starts = t < chunk.tokens && chunk.start + t + resumes > 0 && !positions[chunk.token + t];
   return {__ballot_sync(ALL_LANES, starts) & 0xffff};
 }
 
@@ -49,11 +49,15 @@ struct Inputs {
 // The intra-chunk (token by token) matrices, or "pairs". AB's place holds (I - before(A Bᵀ))⁻¹.
 enum Pairing { AB, AK, RB, RK };
 
-struct SpanShared {
-  SharedTile<SPAN> R, A, B, K, V;
-  SharedTile<SPAN> pairs;  // a chunk's four side by side
-  alignas(16) float decay[CHUNKS][N], warp_decays[WARPS][N], scratch[CHUNKS][CHUNK * CHUNK];
-  Documents documents[CHUNKS];
+struct ChunkShared {
+  ChunkTile R, A, B, K, V;
+  ChunkTile pairs;  // the four side by side
+  alignas(16) float decay[N];
+  union {
+    alignas(16) float warp_decays[HEAD_TILES][N];
+    float scratch[CHUNK * CHUNK];
+    ChunkTile U;  // only the backward pass stores it
+  };
 };
 
 // g, the cumulative log-decay within the chunk, and the factors that follow from it.
@@ -68,57 +72,47 @@ struct Decay {
   DEVICE Fragment inverse() const { return exp(-g); }
 };
 
-DEVICE Decay running_decay(SpanShared& s, Span span, Fragment log_decay) {
+DEVICE Decay running_decay(ChunkShared& s, Chunk chunk, Fragment log_decay) {
   PerChannel total{}, before{};
   Fragment own = each_token([&](int t) {
-    if (span.has(t)) total += token_of(log_decay, t);
+    if (chunk.has(t)) total += token_of(log_decay, t);
     return total;
   });
   PerChannel others = other_half(total);
   if (lane_index() >= 16) {
     before = others;
-    store(s.warp_decays[warp_index()] + own_channel(), others + total);
+    store(s.warp_decays[own_tile()] + own_channel(), others + total);
   }
-  __syncthreads();
+  chunk.sync();  // the warps' sums are stored, and the last chunk's tiles have been read
 #pragma unroll
-  for (int back = 1; back < WARPS / CHUNKS; ++back)
-    if (back <= warp_index() % (WARPS / CHUNKS))
-      before += load<4>(s.warp_decays[warp_index() - back] + own_channel());
+  for (int back = 1; back < HEAD_TILES; ++back)
+    if (back <= chunk.tile) before += load<4>(s.warp_decays[own_tile() - back] + own_channel());
   return {before, each_token([&](int t) { return before + token_of(own, t); })};
 }
 
 // Scales the inputs by their decay, and fills all of `s` but the pairs.
-DEVICE Decay absorb_decay(SpanShared& s, Span span, Inputs x, Documents documents) {
-  Decay decay = running_decay(s, span, x.log_decay);
+DEVICE Decay absorb_decay(ChunkShared& s, Chunk chunk, Inputs x) {
+  Decay decay = running_decay(s, chunk, x.log_decay);
   s.R.set_fragment(x.r * decay.factor());
   s.A.set_fragment(x.a * decay.factor_before());
   s.B.set_fragment(x.b * decay.inverse());
   s.K.set_fragment(x.k * decay.inverse());
   s.V.set_fragment(x.v);
-  if (own_token() % CHUNK == CHUNK - TOKENS) {
-    store(s.decay[own_chunk()] + own_channel(), token_of(decay.factor(), TOKENS - 1));
-    if (own_channel() == 0) s.documents[own_chunk()] = documents;
-  }
-  __syncthreads();  // the shared tiles are complete
+  if (own_token() == CHUNK - TOKENS)
+    store(s.decay + own_channel(), token_of(decay.factor(), TOKENS - 1));
+  chunk.sync();  // the shared tiles are complete
   return decay;
 }
 
-// Computes the pairs. A chunk gets two warps, counted from the last: the first ones load the state.
-DEVICE void compute_pairs(SpanShared& s) {
-  int worker = WARPS - 1 - warp_index(), n = worker % CHUNKS;
-  auto matmul = [&](const SharedTile<SPAN>& x, const SharedTile<SPAN>& y) {
-    Tile total{};
+// Each warp computes one pairing. The warpgroups invert on different warps, and so schedulers.
+DEVICE void compute_pairs(ChunkShared& s, Chunk chunk, Documents documents) {
+  int pairing = u32(chunk.tile + chunk.group) % HEAD_TILES;
+  const ChunkTile& x = pairing == AB || pairing == AK ? s.A : s.R;
+  const ChunkTile& y = pairing == AB || pairing == RB ? s.B : s.K;
+  Tile pair{};
 #pragma unroll
-    for (int c = 0; c < HEAD_TILES; ++c) mma(total, x.left(n, c), y.right<TRANS>(n, c));
-    return total;
-  };
-  Documents documents = s.documents[n];
-  if (worker < CHUNKS) {
-    s.pairs.set_tile(n, AB, rounded(invert(documents.before(matmul(s.A, s.B)), s.scratch[n])));
-  } else if (worker < 2 * CHUNKS) {
-    Tile ak = matmul(s.A, s.K), rb = matmul(s.R, s.B), rk = matmul(s.R, s.K);
-    s.pairs.set_tile(n, AK, rounded(documents.before(ak)));
-    s.pairs.set_tile(n, RB, rounded(documents.up_to(rb)));
-    s.pairs.set_tile(n, RK, rounded(documents.up_to(rk)));
-  }
+  for (int c = 0; c < HEAD_TILES; ++c) mma(pair, x.left(0, c), y.right<TRANS>(0, c));
+  pair = pairing < RB ? documents.before(pair) : documents.up_to(pair);
+  if (pairing == AB) pair = invert(pair, s.scratch);
+  s.pairs.set_tile(0, pairing, rounded(pair));
 }

@@ -1,21 +1,27 @@
-// How WKV tiles its (B,T,H,N) tensors. A block takes a span: SPAN tokens of one head.
+// How WKV divides its (B,T,H,N) tensors. A block takes a piece of one head's row, often all of it.
+// Its warpgroups (four warps) take the piece's chunks of 16 tokens in turn, so SPAN tokens are
+// under way at a time. Each keeps its own pace, and fills the time in which the others wait.
 //
-// The span has two layouts. For elementwise work, each thread holds a Fragment of it in registers.
+// A chunk has two layouts. For elementwise work, each thread holds a Fragment of it in registers.
 // For matmuls it is a SharedTile, from which warps load 16x16 operands.
 #pragma once
-#include "padded_tile.cuh"
+#include "saved_tile.cuh"
 
-constexpr int CHUNK = TILE, CHUNKS = SPAN / CHUNK;
+constexpr int CHUNK = TILE;
 constexpr int TOKENS = 2;  // per thread
-constexpr int THREADS = SPAN / TOKENS * 16, WARPS = THREADS / 32;
+constexpr int WARPGROUP = 32 * HEAD_TILES, WARPGROUPS = SPAN / CHUNK;
+constexpr int THREADS = WARPGROUPS * WARPGROUP;
+static_assert(WARPGROUP == CHUNK / TOKENS * 16);
+
+DEVICE int own_thread() { return threadIdx.x % WARPGROUP; }
+DEVICE int own_tile() { return warp_index() % HEAD_TILES; }  // of a matmul's channels
 
 // ---- A fragment is TOKENS tokens by four channels. Half a warp holds all channels of its tokens.
 
 using Fragment = Values<4 * TOKENS>;
 using PerChannel = Values<4>;
 
-DEVICE int own_token() { return threadIdx.x / 16 * TOKENS; }
-DEVICE int own_chunk() { return own_token() / CHUNK; }
+DEVICE int own_token() { return own_thread() / 16 * TOKENS; }
 DEVICE int own_channel() { return threadIdx.x % 16 * 4; }
 
 DEVICE PerChannel token_of(Fragment x, int t) {
@@ -46,7 +52,7 @@ DEVICE Fragment head_sum(Fragment x) {
 DEVICE Fragment head_mean(Fragment x) { return head_sum(x) * (1.0f / N); }
 
 // A Fragment still packed as `real`: in bfloat16 it takes half the registers.
-struct Stored {
+struct alignas(16) Stored {
   Packed<real, 4> tokens[TOKENS];
 
   DEVICE Fragment get() const {
@@ -77,18 +83,9 @@ struct SharedTile : PaddedTile<ROWS, N> {
   using PaddedTile<ROWS, N>::STRIDE;
   using PaddedTile<ROWS, N>::data;
 
-  // The whole block copies all rows, which are unpadded in global memory. `fill` is asynchronous.
-  DEVICE void fill(const real* from) {
-    for_own_runs([&](int padded, int dense) { copy_async(data + padded, from + dense, true); });
-  }
-  DEVICE void copy_out(real* to) const {
-    for_own_runs([&](int padded, int dense) {
-      *reinterpret_cast<Run*>(to + dense) = *reinterpret_cast<const Run*>(data + padded);
-    });
-  }
-
-  DEVICE Fragment fragment() const {
-    const real* corner = data + own_token() * STRIDE + own_channel();
+  // Of the chunk at row 16r.
+  DEVICE Fragment fragment(int r = 0) const {
+    const real* corner = data + (CHUNK * r + own_token()) * STRIDE + own_channel();
     return each_token([&](int t) { return load<4>(corner + t * STRIDE); });
   }
   DEVICE void set_fragment(Fragment x) {
@@ -96,51 +93,58 @@ struct SharedTile : PaddedTile<ROWS, N> {
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t) store(corner + t * STRIDE, token_of(x, t));
   }
-
- private:
-  static constexpr int RUN = 16 / sizeof(real);
-  using Run = Packed<real, RUN>;
-
-  template <typename F>
-  static DEVICE void for_own_runs(F f) {
-#pragma unroll
-    for (int first = 0; first < ROWS; first += THREADS * RUN / N) {
-      int row = first + threadIdx.x / (N / RUN), channel = threadIdx.x % (N / RUN) * RUN;
-      f(row * STRIDE + channel, row * N + channel);
-    }
-  }
 };
+
+using ChunkTile = SharedTile<CHUNK>;
 
 // ---- Global memory
 
 constexpr int LINE = 128 / sizeof(real);  // elements per cache line
 
-// The order of the blocks: the B H `heads` a `window` at a time, and within a window span by span.
-// So a block's predecessor starts well ahead of it, and yet its state is still in the L2 cache.
-struct BlockOrder {
-  u32 T, H, heads, window;
+// This block's part of a row: the grid has `pieces` for each head, of `length` chunks. Pieces and
+// steps count in the pass's direction, and heads over all rows.
+struct Piece {
   bool backward;
+  int T, C, chunks, head, row, channel, index, begin, end;
+  // The shuffle tells the compiler that all lanes agree, so that branches need not reconverge.
+  u32 warp = __shfl_sync(ALL_LANES, warp_index(), 0);
+  int group = warp / HEAD_TILES, tile = warp % HEAD_TILES;
 
-  DEVICE u32 steps() const { return (T + SPAN - 1) / SPAN; }
+  DEVICE Piece(bool backward, int T, int H, int pieces, int length)
+      : backward(backward), T(T), C(H * N), chunks((T - 1) / CHUNK + 1) {
+    head = blockIdx.x / pieces, index = blockIdx.x % pieces;
+    row = head / H, channel = head % H * N;
+    begin = index * length, end = min(begin + length, chunks);
+  }
+
+  // Calls f for this warpgroup's steps.
+  template <typename F>
+  DEVICE void each_step(F f) const {
+#pragma unroll 1
+    for (int step = begin + group; step < end; step += WARPGROUPS) f(step);
+  }
 };
 
-struct Span {
-  u32 head, step, steps;  // heads count over all rows, and steps in the pass's direction
-  int start, tokens, channel, C;
-  i64 number, token;  // of this span and of its first token, counted over all rows
+struct Chunk {
+  int group, tile;   // the warpgroup that takes it, and this warp's `own_tile()`
+  bool first, last;  // of its piece
+  int start, tokens;
+  i64 number, token;  // of this chunk over all heads, and of its first token over all rows
   i64 own[TOKENS];    // where this thread's tokens lie
 
-  DEVICE Span(BlockOrder order, u32 block) : steps(order.steps()), C(order.H * N) {
-    u32 first = block / (order.window * steps) * order.window, place = block - first * steps;
-    u32 width = min(order.window, order.heads - first);
-    step = place / width, head = first + place % width;
-    u32 row = head / order.H, index = order.backward ? steps - 1 - step : step;
-    start = index * SPAN, tokens = min(SPAN, int(order.T) - start), channel = head % order.H * N;
-    number = i64(row) * steps + index, token = i64(row) * order.T + start;
+  DEVICE Chunk(Piece piece, int step)
+      : group(piece.group), tile(piece.tile) {
+    first = step == piece.begin, last = step + 1 == piece.end;
+    int index = piece.backward ? piece.chunks - 1 - step : step;
+    start = index * CHUNK, tokens = piece.T - start;
+    number = i64(piece.head) * piece.chunks + index, token = i64(piece.row) * piece.T + start;
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t)
-      own[t] = (token + own_token() + t) * C + channel + own_channel();
+      own[t] = token * piece.C + piece.channel + ((own_token() + t) * piece.C + own_channel());
   }
+
+  // A barrier for the chunk's warpgroup.
+  DEVICE void sync() const { named_barrier<true>(1 + group, WARPGROUP); }
 
   DEVICE bool has(int t) const { return own_token() + t < tokens; }
 
@@ -154,29 +158,37 @@ struct Span {
   }
 
   DEVICE void write(real* tensor, Fragment x) const {
+    Stored packed = stored(x);
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t)
-      if (has(t)) store(tensor + own[t], token_of(x, t));
+      if (has(t)) *reinterpret_cast<Packed<real, 4>*>(tensor + own[t]) = packed.tokens[t];
   }
+};
 
-  // Row i of per-channel parameters (vectors, C).
-  DEVICE Fragment vector(const float* vectors, int i) const {
-    PerChannel x = load<4>(vectors + u32(i * C + channel + own_channel()));
-    return each_token([&](int) { return x; });
-  }
+// Brings a warpgroup's next chunk into the L2 cache. Each of a token's lanes takes one tensor.
+struct Prefetcher {
+  const real *saved, *tensor = nullptr;  // any of them may be null
 
-  // Prefetches this span of each tensor that is not null. Each of a token's lanes takes one tensor.
   template <typename... Pointers>
-  DEVICE void prefetch_all(Pointers... tensors) const {
+  DEVICE Prefetcher(const real* saved, Pointers... tensors) : saved(saved) {
     static_assert(sizeof...(tensors) <= 16);
-    const real* tensor = nullptr;
     int lane = 0;
     ((tensor = lane++ == threadIdx.x % 16 ? tensors : tensor), ...);
+  }
+
+  DEVICE void first(Piece piece) const { at(piece, piece.begin + piece.group); }
+  DEVICE void after(Piece piece, int step) const { at(piece, step + WARPGROUPS); }
+
+  DEVICE void at(Piece piece, int step) const {
+    if (step >= piece.end) return;
+    Chunk next(piece, step);
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t) {
 #pragma unroll
       for (int c = 0; c < N; c += LINE)
-        if (tensor && has(t)) prefetch(tensor + own[t] - own_channel() + c);
+        if (tensor && next.has(t)) prefetch(tensor + next.own[t] - own_channel() + c);
     }
+    if (saved && own_thread() * LINE < N * N)
+      prefetch(saved + next.number * (N * N) + own_thread() * LINE);
   }
 };

@@ -63,11 +63,11 @@ def gated_wkv_forward(
     spans.launch(
         p,
         "gated_wkv_forward",
-        {"CARRY": int(carry.in_use)},
         vectors=vectors,
         positions=positions,
         before=carry.before,
         learnt=carry.learnt,
+        resumes=_resumes(carry),
         after=carry.after,
         **tensors,
     )
@@ -97,11 +97,10 @@ def gated_wkv_backward(
     expect_aligned(saved)
     others = (tensor and p.empty(*dout.shape) for tensor in x[2:])
     result = ProjectionGradients._make([dr, draw_k, *others])
-    partial = p.empty(spans.count, *vectors.shape, dtype=FLOAT32)
+    partial = p.empty(spans.warpgroups, *vectors.shape, dtype=FLOAT32)
     spans.launch(
         p,
         "gated_wkv_backward",
-        {"CARRY": int(carry.in_use)},
         **(x._asdict() | result._asdict()),
         dout=dout,
         dv_later=dv_later,
@@ -110,13 +109,18 @@ def gated_wkv_backward(
         y=y,
         saved=saved,
         dafter=carry.dafter,
-        learnt=carry.learnt,
+        resumes=_resumes(carry),
         dbefore=carry.dbefore,
         partial=partial,
     )
     if dvectors:
         sum_partials(p, partial, dvectors, accumulate)
     return result
+
+
+def _resumes(carry: CarriedState) -> bool:
+    """Whether the rows are later segments, whose first tokens may begin documents."""
+    return carry.in_use and not carry.learnt
 
 
 def _plan(

@@ -1,26 +1,26 @@
-"""Launches WKV's kernels, with a block for each span of a head's tokens (see wkv_span.cuh)."""
+"""Launches WKV's kernels, with a block for each piece of a head's row (see wkv_span.cuh)."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
-from gradgate.gpu.tensor import FLOAT32, INT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.sources import signatures
+from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import HEAD_SIZE
 
 N = HEAD_SIZE
 CHUNK = 16
 SPANS = (16, 32, 64)
-WINDOW = 64  # heads, at least
 THREADS_PER_TOKEN = 8
-SEMAPHORE_STRIDE = 64
-CLEARING_THREADS = 256
+STATE_BYTES = 4 * N * N
+VECTOR_BYTES = 4 * 8 * N  # gates.cuh's HeadVectors, in static shared memory
 
 
 def longest_span(p: Program) -> int:
-    """Returns the most tokens that a block can hold on this GPU. Longer spans save fewer states."""
-    return max(span for span in SPANS if _shared_bytes(p, span, True) <= p.runtime.shared_limit)
+    """Returns the most tokens that a block can have under way on this GPU."""
+    room = p.runtime.shared_limit - VECTOR_BYTES
+    return max(span for span in SPANS if _shared_bytes(p, span, "gated backward") <= room)
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ class Spans:
     T: int
     H: int
     span: int
+    length: int  # of a piece, in chunks
 
     @classmethod
     def of(cls, p: Program, span: int, positions: Tensor, *tensors: Tensor | None) -> "Spans":
-        """Checks that the tensors share one shape (rows,C), and divides it into spans."""
+        """Checks that the tensors share one shape (rows,C), and divides the rows into pieces."""
         C = next(filter(None, tensors)).shape[1]
         expect_multiple(N, C)
         expect_shape((positions.size, C), *tensors)
@@ -40,47 +41,55 @@ class Spans:
         if span not in SPANS or span > longest_span(p):
             raise ValueError(f"Expected a span among {SPANS} up to {longest_span(p)}, not {span}.")
         B, T = positions.shape
-        return cls(B, T, C // N, span)
+        most_pieces = max(p.runtime.processors // (B * C // N), 1)
+        spans_per_piece = ceil_div(ceil_div(T, span), most_pieces)
+        return cls(B, T, C // N, span, spans_per_piece * span // CHUNK)
 
     @property
-    def count(self) -> int:
-        """The number of spans of one head, over all rows."""
-        return self.B * ceil_div(self.T, self.span)
+    def pieces(self) -> int:
+        """The pieces of a row: one, unless there are processors for several of every head."""
+        return ceil_div(self.T, self.length * CHUNK)
+
+    @property
+    def warpgroups(self) -> int:
+        """The number of warpgroups of one head, over all rows."""
+        return self.B * self.pieces * self.span // CHUNK
 
     @property
     def saved_shape(self) -> tuple[int, ...]:
-        return self.B * self.H, ceil_div(self.T, self.span), N + self.span, N
+        return self.B * self.H, ceil_div(self.T, CHUNK), N, N
 
-    def launch(
-        self, p: Program, kernel: str, defines: Mapping[str, int], **arguments: Argument
-    ) -> None:
-        """Clears the semaphores and launches `kernel`: its file's name + _forward or _backward."""
+    def launch(self, p: Program, kernel: str, **arguments: Argument) -> None:
+        """Launches `kernel`, its file's name + _forward or _backward, after any summaries."""
         file, _, direction = kernel.rpartition("_")
-        heads = self.B * self.H
-        semaphores = p.empty(heads, SEMAPHORE_STRIDE, dtype=INT32)
-        grid = ceil_div(semaphores.size, CLEARING_THREADS), CLEARING_THREADS
-        clear = p.variant("semaphores")
-        p.launch(clear, "semaphores_clear", *grid, semaphores=semaphores, count=semaphores.size)
-        p.launch(
-            p.variant(file, SPAN=self.span, **defines),
-            kernel,
-            self.count * self.H,
-            THREADS_PER_TOKEN * self.span,
-            _shared_bytes(p, self.span, direction == "backward"),
-            workspace=p.empty(heads, N, N, dtype=FLOAT32),
-            semaphores=semaphores,
-            T=self.T,
-            H=self.H,
-            heads=heads,
-            window=ceil_div(heads, max(heads // WINDOW, 1)),
-            ahead=p.runtime.processors // 2,
-            **arguments,
-        )
+        variant, heads = p.variant(file, SPAN=self.span), self.B * self.H
+
+        def launch(name: str, pieces: int, layout: str, **own: Argument) -> None:
+            sizes = heads * pieces, THREADS_PER_TOKEN * self.span
+            own |= {"T": self.T, "H": self.H, "pieces": pieces, "length": self.length}
+            p.launch(variant, name, *sizes, _shared_bytes(p, self.span, layout), **own)
+
+        summaries = None
+        if self.pieces > 1:
+            summaries = p.empty(heads, self.pieces - 1, 2, N, N, dtype=FLOAT32)
+            taken = {parameter.name for parameter in signatures(file)[f"{kernel}_summarize"]}
+            inputs = {name: x for name, x in arguments.items() if name in taken}
+            launch(f"{kernel}_summarize", self.pieces - 1, "summary", summaries=summaries, **inputs)
+        layout = "gated backward" if kernel == "gated_wkv_backward" else direction
+        launch(kernel, self.pieces, layout, summaries=summaries, **arguments)
 
 
-def _shared_bytes(p: Program, span: int, backward: bool) -> int:
-    """Returns the size of wkv_gradients.cuh's BackwardShared or wkv_scan.cuh's ForwardShared."""
-    chunks, row = span // CHUNK, (N + 8) * p.real.itemsize
-    common = 6 * span * row + 4 * chunks * (5 * N + CHUNK * CHUNK) + 16
-    forward = common + (2 * span + chunks * N) * row
-    return forward + (4 * span + chunks * N) * row + 8 * span if backward else forward
+def _shared_bytes(p: Program, span: int, layout: str) -> int:
+    """Returns a block's dynamic shared memory: for "forward", "backward" or "summary"."""
+    row = (N + 8) * p.real.itemsize
+    common = 7 * CHUNK * row + 4 * N
+    backward = common + (2 * CHUNK + N) * row + N * N * p.real.itemsize + 8 * CHUNK
+    states, per_chunk = {
+        "forward": (1, common + CHUNK * row),
+        "backward": (1, backward),
+        "gated backward": (1, backward),
+        "summary": (2, common),
+    }[layout]
+    stashing = THREADS_PER_TOKEN * span if span * p.real.itemsize > 64 else 1
+    stash = 7 * 8 * p.real.itemsize * stashing if layout == "gated backward" else 0
+    return states * STATE_BYTES + span // CHUNK * per_chunk + stash

@@ -43,7 +43,7 @@ def wkv_forward(
     spans = Spans.of(p, span, positions, *x)
     result = WkvResult(p.empty(*x.v.shape), _like(p, spans, state), p.empty(*spans.saved_shape))
     tensors = x._asdict() | result._asdict()
-    spans.launch(p, "wkv_forward", {}, positions=positions, state=state, **tensors)
+    spans.launch(p, "wkv_forward", positions=positions, state=state, **tensors)
     return result
 
 
@@ -64,7 +64,7 @@ def wkv_backward(
     expect_aligned(saved, dfinal_state)
     result = WkvGradients._make([*(p.empty(*dy.shape) for _ in x), _like(p, spans, state)])
     tensors = x._asdict() | result._asdict() | {"dfinal_state": dfinal_state}
-    spans.launch(p, "wkv_backward", {}, dy=dy, positions=positions, saved=saved, **tensors)
+    spans.launch(p, "wkv_backward", dy=dy, positions=positions, saved=saved, **tensors)
     return result
 
 

@@ -36,7 +36,9 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, POLLING, GIVING_WAY, DONE };
+enum State {
+  READY, AT_WARP_BARRIER, AT_NAMED_BARRIER, AT_BLOCK_BARRIER, POLLING, GIVING_WAY, DONE
+};
 
 constexpr int MAX_BLOCK = 1024, STACK_BYTES = 1 << 16, MAX_COPIES = 256, MAX_ARRAYS = 64;
 
@@ -88,6 +90,7 @@ struct Thread {
   State state;
   unsigned exchanges;
   bool vote;
+  int barrier;  // the named one that it waits for
   List<Copy, MAX_COPIES> copies;  // not yet waited for
 };
 
@@ -160,24 +163,52 @@ static void run_warp(Thread* lanes, bool reversed) {
   }
 }
 
+struct NamedBarrier {
+  int arrived, expected;
+};
+static NamedBarrier named_barriers[16];
+
+static void named_barrier(int id, int count, bool waits) {
+  if (id < 1 || id > 15) stop("a named barrier's number is not from 1 to 15");
+  named_barriers[id].expected = count, thread().barrier = id;
+  if (++named_barriers[id].arrived > count) stop("too many threads arrive at a barrier");
+  if (waits) yield(AT_NAMED_BARRIER);
+}
+
+// Wakes the threads of all complete named barriers, and says whether there were any.
+static bool release_named_barriers() {
+  bool any = false;
+  for (NamedBarrier& barrier : named_barriers) {
+    if (!barrier.arrived || barrier.arrived < barrier.expected) continue;
+    barrier = {}, any = true;
+    for (Thread* t = threads; t < threads + blockDim.x; ++t)
+      if (t->state == AT_NAMED_BARRIER && named_barriers + t->barrier == &barrier) t->state = READY;
+  }
+  return any;
+}
+
 static bool has_transfers;  // emulator_hopper.h's copies, which belong to no thread
 
 static void run_block(bool reversed) {
   int count = blockDim.x;
   progressed = true, has_transfers = false, ++blocks_begun, direction = reversed ? -1 : 1;
   memset(setup.shared, 0xff, setup.shared_bytes);  // NaN
+  memset(named_barriers, 0, sizeof named_barriers);
   for (Bytes array : shared_arrays) memset(array.begin, 0xff, array.count);
   for (Thread* t = threads; t < threads + count; ++t)
     t->state = READY, t->exchanges = 0, t->copies.clear();
   for (bool running = true; running;) {
     for (bool polling = true; polling;) {
       signalled = polling = false;
-      for (int i = 0; i < count; i += 32)
+      // After a named barrier the first warps go on first, and get as far ahead as they can.
+      for (int i = 0; i < count; i = release_named_barriers() ? 0 : i + 32)
         run_warp(threads + (reversed ? count - 32 - i : i), reversed);
       for (Thread* t = threads; t < threads + count; ++t)
         if (t->state == POLLING || t->state == GIVING_WAY) t->state = READY, polling = true;
       if (polling && !signalled) stop("a barrier is waited for in vain");
     }
+    for (NamedBarrier barrier : named_barriers)
+      if (barrier.arrived) stop("a named barrier is never completed");
     running = block_vote = false;
     for (Thread* t = threads; t < threads + count; ++t)
       if (t->state == AT_BLOCK_BARRIER) t->state = READY, running = true, block_vote |= t->vote;

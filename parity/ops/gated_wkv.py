@@ -50,7 +50,6 @@ def gated_wkv_forward(
     v_gate: Array,
     vectors: Array,
     positions: Array,
-    span: int,
     training: bool,
     before: Array | None,
     after: Array | None,
@@ -63,7 +62,7 @@ def gated_wkv_forward(
     r, w, k, v, a, b, g = by_head(positions, r, w, k, v, a, b, g)
     takes = _takes_state(positions, learnt)
     state, form = None if before is None else takes * before, _form(positions, rounding)
-    y, final, _ = run_wkv([r, w, k, stored(v), a, b], state, positions, span, form)
+    y, final, _ = run_wkv([r, w, k, stored(v), a, b], state, positions, form)
     out = readout.readout_forward(stored(y), r, k, stored(v), g, p)
     results = {"out": out, "y": y} if training else {"out": out}
     expected = {name: x.reshape(raw_k.shape) for name, x in results.items()}
@@ -84,7 +83,6 @@ def gated_wkv_backward(
     v_gate: Array,
     vectors: Array,
     positions: Array,
-    span: int,
     y: Array,
     dvectors: Array | None,
     accumulate: bool,
@@ -102,7 +100,7 @@ def gated_wkv_backward(
     dy, dr_bonus, dk_bonus, dv_bonus, dg, grads = readout.readout_backward(dout, y, r, k, v, g, p)
     takes = _takes_state(positions, learnt)
     state, form = None if before is None else takes * before, _form(positions, rounding)
-    *_, backward = run_wkv([r, w, k, stored(v), a, b], state, positions, span, form)
+    *_, backward = run_wkv([r, w, k, stored(v), a, b], state, positions, form)
     dr, dw, dk, dv, da, db, dstate = backward(stored(dy), dafter)
     totals = dr + dr_bonus, dw, dk + dk_bonus, dv + stored(dv_bonus), da, db, dg
     dr, dw, dk, dv, da, db, dg = (d.reshape(raw_k.shape) for d in totals)
@@ -281,7 +279,8 @@ CASES = [
     GatesCase("gates-extreme", B=1, T=7, H=3, extreme=True),
     # The spans of GPUs with less shared memory, across documents.
     GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
-    CarriedStateCase("seams", B=3, T=75, H=2, documents=((21, 75),)),
+    CarriedStateCase("seams", B=3, T=75, H=2, documents=((21, 75),), hopper=False),
+    GatesCase("gates-pieces", B=2, T=75, documents=((30,),), span=16, hopper=False, processors=6),
     GatesCase("gates-saturated", B=1, T=75, saturation=40),
     GatesCase("gates-faint-keys", B=1, T=7, keys=1e-8),
     GatesCase("gates-huge", B=1, T=75, magnitude=HUGE),
@@ -298,9 +297,15 @@ BUGS = [
             "s.V.fragment()) * gate.get() * gate.get()", file="kernels/gated_wkv.cu"),
     forward("state-enters-new-document", Kind.MASK, "t + resumes > 0", "t > 0",
             file="kernels/wkv_chunk.cuh", case="seams"),
+    forward("summary-without-blend", Kind.TERM, "vectors, v_first); summarize",
+            "vectors, false); summarize", file="kernels/gated_wkv.cu", case="gates-pieces"),
+    backward("summary-without-weight", Kind.TERM, "gate.get() * p[WEIGHT]", "gate.get()",
+             case="gates-pieces"),
+    backward("partial-of-last-chunk", Kind.OVERWRITE, "dvector +=", "dvector =", case="seams",
+             only="gated_wkv_backward.dvectors"),
     backward("gates-da-sign", Kind.SIGN, "keys.rate - d.a()", "keys.rate + d.a()",
              check="gated_wkv_backward.draw_k"),
-    backward("partial-barrier", Kind.BARRIER, "__syncthreads();", "",
+    backward("partial-barrier", Kind.BARRIER, "chunk.sync();", "",
              only="gated_wkv_backward.dvectors"),
     backward("gates-slope-overflows", Kind.NUMERICS, "__expf(-fabsf(u))", "__expf(-u)",
              file="kernels/gates.cuh", check="gated_wkv_backward.draw_w"),

@@ -45,11 +45,10 @@ def wkv_forward(
     a: Array,
     b: Array,
     positions: Array,
-    span: int,
     state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
-    y, final, _ = run_wkv(by_head(positions, r, w, k, v, a, b), state, positions, span, rounding)
+    y, final, _ = run_wkv(by_head(positions, r, w, k, v, a, b), state, positions, rounding)
     return {"y": y.reshape(positions.size, -1)} | ({} if state is None else {"final_state": final})
 
 
@@ -63,13 +62,12 @@ def wkv_backward(
     a: Array,
     b: Array,
     positions: Array,
-    span: int,
     state: Array | None,
     dfinal_state: Array | None,
     rounding: Rounding | None = None,
 ) -> Expected:
     dy, *inputs = by_head(positions, dy, r, w, k, v, a, b)
-    *_, backward = run_wkv(inputs, state, positions, span, rounding)
+    *_, backward = run_wkv(inputs, state, positions, rounding)
     *grads, dstate = backward(dy, dfinal_state)
     expected = {f"d{c}": d.reshape(r.shape) for c, d in zip("rwkvab", grads, strict=True)}
     return expected | ({} if state is None else {"dstate": dstate})
@@ -81,7 +79,7 @@ def by_head(positions: Array, *tensors: Array) -> list[Array]:
 
 
 def run_wkv(
-    inputs: list[Array], state: Array | None, positions: Array, span: int, rounding: Rounding | None
+    inputs: list[Array], state: Array | None, positions: Array, rounding: Rounding | None
 ) -> tuple[Array, Array, Callable[[Array, Array | None], Sequence[Array]]]:
     """Runs the token loop, or with a `rounding` the chunked form. A state that is None is zero.
 
@@ -90,7 +88,7 @@ def run_wkv(
     r, w, k, v, a, b = inputs
     zeros = np.zeros((len(r), r.shape[2], HEAD_SIZE, HEAD_SIZE))
     if rounding:
-        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding, span)
+        chunked = ChunkedWkv(r, w, k, v, a, b, positions, rounding, staged=True)
         y, final = chunked.forward(added(state, zeros))
         return y, final, lambda dy, dS: chunked.backward(dy, added(dS, zeros))
     y, states = wkv.wkv_forward(r, w, k, v, a, b, added(state, zeros), positions)
@@ -181,55 +179,75 @@ class Wkv(OpSubject):
         return w
 
 
+# With few processors a block takes a whole row on any GPU, and with enough a piece of one.
 CASES = [
-    WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True),
+    WkvCase("wkv7-carried", B=3, T=139, H=2, documents=DOCUMENTS, carried=True, hopper=False),
     WkvCase("wkv7-decay", B=1, T=512, H=1, carried=True, strongest=256),
     WkvCase("wkv7-aligned", B=1, T=37, H=2, aligned=True, span=16),
-    WkvCase("wkv7-many-heads", B=43, T=17, H=3, span=16),  # two windows, the second narrower
+    WkvCase("wkv7-pieces", B=2, T=217, documents=((70, 75),), carried=True, strongest=1, span=32,
+            hopper=False, processors=8),
     WkvCase("wkv7-huge", B=1, T=139, documents=((100,),), carried=True, magnitude=HUGE),
-]
+]  # fmt: skip
 SUBJECTS = {"wkv": Wkv()}
 
 forward = partial(Bug.of, file="kernels/wkv_scan.cuh", case="wkv7-aligned", op="wkv_forward")
 backward = partial(Bug.of, file="kernels/wkv_gradients.cuh", case="wkv7-aligned", op="wkv_backward")
+chunk = partial(forward, file="kernels/wkv_chunk.cuh")
+pieces = partial(forward, file="kernels/wkv_pieces.cuh", case="wkv7-pieces")
 BUGS = [
     forward("wkv-state-across-documents", Kind.CARRY, "state[c] = Tile{};", "{}",
             case="wkv7-carried", check="wkv_forward.y"),
-    forward("wkv-state-transposed", Kind.TRANSPOSE, "read_tile(initial + rows(span) + TILE * c, N)",
-            "widened(rounded(read_tile(initial + (span.head * N + TILE * c) * N + TILE * "
-            "state_row(), N)).t())", case="wkv7-carried"),
-    forward("wkv-barrier-after-pairs", Kind.BARRIER, "__syncthreads();", "", before="if (carries)"),
-    forward("wkv-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "",
-            before="handoff.release", case="wkv7-carried"),
-    forward("wkv-barrier-after-output", Kind.BARRIER, "__syncthreads();", "", before="return s; }"),
-    forward("semaphore-unawaited", Kind.WAIT, "semaphore_wait(semaphore(span), span.step);", ";",
+    forward("wkv-barrier-after-pairs", Kind.BARRIER, "chunk.sync();", "", before="Scanned scanned"),
+    forward("wkv-barrier-after-output", Kind.BARRIER, "chunk.sync();", "", before="return s; }"),
+    forward("handoff-unawaited", Kind.WAIT, "named_barrier<true>", "named_barrier<false>",
+            case="wkv7-carried"),
+    forward("handoff-never-given", Kind.ENDLESS, "WARPGROUPS > 1 && !chunk.last", "false",
+            case="wkv7-carried", check="launch"),
+    forward("handoff-to-nobody", Kind.STRAY, " && !chunk.last", "", case="wkv7-carried",
             check="launch"),
-    forward("turn-never-given", Kind.ENDLESS, "handoff.release(span);", "", check="launch"),
-    forward("wkv-initial-state", Kind.CARRY, "handoff{state,", "handoff{nullptr,",
-            after="positions); Handoff", file="kernels/wkv.cu", case="wkv7-carried"),
-    forward("wkv-barrier-within-decay", Kind.BARRIER, "__syncthreads();", "", after="+ total); }",
-            file="kernels/wkv_chunk.cuh"),
-    forward("wkv-barrier-after-absorbing", Kind.BARRIER, "__syncthreads();", "",
-            before="return decay", file="kernels/wkv_chunk.cuh"),
+    forward("wkv-initial-state", Kind.CARRY, "summaries, state, piece", "summaries, nullptr, piece",
+            file="kernels/wkv.cu", case="wkv7-carried"),
+    chunk("wkv-barrier-within-decay", Kind.BARRIER, "chunk.sync();", "", after="+ total); }"),
+    chunk("wkv-barrier-after-absorbing", Kind.BARRIER, "chunk.sync();", "", before="return decay"),
+    pieces("wkv-state-transposed", Kind.TRANSPOSE, "read_tile(initial + state_offset(head, c), N)",
+           "transposed(read_tile(initial + state_offset(head, c), N))"),
+    pieces("pieces-transition-untransposed", Kind.TRANSPOSE, "summary.transition[c][i]",
+           "summary.transition[i][c]"),
+    pieces("pieces-first-summary-skipped", Kind.CARRY, "earlier = 0", "earlier = 1"),
+    pieces("pieces-barrier-before-scans", Kind.BARRIER, "__syncthreads();", "",
+           before="piece.each_step"),
+    pieces("pieces-barrier-after-pairs", Kind.BARRIER, "chunk.sync();", ""),
+    pieces("pieces-barrier-after-scans", Kind.BARRIER, "__syncthreads();", "", before="Summary&"),
+    pieces("pieces-barrier-before-summary", Kind.BARRIER, "__syncthreads();", "",
+           after="/ WARPGROUPS];"),
+    pieces("pieces-barrier-after-summary", Kind.BARRIER, "__syncthreads();", "", after="sum; });"),
+    pieces("pieces-barrier-before-scan", Kind.BARRIER, "__syncthreads();", "", before="} DEVICE"),
+    pieces("pieces-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "", after="return;"),
+    pieces("summary-without-keys", Kind.INDEX, "k, w, k, v, a, b", "k, w, b, v, a, b",
+           file="kernels/wkv.cu"),
+    pieces("summary-without-dy", Kind.INDEX, "r, w, r, dy, a, b", "r, w, r, r, a, b",
+           file="kernels/wkv.cu", op="wkv_backward"),
     forward("invert-barrier-after-store", Kind.BARRIER, "__syncwarp();", "", after="TILE, lower);",
             file="kernels/triangle.cuh"),
     forward("invert-barrier-after-solve", Kind.BARRIER, "__syncwarp();", "", after="* column[s]; }",
             file="kernels/triangle.cuh"),
     forward("invert-barrier-before-load", Kind.BARRIER, "__syncwarp();", "",
             before="return read_tile", file="kernels/triangle.cuh"),
-    forward("turns-not-cleared", Kind.ENDLESS, "semaphores[i] = 0", "{}",
-            file="kernels/semaphores.cu", check="launch"),
-    forward("wkv-too-little-shared", Kind.STRAY, "CHUNK * CHUNK) + 16", "CHUNK * CHUNK)",
+    forward("wkv-too-little-shared", Kind.STRAY, "(N + CHUNK * CHUNK)", "CHUNK * CHUNK",
             file="ops/spans.py", check="launch"),
     backward("wkv-decay-of-state", Kind.TERM, "(K); PerRow handed_on = carried +",
              "(K); PerRow handed_on =", check="wkv_backward.dw"),
-    backward("wkv-barrier-after-pair-gradients", Kind.BARRIER, "__syncthreads();", "",
+    backward("wkv-saved-state-unawaited", Kind.WAIT, "wait_for_copies();", ""),
+    backward("wkv-barrier-after-saved-state", Kind.BARRIER, "chunk.sync();", "",
+             before="recompute_recalled"),
+    backward("wkv-barrier-after-scan", Kind.BARRIER, "chunk.sync();", "", before="pair_gradient"),
+    backward("wkv-barrier-after-pair-gradients", Kind.BARRIER, "chunk.sync();", "",
              before="key_gradients"),
-    backward("wkv-barrier-after-key-gradients", Kind.BARRIER, "__syncthreads();", "",
+    backward("wkv-barrier-after-key-gradients", Kind.BARRIER, "chunk.sync();", "",
              after="at_last();"),
     backward("wkv-dw-of-log-decay", Kind.FORMULA, "d.log_decay() * x.log_decay", "d.log_decay()",
              file="kernels/wkv.cu", check="wkv_backward.dw"),
-    backward("order-forwards-both-ways", Kind.INDEX, "order.backward ? steps - 1 - step : step",
+    backward("order-forwards-both-ways", Kind.INDEX, "piece.chunks - 1 - step",
              "step", file="kernels/wkv_span.cuh"),
     backward("wkv-gradients-aliased", Kind.ALIAS, "*(p.empty(*dy.shape) for _ in x)",
              "*[p.empty(*dy.shape)] * len(x)", file="ops/wkv.py"),

@@ -4,9 +4,8 @@ Its distance from the oracle is what rounding alone costs, and sets the kernels'
 rounding it equals the oracle, and the tests hold it to that.
 
 Rounded are: the absorbed keys R, A, B and K; the token-by-token matrices, the inverse and their
-gradients; X, U and their gradients; and the state wherever it enters a matmul. With a `span`, as
-in our own kernels, so are the gradients of R, A, B, K, V and the log-decay, and the backward
-rebuilds each chunk's state from the rounded one at its span's start.
+gradients; X, U and their gradients; and the state wherever it enters a matmul. With `staged`, as
+in our own kernels, so are the gradients of R, A, B, K, V and the log-decay.
 """
 
 import numpy as np
@@ -29,9 +28,9 @@ class ChunkedWkv:
         b: Array,
         positions: Array,
         rounding: Rounding,
-        span: int | None = None,
+        staged: bool = False,
     ) -> None:
-        self.T, self.round, self.span = r.shape[1], rounding, span
+        self.T, self.round, self.staged = r.shape[1], rounding, staged
         self.starts = _chunks(((positions == 0) & (np.arange(self.T) > 0))[..., None, None])
         document = self.starts.cumsum(axis=-2)
         self.first, self.last = document == 0, document == document[..., -1:, :]
@@ -65,7 +64,7 @@ class ChunkedWkv:
 
     def backward(self, dy: Array, dstate: Array) -> list[Array]:
         """Returns dr, dw, dk, dv, da, db and dstate."""
-        R, A, B, K, V, U, S = self.R, self.A, self.B, self.K, self.V, self.U, self._states()
+        R, A, B, K, V, U, S = self.R, self.A, self.B, self.K, self.V, self.U, self.S
         dY, dS, dX = _chunks(dy), np.empty_like(S), np.empty_like(U)
         for n in reversed(range(len(V))):
             dstate = dstate * self.decay[n]
@@ -90,21 +89,13 @@ class ChunkedWkv:
         dlog_decay = np.concatenate([first, later[..., 1:, :]], axis=-2)
         own_b, own_k = np.vecdot(dY, U)[..., None], np.vecdot(dY, V)[..., None]
         dR, dB, dK = dR + own_b * B + own_k * K, dB + own_b * R, dK + own_k * R
-        absorbed = map(self.round if self.span else exact, (dR, dlog_decay, dK, dV, dA, dB))
+        absorbed = map(self.round if self.staged else exact, (dR, dlog_decay, dK, dV, dA, dB))
         factors = self.faded, self.log_decay, self.grown, 1, self.faded_before, self.grown
         return [*(self._tokens(d * x) for d, x in zip(absorbed, factors, strict=True)), dstate]
 
     def _after(self, n: int, state: Array) -> Array:
         U, V = self.last[n] * self.U[n], self.last[n] * self.V[n]
         return (self.whole[n] * state + U.mT @ self.B[n] + V.mT @ self.K[n]) * self.decay[n]
-
-    def _states(self) -> Array:
-        """Each chunk's starting state, as the backward pass rebuilds it."""
-        S, state = self.S.copy(), self.S[0]
-        for n in range(len(S)):
-            state = self._after(n - 1, state) if n * CHUNK % (self.span or CHUNK) else S[n]
-            S[n] = self.round(state)
-        return S
 
     def _tokens(self, x: Array) -> Array:
         _, B, H, _, N = x.shape

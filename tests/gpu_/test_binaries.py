@@ -5,7 +5,7 @@ import pytest
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.gpu.sources import Edit, Variant
 
-SMALL = Variant("semaphores", ())
+SMALL = Variant("scale", (("FAST", 0),))
 
 
 @pytest.fixture
@@ -27,11 +27,11 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache):
     cache.parent.touch()
     runtime = open_runtime("emulated")
     runtime.load([SMALL])
-    assert runtime._modules[SMALL].launch_semaphores_clear
+    assert runtime._modules[SMALL].launch_scale
 
 
 def test_a_planted_bug_is_not_kept(cache):
     runtime = open_runtime("emulated")
-    runtime.edit = Edit("kernels/semaphores.cu", "= 0;", "= 1;")
+    runtime.edit = Edit("kernels/scale.cu", "gain : 1", "gain : 2")
     runtime.load([SMALL])
     assert not cache.exists()

@@ -17,7 +17,7 @@ from gradgate.gpu.launches import KernelLaunch
 from gradgate.gpu.ops.attention import STAGE_TOKENS, Pattern, attention_backward, attention_forward
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.nf4_matmul import MOST_ROWS
-from gradgate.gpu.ops.spans import N
+from gradgate.gpu.ops.spans import CHUNK, N
 from gradgate.gpu.tensor import FLOAT32, INT32, ceil_div
 from gradgate.oracle.ops import attention
 from gradgate.oracle.spec.lora import Lora
@@ -34,7 +34,6 @@ each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 MANY = 65_537
 OF_LOGITS = ("matmul", "cross-entropy")
-SPAN = 32  # that of WKV's examples
 NARROW = {"width": 16, "ffn_width": 24, "layers": 1, "heads": 2, "kv_heads": 1, "head_size": 16}
 MODELS = {
     "rwkvx": replace(RAGGED, width=64, attention_blocks=1, top_k=1),
@@ -163,13 +162,15 @@ def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision
 
 @each_precision
 @pytest.mark.parametrize("name", [name for name in RECORDERS if name not in OF_LOGITS])
-def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, name, precision):
+def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, monkeypatch, name, precision):
+    if "wkv" in name:  # a row alone would be cut into pieces, which round differently
+        monkeypatch.setattr(runtime, "processors", 1)
     keeps_trace = name in ("wkv", "gated-wkv")
     T, C = 127 if keeps_trace else 31, 64  # with shorter rows the workspace would fill the GPU
     row_size = T * C
     if keeps_trace and precision == "strict":  # all of its tensors would take over 120 GiB
-        row_size = ceil_div(T, SPAN) * (N + SPAN) * N  # so only the traces get that far
-    if name == "wkv-state":  # and here the states, the workspace and what WKV saves
+        row_size = ceil_div(T, CHUNK) * N * N  # so only the traces get that far
+    if name == "wkv-state":  # and here the states and what WKV saves
         row_size = N * N
     B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
     got, alone = last_row_and_that_row_alone(name, runtime, precision, B, T, C)

@@ -60,10 +60,10 @@ def test_launchers_enforce_their_contracts(emulator):
         ("moba", "moba_select", {"top_k": 0}, "select 0 blocks"),
         ("moba", "moba_select", {"N": 32}, "head size"),
         ("wkv", "wkv_forward", {"span": 48}, "span among"),
-        ("wkv", "wkv_backward", {"span": 16}, "shape"),  # not that of `saved`
+        ("wkv", "wkv_backward", {"saved": (1, 1, 64, 64)}, "shape"),
         ("gated-wkv", "gated_wkv_forward", {"v_gate": None}, "both v_first and v_gate"),
         ("gated-wkv", "gated_wkv_forward", {"vectors": (7, 64)}, "shape"),
-        ("gated-wkv", "gated_wkv_backward", {"span": 16}, "shape"),
+        ("gated-wkv", "gated_wkv_backward", {"saved": (1, 1, 64, 64)}, "shape"),
         ("norm-shift", "norm_shift_forward", {"vectors": (1, 64)}, "weight and bias"),
         ("norm-shift", "norm_shift_backward", {"stats": (16, 2)}, "shape"),
         ("rms-norm", "rms_norm_backward", {"dweight": (32,)}, "shape"),

@@ -1,6 +1,4 @@
-"""How WKV's blocks are launched: their shared memory, and the counters of their turns."""
-
-from itertools import pairwise
+"""How WKV's blocks are launched: their shared memory, and the pieces of a row."""
 
 import pytest
 
@@ -30,17 +28,19 @@ def test_the_shared_memory_suffices(emulator, monkeypatch, case, span, precision
 
 
 @pytest.mark.parametrize("span", SPANS)
-@pytest.mark.parametrize("short", ["forward", "backward"])
+@pytest.mark.parametrize("short", ["forward", "backward", "summary"])
 def test_no_shared_memory_is_to_spare(emulator, monkeypatch, short, span, precision):
     needed = spans._shared_bytes
 
-    def less(p, span, backward):
-        return needed(p, span, backward) - 16 * (backward == (short == "backward"))
+    def less(p, span, layout):
+        return needed(p, span, layout) - 16 * (layout == short)
+
+    kernel = "forward_summarize" if short == "summary" else short
 
     monkeypatch.setattr(emulator, "shared_limit", 1 << 20)
     monkeypatch.setattr(spans, "_shared_bytes", less)
-    with pytest.raises(EmulationError, match=f"wkv_{short}: .*shared memory"):
-        Replayed(WkvCase("spans", B=1, T=1, span=span)).run(emulator, precision)
+    with pytest.raises(EmulationError, match=f"wkv_{kernel}: .*shared memory"):
+        Replayed(WkvCase("spans", B=1, T=span + 1, span=span)).run(emulator, precision)
 
 
 @each_op
@@ -49,7 +49,7 @@ def test_a_card_with_99_kb_gets_a_span_that_runs(runtime, monkeypatch, case, pre
     small = case("spans", B=1, T=37)
     p = small.program(runtime, precision)
     assert longest_span(p) == {"strict": 16, "fast": 32}[precision]
-    assert max(launch.shared_bytes for launch in p.launches) <= LEAST_SHARED_BYTES
+    assert max(x.shared_bytes for x in p.launches) + spans.VECTOR_BYTES <= LEAST_SHARED_BYTES
     assert Replayed(small).run(runtime, precision).failures == []
 
 
@@ -60,15 +60,11 @@ def test_a_fuzzed_case_replays_on_a_smaller_card(emulator, monkeypatch, subject,
     assert misses(emulator, simplest(subject, precision, span=SPANS[-1])) == []
 
 
-@each_op
-def test_every_turn_is_zero_when_a_kernel_starts(runtime, case, precision):
-    """A stale turn would let a block run ahead of the one before it."""
-    launches = case("spans", B=11, T=1, H=3, span=16).program(runtime, precision).launches
-    relays = [(first, x) for first, x in pairwise(launches) if "wkv" in x.name]
-    assert len(relays) == 2
-    for clearing, relay in relays:
-        turns = relay.arguments["semaphores"]
-        assert turns.size > spans.CLEARING_THREADS
-        runtime.poison(turns)
-        runtime.run(clearing)
-        assert not runtime.download(turns).any()
+@pytest.mark.parametrize(
+    ("H", "T", "grids"),
+    [(12, 400, [12]), (5, 400, [5, 10]), (1, 400, [8, 9]), (1, 33, [2, 3]), (1, 16, [1])],
+)
+def test_rows_are_cut_only_to_fill_the_gpu(emulator, monkeypatch, H, T, grids, precision):
+    monkeypatch.setattr(emulator, "processors", 12)
+    (p,) = WkvCase("spans", B=1, T=T, H=H, span=16).programs(emulator, precision)
+    assert [[launch.grid[0] for launch in call.launches] for call in p.calls] == [grids, grids]

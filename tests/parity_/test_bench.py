@@ -144,7 +144,7 @@ def test_an_ops_backward_never_overlaps_its_forward(emulator, monkeypatch):
     step, order = TINY[1].gate(emulator, "fast").step, []
     monkeypatch.setattr(emulator, "run", lambda launch: order.append(launch.name))
     step()
-    assert order == ["semaphores_clear", "wkv_forward", "semaphores_clear", "wkv_backward"]
+    assert order == ["wkv_forward", "wkv_backward"]
 
 
 def test_the_delta_rules_floor_moves_each_of_its_tensors_once_in_each_pass(emulator):

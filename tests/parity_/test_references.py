@@ -51,15 +51,14 @@ def test_a_name_cannot_be_used_twice():
         by_name([("nf4", object()), ("nf4", object())])
 
 
-@pytest.mark.parametrize("span", [None, 32, 64])
 @pytest.mark.parametrize("T", [15, 16, 17, 70])
-def test_chunked_wkv_is_the_token_loop(rng, T, span):
+def test_chunked_wkv_is_the_token_loop(rng, T):
     positions = document_positions(3, T, [[t for t in (3, 5, 16, 47) if t < T], [T - 1]])
     r, k, v, a, b, dy = rng.normal(0, 0.2, (6, 3, T, 2, 64))
     w = rng.uniform(-4, -0.5, r.shape)
     state, dfinal = rng.normal(size=(2, 3, 2, 64, 64))
     y, states = wkv.wkv_forward(r, w, k, v, a, b, state, positions)
-    chunked = ChunkedWkv(r, w, k, v, a, b, positions, exact, span)
+    chunked = ChunkedWkv(r, w, k, v, a, b, positions, exact)
     assert_equal(chunked.forward(state), (y, states[-1]))
     expected = wkv.wkv_backward(dy, dfinal, states, r, w, k, v, a, b, positions)
     assert_equal(chunked.backward(dy, dfinal), expected)
