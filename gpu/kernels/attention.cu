@@ -10,7 +10,7 @@
 //   queries, firsts (B,H,length), starts (B,H,T / chunk + 1): the lists, or null
 //
 // Given lists, the forward and dq kernels attend to the blocks that each query selected, not to its
-// own. Their results then have a row for each list entry, (B,length,H,...), for moba_merge.cu.
+// own. Their results then have a row for each list entry, (B,H,length,...), for moba_merge.cu.
 // Without lists, `length` is T.
 //
 // Grid: B H ceil(length / ROWS); B G ceil(T / ROWS) for dk and dv. Block: THREADS.
@@ -77,6 +77,13 @@ struct Queries : BlockCoords {
     else keys = own_keys(i, positions[row * T + i] % chunk, window);
   }
 
+  // This head's results, in a tensor (B,T,heads,size), or with `lists` in one (B,H,length,size).
+  template <typename Element>
+  DEVICE Head<Element> results(Element* tensor, bool lists, int length, int heads, int size) const {
+    if (lists) return {tensor + (row * H + head) * length * size, size};
+    return in(tensor, T, heads, size);
+  }
+
   DEVICE PerWarpRow read(Head<const float> from) const {
     return PerWarpRow::each([&](int r) { return *from[tokens[r]]; });
   }
@@ -134,11 +141,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_f
 
   total = across_row<Sum>(total);
   out.scale(along_rows<RegTile>(map(total, [](float e) { return __fdividef(1, e); })));
-  out.write(own.in(y, length, H, N), own.first, own.end);
-  own.write(own.in(lse, length, H, 1), log_sum_exp(largest, total));
+  out.write(own.results(y, queries, length, H, N), own.first, own.end);
+  own.write(own.results(lse, queries, length, H, 1), log_sum_exp(largest, total));
 }
 
-// Writes dq, the first H heads of (B,length,dq_heads,N). With a null `delta`, also `new_delta`.
+// Writes dq: without lists, the first H heads of (B,T,dq_heads,N). With no `delta`, `new_delta` too.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* lse, const int* positions,
     const int* queries, const int* firsts, const int* starts, const float* delta, float* new_delta,
@@ -169,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_q
     });
   });
   sums.scale(SCALE);
-  sums.write(own.in(dq, length, dq_heads, N), own.first, own.end);
+  sums.write(own.results(dq, queries, length, dq_heads, N), own.first, own.end);
 }
 
 // Writes dk and dv. Here rows are keys. There is a pass over the queries of their own blocks for

@@ -4,12 +4,19 @@
 #include "softmax.cuh"
 #include "warpgroup.cuh"
 
+// The offset of a query's lse in `stats`. Its delta is BOX further on.
+DEVICE i64 stats_offset(int row, int head, int query, int T, int H) {
+  int padded = (T + ROWS - 1) / ROWS * ROWS;
+  return 2 * ((i64(row) * H + head) * padded + query) - query % BOX;
+}
+
 // A persistent tile scheduler. A job is `height` tokens of one head. To balance the causal mask's
 // load, a block takes a late job, then an early one. Neighbouring blocks share a head, and so L2
 // lines. Under a window such pairs differ in their load, so every other round reverses them.
 struct Jobs {
   const int* positions;
   int B, T, heads, H, group, window, height;
+  int chunk = T;  // a query sees only its own block of so many tokens
   u32 taken = 0;
   int row, head, first;  // with keys as rows, `head` is the first query head of their group
 
@@ -22,6 +29,10 @@ struct Jobs {
 
   DEVICE bool next() {
     u32 pairs = (per_head() + 1) / 2, number = blockIdx.x + taken / 2 * gridDim.x;
+    if (chunk < T) {  // few jobs share keys, so neighbours take the heads that share L2 lines
+      u32 within = number % (pairs * heads);
+      number += within % heads * pairs + within / heads - within;
+    }
     u32 pair = number % pairs, round = (number - pair) / gridDim.x;
     u32 early = round % 2 ? pairs - 1 - pair : pair, late = per_head() - 1 - early;
     first = height * (taken % 2 ? early : late);
@@ -40,10 +51,12 @@ struct Jobs {
   DEVICE int own(int r) const { return first + warp_row() % height + row_of(2 * r); }
   DEVICE i64 token(int r) const { return i64(row) * T + min(own(r), T - 1); }
 
-  // The offset of a query's lse in `stats`. Its delta is BOX further on.
-  DEVICE i64 stats_at(int head, int query) const {
-    int padded = (T + ROWS - 1) / ROWS * ROWS;
-    return 2 * ((i64(row) * H + head) * padded + query) - query % BOX;
+  DEVICE i64 stats_at(int head, int query) const { return stats_offset(row, head, query, T, H); }
+
+  DEVICE void write_lse(float* lse, PerRow shift) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      if (own(r) < T && column_of(0) == 0) lse[token(r) * H + head] = shift[r];
   }
 
   DEVICE void write_stats(float* stats, PerRow lse, PerRow delta) const {
@@ -54,18 +67,17 @@ struct Jobs {
     }
   }
 
-  DEVICE Span keys_of(int r) const {
-    return own_keys(min(own(r), T - 1), positions[token(r)], window);
-  }
+  DEVICE Span keys_of(int r) const { return keys_from(min(own(r), T - 1)); }
   DEVICE Span queries_of(int r) const { return queries_from(min(own(r), T - 1)); }
 
   // Over all the job's rows: the first key that they see, and the end of the queries that see them.
-  DEVICE int first_key() const {
-    return own_keys(first, positions[i64(row) * T + first], window).begin;
-  }
+  DEVICE int first_key() const { return keys_from(first).begin; }
   DEVICE int queries_end() const { return queries_from(min(first + height, T) - 1).end; }
 
  private:
+  DEVICE Span keys_from(int query) const {
+    return own_keys(query, positions[i64(row) * T + query] % chunk, window);
+  }
   DEVICE Span queries_from(int key) const {
     return own_queries(positions + i64(row) * T, key, T, T, window);
   }
@@ -89,6 +101,32 @@ DEVICE RegTile<BOX> along_own_columns(const float* from) {
   return RegTile<BOX>::each([&](int e) { return load<2>(from + column_of(0) + e / 4 * 8)[e % 2]; });
 }
 
+#ifndef FMA
+#define FMA 1
+#endif
+// softmax.cuh's `weight` for a shift in each row, with one instruction less for each score. Where
+// the shift is below 2⁸ in the exponent, it is scaled first, which moves a weight by under 1e-5.
+struct RowShift {
+  static constexpr float FACTOR = SCALE * LOG2_E;
+  PerRow unscaled, scaled;  // one of the two is zero
+  bool any_large;
+
+  DEVICE RowShift(PerRow shift) {
+    unscaled = map(shift, [](float e) { return fabsf(e) < 256 / FACTOR ? 0 : e; });
+    scaled = (shift - unscaled) * FACTOR;
+    any_large = __any_sync(ALL_LANES, unscaled[0] != 0 || unscaled[1] != 0);
+    if (!FMA) unscaled = shift;
+  }
+
+  template <int n>
+  DEVICE Values<n> weights(Values<n> scores) const {
+    if (!FMA) return weight(scores, along_rows<Values<n>>(unscaled));
+    if (any_large) scores -= along_rows<Values<n>>(unscaled);
+    Values<n> shift = along_rows<Values<n>>(scaled);
+    return Values<n>::each([&](int e) { return exp2f(fmaf(scores[e], FACTOR, -shift[e])); });
+  }
+};
+
 // The online softmax of a lane's two queries, which see these `keys`, as in attention.cu.
 struct OnlineSoftmax {
   Span keys[2];
@@ -97,22 +135,31 @@ struct OnlineSoftmax {
   // Turns the scores from `key` on into weights, and returns the factor for the sums so far.
   template <int n>
   DEVICE PerRow weigh(Values<n>& scores, int key) {
+    return weigh(scores, key, [] {});
+  }
+
+  // The same, with a call of between() once the maxima are known.
+  template <int n, typename F>
+  DEVICE PerRow weigh(Values<n>& scores, int key, F between) {
     mask(scores, key, keys, -infinity());
-    PerRow before = largest;
-    largest = across_row<Max>(fold_rows<Max>(largest, scores));
+    PerRow before = largest, chains[2] = {largest, largest};  // which overlap their latencies
+#pragma unroll
+    for (int t = 0; t < n / 8; ++t)
+      chains[t % 2] = fold_rows<Max>(chains[t % 2], tile_of(scores, t));
+    largest = PerRow::each([&](int r) { return fmaxf(chains[0][r], chains[1][r]); });
+    largest = across_row<Max>(largest);
+    between();
     PerRow rescale = weight(before, largest);
-    scores = weight(scores, along_rows<Values<n>>(largest));
+    scores = RowShift(largest).weights(scores);
     total = fold_rows<Sum>(total * rescale, scores);
     return rescale;
   }
 
   // Stores the log-sum-exps, and returns the factor that normalises the sums.
-  DEVICE PerRow finish(float* lse, const Jobs& job) {
+  template <typename Job>
+  DEVICE PerRow finish(float* lse, const Job& job) {
     total = across_row<Sum>(total);
-    PerRow shift = log_sum_exp(largest, total);
-#pragma unroll
-    for (int r = 0; r < 2; ++r)
-      if (job.own(r) < job.T && column_of(0) == 0) lse[job.token(r) * job.H + job.head] = shift[r];
+    job.write_lse(lse, log_sum_exp(largest, total));
     return map(total, [](float e) { return __fdividef(1, e); });
   }
 };
@@ -123,33 +170,54 @@ constexpr int KEYS_STAGES = 4;  // of the pipeline in the dk/dv kernel
 constexpr int PADDED = (N + BOX - 1) / BOX * BOX;
 using HeadTile = SharedTile<ROWS, PADDED>;
 
-// Only the dk/dv kernel uses `stats`, an entry for each stage, and `own`, its k and v's barriers.
-template <int STAGES>
+// Stores a warp's part of the block's first `rows` rows, through `results` for 16-byte stores.
+DEVICE void write_rows(HeadTile& results, const RegTile<PADDED>& x, real* to, int width, int rows) {
+#pragma unroll
+  for (int t = 0; t < HEAD_TILES; ++t) results.write(t, rounded(tile_of(x, t)));
+  __syncwarp();
+  constexpr int LANES = PADDED / RUN;
+  int row = warp_row() + lane_index() / LANES, channel = lane_index() % LANES * RUN;
+  to += i64(row) * width + channel;
+#pragma unroll
+  for (int down = 0; down < TILE; down += 32 / LANES)
+    if (row + down < rows && channel < N)
+      put(to + i64(down) * width, fetch<RUN>(results.at(row + down, channel)));
+  __syncwarp();
+}
+
+// The dk/dv kernel has `stats` for each stage. `own` guards tiles that hold a job's own rows.
+// A stage has room for STEP tokens of two heads.
+template <int STAGES, int OWN = 1, int STEP = BOX>
 struct Shared {
-  HeadTile stages[STAGES], results;
+  SharedTile<2 * STEP, PADDED> stages[STAGES];
+  HeadTile results;
   float stats[KEYS_STAGES][2][BOX];
   Pipeline<STAGES> pipeline;
-  Pipeline<1> own;
+  Pipeline<OWN> own;
 
   DEVICE void init() { pipeline.init(), own.init(); }
 
-  // Loads item n: BOX tokens of one head in the upper half, and the same of another in the lower.
-  DEVICE Barrier& fill_halves(u32 n, const Jobs& job, int token, const TensorMap& upper, int column,
+  // Loads item n: STEP tokens of one head in the upper half, and the same of another in the lower.
+  template <typename Job>
+  DEVICE Barrier& fill_halves(u32 n, const Job& job, int token, const TensorMap& upper, int column,
                               const TensorMap& lower, int lower_column, int more_bytes = 0) {
-    Barrier& barrier = pipeline.acquire(n, sizeof(HeadTile) + more_bytes);
-    stages[n % STAGES].fill(0, upper, job.row, token, column, barrier);
-    stages[n % STAGES].fill(BOX, lower, job.row, token, lower_column, barrier);
+    Barrier& barrier = pipeline.acquire(n, sizeof stages[0] + more_bytes);
+    for (int top = 0; top < STEP; top += BOX) {
+      stages[n % STAGES].fill(top, upper, job.row, token + top, column, barrier);
+      stages[n % STAGES].fill(STEP + top, lower, job.row, token + top, lower_column, barrier);
+    }
     return barrier;
   }
 
   // Loads item n: ROWS tokens of one head.
-  DEVICE void fill(u32 n, const TensorMap& map, const Jobs& job, int token, int column) {
+  template <typename Job>
+  DEVICE void fill(u32 n, const TensorMap& map, const Job& job, int token, int column) {
     Barrier& barrier = pipeline.acquire(n, sizeof(HeadTile));
     for (int top = 0; top < ROWS; top += BOX)
       stages[n % STAGES].fill(top, map, job.row, token + top, column, barrier);
   }
 
-  DEVICE HeadTile& wait_full(u32 n) { return stages[pipeline.wait_full(n)]; }
+  DEVICE auto& wait_full(u32 n) { return stages[pipeline.wait_full(n)]; }
   DEVICE void skip(u32 n) { wait_full(n), pipeline.release(n); }
 
   DEVICE Operands<N> read(u32 n) {
@@ -159,18 +227,9 @@ struct Shared {
     return own;
   }
 
-  // Stores a warp's rows to (B,T,width) from `column` on, through shared memory for 16-byte stores.
+  // Stores a warp's rows to (B,T,width) from `column` on.
   DEVICE void write(const RegTile<PADDED>& x, real* to, int width, const Jobs& job, int column) {
-#pragma unroll
-    for (int t = 0; t < HEAD_TILES; ++t) results.write(t, rounded(tile_of(x, t)));
-    __syncwarp();
-    constexpr int LANES = PADDED / RUN;
-    int row = warp_row() + lane_index() / LANES, channel = lane_index() % LANES * RUN;
-    to += (i64(job.row) * job.T + job.first + row) * width + column + channel;
-#pragma unroll
-    for (int down = 0; down < TILE; down += 32 / LANES)
-      if (job.first + row + down < job.T && channel < N)
-        put(to + i64(down) * width, fetch<RUN>(results.at(row + down, channel)));
-    __syncwarp();
+    to += (i64(job.row) * job.T + job.first) * width + column;
+    write_rows(results, x, to, width, job.T - job.first);
   }
 };

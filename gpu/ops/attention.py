@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.launches import Argument
-from gradgate.gpu.ops import hopper_attention
+from gradgate.gpu.ops import hopper_attention, hopper_moba
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
@@ -12,6 +12,8 @@ from gradgate.oracle.spec.layers import HEAD_SIZE
 
 STAGE_TOKENS, SLICE = 64, 128  # the largest, as in attention_tiles.cuh
 BAND_BLOCKS = 512  # enough to fill a GPU twice, so that short blocks make up for long ones
+# MoBA's partial results may take this much memory, or half of the output's if that is more.
+PARTS_BYTES = 384 << 20
 HEAD_SIZES = (16, 32, 64, 96, 128, 256, 512)
 
 
@@ -65,24 +67,26 @@ def attention_forward(
     p: Program, qkv: Tensor, pattern: Pattern, heads: Heads = RWKV_HEADS
 ) -> AttentionResult:
     """qkv (rows,(H + 2G) N) -> y (rows,HN)."""
-    kernels = _Kernels(p, qkv, pattern, heads)
+    kernels, rows = _Kernels(p, qkv, pattern, heads), qkv.shape[0]
+    lists = pattern.selected and make_lists(p, pattern.selected, pattern.positions, pattern.chunk)
+    y, own_lse = p.empty(rows, kernels.H * heads.N), p.empty(rows, kernels.H, dtype=FLOAT32)
+    if kernels.hopper:
+        kernels.hopper.forward(y, own_lse, kernels.chunk)
+    else:
+        kernels.over_queries("attention_forward", None, y=y, lse=own_lse)
+    if not lists:
+        return AttentionResult(y, own_lse)
 
-    def attend(rows: int, lists: Lists | None) -> tuple[Tensor, Tensor]:
-        y, lse = p.empty(rows, kernels.H * heads.N), p.empty(rows, kernels.H, dtype=FLOAT32)
-        if kernels.hopper:
-            kernels.hopper.forward(y, lse)
+    hopper = kernels.hopper and hopper_moba.HopperLists(p, qkv, lists, heads.N, pattern.chunk)
+    groups, parts = kernels.parts(lists)
+    part_lses, lse = p.empty(parts.shape[0], dtype=FLOAT32), p.empty(*own_lse.shape, dtype=FLOAT32)
+    for group in groups:
+        if hopper:
+            hopper.over_entries("forward", group, parts=parts, part_lses=part_lses)
         else:
-            kernels.over_queries("attention_forward", lists, y=y, lse=lse)
-        return y, lse
-
-    if pattern.selected is None:
-        return AttentionResult(*attend(qkv.shape[0], None))
-    lists = make_lists(p, pattern.selected, pattern.positions, pattern.chunk)
-    y, own_lse = attend(qkv.shape[0], None)
-    parts, part_lses = attend(lists.queries.size // kernels.H, lists)
-    lse = p.empty(*own_lse.shape, dtype=FLOAT32)
-    logs = {"part_lses": part_lses, "own_lse": own_lse}
-    merge(p, "moba_merge_outputs", lists, parts, y=y, lse=lse, **logs)
+            kernels.over_queries("attention_forward", lists, y=parts, lse=part_lses)
+        logs = {"part_lses": part_lses, "own_lse": own_lse}
+        merge(p, "moba_merge_outputs", lists, group, parts, y=y, lse=lse, **logs)
     return AttentionResult(y, lse, *lists)
 
 
@@ -103,7 +107,16 @@ def attention_backward(
     expect_aligned(dy, forward.y, forward.lse)
     dqkv = p.empty(*qkv.shape)
     if kernels.hopper:
-        kernels.hopper.backward(dy, forward.y, forward.lse, dqkv)
+        stats = kernels.hopper.query_gradients(dy, forward.y, forward.lse, dqkv, kernels.chunk)
+        if not lists:
+            kernels.hopper.key_gradients(dy, stats, dqkv)
+            return dqkv
+        hopper = hopper_moba.HopperLists(p, qkv, lists, heads.N, pattern.chunk)
+        hopper.key_gradients(dy=dy, stats=stats, positions=pattern.positions, dqkv=dqkv)
+        groups, parts = kernels.parts(lists)
+        for group in groups:
+            hopper.over_entries("query_gradients", group, dy=dy, stats=stats, parts=parts)
+            merge(p, "moba_merge_gradients", lists, group, parts, dqkv=dqkv)
         return dqkv
     delta = p.empty(rows, H, dtype=FLOAT32)
     common = {"dy": dy, "lse": forward.lse}
@@ -123,9 +136,9 @@ def attention_backward(
     query_gradients(dqkv, None)
     kernels.over_keys("attention_key_gradients", lists, delta=delta, dqkv=dqkv, **common)
     if lists:
-        parts = p.empty(lists.queries.size // H, H * heads.N)
+        (group,), parts = kernels.parts(lists)
         query_gradients(parts, lists)
-        merge(p, "moba_merge_gradients", lists, parts, dqkv=dqkv)
+        merge(p, "moba_merge_gradients", lists, group, parts, dqkv=dqkv)
     return dqkv
 
 
@@ -176,11 +189,24 @@ class _Kernels:
             if pattern.window:
                 raise ValueError("A selection of blocks cannot have a window.")
         self._window = keys_in_window(pattern.window, self.T)
+        self.chunk = self.T if pattern.selected is None else pattern.chunk
         self.hopper = None
-        if pattern.selected is None and hopper_attention.suits(p, heads.N):
+        if (
+            hopper_attention.suits(p, heads.N)
+            if pattern.selected is None
+            else hopper_moba.suits(p, heads.N, pattern.chunk)
+        ):
             self.hopper = hopper_attention.HopperKernels(
                 p, qkv, pattern.positions, heads.N, self.H, self.G, self._window
             )
+
+    def parts(self, lists: Lists) -> tuple[list[range], Tensor]:
+        """Groups the heads, and returns a tensor with a row for each entry of a group's lists."""
+        p, H, N, (*_, top_k) = self._p, self.H, self._heads.N, lists.places.shape
+        entries = lists.queries.size // H
+        most = max(PARTS_BYTES // (entries * N * p.real.itemsize), H // (2 * top_k), 1)
+        size = ceil_div(H, ceil_div(H, most)) if self.hopper else H
+        return [range(H)[h : h + size] for h in range(0, H, size)], p.empty(size * entries, N)
 
     def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
         """Launches a kernel whose rows are queries, or the lists' entries if there are lists."""
@@ -211,7 +237,7 @@ class _Kernels:
             T=self.T,
             H=self.H,
             group=group,
-            chunk=self.T if pattern.selected is None else pattern.chunk,
+            chunk=self.chunk,
             window=self._window,
             **{name: getattr(lists, name, None) for name in ("queries", "firsts", "starts")},
             **own,

@@ -1,4 +1,4 @@
-"""Launches the Hopper variants of attention without MoBA."""
+"""Launches the Hopper variants of attention, which is dense or within each MoBA block."""
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.launches import Argument
@@ -22,16 +22,26 @@ class HopperKernels:
         self._p, self._qkv, self._positions = p, qkv, positions
         self._N, self._H, self._G, self._window = N, H, G, window
 
-    def forward(self, y: Tensor, lse: Tensor) -> None:
-        self._launch("forward", self._H, ROWS, y=y, lse=lse)
+    def forward(self, y: Tensor, lse: Tensor, chunk: int) -> None:
+        self._over_queries("forward", chunk, y=y, lse=lse)
 
-    def backward(self, dy: Tensor, y: Tensor, lse: Tensor, dqkv: Tensor) -> None:
+    def query_gradients(
+        self, dy: Tensor, y: Tensor, lse: Tensor, dqkv: Tensor, chunk: int
+    ) -> Tensor:
+        """Writes dq, and returns the `stats` that dk and dv need."""
         (B, T), H = self._positions.shape, self._H
         stats = self._p.empty(B, H, ROWS * ceil_div(T, ROWS), 2, dtype=FLOAT32)
-        common = {"dy": dy.reshape(B, T, -1), "stats": stats, "dqkv": dqkv}
-        y = y.reshape(B, T, -1)
-        self._launch("query_gradients", H, ROWS, y=y, lse=lse, **common)
-        self._launch("key_gradients", self._G, BOX if self._N == WIDE else ROWS, **common)
+        dy, y = dy.reshape(B, T, -1), y.reshape(B, T, -1)
+        self._over_queries("query_gradients", chunk, dy=dy, y=y, lse=lse, stats=stats, dqkv=dqkv)
+        return stats
+
+    def key_gradients(self, dy: Tensor, stats: Tensor, dqkv: Tensor) -> None:
+        dy, height = dy.reshape(*self._positions.shape, -1), BOX if self._N == WIDE else ROWS
+        self._launch("key_gradients", self._G, height, dy=dy, stats=stats, dqkv=dqkv)
+
+    def _over_queries(self, kernel: str, chunk: int, **own: Argument) -> None:
+        """A query sees only its own block of `chunk` tokens. The wide kernels have no blocks."""
+        self._launch(kernel, self._H, ROWS, **own, **({} if self._N == WIDE else {"chunk": chunk}))
 
     def _launch(self, kernel: str, heads: int, height: int, **own: Argument) -> None:
         """Launches a kernel whose jobs are `height` tokens of one of these heads."""

@@ -8,7 +8,7 @@ from gradgate.gpu.tensor import INT32, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import HEAD_SIZE
 
 HEAD_SIZES = (64, 128)
-THREADS = 128
+THREADS, TILE = 128, 16
 QUERIES = 64  # per thread block
 
 
@@ -41,7 +41,8 @@ def moba_select(
     if top_k < 1 or not 0 < chunk <= T:
         raise ValueError(f"Cannot select {top_k} blocks of {chunk} tokens from a row of {T}.")
     slots, terms = B * H * (T // chunk), 3 if p.precision == "fast" else 1
-    means, selected = p.empty(slots, terms, N), p.empty(B, T, H, top_k, dtype=INT32)
+    means = p.empty(B, H, ceil_div(T // chunk, TILE), TILE * terms * N)
+    selected = p.empty(B, T, H, top_k, dtype=INT32)
     kernels = p.variant("moba", HEAD_SIZE=N, TOP_K=top_k)
     common: dict[str, Argument] = {"qkv": qkv, "positions": positions, "means": means}
     common |= {"T": T, "H": H, "chunk": chunk}

@@ -11,6 +11,7 @@ from gradgate.gpu.tensor import INT32, Tensor, ceil_div
 
 PIECE = 1024  # the choices that one warp sorts
 SCAN_THREADS = 256
+FIRSTS_THREADS = 64
 MERGE_THREADS = 256
 MERGE_RUN = 16
 MOST_CHOICES = 2**30  # of one row and head, which the kernels count in 32 bits
@@ -27,7 +28,7 @@ class Lists(NamedTuple):
 
 def list_shapes(selected: Tensor, chunk: int) -> list[tuple[int, ...]]:
     B, T, H, top_k = selected.shape
-    return [(B, H, T * top_k), (B, H, T * top_k), (B, H, T // chunk + 1), selected.shape]
+    return [(B, H, T * top_k), (B, H, T * top_k), (B, H, T // chunk + 1), (B, H, T, top_k)]
 
 
 def make_lists(p: Program, selected: Tensor, positions: Tensor, chunk: int) -> Lists:
@@ -38,33 +39,40 @@ def make_lists(p: Program, selected: Tensor, positions: Tensor, chunk: int) -> L
     slots = T // chunk
     piece = max(PIECE, slots)
     pieces = ceil_div(T * top_k, piece)
-    counts = p.empty(B, H, slots, pieces, dtype=INT32)
+    counts = p.empty(B, H, pieces, slots, dtype=INT32)
     lists = Lists(*(p.empty(*shape, dtype=INT32) for shape in list_shapes(selected, chunk)))
 
-    kernels, entries = p.variant("moba_lists"), lists._asdict()
-    scan: dict[str, Argument] = {"starts": entries.pop("starts"), "slots": slots, "pieces": pieces}
+    kernels = p.variant("moba_lists")
+    scan: dict[str, Argument] = {"starts": lists.starts, "slots": slots, "pieces": pieces}
     common: dict[str, Argument] = {"selected": selected, "positions": positions, "counts": counts}
-    common |= {"piece": piece, "T": T, "H": H, "chunk": chunk, "top_k": top_k}
+    sizes = {"T": T, "H": H, "chunk": chunk, "top_k": top_k}
+    common |= {"piece": piece, **sizes}
     p.launch(kernels, "moba_count", B * H * pieces, 32, **common)
     p.launch(kernels, "moba_starts", B * H, SCAN_THREADS, counts=counts, **scan)
+    entries = {"starts": lists.starts, "queries": lists.queries, "places": lists.places}
     p.launch(kernels, "moba_place", B * H * pieces, 32, **entries, **common)
+    tensors = {"positions": positions, "starts": lists.starts, "firsts": lists.firsts}
+    p.launch(kernels, "moba_firsts", B * H * slots, FIRSTS_THREADS, **tensors, **sizes)
     return lists
 
 
-def merge(p: Program, kernel: str, lists: Lists, parts: Tensor, **tensors: Tensor) -> None:
-    """Launches a kernel of moba_merge.cu. `parts` (B T top_k,HN) has a row for each list entry."""
-    B, T, H, top_k = lists.places.shape
-    N = parts.shape[1] // H
+def merge(
+    p: Program, kernel: str, lists: Lists, heads: range, parts: Tensor, **tensors: Tensor
+) -> None:
+    """Launches a kernel of moba_merge.cu. `parts` has a row for each entry of the heads' lists."""
+    (B, H, T, top_k), N = lists.places.shape, parts.shape[1]
     p.launch(
         p.variant("moba_merge", HEAD_SIZE=N),
         kernel,
-        ceil_div(B * T * H * N // MERGE_RUN, MERGE_THREADS),
+        ceil_div(B * T * len(heads) * N // MERGE_RUN, MERGE_THREADS),
         MERGE_THREADS,
         parts=parts,
         places=lists.places,
-        count=B * T * H,
+        count=B * T * len(heads),
         T=T,
         H=H,
+        first_head=heads.start,
+        heads=len(heads),
         top_k=top_k,
         **tensors,
     )

@@ -26,7 +26,9 @@ IN_PART = {
     "moba_merge_gradients": ("dqkv",),
     "hopper_matmul": ("out_map",),  # which is `out` again
     "hopper_fp8_matmul": ("out_map",),
+    **{f"hopper_moba_{x}": ("boxes",) for x in ("forward", "query_gradients", "key_gradients")},
 }
+OF_SOME_HEADS = ("parts", "part_lses", "tiles")
 OF_ONE_SLICE = ("dstates", "dvalues", "dafter", "dbefore")
 ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gradients")
 
@@ -60,12 +62,16 @@ def work_of(launch: Launch) -> Work:
         return Work(_matmul_flops(launch), moved)
     if launch.name in ("fp8_matmul", "hopper_fp8_matmul"):
         return Work(0, moved, _matmul_flops(launch))
+    if launch.name.startswith("hopper_moba_") and "queries" in launch.arguments:
+        return Work(_attention_flops(launch) * _share_of_heads(launch), moved)
     attends = launch.name.removeprefix("hopper_").removeprefix("wide_") in ATTENTION
     return Work(_attention_flops(launch) if attends else 0, moved)
 
 
 def _share(launch: KernelLaunch, name: str) -> float:
-    """The part of a tensor that a launch takes: in the delta rule's backward, that of its slice."""
+    """The part of a tensor that a launch takes: that of MoBA's heads, or of a row's slice."""
+    if "first_head" in launch.arguments and name not in OF_SOME_HEADS:
+        return _share_of_heads(launch)
     if "dstates" not in launch.arguments or name in OF_ONE_SLICE:
         return 1
     count, T = launch.arguments["count"], launch.arguments["T"]
@@ -73,6 +79,12 @@ def _share(launch: KernelLaunch, name: str) -> float:
     return count / ceil_div(
         T, CHUNKS["fast" if ("FAST", 1) in launch.variant.defines else "strict"]
     )
+
+
+def _share_of_heads(launch: KernelLaunch) -> float:
+    H, heads = launch.arguments["H"], launch.arguments.get("heads", launch.arguments["H"])
+    assert isinstance(H, int) and isinstance(heads, int)
+    return heads / H
 
 
 def _matmul_flops(launch: KernelLaunch) -> float:
@@ -83,14 +95,15 @@ def _matmul_flops(launch: KernelLaunch) -> float:
 
 def _attention_flops(launch: KernelLaunch) -> float:
     """Count two matmuls a kernel, with one document a row. Recomputed scores do not count."""
-    positions, listed = launch.arguments["positions"], launch.arguments.get("queries")
-    H, chunk = launch.arguments["H"], launch.arguments.get("chunk", launch.arguments["T"])
-    assert isinstance(positions, Tensor) and isinstance(H, int) and isinstance(chunk, int)
-    (B, T), window = positions.shape, launch.arguments["window"]
-    assert isinstance(window, int)
+    qkv, listed, T = launch.arguments["qkv"], launch.arguments.get("queries"), launch.arguments["T"]
+    H, chunk = launch.arguments["H"], launch.arguments.get("chunk", T)
+    assert isinstance(qkv, Tensor) and isinstance(H, int) and isinstance(chunk, int)
+    window = launch.arguments.get("window", T)
+    assert isinstance(T, int) and isinstance(window, int)
+    B = qkv.size // qkv.shape[-1] // T
     blocks_before, place = np.divmod(np.arange(T), chunk)
     seen = np.minimum(place + 1, window)
     if isinstance(listed, Tensor):
         selected = np.minimum(blocks_before, listed.shape[-1] // T) * chunk
-        seen = selected + seen if launch.name == "attention_key_gradients" else selected
+        seen = selected + seen if launch.name.endswith("key_gradients") else selected
     return 4 * B * H * dict(launch.variant.defines)["HEAD_SIZE"] * float(seen.sum())

@@ -72,6 +72,7 @@ CASES = [
 ]
 SUBJECTS = {"hopper-attention": HopperAttention(), "hopper-wide-attention": HopperWideAttention()}
 
+LOOPS = "kernels/hopper_attention_mainloop.cuh"
 forward = partial(Bug.of, file="kernels/hopper_attention.cu", case="hopper-attention-sharp",
                   op="attention_forward")  # fmt: skip
 backward = partial(Bug.of, file="kernels/hopper_attention.cu", case="hopper-attention-grouped",
@@ -82,10 +83,12 @@ BUGS = [
     forward("hopper-attention-total-not-rescaled", Kind.CARRY, "(total * rescale, scores)",
             "(total, scores)", file="kernels/hopper_attention.cuh"),
     forward("hopper-attention-scores-unawaited", Kind.WAIT, "wgmma_wait<1>(); PerRow rescale",
-            "PerRow rescale"),
+            "PerRow rescale", file=LOOPS),
     forward("hopper-attention-values-released", Kind.EARLY,
             "wgmma_wait<0>(); fence_operand(out); pipeline.release(values);",
-            "pipeline.release(values); wgmma_wait<0>();"),
+            "pipeline.release(values); wgmma_wait<0>();", file=LOOPS),
+    forward("hopper-attention-first-keys-unloaded", Kind.ENDLESS, "key + ROWS > begin; key -=",
+            "key > begin; key -="),
     forward("results-barrier", Kind.BARRIER, "__syncwarp();", "", before="constexpr int",
             file="kernels/hopper_attention.cuh", case="hopper-attention-grouped"),
     forward("slot-released-before-reading", Kind.EARLY, "Operands<N> own = wait_full(n);",
@@ -93,11 +96,16 @@ BUGS = [
     forward("hopper-attention-too-little-shared", Kind.STRAY, "(3 << 10)", "(2 << 10)",
             file="ops/hopper_attention.py", case="hopper-attention-grouped", check="launch"),
     backward("hopper-attention-dq-mean", Kind.SIGN, "dp - along_rows", "dp + along_rows",
-             check="out.q"),
+             file=LOOPS, check="out.q"),
     backward("hopper-attention-keys-released", Kind.EARLY,
              "wgmma_wait<1>(); fence_operand(scores); if (n > first) pipeline.release(n - 1);",
              "if (n > first) pipeline.release(n - 1); wgmma_wait<1>();",
-             case="hopper-attention-sharp", check="out.q"),
+             file=LOOPS, case="hopper-attention-sharp", check="out.q"),
+    backward("hopper-attention-delta-of-dy", Kind.INDEX, "rows.dout.dot(out)",
+             "rows.dout.dot(rows.dout)", check="out.q"),
+    backward("hopper-attention-queries-released", Kind.EARLY, "release_latest<1>();",
+             "release_latest<3>();", file=LOOPS, case="hopper-attention-long"),
+    backward("ping-pong-step-missed", Kind.BARRIER, "order.acquire(), order.release();", ""),
     backward("hopper-attention-first-heads-dy", Kind.INDEX, "dy, head * N, BYTES",
              "dy, job.head * N, BYTES", check="out.v"),
     forward("padded-channels-stored", Kind.STRAY, "&& channel < N", "",

@@ -57,10 +57,14 @@ def moba_select(
 
 
 class Moba(Attention):
-    def strategy(self, draw: Draw) -> Inputs:
+    def sizes(self, draw: Draw) -> tuple[int, int, int, int]:
+        """Draws B, T, H and the chunk."""
         B, T, H = draw.size(2), draw.size(200, CHUNK, STAGE_TOKENS), draw.size(2)
-        chunk = draw.size(min(T, max(T // draw.choice((1, 3, 6)), 1)), CHUNK, STAGE_TOKENS)
-        heads = Heads(draw.choice(HEAD_SIZES))
+        longest = min(T, max(T // draw.choice((1, 3, 6)), 1))
+        return B, T, H, draw.size(longest, CHUNK, STAGE_TOKENS)
+
+    def strategy(self, draw: Draw) -> Inputs:
+        (B, T, H, chunk), heads = self.sizes(draw), Heads(draw.choice(HEAD_SIZES))
         x = self._inputs(draw, draw.positions(B, T, chunk, STAGE_TOKENS), H, heads)
         if draw.one_in(4):  # every block holds the same keys, so their scores are tied
             _, k, _ = HeadLayout(N=heads.N).heads_of(x["qkv"].reshape(B, T, -1))
@@ -79,7 +83,9 @@ class Moba(Attention):
 
 
 CASES = [
-    AttentionCase("moba-skipping", B=2, T=523, H=1, documents=((70,),), chunk=100, top_k=1),
+    AttentionCase(
+        "moba-skipping", B=2, T=523, documents=((70,),), chunk=100, top_k=1, hopper=False
+    ),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
     # Many short lists, and more choices than one warp sorts.
     AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
@@ -108,13 +114,15 @@ BUGS = [
            case="moba-crowded"),
     forward("lists-count-barrier", Kind.BARRIER, "__syncwarp();", ""),
     forward("lists-scan-barrier", Kind.BARRIER, "__syncthreads();", "", case="moba-crowded"),
-    forward("lists-share-an-entry", Kind.ALIAS, "place += rank,", ""),
+    forward("lists-share-an-entry", Kind.ALIAS, "+ rank, queries", ", queries"),
+    forward("lists-blocks-not-of-document", Kind.INDEX, "firsts[i] = first;",
+            "firsts[i] = slot * chunk;", case="moba-skipping"),
     forward("moba-block-misses-a-key", Kind.MASK, "keys.begin + chunk;",
             "keys.begin + chunk - 1;", file="kernels/attention.cu", case="moba-skipping"),
     forward("merge-own-block-not-rescaled", Kind.CARRY, "out * rescale + load", "out + load",
             file="kernels/moba_merge.cu"),
-    backward("lists-start-at-last-piece", Kind.INDEX, "i % pieces == 0", "i % pieces == pieces - 1",
-             file="kernels/moba_lists.cu", case="moba-crowded"),
+    forward("lists-count-earlier-slots", Kind.STRAY, "= total - earlier;", "= total;",
+            case="moba-many-blocks"),
     backward("merge-last-gradient-only", Kind.OVERWRITE, "dq += load", "dq = load",
              file="kernels/moba_merge.cu", case="moba-tied", check="out.q"),
 ]  # fmt: skip

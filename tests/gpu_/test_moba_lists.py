@@ -16,6 +16,7 @@ from gradgate.gpu.ops.moba import moba_select
 from gradgate.gpu.ops.moba_lists import make_lists
 from gradgate.gpu.tensor import INT32
 from gradgate.parity.gate.cases.single_ops import Replayed
+from gradgate.parity.gate.variants import can_run_hopper, forced
 from gradgate.parity.ops.attention import AttentionCase
 from gradgate.parity.samples import document_positions, spread
 from tests.gpu_.op_programs import run_poisoned
@@ -55,7 +56,7 @@ def test_the_lists_are_a_stable_sort_of_the_choices(runtime, rng, T, chunk, top_
         assert np.array_equal(starts[row, head], np.searchsorted(first[order] // chunk, slots))
         expected = np.full(T * top_k, -1)
         expected[order] = np.arange(order.size)
-        assert np.array_equal(places[row, :, head].ravel(), expected)
+        assert np.array_equal(places[row, head].ravel(), expected)
 
 
 @pytest.mark.parametrize("chunk", [1, 16, 512])
@@ -107,3 +108,39 @@ def test_what_the_lists_cannot_serve_is_refused(emulator):
     without_lists = AttentionResult(*attention_forward(p, qkv, pattern(16, 1))[:2])
     with pytest.raises(ValueError, match="needs the lists"):
         attention_backward(p, p.empty(16, 64), qkv, pattern(16, 1), without_lists)
+
+
+@pytest.fixture
+def hopper(runtime):
+    if not can_run_hopper(runtime, "fast"):
+        pytest.skip("needs Hopper's kernels")
+    with forced(runtime, hopper=True):
+        yield runtime
+
+
+def test_hopper_may_take_the_heads_in_groups_and_a_part_of_one(hopper, monkeypatch):
+    monkeypatch.setattr("gradgate.gpu.ops.attention.PARTS_BYTES", 0)
+    case = AttentionCase("groups", B=2, T=135, H=5, chunk=64, top_k=1)
+    launches = case.program(hopper, "fast").launches
+    assert [x.arguments["heads"] for x in launches if x.name == "hopper_moba_forward"] == [2, 2, 1]
+    assert Replayed(case).run(hopper, "fast").failures == []
+
+
+def test_on_hopper_the_parts_of_a_long_row_take_half_the_outputs_memory(emulator):
+    p, T, H, top_k = Program(emulator, "fast"), 2**18, 16, 7
+    pattern = Pattern(p.empty(1, T, dtype=INT32), p.empty(1, T, H, top_k, dtype=INT32), 128)
+    with forced(emulator, hopper=True):
+        y = attention_forward(p, p.empty(T, 3 * H * 128), pattern, Heads(128)).y
+    (parts,) = {x.arguments["parts"] for x in p.launches if "parts" in x.arguments}
+    assert parts.nbytes <= y.nbytes / 2
+
+
+def test_on_hopper_no_bit_depends_on_which_block_takes_a_job(hopper):
+    def results(processors):
+        with forced(hopper, True, processors):
+            p = AttentionCase("jobs", B=1, T=300, chunk=70, top_k=2).program(hopper, "fast")
+        run_poisoned(p)
+        return [hopper.download(p.calls[i].results[x]) for i, x in ((1, "y"), (2, "out"))]
+
+    for alone, shared in zip(results(1), results(5), strict=True):
+        assert np.array_equal(alone, shared)

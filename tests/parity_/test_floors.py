@@ -54,5 +54,15 @@ def test_hoppers_attention_counts_the_same(emulator, N):
     assert [work_of(launch).flops for launch in launches] == [2 * 2 * (6 + 7 * 4) * N] * 3
 
 
+def test_hoppers_moba_counts_the_same_in_any_groups_of_heads(emulator, monkeypatch):
+    def flops(hopper):
+        with forced(emulator, hopper):
+            case = AttentionCase("moba", B=2, T=200, H=5, chunk=64, top_k=1)
+            return sum(work_of(x).flops for x in case.program(emulator, "fast").launches)
+
+    monkeypatch.setattr("gradgate.gpu.ops.attention.PARTS_BYTES", 0)
+    assert flops(hopper=True) == pytest.approx(flops(hopper=False))
+
+
 def test_the_slower_of_arithmetic_and_memory_is_the_floor():
     assert [Work(8, size).least_ms(Ceilings(4, 1)) for size in (1, 3)] == [2000, 3000]
