@@ -38,6 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_forwar
     RegTile<PADDED> out = attend(shared, n, order, q, softmax, job.first, begin, lse, job);
     shared.write(out, y, H * N, job, job.q_column());
   }
+  order.finish();
 }
 
 // Writes dq and `stats`. The pipeline carries y, dy and q, then BOX keys above their values.
@@ -62,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
     return;
   }
 
-  DqOrder order;
+  PingPong<true> order;
   while (job.next()) {
     int key = job.first + BOX, begin = job.first_key();
     QueryRows rows;
@@ -81,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_query_
     RegTile<PADDED> dq = query_gradients<true>(shared, n, order, rows, key, begin, write_stats);
     shared.write(dq, dqkv, job.width(), job, job.q_column());
   }
+  order.finish();
 }
 
 struct KeysShared : Shared<KEYS_STAGES> {
@@ -137,4 +139,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_attention_key_gr
     shared.write(sums.dk, dqkv, job.width(), job, job.k_column());
     shared.write(sums.dv, dqkv, job.width(), job, job.v_column());
   }
+  order.finish();
 }

@@ -101,9 +101,6 @@ DEVICE RegTile<BOX> along_own_columns(const float* from) {
   return RegTile<BOX>::each([&](int e) { return load<2>(from + column_of(0) + e / 4 * 8)[e % 2]; });
 }
 
-#ifndef FMA
-#define FMA 1
-#endif
 // softmax.cuh's `weight` for a shift in each row, with one instruction less for each score. Where
 // the shift is below 2⁸ in the exponent, it is scaled first, which moves a weight by under 1e-5.
 struct RowShift {
@@ -115,12 +112,10 @@ struct RowShift {
     unscaled = map(shift, [](float e) { return fabsf(e) < 256 / FACTOR ? 0 : e; });
     scaled = (shift - unscaled) * FACTOR;
     any_large = __any_sync(ALL_LANES, unscaled[0] != 0 || unscaled[1] != 0);
-    if (!FMA) unscaled = shift;
   }
 
   template <int n>
   DEVICE Values<n> weights(Values<n> scores) const {
-    if (!FMA) return weight(scores, along_rows<Values<n>>(unscaled));
     if (any_large) scores -= along_rows<Values<n>>(unscaled);
     Values<n> shift = along_rows<Values<n>>(scaled);
     return Values<n>::each([&](int e) { return exp2f(fmaf(scores[e], FACTOR, -shift[e])); });

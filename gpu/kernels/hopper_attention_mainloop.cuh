@@ -15,6 +15,11 @@ struct PingPong {
   DEVICE void release() const {
     if (ENABLED) named_barrier<false>(3 - warpgroup(), 2 * WARPGROUP);
   }
+
+  // Takes the last release, so that the block leaves no barrier half complete.
+  DEVICE void finish() const {
+    if (warpgroup() == 1) acquire();
+  }
 };
 
 // With wider heads, the forward gains nothing by it.
@@ -73,10 +78,6 @@ DEVICE RegTile<PADDED> attend(Shared<STAGES, OWN>& shared, u32& n, ForwardOrder 
   return out * along_rows<RegTile<PADDED>>(inverse_total);
 }
 
-#ifndef DQT
-#define DQT 1
-#endif
-using DqOrder = PingPong<DQT>;
 // What dq needs of a warp's queries: also their dy, lse and delta, and the keys that each sees.
 struct QueryRows {
   Operands<N> q, dout;
@@ -88,8 +89,9 @@ struct QueryRows {
 // `key` down to those that include `begin`. meanwhile() runs beside the last matmul.
 // If OVERLAPS, a step begins while the previous one's last matmul runs, which takes more registers.
 template <bool OVERLAPS, int STAGES, int OWN, int STEP, typename F>
-DEVICE RegTile<PADDED> query_gradients(Shared<STAGES, OWN, STEP>& shared, u32& n, DqOrder order,
-                                       QueryRows rows, int key, int begin, F meanwhile) {
+DEVICE RegTile<PADDED> query_gradients(Shared<STAGES, OWN, STEP>& shared, u32& n,
+                                       PingPong<true> order, QueryRows rows, int key, int begin,
+                                       F meanwhile) {
   auto& [q, dout, lse, row_delta, keys] = rows;
   RowShift shift = lse;
   auto& pipeline = shared.pipeline;

@@ -185,6 +185,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_moba_forward(
     OnlineSoftmax softmax{{{0, chunk}, {0, chunk}}};
     job.write(shared.results, attend(shared, n, order, q, softmax, last, 0, part_lses, job), parts);
   }
+  order.finish();
 }
 
 // The gathered rows are the queries with their lse, and then their dy with their delta.
@@ -222,7 +223,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_moba_query_gradi
   }
 
   take_registers<false, GATHERING_REGISTERS>();
-  DqOrder order;
+  PingPong<true> order;
   for (u32 m = 0; job.next();) {
     auto read = [&](Operands<N>& x, PerRow& stat) {
       x = shared.gathered[shared.own.wait_full(m)];
@@ -235,6 +236,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_moba_query_gradi
     auto dq = query_gradients<false>(shared, n, order, rows, last, 0, [] {});
     job.write(shared.results, dq, parts);
   }
+  order.finish();
 }
 
 // ---- Rows are keys ----

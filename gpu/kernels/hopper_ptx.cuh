@@ -183,18 +183,6 @@ DEVICE void set_registers() {
 #endif
 }
 
-// Counts this thread at named barrier `id`, from 1 to 15, which opens for every `count` threads.
-// If WAITS, it also blocks until then.
-template <bool WAITS>
-DEVICE void named_barrier(int id, int count) {
-#ifndef EMULATED
-  if constexpr (WAITS) asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(count) : "memory");
-  else asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(count) : "memory");
-#else
-  emulator::named_barrier(id, count, WAITS);
-#endif
-}
-
 // wgmma is asynchronous. A group of them starts with this fence and ends with `wgmma_commit`. Its
 // registers and shared memory must not be touched until `wgmma_wait` has covered it.
 DEVICE void wgmma_fence() {

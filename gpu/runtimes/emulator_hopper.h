@@ -103,17 +103,6 @@ struct Barrier {
   }
 };
 
-static void named_barrier(int id, int count, bool waits) {
-  static struct {
-    unsigned long long block, arrived;
-  } barriers[16];
-  auto& own = barriers[id];
-  if (own.block != blocks_begun) own = {blocks_begun, 0};
-  unsigned long long opens_at = (own.arrived++ / count + 1) * count;
-  signalled = true;
-  while (waits && own.arrived < opens_at) yield(POLLING);
-}
-
 // ---- wgmma ----
 
 // One thread's part of a wgmma: rows g and g + 8 of its warp, and two of every 8 columns.
