@@ -2,9 +2,10 @@
 //
 //   out = (group_norm(y) + (r · k · r_k) v) g,  head by head
 //
-// In oracle/ these are rwkv/gates.py, ops/value_blend.py, ops/wkv.py and rwkv/readout.py.
+// In oracle/ops these are gates.py, value_blend.py, wkv.py and readout.py.
 //
-// Tensors are (B,T,H,N) unless wkv.cu says otherwise. Grid, block and shared memory are as there.
+// Tensors are (B,T,H,N) unless wkv.cu says otherwise. Grid, block and shared memory are as there,
+// but the backward takes a GatedShared, and each kernel has a HeadVectors in static shared memory.
 // vectors (7 or 8, C): see gates.cuh. partial (B pieces WARPGROUPS, 7 or 8, C): parts of their
 // gradients.
 //
@@ -77,16 +78,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_forward(
   end_piece(block.handoff, piece, after);
 }
 
+// The piece with the row's first token gets no summary, so `resumes` makes no difference here.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward_summarize(
     const real* dout, const real* r, const real* raw_k, const real* raw_w, const real* raw_a,
-    const real* g, const float* vectors, const int* positions, const real* y, int resumes,
-    float* summaries, int T, int H, int pieces, int length) {
+    const real* g, const float* vectors, const int* positions, const real* y, float* summaries,
+    int T, int H, int pieces, int length) {
   Piece piece(true, T, H, pieces, length);
   Projections projections{r, raw_k, raw_w, raw_a, r};  // dS ignores v
   Prefetcher prefetcher(nullptr, dout, r, raw_k, raw_w, raw_a, g, y);
   prefetcher.first(piece);
   const HeadVectors& p = load_vectors(piece, vectors, false);
-  summarize<true>(piece, positions, resumes, summaries, [&](int step) {
+  summarize<true>(piece, positions, false, summaries, [&](int step) {
     Chunk chunk(piece, step);
     Stored result = chunk.fetch(y), dresult = chunk.fetch(dout), gate = chunk.fetch(g);
     Raw raw = fetch_raw(chunk, projections);
@@ -127,13 +129,13 @@ struct Stash {
   static constexpr bool NEEDED = SPAN * sizeof(real) > 64;
   Stored slots[7][NEEDED ? THREADS : 1];
 
-  DEVICE void put(Chunk chunk, const Raw& raw) {
+  DEVICE void put(const Raw& raw) {
     if (!NEEDED) return;
     Stored all[] = {raw.r, raw.k, raw.w, raw.a, raw.v, raw.v_first, raw.v_gate};
 #pragma unroll
     for (int i = 0; i < 7; ++i) slots[i][threadIdx.x] = all[i];
   }
-  DEVICE Raw get(Chunk chunk, const Raw& raw) const {
+  DEVICE Raw get(const Raw& raw) const {
     if (!NEEDED) return raw;
     auto at = [&](int i) { return slots[i][threadIdx.x]; };
     return {at(0), at(1), at(2), at(3), at(4), at(5), at(6)};
@@ -172,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
     Stored result = chunk.fetch(y), dresult = chunk.fetch(dout), gate = chunk.fetch(g);
     Raw raw = fetch_raw(chunk, projections);
     Documents documents = find_documents(chunk, positions, resumes);
-    stash.put(chunk, raw);
+    stash.put(raw);
     GroupNorm norm(result.get());
     Fragment dz = dresult.get() * gate.get(), dy = norm.backward(dz * p[WEIGHT]);
     sums[WEIGHT] = warp_sums(dz * norm.unit);
@@ -185,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_wkv_backward(
     Gradients d = backward_pass(block, chunk, x, dy, documents, saved);
     Stored later = chunk.fetch(dv_later, dv_later);
     prefetcher.after(piece, step);
-    raw = stash.get(chunk, raw);
+    raw = stash.get(raw);
 
     // The state's gradient also passes the tokens beyond the row's end.
     Fragment du = d.log_decay() * log_decay_slope(raw, p);

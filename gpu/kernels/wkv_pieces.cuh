@@ -29,6 +29,7 @@ DEVICE Tile transposed(Tile x) {
   return result;
 }
 
+// The inherited hand-off carries the offset.
 struct SummaryShared : BlockShared<ChunkShared> {
   Handoff<2> transition;
 };

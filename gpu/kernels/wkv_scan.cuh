@@ -33,9 +33,11 @@ struct KeptTile {
 
 using KeptState = KeptTile[HEAD_TILES][HEAD_TILES];
 
-// Hands a state from each chunk's warpgroup to the next one's. A block's hand-offs differ in `ID`.
+// Hands a state from each chunk's warpgroup to the next one's. A block's hand-offs differ in `ID`,
+// which picks their named barriers. Those of ID 0 are `Chunk::sync`'s.
 template <int ID = 1>
 struct Handoff {
+  static_assert(0 < ID && (ID + 1) * WARPGROUPS < 16);
   KeptState tiles;
 
   DEVICE void receive(Chunk chunk, State& state) const {

@@ -105,7 +105,9 @@ constexpr int LINE = 128 / sizeof(real);  // elements per cache line
 // steps count in the pass's direction, and heads over all rows.
 struct Piece {
   bool backward;
-  int T, C, chunks, head, row, channel, index, begin, end;
+  int T, C, chunks;        // of a row
+  int head, row, channel;  // `channel` is the head's first
+  int index, begin, end;   // its number within the row, and its steps: one for each chunk
   // The shuffle tells the compiler that all lanes agree, so that branches need not reconverge.
   u32 warp = __shfl_sync(ALL_LANES, warp_index(), 0);
   int group = warp / HEAD_TILES, tile = warp % HEAD_TILES;
@@ -126,14 +128,13 @@ struct Piece {
 };
 
 struct Chunk {
-  int group, tile;   // the warpgroup that takes it, and this warp's `own_tile()`
-  bool first, last;  // of its piece
-  int start, tokens;
+  int group, tile;    // the warpgroup that takes it, and this warp's `own_tile()`
+  bool first, last;   // of its piece
+  int start, tokens;  // its first token in the row, and how many the row has from there on
   i64 number, token;  // of this chunk over all heads, and of its first token over all rows
   i64 own[TOKENS];    // where this thread's tokens lie
 
-  DEVICE Chunk(Piece piece, int step)
-      : group(piece.group), tile(piece.tile) {
+  DEVICE Chunk(Piece piece, int step) : group(piece.group), tile(piece.tile) {
     first = step == piece.begin, last = step + 1 == piece.end;
     int index = piece.backward ? piece.chunks - 1 - step : step;
     start = index * CHUNK, tokens = piece.T - start;

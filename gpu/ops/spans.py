@@ -20,11 +20,13 @@ VECTOR_BYTES = 4 * 8 * N  # gates.cuh's HeadVectors, in static shared memory
 def longest_span(p: Program) -> int:
     """Returns the most tokens that a block can have under way on this GPU."""
     room = p.runtime.shared_limit - VECTOR_BYTES
-    return max(span for span in SPANS if _shared_bytes(p, span, "gated backward") <= room)
+    return max(span for span in SPANS if _shared_bytes(p, span, "gated_wkv_backward") <= room)
 
 
 @dataclass(frozen=True)
 class Spans:
+    """How a batch is divided among blocks, each of which has `span` tokens under way."""
+
     B: int
     T: int
     H: int
@@ -61,35 +63,33 @@ class Spans:
 
     def launch(self, p: Program, kernel: str, **arguments: Argument) -> None:
         """Launches `kernel`, its file's name + _forward or _backward, after any summaries."""
-        file, _, direction = kernel.rpartition("_")
-        variant, heads = p.variant(file, SPAN=self.span), self.B * self.H
+        file, heads = kernel.rpartition("_")[0], self.B * self.H
 
-        def launch(name: str, pieces: int, layout: str, **own: Argument) -> None:
-            sizes = heads * pieces, THREADS_PER_TOKEN * self.span
+        def launch(name: str, pieces: int, **own: Argument) -> None:
+            sizes = heads * pieces, THREADS_PER_TOKEN * self.span, _shared_bytes(p, self.span, name)
             own |= {"T": self.T, "H": self.H, "pieces": pieces, "length": self.length}
-            p.launch(variant, name, *sizes, _shared_bytes(p, self.span, layout), **own)
+            p.launch(p.variant(file, SPAN=self.span), name, *sizes, **own)
 
         summaries = None
         if self.pieces > 1:
             summaries = p.empty(heads, self.pieces - 1, 2, N, N, dtype=FLOAT32)
             taken = {parameter.name for parameter in signatures(file)[f"{kernel}_summarize"]}
             inputs = {name: x for name, x in arguments.items() if name in taken}
-            launch(f"{kernel}_summarize", self.pieces - 1, "summary", summaries=summaries, **inputs)
-        layout = "gated backward" if kernel == "gated_wkv_backward" else direction
-        launch(kernel, self.pieces, layout, summaries=summaries, **arguments)
+            launch(f"{kernel}_summarize", self.pieces - 1, summaries=summaries, **inputs)
+        launch(kernel, self.pieces, summaries=summaries, **arguments)
 
 
-def _shared_bytes(p: Program, span: int, layout: str) -> int:
-    """Returns a block's dynamic shared memory: for "forward", "backward" or "summary"."""
-    row = (N + 8) * p.real.itemsize
-    common = 7 * CHUNK * row + 4 * N
-    backward = common + (2 * CHUNK + N) * row + N * N * p.real.itemsize + 8 * CHUNK
-    states, per_chunk = {
-        "forward": (1, common + CHUNK * row),
-        "backward": (1, backward),
-        "gated backward": (1, backward),
-        "summary": (2, common),
-    }[layout]
-    stashing = THREADS_PER_TOKEN * span if span * p.real.itemsize > 64 else 1
-    stash = 7 * 8 * p.real.itemsize * stashing if layout == "gated backward" else 0
-    return states * STATE_BYTES + span // CHUNK * per_chunk + stash
+def _shared_bytes(p: Program, span: int, kernel: str) -> int:
+    """Returns the size of the struct that `kernel` keeps in dynamic shared memory."""
+    chunks, item = span // CHUNK, p.real.itemsize
+    row = (N + 8) * item
+    common = 7 * CHUNK * row + 4 * N  # ChunkShared
+    if kernel.endswith("_summarize"):
+        return 2 * STATE_BYTES + chunks * common
+    if kernel.endswith("_forward"):
+        return STATE_BYTES + chunks * (common + CHUNK * row)
+    backward = STATE_BYTES + chunks * (common + (2 * CHUNK + N) * row + N * N * item + 8 * CHUNK)
+    if kernel == "wkv_backward":
+        return backward
+    slots = THREADS_PER_TOKEN * span if span * item > 64 else 1  # of gated_wkv.cu's Stash
+    return backward + 7 * 8 * item * slots

@@ -69,7 +69,7 @@ def test_a_warp_operation_that_some_lanes_skip_is_caught(plant):
 
 
 def test_too_little_shared_memory_is_caught(emulator, monkeypatch):
-    monkeypatch.setattr("gradgate.gpu.ops.spans._shared_bytes", lambda p, span, layout: 1024)
+    monkeypatch.setattr("gradgate.gpu.ops.spans._shared_bytes", lambda p, span, kernel: 1024)
     with pytest.raises(EmulationError, match="shared memory"):
         Replayed(WkvCase("wkv", B=1, T=3)).run(emulator, "fast")
     monkeypatch.undo()

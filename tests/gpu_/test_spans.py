@@ -28,19 +28,19 @@ def test_the_shared_memory_suffices(emulator, monkeypatch, case, span, precision
 
 
 @pytest.mark.parametrize("span", SPANS)
-@pytest.mark.parametrize("short", ["forward", "backward", "summary"])
+@pytest.mark.parametrize(
+    "short", ["wkv_forward_summarize", "wkv_forward", "wkv_backward", "gated_wkv_backward"]
+)
 def test_no_shared_memory_is_to_spare(emulator, monkeypatch, short, span, precision):
-    needed = spans._shared_bytes
+    needed, case = spans._shared_bytes, GatesCase if "gated" in short else WkvCase
 
-    def less(p, span, layout):
-        return needed(p, span, layout) - 16 * (layout == short)
-
-    kernel = "forward_summarize" if short == "summary" else short
+    def less(p, span, kernel):
+        return needed(p, span, kernel) - 16 * (kernel == short)
 
     monkeypatch.setattr(emulator, "shared_limit", 1 << 20)
     monkeypatch.setattr(spans, "_shared_bytes", less)
-    with pytest.raises(EmulationError, match=f"wkv_{kernel}: .*shared memory"):
-        Replayed(WkvCase("spans", B=1, T=span + 1, span=span)).run(emulator, precision)
+    with pytest.raises(EmulationError, match=f"{short}: .*shared memory"):
+        Replayed(case("spans", B=1, T=span + 1, span=span)).run(emulator, precision)
 
 
 @each_op
