@@ -19,7 +19,7 @@ from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_fo
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.parity.compare.metric import Check
-from gradgate.parity.ops.wkv import STATE, by_head, run_wkv
+from gradgate.parity.ops.wkv import STATE, by_head, draw_division, run_wkv
 from gradgate.parity.samples import FAR, HUGE, document_positions, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
@@ -188,9 +188,12 @@ class CarriedStateCase(OpCase):
     """The token shift and the time-mix on a middle segment, with state carried in and out.
 
     Every row but the second continues a document, which in the last has `earlier` more tokens.
+    If the state is `lasting`, it decays so slowly that it outlives a piece of the row.
     """
 
     earlier: int = 0
+    lasting: bool = False
+    span: int = SPANS[-1]  # or the longest that the GPU holds
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         B, rows, C = self.B, self.B * self.T, self.H * HEAD_SIZE
@@ -206,14 +209,18 @@ class CarriedStateCase(OpCase):
             after, dbefore = (p.empty(B, *entry, dtype=FLOAT32) for _ in range(2))
             return CarriedState(before, after, dafter, dbefore)
 
-        def vectors(count: int) -> Tensor:
-            return _vectors(p, uniform(rng, (count, C), 0.2, 1), size)
+        def vectors(count: int, lasting: bool = False) -> Tensor:
+            parameters = uniform(rng, (count, C), 0.2, 1)
+            if lasting:
+                parameters[VECTORS.index("w0")] -= 5
+            return _vectors(p, parameters, size)
 
         size = self.magnitude
         sizes = (1 if name in GATES else size for name in ("x", "dy", *Projections._fields))
         x, dy, *projections = (self.upload(p, spread(rng, (rows, C), own)) for own in sizes)
         norm, shift = (x, positions, vectors(3)), carried((size, size), C)
-        mix = Projections(*projections), vectors(len(VECTORS)), positions, longest_span(p)
+        span = min(self.span, longest_span(p))
+        mix = Projections(*projections), vectors(len(VECTORS), self.lasting), positions, span
         state = carried((size**2, size), self.H, HEAD_SIZE, HEAD_SIZE)
 
         stats = norm_shift_forward(p, *norm, shift).stats
@@ -238,7 +245,7 @@ class GatedWkv(OpSubject):
         vectors = [draw.values(C, odds=10) for _ in VECTORS[: None if blends else -1]]
         return {name: draw.values(B * T, C, odds=10) for name in names} | {
             "positions": draw.positions(B, T, *SPANS),
-            "span": draw.choice(SPANS),
+            **draw_division(draw),
             "vectors": np.stack(vectors),
             "dvectors": draw.values(len(vectors), C),
             "accumulate": draw.one_in(3),
@@ -280,12 +287,13 @@ CASES = [
     # The spans of GPUs with less shared memory, across documents.
     GatesCase("gates-short-spans", B=2, T=75, H=2, documents=((21, 23, 32),), span=32),
     CarriedStateCase("seams", B=3, T=75, H=2, documents=((21, 75),), hopper=False),
-    GatesCase("gates-pieces", B=2, T=75, documents=((30,),), span=16, hopper=False, processors=6),
+    CarriedStateCase("gates-pieces", B=3, T=53, documents=((30,),), lasting=True, span=16,
+                     hopper=False, processors=12),
     GatesCase("gates-saturated", B=1, T=75, saturation=40),
     GatesCase("gates-faint-keys", B=1, T=7, keys=1e-8),
     GatesCase("gates-huge", B=1, T=75, magnitude=HUGE),
     CarriedStateCase("seams-far", B=3, T=37, earlier=FAR - 20, magnitude=1000),
-]
+]  # fmt: skip
 SUBJECTS = {"gated-wkv": GatedWkv()}
 
 forward = partial(Bug.of, file="kernels/gates.cuh", case="gates-extreme", op="gated_wkv_forward")
@@ -299,6 +307,8 @@ BUGS = [
             file="kernels/wkv_chunk.cuh", case="seams"),
     forward("summary-without-blend", Kind.TERM, "vectors, v_first); summarize",
             "vectors, false); summarize", file="kernels/gated_wkv.cu", case="gates-pieces"),
+    forward("summary-enters-new-document", Kind.MASK, "(piece, positions, resumes,",
+            "(piece, positions, false,", file="kernels/gated_wkv.cu", case="gates-pieces"),
     backward("summary-without-weight", Kind.TERM, "gate.get() * p[WEIGHT]", "gate.get()",
              case="gates-pieces"),
     backward("partial-of-last-chunk", Kind.OVERWRITE, "dvector +=", "dvector =", case="seams",

@@ -134,6 +134,11 @@ class WkvCase(OpCase):
         gpu.wkv_backward(p, self.upload(p, dy), x, positions, span, wkv_saved, state, dfinal)
 
 
+def draw_division(draw: Draw) -> Inputs:
+    """Draws what divides a batch among blocks, from whole rows to a piece for each span."""
+    return {"span": draw.choice(SPANS), "processors": draw.choice((2, 4, 7, 132))}
+
+
 class Wkv(OpSubject):
     intricate = True
 
@@ -147,7 +152,7 @@ class Wkv(OpSubject):
         x |= {"w": self._decays(draw, B, T, H * N).reshape(shape), "a": -key, "b": key * rate}
         if draw.one_in(2):
             x |= {name: draw.values(B, H, N, N) for name in ("state", "dfinal_state")}
-        return {"positions": draw.positions(B, T, *SPANS), "span": draw.choice(SPANS)} | x
+        return {"positions": draw.positions(B, T, *SPANS)} | x | draw_division(draw)
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         """Two tensors stand in for five, so that a huge batch fits on the device."""
@@ -219,7 +224,7 @@ BUGS = [
     pieces("pieces-barrier-after-pairs", Kind.BARRIER, "chunk.sync();", ""),
     pieces("pieces-barrier-after-scans", Kind.BARRIER, "__syncthreads();", "", before="Summary&"),
     pieces("pieces-barrier-before-summary", Kind.BARRIER, "__syncthreads();", "",
-           after="/ WARPGROUPS];"),
+           after="/ WARPGROUPS + 1];"),
     pieces("pieces-barrier-after-summary", Kind.BARRIER, "__syncthreads();", "", after="sum; });"),
     pieces("pieces-barrier-before-scan", Kind.BARRIER, "__syncthreads();", "", before="} DEVICE"),
     pieces("pieces-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "", after="return;"),
@@ -233,10 +238,10 @@ BUGS = [
             file="kernels/triangle.cuh"),
     forward("invert-barrier-before-load", Kind.BARRIER, "__syncwarp();", "",
             before="return read_tile", file="kernels/triangle.cuh"),
-    forward("wkv-too-little-shared", Kind.STRAY, "(N + CHUNK * CHUNK)", "CHUNK * CHUNK",
+    forward("wkv-too-little-shared", Kind.STRAY, "7 * CHUNK * row", "6 * CHUNK * row",
             file="ops/spans.py", check="launch"),
-    backward("wkv-decay-of-state", Kind.TERM, "(K); PerRow handed_on = carried +",
-             "(K); PerRow handed_on =", check="wkv_backward.dw"),
+    backward("wkv-decay-of-state", Kind.TERM, "handed_on = carried +", "handed_on =",
+             check="wkv_backward.dw"),
     backward("wkv-saved-state-unawaited", Kind.WAIT, "wait_for_copies();", ""),
     backward("wkv-barrier-after-saved-state", Kind.BARRIER, "chunk.sync();", "",
              before="recompute_recalled"),
@@ -244,11 +249,11 @@ BUGS = [
     backward("wkv-barrier-after-pair-gradients", Kind.BARRIER, "chunk.sync();", "",
              before="key_gradients"),
     backward("wkv-barrier-after-key-gradients", Kind.BARRIER, "chunk.sync();", "",
-             after="at_last();"),
+             before="return {s, decay}"),
     backward("wkv-dw-of-log-decay", Kind.FORMULA, "d.log_decay() * x.log_decay", "d.log_decay()",
              file="kernels/wkv.cu", check="wkv_backward.dw"),
-    backward("order-forwards-both-ways", Kind.INDEX, "piece.chunks - 1 - step",
-             "step", file="kernels/wkv_span.cuh"),
+    backward("order-forwards-both-ways", Kind.INDEX, "piece.chunks - 1 - step", "step",
+             file="kernels/wkv_span.cuh"),
     backward("wkv-gradients-aliased", Kind.ALIAS, "*(p.empty(*dy.shape) for _ in x)",
              "*[p.empty(*dy.shape)] * len(x)", file="ops/wkv.py"),
 ]  # fmt: skip

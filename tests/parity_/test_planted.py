@@ -56,12 +56,13 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
 UNSEEN_BARRIERS = {"hopper_ptx.cuh": 1, "hopper_attention.cuh": 1}
 
 
-def test_every_barrier_is_removed_by_some_bug():
+@pytest.mark.parametrize("barrier", ["__sync", "chunk.sync()"])
+def test_every_barrier_is_removed_by_some_bug(barrier):
     for file in KERNELS.iterdir():
         edits = [bug.edit for bug in BUGS.values() if bug.edit.path == file]
-        removed = sum(edit.old.count("__sync") - edit.new.count("__sync") for edit in edits)
-        unseen = UNSEEN_BARRIERS.get(file.name, 0)
-        assert removed + unseen == file.read_text().count("__sync"), file.name
+        removed = sum(edit.old.count(barrier) - edit.new.count(barrier) for edit in edits)
+        unseen = UNSEEN_BARRIERS.get(file.name, 0) if barrier == "__sync" else 0
+        assert removed + unseen == file.read_text().count(barrier), file.name
 
 
 def test_on_an_h200_each_case_launches_the_kernel_that_its_bugs_edit(emulator, monkeypatch):
