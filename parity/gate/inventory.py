@@ -61,7 +61,7 @@ def variants_within(shared_bytes: int) -> set[Variant]:
             if config.has_kv_cache:
                 engine.decoder(capacity=1).feed([0])
     for case, precision in product(ops.CASES, PRECISIONS):
-        if precision == "fast" or not case.hopper:
+        if precision == "fast" or not (case.hopper or case.fp8):
             with forced(runtime, bool(case.hopper), case.processors):
                 for program in case.programs(runtime, precision):
                     note(program)

@@ -127,8 +127,9 @@ class Replay:
         is_large = sum(x.size for x in snapshot.arrays) >= self._fewest_apart
         submit = self._pool.submit if is_large else self._submit_small
         rounded = None
-        if precision == "fast" and "rounding" in snapshot.reference.parameters:
-            rounded = submit(evaluate, snapshot, self._rounded_dtype, rounding=to_bfloat16)
+        rounds = precision == "fast" and "rounding" in snapshot.reference.parameters
+        if rounds and not snapshot.reference.rounds_little:
+            rounded = submit(self._rounded, snapshot)
         # Jobs start in order, so `rounded` is under way before this one can wait for it.
         self._pending.append(verdict := submit(self._compare, snapshot, rounded, precision))
         if is_large:
@@ -149,7 +150,12 @@ class Replay:
     ) -> Verdict:
         exact = evaluate(snapshot)
         checks = judge(snapshot, exact, rounded.result() if rounded else {}, self._zeros)
+        if snapshot.reference.rounds_little and not all(check.passed for check in checks):
+            checks = judge(snapshot, exact, self._rounded(snapshot), self._zeros)
         return None if all(check.passed for check in checks) else snapshot, checks
+
+    def _rounded(self, snapshot: Snapshot) -> Expected:
+        return evaluate(snapshot, self._rounded_dtype, rounding=to_bfloat16)
 
 
 def checks_until(fault: KernelFault) -> list[Check] | None:

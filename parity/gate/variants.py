@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from gradgate.gpu.runtimes.architectures import HOPPER
+from gradgate.gpu.runtimes.architectures import ADA, HOPPER
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.oracle.spec.config import Precision
 from gradgate.oracle.spec.errors import GradgateError
@@ -100,8 +100,12 @@ class InFp8:
         return self.case.run(runtime, "fp8", seed)
 
 
-def is_hoppers(case: Case) -> bool:
-    return isinstance(case, Forced) and case.hopper
+def has_kernels_of(case: Case, backend: str, architecture: int) -> bool:
+    """Whether such a GPU, or the emulator, runs the case in any precision."""
+    if isinstance(case, Forced):
+        own = not case.hopper or has_hopper(backend, architecture)
+        return own and has_kernels_of(case.case, backend, architecture)
+    return backend == "emulated" or architecture >= ADA or not isinstance(case, InFp8)
 
 
 def applies(case: Case, runtime: Runtime, precision: Precision) -> bool:

@@ -92,7 +92,7 @@ def _comparisons(code: str) -> Iterator[Change]:
 
 def _constants(code: str) -> Iterator[Change]:
     yield from _matches(code, r"(?<![\w.])\d+(?=u?\b(?!\.))", _neighbours)
-    yield from _matches(code, r"\b0x\w+", lambda old: [hex(int(old, 16) >> 1)])
+    yield from _matches(code, r"\b0x[\da-fA-F]+\b", lambda old: [hex(int(old, 16) >> 1)])
     yield from _matches(code, r"\b\d+(?=[.e])[\d.]*(?:e-?\d+)?f?", lambda old: [f"({old} / 2)"])
     yield from _renamed(code, {"true": "false", "false": "true"})
 

@@ -125,6 +125,10 @@ BUGS = [
     bug("fp8-transpose-barrier", Kind.BARRIER, "__syncthreads();", ""),
     bug("fp8-one-row-scales-the-tile", Kind.NUMERICS, "fmaxf(tile_amax, amax[i])", "amax[i]"),
     bug("fp8-signed-amax", Kind.SIGN, "fabsf(x[i])", "x[i]", file="kernels/fp8.cuh"),
+    bug("fp8-codes-exchanged", Kind.INDEX, "to_e4m3(a) | to_e4m3(b) << 8",
+        "to_e4m3(b) | to_e4m3(a) << 8", file="kernels/fp8_ptx.cuh", needs_emulator=True),
+    bug("ptx-codes-exchanged", Kind.INDEX, "low, %2, %1;", "low, %1, %2;",
+        file="kernels/fp8_ptx.cuh", needs_gpu=True),
     bug("fp8-transposed-unscaled", Kind.TERM, " * shares[i]", "", op="fp8_transpose"),
     bug("fp8-decoded-unscaled", Kind.TERM, " * scales[own.scale(i)]);", ");", op="fp8_decode"),
 ]  # fmt: skip

@@ -26,7 +26,7 @@ FACTOR_AXES = {"a": "S _", "b": "S _", "a_scales": "_ S", "b_scales": "_ S"}
 AXIS_NAMES = {"*": ("tokens", "channel")}
 
 
-@reference(FACTOR_AXES | {"*": "S S"})
+@reference(FACTOR_AXES | {"*": "S S"}, rounds_little=True)
 def fp8_matmul(
     a: Array,
     b: Array,
@@ -108,6 +108,7 @@ BUGS = [
     portable("fp8-product-barrier", Kind.BARRIER, "__syncthreads();", ""),
     portable("fp8-product-first-scales", Kind.INDEX, "a_scales[block * m + ", "a_scales["),
     hopper("fp8-product-one-tile-scale", Kind.INDEX, ".b[half]", ".b[0]"),
+    hopper("fp8-product-always-overwrites", Kind.OVERWRITE, "m, n, accumulate);", "m, n, false);"),
     hopper("fp8-product-loses-a-part", Kind.TERM, "int part = 0", "int part = 1",
            file="kernels/sum_parts.cu", case="hopper-fp8-split"),
 ]  # fmt: skip

@@ -16,11 +16,16 @@ from gradgate.gpu.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.fp8 import BLOCK
+from gradgate.parity.compare.metric import Check
+from gradgate.parity.ops.rms_norm import RmsNorm
+from gradgate.parity.ops.swiglu import Swiglu
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, LastRow, Maker, OpSubject, Uploads
+
+EPS = 1e-6
 
 
 class Fp8Outputs(OpSubject):
@@ -43,7 +48,7 @@ class Fp8Outputs(OpSubject):
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         forms, again = (Forms.BOTH, Forms.VALUES) if x["adapted"] else (Forms.CODES, Forms.CODES)
-        norm, gate_up = (up.real("x"), up.float32("weight"), 1e-6), up.real("gate_up")
+        norm, gate_up = (up.real("x"), up.float32("weight"), EPS), up.real("gate_up")
         rms_norm_forward(p, *norm, forms=forms)
         swiglu_forward(p, gate_up, forms=forms)
         p.phase, dy = "backward", up.real("dy")
@@ -52,6 +57,9 @@ class Fp8Outputs(OpSubject):
         swiglu_backward(p, dy, gate_up, hidden, forms=forms, y_forms=again)
         targets = up.indices("targets", x["V"], least=-100)
         cross_entropy(p, dy, targets, up.float32("weights"), x["V"], forms=Forms.CODES)
+
+    def differences(self, x: Inputs) -> list[Check]:
+        return RmsNorm().differences({**x, "eps": EPS}) + Swiglu().differences(x)
 
 
 @dataclass(frozen=True)

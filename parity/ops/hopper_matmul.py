@@ -70,7 +70,7 @@ def _axes(transposed: bool | None, columns: str = "S", **others: str) -> Callabl
     return axes
 
 
-@reference(_axes(None))
+@reference(_axes(None), rounds_little=True)
 def adapted_matmul(
     a: Array,
     b: Array,
@@ -87,7 +87,7 @@ def adapted_matmul(
     return {"out": added(add, result)}
 
 
-@reference(_axes(True, "SS", gate_up="S SS"))
+@reference(_axes(True, "SS", gate_up="S SS"), rounds_little=True)
 def matmul_swiglu_forward(
     a: Array,
     b: Array,
@@ -286,6 +286,9 @@ class FusedFp8(OpSubject):
         gpu.matmul_squared_relu_forward(p, a, b, lora, scales, x["forms"] | Forms.VALUES)
         gpu.matmul_squared_relu_backward(p, a, b, NO_ADAPTER, y, scales, x["forms"])
 
+    def differences(self, x: Inputs) -> list[Check]:
+        return _squared_relu_slopes(x, {"a": x["a"], "b": x["b"].T})
+
 
 class MatmulSquaredRelu(OpSubject):
     """Both matmuls with the squared ReLU. The backward's factors' names begin with `down_`."""
@@ -307,6 +310,21 @@ class MatmulSquaredRelu(OpSubject):
         p.phase = "backward"
         a, b, *adapter = (up.real(f"down_{name}") for name in FACTORS)
         gpu.matmul_squared_relu_backward(p, a, b, LoraTerm(*adapter), y)
+
+    def differences(self, x: Inputs) -> list[Check]:
+        return _squared_relu_slopes(x, {name: x.get(f"down_{name}") for name in FACTORS})
+
+
+def _squared_relu_slopes(x: Inputs, down: Inputs) -> list[Check]:
+    """Finite differences in the forward's `a`. The product of `down` is the upstream gradient."""
+
+    def forward(inputs: Arrays) -> Array:
+        y: Array = expected("matmul_squared_relu_forward", {**inputs, "rounding": exact})["out"]
+        return y
+
+    dy = expected("adapted_matmul", down)["out"]
+    d = expected("matmul_squared_relu_backward", {**down, "y": forward(x), "rounding": exact})
+    return check_slopes(lambda inputs: forward(inputs) * dy, x, {"a": d["out"] @ x["b"]})
 
 
 def _sizes(draw: Draw) -> tuple[int, int, int]:
@@ -386,9 +404,14 @@ BUGS = [
            file="kernels/hopper_epilogue.cuh"),
     matmul("product-stored-too-soon", Kind.EARLY, "wait_for_tma_stores(), arrive(drained);",
            "arrive(drained), wait_for_tma_stores();", file="kernels/hopper_epilogue.cuh"),
-    matmul("product-slope-of-gradient", Kind.FORMULA, "slope(unpack(inputs[i][0]))",
-           "slope(load<RUN>(result(i, 0)))", file="kernels/hopper_epilogue.cuh",
-           case="hopper-squared-relu", op="matmul_squared_relu_backward"),
+    matmul("product-slope-of-gradient", Kind.FORMULA, "(unpack(inputs[i][0]))",
+           "(load<RUN>(result(i, 0)))", after="squared_relu_slope",
+           file="kernels/hopper_epilogue.cuh", case="hopper-squared-relu",
+           op="matmul_squared_relu_backward"),
+    matmul("product-relu-not-squared", Kind.FORMULA, "0 : e * e", "0 : e",
+           file="kernels/squared_relu.cuh", case="hopper-squared-relu",
+           op="matmul_squared_relu_forward"),
+    matmul("product-adapter-of-first-rows", Kind.INDEX, "consumer_top(), rank);", "0, rank);"),
     matmul("product-slot-released", Kind.EARLY,
            "wgmma_wait<0>(), shared.pipeline.release(item++);",
            "shared.pipeline.release(item++), wgmma_wait<0>();"),

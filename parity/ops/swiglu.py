@@ -118,6 +118,8 @@ SUBJECTS = {"swiglu": Swiglu()}
 bug = partial(Bug.of, file="kernels/swiglu.cu", case="rows-wide", op="swiglu_forward")
 BUGS = [
     bug("swiglu-write-past-row", Kind.TAIL, "x, first < F);", "x, true);", check="launch"),
+    bug("swiglu-up-is-gate", Kind.INDEX, "gate_up, 1, 2));", "gate_up, 0, 2));",
+        before="own.write"),
     bug("swiglu-y-from-gradients", Kind.STALE, "swiglu.y());",
         "Swiglu<WIDTH>(own.read(gate_up, 0, 2), own.read(gate_up, 1, 2)).y());",
         after="y_codes) own.write(Output<Y_FORMS>{{y}, y_codes, y_scales, gridDim.x}, 0, 1,",

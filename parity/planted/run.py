@@ -15,7 +15,7 @@ from rich.text import Text
 from gradgate.gpu.runtimes import Runtime, open_runtime
 from gradgate.oracle.spec.errors import BackendUnavailableError, GradgateError
 from gradgate.parity.gate.cases import CASES
-from gradgate.parity.gate.variants import has_hopper, is_hoppers
+from gradgate.parity.gate.variants import has_kernels_of
 from gradgate.parity.planted.catalogue import BUGS
 from gradgate.parity.planted.planting import check_applies
 from gradgate.parity.planted.report import PlantedReport
@@ -76,7 +76,7 @@ def try_bugs(
 
 def home_of(bug: Bug, backend: str, architecture: int) -> str:
     """The back end that runs the bug, or nothing if it needs another GPU."""
-    has_kernels = not is_hoppers(CASES[bug.case]) or has_hopper(backend, architecture)
+    has_kernels = has_kernels_of(CASES[bug.case], backend, architecture)
     if bug.needs_gpu:
         runs = backend == "cuda" and architecture >= bug.architecture and has_kernels
         return backend if runs else ""

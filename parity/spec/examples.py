@@ -47,7 +47,9 @@ class ExampleProgram:
         """The results and arguments that the ops write, by "call: op.name"."""
         targets = {x for launch in self.p.launches for x, writes in launch.accesses() if writes}
         return {
-            f"{index}: {call.name}.{name}": x[-1] if x in call.codes.values() else x  # a block's scales
+            f"{index}: {call.name}.{name}": x[-1]
+            if x in call.codes.values()
+            else x  # a block's scales
             for index, call in enumerate(self.p.calls)
             for name, x in tensors_in(flatten(call.arguments) | call.results).items()
             if x in targets

@@ -35,10 +35,11 @@ class Reference:
     `axes` labels each tensor's axes for `compare.sampling`; "*" stands for the unnamed tensors.
 
     Some parameter names are special. `rounding` declares that the op rounds intermediates: the
-    reference is called again with it, and applies it at those points. `written` receives the op's
-    actual results. Every result must be expected, but for the `internal` ones: they only serve a
-    later op, whose own reference does without them. A reference that is `as_stored` gets arrays
-    in their own types, and may take the `dtype` in which to compute.
+    reference is called again with it, and applies it at those points. If the op `rounds_little`,
+    that is done only once a check has failed without. `written` receives the op's actual results.
+    Every result must be expected, but for the `internal` ones: they only serve a later op, whose
+    own reference does without them. A reference that is `as_stored` gets arrays in their own
+    types, and may take the `dtype` in which to compute.
 
     `sums` are the results that add up over all tokens, and so cannot be had from a sample of them.
     They are checked by themselves, with the labels S, B and BT taken whole.
@@ -53,6 +54,7 @@ class Reference:
     as_stored: bool
     sums: tuple[str, ...]
     drift: Drift | None
+    rounds_little: bool
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -72,11 +74,12 @@ def reference(
     as_stored: bool = False,
     sums: tuple[str, ...] = (),
     drift: Drift | None = None,
+    rounds_little: bool = False,
 ) -> Callable[[F], F]:
     """Registers a function as the reference of the op of its name."""
 
     def register(function: F) -> F:
-        own = Reference(function, axes, internal, as_stored, sums, drift)
+        own = Reference(function, axes, internal, as_stored, sums, drift, rounds_little)
         (TOKEN_REFERENCES if "tokens" in own.parameters else REFERENCES)[function.__name__] = own
         return function
 

@@ -67,6 +67,9 @@ class OpProgram(ExampleProgram):
         record, self._hopper = RECORDERS[name]
         if self._hopper and not can_run_hopper(runtime, precision):
             pytest.skip("needs Hopper's kernels")
+        subject = SUBJECTS.get(name) or SUBJECTS.get(name.removeprefix("hopper-"))
+        if subject and subject.fp8 and (precision == "strict" or not runtime.has_fp8):
+            pytest.skip("needs FP8")
         super().__init__(Program(runtime, precision), B, T)
         with self.variants():
             record(self.p, self.uploads, Maker(B, T), C)

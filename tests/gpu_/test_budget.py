@@ -62,6 +62,17 @@ def test_qwen3_4b_takes_8192_tokens_in_under_6_gib(card):
     assert plan_memory(card, QLORA, "fast", SHAPES, recompute=True).total < 5.7 * 2**30
 
 
+def test_fp8_halves_the_frozen_projections(card):
+    def held(precision):
+        config = replace(QWEN3_4B, layers=2, lora=Lora())
+        runtime = DryRuntime(card)
+        engine = KernelEngine(runtime, config, no_weights(config), precision)
+        return engine.runtime.allocated_bytes, sum(x.inputs * x.outputs for x in config.linears)
+
+    (fast, weights), (fp8, _) = held("fast"), held("fp8")
+    assert fast - fp8 == pytest.approx(weights * (1 - 4 / 128), rel=0.01)  # less the rows' scales
+
+
 @pytest.mark.parametrize("hopper", [False, True])
 def test_the_scratch_holds_every_job_though_fewer_rows_make_taller_slices(card, hopper):
     card.hopper, config = hopper, replace(QLORA, layers=1, width=256, ffn_width=512)

@@ -231,7 +231,7 @@ def test_a_view_that_starts_one_element_in_matches_or_is_refused(guarded, name, 
     for index, call in enumerate(program.p.calls):
         taken = {}
         for argument, x in flatten(call.arguments).items():
-            if not isinstance(x, Tensor):
+            if not isinstance(x, Tensor) or not x.buffer.memory:  # or it is written only in FP8
                 continue
             view = guarded.zeros((x.size + 1,), x.dtype)[1:].reshape(*x.shape)
             guarded.copy(view, x)

@@ -26,6 +26,7 @@ from gradgate.parity.compare.metric import compare, compare_all, to_bfloat16
 from gradgate.parity.gate.cases import LLAMA_QLORA, PRECISIONS, QWEN2, QWEN3, RAGGED
 from gradgate.parity.gate.cases.large import LargeCase
 from gradgate.parity.gate.replay import Replay
+from gradgate.parity.ops import SUBJECTS
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.samples import document_positions, random_batch, random_weights, spread
 from tests.gpu_.op_programs import RECORDERS, OpProgram, failed, run_poisoned
@@ -165,6 +166,8 @@ def test_a_row_of_logits_that_starts_past_two_to_the_31(runtime, name, precision
 def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, monkeypatch, name, precision):
     if "wkv" in name:  # a row alone would be cut into pieces, which round differently
         monkeypatch.setattr(runtime, "processors", 1)
+    if name == "fp8":  # a transpose has no last row
+        monkeypatch.setattr(SUBJECTS[name], "examples", SUBJECTS[name].far_examples)
     keeps_trace = name in ("wkv", "gated-wkv")
     T, C = 127 if keeps_trace else 31, 64  # with shorter rows the workspace would fill the GPU
     row_size = T * C

@@ -234,9 +234,9 @@ def test_ops_that_received_nan_do_not_drown_the_culprit(emulator, spoil):
 def test_wrong_wiring_names_the_last_layer_with_wrong_gradients(emulator, monkeypatch):
     backward = RmsNormBlock.backward
 
-    def without_the_residual(self, dy, dresidual=None, y=None):
+    def without_the_residual(self, dy, dresidual=None, *others):
         lost = self._name.startswith("model.layers.2.input")
-        return backward(self, dy, None if lost else dresidual, y)
+        return backward(self, dy, None if lost else dresidual, *others)
 
     monkeypatch.setattr(RmsNormBlock, "backward", without_the_residual)
     result = ModelCase("tiny", replace(TINY, layers=3), B=1, T=5).run(emulator, "strict")

@@ -119,6 +119,7 @@ def test_hoppers_attention_gets_long_rows_at_each_head_size():
 
 def test_another_card_gets_only_the_portable_kernels():
     card = SimpleNamespace(name="cuda", architecture=120, device="another card", processors=8)
+    card.has_fp8 = True
     assert set(SUBJECTS) - set(subjects_for(card)) == set(ONLY_ON_HOPPER)
     assert not any(drawn_whole("nf4-matmul", seed, has_hopper=False).hopper for seed in range(12))
     with pytest.raises(GradgateError, match="another card cannot run; use --backend emulated"):

@@ -11,10 +11,10 @@ from rich.console import Console
 
 from gradgate.gpu.sources import KERNELS, Edit, signatures
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.parity import ops
 from gradgate.parity.gate.cases import CASES
-from gradgate.parity.gate.cases.single_ops import Replayed
 from gradgate.parity.gate.preflight import step_variants
-from gradgate.parity.gate.variants import Forced, forced
+from gradgate.parity.gate.variants import Forced, InFp8, forced
 from gradgate.parity.ops import REFERENCES
 from gradgate.parity.planted import run_planted
 from gradgate.parity.planted.catalogue import BUGS
@@ -53,7 +53,9 @@ def test_every_kernel_header_and_kind_has_a_bug_that_the_emulator_runs():
 
 
 # Without these the emulator runs just the same. docs/gate.md says why.
-UNSEEN_BARRIERS = {"hopper_ptx.cuh": 1, "hopper_attention.cuh": 1}
+UNSEEN_BARRIERS = dict.fromkeys(
+    ("hopper_ptx.cuh", "hopper_attention.cuh", "hopper_epilogue.cuh", "hopper_fp8_matmul.cu"), 1
+)
 
 
 @pytest.mark.parametrize("barrier", ["__sync", "chunk.sync()"])
@@ -73,16 +75,18 @@ def test_on_an_h200_each_case_launches_the_kernel_that_its_bugs_edit(emulator, m
         if isinstance(case, Forced):
             with forced(emulator, case.hopper, case.processors):
                 return launched.__wrapped__(case.case, precision)
+        if isinstance(case, InFp8):
+            return launched.__wrapped__(case.case, "fp8")
         return {v for p in case.case.programs(emulator, precision) for v in p.variants}
 
-    checked = 0
+    checked, of_single_ops = 0, {case.name for case in ops.CASES}
     for bug in BUGS.values():
         case = CASES[bug.case]
         if bug.edit.path.suffix == ".py" or home_of(bug, "cuda", 90) != "cuda":
             continue
         for precision in bug.precisions:
             with forced(emulator, hopper=True, processors=132):
-                if isinstance(case.case if isinstance(case, Forced) else case, Replayed):
+                if bug.case in of_single_ops:
                     variants = launched(case, precision)
                 elif not (variants := step_variants(emulator, case, precision)):
                     continue
@@ -99,11 +103,17 @@ def test_on_an_h200_each_case_launches_the_kernel_that_its_bugs_edit(emulator, m
         ("nf4-sum-misses-last-part", ["emulated", "cuda", "cuda", "cuda"]),
         ("ptx-multicast-first-rows", ["", "", "cuda", ""]),
         ("stmatrix-quarters-exchanged", ["", "", "cuda", "cuda"]),
+        ("fp8-signed-amax", ["emulated", "cuda", "cuda", "cuda"]),
     ],
 )
 def test_a_bug_runs_on_a_card_only_if_that_has_its_kernel_and_is_safe(name, homes):
     cards = ("emulated", 80), ("cuda", 89), ("cuda", 90), ("cuda", 120)
     assert [home_of(BUGS[name], *card) for card in cards] == homes
+
+
+def test_a_card_without_fp8_leaves_its_bugs_to_the_emulator():
+    assert home_of(BUGS["fp8-signed-amax"], "cuda", 80) == "emulated"
+    assert home_of(BUGS["ptx-codes-exchanged"], "cuda", 80) == ""
 
 
 def test_a_case_is_not_tried_where_it_does_not_apply():
