@@ -21,6 +21,7 @@ from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import Nf4
 from tests.crosscheck.peer_models import peer_model
+from tests.gradgate_ import fp8_files
 from tests.gradgate_.models import EMBEDDING, LLAMA, QWEN2, QWEN3, random_weights, write_model
 from tests.oracle_.samples import error
 
@@ -215,3 +216,12 @@ def test_adapters_of_peft_that_we_do_not_compute(tmp_path, settings, cause):
     peer_adapter(tmp_path, **settings)
     with pytest.raises(GradgateError, match=cause):
         read_source(tmp_path / "adapter")
+
+
+def test_a_folder_in_fp8_has_the_weights_that_transformers_decodes(tmp_path):
+    fp8_files.write_in_fp8(tmp_path, config=replace(fp8_files.WIDE, width=256))
+    decoding = transformers.FineGrainedFP8Config(dequantize=True)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.float32, quantization_config=decoding
+    )
+    assert_equal_logits(peer, tmp_path)

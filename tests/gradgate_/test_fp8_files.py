@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from gradgate import GradgateError, load
+from gradgate import GradgateError, load, train
 from gradgate.models import read_source
 from gradgate.oracle.spec.fp8 import E4M3
 from tests.gradgate_.fp8_files import BLOCKS, UP, WIDE, write_in_fp8
@@ -47,8 +47,6 @@ def test_published_tiles_keep_their_codes_in_fp8(tmp_path):
 
 
 def _adapter(folder):
-    from gradgate import train
-
     rows = [{"prompt": "a", "completion": "b"}]
     options = {"lora_rank": 8, "steps": 1, "backend": "cpu", "out": folder / "run"}
     train(model=folder, data=rows, **options)
@@ -60,7 +58,7 @@ def test_an_export_is_dense(cli, tmp_path):
     load(tmp_path / "fp8", backend="cpu").export(tmp_path / "dense", "hf", dtype="float32")
     assert "quantization_config" not in json.loads((tmp_path / "dense/config.json").read_text())
     np.testing.assert_array_equal(read_source(tmp_path / "dense").weights[UP], expected[UP])
-    assert cli("plan", "--model", tmp_path / "fp8", "--card", "H100").code == 0
+    assert cli("plan", "--model", tmp_path / "fp8", "--card", "H100").status == 0
 
 
 @pytest.mark.parametrize(
@@ -87,7 +85,9 @@ def test_a_damaged_matrix_is_refused_by_name(tmp_path, changes, cause):
         (COMPRESSED | {"format": "pack-quantized"}, 'format to "pack-quantized"'),
         (COMPRESSED | {"transform_config": {"config_groups": {}}}, "does not rotate"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 'quant_algo to "NVFP4"'),
-        (BLOCKS | {"weight_block_size": [0, 0]}, "no scale for the whole matrix"),
+        (BLOCKS | {"weight_block_size": [0, 0]}, "weight_block_size.*two whole numbers"),
+        (BLOCKS | {"weight_block_size": ["a", None]}, "weight_block_size.*two whole numbers"),
+        (BLOCKS | {"weight_block_size": [64, 64]}, "no scale for the whole matrix"),
         (None, "is stored as F8_E4M3"),
     ],
 )

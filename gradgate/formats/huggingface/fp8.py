@@ -87,7 +87,7 @@ def _block(codes: StoredTensor, scales: StoredTensor, settings: Fields) -> tuple
     rows, columns = codes.shape
     grid = (*scales.shape, 1, 1)[:2] if len(scales.shape) <= 2 else None
     for block in ((rows, columns), (1, columns), *_declared_blocks(settings)):
-        if min(block) >= 1 and grid == (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
+        if min(block) and grid == (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
             return min(block[0], rows), min(block[1], columns)
     raise GradgateError(
         f"{scales.name} in {scales.path} has shape {scales.shape}, which is no scale for the whole "
@@ -97,6 +97,13 @@ def _block(codes: StoredTensor, scales: StoredTensor, settings: Fields) -> tuple
 
 def _declared_blocks(settings: Fields) -> list[tuple[int, int]]:
     groups = settings.inner("config_groups")
-    sizes = [settings.get("weight_block_size", tuple)]
-    sizes += [groups.inner(x).inner("weights").get("block_structure", tuple) for x in groups.values]
-    return [(int(x[0]), int(x[1])) for x in sizes if x and len(x) == 2] or [(BLOCK, BLOCK)]
+    places = [(settings, "weight_block_size")]
+    places += [(groups.inner(x).inner("weights"), "block_structure") for x in groups.values]
+    blocks = []
+    for fields, key in places:
+        match fields.values.get(key):
+            case [int(height), int(width)] if min(height, width) >= 1:
+                blocks.append((height, width))
+            case other if other is not None:
+                fields.refuse(key, "it must be two whole numbers of at least 1")
+    return blocks or [(BLOCK, BLOCK)]
