@@ -145,7 +145,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_f
   own.write(own.results(lse, queries, length, H, 1), log_sum_exp(largest, total));
 }
 
-// Writes dq: without lists, the first H heads of (B,T,dq_heads,N). With no `delta`, `new_delta` too.
+// Writes dq, which without lists is the first H heads of (B,T,dq_heads,N).
+// With a null `delta`, it also writes `new_delta`.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention_query_gradients(
     const real* dy, const real* y, const real* qkv, const float* lse, const int* positions,
     const int* queries, const int* firsts, const int* starts, const float* delta, float* new_delta,

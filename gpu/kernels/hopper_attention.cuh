@@ -1,4 +1,4 @@
-// The tile scheduler and the softmax of attention on Hopper, and hopper_attention.cu's memory.
+// The tile scheduler, the softmax and the shared memory of attention on Hopper.
 #pragma once
 #include "documents.cuh"
 #include "softmax.cuh"
@@ -101,8 +101,9 @@ DEVICE RegTile<BOX> along_own_columns(const float* from) {
   return RegTile<BOX>::each([&](int e) { return load<2>(from + column_of(0) + e / 4 * 8)[e % 2]; });
 }
 
-// softmax.cuh's `weight` for a shift in each row, with one instruction less for each score. Where
-// the shift is below 2⁸ in the exponent, it is scaled first, which moves a weight by under 1e-5.
+// softmax.cuh's `weight` for a shift in each row, with one FMA for each score in place of a
+// subtraction and a product. That rounds the scaled shift, which moves a weight by under 1e-5 if it
+// is below 2⁸. A larger shift is subtracted first, as in `weight`.
 struct RowShift {
   static constexpr float FACTOR = SCALE * LOG2_E;
   PerRow unscaled, scaled;  // one of the two is zero
@@ -180,8 +181,8 @@ DEVICE void write_rows(HeadTile& results, const RegTile<PADDED>& x, real* to, in
   __syncwarp();
 }
 
-// The dk/dv kernel has `stats` for each stage. `own` guards tiles that hold a job's own rows.
-// A stage has room for STEP tokens of two heads.
+// A stage has room for STEP tokens of two heads. `own` guards the OWN tiles, if any, that hold a
+// job's own rows. `stats` has the lse and delta of each stage's queries, or of gathered rows.
 template <int STAGES, int OWN = 1, int STEP = BOX>
 struct Shared {
   SharedTile<2 * STEP, PADDED> stages[STAGES];

@@ -3,7 +3,8 @@
 #include "hopper_attention.cuh"
 
 // FlashAttention-3's ping-pong: the two consumers issue their matmuls in alternation, so that one
-// does its arithmetic while the other has the tensor cores. Both must `acquire` equally often.
+// does its arithmetic while the other has the tensor cores. Each calls `acquire` and `release` by
+// turns, as often as the other does, and `finish` at the kernel's end. The first consumer begins.
 template <bool ENABLED>
 struct PingPong {
   DEVICE PingPong() {
@@ -26,7 +27,8 @@ struct PingPong {
 using ForwardOrder = PingPong<N == BOX>;
 
 // Returns the output of the queries q. From item n on, the pipeline carries alternately ROWS keys
-// and their values, from the keys at `last` down to those that include `begin`.
+// and their values, from the keys at `last` down to those that include `begin`. The job stores
+// the log-sum-exps in `lse`.
 template <int STAGES, int OWN, typename Job>
 DEVICE RegTile<PADDED> attend(Shared<STAGES, OWN>& shared, u32& n, ForwardOrder order,
                               const Operands<N>& q, OnlineSoftmax softmax, int last, int begin,
@@ -157,7 +159,7 @@ struct KeyGradients {
     auto& [shifts, deltas] = shared.stats[n % STAGES];
     RegTile<BOX> scores, dp;
     if constexpr (NARROW) {
-      k.touch(n >> 31), v.touch(n >> 31);
+      k.touch(n >> 31), v.touch(n >> 31);  // zero, as no block takes 2³¹ stages
       k.times_transposed(scores, queries_and_dys, 0);
       release_latest<1>();
       v.times_transposed(dp, queries_and_dys, BOX);
@@ -181,6 +183,7 @@ struct KeyGradients {
     if (!NARROW) release_latest<0>();
   }
 
+  // Completes dk and dv.
   DEVICE void finish() {
     order.release();
     if (!NARROW) shared.own.release(done);
@@ -190,6 +193,7 @@ struct KeyGradients {
   }
 
  private:
+  // Waits for item `latest`'s matmuls, but not for the LATER_GROUPS, and frees its stage.
   template <int LATER_GROUPS>
   DEVICE void release_latest() {
     wgmma_wait<LATER_GROUPS>();

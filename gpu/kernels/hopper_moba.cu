@@ -1,5 +1,5 @@
 // MoBA on Hopper, for heads of 64 or 128: attention over the lists of moba_lists.cu.
-// hopper_attention.cu gives each query's output and dq within its own block, and `stats`.
+// hopper_attention.cu gives each query's output and dq within its own block, and writes `stats`.
 //
 //   qkv, dqkv (B,T,3 H N); dy (B,T,H N); positions (B,T); stats: as in hopper_attention.cu
 //   queries, firsts (B,H,length), starts (B,H,T / chunk + 1): the lists
@@ -7,13 +7,14 @@
 //   parts (B,heads,length,N), part_lses (B,heads,length): a result for each entry
 //
 // The forward and dq take `heads` heads from `first_head` on, and get only those heads' `tiles`.
-// TMA loads keys and values. It cannot gather, so the producer's warps copy the queries' rows.
+// TMA loads keys and values from `boxes`, which is qkv again. It cannot gather, so the producer's
+// warps copy the queries' rows.
 //
 // Grid: any, since the kernels are persistent. Block: THREADS. Dynamic shared memory: `ListShared`,
 // or `KeysShared` for dk and dv.
 #include "hopper_attention_mainloop.cuh"
 
-// What a producer thread keeps. Its spills would come from the L2 cache, and starve the consumers.
+// The registers of a producer thread. Its spills would go to the L2 cache, and stall the consumers.
 constexpr int GATHERING_REGISTERS = 56, KEYS_REGISTERS = N == BOX ? 72 : 56;
 
 // The tokens of two heads that a pipeline holds, in 128 KB.
@@ -28,7 +29,7 @@ extern "C" __global__ void hopper_moba_tiles(
   int used = 0;
   for (int slot = lane_index(); slot - lane_index() < slots; slot += 32) {
     int begin = starts[min(slot, slots)], end = starts[min(slot + 1, slots)];
-    int count = (end - begin + ROWS - 1) / ROWS, through = count;
+    int count = (end - begin + ROWS - 1) / ROWS, through = count;  // becomes an inclusive scan
     for (int distance = 1; distance < 32; distance *= 2) {
       int earlier = __shfl_up_sync(ALL_LANES, through, distance);
       if (lane_index() >= distance) through += earlier;
@@ -153,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_moba_forward(
     int B, int T, int H, int first_head, int heads, int length, int capacity, int chunk) {
   auto& shared = init_shared<ListShared<BOX>>();
   ListJobs job{reinterpret_cast<const Span*>(tiles), B, H, first_head, heads, length, capacity};
-  int last = (chunk - 1) / ROWS * ROWS;
+  int last = (chunk - 1) / ROWS * ROWS;  // the start of a block's last stage of keys
   u32 n = 0;
   if (warpgroup() == 0) {
     take_registers<true, GATHERING_REGISTERS>();
@@ -343,6 +344,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_moba_key_gradien
         arrive(known);
       };
 
+      // The pass over `slots_end` stands for the own blocks, and has at least one stage.
       int slots = T / chunk, last_key = min(job.first + ROWS, T) - 1;
       auto slot_of = [&](int key) { return (key - position[key] % chunk) / chunk; };
       int slot = slot_of(job.first), slots_end = min(slot_of(last_key) + 1, slots);
@@ -394,7 +396,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_moba_key_gradien
   for (u32 done = 0, number = blockIdx.x; number < count; number = shared.job_after(done++)) {
     KeyGradients sums(shared, PingPong<false>(), done);
     for (bool more = true; more; ++n) {
-      const StageMask& mask = shared.masks[shared.pipeline.wait_full(n = warp_uniform(n))];
+      n = warp_uniform(n);
+      const StageMask& mask = shared.masks[shared.pipeline.wait_full(n)];
       bool partly = warp_uniform(mask.hides_any[half]);
       more = !warp_uniform(mask.is_last);
       sums.add(n, [&](RegTile<BOX>& p) {

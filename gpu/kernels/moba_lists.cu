@@ -105,7 +105,8 @@ extern "C" __global__ void moba_place(
   }
 }
 
-// Writes `firsts`. Grid: B H slots. Block: any. Scattered with the queries, they would cost more.
+// Writes `firsts`, whose stores coalesce here but would not in `moba_place`.
+// Grid: B H slots. Block: any.
 extern "C" __global__ void moba_firsts(
     const int* positions, const int* starts, int* firsts, int T, int H, int chunk, int top_k) {
   int slots = T / chunk, slot = blockIdx.x % slots;

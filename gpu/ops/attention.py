@@ -7,12 +7,12 @@ from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops import hopper_attention, hopper_moba
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.ops.moba_lists import Lists, list_shapes, make_lists, merge
-from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.tensor import FLOAT32, DType, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import HEAD_SIZE
 
 STAGE_TOKENS, SLICE = 64, 128  # the largest, as in attention_tiles.cuh
 BAND_BLOCKS = 512  # enough to fill a GPU twice, so that short blocks make up for long ones
-# MoBA's partial results may take this much memory, or half of the output's if that is more.
+# On Hopper, MoBA's partial results take this much memory, or half of the output's if that is more.
 PARTS_BYTES = 384 << 20
 HEAD_SIZES = (16, 32, 64, 96, 128, 256, 512)
 
@@ -78,9 +78,9 @@ def attention_forward(
         return AttentionResult(y, own_lse)
 
     hopper = kernels.hopper and hopper_moba.HopperLists(p, qkv, lists, heads.N, pattern.chunk)
-    groups, parts = kernels.parts(lists)
-    part_lses, lse = p.empty(parts.shape[0], dtype=FLOAT32), p.empty(*own_lse.shape, dtype=FLOAT32)
-    for group in groups:
+    groups, lse = kernels.head_groups(lists), p.empty(*own_lse.shape, dtype=FLOAT32)
+    parts, part_lses = groups.empty(p, heads.N), groups.empty(p, dtype=FLOAT32)
+    for group in groups.heads:
         if hopper:
             hopper.over_entries("forward", group, parts=parts, part_lses=part_lses)
         else:
@@ -113,11 +113,13 @@ def attention_backward(
             return dqkv
         hopper = hopper_moba.HopperLists(p, qkv, lists, heads.N, pattern.chunk)
         hopper.key_gradients(dy=dy, stats=stats, positions=pattern.positions, dqkv=dqkv)
-        groups, parts = kernels.parts(lists)
-        for group in groups:
+        groups = kernels.head_groups(lists)
+        parts = groups.empty(p, heads.N)
+        for group in groups.heads:
             hopper.over_entries("query_gradients", group, dy=dy, stats=stats, parts=parts)
             merge(p, "moba_merge_gradients", lists, group, parts, dqkv=dqkv)
         return dqkv
+
     delta = p.empty(rows, H, dtype=FLOAT32)
     common = {"dy": dy, "lse": forward.lse}
 
@@ -136,9 +138,9 @@ def attention_backward(
     query_gradients(dqkv, None)
     kernels.over_keys("attention_key_gradients", lists, delta=delta, dqkv=dqkv, **common)
     if lists:
-        (group,), parts = kernels.parts(lists)
+        parts = kernels.head_groups(lists).empty(p, heads.N)
         query_gradients(parts, lists)
-        merge(p, "moba_merge_gradients", lists, group, parts, dqkv=dqkv)
+        merge(p, "moba_merge_gradients", lists, range(H), parts, dqkv=dqkv)
     return dqkv
 
 
@@ -172,6 +174,22 @@ def _block_shape(p: Program, N: int) -> tuple[int, int, int]:
     return rows, threads, stages * stage_bytes + 8 * rows + 4 * threads + parts_bytes
 
 
+class _HeadGroups(NamedTuple):
+    """The groups of heads whose lists are attended to and merged together.
+
+    The largest has `entries`. A longer row may have smaller groups, but never less `room`, since a
+    run's memory is planned on its largest batch alone.
+    """
+
+    heads: list[range]
+    entries: int
+    room: int
+
+    def empty(self, p: Program, *row: int, dtype: DType | None = None) -> Tensor:
+        """A temporary with a row for each entry of a group's lists."""
+        return p.empty(self.room, *row, dtype=dtype)[: self.entries]
+
+
 class _Kernels:
     """Checks attention's arguments against the contract, and launches `attention.cu`'s kernels."""
 
@@ -191,22 +209,22 @@ class _Kernels:
         self._window = keys_in_window(pattern.window, self.T)
         self.chunk = self.T if pattern.selected is None else pattern.chunk
         self.hopper = None
-        if (
-            hopper_attention.suits(p, heads.N)
-            if pattern.selected is None
-            else hopper_moba.suits(p, heads.N, pattern.chunk)
+        if hopper_attention.suits(p, heads.N) and (
+            pattern.selected is None or hopper_moba.suits(heads.N, pattern.chunk)
         ):
             self.hopper = hopper_attention.HopperKernels(
                 p, qkv, pattern.positions, heads.N, self.H, self.G, self._window
             )
 
-    def parts(self, lists: Lists) -> tuple[list[range], Tensor]:
-        """Groups the heads, and returns a tensor with a row for each entry of a group's lists."""
-        p, H, N, (*_, top_k) = self._p, self.H, self._heads.N, lists.places.shape
-        entries = lists.queries.size // H
-        most = max(PARTS_BYTES // (entries * N * p.real.itemsize), H // (2 * top_k), 1)
-        size = ceil_div(H, ceil_div(H, most)) if self.hopper else H
-        return [range(H)[h : h + size] for h in range(0, H, size)], p.empty(size * entries, N)
+    def head_groups(self, lists: Lists) -> _HeadGroups:
+        """Groups the heads evenly, within PARTS_BYTES. The portable kernels take all at once."""
+        H, top_k = self.H, lists.places.shape[-1]
+        per_head, entry_bytes = lists.queries.size // H, self._heads.N * self._p.real.itemsize
+        fewest = max(H // (2 * top_k), 1) if self.hopper else H
+        room = min(max(PARTS_BYTES // entry_bytes, fewest * per_head), H * per_head)
+        size = ceil_div(H, ceil_div(H, room // per_head))
+        groups = [range(H)[h : h + size] for h in range(0, H, size)]
+        return _HeadGroups(groups, size * per_head, room)
 
     def over_queries(self, kernel: str, lists: Lists | None, **arguments: Argument) -> None:
         """Launches a kernel whose rows are queries, or the lists' entries if there are lists."""

@@ -40,8 +40,10 @@ class HopperKernels:
         self._launch("key_gradients", self._G, height, dy=dy, stats=stats, dqkv=dqkv)
 
     def _over_queries(self, kernel: str, chunk: int, **own: Argument) -> None:
-        """A query sees only its own block of `chunk` tokens. The wide kernels have no blocks."""
-        self._launch(kernel, self._H, ROWS, **own, **({} if self._N == WIDE else {"chunk": chunk}))
+        """Launches a kernel in which a query sees only its own block of `chunk` tokens."""
+        if self._N != WIDE:  # MoBA never takes the wide kernels
+            own["chunk"] = chunk
+        self._launch(kernel, self._H, ROWS, **own)
 
     def _launch(self, kernel: str, heads: int, height: int, **own: Argument) -> None:
         """Launches a kernel whose jobs are `height` tokens of one of these heads."""

@@ -11,9 +11,12 @@ SHARED_BYTES = 227 << 10
 BAND_BYTES = 48 << 20  # of q and dy, in the heads whose keys the dk/dv kernel takes together
 
 
-def suits(p: Program, N: int, chunk: int) -> bool:
-    """A tile holds queries of one list only, so smaller blocks would leave most of it empty."""
-    return p.hopper and N in HEAD_SIZES and chunk >= BOX
+def suits(N: int, chunk: int) -> bool:
+    """Whether these kernels take blocks of `chunk` tokens.
+
+    A tile holds queries of one list only, so smaller blocks would leave most of it empty.
+    """
+    return N in HEAD_SIZES and chunk >= BOX
 
 
 class HopperLists:
@@ -23,8 +26,10 @@ class HopperLists:
         self._p, self._qkv, self._lists, self._chunk = p, qkv, lists, chunk
         self._variant = p.variant("hopper_moba", HEAD_SIZE=N)
         B, H, T, top_k = lists.places.shape
-        sizes = {"B": B, "H": H, "slots": T // chunk, "capacity": T * top_k // ROWS + T // chunk}
-        self._tiles = p.empty(H, B, sizes["capacity"], 2, dtype=INT32)
+        slots = T // chunk
+        capacity = T * top_k // ROWS + slots  # each list may end in a partial tile
+        sizes = {"B": B, "H": H, "slots": slots, "capacity": capacity}
+        self._tiles = p.empty(H, B, capacity, 2, dtype=INT32)
         self._taken = p.empty(1, dtype=INT32)
         tensors = {"starts": lists.starts, "tiles": self._tiles, "taken": self._taken}
         p.launch(self._variant, "hopper_moba_tiles", H * B, 32, **tensors, **sizes)
@@ -36,8 +41,10 @@ class HopperLists:
         self._launch(kernel, tiles.size // 2, tiles=tiles, **group, **own)
 
     def key_gradients(self, **own: Argument) -> None:
+        """Launches the dk/dv kernel, which uses up the count of jobs, and so may run only once."""
         B, H, T, _ = self._lists.places.shape
-        band = min(max(BAND_BYTES // (2 * self._qkv.nbytes // (3 * B * H)), 1), H)
+        head_bytes = self._qkv.nbytes // (3 * B * H)  # of q, or of dy
+        band = min(max(BAND_BYTES // (2 * head_bytes), 1), H)
         own |= {"starts": self._lists.starts, "taken": self._taken, "band": band}
         self._launch("key_gradients", B * H * ceil_div(T, ROWS), **own)
 

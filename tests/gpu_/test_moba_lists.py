@@ -118,21 +118,34 @@ def hopper(runtime):
         yield runtime
 
 
-def test_hopper_may_take_the_heads_in_groups_and_a_part_of_one(hopper, monkeypatch):
+def test_hopper_may_take_the_heads_in_groups_and_bands_and_a_part_of_one(hopper, monkeypatch):
     monkeypatch.setattr("gradgate.gpu.ops.attention.PARTS_BYTES", 0)
+    monkeypatch.setattr("gradgate.gpu.ops.hopper_moba.BAND_BYTES", 3 * 2 * 135 * 64 * 2)
     case = AttentionCase("groups", B=2, T=135, H=5, chunk=64, top_k=1)
     launches = case.program(hopper, "fast").launches
     assert [x.arguments["heads"] for x in launches if x.name == "hopper_moba_forward"] == [2, 2, 1]
+    assert [x.arguments["band"] for x in launches if "band" in x.arguments] == [3]
     assert Replayed(case).run(hopper, "fast").failures == []
 
 
-def test_on_hopper_the_parts_of_a_long_row_take_half_the_outputs_memory(emulator):
-    p, T, H, top_k = Program(emulator, "fast"), 2**18, 16, 7
+def hoppers_bytes(emulator, T, top_k, H=16):
+    """The memory of the forward's partial results, and that of its output."""
+    p = Program(emulator, "fast")
     pattern = Pattern(p.empty(1, T, dtype=INT32), p.empty(1, T, H, top_k, dtype=INT32), 128)
     with forced(emulator, hopper=True):
         y = attention_forward(p, p.empty(T, 3 * H * 128), pattern, Heads(128)).y
     (parts,) = {x.arguments["parts"] for x in p.launches if "parts" in x.arguments}
-    assert parts.nbytes <= y.nbytes / 2
+    return parts.buffer.nbytes, y.nbytes
+
+
+def test_on_hopper_the_parts_of_a_long_row_take_half_the_outputs_memory(emulator):
+    parts, output = hoppers_bytes(emulator, T=2**18, top_k=7)
+    assert parts <= output / 2
+
+
+def test_on_hopper_a_shorter_row_never_needs_more_memory_than_was_planned(emulator):
+    sizes = [hoppers_bytes(emulator, T, top_k=3)[0] for T in range(2**14, 2**18, 2**13)]
+    assert sizes == sorted(sizes)
 
 
 def test_on_hopper_no_bit_depends_on_which_block_takes_a_job(hopper):
