@@ -62,6 +62,8 @@ BUGS = [
     forward("list-keys-for-values", Kind.INDEX, "key, (2 * H + job.head) * N);",
             "key, (H + job.head) * N);", check="attention_forward.y"),
     backward("list-dq-lse-for-delta", Kind.INDEX, "lse + is_dy * BOX", "lse", check="out.q"),
+    backward("key-jobs-skipped", Kind.INDEX, "atomicAdd(taken, 1)", "atomicAdd(taken, 2)",
+             needs_emulator=True),
     backward("list-padding-counted", Kind.MASK, "if (column >= end) keys[i] = {0, 0};", "",
              check="out.v"),
     backward("list-mask-one-key-more", Kind.MASK, "- begin) >= count", "- begin) > count",
