@@ -159,9 +159,17 @@ DEVICE void wait_for_copies() {
 #ifndef EMULATED
   asm volatile("cp.async.wait_all;" ::: "memory");
 #else
-  for (auto [to, from, bytes] : emulator::thread().copies)
-    from ? memcpy(to, from, bytes) : memset(to, 0, bytes);
-  emulator::thread().copies.clear();
+  emulator::commit_copies_and_wait(0);
+#endif
+}
+
+// Ends a group of this thread's copies, and waits for all but the last PENDING groups.
+template <int PENDING>
+DEVICE void commit_copies_and_wait() {
+#ifndef EMULATED
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#else
+  emulator::commit_copies_and_wait(PENDING);
 #endif
 }
 

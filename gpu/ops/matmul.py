@@ -1,9 +1,10 @@
-"""Plain matmuls, which the runtime hands to cuBLASLt."""
+"""Plain matmuls, which the runtime hands to cuBLASLt, but for some small ones in float32."""
 
 import math
 
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.launches import MatmulLaunch, MatmulProblem
+from gradgate.gpu.ops import small_matmul
 from gradgate.gpu.ops.pad import copy_window
 from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 
@@ -49,6 +50,8 @@ def matmul(
 
     if a.dtype == FLOAT32 and k > LONGEST_SPLIT_SUM and not (stack or transpose_a or transpose_b):
         _multiply_in_pieces(p, a, b, add, out)
+    elif p.runtime.architecture in STRONG_TF32 and small_matmul.suits(p, a, b, add, out):
+        small_matmul.launch(p, a, b, transpose_a, transpose_b, add, out)
     elif (
         a.dtype == FLOAT32
         and p.runtime.architecture in STRONG_TF32

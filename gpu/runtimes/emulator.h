@@ -77,9 +77,10 @@ struct Copy {
   void* to;
   const void* from;
   size_t bytes;
+  int commits;  // since it began
 
   Copy() = default;
-  Copy(void* to, const void* from, size_t bytes) : to(to), from(from), bytes(bytes) {
+  Copy(void* to, const void* from, size_t bytes) : to(to), from(from), bytes(bytes), commits(0) {
     if ((size_t(to) | size_t(from)) % bytes) stop("a misaligned access");
   }
 };
@@ -109,6 +110,16 @@ static List<Bytes, MAX_ARRAYS> shared_arrays;
 static volatile sig_atomic_t progressed;  // a block has begun since the watchdog last looked
 
 static Thread& thread() { return threads[threadIdx.x]; }
+
+static void commit_copies_and_wait(int pending) {
+  auto& copies = thread().copies;
+  int kept = 0;
+  for (Copy copy : copies) {
+    if (++copy.commits <= pending) copies.items[kept++] = copy;
+    else copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  }
+  copies.count = kept;
+}
 
 // At a warp operation a lane wakes the next one itself, which halves the switches.
 static __attribute__((noinline)) void yield(State state) {

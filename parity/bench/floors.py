@@ -60,6 +60,10 @@ def work_of(launch: Launch) -> Work:
     moved = sum(x.nbytes * _share(launch, name) for name, x in whole if isinstance(x, Tensor))
     if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
         return Work(_matmul_flops(launch), moved)
+    if launch.name == "small_matmul":
+        out, k = launch.arguments["out"], launch.arguments["k"]
+        assert isinstance(out, Tensor) and isinstance(k, int)
+        return Work(2 * out.size * k, moved)
     if launch.name in ("fp8_matmul", "hopper_fp8_matmul"):
         return Work(0, moved, _matmul_flops(launch))
     if launch.name.startswith("hopper_moba_") and "queries" in launch.arguments:

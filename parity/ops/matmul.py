@@ -1,7 +1,7 @@
-"""Checks of plain matmuls, and of the split into tf32 parts that `strict` makes first."""
+"""Checks of plain matmuls, and of the two kernels with which `strict` splits them into tf32."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -72,20 +72,28 @@ class MatmulCase(OpCase):
 
 
 class Matmul(OpSubject):
-    far = None  # our one kernel here takes only small factors
+    far = None  # our kernels here take only small factors
 
     def strategy(self, draw: Draw) -> Inputs:
         m, n, k = (draw.size(300, 8, 64) for _ in range(3))
         if draw.one_in(3):  # `strict` splits these
             m, n, k = (SHORTEST_SPLIT_SIDE - 1 + draw.size(70, SIDE) for _ in range(3))
+        processors: dict[str, Any] = {}
+        if min(m, n, k) >= SHORTEST_SPLIT_SIDE and draw.one_in(2):  # or takes small_matmul.cu
+            m, n, k = (x + -x % 4 for x in (m, n, k))
+            processors = {"processors": draw.choice((132, 16))}
         stack, transpose_a, transpose_b = draw.choice([(), (3,)]), draw.one_in(2), draw.one_in(2)
-        return {
-            "a": draw.values(*stack, *((k, m) if transpose_a else (m, k))),
-            "b": draw.values(*stack, *((n, k) if transpose_b else (k, n))),
-            "transpose_a": transpose_a,
-            "transpose_b": transpose_b,
-            "to_gradient": draw.one_in(2),
-        } | ({"add": draw.values(*stack, m, n)} if draw.one_in(2) else {})
+        return (
+            processors
+            | {
+                "a": draw.values(*stack, *((k, m) if transpose_a else (m, k))),
+                "b": draw.values(*stack, *((n, k) if transpose_b else (k, n))),
+                "transpose_a": transpose_a,
+                "transpose_b": transpose_b,
+                "to_gradient": draw.one_in(2),
+            }
+            | ({"add": draw.values(*stack, m, n)} if draw.one_in(2) else {})
+        )
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         """The three matmuls of a head with C logits."""
@@ -119,7 +127,10 @@ def left_slopes(op: str, x: Inputs) -> list[Check]:
     return check_slopes(lambda inputs: expected(op, inputs)["out"] * dy, x, grads)
 
 
+_SMALL = MatmulCase("products-small", 1, 260, inputs=252, outputs=268, hopper=False, processors=132)
 CASES = [
+    _SMALL,
+    replace(_SMALL, name="products-small-huge", B=2, T=132, processors=8, magnitude=HUGE / 30),
     MatmulCase("products", B=2, T=259, inputs=290, outputs=261),
     MatmulCase("products-huge", B=1, T=256, magnitude=HUGE / 30),
     MatmulCase("products-tall", B=1, T=8225),  # over 256 of the split's squares
@@ -128,7 +139,17 @@ CASES = [
 SUBJECTS = {"matmul": Matmul()}
 
 bug = partial(Bug.of, file="kernels/split.cu", case="products", op="matmul", precisions=("strict",))
+small = partial(bug, file="kernels/small_matmul.cu", case="products-small")
 BUGS = [
+    small("small-product-stage-barrier", Kind.BARRIER, "__syncthreads();", "",
+          before="start_loading"),
+    small("small-product-barrier-before-parts", Kind.BARRIER, "__syncthreads();", "",
+          after="fresh[i]; }"),
+    small("small-product-barrier-after-parts", Kind.BARRIER, "__syncthreads();", "",
+          before="int c"),
+    small("small-product-waits-too-little", Kind.WAIT, "<STAGES - 2>", "<STAGES - 1>"),
+    small("small-product-first-matrix", Kind.INDEX, "b + matrix * k * n", "b",
+          case="products-small-huge"),
     bug("split-loses-remainder", Kind.NUMERICS, "whole - highs", "whole - whole"),
     bug("split-barrier", Kind.BARRIER, "__syncthreads();", ""),
     bug("split-remainders-meet", Kind.NUMERICS, "not transpose_b, 1)", "not transpose_b, 0)",

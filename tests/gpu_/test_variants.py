@@ -41,7 +41,10 @@ def compiled():
 def test_the_compile_check_covers_every_kernel_file(compiled):
     files = {path.stem for path in KERNELS.glob("*.cu")}
     hoppers = {file for file in files if file.startswith("hopper_")}
-    for fast, unused in ((0, hoppers | {"fp8_matmul", "sum_parts"}), (1, {"split"})):
+    for fast, unused in (
+        (0, hoppers | {"fp8_matmul", "sum_parts"}),
+        (1, {"split", "small_matmul"}),
+    ):
         assert {v.file for v in compiled if ("FAST", fast) in v.defines} == files - unused
     for file in files:
         assert len(signatures(file)) == (KERNELS / f"{file}.cu").read_text().count("__global__")
