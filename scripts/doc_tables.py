@@ -50,6 +50,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "portable": lambda: figure_tables.portable(read("bench-portable"), read("bench")),
     "peers": lambda: figure_tables.peers(read("bench")),
     "floors": lambda: figure_tables.floors(read("bench")),
+    "fp8-scaling": lambda: figure_tables.fp8_scaling(read("fp8-scaling")),
     "ranks": lambda: card(read("ranks")) + table(*scaling_tables.one_rank(read("ranks"))),
     "shards": lambda: table(*scaling_tables.shards(read("ranks"))),
     "scaling": lambda: table(*scaling_tables.expected_scaling(read("ranks"))),

@@ -210,6 +210,15 @@ def floors(report: Report) -> str:
     )
 
 
+def fp8_scaling(report: Report) -> str:
+    def row(name: str, x: Report) -> list[str]:
+        errors = f"{x['logprob_error']:.3f}", f"{x['gradient_error']:.0%}"
+        return [name, f"{x['loss'] / report['loss'] - 1:+.2%}", *errors]
+
+    headings = ["A scale for", "Loss", "Error of log-probabilities", "Error of gradients"]
+    return table(headings, (row(*item) for item in report["scalings"].items()))
+
+
 def fuzz(*reports: Report) -> str:
     def row(report: Report) -> list[str]:
         failed = sum(subject["failure"] is not None for subject in report["subjects"].values())
