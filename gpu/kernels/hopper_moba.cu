@@ -3,7 +3,7 @@
 //
 //   qkv, dqkv (B,T,3 H N); dy (B,T,H N); positions (B,T); stats: as in hopper_attention.cu
 //   queries, firsts (B,H,length), starts (B,H,T / chunk + 1): the lists
-//   tiles (H,B,capacity,2): the entries of each tile, which are at most ROWS and of one list
+//   tiles (H,B,capacity,2): the entries of each tile, at most ROWS of one list, or {0, 0}
 //   parts (B,heads,length,N), part_lses (B,heads,length): a result for each entry
 //
 // The forward and dq take `heads` heads from `first_head` on, and get only those heads' `tiles`.
@@ -91,7 +91,7 @@ struct ListJobs {
       row = number / capacity % B, head = first_head + number / capacity / B;
       number += gridDim.x;
       upcoming = tile();
-      if (entries.begin < entries.end) return true;
+      if (entries.end != 0) return true;
     }
     return false;
   }

@@ -2,9 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
+from numpy.random import Generator
+
+from gradgate.gpu.graph.program import Program
+from gradgate.gpu.ops import attention, hopper_moba
 from gradgate.gpu.ops.attention import Heads
 from gradgate.gpu.ops.hopper_attention import BOX, ROWS
+from gradgate.gpu.tensor import Tensor
 from gradgate.parity.ops.attention import AttentionCase
 from gradgate.parity.ops.moba import Moba
 from gradgate.parity.samples import HUGE
@@ -29,9 +35,23 @@ class HopperMoba(Moba):
         return [{**x, "chunk": BOX} for x in self.examples(make, C)]
 
 
+class FewHeadsAtOnce(AttentionCase):
+    """A short row that takes its heads as a long one does: in groups, and in bands of three."""
+
+    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
+        head_bytes = self.T * self.heads.N * p.real.itemsize
+        with (
+            mock.patch.object(attention, "PARTS_BYTES", 0),
+            mock.patch.object(hopper_moba, "BAND_BYTES", 3 * 2 * head_bytes),
+        ):
+            super().record(p, positions, rng)
+
+
+GROUPS = FewHeadsAtOnce("hopper-moba-groups", B=2, T=2 * ROWS, H=5, chunk=BOX, top_k=1, hopper=True)
 _PLAIN = AttentionCase("hopper-moba", B=1, T=395, chunk=64, top_k=2, hopper=True)
 CASES = [
     replace(_PLAIN, H=2, processors=3),
+    GROUPS,
     # Blocks that straddle the tiles of keys, and a row whose lists are empty.
     replace(
         _PLAIN,
@@ -61,6 +81,8 @@ BUGS = [
     forward("gathered-rows-barrier", Kind.BARRIER, "__syncwarp();", "", before="if (lane_index()"),
     forward("list-keys-for-values", Kind.INDEX, "key, (2 * H + job.head) * N);",
             "key, (H + job.head) * N);", check="attention_forward.y"),
+    forward("list-group-from-first-head", Kind.STRAY, "head = first_head + number", "head = number",
+            case="hopper-moba-groups"),
     backward("list-dq-lse-for-delta", Kind.INDEX, "lse + is_dy * BOX", "lse", check="out.q"),
     backward("key-jobs-skipped", Kind.INDEX, "atomicAdd(taken, 1)", "atomicAdd(taken, 2)",
              needs_emulator=True),

@@ -87,15 +87,15 @@ CASES = [
         "moba-skipping", B=2, T=523, documents=((70,),), chunk=100, top_k=1, hopper=False
     ),
     AttentionCase("moba-tied", B=1, T=75, H=2, chunk=8, top_k=3, tied=True),
-    # Many short lists, and more choices than one warp sorts.
-    AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 229),), chunk=2, top_k=3),
+    # Many short lists, more choices than one warp sorts, and a document from a warp's last query.
+    AttentionCase("moba-crowded", B=1, T=350, documents=((101, 102, 239),), chunk=2, top_k=3),
     AttentionCase("moba-sinks", B=1, T=139, H=2, chunk=16, top_k=3, sinks=True),
     AttentionCase("moba-huge", B=1, T=75, chunk=8, top_k=3, magnitude=HUGE),
     # Over 256 blocks, of which no query can choose the first.
     AttentionCase("moba-many-blocks", B=1, T=705, documents=((2, 660),), chunk=2, top_k=1),
     # One block more than the scan has threads, and the last query can choose no other.
     AttentionCase("moba-one-more-block", B=1, T=515, documents=((512,),), chunk=2, top_k=1),
-    AttentionCase("moba-heads", B=2, T=37, H=3, chunk=4, top_k=1),
+    AttentionCase("moba-heads", B=2, T=67, H=3, chunk=4, top_k=1),  # one whole tile of means
     # The first row's documents are so short that its lists are empty.
     AttentionCase("moba-empty-lists", B=2, T=23, documents=((7, 15),), chunk=8, top_k=1),
     AttentionCase("moba-whole-tiles", B=1, T=256, H=2, chunk=32, top_k=4),

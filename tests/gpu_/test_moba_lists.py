@@ -18,6 +18,7 @@ from gradgate.gpu.tensor import INT32
 from gradgate.parity.gate.cases.single_ops import Replayed
 from gradgate.parity.gate.variants import can_run_hopper, forced
 from gradgate.parity.ops.attention import AttentionCase
+from gradgate.parity.ops.hopper_moba import GROUPS
 from gradgate.parity.samples import document_positions, spread
 from tests.gpu_.op_programs import run_poisoned
 
@@ -118,14 +119,10 @@ def hopper(runtime):
         yield runtime
 
 
-def test_hopper_may_take_the_heads_in_groups_and_bands_and_a_part_of_one(hopper, monkeypatch):
-    monkeypatch.setattr("gradgate.gpu.ops.attention.PARTS_BYTES", 0)
-    monkeypatch.setattr("gradgate.gpu.ops.hopper_moba.BAND_BYTES", 3 * 2 * 135 * 64 * 2)
-    case = AttentionCase("groups", B=2, T=135, H=5, chunk=64, top_k=1)
-    launches = case.program(hopper, "fast").launches
+def test_the_gate_has_a_last_group_and_a_last_band_of_fewer_heads(hopper):
+    launches = GROUPS.program(hopper, "fast").launches
     assert [x.arguments["heads"] for x in launches if x.name == "hopper_moba_forward"] == [2, 2, 1]
     assert [x.arguments["band"] for x in launches if "band" in x.arguments] == [3]
-    assert Replayed(case).run(hopper, "fast").failures == []
 
 
 def hoppers_bytes(emulator, T, top_k, H=16):
