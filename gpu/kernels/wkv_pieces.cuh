@@ -13,9 +13,9 @@ struct Summary {
 // Calls f(c) for this warpgroup's share of a state's columns of tiles.
 template <typename F>
 DEVICE void each_own_column(Piece piece, F f) {
+  static_assert(HEAD_TILES % WARPGROUPS == 0);
 #pragma unroll
-  for (int c = 0; c < HEAD_TILES; c += WARPGROUPS)
-    if (HEAD_TILES % WARPGROUPS == 0 || c + piece.group < HEAD_TILES) f(c + piece.group);
+  for (int c = 0; c < HEAD_TILES; c += WARPGROUPS) f(c + piece.group);
 }
 
 DEVICE Tile transposed(Tile x) {
@@ -90,7 +90,7 @@ DEVICE void begin_piece(Handoff<>& handoff, Piece piece, int pieces, const float
   for (int earlier = 0; earlier < piece.index; ++earlier) {
     const Summary& summary =
         reinterpret_cast<const Summary*>(summaries)[piece.head * (pieces - 1) + earlier];
-    Tile next[(HEAD_TILES - 1) / WARPGROUPS + 1];
+    Tile next[HEAD_TILES / WARPGROUPS];
     __syncthreads();  // the state is complete
     each_own_column(piece, [&](int c) {
       Tile sum = summary.offset[own_tile()][c].get();

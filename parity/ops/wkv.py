@@ -224,7 +224,7 @@ BUGS = [
     pieces("pieces-barrier-after-pairs", Kind.BARRIER, "chunk.sync();", ""),
     pieces("pieces-barrier-after-scans", Kind.BARRIER, "__syncthreads();", "", before="Summary&"),
     pieces("pieces-barrier-before-summary", Kind.BARRIER, "__syncthreads();", "",
-           after="/ WARPGROUPS + 1];"),
+           after="/ WARPGROUPS];"),
     pieces("pieces-barrier-after-summary", Kind.BARRIER, "__syncthreads();", "", after="sum; });"),
     pieces("pieces-barrier-before-scan", Kind.BARRIER, "__syncthreads();", "", before="} DEVICE"),
     pieces("pieces-barrier-after-scan", Kind.BARRIER, "__syncthreads();", "", after="return;"),
