@@ -124,6 +124,6 @@ BUGS = [
     bug("cached-total-not-rescaled", Kind.TERM, "= total * share;", "= total;",
         check="cached_attention.out"),
     bug("cached-window-one-key-more", Kind.MASK, "last, window)", "last, window + 1)",
-        case="cache-window"),
+        after="own_keys(last,", case="cache-window"),
     bug("cached-barrier", Kind.BARRIER, "__syncthreads();", ""),
 ]  # fmt: skip

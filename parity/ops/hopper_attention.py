@@ -120,6 +120,7 @@ BUGS = [
          "", op="attention_forward"),
     wide("wide-attention-delta-of-q", Kind.INDEX, "Operands<N>(dout)", "Operands<N>(q)",
          check="out.q"),
-    wide("wide-attention-handoff-unawaited", Kind.WAIT, "handoff.wait_full(i);", ""),
+    wide("wide-attention-handoff-unawaited", Kind.WAIT, "handoff.wait_full(i);", "",
+         after="receive(u32 i) {"),
     wide("wide-attention-dk-unscaled", Kind.TERM, "if (!second) sums *= SCALE;", "", check="out.k"),
 ]  # fmt: skip
