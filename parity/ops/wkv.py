@@ -152,7 +152,7 @@ class Wkv(OpSubject):
         x |= {"w": self._decays(draw, B, T, H * N).reshape(shape), "a": -key, "b": key * rate}
         if draw.one_in(2):
             x |= {name: draw.values(B, H, N, N) for name in ("state", "dfinal_state")}
-        return {"positions": draw.positions(B, T, *SPANS)} | x | draw_division(draw)
+        return {"positions": draw.positions(B, T, *SPANS), **x, **draw_division(draw)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         """Two tensors stand in for five, so that a huge batch fits on the device."""
