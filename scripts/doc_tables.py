@@ -1,4 +1,4 @@
-"""Rewrite what is generated in the manual: its `<!-- table: NAME -->` blocks, and the chart."""
+"""Rewrite what is generated in the manual: its `<!-- table: NAME -->` blocks, and the charts."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gradgate.oracle.spec.parameters import parameter_count
 from gradgate.training.presets import PRESETS, Preset
-from scripts import figure_tables, mutant_tables, scaling_tables
+from scripts import curve_figures, figure_tables, mutant_tables, scaling_tables
 from scripts.command_reference import command_reference
 from scripts.figure_tables import FIGURES, card, read
 from scripts.markdown import table
@@ -51,6 +51,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "peers": lambda: figure_tables.peers(read("bench")),
     "floors": lambda: figure_tables.floors(read("bench")),
     "fp8-scaling": lambda: figure_tables.fp8_scaling(read("fp8-scaling")),
+    "loss-curves": lambda: curve_figures.times(read("loss-curves")),
     "ranks": lambda: card(read("ranks")) + table(*scaling_tables.one_rank(read("ranks"))),
     "shards": lambda: table(*scaling_tables.shards(read("ranks"))),
     "scaling": lambda: table(*scaling_tables.expected_scaling(read("ranks"))),
@@ -65,3 +66,4 @@ if __name__ == "__main__":
     for path in PAGES:
         path.write_text(filled(path.read_text("utf-8")), "utf-8")
     CHART.write_text(figure_tables.peers_chart(read("bench")), "utf-8")
+    curve_figures.plot(read("loss-curves"), FIGURES / "loss-curves.png")

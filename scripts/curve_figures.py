@@ -1,0 +1,58 @@
+"""The manual's table and plot of the runs that scripts/loss_curves.py has recorded."""
+
+from pathlib import Path
+
+from gradgate.oracle.spec.optimizers import AdamW, Muon
+from scripts.markdown import table
+from scripts.record_figure import Report
+
+TITLES = {"adamw": AdamW.title, "muon": Muon.title}
+
+
+def final_loss(run: Report) -> float:
+    return float(run["curve"][-1][1])
+
+
+def baseline(report: Report, model: str) -> Report:
+    """The model's best run with AdamW in bfloat16."""
+    wanted = {"model": model, "optimizer": "adamw", "precision": "fast"}
+    return min((run for run in report.values() if wanted.items() <= run.items()), key=final_loss)
+
+
+def settings(run: Report) -> list[str]:
+    return [
+        TITLES[run["optimizer"]],
+        run["precision"],
+        f"{run['lr']:g}",
+        str(run["seed"]),
+    ]
+
+
+def times(report: Report) -> str:
+    def row(run: Report) -> list[str]:
+        whole, goal = baseline(report, run["model"])["curve"][-1]
+        shares = (f"{seconds / whole:.0%}" for seconds, loss in run["curve"] if loss <= goal)
+        figures = f"{run['curve'][-1][0]:.0f} s", f"{final_loss(run):.4f}", next(shares, "never")
+        return [run["model"], *settings(run), *figures]
+
+    devices = " and ".join(sorted({run["device"] for run in report.values()}))
+    headings = ["Model", "Optimiser", "Precision", "Rate", "Seed", "Time", "Loss", "To AdamW's"]
+    return f"{devices}.\n\n{table(headings, map(row, report.values()))}"
+
+
+def plot(report: Report, path: Path) -> None:
+    """Draws a panel for each model, without the runs' steep first sixth."""
+    from matplotlib.figure import Figure
+
+    models = sorted({run["model"] for run in report.values()})
+    figure = Figure((6 * len(models), 3.6), layout="constrained")
+    for model, axes in zip(models, figure.subplots(1, len(models), squeeze=False)[0], strict=True):
+        for run in (run for run in report.values() if run["model"] == model):
+            points = run["curve"][len(run["curve"]) // 6 :]
+            axes.plot(
+                *zip(*points, strict=True), label="{}, {}, {}, seed {}".format(*settings(run))
+            )
+        axes.axhline(final_loss(baseline(report, model)), color="grey", linewidth=0.8, ls=":")
+        axes.set(title=model, xlabel="seconds", ylabel="held-out loss")
+        axes.legend(frameon=False)
+    figure.savefig(path, metadata={"Software": None})
