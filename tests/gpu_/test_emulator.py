@@ -7,7 +7,7 @@ import pytest
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
-from gradgate.gpu.ops.attention import STAGE_TOKENS
+from gradgate.gpu.ops.attention import STAGE_TOKENS, Heads
 from gradgate.gpu.ops.reduce_partials import reduce_partials
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.gpu.runtimes.base import KernelFault
@@ -148,8 +148,9 @@ def test_a_wait_in_vain_ends_only_the_launch(plant, emulator):
 
 def test_a_copy_that_is_never_waited_for_is_a_fault(plant):
     runtime = plant("hopper_attention", "shared.own.wait_full(done);", "")
+    case = AttentionCase("short", B=1, T=3, heads=Heads(N=128))  # which releases k and v last
     with pytest.raises(EmulationError, match="key_gradients: a block ends while its copies"):
-        Forced(Replayed(AttentionCase("short", B=1, T=3)), hopper=True).run(runtime, "fast")
+        Forced(Replayed(case), hopper=True).run(runtime, "fast")
 
 
 def test_a_product_that_is_not_waited_for_writes_nothing(plant):

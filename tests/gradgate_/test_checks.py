@@ -81,7 +81,7 @@ def test_a_hugging_face_folder_can_be_gated_with_its_adapter(cli, qwen3, tmp_pat
         (["bench"], "no throughput"),
         (["bench", "--backend", "emulated"], "no throughput"),
         (["bench", "--workload", "nothing"], "choose from rwkvx-small"),
-        (["bench", "--peer", "nobody"], "choose from pytorch, peft, peft-liger, unsloth"),
+        (["bench", "--peer", "nobody"], "choose from pytorch, rwkv-lm, "),
     ],
 )
 def test_what_cannot_run_exits_2_with_one_line(cli, no_gpu, verse, arguments, cause):

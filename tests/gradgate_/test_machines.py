@@ -127,7 +127,7 @@ def preprocessed(cuda, monkeypatch, file, major, portable):
 @pytest.mark.parametrize("major", [9, 12])
 def test_the_portable_path_is_sm_80s_source(cuda, monkeypatch, tmp_path, major):
     """`make kernels` compares the PTX as well."""
-    files = [x.stem for x in KERNELS.glob("*.cu") if not x.stem.startswith("hopper_")]
+    files = [x.stem for x in KERNELS.glob("*.cu") if not x.stem.startswith(("hopper_", "fp8"))]
     ampere = {file: preprocessed(cuda, monkeypatch, file, 8, "0") for file in files}
     assert [x for x in files if preprocessed(cuda, monkeypatch, x, major, "1") != ampere[x]] == []
     assert b"stmatrix<TRANSPOSE>(" not in ampere["wkv"]

@@ -82,7 +82,7 @@ def test_the_saved_config_makes_the_same_run_from_another_folder(cli, qwen3, mon
         ("eval_data = ['a', 1]", "Each of eval_data in a.toml must be a path, not 1."),
         ("out = ''", "that names nothing"),
         ('out = "a\\u0000"', "that names nothing"),
-        ("precision = 'bf16'", "must be one of strict, fast, not 'bf16'."),
+        ("precision = 'bf16'", "must be one of strict, fast, fp8, not 'bf16'."),
         ("log_every = 0", "log_every in a.toml must be a whole number of at least 1, not 0."),
         ("steps = 2", "either --steps or --epochs"),
         ("seed: 2", "a.toml is not valid TOML: Expected '=' after a key"),

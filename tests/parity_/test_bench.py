@@ -77,7 +77,7 @@ def test_each_workload_is_reported_with_its_gate(bench, monkeypatch):
     assert "unsloth (uncompiled)" in shown
     assert report["not_run"] == {"pytorch on wkv": "No memory."}
     assert all(0 < w["gate_error"] < w["gate_bound"] for w in report["workloads"])
-    assert report["workloads"][1]["profile"]["phases"] == {"backward": 2, "forward": 2}
+    assert report["workloads"][1]["profile"]["phases"] == {"backward": 1, "forward": 1}
     assert "tokens/s" in shown
 
 
