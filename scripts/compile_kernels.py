@@ -10,6 +10,7 @@ import ctypes
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
+from itertools import groupby
 
 from gradgate.gpu.runtimes import nvrtc
 from gradgate.gpu.runtimes.architectures import ADA, COMPILED, HOPPER, PORTABLE, shared_limit
@@ -69,11 +70,24 @@ def failures(jobs: list[Job], version: int) -> int:
     return count
 
 
+def in_turn(jobs: list[Job], count: int) -> list[list[Job]]:
+    """Deals the jobs to `count` compilers. Each gets every file on every architecture."""
+    shares: list[list[Job]] = [[] for _ in range(count)]
+    for (_, architecture), group in groupby(jobs, lambda job: (job[0].file, job[1])):
+        own = list(group)
+        for turn, share in enumerate(shares, architecture):  # so sm_89 differs from the rest
+            share += own[turn % count :: count] or own
+    return shares
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make kernels", description=__doc__)
     parser.add_argument("--match", default="", help="only variants whose label contains this")
     parser.add_argument("--nvrtc", nargs="+", type=int, choices=WHEELS, default=list(WHEELS))
     parser.add_argument("--arch", nargs="+", type=int, default=COMPILED, help="89 is sm_89")
+    parser.add_argument(
+        "--alternate", action="store_true", help="the NVRTCs take a file's variants in turn"
+    )
     arguments = parser.parse_args()
 
     jobs = [
@@ -87,9 +101,11 @@ def main() -> int:
     if not jobs:
         sys.exit(f"No variant for these architectures has {arguments.match!r} in its label.")
 
-    total = len(jobs) * len(arguments.nvrtc)
+    versions = arguments.nvrtc
+    shares = in_turn(jobs, len(versions)) if arguments.alternate else [jobs] * len(versions)
+    total = sum(map(len, shares))
     print(f"Compiling {len(dict(jobs))} variants, {total} times in all.", flush=True)
-    failed = sum(failures(jobs, version) for version in arguments.nvrtc)
+    failed = sum(map(failures, shares, versions))
     print(f"kernels: {total - failed} passed, {failed} failed")
     return 1 if failed else 0
 
