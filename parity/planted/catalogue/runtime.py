@@ -13,7 +13,7 @@ BUGS = [
            file="graph/placement.py", case="qwen3-qlora", check="graph grad_norm"),
     Bug.of("waits-for-latest-only", Kind.WAIT, "result.append(needs - {index})",
            "result.append(set(sorted(needs - {index})[-1:]))", file="runtimes/schedule.py",
-           case="rwkvx-small", check="graph loss"),
+           case="rwkvx-dense", check="graph loss"),
     Bug.of("writer-overtakes-reader", Kind.WAIT, "writer + readers if written else writer",
            "writer", file="runtimes/schedule.py", case="qwen3-qlora", check="graph grad_norm"),
     Bug.of("cublas-adds-nothing", Kind.TERM, "(_ONE, launch.add)", "(_ZERO, launch.add)",
