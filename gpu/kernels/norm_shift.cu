@@ -21,13 +21,7 @@ constexpr int GROUP = WARPS <= 8 ? 4 : 2;  // rows that share the forward's redu
 // With few shifts, the registers of a multiprocessor are enough for two blocks.
 constexpr int BLOCKS = SHIFTS <= 1 && WARPS <= 8 ? 2 : 1;
 
-// How many rows ahead the backward prefetches. NVRTC 12.9 crashes on that for Blackwell, so this
-// goes by the real target even on the portable path.
-#if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ < 13
-constexpr int AHEAD = 0;
-#else
-constexpr int AHEAD = 3;
-#endif
+constexpr int AHEAD = 3;  // the rows by which the backward prefetches
 
 using Fetched = Packed<real, CHANNELS>;
 using PerRow = Values<GROUP>;
@@ -150,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_bac
   Vec unit = last.unit();
   float scale = last.scale;
   for (i64 row = block.end - 1; row >= block.begin; --row) {
-    if (AHEAD) prefetch_row(row - AHEAD);
+    prefetch_row(row - AHEAD);
     Vec earlier_unit = earlier.unit(), dnormed = unpack(own[0]);
     if constexpr (SHIFTS > 0) {
       // What a shift blends in. The difference is taken before the sum over tokens, which would

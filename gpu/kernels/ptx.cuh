@@ -173,10 +173,13 @@ DEVICE void commit_copies_and_wait() {
 #endif
 }
 
-// Starts bringing this address's 128-byte line into the L2 cache.
+// Starts bringing this address's 128-byte line into the L2 cache. NVRTC 12.9 crashes on some
+// prefetches for Blackwell, so there it does nothing, even on the portable path.
 DEVICE void prefetch(const void* address) {
 #ifndef EMULATED
+#if __CUDA_ARCH__ < 1000 || __CUDACC_VER_MAJOR__ >= 13
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 #else
   *static_cast<const volatile char*>(address);  // so that a bad address faults
 #endif
