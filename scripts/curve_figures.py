@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from gradgate.oracle.spec.optimizers import AdamW, Muon
+from gradgate.oracle.spec.optimizers import BY_NAME
 from scripts.markdown import table
 from scripts.record_figure import Report
-
-TITLES = {"adamw": AdamW.title, "muon": Muon.title}
 
 
 def final_loss(run: Report) -> float:
@@ -21,7 +19,7 @@ def baseline(report: Report, model: str) -> Report:
 
 def settings(run: Report) -> list[str]:
     return [
-        TITLES[run["optimizer"]],
+        BY_NAME[run["optimizer"]].title,
         run["precision"],
         f"{run['lr']:g}",
         str(run["seed"]),

@@ -52,7 +52,8 @@ class Output(NamedTuple):
     def of(cls, p: Program, name: str, x: Tensor | None, forms: int, step: int = 0) -> "Output":
         """Lets the op being recorded write its result `name` in these forms, if x is whole blocks.
 
-        `p.codes` then has x's FP8. Without its values, x only stands for that.
+        `p.codes` then has x's FP8. Without its values, x only stands for that. Where the kernel
+        writes a row in parts, `step` is their width, which must be whole blocks too.
         """
         if not x or not forms & Forms.CODES or (step or x.shape[1]) % BLOCK:
             return cls(x)
@@ -63,7 +64,9 @@ class Output(NamedTuple):
 
     @property
     def forms(self) -> int:
-        return Forms.VALUES.value if not self.codes else Forms.CODES.value + bool(self.values)
+        if not self.codes:
+            return Forms.VALUES.value
+        return Forms.BOTH.value if self.values else Forms.CODES.value
 
     def arguments(self, name: str) -> dict[str, Argument]:
         return dict(zip((name, f"{name}_codes", f"{name}_scales"), self, strict=True))
@@ -110,7 +113,8 @@ def fp8_quantize(
     own = (into or Fp8Matrix.empty(p, rows, C)) if scaling else None
     if own:
         own.expect(rows, C)
-    result = Quantized(*own or (None, None), *Fp8Matrix.empty(p, C, rows) if transposed else ())
+    transpose = Fp8Matrix.empty(p, C, rows) if transposed else None
+    result = Quantized(*(own or (None, None)), *(transpose or (None, None)))
     _launch(p, "fp8_quantize", rows, C, x=x, tiled=scaling == "tiles", **result._asdict())
     return result
 

@@ -50,7 +50,7 @@ def matmul(
 
     if a.dtype == FLOAT32 and k > LONGEST_SPLIT_SUM and not (stack or transpose_a or transpose_b):
         _multiply_in_pieces(p, a, b, add, out)
-    elif p.runtime.architecture in STRONG_TF32 and small_matmul.suits(p, a, b, add, out):
+    elif p.runtime.architecture in STRONG_TF32 and small_matmul.suits(p, a, b, add, out, k):
         small_matmul.launch(p, a, b, transpose_a, transpose_b, add, out)
     elif (
         a.dtype == FLOAT32

@@ -11,8 +11,8 @@ FEWEST_PRODUCTS = 1 << 24  # below that, launching a kernel takes longer than it
 LONGEST_WORK = 4096
 
 
-def suits(p: Program, a: Tensor, b: Tensor, add: Tensor | None, out: Tensor) -> bool:
-    k, tensors = a.size * out.shape[-1] // out.size, [x for x in (a, b, add, out) if x]
+def suits(p: Program, a: Tensor, b: Tensor, add: Tensor | None, out: Tensor, k: int) -> bool:
+    tensors = [x for x in (a, b, add, out) if x]
     return (
         all(x.dtype == FLOAT32 and x.offset % WIDEST_ACCESS == 0 for x in tensors)
         and math.gcd(*out.shape[-2:], k, RUN) == RUN

@@ -81,7 +81,8 @@ def subjects_for(runtime: Runtime, asked: Sequence[str] = ()) -> list[str]:
             raise GradgateError(f"{name} {hopper_obstacle(runtime, 'fast')}.")
         if name in IN_FP8:
             runtime.check_precision("fp8")
-    absent = [*absent, *IN_FP8 * (not runtime.has_fp8)]
+    if not runtime.has_fp8:
+        absent = absent + IN_FP8
     return [name for name in asked or SUBJECTS if name not in absent]
 
 

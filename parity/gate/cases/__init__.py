@@ -38,11 +38,12 @@ CASES = ops.by_name((case.name, case) for case in _ALL)
 
 def with_models_in_fp8(cases: Sequence[Case]) -> list[Case]:
     """The cases, and after each whole model the same in fp8. A user's own counts as one."""
-
-    def is_model(case: Case) -> bool:
-        return isinstance(case, ModelCase) or CASES.get(case.name) is not case
-
-    return [own for case in cases for own in (case, InFp8(case))[: 1 + is_model(case)]]
+    extended = []
+    for case in cases:
+        extended.append(case)
+        if isinstance(case, ModelCase) or CASES.get(case.name) is not case:
+            extended.append(InFp8(case))
+    return extended
 
 
 def gated_precisions(asked: Sequence[Precision]) -> Sequence[Precision]:
