@@ -17,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
   Vec w = offset + block.read(weight, 0), upcoming = block.read(x, block.begin);
   for (i64 row = block.begin; row < block.end; ++row) {
     Vec input = upcoming, residual = add ? block.read(add, row) : Vec{};
+    if (row + 2 < block.end) prefetch(x + block.offset(row + 2));
     if (row + 1 < block.end) upcoming = block.read(x, row + 1);
     float scale = rsqrtf(across_block<Sum>(sum(input * input)) / C + eps);
     normed.store(row, block.channel, C, residual + input * scale * w, block.live());

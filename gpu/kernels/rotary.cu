@@ -9,14 +9,12 @@
 // Channel c < pairs turns with channel c + pairs, and those from 2 pairs on stay.
 //
 // A head takes HEAD_LANES threads, and C counts those of a row.
-// Grid: the row blocks by as many blocks as a row needs. Block: whole warps.
+// Grid: the row blocks by as many blocks as a row needs. Block: 1 to 4 whole warps.
 #define CHANNELS 1
 #include "row_block.cuh"
 
 static_assert(!(BIAS && NORM), "`partial` has room for one gradient");
 static_assert(N / 2 <= HEAD_LANES * RUN && HEAD_LANES <= 32);
-
-constexpr int AHEAD = 2;  // the rows by which the backward prefetches
 
 using Run = Values<RUN>;
 using Runs = Values<2 * RUN>;  // a thread's two runs of channels, which turn with each other
@@ -28,6 +26,16 @@ DEVICE Run half(Runs x, int which) {
   return Run::each([&](int i) { return x[RUN * which + i]; });
 }
 DEVICE float mean(Runs x) { return across_lanes<Sum, HEAD_LANES>(sum(x)) * (1.0f / N); }
+
+struct Rotation {
+  Run cosines = Run{} + 1, sines{};
+
+  // `direction` is 1, or -1 for the inverse rotation.
+  DEVICE Runs of(Runs x, float direction) const {
+    Run a = half(x, 0), b = half(x, 1), turned = direction * sines;
+    return joined(a * cosines - b * turned, b * cosines + a * turned);
+  }
+};
 
 // A thread's part of a head. Those that only pad a head or a warp read zeros and write nothing.
 struct Head {
@@ -64,17 +72,17 @@ struct Head {
     if (live) store(head + first, half(x, 0)), store(head + second, half(x, 1));
   }
 
-  DEVICE void prefetch_row(const real* tensor, i64 row, i64 end) const {
-    if (live && row < end) prefetch(tensor + row * width + number * N + 2 * first % N);
+  // The heads take turns at the row's cosines and its sines.
+  DEVICE void prefetch_row(i64 row, const real* tensor, const real* other = nullptr) const {
+    i64 line = row * width + number * N + 2 * first % N;
+    if (live) prefetch(tensor + line);
+    if (live && other) prefetch(other + line);
+    if (turns) prefetch(angles + 2 * row * pairs + number % 2 * pairs);
   }
 
-  // `direction` is 1, or -1 for the inverse rotation.
-  DEVICE Runs rotate(Runs x, i64 row, float direction) const {
-    if (!turns) return x;
+  DEVICE Rotation rotation(i64 row) const {
     const float* own = angles + 2 * row * pairs;
-    Run cosines = load<RUN>(own), sines = direction * load<RUN>(own + pairs);
-    Run a = half(x, 0), b = half(x, 1);
-    return joined(a * cosines - b * sines, b * cosines + a * sines);
+    return turns ? Rotation{load<RUN>(own), load<RUN>(own + pairs)} : Rotation{};
   }
 };
 
@@ -86,28 +94,34 @@ extern "C" __global__ void rotary_forward(
   Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
   Runs shift = BIAS ? head.read(bias, 0) : Runs{};
   for (i64 row = block.begin; row < block.end; ++row) {
+    if (row + 1 < block.end) head.prefetch_row(row + 1, raw);
+    Rotation rotation = head.rotation(row);
     Runs x = head.read(raw, row) + shift;
     float scale = NORM ? rsqrtf(mean(x * x) + eps) : 1;
-    head.write(qkv, row, head.rotate(head.is_normed ? x * scale * head.weight : x, row, 1));
+    head.write(qkv, row, rotation.of(head.is_normed ? x * scale * head.weight : x, 1));
   }
 }
 
 // Turns dqkv into the gradient of `raw`, which only NORM reads. Unless it is null,
 // partial (row blocks, H + 2 G, N) gets the gradient of the bias, or of each head's norm.
-extern "C" __global__ void rotary_backward(
+extern "C" __global__ void __launch_bounds__(128, 4) rotary_backward(
     real* dqkv, const real* raw, const float* table, const float* q_table, const float* q_norm,
     const float* k_norm, float* partial, float eps, float offset,
     int H, int rotated, int normed, int pairs, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
   Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
   Runs dvector{};
-  Head read = head;
-  read.live &= BIAS || head.turns || head.is_normed;  // the others' gradient stays as it is
+  bool changes = head.turns || head.is_normed;  // the others' gradient stays as it is
+  if (!__any_sync(ALL_LANES, BIAS || changes)) block.end = block.begin;
   for (i64 row = block.begin; row < block.end; ++row) {
-    read.prefetch_row(dqkv, row + AHEAD, block.end);
-    if (head.is_normed) read.prefetch_row(raw, row + AHEAD, block.end);
-    Runs x = head.is_normed ? head.read(raw, row) : Runs{};
-    Runs dx = head.rotate(read.read(dqkv, row), row, -1);
+    if (row + 1 < block.end) head.prefetch_row(row + 1, dqkv, NORM ? raw : nullptr);
+    Rotation rotation = head.rotation(row);
+    Runs x{}, dx{};
+    if (head.live) {  // one branch, so that all loads are in flight together
+      dx = head.read(dqkv, row);
+      if (NORM) x = head.read(raw, row);
+    }
+    dx = rotation.of(dx, -1);
     if constexpr (NORM) {
       float scale = rsqrtf(mean(x * x) + eps);
       Runs unit = x * scale, dunit = dx * head.weight;
@@ -115,7 +129,7 @@ extern "C" __global__ void rotary_backward(
       dvector += dx * unit;
       if (head.is_normed) dx = (dunit - unit * stretch) * scale;
     }
-    if (head.turns || head.is_normed) head.write(dqkv, row, dx);
+    if (changes) head.write(dqkv, row, dx);
     if (BIAS) dvector += dx;
   }
   if (partial) head.write(partial, blockIdx.x, dvector);

@@ -191,7 +191,7 @@ SUBJECTS = {"rotary": Rotary()}
 
 bug = partial(Bug.of, file="kernels/rotary.cu", case="qwen2-small", op="rotary_forward")
 BUGS = [
-    bug("rotary-turns-backwards", Kind.SIGN, "row, 1)", "row, -1)"),
+    bug("rotary-turns-backwards", Kind.SIGN, "head.weight : x, 1)", "head.weight : x, -1)"),
     bug("rotary-value-bias", Kind.FORMULA, "if (BIAS) dvector", "if (BIAS && head.turns) dvector",
         op="rotary_backward", check="rotary_backward.dbias.v"),
     bug("rotary-pairs-whole-head", Kind.INDEX, "(slot < pairs ? pairs : N / 2)", "N / 2",
