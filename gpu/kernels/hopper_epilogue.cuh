@@ -51,6 +51,7 @@ struct HandOff {
   SharedTile<ROWS, COLUMNS> tile;
   Barrier empty, full, drained;
   int claims;
+  Corner place;  // of that tile, so that the consumers need not work it out
 
   DEVICE void init() {
     init_barrier(empty, 32 * EPILOGUE_WARPS), init_barrier(full, 32 * CONSUMER_WARPS);
@@ -67,20 +68,21 @@ struct HandOff {
         copy_async(tile.at(row, column), to.side_at(corner, row, column), true);
       wait_for_copies();
     }
+    if (threadIdx.x == 32) place = corner;
     arrive(empty);
     if (EPILOGUE == SUM && threadIdx.x == 32) store_whole(corner, number, to.out_map);
-    take_chunks(corner, number, to);
+    take_chunks(number, to);
   }
 
-  // A consumer hands its sums over, once it has helped with the `previous` tile. Meanwhile they
+  // A consumer hands its sums over, once it has helped with the previous tile. Meanwhile they
   // wait rounded, which leaves it more registers.
   template <typename To>
-  DEVICE void give(const RegTile<COLUMNS>& sums, Corner previous, u32 number, const To& to) {
+  DEVICE void give(const RegTile<COLUMNS>& sums, u32 number, const To& to) {
     Operands<COLUMNS> ready(sums);
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4 * (EPILOGUE != SUM); ++i)
       fence_operand(ready.tiles[i / 4].quarters[i % 4].bits);
-    if (number > 0) take_chunks(previous, number - 1, to);
+    if (number > 0) take_chunks(number - 1, to);
     wait(empty, number);
     if (EPILOGUE == SUM && to.side) {
 #pragma unroll
@@ -96,7 +98,7 @@ struct HandOff {
 
   // Every warp but the producer claims chunks until none is left, so each claims one too many.
   template <typename To>
-  DEVICE void take_chunks(Corner corner, u32 number, const To& to) {
+  DEVICE void take_chunks(u32 number, const To& to) {
     if (EPILOGUE == SUM) return;
     wait(full, number);
 #pragma unroll 1
@@ -104,7 +106,7 @@ struct HandOff {
       u32 claim = warp_uniform(lane_index() == 0 ? atomicAdd(&claims, 1) : 0);
       u32 chunk = claim - number * (CHUNKS + EPILOGUE_WARPS + CONSUMER_WARPS);
       if (chunk >= CHUNKS) return;
-      epilogue(corner, chunk * BATCH * STEP + lane_index() / LANES, to);
+      epilogue(place, chunk * BATCH * STEP + lane_index() / LANES, to);
       __syncwarp();
       if (lane_index() == 0) arrive(drained);
     }

@@ -6,7 +6,7 @@ constexpr int STAGES = 3;
 
 struct Shared {
   Stage stages[STAGES];
-  HandOff<8> output;
+  HandOff<SIDES == 2 ? 4 : 8> output;  // 8 loads to a lane, or the consumers would spill
   Pipeline<STAGES, CLUSTER> pipeline;
 
   DEVICE void init() { pipeline.init(), output.init(); }

@@ -88,13 +88,12 @@ DEVICE void run_roles(HandOff<BATCH>& output, Tiles& tiles, const To& to, Produc
     }
     sync_cluster();  // the peer has made its last arrival here
   } else {
-    Corner previous;
-    for (; tiles.next(); previous = tiles) {
+    while (tiles.next()) {
       RegTile<COLUMNS> sums{};
       consume(sums);
-      output.give(sums, previous, tiles.taken - 1, to);
+      output.give(sums, tiles.taken - 1, to);
     }
-    output.take_chunks(previous, tiles.taken - 1, to);
+    output.take_chunks(tiles.taken - 1, to);
     sync_cluster();
   }
 }
