@@ -34,10 +34,6 @@ class LowRankProjection:
         self._hidden = self._down.forward(x)
         if self._activation:
             activation_forward(self._p, self._hidden, self._activation)
-        return self.output()
-
-    def output(self) -> Tensor:
-        """Compute the output again from the low-rank hidden layer, which costs one write."""
         return self._up.forward(self._hidden)
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
@@ -112,7 +108,7 @@ class TimeMixBlock(Block):
             p,
             self.output.backward(dy, self._out),
             self._shared.dv_first,
-            self._x._replace(raw_w=low_rank["w"].output(), raw_a=low_rank["a"].output()),
+            self._x,
             self._vectors.values,
             s.positions,
             self._span,
