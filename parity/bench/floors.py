@@ -1,5 +1,7 @@
 """Counts the least work of a launch, for a roofline: its FLOPs, and each tensor moved once."""
 
+import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +32,7 @@ IN_PART = {
 }
 OF_SOME_HEADS = ("parts", "part_lses", "tiles")
 OF_ONE_SLICE = ("dstates", "dvalues", "dafter", "dbefore")
-ATTENTION = ("attention_forward", "attention_query_gradients", "attention_key_gradients")
+ATTENTION = re.compile("(attention|moba)_(forward|query_gradients|key_gradients)")
 
 
 class Ceilings(NamedTuple):
@@ -58,18 +60,12 @@ def work_of(launch: Launch) -> Work:
     names = (*launch.arguments, *IN_PLACE.get(launch.name, ()))
     whole = ((x, launch.arguments[x]) for x in names if x not in IN_PART.get(launch.name, ()))
     moved = sum(x.nbytes * _share(launch, name) for name, x in whole if isinstance(x, Tensor))
-    if launch.name in ("hopper_matmul", "nf4_matmul", "hopper_nf4_matmul"):
-        return Work(_matmul_flops(launch), moved)
-    if launch.name == "small_matmul":
-        out, k = launch.arguments["out"], launch.arguments["k"]
-        assert isinstance(out, Tensor) and isinstance(k, int)
-        return Work(2 * out.size * k, moved)
-    if launch.name in ("fp8_matmul", "hopper_fp8_matmul"):
-        return Work(0, moved, _matmul_flops(launch))
-    if launch.name.startswith("hopper_moba_") and "queries" in launch.arguments:
+    if launch.name.endswith("matmul"):
+        flops = _matmul_flops(launch)
+        return Work(0, moved, flops) if "a_scales" in launch.arguments else Work(flops, moved)
+    if ATTENTION.search(launch.name):
         return Work(_attention_flops(launch) * _share_of_heads(launch), moved)
-    attends = launch.name.removeprefix("hopper_").removeprefix("wide_") in ATTENTION
-    return Work(_attention_flops(launch) if attends else 0, moved)
+    return Work(0, moved)
 
 
 def _share(launch: KernelLaunch, name: str) -> float:
@@ -94,7 +90,10 @@ def _share_of_heads(launch: KernelLaunch) -> float:
 def _matmul_flops(launch: KernelLaunch) -> float:
     sizes = {name: x for name, x in launch.arguments.items() if isinstance(x, int)}
     halves = 2 if ("EPILOGUE", SWIGLU) in launch.variant.defines else 1
-    return 2 * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
+    stack = (
+        math.prod(out.shape[:-2]) if isinstance(out := launch.arguments.get("out"), Tensor) else 1
+    )
+    return 2 * stack * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
 
 
 def _attention_flops(launch: KernelLaunch) -> float:
