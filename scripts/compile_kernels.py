@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from importlib import metadata
 from itertools import groupby
 
@@ -63,10 +64,16 @@ def complaint(job: Job) -> str:
 def failures(jobs: list[Job], version: int) -> int:
     count, setup = 0, (version, libraries_of(version))
     with ProcessPoolExecutor(initializer=use_nvrtc, initargs=setup) as pool:
-        for (variant, architecture), message in zip(jobs, pool.map(complaint, jobs), strict=True):
+        messages = pool.map(complaint, jobs)
+        for variant, architecture in jobs:
+            name = f"{variant.label}, NVRTC {version}, sm_{architecture}"
+            try:
+                message = next(messages)
+            except BrokenProcessPool:
+                sys.exit(f"The compiler crashed on {name}, or on a variant just after it.")
             if message:
                 count += 1
-                print(f"FAILED {variant.label}, NVRTC {version}, sm_{architecture}\n{message}\n")
+                print(f"FAILED {name}\n{message}\n")
     return count
 
 
