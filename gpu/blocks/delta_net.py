@@ -1,6 +1,8 @@
 """Gated DeltaNet: a short convolution, the gated delta rule, and a gated norm."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 
 from gradgate.gpu.blocks.base import Block, Shared
 from gradgate.gpu.blocks.norms import RmsNormBlock
@@ -14,7 +16,6 @@ from gradgate.gpu.ops.delta_rule import (
     delta_rule_backward,
     delta_rule_forward,
 )
-from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.gated_norm import gated_norm_backward, gated_norm_forward
 from gradgate.gpu.ops.pad import crop
 from gradgate.gpu.ops.short_conv import TAPS, short_conv_backward, short_conv_forward
@@ -59,7 +60,8 @@ class DeltaNetBlock(Block):
 
     def hidden(self, x: Tensor) -> Tensor:
         s = self._scope
-        normed = self._norm.forward(x, forms=Forms.BOTH if s.fp8 else Forms.VALUES)
+        forms = reduce(or_, (projection.input_forms for projection in self._projections))
+        normed = self._norm.forward(x, forms=forms)
         z, self._ba, raw = (projection.forward(normed) for projection in self._projections)
         self._conv = raw, s.vector(self._spec.conv), s.positions, self._heads
         qkv = short_conv_forward(s.p, *self._conv, self._past)

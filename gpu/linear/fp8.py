@@ -2,25 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from gradgate.gpu.ops.fp8 import Fp8Matrix, fp8_quantize, fp8_transpose
 from gradgate.gpu.ops.fp8_matmul import fp8_matmul
-from gradgate.gpu.ops.hopper_matmul import UNSCALED, Scales
+from gradgate.gpu.ops.hopper_matmul import Factors
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
-
-
-class Factors(NamedTuple):
-    """A matmul's two factors, in FP8 if they have scales."""
-
-    a: Tensor
-    b: Tensor
-    scales: Scales = UNSCALED
-
-    @classmethod
-    def of(cls, a: Fp8Matrix, b: Fp8Matrix) -> "Factors":
-        return cls(a.codes, b.codes, Scales(a.scales, b.scales))
 
 
 class Fp8Linear:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradgate.gpu.linear.fp8 import Factors, Fp8Linear
+from gradgate.gpu.linear.fp8 import Fp8Linear
 from gradgate.gpu.ops import hopper_matmul, nf4_matmul
 from gradgate.gpu.ops.activation import activation_backward, activation_forward
 from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.fp8_matmul import fp8_matmul
-from gradgate.gpu.ops.hopper_matmul import LoraTerm, SwigluResult
+from gradgate.gpu.ops.hopper_matmul import Factors, LoraTerm, SwigluResult
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.swiglu import swiglu_backward, swiglu_forward
 from gradgate.gpu.tensor import Tensor

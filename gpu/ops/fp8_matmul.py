@@ -32,7 +32,7 @@ def fp8_matmul(
     Fp8Matrix(a, scales.a_scales).expect(m, k)
     Fp8Matrix(b, scales.b_scales).expect(n, k)
     expect_shape((m, n), out, add)
-    is_wide = out.dtype == FLOAT32
+    factors, is_wide = hopper.Factors(a, b, scales), out.dtype == FLOAT32
     if add == out and not is_wide:
         raise TypeError("Only float32 can be added to in place.")
     ends: dict[str, Argument] = dict.fromkeys(("add", "out", "wide_add", "wide_out"))
@@ -43,14 +43,13 @@ def fp8_matmul(
         ends |= {"a": a, "b": b, "m": m, "n": n, "k": k, **scales._asdict()}
         p.launch(p.variant("fp8_matmul"), "fp8_matmul", tiles, THREADS, SHARED_BYTES, **ends)
     elif (parts := _parts(p, m, n, k)) == 1 and not is_wide:
-        hopper.launch(
-            p, hopper.SUM, a, b, True, hopper.NO_ADAPTER, scales, Output(out), n, side=add
-        )
+        epilogue = hopper.Epilogue(hopper.SUM, Output(out), n, side=add)
+        hopper.launch(p, factors, True, hopper.NO_ADAPTER, epilogue)
     elif parts == 1 and add in (None, out):
-        hopper.launch_wide(p, a, b, scales, out, accumulate=add is not None)
+        hopper.launch_wide(p, factors, out, accumulate=add is not None)
     else:
         partial = p.empty(parts, m, n, dtype=FLOAT32)
-        hopper.launch_wide(p, a, b, scales, partial, accumulate=False)
+        hopper.launch_wide(p, factors, partial, accumulate=False)
         ends |= {"partial": partial, "count": out.size, "parts": parts}
         blocks = ceil_div(out.size, RUN * THREADS)
         p.launch(p.variant("sum_parts"), "sum_parts", blocks, THREADS, **ends)

@@ -40,6 +40,29 @@ class Scales(NamedTuple):
 NO_ADAPTER, UNSCALED = LoraTerm(), Scales()
 
 
+class Factors(NamedTuple):
+    """A matmul's two factors, in FP8 if they have scales."""
+
+    a: Tensor
+    b: Tensor
+    scales: Scales = UNSCALED
+
+    @classmethod
+    def of(cls, a: Fp8Matrix, b: Fp8Matrix) -> "Factors":
+        return cls(a.codes, b.codes, Scales(a.scales, b.scales))
+
+
+class Epilogue(NamedTuple):
+    """What becomes of the result, as in hopper_epilogue.cuh. `out` has n columns."""
+
+    kind: int
+    out: Output
+    n: int
+    side: Tensor | None = None
+    gate_up: Tensor | None = None
+    activation: Activation = "silu"
+
+
 def suits(p: Program, m: int, n: int, k: int, rank: int) -> bool:
     """Says whether the ops below take these sizes here, and their tiles keep the GPU busy."""
     if not p.hopper or n % RUN or k % RUN or rank % RUN:
@@ -61,7 +84,8 @@ def adapted_matmul(
 ) -> Tensor:
     """Returns a b + lora_x lora_w + add. `lora_w` is transposed if b is."""
     out = out or _result(p, a, b, transpose_b, scales)
-    launch(p, SUM, a, b, transpose_b, lora, scales, Output(out), out.shape[1], side=add)
+    epilogue = Epilogue(SUM, Output(out), out.shape[1], side=add)
+    launch(p, Factors(a, b, scales), transpose_b, lora, epilogue)
     return out
 
 
@@ -83,7 +107,8 @@ def matmul_swiglu_forward(
     """Returns gate_up (rows,2F) = a bᵀ + lora_x lora_wᵀ, and its SwiGLU (rows,F)."""
     gate_up, y = p.empty(a.shape[0], b.shape[0]), p.empty(a.shape[0], b.shape[0] // 2)
     out = Output.of(p, "y", y, forms)
-    launch(p, SWIGLU, a, b, True, lora, scales, out, y.shape[1], None, gate_up, activation)
+    epilogue = Epilogue(SWIGLU, out, y.shape[1], gate_up=gate_up, activation=activation)
+    launch(p, Factors(a, b, scales), True, lora, epilogue)
     return SwigluResult(gate_up, y)
 
 
@@ -97,10 +122,9 @@ def matmul_swiglu_backward(
     activation: Activation = "silu",
 ) -> Tensor:
     """Turns `gate_up` into its gradient, given dy = a b + lora_x lora_w. Returns y, recomputed."""
-    y, n = _result(p, a, b, False, UNSCALED), b.shape[1]
-    launch(
-        p, SWIGLU_BACKWARD, a, b, False, lora, UNSCALED, Output(y), n, gate_up, gate_up, activation
-    )
+    y = _result(p, a, b, False, UNSCALED)
+    epilogue = Epilogue(SWIGLU_BACKWARD, Output(y), y.shape[1], gate_up, gate_up, activation)
+    launch(p, Factors(a, b), False, lora, epilogue)
     return y
 
 
@@ -115,7 +139,8 @@ def matmul_squared_relu_forward(
 ) -> Tensor:
     """Returns the squared ReLU of a bᵀ + lora_x lora_wᵀ."""
     out = _result(p, a, b, True, scales)
-    launch(p, SQUARED_RELU, a, b, True, lora, scales, Output.of(p, "out", out, forms), out.shape[1])
+    epilogue = Epilogue(SQUARED_RELU, Output.of(p, "out", out, forms), out.shape[1])
+    launch(p, Factors(a, b, scales), True, lora, epilogue)
     return out
 
 
@@ -131,8 +156,8 @@ def matmul_squared_relu_backward(
 ) -> Tensor:
     """Returns the gradient of the squared ReLU's input, given y and dy = a b + lora_x lora_w."""
     out = _result(p, a, b, False, scales)
-    gradient = Output.of(p, "out", out, forms)
-    launch(p, SQUARED_RELU_BACKWARD, a, b, False, lora, scales, gradient, out.shape[1], side=y)
+    epilogue = Epilogue(SQUARED_RELU_BACKWARD, Output.of(p, "out", out, forms), out.shape[1], y)
+    launch(p, Factors(a, b, scales), False, lora, epilogue)
     return out
 
 
@@ -142,39 +167,29 @@ def tile_count(m: int, columns: int) -> int:
 
 
 def launch(
-    p: Program,
-    epilogue: int,
-    a: Tensor,
-    b: Tensor,
-    transposed: bool,
-    lora: LoraTerm,
-    scales: Scales,
-    out: Output,
-    n: int,
-    side: Tensor | None = None,
-    gate_up: Tensor | None = None,
-    activation: Activation = "silu",
+    p: Program, factors: Factors, transposed: bool, lora: LoraTerm, epilogue: Epilogue
 ) -> None:
+    (a, b, scales), (kind, out, n, side, gate_up, activation) = factors, epilogue
     (m, k), (lora_x, lora_w) = a.shape, lora
-    columns, rank = 2 * n if epilogue == SWIGLU else n, lora_x.shape[1] if lora_x else 0
+    columns, rank = 2 * n if kind == SWIGLU else n, lora_x.shape[1] if lora_x else 0
     if bool(lora_x) != bool(lora_w):
         raise ValueError("Give both of an adapter's operands, or neither.")
     expect_shape((m, rank), lora_x)
     expect_shape((columns, rank) if transposed else (rank, columns), lora_w)
     expect_shape((m, n), out.values)
     expect_shape((m, 2 * n), gate_up)
-    expect_shape((m, 2 * n if epilogue == SWIGLU_BACKWARD else n), side)
+    expect_shape((m, 2 * n if kind == SWIGLU_BACKWARD else n), side)
     for size in (n, k, rank):
         expect_multiple(RUN, size)
     tensors = {"a": a, "b": b, "side": side, "gate_up": gate_up, "out": out.values}
     tensors |= lora._asdict() | {"out_map": out.values}
     expect_aligned(*tensors.values())
     arguments: dict[str, Argument] = {**tensors, "m": m, "n": n, "k": k, "rank": rank}
-    defines = {"EPILOGUE": epilogue, "TRANSPOSED": int(transposed)} | activation_defines(activation)
+    defines = {"EPILOGUE": kind, "TRANSPOSED": int(transposed)} | activation_defines(activation)
     if scales.a_scales and scales.b_scales:
         Fp8Matrix(a, scales.a_scales).expect(m, k)
         Fp8Matrix(b, scales.b_scales).expect(columns, k)
-        expect_multiple(BLOCK if epilogue == SWIGLU else RUN, n)
+        expect_multiple(BLOCK if kind == SWIGLU else RUN, n)
         arguments |= {"wide": None, "parts": 1, "accumulate": False, **scales._asdict()}
         arguments |= out.arguments("out")
         defines |= {"WIDE": 0, "OUT_FORMS": out.forms}
@@ -186,11 +201,9 @@ def launch(
         _launch(p, "hopper_matmul", tile_count(m, columns), arguments, **defines)
 
 
-def launch_wide(
-    p: Program, a: Tensor, b: Tensor, scales: Scales, wide: Tensor, accumulate: bool
-) -> None:
+def launch_wide(p: Program, factors: Factors, wide: Tensor, accumulate: bool) -> None:
     """Launches a bᵀ on FP8, with its sum split among the parts of `wide`, if it has any."""
-    parts, m, n = (1, *wide.shape)[-3:]
+    (a, b, scales), (parts, m, n) = factors, (1, *wide.shape)[-3:]
     arguments: dict[str, Argument] = dict.fromkeys(
         ("side", "gate_up", "out_map", *LoraTerm._fields)
     )

@@ -11,9 +11,9 @@ import numpy as np
 from gradgate.gpu.graph.placement import Scratch
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
-from gradgate.gpu.linear.fp8 import Factors
 from gradgate.gpu.ops.fp8 import fp8_quantize
 from gradgate.gpu.ops.fp8_matmul import fp8_matmul
+from gradgate.gpu.ops.hopper_matmul import Factors
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32

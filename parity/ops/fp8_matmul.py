@@ -6,9 +6,9 @@ from functools import partial
 from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
-from gradgate.gpu.linear.fp8 import Factors
 from gradgate.gpu.ops import fp8_matmul as gpu
 from gradgate.gpu.ops.fp8 import fp8_quantize
+from gradgate.gpu.ops.hopper_matmul import Factors
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.fp8 import BLOCK, Fp8

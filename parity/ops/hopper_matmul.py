@@ -9,10 +9,17 @@ import numpy as np
 from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
-from gradgate.gpu.linear.fp8 import Factors
 from gradgate.gpu.ops import hopper_matmul as gpu
 from gradgate.gpu.ops.fp8 import Forms
-from gradgate.gpu.ops.hopper_matmul import CLUSTER, COLUMNS, NO_ADAPTER, ROWS, RUN, LoraTerm
+from gradgate.gpu.ops.hopper_matmul import (
+    CLUSTER,
+    COLUMNS,
+    NO_ADAPTER,
+    ROWS,
+    RUN,
+    Factors,
+    LoraTerm,
+)
 from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops import swiglu
 from gradgate.oracle.ops.activations import squared_relu_backward, squared_relu_forward
