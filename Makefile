@@ -72,7 +72,7 @@ figures:  ## On a GPU, record the reports and rewrite the docs' tables from them
 		$(PYTHON) -m scripts.record_figure runs/$$name.json docs/figures/$$name.json || exit; done
 	$(PYTHON) -m gradgate fuzz --backend cuda --cases 1000 --seed 0 --json docs/figures/fuzz.json
 	$(PYTHON) -m gradgate fuzz --backend emulated --cases 5000 --seed 0 --json docs/figures/fuzz-emulated.json
-	$(PYTHON) -m gradgate bench --profile --json docs/figures/bench.json $(ARGS)
+	$(PYTHON) -m gradgate bench --profile --peers --json docs/figures/bench.json $(ARGS)
 	GRADGATE_PORTABLE=1 $(PYTHON) -m gradgate bench --json docs/figures/bench-portable.json
 	$(PYTHON) -m scripts.scaling docs/figures/ranks.json
 	$(PYTHON) -m scripts.doc_tables

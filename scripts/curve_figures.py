@@ -33,7 +33,7 @@ def times(report: Report) -> str:
         figures = f"{run['curve'][-1][0]:.0f} s", f"{final_loss(run):.4f}", next(shares, "never")
         return [run["model"], *settings(run), *figures]
 
-    devices = " and ".join(sorted({run["device"] for run in report.values()}))
+    devices = "; ".join(sorted({f"`{x['model']}` on an {x['device']}" for x in report.values()}))
     headings = ["Model", "Optimiser", "Precision", "Rate", "Seed", "Time", "Loss", "To AdamW's"]
     return f"{devices}.\n\n{table(headings, map(row, report.values()))}"
 

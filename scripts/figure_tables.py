@@ -32,10 +32,13 @@ CHECKS = {
     ("fast", "op"): "`fast`, ops replayed",
     ("fast", "cosine"): "`fast`, 1 − cosine",
     ("fast", "adamw"): "`fast`, AdamW",
+    ("fast", "muon"): "`fast`, Muon",
+    ("fp8", "op"): "`fp8`, ops replayed",
+    ("fp8", "cosine"): "`fp8`, 1 − cosine",
 }
 PROFILED = (
-    *("rwkv7-0.1b", "rwkv7-1.5b", "wkv7-wide", "wkv7-long", "moba-64k"),
-    *("qwen3-4b-qlora-short", "qwen3-4b-qlora"),
+    *product(("rwkv7-0.1b", "wkv7-long", "moba-64k", "qwen3-0.6b"), ["fast"]),
+    *product(("rwkv7-1.5b", "qwen3-0.6b", "qwen3-4b-lora"), ["fp8"]),
 )
 MAIN_SHARE = 0.03  # of a workload's time
 # The rows that compare a workload, by our precision and that of the peers.
@@ -47,15 +50,15 @@ MATCHES = {
 
 
 class Peer(NamedTuple):
-    """Another implementation's result. It has a `version` if it ran side by side with ours."""
+    """Another implementation's result, from the same run as ours."""
 
     name: str
     ms: float
-    gib: float | None = None
-    version: str = ""
+    gib: float
+    version: str
 
     def __str__(self) -> str:
-        return f"{self.name} {self.version}".strip()
+        return f"{self.name} {self.version}"
 
 
 def read(name: str) -> Report:
@@ -72,7 +75,7 @@ def headlines(report: Report, planted_bugs: Report) -> str:
 
     def row(w: Report) -> list[str]:
         best = peers_of(w, "bfloat16")[0]
-        theirs = f"{best}: {best.ms:.0f} ms" + (f" in {best.gib:.1f} GiB" if best.gib else "")
+        theirs = f"{best}: {best.ms:.0f} ms in {best.gib:.1f} GiB"
         ours = f"{w['ms']:.1f} ms in {w['peak_gib']:.1f} GiB"
         label = "The same in FP8" if w["precision"] == "fp8" else HEADLINES[w["name"]]
         return [label, ours, theirs, f"{best.ms / w['ms']:.1f}×"]
@@ -137,14 +140,6 @@ def portable(report: Report, own: Report) -> str:
     return table(headings, map(row, report["workloads"]))
 
 
-def recorded_peers(name: str) -> list[Peer]:
-    """List a workload's bfloat16 peers from other runs."""
-    if not (recorded := read("peers").get(name)):
-        return []
-    others = [Peer(*item) for item in recorded["others"].items()]
-    return [Peer(recorded["name"], recorded["ms"], recorded.get("gib")), *others]
-
-
 def peers_of(w: Report, precision: str) -> list[Peer]:
     """List a workload's peers in a precision, fastest first."""
     found = []
@@ -153,8 +148,6 @@ def peers_of(w: Report, precision: str) -> list[Peer]:
         if (peer := PEERS[name]).precision == precision:
             version = f"{w['peer_versions'][key][peer.package]}{space}{variant}"
             found.append(Peer(peer.title, ms, w["peer_gib"][key], version))
-    if precision == "bfloat16":
-        found += [x for x in recorded_peers(w["name"]) if all(x.name != y.name for y in found)]
     return sorted(found, key=lambda peer: peer.ms)
 
 
@@ -171,7 +164,7 @@ def with_peers(report: Report) -> list[tuple[Report, str, list[Peer]]]:
 def peers(report: Report) -> str:
     def row(w: Report, match: str, found: list[Peer]) -> list[str]:
         best, *others = found
-        memory = f"{w['peak_gib'] / best.gib:.0%} of {best.gib:.1f} GiB" if best.gib else ""
+        memory = f"{w['peak_gib'] / best.gib:.0%} of {best.gib:.1f} GiB"
         figures = f"{best.ms:.4g}", f"{best.ms / w['ms']:.2f}×", memory
         rest = ", ".join(f"{peer}: {peer.ms:.4g}" for peer in others)
         return [f"`{w['name']}`", match, str(best), *figures, rest]
@@ -196,17 +189,17 @@ def floors(report: Report) -> str:
         for place, kernel in enumerate(main):
             ms, floor = times[kernel], least[kernel]
             figures = f"{ms:.2f}", f"{floor:.2f}", f"{ms / floor:.1f}×"
-            yield ["" if place else f"`{w['name']}`", f"`{kernel}`", *figures]
+            yield ["" if place else f"`{w['name']}`, {w['precision']}", f"`{kernel}`", *figures]
 
-    profiled = (
-        w for w in report["workloads"] if w["name"] in PROFILED and w["precision"] == "fast"
-    )
+    profiled = (w for w in report["workloads"] if (w["name"], w["precision"]) in PROFILED)
     headings = ["Workload", "Kernel", "ms", "Floor, ms", "Distance"]
-    ceilings = report["ceilings"]["fast"]
+    fast, fp8 = report["ceilings"]["fast"], report["ceilings"]["fp8"]
     return (
         f"{table(headings, (row for w in profiled for row in rows(w)))}\n"
-        f"The floors are at {ceilings['flops_per_s'] / 1e12:.0f} TFLOP/s and "
-        f"{ceilings['bytes_per_s'] / 1e12:.2f} TB/s, as measured in the same run.\n"
+        f"The floors are at the rates that the same run measured: {fast['bytes_per_s'] / 1e12:.1f} "
+        f"TB/s, and {fast['flops_per_s'] / 1e12:.0f} TFLOP/s.\nFor `fp8` they were measured again: "
+        f"{fp8['flops_per_s'] / 1e12:.0f} TFLOP/s in bfloat16, and "
+        f"{fp8['fp8_flops_per_s'] / 1e12:,.0f} in FP8.\n"
     )
 
 
