@@ -204,8 +204,9 @@ for name, config in MODELS.items():
     case = ModelCase(name, config, B=1, T=11, ignored=0.3)
     if name in ("tied", "qlora"):
         case = ModelCase(name, config, B=1, T=11, ignored=0.3, optimizer=Muon)
-    found = list(link_check.checks(three, own, runtime, case, "fast"))
-    assert len(found) > 3 and all(check.passed for check in found), (name, found)
+    for precision in ["fast", "fp8"] if name == "tied" and runtime.has_fp8 else ["fast"]:
+        found = list(link_check.checks(three, own, runtime, case, precision))
+        assert len(found) > 3 and all(check.passed for check in found), (name, precision, found)
 own.close()
 print("passed over", own)
 """
