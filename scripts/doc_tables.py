@@ -30,10 +30,11 @@ def presets() -> str:
             f"{settings.steps:,}",
             f"{settings.accumulation_steps} × {settings.batch_size} × {settings.seq_len:,}",
             f"{settings.lr:.0e}".replace("e-0", "e-"),
+            settings.optimizer_type.title,
         ]
 
     sizes = ["Parameters", "Width", "Layers", "Vocabulary"]
-    headings = ["Preset", *sizes, "Steps", "Micro-batches × rows × tokens", "Rate"]
+    headings = ["Preset", *sizes, "Steps", "Micro-batches × rows × tokens", "Rate", "Optimiser"]
     return table(headings, (row(*item) for item in PRESETS.items()))
 
 

@@ -35,7 +35,7 @@ PRESETS = {
             chunk=16,
             top_k=2,
         ),
-        Settings(steps=200, batch_size=8, seq_len=64, lr=6e-3),
+        Settings(steps=200, batch_size=8, seq_len=64, lr=6e-3, optimizer="muon"),
     ),
     "rwkvx-small": Preset(
         RwkvConfig(
@@ -75,7 +75,9 @@ PRESETS = {
             kv_heads=2,
             head_size=16,
         ),
-        _pre_training(steps=600, batch_size=8, seq_len=64, lr=6e-3, warmup_steps=30),
+        _pre_training(
+            steps=600, batch_size=8, seq_len=64, lr=6e-3, warmup_steps=30, optimizer="muon"
+        ),
     ),
     "llama-small": Preset(
         Llama(

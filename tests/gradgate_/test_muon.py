@@ -35,12 +35,12 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(backend, preset):
 
 
 def test_the_flag_the_file_and_what_a_run_keeps(train, cli):
-    Path("muon.toml").write_text('optimizer = "muon"')
-    said = train("--optimizer", "muon", "--preset", "llama-tiny").out
+    Path("adamw.toml").write_text('optimizer = "adamw"')
+    said = train("--preset", "llama-tiny").out
     assert "Muon   98,304 parameters, and AdamW the other 33,088" in said
-    train("--config", "muon.toml", "--preset", "llama-tiny", "--out", "filed")
-    train("--preset", "llama-tiny", "--out", "adamw")
-    assert outcome() == outcome("filed")
+    train("--config", "adamw.toml", "--preset", "llama-tiny", "--out", "filed")
+    train("--optimizer", "adamw", "--preset", "llama-tiny", "--out", "adamw")
+    assert outcome("adamw") == outcome("filed")
     assert metrics()[1]["loss"] != metrics("adamw")[1]["loss"]
 
     moments = read_trained(Path("run/step-000002.h5"))[1].moments
