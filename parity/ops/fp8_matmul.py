@@ -61,8 +61,9 @@ class Fp8MatmulCase(OpCase):
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         a = self.upload(p, uneven(rng, self.T, self.k, self.magnitude))
-        factors = quantized(p, a, p.runtime.tensor(uneven(rng, self.n, self.k), p.real))
-        gpu.fp8_matmul(p, *factors, add=self.random(p, rng, self.n))
+        b = p.runtime.tensor(uneven(rng, self.n, self.k, self.magnitude), p.real)
+        factors, add = quantized(p, a, b), spread(rng, (self.T, self.n), self.magnitude**2)
+        gpu.fp8_matmul(p, *factors, add=self.upload(p, add))
         grad = gpu.fp8_matmul(p, *factors, out=p.empty(self.T, self.n, dtype=FLOAT32))
         gpu.fp8_matmul(p, *factors, add=grad, out=grad)
 
@@ -97,7 +98,7 @@ CASES = [
     _PORTABLE,
     replace(_PORTABLE, name="fp8-products-huge", T=9, magnitude=HUGE),
     _HOPPER,
-    replace(_HOPPER, name="hopper-fp8-split", T=9, n=24, k=1900, processors=6, magnitude=HUGE),
+    replace(_HOPPER, name="hopper-fp8-split", T=9, n=136, k=1900, processors=6, magnitude=HUGE),
 ]
 SUBJECTS = {"fp8-matmul": Fp8Matmul()}
 
