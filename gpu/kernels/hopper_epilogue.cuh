@@ -51,7 +51,7 @@ struct HandOff {
   SharedTile<ROWS, COLUMNS> tile;
   Barrier empty, full, drained;
   int claims;
-  Corner place;  // of that tile, so that the consumers need not work it out
+  Corner place;  // where `tile` lies in the output, so that no consumer computes that
 
   DEVICE void init() {
     init_barrier(empty, 32 * EPILOGUE_WARPS), init_barrier(full, 32 * CONSUMER_WARPS);

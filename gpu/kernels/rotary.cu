@@ -27,6 +27,7 @@ DEVICE Run half(Runs x, int which) {
 }
 DEVICE float mean(Runs x) { return across_lanes<Sum, HEAD_LANES>(sum(x)) * (1.0f / N); }
 
+// A token's angles for one run of channels. By default it is the identity.
 struct Rotation {
   Run cosines = Run{} + 1, sines{};
 
@@ -72,7 +73,7 @@ struct Head {
     if (live) store(head + first, half(x, 0)), store(head + second, half(x, 1));
   }
 
-  // The heads take turns at the row's cosines and its sines.
+  // Of the row's angles, even heads prefetch the cosines and odd ones the sines.
   DEVICE void prefetch_row(i64 row, const real* tensor, const real* other = nullptr) const {
     i64 line = row * width + number * N + 2 * first % N;
     if (live) prefetch(tensor + line);
@@ -112,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(128, 4) rotary_backward(
   Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
   Runs dvector{};
   bool changes = head.turns || head.is_normed;  // the others' gradient stays as it is
-  if (!__any_sync(ALL_LANES, BIAS || changes)) block.end = block.begin;
+  if (!__any_sync(ALL_LANES, BIAS || changes)) block.end = block.begin;  // the warp has no work
   for (i64 row = block.begin; row < block.end; ++row) {
     if (row + 1 < block.end) head.prefetch_row(row + 1, dqkv, NORM ? raw : nullptr);
     Rotation rotation = head.rotation(row);

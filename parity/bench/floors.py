@@ -90,10 +90,9 @@ def _share_of_heads(launch: KernelLaunch) -> float:
 def _matmul_flops(launch: KernelLaunch) -> float:
     sizes = {name: x for name, x in launch.arguments.items() if isinstance(x, int)}
     halves = 2 if ("EPILOGUE", SWIGLU) in launch.variant.defines else 1
-    stack = (
-        math.prod(out.shape[:-2]) if isinstance(out := launch.arguments.get("out"), Tensor) else 1
-    )
-    return 2 * stack * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
+    out = launch.arguments.get("out")
+    batch = math.prod(out.shape[:-2]) if isinstance(out, Tensor) else 1
+    return 2 * batch * sizes["m"] * halves * sizes["n"] * (sizes["k"] + sizes.get("rank", 0))
 
 
 def _attention_flops(launch: KernelLaunch) -> float:
