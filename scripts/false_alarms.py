@@ -17,14 +17,18 @@ from typing import Any
 
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.parity.compare import kinds
-from gradgate.parity.gate.cases import PRECISIONS
+from gradgate.parity.gate.cases import CASES, PRECISIONS
 from gradgate.parity.gate.cases.model import ModelCase
-from gradgate.parity.gate.cases.whole_models import MODEL_CASES
 from gradgate.parity.gate.run import ran_on, run_case
-from gradgate.parity.gate.variants import Case, Forced, applies
+from gradgate.parity.gate.variants import Case, Forced, InFp8, applies
 
-CASES = [c for c in MODEL_CASES if isinstance(c.case if isinstance(c, Forced) else c, ModelCase)]
 opened = cache(open_runtime)
+
+
+def is_whole_model(case: Case) -> bool:
+    if isinstance(case, Forced | InFp8):
+        return is_whole_model(case.case)
+    return isinstance(case, ModelCase)
 
 
 def run_pair(backend: str, case: Case, seed: int) -> dict[str, Any]:
@@ -44,11 +48,12 @@ def main() -> int:
     options = parser.parse_args()
 
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    pairs = [(case, seed) for seed in range(1, options.seeds + 1) for case in CASES]
+    cases = list(filter(is_whole_model, CASES.values()))
+    pairs = [(case, seed) for seed in range(1, options.seeds + 1) for case in cases]
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
         done = list(pool.map(partial(run_pair, options.backend), *zip(*pairs, strict=True)))
     report = done[0] | {
-        "cases": len(CASES),
+        "cases": len(cases),
         "seeds": options.seeds,
         "failures": [failure for pair in done for failure in pair["failures"]],
         "cosine": round(max(pair["cosine"] for pair in done), 3),  # the largest share of a bound
