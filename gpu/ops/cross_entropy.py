@@ -36,8 +36,7 @@ def cross_entropy(
     if stride % 8 or not stride - kept <= V <= stride:
         raise ValueError(f"{V} logits cannot be padded to {stride}.")
     losses = p.empty(rows, 1, dtype=FLOAT32)
-    # With 1,024 threads fewer rows are under way, so their second pass still hits the L2 cache.
-    threads = 64 if V <= 1024 else 256 if V <= 16384 else 512 if V <= 2**17 else 1024
+    threads = 64 if V <= 1024 else 256 if V <= 16384 else 512
     gradient, defines = output_arguments({"dlogits": Output.of(p, "logits", logits, forms)})
     p.launch(
         p.variant("cross_entropy", CAPPED=int(cap > 0), **defines),
