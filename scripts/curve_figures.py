@@ -11,10 +11,16 @@ def final_loss(run: Report) -> float:
     return float(run["curve"][-1][1])
 
 
+def kind_of(run: Report) -> tuple[str, ...]:
+    return run["model"], run["optimizer"], run["precision"]
+
+
+def best(report: Report, kind: tuple[str, ...]) -> Report:
+    return min((run for run in report.values() if kind_of(run) == kind), key=final_loss)
+
+
 def baseline(report: Report, model: str) -> Report:
-    """The model's best run with AdamW in bfloat16."""
-    wanted = {"model": model, "optimizer": "adamw", "precision": "fast"}
-    return min((run for run in report.values() if wanted.items() <= run.items()), key=final_loss)
+    return best(report, (model, "adamw", "fast"))
 
 
 def settings(run: Report) -> list[str]:
@@ -39,17 +45,16 @@ def times(report: Report) -> str:
 
 
 def plot(report: Report, path: Path) -> None:
-    """Draws a panel for each model, without the runs' steep first sixth."""
+    """Draws a panel for each model, with its best runs, less their steep first sixth."""
     from matplotlib.figure import Figure
 
     models = sorted({run["model"] for run in report.values()})
     figure = Figure((6 * len(models), 3.6), layout="constrained")
     for model, axes in zip(models, figure.subplots(1, len(models), squeeze=False)[0], strict=True):
-        for run in (run for run in report.values() if run["model"] == model):
+        for kind in sorted({kind_of(run) for run in report.values() if run["model"] == model}):
+            run = best(report, kind)
             points = run["curve"][len(run["curve"]) // 6 :]
-            axes.plot(
-                *zip(*points, strict=True), label="{}, {}, {}, seed {}".format(*settings(run))
-            )
+            axes.plot(*zip(*points, strict=True), label="{}, {}, rate {}".format(*settings(run)))
         axes.axhline(final_loss(baseline(report, model)), color="grey", linewidth=0.8, ls=":")
         axes.set(title=model, xlabel="seconds", ylabel="held-out loss")
         axes.legend(frameon=False)

@@ -89,7 +89,9 @@ PRESETS = {
             kv_heads=4,
             head_size=64,
         ),
-        _pre_training(steps=600, batch_size=16, seq_len=512, lr=1e-3, warmup_steps=60),
+        _pre_training(
+            steps=600, batch_size=16, seq_len=512, lr=1e-3, warmup_steps=60, optimizer="muon"
+        ),
     ),
     "qwen3-0.6b": Preset(
         Qwen3(
