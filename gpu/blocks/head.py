@@ -6,12 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gradgate.gpu.blocks.token_rows import TokenRows
-from gradgate.gpu.linear.fp8 import Fp8Linear
-from gradgate.gpu.linear.plain import PlainLinear
+from gradgate.gpu.linear.head import HeadLinear, head_linear
 from gradgate.gpu.ops.cross_entropy import cross_entropy
 from gradgate.gpu.ops.embedding import embedding_forward
-from gradgate.gpu.ops.fp8 import Forms
-from gradgate.gpu.ops.fp8_matmul import fp8_matmul
 from gradgate.gpu.ops.reduce_partials import reduce_partials
 from gradgate.gpu.tensor import Tensor, ceil_div
 from gradgate.gpu.weights.scope import Scope
@@ -78,11 +75,11 @@ def finished_logits(padded: Array, config: ModelConfig) -> Array:
 
 class Head:
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._name, self._V = scope, scope.config.head, scope.config.vocab_size
+        self._scope, self._V = scope, scope.config.vocab_size
 
     def logits(self, x: Tensor) -> Tensor:
         """x (rows,C) -> (rows, V and its padding), not yet capped."""
-        return PlainLinear(self._scope, self._name).forward(x)
+        return HeadLinear(self._scope).forward(x)
 
     def loss(
         self,
@@ -98,29 +95,20 @@ class Head:
         """
         scope, p, (ids, weights, picks) = self._scope, self._scope.p, targets
         x = embedding_forward(p, picks.forward, x) if picks else x
-        dx, fp8 = p.empty(*x.shape), scope.fp8 and Fp8Linear(scope, [self._name])
-        forms = Forms.CODES if fp8 and not scope.frozen.token_selector else Forms.VALUES
-        # Each slice adds to the head's whole gradient, which a short sum in FP8 would not repay.
-        height = slice_height(
-            ids.size, self._V, logits_per_slice * (2 if fp8 and fp8.trains else 1)
-        )
+        dx, head, cap = p.empty(*x.shape), head_linear(scope), scope.config.ends.logit_cap
+        height = slice_height(ids.size, self._V, logits_per_slice * head.slice_factor)
         for first in range(0, ids.size, height):
             part = slice(first, first + height)
             accumulate = scope.accumulate or first > 0
-            own = replace(scope, accumulate=accumulate)
-            head = PlainLinear(own, self._name)
-            logits = head.forward(x[part])
-            factors, cap = weights and weights[part], scope.config.ends.logit_cap
-            losses = cross_entropy(p, logits, ids[part], scales, self._V, factors, cap, forms)
+            logits, factors = head.forward(x[part]), weights and weights[part]
+            losses = cross_entropy(
+                p, logits, ids[part], scales, self._V, factors, cap, head.dlogits_forms
+            )
             if loss:
                 reduce_partials(p, losses, loss, accumulate)
             else:
                 p.outputs[f"losses from row {first}"] = losses
-            if fp8:  # only here, since rounding the logits' factors would raise the loss
-                fp8_matmul(p, *fp8.backward(logits), out=dx[part])
-                fp8.weight_grad(x[part], accumulate)
-            elif scope.training:
-                head.backward(logits, out=dx[part])
             if scope.training:
-                TokenRows(own).head_backward(logits, x[part])
+                head.backward(logits, x[part], dx[part], accumulate)
+                TokenRows(replace(scope, accumulate=accumulate)).head_backward(logits, x[part])
         return embedding_forward(p, picks.backward, dx) if picks and scope.training else dx

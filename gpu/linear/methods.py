@@ -176,7 +176,7 @@ class Fp8Method(Method):
     """For training in fp8: plain matmuls on quantised factors. The adapter stays in bfloat16."""
 
     def suits(self) -> bool:
-        return self.scope.fp8 and takes_fp8(self.linears) and super().suits()
+        return self.scope.fp8 and takes_fp8(self.linears)
 
     @property
     def input_forms(self) -> Forms:
@@ -192,7 +192,7 @@ class Fp8Method(Method):
         return fp8_matmul(self.scope.p, *self._factors(a), self._with_lora(lora, add), out)
 
     def weight_grad(self, dy: Tensor, x: Tensor) -> None:
-        self._linear.weight_grad(x, self.scope.accumulate)
+        self._linear.weight_grad(x, self.scope.accumulate)  # it has kept the quantised dy
 
     def _factors(self, a: Tensor) -> Factors:
         return self._linear.forward(a) if self.forward else self._linear.backward(a)
@@ -207,11 +207,14 @@ class Fp8Method(Method):
 
 
 class HopperFp8Method(Fp8Method, HopperMethod):
-    """Hopper's fused kernel on quantised factors."""
+    """Hopper's fused kernel, on the factors and in the forms of `Fp8Method`."""
 
     _gate_step = BLOCK
     matmul = HopperMethod.matmul
     matmul_swiglu_backward = Method.matmul_swiglu_backward  # as an epilogue it outlasts the matmul
+
+    def suits(self) -> bool:
+        return Fp8Method.suits(self) and HopperMethod.suits(self)
 
 
 METHODS = (Nf4Method, HopperFp8Method, Fp8Method, HopperMethod, Method)

@@ -35,13 +35,13 @@ def fp8_matmul(
     factors, is_wide = hopper.Factors(a, b, scales), out.dtype == FLOAT32
     if add == out and not is_wide:
         raise TypeError("Only float32 can be added to in place.")
-    ends: dict[str, Argument] = dict.fromkeys(("add", "out", "wide_add", "wide_out"))
-    ends |= {"wide_add": add, "wide_out": out} if is_wide else {"add": add, "out": out}
+    arguments: dict[str, Argument] = dict.fromkeys(("add", "out", "wide_add", "wide_out"))
+    arguments |= {"wide_add": add, "wide_out": out} if is_wide else {"add": add, "out": out}
 
     if not p.hopper or n % RUN or any(x.offset % WIDEST_ACCESS for x in (out, add) if x):
         tiles = ceil_div(m, BLOCK) * ceil_div(n, BLOCK)
-        ends |= {"a": a, "b": b, "m": m, "n": n, "k": k, **scales._asdict()}
-        p.launch(p.variant("fp8_matmul"), "fp8_matmul", tiles, THREADS, SHARED_BYTES, **ends)
+        arguments |= {"a": a, "b": b, "m": m, "n": n, "k": k, **scales._asdict()}
+        p.launch(p.variant("fp8_matmul"), "fp8_matmul", tiles, THREADS, SHARED_BYTES, **arguments)
     elif (parts := _parts(p, m, n, k)) == 1 and not is_wide:
         epilogue = hopper.Epilogue(hopper.SUM, Output(out), n, side=add)
         hopper.launch(p, factors, True, hopper.NO_ADAPTER, epilogue)
@@ -50,9 +50,9 @@ def fp8_matmul(
     else:
         partial = p.empty(parts, m, n, dtype=FLOAT32)
         hopper.launch_wide(p, factors, partial, accumulate=False)
-        ends |= {"partial": partial, "count": out.size, "parts": parts}
+        arguments |= {"partial": partial, "count": out.size, "parts": parts}
         blocks = ceil_div(out.size, RUN * THREADS)
-        p.launch(p.variant("sum_parts"), "sum_parts", blocks, THREADS, **ends)
+        p.launch(p.variant("sum_parts"), "sum_parts", blocks, THREADS, **arguments)
     return out
 
 
