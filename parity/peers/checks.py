@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class SlowPathError(Exception):
@@ -28,6 +28,14 @@ def check_from(package: str, *functions: Any) -> None:
     for function in functions:
         if not function.__module__.startswith(package):
             raise SlowPathError(f"{function.__qualname__} ran in place of code from {package}.")
+
+
+def check_in_fp8(model: nn.Module) -> None:
+    """Check that torchao has replaced every linear layer but an adapter's."""
+    for name, module in model.named_modules():
+        is_due = isinstance(module, nn.Linear) and "lora_" not in name
+        if is_due and not type(module).__module__.startswith("torchao."):
+            raise SlowPathError(f"{name} was not in FP8.")
 
 
 def check_recorded(result: Tensor, *packages: str) -> None:

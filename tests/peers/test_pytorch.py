@@ -91,7 +91,9 @@ def test_bfloat16_gradients_point_the_same_way(rng):
 def clock(monkeypatch):
     """Three runs take 9 s each, then 1, 5 and 2 s."""
     ticks = itertools.accumulate([0, 9, 0, 9, 0, 9, 0, 1, 0, 5, 0, 2])
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=ticks.__next__))
+    monkeypatch.setattr(
+        "gradgate.parity.peers.timing.time", SimpleNamespace(perf_counter=ticks.__next__)
+    )
 
 
 @pytest.mark.parametrize("kind", ["wkv", "gradients", "step"])

@@ -22,6 +22,7 @@ pytest.importorskip("bitsandbytes")
 from gradgate.parity.peers.checks import (  # noqa: E402
     SlowPathError,
     WrongResultError,
+    check_in_fp8,
     check_learning,
     check_recorded,
 )
@@ -97,6 +98,15 @@ def assert_the_oracles_results(training, config):
     for name, grad in expected.items():
         error = np.linalg.norm(weights[name].grad.float().numpy() - grad) / np.linalg.norm(grad)
         assert error < 0.05, name  # bfloat16 through two layers
+
+
+def test_a_peer_counts_as_fp8_only_if_torchao_has_all_its_layers():
+    converted = type("Float8Linear", (torch.nn.Linear,), {"__module__": "torchao.float8"})
+    model = torch.nn.ModuleDict({"up": converted(1, 1), "lora_A": torch.nn.Linear(1, 1)})
+    check_in_fp8(model)
+    model["head"] = torch.nn.Linear(1, 1)
+    with pytest.raises(SlowPathError, match="head was not in FP8"):
+        check_in_fp8(model)
 
 
 def test_the_compiled_peer_trains_every_weight_as_the_oracle_does(monkeypatch):

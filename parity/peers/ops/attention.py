@@ -7,9 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradgate.oracle.ops.attention import attention_backward, attention_forward, causal_mask
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.bench.launch_peer import Spec
 from gradgate.parity.peers.ops.passes import Passes
 from gradgate.parity.peers.pytorch.model import attention
-from gradgate.parity.peers.pytorch.timing import Spec
 
 BACKEND = SDPBackend.CUDNN_ATTENTION
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from gradgate.oracle.ops.attention import share_heads_backward, share_heads_forward
 from gradgate.oracle.ops.delta_rule import delta_rule_backward, delta_rule_forward
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.bench.launch_peer import Spec
 from gradgate.parity.peers.ops.passes import Passes
-from gradgate.parity.peers.pytorch.timing import Spec
 
 # Each peer's module, and its fastest settings.
 PEERS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gradgate.oracle.ops.moba import NO_BLOCK, block_scores, select_blocks
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.bench.launch_peer import Spec
 from gradgate.parity.ops.attention_rounded import BlockwiseAttention
 from gradgate.parity.peers.checks import WrongResultError
 from gradgate.parity.peers.ops.passes import Passes
-from gradgate.parity.peers.pytorch.timing import Spec
 from gradgate.parity.spec.rounding import exact
 
 LEAST_AGREEMENT = 0.9  # the share of queries that select as the oracle does; the rest are near-ties

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from gradgate.parity.bench.launch_peer import Spec
 from gradgate.parity.peers.checks import WrongResultError
 from gradgate.parity.peers.ops.attention import Attention
 from gradgate.parity.peers.ops.delta_rule import DeltaRule
 from gradgate.parity.peers.ops.moba import FlashMoba
 from gradgate.parity.peers.ops.passes import Passes
 from gradgate.parity.peers.ops.wkv import FlaWkv, RwkvLmWkv, TileLangWkv, WindWkv
-from gradgate.parity.peers.pytorch.timing import Spec, time_steps
+from gradgate.parity.peers.timing import time_steps
 
 KERNELS: dict[tuple[str, str], Callable[[Spec, torch.device], Passes]] = {
     ("flash-qla", "delta_rule"): DeltaRule,

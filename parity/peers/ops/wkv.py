@@ -10,9 +10,9 @@ from torch import Tensor
 from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import HEAD_SIZE
+from gradgate.parity.bench.launch_peer import Spec
 from gradgate.parity.peers.checks import SlowPathError
 from gradgate.parity.peers.ops.passes import Passes
-from gradgate.parity.peers.pytorch.timing import Spec
 from gradgate.parity.peers.rwkv_lm import checkout
 
 LARGEST_W = -0.5

@@ -15,10 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE
 from gradgate.oracle.spec.parameters import parameter_table
-from gradgate.parity.peers.checks import check_learning
+from gradgate.parity.bench.launch_peer import Spec
+from gradgate.parity.peers.checks import check_in_fp8, check_learning
 from gradgate.parity.peers.pytorch.model import channel_mix_input
-from gradgate.parity.peers.pytorch.timing import Spec, fitted, random_weight, time_steps
+from gradgate.parity.peers.pytorch.timing import random_weight
 from gradgate.parity.peers.rwkv_lm import checkout
+from gradgate.parity.peers.timing import fitted, time_steps
 from gradgate.parity.peers.updaters import MasterUpdater
 
 
@@ -88,6 +90,7 @@ def _use_fp8(model: Any) -> None:
     from torchao.float8 import convert_to_float8_training
 
     convert_to_float8_training(model)
+    check_in_fp8(model)
     model.head.compile(dynamic=False)
     for block in model.blocks:
         for linear in block.att.receptance, block.att.key, block.att.value, block.att.output:

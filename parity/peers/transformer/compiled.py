@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.modeling_outputs import CausalLMOutput
 
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.parity.peers.checks import check_recorded
+from gradgate.parity.peers.checks import check_in_fp8, check_recorded
 from gradgate.parity.peers.transformer.peers import Model, Peft, unwrapped
 
 COMPILE = {"fullgraph": True, "dynamic": False}  # so that what cannot be compiled is an error
@@ -65,6 +65,7 @@ class Tensorwise(Compiled):
         convert_to_float8_training(
             model, config=config, module_filter_fn=lambda _, name: "lora_" not in name
         )
+        check_in_fp8(model)
 
 
 class Rowwise(Tensorwise):

@@ -9,8 +9,9 @@ from torch.nn.attention import sdpa_kernel
 
 from gradgate.oracle.spec.families import TRANSFORMERS
 from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.parity.bench.launch_peer import Spec
 from gradgate.parity.peers.checks import check_learning
-from gradgate.parity.peers.pytorch.timing import FASTEST_FIRST, Spec, time_steps
+from gradgate.parity.peers.timing import FASTEST_FIRST, time_steps
 from gradgate.parity.peers.transformer import compiled, peers
 from gradgate.parity.peers.transformer.base_model import random_folder
 from gradgate.parity.peers.transformer.peers import Model, unwrapped
