@@ -24,7 +24,10 @@ def print_report(console: Console, report: BenchReport) -> None:
             table.add_row(f"  {peer}", w.peer_precisions[peer], *theirs)
     console.print(table)
     for precision, ceilings in report.ceilings.items():
-        peak = f"{ceilings.flops_per_s / 1e12:.0f} TFLOP/s, {ceilings.bytes_per_s / 1e12:.2f} TB/s"
+        rate = f"{ceilings.flops_per_s / 1e12:.0f} TFLOP/s"
+        if fp8_rate := ceilings.fp8_flops_per_s:
+            rate = f"{fp8_rate / 1e12:.0f} TFLOP/s ({rate} in bfloat16)"
+        peak = f"{rate}, {ceilings.bytes_per_s / 1e12:.2f} TB/s"
         console.print(Text(f"Measured peak in {precision}: {peak}."))
     for name, reason in report.not_run.items():
         console.print(Text(f"Not run: {name}. {reason}", "yellow"))

@@ -3,6 +3,7 @@
 import io
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -90,6 +91,13 @@ def test_an_fp8_peer_stands_only_beside_fp8():
         {"peft": "bfloat16"},
         {"peft": "bfloat16", "torchao-rowwise": "fp8"},
     ]
+
+
+def test_the_peak_in_fp8_is_that_of_fp8():
+    gate = SimpleNamespace(passed=True, runtime=SimpleNamespace(device="GPU"))
+    report = BenchReport(gate, ceilings={"fp8": timing.Ceilings(8e14, 4e12, 13e14)})
+    print_report(console := Console(file=io.StringIO(), width=120), report)
+    assert "in fp8: 1300 TFLOP/s (800 TFLOP/s in bfloat16), 4.00 TB/s" in console.file.getvalue()
 
 
 def test_every_peer_has_a_workload():
