@@ -40,7 +40,7 @@ MODELS = {
 
 
 def installed_texts() -> Iterator[str]:
-    """Each distinct file once, in an order that its name decides."""
+    """Each distinct file once, in an order that its path decides."""
     roots = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")}
     files = (x for root in roots for x in root.rglob("*") if x.suffix in SUFFIXES)
     seen = set[str]()
@@ -56,6 +56,8 @@ def take(texts: Iterator[str], size: int) -> list[str]:
     while size > 0 and (text := next(texts, None)):
         taken.append(text)
         size -= len(text)
+    if size > 0:
+        raise SystemExit(f"This Python lacks {size:,} characters of text. Install more packages.")
     return taken
 
 
@@ -73,6 +75,11 @@ def write_corpus(folder: Path) -> None:
     )
     tokenizer.train_from_iterator(take(iter(documents), TOKENIZER_BYTES), trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def corpus_digest(folder: Path) -> str:
+    files = (folder / name for name in ("text.jsonl", "tokenizer.json"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def run(folder: Path, name: str, backend: str) -> dict[str, Any]:
@@ -93,7 +100,8 @@ def run(folder: Path, name: str, backend: str) -> dict[str, Any]:
         if loss := step.get("held_out_loss"):
             curve.append([round(seconds, 2), round(loss, 5)])
     tokens, device = sum(step["tokens"] for step in metrics), open_runtime(backend).device
-    return {"model": model, **options, "device": device, "tokens": tokens, "curve": curve}
+    inputs = {"device": device, "corpus": corpus_digest(folder), "tokens": tokens}
+    return {"model": model, **options, **inputs, "curve": curve}
 
 
 def main() -> None:
@@ -108,6 +116,8 @@ def main() -> None:
         write_corpus(folder)
     for name in arguments.runs:
         done = json.loads(report.read_text("utf-8")) if report.exists() else {}
+        if {x["corpus"] for x in done.values() if "corpus" in x} - {corpus_digest(folder)}:
+            raise SystemExit(f"The runs in {report} had another corpus. Name a new report.")
         done[name] = run(folder, name, arguments.backend)
         lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in done.items())
         report.write_text(f"{{\n{lines}\n}}\n", "utf-8")
