@@ -74,7 +74,7 @@ def headlines(report: Report, planted_bugs: Report) -> str:
     workloads = {(w["name"], w["precision"]): w for w in report["workloads"]}
 
     def row(w: Report) -> list[str]:
-        best = peers_of(w, "bfloat16")[0]
+        best = min(peers_of(w, "bfloat16") + peers_of(w, "fp8"), key=lambda peer: peer.ms)
         theirs = f"{best}: {best.ms:.0f} ms in {best.gib:.1f} GiB"
         ours = f"{w['ms']:.1f} ms in {w['peak_gib']:.1f} GiB"
         label = "The same in FP8" if w["precision"] == "fp8" else HEADLINES[w["name"]]
@@ -84,7 +84,7 @@ def headlines(report: Report, planted_bugs: Report) -> str:
     rows = [row(workloads[key]) for key in keys if key in workloads]
     strict, fast = (workloads["rwkvx-small", precision] for precision in ("strict", "fast"))
     statuses = [bug["status"] for bug in planted_bugs["bugs"]]
-    headings = [f"On an {report['device']}, in bfloat16", "gradgate", "Best peer", "Speed-up"]
+    headings = [f"On an {report['device']}", "gradgate", "Best peer", "Speed-up"]
     return (
         f"{table(headings, rows)}\n"
         f"An RWKV-X of 35 M parameters takes {fast['ms']:.1f} ms forward and backward on 512 "
