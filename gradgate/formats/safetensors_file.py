@@ -74,9 +74,10 @@ class StoredTensor:
 
     def check_floats(self) -> None:
         if self.dtype not in _FLOATS:
+            fp8 = " FP8 is read only as E4M3, under a quantization_config in config.json."
             raise GradgateError(
                 f"{self.name} in {self.path} is stored as {self.dtype}, but must be bfloat16, "
-                "float16 or float32."
+                f"float16 or float32.{fp8 * self.dtype.startswith('F8')}"
             )
 
     def floats(self) -> Array:

@@ -19,6 +19,7 @@ GROUPS = {"config_groups": {"group_0": {"weights": {"block_structure": [64, 32]}
     ("block", "suffix", "settings"),
     [
         ((128, 128), "_scale_inv", BLOCKS),
+        (None, "_scale_inv", BLOCKS),
         (None, "_scale_inv", {"quant_method": "fp8", "weight_block_size": None}),
         ((1, 999), "_scale", {"quant_method": "fbgemm_fp8"}),
         ((1, 999), "_scale", COMPRESSED),
@@ -27,7 +28,8 @@ GROUPS = {"config_groups": {"group_0": {"weights": {"block_structure": [64, 32]}
     ],
 )
 def test_each_layout_of_scales_is_decoded_exactly(tmp_path, block, suffix, settings):
-    serving = {UP.replace("weight", "input_scale"): np.ones((), np.float32)}
+    names = "mlp.up_proj.input_scale", "self_attn.q_scale", "self_attn.k_proj.output_scale"
+    serving = {f"model.layers.0.{name}": np.ones((), np.float32) for name in names}
     expected = write_in_fp8(tmp_path, block, suffix, settings, serving)
     weights = read_source(tmp_path).weights
     assert weights.keys() == expected.keys()
@@ -67,6 +69,8 @@ def test_an_export_is_dense(cli, tmp_path):
         ({f"{UP}_scale_inv": ...}, f"{UP} in .* must be a matrix with either"),
         ({f"{UP}_scale": np.ones(1, np.float32)}, "either"),
         ({f"{UP}_scale_inv": np.ones((5, 1), np.float32)}, r"has shape \(5, 1\), which is no"),
+        ({f"{UP}_scale_inv": np.ones((1, 1), np.float32)}, r"has shape \(1, 1\), which is no"),
+        ({f"{UP}_scale_inv": -np.ones((2, 2), np.float32)}, "has a negative scale"),
         ({f"{UP}_scale_inv": np.ones((2, 2), np.uint8)}, "stored as U8"),
         ({f"{UP}_scale_inv": np.full((2, 2), 1e38, np.float32)}, "NaN or infinity"),
         ({UP: np.full((256, 136), np.nan).astype(E4M3)}, f"{UP} in .* holds NaN"),
@@ -87,8 +91,8 @@ def test_a_damaged_matrix_is_refused_by_name(tmp_path, changes, cause):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 'quant_algo to "NVFP4"'),
         (BLOCKS | {"weight_block_size": [0, 0]}, "weight_block_size.*two whole numbers"),
         (BLOCKS | {"weight_block_size": ["a", None]}, "weight_block_size.*two whole numbers"),
-        (BLOCKS | {"weight_block_size": [64, 64]}, "no scale for the whole matrix"),
-        (None, "is stored as F8_E4M3"),
+        (BLOCKS | {"weight_block_size": [64, 64]}, "no grid of scales"),
+        (None, "is stored as F8_E4M3.*under a quantization_config"),
     ],
 )
 def test_another_method_is_refused_by_name(tmp_path, settings, cause):

@@ -22,7 +22,9 @@ from gradgate.oracle.spec.layers import Shape
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 
 _SCALES = ("_scale_inv", "_scale")  # after the matrix's name. Both multiply.
-_FOR_SERVING = ("input_scale", "activation_scale", "k_scale", "v_scale", "kv_scale")
+_FOR_SERVING = {
+    f"{of}_scale" for of in ("input", "activation", "output", "prob_output", "q", "k", "v", "kv")
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class StoredFp8:
         """The matrix in float32."""
         (rows, columns), (height, width) = self.shape, self.block
         scales = self.scales.floats().astype(np.float32).reshape(math.ceil(rows / height), -1)
+        if (scales < 0).any():
+            raise GradgateError(f"{self.scales.name} in {self.scales.path} has a negative scale.")
         matrix = VALUES[self.codes.raw()].reshape(rows, columns)
         for top, own in zip(range(0, rows, height), scales, strict=True):
             with np.errstate(over="ignore"):
@@ -60,7 +64,7 @@ def claims_fp8(settings: Fields) -> bool:
         if settings.values.get("transform_config"):
             settings.refuse("transform_config", "gradgate does not rotate activations")
     if method == "modelopt" and settings.get("quant_algo", str) != "FP8":
-        settings.refuse("quant_algo", "gradgate reads only its FP8; use the model in 16 bits")
+        settings.refuse("quant_algo", 'gradgate reads only "FP8"; use the model in 16 bits')
     return method in METHODS
 
 
@@ -86,12 +90,15 @@ def take_fp8(tensors: dict[str, StoredTensor], settings: Fields) -> dict[str, St
 def _block(codes: StoredTensor, scales: StoredTensor, settings: Fields) -> tuple[int, int]:
     rows, columns = codes.shape
     grid = (*scales.shape, 1, 1)[:2] if len(scales.shape) <= 2 else None
-    for block in ((rows, columns), (1, columns), *_declared_blocks(settings)):
+    blocks = _declared_blocks(settings)
+    if len(scales.shape) < 2 or not settings.values.get("weight_block_size"):  # it binds all grids
+        blocks = [(rows, columns), (1, columns), *blocks]
+    for block in blocks:
         if min(block) and grid == (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
             return min(block[0], rows), min(block[1], columns)
     raise GradgateError(
-        f"{scales.name} in {scales.path} has shape {scales.shape}, which is no scale for the whole "
-        f"matrix {codes.shape}, for each row, or for each block of its quantization_config."
+        f"{scales.name} in {scales.path} has shape {scales.shape}, which is no grid of scales that "
+        f"its quantization_config allows for a matrix {codes.shape}."
     )
 
 
