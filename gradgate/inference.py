@@ -17,6 +17,7 @@ from gradgate.options.inference import LoadOptions, SourceOptions
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.engine import Engine
 from gradgate.oracle.spec.families import text_fields
+from gradgate.oracle.spec.parameters import trainable_table
 
 DEFAULT_SEQ_LEN = 2048
 PTH_SEQ_LEN = 512  # for a model whose file gives no length
@@ -54,8 +55,13 @@ def source_of(options: SourceOptions) -> Source:
 
 
 def frozen_engine(source: Source, backend: Backend) -> Engine:
-    """Load a model with nothing trainable, so that it needs no master weights or moments."""
+    """Load a model with nothing trainable, so that it needs no master weights or moments.
+
+    fp8 rounds only the base of an adapter or a state, as in training, and never trained weights.
+    """
     config = replace(source.config, frozen=True)
+    if backend.precision == "fp8" and config.linears[0].weight in trainable_table(source.config):
+        backend = replace(backend, precision="fast")
     if backend.name == "cpu":
         check_oracle_fits(config, backend.precision)
     return backend.engine(config, source.weights)

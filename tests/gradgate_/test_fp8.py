@@ -1,5 +1,6 @@
 """`--precision fp8` in whole runs."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,20 @@ def test_a_run_stays_near_bfloat16_and_resumes_with_its_bits():
     for own, fast in zip(metrics(), metrics("fast"), strict=True):
         assert own["loss"] == pytest.approx(fast["loss"], rel=0.01)
         assert own["grad_norm"] == pytest.approx(fast["grad_norm"], rel=0.1)
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+def test_eval_and_the_library_give_the_runs_own_held_out_loss(cli, adapter):
+    gradgate.train(out="base", backend="cpu", preset="llama-tiny", **SHORT)
+    Path("held.txt").write_text("A rose")
+    loading = {"backend": "emulated", "precision": "fp8"}
+    options = SHORT | {"held_out_tokens": None, "eval_data": "held.txt", "steps": 1} | adapter
+    gradgate.train(model="base", out="run", audit_every=0, **loading, **options)
+    flags = "--backend", "emulated", "--precision", "fp8", "--json"
+    said = cli("eval", "--model", "run", "--data", "held.txt", *flags).out
+    printed = json.loads(said.splitlines()[-1])
+    assert printed == gradgate.load("run", **loading).evaluate("held.txt")
+    assert printed["loss"] == pytest.approx(metrics()[-1]["held_out_loss"], abs=1e-5)
 
 
 def test_the_cpu_refuses_it_before_anything_is_written(train):
