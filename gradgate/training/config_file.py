@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from gradgate.formats.huggingface.hub import split_revision
-from gradgate.formats.native.run_folder import RESOLVED
+from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
 from gradgate.formats.text import read_text
 from gradgate.options.base import checked, did_you_mean
 from gradgate.options.data import Rows
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.config import EXCLUSIVE, TrainConfig
+from gradgate.training.identity import FIRST_OPTIMIZER
 
 KEYS = {field.name: field.type for field in fields(TrainConfig) if field.name != "config"}
 _NAMES_OR_PATHS = ("model", "adapter", "tokenizer")
@@ -26,7 +27,10 @@ def with_files(config: TrainConfig) -> TrainConfig:
     """Fill in a config from its `config` file, and then from the run that it resumes."""
     given = dict(vars(config))
     if path := given.pop("config", None):
-        given = _over(read_config(path), given)
+        options = read_config(path)
+        if path.name == RESOLVED and path.with_name(IDENTITY).exists():  # version 1 names none
+            options.setdefault("optimizer", FIRST_OPTIMIZER)
+        given = _over(options, given)
     if given.get("resume"):
         if "out" not in given:
             raise GradgateError("--resume needs --out, the folder of the run to go on with.")

@@ -31,7 +31,7 @@ _MACHINE = "machine"
 _BASE = "digest of the base"
 _START = "digest of the starting weights"
 _TOKENS = "digest of the training tokens"
-_FIRST_OPTIMIZER = "adamw"  # of a run whose identity names none
+FIRST_OPTIMIZER = "adamw"  # of a run whose identity and run.toml name none
 _DIGESTED_TENSORS = 8
 _MOST_NAMED = 4
 
@@ -95,7 +95,7 @@ def choices_in(saved: Identity, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options not `given` that the run took from its data, its model or its preset."""
     choices: dict[str, Any] = {}
     if saved:  # whatever the default has become since
-        choices["optimizer"] = saved.get("optimizer", _FIRST_OPTIMIZER)
+        choices["optimizer"] = saved.get("optimizer", FIRST_OPTIMIZER)
     if "packing" in saved:
         choices["pack"] = bool(saved["packing"])
     if given.get("model") and saved.get("model attention_blocks"):
@@ -119,7 +119,7 @@ def ranks_of_a_step(saved: Identity, given: Mapping[str, Any], present: int) -> 
 
 def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
     """The saved identity in today's terms: version 1 had no token rows, and another digest."""
-    saved = {"optimizer": _FIRST_OPTIMIZER, **saved}
+    saved = {"optimizer": FIRST_OPTIMIZER, **saved}
     if "model lora rank" in saved:
         saved = {"model lora tokens": [], **saved}
     before = saved.get(_BASE)

@@ -71,6 +71,15 @@ def test_a_run_from_before_the_option_keeps_adamw_whatever_its_preset_has(cli, m
     assert 'optimizer = "muon"' in Path("new/run.toml").read_text()
 
 
+def test_a_run_toml_that_names_no_optimiser_repeats_its_run_with_adamw():
+    gradgate.train(out="run", backend="cpu", preset="llama-tiny", optimizer="adamw", **SHORT)
+    toml = Path("run/run.toml")
+    toml.write_text(toml.read_text().replace('optimizer = "adamw"\n', ""))
+    assert "optimizer" not in toml.read_text()
+    gradgate.train(config=toml, out="again")
+    assert outcome("again") == outcome("run")
+
+
 def test_an_adapter_learns_and_leaves_entrenar_no_moments(cli, qwen3):
     write_rows(Path("sums.jsonl"), *({"question": f"{n}?", "answer": "yes"} for n in range(4)))
     flags = "--data", "sums.jsonl", "--backend", "cpu", "--optimizer", "muon", "--steps", 6
