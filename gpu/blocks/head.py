@@ -109,6 +109,6 @@ class Head:
             else:
                 p.outputs[f"losses from row {first}"] = losses
             if scope.training:
-                head.backward(logits, x[part], dx[part], accumulate)
+                head.backward_slice(logits, dx[part], accumulate)
                 TokenRows(replace(scope, accumulate=accumulate)).head_backward(logits, x[part])
         return embedding_forward(p, picks.backward, dx) if picks and scope.training else dx

@@ -3,30 +3,26 @@
 from dataclasses import replace
 
 from gradgate.gpu.linear.fp8 import Fp8Linear
+from gradgate.gpu.linear.plain import PlainLinear
 from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.fp8_matmul import fp8_matmul
-from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
 
 
-class HeadLinear:
-    """All three on cuBLASLt."""
+class HeadLinear(PlainLinear):
+    """The logits and both gradients on cuBLASLt."""
 
-    dlogits_forms = Forms.VALUES  # in which `backward` reads them
+    dlogits_forms = Forms.VALUES  # in which `backward_slice` reads them
     slice_factor = 1  # by which its slices should be larger than usual
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._name = scope, scope.config.head
+        super().__init__(scope, scope.config.head)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return matmul(self._scope.p, x, self._scope.matrix(self._name), transpose_b=True)
-
-    def backward(self, dlogits: Tensor, x: Tensor, dx: Tensor, accumulate: bool) -> None:
-        """Write `dx`, and the weight's gradient or, with `accumulate`, this slice's part of it."""
-        s = replace(self._scope, accumulate=accumulate)
-        matmul(s.p, dlogits, s.matrix(self._name), out=dx)
-        s.weight_grad([self._name], dlogits, x)
+    def backward_slice(self, dlogits: Tensor, dx: Tensor, accumulate: bool) -> None:
+        """Write the last forward's `dx`, and write the weight's gradient or add to it."""
+        self._scope = replace(self._scope, accumulate=accumulate)
+        self.backward(dlogits, out=dx)
 
 
 class Fp8HeadLinear(HeadLinear):
@@ -34,15 +30,15 @@ class Fp8HeadLinear(HeadLinear):
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
-        self._fp8 = Fp8Linear(scope, [self._name])
+        self._fp8 = Fp8Linear(scope, self._names)
         if not scope.frozen.token_selector:  # trained token rows read the values
             self.dlogits_forms = Forms.CODES
         if self._fp8.trains:  # each slice rewrites the whole gradient, which FP8 does not speed up
             self.slice_factor = 2
 
-    def backward(self, dlogits: Tensor, x: Tensor, dx: Tensor, accumulate: bool) -> None:
+    def backward_slice(self, dlogits: Tensor, dx: Tensor, accumulate: bool) -> None:
         fp8_matmul(self._scope.p, *self._fp8.backward(dlogits), out=dx)
-        self._fp8.weight_grad(x, accumulate)
+        self._fp8.weight_grad(self._x, accumulate)
 
 
 def head_linear(scope: Scope) -> HeadLinear:
