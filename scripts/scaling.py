@@ -32,7 +32,8 @@ from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.engine import WEIGHT, Engine, RunShapes
 from gradgate.oracle.spec.group import Group
-from gradgate.parity.bench.timing import WARM_UPS, median_ms
+from gradgate.parity.bench.launch_peer import WARM_UPS
+from gradgate.parity.bench.timing import median_ms
 from gradgate.parity.bench.workloads import QLORA
 from gradgate.parity.compare import bounds
 from gradgate.parity.compare.metric import compare

@@ -22,6 +22,8 @@ Job = tuple[str, str]  # the names of a peer and of a workload
 Spec = dict[str, Any]
 Answer = dict[str, Any]
 
+WARM_UPS = 3  # steps before each timing, gradgate's and a peer's alike
+
 TIMEOUT_S = 1800  # compiling and autotuning with empty caches take many minutes
 AT_ONCE = 6  # processes, each of which holds its weights on the GPU while it waits
 READY = {"ready": True}

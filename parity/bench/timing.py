@@ -19,9 +19,8 @@ from gradgate.gpu.runtimes.base import Runtime
 from gradgate.gpu.tensor import FLOAT32
 from gradgate.oracle.spec.config import Precision
 from gradgate.parity.bench.floors import Ceilings, work_of
+from gradgate.parity.bench.launch_peer import WARM_UPS
 from gradgate.parity.samples import spread
-
-WARM_UPS = 3
 
 
 class Profile(NamedTuple):

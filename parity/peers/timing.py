@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY, Answer, Spec
+from gradgate.parity.bench.launch_peer import OUT_OF_MEMORY, WARM_UPS, Answer, Spec
 
 Workload = Callable[[], object]
 
-WARM_UPS = 3
 FASTEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
