@@ -100,8 +100,7 @@ def run(folder: Path, name: str, backend: str) -> dict[str, Any]:
         if loss := step.get("held_out_loss"):
             curve.append([round(seconds, 2), round(loss, 5)])
     tokens, device = sum(step["tokens"] for step in metrics), open_runtime(backend).device
-    inputs = {"device": device, "corpus": corpus_digest(folder), "tokens": tokens}
-    return {"model": model, **options, **inputs, "curve": curve}
+    return {"model": model, **options, "device": device, "tokens": tokens, "curve": curve}
 
 
 def main() -> None:
@@ -114,11 +113,12 @@ def main() -> None:
     folder, report = arguments.folder, arguments.report
     if not (folder / "tokenizer.json").exists():
         write_corpus(folder)
+    corpus = corpus_digest(folder)
     for name in arguments.runs:
         done = json.loads(report.read_text("utf-8")) if report.exists() else {}
-        if {x["corpus"] for x in done.values() if "corpus" in x} - {corpus_digest(folder)}:
+        if any(x.get("corpus", corpus) != corpus for x in done.values()):
             raise SystemExit(f"The runs in {report} had another corpus. Name a new report.")
-        done[name] = run(folder, name, arguments.backend)
+        done[name] = run(folder, name, arguments.backend) | {"corpus": corpus}
         lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(x)}" for key, x in done.items())
         report.write_text(f"{{\n{lines}\n}}\n", "utf-8")
 
