@@ -74,11 +74,13 @@ class StoredTensor:
 
     def check_floats(self) -> None:
         if self.dtype not in _FLOATS:
-            fp8 = " FP8 is read only as E4M3, under a quantization_config in config.json."
-            raise GradgateError(
+            message = (
                 f"{self.name} in {self.path} is stored as {self.dtype}, but must be bfloat16, "
-                f"float16 or float32.{fp8 * self.dtype.startswith('F8')}"
+                "float16 or float32."
             )
+            if self.dtype.startswith("F8"):
+                message += " FP8 is read only as E4M3, under a quantization_config in config.json."
+            raise GradgateError(message)
 
     def floats(self) -> Array:
         """Read the tensor in its stored type. NaN or infinity is an error."""

@@ -28,7 +28,8 @@ def with_files(config: TrainConfig) -> TrainConfig:
     given = dict(vars(config))
     if path := given.pop("config", None):
         options = read_config(path)
-        if path.name == RESOLVED and path.with_name(IDENTITY).exists():  # version 1 names none
+        # A run folder of format version 1 names no optimiser, and its preset's may have changed.
+        if path.name == RESOLVED and path.with_name(IDENTITY).exists():
             options.setdefault("optimizer", FIRST_OPTIMIZER)
         given = _over(options, given)
     if given.get("resume"):

@@ -22,9 +22,8 @@ from gradgate.oracle.spec.layers import Shape
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 
 _SCALES = ("_scale_inv", "_scale")  # after the matrix's name. Both multiply.
-_FOR_SERVING = {
-    f"{of}_scale" for of in ("input", "activation", "output", "prob_output", "q", "k", "v", "kv")
-}
+_FOR_SERVING = ("input_scale", "activation_scale", "output_scale", "prob_output_scale",
+                "q_scale", "k_scale", "v_scale", "kv_scale")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,8 @@ def _block(codes: StoredTensor, scales: StoredTensor, settings: Fields) -> tuple
     rows, columns = codes.shape
     grid = (*scales.shape, 1, 1)[:2] if len(scales.shape) <= 2 else None
     blocks = _declared_blocks(settings)
-    if len(scales.shape) < 2 or not settings.values.get("weight_block_size"):  # it binds all grids
+    # With a weight_block_size, a 2-D grid of any other size is a damaged one.
+    if len(scales.shape) < 2 or not settings.values.get("weight_block_size"):
         blocks = [(rows, columns), (1, columns), *blocks]
     for block in blocks:
         if min(block) and grid == (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
