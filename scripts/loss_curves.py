@@ -30,6 +30,7 @@ from gradgate.training.saving.saves import Saves
 SUFFIXES = (".py", ".h", ".hpp", ".md", ".rst")
 FILE_BYTES = range(1_000, 200_000)  # longer ones are mostly generated
 TEXT_BYTES, TOKENIZER_BYTES = 420_000_000, 20_000_000
+LEAST_BYTES = 380_000_000  # with fewer, a run might read the text more than once
 VOCABULARY = 16_384
 SIZES = {"steps": 3072, "batch_size": 32, "seq_len": 1024, "warmup_steps": 150}
 SIZES |= {"eval_every": 128, "held_out_tokens": 1 << 19}
@@ -56,14 +57,14 @@ def take(texts: Iterator[str], size: int) -> list[str]:
     while size > 0 and (text := next(texts, None)):
         taken.append(text)
         size -= len(text)
-    if size > 0:
-        raise SystemExit(f"This Python lacks {size:,} characters of text. Install more packages.")
     return taken
 
 
 def write_corpus(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     documents = take(installed_texts(), TEXT_BYTES)
+    if (short := LEAST_BYTES - sum(map(len, documents))) > 0:
+        raise SystemExit(f"This Python lacks {short:,} characters of text. Install more packages.")
     with (folder / "text.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps({"text": text}) + "\n" for text in documents)
     tokenizer = Tokenizer(models.BPE())
