@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from typer.core import TyperCommand
@@ -93,4 +93,6 @@ def _as_flag(parameter: inspect.Parameter) -> inspect.Parameter:
     )
     if kind == Data:
         return parameter.replace(annotation=Annotated[list[Path] | None, flag], default=None)
+    if get_origin(kind) is tuple:
+        return parameter.replace(annotation=Annotated[str | None, flag], default=None)
     return parameter.replace(annotation=Annotated[get_args(parameter.annotation)[0], flag])

@@ -5,7 +5,7 @@ import inspect
 import os
 import reprlib
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -28,7 +28,10 @@ _NOUNS = {
 
 @dataclass(frozen=True)
 class Option:
-    """An option's help and limits. It annotates a type: `Annotated[int, Option(...)]`."""
+    """An option's help and limits. It annotates a type: `Annotated[int, Option(...)]`.
+
+    The limits of a tuple hold for each item. A flag separates those by commas.
+    """
 
     help: str
     group: str = ""  # its heading in `train --help` and in the reference
@@ -36,6 +39,7 @@ class Option:
     least: float | None = None
     above: float | None = None
     most: float | None = None  # by default, what 64 bits hold
+    below: float | None = None
     choices: tuple[str, ...] = ()  # of a string whose type is no Literal
     flag: str | None = None  # if that is not its name with dashes
 
@@ -93,7 +97,11 @@ def did_you_mean(name: str, known: Collection[str]) -> str | None:
 def checked(label: str, hint: Any, value: Any) -> Any:
     """Convert a value to its option's type, within its limits. `label` names it in errors."""
     kind, option = declaration(hint)
-    return checked_data(label, value) if kind == Data else _converted(label, kind, option, value)
+    if kind == Data:
+        return checked_data(label, value)
+    if get_origin(kind) is tuple:
+        return _items(label, get_args(kind), option, value)
+    return _converted(label, kind, option, value)
 
 
 def checked_data(label: str, value: Any) -> Data:
@@ -101,6 +109,27 @@ def checked_data(label: str, value: Any) -> Data:
     if isinstance(data := paths_or_rows(label, value), Rows):
         return data
     return tuple(_converted(f"Each of {label}", Path, Option(label), path) for path in data)
+
+
+def _items(label: str, kinds: tuple[Any, ...], option: Option, value: Any) -> tuple[Any, ...]:
+    """Convert a list, or a flag's words, to a tuple of these `kinds`."""
+    if isinstance(value, str):
+        words = [word.strip() for word in value.split(",")]
+        items = words if kinds[0] is str else [_as_number(word) for word in words]
+    else:
+        is_list = isinstance(value, Sequence) or getattr(value, "shape", ()) != ()
+        items = list(value) if is_list else [value]
+    if not items or (... not in kinds and len(items) != len(kinds)):
+        wanted = "at least one value" if ... in kinds else f"{len(kinds)} values"
+        raise GradgateError(f"{label} must have {wanted}, not {reprlib.repr(value)}.")
+    return tuple(_converted(f"Each of {label}", kinds[0], option, item) for item in items)
+
+
+def _as_number(word: str) -> float | str:
+    try:
+        return float(word)
+    except ValueError:
+        return word
 
 
 def _converted(label: str, kind: Any, option: Option, value: Any) -> Any:
@@ -142,5 +171,7 @@ def _broken_limit(number: float, option: Option) -> str | None:
         return f"of at least {option.least}"
     if option.above is not None and not number > option.above:
         return f"above {option.above}"
+    if option.below is not None and not number < option.below:
+        return f"below {option.below}"
     most = option.most or (2**63 - 1 if isinstance(number, int) else sys.float_info.max)
     return None if number <= most else f"of at most {most:,}"

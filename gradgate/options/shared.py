@@ -13,7 +13,8 @@ FILES = "A file, folder or quoted glob"
 
 # The groups of `train`'s options.
 RUN, DATA, MODEL, TUNING = "Run", "Data", "Model", "What is trained"
-STEPS, MONITORING, DEVICE = "Steps", "Evaluating and saving", "Device"
+STEPS, OPTIMIZER, EVALUATING = "Steps", "Optimiser", "Evaluating"
+MONITORING, DEVICE = "Saving and watching", "Device"
 
 ModelOption = Annotated[str, Option(f"The model: {MODELS}.", metavar="SOURCE")]
 AdapterOption = Annotated[
@@ -36,6 +37,9 @@ QuantizeOption = Annotated[
 ]
 ChatTemplateOption = Annotated[
     Path | None, Option("A Jinja chat template, in place of the model's.", DATA, "FILE")
+]
+SystemOption = Annotated[
+    str | None, Option("The system prompt of each conversation that has none.", DATA)
 ]
 ColumnsOption = Annotated[
     str | None,

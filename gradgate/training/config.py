@@ -8,7 +8,17 @@ from typing import Annotated, Any
 from gradgate.options import shared
 from gradgate.options.base import Option, Options, flag_of
 from gradgate.options.data import Data
-from gradgate.options.shared import DATA, DEVICE, MODEL, MONITORING, RUN, STEPS, TUNING
+from gradgate.options.shared import (
+    DATA,
+    DEVICE,
+    EVALUATING,
+    MODEL,
+    MONITORING,
+    OPTIMIZER,
+    RUN,
+    STEPS,
+    TUNING,
+)
 from gradgate.oracle.spec.config import Part
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
@@ -16,7 +26,7 @@ from gradgate.oracle.spec.optimizers import OptimizerName
 from gradgate.training.presets import DEFAULT_PRESET, PRESETS
 from gradgate.training.settings import Settings
 
-EXCLUSIVE = (("steps", "epochs"), ("preset", "model"), ("held_out_tokens", "eval_data"))
+EXCLUSIVE = (("steps", "epochs"), ("preset", "model"), ("held_out", "held_out_tokens", "eval_data"))
 _SUITED = "Default: depends on the model."
 
 
@@ -42,10 +52,20 @@ class TrainConfig(Options):
     data: Annotated[
         Data,
         Option(
-            f"{shared.FILES} to train on; may be repeated. Default for a preset: Python's manual.",
+            f"{shared.FILES} to train on, or hf:OWNER/NAME[/SUBSET][:SPLIT] on the Hub; may be "
+            "repeated. Default for a preset: Python's manual.",
             DATA,
         ),
     ] = ()
+    data_weights: Annotated[
+        tuple[float, ...] | None,
+        Option(
+            "Each --data's share of the mix, such as 3,1. Default: all of each, once an epoch.",
+            DATA,
+            "X,...",
+            above=0,
+        ),
+    ] = None
     columns: shared.ColumnsOption = None
     skip_bad_rows: shared.SkipBadRowsOption = False
     pack: Annotated[
@@ -61,6 +81,7 @@ class TrainConfig(Options):
         ),
     ] = None
     chat_template: shared.ChatTemplateOption = None
+    system: shared.SystemOption = None
 
     preset: Annotated[
         str | None,
@@ -162,28 +183,6 @@ class TrainConfig(Options):
             least=1,
         ),
     ] = None
-    optimizer: Annotated[
-        OptimizerName | None,
-        Option(
-            "muon orthogonalises the updates of the layers' matrices, and leaves the rest to "
-            f"AdamW. Default: the preset's, or {Settings.optimizer}.",
-            STEPS,
-        ),
-    ] = None
-    lr: Annotated[
-        float | None,
-        Option(
-            f"The peak learning rate, which falls to a tenth by the last step. {_SUITED}",
-            STEPS,
-            least=0,
-        ),
-    ] = None
-    warmup_steps: Annotated[
-        int | None, Option(f"Steps in which the rate climbs to its peak. {_SUITED}", STEPS, least=0)
-    ] = None
-    weight_decay: Annotated[
-        float | None, Option(f"The decay of the large matrices. {_SUITED}", STEPS, least=0)
-    ] = None
     seed: Annotated[
         int | None,
         Option(
@@ -193,12 +192,46 @@ class TrainConfig(Options):
         ),
     ] = None
 
+    optimizer: Annotated[
+        OptimizerName | None,
+        Option(
+            "muon orthogonalises the updates of the layers' matrices, and leaves the rest to "
+            f"AdamW. Default: the preset's, or {Settings.optimizer}.",
+            OPTIMIZER,
+        ),
+    ] = None
+    lr: Annotated[
+        float | None,
+        Option(
+            f"The peak learning rate, which falls to a tenth by the last step. {_SUITED}",
+            OPTIMIZER,
+            least=0,
+        ),
+    ] = None
+    warmup_steps: Annotated[
+        int | None,
+        Option(f"Steps in which the rate climbs to its peak. {_SUITED}", OPTIMIZER, least=0),
+    ] = None
+    weight_decay: Annotated[
+        float | None, Option(f"The decay of the large matrices. {_SUITED}", OPTIMIZER, least=0)
+    ] = None
+
+    held_out: Annotated[
+        float | None,
+        Option(
+            "The fraction of the data that is scored and never trained on, such as 0.05.",
+            EVALUATING,
+            "FRACTION",
+            above=0,
+            below=1,
+        ),
+    ] = None
     held_out_tokens: Annotated[
         int | None,
         Option(
             "Tokens at a text's end that are scored and never trained on. Default: 5%, at most "
             "65,536.",
-            MONITORING,
+            EVALUATING,
             least=0,
         ),
     ] = None
@@ -207,23 +240,24 @@ class TrainConfig(Options):
         Option(
             f"{shared.FILES} to score for the held-out loss; may be repeated. Default: a --data "
             "folder's validation split.",
-            MONITORING,
+            EVALUATING,
         ),
     ] = ()
     eval_seq_len: Annotated[
         int | None,
         Option(
             "The most tokens in a row of --eval-data. Default: as for --seq-len.",
-            MONITORING,
+            EVALUATING,
             least=1,
         ),
     ] = None
     eval_every: Annotated[
         int | None,
         Option(
-            f"Steps between held-out losses. Default: {Settings.eval_every}.", MONITORING, least=1
+            f"Steps between held-out losses. Default: {Settings.eval_every}.", EVALUATING, least=1
         ),
     ] = None
+
     save_every: Annotated[
         int | None,
         Option(
@@ -252,6 +286,9 @@ class TrainConfig(Options):
     tensorboard: Annotated[bool, Option("Also write the metrics for TensorBoard.", MONITORING)] = (
         False
     )
+    wandb: Annotated[
+        bool, Option("Also log the metrics to Weights & Biases, in $WANDB_PROJECT.", MONITORING)
+    ] = False
 
     gpus: Annotated[
         int | None,
@@ -293,9 +330,9 @@ class TrainConfig(Options):
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
-        for pair in EXCLUSIVE:
-            if vars(self).keys() >= set(pair):
-                raise GradgateError("Give either {} or {}, not both.".format(*map(flag_of, pair)))
+        for names in EXCLUSIVE:
+            if len(flags := [flag_of(name) for name in names if name in vars(self)]) > 1:
+                raise GradgateError("Give either {} or {}, not both.".format(*flags))
 
 
 # For `help` and for an editor's or a notebook's completions.

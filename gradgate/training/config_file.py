@@ -12,8 +12,8 @@ from typing import Any
 from gradgate.formats.huggingface.hub import split_revision
 from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
 from gradgate.formats.text import read_text
-from gradgate.options.base import checked, did_you_mean
-from gradgate.options.data import Rows
+from gradgate.options.base import checked, declaration, did_you_mean
+from gradgate.options.data import Data, Rows
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.config import EXCLUSIVE, TrainConfig
 from gradgate.training.identity import FIRST_OPTIMIZER
@@ -61,7 +61,7 @@ def read_config(path: Path) -> dict[str, Any]:
             raise GradgateError(f"{path} has the unknown key {key}; {hint}")
         if name in options:
             raise GradgateError(f"{path} sets {name} twice.")
-        if isinstance(value, list):  # of paths, and never of rows
+        if isinstance(value, list) and declaration(KEYS[name])[0] == Data:  # paths, never rows
             found = checked(label, KEYS[name], [_as_path(item, label) for item in value])
         else:
             found = checked(label, KEYS[name], _spellable(value, label))

@@ -75,7 +75,7 @@ class Loop:
             weights = LazyWeights.joined(plan.source.weights, saved[0])
             plan = replace(plan, source=replace(plan.source, weights=weights))
         self._plan, self.saves, self._model = plan, saves, model
-        self.audits = backend.runtime and Audits(model, saves, audit_every, settings.steps)
+        self.audits = Audits(model, saves, audit_every, settings.steps) if backend.runtime else None
         self._objective = CrossEntropy(settings.l2wrap)
         self._non_finite = 0  # steps since the last update, less those without targets
         self._saved_at = self._reading_s = 0.0
