@@ -19,11 +19,12 @@ from gradgate.options.shared import (
     STEPS,
     TUNING,
 )
-from gradgate.oracle.spec.config import Part
+from gradgate.oracle.spec.config import MOST_LAYERS, Part
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import OptimizerName
 from gradgate.training.presets import DEFAULT_PRESET, PRESETS
+from gradgate.training.schedules import Schedule
 from gradgate.training.settings import Settings
 
 EXCLUSIVE = (("steps", "epochs"), ("preset", "model"), ("held_out", "held_out_tokens", "eval_data"))
@@ -46,7 +47,10 @@ class TrainConfig(Options):
         Option("The folder for checkpoints and metrics. Default: runs/DATE-TIME.", RUN, "DIR"),
     ] = None
     resume: Annotated[
-        bool, Option("Go on with the run in --out, with the flags saved there.", RUN)
+        bool,
+        Option(
+            "Go on with the run in --out, with the flags saved there. More --steps extend it.", RUN
+        ),
     ] = False
 
     data: Annotated[
@@ -92,6 +96,13 @@ class TrainConfig(Options):
             "NAME",
             choices=tuple(PRESETS),
         ),
+    ] = None
+    width: Annotated[
+        int | None,
+        Option("The preset's width. Its heads, MLP and rate follow.", MODEL, least=1, most=2**16),
+    ] = None
+    layers: Annotated[
+        int | None, Option("The preset's number of layers.", MODEL, least=1, most=MOST_LAYERS)
     ] = None
     model: Annotated[
         str | None, Option(f"Fine-tune this model: {shared.MODELS}.", MODEL, "SOURCE")
@@ -203,14 +214,42 @@ class TrainConfig(Options):
     lr: Annotated[
         float | None,
         Option(
-            f"The peak learning rate, which falls to a tenth by the last step. {_SUITED}",
+            f"The peak learning rate. {_SUITED}",
             OPTIMIZER,
             least=0,
         ),
     ] = None
+    schedule: Annotated[
+        Schedule | None,
+        Option(
+            "How the rate goes on after the warm-up. wsd holds it, then falls linearly. Default: "
+            f"{Settings.schedule}.",
+            OPTIMIZER,
+        ),
+    ] = None
+    final_lr: Annotated[
+        float | None,
+        Option("The last step's rate. Default: a tenth of --lr.", OPTIMIZER, least=0),
+    ] = None
     warmup_steps: Annotated[
         int | None,
         Option(f"Steps in which the rate climbs to its peak. {_SUITED}", OPTIMIZER, least=0),
+    ] = None
+    decay_steps: Annotated[
+        int | None,
+        Option("The last steps, in which wsd's rate falls. Default: a fifth.", OPTIMIZER, least=1),
+    ] = None
+    betas: Annotated[
+        tuple[float, float] | None,
+        Option(f"AdamW's betas, as in 0.9,0.99. {_SUITED}", OPTIMIZER, "X,X", least=0, below=1),
+    ] = None
+    max_grad_norm: Annotated[
+        float | None,
+        Option(
+            f"Clip the gradient to this norm; 0 never clips. Default: {Settings.max_grad_norm:g}.",
+            OPTIMIZER,
+            least=0,
+        ),
     ] = None
     weight_decay: Annotated[
         float | None, Option(f"The decay of the large matrices. {_SUITED}", OPTIMIZER, least=0)

@@ -32,6 +32,14 @@ _BASE = "digest of the base"
 _START = "digest of the starting weights"
 _TOKENS = "digest of the training tokens"
 FIRST_OPTIMIZER = "adamw"  # of a run whose identity and run.toml name none
+# What every run had before an option could change it, for the identities that do not say.
+_ONCE_FIXED = {
+    "optimizer": FIRST_OPTIMIZER,
+    "max_grad_norm": 1.0,
+    "schedule": "cosine",
+    "final_lr": None,
+    "decay_steps": None,
+}
 _DIGESTED_TENSORS = 8
 _MOST_NAMED = 4
 
@@ -118,8 +126,10 @@ def ranks_of_a_step(saved: Identity, given: Mapping[str, Any], present: int) -> 
 
 
 def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
-    """The saved identity in today's terms: version 1 had no token rows, and another digest."""
-    saved = {"optimizer": FIRST_OPTIMIZER, **saved}
+    """The saved identity in today's terms: version 1 had fewer options, and another digest."""
+    saved = {**_ONCE_FIXED, **saved}
+    if "beta2" in saved:
+        saved["betas"] = [0.9, saved.pop("beta2")]
     if "model lora rank" in saved:
         saved = {"model lora tokens": [], **saved}
     before = saved.get(_BASE)
@@ -132,9 +142,11 @@ def check_same(saved: Identity, present: Identity, folder: Path) -> None:
     """Refuse to resume a run whose identity has changed.
 
     A key that only the present one has came with a later version, and is passed over. So is the
-    held-out data, which changes no weight.
+    held-out data, which changes no weight. A run may get more steps, but not fewer.
     """
-    free = (_MACHINE, *(_ROWS if _rows(saved) == _rows(present) else ()))
+    free = [_MACHINE, *(_ROWS if _rows(saved) == _rows(present) else ())]
+    if is_extended(saved, present["steps"]):
+        free.append("steps")
     changes = [
         _change(key, value, present.get(key))
         for key, value in saved.items()
@@ -155,6 +167,11 @@ def check_same(saved: Identity, present: Identity, folder: Path) -> None:
         f"This is not the run in {folder}: {listed}; undo that, or start a new run in another "
         "--out."
     )
+
+
+def is_extended(saved: Identity, steps: int) -> bool:
+    """Whether a run had fewer steps than these."""
+    return type(saved.get("steps")) is int and saved["steps"] < steps
 
 
 def warn_of_another_machine(saved: Identity, present: Identity) -> None:

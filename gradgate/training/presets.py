@@ -1,26 +1,39 @@
 """Named models to train from scratch, and the settings that suit each kind of run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.families.llama import Llama
 from gradgate.oracle.spec.families.qwen3 import Qwen3
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
+from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import LowRank
 from gradgate.oracle.spec.rope import Rope
 from gradgate.training.settings import Settings
 
-_pre_training = partial(Settings, beta2=0.95, eps=1e-8, weight_decay=0.1, l2wrap=False)
+RATE_POWER = 0.75  # the rates of each family's presets fall about as this power of their widths
+
+_pre_training = partial(Settings, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1, l2wrap=False)
 
 
 @dataclass(frozen=True)
 class Preset:
     """A model's sizes and its settings. Its vocabulary is the tokenizer's unless it is fixed."""
 
-    config: ModelConfig
+    config: RwkvConfig | TransformerConfig
     settings: Settings
     fixed_vocabulary: bool = False
+
+    def resized(self, width: int | None, layers: int | None) -> "Preset":
+        """The preset with another width or depth, and the rate that suits that width."""
+        config = self.config
+        if width and width != config.width:
+            config = config.with_width(width)
+        if layers:
+            config = config.with_depth(layers)
+        lr = self.settings.lr * (self.config.width / config.width) ** RATE_POWER
+        return replace(self, config=config, settings=replace(self.settings, lr=float(f"{lr:.2g}")))
 
 
 PRESETS = {

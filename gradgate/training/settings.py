@@ -1,4 +1,4 @@
-"""The numbers that steer a run, and its learning-rate schedule."""
+"""The numbers that steer a run."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from gradgate.options.base import Options
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.optimizers import BY_NAME, AdamW, Optimizer, OptimizerName
+from gradgate.training.schedules import FINAL_SHARE, Schedule, share_of_peak
 
 
 @dataclass(frozen=True)
 class Settings:
     """A run's sizes and rates, once each has been chosen. The defaults are RWKV-LM's.
 
-    Each field but `beta2`, `eps` and `l2wrap` is the option of the same name. A step has the rows
-    of so many `ranks`, however many really take it.
+    Each field but `eps` and `l2wrap` is the option of the same name. A step has the rows of so
+    many `ranks`, however many really take it.
     """
 
     steps: int
@@ -26,13 +27,26 @@ class Settings:
     seed: int = 0
     eval_every: int = 100
     save_every: int = 1000
-    beta2: float = AdamW.beta2
+    betas: tuple[float, float] = AdamW.beta1, AdamW.beta2
     eps: float = AdamW.eps
     l2wrap: bool = True
     ranks: int = 1
     optimizer: OptimizerName = "adamw"
+    max_grad_norm: float = AdamW.max_grad_norm
+    schedule: Schedule = "cosine"
+    final_lr: float | None = None
+    decay_steps: int | None = None
 
     def __post_init__(self) -> None:
+        if self.decay_steps and self.schedule != "wsd":
+            raise GradgateError("--decay-steps is for --schedule wsd.")
+        if self.final_lr is not None and self.schedule == "constant":
+            raise GradgateError("--schedule constant keeps --lr, so leave --final-lr out.")
+        if self.final_lr and self.final_lr > self.lr:
+            raise GradgateError(
+                f"--final-lr is a rate, and must be at most --lr, {self.lr:g}, not "
+                f"{self.final_lr:g}."
+            )
         if self.rows_per_step * self.seq_len >= 2**31:
             where = f" on {self.ranks:,} ranks" if self.ranks > 1 else ""
             raise GradgateError(
@@ -65,15 +79,13 @@ class Settings:
         return replace(self, batch_size=size, accumulation_steps=share // size, ranks=ranks)
 
     def lr_at(self, step: int) -> float:
-        """The rate at a step, from 1: a linear warm-up, then half a cosine down to `lr` / 10."""
-        done = step - 1
-        if done < self.warmup_steps:
-            return self.lr * (0.01 + 0.99 * done / self.warmup_steps)
-        progress = (done - self.warmup_steps) / max(self.steps - 1 - self.warmup_steps, 1)
-        return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))
+        """The rate of a step, counted from 1."""
+        final = FINAL_SHARE if self.final_lr is None or not self.lr else self.final_lr / self.lr
+        lengths = self.steps, self.warmup_steps
+        return self.lr * share_of_peak(self.schedule, step, *lengths, final, self.decay_steps)
 
     def optimizer_at(self, step: int) -> Optimizer:
-        lr = self.lr_at(step)
+        longest = self.max_grad_norm or math.inf
         return self.optimizer_type(
-            lr, beta2=self.beta2, eps=self.eps, weight_decay=self.weight_decay
+            self.lr_at(step), *self.betas, self.eps, self.weight_decay, longest
         )

@@ -10,6 +10,7 @@ from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 from gradgate.terminal import plural, say
 from gradgate.training.batches.corpus import Corpus
 from gradgate.training.batches.example_set import ExampleSet
+from gradgate.training.identity import is_extended
 from gradgate.training.planning.data_plan import RunData
 from gradgate.training.planning.plan import Plan
 from gradgate.training.saving.saves import Saves
@@ -33,7 +34,13 @@ def show_plan(plan: Plan, backend: Backend, group: object, ranks: int) -> None:
 
 def show_start(saves: Saves, resume: bool) -> None:
     if saves.latest:
-        say(f"Resuming from {saves.latest}, at step {saves.progress.step + 1}.")
+        step, saved, settings = saves.progress.step + 1, saves.progress.identity, saves.settings
+        say(f"Resuming from {saves.latest}, at step {step}.")
+        if is_extended(saved, settings.steps):
+            say(
+                f"The run is extended from {saved['steps']:,} to {settings.steps:,} steps, and "
+                f"goes on at that schedule's rate of {settings.lr_at(step):.2e}."
+            )
         if saves.held_out_data_changed:
             say("The held-out data has changed, so later losses are compared only with each other.")
     elif resume:

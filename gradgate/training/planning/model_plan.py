@@ -45,6 +45,8 @@ def trained_model(
     """Read the model, and set it up to train what the options ask for."""
     if model in PRESETS and is_gone(model):
         raise GradgateError(f"{model} is a preset, so give it as --preset, not as --model.")
+    if options.width or options.layers:
+        raise GradgateError("--width and --layers resize a preset; a trained model keeps its own.")
     source = read(
         at_revision(model, options.revision),
         adapter=options.adapter,
@@ -83,11 +85,11 @@ def _from_scratch(options: TrainConfig) -> tuple[Source, Tokenizer, Settings]:
     given = [flag for flag, value in others.items() if value is not None]
     if freezing := given + lora_flags(options):
         raise GradgateError(f"{freezing[0]} adapts a trained model, so it needs --model.")
-    preset = PRESETS[options.preset or DEFAULT_PRESET]
+    preset = PRESETS[options.preset or DEFAULT_PRESET].resized(options.width, options.layers)
     tokenizer = read_tokenizer(BYTES if options.tokenizer is None else options.tokenizer)
     if preset.fixed_vocabulary:
         check_fits(tokenizer, config := preset.config)
     else:
         config = replace(preset.config, vocab_size=tokenizer.vocab_size)
-    config = _configured(config, options)
-    return Source(config, {}, seq_len=preset.settings.seq_len), tokenizer, preset.settings
+    source = Source(_configured(config, options), {}, seq_len=preset.settings.seq_len)
+    return source, tokenizer, preset.settings

@@ -71,5 +71,7 @@ def plan_run(
         steps = (options.epochs or 1) * data.training.steps_per_epoch(chosen)
         chosen = replace(chosen, steps=max(math.ceil(round(steps, 6)), 1))
     if sized_by_data and options.warmup_steps is None:
-        chosen = replace(chosen, warmup_steps=min(chosen.steps // 20, LONGEST_WARMUP))
+        # No constant rate depends on the run's length, so such a run can be extended exactly.
+        longest = 0 if chosen.schedule == "constant" else LONGEST_WARMUP
+        chosen = replace(chosen, warmup_steps=min(chosen.steps // 20, longest))
     return Plan(source, tokenizer, data, chosen, options.recompute, options.memory_limit)

@@ -58,6 +58,7 @@ class Saves:
 
     def __init__(self, folder: RunFolder, plan: Plan, keep: int) -> None:
         self.folder, self._plan, self._keep = folder, plan, keep
+        self.settings = plan.settings
         self._untrained, self._carried = plan.source.saved_untrained()
         self.latest: Path | None = None
         self.progress = Progress(step=0)
@@ -123,7 +124,7 @@ class Saves:
             weights=LazyWeights.joined(weights, self._untrained),
             tokenizer=self._plan.tokenizer.definition,
             step=progress.step,
-            settings=asdict(self._plan.settings),
+            settings=asdict(self.settings),
             model_files=source.model_files,
             base=source.base,
             base_digest=source.base_digest,
@@ -225,7 +226,9 @@ def _read_entry(path: Path) -> _Entry:
     """A checkpoint's entry. One that has a loss but is off the schedule was saved as the best."""
     with suppress(GradgateError), CHECKPOINT.opened(path) as file:
         progress, settings = read_progress(path), json.loads(text_attribute(file, "settings"))
-        scheduled = progress.step % settings["save_every"] == 0
+        scheduled = (
+            progress.step % settings["save_every"] == 0 or progress.step == settings["steps"]
+        )
         interim = not scheduled and progress.held_out_loss is not None
         return _entry(progress, int(file["optimizer"].attrs["updates"]), interim)
     return _Entry()  # a damaged one is not the best

@@ -1,5 +1,6 @@
 """RWKV-7, and RWKV-X, which has attention blocks among those of RWKV-7."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -83,6 +84,19 @@ class RwkvConfig(ModelConfig):
     def rwkv7(cls, blocks: int, width: int) -> Self:
         """RWKV-LM's proportions, with the World vocabulary."""
         return cls(65_536, width, 4 * width, LowRank.for_width(width), blocks)
+
+    def with_width(self, width: int) -> Self:
+        """The model at another width, in RWKV-LM's proportions."""
+        return replace(self, width=width, ffn_width=4 * width, low_rank=LowRank.for_width(width))
+
+    def with_depth(self, layers: int) -> Self:
+        """The model at another depth. Attention keeps its share, as far as it divides evenly."""
+        if self.attention_blocks and layers < 2:
+            raise GradgateError("RWKV-X needs at least 2 layers: one of RWKV, one of attention.")
+        wanted = math.ceil(layers * self.attention_blocks / self.layer_count)
+        even = (n for n in range(min(wanted, layers // 2), 0, -1) if layers % n == 0)
+        attention = next(even, 0)
+        return replace(self, rwkv_blocks=layers - attention, attention_blocks=attention)
 
     @property
     def prefix(self) -> str:

@@ -3,6 +3,7 @@
 A family overrides what it does differently. What gradgate does not compute is refused by name.
 """
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -105,6 +106,19 @@ class TransformerConfig(ModelConfig):
         if self.train_only or self.segment:
             flag = "--train-only" if self.train_only else "--segment"
             raise GradgateError(f"{flag} is for RWKV, so {self.family} does not take it.")
+
+    def with_width(self, width: int) -> Self:
+        """The model at another width, with as many more heads and as much wider an MLP."""
+        if width % self.head_size:
+            raise GradgateError(
+                f"Width {width} is not a multiple of {self.head_size}, the head size."
+            )
+        heads, ffn_width = (size * width // self.width for size in (self.heads, self.ffn_width))
+        group = math.gcd(heads, self.heads // self.kv_heads)
+        return replace(self, width=width, ffn_width=ffn_width, heads=heads, kv_heads=heads // group)
+
+    def with_depth(self, layers: int) -> Self:
+        return replace(self, layers=layers)
 
     @property
     def ends(self) -> Ends:
@@ -267,7 +281,7 @@ class TransformerConfig(ModelConfig):
     def tuning_defaults(self) -> dict[str, Any]:
         adamw = {
             "lr": 2e-4 if self.lora else 2e-5,
-            "beta2": 0.999,
+            "betas": (0.9, 0.999),
             "eps": 1e-8,
             "weight_decay": 0.0,
         }
