@@ -14,7 +14,8 @@ class Job(NamedTuple):
     """A pass over a batch of this shape, or over a segment of one, as far as its `goal`.
 
     The head runs on `picked` rows, or on all if that is 0. For "states" it does not run: that
-    pass only finds what a segment hands to the next.
+    pass only finds what a segment hands to the next. A pass of training takes dropout keys if
+    the model has dropout, unless `drops` is false.
     """
 
     shape: tuple[int, int]
@@ -23,6 +24,11 @@ class Job(NamedTuple):
     picked: int = 0
     place: Place = "whole"
     weighted: bool = False
+    drops: bool = True
+
+    @property
+    def is_of_training(self) -> bool:
+        return self.goal in ("states", "gradients", "update")
 
 
 def recomputed_layers(config: ModelConfig, recompute: bool | int) -> int:

@@ -74,7 +74,7 @@ class Model:
             return
         dx = self._first_norm.backward(dx) if self._first_norm else dx
         dx = scaled(s.p, dx, ends.embedding_scale)
-        accumulate = s.accumulate or ends.head == ends.embedding  # a tied head has written its part
+        accumulate = s.accumulate or s.config.is_tied  # a tied head has written its part
         if dtable:
             embedding_backward(s.p, dx, self._ids, dtable, accumulate)
         self._token_rows.embedding_backward(dx, self._ids, accumulate)

@@ -121,14 +121,18 @@ class Passes(Engine):
         """The job's program, not yet compiled or placed. It takes `_run`'s inputs."""
         rows = job.shape[0] * job.shape[1]
         scored, picks = job.picked or rows, [job.picked, rows] if job.picked else []
-        sizes = [rows, rows, scored, scored * job.weighted, *picks]
+        drops = self._drops(job)
+        sizes = [rows, rows, scored, scored * job.weighted, rows * drops, *picks]
         inputs = self.runtime.zeros((sum(sizes),), INT32)
         edges = pairwise(np.cumsum([0, *sizes]).tolist())
-        ids, positions, targets, weights, *picked = (inputs[begin:end] for begin, end in edges)
+        ids, positions, targets, weights, keys, *picked = (
+            inputs[begin:end] for begin, end in edges
+        )
 
         training = job.goal in ("gradients", "update")
         scope = self._scope(positions.reshape(*job.shape), training, job.accumulate)
-        scope = replace(scope, fp8=self.precision == "fp8" and (training or job.goal == "states"))
+        fp8 = self.precision == "fp8" and job.is_of_training
+        scope = replace(scope, fp8=fp8, dropout_keys=keys if drops else None)
         if job.place != "whole":
             scope = replace(scope, carried=self.carrier(job.shape[0]).at(job.place))
         p, model, head = scope.p, Model(scope, self.recompute), Head(scope)
@@ -155,6 +159,9 @@ class Passes(Engine):
     @abstractmethod
     def _record_step_end(self, p: Program) -> None:
         """Record what follows the backward pass of a step's last micro-batch."""
+
+    def _drops(self, job: Job) -> bool:
+        return bool(self.config.dropout) and job.drops and job.is_of_training
 
     def _scope(self, positions: Tensor, training: bool = False, accumulate: bool = False) -> Scope:
         p = Program(self.runtime, self.precision)
@@ -199,5 +206,8 @@ class Passes(Engine):
             scored = batch.weights.ravel()[picks[0] if picks else ...]
             weights.append(scored.astype(np.float32).view(np.int32))
         job = Job(batch.shape, goal, accumulate, targets.size if picks else 0, place, bool(weights))
-        inputs = batch.input_ids, batch.positions, targets, *weights, *picks
+        keys = [] if batch.dropout_keys is None else [batch.dropout_keys]
+        job = job._replace(drops=bool(keys))
+        keys *= self._drops(job)
+        inputs = batch.input_ids, batch.positions, targets, *weights, *keys, *picks
         return self._programs.run(job, lambda: self.record(job), inputs, self.inspector)

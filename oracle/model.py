@@ -71,7 +71,8 @@ def loss_and_grads(
     selections: Selections = (),
 ) -> tuple[float, Grads]:
     """The loss, and the gradients of what is trainable. See `Totals.loss_scales`."""
-    m, context, ends = Modules(config, weights), _context(batch, config, selections), config.ends
+    m, ends = Modules(config, weights, batch.dropout_keys), config.ends
+    context = _context(batch, config, selections)
     tape: Tape = []
     x = layers_forward(batch.input_ids, m, context, tape)
 

@@ -209,6 +209,15 @@ def with_trained_tokens(batch: Batch, config: ModelConfig) -> Batch:
     return replace(batch, input_ids=ids)
 
 
+def with_dropout(rng: Generator, batch: Batch, config: ModelConfig) -> Batch:
+    """Gives each token a dropout key, if the model has dropout."""
+    return replace(batch, dropout_keys=dropout_keys(rng, *batch.shape)) if config.dropout else batch
+
+
+def dropout_keys(rng: Generator, *shape: int) -> Array:
+    return rng.integers(-(2**31), 2**31, shape, np.int32)
+
+
 def _per_parameter(
     rng: Generator, table: dict[str, Parameter], draw: Callable[[Generator, Parameter], Array]
 ) -> dict[str, Array]:

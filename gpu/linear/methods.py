@@ -60,10 +60,15 @@ class Method:
         return SwigluResult(gate_up, swiglu_forward(self.scope.p, gate_up, activation, self._forms))
 
     def matmul_swiglu_backward(
-        self, dy: Tensor, lora: LoraTerm, gate_up: Tensor, activation: Activation
+        self,
+        dy: Tensor,
+        lora: LoraTerm,
+        add: Tensor | None,
+        gate_up: Tensor,
+        activation: Activation,
     ) -> Tensor:
         """Overwrite `gate_up` with its gradient, and return its SwiGLU, recomputed."""
-        dhidden = self.matmul(dy, lora)
+        dhidden = self.matmul(dy, lora, add)
         hidden = self.scope.p.empty(*dhidden.shape)
         swiglu_backward(
             self.scope.p, dhidden, gate_up, hidden, activation, self._forms, self.weight_grad_forms
@@ -74,9 +79,12 @@ class Method:
         activation_forward(self.scope.p, hidden := self.matmul(x, lora), "squared_relu")
         return hidden
 
-    def matmul_squared_relu_backward(self, dy: Tensor, lora: LoraTerm, hidden: Tensor) -> Tensor:
+    def matmul_squared_relu_backward(
+        self, dy: Tensor, lora: LoraTerm, add: Tensor | None, hidden: Tensor
+    ) -> Tensor:
         """The gradient of what the squared ReLU made `hidden` of."""
-        activation_backward(self.scope.p, dhidden := self.matmul(dy, lora), hidden, "squared_relu")
+        dhidden = self.matmul(dy, lora, add)
+        activation_backward(self.scope.p, dhidden, hidden, "squared_relu")
         return dhidden
 
     def weight_grad(self, dy: Tensor, x: Tensor) -> None:
@@ -151,8 +159,15 @@ class HopperMethod(Method):
         )
 
     def matmul_swiglu_backward(
-        self, dy: Tensor, lora: LoraTerm, gate_up: Tensor, activation: Activation
+        self,
+        dy: Tensor,
+        lora: LoraTerm,
+        add: Tensor | None,
+        gate_up: Tensor,
+        activation: Activation,
     ) -> Tensor:
+        if add:  # which these two epilogues do not take
+            return super().matmul_swiglu_backward(dy, lora, add, gate_up, activation)
         p, matrix = self.scope.p, self._matrix()
         return hopper_matmul.matmul_swiglu_backward(p, dy, matrix, lora, gate_up, activation)
 
@@ -162,7 +177,11 @@ class HopperMethod(Method):
             self.scope.p, a, b, lora, scales, self._forms
         )
 
-    def matmul_squared_relu_backward(self, dy: Tensor, lora: LoraTerm, hidden: Tensor) -> Tensor:
+    def matmul_squared_relu_backward(
+        self, dy: Tensor, lora: LoraTerm, add: Tensor | None, hidden: Tensor
+    ) -> Tensor:
+        if add:
+            return super().matmul_squared_relu_backward(dy, lora, add, hidden)
         a, b, scales = self._factors(dy)
         return hopper_matmul.matmul_squared_relu_backward(
             self.scope.p, a, b, lora, hidden, scales, self._forms

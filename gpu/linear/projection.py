@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradgate.gpu.linear.lora import Adapter
+from gradgate.gpu.linear.lora import adapter_of
 from gradgate.gpu.linear.methods import METHODS, Method
 from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, LoraTerm, SwigluResult
@@ -27,7 +27,7 @@ class Projection:
 
     def __init__(self, scope: Scope, *linears: Linear) -> None:
         self._scope, self._linears = scope, linears
-        self._adapter = Adapter.of(scope, linears)
+        self._adapter = adapter_of(scope, linears)
 
     @property
     def input_forms(self) -> Forms:
@@ -53,7 +53,7 @@ class Projection:
         self, dy: Tensor, x: Tensor | None, add: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         """Return dx (+ add). Without the forward's input x, `weight_grads` must follow."""
-        lora = self._begin_backward(dy)
+        lora, add = self._begin_backward(dy, add=add)
         dx = self._backward.matmul(dy, lora, add, out)
         if x:
             self.weight_grads(x)
@@ -63,13 +63,13 @@ class Projection:
         self, dy: Tensor, gate_up: Tensor, activation: Activation, forms: Forms = Forms.VALUES
     ) -> None:
         """The backward of down and SwiGLU, which overwrites `gate_up` with its gradient."""
-        lora = self._begin_backward(dy, forms)
-        self.weight_grads(self._backward.matmul_swiglu_backward(dy, lora, gate_up, activation))
+        lora, add = self._begin_backward(dy, forms)
+        self.weight_grads(self._backward.matmul_swiglu_backward(dy, lora, add, gate_up, activation))
 
     def backward_squared_relu(self, dy: Tensor, hidden: Tensor, forms: Forms) -> Tensor:
         """The backward of down and of the squared ReLU, whose output was `hidden`."""
-        lora = self._begin_backward(dy, forms)
-        dx = self._backward.matmul_squared_relu_backward(dy, lora, hidden)
+        lora, add = self._begin_backward(dy, forms)
+        dx = self._backward.matmul_squared_relu_backward(dy, lora, add, hidden)
         self.weight_grads(hidden)
         return dx
 
@@ -87,6 +87,8 @@ class Projection:
     def _lora(self, x: Tensor) -> LoraTerm:
         return self._adapter.forward(x) if self._adapter else NO_ADAPTER
 
-    def _begin_backward(self, dy: Tensor, wanted: Forms | None = None) -> LoraTerm:
+    def _begin_backward(
+        self, dy: Tensor, wanted: Forms | None = None, add: Tensor | None = None
+    ) -> tuple[LoraTerm, Tensor | None]:
         self._dy, self._backward = dy, self._method(False, wanted)
-        return self._adapter.backward(dy) if self._adapter else NO_ADAPTER
+        return self._adapter.backward(dy, add) if self._adapter else (NO_ADAPTER, add)

@@ -19,6 +19,7 @@ class Scope:
     With `accumulate`, gradients are added to, not overwritten. Several names stand for
     neighbouring parameters, joined along their first axis. `carried` has what passes between
     segments, by the name of a norm or a state. With `fp8`, the large matmuls take FP8 factors.
+    With `dropout_keys`, one for each token, the adapter drops some of its inputs.
     """
 
     p: Program
@@ -30,6 +31,7 @@ class Scope:
     accumulate: bool = False
     carried: Mapping[str, CarriedState] = field(default_factory=dict)
     fp8: bool = False
+    dropout_keys: Tensor | None = None
 
     def matrix(self, *names: str) -> Tensor:
         """A matrix as `real`. A quantised one is decoded anew each time, so no copy lasts long."""

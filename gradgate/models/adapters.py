@@ -10,7 +10,7 @@ from gradgate.formats.entrenar import ENTRENAR_PREFIX, read_entrenar
 from gradgate.formats.huggingface.adapter import Adapter, check_adapter_shapes, read_adapter
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG
 from gradgate.formats.huggingface.model import TOKENIZER, read_model_files
-from gradgate.formats.huggingface.prefixes import names_in, with_prefix_of
+from gradgate.formats.huggingface.prefixes import names_in, tuned_like, with_prefix_of
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, TEMPLATE
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, read_checkpoint
 from gradgate.formats.record import Record
@@ -119,8 +119,12 @@ def _fit(
     if is_rwkv != model.is_recurrent:
         kinds = ("RWKV", "a transformer") if is_rwkv else ("a transformer", "RWKV")
         raise GradgateError(f"{path} is for {kinds[0]}, but this model is {kinds[1]}.")
-    config = replace(model, lora=lora) if lora else replace(model, train_only="state")
-    check_adapter_shapes(shapes, theirs := with_prefix_of(config, shapes), path)
+    theirs = with_prefix_of(model, shapes)
+    if lora and (lora.saved_modules == ("embedding",) or theirs.untied().head in shapes):
+        theirs = theirs.untied()  # as peft had left it
+    theirs = theirs.with_adapter(lora, shapes) if lora else replace(theirs, train_only="state")
+    check_adapter_shapes(shapes, theirs, path)
+    config = tuned_like(model, theirs) if lora else theirs
     names = names_in(config, theirs).items()
     return config, LazyWeights({ours: partial(weights.__getitem__, name) for ours, name in names})
 

@@ -44,11 +44,11 @@ def attention_vectors(config: ModelConfig) -> dict[str, Array]:
 def _adapter(config: ModelConfig, rng: np.random.Generator) -> dict[str, Array]:
     """Initialise an adapter as PEFT does: A uniform within ±1/√inputs, and B or a state zero.
 
-    So the model starts unchanged. Token rows are not drawn, but copied from the model.
+    So the model starts unchanged. What it has of the embedding and the head is the model's own.
     """
     weights = {}
     for name, p in trainable_table(config).items():
-        if name in token_rows(config).values():
+        if name in (config.embedding, config.head, *token_rows(config).values()):
             continue
         weights[name] = np.zeros(p.shape, np.float32)
         if name.endswith("lora_A.weight"):

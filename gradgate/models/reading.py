@@ -16,6 +16,7 @@ from gradgate.formats.huggingface.model import (
     read_model,
     read_model_files,
 )
+from gradgate.formats.huggingface.prefixes import tuned_like
 from gradgate.formats.native.checkpoint import HDF5_MAGIC, Checkpoint, read_checkpoint
 from gradgate.formats.native.run_folder import BASE
 from gradgate.formats.rwkv.fla import read_fla_model
@@ -26,7 +27,7 @@ from gradgate.formats.weights import LazyWeights, finite
 from gradgate.models.adapters import SavedAdapter, from_peft
 from gradgate.models.digest import Digest
 from gradgate.models.locations import is_gone, locate
-from gradgate.models.source import Source, adapted
+from gradgate.models.source import Source, adapted, with_ends
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.config import ModelConfig, Part
 from gradgate.oracle.spec.errors import GradgateError
@@ -141,12 +142,14 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     base = _verified_base(saved.base, saved.base_digest, path.resolve().parent, path, remedy)
     if not _is_tuned_from(config, base.config):
         raise _replaced(saved.base, path, remedy)
-    weights = LazyWeights.joined(base.weights, saved.weights)
+    weights = LazyWeights.joined(with_ends(base, config).weights, saved.weights)
     found = replace(found, weights=weights, carried=base.carried)
     return replace(found, base=base.base, digest=base.digest, dtype=base.dtype)
 
 
 def _is_tuned_from(config: ModelConfig, base: ModelConfig) -> bool:
+    if config.lora and (config.lora.tokens or config.lora.saved_modules):
+        base = replace(tuned_like(base, config), lora=None)
     plain = replace(config, lora=None, frozen=False, train_only=None)
     if any(plain.moba):
         plain = plain.with_moba(*base.moba)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -10,13 +11,18 @@ import numpy as np
 
 from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.model import TOKENIZER
-from gradgate.formats.huggingface.tokenizer_config import chat_templates, with_templates
+from gradgate.formats.huggingface.tokenizer_config import (
+    chat_templates,
+    with_templates,
+    with_vocab_size,
+)
 from gradgate.formats.safetensors_file import RawTensor
 from gradgate.formats.weights import LazyWeights
 from gradgate.models.adapters import SavedAdapter
 from gradgate.models.digest import Digest
-from gradgate.oracle.spec.arrays import Weights
+from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import ModelConfig, Quantization
+from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.nf4 import Nf4, StoredWeights
 from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
@@ -106,8 +112,15 @@ def quantized(source: Source, quantize: str | None) -> Source:
 
 def adapted(source: Source, adapter: SavedAdapter) -> Source:
     """The model with this adapter in place of any other, and set up as that was trained."""
+    lora, base = source.config.lora, source.digest.config if source.digest else source.config
+    if lora and (lora.saved_modules or source.config.vocab_size != base.vocab_size):
+        raise GradgateError(
+            f"The model's own adapter has changed its embedding or its head, so {adapter.name} "
+            f"cannot take that one's place; give {source.base} as the model."
+        )
     config, weights = adapter.fitted_to(quantized(source, adapter.quantize).config)
-    earlier = trainable_table(source.config) if source.config.lora else {}
+    earlier = trainable_table(source.config) if lora else {}
+    source = with_ends(source, config)
     own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
     texts = dict(adapter.texts)
     tokenizer = texts.pop(TOKENIZER, source.tokenizer)
@@ -122,4 +135,31 @@ def adapted(source: Source, adapter: SavedAdapter) -> Source:
         model_files=model_files,
         optimizer=adapter.optimizer,
         loss=adapter.loss,
+    )
+
+
+def with_ends(source: Source, config: ModelConfig) -> Source:
+    """The model under a config that may have another vocabulary, or have untied its head.
+
+    New rows are zero, and an untied head is the embedding's copy.
+    """
+    base = source.config
+    if (config.vocab_size, config.head) == (base.vocab_size, base.head):
+        return replace(source, config=config)
+    if config.ends.layer_inputs and config.vocab_size != base.vocab_size:
+        raise GradgateError(
+            f"{config.title} has an embedding for each layer, so its vocabulary cannot be resized."
+        )
+
+    def resized(name: str) -> Array:
+        matrix = np.asarray(source.weights[name])[: config.vocab_size]
+        return np.pad(matrix, ((0, config.vocab_size - len(matrix)), (0, 0)))
+
+    origins = {config.head: base.head, config.embedding: base.embedding}
+    ends = LazyWeights({n: partial(resized, x) for n, x in origins.items() if x in source.weights})
+    return replace(
+        source,
+        config=config,
+        weights=LazyWeights.joined(source.weights, ends),
+        model_files=with_vocab_size(source.model_files, config.vocab_size),
     )

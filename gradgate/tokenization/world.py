@@ -35,7 +35,7 @@ END = "<|rwkv_tokenizer_end_of_text|>"  # id 0 has no text; this is its name on 
 
 _FILE = "rwkv_vocab_v20230424.txt"
 _ID = struct.Struct("=i")
-_SPARE = 65530  # the first id that the vocabulary does not use
+FIRST_SPARE = 65530  # the first id that the vocabulary does not use
 
 
 class WorldTokenizer:
@@ -91,7 +91,7 @@ class WorldTokenizer:
     @cached_property
     def _widths(self) -> Array:
         widths = np.zeros(self.vocab_size, np.int32)
-        widths[1:_SPARE] = [int(line.rpartition(" ")[2]) for line in _lines()]
+        widths[1:FIRST_SPARE] = [int(line.rpartition(" ")[2]) for line in _lines()]
         widths[list(self._texts)] = [len(text.encode()) for text in self._texts.values()]
         return widths
 
@@ -109,7 +109,7 @@ def _added_tokens(settings: Fields) -> tuple[dict[int, str], set[int]]:
             listed.refuse(key, "each key must be an id, and each token have a text")
         if int(key) and len(_packed_ids(text)) == _ID.size:
             continue
-        if 0 < int(key) < _SPARE:
+        if 0 < int(key) < FIRST_SPARE:
             listed.refuse(key, f"the World vocabulary has another token {key}")
         texts[int(key)] = text
         if int(key) and not token.get("special", bool):

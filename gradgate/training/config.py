@@ -109,6 +109,10 @@ class TrainConfig(Options):
     ] = None
     revision: shared.RevisionOption = None
     tokenizer: shared.TokenizerOption = None
+    add_tokens: Annotated[
+        tuple[str, ...] | None,
+        Option("Make each of these texts one token, and train its rows.", MODEL, "LIST"),
+    ] = None
     add_attention: Annotated[
         int | None, Option("Grow RWKV-7 into RWKV-X with this many attention blocks.", MODEL)
     ] = None
@@ -134,6 +138,15 @@ class TrainConfig(Options):
         str | None,
         Option("The projections to adapt, such as q,k,v,o. Default: all-linear.", TUNING, "LIST"),
     ] = None
+    lora_dropout: Annotated[
+        float | None,
+        Option(
+            "The share of the adapter's inputs to drop. Default: an --adapter's own, or 0.",
+            TUNING,
+            least=0,
+            below=1,
+        ),
+    ] = None
     rank_stabilized: Annotated[
         bool, Option("Scale the adapter's output by alpha / sqrt(rank) instead.", TUNING)
     ] = False
@@ -145,6 +158,9 @@ class TrainConfig(Options):
             TUNING,
         ),
     ] = None
+    train_embeddings: Annotated[
+        bool, Option("With an adapter, also train all of the embedding and the head.", TUNING)
+    ] = False
     adapter: Annotated[
         str | None, Option(f"Go on training {shared.ADAPTERS}.", TUNING, "SOURCE")
     ] = None
@@ -372,6 +388,8 @@ class TrainConfig(Options):
         for names in EXCLUSIVE:
             if len(flags := [flag_of(name) for name in names if name in vars(self)]) > 1:
                 raise GradgateError("Give either {} or {}, not both.".format(*flags))
+        if not all(text.strip() and text.isprintable() for text in self.add_tokens or ()):
+            raise GradgateError(f"Each of --add-tokens must be visible text: {self.add_tokens}.")
 
 
 # For `help` and for an editor's or a notebook's completions.

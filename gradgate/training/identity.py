@@ -40,6 +40,11 @@ _ONCE_FIXED = {
     "final_lr": None,
     "decay_steps": None,
 }
+_ONCE_FIXED_OF_LORA = {
+    "model lora tokens": [],
+    "model lora dropout": 0.0,
+    "model lora saved_modules": [],
+}
 _DIGESTED_TENSORS = 8
 _MOST_NAMED = 4
 
@@ -108,6 +113,8 @@ def choices_in(saved: Identity, given: Mapping[str, Any]) -> dict[str, Any]:
         choices["pack"] = bool(saved["packing"])
     if given.get("model") and saved.get("model attention_blocks"):
         choices |= {"chunk": saved["model chunk"], "top_k": saved["model top_k"]}
+    if "model lora rank" in saved:  # version 1 ignored a starting adapter's own
+        choices["lora_dropout"] = saved.get("model lora dropout", 0.0)
     if given.get("adapter") and saved:
         choices["quantize"] = saved.get("model quantize") or "none"
     return {name: value for name, value in choices.items() if name not in given}
@@ -131,7 +138,7 @@ def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
     if "beta2" in saved:
         saved["betas"] = [0.9, saved.pop("beta2")]
     if "model lora rank" in saved:
-        saved = {"model lora tokens": [], **saved}
+        saved = {**_ONCE_FIXED_OF_LORA, **saved}
     before = saved.get(_BASE)
     if before and source.digest and before == source.digest.of_version_1():
         return {**saved, _BASE: present[_BASE]}

@@ -79,7 +79,7 @@ class Loop:
         self._objective = CrossEntropy(settings.l2wrap)
         self._non_finite = 0  # steps since the last update, less those without targets
         self._saved_at = self._reading_s = 0.0
-        self._batches_at = lru_cache(1)(partial(plan.data.training.batches_at, settings=settings))
+        self._batches_at = lru_cache(1)(partial(plan.batches_at, settings=settings))
         requirements = RunRequirements(
             config,
             plan.data.shapes(settings),

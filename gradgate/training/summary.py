@@ -1,6 +1,7 @@
 """The lines that describe a run: its model, its data, where it starts and what it leaves."""
 
 import math
+from dataclasses import replace
 
 from gradgate.backends import Backend
 from gradgate.data.chat.fallbacks import name_of_form
@@ -57,7 +58,7 @@ def show_results(saves: Saves) -> None:
 
 def show_model(config: ModelConfig) -> None:
     trained = sum(parameter.size for parameter in trainable_table(config).values())
-    own = parameter_count(config) - (0 if config.trains_base else trained)
+    own = parameter_count(replace(config, lora=None, train_only=None))
     held = f"projections in {config.quantize}" if config.quantize else "frozen"
     held = "all trained" if config.trains_base else held
     layers = config.layer_summary + (
@@ -67,9 +68,11 @@ def show_model(config: ModelConfig) -> None:
     if lora := config.lora:
         stabilized = ", rank-stabilised" if lora.rank_stabilized else ""
         rows = f", and the rows of {plural(len(lora.tokens), 'token')}" if lora.tokens else ""
+        whole = "".join(f", and the {end}" for end in lora.saved_modules)
+        dropout = f", dropout {lora.dropout:g}" * bool(lora.dropout)
         say(
             f"LoRA   {trained:,} parameters on {','.join(lora.targets)}: "
-            f"rank {lora.rank}, alpha {lora.alpha:g}{stabilized}{rows}"
+            f"rank {lora.rank}, alpha {lora.alpha:g}{stabilized}{dropout}{rows}{whole}"
         )
     elif config.train_only:
         part = "the starting state" if config.has_state else "the attention blocks"

@@ -1,11 +1,12 @@
 """Embedding, norms, linears and head. Only they know of biases, adapters and frozen weights."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
 
+from gradgate.oracle.ops.dropout import dropout_backward, dropout_forward
 from gradgate.oracle.ops.embedding import embedding_backward, embedding_forward
 from gradgate.oracle.ops.hooks import replaceable
 from gradgate.oracle.ops.layer_norm import layer_norm_backward, layer_norm_forward
@@ -15,15 +16,22 @@ from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
 from gradgate.oracle.ops.shapes import sum_like
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.config import ModelConfig
+from gradgate.oracle.spec.dropout import Dropout
 from gradgate.oracle.spec.layers import Linear, Norm, RmsNorm
 from gradgate.oracle.spec.lora import adapter_names
 from gradgate.oracle.spec.parameters import token_rows, trainable_table, trained_tokens
 
 
 class Modules:
-    """A model's weights. Each backward returns dx, and adds the trainable gradients to `grads`."""
+    """A model's weights. Each backward returns dx, and adds the trainable gradients to `grads`.
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    With `dropout_keys` (B,T), the adapter drops some of its inputs.
+    """
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, dropout_keys: Array | None = None
+    ) -> None:
+        self._keys = dropout_keys if config.dropout else None
         self.config, self.weights = config, ChainMap({}, cast(dict[str, Array], weights))
         self.grads: Grads = {}
         self.trainable = trainable_table(config)
@@ -74,6 +82,7 @@ class Modules:
             y += self.weights[f"{spec.module}.bias"]
         if lora and spec.target in lora.targets:
             a, b = adapter_names(spec.module)
+            x = self._dropped(dropout_forward, spec, x)
             y += lora_forward(x, self.weights[a], self.weights[b], lora.scale)
         return y
 
@@ -83,11 +92,17 @@ class Modules:
             self.add_grad(bias := f"{spec.module}.bias", sum_like(dy, self.weights[bias]))
         if lora and spec.target in lora.targets:
             a, b = adapter_names(spec.module)
+            x = self._dropped(dropout_forward, spec, x)
             dadapted, da, db = lora_backward(dy, x, self.weights[a], self.weights[b], lora.scale)
             self.add_grad(a, da)
             self.add_grad(b, db)
-            dx += dadapted
+            dx += self._dropped(dropout_backward, spec, dadapted)
         return dx
+
+    def _dropped(self, op: Callable[..., Array], spec: Linear, x: Array) -> Array:
+        if self._keys is None:
+            return x
+        return op(x, self._keys, *Dropout.of(self.config.dropout, spec.module))
 
     def linears(self, specs: Sequence[Linear], x: Array) -> Array:
         """The results of several linears, side by side."""

@@ -20,13 +20,15 @@ class Batch:
 
     `targets` are already shifted. `positions` count each token's place in its own document,
     so a 0 starts a new one and nothing before it is seen. `weights` (B,T), if there are any,
-    multiply each target's cross-entropy, and may be zero or negative.
+    multiply each target's cross-entropy, and may be zero or negative. `dropout_keys` (B,T) decide
+    each token's masks where gradients are computed; without them nothing is dropped.
     """
 
     input_ids: Array
     targets: Array
     positions: Array
     weights: Array | None = None
+    dropout_keys: Array | None = None
 
     @classmethod
     def of(
@@ -62,9 +64,7 @@ class Batch:
 
     def columns(self, start: int, stop: int) -> "Batch":
         """Tokens `start` to `stop` of every row. Their positions need not start at 0."""
-        part = np.s_[:, start:stop]
-        weights = None if self.weights is None else self.weights[part]
-        return Batch(self.input_ids[part], self.targets[part], self.positions[part], weights)
+        return Batch(**{n: x[:, start:stop] for n, x in vars(self).items() if x is not None})
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,8 +1,10 @@
 """The base class of all model configs: layers, parameter names, and what is trained."""
 
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_size
@@ -14,6 +16,7 @@ from gradgate.oracle.spec.layers import (
     Linear,
     Norm,
     RmsNorm,
+    Shape,
     TimeMix,
 )
 from gradgate.oracle.spec.lora import Lora
@@ -154,7 +157,27 @@ class ModelConfig(ABC):
 
     def trains(self, name: str) -> bool:
         """Whether this parameter of the model itself, not of its adapter, is trained."""
-        return self.trains_base
+        saved = self.lora.saved_modules if self.lora else ()
+        return self.trains_base or any(name == getattr(self, end) for end in saved)
+
+    def untied(self) -> Self:
+        """The model with a head of its own."""
+        return self
+
+    def with_adapter(self, lora: Lora, shapes: Mapping[str, Shape]) -> Self:
+        """The model with a saved adapter of these `shapes`, and with the vocabulary that it has.
+
+        That is as long as its whole matrices, or else as far as its token rows go on from ours.
+        """
+        size = next(n for n in count(self.vocab_size) if n not in lora.tokens)
+        whole = (shapes[name] for name in (self.embedding, self.head) if shapes.get(name))
+        size = next(whole, (size,))[0]
+        if size > self.vocab_size and len(lora.saved_modules) == 1:
+            raise GradgateError(
+                f"The adapter has {size:,} tokens in its {lora.saved_modules[0]}, but the model "
+                f"only {self.vocab_size:,}."
+            )
+        return replace(self, lora=lora, vocab_size=size)
 
     def lr_scale(self, name: str) -> float:
         return 1.0
@@ -231,9 +254,18 @@ class ModelConfig(ABC):
         return self.ends.head
 
     @property
+    def is_tied(self) -> bool:
+        return self.head == self.embedding
+
+    @property
     def trains_base(self) -> bool:
         """Whether some or all of the model's own weights are trained."""
         return not (self.lora or self.quantize or self.frozen or self.has_state)
+
+    @property
+    def dropout(self) -> float:
+        """The share of its inputs that the adapter drops in training."""
+        return self.lora.dropout if self.lora else 0.0
 
     @property
     def has_state(self) -> bool:

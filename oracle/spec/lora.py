@@ -2,8 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
+
+End = Literal["embedding", "head"]
+ENDS: tuple[End, ...] = get_args(End)
 
 
 def adapter_names(module: str) -> tuple[str, str]:
@@ -20,8 +24,11 @@ def token_rows_name(matrix: str) -> str:
 class Lora:
     """An adapter, with which each of the `targets` gains `scale` · x Aᵀ Bᵀ.
 
+    In training, each target first drops a share `dropout` of x, with a mask of its own.
+
     The adapter also has its own row of the embedding, and of the head, for each of the `tokens`.
-    The head's rows are trained at `token_lr_scale` times the learning rate.
+    The head's rows are trained at `token_lr_scale` times the learning rate. In place of rows, it
+    may have the whole matrices of its `saved_modules`, which keep the model's names.
     """
 
     rank: int = 16
@@ -30,10 +37,14 @@ class Lora:
     rank_stabilized: bool = False
     tokens: tuple[int, ...] = ()
     token_lr_scale: float = 1.0
+    dropout: float = 0.0
+    saved_modules: tuple[End, ...] = ()
 
     def __post_init__(self) -> None:
         check_size("LoRA's rank", self.rank, least=1)
         check_positive("LoRA's alpha", self.alpha)
+        if not 0 <= self.dropout < 1:
+            raise GradgateError(f"LoRA's dropout must be from 0 to below 1, not {self.dropout}.")
         if not self.targets:
             raise GradgateError("LoRA needs at least one target.")
         check_positive("The token rows' lr_scale", self.token_lr_scale)
@@ -41,6 +52,10 @@ class Lora:
             check_size("A trained token", token, least=0)
         if len(set(self.tokens)) < len(self.tokens):
             raise GradgateError("An adapter cannot have two rows for one token.")
+        for end in self.saved_modules:
+            check_choice("A module that is trained beside an adapter", end, ENDS)
+        if self.tokens and self.saved_modules:
+            raise GradgateError("An adapter has token rows or whole matrices, not both.")
 
     @property
     def scale(self) -> float:

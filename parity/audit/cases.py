@@ -43,13 +43,16 @@ class RealCase:
 
     def run(self, runtime: Runtime, precision: Precision, seed: int = 0) -> CaseResult:
         config, groups = self.config, dict[str, list[Check]]()
-        weights = samples.CaseWeights(np.random.default_rng(seed), config, self.weights)
+        weights = samples.CaseWeights(rng := np.random.default_rng(seed), config, self.weights)
         engine = KernelEngine(runtime, config, weights, precision, recompute=True)
         if self.whole and precision == "strict":
-            groups[kinds.MODEL] = self._against_oracle(engine, weights, self.whole)
+            whole = samples.with_dropout(rng, self.whole, config)
+            groups[kinds.MODEL] = self._against_oracle(engine, weights, whole)
         poison_gradients(engine)
         engine.auditor = audit = Audit(config, "step 1", seed=seed)
-        engine.step([self.batch], bounds.ADAMW_SETTINGS, config.l2wrap)
+        engine.step(
+            [samples.with_dropout(rng, self.batch, config)], bounds.ADAMW_SETTINGS, config.l2wrap
+        )
         return CaseResult(self.name, precision, groups | audit.groups(), layers_of(config))
 
     def _against_oracle(

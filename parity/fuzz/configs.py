@@ -15,7 +15,7 @@ from gradgate.oracle.spec.families import TRANSFORMERS
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
-from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.lora import ENDS, Lora
 from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.ops.rope_table import random_rope
@@ -107,7 +107,8 @@ def model_inputs(draw: Draw, config: ModelConfig, B: int, T: int) -> dict[str, A
 def batch_of(x: Inputs, where: Any = np.s_[:]) -> Batch:
     ids, targets, positions = (x[name][where] for name in ("input_ids", "targets", "positions"))
     weights = x["token_weights"][where] if "token_weights" in x else None
-    return Batch.of(x["config"].vocab_size, ids, targets, positions, weights)
+    batch = Batch.of(x["config"].vocab_size, ids, targets, positions, weights)
+    return replace(batch, dropout_keys=x["dropout_keys"][where]) if "dropout_keys" in x else batch
 
 
 def weights_of(x: Inputs) -> dict[str, Any]:
@@ -118,4 +119,5 @@ def _lora(draw: Draw, step: int, projections: Collection[str], V: int) -> Lora:
     targets = tuple(name for name in projections if draw.one_in(2)) or tuple(projections)
     rank, alpha, stabilized = draw.size(33, 8, step=step), draw.choice((8, 0.5)), draw.one_in(2)
     tokens = draw.rng.permutation(V)[: draw.size(17, 8)].tolist() if draw.one_in(3) else ()
-    return Lora(rank, alpha, targets, stabilized, tuple(tokens))
+    saved = ENDS if not tokens and draw.one_in(6) else ()
+    return Lora(rank, alpha, targets, stabilized, tuple(tokens), saved_modules=saved)

@@ -1,7 +1,7 @@
 """Fuzzes whole models: one step as the gate takes it, and the oracle's finite differences."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -35,7 +35,7 @@ from gradgate.parity.gate.whole_model import (
     rounded_as_in,
     value_checker,
 )
-from gradgate.parity.samples import token_weights
+from gradgate.parity.samples import dropout_keys, token_weights
 from gradgate.parity.spec.differences import Arrays, check_slopes
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs
@@ -59,6 +59,9 @@ class Model:
             x[name] = draw.distorted(x[name])
         if draw.one_in(4):
             x["token_weights"] = token_weights(draw.rng, B, T)
+        if config.lora and draw.one_in(3):
+            x["config"] = replace(config, lora=replace(config.lora, dropout=0.25))
+            x["dropout_keys"] = dropout_keys(draw.rng, B, T)
         return x | {
             "micro_batches": count,
             "l2wrap": config.l2wrap and draw.one_in(2),
@@ -114,6 +117,7 @@ def _rounded(problem: Problem, precision: Precision, draw: int) -> tuple[float, 
 def _differences(problem: Problem) -> list[Check]:
     """Finite differences of the first micro-batch's plain loss, with MoBA's choices fixed."""
     config, (batch, selections) = problem.config, micro_batches(problem)[0]
+    batch = replace(batch, dropout_keys=None)  # which log-probabilities never have
 
     def losses(weights: Arrays) -> Array:
         logprobs = model_logprobs(batch, weights, config, selections)

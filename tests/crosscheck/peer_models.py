@@ -4,10 +4,21 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+import gradgate
+from tests.oracle_.samples import error
+
+IDS = [[5, 200, 7, 7, 90, 1, 33]]
+TOLERANCE = 1e-5  # the peer runs in float32
+
 
 def peer_model(folder, dtype=torch.float32, **options):
     load = transformers.AutoModelForCausalLM.from_pretrained
     return load(folder, dtype=dtype, device_map="cpu", **options)
+
+
+def assert_equal_logits(peer, source, **options):
+    ours = gradgate.load(source, backend="cpu", precision="strict", **options).logits(IDS)
+    assert error(ours, peer(torch.tensor(IDS)).logits.detach().numpy()) < TOLERANCE
 
 
 def in_4_bits(folder, double):

@@ -20,21 +20,13 @@ from gradgate.oracle.spec.families import read_config
 from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.nf4 import Nf4
-from tests.crosscheck.peer_models import peer_model
+from tests.crosscheck.peer_models import assert_equal_logits, peer_model
 from tests.gradgate_ import fp8_files
 from tests.gradgate_.models import EMBEDDING, LLAMA, QWEN2, QWEN3, random_weights, write_model
-from tests.oracle_.samples import error
 
-IDS = [[5, 200, 7, 7, 90, 1, 33]]
-TOLERANCE = 1e-5  # the peer runs in float32
 WIDE = replace(QWEN2, width=64, ffn_width=320)  # more than one group of 256 scales
 YARN = {"type": "yarn", "factor": 4.0}
 ORIGINAL = "original_max_position_embeddings"
-
-
-def assert_equal_logits(peer, source, **options):
-    ours = gradgate.load(source, backend="cpu", precision="strict", **options).logits(IDS)
-    assert error(ours, peer(torch.tensor(IDS)).logits.detach().numpy()) < TOLERANCE
 
 
 def both_configs(folder, values):
@@ -204,7 +196,7 @@ def test_an_adapter_of_peft_finds_its_base(tmp_path, settings):
     ("settings", "cause"),
     [
         ({"use_dora": True}, "DoRA"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"target_modules": ["q_proj", "lm_head"]}, "lm_head among"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens among"),
         ({"layers_to_transform": [0]}, "layers_to_transform"),

@@ -79,7 +79,7 @@ def test_other_dimensions_are_refused_with_both_sets_of_numbers(tmp_path, adapte
         ({"target_modules": r".*\.(k|up)_proj"}, ("k", "up")),
         ({"target_modules": ["mlp.up_proj", "o_proj", "proj", "c_attn"]}, ("o", "up")),
         ({"target_modules": ["0.self_attn.k_proj", "model.layers.1.self_attn.k_proj"]}, ("k",)),
-        ({"target_modules": None, "lora_dropout": 0.05, "a_later_option": False}, ("q", "v")),
+        ({"target_modules": None, "a_later_option": False}, ("q", "v")),
     ],
 )
 def test_targets_are_matched_as_peft_matches_them(qwen3, adapter, changes, targets):
@@ -93,7 +93,7 @@ def test_targets_are_matched_as_peft_matches_them(qwen3, adapter, changes, targe
     ("changes", "cause"),
     [
         ({"use_dora": True}, "use_dora to true, but gradgate does not compute DoRA"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"rank_pattern": {"q_proj": 8}}, "rank_pattern"),
         ({"alpha_pattern": {"q_proj": 8}}, "alpha_pattern"),
         ({"bias": "all"}, 'bias to "all"'),

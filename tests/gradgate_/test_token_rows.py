@@ -131,7 +131,7 @@ def test_the_kernels_train_them_and_resume_to_the_same_bits(cli, tmp_path):
         ([1, 2], "the same rows of the embedding and the head"),
         ({"embed_tokens": [1, 2], "lm_head": [2, 1]}, "the same rows of the embedding and"),
         ({"embed_tokens": [1, 1], "lm_head": [1, 1]}, "two rows for one token"),
-        ({"embed_tokens": [1, 264], "lm_head": [1, 264]}, "row for token 264"),
+        ({"embed_tokens": [1, 265], "lm_head": [1, 265]}, "row for token 265"),
         ("all", "must list the ids of tokens"),
     ],
 )

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,18 @@ from gradgate.formats.huggingface.peft_config import (
     target_modules,
     token_indices,
 )
-from gradgate.formats.huggingface.prefixes import is_carried, names_in, with_prefix_of
+from gradgate.formats.huggingface.prefixes import (
+    PEFT,
+    is_carried,
+    names_in,
+    tuned_like,
+    with_prefix_of,
+)
+from gradgate.formats.huggingface.saved_modules import (
+    saved_module_names,
+    saved_module_settings,
+    with_saved_modules,
+)
 from gradgate.formats.record import Record
 from gradgate.formats.safetensors_file import (
     RawTensor,
@@ -70,12 +81,12 @@ class Adapter:
     def fitted_to(self, model: ModelConfig) -> tuple[ModelConfig, dict[str, Array]]:
         """The model with this adapter, and the adapter's weights in at least float32."""
         theirs = with_prefix_of(model, self.tensors)
-        theirs = replace(theirs, lora=read_lora(self.fields, theirs))
-        tensors = self._without_idle(theirs)
-        found = {name: tensor.shape for name, tensor in tensors.items()}
-        check_adapter_shapes(found, theirs, self.folder.name, self.base)
-        config = replace(model, lora=theirs.lora)
-        weights = {ours: tensors[name].floats() for ours, name in names_in(config, theirs).items()}
+        lora, tensors = read_lora(self.fields, theirs), self._without_idle(theirs)
+        theirs, shapes, values = with_saved_modules(theirs, lora, self.fields, tensors)
+        check_adapter_shapes(shapes, theirs, self.folder.name, self.base)
+        config = tuned_like(model, theirs)
+        names = names_in(config, theirs)
+        weights = {ours: np.asarray(values[name]) for ours, name in names.items()}
         return config, {
             n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in weights.items()
         }
@@ -142,9 +153,11 @@ def write_adapter(
     def read(name: str) -> Array:
         return np.ascontiguousarray(weights[name], np.float32)
 
+    table = trainable_table(config)
+    names = {name: name for name in table if name.startswith(PEFT)} | saved_module_names(config)
     tensors = {
-        name: RawTensor.of(parameter.shape, np.dtype(np.float32), partial(read, name))
-        for name, parameter in sorted(trainable_table(config).items())
+        theirs: RawTensor.of(table[name].shape, np.dtype(np.float32), partial(read, name))
+        for theirs, name in sorted(names.items())
     }
     with trying_to(f"make the folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -160,7 +173,8 @@ def _settings(config: ModelConfig, base: str, has_towers: bool) -> dict[str, obj
     if (lora := config.lora) is None:
         raise ValueError("The model has no adapter.")
     name, revision = split_revision(base)
-    optional = {"revision": revision, "trainable_token_indices": token_indices(config)}
+    optional = saved_module_settings(config)
+    optional |= {"revision": revision, "trainable_token_indices": token_indices(config)}
     return {
         "peft_type": "LORA",
         "task_type": config.peft_task,
@@ -169,7 +183,7 @@ def _settings(config: ModelConfig, base: str, has_towers: bool) -> dict[str, obj
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "use_rslora": lora.rank_stabilized,
         "target_modules": target_modules(config, has_towers),
-        "lora_dropout": 0.0,
+        "lora_dropout": lora.dropout,
         "bias": "none",
         "inference_mode": True,
         **{key: value for key, value in optional.items() if value},

@@ -1,7 +1,8 @@
-"""`adapter_config.json`. All but LoRA on whole projections, and token rows, is refused by name."""
+"""`adapter_config.json`. What gradgate does not compute is refused by name."""
 
 import re
 
+from gradgate.formats.huggingface.saved_modules import MODULES, TYING
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.json_fields import Fields
@@ -9,6 +10,7 @@ from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.parameters import adapted_linears, token_rows, trained_tokens
 
 _READ = {"peft_type", "task_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"}
+_READ |= {"lora_dropout", MODULES, TYING}
 _TOKENS = "trainable_token_indices"
 _TARGETS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
 # These describe the training, or act only with an option that is refused. peft itself turns
@@ -16,11 +18,9 @@ _TARGETS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_
 _WITHOUT_EFFECT = {
     "auto_mapping",
     "base_model_name_or_path",
-    "ensure_weight_tying",
     "eva_config",
     "fan_in_fan_out",
     "inference_mode",
-    "lora_dropout",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
@@ -29,7 +29,6 @@ _WITHOUT_EFFECT = {
 }
 _FEATURES = {
     "use_dora": "DoRA",
-    "modules_to_save": "modules that are trained whole",
     "rank_pattern": "ranks that differ between modules",
     "alpha_pattern": "alphas that differ between modules",
     "lora_bias": "an adapter's biases",
@@ -63,6 +62,7 @@ def read_lora(fields: Fields, model: ModelConfig) -> Lora:
             targets=_targets(fields, model),
             rank_stabilized=fields.get("use_rslora", bool, False),
             tokens=_tokens(fields, model),
+            dropout=fields.get("lora_dropout", float, 0.0),
         )
 
 

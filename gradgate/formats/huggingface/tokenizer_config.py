@@ -74,7 +74,18 @@ def embedding_rows(model_files: ModelFiles) -> int | None:
     return next((size for size in sizes if type(size) is int), None)
 
 
-def _configs(model_files: ModelFiles) -> list[Mapping[str, Any]]:
+def with_vocab_size(model_files: ModelFiles, size: int) -> ModelFiles:
+    """The model's files with this `vocab_size` in any config.json."""
+    if CONFIG not in model_files:
+        return model_files
+    configs = _configs(model_files)
+    for values in configs:
+        if "vocab_size" in values or values is configs[-1]:
+            values["vocab_size"] = size
+    return {**model_files, CONFIG: json.dumps(configs[0], indent=2)}
+
+
+def _configs(model_files: ModelFiles) -> list[dict[str, Any]]:
     """The values of config.json, and those of its text model if it has other parts too."""
     values = model_file_fields(model_files, CONFIG).values
     return [values, text] if isinstance(text := values.get("text_config"), dict) else [values]

@@ -1,11 +1,11 @@
 """PEFT adapters for flash-linear-attention's RWKV-7, whose modules have other names than ours."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import ClassVar
 
 from gradgate.formats.huggingface.adapter import Adapter
-from gradgate.formats.huggingface.prefixes import names_in
+from gradgate.formats.huggingface.prefixes import names_in, tuned_like
 from gradgate.formats.rwkv.fla_config import FLA_CONFIG
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import Ends, ModelConfig
@@ -38,7 +38,7 @@ def fit_adapter(adapter: Adapter, model: ModelConfig) -> tuple[ModelConfig, dict
             "r_proj, k_proj, v_proj, o_proj, key and value."
         )
     theirs, weights = adapter.fitted_to(_with_fla_modules(model))
-    ours = replace(model, lora=theirs.lora)
+    ours = tuned_like(model, theirs)
     return ours, {name: weights[other] for name, other in names_in(ours, theirs).items()}
 
 

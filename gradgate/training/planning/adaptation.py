@@ -7,7 +7,7 @@ from gradgate.formats.huggingface.peft_config import short_name
 from gradgate.options.base import flag_of
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_choice
-from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.lora import ENDS, Lora
 from gradgate.training.config import TrainConfig
 
 _OPTIONS = {  # by the fields of Lora
@@ -15,6 +15,7 @@ _OPTIONS = {  # by the fields of Lora
     "alpha": "lora_alpha",
     "targets": "lora_targets",
     "rank_stabilized": "rank_stabilized",
+    "dropout": "lora_dropout",
 }
 
 
@@ -38,11 +39,20 @@ def with_lora(config: ModelConfig, options: TrainConfig) -> ModelConfig:
             )
     if "targets" in (given := _given(options)):
         given["targets"] = _parse_targets(given["targets"], config)
-    if config.lora:
-        _check_agree(given, config.lora, config)
-    elif given or (config.quantize and not part):
+    saved = ENDS if options.train_embeddings else ()
+    if lora := config.lora:
+        if saved and lora.saved_modules != saved:
+            raise GradgateError(
+                "The adapter that is being continued lacks what --train-embeddings trains; export "
+                "it merged, and tune that with a new one."
+            )
+        if options.lora_dropout is not None:  # which changes no tensor's meaning
+            lora = replace(lora, dropout=options.lora_dropout)
+        _check_agree(given, lora, config)
+        return replace(config, lora=lora)
+    if given or (config.quantize and not part):
         given.setdefault("targets", config.targets)
-        return replace(config, lora=Lora(**given))
+        return replace(config, lora=Lora(**given, saved_modules=saved))
     return config
 
 

@@ -7,6 +7,7 @@ from gradgate.formats.huggingface.hub import at_revision
 from gradgate.inference import row_length
 from gradgate.models import Source, read_source
 from gradgate.models.locations import is_gone
+from gradgate.options.base import flag_of
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import (
@@ -18,6 +19,7 @@ from gradgate.tokenization.tokenizer import (
 )
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.adaptation import lora_flags, with_lora
+from gradgate.training.planning.added_tokens import with_added_tokens
 from gradgate.training.planning.growth import grown
 from gradgate.training.presets import DEFAULT_PRESET, PRESETS, fine_tuning
 from gradgate.training.settings import Settings
@@ -27,9 +29,20 @@ def plan_model(
     options: TrainConfig, resumed: bool = False, read: Callable[..., Source] = read_source
 ) -> tuple[Source, Tokenizer, Settings]:
     """The model, its tokenizer, and the default settings that suit it. No large weight is read."""
-    if options.model is None:
-        return _from_scratch(options)
-    source = trained_model(options.model, options, resumed, read)
+    source, tokenizer, settings = (
+        _to_tune(options.model, options, resumed, read)
+        if options.model is not None
+        else _from_scratch(options)
+    )
+    if tokens := options.add_tokens:
+        source, tokenizer = with_added_tokens(source, tokenizer, tokens, options.chat_template)
+    return source, tokenizer, settings
+
+
+def _to_tune(
+    model: str, options: TrainConfig, resumed: bool, read: Callable[..., Source]
+) -> tuple[Source, Tokenizer, Settings]:
+    source = trained_model(model, options, resumed, read)
     if resumed and options.tokenizer:  # the run's identity holds it to the one that it had
         check_fits(
             tokenizer := read_tokenizer(options.tokenizer, source.model_files), source.config
@@ -59,8 +72,9 @@ def trained_model(
             raise GradgateError(f"{freezing} would leave the blocks of --add-attention untrained.")
         source = grown(source, options.add_attention)
     source = replace(source, config=with_lora(_configured(source.config, options), options))
-    if options.train_tokens and not source.config.lora:
-        raise GradgateError("--train-tokens goes with an adapter; add --lora-rank.")
+    for name in ("train_tokens", "train_embeddings"):
+        if getattr(options, name) and not source.config.lora:
+            raise GradgateError(f"{flag_of(name)} goes with an adapter; add --lora-rank.")
     return source
 
 
@@ -81,6 +95,7 @@ def _from_scratch(options: TrainConfig) -> tuple[Source, Tokenizer, Settings]:
         "--add-attention": options.add_attention,
         "--revision": options.revision,
         "--train-tokens": options.train_tokens or None,
+        "--train-embeddings": options.train_embeddings or None,
     }
     given = [flag for flag, value in others.items() if value is not None]
     if freezing := given + lora_flags(options):

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from gradgate.formats.weights import LazyWeights
 from gradgate.models import Source
 from gradgate.models.initialization import initial_weights
+from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import ModelConfig, Precision
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.parameters import trainable_table
 from gradgate.tokenization.tokenizer import Tokenizer
+from gradgate.training.batches.dropout import with_dropout_keys
 from gradgate.training.batches.example_set import ExampleSet
 from gradgate.training.config import TrainConfig
 from gradgate.training.identity import Identity, identity_of
@@ -45,6 +47,13 @@ class Plan:
     def identity(self, precision: Precision) -> Identity:
         others = {"precision": precision, **self.data.identity}
         return {**identity_of(self.source, self.tokenizer, self.settings, others), **self.began}
+
+    def batches_at(self, step: int, settings: Settings) -> list[Batch]:
+        """A step's micro-batches, under these settings as they were dealt to the ranks."""
+        batches = self.data.training.batches_at(step, settings)
+        if not self.config.dropout:
+            return batches
+        return [with_dropout_keys(batch, settings.seed, step) for batch in batches]
 
     def starting_weights(self) -> StoredWeights:
         """The stored weights and the newly drawn ones. Drawing is slow, so it is done last."""

@@ -35,10 +35,11 @@ def with_rows_for(
     earlier: Collection[int] | None = None,
 ) -> Source:
     """Add the token rows to train: by default the untrained ones, or a resumed run's `earlier`."""
-    if not source.config.lora or train_tokens is False:
+    lora = source.config.lora
+    if not lora or lora.saved_modules or train_tokens is False:
         return with_token_rows(source, ())
     if earlier is not None and train_tokens is None:
-        return with_token_rows(source, earlier)
+        return with_token_rows(source, [n for n in earlier if n < source.config.vocab_size])
     if not isinstance(data.training, ExampleSet):
         if train_tokens:
             raise GradgateError("--train-tokens is for examples, but the data is one stream.")
@@ -61,7 +62,7 @@ def with_rows_for(
 def with_token_rows(source: Source, tokens: Collection[int]) -> Source:
     """The source with rows for these tokens in its adapter, which start as the model's own."""
     own, lora = trained_tokens(source.config), source.config.lora
-    if not lora or not (own or tokens):
+    if not lora or lora.saved_modules or not (own or tokens):
         return source
     new, scale = sorted(set(tokens) - set(own)), _lr_scale(source)
     config = replace(source.config, lora=replace(lora, tokens=(*own, *new), token_lr_scale=scale))

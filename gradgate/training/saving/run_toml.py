@@ -24,7 +24,7 @@ def run_toml(request: Request, plan: Plan, backend: str) -> str:
     elif plan.source.checkpoint and not plan.began:  # another run's newest or best may change
         values["model"] = str(plan.source.checkpoint)
     if lora := plan.config.lora:
-        values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha}
+        values |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
         values |= {"lora_targets": ",".join(lora.targets), "rank_stabilized": lora.rank_stabilized}
     if isinstance(data := plan.data.training, ExampleSet):
         is_narrower = data.packed and data.width < data.seq_len

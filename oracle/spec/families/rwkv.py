@@ -152,7 +152,7 @@ class RwkvConfig(ModelConfig):
 
     def trains(self, name: str) -> bool:
         if not self.trains_base:
-            return name.endswith(STATE)
+            return name.endswith(STATE) or super().trains(name)
         return self.train_only != "attention" or name.startswith("moba.")
 
     def lr_scale(self, name: str) -> float:

@@ -296,6 +296,8 @@ class TransformerConfig(ModelConfig):
                 "entrenar's file holds only models without towers that have Llama's seven "
                 f"projections in each layer, unlike this {self.title}; use PEFT's format."
             )
+        if self.lora and self.lora.saved_modules:
+            refusals["entrenar"] = "entrenar's file has no embedding or head; use PEFT's format."
         return refusals.get(format)
 
     def gguf_needs(self, condition: bool, what: str) -> None:
@@ -326,6 +328,9 @@ class TransformerConfig(ModelConfig):
         if name.startswith(self.other_parts) or is_outside:
             return not (prefix_of(name) or "lm_head." in name)  # which would be misplaced
         return super().is_carried(name)
+
+    def untied(self) -> Self:
+        return replace(self, tied=False)
 
     def with_prefix(self, prefix: str) -> Self:
         dense = tuple(prefix + module.removeprefix(self.prefix) for module in self.unquantized)

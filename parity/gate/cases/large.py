@@ -145,7 +145,9 @@ class LargeCase:
     def _batch(self, rng: np.random.Generator, B: int, T: int) -> Batch:
         positions = samples.document_positions(B, T)
         batch = samples.random_batch(rng, self.config.vocab_size, positions)
-        return samples.with_trained_tokens(batch, self.config)
+        return samples.with_trained_tokens(
+            samples.with_dropout(rng, batch, self.config), self.config
+        )
 
     def _partly_trained(self) -> Batch | None:
         """A batch whose targets nearly fill the head's largest bucket, so no slice is padding."""

@@ -204,6 +204,7 @@ class ModelCase:
         if self.weighted:
             weights = np.where(kept, -1.5, samples.token_weights(rng, len(drawn), self.B, self.T))
             drawn = [replace(x, weights=own) for x, own in zip(drawn, weights, strict=True)]
+        drawn = [samples.with_dropout(rng, batch, self.config) for batch in drawn]
         return [samples.with_trained_tokens(batch, self.config) for batch in drawn]
 
     def _take(self, engine: KernelEngine, step: Step) -> Taken:

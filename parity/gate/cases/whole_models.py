@@ -1,6 +1,7 @@
 """The small models that the gate checks whole, and the case for a user's own model."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from gradgate.oracle.spec.config import ModelConfig
@@ -9,7 +10,7 @@ from gradgate.oracle.spec.families.llama import Llama
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import LowRank
-from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.lora import ENDS, Lora
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import Muon
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
@@ -114,6 +115,12 @@ def adapted(config: TransformerConfig, rank: int, **changes: Any) -> Transformer
     return replace(config, lora=Lora(rank, 6, config.targets), **changes)
 
 
+def with_lora(config: ModelConfig, **changes: Any) -> ModelConfig:
+    return replace(config, lora=replace(config.lora or RWKV_LORA, **changes))
+
+
+dropping = partial(with_lora, dropout=0.3)
+
 ONE_LAYER = replace(LLAMA, layers=1)
 SLOW_ADAMW = replace(bounds.ADAMW_SETTINGS, beta2=0.999)  # its bias correction lasts
 MUON = Muon(**asdict(bounds.ADAMW_SETTINGS))
@@ -217,6 +224,16 @@ MODEL_CASES: list[Case] = [
         micro_batches=2,
         rest_calls=0,
     ),
+    ModelCase(
+        "llama-saved-modules", with_lora(LLAMA_QLORA, saved_modules=ENDS), B=1, T=9, micro_batches=2
+    ),
+    ModelCase("rwkv7-saved-embedding", with_lora(RWKV7, saved_modules=("embedding",)), B=1, T=9),
+    # Dropout: on some of the fused linears, recomputed, in segments, and on each kind of matmul.
+    ModelCase("llama-dropout", dropping(LLAMA_QLORA), B=2, T=9, micro_batches=2, rest_calls=0),
+    ModelCase("qwen3.5-dropout", dropping(adapted(QWEN3_5, 3)), B=1, T=9, recompute=True),
+    ModelCase("rwkv7-dropout", dropping(replace(RWKV7, segment=7)), B=1, T=12),
+    Forced(ModelCase("hopper-dropout", dropping(replace(PACKED, quantize=None)), B=1, T=19), True),
+    _fp8("hopper-fp8-dropout", dropping(replace(RWKV7, ffn_width=128, rwkv_blocks=1))),
     ModelCase("qwen3-packed", PACKED, B=1, T=19, rest_calls=0),
     Forced(
         ModelCase("hopper-lora", replace(PACKED, quantize=None), B=1, T=19, recompute=True),

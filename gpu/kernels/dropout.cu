@@ -1,0 +1,48 @@
+// Dropout with a counter-based mask: out = mask · x / (1 − threshold / 2¹⁶) (+ add). It is its own
+// backward, and nothing is saved, since the same keys give the same mask again.
+//
+//   x, out (rows,C); add (rows,C), or null; keys (rows). C may be any number.
+//
+// oracle/spec/dropout.py defines the mask.
+//
+// Grid: a thread for every run of a row, in blocks of any size.
+#include "run.cuh"
+
+struct Words {
+  u32 at[4];
+};
+
+// Philox4x32-10 with a key of 0.
+DEVICE Words philox(Words x) {
+#pragma unroll
+  for (u32 turn = 0; turn < 10; ++turn) {
+    u64 first = u64(0xD2511F53) * x.at[0], second = u64(0xCD9E8D57) * x.at[2];
+    x = {u32(second >> 32) ^ x.at[1] ^ turn * 0x9E3779B9, u32(second),
+         u32(first >> 32) ^ x.at[3] ^ turn * 0xBB67AE85, u32(first)};
+  }
+  return x;
+}
+
+extern "C" __global__ void dropout(
+    const real* x, const real* add, const int* keys, real* out, int threshold, int stream,
+    i64 rows, int C) {
+  i64 run = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  int runs = (C + RUN - 1) / RUN;
+  i64 row = run / runs;
+  if (row >= rows) return;
+  u32 counter = run - row * runs, column = RUN * counter;
+  Words random = philox({counter, u32(keys[row]), u32(stream), 0});
+  float scale = __fdividef(65536, 65536 - threshold);
+  auto factors = Values<RUN>::each([&](int i) {
+    return int(random.at[i / 2] >> 16 * (i % 2) & 0xffff) < threshold ? 0 : scale;
+  });
+  u64 at = offset_of(row, column, C);
+  if (C % RUN == 0) {
+    Values<RUN> kept = factors * load<RUN>(x + at);
+    return store(out + at, add ? kept + load<RUN>(add + at) : kept);
+  }
+#pragma unroll
+  for (int i = 0; i < RUN; ++i)
+    if (column + i < C)
+      put(out + at + i, factors[i] * get(x + at + i) + (add ? get(add + at + i) : 0));
+}
