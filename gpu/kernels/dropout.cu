@@ -25,14 +25,13 @@ DEVICE Words philox(Words x) {
 
 extern "C" __global__ void dropout(
     const real* x, const real* add, const int* keys, real* out, int threshold, int stream,
-    i64 rows, int C) {
+    int rows, int C) {
   i64 run = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  int runs = (C + RUN - 1) / RUN;
-  i64 row = run / runs;
+  int runs = (C + RUN - 1) / RUN, row = run / runs;
   if (row >= rows) return;
-  u32 counter = run - row * runs, column = RUN * counter;
+  u32 counter = run % runs, column = RUN * counter;
   Words random = philox({counter, u32(keys[row]), u32(stream), 0});
-  float scale = __fdividef(65536, 65536 - threshold);
+  float scale = __fdividef(1, 1 - threshold / 65536.0f);
   auto factors = Values<RUN>::each([&](int i) {
     return int(random.at[i / 2] >> 16 * (i % 2) & 0xffff) < threshold ? 0 : scale;
   });

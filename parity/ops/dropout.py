@@ -19,7 +19,7 @@ from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.differences import check_slopes
 from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, LastRow, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Far, Inputs, LastRow, Maker, OpSubject, Uploads
 
 AXIS_NAMES = {"*": ("tokens", "channel")}
 
@@ -33,10 +33,12 @@ def dropout(x: Array, keys: Array, threshold: int, stream: int, add: Array | Non
 class DropoutCase(OpCase):
     """Dropout at each of the `widths`, with and without an addend.
 
-    One threshold is a value that the mask draws, so that "below" and "up to" differ.
+    One threshold is a value that the mask draws, so that "below" and "up to" differ. The other
+    is the case's own.
     """
 
     widths: tuple[int, ...] = (72, 70, 1)
+    threshold: int = LEVELS // 10
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         drawn = dropout_keys(rng, self.T)
@@ -44,10 +46,12 @@ class DropoutCase(OpCase):
         tie = int(philox(0, drawn[0], stream, 0)[0]) % LEVELS
         for C in self.widths:
             gpu.dropout(p, self.random(p, rng, C), keys, tie, stream)
-            gpu.dropout(p, self.random(p, rng, C), keys, LEVELS // 10, 3, self.random(p, rng, C))
+            gpu.dropout(p, self.random(p, rng, C), keys, self.threshold, 3, self.random(p, rng, C))
 
 
 class Dropout(OpSubject):
+    far = Far(C=128)  # so that the number of runs passes 2³¹ too
+
     def strategy(self, draw: Draw) -> Inputs:
         rows, C = draw.size(40), draw.size(300, CHANNELS, 128)
         x = {"x": draw.values(rows, C), "keys": dropout_keys(draw.rng, rows)}
@@ -72,7 +76,7 @@ class Dropout(OpSubject):
 
 CASES = [
     DropoutCase("dropout", B=1, T=37),
-    DropoutCase("dropout-huge", B=1, T=3, widths=(2056,), magnitude=HUGE),
+    DropoutCase("dropout-huge", B=1, T=3, widths=(2056,), threshold=LEVELS - 64, magnitude=HUGE),
 ]
 SUBJECTS = {"dropout": Dropout()}
 
