@@ -21,7 +21,8 @@ SHOWN = 3
 
 def data(
     files: Annotated[
-        list[Path], Argument(metavar="FILE", help="Data files, folders or globs, as for train.")
+        list[Path],
+        Argument(metavar="FILE", help="Files, folders, globs or hf: names, as for train."),
     ],
     model: ModelOption,
     options: DataOptions,

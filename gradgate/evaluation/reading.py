@@ -1,4 +1,4 @@
-"""Reading data for a trained model as `train` would, by default with its run's `--columns`."""
+"""Reading data for a trained model as `train` would, by default with its run's options."""
 
 import warnings
 from collections import deque
@@ -9,13 +9,12 @@ from pathlib import Path
 from gradgate.data.rows.columns import parse_columns
 from gradgate.data.rows.files import kind_of
 from gradgate.data.rows.reading import first_row, rows_or_errors
-from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
 from gradgate.models import Source
 from gradgate.options.inference import DataOptions
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import tokenizer_for
 from gradgate.training.batches.example_set import ExampleSet
-from gradgate.training.config_file import read_config
+from gradgate.training.config_file import options_of_run
 from gradgate.training.planning.reader import Reader, Stream
 
 
@@ -23,23 +22,23 @@ def read_data(
     source: Source, files: Sequence[Path], options: DataOptions, origins: Sequence[str]
 ) -> tuple[Reader, Stream | ExampleSet]:
     """Read the files -> the reader and the data. `origins` name the adapter and the model."""
-    tokenizer, columns = tokenizer_for(source, options.tokenizer), options.columns
+    run, columns = options_of_run(origins), options.columns
     if columns is None:
-        columns = _columns_of_run(origins, files, options.skip_bad_rows)
+        columns = _if_needed(run.get("columns"), files, options.skip_bad_rows)
     reader = Reader(
-        source, tokenizer, options.chat_template, columns, skip_bad_rows=options.skip_bad_rows
+        source,
+        tokenizer_for(source, options.tokenizer),
+        options.chat_template,
+        columns,
+        skip_bad_rows=options.skip_bad_rows,
+        system=options.system,
+        default_system=run.get("system"),
     )
     return reader, reader.read(files, options.seq_len)
 
 
-def _columns_of_run(
-    sources: Sequence[str], files: Sequence[Path], skip_bad_rows: bool
-) -> str | None:
-    """The --columns of the first source that is a run or lies in one, if the files need them."""
-    paths = [Path(source).resolve() for source in sources if Path(source).exists()]
-    folders = (folder for path in paths for folder in (path, path.parent))
-    run = next((f for f in folders if (f / IDENTITY).is_file() and (f / RESOLVED).is_file()), None)
-    text: str | None = read_config(run / RESOLVED).get("columns") if run else None
+def _if_needed(text: str | None, files: Sequence[Path], skip_bad_rows: bool) -> str | None:
+    """A run's --columns, if the files need them."""
     if not (columns := parse_columns(text)):
         return None
     tables = (path for path in files if kind_of(path) == "rows")

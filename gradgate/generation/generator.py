@@ -20,6 +20,7 @@ from gradgate.inference import LazyModel, default_window
 from gradgate.options.inference import REPLY_TOKENS, TEXT_TOKENS, GenerateOptions
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import Tokenizer, has_tokenizer, tokenizer_for
+from gradgate.training.config_file import options_of_run
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Generator:
 
     def _turns(self, items: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """The turns as a template reads them, after the system message if they bring none."""
-        system = self._options.system
+        system = self._system
         _valid("".join(map(str, [system, *(item.get("content") for item in items)])))
         try:
             turns = read_messages(list(map(dict, items)), "prompt")
@@ -127,6 +128,11 @@ class Generator:
         if system is not None and turns[0]["role"] != "system":
             turns.insert(0, turn("system", system))
         return turns
+
+    @cached_property
+    def _system(self) -> str | None:
+        given = self._options.system
+        return options_of_run(self._model.origins).get("system") if given is None else given
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

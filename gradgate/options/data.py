@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.terminal import plural
 
 Data = Iterable[Any]  # once it is checked, a tuple of paths or a `Rows`
 
 _SAMPLE = 100  # items that tell paths from rows
-_LIKE_A_PATH = re.compile(r"[\w./*~\[\]-]+|[^\n]*\w\.(jsonl?|txt|[ct]sv|parquet)", re.ASCII)
+_LIKE_A_PATH = re.compile(r"hf:.+|[\w./*~\[\]-]+|[^\n]*\w\.(jsonl?|txt|[ct]sv|parquet)", re.ASCII)
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,10 +59,23 @@ def paths_or_rows(label: str, value: Any) -> list[Any] | Rows:
     return Rows(chain(head, rest) if rest is value else value)
 
 
+def check_weights(weights: Sequence[float] | None, sources: int) -> None:
+    if weights and len(weights) != sources:
+        raise GradgateError(
+            f"--data-weights has {plural(len(weights), 'weight')}, but --data gives "
+            f"{plural(sources, 'source')}; give one weight for each."
+        )
+
+
+def is_a_source(item: Any) -> bool:
+    """Whether an item of the data is itself rows, as it may be when sources are mixed."""
+    return isinstance(item, Iterable) and not isinstance(item, str | bytes | Mapping)
+
+
 def _are_paths(items: list[Any]) -> bool:
     """Whether items name files. In doubt they do, so that a mistyped name is not trained on."""
     if any(isinstance(item, os.PathLike) for item in items):
-        return True
+        return not any(map(is_a_source, items))
     if not all(isinstance(item, str) for item in items):
         return False
     return all(map(_LIKE_A_PATH.fullmatch, items)) or any(map(_exists, items))

@@ -48,6 +48,7 @@ class DataOptions(Options):
     columns: shared.ColumnsOption = None
     skip_bad_rows: shared.SkipBadRowsOption = False
     chat_template: shared.ChatTemplateOption = None
+    system: shared.SystemOption = None
     tokenizer: shared.TokenizerOption = None
 
 
@@ -67,7 +68,7 @@ class EvalOptions(DataOptions):
 class GenerateOptions(Options):
     """How a prompt is laid out, and how the text after it is sampled."""
 
-    system: Annotated[str | None, Option("A chat's system message.")] = None
+    system: shared.SystemOption = None
     chat: Annotated[
         bool | None,
         Option(

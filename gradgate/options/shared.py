@@ -9,7 +9,7 @@ from gradgate.oracle.spec.config import Precision, Quantization
 
 MODELS = "a Hugging Face folder or name, a run's folder, a checkpoint or a .pth file"
 ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RWKV state"
-FILES = "A file, folder or quoted glob"
+FILES = "A file, folder, quoted glob or hf:OWNER/NAME[/SUBSET][:SPLIT]"
 
 # The groups of `train`'s options.
 RUN, DATA, MODEL, TUNING = "Run", "Data", "Model", "What is trained"
@@ -39,7 +39,12 @@ ChatTemplateOption = Annotated[
     Path | None, Option("A Jinja chat template, in place of the model's.", DATA, "FILE")
 ]
 SystemOption = Annotated[
-    str | None, Option("The system prompt of each conversation that has none.", DATA)
+    str | None,
+    Option(
+        "The system prompt of each conversation that has none. Default, but for train: that of "
+        "the run that is given.",
+        DATA,
+    ),
 ]
 ColumnsOption = Annotated[
     str | None,

@@ -4,11 +4,12 @@ import glob
 import os
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from gradgate.formats.datasets.hub import is_on_hub, without_revision
 from gradgate.formats.huggingface.hub import split_revision
 from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
 from gradgate.formats.text import read_text
@@ -20,6 +21,7 @@ from gradgate.training.identity import FIRST_OPTIMIZER
 
 KEYS = {field.name: field.type for field in fields(TrainConfig) if field.name != "config"}
 _NAMES_OR_PATHS = ("model", "adapter", "tokenizer")
+_DATA = ("data", "eval_data")
 _TOKENIZER_NAMES = ("bytes", "world")
 
 
@@ -64,11 +66,21 @@ def read_config(path: Path) -> dict[str, Any]:
         if isinstance(value, list) and declaration(KEYS[name])[0] == Data:  # paths, never rows
             found = checked(label, KEYS[name], [_as_path(item, label) for item in value])
         else:
-            found = checked(label, KEYS[name], _spellable(value, label))
+            found = checked(
+                label, KEYS[name], value if name == "system" else _spellable(value, label)
+            )
         if isinstance(found, Rows):
             raise GradgateError(f"{label} must be a path or a list of paths.")
         options[name] = anchored(name, found, path.parent)
     return options
+
+
+def options_of_run(sources: Sequence[str]) -> dict[str, Any]:
+    """The options of the first source that is a run or lies in one, or else {}."""
+    paths = [Path(source).resolve() for source in sources if Path(source).exists()]
+    folders = (folder for path in paths for folder in (path, path.parent))
+    run = next((f for f in folders if (f / IDENTITY).is_file() and (f / RESOLVED).is_file()), None)
+    return read_config(run / RESOLVED) if run else {}
 
 
 def anchored(name: str, value: Any, folder: Path) -> Any:
@@ -76,13 +88,13 @@ def anchored(name: str, value: Any, folder: Path) -> Any:
     if isinstance(value, tuple):
         return tuple(anchored(name, item, folder) for item in value)
     is_name = name not in _NAMES_OR_PATHS or (name == "tokenizer" and value in _TOKENIZER_NAMES)
-    if is_name and not isinstance(value, Path):
+    if (is_name and not isinstance(value, Path)) or (name in _DATA and is_on_hub(value)):
         return value
     given = os.path.expanduser(value)  # noqa: PTH111, as Path's can raise
     path = folder.resolve() / given
     if os.path.lexists(path):
         return type(value)(Path(os.path.realpath(path.parent), path.name))
-    if name in ("data", "eval_data") and glob.escape(given) != given:
+    if name in _DATA and glob.escape(given) != given:
         return Path(glob.escape(str(folder.resolve())), given)
     return path if isinstance(value, Path) else value
 
@@ -94,7 +106,12 @@ def _over(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
         displaced.add("revision")
     if later.get("adapter") == split_revision(earlier.get("adapter", ""))[0]:
         later = {name: value for name, value in later.items() if name != "adapter"}
-    return {name: value for name, value in earlier.items() if name not in displaced} | dict(later)
+    merged = {name: value for name, value in earlier.items() if name not in displaced} | dict(later)
+    for name in _DATA:
+        if isinstance(paths := later.get(name), tuple) and isinstance(earlier.get(name), tuple):
+            pinned = {without_revision(path): path for path in earlier[name]}
+            merged[name] = tuple(pinned.get(path, path) for path in paths)
+    return merged
 
 
 def _as_path(item: Any, label: str) -> Any:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gradgate.formats.datasets.hub import with_commit
 from gradgate.formats.huggingface.hub import pinned, split_revision
 from gradgate.formats.native.run_folder import RunFolder, dated_folder
 from gradgate.formats.native.tensorboard import check_tensorboard
+from gradgate.options.data import check_weights
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.config import TrainConfig
 from gradgate.training.identity import Identity, choices_in, identity_in, ranks_of_a_step
@@ -62,12 +64,15 @@ def resolved(options: TrainConfig, launched: int, here: Path) -> Iterator[Reques
         out = options.out or stack.enter_context(dated_folder(here / "runs"))
         folder = stack.enter_context(_opened(here / out, options.resume))
         rows = stack.enter_context(closing(RowFiles()))
-        for name in ("data", "eval_data"):
-            fixed[name] = rows.paths_of(name, getattr(options, name)) or None
+        data = rows.paths_of("data", options.data, mixed=bool(options.data_weights))
+        check_weights(options.data_weights, len(data))
+        eval_data = rows.paths_of("eval_data", options.eval_data)
+        # A name on the Hub gets its commit, so that a resume finds the same files.
+        fixed["data"] = tuple(map(with_commit, data)) or None
+        fixed["eval_data"] = tuple(map(with_commit, eval_data)) or None
         if options.model is not None:
             if not options.data and not folder.continued:
                 raise GradgateError("--model needs --data, the text or the examples to tune it on.")
-            # A name on the Hub gets its commit, so that a resume finds the same files.
             model, revision = split_revision(pinned(options.model, options.revision))
             adapter = options.adapter and pinned(options.adapter)
             fixed |= {"model": model, "revision": revision, "adapter": adapter}

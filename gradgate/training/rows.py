@@ -3,15 +3,17 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import date, time
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from gradgate.files import atomic_write, trying_to
-from gradgate.options.data import Data, Rows
+from gradgate.options.base import checked_data
+from gradgate.options.data import Data, Rows, is_a_source
 from gradgate.options.wording import reworded
 from gradgate.oracle.spec.errors import GradgateError
 
@@ -23,22 +25,34 @@ class RowFiles:
         self.names: dict[Path, str] = {}
         self._folder: TemporaryDirectory[str] | None = None
 
-    def paths_of(self, name: str, data: Data) -> tuple[Path, ...]:
-        """An option's own paths, or else a new file of its rows, named after their digest."""
+    def paths_of(self, name: str, data: Data, mixed: bool = False) -> tuple[Path, ...]:
+        """An option's own paths, or else new files of its rows.
+
+        If it is `mixed`, it may be a list of sources, each a path or rows.
+        """
         if not isinstance(data, Rows):
             return tuple(data)
+        if not (mixed and isinstance(data.rows, list | tuple) and any(map(is_a_source, data))):
+            return (self._file_of(name, data.once(name)),)
+        sources = ((f"{name}[{number}]", source) for number, source in enumerate(data))
+        paths = (self.paths_of(label, checked_data(label, source)) for label, source in sources)
+        return tuple(chain.from_iterable(paths))
+
+    def _file_of(self, name: str, rows: Iterable[Any]) -> Path:
+        """Write the rows to a file that is named after their digest."""
         writing, digest = f"write the rows of {name} to a temporary file", hashlib.sha256()
         with trying_to(writing):
             self._folder = self._folder or TemporaryDirectory(prefix="gradgate-")
             file = (draft := Path(self._folder.name, name)).open("wb")
         with file:
-            for number, row in enumerate(data.once(name), 1):  # whose own errors pass as they are
+            for number, row in enumerate(rows, 1):  # whose own errors pass as they are
                 digest.update(line := _line(row, name, number))
                 with trying_to(writing):
                     file.write(line)
-        path = draft.rename(draft.with_name(f"{name}-{digest.hexdigest()[:12]}.jsonl"))
+        option = name.partition("[")[0]
+        path = draft.rename(draft.with_name(f"{option}-{digest.hexdigest()[:12]}.jsonl"))
         self.names[path] = name
-        return (path,)
+        return path
 
     def naming_rows(self) -> AbstractContextManager[None]:
         """Have errors and warnings say "data, row 3" in place of a temporary file's line."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradgate.formats.long_array import LongArray
-from gradgate.training.batches.corpus import Corpus
+from gradgate.training.batches.corpus import Corpus, usual_tail
 from gradgate.training.settings import Settings
 
 
@@ -43,5 +43,5 @@ def test_held_out_batches_share_one_shape_and_score_each_token_once(held_out):
 
 @pytest.mark.parametrize(("size", "held_out"), [(1000, 50), (2_000_000, 65536)])
 def test_the_default_tail(size, held_out):
-    corpus = Corpus.split(LongArray.of(np.zeros(size, np.int32)), None, 1, 8)
+    corpus = Corpus.split(LongArray.of(np.zeros(size, np.int32)), usual_tail(size), 1, 8)
     assert corpus.held_out.size == held_out

@@ -87,7 +87,10 @@ def reply(**fields):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"question": "Hi"}, 'the row has the keys ["question"], but needs one of messages,'),
+        (
+            {"question": "Hi"},
+            'the row has the keys ["question"], but needs one of input_ids, messages,',
+        ),
         ({"question": "Hi", "answer": None}, '"answer" is null, not a string'),
         ({"question": "Hi", "answer": 1.5}, '"answer" is 1.5, not a string'),
         ({"问题": "", "answer\xa0": ""}, 'has the keys ["问题", "answer\\u00a0"]'),

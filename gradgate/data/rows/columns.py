@@ -10,6 +10,7 @@ from gradgate.data.rows.kinds import (
     REASONING,
     SETTINGS,
     TEXT,
+    TOKEN_IDS,
     Kind,
     kind_of_row,
     reasoning_column,
@@ -19,10 +20,11 @@ from gradgate.formats.row import Object, RowError, excerpt, fold, folded
 from gradgate.oracle.spec.errors import GradgateError
 
 _CONTENTS = dict.fromkeys(key for kind in KINDS for key in (*kind.keys, *kind.optional))
+_TEXTS = _CONTENTS.keys() - {*TOKEN_IDS.keys, *TOKEN_IDS.optional}
 _PARTS = (*_CONTENTS, *SETTINGS)
 _KNOWN = frozenset((*_PARTS, *REASONING, *MEDIA, *LABELS, *TRAIN_FLAGS))
 _BOOKKEEPING = ("id", "idx", "index", "source", "category", "meta", "metadata")
-_BESIDE_TEXT = frozenset((*_CONTENTS, *LABELS))  # a document's other keys pass in silence
+_BESIDE_TEXT = frozenset((*_TEXTS, *LABELS))  # a document's other keys pass in silence
 # The words of a name such as answer, model_response or output_text, but not answer_id or n_replies.
 _REPLY = re.compile(
     r"(?!(n|num|number|is|has|total) )(\w+ )*"
@@ -136,7 +138,7 @@ class Columns:
 
 def holds_text(name: str) -> bool:
     """Whether a column of this name would hold a prompt, a reply or a document."""
-    return fold(name) in _CONTENTS or _is_reply(name)
+    return fold(name) in _TEXTS or _is_reply(name)
 
 
 def _is_reply(name: str) -> bool:
@@ -157,7 +159,7 @@ def _refuse_replies(row: Object) -> None:
 
 def _kinds_with(parts: Iterable[str]) -> list[Kind]:
     def parts_of(kind: Kind) -> set[str]:
-        return {*kind.keys, *kind.optional, *(() if kind is TEXT else SETTINGS)}
+        return {*kind.keys, *kind.optional, *(() if kind in (TEXT, TOKEN_IDS) else SETTINGS)}
 
     return [kind for kind in KINDS if parts_of(kind).issuperset(parts)]
 

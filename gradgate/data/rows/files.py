@@ -1,4 +1,4 @@
-"""Finding the data files that a user's files, folders and patterns stand for."""
+"""Finding the data files that a user's files, folders, patterns and Hub names stand for."""
 
 import glob
 import os
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gradgate.data.rows.sniffing import DOCUMENTS, ROWS, rows_suffix
-from gradgate.data.rows.splits import TEST, TRAIN, VALIDATION, splits_of
+from gradgate.data.rows.splits import TEST, TRAIN, VALIDATION, splits_named, splits_of
 from gradgate.files import trying_to
 from gradgate.formats.compression import open_decompressed, suffix_of
+from gradgate.formats.datasets.hub import files_by_split, is_on_hub
 from gradgate.formats.datasets.saved_dataset import DICT, INFO, STATE, listed_in
 from gradgate.formats.native.run_folder import ADAPTER, IDENTITY, LOCK, METRICS, RESOLVED
 from gradgate.formats.text import BLOCK
@@ -47,7 +48,7 @@ def kind_of(path: Path) -> Literal["text", "rows", "tokens"]:
 def find_splits(given: Sequence[Path]) -> Splits:
     """Find each split's files. A warning names the test split and all else that is left out.
 
-    Only a folder has splits. A file that is named, or matched by a pattern, is for training.
+    Only folders and the Hub have splits. A file that is named or matched is for training.
     """
     found = _by_split([_classify(name, needs_train=True) for name in given])
     _warn_of_unused(found, TRAIN, VALIDATION)
@@ -101,7 +102,9 @@ def _by_split(met: Sequence[dict[Path, str]], wanted: str = TRAIN) -> dict[str, 
 
 def _expand(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
     """Yield the paths that a file, folder or pattern stands for, each with its split."""
-    if name.is_dir():
+    if is_on_hub(name):
+        yield from _from_hub(name, needs_train)
+    elif name.is_dir():
         yield from _split(name, needs_train)
     elif name.is_file():
         yield name, TRAIN
@@ -126,6 +129,18 @@ def _expand(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
         raise GradgateError(f"No file matches {name}.")
     else:
         name.stat()  # the system says why
+
+
+def _from_hub(name: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:
+    """Yield the files of a data set on the Hub, each with its split."""
+    files = files_by_split(name)
+    splits = splits_named(files)
+    if not (TRAIN in splits.values() if needs_train else any(splits.values())):
+        raise GradgateError(
+            f"{name} has the splits {', '.join(files)}; name one, as in hf:OWNER/NAME:SPLIT."
+        )
+    for split, paths in files.items():
+        yield from ((path, splits[split] or _NO_SPLIT) for path in paths)
 
 
 def _split(folder: Path, needs_train: bool) -> Iterator[tuple[Path, str]]:

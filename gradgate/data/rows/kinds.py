@@ -14,6 +14,7 @@ from gradgate.data.rows.messages import (
     turn,
     with_reasoning,
 )
+from gradgate.data.rows.token_ids import BESIDE_IDS, IDS, TokenIds, read_token_ids
 from gradgate.data.rows.tool_calls import read_tools
 from gradgate.data.rows.train_flags import TRAIN_FLAGS, is_blank, parse_bool, should_train
 from gradgate.formats.row import Object, RowError, check_encodable, excerpt, fold, parse, string
@@ -41,7 +42,7 @@ class Completion(Conversation):
     """A prompt and a completion as bare strings, which need no template."""
 
 
-Row = str | Conversation
+Row = str | Conversation | TokenIds
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Kind:
         return all(is_blank(row.get(key)) for key in (*self.keys, *self.optional))
 
     def read(self, row: Object) -> Row:
+        if self is TOKEN_IDS:
+            _check_supervised_text(row)
+            return read_token_ids(row)
         if self is not TEXT:
             return _conversation(row, self)
         text = string(row["text"], '"text"')
@@ -138,10 +142,12 @@ def _is_pair(value: object) -> bool:
 
 
 TEXT = Kind(("text",), lambda *_: [])
+TOKEN_IDS = Kind((IDS,), lambda *_: [], BESIDE_IDS)
 _PROMPT = Kind(("prompt", "completion"), _prompt)
 _SHAREGPT = _turns("conversations")
 # Data sets often carry a flattened copy beside the turns, so the richest kind comes first.
 KINDS = (
+    TOKEN_IDS,
     _turns("messages"),
     _SHAREGPT,
     _PROMPT,
@@ -158,6 +164,14 @@ def kind_of_row(row: Object, kinds: Sequence[Kind]) -> Kind | None:
     filled = [kind for kind in fitting if not kind.is_empty(row)]
     whole = [kind for kind in filled if all(row[key] is not None for key in kind.keys)]
     return next(iter(whole or filled or fitting), None)
+
+
+def with_system(conversation: Conversation, system: str | None) -> Conversation:
+    """The conversation after this system prompt, unless it has its own."""
+    if system is None or conversation.messages[0]["role"] == "system":
+        return conversation
+    messages = [turn("system", system), *conversation.messages]
+    return Conversation(messages, conversation.tools, conversation.variables)
 
 
 def is_excluded(row: Object, kind: Kind) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a file of rows in any format as texts and conversations, one at a time."""
+"""Reading a file of rows in any format as texts, conversations and token ids, one at a time."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from gradgate.data.rows.columns import Columns, KeysError
 from gradgate.data.rows.kinds import Row, is_excluded
 from gradgate.data.rows.messages import is_empty_reply, is_empty_turn, without_empty_replies
 from gradgate.data.rows.sniffing import rows_suffix
+from gradgate.data.rows.token_ids import TokenIds
 from gradgate.formats.datasets.columnar import read_arrow, read_parquet
 from gradgate.formats.datasets.jsonl import read_objects
 from gradgate.formats.datasets.table import read_table
@@ -22,6 +23,7 @@ _TABLES = (".csv", ".tsv")
 _EMPTY = "Left out {count:,} of {rows:,} rows of {path} as empty."
 _OFF = "Left out {count:,} of {rows:,} rows of {path} as marked not to train, first in {first}."
 _NO_REPLY = "Dropped {count:,} of {rows:,} rows of {path} for an empty reply, first in {first}."
+_MASKED = "Dropped {count:,} of {rows:,} rows of {path} as wholly masked, first in {first}."
 _SOME_REPLY = "{where}: an empty reply is not trained, though the row's others are."
 _NO_PROMPT = "{where}: a prompt is empty, and its reply is trained."
 _TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', re.IGNORECASE)
@@ -92,6 +94,8 @@ def _row(found: Object, parts: Columns, suffix: str | None) -> tuple[Row | None,
     row = kind.read(_with_turns(values) if suffix in _TABLES else values)
     if isinstance(row, str):
         return row, ""
+    if isinstance(row, TokenIds):
+        return (row, "") if row.is_trained[1:].any() else (None, _MASKED)
     if any(map(is_empty_reply, row.messages)):
         rest = without_empty_replies(row)
         return rest, _SOME_REPLY if rest else _NO_REPLY

@@ -70,6 +70,11 @@ def splits_of(
     return rest | {path: name.split for path, name in named.items()}
 
 
+def splits_named(names: Collection[str]) -> dict[str, str | None]:
+    """What each split of a data set on the Hub is for. A lone one is trained on."""
+    return {name: TRAIN if len(names) == 1 else _WORDS.get(name.lower()) for name in names}
+
+
 def _names_in(folder: Path, stem: Path) -> list[_Name]:
     """The parts of a path that name a split, outermost first. train_test_split names none."""
     names = []

@@ -14,8 +14,9 @@ import numpy as np
 from gradgate.data.chat.chat import Chat, Rendering, UnusableTemplateError
 from gradgate.data.chat.loss_mask import encode_with_mask
 from gradgate.data.chat.replies import any_of
-from gradgate.data.rows.kinds import Completion, Row
-from gradgate.data.rows.messages import without_copies
+from gradgate.data.rows.kinds import Completion, Row, with_system
+from gradgate.data.rows.messages import Conversation, without_copies
+from gradgate.data.rows.token_ids import TokenIds
 from gradgate.data.tokens.cutting import encode_after
 from gradgate.data.tokens.findings import BadRow, Findings
 from gradgate.formats.row import RowError, place, refusal
@@ -27,6 +28,8 @@ from gradgate.tokenization.tokenizer import Tokenizer
 MARK_BITS = 2
 TRAINED = 0b01
 FIRST = 0b10  # of its example
+# No first token is trained, so in the cache both flags mark a row's second or later example.
+LATER = FIRST | TRAINED
 
 
 class Passage(NamedTuple):
@@ -44,12 +47,13 @@ class Passage(NamedTuple):
 class Encoder:
     """An encoder of passages: to marked examples with a `chat`, or else to a token stream.
 
-    `day` is the date that the template takes for today.
+    `day` is the date that the template takes for today, and `system` the default system prompt.
     """
 
     tokenizer: Tokenizer
     chat: Chat | None = None
     day: datetime | None = None
+    system: str | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -61,6 +65,8 @@ class Encoder:
         """Encode the passage and add to `findings`. A bad row raises a RowError and adds none."""
         if self.chat:
             parts = self._examples(passage, self.chat, findings)
+            for later in parts[1:]:
+                later[0] |= LATER
         else:
             parts = self._stream(passage, findings)
         return np.concatenate(parts).astype(self.dtype)
@@ -82,6 +88,9 @@ class Encoder:
         row = passage.row
         if isinstance(row, str):
             return [self._bare_example(passage, "", row, chat, findings)]
+        if isinstance(row, TokenIds):
+            return [mark(*example) for example in row.examples(self.tokenizer.vocab_size)]
+        row = with_system(row, self.system)
         if isinstance(row, Completion) and not chat.is_own:
             prompt, completion = (message["content"] for message in row.messages)
             return [self._bare_example(passage, prompt, completion, chat, findings)]
@@ -157,7 +166,7 @@ def mark(ids: Array, is_trained: Array) -> Array:
 def strings_in(row: Row) -> Iterator[str]:
     """Yield every string among the row's values, however deep."""
     left: list[object] = [row]
-    if not isinstance(row, str):
+    if isinstance(row, Conversation):
         left = [[*map(without_copies, row.messages)], row.tools, row.variables]
     while left:
         value = left.pop()

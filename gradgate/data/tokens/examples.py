@@ -12,7 +12,7 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from gradgate.data.chat.chat import Chat
-from gradgate.data.tokens.encoding import FIRST, MARK_BITS, TRAINED, Encoder
+from gradgate.data.tokens.encoding import FIRST, LATER, MARK_BITS, TRAINED, Encoder
 from gradgate.data.tokens.token_cache import scratch_file
 from gradgate.data.tokens.tokenising import name_of, tokenise
 from gradgate.formats.long_array import BLOCK, LongArray
@@ -55,6 +55,7 @@ class Examples(Sequence[Example]):
     dropped: int = 0  # rows in which no trained token was left
     truncated: int = 0  # examples that lost some of theirs
     has_conversation: bool = False
+    row_starts: LongArray | None = None  # as read from files: whether each token starts a row
 
     def __len__(self) -> int:
         return self.table.size
@@ -108,12 +109,22 @@ def read_examples(
     columns: Mapping[str, str] | None = None,
     day: datetime | None = None,
     skip_bad_rows: bool = False,
+    system: str | None = None,
 ) -> Examples:
     """Tokenise the files into an example for each row, cut to `seq_len` tokens."""
-    encoder = Encoder(tokenizer, chat, day)
-    marked, has_conversation = tokenise(files, encoder, columns, skip_bad_rows=skip_bad_rows)
-    examples = cut_examples(marked, seq_len, name_of(files))
-    return replace(examples, has_conversation=has_conversation)
+    encoder = Encoder(tokenizer, chat, day, system)
+    cached, has_conversation = tokenise(files, encoder, columns, skip_bad_rows=skip_bad_rows)
+
+    def marked(start: int, stop: int) -> Array:
+        tokens = cached.between(start, stop)
+        return tokens ^ (tokens & LATER == LATER)  # which clears TRAINED
+
+    def row_starts(start: int, stop: int) -> Array:
+        return cached.between(start, stop) & LATER == FIRST
+
+    examples = cut_examples(LongArray(cached.size, marked), seq_len, name_of(files))
+    starts = LongArray(cached.size, row_starts)
+    return replace(examples, has_conversation=has_conversation, row_starts=starts)
 
 
 def cut_examples(marked: LongArray, seq_len: int, name: str) -> Examples:

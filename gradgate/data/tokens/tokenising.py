@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from gradgate.data.rows.files import kind_of
+from gradgate.data.rows.kinds import Row
 from gradgate.data.rows.reading import read_rows, rows_or_errors
 from gradgate.data.rows.sniffing import FIRST_KEY
+from gradgate.data.rows.token_ids import TokenIds
 from gradgate.data.tokens.bad_rows import SkippedRows
 from gradgate.data.tokens.cutting import PART, parts_of
 from gradgate.data.tokens.encoding import Encoder, Passage, encode_job, strings_in
@@ -34,11 +36,12 @@ _ROW_COST = 64  # in characters, so that a job of tiny rows is small too
 
 
 class ConversationError(GradgateError):
-    """The error for a conversation among rows that are read as a token stream."""
+    """The error for a conversation or token ids among rows that are read as a token stream."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} holds conversations, not only text.")
+    def __init__(self, path: Path, row: Row) -> None:
         self.path = path
+        self.held = "rows of token ids" if isinstance(row, TokenIds) else "conversations"
+        super().__init__(f"{path} holds {self.held}, not only text.")
 
 
 def tokenise(
@@ -56,7 +59,7 @@ def tokenise(
     """
     stamps = [stamp(path) for path in files]
     inputs = (encoder.chat or encoder.tokenizer).fingerprint, encoder.day, columns, separates
-    key = _key(files, sum(size for size, _ in stamps), (*inputs, skip_bad_rows))
+    key = _key(files, sum(size for size, _ in stamps), (*inputs, encoder.system, skip_bad_rows))
     skipped = SkippedRows(key, files)
     notes: dict[str, Any] = {"warnings": []}  # without names, since files may be renamed
 
@@ -145,7 +148,7 @@ def _rows(
         if isinstance(row, RowError):
             yield BadRow(number, line, str(row))
         elif only_text and not isinstance(row, str):
-            raise ConversationError(path)
+            raise ConversationError(path, row)
         else:
             yield Passage(number, path, line, row)
 
@@ -155,8 +158,9 @@ def _jobs(passages: Iterable[Passage | BadRow]) -> Iterator[list[Passage | BadRo
     job, size = [], 0
     for passage in passages:
         job.append(passage)
-        texts = strings_in(passage.row) if isinstance(passage, Passage) else [passage.cause]
-        if (size := size + _ROW_COST + sum(map(len, texts))) >= PART:
+        row = passage.row if isinstance(passage, Passage) else passage.cause
+        length = row.ids.size if isinstance(row, TokenIds) else sum(map(len, strings_in(row)))
+        if (size := size + _ROW_COST + length) >= PART:
             yield job
             job, size = [], 0
     if job:

@@ -18,7 +18,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED, Batch
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import Tokenizer
-from gradgate.training.batches.order import generator, locate
+from gradgate.training.batches.order import CACHED, Span, generator, locate, spans
 from gradgate.training.settings import Settings
 
 HELD_OUT_SHARE = 0.05
@@ -50,6 +50,11 @@ def read_stream(
     return LongArray.joined(parts)
 
 
+def usual_tail(tokens: int) -> int:
+    """How many of a stream's tokens are held out by default."""
+    return min(int(HELD_OUT_SHARE * tokens), HELD_OUT_AT_MOST)
+
+
 @dataclass(frozen=True)
 class Corpus:
     """A stream of tokens, split into a part to train on and a tail that is never trained on."""
@@ -60,15 +65,13 @@ class Corpus:
 
     @classmethod
     def split(
-        cls, tokens: LongArray, held_out: int | None, vocab_size: int, seq_len: int
+        cls, tokens: LongArray, held_out: int, vocab_size: int, seq_len: int, name: str = "The data"
     ) -> "Corpus":
-        """Hold out the last `held_out` tokens, by default a share of them."""
-        if held_out is None:
-            held_out = min(int(HELD_OUT_SHARE * tokens.size), HELD_OUT_AT_MOST)
+        """Hold out the last `held_out` tokens. `name` is the data's, for messages."""
         cut = max(tokens.size - held_out, 0)
         if cut <= seq_len:
             raise GradgateError(
-                f"The data has {cut:,} tokens to train on after holding out "
+                f"{name} has {cut:,} tokens to train on after holding out "
                 f"{tokens.size - cut:,}, too few for --seq-len {seq_len}; add text or lower it."
             )
         return cls(tokens[:cut], tokens[cut:], vocab_size)
@@ -86,17 +89,24 @@ class Corpus:
         """The micro-batches of a step, counted from 1. They depend on no earlier call."""
         T, rows = settings.seq_len, self.rows_per_epoch(settings.seq_len)
         first, last = (step - 1) * settings.rows_per_step, step * settings.rows_per_step
-        starts: list[int] = []
-        for epoch in range(first // rows, (last - 1) // rows + 1):
-            span = first - epoch * rows, last - epoch * rows
-            for shard, part in locate(_shard_sizes(rows), settings.seed, epoch, *span):
-                starts += _row_starts(settings.seed, epoch, shard, rows, T)[part].tolist()
-        size, ring = self.training.size, LongArray.joined([self.training] * 2)
-        windows = np.stack([ring.between(start % size, start % size + T + 1) for start in starts])
+        windows = np.stack(
+            [
+                row
+                for span in spans(first, last, rows)
+                for row in self.rows_in(settings.seed, span, T)
+            ]
+        )
         return [
             Batch.of(self.vocab_size, part[:, :-1], part[:, 1:])
             for part in np.split(windows, settings.micro_batches)
         ]
+
+    def rows_in(self, seed: int, span: Span, seq_len: int) -> Iterator[Array]:
+        """Yield each row's tokens, and the one after them."""
+        rows, ring = self.rows_per_epoch(seq_len), LongArray.joined([self.training] * 2)
+        for shard, part in locate(_shard_sizes(rows), seed, span):
+            starts = _row_starts(seed, span.epoch, shard, rows, seq_len)[part] % self.training.size
+            yield from (ring.between(start, start + seq_len + 1) for start in starts.tolist())
 
     def held_out_batches(self, settings: Settings) -> Iterator[Batch]:
         """The tail in order, padded to the training batches' shape with ignored targets."""
@@ -114,13 +124,13 @@ class Corpus:
             yield Batch.of(self.vocab_size, *arrays)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(CACHED)
 def _shard_sizes(rows: int) -> tuple[int, ...]:
     shards = math.ceil(rows / SHUFFLE_SHARD)
     return tuple(len(range(shard, rows, shards)) for shard in range(shards))
 
 
-@lru_cache(maxsize=2)
+@lru_cache(CACHED)
 def _row_starts(seed: int, epoch: int, shard: int, rows: int, seq_len: int) -> Array:
     """A shard's shuffled row offsets. Each epoch cuts the stream, as a ring, at new places."""
     rng = generator(seed, epoch)

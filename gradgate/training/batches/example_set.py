@@ -1,9 +1,9 @@
 """Separate examples, packed into rows or one to a row, and the batches made of them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import groupby, islice
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from gradgate.data.tokens.examples import Example, Examples, cut_examples
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import IGNORED, Batch
-from gradgate.training.batches.order import generator, locate
+from gradgate.training.batches.order import Span, generator, locate
 from gradgate.training.batches.packing import Rows, best_fit, traded
 from gradgate.training.settings import Settings
 
@@ -19,7 +19,7 @@ SHORTEST_PADDED_ROW = 64
 SHUFFLE_SHARD = 2**14  # examples that are shuffled and packed among themselves; see `order`
 NEIGHBOURS = 16  # examples that share a shard, so that one read fetches their entries
 
-_Row = Sequence[Example]
+Row = Sequence[Example]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,15 @@ class ExampleSet:
     def rows(self) -> int:
         return sum(self._shard_sizes)
 
+    @property
+    def epoch_lengths(self) -> Mapping[int, float]:
+        """How many examples of each length an epoch holds."""
+        return self.examples.totals.lengths
+
+    @property
+    def epoch_examples(self) -> int:
+        return round(sum(self.epoch_lengths.values()))
+
     def steps_per_epoch(self, settings: Settings) -> int:
         """An epoch's steps. The last may be short, so that no step mixes two epochs."""
         return math.ceil(self.rows / settings.rows_per_step)
@@ -77,18 +86,24 @@ class ExampleSet:
         They must all have one shape.
         """
         ((B, T),) = self.shapes(batch_size)
-        return self.examples.totals.inputs / (math.ceil(self.rows / B) * B * T)
+        inputs = sum(length * count for length, count in self.epoch_lengths.items())
+        return inputs / (math.ceil(self.rows / B) * B * T)
 
     def batches_at(self, step: int, settings: Settings) -> list[Batch]:
         """The micro-batches of a step, counted from 1. They depend on no earlier call."""
         epoch, place = divmod(step - 1, self.steps_per_epoch(settings))
-        span = place * settings.rows_per_step, (place + 1) * settings.rows_per_step
-        rows: list[_Row] = []
-        for shard, part in locate(self._shard_sizes, settings.seed, epoch, *span):
-            entries, shuffled = _shuffled(self, settings.seed, epoch, shard)
-            rows += self._read(entries, shuffled[part])
-        rows.sort(key=_length, reverse=True)
+        start = place * settings.rows_per_step
+        span = Span(epoch, start, min(start + settings.rows_per_step, self.rows))
+        rows = sorted(self.rows_in(settings.seed, span), key=_length, reverse=True)
         return list(self._batches(rows, settings.batch_size))
+
+    def rows_in(self, seed: int, span: Span) -> Iterator[Row]:
+        for shard, part in locate(self._shard_sizes, seed, span):
+            if (key := (seed, span.epoch, shard)) not in self._last_shuffled:
+                self._last_shuffled.clear()
+                self._last_shuffled[key] = self._shuffled(*key)
+            entries, shuffled = self._last_shuffled[key]
+            yield from self._read(entries, shuffled[part])
 
     def each_once(self, batch_size: int) -> Iterator[Batch]:
         for entries in map(self.shard, range(self._shards)):
@@ -115,10 +130,21 @@ class ExampleSet:
     def _shard_sizes(self) -> tuple[int, ...]:
         return tuple(len(self.rows_of(self.shard(number))) for number in range(self._shards))
 
-    def _read(self, entries: Array, rows: Rows) -> Iterator[_Row]:
+    @cached_property
+    def _last_shuffled(self) -> dict[tuple[int, int, int], tuple[Array, Rows]]:
+        return {}
+
+    def _shuffled(self, seed: int, epoch: int, shard: int) -> tuple[Array, Rows]:
+        entries, rng = self.shard(shard), generator(seed, epoch, shard)
+        rows = self.rows_of(entries)
+        if self.packed:
+            rows = traded(rows, entries["length"], rng)
+        return entries, [rows[number] for number in rng.permutation(len(rows))]
+
+    def _read(self, entries: Array, rows: Rows) -> Iterator[Row]:
         return ([self.examples.at(entry) for entry in entries[row]] for row in rows)
 
-    def _batches(self, longest_first: Iterable[_Row], batch_size: int) -> Iterator[Batch]:
+    def _batches(self, longest_first: Iterable[Row], batch_size: int) -> Iterator[Batch]:
         """Group the rows into batches, so that those of like length share one."""
         remaining = iter(longest_first)
         while rows := list(islice(remaining, batch_size)):
@@ -136,7 +162,7 @@ class ExampleSet:
             length, longest = self.examples.totals.inputs, self.width
         return min(batch_size, self.rows), min(padded_length(length), longest)
 
-    def _batch(self, rows: Sequence[_Row], shape: tuple[int, int]) -> Batch:
+    def _batch(self, rows: Sequence[Row], shape: tuple[int, int]) -> Batch:
         """Lay out rows as a batch. Padding is a document, since LongRoPE reads their lengths."""
         input_ids, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
         starts, time = np.zeros(shape, np.int32), np.arange(shape[1])
@@ -160,14 +186,5 @@ def padded_length(length: int) -> int:
     return max(power * 3 // 4 if length <= power * 3 // 4 else power, SHORTEST_PADDED_ROW)
 
 
-def _length(row: _Row) -> int:
+def _length(row: Row) -> int:
     return sum(example.length for example in row)
-
-
-@lru_cache(maxsize=2)
-def _shuffled(data: ExampleSet, seed: int, epoch: int, shard: int) -> tuple[Array, Rows]:
-    entries, rng = data.shard(shard), generator(seed, epoch, shard)
-    rows = data.rows_of(entries)
-    if data.packed:
-        rows = traded(rows, entries["length"], rng)
-    return entries, [rows[number] for number in rng.permutation(len(rows))]

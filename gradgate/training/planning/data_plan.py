@@ -1,12 +1,12 @@
 """Which data a run trains on and scores, in which rows."""
 
+import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
-from gradgate.data.rows.files import find_files, find_held_out, find_splits
+from gradgate.data.tokens.examples import Examples
 from gradgate.data.tokens.tokenising import name_of
 from gradgate.models import Source
 from gradgate.oracle.spec.batch import Batch
@@ -15,11 +15,13 @@ from gradgate.oracle.spec.errors import GradgateError
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.batches.corpus import Corpus
 from gradgate.training.batches.example_set import ExampleSet
+from gradgate.training.batches.mixing import MixedCorpus, MixedExamples
 from gradgate.training.batches.overlap import new_documents, new_examples, new_rows
 from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.reader import Reader, Stream
 from gradgate.training.planning.sizing import with_enough_rows, with_small_steps, within_memory
+from gradgate.training.planning.sources import corpus_of, examples_of, find_sources
 from gradgate.training.settings import Settings
 
 
@@ -49,6 +51,10 @@ class RunData:
         else:
             packing = data.packed and (data.width == data.seq_len or data.width)
             identity |= _identity(data, "training") | {"packing": packing}
+        if isinstance(data, MixedCorpus | MixedExamples):  # a resume passes over keys that are new
+            key = "digest of the training tokens"
+            mixed = f"{identity[key]} {data.mix.sizes} {data.mix.quotas}"
+            identity[key] = hashlib.sha256(mixed.encode()).hexdigest()
         return identity | (_identity(self.evaluation, "held-out") if self.evaluation else {})
 
     def without_padding(self) -> "RunData":
@@ -77,7 +83,8 @@ class RunData:
             return next(self.held_out_batches(settings))
         if isinstance(data, Corpus):
             return next(replace(data, held_out=data.training).held_out_batches(settings))
-        return next(replace(data, examples=data.examples[:1]).each_once(1))
+        first = data.parts[0] if isinstance(data, MixedExamples) else data
+        return next(replace(first, examples=first.examples[:1]).each_once(1))
 
     def held_out_batches(self, settings: Settings) -> Iterator[Batch]:
         if self.evaluation:
@@ -104,11 +111,13 @@ def plan_data(
         pack,
         options.skip_bad_rows,
         checks_tokenizer=not resumed,
+        system=options.system,
     )
-    files, eval_files = _files(options)
+    sources, eval_files = find_sources(options)
+    name = name_of([path for files in sources for path in files])
     settings = defaults.overridden_by(options)  # a bad one is refused before any long reading
     try:
-        read = reader.read(files, options.seq_len)
+        read = reader.read_sources(sources, options.seq_len)
     except GradgateError as error:
         if not resumed:
             raise
@@ -117,43 +126,43 @@ def plan_data(
             "its folder to a new run as --model."
         ) from None
 
-    if isinstance(read, Stream):
+    scored: Stream | ExampleSet | None = None
+    if streams := [each for each in read if isinstance(each, Stream)]:
         if pack is not None:
             warnings.warn("Packing changes nothing, since the data is one stream.", stacklevel=2)
-        tail = 0 if eval_files else options.held_out_tokens
-        corpus = Corpus.split(read.tokens, tail, reader.vocab_size, read.seq_len)
+        corpus = corpus_of(streams, options, reader.vocab_size, bool(eval_files))
         held_out, left_out = new_documents(corpus.held_out, corpus.training, tokenizer)
         run = RunData(replace(corpus, held_out=held_out), None, source.model_files, left_out)
-        settings = replace(settings, seq_len=read.seq_len)
+        settings = replace(settings, seq_len=streams[0].seq_len)
     else:
         if options.held_out_tokens:
             raise GradgateError(
-                f"--held-out-tokens cuts a stream of text, but {name_of(files)} holds separate "
-                "examples; give --eval-data a file of others."
+                f"--held-out-tokens cuts a stream of text, but {name} holds separate examples; "
+                "give --eval-data a file of others, or --held-out a fraction."
             )
-        if options.eval_every and not eval_files:
-            raise GradgateError("--eval-every needs --eval-data, since no example is held out.")
-        data, settings = _sized(read, replace(options, pack=pack), reader, settings, capacity)
+        if options.eval_every and not (eval_files or options.held_out):
+            raise GradgateError(
+                "--eval-every needs --eval-data or --held-out, since no example is held out."
+            )
+        examples = [each for each in read if isinstance(each, Examples)]
+        data, scored = examples_of(examples, name, options, reader)
+        data, settings = _sized(data, replace(options, pack=pack), reader, settings, capacity)
         markers = reader.chat.end_markers if data.examples.has_conversation else ()
         run = RunData(data, None, reader.model_files_after(data), end_markers=markers)
         settings = replace(settings, seq_len=data.seq_len, l2wrap=False)  # it would train padding
 
     if eval_files:
-        run = _with_evaluation(run, eval_files, options, reader, settings, capacity)
-        if not (run.evaluation or resumed):  # a resumed run goes on unscored
-            raise GradgateError(
-                f"All of {name_of(eval_files)} is also trained on, so nothing is held out; give "
-                "--eval-data other data."
-            )
+        scored = reader.read_held_out(eval_files, options.eval_seq_len or options.seq_len)
+    if scored:
+        run = _with_evaluation(run, scored, options, reader, settings, capacity)
+    # A resumed run goes on unscored.
+    if (eval_files or options.held_out) and not (run.has_held_out or resumed):
+        held = name_of(eval_files) if eval_files else "what --held-out takes"
+        raise GradgateError(
+            f"All of {held} is also trained on, so nothing is held out; give --eval-data other "
+            "data."
+        )
     return run, settings
-
-
-def _files(options: TrainConfig) -> tuple[list[Path], list[Path]]:
-    """The files to train on and those to score, by default a folder's validation split."""
-    if options.held_out_tokens is not None:
-        return find_files([*options.data]), []
-    splits = find_splits([*options.data])
-    return splits.train, find_held_out([*options.eval_data]) or splits.validation
 
 
 def _sized(
@@ -166,7 +175,7 @@ def _sized(
     """Choose each size that no flag gives, to suit the examples and the memory."""
     chooses_batch = not (options.batch_size or options.accumulation_steps)
     if chooses_batch and not options.pack:
-        settings = with_small_steps(settings, len(data.examples))
+        settings = with_small_steps(settings, data.epoch_examples)
     if capacity and not options.seq_len:
 
         def fits(length: int) -> bool:
@@ -185,16 +194,15 @@ def _sized(
 
 def _with_evaluation(
     run: RunData,
-    files: Sequence[Path],
+    read: Stream | ExampleSet,
     options: TrainConfig,
     reader: Reader,
     settings: Settings,
     capacity: Capacity | None,
 ) -> RunData:
-    """The run with these files held out, less what it trains on. They may be of another kind."""
+    """The run with this data held out, less what it trains on. It may be of another kind."""
     training, seq_len = run.training, options.eval_seq_len or options.seq_len
     trained = training.training if isinstance(training, Corpus) else training
-    read = reader.read_held_out(files, seq_len)
     if isinstance(read, Stream):
         usual = settings.seq_len if isinstance(training, Corpus) else reader.usual_length
         tokens, left_out = new_documents(read.tokens, trained, reader.tokenizer)

@@ -45,8 +45,8 @@ def with_small_steps(settings: Settings, examples: int) -> Settings:
 
 def with_enough_rows(data: ExampleSet, rows_per_step: int) -> ExampleSet:
     """The examples packed only as far as leaves an epoch enough steps, or else not at all."""
-    wanted, counts = ENOUGH_STEPS * rows_per_step, data.examples.totals.lengths
-    if len(data.examples) <= wanted:
+    wanted, counts = ENOUGH_STEPS * rows_per_step, data.epoch_lengths
+    if data.epoch_examples <= wanted:
         return replace(data, packed=False)
     lengths, times = np.array(list(counts.items())).T
 
