@@ -56,8 +56,7 @@ class TrainConfig(Options):
     data: Annotated[
         Data,
         Option(
-            f"{shared.FILES} to train on, or hf:OWNER/NAME[/SUBSET][:SPLIT] on the Hub; may be "
-            "repeated. Default for a preset: Python's manual.",
+            f"{shared.FILES} to train on; may be repeated. Default for a preset: Python's manual.",
             DATA,
         ),
     ] = ()

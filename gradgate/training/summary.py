@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from gradgate.backends import Backend
 from gradgate.data.chat.fallbacks import name_of_form
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK, chat_templates
@@ -11,6 +13,7 @@ from gradgate.oracle.spec.parameters import parameter_count, trainable_table
 from gradgate.terminal import plural, say
 from gradgate.training.batches.corpus import Corpus
 from gradgate.training.batches.example_set import ExampleSet
+from gradgate.training.batches.mixing import MixedCorpus, MixedExamples
 from gradgate.training.identity import is_extended
 from gradgate.training.planning.data_plan import RunData
 from gradgate.training.planning.plan import Plan
@@ -98,6 +101,8 @@ def _show_data(run: RunData, settings: Settings) -> None:
             say(f"Packed {_packing(data, settings)}")
         if (learnt := run.model_files.get(LEARNT_FALLBACK)) and not chat_templates(run.model_files):
             say(f"Chat   {name_of_form(learnt)}, since the model has no template of its own")
+    if isinstance(data, MixedCorpus | MixedExamples):
+        _show_mix(data, settings)
     if run.evaluation:
         say(f"Eval   {_sizes(run.evaluation, 'score')}")
     if run.left_out:
@@ -105,6 +110,22 @@ def _show_data(run: RunData, settings: Settings) -> None:
     tokens = f"{'' if isinstance(data, Corpus) else 'up to '}{settings.seq_len} tokens"
     epochs = settings.steps / data.steps_per_epoch(settings)
     say(f"Steps  {settings.steps:,} of {settings.rows_per_step} x {tokens} ({epochs:.2f} epochs)")
+
+
+def _show_mix(data: MixedCorpus | MixedExamples, settings: Settings) -> None:
+    """Show each source's real share, and how often the run goes through it."""
+    passes = np.divide(data.mix.quotas, data.mix.sizes)
+    if isinstance(data, MixedCorpus):
+        counts = {"tokens": np.array(data.mix.quotas)}
+    else:
+        counts = {
+            "examples": passes * [len(part.examples) for part in data.parts],
+            "trained tokens": passes * [part.trained for part in data.parts],
+        }
+    passes *= settings.steps / data.steps_per_epoch(settings)
+    for at, each in enumerate(data.ingredients):
+        shares = " and ".join(f"{n[at] / n.sum():.1%} of the {unit}" for unit, n in counts.items())
+        say(f"Mix    {shares} from {each.name} ({passes[at]:.2f} passes)")
 
 
 def cuts(data: ExampleSet) -> str:
@@ -122,7 +143,7 @@ def _packing(data: ExampleSet, settings: Settings) -> str:
         line += f" of {data.width:,} tokens" if data.width < data.seq_len else ""
         line += f"; {data.real_share(settings.batch_size):.1%} of the positions are real tokens"
     steps = data.steps_per_epoch(settings)
-    apart = math.ceil(len(data.examples) / settings.rows_per_step)
+    apart = math.ceil(data.epoch_examples / settings.rows_per_step)
     if steps < min(FEW_STEPS, apart):
         line += f". That leaves only {plural(steps, 'step')} an epoch; --no-pack gives {apart:,}"
     return line
