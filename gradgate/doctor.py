@@ -24,6 +24,7 @@ EXTRAS = {  # the module that each brings, and what needs it
     "mpi": ("mpi4py", "several GPUs"),
     "parquet": ("pyarrow", "Parquet files"),
     "tensorboard": ("tensorboardX", "--tensorboard"),
+    "wandb": ("wandb", "--wandb"),
 }
 
 _CUPY = re.compile(r"(amd-)?cupy(-cuda\d+x?|-rocm-[\d-]+)?")

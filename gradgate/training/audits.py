@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from gradgate.distributed.coordinator import Coordinator
+from gradgate.formats.native.checks import note_audit
 from gradgate.formats.native.metrics import Metrics, amend_metrics
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import plural, say
@@ -76,6 +77,8 @@ class Audits:
         self._passed.append(found)
         if self._every != 0:
             self._saves.vouch_for(metrics["step"])
+        if any(own.unjudged for own in found):
+            note_audit(self._saves.folder.path, metrics["step"], failed=False)
         metrics["audit_error"] = float(f"{max(own.error for own in found):.3g}")
         amend_metrics(self._saves.folder.metrics_path, place, metrics)
 
@@ -106,6 +109,7 @@ class Audits:
         saves, path = self._saves, self._saves.folder.path / f"audit-{step:06}.h5"
         saves.withdraw_unaudited()
         try:
+            note_audit(saves.folder.path, step, failed=True)
             write_audit_case(path, case)
             again = f"To run that call again: gradgate parity --replay {shlex.quote(str(path))}"
         except GradgateError as error:

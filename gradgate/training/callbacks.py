@@ -1,14 +1,11 @@
 """The callbacks that every run has. Each is a context manager that gives the function to call."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from gradgate.formats.native.metrics import Metrics, read_metrics
-from gradgate.formats.native.run_folder import TENSORBOARD, RunFolder
-from gradgate.formats.native.tensorboard import Events
-from gradgate.oracle.spec.errors import GradgateError
+from gradgate.formats.native.metrics import Metrics
+from gradgate.formats.native.run_folder import RunFolder
 from gradgate.progress import bar, shows_bars
 from gradgate.terminal import note, say
 from gradgate.training.saving.curve import Curve
@@ -57,41 +54,3 @@ def loss_curve(folder: RunFolder) -> Iterator[Callback]:
     finally:
         if folder.is_claimed:
             curve.finish()
-
-
-@contextmanager
-def tensorboard(folder: RunFolder) -> Iterator[Callback]:
-    """Write TensorBoard's events. If that fails, the run goes on without them."""
-    events, failed = None, False
-
-    def add(metrics: Metrics) -> None:
-        nonlocal events, failed
-        if failed:
-            return
-        try:
-            if events:
-                events.add(metrics)
-            else:  # only now is there a folder, whose metrics include this step
-                events = _events_so_far(folder)
-        except GradgateError as error:
-            failed = True
-            warnings.warn(f"{error} The run goes on without TensorBoard.", stacklevel=2)
-
-    try:
-        yield add
-    finally:
-        if events:
-            with suppress(GradgateError):  # a resume writes them anew
-                events.close()
-
-
-def finish_outputs(folder: RunFolder, has_events: bool) -> None:
-    """Write the loss curve and any TensorBoard events of a run that has no step left."""
-    if has_events:
-        _events_so_far(folder).close()
-    Curve(folder.path).finish()
-
-
-def _events_so_far(folder: RunFolder) -> Events:
-    """Start a new file of TensorBoard's events with the run's metrics."""
-    return Events(folder.path / TENSORBOARD, read_metrics(folder.metrics_path))

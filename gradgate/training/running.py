@@ -4,33 +4,30 @@ import os
 import shlex
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from functools import partial
 
 from threadpoolctl import threadpool_limits
 
 from gradgate.backends import Backend
 from gradgate.distributed.coordinator import Coordinator
 from gradgate.distributed.launch import launcher_of
+from gradgate.formats.native.checks import Stretch, write_stretch
 from gradgate.formats.native.metrics import Metrics
 from gradgate.signals import Interrupted, StopRequest
 from gradgate.terminal import say
-from gradgate.training.callbacks import (
-    Callback,
-    finish_outputs,
-    loss_curve,
-    progress_display,
-    tensorboard,
-)
+from gradgate.training.callbacks import Callback, loss_curve, progress_display
 from gradgate.training.config import TrainConfig
 from gradgate.training.identity import warn_of_another_machine
 from gradgate.training.loop import Loop
 from gradgate.training.planning.plan import Plan
 from gradgate.training.presets import DEFAULT_PRESET
 from gradgate.training.request import Request
+from gradgate.training.saving.curve import Curve
 from gradgate.training.saving.disk_space import check_disk_space
 from gradgate.training.saving.run_toml import run_toml
 from gradgate.training.saving.saves import Saves
 from gradgate.training.summary import show_plan, show_results, show_start
+from gradgate.training.trackers import trackings
+from gradgate.version import __version__
 
 
 @contextmanager
@@ -49,7 +46,10 @@ def running(
     if saves.progress.step >= plan.settings.steps:  # a kill may have cut its last work short
         say(f"The run in {folder.path} has already finished, at step {saves.progress.step}.")
         saves.rotate()
-        finish_outputs(folder, options.tensorboard)
+        for tracking in trackings(options, folder.path):
+            with tracking:
+                tracking.catch_up()
+        Curve(folder.path).finish()
         show_results(saves)
         yield iter(())
         return
@@ -63,7 +63,11 @@ def running(
         if saves.latest:
             warn_of_another_machine(saves.progress.identity, loop.identity)
         toml = run_toml(request, plan, backend.name)
-        claim = partial(saves.claim, loop.identity, toml, request.rows.names)
+
+        def claim() -> None:
+            saves.claim(loop.identity, toml, request.rows.names)
+            write_stretch(folder.path, _stretch(saves.progress.step + 1, backend))
+
         with closing(_steps(loop, claim, request, backend, group, callbacks)) as steps:
             yield steps
 
@@ -84,8 +88,7 @@ def _steps(
     with ExitStack() as stack:
         own = [stack.enter_context(loss_curve(saves.folder))]
         stack.enter_context(stop)
-        if options.tensorboard:
-            own.append(stack.enter_context(tensorboard(saves.folder)))
+        own += map(stack.enter_context, trackings(options, saves.folder.path))
         own.append(stack.enter_context(progress_display(saves, steps, options.log_every)))
         taken = loop.run(claim, stopping=lambda: stop.signal or group.signal)
         for metrics in stack.enter_context(closing(taken)):
@@ -111,6 +114,12 @@ def _steps(
         say(f"Stopped and saved after step {saves.progress.step}. To go on: {again}")
         if (number := stop.signal or group.signal) and not left_early:
             raise Interrupted(number)
+
+
+def _stretch(first_step: int, backend: Backend) -> Stretch:
+    """The record of steps that have begun, which on a GPU they do only once the gate has passed."""
+    gpu = backend.runtime.device if backend.runtime and backend.name == "cuda" else None
+    return Stretch(first_step, __version__, backend.name, gpu, gated=gpu is not None)
 
 
 def _blas_threads(options: TrainConfig) -> AbstractContextManager[object]:

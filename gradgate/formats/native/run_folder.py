@@ -19,13 +19,15 @@ from gradgate.oracle.spec.errors import GradgateError
 ADAPTER = "adapter"
 BASE = "base.h5"
 BEST = "best.h5"
+CHECKS = "checks.json"
 CURVE = "loss.png"
 IDENTITY = "identity.json"
 LOCK = ".lock"
 METRICS = "metrics.jsonl"
 RESOLVED = "run.toml"
 TENSORBOARD = "tensorboard"
-_NAMES = (IDENTITY, METRICS, ADAPTER, RESOLVED, BASE, BEST, CURVE, TENSORBOARD)
+WANDB = "wandb"
+_NAMES = (IDENTITY, METRICS, ADAPTER, RESOLVED, BASE, BEST, CHECKS, CURVE, TENSORBOARD)
 
 
 def checkpoint_name(step: int) -> str:

@@ -1,12 +1,13 @@
 """A run's metrics as TensorBoard's events."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gradgate.files import trying_to
+from gradgate.formats.native.run_folder import TENSORBOARD
 from gradgate.oracle.spec.errors import GradgateError
 
 FLUSH_S = 5
@@ -27,16 +28,17 @@ def check_tensorboard() -> None:
 
 
 class Events:
-    """A writer of one event file, which starts with the run's `history` and replaces older ones.
+    """A writer of one event file, which replaces the `run`'s older ones.
 
     Those may lack steps that were saved, and hold others that are about to be taken again.
     """
 
-    def __init__(self, folder: Path, history: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, run: Path) -> None:
         # SummaryWriter writes in a thread, whose death on a full disk would block the run.
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+        folder = run / TENSORBOARD
         self._event, self._writing, self._flushed = Event, f"write to {folder}", 0.0
         with trying_to(self._writing):
             folder.mkdir(exist_ok=True)
@@ -45,8 +47,6 @@ class Events:
             self._writer = EventsWriter(str(folder.absolute() / "events"))
             # A TensorBoard that is already running drops what it has read at this.
             self._writer.write_event(Event(step=0, session_log=SessionLog(status=SessionLog.START)))
-        for metrics in history:
-            self.add(metrics)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         event = self._event(step=metrics["step"], wall_time=time.time())
@@ -59,6 +59,6 @@ class Events:
                 self._writer.flush()
                 self._flushed = time.monotonic()
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         with trying_to(self._writing):
             self._writer.close()
