@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from gradgate.backends import Backend, BackendName, open_backend
 from gradgate.evaluation.scoring import score
 from gradgate.export.options import ExportOptions
-from gradgate.export.run import export_model
+from gradgate.export.run import check_export, export_model
 from gradgate.generation import Completion, Generator
 from gradgate.inference import LazyModel, source_of
 from gradgate.models import Source
@@ -110,6 +110,7 @@ class Model:
         """
         chosen, model = ExportOptions(**options | {"out": path, "format": format}), self._loaded
         with in_keywords(TrainConfig, ExportOptions, out="path"):
+            check_export(chosen)
             export_model(model.source, chosen, next(iter(model.origins), str(model.source.base)))
         return chosen.out
 

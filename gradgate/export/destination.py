@@ -3,8 +3,8 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gradgate.files import trying_to
@@ -12,14 +12,21 @@ from gradgate.oracle.spec.errors import GradgateError
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to, which then becomes `path`."""
+def new_file(path: Path, beside: Collection[Path] = ()) -> Iterator[Path]:
+    """Yield a temporary path to write to, which then becomes `path`.
+
+    The files that are to lie `beside` it are written beside the temporary one. All appear, or none.
+    """
     with trying_to(f"write {path}"):
-        _refuse_taken(path)
-        with _staging(path.parent, path.name) as staged:
+        for target in (path, *beside):
+            _refuse_taken(target)
+        with _staging(path.parent, path.name) as staged, ExitStack() as undo:
             yield staged / path.name
             _flush(staged)
-            _move(staged / path.name, path)
+            for target in (*beside, path):
+                _move(staged / target.name, target)
+                undo.callback(target.unlink)
+            undo.pop_all()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradgate.export.dtypes import rounded, too_large
 from gradgate.export.gguf_layout import Layout, Tensor
+from gradgate.export.gguf_ollama import ollama_keys
 from gradgate.export.gguf_rwkv import rwkv7_layout
 from gradgate.export.gguf_transformer import transformer_layout
 from gradgate.export.gguf_vocabulary import vocabulary_keys
@@ -43,7 +44,8 @@ def write_gguf(path: Path, source: Source, text: TextSide, dtype: str) -> None:
     writer.add_file_type(_TYPES[dtype][1])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     keys = {f"{layout.architecture}.{key}": value for key, value in layout.sizes.items()}
-    for key, value in (keys | vocabulary_keys(text, config.vocab_size)).items():
+    keys |= vocabulary_keys(text, config.vocab_size) | ollama_keys(config, text)
+    for key, value in keys.items():
         writer.add_key_value(key, value, _value_type(value))
     if text.templates:
         writer.add_chat_template(text.listed_templates)

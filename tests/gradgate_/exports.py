@@ -7,7 +7,7 @@ import numpy as np
 import gradgate
 from gradgate.cli import main
 from gradgate.export.options import ExportOptions
-from gradgate.export.run import export_model
+from gradgate.export.run import check_export, export_model
 from gradgate.formats.huggingface.adapter import write_adapter
 from gradgate.models import read_source
 from gradgate.oracle.spec.lora import Lora
@@ -18,7 +18,8 @@ from tests.gradgate_.torch_files import write_pth
 
 def export(model, out, adapter=None, allow_other_base=False, **flags):
     source = read_source(model, adapter=adapter, allow_other_base=allow_other_base)
-    export_model(source, ExportOptions(out=out, **flags), str(adapter or model))
+    check_export(options := ExportOptions(out=out, **flags))
+    export_model(source, options, str(adapter or model))
     return out
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import gradgate
 from gradgate.cli import main
+from gradgate.formats.native.checks import read_stretches
 from gradgate.gpu.runtimes.emulated import EmulatedRuntime
 from gradgate.gpu.sources import Variant
 from gradgate.parity.audit.step import Audit
@@ -42,6 +43,9 @@ def test_audits_change_no_bit_and_the_run_says_what_they_checked(capsys):
     assert (audited(), audited("plain")) == ([1, 3, 6, 7], [1])
     assert all(0 < row["audit_error"] < 0.05 for row in metrics() if "audit_error" in row)
     assert seen == run.metrics
+    card = (run.model.export("out") / "README.md").read_text()
+    assert "ran on emulated kernels, which are not gated before training.\n" in card
+    assert "- Audits passed at 4 steps, the last of them step 7." in card
     assert outcome() == outcome("plain")
 
 
@@ -73,6 +77,7 @@ def test_a_failed_audit_keeps_the_last_audited_checkpoint_and_a_case(plant, monk
     assert "step-000004.h5, from which resume=True goes on" in str(failure.value)
     assert [path.name for path in Path("run").glob("step-*.h5")] == ["step-000004.h5"]
     assert max(Path("run").glob("*.unaudited")).name >= "step-000008.h5.unaudited"
+    assert [stretch.failed_step for stretch in read_stretches(Path("run"))] == [8]
 
     assert main(["parity", "--backend", "emulated", "--replay", "run/audit-000008.h5"]) == 0
     assert "That call is right here" in capsys.readouterr().out
@@ -151,6 +156,8 @@ def test_a_kernel_that_makes_nan_is_named_before_the_run_counts_as_diverged(monk
 def test_too_high_a_rate_blames_no_op():
     with pytest.raises(gradgate.GradgateError, match=r"has diverged.*To rule out a kernel"):
         train(steps=9, lr=1e30, warmup_steps=0, audit_every=1)
+    [stretch] = read_stretches(Path("run"))
+    assert (stretch.failed_step, stretch.unjudged_steps[0]) == (None, 2)
 
 
 @pytest.mark.slow
