@@ -40,8 +40,10 @@ test-install:  ## Install the last commit as a wheel and from git, on Python 3.1
 	PATH="$(CURDIR)/.venv-python3.14/only:$$PATH" $(PYTEST) tests/install $(ARGS)
 
 crosscheck: $(if $(shell command -v llama-debug),,.venv-llama/installed)
-crosscheck:  ## Compare with transformers, peft, bitsandbytes, rwkv and llama.cpp on the CPU
-	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(PYTHON) -m pytest tests/crosscheck $(ARGS)
+crosscheck: $(if $(shell command -v ollama),,.venv-ollama/installed)
+crosscheck:  ## Compare with transformers, peft, bitsandbytes, rwkv, llama.cpp and Ollama on the CPU
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" \
+		$(PYTHON) -m pytest tests/crosscheck $(ARGS)
 
 parity:  ## Check the kernels' gradients against the oracle
 	$(PYTHON) -m gradgate parity $(ARGS)
@@ -88,10 +90,12 @@ lint:  ## Check style, formatting, types and the direction of imports
 kernels:  ## Compile every kernel with NVRTC 12 and 13 for each architecture; needs no GPU
 	$(PYTHON) -m scripts.compile_kernels $(ARGS)
 
-.venv-llama/installed:
-	@command -v micromamba >/dev/null || { echo >&2 'The cross-checks need llama.cpp: put its' \
-		'llama-server and llama-debug on PATH, or micromamba, which then installs them.'; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+.venv-llama/installed: PACKAGE := llama.cpp
+.venv-ollama/installed: PACKAGE := ollama
+.venv-llama/installed .venv-ollama/installed:
+	@command -v micromamba >/dev/null || { echo >&2 'The cross-checks need $(PACKAGE): put its' \
+		'programs on PATH, or micromamba, which then installs them.'; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge '$(PACKAGE)=*=cpu*'
 	@touch $@
 
 # Its folder `only` holds that one command, so that no other program on PATH is hidden.

@@ -21,7 +21,7 @@ PEERS = (
 
 if missing := [name for name in PEERS if find_spec(name) is None]:
     raise pytest.UsageError(f"The cross-checks need {', '.join(missing)}; run make crosscheck.")
-if missing := [name for name in PROGRAMS if shutil.which(name) is None]:
+if missing := [name for name in (*PROGRAMS, "ollama") if shutil.which(name) is None]:
     raise pytest.UsageError(
-        f"The cross-checks need llama.cpp's {', '.join(missing)} on PATH; run make crosscheck."
+        f"The cross-checks need {', '.join(missing)} on PATH; run make crosscheck."
     )

@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 
 import numpy as np
 
-PROGRAMS = ("llama-debug", "llama-server")
+PROGRAMS = ("llama-debug", "llama-quantize", "llama-server")
 # On one core, and with attention in float32.
 _FLAGS = ["-t", "1", "-ngl", "0", "-c", "512", "--no-warmup"]
 _FLAGS += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
@@ -42,6 +42,12 @@ class Server:
 
     def prompt(self, messages):
         return self.ask("/apply-template", messages=messages)["prompt"]
+
+    def chat(self, messages):
+        """Its greedy reply, and why that ended."""
+        answer = self.ask("/v1/chat/completions", messages=messages, temperature=0, max_tokens=20)
+        [choice] = answer["choices"]
+        return choice["message"]["content"], choice["finish_reason"]
 
     def greedy(self, ids, count):
         """The token at which it stops is the last."""

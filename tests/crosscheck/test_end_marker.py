@@ -1,4 +1,4 @@
-"""A base model that is tuned to chat ends its replies, here and in transformers."""
+"""A base model that is tuned to chat ends its replies, in every tool that runs it."""
 
 import numpy as np
 import peft
@@ -8,6 +8,8 @@ import transformers
 
 import gradgate
 from gradgate.cli import main
+from tests.crosscheck.llama_cpp import served
+from tests.crosscheck.ollama import ollama_at
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.exports import export, logits, trained_on_chats
 from tests.gradgate_.models import CHATML, LLAMA, QWEN3, write_base_model, write_model
@@ -52,10 +54,14 @@ def test_we_load_pefts_token_rows_and_have_its_gradients(tmp_path, config, indic
         assert error(grads[name.removesuffix(".default")], parameter.grad.numpy()) < 1e-5
 
 
-def test_smollm2_learns_to_stop_in_60_steps(tmp_path):
-    def chat(n):
-        return messages("user", f"What comes after {n}?", "assistant", f"It is {n + 1}.")
+def chat(n):
+    return messages("user", f"What comes after {n}?", "assistant", f"It is {n + 1}.")
 
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The run in which SmolLM2's base model learns to chat."""
+    tmp_path = tmp_path_factory.mktemp("smollm2")
     data = write_rows(tmp_path / "chats.jsonl", *({"messages": chat(n)} for n in range(60)))
     (template := tmp_path / "chatml.jinja").write_text(CHATML)
     flags = [
@@ -70,7 +76,10 @@ def test_smollm2_learns_to_stop_in_60_steps(tmp_path):
     ]
     paths = "--data", data, "--chat-template", template, "--out", (folder := tmp_path / "run")
     assert main(["train", *flags, *map(str, paths)]) == 0
+    return folder
 
+
+def test_smollm2_learns_to_stop_in_60_steps(folder, tmp_path):
     adapter, merged = folder / "adapter", export(folder, tmp_path / "merged")
     tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
     *ids, end, _ = tokenizer.apply_chat_template(chat(70))["input_ids"]
@@ -95,3 +104,17 @@ def test_smollm2_learns_to_stop_in_60_steps(tmp_path):
         pipeline = transformers.pipeline("text-generation", model, **options)
         [result] = pipeline(chat(70)[:1], max_new_tokens=20, do_sample=False)
         assert result["generated_text"] == chat(70)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "q4_k_m"])
+def test_it_chats_and_stops_in_llama_cpp_and_in_ollama(folder, tmp_path, dtype):
+    gguf = gradgate.load(folder, backend="cpu").export(tmp_path / "chat.gguf", dtype=dtype)
+    question, reply = chat(70)
+    with served(gguf) as server:
+        assert server.chat([question]) == (reply["content"], "stop")
+    with ollama_at(tmp_path) as ollama:
+        ollama.create(tmp_path / "chat.gguf.Modelfile")
+        answer = ollama.chat([question])
+        level = ollama.ask("/api/show", model="ours")["details"]["quantization_level"]
+    assert (answer["message"], answer["done_reason"]) == (reply, "stop")
+    assert level == {"bfloat16": "BF16", "q4_k_m": "Q4_K_M"}[dtype]

@@ -18,7 +18,7 @@ from gradgate.tokenization.world import END
 from tests.crosscheck.llama_cpp import last_logits, served
 from tests.gradgate_.chats import messages
 from tests.gradgate_.exports import export, logits, random_adapter, trained_on_chats
-from tests.gradgate_.hub_folders import WINDOW, write_hub_model
+from tests.gradgate_.hub_folders import FULL, SLIDING, WINDOW, write_hub_model
 from tests.gradgate_.models import LLAMA, QWEN2, QWEN3, SMOLLM2, random_weights, write_model
 from tests.gradgate_.tokenizer_files import (
     GPT_4O,
@@ -91,6 +91,10 @@ HUB_MODELS = {
         },
     ),
     "olmo3": ("olmo3", {}),
+    "olmo3-as-published": (
+        "olmo3",
+        {"num_hidden_layers": 4, "layer_types": [SLIDING] * 3 + [FULL]},
+    ),
     "phi3-long": ("phi3", {}),
     "phi3-short": ("phi3", {"original_max_position_embeddings": 512, "tie_word_embeddings": True}),
     "gemma3": ("gemma3", {}),
