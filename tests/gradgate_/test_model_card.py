@@ -87,7 +87,7 @@ def test_the_hub_gets_the_base_and_the_data_sets_by_name(hub, tmp_path, rank):  
 def test_nothing_private_is_in_it_and_text_stays_text(cli, qwen3, tmp_path, format):
     trained_on_chats(tmp_path, "--model", qwen3, "--lora-rank", 2, "--system", "secret")
     odd = "x\n```\n# <script>[a](b)</script> | `"
-    later = {"add_tokens": [odd, "</think>"], "betas": [0.9, 0.95], "schedule": "wsd"}
+    later = {"add_tokens": [odd, "</think>"], "new_rates": [0.9, 0.95], "new_kind": "a"}
     paths = {"chat_template": "secret.jinja", "reward": "/home/secret/a.py:f"}
     edit_options(**later, **paths, columns="text=secret", data=[f"hf:a/b:`<i>@{COMMIT}"])
     card = card_of("run", format=format)
