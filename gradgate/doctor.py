@@ -21,6 +21,7 @@ BINDINGS = {"cuda-bindings": "cuda.bindings.driver", "nvmath-python": "nvmath.bi
 EXTRAS = {  # the module that each brings, and what needs it
     "fuzz": ("hypothesis", "gradgate fuzz"),
     "gguf": ("gguf", "export to GGUF"),
+    "datasets": ("datasets", "data sets on the Hub"),
     "mpi": ("mpi4py", "several GPUs"),
     "parquet": ("pyarrow", "Parquet files"),
     "tensorboard": ("tensorboardX", "--tensorboard"),

@@ -1,9 +1,10 @@
 """Files and folders that appear only once they are whole, and never in place of others."""
 
+import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,18 +13,26 @@ from gradgate.oracle.spec.errors import GradgateError
 
 
 @contextmanager
-def new_file(path: Path, beside: Collection[Path] = ()) -> Iterator[Path]:
+def new_file(path: Path, beside: Mapping[Path, str]) -> Iterator[Path]:
     """Yield a temporary path to write to, which then becomes `path`.
 
-    The files that are to lie `beside` it are written beside the temporary one. All appear, or none.
+    The texts `beside` it appear with it, or none does. Each replaces one of an earlier export that
+    nobody has edited, so that deleting the model is enough to export again.
     """
     with trying_to(f"write {path}"):
-        for target in (path, *beside):
-            _refuse_taken(target)
+        _refuse_taken(path)
+        for target in beside:
+            if not _is_unedited(target):
+                _refuse_taken(target)
         with _staging(path.parent, path.name) as staged, ExitStack() as undo:
             yield staged / path.name
+            for target, text in beside.items():
+                content = text.encode(errors="surrogateescape")
+                (staged / target.name).write_bytes(content + _last_line(target, content))
             _flush(staged)
             for target in (*beside, path):
+                if target != path and _is_unedited(target):
+                    target.unlink()
                 _move(staged / target.name, target)
                 undo.callback(target.unlink)
             undo.pop_all()
@@ -48,6 +57,17 @@ def new_folder(path: Path, last: str) -> Iterator[Path]:
                     _move(file, path / file.name)
             else:
                 staged.rename(path)  # which replaces neither a file nor a folder with files
+
+
+def _last_line(path: Path, content: bytes) -> bytes:
+    """A comment with the digest of the text before it."""
+    mark = f"Written by gradgate: {hashlib.sha256(content).hexdigest()[:16]}"
+    return (f"<!-- {mark} -->\n" if path.suffix == ".md" else f"# {mark}\n").encode()
+
+
+def _is_unedited(path: Path) -> bool:
+    *lines, last = (path.is_file() and path.read_bytes().splitlines(keepends=True)) or [b""]
+    return last == _last_line(path, b"".join(lines))
 
 
 def _refuse_taken(path: Path) -> None:

@@ -87,10 +87,8 @@ def _written(export: _Export, texts: Mapping[str, str]) -> dict[str, Path]:
                 (folder / name).write_bytes(text.encode())
             return {path.name: out / path.name for path in sorted(folder.iterdir())}
     beside = {name: out.with_name(f"{out.name}.{name}") for name in texts}
-    with new_file(out, beside.values()) as path:
+    with new_file(out, {beside[name]: text for name, text in texts.items()}) as path:
         export.write(path)
-        for name, text in texts.items():
-            path.with_name(beside[name].name).write_bytes(text.encode(errors="surrogateescape"))
     return {out.name: out, **beside}
 
 

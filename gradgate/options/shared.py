@@ -41,8 +41,8 @@ ChatTemplateOption = Annotated[
 SystemOption = Annotated[
     str | None,
     Option(
-        "The system prompt of each conversation that has none. Default, but for train: that of "
-        "the run that is given.",
+        "The system prompt of each conversation that has none. A run's own is the default when "
+        "that run is read.",
         DATA,
     ),
 ]

@@ -11,6 +11,7 @@ from gradgate.formats.datasets.hub import with_commit
 from gradgate.formats.huggingface.hub import pinned, split_revision
 from gradgate.formats.native.run_folder import RunFolder, dated_folder
 from gradgate.formats.native.tensorboard import check_tensorboard
+from gradgate.formats.native.wandb import check_wandb
 from gradgate.options.data import check_weights
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.config import TrainConfig
@@ -60,6 +61,8 @@ def resolved(options: TrainConfig, launched: int, here: Path) -> Iterator[Reques
     fixed: dict[str, Any] = {"gpus": options.gpus if launched in (0, options.gpus) else None}
     if options.tensorboard:
         check_tensorboard()
+    if options.wandb:
+        check_wandb()
     with ExitStack() as stack:
         out = options.out or stack.enter_context(dated_folder(here / "runs"))
         folder = stack.enter_context(_opened(here / out, options.resume))

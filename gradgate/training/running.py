@@ -125,6 +125,7 @@ def _stretch(first_step: int, backend: Backend) -> Stretch:
 def _blas_threads(options: TrainConfig) -> AbstractContextManager[object]:
     """Use one thread for a tiny preset, in whose matmuls threads only wait for each other."""
     is_tiny = (options.preset or DEFAULT_PRESET).endswith("-tiny")
-    if is_tiny and not (options.model or options.tokenizer or "OPENBLAS_NUM_THREADS" in os.environ):
+    is_changed = options.model or options.tokenizer or options.width
+    if is_tiny and not is_changed and "OPENBLAS_NUM_THREADS" not in os.environ:
         return threadpool_limits(1, "blas")
     return nullcontext()

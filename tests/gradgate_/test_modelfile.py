@@ -93,6 +93,18 @@ def test_a_users_file_is_never_replaced(export, name):
     assert (written(), Path("out", name).read_text()) == ([name], "mine")
 
 
+def test_deleting_the_model_is_enough_to_export_again_unless_a_text_was_edited(export):
+    export()
+    [model] = Path().glob("*.gguf")
+    model.unlink()
+    assert export().status == 0
+    model.unlink()
+    card = Path(f"{model}.README.md")
+    card.write_text(edited := card.read_text().replace("tags:", "license: mit\ntags:"))
+    assert f"{card} already exists" in export().err
+    assert card.read_text() == edited
+
+
 def test_a_name_that_is_taken_meanwhile_leaves_none_of_the_files(export, monkeypatch):
     monkeypatch.setattr(destination, "_flush", lambda _: Path("out/a.gguf").write_text("mine"))
     assert (export().status, written()) == (2, ["a.gguf"])
