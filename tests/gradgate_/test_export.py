@@ -227,7 +227,9 @@ def test_nothing_is_overwritten(cli, tmp_path, adapter, out):
     assert out in done.err
 
 
-@pytest.mark.parametrize("opened", [new_file, lambda path: new_folder(path, last="")])
+@pytest.mark.parametrize(
+    "opened", [lambda path: new_file(path, {}), lambda path: new_folder(path, last="")]
+)
 def test_nor_is_what_appears_meanwhile(tmp_path, opened):
     with (
         pytest.raises(GradgateError, match="Cannot write"),

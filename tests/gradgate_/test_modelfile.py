@@ -40,9 +40,13 @@ def test_it_names_the_file_the_turns_and_the_stop_tokens(export, qwen3):
     assert done.out.endswith("Ollama takes out/a.gguf.Modelfile.\n")
     assert modelfile().startswith('FROM "./a.gguf"\nTEMPLATE """{{- $role')
     assert r'{{ if $.System }}{{ "<|im_start|>system\n" }}{{ $.System }}' in modelfile()
-    assert modelfile().endswith(
-        r'{{- if eq $role "user" }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}{{ end }}"""'
-        '\nPARAMETER stop "<|im_end|>"\nPARAMETER stop "<|endoftext|>"\n'
+    assert (
+        modelfile()
+        .partition("# Written by")[0]
+        .endswith(
+            r'{{- if eq $role "user" }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}{{ end }}"""'
+            '\nPARAMETER stop "<|im_end|>"\nPARAMETER stop "<|endoftext|>"\n'
+        )
     )
 
 
@@ -95,7 +99,7 @@ def test_a_users_file_is_never_replaced(export, name):
 
 def test_deleting_the_model_is_enough_to_export_again_unless_a_text_was_edited(export):
     export()
-    [model] = Path().glob("*.gguf")
+    [model] = Path("out").glob("*.gguf")
     model.unlink()
     assert export().status == 0
     model.unlink()
