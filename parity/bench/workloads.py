@@ -137,8 +137,8 @@ def _arithmetic(program: Program) -> Work:
     return Work(sum(x.flops for x in works), fp8_flops=sum(x.fp8_flops for x in works))
 
 
-def _adapted(config: TransformerConfig) -> TransformerConfig:
-    return replace(config, lora=Lora(rank=16, alpha=32, targets=config.targets))
+def _adapted(config: TransformerConfig, dropout: float = 0.0) -> TransformerConfig:
+    return replace(config, lora=Lora(rank=16, alpha=32, targets=config.targets, dropout=dropout))
 
 
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
@@ -218,6 +218,7 @@ _WORKLOADS: list[Workload] = [
         precisions=WITH_FP8,
         peers=(*LORA_PEERS, *COMPILED, "unsloth-fp8"),
     ),
+    ModelWorkload(LargeCase("qwen3-4b-lora-dropout", _adapted(QWEN3_4B, 0.05), 4, 2048), steps=5),
     ModelWorkload(LargeCase("qwen3-4b-qlora", QLORA, B=4, T=2048), steps=5, peers=LORA_PEERS),
     ModelWorkload(
         LargeCase("qwen3-4b-qlora-lean", QLORA, B=4, T=2048, recompute=True),

@@ -139,6 +139,7 @@ def test_the_workloads_have_their_published_sizes():
         "qwen3-0.6b": 16_384,
         "qwen3-4b-qlora-short": 128,
         "qwen3-4b-lora": 8192,
+        "qwen3-4b-lora-dropout": 8192,
         "qwen3-4b-qlora": 8192,
         "qwen3-4b-qlora-lean": 8192,
         "attention-2k": 8192,
