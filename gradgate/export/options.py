@@ -53,8 +53,9 @@ class ExportOptions(Options):
     dtype: Annotated[
         Dtype | None,
         Option(
-            "The weights' type. Only gguf takes those with a q, and all but q8_0 need "
-            "llama-quantize. Default: the base model's."
+            "The weights' type: bfloat16, float16 or float32. gguf also takes q8_0 and, through "
+            f"llama-quantize, {', '.join(get_args(SmallDtype))}. Default: the base model's.",
+            metavar="TYPE",
         ),
     ] = None
     merge_onto: Annotated[

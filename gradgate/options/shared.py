@@ -12,9 +12,9 @@ ADAPTERS = "a PEFT adapter, a run or checkpoint of one, entrenar's JSON or an RW
 FILES = "A file, folder, quoted glob or hf:OWNER/NAME[/SUBSET][:SPLIT]"
 
 # The groups of `train`'s options.
-RUN, DATA, MODEL, TUNING = "Run", "Data", "Model", "What is trained"
+RUN, DATA, MODEL, TUNING = "Run", "Data", "Model", "What is trained (LoRA, QLoRA)"
 STEPS, OPTIMIZER, EVALUATING = "Steps", "Optimiser", "Evaluating"
-MONITORING, DEVICE = "Saving and watching", "Device"
+MONITORING, DEVICE, RWKV_X = "Saving and watching", "Device", "RWKV-X"
 
 ModelOption = Annotated[str, Option(f"The model: {MODELS}.", metavar="SOURCE")]
 AdapterOption = Annotated[
@@ -41,8 +41,8 @@ ChatTemplateOption = Annotated[
 SystemOption = Annotated[
     str | None,
     Option(
-        "The system prompt of each conversation that has none. A run's own is the default when "
-        "that run is read.",
+        "The system prompt of each conversation that has none. Default for eval, data and "
+        "generate: the run's own.",
         DATA,
     ),
 ]
@@ -50,7 +50,7 @@ ColumnsOption = Annotated[
     str | None,
     Option(
         "Which column of the data plays which part, as in 'prompt=Q,completion=A' or "
-        "'text=body'. Default for eval and data: those of the run that is given.",
+        "'text=body'. Default for eval and data: the run's own.",
         DATA,
         "PART=NAME,...",
     ),
@@ -61,30 +61,31 @@ SkipBadRowsOption = Annotated[
 BackendOption = Annotated[
     BackendName,
     Option(
-        "cuda is a GPU, emulated runs its kernels on the CPU, and cpu is the NumPy oracle, "
-        "which the checks do not take. auto takes a GPU if there is one.",
+        "cuda is a GPU, and emulated its kernels on the CPU. cpu is the NumPy oracle, and not for "
+        "checking kernels. auto takes a GPU if there is one.",
         DEVICE,
     ),
 ]
 PrecisionOption = Annotated[
     Precision,
     Option(
-        "The kernels compute strict in float32 and fast in bfloat16; the oracle takes float64 "
-        "and float32. fp8 is fast with training's large matmuls and the frozen weights in FP8, "
-        "on Ada or a newer GPU.",
+        "strict is float32 and fast is bfloat16; with --backend cpu, float64 and float32. fp8 is "
+        "fast with training's large matmuls and the frozen weights in FP8, on Ada or a newer GPU.",
         DEVICE,
     ),
 ]
 ChunkOption = Annotated[
     int | None,
-    Option("Tokens in a block of RWKV-X's sparse attention. Default: the model's.", MODEL, least=1),
+    Option(
+        "Tokens in a block of RWKV-X's sparse attention. Default: the model's.", RWKV_X, least=1
+    ),
 ]
 TopKOption = Annotated[
     int | None,
     Option(
         "Earlier blocks that a token of RWKV-X attends to; 0 is dense attention. Default: the "
         "model's.",
-        MODEL,
+        RWKV_X,
         least=0,
     ),
 ]

@@ -16,6 +16,7 @@ from gradgate.options.shared import (
     MONITORING,
     OPTIMIZER,
     RUN,
+    RWKV_X,
     STEPS,
     TUNING,
 )
@@ -49,7 +50,8 @@ class TrainConfig(Options):
     resume: Annotated[
         bool,
         Option(
-            "Go on with the run in --out, with the flags saved there. More --steps extend it.", RUN
+            "Continue the run in --out, with its saved flags. More --steps or --epochs extend it.",
+            RUN,
         ),
     ] = False
 
@@ -63,7 +65,7 @@ class TrainConfig(Options):
     data_weights: Annotated[
         tuple[float, ...] | None,
         Option(
-            "Each --data's share of the mix, such as 3,1. Default: all of each, once an epoch.",
+            "Each --data's share of the mix, such as 3,1. Default: all the data, once an epoch.",
             DATA,
             "X,...",
             above=0,
@@ -74,7 +76,7 @@ class TrainConfig(Options):
     pack: Annotated[
         bool | None,
         Option(
-            "Fill each row with examples. Default: as far as leaves 100 steps in an epoch.", DATA
+            "Put several examples in a row. Default: yes, as far as an epoch keeps 100 steps.", DATA
         ),
     ] = None
     pack_len: Annotated[
@@ -98,10 +100,13 @@ class TrainConfig(Options):
     ] = None
     width: Annotated[
         int | None,
-        Option("The preset's width. Its heads, MLP and rate follow.", MODEL, least=1, most=2**16),
+        Option(
+            "Change the preset's width; its heads, MLP and --lr follow.", MODEL, least=1, most=2**16
+        ),
     ] = None
     layers: Annotated[
-        int | None, Option("The preset's number of layers.", MODEL, least=1, most=MOST_LAYERS)
+        int | None,
+        Option("Change the preset's number of layers.", MODEL, least=1, most=MOST_LAYERS),
     ] = None
     model: Annotated[
         str | None, Option(f"Fine-tune this model: {shared.MODELS}.", MODEL, "SOURCE")
@@ -110,10 +115,10 @@ class TrainConfig(Options):
     tokenizer: shared.TokenizerOption = None
     add_tokens: Annotated[
         tuple[str, ...] | None,
-        Option("Make each of these texts one token, and train its rows.", MODEL, "LIST"),
+        Option("New tokens to add and train, with commas between.", MODEL, "LIST"),
     ] = None
     add_attention: Annotated[
-        int | None, Option("Grow RWKV-7 into RWKV-X with this many attention blocks.", MODEL)
+        int | None, Option("Grow RWKV-7 into RWKV-X with this many attention blocks.", RWKV_X)
     ] = None
     chunk: shared.ChunkOption = None
     top_k: shared.TopKOption = None
@@ -212,7 +217,7 @@ class TrainConfig(Options):
     seed: Annotated[
         int | None,
         Option(
-            f"Decides the initial weights and the data's order. Default: {Settings.seed}.",
+            f"Decides the initial weights, the data's order and dropout. Default: {Settings.seed}.",
             STEPS,
             least=0,
         ),
@@ -237,14 +242,14 @@ class TrainConfig(Options):
     schedule: Annotated[
         Schedule | None,
         Option(
-            "How the rate goes on after the warm-up. wsd holds it, then falls linearly. Default: "
+            "The learning rate after the warm-up; wsd stays, then falls linearly. Default: "
             f"{Settings.schedule}.",
             OPTIMIZER,
         ),
     ] = None
     final_lr: Annotated[
         float | None,
-        Option("The last step's rate. Default: a tenth of --lr.", OPTIMIZER, least=0),
+        Option("The last step's learning rate. Default: a tenth of --lr.", OPTIMIZER, least=0),
     ] = None
     warmup_steps: Annotated[
         int | None,
@@ -252,7 +257,7 @@ class TrainConfig(Options):
     ] = None
     decay_steps: Annotated[
         int | None,
-        Option("The last steps, in which wsd's rate falls. Default: a fifth.", OPTIMIZER, least=1),
+        Option("Steps at the end in which wsd falls. Default: a fifth of all.", OPTIMIZER, least=1),
     ] = None
     betas: Annotated[
         tuple[float, float] | None,
@@ -300,7 +305,7 @@ class TrainConfig(Options):
     eval_seq_len: Annotated[
         int | None,
         Option(
-            "The most tokens in a row of --eval-data. Default: as for --seq-len.",
+            "The most tokens in a held-out row. Default: as for --seq-len.",
             EVALUATING,
             least=1,
         ),
