@@ -49,6 +49,8 @@ def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         typed = {name: value for name, value in values.items() if _was_typed(context, name)}
         for name, value in typed.items():
             if _is_declared(flat[name]):
+                if get_origin(declaration(flat[name].annotation)[0]) is tuple:
+                    typed[name] = value = ",".join(value)  # of a flag that was repeated
                 checked(flag_of(name), flat[name].annotation, value)  # so that errors name the flag
         values["context"] = context
         for name, kind in classes.items():
@@ -94,5 +96,5 @@ def _as_flag(parameter: inspect.Parameter) -> inspect.Parameter:
     if kind == Data:
         return parameter.replace(annotation=Annotated[list[Path] | None, flag], default=None)
     if get_origin(kind) is tuple:
-        return parameter.replace(annotation=Annotated[str | None, flag], default=None)
+        return parameter.replace(annotation=Annotated[list[str] | None, flag], default=None)
     return parameter.replace(annotation=Annotated[get_args(parameter.annotation)[0], flag])

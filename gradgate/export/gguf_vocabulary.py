@@ -61,8 +61,11 @@ def vocabulary_keys(text: TextSide, size: int) -> dict[str, Any]:
     if tokenizer.definition == BYTES:
         keys = _longest_match({byte: bytes([byte]) for byte in range(256)}, size)
     elif tokenizer.definition == WORLD:
-        marks = {number: mark.encode() for mark, number in tokenizer.added.items()}
-        keys = _longest_match(world_vocabulary() | marks, size)
+        keys = _longest_match(world_vocabulary(), size)
+        for added, number in tokenizer.added.items():  # which llama.cpp then looks for first
+            is_hidden = added in tokenizer.special and added not in _SHOWN
+            keys["tokens"][number] = added.replace("\\", r"\x5c")
+            keys["token_type"][number] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     else:
         keys = _bpe(json.loads(tokenizer.definition), text, size)
     keys |= _token_ids(text, size)

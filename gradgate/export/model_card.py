@@ -77,6 +77,9 @@ def _facts(record: RunRecord, base: object) -> Iterator[tuple[str, str | None]]:
     for key, name in {"training examples": "Examples", "training tokens": "Tokens"}.items():
         yield name, f"{identity[key]:,}" if isinstance(identity.get(key), int) else None
     yield "Step", f"{step:,} of {options['steps']:,}" if "steps" in options else f"{step:,}"
+    planned = (x.planned_steps for x in record.stretches if x.first_step <= step)
+    if earlier := [f"{n:,}" for n in dict.fromkeys(planned) if n != options.get("steps")]:
+        yield "Its first steps had the rates of a run of", f"{', then of '.join(earlier)} steps"
     own = next((row for row in record.metrics if row["step"] == step and row.get("tokens")), {})
     yield "Training loss of that step", _loss(own.get("loss"))
     yield "Held-out loss after it", _loss(record.progress.held_out_loss)

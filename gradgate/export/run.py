@@ -131,7 +131,7 @@ def _entrenar(origin: str, source: Source, options: ExportOptions) -> _Export:
     if (lora := _lora_of(source, origin)).tokens:
         raise GradgateError(
             "entrenar's file has no place for this adapter's token rows; export as peft, or train "
-            "with --no-train-tokens."
+            "with --no-train-tokens and without --add-tokens."
         )
     saved = as_entrenar(source, lora, origin)
     out = options.out if options.out.suffix.lower() == ".json" else options.out / saved.file_name

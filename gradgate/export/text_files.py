@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from gradgate.export.byte_level import byte_tokenizer
 from gradgate.export.text_side import TextSide
 from gradgate.export.world_files import world_files
 from gradgate.formats.huggingface.model import PROCESSOR_FILES, TOKENIZER
@@ -17,6 +16,7 @@ from gradgate.formats.huggingface.tokenizer_config import (
     model_file_fields,
 )
 from gradgate.models import Source
+from gradgate.tokenization.byte_level import byte_tokenizer
 from gradgate.tokenization.tokenizer import BYTES
 from gradgate.tokenization.world import WORLD
 

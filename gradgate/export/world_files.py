@@ -11,10 +11,10 @@ from functools import cache
 from itertools import groupby
 from typing import Any
 
-from gradgate.export.byte_level import BYTE_LEVEL, LETTERS, added_token
 from gradgate.export.text_side import TextSide
 from gradgate.formats.huggingface.model import TOKENIZER, WORLD_VOCABULARY
 from gradgate.formats.huggingface.tokenizer_config import TEMPLATE, TOKENIZER_CONFIG
+from gradgate.tokenization.byte_level import BYTE_LEVEL, LETTERS, added_token
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.tokenization.world import world_file, world_vocabulary
 

@@ -27,7 +27,7 @@ from gradgate.formats.weights import LazyWeights, finite
 from gradgate.models.adapters import SavedAdapter, from_peft
 from gradgate.models.digest import Digest
 from gradgate.models.locations import is_gone, locate
-from gradgate.models.source import Source, adapted, with_ends
+from gradgate.models.source import Source, adapted, with_embeddings_for
 from gradgate.oracle.spec.arrays import Weights
 from gradgate.oracle.spec.config import ModelConfig, Part
 from gradgate.oracle.spec.errors import GradgateError
@@ -142,7 +142,7 @@ def _from_checkpoint(saved: Checkpoint, path: Path, as_base: bool) -> Source:
     base = _verified_base(saved.base, saved.base_digest, path.resolve().parent, path, remedy)
     if not _is_tuned_from(config, base.config):
         raise _replaced(saved.base, path, remedy)
-    weights = LazyWeights.joined(with_ends(base, config).weights, saved.weights)
+    weights = LazyWeights.joined(with_embeddings_for(base, config).weights, saved.weights)
     found = replace(found, weights=weights, carried=base.carried)
     return replace(found, base=base.base, digest=base.digest, dtype=base.dtype)
 

@@ -120,7 +120,7 @@ def adapted(source: Source, adapter: SavedAdapter) -> Source:
         )
     config, weights = adapter.fitted_to(quantized(source, adapter.quantize).config)
     earlier = trainable_table(source.config) if lora else {}
-    source = with_ends(source, config)
+    source = with_embeddings_for(source, config)
     own = LazyWeights.joined(source.weights).only(n for n in source.weights if n not in earlier)
     texts = dict(adapter.texts)
     tokenizer = texts.pop(TOKENIZER, source.tokenizer)
@@ -138,7 +138,7 @@ def adapted(source: Source, adapter: SavedAdapter) -> Source:
     )
 
 
-def with_ends(source: Source, config: ModelConfig) -> Source:
+def with_embeddings_for(source: Source, config: ModelConfig) -> Source:
     """The model under a config that may have another vocabulary, or have untied its head.
 
     New rows are zero, and an untied head is the embedding's copy.

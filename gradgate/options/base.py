@@ -5,7 +5,7 @@ import inspect
 import os
 import reprlib
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -115,7 +115,9 @@ def _items(label: str, kinds: tuple[Any, ...], option: Option, value: Any) -> tu
     """Convert a list, or a flag's words, to a tuple of these `kinds`."""
     if isinstance(value, str):
         words = [word.strip() for word in value.split(",")]
-        items = words if kinds[0] is str else [_as_number(word) for word in words]
+        items: list[Any] = words if kinds[0] is str else [_as_number(word) for word in words]
+    elif isinstance(value, Set) and kinds[0] is str:
+        items = sorted(value, key=str)
     else:
         is_list = isinstance(value, Sequence) or getattr(value, "shape", ()) != ()
         items = list(value) if is_list else [value]

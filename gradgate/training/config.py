@@ -101,7 +101,7 @@ class TrainConfig(Options):
     width: Annotated[
         int | None,
         Option(
-            "Change the preset's width; its heads, MLP and --lr follow.", MODEL, least=1, most=2**16
+            "Change the preset's width; its heads, MLP and --lr follow.", MODEL, least=1, most=8192
         ),
     ] = None
     layers: Annotated[
@@ -115,7 +115,7 @@ class TrainConfig(Options):
     tokenizer: shared.TokenizerOption = None
     add_tokens: Annotated[
         tuple[str, ...] | None,
-        Option("New tokens to add and train, with commas between.", MODEL, "LIST"),
+        Option("New tokens to add and train, with commas between.", MODEL, "TEXT,..."),
     ] = None
     add_attention: Annotated[
         int | None, Option("Grow RWKV-7 into RWKV-X with this many attention blocks.", RWKV_X)

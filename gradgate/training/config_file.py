@@ -39,7 +39,12 @@ def with_files(config: TrainConfig) -> TrainConfig:
             raise GradgateError("--resume needs --out, the folder of the run to go on with.")
         if os.path.exists(saved := given["out"] / RESOLVED):  # noqa: PTH110, as Path's can raise
             given = _over(read_config(saved), given)
-        elif given.keys() == {"out", "resume"}:  # the default run is hardly the one that was meant
+        elif given.keys() <= {
+            "out",
+            "resume",
+            "steps",
+            "epochs",
+        }:  # hardly meant as the default run
             raise GradgateError(
                 f"{given['out']} has no {RESOLVED} to resume from; check --out, or give the run's "
                 "flags too."

@@ -145,14 +145,16 @@ def migrated(saved: Identity, present: Identity, source: Source) -> Identity:
     return saved
 
 
-def check_same(saved: Identity, present: Identity, folder: Path) -> None:
+def check_same(saved: Identity, present: Identity, folder: Path, taken: int) -> None:
     """Refuse to resume a run whose identity has changed.
 
     A key that only the present one has came with a later version, and is passed over. So is the
-    held-out data, which changes no weight. A run may get more steps, but not fewer.
+    held-out data, which changes no weight. A run may get more steps. If its rate can stay at the
+    peak, it may also get fewer, down to those it has `taken`.
     """
     free = [_MACHINE, *(_ROWS if _rows(saved) == _rows(present) else ())]
-    if is_extended(saved, present["steps"]):
+    can_shorten = present["schedule"] in ("constant", "wsd") and present["steps"] >= taken
+    if can_shorten or is_extended(saved, present["steps"]):
         free.append("steps")
     changes = [
         _change(key, value, present.get(key))

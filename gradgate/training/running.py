@@ -66,7 +66,7 @@ def running(
 
         def claim() -> None:
             saves.claim(loop.identity, toml, request.rows.names)
-            write_stretch(folder.path, _stretch(saves.progress.step + 1, backend))
+            write_stretch(folder.path, _stretch(saves, backend))
 
         with closing(_steps(loop, claim, request, backend, group, callbacks)) as steps:
             yield steps
@@ -116,10 +116,11 @@ def _steps(
             raise Interrupted(number)
 
 
-def _stretch(first_step: int, backend: Backend) -> Stretch:
+def _stretch(saves: Saves, backend: Backend) -> Stretch:
     """The record of steps that have begun, which on a GPU they do only once the gate has passed."""
     gpu = backend.runtime.device if backend.runtime and backend.name == "cuda" else None
-    return Stretch(first_step, __version__, backend.name, gpu, gated=gpu is not None)
+    steps = saves.progress.step + 1, saves.settings.steps
+    return Stretch(*steps, __version__, backend.name, gpu, gated=gpu is not None)
 
 
 def _blas_threads(options: TrainConfig) -> AbstractContextManager[object]:

@@ -40,9 +40,10 @@ def show_start(saves: Saves, resume: bool) -> None:
     if saves.latest:
         step, saved, settings = saves.progress.step + 1, saves.progress.identity, saves.settings
         say(f"Resuming from {saves.latest}, at step {step}.")
-        if is_extended(saved, settings.steps):
+        if saved.get("steps", settings.steps) != settings.steps:
+            change = "extended" if is_extended(saved, settings.steps) else "shortened"
             say(
-                f"The run is extended from {saved['steps']:,} to {settings.steps:,} steps, and "
+                f"The run is {change} from {saved['steps']:,} to {settings.steps:,} steps, and "
                 f"goes on at that schedule's rate of {settings.lr_at(step):.2e}."
             )
         if saves.held_out_data_changed:
@@ -71,7 +72,7 @@ def show_model(config: ModelConfig) -> None:
     if lora := config.lora:
         stabilized = ", rank-stabilised" if lora.rank_stabilized else ""
         rows = f", and the rows of {plural(len(lora.tokens), 'token')}" if lora.tokens else ""
-        whole = "".join(f", and the {end}" for end in lora.saved_modules)
+        whole = f"; also the {' and the '.join(lora.saved_modules)}" * bool(lora.saved_modules)
         dropout = f", dropout {lora.dropout:g}" * bool(lora.dropout)
         say(
             f"LoRA   {trained:,} parameters on {','.join(lora.targets)}: "

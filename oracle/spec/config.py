@@ -137,7 +137,7 @@ class ModelConfig(ABC):
 
     @property
     def layer_summary(self) -> str:
-        return f"{self.layer_count} layers"
+        return f"{self.layer_count} layer" + "s" * (self.layer_count > 1)
 
     def gguf_keys(self) -> dict[str, Any]:
         """The keys that llama.cpp needs beyond the usual sizes. Raises if it cannot run this."""
@@ -158,7 +158,7 @@ class ModelConfig(ABC):
     def trains(self, name: str) -> bool:
         """Whether this parameter of the model itself, not of its adapter, is trained."""
         saved = self.lora.saved_modules if self.lora else ()
-        return self.trains_base or any(name == getattr(self, end) for end in saved)
+        return self.trains_base or any(name == getattr(self, role) for role in saved)
 
     def untied(self) -> Self:
         """The model with a head of its own."""

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_positive, check_size
 
-End = Literal["embedding", "head"]
-ENDS: tuple[End, ...] = get_args(End)
+SavedModule = Literal["embedding", "head"]
+SAVED_MODULES: tuple[SavedModule, ...] = get_args(SavedModule)
 
 
 def adapter_names(module: str) -> tuple[str, str]:
@@ -38,7 +38,7 @@ class Lora:
     tokens: tuple[int, ...] = ()
     token_lr_scale: float = 1.0
     dropout: float = 0.0
-    saved_modules: tuple[End, ...] = ()
+    saved_modules: tuple[SavedModule, ...] = ()
 
     def __post_init__(self) -> None:
         check_size("LoRA's rank", self.rank, least=1)
@@ -52,8 +52,8 @@ class Lora:
             check_size("A trained token", token, least=0)
         if len(set(self.tokens)) < len(self.tokens):
             raise GradgateError("An adapter cannot have two rows for one token.")
-        for end in self.saved_modules:
-            check_choice("A module that is trained beside an adapter", end, ENDS)
+        for role in self.saved_modules:
+            check_choice("A module that is trained beside an adapter", role, SAVED_MODULES)
         if self.tokens and self.saved_modules:
             raise GradgateError("An adapter has token rows or whole matrices, not both.")
 

@@ -15,7 +15,7 @@ from gradgate.oracle.spec.families import TRANSFORMERS
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
-from gradgate.oracle.spec.lora import ENDS, Lora
+from gradgate.oracle.spec.lora import SAVED_MODULES, Lora
 from gradgate.oracle.spec.nf4 import BLOCK
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.ops.rope_table import random_rope
@@ -119,5 +119,5 @@ def _lora(draw: Draw, step: int, projections: Collection[str], V: int) -> Lora:
     targets = tuple(name for name in projections if draw.one_in(2)) or tuple(projections)
     rank, alpha, stabilized = draw.size(33, 8, step=step), draw.choice((8, 0.5)), draw.one_in(2)
     tokens = draw.rng.permutation(V)[: draw.size(17, 8)].tolist() if draw.one_in(3) else ()
-    saved = ENDS if not tokens and draw.one_in(6) else ()
+    saved = SAVED_MODULES if not tokens and draw.one_in(6) else ()
     return Lora(rank, alpha, targets, stabilized, tuple(tokens), saved_modules=saved)

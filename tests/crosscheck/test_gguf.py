@@ -240,6 +240,17 @@ def test_rwkv7_with_the_world_tokenizer(tmp_path):
         assert server.greedy(ids, 8) == greedy(source, ids, 8)
 
 
+@pytest.mark.filterwarnings("ignore:GGUF cannot say")
+def test_tokens_that_were_added_to_the_world_vocabulary(tmp_path):
+    model = write_pth(tmp_path / "model.pth", random_weights(replace(RWKV, vocab_size=65_536)))
+    flags = "--model", model, "--lora-rank", 1, "--steps", 1, "--add-tokens", r"<a>,<東é>,<\n>"
+    run, text = trained_on_chats(tmp_path, *flags), r"<\n> <a>.<東é>"
+    ids = tokenizer_for(read_source(run), None).encode(text).tolist()
+    assert ids[::2] == [65532, 65530, 65531]
+    with served(export(run, tmp_path / "a.gguf")) as server:
+        assert server.encode(text) == ids
+
+
 def test_a_preset_chats_in_the_plain_template_that_it_learnt(tmp_path):
     run = trained_on_chats(tmp_path, "--preset", "llama-tiny", "--seq-len", 128)
     source = read_source(run)

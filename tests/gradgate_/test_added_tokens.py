@@ -111,9 +111,21 @@ def test_a_templates_markers_are_special_and_other_tokens_are_not():
     assert over in json.loads((run / "adapter/generation_config.json").read_text())["eos_token_id"]
 
 
+def test_a_piece_of_the_vocabulary_is_then_read_inside_words():
+    base = small_base(QWEN3, spare=3)
+    values = json.loads((base / "tokenizer.json").read_text())
+    values["model"] |= {"merges": [["b", "c"], ["a", "b"]]}
+    values["model"]["vocab"] |= {x["content"]: x["id"] for x in values["added_tokens"]}
+    values["model"]["vocab"] |= {"bc": FIRST, "ab": FIRST + 1}
+    (base / "tokenizer.json").write_text(json.dumps(values))
+    source = read_source(tuned(base, add_tokens={"ab", "東京"}, lora_rank=2))
+    assert tokenizer_for(source, None).encode("abc東京").tolist() == [FIRST + 1, 99, FIRST + 2]
+
+
 def test_a_preset_and_its_bytes_take_new_tokens(cli):
     Path("a.txt").write_text("<x>é" * 200)
-    flags = "--data a.txt --add-tokens <x>,<y> --steps 2 --seq-len 8 --backend cpu --out run"
+    flags = "--data a.txt --add-tokens <x> --add-tokens <y> --steps 2 --seq-len 8"
+    flags += " --backend cpu --out run"
     assert "571 tokens to train on" in cli("train", *flags.split()).out
     source = read_source("run")
     assert source.config.vocab_size == 258
@@ -147,6 +159,9 @@ def test_what_cannot_be_trained_is_refused(cli, pth, tmp_path):
     plain = random_adapter(tmp_path / "plain", read_source(base).config, base)
     for options, message in (
         ({"add_tokens": ["<a>", " "]}, "visible text"),
+        ({"add_tokens": ["café"]}, "would not write 'café' of add_tokens= back"),
+        ({"add_tokens": ["Ü"]}, "would not write 'Ü'"),
+        ({"add_tokens": ["><"]}, "could swallow the start of the special token"),
         ({"add_tokens": []}, "at least one value"),
         ({"add_tokens": [1]}, "must be a string"),
         ({"train_embeddings": True}, "goes with an adapter"),

@@ -166,3 +166,8 @@ def test_weights_cannot_be_added_to_a_run_or_miscounted(plan, train):
     assert "other tokens" in train(*flags, "--resume", "--data-weights=3,1").err
     assert "from a.jsonl (0.25 passes)" in train(*flags, "--data-weights=3,1", "--out=new").out
     assert "has 1 weight" in train(*flags, "--data-weights=1", "--model=no/such", "--out=bad").err
+
+
+def test_held_out_rows_that_are_too_short_name_their_own_flag(plan):
+    with pytest.raises(GradgateError, match="--eval-seq-len 1 "):
+        plan(data="b.jsonl", held_out=0.1, eval_seq_len=1)

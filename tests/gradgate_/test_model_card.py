@@ -147,7 +147,7 @@ def test_audits_count_up_to_the_checkpoint_and_a_failure_until_its_step_is_taken
         "In 1 of those audits, some results could not be judged.",
         "1 audit began and did not pass, or gave no verdict.",
     ]
-    write_stretch(Path("run"), Stretch(5, "9", "cpu", None, gated=False))
+    write_stretch(Path("run"), Stretch(5, 6, "9", "cpu", None, gated=False))
     first, _ = read_stretches(Path("run"))
     assert (first.unjudged_steps, first.failed_step) == ([3], None)
 

@@ -96,11 +96,24 @@ def test_an_extended_run_at_a_constant_rate_has_a_long_ones_bits(
 
 
 def test_an_extension_takes_the_longer_schedule_and_keeps_the_earlier_end(train, cli):
-    train("--steps", 3, "--warmup-steps", 0, "--schedule", "linear", "--lr", 0.01)
+    train("--steps", 3, "--warmup-steps", 0, "--schedule", "linear", "--lr", 0.01, "--keep", 1)
     assert "rate of 7.00e-03" in cli("train", "--resume", "--out", "run", "--steps", 10).out
     rates = [1e3 * row["lr"] for row in metrics()]
     assert rates == pytest.approx([10, 5.5, 1, 7, 6, 5, 4, 3, 2, 1])
     assert {"step-000003.h5", "step-000010.h5"} <= files().keys()
+    cli("export", "--model", "run", "--out", "a.pth")
+    assert "the rates of a run of: 3 steps" in Path("a.pth.README.md").read_text()
+
+
+def test_a_constant_run_can_be_shortened_as_far_as_its_steps_are_not_taken(cli, verse):
+    options = {"data": verse, "seq_len": 8, "schedule": "constant", "backend": "cpu", "keep": 1}
+    with gradgate.Trainer(gradgate.TrainConfig(steps=10**6, out="run", **options)) as trainer:
+        next(trainer), next(trainer)
+    assert "steps was 1000000 and is 1" in cli("train", "--resume", "--out=run", "--steps=1").err
+    assert "is shortened" in cli("train", "--resume", "--out=run", "--steps=3").out
+    gradgate.train(steps=3, out="whole", **options)
+    assert outcome() == outcome("whole")
+    assert "no run.toml" in cli("train", "--resume", "--out=typo", "--steps=3").err
 
 
 def test_a_run_of_format_version_1_can_be_extended_but_not_changed(cli):

@@ -16,7 +16,7 @@ from gradgate.formats.weights import LazyWeights
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.json_fields import Fields
-from gradgate.oracle.spec.lora import ENDS, End, Lora, token_rows_name
+from gradgate.oracle.spec.lora import SAVED_MODULES, Lora, SavedModule, token_rows_name
 
 MODULES, TYING = "modules_to_save", "ensure_weight_tying"
 
@@ -24,14 +24,14 @@ MODULES, TYING = "modules_to_save", "ensure_weight_tying"
 def saved_module_settings(config: ModelConfig) -> dict[str, object]:
     """What adapter_config.json says of the matrices that are trained whole."""
     saved = config.lora.saved_modules if config.lora else ()
-    modules = [_module(_matrices(config)[end]).rpartition(".")[2] for end in saved]
+    modules = [_module(_matrices(config)[role]).rpartition(".")[2] for role in saved]
     return {MODULES: modules, TYING: bool(saved) and config.is_tied}
 
 
 def saved_module_names(config: ModelConfig) -> dict[str, str]:
     """Our name for each of those matrices, by peft's. It stores a tied one under both names."""
     saved = config.lora.saved_modules if config.lora else ()
-    return {PEFT + _matrices(config)[end]: getattr(config, end) for end in saved}
+    return {PEFT + _matrices(config)[role]: getattr(config, role) for role in saved}
 
 
 def with_saved_modules(
@@ -48,21 +48,21 @@ def with_saved_modules(
         fields.refuse(MODULES, "gradgate does not take that beside the token rows of a tied model")
     if listed and not fields.get(TYING, bool, False):
         model = model.untied()  # as peft trains a copy of each
-    whole: dict[End, StoredTensor] = {}
-    for end, matrix in matrices.items():
+    whole: dict[SavedModule, StoredTensor] = {}
+    for role, matrix in matrices.items():
         module = PEFT + _module(matrix)
         names = [f"{module}.weight", f"{module}.token_adapter.base_layer.weight"]
         if stored := next((tensors[name] for name in names if name in tensors), None):
-            whole[end], rows = stored, tensors.get(token_rows_name(matrix))
+            whole[role], rows = stored, tensors.get(token_rows_name(matrix))
             for name in [name for name in shapes if name.startswith(f"{module}.")]:
                 if ".lora_" not in name:
                     del shapes[name], readers[name]
-            if end == "embedding" or not model.is_tied:
+            if role == "embedding" or not model.is_tied:
                 shapes[matrix] = stored.shape
                 readers[matrix] = partial(_with_rows, stored, lora.tokens, rows)
-    saved = tuple(end for end in ENDS if end in whole or end in listed)
+    saved = tuple(role for role in SAVED_MODULES if role in whole or role in listed)
     if saved:
-        lora = replace(lora, saved_modules=ENDS if model.is_tied else saved, tokens=())
+        lora = replace(lora, saved_modules=SAVED_MODULES if model.is_tied else saved, tokens=())
     return model.with_adapter(lora, shapes), shapes, LazyWeights(readers)
 
 
@@ -73,17 +73,17 @@ def _with_rows(matrix: StoredTensor, tokens: tuple[int, ...], rows: StoredTensor
     return values
 
 
-def _listed(fields: Fields, model: ModelConfig) -> list[End]:
-    """The ends among `modules_to_save`, whose entries give how the modules' names end."""
-    modules = {end: _module(matrix) for end, matrix in _matrices(model).items()}
+def _listed(fields: Fields, model: ModelConfig) -> list[SavedModule]:
+    """The roles among `modules_to_save`, whose entries give how the modules' names end."""
+    modules = {role: _module(matrix) for role, matrix in _matrices(model).items()}
     entries = tuple(map(str, fields.get(MODULES, list, [])))
     if not all(any(module.endswith(x) for module in modules.values()) for x in entries):
         fields.refuse(MODULES, "beside an adapter gradgate trains only the embedding and the head")
-    return [end for end, module in modules.items() if module.endswith(entries)]
+    return [role for role, module in modules.items() if module.endswith(entries)]
 
 
-def _matrices(config: ModelConfig) -> dict[End, str]:
-    return {end: getattr(config.untied(), end) for end in ENDS}
+def _matrices(config: ModelConfig) -> dict[SavedModule, str]:
+    return {role: getattr(config.untied(), role) for role in SAVED_MODULES}
 
 
 def _module(matrix: str) -> str:

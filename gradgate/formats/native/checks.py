@@ -17,6 +17,7 @@ class Stretch:
     """
 
     first_step: int
+    planned_steps: int  # of the whole run, which decided these steps' rates
     version: str
     backend: str
     device: str | None

@@ -7,7 +7,7 @@ from gradgate.formats.huggingface.peft_config import short_name
 from gradgate.options.base import flag_of
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError, check_choice
-from gradgate.oracle.spec.lora import ENDS, Lora
+from gradgate.oracle.spec.lora import SAVED_MODULES, Lora
 from gradgate.training.config import TrainConfig
 
 _OPTIONS = {  # by the fields of Lora
@@ -39,7 +39,7 @@ def with_lora(config: ModelConfig, options: TrainConfig) -> ModelConfig:
             )
     if "targets" in (given := _given(options)):
         given["targets"] = _parse_targets(given["targets"], config)
-    saved = ENDS if options.train_embeddings else ()
+    saved = SAVED_MODULES if options.train_embeddings else ()
     if lora := config.lora:
         if saved and lora.saved_modules != saved:
             raise GradgateError(

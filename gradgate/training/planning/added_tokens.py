@@ -11,7 +11,6 @@ import numpy as np
 
 from gradgate.data.chat.chat import read_templates
 from gradgate.data.chat.escaping import REPLY_TAGS
-from gradgate.export.byte_level import added_token, byte_tokenizer
 from gradgate.formats.huggingface.tokenizer_config import (
     TOKENIZER_CONFIG,
     chat_templates,
@@ -20,9 +19,10 @@ from gradgate.formats.huggingface.tokenizer_config import (
 )
 from gradgate.formats.weights import LazyWeights
 from gradgate.models import Source
-from gradgate.models.source import with_ends
+from gradgate.models.source import with_embeddings_for
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.tokenization.byte_level import added_token, byte_tokenizer
 from gradgate.tokenization.json_tokenizer import JsonTokenizer
 from gradgate.tokenization.tokenizer import BYTES, Tokenizer
 from gradgate.tokenization.world import FIRST_SPARE, WorldTokenizer
@@ -48,33 +48,50 @@ def with_added_tokens(
     if tokenizer.definition == BYTES:
         tokenizer = JsonTokenizer(json.dumps(byte_tokenizer()), "The byte tokenizer")
     pieces = {text: tokenizer.encode(text).tolist() for text in texts}
-    known = {text: ids[0] for text, ids in pieces.items() if _is_token(text, ids, tokenizer)}
-    first = _first_free_id(tokenizer)
+    vocabulary, first = _vocabulary(tokenizer, pieces)
+    known = {text: vocabulary[text] for text in pieces if text in vocabulary}
     new = {text: n for n, text in enumerate((x for x in pieces if x not in known), first)}
 
     size = max(config.vocab_size, *(n + 1 for n in new.values()), 0)
-    source = with_ends(source, replace(config, vocab_size=size))
+    source = with_embeddings_for(source, replace(config, vocab_size=size))
     if source.digest:  # or it has no weights yet
-        source = _with_first_rows(source, {n: pieces[text] for text, n in new.items()})
+        source = _with_initial_rows(source, {n: pieces[text] for text, n in new.items()})
     controls = _controls(source, tokenizer, template)
-    freed = {text: n for text, n in known.items() if text in tokenizer.special.keys() - controls}
-    entries = [added_token(n, text, text in controls) for text, n in (freed | new).items()]
+    kept = {x for x in tokenizer.added if x in controls or x not in tokenizer.special}
+    entries = [added_token(n, x, x in controls) for x, n in (known | new).items() if x not in kept]
     source, tokenizer = _with_entries(source, tokenizer, entries)
-    if wrong := [text for text, number in new.items() if tokenizer.added.get(text) != number]:
-        raise GradgateError(f"This tokenizer has no free id for {wrong[0]!r} of --add-tokens.")
+    for text, number in (known | new).items():
+        _check_token(text, number, tokenizer)
     rows = {*known.values(), *new.values(), *range(config.vocab_size, size)}
     return with_token_rows(source, rows), tokenizer
 
 
-def _is_token(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
-    """Whether these, the text's ids, are one token of that spelling, and not an unknown one."""
-    return text in tokenizer.added or (len(ids) == 1 and tokenizer.spell(ids) == [text])
-
-
-def _first_free_id(tokenizer: Tokenizer) -> int:
+def _vocabulary(
+    tokenizer: Tokenizer, pieces: Mapping[str, Sequence[int]]
+) -> tuple[Mapping[str, int], int]:
+    """The ids of at least those texts that are tokens already, and the first id that is free."""
     if isinstance(tokenizer, JsonTokenizer):
-        return max(tokenizer.vocabulary().values()) + 1
-    return max(FIRST_SPARE, max(tokenizer.added.values()) + 1)
+        return (vocabulary := tokenizer.vocabulary()), max(vocabulary.values()) + 1
+    whole = {text: ids[0] for text, ids in pieces.items() if len(ids) == 1}
+    return whole, max(FIRST_SPARE, max(tokenizer.added.values()) + 1)
+
+
+def _check_token(text: str, number: int, tokenizer: Tokenizer) -> None:
+    """Refuse a token that is not read and written as its text, or that can break a special one."""
+    if tokenizer.encode(text).tolist()[-1:] != [number]:
+        raise GradgateError(f"This tokenizer has no free id for {text!r} of --add-tokens.")
+    if "".join(tokenizer.spell([number])).strip() != text.strip():
+        raise GradgateError(
+            f"This tokenizer would not write {text!r} of --add-tokens back as it is, since it "
+            "takes a letter of it for a byte or a space; leave it out, or spell it in ASCII."
+        )
+    tails = tuple(text[at:] for at in range(1, len(text)))
+    for other in tokenizer.special.keys() - {text}:
+        if other in text or other.startswith(tails):
+            raise GradgateError(
+                f"{text!r} of --add-tokens could swallow the start of the special token {other}; "
+                "leave it out."
+            )
 
 
 def _controls(source: Source, tokenizer: Tokenizer, template: Path | None) -> set[str]:
@@ -86,7 +103,7 @@ def _controls(source: Source, tokenizer: Tokenizer, template: Path | None) -> se
     return {*own, *named, *_MARKER.findall(written)} - REPLY_TAGS
 
 
-def _with_first_rows(source: Source, pieces: Mapping[int, Sequence[int]]) -> Source:
+def _with_initial_rows(source: Source, pieces: Mapping[int, Sequence[int]]) -> Source:
     """Start each new token's rows at the mean of those of the pieces that spelt it before."""
 
     def started(name: str) -> Array:

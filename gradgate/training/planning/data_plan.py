@@ -21,7 +21,12 @@ from gradgate.training.config import TrainConfig
 from gradgate.training.planning.capacity import Capacity
 from gradgate.training.planning.reader import Reader, Stream
 from gradgate.training.planning.sizing import with_enough_rows, with_small_steps, within_memory
-from gradgate.training.planning.sources import corpus_of, examples_of, find_sources
+from gradgate.training.planning.sources import (
+    corpus_of,
+    examples_of,
+    find_sources,
+    naming_eval_seq_len,
+)
 from gradgate.training.settings import Settings
 
 
@@ -152,7 +157,8 @@ def plan_data(
         settings = replace(settings, seq_len=data.seq_len, l2wrap=False)  # it would train padding
 
     if eval_files:
-        scored = reader.read_held_out(eval_files, options.eval_seq_len or options.seq_len)
+        with naming_eval_seq_len(options):
+            scored = reader.read_held_out(eval_files, options.eval_seq_len or options.seq_len)
     if scored:
         run = _with_evaluation(run, scored, options, reader, settings, capacity)
     # A resumed run goes on unscored.

@@ -1,6 +1,7 @@
 """A run's sources of data: their files, what is held out of each, and how they are mixed."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from gradgate.data.tokens.examples import Examples
 from gradgate.data.tokens.holding_out import hold_out
 from gradgate.formats.long_array import LongArray
 from gradgate.options.data import check_weights
+from gradgate.options.wording import reworded
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.training.batches.corpus import Corpus, usual_tail
 from gradgate.training.batches.example_set import ExampleSet
@@ -68,9 +70,9 @@ def examples_of(
         if not held.size:
             raise _nothing_held_out(options.held_out)
         seq_len = options.eval_seq_len or options.seq_len
-        held_out = reader.laid_out(
-            reader.cut(held, seq_len, f"the held-out part of {name}"), seq_len
-        )
+        with naming_eval_seq_len(options):
+            cut = reader.cut(held, seq_len, f"the held-out part of {name}")
+        held_out = reader.laid_out(cut, seq_len)
 
     examples = reader.cut(LongArray.joined(trained), options.seq_len, name)
     examples = replace(examples, has_conversation=any(each.has_conversation for each in sources))
@@ -79,6 +81,12 @@ def examples_of(
         layout = {field.name: getattr(data, field.name) for field in fields(data)}
         data = MixedExamples(**layout, ingredients=_ingredients(options, trained))
     return data, held_out
+
+
+def naming_eval_seq_len(options: TrainConfig) -> AbstractContextManager[None]:
+    """Have errors about held-out rows name the flag that set their length."""
+    flag = "--eval-seq-len" if options.eval_seq_len else "--seq-len"
+    return reworded(lambda message: message.replace("--seq-len", flag), warnings_too=False)
 
 
 def _ingredients(options: TrainConfig, tokens: Sequence[LongArray]) -> list[Ingredient]:

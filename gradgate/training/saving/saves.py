@@ -44,13 +44,17 @@ _HELD_OUT_DIGEST = "digest of the held-out tokens"
 
 
 class _Entry(NamedTuple):
-    """What decides whether a checkpoint stays. An `interim` one does not count for `--keep`."""
+    """What decides whether a checkpoint stays. An `interim` one does not count for `--keep`.
+
+    An `annealed` one ended a schedule that decayed, and outlasts the run's extension.
+    """
 
     step: int = 0
     updates: int = -1
     loss: float | None = None  # on the held-out data that has this digest
     digest: object = None
     interim: bool = False
+    annealed: bool = False
 
 
 class Saves:
@@ -97,7 +101,7 @@ class Saves:
                     "it to a new run as --model."
                 )
         saved = migrated(self.progress.identity or folder.identity(), identity, self._plan.source)
-        check_same(saved, identity, folder.path)
+        check_same(saved, identity, folder.path, self.progress.step)
 
         folder.clear_partial_files()
         sound = found.index(self.latest) + 1 if self.latest else 0
@@ -154,6 +158,7 @@ class Saves:
         digests = {entry.digest for entry in entries.values()}
         bests = (_best_of(among, digest) for among in (entries, audited) for digest in digests)
         kept = {*counted[-self._keep :], *(best[1] for best in bests if best), *list(audited)[-1:]}
+        kept |= {path for path, entry in entries.items() if entry.annealed}
         for path in entries.keys() - kept:
             with trying_to(f"remove {path}"):
                 path.unlink(missing_ok=True)
@@ -218,17 +223,17 @@ def _keep_base(folder: RunFolder, source: Source) -> None:
 
 
 def _entry(progress: Progress, updates: int, interim: bool) -> _Entry:
-    digest = progress.identity.get(_HELD_OUT_DIGEST)
-    return _Entry(progress.step, updates, progress.held_out_loss, digest, interim)
+    identity = progress.identity
+    annealed = progress.step == identity.get("steps") and identity.get("schedule") != "constant"
+    loss, digest = progress.held_out_loss, identity.get(_HELD_OUT_DIGEST)
+    return _Entry(progress.step, updates, loss, digest, interim, annealed)
 
 
 def _read_entry(path: Path) -> _Entry:
     """A checkpoint's entry. One that has a loss but is off the schedule was saved as the best."""
     with suppress(GradgateError), CHECKPOINT.opened(path) as file:
         progress, settings = read_progress(path), json.loads(text_attribute(file, "settings"))
-        scheduled = (
-            progress.step % settings["save_every"] == 0 or progress.step == settings["steps"]
-        )
+        scheduled = progress.step % settings["save_every"] == 0
         interim = not scheduled and progress.held_out_loss is not None
         return _entry(progress, int(file["optimizer"].attrs["updates"]), interim)
     return _Entry()  # a damaged one is not the best

@@ -10,7 +10,7 @@ from gradgate.oracle.spec.families.llama import Llama
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.families.transformer import TransformerConfig
 from gradgate.oracle.spec.layers import LowRank
-from gradgate.oracle.spec.lora import ENDS, Lora
+from gradgate.oracle.spec.lora import SAVED_MODULES, Lora
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import Muon
 from gradgate.oracle.spec.parameters import parameter_count, trainable_table
@@ -225,7 +225,11 @@ MODEL_CASES: list[Case] = [
         rest_calls=0,
     ),
     ModelCase(
-        "llama-saved-modules", with_lora(LLAMA_QLORA, saved_modules=ENDS), B=1, T=9, micro_batches=2
+        "llama-saved-modules",
+        with_lora(LLAMA_QLORA, saved_modules=SAVED_MODULES),
+        B=1,
+        T=9,
+        micro_batches=2,
     ),
     ModelCase("rwkv7-saved-embedding", with_lora(RWKV7, saved_modules=("embedding",)), B=1, T=9),
     # Dropout: on some of the fused linears, recomputed, in segments, and on each kind of matmul.
