@@ -10,8 +10,8 @@ import gradgate
 from gradgate.training.batches.order import generator
 from tests.crosscheck.peer_models import peer_model
 from tests.gradgate_.chats import messages
-from tests.gradgate_.models import SMOLLM2
 
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, WARMUP = 50, 5
 # TRL finds the replies by these marks. gradgate needs none.
 TEMPLATE = (
@@ -85,13 +85,13 @@ def with_gradgate(model, adapter, rows, template, out):
 def test_the_losses_agree_at_every_step(tmp_path):
     torch.manual_seed(0)
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    peft.get_peft_model(peer_model(SMOLLM2), lora).save_pretrained(adapter := tmp_path / "start")
+    peft.get_peft_model(peer_model(MODEL), lora).save_pretrained(adapter := tmp_path / "start")
     (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
     rows = [counting(n) for n in range(2 * STEPS)]
     in_our_order = [rows[n] for n in generator(seed=0, epoch=0).permutation(len(rows))]
 
-    ours = with_gradgate(SMOLLM2, adapter, rows, template, tmp_path / "ours")
-    theirs = with_trl(SMOLLM2, adapter, in_our_order, template, tmp_path / "theirs")
+    ours = with_gradgate(MODEL, adapter, rows, template, tmp_path / "ours")
+    theirs = with_trl(MODEL, adapter, in_our_order, template, tmp_path / "theirs")
     losses = np.array([[step["loss"] for step in run] for run in (ours, theirs)])
     print(f"Losses from {losses[0, 0]:.3f} to {losses[0, -1]:.3f}: {np.ptp(losses, 0).max():.1e}")
     assert np.ptp(losses, axis=0).max() < 1e-3

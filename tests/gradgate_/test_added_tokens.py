@@ -12,6 +12,7 @@ import gradgate
 from gradgate import GradgateError
 from gradgate.data.chat.chat import chat_for
 from gradgate.models import read_source
+from gradgate.oracle.spec.lora import Lora
 from gradgate.tokenization.tokenizer import tokenizer_for
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.exports import export, logits, random_adapter
@@ -20,6 +21,7 @@ from tests.gradgate_.models import (
     QWEN3,
     RWKV7,
     edit_json,
+    edit_tensors,
     random_weights,
     write_base_model,
     write_model,
@@ -179,4 +181,13 @@ def test_an_adapter_that_lacks_a_module_which_it_lists_is_refused(tmp_path):
     adapter = random_adapter(tmp_path / "adapter", QWEN3, write_model(tmp_path / "base"))
     edit_json(adapter / "adapter_config.json", modules_to_save=["lm_head"])
     with pytest.raises(GradgateError, match=r"lacks the tensor lm_head\.weight"):
+        read_source(adapter)
+
+
+def test_so_are_token_rows_outside_the_matrix_that_comes_with_them(tmp_path):
+    base = write_model(tmp_path / "base", LLAMA)
+    adapter = random_adapter(tmp_path / "adapter", LLAMA, base, Lora(2, tokens=(1, 200)))
+    whole = {f"base_model.model.{LLAMA.embedding}": np.zeros((200, LLAMA.width), "f4")}
+    edit_tensors(adapter / "adapter_model.safetensors", whole)
+    with pytest.raises(GradgateError, match="has no such rows"):
         read_source(adapter)

@@ -54,8 +54,10 @@ def with_saved_modules(
         names = [f"{module}.weight", f"{module}.token_adapter.base_layer.weight"]
         if stored := next((tensors[name] for name in names if name in tensors), None):
             whole[role], rows = stored, tensors.get(token_rows_name(matrix))
-            for name in [name for name in shapes if name.startswith(f"{module}.")]:
-                if ".lora_" not in name:
+            if rows and not _fits(rows, stored, lora.tokens):
+                fields.refuse("trainable_token_indices", f"{matrix} has no such rows")
+            for name in tensors:
+                if name.startswith(f"{module}.") and ".lora_" not in name:
                     del shapes[name], readers[name]
             if role == "embedding" or not model.is_tied:
                 shapes[matrix] = stored.shape
@@ -64,6 +66,11 @@ def with_saved_modules(
     if saved:
         lora = replace(lora, saved_modules=SAVED_MODULES if model.is_tied else saved, tokens=())
     return model.with_adapter(lora, shapes), shapes, LazyWeights(readers)
+
+
+def _fits(rows: StoredTensor, matrix: StoredTensor, tokens: tuple[int, ...]) -> bool:
+    has_shape = len(matrix.shape) == 2 and rows.shape == (len(tokens), matrix.shape[1])
+    return has_shape and all(token < matrix.shape[0] for token in tokens)
 
 
 def _with_rows(matrix: StoredTensor, tokens: tuple[int, ...], rows: StoredTensor | None) -> Array:
