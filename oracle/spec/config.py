@@ -19,7 +19,7 @@ from gradgate.oracle.spec.layers import (
     Shape,
     TimeMix,
 )
-from gradgate.oracle.spec.lora import Lora
+from gradgate.oracle.spec.lora import Lora, SavedModule
 
 Precision = Literal["strict", "fast", "fp8"]
 Quantization = Literal["nf4", "nf4-double"]
@@ -157,8 +157,7 @@ class ModelConfig(ABC):
 
     def trains(self, name: str) -> bool:
         """Whether this parameter of the model itself, not of its adapter, is trained."""
-        saved = self.lora.saved_modules if self.lora else ()
-        return self.trains_base or any(name == getattr(self, role) for role in saved)
+        return self.trains_base or name in self.saved_modules.values()
 
     def untied(self) -> Self:
         """The model with a head of its own."""
@@ -167,7 +166,8 @@ class ModelConfig(ABC):
     def with_adapter(self, lora: Lora, shapes: Mapping[str, Shape]) -> Self:
         """The model with a saved adapter of these `shapes`, and with the vocabulary that it has.
 
-        That is as long as its whole matrices, or else as far as its token rows go on from ours.
+        Its size is the number of rows of the adapter's embedding or head. Without those, the
+        model's own grows by the token rows that directly follow its last token.
         """
         size = next(n for n in count(self.vocab_size) if n not in lora.tokens)
         whole = (shapes[name] for name in (self.embedding, self.head) if shapes.get(name))
@@ -261,6 +261,11 @@ class ModelConfig(ABC):
     def trains_base(self) -> bool:
         """Whether some or all of the model's own weights are trained."""
         return not (self.lora or self.quantize or self.frozen or self.has_state)
+
+    @property
+    def saved_modules(self) -> dict[SavedModule, str]:
+        """The names of the matrices that the adapter trains whole, by their roles."""
+        return {role: getattr(self, role) for role in self.lora.saved_modules} if self.lora else {}
 
     @property
     def dropout(self) -> float:

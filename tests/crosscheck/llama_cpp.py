@@ -3,11 +3,12 @@
 import json
 import socket
 import subprocess
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.client import HTTPConnection
 
 import numpy as np
+
+from tests.crosscheck.servers import wait_until
 
 PROGRAMS = ("llama-debug", "llama-quantize", "llama-server")
 # On one core, and with attention in float32.
@@ -67,15 +68,7 @@ def served(model):
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
-            while not _is_ready(server):
-                assert process.poll() is None, log.read_text(errors="replace")[-2000:]
-                time.sleep(0.02)
+            wait_until(lambda: server.ask("/health").get("status") == "ok", process, log)
             yield server
         finally:
             process.kill()
-
-
-def _is_ready(server):
-    with suppress(ConnectionError):
-        return server.ask("/health").get("status") == "ok"
-    return False

@@ -5,9 +5,10 @@ import os
 import signal
 import socket
 import subprocess
-import time
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+
+from tests.crosscheck.servers import wait_until
 
 # Greedy, on one core.
 _OPTIONS = {"temperature": 0, "repeat_penalty": 1, "num_thread": 1, "num_ctx": 512}
@@ -72,16 +73,8 @@ def ollama_at(home):
         subprocess.Popen(["ollama", "serve"], stdout=file, stderr=file, **options) as process,
     ):
         try:
-            while not _is_ready(server):
-                assert process.poll() is None, log.read_text(errors="replace")[-2000:]
-                time.sleep(0.02)
+            wait_until(lambda: "version" in server.ask("/api/version"), process, log)
             yield server
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the runners that it has started
-
-
-def _is_ready(server):
-    with suppress(ConnectionError):
-        return "version" in server.ask("/api/version")
-    return False

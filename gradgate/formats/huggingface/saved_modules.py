@@ -23,15 +23,13 @@ MODULES, TYING = "modules_to_save", "ensure_weight_tying"
 
 def saved_module_settings(config: ModelConfig) -> dict[str, object]:
     """What adapter_config.json says of the matrices that are trained whole."""
-    saved = config.lora.saved_modules if config.lora else ()
-    modules = [_module(_matrices(config)[role]).rpartition(".")[2] for role in saved]
-    return {MODULES: modules, TYING: bool(saved) and config.is_tied}
+    modules = [_module(x).rpartition(".")[2] for x in config.untied().saved_modules.values()]
+    return {MODULES: modules, TYING: bool(modules) and config.is_tied}
 
 
 def saved_module_names(config: ModelConfig) -> dict[str, str]:
     """Our name for each of those matrices, by peft's. It stores a tied one under both names."""
-    saved = config.lora.saved_modules if config.lora else ()
-    return {PEFT + _matrices(config)[role]: getattr(config, role) for role in saved}
+    return {PEFT + _matrices(config)[role]: name for role, name in config.saved_modules.items()}
 
 
 def with_saved_modules(

@@ -52,7 +52,7 @@ def with_added_tokens(
     known = {text: vocabulary[text] for text in pieces if text in vocabulary}
     new = {text: n for n, text in enumerate((x for x in pieces if x not in known), first)}
 
-    size = max(config.vocab_size, *(n + 1 for n in new.values()), 0)
+    size = max([config.vocab_size, *(n + 1 for n in new.values())])
     source = with_embeddings_for(source, replace(config, vocab_size=size))
     if source.digest:  # or it has no weights yet
         source = _with_initial_rows(source, {n: pieces[text] for text, n in new.items()})

@@ -28,7 +28,10 @@ from gradgate.training.settings import Settings
 def plan_model(
     options: TrainConfig, resumed: bool = False, read: Callable[..., Source] = read_source
 ) -> tuple[Source, Tokenizer, Settings]:
-    """The model, its tokenizer, and the default settings that suit it. No large weight is read."""
+    """The model, its tokenizer, and the default settings that suit it.
+
+    No large weight is read, except the embedding and the head for an adapter's added tokens.
+    """
     source, tokenizer, settings = (
         _to_tune(options.model, options, resumed, read)
         if options.model is not None

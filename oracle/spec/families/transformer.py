@@ -108,7 +108,7 @@ class TransformerConfig(ModelConfig):
             raise GradgateError(f"{flag} is for RWKV, so {self.family} does not take it.")
 
     def with_width(self, width: int) -> Self:
-        """The model at another width, with as many more heads and as much wider an MLP."""
+        """The model at another width, with its heads' number and its MLP's width to scale."""
         if width % self.head_size:
             raise GradgateError(
                 f"Width {width} is not a multiple of {self.head_size}, the head size."
