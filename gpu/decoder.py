@@ -17,7 +17,7 @@ from gradgate.gpu.weights.scope import Scope
 from gradgate.gpu.weights.trainable import TrainableStore
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
-from gradgate.oracle.spec.engine import Decoder
+from gradgate.oracle.spec.decoder import Decoder
 from gradgate.oracle.spec.layers import DeltaNet
 
 PROMPT_ROWS = 64

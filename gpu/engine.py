@@ -15,7 +15,8 @@ from gradgate.gpu.passes import Passes
 from gradgate.gpu.tensor import FLOAT32
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
-from gradgate.oracle.spec.engine import WEIGHT, Decoder, StepReport
+from gradgate.oracle.spec.decoder import Decoder
+from gradgate.oracle.spec.engine import WEIGHT, StepReport
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 
 

@@ -5,13 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from gradgate.oracle.blocks.context import Context
-from gradgate.oracle.blocks.modules import Modules
+from gradgate.oracle.decoder import OracleDecoder
 from gradgate.oracle.model import (
     dense_weights,
-    final_norm,
-    layers_forward,
-    logits_of,
     loss_and_grads,
     model_logits,
     model_logprobs,
@@ -21,9 +17,9 @@ from gradgate.oracle.optimizers.clipping import clip_factor, global_norm
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import ModelConfig, Precision
-from gradgate.oracle.spec.engine import WEIGHT, Decoder, Engine, StepReport
+from gradgate.oracle.spec.decoder import Decoder
+from gradgate.oracle.spec.engine import WEIGHT, Engine, StepReport
 from gradgate.oracle.spec.group import ALONE, Group
-from gradgate.oracle.spec.layers import Attention, DeltaNet
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import AdamW, Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
@@ -115,8 +111,8 @@ class OracleEngine(Engine):
     def frozen_weights(self) -> dict[str, Array]:
         return {name: w.copy() for name, w in self._weights.items() if name not in self._trainable}
 
-    def decoder(self, capacity: int) -> Decoder:
-        return OracleDecoder(Modules(self.config, self._weights), capacity)
+    def decoder(self, slots: int) -> Decoder:
+        return OracleDecoder(self.config, self._weights, slots)
 
     def _accumulate(
         self, batches: Sequence[Batch], loss_scales: tuple[float, float]
@@ -131,19 +127,3 @@ class OracleEngine(Engine):
 
     def _zeros(self, names: Iterable[str]) -> dict[str, Array]:
         return {name: np.zeros(self._trainable[name].shape, self._dtype) for name in names}
-
-
-class OracleDecoder(Decoder):
-    """Generation with a key/value cache: only the new tokens pass through the model."""
-
-    def __init__(self, modules: Modules, capacity: int) -> None:
-        super().__init__(modules.config, capacity)
-        self._modules = modules
-        self._cache: dict[Attention | DeltaNet, tuple[Array, Array]] = {}
-
-    def _append(self, ids: Array, start: int) -> Array:
-        if not start:
-            self._cache.clear()
-        m, positions = self._modules, start + np.arange(ids.size)
-        x = layers_forward(ids[None], m, Context(positions[None], cache=self._cache))
-        return logits_of(final_norm(x[0, -1], m), m)

@@ -7,7 +7,8 @@ import numpy as np
 
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import Batch
-from gradgate.oracle.spec.engine import Decoder, Engine
+from gradgate.oracle.spec.decoder import Decoder
+from gradgate.oracle.spec.engine import Engine
 
 _SHORTEST_ROW = 32
 _SMALLEST_CACHE = 2048

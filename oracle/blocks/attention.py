@@ -90,9 +90,8 @@ def _prepare_backward(
 
 def _tables(part: int, spec: Attention, context: Context) -> tuple[Array, Array]:
     assert spec.rope
-    return (query_tables if part == Q else rope_tables)(
-        context.positions, spec.rope, spec.head_size
-    )
+    rope = spec.rope if context.cache is None else spec.rope.for_length(context.length)
+    return (query_tables if part == Q else rope_tables)(context.positions, rope, spec.head_size)
 
 
 def _v_norm(spec: Attention, v: Array) -> tuple[Array, float]:
@@ -103,6 +102,10 @@ def _v_norm(spec: Attention, v: Array) -> tuple[Array, float]:
 def _visible(q: Array, k: Array, spec: Attention, context: Context) -> Array:
     """The mask of the keys that each query sees."""
     positions = context.positions
+    if context.cache is not None and spec.top_k:
+        whole = np.arange(k.shape[1])[None]
+        q = np.hstack([k[:, : -q.shape[1]], q])
+        return _visible(q, k, spec, Context(whole))[:, :, positions[0]]
     if context.cache is not None:
         return within_window(positions[0, :, None] - np.arange(k.shape[1]), spec.window)
     if not spec.top_k:

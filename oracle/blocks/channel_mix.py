@@ -17,7 +17,10 @@ class Saved(NamedTuple):
 
 
 def forward(x: Array, spec: ChannelMix, m: Modules, context: Context) -> tuple[Array, Saved]:
-    shifted = token_shift_forward(x, m.weights[spec.mix], context.positions)
+    (before,) = (context.cache or {}).get(spec, (None,))
+    shifted = token_shift_forward(x, m.weights[spec.mix], context.positions, before)
+    if context.cache is not None:
+        context.cache[spec] = (x[:, -1:].copy(),)
     hidden = squared_relu_forward(m.linear(spec.up, shifted))
     return m.linear(spec.down, hidden), Saved(x, shifted, hidden)
 

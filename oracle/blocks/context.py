@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.layers import Attention, DeltaNet
+from gradgate.oracle.spec.layers import Attention, Mixer
+
+# What each mixer keeps of the tokens so far.
+Cache = dict[Mixer, tuple[Array, ...]]
 
 
 @dataclass
@@ -14,9 +17,9 @@ class Context:
     positions: Array
     # Blocks (B,T,H,top_k) that stand in for MoBA's own choices.
     selections: Mapping[Attention, Array] = field(default_factory=dict)
-    # When generating, what each mixer keeps of all tokens so far, and extends. That is attention's
-    # keys and values (1,T,G,N), or DeltaNet's last inputs of the convolution and its state.
-    cache: dict[Attention | DeltaNet, tuple[Array, Array]] | None = None
+    # When generating: what the mixers extend, and how long the sequence is by now.
+    cache: Cache | None = None
+    length: int = 0
     # Attention's keys and values, and the gradients that later layers have gathered for them.
     kv: dict[Attention, tuple[Array, Array]] = field(default_factory=dict)
     dkv: dict[Attention, Array] = field(default_factory=dict)

@@ -35,7 +35,9 @@ class Saved(NamedTuple):
 def forward(x: Array, spec: TimeMix, m: Modules, context: Context) -> tuple[Array, Saved]:
     p = {name: m.weights[spec.prefix + name] for name in spec.own_shapes}
     positions, v_first = context.positions, None if spec.first else context.v_first
-    shifted = {c: token_shift_forward(x, p[f"x_{c}"], positions) for c in SHIFTS}
+    initial = np.zeros((len(x), *spec.state_shape), x.dtype) + p.get(STATE, 0)
+    before, initial = (context.cache or {}).get(spec, (None, initial))
+    shifted = {c: token_shift_forward(x, p[f"x_{c}"], positions, before) for c in SHIFTS}
     full = {c: m.linear(getattr(spec, c), shifted[c]) for c in "rkv"}
     low, hidden = {}, {}
     for c in "wag" if spec.first else "wavg":
@@ -49,8 +51,9 @@ def forward(x: Array, spec: TimeMix, m: Modules, context: Context) -> tuple[Arra
         v = value_blend_forward(v, v_first, low["v"], p["v0"])
 
     r, w, k, v, a, b = wkv_inputs = [split_heads(z) for z in (r, w, k, v, a, b)]
-    initial = np.zeros((len(x), *spec.state_shape), x.dtype) + p.get(STATE, 0)
     y, states = wkv_forward(r, w, k, v, a, b, initial, positions)
+    if context.cache is not None:
+        context.cache[spec] = x[:, -1:].copy(), states[-1].copy()
     out = merge_heads(readout_forward(y, r, k, v, split_heads(low["g"]), p))
     saved = Saved(x, v_first, shifted, full, low, hidden, wkv_inputs, states, y, out)
     return m.linear(spec.o, out), saved

@@ -6,9 +6,11 @@ from gradgate.oracle.ops.shapes import sum_like
 from gradgate.oracle.spec.arrays import Array
 
 
-def token_shift_forward(x: Array, mix: Array, positions: Array) -> Array:
-    """x (B,T,C), mix (1,1,C), positions (B,T) -> y (B,T,C)."""
-    return x + (_previous(x, positions) - x) * mix
+def token_shift_forward(
+    x: Array, mix: Array, positions: Array, before: Array | None = None
+) -> Array:
+    """x (B,T,C), mix (1,1,C), positions (B,T) -> y (B,T,C). `before` (B,1,C) precedes x."""
+    return x + (_previous(x, positions, before) - x) * mix
 
 
 def token_shift_backward(dy: Array, x: Array, mix: Array, positions: Array) -> tuple[Array, Array]:
@@ -19,6 +21,7 @@ def token_shift_backward(dy: Array, x: Array, mix: Array, positions: Array) -> t
     return dx, sum_like(dy * (_previous(x, positions) - x), mix)
 
 
-def _previous(x: Array, positions: Array) -> Array:
+def _previous(x: Array, positions: Array, before: Array | None = None) -> Array:
     """The token before, or zero where a document starts."""
-    return np.where((positions > 0)[..., None], np.roll(x, 1, axis=1), 0)
+    earlier = np.hstack([x[:, -1:] if before is None else before, x[:, :-1]])
+    return np.where((positions > 0)[..., None], earlier, 0)

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 from gradgate.oracle.spec.errors import GradgateError, check_choice, check_size
 from gradgate.oracle.spec.layers import (
     Attention,
-    ChannelMix,
     Layer,
     LayerInputs,
     Linear,
@@ -285,12 +284,6 @@ class ModelConfig(ABC):
     def takes_segments(self) -> bool:
         """Whether a row can be trained in segments, which only the time-mix allows."""
         return len(self.mixers(TimeMix)) == self.layer_count
-
-    @property
-    def has_kv_cache(self) -> bool:
-        """Whether a decoder can keep all that a new token needs of the earlier ones."""
-        sparse = any(attention.top_k for attention in self.mixers(Attention))
-        return not (sparse or self.is_recurrent or bool(self.mixers(ChannelMix)))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

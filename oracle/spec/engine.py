@@ -5,13 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 
-import numpy as np
-
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import ModelConfig
-from gradgate.oracle.spec.errors import GradgateError, check_size
-from gradgate.oracle.spec.layers import Attention
+from gradgate.oracle.spec.decoder import Decoder
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 from gradgate.oracle.spec.parameters import trainable_table
 
@@ -38,44 +35,6 @@ class RunShapes:
     @property
     def largest(self) -> tuple[int, int]:
         return max(self.trained, key=math.prod)
-
-
-class Decoder(ABC):
-    """Incremental decoding of one sequence with a key/value cache.
-
-    Where the sequence grows long enough for LongRoPE's other factors, it is all fed again.
-    """
-
-    def __init__(self, config: ModelConfig, capacity: int) -> None:
-        if not config.has_kv_cache:
-            raise GradgateError(f"{config.title} has no key/value cache; use logits() instead.")
-        check_size("A decoder's capacity", capacity, least=1)
-        self._config, self._capacity, self._ids = config, capacity, list[int]()
-        self._ropes = {x.rope for x in config.mixers(Attention) if x.rope}
-
-    def feed(self, ids: Sequence[int]) -> Array:
-        """Append tokens -> the logits (V,) that follow the last. A refusal changes nothing."""
-        start, end = len(self._ids), len(self._ids) + len(ids)
-        if end == start:
-            raise GradgateError("A decoder must be fed at least one token.")
-        if end > self._capacity:
-            raise GradgateError(
-                f"{end} tokens do not fit a decoder with room for {self._capacity}; "
-                "make one with a larger capacity."
-            )
-        new = Batch.of(self._config.vocab_size, [ids]).input_ids[0].tolist()
-        if self._long_ropes(start) != self._long_ropes(end):
-            start = 0
-        logits = self._append(np.array(self._ids[start:] + new, np.int32), start)
-        self._ids += new
-        return logits
-
-    def _long_ropes(self, length: int) -> int:
-        return sum(rope.is_long(length) for rope in self._ropes)
-
-    @abstractmethod
-    def _append(self, ids: Array, start: int) -> Array:
-        """Take the tokens from position `start` on. At 0, all earlier ones are forgotten."""
 
 
 class Engine(ABC):
@@ -134,8 +93,8 @@ class Engine(ABC):
         """The weights that are not trained, as the model computes with them: 4 bits are decoded."""
 
     @abstractmethod
-    def decoder(self, capacity: int) -> Decoder:
-        """A new decoder with room for this many tokens, if the config `has_kv_cache`."""
+    def decoder(self, slots: int) -> Decoder:
+        """A new decoder for this many sequences at once, on the weights as they are updated."""
 
     def weights(self) -> dict[str, Array]:
         """The master weights of what is trainable."""
