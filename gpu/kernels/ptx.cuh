@@ -185,6 +185,15 @@ DEVICE void prefetch(const void* address) {
 #endif
 }
 
+// Programmatic dependent launch. In a chained graph, a kernel that calls this may start while the
+// earlier ones still run, and lets the next do so. Until it returns, the kernel may write nothing,
+// and read only what no earlier kernel of the graph writes. No block may leave without the call.
+DEVICE void wait_for_earlier_kernels() {
+#if !defined(EMULATED) && SOURCE_ARCH >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Named barrier `id`, from 1 to 15, completes when `threads` threads have arrived, in whole warps.
 // Those that WAIT for that then see what all of them wrote before.
 template <bool WAIT>
