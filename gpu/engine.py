@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 
-from gradgate.gpu.decoder import KernelDecoder
+from gradgate.gpu.decoding.decoder import KernelDecoder
 from gradgate.gpu.graph.placement import Scratch
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import Inspector
@@ -15,7 +15,6 @@ from gradgate.gpu.passes import Passes
 from gradgate.gpu.tensor import FLOAT32
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
-from gradgate.oracle.spec.decoder import Decoder
 from gradgate.oracle.spec.engine import WEIGHT, StepReport
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
 
@@ -84,8 +83,8 @@ class KernelEngine(Passes):
     def frozen_weights(self) -> dict[str, Array]:
         return self._frozen.read()
 
-    def decoder(self, capacity: int) -> Decoder:
-        return KernelDecoder(self._scope, self.store, self.config, capacity, self.inspector)
+    def decoder(self, slots: int) -> KernelDecoder:
+        return KernelDecoder(self._scope, self.store, self.config, slots, self.inspector)
 
     @contextmanager
     def _audited(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradgate.gpu.sources import Variant, signatures
+from gradgate.gpu.sources import Variant, signatures, waiting_kernels
 from gradgate.gpu.tensor import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT8, DType, Tensor
 
 Argument = Tensor | int | float | None
@@ -50,6 +50,11 @@ class KernelLaunch:
         """A key that is equal for launches that run the same code on the same shapes."""
         shapes = (x.shape if isinstance(x, Tensor) else x for x in self.arguments.values())
         return (self.variant, self.name, self.grid, self.block, *shapes)
+
+    @property
+    def waits(self) -> bool:
+        """Whether it waits for earlier kernels by itself, and so may be started before they end."""
+        return self.name in waiting_kernels(self.variant.file)
 
     def accesses(self) -> list[tuple[Tensor, bool]]:
         """List each tensor, and whether it is written."""

@@ -31,14 +31,11 @@ def neighbours(config: ModelConfig) -> Runs:
 
 
 class Model:
-    """A model up to its head. The first `recompute` layers run again in the backward pass.
+    """A model up to its head. The first `recompute` layers run again in the backward pass."""
 
-    If `shared` has caches, the tokens continue a cached row, forward only.
-    """
-
-    def __init__(self, scope: Scope, recompute: int = 0, shared: Shared | None = None) -> None:
+    def __init__(self, scope: Scope, recompute: int = 0) -> None:
         self._scope, self._ends, self._recompute = scope, scope.config.ends, recompute
-        self._shared = shared = shared or Shared()
+        self._shared = shared = Shared()
         first, inputs = self._ends.embedding_norm, self._ends.layer_inputs
         self._first_norm = first and norm_block(scope, first)
         self._layer_inputs = inputs and LayerInputsBlock(scope, inputs)

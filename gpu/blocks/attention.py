@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 
-from gradgate.gpu.blocks.base import Block, Shared
+from gradgate.gpu.blocks.base import Block, Kept, Shared
 from gradgate.gpu.blocks.heads import HeadMover
 from gradgate.gpu.blocks.norms import norm_before
 from gradgate.gpu.blocks.rotary import Rotary, check_rotary
+from gradgate.gpu.cache import Cache
 from gradgate.gpu.linear.projection import Projection, joined_names
 from gradgate.gpu.ops.attention import HEAD_SIZES, Heads, attention_backward, attention_forward
-from gradgate.gpu.ops.cached_attention import cache_append, cached_attention
+from gradgate.gpu.ops.cached_attention import PAGE, Paged, cache_append, cached_attention
+from gradgate.gpu.ops.cached_moba import cached_moba_means, cached_moba_select, means_per_page
 from gradgate.gpu.ops.moba import attention_pattern
 from gradgate.gpu.ops.swiglu import swiglu_forward
-from gradgate.gpu.tensor import DType, Tensor
+from gradgate.gpu.tensor import FLOAT32, DType, Tensor
 from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.layers import Attention, Norm, Shape
+from gradgate.oracle.spec.layers import Attention, Norm
+
+MEANS = ".means"  # ends the name of the mean keys of MoBA's blocks
 
 
 class AttentionBlock(Block):
@@ -45,9 +49,13 @@ class AttentionBlock(Block):
         return joined_names(*spec.inputs)
 
     @staticmethod
-    def cache(spec: Attention, capacity: int, real: DType) -> dict[str, tuple[Shape, DType]]:
-        shape = capacity, 2 * spec.kv_heads * spec.head_size
-        return {} if spec.kv_from else {spec.o.module: (shape, real)}
+    def page(spec: Attention, real: DType) -> Kept:
+        """What a decoder keeps for each page of tokens."""
+        G, N = spec.kv_heads, spec.head_size
+        kept: Kept = {} if spec.kv_from else {spec.o.module: ((2 * G, PAGE, N), real)}
+        if spec.top_k:
+            kept[spec.o.module + MEANS] = (means_per_page(spec.chunk), G, N), FLOAT32
+        return kept
 
     def hidden(self, x: Tensor) -> Tensor:
         spec, take = self._spec, self._mover.take
@@ -78,14 +86,29 @@ class AttentionBlock(Block):
 
     def _attend(self) -> Tensor:
         p, positions, spec, qkv = self._scope.p, self._scope.positions, self._spec, self._qkv
-        if cache := self._shared.caches.get((spec.kv_from or spec).o.module):
-            if not spec.kv_from:
-                cache_append(p, qkv, positions, cache, self._heads)
-            return cached_attention(p, qkv, positions, cache, self._heads, spec.window)
+        if (cache := self._scope.cache) and (y := self._through_cache(cache)):
+            return y
         mask = spec.chunk, spec.top_k, spec.window
         self._pattern = attention_pattern(p, qkv, positions, *mask, spec.head_size)
         self._attended = attention_forward(p, qkv, self._pattern, self._heads)
         return self._attended.y
+
+    def _through_cache(self, cache: Cache) -> Tensor | None:
+        """Cache the keys and values. Unless they are the sequences' first, attend to the cache."""
+        p, spec, qkv, places = self._scope.p, self._spec, self._qkv, cache.places
+        owner, means = spec.kv_from or spec, cache.tensors.get(spec.o.module + MEANS)
+        paged = Paged(cache.tensors[owner.o.module], cache.tables[owner.window])
+        if spec is owner:
+            cache_append(p, qkv, places, paged, self._heads)
+        if means:
+            cached_moba_means(p, places, paged, means, spec.chunk)
+        if cache.stage == "first":
+            return None
+        blocks = spec.chunk, spec.top_k
+        selected = means and cached_moba_select(p, qkv, places, paged.table, means, *blocks)
+        return cached_attention(
+            p, qkv, places, paged, self._heads, spec.window, selected, spec.chunk
+        )
 
     def _with_borrowers(self, dqkv: Tensor) -> Tensor:
         """Add the later layers' gradients of the same k and v, and pass the sum on."""

@@ -1,7 +1,7 @@
 """The interface of a block, and what the blocks of one pass share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,12 @@ from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.layers import Attention, Norm, Shape
 from gradgate.oracle.spec.rope import Rope
 
+# The shapes and types of what a decoder keeps, by name.
+Kept = dict[str, tuple[Shape, DType]]
+
 
 @dataclass
 class Shared:
-    # When generating: the tensors of the blocks' `cache`, and how long the sequence will be.
-    caches: Mapping[str, Tensor] = field(default_factory=dict)
-    length: int | None = None
     # The cosines and sines, by RoPE's settings, the head size, and whether they are the queries'.
     rope_tables: dict[tuple[Rope, int, bool], Tensor] = field(default_factory=dict)
     # The `picks` of gather_heads, by their values.
@@ -50,8 +50,8 @@ class Block(ABC):
         return ()
 
     @staticmethod
-    def cache(spec: Any, capacity: int, real: DType) -> dict[str, tuple[Shape, DType]]:
-        """The tensors in which a decoder keeps what it needs of up to so many tokens, by name."""
+    def states(norm: Any, spec: Any, real: DType) -> Kept:
+        """What a decoder keeps for each sequence, whatever its length."""
         return {}
 
     @abstractmethod

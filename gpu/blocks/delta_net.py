@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 
-from gradgate.gpu.blocks.base import Block, Shared
+from gradgate.gpu.blocks.base import Block, Kept, Shared
 from gradgate.gpu.blocks.norms import RmsNormBlock
+from gradgate.gpu.cache import SHUT, Cache
 from gradgate.gpu.linear.projection import Projection, joined_names
-from gradgate.gpu.ops.carried_state import CarriedState
 from gradgate.gpu.ops.delta_gates import delta_gates_backward, delta_gates_forward
 from gradgate.gpu.ops.delta_rule import (
     HEAD_SIZES,
@@ -16,13 +16,18 @@ from gradgate.gpu.ops.delta_rule import (
     delta_rule_backward,
     delta_rule_forward,
 )
+from gradgate.gpu.ops.delta_step import delta_step
 from gradgate.gpu.ops.gated_norm import gated_norm_backward, gated_norm_forward
-from gradgate.gpu.ops.pad import crop
-from gradgate.gpu.ops.short_conv import TAPS, short_conv_backward, short_conv_forward
+from gradgate.gpu.ops.short_conv import (
+    TAPS,
+    short_conv_backward,
+    short_conv_cached,
+    short_conv_forward,
+)
 from gradgate.gpu.tensor import FLOAT32, DType, Tensor
 from gradgate.gpu.weights.scope import Scope, Vectors
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.layers import DeltaNet, Norm, RmsNorm, Shape
+from gradgate.oracle.spec.layers import DeltaNet, Norm, RmsNorm
 
 
 class DeltaNetBlock(Block):
@@ -31,7 +36,6 @@ class DeltaNetBlock(Block):
             raise GradgateError("The kernels take Gated DeltaNet only after an RMSNorm.")
         self._scope, self._spec, self._norm = scope, spec, RmsNormBlock(scope, norm)
         self._heads = DeltaHeads(spec.key_size, spec.heads // spec.key_heads)
-        self._past, self._state = shared.caches.get(spec.conv), shared.caches.get(spec.prefix)
         self._decay, self._gated_norm = Vectors(scope, spec.decay), f"{spec.norm.module}.weight"
         groups = [spec.z], [spec.b, spec.a], [spec.qkv]  # as the backward gets their gradients
         self._projections = [Projection(scope, *linears) for linears in groups]
@@ -52,10 +56,10 @@ class DeltaNetBlock(Block):
         return spec.decay, *joined_names(spec.b, spec.a)
 
     @staticmethod
-    def cache(spec: DeltaNet, capacity: int, real: DType) -> dict[str, tuple[Shape, DType]]:
+    def states(norm: Norm, spec: DeltaNet, real: DType) -> Kept:
         return {
             spec.conv: ((spec.taps - 1, spec.qkv.outputs), real),
-            spec.prefix: ((1, spec.heads, spec.value_size, spec.key_size), FLOAT32),
+            spec.prefix: ((spec.heads, spec.value_size, spec.key_size), FLOAT32),
         }
 
     def hidden(self, x: Tensor) -> Tensor:
@@ -63,16 +67,7 @@ class DeltaNetBlock(Block):
         forms = reduce(or_, (projection.input_forms for projection in self._projections))
         normed = self._norm.forward(x, forms=forms)
         z, self._ba, raw = (projection.forward(normed) for projection in self._projections)
-        self._conv = raw, s.vector(self._spec.conv), s.positions, self._heads
-        qkv = short_conv_forward(s.p, *self._conv, self._past)
-        gates = delta_gates_forward(s.p, self._ba, self._decay.values)
-        self._rule = qkv, gates, s.positions, self._heads
-        state, N = self._state, self._heads.N
-        after = state and s.p.empty(*state.shape, dtype=FLOAT32)
-        y, *saved = delta_rule_forward(s.p, *self._rule, CarriedState(state, after))
-        if state and after:
-            crop(s.p, after.reshape(-1, N), state.reshape(-1, N), 0, 0, 1.0, accumulate=False)
-        self._saved = DeltaSaved(*saved)
+        y = self._decode(s.cache, raw) if s.cache else self._mix(raw)
         self._gating = y, z, s.vector(self._gated_norm), self._spec.norm.eps
         return gated_norm_forward(s.p, *self._gating)
 
@@ -95,3 +90,27 @@ class DeltaNetBlock(Block):
         for projection in self._projections:
             projection.weight_grads(normed)
         return dx
+
+    def _mix(self, raw: Tensor) -> Tensor:
+        s = self._scope
+        self._conv = raw, s.vector(self._spec.conv), s.positions, self._heads
+        qkv = short_conv_forward(s.p, *self._conv)
+        gates = delta_gates_forward(s.p, self._ba, self._decay.values)
+        self._rule = qkv, gates, s.positions, self._heads
+        y, *saved = delta_rule_forward(s.p, *self._rule)
+        self._saved = DeltaSaved(*saved)
+        return y
+
+    def _decode(self, cache: Cache, raw: Tensor) -> Tensor:
+        s, p, spec, heads = self._scope, self._scope.p, self._spec, self._heads
+        weight, past = s.vector(spec.conv), cache.tensors[spec.conv]
+        qkv = short_conv_cached(p, raw, weight, cache.places, heads, past)
+        if cache.stage == "step":
+            gates = delta_gates_forward(p, self._ba, self._decay.values)
+            return delta_step(p, qkv, gates, cache.places, cache.tensors[spec.prefix], heads)
+        cache.fill_padding(p, self._ba, SHUT)
+        gates = delta_gates_forward(p, self._ba, self._decay.values)
+        carried = cache.carried(p, spec.prefix)
+        y = delta_rule_forward(p, qkv, gates, s.positions, heads, carried).y
+        cache.keep(p, spec.prefix, carried)
+        return y

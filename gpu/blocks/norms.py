@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from gradgate.gpu.blocks.base import Kept
 from gradgate.gpu.linear.projection import Projection
+from gradgate.gpu.ops.cached_shift import cached_shift
 from gradgate.gpu.ops.carried_state import NO_CARRY
 from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.norm_shift import norm_shift_backward, norm_shift_forward
 from gradgate.gpu.ops.rms_norm import CHANNELS, MAX_WIDTH, rms_norm_backward, rms_norm_forward
-from gradgate.gpu.tensor import Tensor
+from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.gpu.weights.scope import Scope, Vectors
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.layers import LayerNorm, Norm, RmsNorm
@@ -73,6 +75,12 @@ class LayerNormBlock:
             raise GradgateError("The kernels shift tokens only after a LayerNorm.")
         self._scope, self._carried = scope, scope.carried.get(spec.module, NO_CARRY)
         self._vectors = Vectors(scope, [f"{spec.module}.weight", f"{spec.module}.bias", *mixes])
+        self._last = scope.cache and scope.cache.tensors.get(spec.module)
+
+    @staticmethod
+    def states(spec: LayerNorm) -> Kept:
+        """What a decoder keeps for the shifts: the last normed token."""
+        return {spec.module: ((spec.width,), FLOAT32)}
 
     def forward(self, x: Tensor) -> Tensor:
         self._y = self.shifted(x)[0]
@@ -84,6 +92,8 @@ class LayerNormBlock:
     def shifted(self, x: Tensor) -> Tensor:
         """Normalise and shift x -> a stack with one output for each shift."""
         s, vectors, self._x = self._scope, self._vectors.values, x
+        if s.cache and self._last:
+            return cached_shift(s.p, x, s.cache.places, vectors, self._last)
         y, self._stats = norm_shift_forward(s.p, x, s.positions, vectors, self._carried)
         return y
 

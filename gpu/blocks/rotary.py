@@ -62,7 +62,9 @@ class Rotary:
         eps, offset = (norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)
 
         def table(queries: bool) -> Tensor:
-            own = rope if shared.length is None else rope.for_length(shared.length)
+            own = (
+                rope.for_length(scope.cache.length) if scope.cache and scope.cache.length else rope
+            )
             if (own, N, queries) not in shared.rope_tables:
                 shared.rope_tables[own, N, queries] = rope_table(
                     scope.p, scope.positions, own, N, queries

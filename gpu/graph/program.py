@@ -54,6 +54,7 @@ class Program:
         self.outputs: dict[str, Tensor] = {}  # temporaries that outlive the last call
         self.codes: dict[Tensor, tuple[Tensor, Tensor]] = {}  # the FP8 that ops wrote of a result
         self.awaited: list[Tensor] = []  # it runs in stages, each of which completes one of these
+        self.is_chained = False  # its kernels are so short that each should start early
 
     @property
     def hopper(self) -> bool:

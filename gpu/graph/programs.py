@@ -70,12 +70,20 @@ class Programs:
         recorded = self._recorded.pop(key, None) or self._prepare(record)
         self._recorded[key] = recorded
         self._runtime.upload(recorded.integers, np.concatenate([x.ravel() for x in integers]))
+        self.again(inspector)
+        return recorded.program
+
+    def again(self, inspector: Inspector | None) -> None:
+        """Run the program that ran last, on what its inputs hold now."""
+        recorded = next(reversed(self._recorded.values()))
         if inspector:
             inspector(recorded.program)
         else:
             recorded.replays = recorded.replays or self._capture(recorded.program)
             recorded.replays[0]()
-        return recorded.program
+
+    def clear(self) -> None:
+        self._forget(keep=0)
 
     def go_on(self, stage: int) -> None:
         """Run a later stage of the program that ran last."""
@@ -83,7 +91,8 @@ class Programs:
 
     def _capture(self, program: Program) -> list[Callable[[], None]]:
         stages = in_stages(program.launches, program.awaited)
-        return [self._runtime.capture(stage) if stage else lambda: None for stage in stages]
+        capture = self._runtime.capture_chain if program.is_chained else self._runtime.capture
+        return [capture(stage) if stage else lambda: None for stage in stages]
 
     def _prepare(self, record: Callable[[], Recorded]) -> Recorded:
         with trials_in(self._scratch.memory if self._scratch else None, only=self._is_planned):
@@ -91,7 +100,7 @@ class Programs:
         if not self._is_planned:
             self._forget(keep=KEPT_PROGRAMS - 1)
         if self._scratch:
-            self._scratch.place(recorded.program, before_growing=lambda: self._forget(keep=0))
+            self._scratch.place(recorded.program, before_growing=self.clear)
         else:
             place_apart(recorded.program)
         if self._runtime.free_bytes() < GRAPH_BYTES_PER_LAUNCH * len(recorded.program.launches):

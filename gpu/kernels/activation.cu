@@ -36,6 +36,7 @@ DEVICE void write_run(real* tensor, i64 count, Run x) {
 }
 
 extern "C" __global__ void activation_forward(real* x, i64 count) {
+  wait_for_earlier_kernels();
   write_run(x, count, activate(read_run(x, count)));
 }
 

@@ -1,53 +1,156 @@
-// Attention for decoding: a few new tokens of one sequence, against the key/value cache.
+// Attention for decoding: each token by itself, against the cache that pages.cuh describes.
 //
-//   qkv (rows, H + 2 G, N); positions (rows), below capacity; cache (capacity, 2 G, N)
-//   y (rows, H, N)
+//   qkv (rows, H + 2 G, N); y (rows, H, N), zero for padding
+//   selected (rows, H, top_k), or null: MoBA's earlier blocks of `chunk` tokens, or -1
 //
-// A query reads only the last `window` keys, its own included.
-#include "attention_rows.cuh"
+// A query sees the last `window` keys of its own block, itself among them, and the selected blocks.
+//
+// Its keys are dealt out, a tile at a time, to `splits` warps, and `cached_attention_merge` joins
+// their parts. A warp takes up to HEADS query heads that share their keys, and SLICE channels of y.
+//
+//   parts (rows, H, splits, N): the weighted values; totals (rows, H, splits, 2): the largest
+//   score, and the sum of the weights under it
+#include "direct_tiles.cuh"
 #include "documents.cuh"
+#include "pages.cuh"
+#include "softmax.cuh"
 
-constexpr int THREADS = 256, LANES = lanes_for(N / 8);
-constexpr int RUN = N / LANES, SUBWARPS = THREADS / LANES;  // a subwarp takes one key at a time
+constexpr int THREADS = 128, HEADS = TILE / 2, SLICE = N < 128 ? N : 128, SLICES = N / SLICE;
+constexpr int STRIPS = (SLICE - 1) / STRIP + 1;
 
-using Run = Values<RUN>;
-
-// Writes each token's keys and values at its position. One block per row, any block size.
+// Writes each token's keys and values into its page. Grid: rows by any number. Any block size.
 extern "C" __global__ void cache_append(
-    const real* qkv, const int* positions, real* cache, int H, int G) {
+    const real* qkv, const int* positions, const int* slots, const int* table, real* cache,
+    int width, int H, int G) {
+  int slot = slots[blockIdx.x], position = positions[blockIdx.x];
+  Pages pages(table, width, slot, G);
+  bool is_kept = slot >= 0 && pages.page(position) >= 0;
+  wait_for_earlier_kernels();
+  if (!is_kept) return;
   const real* from = qkv + (i64(blockIdx.x) * (H + 2 * G) + H) * N;
-  real* to = cache + i64(positions[blockIdx.x]) * 2 * G * N;
-  for (int c = RUN * threadIdx.x; c < 2 * G * N; c += RUN * blockDim.x)
-    store(to + c, load<RUN>(from + c));
+  int first = RUN * (blockIdx.y * blockDim.x + threadIdx.x);
+  for (int c = first; c < 2 * G * N; c += RUN * gridDim.y * blockDim.x)
+    put(cache + pages.at(position, c / N) * N + c % N, fetch<RUN>(from + c));
 }
 
-// Grid: rows by H. Block: THREADS. Each subwarp runs an online softmax over its part of the keys.
-extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(
-    const real* qkv, const int* positions, const real* cache, real* y, int H, int G, int window) {
-  __shared__ float totals[SUBWARPS], outs[SUBWARPS][N];
-  int head = blockIdx.y, subwarp = threadIdx.x / LANES, c = threadIdx.x % LANES * RUN;
-  int last = positions[blockIdx.x];
-  Run q = load<RUN>(qkv + (i64(blockIdx.x) * (H + 2 * G) + head) * N + c) * rsqrtf(N);
+// A warp's online softmax. Both halves of a tile have the same heads: the top one gets the weights
+// as they are rounded, and the bottom one what that lost.
+struct Attender {
+  const real* q;  // this lane's head, or null
+  int left;       // the slice's first channel
+  PerRow largest = PerRow{} + LOWEST, total{};
+  Tile sums[STRIPS][2] = {};
 
-  Run out{};
-  float largest = -infinity(), total = 0;
-  for (int first = own_keys(last, last, window).begin; first <= last; first += SUBWARPS) {
-    const real* key = cache + (i64(min(first + subwarp, last)) * 2 * G + head / (H / G)) * N + c;
-    Run value = load<RUN>(key + G * N);
-    float score = across_lanes<Sum, LANES>(sum(q * load<RUN>(key)));
-    if (first + subwarp > last) continue;
-    float peak = fmaxf(largest, score), rescale = __expf(largest - peak), p = __expf(score - peak);
-    out = out * rescale + value * p, total = total * rescale + p, largest = peak;
-  }
-
-  float share = __expf(largest - across_block<Max>(largest));
-  if (c == 0) totals[subwarp] = total * share;
+  // Takes those keys of the tile from `first` on that are in the span.
+  DEVICE void add(const real* keys, const real* values, int first, Span span) {
+    auto sees = [&](int key) { return span.begin <= first + key && first + key < span.end; };
+    auto strip = [&](const real* tile, int c) {
+      bool exists = own_run() < N;
+      const real* top = tile + row_of(0) * N + c + own_run();
+      return Strip{fetch_if(exists && sees(row_of(0)), top),
+                   fetch_if(exists && sees(row_of(2)), top + 8 * N)};
+    };
+    Strip v[STRIPS];
+    Tile scores{};
+#pragma unroll 1
+    for (int slice = 0; slice < N; slice += SLICE) {
+      Strip k[STRIPS];
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) outs[subwarp][c + i] = out[i] * share;
-  __syncthreads();
-  for (int channel = threadIdx.x; channel < N; channel += THREADS) {
-    float weighted = 0, weights = 0;
-    for (int t = 0; t < SUBWARPS; ++t) weighted += outs[t][channel], weights += totals[t];
-    put(y + (i64(blockIdx.x) * H + head) * N + channel, weighted / weights);
+      for (int s = 0; s < STRIPS; ++s) k[s] = strip(keys, slice + s * STRIP);
+#pragma unroll
+      for (int s = 0; s < STRIPS; ++s)
+        if (slice == 0) v[s] = strip(values, left + s * STRIP);
+#pragma unroll
+      for (int s = 0; s < STRIPS; ++s) {
+        auto query = fetch_if(q && own_run() < N, q + slice + s * STRIP + own_run());
+        mma(scores, Strip{query, query}, k[s]);
+      }
+    }
+    scores = Tile::each([&](int e) { return sees(column_of(e)) ? scores[e] : -infinity(); });
+    PerRow peak = across_row<Max>(fold_rows<Max>(largest, scores)), rescale = weight(largest, peak);
+    Tile weights = weight(scores, along_rows(peak));
+    largest = peak, total = fold_rows<Sum>(total * rescale, weights);
+    auto is_bottom = [](int row, int) { return row >= HEADS; };
+    Operand p = rounded(weights - where(is_bottom, widened(rounded(weights))));
+#pragma unroll
+    for (int i = 0; i < 2 * STRIPS; ++i) {
+      Tile& sum = sums[i / 2][i % 2];
+      sum *= rescale[0];
+      mma(sum, p, Operand(v[i / 2][i % 2].t()).t());
+    }
   }
+};
+
+// Grid: a warp for each row, key head, HEADS of its queries, slice and split. Block: THREADS.
+extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 3 : 1) cached_attention(
+    const real* qkv, const int* positions, const int* slots, const int* table, const real* cache,
+    const int* selected, float* parts, float* totals,
+    int rows, int width, int H, int G, int window, int chunk, int top_k, int splits) {
+  int group = H / G, batches = (group - 1) / HEADS + 1;
+  i64 row = i64(blockIdx.x) * (THREADS / 32) + warp_index();
+  auto take = [&](int count) {
+    int own = row % count;
+    return row /= count, own;
+  };
+  int split = take(splits), left = SLICE * take(SLICES);
+  int member = HEADS * take(batches) + row_of(0), shared = take(G), head = shared * group + member;
+  if (row >= rows) return wait_for_earlier_kernels();
+  int slot = slots[row], position = positions[row];
+  Pages pages(table, width, slot, G);
+  Span span = slot < 0 ? Span{} : own_keys(position, position % chunk, window);
+  auto tile_at = [&](int first, int head) { return cache + pages.at(first, head) * N; };
+  if (int first = (span.begin / TILE + split) * TILE; first < span.end)
+    for (int c = lane_index() * 64; c < TILE * N; c += 32 * 64)
+      prefetch(tile_at(first, shared) + c), prefetch(tile_at(first, G + shared) + c);
+  wait_for_earlier_kernels();
+
+  Attender own{member < group ? qkv + (row * (H + 2 * G) + head) * N : nullptr, left};
+  for (int choice = 0;; ++choice) {
+    for (int first = (span.begin / TILE + split) * TILE; first < span.end; first += splits * TILE)
+      own.add(tile_at(first, shared), tile_at(first, G + shared), first, span);
+    int block = choice < top_k ? selected[(row * G + shared) * top_k + choice] : -1;
+    if (block < 0) break;
+    span = {block * chunk, (block + 1) * chunk};
+  }
+
+  float total = across_row<Sum>(own.total)[0];
+  if (!own.q || own_run() >= N) return;
+  i64 part = (row * H + head) * splits + split;
+  if (left + own_run() == 0) store(totals + 2 * part, Values<2>{own.largest[0], total});
+#pragma unroll
+  for (int s = 0; s < STRIPS; ++s) {
+    auto run = Values<RUN>::each([&](int c) {
+      int e = c / 2 % 2 * 4 + c % 2;
+      return own.sums[s][c / 4][e] + own.sums[s][c / 4][e + 2];
+    });
+    store(parts + part * N + left + s * STRIP + own_run(), run);
+  }
+}
+
+// Grid: `lanes` threads for every four channels of y's `count` heads. Block: whole warps.
+// `lanes` is a power of two that divides `splits`.
+extern "C" __global__ void cached_attention_merge(
+    const float* parts, const float* totals, real* y, i64 count, int splits, int lanes) {
+  wait_for_earlier_kernels();
+  i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, at = thread / lanes * 4;
+  i64 first = min(at / N, count - 1) * splits;
+  auto across = [&](auto op, float x) {
+    for (int distance = 1; distance < lanes; distance *= 2)
+      x = op.of(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+  };
+  float largest = LOWEST, total = 0;
+  Values<4> sums{};
+#pragma unroll 8
+  for (int split = threadIdx.x % lanes; split < splits; split += lanes) {
+    Values<2> own = load<2>(totals + 2 * (first + split));
+    float peak = fmaxf(largest, own[0]);
+    Values<2> shares = weight(Values<2>{largest, own[0]}, Values<2>{} + peak);
+    sums = sums * shares[0] + load<4>(parts + (first + split) * N + at % N) * shares[1];
+    largest = peak, total = total * shares[0] + own[1] * shares[1];
+  }
+  float share = weight(Values<1>{largest}, Values<1>{across(Max{}, largest)})[0];
+  total = across(Sum{}, total * share);
+  sums = map(sums * share, [&](float e) { return across(Sum{}, e); });
+  if (at < count * N && threadIdx.x % lanes == 0) store(y + at, sums * (total ? 1 / total : 0));
 }

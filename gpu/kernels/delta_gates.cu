@@ -21,6 +21,7 @@ struct Gates {
 
 extern "C" __global__ void delta_gates_forward(
     const real* ba, const float* vectors, float* beta, float* g, i64 rows, int C, int block_rows) {
+  wait_for_earlier_kernels();
   RowBlock block(rows, C, block_rows);
   for (i64 row = block.begin; row < block.end; ++row) {
     Gates own(block, ba, vectors, row);

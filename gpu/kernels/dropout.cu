@@ -6,22 +6,8 @@
 // oracle/spec/dropout.py defines the mask.
 //
 // Grid: a thread for every run of a row, in blocks of any size.
+#include "philox.cuh"
 #include "run.cuh"
-
-struct Words {
-  u32 at[4];
-};
-
-// Philox4x32-10 with a key of 0.
-DEVICE Words philox(Words x) {
-#pragma unroll
-  for (u32 turn = 0; turn < 10; ++turn) {
-    u64 first = u64(0xD2511F53) * x.at[0], second = u64(0xCD9E8D57) * x.at[2];
-    x = {u32(second >> 32) ^ x.at[1] ^ turn * 0x9E3779B9, u32(second),
-         u32(first >> 32) ^ x.at[3] ^ turn * 0xBB67AE85, u32(first)};
-  }
-  return x;
-}
 
 extern "C" __global__ void dropout(
     const real* x, const real* add, const int* keys, real* out, int threshold, int stream,

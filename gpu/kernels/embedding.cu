@@ -14,6 +14,7 @@ constexpr int BATCH = 8;  // loads in flight per thread
 
 // One block per row, any block size.
 extern "C" __global__ void embedding_forward(const int* ids, const real* table, real* y, int C) {
+  wait_for_earlier_kernels();
   i64 row = blockIdx.x, id = ids[row];
   for (int c = 4 * threadIdx.x; c < C; c += 4 * blockDim.x)
     store(y + row * C + c, load<4>(table + id * C + c));

@@ -10,6 +10,7 @@
 extern "C" __global__ void gated_norm_forward(
     const real* x, const real* z, const float* weight, real* y, float eps,
     i64 rows, int C, int block_rows) {
+  wait_for_earlier_kernels();
   RowBlock block(rows, C, block_rows);
   Vec w = load<CHANNELS>(weight + block.channel % N);
   for (i64 row = block.begin; row < block.end; ++row) {

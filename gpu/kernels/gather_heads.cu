@@ -10,6 +10,7 @@
 extern "C" __global__ void gather_heads(
     const real* a, const real* b, const real* c, const int* picks, real* out,
     int size, int a_heads, int b_heads, int c_heads, int heads) {
+  wait_for_earlier_kernels();
   int channel = 8 * (blockIdx.y * blockDim.x + threadIdx.x), head = channel / size;
   if (head >= heads) return;
   i64 row = blockIdx.x;

@@ -29,6 +29,7 @@ using PerRow = Values<GROUP>;
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, BLOCKS) norm_shift_forward(
     const real* x, const int* positions, const float* vectors, const float* before, real* y,
     float* stats, float* after, i64 rows, int T, int C, int block_rows) {
+  wait_for_earlier_kernels();
   RowBlock block(rows, C, block_rows);
   Fetched upcoming[GROUP];
   int upcoming_positions[GROUP];

@@ -187,7 +187,7 @@ DEVICE void prefetch(const void* address) {
 
 // Programmatic dependent launch. In a chained graph, a kernel that calls this may start while the
 // earlier ones still run, and lets the next do so. Until it returns, the kernel may write nothing,
-// and read only what no earlier kernel of the graph writes. No block may leave without the call.
+// and read nothing that an earlier such kernel writes. No block may leave without the call.
 DEVICE void wait_for_earlier_kernels() {
 #if !defined(EMULATED) && SOURCE_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");

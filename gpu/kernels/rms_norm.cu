@@ -14,7 +14,9 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm_forward(
     float eps, float offset, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
   Output<Y_FORMS> normed{{y}, y_codes, y_scales, rows};
-  Vec w = offset + block.read(weight, 0), upcoming = block.read(x, block.begin);
+  Vec w = offset + block.read(weight, 0);
+  wait_for_earlier_kernels();
+  Vec upcoming = block.read(x, block.begin);
   for (i64 row = block.begin; row < block.end; ++row) {
     Vec input = upcoming, residual = add ? block.read(add, row) : Vec{};
     if (row + 2 < block.end) prefetch(x + block.offset(row + 2));

@@ -12,6 +12,7 @@
 extern "C" __global__ void rope_table(
     const int* positions, const double* frequencies, const double* long_frequencies, float* table,
     float gain, float growth, int length, int pairs, int T) {
+  wait_for_earlier_kernels();
   const int* own = positions + blockIdx.x;
   int missing = length - *own, later = T - 1 - blockIdx.x % T;
   if (long_frequencies && (missing <= 0 || (missing <= later && own[missing] == length)))

@@ -94,6 +94,7 @@ extern "C" __global__ void rotary_forward(
   RowBlock block(rows, C, block_rows);
   Head head(block, table, q_table, q_norm, k_norm, offset, H, rotated, normed, pairs);
   Runs shift = BIAS ? head.read(bias, 0) : Runs{};
+  wait_for_earlier_kernels();
   for (i64 row = block.begin; row < block.end; ++row) {
     if (row + 1 < block.end) head.prefetch_row(row + 1, raw);
     Rotation rotation = head.rotation(row);

@@ -4,6 +4,10 @@
 
 constexpr int RUN = 8;
 
+DEVICE Packed<real, RUN> fetch_if(bool exists, const real* from) {
+  return exists ? fetch<RUN>(from) : Packed<real, RUN>{};
+}
+
 DEVICE void put(real* to, Packed<real, RUN> run) {
   *reinterpret_cast<Packed<real, RUN>*>(to) = run;
 }

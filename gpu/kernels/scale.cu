@@ -8,6 +8,7 @@
 
 extern "C" __global__ void scale(
     const real* x, const real* add, const float* gain, real* out, float factor, i64 count) {
+  wait_for_earlier_kernels();
   i64 start = 8 * (i64(blockIdx.x) * blockDim.x + threadIdx.x);
   if (start >= count) return;
   Values<8> scaled = (gain ? *gain : 1) * factor * load<8>(x + start);

@@ -5,10 +5,10 @@
 //   x, dx (rows, C), where C = 2 keys + the width of v; positions (rows)
 //   q, k, dq, dk (rows, keys); v, dv (rows, C - 2 keys)
 //   weight (C, TAPS), with the token's own tap last; partial (row blocks, C, TAPS), or null
-//   past (TAPS - 1, C), or null: x of the tokens before the first
 //
 // Grid: the row blocks by as many blocks as a row needs. Block: up to four warps.
 #include "row_block.cuh"
+#include "slots.cuh"
 #include "swiglu.cuh"
 
 constexpr int BATCH = 4;  // rows whose loads are in flight together
@@ -27,7 +27,7 @@ struct Conv {
   int part, width, channel;  // within q, k or v
   bool has_norms;            // whether any lane of this warp has q or k
 
-  DEVICE Conv(RowBlock block, const real* x, const float* weight, const real* past, int keys) {
+  DEVICE Conv(RowBlock block, const real* x, const float* weight, int keys) {
     int own = block.offset(0);
     part = min(own / keys, 2), width = part < 2 ? keys : block.C - 2 * keys;
     channel = own - part * keys, has_norms = block.channel - CHANNELS * lane_index() < 2 * keys;
@@ -36,8 +36,7 @@ struct Conv {
     for (int back = 0; back < TAPS; ++back) {
       taps[back] = Vec::each([&](int c) { return all[c * TAPS + TAPS - 1 - back]; });
       i64 row = block.begin - 1 - back;
-      if (back == TAPS - 1 || (row < 0 && !past)) window[back] = {};
-      else window[back] = row < 0 ? block.read(past, TAPS - 1 + row) : block.read(x, row);
+      window[back] = back == TAPS - 1 || row < 0 ? Vec{} : block.read(x, row);
     }
   }
 
@@ -81,10 +80,10 @@ struct Token {
 };
 
 extern "C" __global__ void short_conv_forward(
-    const real* x, const float* weight, const int* positions, const real* past,
+    const real* x, const float* weight, const int* positions,
     real* q, real* k, real* v, int keys, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
-  Conv conv(block, x, weight, past, keys);
+  Conv conv(block, x, weight, keys);
   auto token_at = [&](i64 row) {
     return Token{positions[row], fetch<CHANNELS>(x + block.offset(row))};
   };
@@ -95,13 +94,32 @@ extern "C" __global__ void short_conv_forward(
   });
 }
 
-// Makes `past` that of the tokens after these. It takes one row block.
-extern "C" __global__ void short_conv_remember(
-    const real* x, real* past, i64 rows, int C, int block_rows) {
+// The forward for a decoder's rows, which slots.cuh describes. A row block is one token.
+// past (slots, TAPS - 1, C) is x of each sequence's last tokens, and moves on to its row's end.
+extern "C" __global__ void short_conv_cached(
+    const real* x, const float* weight, const int* positions, const int* slots, real* past,
+    real* q, real* k, real* v, int keys, int T, i64 rows, int C, int block_rows) {
+  wait_for_earlier_kernels();
   RowBlock block(rows, C, block_rows);
+  // Only the block that has read `past` may overwrite it, so a row's first takes all who need it.
+  int t = block.begin % T, slot = slots[block.begin - t];
+  if (0 < t && t < TAPS - 1) return;
+  Conv conv(block, x, weight, keys);
+  i64 own = i64(slot) * (TAPS - 1);
+#pragma unroll
+  for (int back = 0; back < TAPS - 1; ++back)
+    if (t == 0) conv.window[back] = slot < 0 ? Vec{} : block.read(past, own + TAPS - 2 - back);
+  for (i64 row = block.begin; row < block.begin + (t ? 1 : min(TAPS - 1, T)); ++row) {
+    Vec y = conv.next(block.read(x, row), positions[row]).y();
+    if (conv.has_norms) y *= conv.inverse_length(y);
+    if (block.live()) store(conv.in(q, k, v, row), y);
+  }
+  if (t > 0 || slot < 0) return;
+  int count = real_tokens(slots + block.begin, T);
   for (int i = 0; i < TAPS - 1; ++i) {
-    i64 row = rows - (TAPS - 1) + i;
-    block.write(past, i, row < 0 ? block.read(past, TAPS - 1 + row) : block.read(x, row));
+    int from = count - (TAPS - 1) + i;
+    Vec kept = from < 0 ? block.read(past, own + count + i) : block.read(x, block.begin + from);
+    block.write(past, own + i, kept);
   }
 }
 
@@ -110,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(128, 4) short_conv_backward(
     const real* dq, const real* dk, const real* dv, const real* x, const float* weight,
     const int* positions, real* dx, float* partial, int keys, i64 rows, int C, int block_rows) {
   RowBlock block(rows, C, block_rows);
-  Conv conv(block, x, weight, nullptr, keys);
+  Conv conv(block, x, weight, keys);
   Vec pending[TAPS] = {}, dtaps[TAPS] = {};
   auto token_at = [&](i64 row) {
     row = min(row, rows - 1);

@@ -23,6 +23,7 @@ struct Channels {
 
 extern "C" __global__ void swiglu_forward(
     const real* gate_up, real* y, u8* y_codes, float* y_scales, int F) {
+  wait_for_earlier_kernels();
   Channels own{blockIdx.x, F};
   Swiglu<WIDTH> swiglu(own.read(gate_up, 0, 2), own.read(gate_up, 1, 2));
   own.write(Output<Y_FORMS>{{y}, y_codes, y_scales, gridDim.x}, 0, 1, swiglu.y());

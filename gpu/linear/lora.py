@@ -7,6 +7,7 @@ from gradgate.gpu.ops.hopper_matmul import NO_ADAPTER, LoraTerm
 from gradgate.gpu.ops.lora import lora_backward, suits
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.ops.pad import crop, pad
+from gradgate.gpu.ops.thin_matmul import thin_matmul
 from gradgate.gpu.tensor import FLOAT32, Tensor
 from gradgate.gpu.weights.scope import Scope
 from gradgate.oracle.spec.dropout import Dropout
@@ -38,6 +39,11 @@ class Adapter:
         if self._kept is None:
             self._kept = self._times_a(x), self._diagonal()
         return LoraTerm(*self._kept)
+
+    def forward_thin(self, x: Tensor) -> LoraTerm:
+        """-> x Aᵀ, and the Bs one above the other as `thin_matmul` takes them."""
+        s = self._scope
+        return LoraTerm(thin_matmul(s.p, x, s.matrix(*self._a)), s.matrix(*self._tops))
 
     def backward(self, dy: Tensor, add: Tensor | None) -> tuple[LoraTerm, Tensor | None]:
         """Writes B's gradient -> a term and an addend, whose sum is its share of dx, plus `add`."""

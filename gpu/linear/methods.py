@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from gradgate.gpu.linear.fp8 import Fp8Linear
-from gradgate.gpu.ops import hopper_matmul, nf4_matmul
+from gradgate.gpu.linear.lora import Adapter
+from gradgate.gpu.ops import hopper_matmul, nf4_matmul, thin_matmul
 from gradgate.gpu.ops.activation import activation_backward, activation_forward
 from gradgate.gpu.ops.fp8 import Forms
 from gradgate.gpu.ops.fp8_matmul import fp8_matmul
@@ -46,6 +48,10 @@ class Method:
     def weight_grad_forms(self) -> Forms:
         """The forms in which its own and its adapter's gradients read the forward's input."""
         return Forms.VALUES
+
+    def lora_term(self, adapter: Adapter, x: Tensor) -> LoraTerm:
+        """The forward's `lora`."""
+        return adapter.forward(x)
 
     def matmul(
         self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
@@ -128,6 +134,39 @@ class Nf4Method(Method):
             return super().matmul(a, lora, add, out)
         s, add = self.scope, self._with_lora(lora, add)
         return nf4_matmul.nf4_matmul(s.p, a, s.frozen.packed(s.p, self._names), self.forward, add)
+
+
+class ThinMethod(Method):
+    """For a decoder's few rows: one pass over the matrix, with the adapter and the activation."""
+
+    def suits(self) -> bool:
+        lora = self.scope.config.lora
+        are_alike = not (lora and self.rank) or self.rank == lora.rank * len(self.linears)
+        return self.scope.is_thin and are_alike and thin_matmul.suits(self.linears[0].inputs)
+
+    def lora_term(self, adapter: Adapter, x: Tensor) -> LoraTerm:
+        return adapter.forward_thin(x)
+
+    def matmul(
+        self, a: Tensor, lora: LoraTerm, add: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        return self._fused(a, lora, add)
+
+    def matmul_swiglu(self, x: Tensor, lora: LoraTerm, activation: Activation) -> SwigluResult:
+        unwritten = self.scope.p.empty(x.shape[0], self._outputs)  # no backward will read it
+        return SwigluResult(unwritten, self._fused(x, lora, activation=activation))
+
+    def matmul_squared_relu(self, x: Tensor, lora: LoraTerm) -> Tensor:
+        return self._fused(x, lora, activation="squared_relu")
+
+    def _fused(
+        self, x: Tensor, lora: LoraTerm, add: Tensor | None = None, activation: str | None = None
+    ) -> Tensor:
+        adapter, settings = thin_matmul.NO_ADAPTER, self.scope.config.lora
+        if settings and self.rank:
+            tops = accumulate(linear.outputs for linear in self.linears[:-1])
+            adapter = thin_matmul.ThinAdapter(*lora, settings.scale, *tops)
+        return thin_matmul.thin_matmul(self.scope.p, x, self._matrix(), adapter, add, activation)
 
 
 class HopperMethod(Method):
@@ -236,4 +275,4 @@ class HopperFp8Method(Fp8Method, HopperMethod):
         return Fp8Method.suits(self) and HopperMethod.suits(self)
 
 
-METHODS = (Nf4Method, HopperFp8Method, Fp8Method, HopperMethod, Method)
+METHODS = (Nf4Method, ThinMethod, HopperFp8Method, Fp8Method, HopperMethod, Method)

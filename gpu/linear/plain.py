@@ -1,5 +1,6 @@
-"""Matrices that never have an adapter, and always go to cuBLASLt."""
+"""Matrices that never have an adapter."""
 
+from gradgate.gpu.ops import thin_matmul
 from gradgate.gpu.ops.matmul import matmul
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.scope import Scope
@@ -13,6 +14,8 @@ class PlainLinear:
 
     def forward(self, x: Tensor) -> Tensor:
         self._x = x
+        if self._scope.is_thin and not self._inputs_first and thin_matmul.suits(x.shape[-1]):
+            return thin_matmul.thin_matmul(self._scope.p, x, self._weight())
         return matmul(self._scope.p, x, self._weight(), transpose_b=not self._inputs_first)
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:

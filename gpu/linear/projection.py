@@ -85,7 +85,7 @@ class Projection:
         return next(method for method in methods if method.suits())
 
     def _lora(self, x: Tensor) -> LoraTerm:
-        return self._adapter.forward(x) if self._adapter else NO_ADAPTER
+        return self._method(True).lora_term(self._adapter, x) if self._adapter else NO_ADAPTER
 
     def _begin_backward(
         self, dy: Tensor, wanted: Forms | None = None, add: Tensor | None = None

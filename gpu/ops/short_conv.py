@@ -7,6 +7,7 @@ from gradgate.gpu.ops.contract import expect_aligned
 from gradgate.gpu.ops.delta_rule import DeltaHeads, Qkv, expect_heads
 from gradgate.gpu.ops.reduce_partials import sum_partials
 from gradgate.gpu.ops.row_blocks import RowBlocks
+from gradgate.gpu.ops.slots import Places
 from gradgate.gpu.sources import Variant
 from gradgate.gpu.tensor import Tensor, expect_shape
 
@@ -15,27 +16,29 @@ TAPS = (2, 3, 4)
 
 @op
 def short_conv_forward(
-    p: Program,
-    x: Tensor,
-    weight: Tensor,
-    positions: Tensor,
-    heads: DeltaHeads,
-    past: Tensor | None = None,
+    p: Program, x: Tensor, weight: Tensor, positions: Tensor, heads: DeltaHeads
 ) -> Qkv:
-    """x (rows,(2G + H) N), weight (C,1,taps), positions (B,T).
-
-    A single row may continue from `past` (taps - 1,C), which then moves on to its end.
-    """
+    """x (rows,(2G + H) N), weight (C,1,taps), positions (B,T)."""
     kernels, blocks, keys = _prepare(p, x, weight, positions, heads)
     qkv = Qkv(*(p.empty(blocks.rows, width) for width in (keys, keys, heads.group * keys)))
-    expect_shape((weight.shape[-1] - 1, blocks.C), past)
-    expect_aligned(past)
-    tensors = {"x": x, "weight": weight, "positions": positions, "past": past, **qkv._asdict()}
+    tensors = {"x": x, "weight": weight, "positions": positions, **qkv._asdict()}
     blocks.launch(p, kernels, "short_conv_forward", keys=keys, **tensors)
-    if past:
-        expect_shape((1, blocks.rows), positions)
-        whole = replace(blocks, chosen_height=blocks.rows)
-        whole.launch(p, kernels, "short_conv_remember", x=x, past=past)
+    return qkv
+
+
+@op
+def short_conv_cached(
+    p: Program, x: Tensor, weight: Tensor, places: Places, heads: DeltaHeads, past: Tensor
+) -> Qkv:
+    """The forward for a decoder's rows. `past` (slots,taps - 1,C) moves on to their ends."""
+    kernels, blocks, keys = _prepare(p, x, weight, places.positions, heads)
+    qkv = Qkv(*(p.empty(blocks.rows, width) for width in (keys, keys, heads.group * keys)))
+    places.expect_rows()
+    expect_shape((weight.shape[-1] - 1, blocks.C), past[0])
+    expect_aligned(past)
+    tensors = {"x": x, "weight": weight, "past": past, **places._asdict(), **qkv._asdict()}
+    blocks, T = replace(blocks, chosen_height=1), places.slots.shape[1]
+    blocks.launch(p, kernels, "short_conv_cached", keys=keys, T=T, **tensors)
     return qkv
 
 

@@ -146,6 +146,10 @@ class Runtime(ABC):
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Make one graph of the launches. The result queues a replay."""
 
+    def capture_chain(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """`capture` on one stream, where a kernel starts before the last has ended if it can."""
+        return self.capture(launches)
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all queued work."""

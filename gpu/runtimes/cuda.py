@@ -12,11 +12,12 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime as cudart
 
-from gradgate.gpu.launches import Launch, MatmulLaunch, MatmulProblem
+from gradgate.gpu.launches import KernelLaunch, Launch, MatmulLaunch, MatmulProblem
 from gradgate.gpu.runtimes import architectures, autotune, nvrtc, unified
 from gradgate.gpu.runtimes.base import STREAMS, KernelFault, Runtime
 from gradgate.gpu.runtimes.binaries import load_or_build
 from gradgate.gpu.runtimes.cublas import MAX_WORKSPACE_BYTES, Cublas, Plan
+from gradgate.gpu.runtimes.dependent_launch import launch_early
 from gradgate.gpu.runtimes.schedule import assign_streams
 from gradgate.gpu.runtimes.tensor_map import encode_tensor_map
 from gradgate.gpu.runtimes.uploads import Uploads
@@ -123,10 +124,21 @@ class CudaRuntime(Runtime):
             finished.append(stream.record(_event()))
         for stream in others:
             main.wait_event(stream.record(_event()))
-        graph = main.end_capture()
+        return self._replayer(main.end_capture(), launches)
 
+    def capture_chain(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        if self.architecture < architectures.HOPPER:
+            return self.capture(launches)
+        main = self._streams[0]
+        waits = [isinstance(launch, KernelLaunch) and launch.waits for launch in launches]
+        main.begin_capture()
+        for launch, own, last in zip(launches, waits, [False, *waits], strict=False):
+            self._launch(launch, main, early=own and last)
+        return self._replayer(main.end_capture(), launches)
+
+    def _replayer(self, graph: Any, launches: Sequence[Launch]) -> Callable[[], None]:
         def replay() -> None:
-            graph.launch(main)
+            graph.launch(self._streams[0])
 
         def guarded_replay() -> None:
             replay()
@@ -186,7 +198,7 @@ class CudaRuntime(Runtime):
         times = self._time(runs * TRIAL_ROUNDS)
         return [statistics.median(times[first :: len(runs)]) for first in range(len(runs))]
 
-    def _launch(self, launch: Launch, stream: Any) -> None:
+    def _launch(self, launch: Launch, stream: Any, early: bool = False) -> None:
         if isinstance(launch, MatmulLaunch):
             self._cublas.multiply(self._plan(launch.form), launch, stream.ptr)
             return
@@ -197,6 +209,9 @@ class CudaRuntime(Runtime):
                 raise KernelFault(f"{launch.name} needs {needed} bytes of shared memory, too many.")
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
         values = launch.values(encode_tensor_map)
+        if early:
+            launch_early(kernel.ptr, launch, values, stream.ptr)
+            return
         with stream:
             kernel(launch.grid, (launch.block,), values, shared_mem=launch.shared_bytes)
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gradgate.gpu.cache import Cache
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops.carried_state import CarriedState
 from gradgate.gpu.ops.matmul import matmul
+from gradgate.gpu.ops.thin_matmul import MOST_ROWS
 from gradgate.gpu.tensor import Tensor
 from gradgate.gpu.weights.frozen import FrozenStore
 from gradgate.gpu.weights.trainable import TrainableStore
@@ -19,7 +21,8 @@ class Scope:
     With `accumulate`, gradients are added to, not overwritten. Several names stand for
     neighbouring parameters, joined along their first axis. `carried` has what passes between
     segments, by the name of a norm or a state. With `fp8`, the large matmuls take FP8 factors.
-    With `dropout_keys`, one for each token, the adapter drops some of its inputs.
+    With `dropout_keys`, one for each token, the adapter drops some of its inputs. With a
+    `cache`, the rows belong to a decoder, and no backward follows.
     """
 
     p: Program
@@ -32,6 +35,12 @@ class Scope:
     carried: Mapping[str, CarriedState] = field(default_factory=dict)
     fp8: bool = False
     dropout_keys: Tensor | None = None
+    cache: Cache | None = None
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it is a decoder's step on so few rows that reading the weights is all its cost."""
+        return bool(self.cache) and self.positions.size <= MOST_ROWS
 
     def matrix(self, *names: str) -> Tensor:
         """A matrix as `real`. A quantised one is decoded anew each time, so no copy lasts long."""

@@ -10,7 +10,7 @@ import numpy as np
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import ModelConfig
-from gradgate.oracle.spec.errors import GradgateError, check_size
+from gradgate.oracle.spec.errors import GradgateError, OutOfMemoryError, check_size
 from gradgate.oracle.spec.layers import Attention
 from gradgate.oracle.spec.sampling import NOT_FINITE, STOPPED, Sampling
 
@@ -53,6 +53,7 @@ class Row(NamedTuple):
 class _Sequence:
     ids: list[int] = field(default_factory=list)
     cached: int = 0  # how many of them have passed through the model
+    known_length: int = 0  # for which RoPE was chosen then
     key: int = 0
     drawn: int = 0
     state: int = 0
@@ -99,8 +100,12 @@ class Decoder(ABC):
         """Make the target's sequence a copy of the source's, without computing it again."""
         self.clear(target)
         own = self._sequences[source]
-        self._copy(source, target)
-        self._sequences[target] = _Sequence(list(own.ids), own.cached)
+        try:
+            self._copy(source, target)
+        except OutOfMemoryError:
+            self._forget(target)
+            raise
+        self._sequences[target] = _Sequence(list(own.ids), own.cached, own.known_length)
 
     def begin(self, slot: int, key: int, prompt: Sequence[int], drawn: Sequence[int] = ()) -> None:
         """Start a sample, or go on after the tokens it has `drawn`. Its noise has a 64-bit `key`.
@@ -125,8 +130,7 @@ class Decoder(ABC):
         owns = {slot: self._sequences[slot] for slot in most}
         if not all(own.ids and most[slot] > 0 for slot, own in owns.items()):
             raise GradgateError("A slot must be fed a token, and be asked for one, to sample.")
-        if self._rope_limits:
-            self._catch_up({slot: own.ids for slot, own in owns.items()})
+        self._catch_up({slot: own.ids for slot, own in owns.items()})
         rows = [self._row(slot, own, most[slot]) for slot, own in owns.items()]
         sampled = {}
         for (slot, own), (ids, logprobs) in zip(
@@ -161,14 +165,23 @@ class Decoder(ABC):
         pieces = []
         for slot, ids in sequences.items():
             own = self._sequences[slot]
-            if any(own.cached <= limit < len(ids) for limit in self._rope_limits):
-                self._forget(slot)
-                own.cached = 0
+            if any(own.known_length <= limit < len(ids) for limit in self._rope_limits):
+                self._uncache(slot)
             if own.cached < len(ids) - 1:
                 pieces.append(Piece(slot, own.cached, ids[own.cached : -1], len(ids)))
-        self._compute(pieces)
+        try:
+            self._compute(pieces)
+        except BaseException:  # some states may have moved on
+            for piece in pieces:
+                self._uncache(piece.slot)
+            raise
         for slot, ids in sequences.items():
-            self._sequences[slot].ids, self._sequences[slot].cached = ids, len(ids) - 1
+            own = self._sequences[slot]
+            own.ids, own.cached, own.known_length = ids, len(ids) - 1, len(ids)
+
+    def _uncache(self, slot: int) -> None:
+        self._forget(slot)
+        self._sequences[slot].cached = 0
 
     @abstractmethod
     def _compute(self, pieces: Sequence[Piece]) -> None: ...

@@ -166,7 +166,7 @@ class Benchmark:
             if not gated.step():  # it would skip its update, and so look faster
                 raise GradgateError("A timed step was not finite.")
 
-        ms = timing.median_ms(step, workload.steps)
+        ms = timing.median_ms(step, workload.steps) / gated.times
         ceilings = report.ceilings[precision]
         floor_ms = workload.work(gated.program).least_ms(ceilings)
         own = [result for result in apart + gated.checks if result.precision == precision]
@@ -177,7 +177,7 @@ class Benchmark:
             precision=precision,
             ms=round(ms, 3),
             floor_ms=round(floor_ms, 4),
-            tokens_per_s=round(1e3 * case.B * case.T / ms),
+            tokens_per_s=round(1e3 * gated.tokens / ms),
             share_of_peak=round(floor_ms / ms, 4),
             peak_gib=round(runtime.peak_bytes / 2**30, 3),
             gate_error=float(f"{worst.error:.3g}"),

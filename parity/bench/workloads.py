@@ -1,9 +1,8 @@
 """What the benchmark times, and how each workload is gated first."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,9 @@ from gradgate.oracle.spec.layers import HEAD_SIZE, LowRank
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.rope import Rope
+from gradgate.parity.bench.decoding import DecodeWorkload, Prompts, PromptWorkload
 from gradgate.parity.bench.floors import Work, work_of
+from gradgate.parity.bench.gated import Gated
 from gradgate.parity.compare import kinds
 from gradgate.parity.compare.sampling import WHOLE_ROWS
 from gradgate.parity.gate.cases.large import LargeCase
@@ -31,14 +32,6 @@ from gradgate.parity.ops.attention import AttentionCase
 from gradgate.parity.ops.delta_rule import DeltaCase
 from gradgate.parity.ops.wkv import WkvCase
 from gradgate.parity.report.results import CaseResult
-
-
-class Gated(NamedTuple):
-    """A workload after its checks. `step` replays `program`, waits, and says if all was finite."""
-
-    checks: list[CaseResult]
-    program: Program
-    step: Callable[[], bool]
 
 
 @dataclass(frozen=True)
@@ -63,7 +56,11 @@ class ModelWorkload:
         runtime.tunes = not self.deterministic
         engine, step = self.case.prepare(runtime, precision)
         checks = [self.case.check(engine, step)]
-        return Gated(checks, engine.last_program, lambda: bool(np.isfinite(step(AdamW(lr=1e-4)))))
+        
+        def finite_step() -> bool:
+            return bool(np.isfinite(step(AdamW(lr=1e-4))))
+
+        return Gated(checks, engine.last_program, finite_step, self.case.B * self.case.T)
 
     def work(self, program: Program) -> Work:
         return _arithmetic(program)
@@ -105,7 +102,7 @@ class OpWorkload:
             runtime.synchronize()
             return True  # the inputs never change, so the results are the checked ones
 
-        return Gated([result], program, step)
+        return Gated([result], program, step, self.case.B * self.case.T)
 
     def work(self, program: Program) -> Work:
         c = self.case
@@ -129,7 +126,7 @@ class OpWorkload:
         return sizes | {"kind": "wkv"}
 
 
-Workload = ModelWorkload | OpWorkload
+Workload = ModelWorkload | OpWorkload | DecodeWorkload
 
 
 def _arithmetic(program: Program) -> Work:
@@ -143,6 +140,7 @@ def _adapted(config: TransformerConfig, dropout: float = 0.0) -> TransformerConf
 
 SMALL = RwkvConfig(8000, 512, 2048, LowRank(w=64, a=64, v=64, g=128), 6, 2, chunk=64, top_k=0)
 TENTH = RwkvConfig.rwkv7(12, 768)
+RWKV7_15B = RwkvConfig.rwkv7(24, 2048)
 QWEN3_06B = Qwen3(151_936, 1024, 3072, 28, 16, 8, 128, rope=Rope(theta=1e6), tied=True)
 QWEN3_4B = Qwen3(151_936, 2560, 9728, 36, 32, 8, 128, rope=Rope(theta=1e6), tied=True)
 QWEN3_5_4B = Qwen3_5(
@@ -186,7 +184,7 @@ _WORKLOADS: list[Workload] = [
     ),
     ModelWorkload(LargeCase("rwkv7-0.1b-long", TENTH, B=8, T=4096), steps=10, peers=RWKV_PEERS),
     ModelWorkload(
-        LargeCase("rwkv7-1.5b", RwkvConfig.rwkv7(24, 2048), B=4, T=4096),
+        LargeCase("rwkv7-1.5b", RWKV7_15B, B=4, T=4096),
         steps=5,
         precisions=WITH_FP8,
         peers=(*RWKV_PEERS, "rwkv-lm-fp8"),
@@ -241,5 +239,15 @@ _WORKLOADS: list[Workload] = [
         steps=5,
         peers=("peft-liger", "unsloth"),
     ),
+    *(
+        DecodeWorkload(Prompts(name + suffix, replace(config, frozen=True), B, 1024), 20, peers=own)
+        for name, config, own in (
+            ("qwen3-4b-decode", QWEN3_4B, ("transformers-static",)),
+            ("rwkv7-1.5b-decode", RWKV7_15B, ("albatross", "albatross-fp32")),
+        )
+        for suffix, B in (("", 1), ("-256", 256))
+    ),
+    DecodeWorkload(Prompts("qwen3-4b-lora-decode", LORA, B=1, T=1024), steps=20),
+    PromptWorkload(Prompts("qwen3-4b-prompt", replace(QWEN3_4B, frozen=True), 1, 1225), steps=20),
 ]
 WORKLOADS = {workload.case.name: workload for workload in _WORKLOADS}

@@ -1,5 +1,6 @@
 """The kernel variants that a GPU can be asked to run."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -58,8 +59,10 @@ def variants_within(shared_bytes: int) -> set[Variant]:
         with forced(runtime, hopper):
             engine = KernelEngine(runtime, config, weights, precision, inspector=note)
             note(engine.record(longest_job(config, (1, 139), "update")).program)
-            if config.has_kv_cache:
-                engine.decoder(capacity=1).feed([0])
+            decoder = engine.decoder(slots=1)
+            decoder.feed({0: [0, 0]})
+            with suppress(IndexError):  # nothing has run, so it finds no token
+                decoder.sample({0: 1})
     for case, precision in product(ops.CASES, PRECISIONS):
         if precision == "fast" or not (case.hopper or case.fp8):
             with forced(runtime, bool(case.hopper), case.processors):

@@ -92,11 +92,11 @@ def locations(program: Program, step: str) -> Iterator[Location]:
 
 
 def _batch(program: Program, tensor: Tensor) -> tuple[Coordinates, Array]:
-    """Each row's batch and token, and the positions. Generation continues one long row."""
-    positions = program.runtime.download(tensor)
+    """Each row's batch and token, and the positions. A decoder's rows continue longer ones."""
+    positions = program.runtime.download(tensor).reshape(tensor.shape[0], -1)
     batch, token = np.indices(positions.shape).reshape(2, -1)
-    if any(call.name in ("cache_append", "cached_attention") for call in program.calls):
-        token, positions = positions.ravel(), np.arange(positions.max() + 1)[None]
+    if any("slots" in flatten(call.arguments) for call in program.calls):
+        token, positions = positions.ravel(), np.indices((len(positions), positions.max() + 1))[1]
     return {"batch": batch, "token": token}, positions
 
 

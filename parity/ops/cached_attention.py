@@ -1,129 +1,179 @@
-"""Checks of the key/value cache, and of attention over it."""
+"""Checks of the paged key/value cache, and of attention over it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import DTypeLike
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import cached_attention as gpu
-from gradgate.gpu.ops.attention import HEAD_SIZES, RWKV_HEADS, Heads
-from gradgate.gpu.tensor import INT32, Tensor
+from gradgate.gpu.ops.attention import HEAD_SIZES, Heads
+from gradgate.gpu.ops.cached_attention import PAGE
+from gradgate.gpu.ops.slots import Places
+from gradgate.gpu.tensor import Tensor
 from gradgate.oracle.ops import attention
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare import bounds
 from gradgate.parity.compare.sampling import HeadLayout
-from gradgate.parity.ops.attention import add_sinks, draw_window, split_qkv
+from gradgate.parity.ops.attention import draw_window
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
-from gradgate.parity.spec.case import OpCase
-from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.decoding import (
+    DecodingSubject,
+    Stretch,
+    Values,
+    draw_stretches,
+    example_places,
+    page_table,
+    places,
+    real_rows,
+    upload_places,
+)
+from gradgate.parity.spec.reference import Expected, Versus, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Far, Inputs, LastRow, Maker, OpSubject, Uploads
+from gradgate.parity.spec.subject import Inputs, Maker, Uploads
 
-AXIS_NAMES = {"cache": ("token", "key|value"), "*": ("tokens", "heads")}
-
-
-@reference({})
-def cache_append(qkv: Array, positions: Array, cache: Array) -> Expected:
-    appended = cache.copy()
-    appended[positions[0]] = qkv[:, -cache.shape[1] :]
-    return {"cache": appended}
+AXES = {"positions": "B _", "slots": "B _", "qkv": "BT _", "out": "BT _", "selected": "BT _ _"}
+AXIS_NAMES = {"cache": ("page", "head", "place", "channel"), "*": ("tokens", "heads")}
 
 
-@reference({})
-def cached_attention(
-    qkv: Array, positions: Array, cache: Array, N: int, group: int, window: int = 0
+def cached_tokens(cache: Array, pages: Array, tokens: Array) -> Array:
+    """These tokens of the sequence that has the `pages` -> their keys, then values (T,2G,N)."""
+    return cache[pages[tokens // PAGE], :, tokens % PAGE]
+
+
+@reference({}, as_stored=True)
+def cache_append(
+    qkv: Array, positions: Array, slots: Array, cache: Array, table: Array
 ) -> Expected:
-    q, _, _ = split_qkv(qkv, positions, N, group)
-    kept = np.split(cache.reshape(1, len(cache), -1, N), 2, axis=2)
-    k, v = (attention.share_heads_forward(x, group) for x in kept)
-    behind = positions.T - np.arange(len(cache))
-    y, _ = attention.attention_forward(q, k, v, (behind >= 0) & (behind < (window or len(cache))))
+    appended, pages = cache.copy(), table[slots, positions // PAGE]
+    kv = qkv.reshape(*slots.shape, -1, cache.shape[-1])[:, :, -cache.shape[1] :]
+    kept = (slots >= 0) & (pages >= 0)
+    appended[pages[kept], :, positions[kept] % PAGE] = kv[kept]
+    return {"cache": Versus(appended, bounds.COPY)}
+
+
+@reference(AXES, as_stored=True)
+def cached_attention(
+    qkv: Array,
+    positions: Array,
+    slots: Array,
+    cache: Array,
+    table: Array,
+    N: int,
+    group: int,
+    window: int,
+    selected: Array | None,
+    chunk: int,
+    dtype: DTypeLike = np.float64,
+) -> Expected:
+    q = HeadLayout(N=N, group=group).heads_of(qkv.reshape(*slots.shape, -1))[0].astype(dtype)
+    y = np.zeros_like(q)
+    for row, slot, count in real_rows(slots):
+        own = positions[row, :count, None]
+        keys = np.arange(max(own[0, 0] + 1 - window, 0) if window else 0, own[-1, 0] + 1)
+        k, v = np.split(cached_tokens(cache, table[slot], keys)[None].astype(dtype), 2, axis=2)
+        visible = attention.within_window(own - keys, window)
+        if selected is not None:
+            blocks = selected.reshape(*q.shape[:3], -1)[row, :count].transpose(2, 1, 0)[..., None]
+            visible = visible & ((keys // chunk == own // chunk) | (keys // chunk == blocks).any(0))
+        k, v = (attention.share_heads_forward(x, group) for x in (k, v))
+        y[row, :count] = attention.attention_forward(q[None, row, :count], k, v, visible)[0][0]
     return {"out": y.reshape(len(qkv), -1)}
 
 
-@dataclass(frozen=True)
-class CacheCase(OpCase):
-    """T new tokens after `kept` others, of which the first is an attention sink.
+class CachedAttention(DecodingSubject):
+    def inputs(
+        self,
+        rng: Generator,
+        values: Values,
+        stretches: Sequence[Stretch],
+        G: int = 1,
+        N: int = 64,
+        group: int = 1,
+        window: int = 0,
+        queries: float = 1,
+        sinks: bool = False,
+    ) -> Inputs:
+        """The queries are times `queries` and the keys over it, so the scores stay as they are.
 
-    The queries are times `queries` and the keys over it, which leaves the scores as they are.
-    """
-
-    kept: int = 0
-    window: int = 0
-    queries: float = 1
-    heads: Heads = RWKV_HEADS
-
-    def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
-        (N, group), tokens = self.heads, np.arange(self.kept + self.T)[None]
-        rows = spread(rng, (*tokens.shape, (self.H + 2 * self.H // group) * N))
-        q, k, v = HeadLayout(1, N, group).heads_of(rows)
-        v *= self.magnitude
-        add_sinks(q, k, v, tokens == 0)
-        q *= self.queries
-        k /= self.queries
-        qkv = self.upload(p, rows[0, self.kept :])
-        cache = p.runtime.tensor(rows[0, :, self.H * N :] * (self.kept > tokens.T), p.real)
-        positions = p.runtime.tensor(tokens[:, self.kept :], INT32)
-        gpu.cache_append(p, qkv, positions, cache, self.heads)
-        gpu.cached_attention(p, qkv, positions, cache, self.heads, self.window)
-
-
-class CachedAttention(OpSubject):
-    far = Far(B=2**12 - 2**5, T=1, C=2**20)  # few keys, since a block visits all of them
-
-    def strategy(self, draw: Draw) -> Inputs:
-        N, group, G = draw.choice(HEAD_SIZES), draw.choice((1, 2, 3)), draw.size(2)
-        rows, kept = draw.size(3), draw.size(400, 256 * 8 // N) - 1
+        With `sinks`, each sequence's first key has a far higher score than the others.
+        """
+        x = places(rng, stretches)
+        table = page_table(rng, **x)
+        qkv = spread(rng, (x["slots"].size, (group + 2) * G * N))
+        cache = spread(rng, (table.max() + 1, 2 * G, PAGE, N))
+        q, k, v = HeadLayout(1, N, group).heads_of(qkv)
+        v[:], cache[:, G:] = values(*v.shape), values(*cache[:, G:].shape)
+        if sinks:
+            q[..., 0], cache[table[:, 0], :G, 0, 0] = 8, 16 * N**0.5
+        q *= queries
+        k /= queries
+        cache[:, :G] /= queries
         return {
-            "positions": np.arange(kept, kept + rows, dtype=np.int32)[None],
-            "qkv": draw.values(rows, G * (group + 2) * N),
-            "cache": draw.values(kept + rows + draw.size(3) - 1, 2 * G * N),
+            **x,
+            "qkv": qkv,
+            "cache": cache,
+            "table": table,
             "N": N,
             "group": group,
-            "window": draw_window(draw, kept + rows, 256 * 8 // N),
+            "window": window,
         }
 
-    def examples(self, make: Maker, C: int) -> list[Inputs]:
-        x = {"qkv": make.rows(3 * C), "cache": make.fixed(make.T, 2 * C), "appended": True}
-        return [x | Heads()._asdict()]
+    def strategy(self, draw: Draw) -> Inputs:
+        stretches = draw_stretches(draw, draw.size(3), 300, 16, PAGE)
+        sizes = draw.size(2), draw.choice(HEAD_SIZES), draw.choice((1, 2, 3, 9))
+        return self.inputs(draw.rng, draw.values, stretches, *sizes, draw_window(draw, 300, PAGE))
 
-    def far_examples(self, make: Maker, C: int) -> list[Inputs]:
-        """The cache grows too. A query equals its own key, and is so long that no other counts."""
-        key = make.rows(C, low=-8, high=8)
-        qkv = np.hstack([key, key, make.rows(C)]).view(LastRow)
-        x = {"qkv": qkv, "cache": make.rows(2 * C), "positions": make.last_tokens}
-        return [x | Heads()._asdict()]
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        x = {"qkv": make.rows(3 * C), "cache": make.rows(2 * C // 64, PAGE, 64)}
+        own = {"table": make.last_tokens[:, None], "window": 0}
+        return [{**x, **own, **example_places(make), **Heads()._asdict()}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        positions = up.indices("positions", len(x["cache"])).reshape(1, -1)
-        qkv, cache, heads = up.real("qkv"), up.real("cache"), Heads(x["N"], x["group"])
-        if not x.get("appended"):
-            gpu.cache_append(p, qkv, positions, cache, heads)
-        gpu.cached_attention(p, qkv, positions, cache, heads, x.get("window", 0))
+        gpu.cached_attention(p, *self.appended(p, up, x), x["window"])
+
+    def appended(
+        self, p: Program, up: Uploads, x: Inputs
+    ) -> tuple[Tensor, Places, gpu.Paged, Heads]:
+        """Records `cache_append`, and returns its arguments."""
+        slots, width = x["table"].shape
+        paged = gpu.Paged(up.real("cache"), up.indices("table", len(x["cache"]), least=gpu.NO_PAGE))
+        own = (
+            up.real("qkv"),
+            upload_places(up, slots, width * PAGE),
+            paged,
+            Heads(x["N"], x["group"]),
+        )
+        gpu.cache_append(p, *own)
+        return own
 
 
+SUBJECTS = {"cached-attention": (CACHE := CachedAttention())}
 CASES = [
-    CacheCase("cache-sinks", B=1, T=3, H=4, kept=300, heads=Heads(128, 2), magnitude=HUGE),
-    CacheCase("cache-far", B=1, T=2, kept=2**16 - 1, heads=Heads(16), magnitude=HUGE),
-    CacheCase("cache-huge-queries", B=1, T=3, H=2, kept=70, queries=HUGE),
-    CacheCase("cache-huge-keys", B=1, T=3, H=2, kept=70, queries=1 / HUGE),
-    CacheCase("cache-window", B=1, T=4, H=2, kept=68, window=70),  # the sink leaves the window
-    CacheCase("cache-96", B=1, T=2, H=2, kept=70, heads=Heads(96, 2)),
-    CacheCase("cache-256", B=1, T=2, H=2, kept=20, heads=Heads(256), window=9),
-    CacheCase("cache-512", B=1, T=2, H=2, kept=20, heads=Heads(512, 2)),
+    CACHE.case("cache", stretches=((0, 2), (126, 3), (9, 0), (47, 1)), G=2, group=3),
+    CACHE.case("cache-split", processors=132, stretches=((1100, 1),), G=5, N=128),
+    CACHE.case("cache-unsplit", processors=1, stretches=((30, 25), (0, 3)), N=32, group=9),
+    CACHE.case("cache-sinks", HUGE, stretches=((300, 2),), N=128, group=4, sinks=True),
+    CACHE.case("cache-far", HUGE, stretches=((2**16 - 1, 2),), N=16),
+    CACHE.case("cache-huge-queries", stretches=((70, 2),), queries=HUGE),
+    CACHE.case("cache-huge-keys", stretches=((70, 2),), queries=1 / HUGE),
+    CACHE.case("cache-window", stretches=((68, 4),), window=70, sinks=True),  # which leave it
+    CACHE.case("cache-96", stretches=((70, 2),), N=96, group=2),
+    CACHE.case("cache-256", stretches=((20, 2),), G=2, N=256, window=9),
+    CACHE.case("cache-512", stretches=((20, 2),), N=512, group=2),
 ]
-SUBJECTS = {"cached-attention": CachedAttention()}
 
-bug = partial(Bug.of, file="kernels/cached_attention.cu", case="qwen3-cached",
-              op="cached_attention")  # fmt: skip
+bug = partial(Bug.of, file="kernels/cached_attention.cu", case="cache", op="cached_attention")
 BUGS = [
-    bug("cache-one-turn", Kind.SHORT, "c += RUN * blockDim.x", "c += 2 * G * N", case="rows-wide",
+    bug("cache-values-not-kept", Kind.SHORT, "c < 2 * G * N", "c < G * N", op="cache_append"),
+    bug("cached-total-not-rescaled", Kind.TERM, "total * share);", "total);"),
+    bug("cached-window-one-key-more", Kind.MASK, "chunk, window)", "chunk, window + 1)",
+        case="cache-window"),
+    bug("cached-weights-rounded", Kind.NUMERICS, "+ own.sums[s][c / 4][e + 2]", "",
+        case="cache-unsplit"),
+    bug("first-page-only", Kind.INDEX, "own[position / PAGE]", "own[0]", file="kernels/pages.cuh",
         op="cache_append"),
-    bug("cached-total-not-rescaled", Kind.TERM, "= total * share;", "= total;",
-        check="cached_attention.out"),
-    bug("cached-window-one-key-more", Kind.MASK, "last, window)", "last, window + 1)",
-        after="own_keys(last,", case="cache-window"),
-    bug("cached-barrier", Kind.BARRIER, "__syncthreads();", ""),
 ]  # fmt: skip

@@ -29,21 +29,24 @@ def moba_select(
     qkv: Array,
     positions: Array,
     chunk: int,
-    top_k: int,
     written: Mapping[str, Array],
     N: int = HEAD_SIZE,
 ) -> Expected:
+    q, k, _ = split_qkv(qkv, positions, N)
+    return {"out": judged_selection(moba.block_scores(q, k, positions, chunk), written["out"])}
+
+
+def judged_selection(scores: Array, selected: Array) -> Versus:
     """Compares the scores of the chosen blocks, not their numbers, so a near-tie may go either way.
 
     A block that is repeated, or that is not an earlier one, gets NaN, as does a place left empty.
     """
-    q, k, _ = split_qkv(qkv, positions, N)
-    scores = moba.block_scores(q, k, positions, chunk)
+    top_k = selected.shape[-1]
     too_few = max(top_k - scores.shape[-1], 0)
-    scores = np.pad(scores, [(0, 0)] * 3 + [(0, too_few)], constant_values=-np.inf)
+    scores = np.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(0, too_few)], constant_values=-np.inf)
     best = -np.sort(-scores, axis=-1)[..., :top_k]
 
-    chosen = np.sort(written["out"], axis=-1)
+    chosen = np.sort(selected, axis=-1)
     empty = chosen == moba.NO_BLOCK
     got = np.take_along_axis(scores, chosen.clip(0, scores.shape[-1] - 1), axis=-1)
     repeated = np.diff(chosen, axis=-1, prepend=moba.NO_BLOCK) <= 0
@@ -53,7 +56,7 @@ def moba_select(
     unfilled = np.isinf(best)
     got = np.where(unfilled & np.isinf(got), 0, got)
     got[unfilled & (got != 0)] = np.nan
-    return {"out": Versus(np.where(unfilled, 0, best), bounds.SELECTION, got=got)}
+    return Versus(np.where(unfilled, 0, best), bounds.SELECTION, got=got)
 
 
 class Moba(Attention):

@@ -1,5 +1,6 @@
 """Checks of the short convolution, with its SiLU and its L2 norms."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,17 +15,32 @@ from gradgate.oracle.ops import short_conv
 from gradgate.oracle.ops.l2_norm import l2_norm_backward, l2_norm_forward
 from gradgate.oracle.ops.swiglu import activate
 from gradgate.oracle.spec.arrays import Array
+from gradgate.parity.compare.metric import Check
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
+from gradgate.parity.spec.decoding import (
+    DecodingSubject,
+    Stretch,
+    Values,
+    draw_stretches,
+    example_places,
+    places,
+    real_rows,
+    upload_places,
+)
 from gradgate.parity.spec.reference import Expected, added, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, OpSubject, Uploads
 
 SMALL_HEADS = DeltaHeads(32, 1)
 
-AXIS_NAMES = {"dweight": ("heads", "", "tap"), "past": ("row", "heads"), "*": ("tokens", "heads")}
-AXES = {"positions": "B _", "x": "BT 2GH", "out": "BT 2GH", "past": "_ 2GH", "*": "BT GN"}
+AXIS_NAMES = {
+    "dweight": ("heads", "", "tap"),
+    "past": ("slot", "row", "heads"),
+    "*": ("tokens", "heads"),
+}
+AXES = {"positions": "B _", "x": "BT 2GH", "out": "BT 2GH", "*": "BT GN"}
 AXES |= dict.fromkeys(("v", "dv"), "BT HN") | dict.fromkeys(("weight", "dweight"), "2GH _ _")
 
 
@@ -36,17 +52,28 @@ def _heads(y: Array, N: int, group: int) -> list[Array]:
 
 
 @reference(AXES)
-def short_conv_forward(
-    x: Array, weight: Array, positions: Array, N: int, group: int, past: Array | None
-) -> Expected:
-    rows, later = len(x), {}
-    if past is not None:
-        x, positions = np.vstack([past, x]), np.pad(positions, ((0, 0), (len(past), 0)))
-        later["past"] = x[rows:]
+def short_conv_forward(x: Array, weight: Array, positions: Array, N: int, group: int) -> Expected:
     convolved = short_conv.short_conv_forward(x.reshape(*positions.shape, -1), weight, positions)
-    q, k, v = (own[-rows:] for own in _heads(activate(convolved, "silu")[0], N, group))
+    return _activated(convolved, N, group)
+
+
+@reference({})
+def short_conv_cached(
+    x: Array, weight: Array, positions: Array, slots: Array, N: int, group: int, past: Array
+) -> Expected:
+    kept, later = past.shape[1], past.copy()
+    before = np.where(slots[:, :1, None] >= 0, past[slots[:, 0]], 0)
+    seen = np.hstack([before, x.reshape(*slots.shape, -1)])
+    convolved = short_conv.short_conv_forward(seen, weight, np.pad(positions, ((0, 0), (kept, 0))))
+    for row, slot, count in real_rows(slots):
+        later[slot] = seen[row, count : count + kept]
+    return _activated(convolved[:, kept:], N, group) | {"past": later}
+
+
+def _activated(convolved: Array, N: int, group: int) -> dict[str, Array]:
+    q, k, v = _heads(activate(convolved, "silu")[0], N, group)
     results = {"q": l2_norm_forward(q), "k": l2_norm_forward(k), "v": v}
-    return {name: own.reshape(rows, -1) for name, own in results.items()} | later
+    return {name: own.reshape(len(own), -1) for name, own in results.items()}
 
 
 @reference(AXES, sums=("dweight",))
@@ -74,21 +101,15 @@ def short_conv_backward(
 
 @dataclass(frozen=True)
 class ConvCase(OpCase):
-    """The convolution for H key heads. In `pieces` of so many tokens, it carries its past along."""
+    """The convolution for H key heads."""
 
     heads: DeltaHeads = SMALL_HEADS
     taps: int = 4
-    pieces: tuple[int, ...] = ()
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         keys, group = self.H * self.heads.N, self.heads.group
         x, shape = self.random(p, rng, (2 + group) * keys), ((2 + group) * keys, 1, self.taps)
         weight, dweight = (p.runtime.tensor(spread(rng, shape), FLOAT32) for _ in range(2))
-        past, first = p.runtime.tensor(spread(rng, (self.taps - 1, shape[0])), p.real), 0
-        for count in self.pieces:
-            own = slice(first, first := first + count)
-            places = positions.reshape(-1)[own].reshape(1, count)
-            gpu.short_conv_forward(p, x[own], weight, places, self.heads, past)
         inputs = x, weight, positions, self.heads
         gpu.short_conv_forward(p, *inputs)
         p.phase = "backward"
@@ -121,23 +142,51 @@ class ShortConv(OpSubject):
         gpu.short_conv_backward(p, dq, dk, dv, *inputs, up.float32("dweight"), x["accumulate"])
 
 
+class CachedConv(DecodingSubject):
+    def inputs(
+        self, rng: Generator, values: Values, stretches: Sequence[Stretch], taps: int, N: int = 32
+    ) -> Inputs:
+        x, C = places(rng, stretches), 4 * N
+        x |= {"x": values(x["slots"].size, C), "past": values(len(stretches) + 1, taps - 1, C)}
+        return {**x, "weight": spread(rng, (C, 1, taps)), **DeltaHeads(N, 2)._asdict()}
+
+    def strategy(self, draw: Draw) -> Inputs:
+        stretches, taps = draw_stretches(draw, draw.size(6), 5), draw.choice(gpu.TAPS)
+        return self.inputs(draw.rng, draw.values, stretches, taps, draw.choice(HEAD_SIZES))
+
+    def examples(self, make: Maker, C: int) -> list[Inputs]:
+        x = {"x": make.rows(3 * C), "past": make.rows(3, 3 * C), "weight": make.fixed(3 * C, 1, 4)}
+        return [{**x, **example_places(make), **DeltaHeads(64)._asdict()}]
+
+    def record(self, p: Program, up: Uploads, x: Inputs) -> None:
+        where, heads = upload_places(up, len(x["past"])), DeltaHeads(x["N"], x["group"])
+        gpu.short_conv_cached(p, up.real("x"), up.float32("weight"), where, heads, up.real("past"))
+
+    def differences(self, x: Inputs) -> list[Check]:
+        return []  # the file's backward is not this op's
+
+
+CACHED = CachedConv()
 CASES = [
     # Documents of 1, 2 and 3 tokens, and starts on, before and after a block's first row.
     ConvCase("conv", B=2, T=23, H=3, documents=((1, 3, 6, 10, 14), (3, 22)), magnitude=3),
     ConvCase("conv-huge", B=1, T=9, heads=DeltaHeads(128, 2), magnitude=HUGE),
     ConvCase("conv-faint", B=1, T=9, heads=DeltaHeads(64, 3), taps=2, magnitude=2e-4),  # ε counts
-    ConvCase("conv-carried", B=1, T=20, documents=((17,),), pieces=(1, 1, 7, 2, 7, 2)),
+    CACHED.case("conv-carried", stretches=((0, 6), (1, 2), (9, 1), (4, 0), (5, 4)), taps=4),
+    CACHED.case("conv-step", stretches=((0, 1), (1, 1), (9, 1), (4, 0)), taps=3),
 ]
-SUBJECTS = {"short-conv": ShortConv()}
+SUBJECTS = {"short-conv": ShortConv(), "cached-conv": CACHED}
 
 bug = partial(Bug.of, file="kernels/short_conv.cu", case="conv", op="short_conv_forward")
 BUGS = [
     bug("conv-values-normalised", Kind.FORMULA, "if (conv.has_norms) y *= conv.inverse_length(y);",
-        "y *= rsqrtf(head_sum(y * y) + EPS);", only="short_conv_forward.v"),
-    bug("conv-past-shifted", Kind.INDEX, "rows - (TAPS - 1) + i;", "rows - 1 - i;",
-        case="conv-carried", only="short_conv_forward.past"),
+        "y *= rsqrtf(head_sum(y * y) + EPS);", after="token.position).y();",
+        only="short_conv_forward.v"),
+    bug("conv-past-shifted", Kind.INDEX, "count - (TAPS - 1) + i;", "count - 1 - i;",
+        case="conv-carried", op="short_conv_cached", only="short_conv_cached.past"),
     bug("conv-crosses-documents", Kind.MASK, "if (position >= back) total", "total"),
     bug("conv-counts-halo-twice", Kind.TAIL, "|| row >= block.end", "", op="short_conv_backward",
         only="short_conv_backward.dweight"),
-    bug("conv-forgets-past", Kind.CARRY, "(row < 0 && !past)", "row < 0", case="conv-carried"),
+    bug("conv-forgets-past", Kind.CARRY, "slot < 0 ? Vec{}", "slot < 9 ? Vec{}", case="conv-carried",
+        op="short_conv_cached"),
 ]  # fmt: skip

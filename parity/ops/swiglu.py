@@ -10,8 +10,6 @@ from numpy.random import Generator
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops import swiglu as gpu
-from gradgate.gpu.ops.attention import Heads
-from gradgate.gpu.ops.cached_attention import cache_append
 from gradgate.gpu.ops.embedding import embedding_backward, embedding_forward
 from gradgate.gpu.tensor import FLOAT32, INT32, Tensor
 from gradgate.oracle.ops import swiglu
@@ -47,7 +45,7 @@ def swiglu_backward(
 
 @dataclass(frozen=True)
 class WideCase(OpCase):
-    """SwiGLU, the embedding and the cache on rows too wide for one block or one loop iteration."""
+    """SwiGLU and the embedding on rows too wide for one block or one loop iteration."""
 
     def record(self, p: Program, positions: Tensor, rng: Generator) -> None:
         rows, C, V = self.B * self.T, self.H * HEAD_SIZE, 3
@@ -55,7 +53,6 @@ class WideCase(OpCase):
         random = partial(self.random, p, rng)
         ids, gate_up = p.runtime.tensor(rng.integers(V, size=rows), INT32), random(2 * C)
         embedding_forward(p, ids, p.runtime.tensor(spread(rng, (V, C)), p.real))
-        cache_append(p, random(3 * C), positions, random(2 * C), Heads(2 * HEAD_SIZE))
         gpu.swiglu_forward(p, gate_up)
         p.phase = "backward"
         gpu.swiglu_backward(p, random(C), gate_up, p.empty(rows, C))

@@ -10,8 +10,6 @@ import pytest
 
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import run_once
-from gradgate.gpu.ops.attention import Heads
-from gradgate.gpu.ops.cached_attention import cache_append
 from gradgate.gpu.ops.gated_wkv import Projections, gated_wkv_forward
 from gradgate.gpu.ops.spans import N
 from gradgate.gpu.ops.wkv import WkvInputs, wkv_forward
@@ -25,11 +23,6 @@ from gradgate.parity.spec.subject import LastRow, Maker
 def _examples(subject, p, uploads, make, C):
     for x in subject.examples(make, C):
         subject.record(p, uploads(x), x)
-
-
-def _growing_cache(p, uploads, make, C):
-    up = uploads({"qkv": make.rows(3 * C), "cache": make.rows(2 * C), "at": make.last_tokens})
-    cache_append(p, up.real("qkv"), up.indices("at").reshape(1, -1), up.real("cache"), Heads())
 
 
 def _wkv_state(p, uploads, make, C):
@@ -54,7 +47,6 @@ RECORDERS |= {
     if x.hopper == "also"
 }
 RECORDERS |= {
-    "growing-cache": (_growing_cache, False),
     "wkv-state": (_wkv_state, False),
     "gated-wkv-inference": (_gated_wkv_inference, False),
 }

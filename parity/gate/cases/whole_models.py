@@ -265,14 +265,14 @@ MODEL_CASES: list[Case] = [
         weighted=True,
     ),
     ModelCase("rwkv7-weighted", replace(RWKV7, segment=7), B=2, T=12, ignored=0.2, weighted=True),
-    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(70, 1, 1, 5, 1)),
+    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(62, 5)),
     ModelCase("phi3", PHI3, B=1, T=29, documents=((12,),)),  # one document on each side of 12
-    DecodeCase("phi3-cached", PHI3, pieces=(11, 1, 1, 2)),
+    DecodeCase("phi3-cached", PHI3, pieces=(11,)),
     ModelCase("qwen3_5_text", QWEN3_5, B=1, T=70, documents=((2, 21),), micro_batches=2),
     ModelCase(
         "qwen3.5-qlora", adapted(QWEN3_5, 8, quantize="nf4"), B=2, T=9, recompute=True, rest_calls=0
     ),
-    DecodeCase("qwen3.5-cached", QWEN3_5, pieces=(74, 1, 2)),
+    DecodeCase("qwen3.5-cached", QWEN3_5, pieces=(9, 3)),
     ModelCase("gemma4_text", GEMMA4, B=1, T=19, ignored=0.3, micro_batches=2),
     ModelCase(
         "gemma4-lora",
@@ -282,7 +282,13 @@ MODEL_CASES: list[Case] = [
         recompute=True,
         rest_calls=0,
     ),
-    DecodeCase("gemma4-cached", GEMMA4, pieces=(9, 1, 1)),
+    DecodeCase("gemma4-cached", GEMMA4, pieces=(60, 12)),
+    DecodeCase("rwkvx-cached", SMALL, pieces=(14, 4), rows=9),
+    DecodeCase(
+        "rwkv7-cached",
+        replace(RWKV7, low_rank=LowRank(8, 16, 8, 24), train_only="state"),
+        pieces=(5, 3),
+    ),
     UpdateCase("adamw", RAGGED),
     UpdateCase(
         "adamw-gentle",  # too short to be clipped, and an ε that counts

@@ -1,0 +1,1 @@
+"""Generation on the kernels: the decoder, its pages, and the shapes of its passes."""

@@ -1,0 +1,82 @@
+"""A matmul for a decoding step's few tokens, fused with the adapter and the activation."""
+
+from typing import NamedTuple, get_args
+
+from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
+from gradgate.oracle.spec.layers import Activation
+
+MOST_ROWS, TILE, RUN = 8, 16, 8
+GATES = get_args(Activation)
+
+
+class ThinAdapter(NamedTuple):
+    """x Aᵀ of up to three linears side by side, and their Bs one above the other.
+
+    The rows of the `second` and the `third` linear start there.
+    """
+
+    lora_x: Tensor | None = None
+    lora_w: Tensor | None = None
+    scale: float = 0.0
+    second: int | None = None
+    third: int | None = None
+
+
+NO_ADAPTER = ThinAdapter()
+
+
+def suits(k: int) -> bool:
+    return k % RUN == 0
+
+
+def geometry(n, k, gated):
+    return {"PARTS": 8, "DEPTH": 5, "BLOCKS": 3, "AHEAD": 0}
+
+
+@op
+def thin_matmul(
+    p: Program,
+    a: Tensor,
+    b: Tensor,
+    adapter: ThinAdapter = NO_ADAPTER,
+    add: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """activation(a bᵀ + the adapter's term) + add, on matrices or on equally long batches of them.
+
+    The activation is "squared_relu", or that of a gate: then b is gate above up.
+    """
+    (*stack, m, k), height, gated = a.shape, b.shape[-2], activation in GATES
+    lora_x, lora_w, scale, *edges = adapter
+    n, rank = height // (1 + gated), lora_w.shape[1] if lora_w else 0
+    linears = 1 + sum(edge is not None for edge in edges)
+    if m > MOST_ROWS or (stack and (gated or rank)):
+        raise ValueError(f"Expected up to {MOST_ROWS} rows, and a batch only of plain matmuls.")
+    expect_multiple(RUN, k)
+    expect_shape((*stack, n * (1 + gated), k), b)
+    expect_shape((*stack, m, n), add)
+    expect_shape((m, linears * rank), lora_x)
+    expect_shape((height, rank), lora_w)
+    expect_aligned(a, b)
+    own = {"ACTIVATION": GATES.index(activation)} if gated else {}
+    sizes = (
+        geometry(n, k, gated)
+        if p.precision == "fast"
+        else {"PARTS": 8, "DEPTH": 2, "BLOCKS": 3, "AHEAD": 0}
+    )
+    kernels = p.variant(
+        "thin_matmul", GATED=int(gated), SQUARED=int(activation == "squared_relu"), **own, **sizes
+    )
+    out, (second, third) = p.empty(*stack, m, n), (height if x is None else x for x in edges)
+    p.launch(
+        kernels,
+        "thin_matmul",
+        (ceil_div(height, TILE), a.size // (m * k)),
+        32 * sizes["PARTS"],
+        **{"a": a, "b": b, "lora_x": lora_x, "lora_w": lora_w, "add": add, "out": out},
+        **{"scale": scale, "rank": rank, "linears": linears, "second": second, "third": third},
+        **{"m": m, "n": n, "k": k},
+    )
+    return out
