@@ -35,14 +35,16 @@ def penalized(logits: Array, counts: Array | None, how: Sampling) -> Array:
 
 def kept_tokens(scores: Array, how: Sampling) -> Array:
     """scores (V,), of which the largest is 0 -> the tokens that top-k, top-p and min-p keep."""
-    odds, least = np.exp(scores), -np.inf
+    least = -np.inf
     if 0 < how.top_k < scores.size:
         least = np.partition(scores, -how.top_k)[-how.top_k]
     if how.top_p < 1:
         ranked = np.sort(scores[scores >= least])[::-1]
         reached = np.exp(ranked).cumsum()
         least = ranked[np.searchsorted(reached, how.top_p * reached[-1])]
-    return np.flatnonzero((scores >= least) & (odds >= how.min_p))
+    if how.min_p:
+        least = max(least, np.log(how.min_p))
+    return np.flatnonzero(scores >= least)
 
 
 def gumbel_noise(tokens: Array, key: int, index: int) -> Array:

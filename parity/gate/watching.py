@@ -145,9 +145,9 @@ class Watched:
         }
 
     def _tokens(self, sample: Sample) -> dict[str, Array]:
-        if "tokens" not in self.reference.parameters:
+        if "picked" not in self.reference.parameters:
             return {}
-        return {"tokens": sample.pick("t", self.arguments["positions"].shape[1])}
+        return {"picked": sample.pick("t", self.arguments["positions"].shape[1])}
 
     def _shape(self, sample: Sample, name: str, x: Tensor) -> tuple[int, ...]:
         return tuple(map(len, sample.indices(x.shape, self._labels[name])))

@@ -70,15 +70,15 @@ def attention_forward(
     chunk: int,
     N: int,
     group: int,
-    tokens: Array,
+    picked: Array,
     dtype: DTypeLike,
     window: int = 0,
     rounding: Rounding = exact,
 ) -> Expected:
     (B, T), H = positions.shape, qkv.shape[1] // (group + 2) // N * group
-    y, lse = np.zeros((B, len(tokens), H, N)), np.zeros((B, len(tokens), H))
+    y, lse = np.zeros((B, len(picked), H, N)), np.zeros((B, len(picked), H))
     for row, h, head in _heads(qkv, positions, selected, chunk, window, N, group, rounding, dtype):
-        scores = head.scores(tokens, np.arange(T))
+        scores = head.scores(picked, np.arange(T))
         peak = scores.max(axis=-1, keepdims=True)
         total = (p := np.exp(scores - peak)).sum(axis=-1, keepdims=True)
         y[row, :, h] = head.over_keys(p, head.v) / total
@@ -97,25 +97,25 @@ def attention_backward(
     chunk: int,
     N: int,
     group: int,
-    tokens: Array,
+    picked: Array,
     dtype: DTypeLike,
     window: int = 0,
     rounding: Rounding = exact,
 ) -> Expected:
     (B, T), every = positions.shape, np.arange(positions.shape[1])
     dy, y, lse = dy.reshape(B, T, -1, N), y.reshape(B, T, -1, N), lse.reshape(B, T, -1, 1)
-    dq = np.zeros((B, len(tokens), dy.shape[2], N))
-    dk, dv = np.zeros((2, B, len(tokens), dy.shape[2] // group, N))
+    dq = np.zeros((B, len(picked), dy.shape[2], N))
+    dk, dv = np.zeros((2, B, len(picked), dy.shape[2] // group, N))
     for row, h, head in _heads(qkv, positions, selected, chunk, window, N, group, rounding, dtype):
         d, stored, shift = (x[row, :, h].astype(dtype) for x in (dy, y, lse))
         delta, shift = (d * stored).sum(axis=-1, keepdims=True), shift * head.scale
 
-        p = np.exp(head.scores(tokens, every) - shift[tokens])
-        dscores = p * (d[tokens] @ head.v.T - delta[tokens])
+        p = np.exp(head.scores(picked, every) - shift[picked])
+        dscores = p * (d[picked] @ head.v.T - delta[picked])
         dq[row, :, h] = head.over_keys(dscores, head.k) * head.scale
 
-        p = np.exp(head.scores(every, tokens) - shift)
-        dscores = p * (d @ head.v[tokens].T - delta)
+        p = np.exp(head.scores(every, picked) - shift)
+        dscores = p * (d @ head.v[picked].T - delta)
         dk[row, :, h // group] += rounding(dscores).T @ head.q * head.scale
         dv[row, :, h // group] += rounding(p).T @ d
     return {"out": np.concatenate([dq, dk, dv], axis=2).reshape(-1, qkv.shape[1])}

@@ -62,7 +62,7 @@ class Reference:
 
 
 REFERENCES: dict[str, Reference] = {}
-# For an op whose cost grows faster than its rows' length: a reference for some of their `tokens`.
+# For an op whose cost grows faster than its rows' length: a reference for its `picked` tokens.
 TOKEN_REFERENCES: dict[str, Reference] = {}
 
 F = TypeVar("F", bound=Callable[..., Expected])
@@ -80,7 +80,7 @@ def reference(
 
     def register(function: F) -> F:
         own = Reference(function, axes, internal, as_stored, sums, drift, rounds_little)
-        (TOKEN_REFERENCES if "tokens" in own.parameters else REFERENCES)[function.__name__] = own
+        (TOKEN_REFERENCES if "picked" in own.parameters else REFERENCES)[function.__name__] = own
         return function
 
     return register

@@ -10,6 +10,11 @@ from gradgate.gpu.tensor import FLOAT32, INT32
 from gradgate.oracle.ops import next_token as oracle
 from gradgate.oracle.spec.sampling import Sampling
 from gradgate.parity.compare.metric import to_bfloat16
+from gradgate.parity.compare.sampling import WHOLE_ROWS
+from gradgate.parity.gate.replay import Replay
+from gradgate.parity.ops.next_token import PENALTIES, NextTokenCase, accepted
+from tests.gpu_.op_programs import failed
+from tests.oracle_.test_next_token import DISTRIBUTIONS, LOGITS, assert_frequencies
 
 
 def drawn(runtime, logits, how, counts=None):
@@ -45,3 +50,34 @@ def test_any_settings_draw_the_oracles_tokens(runtime, rng, settings):
     counts = rng.integers(8, size=logits.shape) * (rng.random(logits.shape) < 0.3)
     expected = [oracle.next_token(x, counts[r], r, 0, how) for r, x in enumerate(logits)]
     assert drawn(runtime, logits, how, counts) == expected
+
+
+@pytest.mark.parametrize(("how", "kept"), DISTRIBUTIONS)
+def test_frequencies_follow_the_distribution(runtime, how, kept):
+    places = np.array([0, 3, 4, 130, 511, 512, 513, 599])  # in several lanes and chunks
+    logits = np.full((1000, 600), -200.0)
+    logits[:, places] = LOGITS
+    assert_frequencies(np.searchsorted(places, drawn(runtime, logits, how)), how, kept)
+
+
+@pytest.mark.parametrize(("top_p", "kept"), [(0.49, 1), (0.51, 2), (0.74, 2), (0.76, 4)])
+def test_top_p_keeps_the_token_that_crosses_it_and_its_equals(runtime, top_p, kept):
+    logits = np.tile(np.log([4, 2, 1, 1]), (100, 1))
+    assert set(drawn(runtime, logits, Sampling(top_p=top_p))) == set(range(kept))
+
+
+def test_a_sample_of_many_rows_passes_the_gate(runtime):
+    case = NextTokenCase("many", B=100, T=1, V=30, samplings=(PENALTIES,))
+    (p,) = case.programs(runtime, "fast")
+    run_once(p, replay := Replay(sampled=WHOLE_ROWS))
+    assert failed(replay.checks()) == []
+
+
+@pytest.mark.parametrize("how", [Sampling(0, known=3), Sampling(top_k=1, known=3)])
+@pytest.mark.parametrize(("second", "expected"), [(5 - 1e-6, 1), (5 - 1e-3, 0)])
+def test_the_gate_accepts_another_token_only_in_a_near_tie(how, second, expected):
+    assert accepted(1, np.array([5, second, 0]), None, 0, 0, how) == expected
+
+
+def test_the_gate_accepts_only_the_first_of_equals_without_noise():
+    assert accepted(1, np.array([5.0, 5, 0]), None, 0, 0, Sampling(0, known=3)) == 0

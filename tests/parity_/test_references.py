@@ -176,9 +176,9 @@ def test_attention_on_some_tokens_equals_the_oracle_on_those(rng, group, top_k, 
     x = {"qkv": qkv, "positions": positions, "chunk": chunk, "N": N, "group": group}
     x |= {"selected": moba.select_blocks(scores, top_k) if top_k else None, "window": window}
     forward, backward = (TOKEN_REFERENCES[f"attention_{n}ward"].function for n in ("for", "back"))
-    stored = forward(**x, tokens=np.arange(T), dtype=float)
-    got = forward(**x, tokens=tokens, dtype=float)["y"]
-    dgot = backward(dy, **stored, **x, tokens=tokens, dtype=float)["out"]
+    stored = forward(**x, picked=np.arange(T), dtype=float)
+    got = forward(**x, picked=tokens, dtype=float)["y"]
+    dgot = backward(dy, **stored, **x, picked=tokens, dtype=float)["out"]
     y = REFERENCES["attention_forward"].function(**x)["y"]
     dqkv = REFERENCES["attention_backward"].function(dy, **x)["out"]
     rows = (T * np.arange(B)[:, None] + tokens).ravel()
