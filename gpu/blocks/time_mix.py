@@ -162,7 +162,7 @@ class TimeMixBlock(Block):
 
     def _low_ranks(self, shifted: Tensor) -> dict[str, Tensor]:
         s, layers = self._scope, self._low_rank
-        if not (s.is_thin and low_rank.suits(self._spec.low_rank)):
+        if not (s.cache and s.cache.stage == "step" and low_rank.suits(self._spec.low_rank)):
             return {c: layer.forward(shifted[SHIFTS.index(c)]) for c, layer in layers.items()}
         matrices = {c + i: s.matrix(self._spec.prefix + c + i) for c in layers for i in "12"}
         stack = low_rank.low_rank_step(s.p, shifted, low_rank.LowRanks(**matrices))

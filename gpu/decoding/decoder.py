@@ -181,7 +181,7 @@ class KernelDecoder(Decoder):
         return replace(self._scope_for(places.positions), cache=cache)
 
 
-CHAINED_ROWS = thin_matmul.MOST_ROWS
+CHAINED_ROWS = 999
 
 
 def _step_inputs(rows: Sequence[Row], count: int) -> Array:

@@ -17,6 +17,7 @@
 
 constexpr int THREADS = 128, HEADS = TILE / 2, SLICE = N < 128 ? N : 128, SLICES = N / SLICE;
 constexpr int STRIPS = (SLICE - 1) / STRIP + 1;
+constexpr int MERGED = 8;  // splits, by one thread
 
 // Writes each token's keys and values into its page. Grid: rows by any number. Any block size.
 extern "C" __global__ void cache_append(
@@ -98,19 +99,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 3 : 1) cached_atten
   int slot = slots[row], position = positions[row];
   Pages pages(table, width, slot, G);
   Span span = slot < 0 ? Span{} : own_keys(position, position % chunk, window);
-  auto tile_at = [&](int first, int head) { return cache + pages.at(first, head) * N; };
-  if (int first = (span.begin / TILE + split) * TILE; first < span.end)
-    for (int c = lane_index() * 64; c < TILE * N; c += 32 * 64)
-      prefetch(tile_at(first, shared) + c), prefetch(tile_at(first, G + shared) + c);
+  int first = (span.begin / TILE + split) * TILE, to_values = G * PAGE * N;
+  auto keys_at = [&](int key) { return key < span.end ? cache + pages.at(key, shared) * N : nullptr; };
+  const real* keys = keys_at(first);
+  for (int c = lane_index() * 64; keys && c < TILE * N; c += 32 * 64)
+    prefetch(keys + c), prefetch(keys + to_values + c);
+  Attender own{member < group ? qkv + (row * (H + 2 * G) + head) * N : nullptr, left};
   wait_for_earlier_kernels();
 
-  Attender own{member < group ? qkv + (row * (H + 2 * G) + head) * N : nullptr, left};
   for (int choice = 0;; ++choice) {
-    for (int first = (span.begin / TILE + split) * TILE; first < span.end; first += splits * TILE)
-      own.add(tile_at(first, shared), tile_at(first, G + shared), first, span);
+    for (; keys; first += splits * TILE) {
+      const real* next = keys_at(first + splits * TILE);
+      own.add(keys, keys + to_values, first, span), keys = next;
+    }
     int block = choice < top_k ? selected[(row * G + shared) * top_k + choice] : -1;
     if (block < 0) break;
     span = {block * chunk, (block + 1) * chunk};
+    first = (span.begin / TILE + split) * TILE, keys = keys_at(first);
   }
 
   float total = across_row<Sum>(own.total)[0];
@@ -119,38 +124,40 @@ extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 3 : 1) cached_atten
   if (left + own_run() == 0) store(totals + 2 * part, Values<2>{own.largest[0], total});
 #pragma unroll
   for (int s = 0; s < STRIPS; ++s) {
-    auto run = Values<RUN>::each([&](int c) {
-      int e = c / 2 % 2 * 4 + c % 2;
-      return own.sums[s][c / 4][e] + own.sums[s][c / 4][e + 2];
-    });
+    Values<RUN> run = run_of(own.sums[s], 0) + run_of(own.sums[s], 1);
     store(parts + part * N + left + s * STRIP + own_run(), run);
   }
 }
 
 // Grid: `lanes` threads for every four channels of y's `count` heads. Block: whole warps.
-// `lanes` is a power of two that divides `splits`.
+// `lanes` is a power of two, and at least splits / MERGED.
 extern "C" __global__ void cached_attention_merge(
     const float* parts, const float* totals, real* y, i64 count, int splits, int lanes) {
-  wait_for_earlier_kernels();
   i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, at = thread / lanes * 4;
   i64 first = min(at / N, count - 1) * splits;
-  auto across = [&](auto op, float x) {
+  auto across = [&](auto op, auto x) {
     for (int distance = 1; distance < lanes; distance *= 2)
-      x = op.of(x, __shfl_xor_sync(ALL_LANES, x, distance));
+      x = map(x, [&](float e) { return op.of(e, __shfl_xor_sync(ALL_LANES, e, distance)); });
     return x;
   };
-  float largest = LOWEST, total = 0;
-  Values<4> sums{};
-#pragma unroll 8
-  for (int split = threadIdx.x % lanes; split < splits; split += lanes) {
-    Values<2> own = load<2>(totals + 2 * (first + split));
-    float peak = fmaxf(largest, own[0]);
-    Values<2> shares = weight(Values<2>{largest, own[0]}, Values<2>{} + peak);
-    sums = sums * shares[0] + load<4>(parts + (first + split) * N + at % N) * shares[1];
-    largest = peak, total = total * shares[0] + own[1] * shares[1];
+  wait_for_earlier_kernels();
+  Values<2> own[MERGED];
+  Values<4> values[MERGED], sums{};
+#pragma unroll
+  for (int i = 0; i < MERGED; ++i) {
+    int split = threadIdx.x % lanes * MERGED + i;
+    own[i] = split < splits ? load<2>(totals + 2 * (first + split)) : Values<2>{LOWEST, 0};
+    values[i] = split < splits ? load<4>(parts + (first + split) * N + at % N) : Values<4>{};
   }
-  float share = weight(Values<1>{largest}, Values<1>{across(Max{}, largest)})[0];
-  total = across(Sum{}, total * share);
-  sums = map(sums * share, [&](float e) { return across(Sum{}, e); });
+  float largest = LOWEST, total = 0;
+#pragma unroll
+  for (int i = 0; i < MERGED; ++i) largest = fmaxf(largest, own[i][0]);
+  Values<1> peak = across(Max{}, Values<1>{largest});
+#pragma unroll
+  for (int i = 0; i < MERGED; ++i) {
+    float share = weight(Values<1>{own[i][0]}, peak)[0];
+    sums += values[i] * share, total += own[i][1] * share;
+  }
+  total = across(Sum{}, Values<1>{total})[0], sums = across(Sum{}, sums);
   if (at < count * N && threadIdx.x % lanes == 0) store(y + at, sums * (total ? 1 / total : 0));
 }

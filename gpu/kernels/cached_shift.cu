@@ -17,11 +17,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) cached_shift(
     real* y, int T, int C) {
   RowBlock block(gridDim.x, C, 1);
   i64 row = block.begin;
-  int slot = slots[row], t = row % T;
+  int slot = slots[row], position = positions[row], t = blockIdx.x % T;
   Vec p[VECTORS], previous{};
 #pragma unroll
   for (int i = 0; i < VECTORS; ++i) p[i] = block.read(vectors, i);
-  if (t == 0 && slot >= 0 && positions[row] > 0) previous = block.read(last, slot);
+  if (t == 0 && slot >= 0 && position > 0) previous = block.read(last, slot);
   wait_for_earlier_kernels();
 
   auto mean = [&](Vec z) { return across_block<Sum>(block.live() ? sum(z) : 0) / C; };

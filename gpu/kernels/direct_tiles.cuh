@@ -23,3 +23,8 @@ struct Strip {
 DEVICE void mma(Tile& sum, Strip a, Strip b) {
   mma(sum, a[0], b[0].t()), mma(sum, a[1], b[1].t());
 }
+
+// This lane's run in its row r, 0 or 1, of two results whose columns are those of a strip.
+DEVICE Values<RUN> run_of(const Tile (&tiles)[2], int r) {
+  return Values<RUN>::each([&](int c) { return tiles[c / 4][c / 2 % 2 * 4 + 2 * r + c % 2]; });
+}

@@ -1,85 +1,108 @@
-// The time mix's low-rank projections for a few tokens, all in two launches.
+// The time mix's low-rank projections in a decoding step, all in two launches.
 //
 //   shifted (6, m, C): the token shifts, for r, k, v, w, a and g
 //   w1, a1, g1, v1 (C, rank); w2, a2, g2, v2 (rank, C). Ranks and C are multiples of RUN.
 //   hidden (letters, m, widest rank); out (letters, m, C): for w, a, g and, but in layer 0, v
 //
-// Grid: m times the blocks that the widest result needs, by the letters. Block: THREADS.
-#include "reduce.cuh"
-#include "run.cuh"
+// A block takes TOKENS rows. PARTS of its warps divide the sum for a strip of columns, and the
+// others take further strips.
+//
+// Grid: the blocks of rows times those of the widest result, by the letters. Block: THREADS.
+#include "direct_tiles.cuh"
 
-constexpr int THREADS = 256, WARPS = THREADS / 32, DEPTH = 8;
-constexpr int UP_LANES = 8;  // `low_rank_down` has few columns, so its blocks take a single run
-
-enum Letter { W, A, G, V };
+constexpr int THREADS = 256, WARPS = THREADS / 32, TILES = (TOKENS - 1) / TILE + 1;
+constexpr int DEPTH = FAST ? 4 : 1;  // strips of the sum that are in flight together
+constexpr int DOWN_PARTS = WARPS, UP_PARTS = 2;
 
 template <typename T>
 DEVICE T of_letter(T w, T a, T g, T v) {
-  return blockIdx.y == W ? w : blockIdx.y == A ? a : blockIdx.y == G ? g : v;
+  return blockIdx.y == 0 ? w : blockIdx.y == 1 ? a : blockIdx.y == 2 ? g : v;
 }
 
-// A block's columns of x (k) times a matrix (k, n). LANES threads take the runs of a row, and the
-// others further rows. The first DEPTH runs of each set out when it is made.
-template <int LANES>
-struct Columns {
-  static constexpr int ROWS = THREADS / LANES;
+// A block's part of x (m, k) times a matrix (k, n). Its first rows set out when this is made.
+template <int PARTS>
+struct Product {
+  static constexpr int COLUMNS = WARPS / PARTS * STRIP;
   const real* matrix;
-  int k, n, left, own = threadIdx.x % LANES * RUN, top = threadIdx.x / LANES;
-  Packed<real, RUN> runs[DEPTH];
+  int m, k, n, top, left, inner = warp_index() % PARTS * DEPTH * STRIP;
+  Strip rows[DEPTH][2];
 
-  DEVICE Columns(const real* matrix, int k, int n, int tile)
-      : matrix(matrix), k(k), n(n), left(tile * LANES * RUN) {
-    fetch_runs();
+  DEVICE Product(const real* matrix, int m, int k, int n) : matrix(matrix), m(m), k(k), n(n) {
+    int down = (m - 1) / TOKENS + 1;
+    top = blockIdx.x % down * TOKENS, left = blockIdx.x / down * COLUMNS;
+    fetch_rows();
   }
 
-  DEVICE int row(int i) const { return top + i * ROWS; }
-
-  DEVICE void fetch_runs() {
+  // The matrix's rows are permuted as the columns of x's strips are.
+  DEVICE void fetch_rows() {
+    int column = left + warp_index() / PARTS * STRIP + own_run(), g = lane_index() / 4;
+    auto run = [&](int row) { return fetch_if(row < k && column < n, matrix + row * n + column); };
 #pragma unroll
-    for (int i = 0; i < DEPTH; ++i)
-      runs[i] = fetch_if(row(i) < k && left + own < n, matrix + row(i) * n + left + own);
+    for (int i = 0; i < 2 * DEPTH; ++i) {
+      int row = inner + i / 2 * STRIP + g / 2 * RUN + i % 2 * 4 + g % 2;
+      rows[i / 2][i % 2] = {run(row), run(row + 2)};
+    }
   }
 
-  // Calls write(column, sum) for each of them.
-  template <typename Element, typename F>
-  DEVICE void multiply(const Element* x, F write) {
-    __shared__ float parts[WARPS][LANES * RUN];
-    Values<RUN> sums{};
-    for (; top < k; top += DEPTH * ROWS, fetch_runs()) {
-      auto inputs = Values<DEPTH>::each([&](int i) { return row(i) < k ? get(x + row(i)) : 0; });
+  // Stores f of the sums in y. The rows of x and of y are so far apart.
+  template <typename F>
+  DEVICE void multiply(const real* x, int x_stride, real* y, int y_stride, F f) {
+    __shared__ Packed<float, RUN> parts[WARPS][TOKENS][STRIP / RUN];
+    if (left >= n) return;
+    Tile sums[TILES][2] = {};
+    for (; inner < k; inner += PARTS * DEPTH * STRIP, fetch_rows()) {
+      Strip tokens[DEPTH][TILES];
 #pragma unroll
-      for (int i = 0; i < DEPTH; ++i) sums += inputs[i] * unpack(runs[i]);
+      for (int i = 0; i < DEPTH * TILES; ++i) {
+        int token = i % TILES * TILE + row_of(0), column = inner + i / TILES * STRIP + own_run();
+        auto run = [&](int row) {
+          return fetch_if(row < min(TOKENS, m - top) && column < k, x + (top + row) * x_stride + column);
+        };
+        tokens[i / TILES][i % TILES] = {run(token), run(token + 8)};
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * DEPTH; ++i) {
+        Operand right = rows[i / 4][i / 2 % 2][i % 2].t();
+#pragma unroll
+        for (int t = 0; t < TILES; ++t) mma(sums[t][i % 2], tokens[i / 4][t][i / 2 % 2], right.t());
+      }
     }
 #pragma unroll
-    for (int distance = LANES; distance < 32; distance *= 2)
-      sums += map(sums, [&](float e) { return __shfl_xor_sync(ALL_LANES, e, distance); });
-#pragma unroll
-    for (int i = 0; i < RUN; ++i)
-      if (lane_index() < LANES) parts[warp_index()][own + i] = sums[i];
+    for (int r = 0; r < TOKENS / 8; ++r) {
+      auto& part = parts[warp_index()][8 * r + row_of(0)][lane_index() % 4];
+      store(&part.pairs[0].first, run_of(sums[r / 2], r % 2));
+    }
     __syncthreads();
-    if (int c = threadIdx.x; c < LANES * RUN && left + c < n)
-      write(left + c, sum(Values<WARPS>::each([&](int warp) { return parts[warp][c]; })));
+    for (int i = threadIdx.x; i < TOKENS * COLUMNS / RUN; i += THREADS) {
+      int row = i / (COLUMNS / RUN), column = i % (COLUMNS / RUN) * RUN;
+      Values<RUN> total{};
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part)
+        total += unpack(parts[column / STRIP * PARTS + part][row][column % STRIP / RUN]);
+      if (top + row < m && left + column < n)
+        store(y + (top + row) * y_stride + left + column, f(total));
+    }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) low_rank_down(
+extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 ? 2 : 1) low_rank_down(
     const real* shifted, const real* w1, const real* a1, const real* g1, const real* v1,
-    float* hidden, int w_rank, int a_rank, int g_rank, int v_rank, int widest, int m, int C) {
-  int token = blockIdx.x % m, rank = of_letter(w_rank, a_rank, g_rank, v_rank);
-  const real* x = shifted + (of_letter(3, 4, 5, 2) * m + token) * C;
-  Columns<1> columns(of_letter(w1, a1, g1, v1), C, rank, blockIdx.x / m);
+    real* hidden, int w_rank, int a_rank, int g_rank, int v_rank, int widest, int m, int C) {
+  int rank = of_letter(w_rank, a_rank, g_rank, v_rank);
+  Product<DOWN_PARTS> product(of_letter(w1, a1, g1, v1), m, C, rank);
   wait_for_earlier_kernels();
-  columns.multiply(x, [&](int c, float y) {
-    y = of_letter(tanhf(y), y, sigmoid(Values<1>{y})[0], y);
-    hidden[(blockIdx.y * m + token) * widest + c] = y;
+  const real* x = shifted + of_letter(3, 4, 5, 2) * m * C;
+  product.multiply(x, C, hidden + blockIdx.y * m * widest, widest, [](Values<RUN> y) {
+    return of_letter(map(y, [](float e) { return tanhf(e); }), y, sigmoid(y), y);
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) low_rank_up(
-    const float* hidden, const real* w2, const real* a2, const real* g2, const real* v2,
+extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 ? 2 : 1) low_rank_up(
+    const real* hidden, const real* w2, const real* a2, const real* g2, const real* v2,
     real* out, int w_rank, int a_rank, int g_rank, int v_rank, int widest, int m, int C) {
-  int row = blockIdx.y * m + blockIdx.x % m, rank = of_letter(w_rank, a_rank, g_rank, v_rank);
-  Columns<UP_LANES> columns(of_letter(w2, a2, g2, v2), rank, C, blockIdx.x / m);
+  int rank = of_letter(w_rank, a_rank, g_rank, v_rank);
+  Product<UP_PARTS> product(of_letter(w2, a2, g2, v2), m, rank, C);
   wait_for_earlier_kernels();
-  columns.multiply(hidden + row * widest, [&](int c, float y) { put(out + row * C + c, y); });
+  const real* x = hidden + blockIdx.y * m * widest;
+  product.multiply(x, widest, out + blockIdx.y * m * C, C, [](Values<RUN> y) { return y; });
 }

@@ -140,9 +140,10 @@ class ThinMethod(Method):
     """For a decoder's few rows: one pass over the matrix, with the adapter and the activation."""
 
     def suits(self) -> bool:
-        lora = self.scope.config.lora
-        are_alike = not (lora and self.rank) or self.rank == lora.rank * len(self.linears)
-        return self.scope.is_thin and are_alike and thin_matmul.suits(self.linears[0].inputs)
+        """All its linears must have an adapter, or none."""
+        rank = self.scope.config.lora.rank if self.scope.config.lora and self.rank else 0
+        fits = thin_matmul.suits(self.linears[0].inputs, rank)
+        return self.scope.is_thin and fits and self.rank == rank * len(self.linears)
 
     def lora_term(self, adapter: Adapter, x: Tensor) -> LoraTerm:
         return adapter.forward_thin(x)

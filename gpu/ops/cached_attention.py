@@ -12,7 +12,7 @@ from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 PAGE, NO_PAGE = 64, -1
 THREADS, HEADS, SLICE, RUN = 128, 8, 128, 8  # as in cached_attention.cu
 # A query's keys are split until each processor has so many warps, which is several waves of them.
-WARPS_PER_PROCESSOR, MOST_SPLITS = 48, 64
+WARPS_PER_PROCESSOR, MOST_SPLITS = 24, 64
 MERGED = 8  # splits, by one thread
 
 

@@ -1,4 +1,4 @@
-"""The time mix's low-rank projections, for a decoding step's few tokens."""
+"""The time mix's low-rank projections, for a decoding step."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import SHIFTS
 
 LETTERS = "wagv"
-THREADS, RUN, UP_LANES = 256, 8, 8
+THREADS, RUN, STRIP, UP_COLUMNS = 256, 8, 32, 128  # as in low_rank.cu
+FEW_TOKENS, MANY_TOKENS = 8, 32  # of a block
 
 
 class LowRanks(NamedTuple):
@@ -40,14 +41,16 @@ def low_rank_step(p: Program, shifted: Tensor, matrices: LowRanks) -> Tensor:
         expect_shape((rank, C), up)
         expect_multiple(RUN, rank)
     expect_multiple(RUN, C)
-    expect_aligned(*matrices)
-    letters, widest, kernels = sum(map(bool, ranks)), max(ranks), p.variant("low_rank")
-    hidden, out = p.empty(letters, m, widest, dtype=FLOAT32), p.empty(letters, m, C)
+    expect_aligned(shifted, *matrices)
+    letters, widest = sum(map(bool, ranks)), max(ranks)
+    tokens = FEW_TOKENS if m <= FEW_TOKENS else MANY_TOKENS
+    kernels, blocks = p.variant("low_rank", TOKENS=tokens), ceil_div(m, tokens)
+    hidden, out = p.empty(letters, m, widest), p.empty(letters, m, C)
     common: dict[str, Argument] = {f"{c}_rank": x for c, x in zip(LETTERS, ranks, strict=True)}
     common |= {"hidden": hidden, "widest": widest, "m": m, "C": C}
     first, second = ({f"{c}{i}": getattr(matrices, f"{c}{i}") for c in LETTERS} for i in "12")
-    grid = m * widest // RUN, letters
+    grid = blocks * ceil_div(widest, STRIP), letters
     p.launch(kernels, "low_rank_down", grid, THREADS, shifted=shifted, **first, **common)
-    grid = m * ceil_div(C, UP_LANES * RUN), letters
+    grid = blocks * ceil_div(C, UP_COLUMNS), letters
     p.launch(kernels, "low_rank_up", grid, THREADS, out=out, **second, **common)
     return out

@@ -1,5 +1,6 @@
 """A matmul for a decoding step's few tokens, fused with the adapter and the activation."""
 
+import math
 from typing import NamedTuple, get_args
 
 from gradgate.gpu.graph.program import Program, op
@@ -7,7 +8,10 @@ from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
 from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import Activation
 
-MOST_ROWS, TILE, RUN = 8, 16, 8
+MOST_ROWS, RUN = 8, 8
+THREADS, WARPS, ROWS, LINE_BYTES = 256, 8, 24, 128  # as in thin_matmul.cu
+MOST_BYTES = 110 << 10  # of shared memory, so that two blocks fit one of Hopper's processors
+EVICT, WAVES = 1, 1
 GATES = get_args(Activation)
 
 
@@ -27,12 +31,8 @@ class ThinAdapter(NamedTuple):
 NO_ADAPTER = ThinAdapter()
 
 
-def suits(k: int) -> bool:
-    return k % RUN == 0
-
-
-def geometry(n, k, gated):
-    return {"PARTS": 8, "DEPTH": 5, "BLOCKS": 3, "AHEAD": 0}
+def suits(k: int, rank: int = 0) -> bool:
+    return k % RUN == 0 and rank % RUN == 0
 
 
 @op
@@ -59,22 +59,22 @@ def thin_matmul(
     expect_shape((*stack, m, n), add)
     expect_shape((m, linears * rank), lora_x)
     expect_shape((height, rank), lora_w)
-    expect_aligned(a, b)
-    own = {"ACTIVATION": GATES.index(activation)} if gated else {}
-    sizes = (
-        geometry(n, k, gated)
-        if p.precision == "fast"
-        else {"PARTS": 8, "DEPTH": 2, "BLOCKS": 3, "AHEAD": 0}
-    )
-    kernels = p.variant(
-        "thin_matmul", GATED=int(gated), SQUARED=int(activation == "squared_relu"), **own, **sizes
-    )
+    expect_multiple(RUN, rank)
+    expect_aligned(a, b, lora_x, lora_w)
+    tokens = 1 if m == 1 else MOST_ROWS
+    stage_bytes, parts_bytes = WARPS * (ROWS + tokens) * LINE_BYTES, WARPS * tokens * ROWS * 4
+    stages = (min(MOST_BYTES, p.runtime.shared_limit) - parts_bytes) // stage_bytes
+    defines = {"TOKENS": tokens, "STAGES": stages, "GATED": int(gated), "EVICT": EVICT}
+    defines |= {"SQUARED": int(activation == "squared_relu")}
+    defines |= {"ACTIVATION": GATES.index(activation)} if gated else {}
+    batch = math.prod(stack)
     out, (second, third) = p.empty(*stack, m, n), (height if x is None else x for x in edges)
     p.launch(
-        kernels,
+        p.variant("thin_matmul", **defines),
         "thin_matmul",
-        (ceil_div(height, TILE), a.size // (m * k)),
-        32 * sizes["PARTS"],
+        (min(ceil_div(WAVES * p.runtime.processors, batch), n), batch),
+        THREADS,
+        stages * stage_bytes + parts_bytes,
         **{"a": a, "b": b, "lora_x": lora_x, "lora_w": lora_w, "add": add, "out": out},
         **{"scale": scale, "rank": rank, "linears": linears, "second": second, "third": third},
         **{"m": m, "n": n, "k": k},

@@ -130,10 +130,13 @@ class CudaRuntime(Runtime):
         if self.architecture < architectures.HOPPER:
             return self.capture(launches)
         main = self._streams[0]
-        waits = [isinstance(launch, KernelLaunch) and launch.waits for launch in launches]
         main.begin_capture()
-        for launch, own, last in zip(launches, waits, [False, *waits], strict=False):
-            self._launch(launch, main, early=own and last)
+        may_overlap = False  # not with a kernel that may write weights, which are read early
+        for launch in launches:
+            is_matmul = isinstance(launch, MatmulLaunch)
+            waits = isinstance(launch, KernelLaunch) and launch.waits
+            self._launch(launch, main, early=waits and may_overlap)
+            may_overlap = waits or is_matmul
         return self._replayer(main.end_capture(), launches)
 
     def _replayer(self, graph: Any, launches: Sequence[Launch]) -> Callable[[], None]:
@@ -210,7 +213,7 @@ class CudaRuntime(Runtime):
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
         values = launch.values(encode_tensor_map)
         if early:
-            launch_early(kernel.ptr, launch, values, stream.ptr)
+            launch_early(kernel.kernel.ptr, launch, values, stream.ptr)
             return
         with stream:
             kernel(launch.grid, (launch.block,), values, shared_mem=launch.shared_bytes)

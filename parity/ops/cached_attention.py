@@ -169,10 +169,10 @@ CASES = [
 bug = partial(Bug.of, file="kernels/cached_attention.cu", case="cache", op="cached_attention")
 BUGS = [
     bug("cache-values-not-kept", Kind.SHORT, "c < 2 * G * N", "c < G * N", op="cache_append"),
-    bug("cached-total-not-rescaled", Kind.TERM, "total * share);", "total);"),
+    bug("cached-total-not-rescaled", Kind.TERM, "own[i][1] * share", "own[i][1]"),
     bug("cached-window-one-key-more", Kind.MASK, "chunk, window)", "chunk, window + 1)",
         case="cache-window"),
-    bug("cached-weights-rounded", Kind.NUMERICS, "+ own.sums[s][c / 4][e + 2]", "",
+    bug("cached-weights-rounded", Kind.NUMERICS, "+ run_of(own.sums[s], 1)", "",
         case="cache-unsplit"),
     bug("first-page-only", Kind.INDEX, "own[position / PAGE]", "own[0]", file="kernels/pages.cuh",
         op="cache_append"),

@@ -70,7 +70,7 @@ CASES = [
 
 bug = partial(Bug.of, file="kernels/cached_shift.cu", case="cached-shift", op="cached_shift")
 BUGS = [
-    bug("shift-from-an-old-sequence", Kind.STALE, "&& positions[row] > 0", ""),
+    bug("shift-from-an-old-sequence", Kind.STALE, "&& position > 0", ""),
     bug("padding-counted", Kind.MASK, "slots[t] >= 0", "slots[t] >= -1", file="kernels/slots.cuh",
         only="cached_shift.last"),
 ]  # fmt: skip

@@ -19,6 +19,7 @@ from gradgate.parity.spec.decoding import (
     Values,
 )
 from gradgate.parity.spec.reference import Expected, reference
+from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, Uploads
 
@@ -36,10 +37,14 @@ def low_rank_step(
     g2: Array,
     v1: Array | None,
     v2: Array,
+    rounding: Rounding | None = None,
 ) -> Expected:
     pairs = {"w": (w1, w2), "a": (a1, a2), "g": (g1, g2)} | ({} if v1 is None else {"v": (v1, v2)})
-    own = (low_rank_forward(shifted[SHIFTS.index(c)], *x, ACTIVATIONS[c]) for c, x in pairs.items())
-    return {"out": np.stack([y for y, _ in own])}
+    results = []
+    for c, (down, up) in pairs.items():
+        _, hidden = low_rank_forward(shifted[SHIFTS.index(c)], down, up, ACTIVATIONS[c])
+        results.append((rounding or exact)(hidden) @ up)
+    return {"out": np.stack(results)}
 
 
 class LowRank(DecodingSubject):
@@ -56,7 +61,7 @@ class LowRank(DecodingSubject):
     def strategy(self, draw: Draw) -> Inputs:
         ranks = [draw.size(72, step=gpu.RUN) for _ in range(2 + draw.size(2))]
         C = draw.size(600, 64, 256, step=gpu.RUN)
-        return self.inputs(draw.rng, draw.values, draw.size(3), C, ranks)
+        return self.inputs(draw.rng, draw.values, draw.size(70, 8, 32), C, ranks)
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         shapes = {"1": (C, 8), "2": (8, C)}
@@ -69,13 +74,13 @@ class LowRank(DecodingSubject):
 
 SUBJECTS = {"low-rank": (LOW := LowRank())}
 CASES = [
-    LOW.case("low-rank", m=2, C=72, ranks=(24, 16, 264, 8)),
-    LOW.case("low-rank-wide", HUGE, m=1, C=2056, ranks=(8, 16, 8)),
+    LOW.case("low-rank", m=43, C=136, ranks=(24, 16, 264, 8)),
+    LOW.case("low-rank-wide", HUGE, m=8, C=2056, ranks=(8, 16, 8)),
 ]
 
 bug = partial(Bug.of, file="kernels/low_rank.cu", case="low-rank", op="low_rank_step")
 BUGS = [
     bug("low-rank-shifts-swapped", Kind.INDEX, "of_letter(3, 4, 5, 2)", "of_letter(3, 4, 2, 5)"),
-    bug("low-rank-first-token", Kind.INDEX, "hidden + row * widest", "hidden + row / m * m * widest"),
+    bug("low-rank-one-hidden", Kind.INDEX, "x = hidden + blockIdx.y * m * widest", "x = hidden"),
     bug("low-rank-barrier", Kind.BARRIER, "__syncthreads();", ""),
 ]  # fmt: skip

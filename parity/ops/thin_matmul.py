@@ -86,9 +86,9 @@ class ThinMatmul(DecodingSubject):
         return x
 
     def strategy(self, draw: Draw) -> Inputs:
-        m, k = draw.size(gpu.MOST_ROWS), draw.size(3000, 32, 160, 1280, step=gpu.RUN)
-        activation, heights = draw.choice(("", "", "squared_relu", *gpu.GATES)), [draw.size(40, 16)]
-        is_gated, rank = activation in gpu.GATES, draw.size(20) * draw.one_in(2)
+        m, k = draw.size(gpu.MOST_ROWS), draw.size(3000, 64, 512, step=gpu.RUN)
+        activation, heights = draw.choice(("", "", "squared_relu", *gpu.GATES)), [draw.size(120, 24)]
+        is_gated, rank = activation in gpu.GATES, draw.size(24, step=gpu.RUN) * draw.one_in(2)
         heights += heights if is_gated else [draw.size(20) for _ in range(draw.size(3) - 1)]
         stack = [draw.size(3)] if not (rank or is_gated) and draw.one_in(2) else []
         own = rank, activation, stack, draw.one_in(2)
@@ -96,7 +96,7 @@ class ThinMatmul(DecodingSubject):
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         x = {"a": make.fixed(3, C), "b": make.fixed(C, C), "add": make.fixed(3, C)}
-        return [x | {"lora_x": make.fixed(3, 4), "lora_w": make.fixed(C, 4), "scale": 0.5}]
+        return [x | {"lora_x": make.fixed(3, 8), "lora_w": make.fixed(C, 8), "scale": 0.5}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         factors = up.real("lora_x"), up.real("lora_w"), x.get("scale", 0.0)
@@ -106,17 +106,20 @@ class ThinMatmul(DecodingSubject):
 
 SUBJECTS = {"thin-matmul": (THIN := ThinMatmul())}
 CASES = [
-    THIN.case("thin", m=8, k=5400, heights=(19, 5, 11), rank=3, adds=True),
+    THIN.case("thin", m=8, k=5400, heights=(49, 5, 47), rank=16, adds=True),
     THIN.case("thin-batch", HUGE, m=3, k=72, heights=(33,), stack=(3,), adds=True),
-    THIN.case("thin-gated", m=5, k=1288, heights=(21, 21), rank=9, activation="gelu_tanh"),
-    THIN.case("thin-squared", m=1, k=8, heights=(17,), activation="squared_relu"),
+    THIN.case("thin-gated", m=5, k=1288, heights=(27, 27), rank=8, activation="gelu_tanh"),
+    THIN.case("thin-squared", m=1, k=8, heights=(217,), activation="squared_relu"),
 ]
 
 bug = partial(Bug.of, file="kernels/thin_matmul.cu", case="thin", op="thin_matmul")
 BUGS = [
-    bug("thin-third-adapter", Kind.INDEX, "+ (row >= third)", ""),
+    bug("thin-third-adapter", Kind.INDEX, "+ (own >= third)", ""),
     bug("thin-gate-is-up", Kind.INDEX, "+ i / OUTPUTS * n", "", case="thin-gated"),
-    bug("thin-barrier", Kind.BARRIER, "__syncthreads();", ""),
+    bug("thin-sums-barrier", Kind.BARRIER, "__syncthreads();", "", before="auto total"),
+    bug("thin-group-barrier", Kind.BARRIER, "__syncthreads();", "", after="y + get(&addend)); }"),
+    bug("thin-stage-read-early", Kind.BARRIER, "__syncwarp();", "", after="inner < k; inner += WARPS * LINE) {"),
+    bug("thin-stage-refilled-early", Kind.BARRIER, "__syncwarp();", "", before="loader.next"),
     bug("strip-half-summed", Kind.TERM, ", mma(sum, a[1], b[1].t())", "",
         file="kernels/direct_tiles.cuh"),
 ]  # fmt: skip

@@ -265,7 +265,7 @@ MODEL_CASES: list[Case] = [
         weighted=True,
     ),
     ModelCase("rwkv7-weighted", replace(RWKV7, segment=7), B=2, T=12, ignored=0.2, weighted=True),
-    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(4, 8)), pieces=(62, 5)),
+    DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(8, 16)), pieces=(62, 5)),
     ModelCase("phi3", PHI3, B=1, T=29, documents=((12,),)),  # one document on each side of 12
     DecodeCase("phi3-cached", PHI3, pieces=(11,)),
     ModelCase("qwen3_5_text", QWEN3_5, B=1, T=70, documents=((2, 21),), micro_batches=2),
