@@ -16,8 +16,9 @@ class Peer(NamedTuple):
         return self.precision in ("bfloat16", precision)
 
 
-PYTORCH, TRANSFORMER, RWKV_LM, OPS = (
-    f"gradgate.parity.peers.{name}" for name in ("pytorch", "transformer", "rwkv_lm", "ops")
+PYTORCH, TRANSFORMER, RWKV_LM, ALBATROSS, OPS = (
+    f"gradgate.parity.peers.{name}"
+    for name in ("pytorch", "transformer", "rwkv_lm", "albatross", "ops")
 )
 PEERS = {
     "pytorch": Peer("plain PyTorch", PYTORCH, "torch"),
@@ -32,6 +33,9 @@ PEERS = {
     "unsloth": Peer("Unsloth", TRANSFORMER, "unsloth"),
     "unsloth-qla": Peer("Unsloth + FlashQLA", TRANSFORMER, "unsloth"),
     "unsloth-fp8": Peer("FP8 Unsloth", TRANSFORMER, "unsloth", "fp8"),
+    "transformers-static": Peer("compiled transformers", TRANSFORMER, "transformers"),
+    "albatross": Peer("Albatross", ALBATROSS, "albatross"),
+    "albatross-fp32": Peer("Albatross with float32 states", ALBATROSS, "albatross"),
     "flash-qla": Peer("FlashQLA", OPS, "flash_qla"),
     "fla": Peer("flash-linear-attention", OPS, "fla"),
     "fla-tilelang": Peer("flash-linear-attention on TileLang", OPS, "tilelang"),

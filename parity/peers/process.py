@@ -2,6 +2,7 @@
 
 import gc
 import json
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -35,6 +36,15 @@ def answer(spec: Spec, packages: Sequence[str], timing: str, remedy: str) -> Ans
     versions = {package: version(DISTRIBUTIONS.get(package, package)) for package in packages}
     versions["cudnn"] = str(torch.backends.cudnn.version())
     return measure(spec, torch.device("cuda", 0), wait_for_turn) | {"versions": versions}
+
+
+def commit(checkout: str) -> str | None:
+    """Return the commit of a peer's clone, or None if git cannot tell."""
+    command = ["git", "-C", checkout, "rev-parse", "--short=7", "HEAD"]
+    try:
+        return subprocess.check_output(command, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 def wait_for_turn() -> None:

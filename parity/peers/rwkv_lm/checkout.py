@@ -1,7 +1,6 @@
 """Finds the user's checkout of RWKV-LM, which is no package, and imports its model."""
 
 import os
-import subprocess
 import sys
 from contextlib import chdir
 from functools import cache
@@ -33,7 +32,7 @@ def answer(spec: Spec, timing: str, *packages: str) -> Answer:
         return {"error": f"Set {VARIABLE} to the absolute path of a clone of {source}."}
     result = process.answer(spec, (*PACKAGES, *packages), timing, process.extra("rwkv-peers"))
     if "versions" in result:
-        result["versions"]["rwkv_lm"] = _commit()
+        result["versions"]["rwkv_lm"] = process.commit(os.environ[VARIABLE]) or "unknown"
     return result
 
 
@@ -54,11 +53,3 @@ def model_module() -> ModuleType:
 
 def _model_file() -> Path:
     return os.environ.get(VARIABLE, "") / MODEL
-
-
-def _commit() -> str:
-    command = ["git", "-C", os.environ[VARIABLE], "rev-parse", "--short=7", "HEAD"]
-    try:
-        return subprocess.check_output(command, text=True).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"

@@ -17,7 +17,9 @@ COMPILED = {
     "torchao-tensorwise": (*COMMON, "torchao", "triton"),
     "torchao-rowwise": (*COMMON, "torchao", "triton"),
 }
+DECODING = "transformers-static"
 PACKAGES = COMPILED | {
+    DECODING: ("transformers", "accelerate", "torch", "triton"),
     "peft": COMMON,
     "peft-liger": ("liger_kernel", "triton", *COMMON),
     "unsloth": UNSLOTH,
@@ -46,8 +48,11 @@ def main(spec: Spec) -> None:
     os.environ["UNSLOTH_GDN_BACKEND"] = "flashqla" if spec["peer"] == "unsloth-qla" else ""
     if spec["B"] * spec["T"] <= FEW_TOKENS:
         os.environ.setdefault("UNSLOTH_BLOCK_CUDAGRAPHS", "1")
-    timing = f"{__package__}.timing"
-    remedy = process.extra("compiled-peers" if spec["peer"] in COMPILED else "lora-peers")
+    decodes = spec["peer"] == DECODING
+    timing = f"{__package__}.{'static_cache' if decodes else 'timing'}"
+    remedy = process.extra(
+        "compiled-peers" if decodes or spec["peer"] in COMPILED else "lora-peers"
+    )
     process.respond(lambda: process.answer(spec, packages(spec), timing, remedy))
 
 
