@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from gradgate.gpu.graph.placement import REST_CALLS
 from gradgate.gpu.graph.program import Program
 from gradgate.gpu.graph.programs import Inspector, Programs, Recorded
 from gradgate.gpu.model import Model
-from gradgate.gpu.ops import thin_matmul
 from gradgate.gpu.ops.next_token import Rows, next_token, settings_of
 from gradgate.gpu.ops.slots import Places
 from gradgate.gpu.tensor import FLOAT32, INT32, UINT8, Tensor
@@ -31,7 +31,7 @@ from gradgate.oracle.spec.layers import Attention
 from gradgate.oracle.spec.sampling import Sampling
 
 IDLE = -1  # the slot of padding
-TAKEN = Rows._fields.index("taken")
+SLOTS, TAKEN = map(Rows._fields.index, ("slots", "taken"))
 
 
 class KernelDecoder(Decoder):
@@ -124,13 +124,18 @@ class KernelDecoder(Decoder):
         key = count, counts, None if how.stops is None else self._stops
         inputs = _step_inputs(rows, count)
         program = self._programs.run(key, partial(self._step, *key), [inputs], self.inspector)
-        for _ in range(max(row.left for row in rows) - 1):
+        for _ in range((steps := max(row.left for row in rows)) - 1):
             self._programs.again(self.inspector)
         meanwhile()
         results = self._runtime.download(program.outputs["results"])
-        ids, logprobs = results[count:].reshape(2, count, MOST_STEPS)
-        own = zip(results[: len(rows)].tolist(), ids, logprobs.view(np.float32), strict=False)
-        return [(tokens[:n].tolist(), scores[:n].tolist()) for n, tokens, scores in own]
+        ids, logprobs = results[count:].reshape(2, count, MOST_STEPS)[:, : len(rows), :steps]
+        own = zip(
+            results[: len(rows)].tolist(),
+            ids.tolist(),
+            logprobs.view(np.float32).tolist(),
+            strict=True,
+        )
+        return [(tokens[:n], scores[:n]) for n, tokens, scores in own]
 
     def _forget(self, slot: int) -> None:
         for pool in self._pools.values():  # no state is read at position 0
@@ -167,7 +172,7 @@ class KernelDecoder(Decoder):
             "step", Places(*(x.reshape(-1, 1) for x in (rows.positions, rows.slots)))
         )
         p, config = scope.p, self.config
-        p.is_chained = count <= CHAINED_ROWS
+        p.is_chained = True
         p.outputs["logits"] = logits = Head(scope).logits(Model(scope).forward(rows.tokens))
         p.outputs["results"] = integers[TAKEN:].reshape(-1)
         sampler = self._settings, rows, counts, stops, drawn[0], replace(drawn[1], dtype=FLOAT32)
@@ -181,14 +186,12 @@ class KernelDecoder(Decoder):
         return replace(self._scope_for(places.positions), cache=cache)
 
 
-CHAINED_ROWS = 999
-
-
 def _step_inputs(rows: Sequence[Row], count: int) -> Array:
     """The fields of `Rows`, for these and the idle ones after them."""
-    idle = [Row(IDLE, 0, 0, 0, 0, 0, 0)] * (count - len(rows))
-    fields = [
-        (x.token, x.position, x.slot, x.left, x.key & 0xFFFFFFFF, x.key >> 32, x.drawn, x.state, 0)
-        for x in (*rows, *idle)
-    ]
-    return np.array(fields, np.int64).T.astype(np.int32)
+    flat = np.fromiter(chain.from_iterable(rows), np.uint64).reshape(len(rows), -1)
+    slot, token, position, left, key, drawn, state = flat.T
+    inputs = np.zeros((len(Rows._fields), count), np.uint32)
+    inputs[:TAKEN, : len(rows)] = token, position, slot, left, key, key >> 32, drawn, state
+    inputs = inputs.view(np.int32)
+    inputs[SLOTS, len(rows) :] = IDLE
+    return inputs

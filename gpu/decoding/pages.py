@@ -68,6 +68,7 @@ class PagePool:
     def hold(self, spans: Iterable[Span]) -> None:
         """Give these tokens pages, and take those before them away."""
         wanted = {x.slot: range(x.begin // PAGE, ceil_div(x.end, PAGE)) for x in spans}
+        wanted = {slot: places for slot, places in wanted.items() if places != self._held[slot]}
         for slot, places in wanted.items():
             self._drop(slot, before=places.start)
         new = [

@@ -11,8 +11,8 @@
 #include "direct_tiles.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, TILES = (TOKENS - 1) / TILE + 1;
-constexpr int DEPTH = FAST ? 4 : 1;  // strips of the sum that are in flight together
-constexpr int DOWN_PARTS = WARPS, UP_PARTS = 2;
+constexpr int DEPTH = FAST ? 4 / TILES : 1;  // strips of the sum that are in flight together
+constexpr int DOWN_PARTS = WARPS, UP_PARTS = 2 / TILES;
 
 template <typename T>
 DEVICE T of_letter(T w, T a, T g, T v) {
@@ -31,6 +31,10 @@ struct Product {
     int down = (m - 1) / TOKENS + 1;
     top = blockIdx.x % down * TOKENS, left = blockIdx.x / down * COLUMNS;
     fetch_rows();
+    for (int i = threadIdx.x; i < k * COLUMNS / STRIP; i += THREADS) {  // the later ones too
+      int row = i / (COLUMNS / STRIP), column = left + i % (COLUMNS / STRIP) * STRIP;
+      if (row >= PARTS * DEPTH * STRIP && column < n) prefetch(matrix + row * n + column);
+    }
   }
 
   // The matrix's rows are permuted as the columns of x's strips are.
@@ -85,7 +89,7 @@ struct Product {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 ? 2 : 1) low_rank_down(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) low_rank_down(
     const real* shifted, const real* w1, const real* a1, const real* g1, const real* v1,
     real* hidden, int w_rank, int a_rank, int g_rank, int v_rank, int widest, int m, int C) {
   int rank = of_letter(w_rank, a_rank, g_rank, v_rank);
@@ -97,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 ? 2 : 1) low_ra
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 ? 2 : 1) low_rank_up(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) low_rank_up(
     const real* hidden, const real* w2, const real* a2, const real* g2, const real* v2,
     real* out, int w_rank, int a_rank, int g_rank, int v_rank, int widest, int m, int C) {
   int rank = of_letter(w_rank, a_rank, g_rank, v_rank);

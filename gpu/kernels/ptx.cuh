@@ -133,20 +133,12 @@ DEVICE void stmatrix(void* row, u32 a, u32 b, u32 c, u32 d) {
 }
 
 // Starts copying 16 bytes from global to shared memory, or zeros if the source is not `valid`.
-// What is read only ONCE is the first to leave the L2 cache.
-template <bool ONCE = false>
 DEVICE void copy_async(void* to, const void* from, bool valid) {
 #ifndef EMULATED
   u32 address = __cvta_generic_to_shared(to);
-  if constexpr (ONCE) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                 ::"r"(address), "l"(from), "r"(valid ? 16 : 0), "l"(policy) : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(address), "l"(from), "r"(valid ? 16 : 0) : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
 #else
   emulator::thread().copies.push_back({to, valid ? from : nullptr, 16});
 #endif

@@ -12,7 +12,7 @@ constexpr float MIN_LOG_DECAY = -0.60653066f, NORM_EPS = 1e-12f, EPS = 64e-5f;
 
 enum Vector { WEIGHT, BIAS, R_K, W0, A0, K_K, K_A, V0 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) wkv_step(
+extern "C" __global__ void __launch_bounds__(THREADS, 6) wkv_step(
     const real* r, const real* raw_k, const real* raw_w, const real* raw_a, const real* raw_v,
     const real* v_first, const real* v_gate, const real* g, const float* vectors,
     const int* positions, const int* slots, const float* initial, float* states, real* out, int H) {

@@ -5,12 +5,13 @@ from typing import NamedTuple
 from gradgate.gpu.graph.program import Program, op
 from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
-from gradgate.gpu.tensor import FLOAT32, Tensor, ceil_div, expect_shape
+from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import SHIFTS
 
 LETTERS = "wagv"
-THREADS, RUN, STRIP, UP_COLUMNS = 256, 8, 32, 128  # as in low_rank.cu
+THREADS, RUN, STRIP = 256, 8, 32  # as in low_rank.cu
 FEW_TOKENS, MANY_TOKENS = 8, 32  # of a block
+UP_COLUMNS = {FEW_TOKENS: 128, MANY_TOKENS: 256}
 
 
 class LowRanks(NamedTuple):
@@ -51,6 +52,6 @@ def low_rank_step(p: Program, shifted: Tensor, matrices: LowRanks) -> Tensor:
     first, second = ({f"{c}{i}": getattr(matrices, f"{c}{i}") for c in LETTERS} for i in "12")
     grid = blocks * ceil_div(widest, STRIP), letters
     p.launch(kernels, "low_rank_down", grid, THREADS, shifted=shifted, **first, **common)
-    grid = blocks * ceil_div(C, UP_COLUMNS), letters
+    grid = blocks * ceil_div(C, UP_COLUMNS[tokens]), letters
     p.launch(kernels, "low_rank_up", grid, THREADS, out=out, **second, **common)
     return out

@@ -1,17 +1,17 @@
 """A matmul for a decoding step's few tokens, fused with the adapter and the activation."""
 
 import math
-from typing import NamedTuple, get_args
+from typing import NamedTuple, cast, get_args
 
 from gradgate.gpu.graph.program import Program, op
+from gradgate.gpu.launches import Argument
 from gradgate.gpu.ops.contract import expect_aligned, expect_multiple
+from gradgate.gpu.ops.swiglu import activation_defines
 from gradgate.gpu.tensor import Tensor, ceil_div, expect_shape
 from gradgate.oracle.spec.layers import Activation
 
 MOST_ROWS, RUN = 8, 8
-THREADS, WARPS, ROWS, LINE_BYTES = 256, 8, 24, 128  # as in thin_matmul.cu
-MOST_BYTES = 110 << 10  # of shared memory, so that two blocks fit one of Hopper's processors
-EVICT, WAVES = 1, 1
+THREADS, BLOCK_ROWS = 256, 8  # as in thin_matmul.cu
 GATES = get_args(Activation)
 
 
@@ -61,22 +61,11 @@ def thin_matmul(
     expect_shape((height, rank), lora_w)
     expect_multiple(RUN, rank)
     expect_aligned(a, b, lora_x, lora_w)
-    tokens = 1 if m == 1 else MOST_ROWS
-    stage_bytes, parts_bytes = WARPS * (ROWS + tokens) * LINE_BYTES, WARPS * tokens * ROWS * 4
-    stages = (min(MOST_BYTES, p.runtime.shared_limit) - parts_bytes) // stage_bytes
-    defines = {"TOKENS": tokens, "STAGES": stages, "GATED": int(gated), "EVICT": EVICT}
-    defines |= {"SQUARED": int(activation == "squared_relu")}
-    defines |= {"ACTIVATION": GATES.index(activation)} if gated else {}
-    batch = math.prod(stack)
+    defines = {"GATED": int(gated), "SQUARED": int(activation == "squared_relu")}
+    defines |= activation_defines(cast(Activation, activation)) if gated else {}
     out, (second, third) = p.empty(*stack, m, n), (height if x is None else x for x in edges)
-    p.launch(
-        p.variant("thin_matmul", **defines),
-        "thin_matmul",
-        (min(ceil_div(WAVES * p.runtime.processors, batch), n), batch),
-        THREADS,
-        stages * stage_bytes + parts_bytes,
-        **{"a": a, "b": b, "lora_x": lora_x, "lora_w": lora_w, "add": add, "out": out},
-        **{"scale": scale, "rank": rank, "linears": linears, "second": second, "third": third},
-        **{"m": m, "n": n, "k": k},
-    )
+    own: dict[str, Argument] = {"a": a, "b": b, "add": add, "out": out, "m": m, "n": n, "k": k}
+    own |= adapter._asdict() | {"rank": rank, "linears": linears, "second": second, "third": third}
+    grid = ceil_div(height, BLOCK_ROWS), math.prod(stack)
+    p.launch(p.variant("thin_matmul", **defines), "thin_matmul", grid, THREADS, **own)
     return out

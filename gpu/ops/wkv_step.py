@@ -9,7 +9,6 @@ from gradgate.gpu.ops.spans import N
 from gradgate.gpu.tensor import Tensor, expect_shape
 
 THREADS = 128
-BLOCKS = 6
 
 
 @op
@@ -34,5 +33,5 @@ def wkv_step(
     out = p.empty(B, C)
     own: dict[str, Argument] = {"vectors": vectors, "initial": initial, "states": states}
     own |= x._asdict() | places._asdict()
-    p.launch(p.variant("wkv_step", BLOCKS=BLOCKS), "wkv_step", B * C // N, THREADS, out=out, H=C // N, **own)
+    p.launch(p.variant("wkv_step"), "wkv_step", B * C // N, THREADS, out=out, H=C // N, **own)
     return out

@@ -130,7 +130,8 @@ class Decoder(ABC):
         owns = {slot: self._sequences[slot] for slot in most}
         if not all(own.ids and most[slot] > 0 for slot, own in owns.items()):
             raise GradgateError("A slot must be fed a token, and be asked for one, to sample.")
-        self._catch_up({slot: own.ids for slot, own in owns.items()})
+        behind = (x for x in owns.items() if self._rope_limits or x[1].cached < len(x[1].ids) - 1)
+        self._catch_up({slot: own.ids for slot, own in behind})
         rows = [self._row(slot, own, most[slot]) for slot, own in owns.items()]
         sampled = {}
         for (slot, own), (ids, logprobs) in zip(
@@ -149,9 +150,9 @@ class Decoder(ABC):
         """The logits (slots in their order, V) of the last `sample`, if that drew one token."""
 
     def _row(self, slot: int, own: _Sequence, most: int) -> Row:
-        length = len(own.ids)
-        room = (limit + 1 - length for limit in self._rope_limits if length <= limit)
-        left = min(most, MOST_STEPS, *room)
+        length, left = len(own.ids), min(most, MOST_STEPS)
+        for limit in self._rope_limits:
+            left = min(left, limit + 1 - length) if length <= limit else left
         return Row(slot, own.ids[-1], length - 1, left, own.key, own.drawn, own.state % STOPPED)
 
     def _count_drawn(self, own: _Sequence, ids: Sequence[int]) -> None:

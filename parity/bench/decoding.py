@@ -80,7 +80,9 @@ class DecodeWorkload:
         config = self.case.config
         table = parameter_table(config).values()
         only_looked_up = None if config.is_tied else config.embedding
-        return {x.name: math.prod(x.shape) for x in table if x.is_matrix and x.name != only_looked_up}
+        return {
+            x.name: math.prod(x.shape) for x in table if x.is_matrix and x.name != only_looked_up
+        }
 
     def _checked(
         self, runtime: Runtime, precision: Precision, length: int

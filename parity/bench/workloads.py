@@ -56,7 +56,7 @@ class ModelWorkload:
         runtime.tunes = not self.deterministic
         engine, step = self.case.prepare(runtime, precision)
         checks = [self.case.check(engine, step)]
-        
+
         def finite_step() -> bool:
             return bool(np.isfinite(step(AdamW(lr=1e-4))))
 

@@ -59,7 +59,7 @@ def thin_matmul(
 
 
 class ThinMatmul(DecodingSubject):
-    far = None  # its rows do not grow; `thin-far` has the offsets that do
+    far = None  # its rows do not grow
 
     def inputs(
         self,
@@ -86,8 +86,8 @@ class ThinMatmul(DecodingSubject):
         return x
 
     def strategy(self, draw: Draw) -> Inputs:
-        m, k = draw.size(gpu.MOST_ROWS), draw.size(3000, 64, 512, step=gpu.RUN)
-        activation, heights = draw.choice(("", "", "squared_relu", *gpu.GATES)), [draw.size(120, 24)]
+        m, k = draw.size(gpu.MOST_ROWS), draw.size(3000, 32, 320, 2560, step=gpu.RUN)
+        activation, heights = draw.choice(("", "", "squared_relu", *gpu.GATES)), [draw.size(40, 8)]
         is_gated, rank = activation in gpu.GATES, draw.size(24, step=gpu.RUN) * draw.one_in(2)
         heights += heights if is_gated else [draw.size(20) for _ in range(draw.size(3) - 1)]
         stack = [draw.size(3)] if not (rank or is_gated) and draw.one_in(2) else []
@@ -106,20 +106,17 @@ class ThinMatmul(DecodingSubject):
 
 SUBJECTS = {"thin-matmul": (THIN := ThinMatmul())}
 CASES = [
-    THIN.case("thin", m=8, k=5400, heights=(49, 5, 47), rank=16, adds=True),
-    THIN.case("thin-batch", HUGE, m=3, k=72, heights=(33,), stack=(3,), adds=True),
-    THIN.case("thin-gated", m=5, k=1288, heights=(27, 27), rank=8, activation="gelu_tanh"),
-    THIN.case("thin-squared", m=1, k=8, heights=(217,), activation="squared_relu"),
+    THIN.case("thin", m=8, k=5400, heights=(19, 5, 11), rank=24, adds=True),
+    THIN.case("thin-batch", HUGE, m=3, k=72, heights=(17,), stack=(3,), adds=True),
+    THIN.case("thin-gated", m=5, k=1288, heights=(9, 9), rank=8, activation="gelu_tanh"),
+    THIN.case("thin-squared", m=1, k=8, heights=(17,), activation="squared_relu"),
 ]
 
 bug = partial(Bug.of, file="kernels/thin_matmul.cu", case="thin", op="thin_matmul")
 BUGS = [
     bug("thin-third-adapter", Kind.INDEX, "+ (own >= third)", ""),
-    bug("thin-gate-is-up", Kind.INDEX, "+ i / OUTPUTS * n", "", case="thin-gated"),
-    bug("thin-sums-barrier", Kind.BARRIER, "__syncthreads();", "", before="auto total"),
-    bug("thin-group-barrier", Kind.BARRIER, "__syncthreads();", "", after="y + get(&addend)); }"),
-    bug("thin-stage-read-early", Kind.BARRIER, "__syncwarp();", "", after="inner < k; inner += WARPS * LINE) {"),
-    bug("thin-stage-refilled-early", Kind.BARRIER, "__syncwarp();", "", before="loader.next"),
+    bug("thin-gate-is-up", Kind.INDEX, "+ row / OUTPUTS * n", "", case="thin-gated"),
+    bug("thin-barrier", Kind.BARRIER, "__syncthreads();", ""),
     bug("strip-half-summed", Kind.TERM, ", mma(sum, a[1], b[1].t())", "",
         file="kernels/direct_tiles.cuh"),
 ]  # fmt: skip
