@@ -1,4 +1,4 @@
-"""Drawing each row's next token and advancing the row, so that steps can follow without the host."""
+"""Drawing each row's next token and advancing the row, so that steps follow without the host."""
 
 import math
 from typing import NamedTuple

@@ -1,9 +1,10 @@
 """Checks of drawing the next token, which must be the oracle's but for near-ties."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -58,11 +59,12 @@ def next_token(
     how, live = sampling_of(settings), slots >= 0
     tokens, states, ids, logprobs = tokens.copy(), states.copy(), ids.copy(), logprobs.astype(float)
     gains, ended = list[tuple[int, int]](), left == 1
+    moved = bool(cap or counts is not None or how.min_p)
     for r in np.flatnonzero(live):
         x = soft_cap_forward(logits[r, :V].astype(float), cap)
         seen = None if counts is None else counts[slots[r]]
         key = int(key_high[r]) % 2**32 << 32 | int(key_low[r]) % 2**32
-        token = accepted(int(written["ids"][r, taken[r]]), x, seen, key, drawn[r], how)
+        token = accepted(int(written["ids"][r, taken[r]]), x, seen, key, drawn[r], how, moved)
         ids[r, taken[r]], logprobs[r, taken[r]] = token, 0
         if token != NOT_FINITE:
             logprobs[r, taken[r]] = -cross_entropy_forward(x[None], np.array([token])).item()
@@ -102,18 +104,18 @@ def sampling_of(settings: Array) -> Sampling:
 
 
 def accepted(
-    got: int, logits: Array, counts: Array | None, key: int, index: int, how: Sampling
+    got: int, logits: Array, counts: Array | None, key: int, index: int, how: Sampling, moved: bool
 ) -> int:
     """The token that the kernel `got` if rounding can explain it, or else the oracle's.
 
-    Rounding may move the two tokens' logits, their noise, and the share that top-p keeps. Equal
-    logits move together, so an exact tie excuses nothing.
+    Rounding may move the noise and the share that top-p keeps. The two tokens' logits count as
+    `moved` only by a cap, a penalty or min-p. Equal ones move together, so a tie excuses nothing.
     """
     best = oracle.next_token(logits, counts, key, index, how)
     if best in (got, NOT_FINITE) or not 0 <= got < how.known:
         return best
     x = oracle.penalized(logits, counts, how)[: how.known]
-    error = bounds.SELECTION * largest(np.r_[x[[got, best]], logits[[got, best]], x.max()])
+    error = moved * bounds.SELECTION * largest(np.r_[x[[got, best]], logits[[got, best]], x.max()])
     nudged = x + error * (x == x[got]) - error * (x == x[best])
     if not how.temperature:
         return got if nudged.argmax() == got else best
@@ -142,7 +144,7 @@ def _share_in_doubt(x: Array, error: float, how: Sampling) -> float:
 def random_inputs(rng: Generator, logits: Array, how: Sampling, steps: int = 3) -> Inputs:
     """Live rows for logits (R,V), in shuffled slots, with NaN in the padding."""
     R, V = logits.shape
-    x = {name: rng.integers(-(2**31), 2**31, R) for name in ("key_low", "key_high")}
+    x: dict[str, Any] = {name: rng.integers(-(2**31), 2**31, R) for name in ("key_low", "key_high")}
     x |= {"positions": rng.integers(1000, size=R), "drawn": rng.integers(2**20, size=R)}
     x |= {"tokens": rng.integers(V, size=R), "slots": rng.permutation(R + 1)[:R]}
     x |= {"left": rng.integers(1, steps + 1, R), "states": rng.integers(3, size=R)}
@@ -238,11 +240,6 @@ class NextToken(OpSubject):
         record(p, up, x)
 
 
-def _each(**options: tuple[float, ...]) -> Iterator[Sampling]:
-    for values in product(*options.values()):
-        yield Sampling(**dict(zip(options, values, strict=True)))  # type: ignore[arg-type]
-
-
 PENALTIES = Sampling(0.7, repetition_penalty=1.7, presence_penalty=0.6, frequency_penalty=-0.002)
 WIDE = (MOST_WARPS + 2) * CHUNK + 3  # a warp takes several chunks
 WIDEST = (32 * MOST_WARPS + 40) * CHUNK  # and so does a thread
@@ -254,14 +251,18 @@ CASES = [
         Sampling(3, top_k=3), Sampling(2, 30, 0.5, 0.2), Sampling(known=CHUNK - 1, top_k=2),
     )),
     case("next-token-few", B=60, V=7, samplings=(
-        *_each(top_k=(0, 3), top_p=(1, 0.5)), PENALTIES, Sampling(1e30, top_p=0.5, known=4),
+        *(Sampling(1, *x) for x in product((0, 3), (1, 0.5))),
+        PENALTIES, Sampling(1e30, top_p=0.5, known=4),
+    )),
+    case("next-token-close", B=60, V=7, offset=1, magnitude=2e-7, samplings=(
+        Sampling(0), Sampling(top_k=3), Sampling(top_p=0.5),  # on neighbouring floats
     )),
     case("next-token-penalties", B=24, offset=-2, samplings=(
         PENALTIES, replace(PENALTIES, temperature=0), replace(PENALTIES, top_k=4, top_p=0.7),
         Sampling(repetition_penalty=0.6, presence_penalty=-1, frequency_penalty=0.5),
     )),
     case("next-token-extremes", B=6, samplings=(
-        *_each(temperature=(1e-30, 1e30), top_p=(0.9, 1e-30), top_k=(0, 1100)),
+        *(Sampling(*x) for x in product((1e-30, 1e30), (0, 1100), (0.9, 1e-30))),
         Sampling(min_p=1), Sampling(known=1), Sampling(repetition_penalty=1e-30),
     )),
     case("next-token-capped", B=12, cap=5, magnitude=3, samplings=(PENALTIES, Sampling(top_p=0.8))),

@@ -76,8 +76,8 @@ def test_a_sample_of_many_rows_passes_the_gate(runtime):
 @pytest.mark.parametrize("how", [Sampling(0, known=3), Sampling(top_k=1, known=3)])
 @pytest.mark.parametrize(("second", "expected"), [(5 - 1e-6, 1), (5 - 1e-3, 0)])
 def test_the_gate_accepts_another_token_only_in_a_near_tie(how, second, expected):
-    assert accepted(1, np.array([5, second, 0]), None, 0, 0, how) == expected
+    assert accepted(1, np.array([5, second, 0]), None, 0, 0, how, moved=True) == expected
 
 
 def test_the_gate_accepts_only_the_first_of_equals_without_noise():
-    assert accepted(1, np.array([5.0, 5, 0]), None, 0, 0, Sampling(0, known=3)) == 0
+    assert accepted(1, np.array([5.0, 5, 0]), None, 0, 0, Sampling(0, known=3), moved=True) == 0
