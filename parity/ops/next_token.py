@@ -273,7 +273,7 @@ CASES = [
     case("next-token-wide", B=4, V=WIDE, samplings=(
         Sampling(0), Sampling(top_p=0.3), Sampling(9, 20, 0.6), Sampling(9, 300),
     )),
-    case("next-token-widest", B=1, V=WIDEST, samplings=(Sampling(9, 500, 0.7),)),
+    case("next-token-widest", B=2, V=WIDEST, magnitude=1e4, samplings=(Sampling(9e4, 500, 0.7),)),
 ]  # fmt: skip
 SUBJECTS = {"next-token": NextToken()}
 
