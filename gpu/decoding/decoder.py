@@ -94,6 +94,25 @@ class KernelDecoder(Decoder):
         padded = self._runtime.download(self.last_program.outputs["logits"][: self._live])
         return finished_logits(padded, self.config)
 
+    def record_step(
+        self, count: int, counts: Tensor | None = None, stops: Tensor | None = None
+    ) -> Recorded:
+        """The program of a step with `count` rows, not yet compiled or placed."""
+        fields = len(Rows._fields)
+        integers = self._runtime.zeros((fields + 2 * MOST_STEPS, count), INT32)
+        rows = Rows._make(integers[i] for i in range(fields))
+        drawn = integers[fields:].reshape(2, count, MOST_STEPS)
+        scope = self._scope(
+            "step", Places(*(x.reshape(-1, 1) for x in (rows.positions, rows.slots)))
+        )
+        p, config = scope.p, self.config
+        p.is_chained = True
+        p.outputs["logits"] = logits = Head(scope).logits(Model(scope).forward(rows.tokens))
+        p.outputs["results"] = integers[TAKEN:].reshape(-1)
+        sampler = self._settings, rows, counts, stops, drawn[0], replace(drawn[1], dtype=FLOAT32)
+        next_token(p, logits, config.vocab_size, config.ends.logit_cap, *sampler)
+        return Recorded(p, integers[:fields].reshape(-1))
+
     def _compute(self, pieces: Sequence[Piece]) -> None:
         for batch in passes(pieces, self.slots, bool(self._pools), self._kind):
             for pool in self._pools.values():  # first tokens attend to each other, not to pages
@@ -123,7 +142,7 @@ class KernelDecoder(Decoder):
         counts = self._counts if how.penalizes else None
         key = count, counts, None if how.stops is None else self._stops
         inputs = _step_inputs(rows, count)
-        program = self._programs.run(key, partial(self._step, *key), [inputs], self.inspector)
+        program = self._programs.run(key, partial(self.record_step, *key), [inputs], self.inspector)
         for _ in range((steps := max(row.left for row in rows)) - 1):
             self._programs.again(self.inspector)
         meanwhile()
@@ -162,22 +181,6 @@ class KernelDecoder(Decoder):
         scope = self._scope(self._kind(first)[0], Places(inputs[1], inputs[2]), first.length)
         Model(scope).forward(inputs[0].reshape(-1))
         return Recorded(scope.p, inputs.reshape(-1))
-
-    def _step(self, count: int, counts: Tensor | None, stops: Tensor | None) -> Recorded:
-        fields = len(Rows._fields)
-        integers = self._runtime.zeros((fields + 2 * MOST_STEPS, count), INT32)
-        rows = Rows._make(integers[i] for i in range(fields))
-        drawn = integers[fields:].reshape(2, count, MOST_STEPS)
-        scope = self._scope(
-            "step", Places(*(x.reshape(-1, 1) for x in (rows.positions, rows.slots)))
-        )
-        p, config = scope.p, self.config
-        p.is_chained = True
-        p.outputs["logits"] = logits = Head(scope).logits(Model(scope).forward(rows.tokens))
-        p.outputs["results"] = integers[TAKEN:].reshape(-1)
-        sampler = self._settings, rows, counts, stops, drawn[0], replace(drawn[1], dtype=FLOAT32)
-        next_token(p, logits, config.vocab_size, config.ends.logit_cap, *sampler)
-        return Recorded(p, integers[:fields].reshape(-1))
 
     def _scope(self, stage: Stage, places: Places, length: int | None = None) -> Scope:
         paged = {name: x for pool in self._pools.values() for name, x in pool.tensors.items()}

@@ -49,7 +49,7 @@ def thin_matmul(
     The activation is "squared_relu", or that of a gate: then b is gate above up.
     """
     (*stack, m, k), height, gated = a.shape, b.shape[-2], activation in GATES
-    lora_x, lora_w, scale, *edges = adapter
+    lora_x, lora_w, _, *edges = adapter
     n, rank = height // (1 + gated), lora_w.shape[1] if lora_w else 0
     linears = 1 + sum(edge is not None for edge in edges)
     if m > MOST_ROWS or (stack and (gated or rank)):

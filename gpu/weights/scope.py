@@ -39,7 +39,7 @@ class Scope:
 
     @property
     def is_thin(self) -> bool:
-        """Whether it is a decoder's step on so few rows that reading the weights is all its cost."""
+        """Whether it is a decoder's step on so few rows that its cost is reading the weights."""
         return bool(self.cache) and self.positions.size <= MOST_ROWS
 
     def matrix(self, *names: str) -> Tensor:

@@ -1,6 +1,5 @@
 """The kernel variants that a GPU can be asked to run."""
 
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -61,8 +60,7 @@ def variants_within(shared_bytes: int) -> set[Variant]:
             note(engine.record(longest_job(config, (1, 139), "update")).program)
             decoder = engine.decoder(slots=1)
             decoder.feed({0: [0, 0]})
-            with suppress(IndexError):  # nothing has run, so it finds no token
-                decoder.sample({0: 1})
+            note(decoder.record_step(1).program)
     for case, precision in product(ops.CASES, PRECISIONS):
         if precision == "fast" or not (case.hopper or case.fp8):
             with forced(runtime, bool(case.hopper), case.processors):

@@ -84,7 +84,7 @@ class CachedMoba(CachedAttention):
     def strategy(self, draw: Draw) -> Inputs:
         own = draw.size(100, 16, PAGE), draw.choice((1, 2, 3, 5)), draw.one_in(4)
         stretches = draw_stretches(draw, draw.size(3), 300, own[0], PAGE)
-        sizes = {"stretches": stretches, "G": draw.size(2), "N": draw.choice(HEAD_SIZES)}
+        sizes: Inputs = {"stretches": stretches, "G": draw.size(2), "N": draw.choice(HEAD_SIZES)}
         return self.inputs(draw.rng, draw.values, *own, **sizes)
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
@@ -108,7 +108,8 @@ CASES = [
 
 bug = partial(Bug.of, file="kernels/cached_moba.cu", case="cached-moba")
 BUGS = [
-    bug("cached-mean-one-key-short", Kind.MASK, "key <= last", "key < last", op="cached_moba_means"),
+    bug("cached-mean-one-key-short", Kind.MASK, "key <= last", "key < last",
+        op="cached_moba_means"),
     bug("cached-ties-chosen-again", Kind.MASK, "block > previous", "block >= previous",
         op="cached_moba_select"),
 ]  # fmt: skip

@@ -187,6 +187,6 @@ BUGS = [
     bug("conv-crosses-documents", Kind.MASK, "if (position >= back) total", "total"),
     bug("conv-counts-halo-twice", Kind.TAIL, "|| row >= block.end", "", op="short_conv_backward",
         only="short_conv_backward.dweight"),
-    bug("conv-forgets-past", Kind.CARRY, "slot < 0 ? Vec{}", "slot < 9 ? Vec{}", case="conv-carried",
-        op="short_conv_cached"),
+    bug("conv-forgets-past", Kind.CARRY, "slot < 0 ? Vec{}", "slot < 9 ? Vec{}",
+        case="conv-carried", op="short_conv_cached"),
 ]  # fmt: skip

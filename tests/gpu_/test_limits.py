@@ -175,6 +175,8 @@ def test_any_other_ops_last_row_starts_past_two_to_the_31(runtime, monkeypatch, 
         row_size = ceil_div(T, CHUNK) * N * N  # so only the traces get that far
     if name == "wkv-state":  # and here the states and what WKV saves
         row_size = N * N
+    if name in ("wkv-step", "delta-step", "cached-attention", "cached-moba"):
+        row_size = T * N * N  # each token has a state or a page
     B = sized(runtime, rows_past_two_to_the_31(row_size), 3)
     got, alone = last_row_and_that_row_alone(name, runtime, precision, B, T, C)
     zeros = {n: float(np.finfo(np.float32).tiny) for n, x in alone.items() if not x.any()}

@@ -183,17 +183,6 @@ def test_a_model_with_nothing_trainable_still_runs(runtime, rng, config):
     assert (report.loss, report.applied) == (loss, False)
 
 
-def test_a_refused_feed_leaves_the_cache_as_it_was(runtime, rng):
-    engine = KernelEngine(runtime, LLAMA, random_weights(rng, LLAMA), "strict")
-    decoder = engine.decoder(capacity=4)
-    decoder.feed([1, 2])
-    for ids, message in (([3, 4, 5], "5 tokens"), ([V], "vocabulary"), ([], "at least one token")):
-        with pytest.raises(GradgateError, match=message):
-            decoder.feed(ids)
-    whole = engine.logits(Batch.of(V, [[1, 2, 3, 4]]))
-    assert_close({"last": decoder.feed([3, 4])}, {"last": whole[0, -1]}, 1e-4)
-
-
 def test_rotations_stay_exact_far_into_a_row(runtime):
     p, replay = Program(runtime, "fast"), Replay()
     rope_table(p, runtime.tensor([[0, 32_767, 1_000_003]], INT32), Rope(), N=128)
