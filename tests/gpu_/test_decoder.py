@@ -14,13 +14,12 @@ from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.decoder import Piece
 from gradgate.oracle.spec.errors import GradgateError, OutOfMemoryError
-from gradgate.oracle.spec.families import as_family
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.sampling import STOPPED, Sampling
 from gradgate.parity.gate.cases import LLAMA, PACKED, RWKV7, RWKV_LORA, SMALL
 from gradgate.parity.gate.cases.decode import DecodeCase
-from gradgate.parity.gate.cases.whole_models import QWEN3_5
+from gradgate.parity.gate.cases.whole_models import QWEN3_5, as_family
 from gradgate.parity.samples import random_weights
 
 TINY = replace(LLAMA, layers=1, heads=2, kv_heads=1)
@@ -118,6 +117,8 @@ def test_a_cache_that_cannot_fit_is_refused_and_loses_nothing(runtime, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(runtime, "limit", runtime.allocated_bytes + 1000)
         with pytest.raises(OutOfMemoryError, match="The key/value cache would take"):
+            both.feed({1: 100 * PAGE})
+        with pytest.raises(OutOfMemoryError):
             both.feed({0: 3, 1: 100 * PAGE})
     assert [len(both.decoder.ids(slot)) for slot in (0, 1)] == [6, 0]
     both.sample({0: 2})

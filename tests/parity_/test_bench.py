@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from gradgate.gpu.graph.program import Program
 from gradgate.gpu.ops.delta_rule import DeltaHeads
 from gradgate.gpu.runtimes import open_runtime
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.parameters import parameter_table
 from gradgate.parity.bench import timing
+from gradgate.parity.bench.decoding import DecodeWorkload, Prompts, PromptWorkload
 from gradgate.parity.bench.floors import work_of
 from gradgate.parity.bench.peer_table import PEERS
 from gradgate.parity.bench.run import Benchmark, BenchReport, Measurement
@@ -146,7 +148,29 @@ def test_the_workloads_have_their_published_sizes():
         "deltanet-2k": 8192,
         "qwen3.5-4b-lora": 8192,
         "gemma3-4b-lora": 8192,
+        "qwen3-4b-decode": 1024,
+        "qwen3-4b-decode-256": 262_144,
+        "rwkv7-1.5b-decode": 1024,
+        "rwkv7-1.5b-decode-256": 262_144,
+        "qwen3-4b-lora-decode": 1024,
+        "qwen3-4b-prompt": 1225,
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "ms"),
+    [("qwen3-4b-decode", 1.95), ("rwkv7-1.5b-decode", 0.67), ("qwen3-4b-prompt", 14.1)],
+)
+def test_the_floors_of_generation(emulator, name, ms):
+    work = WORKLOADS[name].work(Program(emulator, "fast"))
+    assert work.least_ms(timing.Ceilings(663e12, 4.2e12)) == pytest.approx(ms, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", [DecodeWorkload, PromptWorkload])
+def test_generation_is_gated_and_then_steps(emulator, monkeypatch, kind):
+    monkeypatch.setattr("gradgate.parity.bench.decoding.STEPS_AT_ONCE", 1)
+    gated = kind(Prompts("tiny", CONFIG, B=2, T=9), steps=1).gate(emulator, "strict")
+    assert gated.checks[0].passed and gated.step()
 
 
 def test_an_ops_backward_never_overlaps_its_forward(emulator, monkeypatch):

@@ -185,7 +185,7 @@ def test_a_sampled_check_gives_real_positions(emulator, spoil, op, result, index
 def test_generation_counts_tokens_from_the_start_of_the_row(emulator, spoil):
     spoil("cached_attention", "out", (0, 17), nth=2)
     failed = DecodeCase("decode", TINY, (5, 1)).run(emulator, "strict")
-    assert where(failed) == "batch 0, token 5, head 1, channel 1"
+    assert where(failed) == "batch 0, token 3, head 1, channel 1"
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_selection_must_be_a_top_k(token, choice, passes):
     selected = np.array([[-1, -1], [0, -1], [0, 1], [0, 1], [0, 1]])
     selected[token] = choice
     written = {"out": selected.reshape(1, 5, 1, 2)}
-    versus = moba_select(qkv.reshape(5, -1), np.arange(5)[None], 1, 2, written)["out"]
+    versus = moba_select(qkv.reshape(5, -1), np.arange(5)[None], 1, written)["out"]
     assert compare("x", versus.got, versus.expected, versus.bound).passed == passes
 
 
