@@ -8,7 +8,7 @@ from gradgate.version import __version__
 
 if TYPE_CHECKING:
     from gradgate.checking import check
-    from gradgate.generation import Completion
+    from gradgate.generation import Completion, Stream
     from gradgate.model import LossAndGrads, Model, load
     from gradgate.parity.check.report import CheckReport
     from gradgate.trainer import Run, Trainer, train
@@ -21,6 +21,7 @@ __all__ = [
     "LossAndGrads",
     "Model",
     "Run",
+    "Stream",
     "TrainConfig",
     "Trainer",
     "__version__",
@@ -31,7 +32,7 @@ __all__ = [
 
 _MODULES = {
     "checking": ("CheckReport", "check"),
-    "generation": ("Completion",),
+    "generation": ("Completion", "Stream"),
     "model": ("LossAndGrads", "Model", "load"),
     "trainer": ("Run", "Trainer", "train"),
     "training.config": ("TrainConfig",),

@@ -1,26 +1,40 @@
 """Running a model without training it."""
 
-import sys
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from gradgate.backends import Backend, open_backend
+from gradgate.data.chat.chat import Chat, chat_for
 from gradgate.formats.huggingface.hub import CONFIG
 from gradgate.formats.huggingface.tokenizer_config import model_file_fields
+from gradgate.formats.native.public_options import stored_options
+from gradgate.formats.native.run_folder import RESOLVED, run_of
 from gradgate.models import Source, read_source
 from gradgate.models.memory import check_oracle_fits
 from gradgate.options.inference import LoadOptions, SourceOptions
 from gradgate.oracle.spec.batch import Batch
+from gradgate.oracle.spec.decoder import Decoder
 from gradgate.oracle.spec.engine import Engine
 from gradgate.oracle.spec.families import text_fields
+from gradgate.oracle.spec.json_fields import Fields
 from gradgate.oracle.spec.parameters import trainable_table
+from gradgate.tokenization.tokenizer import Tokenizer, tokenizer_for
 
 DEFAULT_SEQ_LEN = 2048
 PTH_SEQ_LEN = 512  # for a model whose file gives no length
+
+
+class IdleDecoder(NamedTuple):
+    """A decoder between two uses, with the slots that were `wanted` and the engine's `updates`."""
+
+    decoder: Decoder
+    wanted: int
+    updates: int
 
 
 class LazyModel:
@@ -33,6 +47,7 @@ class LazyModel:
         self, source: Source, start: Callable[[], Backend], origins: Sequence[str] = ()
     ) -> None:
         self.source, self._start, self.origins = source, start, origins
+        self.idle_decoder: IdleDecoder | None = None
 
     @classmethod
     def of(cls, options: LoadOptions) -> Self:
@@ -46,6 +61,26 @@ class LazyModel:
     @cached_property
     def engine(self) -> Engine:
         return frozen_engine(self.source, self.backend)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer_for(self.source, None)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return chat_for(self.source, self.tokenizer)
+
+    def drop_decoder(self) -> None:
+        """Free the memory of any idle decoder."""
+        if self.idle_decoder:
+            self.idle_decoder = None
+            gc.collect()
+
+    def run_option(self, name: str) -> str | None:
+        """An option of text, such as `system`, that the run had from which the model comes."""
+        if not (run := run_of(self.origins)):
+            return None
+        return Fields(stored_options(run), str(run / RESOLVED)).get(name, str)
 
 
 def source_of(options: SourceOptions) -> Source:
@@ -97,12 +132,6 @@ def stated_context(source: Source) -> int | None:
     fields = text_fields(model_file_fields(source.model_files, CONFIG))
     stated = fields.get("max_position_embeddings", int, 0)
     return stated if stated > 0 else None
-
-
-def default_window(source: Source) -> int:
-    """How many tokens generation sees: for a `.pth` all, as in RWKV's own tools."""
-    from_a_pth = not source.is_published and source.dtype is not None
-    return sys.maxsize if from_a_pth else context_length(source)
 
 
 def context_length(source: Source) -> int:

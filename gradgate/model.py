@@ -1,10 +1,11 @@
 """The Python interface: a loaded model's logits, loss and gradients, and its other uses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +14,7 @@ from gradgate.backends import Backend, BackendName, open_backend
 from gradgate.evaluation.scoring import score
 from gradgate.export.options import ExportOptions
 from gradgate.export.run import check_export, export_model
-from gradgate.generation import Completion, Generator
+from gradgate.generation import Completion, Generator, Stream
 from gradgate.inference import LazyModel, source_of
 from gradgate.models import Source
 from gradgate.options.base import checked_data
@@ -23,7 +24,10 @@ from gradgate.options.wording import in_keywords
 from gradgate.oracle.spec.arrays import Array, Grads
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.config import Precision
+from gradgate.oracle.spec.errors import GradgateError, OutOfMemoryError
 from gradgate.training.config import TrainConfig
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -62,17 +66,19 @@ class Model:
         number of targets.
         """
         batch = Batch.of(self._vocab_size, input_ids, targets, positions, weights)
-        return LossAndGrads(*self._engine.loss_and_grads(batch, l2wrap))
+        return LossAndGrads(*self._with_room(lambda: self._engine.loss_and_grads(batch, l2wrap)))
 
     def logprobs(
         self, input_ids: ArrayLike, targets: ArrayLike, *, positions: ArrayLike | None = None
     ) -> Array:
         """Compute each target's log-probability [B, T], which is 0 where the target is -100."""
-        return self._engine.logprobs(Batch.of(self._vocab_size, input_ids, targets, positions))
+        batch = Batch.of(self._vocab_size, input_ids, targets, positions)
+        return self._with_room(lambda: self._engine.logprobs(batch))
 
     def logits(self, input_ids: ArrayLike) -> Array:
         """Compute the logits [B, T, V] of token ids [B, T]."""
-        return self._engine.logits(Batch.of(self._vocab_size, input_ids))
+        batch = Batch.of(self._vocab_size, input_ids)
+        return self._with_room(lambda: self._engine.logits(batch))
 
     def weights(self) -> dict[str, Array]:
         """A copy of every tensor by checkpoint name, in at least float32.
@@ -88,20 +94,42 @@ class Model:
 
         The options are that command's flags, and the result has the keys of its `--json`.
         """
+        self._loaded.drop_decoder()  # the rows could not be read again after a lack of memory
         with in_keywords(EvalOptions, LoadOptions):
             return score(self._loaded, checked_data("data", data), EvalOptions(**options))[0]
 
     def generate(
-        self, prompts: Iterable[Any], tokens: int = 64, temperature: float = 0.8, **options: Any
+        self,
+        prompts: Iterable[Any],
+        tokens: int = 64,
+        temperature: float | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """Sample up to `tokens` after each prompt: a string, a list of turns or of token ids.
 
         A chat model replies to a string unless `chat=False`. The options are the flags of
-        `gradgate generate`.
+        `gradgate generate`. With `samples=n`, each prompt has n completions in a row.
         """
-        chosen = GenerateOptions(tokens=tokens, temperature=temperature, **options)
         with in_keywords(GenerateOptions, LoadOptions):
+            chosen = GenerateOptions(tokens=tokens, temperature=temperature, **options)
             return Generator(self._loaded, chosen).complete(prompts)
+
+    def stream(
+        self, prompt: Any, tokens: int = 64, temperature: float | None = None, **options: Any
+    ) -> Stream:
+        """Sample after one prompt as `generate` does, and iterate over the text as it is drawn."""
+        with in_keywords(GenerateOptions, LoadOptions):
+            chosen = GenerateOptions(tokens=tokens, temperature=temperature, **options)
+            if chosen.samples > 1:
+                raise GradgateError("stream draws one sample; for several, call generate.")
+            generator = Generator(self._loaded, chosen)
+            encoded = generator.encoder.encode(prompt, marks_history=True)
+
+        def pieces() -> Iterator[str | Completion]:
+            with in_keywords(GenerateOptions, LoadOptions, warnings_too=False):
+                yield from generator.stream(encoded)
+
+        return Stream(pieces())
 
     def export(self, path: str | PathLike[str], format: str | None = None, **options: Any) -> Path:
         """Write the model in another tool's format, by default the one of the path's suffix.
@@ -113,6 +141,14 @@ class Model:
             check_export(chosen)
             export_model(model.source, chosen, next(iter(model.origins), str(model.source.base)))
         return chosen.out
+
+    def _with_room(self, compute: Callable[[], Result]) -> Result:
+        """Compute, and if memory is short, do so again without the cache that `generate` keeps."""
+        if self._loaded.idle_decoder:
+            with suppress(OutOfMemoryError):
+                return compute()
+            self._loaded.drop_decoder()
+        return compute()
 
 
 def load(

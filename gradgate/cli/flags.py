@@ -49,7 +49,8 @@ def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         typed = {name: value for name, value in values.items() if _was_typed(context, name)}
         for name, value in typed.items():
             if _is_declared(flat[name]):
-                if get_origin(declaration(flat[name].annotation)[0]) is tuple:
+                kind, option = declaration(flat[name].annotation)
+                if get_origin(kind) is tuple and not option.verbatim:
                     typed[name] = value = ",".join(value)  # of a flag that was repeated
                 checked(flag_of(name), flat[name].annotation, value)  # so that errors name the flag
         values["context"] = context

@@ -3,13 +3,17 @@
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from gradgate.options.inference import GenerateOptions, LoadOptions
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import note, printable
+
+if TYPE_CHECKING:
+    from gradgate.generation import Completion, Generator
+    from gradgate.generation.prompts import Prompt
 
 
 def generate(
@@ -24,23 +28,46 @@ def generate(
     ] = None,
 ) -> None:
     """Chat with a model, or have it continue a text."""
-    from gradgate.data.rows.messages import turn
     from gradgate.generation import Generator
     from gradgate.inference import LazyModel
 
-    generator = Generator(model := LazyModel.of(loading), options)
-    first = generator.encode(prompt or "")  # this finds a broken template before the weights load
-    if not first.is_chat:
-        _print(chain([prompt or ""], generator.stream(first)[0]))
-        return
-    _ = model.engine  # before anyone types
+    generator = Generator(LazyModel.of(loading), options)
+    first = generator.encoder.encode(prompt or "")  # this finds a broken template before loading
+    start = "" if first.is_chat else prompt or ""
+    if first.is_chat and prompt is None:
+        _chat(generator)
+    elif options.samples == 1:
+        _stream(generator, first, start)
+    else:
+        found: dict[int, Completion] = {}
+        generator.complete_each([first], found.__setitem__)
+        for number in range(options.samples):
+            note(f"Sample {number + 1}:")
+            _print([start, found[number].text])
+
+
+def _chat(generator: "Generator") -> None:
+    from gradgate.data.rows.messages import turn
+
+    if generator.options.samples > 1:
+        raise GradgateError("A chat has one reply a turn; give --samples a --prompt or --data.")
+    _ = generator.model.engine  # before anyone types
     turns = []
-    for said in _typed_turns() if prompt is None else [prompt]:
+    for said in _typed_turns():
         turns.append(turn("user", said))
-        pieces, writer = generator.stream(generator.encode(turns))
-        turns.append(turn("assistant", _print(pieces)))
-        if not (options.tokens or writer.ended):
-            note(f"The reply was cut off after {len(writer.ids):,} tokens; see --tokens.")
+        prompt = generator.encoder.encode(turns, marks_history=True)
+        turns.append(turn("assistant", _stream(generator, prompt)))
+
+
+def _stream(generator: "Generator", prompt: "Prompt", start: str = "") -> str:
+    """Print a sample as it is drawn, after `start`, and return all that was printed."""
+    from gradgate.generation import Stream
+
+    stream = Stream(generator.stream(prompt))
+    text, done = _print(chain([start], stream)), stream.completion
+    if done and prompt.is_chat and not (generator.options.tokens or done.stopped):
+        note(f"The reply was cut off after {len(done.ids):,} tokens; see --tokens.")
+    return text
 
 
 def _print(pieces: Iterable[str]) -> str:

@@ -1,8 +1,6 @@
-"""Sampling text from a model, a token at a time."""
+"""Sampling from a model, for many prompts at once."""
 
-from gradgate.generation.context import context_for
-from gradgate.generation.generator import Completion, Generator
-from gradgate.generation.sampler import Sampler
-from gradgate.generation.writer import Writer
+from gradgate.generation.generator import Generator, Stream
+from gradgate.generation.reading import Completion
 
-__all__ = ["Completion", "Generator", "Sampler", "Writer", "context_for"]
+__all__ = ["Completion", "Generator", "Stream"]

@@ -2,10 +2,12 @@
 
 import difflib
 import inspect
+import json
 import os
+import re
 import reprlib
 import sys
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -30,7 +32,8 @@ _NOUNS = {
 class Option:
     """An option's help and limits. It annotates a type: `Annotated[int, Option(...)]`.
 
-    The limits of a tuple hold for each item. A flag separates those by commas.
+    The limits of a tuple hold for each item. A flag separates those by commas, unless they are
+    `verbatim`: then it is repeated. Such items of the form NAME=VALUE may be given as a dict.
     """
 
     help: str
@@ -42,6 +45,7 @@ class Option:
     below: float | None = None
     choices: tuple[str, ...] = ()  # of a string whose type is no Literal
     flag: str | None = None  # if that is not its name with dashes
+    verbatim: bool = False
 
     def choices_for(self, kind: Any) -> tuple[str, ...]:
         return get_args(kind) if get_origin(kind) is Literal else self.choices
@@ -113,9 +117,11 @@ def checked_data(label: str, value: Any) -> Data:
 
 def _items(label: str, kinds: tuple[Any, ...], option: Option, value: Any) -> tuple[Any, ...]:
     """Convert a list, or a flag's words, to a tuple of these `kinds`."""
+    if option.verbatim:
+        return _texts(label, option, value)
     if isinstance(value, str):
         words = [word.strip() for word in value.split(",")]
-        items: list[Any] = words if kinds[0] is str else [_as_number(word) for word in words]
+        items: list[Any] = words if kinds[0] is str else [_as_number(x, kinds[0]) for x in words]
     elif isinstance(value, Set) and kinds[0] is str:
         items = sorted(value, key=str)
     else:
@@ -127,9 +133,22 @@ def _items(label: str, kinds: tuple[Any, ...], option: Option, value: Any) -> tu
     return tuple(_converted(f"Each of {label}", kinds[0], option, item) for item in items)
 
 
-def _as_number(word: str) -> float | str:
+def _texts(label: str, option: Option, value: Any) -> tuple[str, ...]:
+    """Convert a text, or any number of them, to a tuple. A dict's values are spelt as JSON."""
+    if isinstance(value, Mapping) and "=" in (option.metavar or ""):
+        with suppress(TypeError, ValueError):
+            value = [f"{name}={json.dumps(item)}" for name, item in value.items()]
+    is_list = isinstance(value, Sequence | Set) and not isinstance(value, str)
+    items = value if is_list else [value]
+    texts = tuple(_converted(f"Each of {label}", str, Option(label), item) for item in items)
+    if re.search("[\ud800-\udfff]", "".join(texts)):
+        raise GradgateError(f"{label} is not valid UTF-8.")
+    return texts
+
+
+def _as_number(word: str, kind: type) -> float | str:
     try:
-        return float(word)
+        return kind(word)
     except ValueError:
         return word
 

@@ -1,14 +1,19 @@
 """The options for loading a trained model, evaluating it and generating with it."""
 
+import json
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from gradgate.options import shared
 from gradgate.options.base import Option, Options
+from gradgate.oracle.spec.errors import GradgateError
 
 TEXT_TOKENS = 200
 REPLY_TOKENS = 1024
+TEMPERATURE, TOP_P = 0.8, 0.95  # for a model that has no settings of its own
+GPU_ROWS, CPU_ROWS = 256, 8  # samples that are drawn at once
+_OWN = "Default: the model's, or"
 
 
 @dataclass(frozen=True, init=False)
@@ -85,6 +90,14 @@ class GenerateOptions(Options):
             flag="--thinking/--no-thinking",
         ),
     ] = None
+    template_option: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            "Set a variable of the chat template, to JSON or else a string; may be repeated.",
+            metavar="NAME=VALUE",
+            verbatim=True,
+        ),
+    ] = None
     tokens: Annotated[
         int | None,
         Option(
@@ -93,15 +106,71 @@ class GenerateOptions(Options):
             most=math.inf,
         ),
     ] = None
+    samples: Annotated[int, Option("Completions of each prompt.", least=1, most=2**20)] = 1
     temperature: Annotated[
-        float, Option("Higher is more random; 0 always takes the likeliest token.", least=0)
-    ] = 0.8
-    top_p: Annotated[
-        float,
+        float | None,
         Option(
-            "Sample from the likeliest tokens that together have this probability.", above=0, most=1
+            f"Higher is more random; 0 always takes the likeliest token. {_OWN} {TEMPERATURE}.",
+            least=0,
         ),
-    ] = 0.95
+    ] = None
+    top_p: Annotated[
+        float | None,
+        Option(
+            "Sample from the likeliest tokens that together have this probability. "
+            f"{_OWN} {TOP_P}.",
+            above=0,
+            most=1,
+        ),
+    ] = None
+    sample_top_k: Annotated[
+        int | None,
+        Option(
+            f"Sample from this many of the likeliest tokens; 0 is all. {_OWN} 0.",
+            least=0,
+            most=2**31 - 1,
+        ),
+    ] = None
+    min_p: Annotated[
+        float | None,
+        Option(
+            f"Sample from the tokens at least this many times as likely as the first. {_OWN} 0.",
+            least=0,
+            most=1,
+        ),
+    ] = None
+    repetition_penalty: Annotated[
+        float | None,
+        Option(
+            f"Weaken the logits of the prompt's and the sample's tokens by this factor. {_OWN} 1.",
+            least=0.001,
+            most=1000,
+        ),
+    ] = None
+    presence_penalty: Annotated[
+        float | None,
+        Option(
+            f"Take this from the logit of each token that has been sampled. {_OWN} 0.",
+            least=-1000,
+            most=1000,
+        ),
+    ] = None
+    frequency_penalty: Annotated[
+        float | None,
+        Option(
+            f"Take this from a token's logit for each time that it has been sampled. {_OWN} 0.",
+            least=-1000,
+            most=1000,
+        ),
+    ] = None
+    stop: Annotated[
+        tuple[str, ...] | None,
+        Option("End a sample before this text; may be repeated.", metavar="TEXT", verbatim=True),
+    ] = None
+    stop_ids: Annotated[
+        tuple[int, ...] | None,
+        Option("End a sample at these tokens, besides the model's own.", metavar="N,...", least=0),
+    ] = None
     seed: Annotated[
         int | None,
         Option("Makes the sample repeatable. Default: a new one.", least=0, most=math.inf),
@@ -110,9 +179,42 @@ class GenerateOptions(Options):
         int | None,
         Option(
             "How many of the latest tokens the model sees. Default: as it was trained, or all for "
-            "a .pth.",
+            "RWKV-7 and for a .pth.",
             least=1,
+        ),
+    ] = None
+    batch_size: Annotated[
+        int | None,
+        Option(
+            "The most samples to draw at once; it changes only the rounding. Default: "
+            f"{GPU_ROWS} on a GPU, else {CPU_ROWS}.",
+            least=1,
+            most=2**16,
         ),
     ] = None
     chat_template: shared.ChatTemplateOption = None
     tokenizer: shared.TokenizerOption = None
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        if "" in (self.stop or ()):
+            raise GradgateError("A --stop text must not be empty.")
+        for pair in self.template_option or ():
+            name, equals, _ = pair.partition("=")
+            if not (equals and name.isidentifier()):
+                raise GradgateError(f"--template-option must be NAME=VALUE, not {pair!r}.")
+            if name in ("messages", "add_generation_prompt"):
+                raise GradgateError(f"--template-option cannot set {name}, as the prompt does.")
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        pairs = (pair.partition("=") for pair in self.template_option or ())
+        return {name: _template_value(value) for name, _, value in pairs}
+
+
+def _template_value(text: str) -> Any:
+    """Read JSON, or Python's True, False and None. Anything else is a string."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text

@@ -60,6 +60,7 @@ class JsonTokenizer:
         added = self._tokenizer.get_added_tokens_decoder().items()
         self.added: Mapping[str, int] = {token.content: n for n, token in added}
         self.special: Mapping[str, int] = {token.content: n for n, token in added if token.special}
+        self._special_ids = frozenset(self.special.values())
         # Markers such as Qwen's <think> are not special either, but lie outside the learnt pieces.
         plain, pieces = self.added.keys() - self.special.keys(), self._tokenizer.model
         self.ordinary = frozenset(self.added[x] for x in plain if pieces.token_to_id(x) is not None)
@@ -111,17 +112,27 @@ class JsonTokenizer:
     def decode(
         self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
     ) -> Iterator[str]:
-        special = {*self.special.values()}
-        kept = (token for token in ids if token in shown or token not in special)
-        return filter(None, self._pieces(kept, [n for n in prompt if n not in special]))
+        special = self._special_ids
+        kept = (token if token in shown or token not in special else None for token in ids)
+        yield from self._pieces(kept, [n for n in prompt if n not in special])
+
+    def token_texts(self) -> list[str]:
+        # Each follows a word, since some decoders drop the space at the start of a text.
+        word = self._tokenizer.token_to_id("a") or 0
+        pairs = [[word], *([word, token] for token in range(self.vocab_size))]
+        start, *texts = self._tokenizer.decode_batch(pairs, skip_special_tokens=False)
+        return [text.removeprefix(start) for text in texts]
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         return [*self._pieces(map(int, ids), [])]
 
-    def _pieces(self, ids: Iterable[int], prompt: list[int]) -> Iterator[str]:
-        """Yield the text that each token completes."""
+    def _pieces(self, ids: Iterable[int | None], prompt: list[int]) -> Iterator[str]:
+        """Yield the text that each token completes. None stands for one that is left out."""
         stream = DecodeStream(prompt, skip_special_tokens=False)
         for token in ids:
+            if token is None:
+                yield ""
+                continue
             try:
                 piece = stream.step(self._tokenizer, token)
             except Exception:  # with byte fallback, a stray byte spoils the characters before it

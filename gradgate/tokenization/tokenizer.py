@@ -13,6 +13,7 @@ from gradgate.formats.text import read_text
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.errors import GradgateError
+from gradgate.tokenization.byte_level import utf8_pieces
 from gradgate.tokenization.json_tokenizer import JsonTokenizer
 from gradgate.tokenization.world import WORLD, WorldTokenizer, is_world_vocabulary
 
@@ -52,8 +53,12 @@ class Tokenizer(Protocol):
     ) -> Iterator[str]:
         """The text that follows the prompt, in whole characters, as the ids arrive.
 
-        Special tokens are left out, unless they are `shown`.
+        Each id gives one piece, which may be empty, and a last may follow them. Special tokens are
+        left out, unless they are `shown`.
         """
+
+    def token_texts(self) -> list[str]:
+        """What each token of the vocabulary adds to a text, with U+FFFD for part of a character."""
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Each token's text, special ones too. A split character goes to its last token."""
@@ -83,7 +88,10 @@ class ByteTokenizer:
     def decode(
         self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
     ) -> Iterator[str]:
-        return codecs.iterdecode(map(_byte, ids), "utf-8", "replace")
+        return utf8_pieces(map(_byte, ids))
+
+    def token_texts(self) -> list[str]:
+        return [_byte(token).decode(errors="replace") for token in range(self.vocab_size)]
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

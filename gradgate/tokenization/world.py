@@ -29,6 +29,7 @@ from gradgate.formats.huggingface.tokenizer_config import (
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.json_fields import Fields
+from gradgate.tokenization.byte_level import utf8_pieces
 
 WORLD = "world"
 END = "<|rwkv_tokenizer_end_of_text|>"  # id 0 has no text; this is its name on Hugging Face
@@ -78,8 +79,10 @@ class WorldTokenizer:
         self, ids: Iterable[int], prompt: Sequence[int] = (), shown: Container[int] = ()
     ) -> Iterator[str]:
         hidden = {token for token in self.special.values() if token not in shown}
-        pieces = (self._bytes_of(token) for token in ids if token not in hidden)
-        return codecs.iterdecode(pieces, "utf-8", "replace")
+        return utf8_pieces(b"" if token in hidden else self._bytes_of(token) for token in ids)
+
+    def token_texts(self) -> list[str]:
+        return [self._bytes_of(token).decode(errors="replace") for token in range(self.vocab_size)]
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -11,7 +11,7 @@ from typing import Any
 
 from gradgate.formats.datasets.hub import is_on_hub, without_revision
 from gradgate.formats.huggingface.hub import split_revision
-from gradgate.formats.native.run_folder import IDENTITY, RESOLVED
+from gradgate.formats.native.run_folder import IDENTITY, RESOLVED, run_of
 from gradgate.formats.text import read_text
 from gradgate.options.base import checked, declaration, did_you_mean
 from gradgate.options.data import Data, Rows
@@ -82,9 +82,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def options_of_run(sources: Sequence[str]) -> dict[str, Any]:
     """The options of the first source that is a run or lies in one, or else {}."""
-    paths = [Path(source).resolve() for source in sources if Path(source).exists()]
-    folders = (folder for path in paths for folder in (path, path.parent))
-    run = next((f for f in folders if (f / IDENTITY).is_file() and (f / RESOLVED).is_file()), None)
+    run = run_of(sources)
     return read_config(run / RESOLVED) if run else {}
 
 

@@ -1,16 +1,16 @@
 """Our GGUF files, run by llama.cpp. `pytest -s` shows how close it comes."""
 
 from dataclasses import replace
-from itertools import islice
 
 import pytest
 
 from gradgate.backends import Backend
 from gradgate.data.chat.chat import chat_for
 from gradgate.export import gguf_rwkv, gguf_transformer, gguf_vocabulary
-from gradgate.generation import Sampler, Writer, context_for
-from gradgate.inference import frozen_engine
+from gradgate.generation import Generator
+from gradgate.inference import LazyModel
 from gradgate.models import read_source
+from gradgate.options.inference import GenerateOptions
 from gradgate.oracle.spec.families.rwkv import RwkvConfig
 from gradgate.oracle.spec.layers import LowRank
 from gradgate.tokenization.tokenizer import tokenizer_for
@@ -123,14 +123,8 @@ def logit_error(gguf, source, **options):
 
 def greedy(source, ids, count):
     """Ours, ending as llama.cpp's do in the token that stops them."""
-    engine, tokenizer = frozen_engine(source, Backend("fast")), tokenizer_for(source, None)
-    writer = Writer(context_for(engine, 512), tokenizer, Sampler(0, 1), set(), 0)
-    tokens = []
-    for token in islice(writer.tokens_after(ids), count):
-        tokens.append(token)
-        if token in tokenizer.stop_ids:
-            break
-    return tokens
+    options = GenerateOptions(tokens=count, temperature=0, chat=False, window=512)
+    return Generator(LazyModel(source, lambda: Backend("fast")), options).complete([ids])[0].ids
 
 
 def tuned(folder, config, rope=None):

@@ -7,7 +7,6 @@ import pytest
 from gradgate.data.chat.chat import Chat
 from gradgate.data.chat.loss_mask import encode_with_mask
 from gradgate.data.rows.messages import Conversation
-from gradgate.generation import Writer
 from gradgate.tokenization.json_tokenizer import JsonTokenizer
 from gradgate.tokenization.tokenizer import ByteTokenizer
 from gradgate.tokenization.world import END as WORLD_END
@@ -27,6 +26,7 @@ from tests.gradgate_.chats import (
     write_rows,
 )
 from tests.gradgate_.models import CHATML, SPECIAL_TOKENS, byte_tokenizer
+from tests.gradgate_.scripted import script, watch
 from tests.gradgate_.tokenizer_files import sentencepiece
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*spells out")
@@ -113,12 +113,12 @@ def test_a_nul_in_a_turn_does_not_end_a_text_of_bytes(ids_of):
 
 
 def test_it_stays_text_in_a_chats_prompt_but_not_in_a_raw_one(cli, qwen3, monkeypatch):
-    prompts = []
-    monkeypatch.setattr(Writer, "tokens_after", lambda _, ids: iter(prompts.append(ids) or ()))
+    begun = watch(monkeypatch, "begin")
+    script(monkeypatch, [258])
     for flags in (["--chat", "--system", START], ["--raw"]):
         cli("generate", "--model", qwen3, "--backend", "cpu", "--prompt", END, *flags)
     system = [257, *f"system\n{START}".encode(), 258, 10]
-    assert prompts == [
+    assert [prompt for _, _, prompt, _ in begun] == [
         [*system, 257, *f"user\n{END}".encode(), 258, 10, 257, *b"assistant\n"],
         [258],
     ]

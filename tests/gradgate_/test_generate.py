@@ -1,20 +1,14 @@
 import io
 import sys
 from dataclasses import replace
-from itertools import islice
 
-import numpy as np
 import pytest
 
-from gradgate import GradgateError
-from gradgate.generation import Sampler, Writer
-from gradgate.generation.context import Cached, Recomputed
-from gradgate.generation.generator import encode_text
-from gradgate.oracle.engine import OracleEngine
-from gradgate.oracle.spec.batch import Batch
+from gradgate.generation.prompts import encode_text
 from gradgate.tokenization.tokenizer import ByteTokenizer
 from tests.gradgate_.chats import tokenizer
-from tests.gradgate_.models import CHATML, QWEN3, RWKVX, edit_json, random_weights, write_tokenizer
+from tests.gradgate_.models import CHATML, RWKVX, edit_json, random_weights, write_tokenizer
+from tests.gradgate_.scripted import script, watch
 from tests.gradgate_.torch_files import write_pth
 
 
@@ -23,53 +17,17 @@ def generate(cli, pth):
     return lambda *flags: cli("generate", "--backend", "cpu", "--model", pth, "--tokens", 8, *flags)
 
 
-def script(monkeypatch, raw):
-    """Make the model say these bytes."""
-    tokens = iter(raw)
-    monkeypatch.setattr(Sampler, "draw", lambda *_: next(tokens))
-
-
-def test_padded_windows_give_the_unpadded_tokens_in_few_shapes(monkeypatch):
-    config = replace(RWKVX, chunk=4, top_k=1)
-    engine = OracleEngine(config, random_weights(config), "strict")
-    ids = list(range(1, 29))
-    for _ in range(16):
-        ids.append(int(engine.logits(Batch.of(256, [ids[-40:]]))[0, -1].argmax()))
-
-    shapes, logits = set(), engine.logits
-    monkeypatch.setattr(engine, "logits", lambda batch: shapes.add(batch.shape) or logits(batch))
-    writer = Writer(Recomputed(engine, window=40), ByteTokenizer(), Sampler(0, 1), (), seed=0)
-    assert list(islice(writer.tokens_after(ids[:28]), 16)) == ids[28:]
-    assert shapes == {(1, 32), (1, 40)}
-
-
-def test_the_cache_grows_then_slides_and_starts_again_when_the_past_changes(monkeypatch):
-    monkeypatch.setattr("gradgate.generation.context._SMALLEST_CACHE", 4)
-    engine = OracleEngine(QWEN3, random_weights(QWEN3), "strict")
-    capacities, decoder = [], engine.decoder
-    monkeypatch.setattr(engine, "decoder", lambda size: capacities.append(size) or decoder(size))
-    cached = Cached(engine, window=12)
-    calls = [(range(n), 0) for n in range(2, 13)] + [(range(n), 7) for n in (13, 14, 19)]
-    for ids, first_seen in [*calls, (range(20), 14), (range(1, 30), 17), (range(3), 0)]:
-        expected = engine.logits(Batch.of(264, [ids[first_seen:]]))[0, -1]
-        np.testing.assert_allclose(cached.logits_after(list(ids)), expected, atol=1e-10)
-    assert capacities == [4, 12, 12, 12, 12, 8]
-
-
 @pytest.fixture
 def chat(cli, qwen3, monkeypatch):
     """Makes a chat model say `reply` -> the command's result, and the prompts that it got."""
-    prompts, tokens_after = [], Writer.tokens_after
-
-    def logged(writer, prompt):
-        prompts.append("".join(tokenizer().spell(prompt)).replace("|im_", "").replace("|", ""))
-        return tokens_after(writer, prompt)
+    begun = watch(monkeypatch, "begin")
 
     def run(reply, *flags):
-        script(monkeypatch, reply)
-        return cli("generate", "--backend", "cpu", "--model", qwen3, *flags), prompts
+        script(monkeypatch, *(reply if isinstance(reply, tuple) else [reply]))
+        done = cli("generate", "--backend", "cpu", "--model", qwen3, *flags)
+        texts = ("".join(tokenizer().spell(prompt)) for _, _, prompt, _ in begun)
+        return done, [text.replace("|im_", "").replace("|", "") for text in texts]
 
-    monkeypatch.setattr(Writer, "tokens_after", logged)
     return run
 
 
@@ -98,7 +56,7 @@ def test_raw_continues_the_prompt(chat):
 
 def test_without_a_prompt_the_lines_of_stdin_are_turns(chat, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("a\n\nb"))
-    done, prompts = chat([*b"x", 258, *b"y", 258])
+    done, prompts = chat(([*b"x", 258], [*b"y", 258]))
     first = "<start>user\na<end>\n<start>assistant\n"
     assert prompts == [first, f"{first}x<end>\n<start>user\nb<end>\n<start>assistant\n"]
     assert (done.status, done.out, done.err) == (0, "x\ny\n", "")
@@ -135,34 +93,13 @@ def test_plain_text_gets_one_start_token():
     assert [encode_text(p, tokenizer(bos=True)) for p in prompts] == [[256], [256, 97], [256, 97]]
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
-    [
-        (1, 1, [0.1, 0.6, 0.3]),
-        (0.5, 1, [1 / 46, 36 / 46, 9 / 46]),
-        (1, 0.8, [0, 2 / 3, 1 / 3]),
-        (1, 0.01, [0, 1, 0]),
-        (1e-320, 1, [0, 1, 0]),
-    ],
-)
-def test_sampling_frequencies(rng, temperature, top_p, expected):
-    sampler, logits = Sampler(temperature, top_p), np.log([0.1, 0.6, 0.3])
-    counts = np.bincount([sampler.draw(logits, rng) for _ in range(2000)], minlength=3)
-    assert counts / 2000 == pytest.approx(expected, abs=0.03)
-
-
-def test_logits_that_are_not_finite_are_an_error(rng):
-    with pytest.raises(GradgateError, match="not finite"):
-        Sampler(0, 1).draw(np.array([1, np.nan]), rng)
-
-
 def test_a_seed_repeats_the_sample(generate):
     assert generate("--seed", 1).out == generate("--seed", 1).out != generate("--seed", 2).out
 
 
 def test_characters_are_streamed_whole():
     pieces = ByteTokenizer().decode("é😀!日".encode()[:-1])
-    assert list(pieces) == ["é", "😀", "!", "\ufffd"]
+    assert list(filter(None, pieces)) == ["é", "😀", "!", "\ufffd"]
 
 
 def test_the_text_stays_text_and_stops_at_its_end(generate, monkeypatch):

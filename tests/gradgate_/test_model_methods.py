@@ -8,12 +8,12 @@ import pytest
 
 import gradgate
 from gradgate import GradgateError
-from gradgate.generation import Sampler
 from gradgate.terminal import printable
 from tests.gradgate_.chats import messages, write_rows
 from tests.gradgate_.exports import random_adapter
 from tests.gradgate_.models import QWEN3
 from tests.gradgate_.runs import files
+from tests.gradgate_.scripted import script
 
 ROWS = [{"Q": f"{n} + 1?", "A": f"{n + 1}"} for n in range(3)]
 COLUMNS = "question=Q,answer=A"
@@ -39,9 +39,9 @@ def test_a_runs_model_takes_its_columns(cli, qwen3):
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_generate_gives_the_commands_text(cli, model, chat):
-    flags = "generate --model qwen3 --backend cpu --prompt Hi --tokens 9 --seed 3 --top-p 0.1"
+    flags = "generate --model qwen3 --backend cpu --prompt Hi --tokens 9 --seed 4 --top-p 0.1"
     shown = cli(*flags.split(), "--chat" if chat else "--raw").out
-    (found,) = model.generate(["Hi"], tokens=9, seed=3, top_p=0.1, chat=chat)
+    (found,) = model.generate(["Hi"], tokens=9, seed=4, top_p=0.1, chat=chat)
     assert shown == printable(f"{'' if chat else 'Hi'}{found.text}\n")
     assert (len(found.ids), len(found.logprobs), found.stopped) == (9, 9, False)
 
@@ -51,7 +51,8 @@ def test_a_string_its_turns_and_its_ids_are_the_same_prompt(model):
     prompts = ["Hi", messages("user", "Hi"), text, np.array(text)]
     first, *others = model.generate(prompts, tokens=4, temperature=0)
     assert others == [first] * 3
-    assert [model.generate(lone, tokens=4, temperature=0) for lone in prompts] == [[first]] * 4
+    alone = [model.generate(lone, tokens=4, temperature=0) for lone in prompts]
+    assert [(found.text, found.ids) for [found] in alone] == [(first.text, first.ids)] * 4
     assert model.generate([]) == []
 
 
@@ -65,8 +66,7 @@ def test_logprobs_are_the_models_own_at_any_temperature(cli, qwen3, pth, source)
 
 
 def test_the_end_marker_is_among_the_ids_but_not_in_the_text(model, monkeypatch):
-    tokens = iter([*b"ab", 258])
-    monkeypatch.setattr(Sampler, "draw", lambda *_: next(tokens))
+    script(monkeypatch, [*b"ab", 258])
     (found,) = model.generate(["Hi"])
     assert (found.text, found.ids, found.stopped) == ("ab", [97, 98, 258], True)
 

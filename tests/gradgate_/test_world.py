@@ -6,7 +6,6 @@ import re
 from dataclasses import replace
 from importlib.resources import files
 
-import numpy as np
 import pytest
 
 from gradgate import GradgateError
@@ -15,7 +14,9 @@ from gradgate.data.chat.chat import Chat
 from gradgate.data.rows.messages import Conversation
 from gradgate.export.text_side import text_side
 from gradgate.formats.huggingface.tokenizer_config import LEARNT_FALLBACK
-from gradgate.generation import Sampler, Writer
+from gradgate.generation.reading import Reader
+from gradgate.generation.samples import Sample
+from gradgate.generation.stops import Stops
 from gradgate.models import Source, read_source
 from gradgate.tokenization.tokenizer import ByteTokenizer, read_tokenizer, tokenizer_for
 from gradgate.tokenization.world import END, world_vocabulary
@@ -139,24 +140,15 @@ def test_a_run_remembers_the_tokenizer_and_the_form(train, cli, tmp_path):
     assert (source.tokenizer, source.model_files[LEARNT_FALLBACK]) == ("world", fallbacks.RWKV)
 
 
-class Scripted:
-    window = 99
-
-    def __init__(self, text):
-        self._ids = iter(WORLD.encode(text))
-
-    def logits_after(self, ids):
-        return np.arange(WORLD.vocab_size) == next(self._ids)
-
-
 @pytest.mark.parametrize("ending", ["\n\nUser: more", f"\n\n{END}", END])
 def test_a_reply_ends_at_the_next_turn_or_at_id_0(ending):
     chat, reply = Chat(WORLD, {}), "Type User: and\n\nwait."
     prompt = chat.prompt(messages("user", "What's 7×8?\n"))
     assert prompt == [24281, 59, 30031, 460, 290, 2485, 57, 64, 261, 5585, 41693, 59]
-    writer = Writer(Scripted(f" {reply}{ending}"), WORLD, Sampler(0, 1), chat.stop_ids, 0)
-    assert "".join(writer.reply_to(prompt, 99, chat.stop_texts)) == reply
-    assert writer.ended
+    sample = Sample(prompt, 0, 99, ids=WORLD.encode(f" {reply}{ending}").tolist())
+    reader = Reader(sample, WORLD, Stops(chat.stop_ids, ends=tuple(chat.stop_texts)), is_reply=True)
+    reader.read()
+    assert (reader.completion.text, reader.completion.stopped) == (reply, True)
 
 
 def test_chats_pickle_and_differ_in_fingerprint_whenever_their_ids_may():

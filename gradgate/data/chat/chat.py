@@ -40,7 +40,7 @@ TOKEN_AS_TEXT = (
     "a turn spells out a special token, which stays text there; give a conversation that is "
     'already rendered as a "text" row'
 )
-_THINKING = "enable_thinking"  # the variable with which a template asks a model to reason
+THINKING = "enable_thinking"  # the variable with which a template asks a model to reason
 _STRUCTURES = 4096  # whose checks are cached
 
 
@@ -124,11 +124,19 @@ class Chat:
 
         `thinking` switches reasoning on or off, where the template has such a switch.
         """
-        variables = {} if thinking is None else {_THINKING: thinking}
-        conversation = Conversation(list(messages), variables=variables)
+        variables = {} if thinking is None else {THINKING: thinking}
+        return self.encode_prompt(Conversation(list(messages), variables=variables))
+
+    def encode_prompt(
+        self,
+        conversation: Conversation,
+        day: datetime | None = None,
+        generation_prompt: bool = True,
+    ) -> list[int]:
+        """Like `prompt`, with tools and any variables. The `generation_prompt` is that header."""
         variant = self._variant_for(conversation)
         try:
-            written = variant.prompt(conversation)
+            written = variant.prompt(conversation, day, generation_prompt)
         except RowError as problem:
             raise GradgateError(f"Cannot make a prompt: {problem}.") from None
         literals = variant.renderer.escaper.literals(written)
@@ -169,14 +177,16 @@ class _Variant:
         self.renderer = renderer
         self._check = lru_cache(_STRUCTURES)(self._checked)
 
-    def prompt(self, conversation: Conversation) -> Rendered:
+    def prompt(
+        self, conversation: Conversation, day: datetime | None, generation_prompt: bool
+    ) -> Rendered:
         """The prompt for a reply, with the earlier turns in the form in which they are trained."""
         if not self.renderer.problem:
             conversation = self.renderer.reasoning.adapt(conversation)
             structure = Structure.of(conversation)
             structure.check_prompt(self.renderer, self._adapt_tools)
             conversation = self._adapt_tools(conversation)
-        return self.renderer.write(conversation, generation_prompt=True)
+        return self.renderer.write(_on_day(conversation, day), generation_prompt)
 
     def render(self, conversation: Conversation, day: datetime | None) -> list[Rendering]:
         if self.renderer.problem:
@@ -185,9 +195,7 @@ class _Variant:
         structure = Structure.of(conversation)
         if isinstance(checked := self._check(structure), str):
             raise RowError(checked)
-        if day:
-            variables = {"strftime_now": day.strftime, **conversation.variables}
-            conversation = replace(conversation, variables=variables)
+        conversation = _on_day(conversation, day)
         as_text = conversation.uses_tools and self._tool_syntax.spells_out(structure)
         contexts = Contexts(self.renderer, self._adapt_tools(conversation))
         renderings = []
@@ -201,7 +209,7 @@ class _Variant:
         """Switch reasoning on if any is trained, unless the row or the template is against it."""
         if not any(map(has_reasoning, filter(is_trained, conversation.messages))):
             return conversation
-        thinking = replace(conversation, variables={_THINKING: True, **conversation.variables})
+        thinking = replace(conversation, variables={THINKING: True, **conversation.variables})
         return conversation if isinstance(self._check(Structure.of(thinking)), str) else thinking
 
     def _checked(self, structure: Structure) -> bool | str:
@@ -217,6 +225,12 @@ class _Variant:
     @cached_property
     def _tool_syntax(self) -> ToolSyntax:
         return ToolSyntax.of(self.renderer)
+
+
+def _on_day(conversation: Conversation, day: datetime | None) -> Conversation:
+    if not day:
+        return conversation
+    return replace(conversation, variables={"strftime_now": day.strftime, **conversation.variables})
 
 
 def chat_for(source: "Source", tokenizer: Tokenizer, template: Path | None = None) -> Chat:

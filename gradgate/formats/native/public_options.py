@@ -7,17 +7,21 @@ from typing import Any
 
 from gradgate.formats.native.run_folder import RESOLVED
 from gradgate.formats.text import read_text
+from gradgate.oracle.spec.errors import GradgateError
 
 LOCAL = "(local)"  # stands for a path
 
-_PRIVATE = ("system", "columns")  # they quote the user's data
+_PRIVATE = ("system", "columns", "sample_prompts")  # they quote the user's data
 _LOCATIONS = ("data", "eval_data", "model", "adapter", "tokenizer", "chat_template")
 # A relative path can look like a name on the Hub, but a run adds the commit to each of those.
 _ON_THE_HUB = re.compile(r"(?:hf:)?(\w[\w.-]*/\w[\w.-]*)(?:[/:].*)?@[0-9a-f]{40}", re.ASCII)
 
 
 def stored_options(run: Path) -> dict[str, Any]:
-    return tomllib.loads(read_text(run / RESOLVED))
+    try:
+        return tomllib.loads(read_text(run / RESOLVED))
+    except (ValueError, RecursionError) as error:
+        raise GradgateError(f"{run / RESOLVED} is not valid TOML: {error}.") from None
 
 
 def public_options(run: Path) -> dict[str, Any]:

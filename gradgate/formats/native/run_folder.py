@@ -6,7 +6,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -32,6 +32,13 @@ _NAMES = (IDENTITY, METRICS, ADAPTER, RESOLVED, BASE, BEST, CHECKS, CURVE, TENSO
 
 def checkpoint_name(step: int) -> str:
     return f"step-{step:06}.h5"
+
+
+def run_of(sources: Sequence[str]) -> Path | None:
+    """The folder of the first source that is a run or lies in one."""
+    paths = [Path(source).resolve() for source in sources if Path(source).exists()]
+    folders = (folder for path in paths for folder in (path, path.parent))
+    return next((f for f in folders if (f / IDENTITY).is_file() and (f / RESOLVED).is_file()), None)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
