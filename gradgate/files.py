@@ -1,7 +1,9 @@
 """File helpers: one-sentence errors for failed I/O, and atomic writes."""
 
+import errno
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -67,6 +69,22 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def try_lock(file: BinaryIO, warning: str) -> bool:
+    """Lock a file until it is closed -> False if another process has. No child inherits the lock.
+
+    Where nothing can be locked, this gives the `warning`, with the reason in place of its "{}".
+    """
+    import fcntl
+
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        warnings.warn(str(error.strerror).join(warning.rsplit("{}", 1)), stacklevel=3)
+    return True
 
 
 def partial_files(folder: Path) -> list[Path]:

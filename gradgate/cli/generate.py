@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from gradgate.options.inference import GenerateOptions, LoadOptions
+from gradgate.options.base import flag_of
+from gradgate.options.inference import AnswerOptions, GenerateOptions, LoadOptions
 from gradgate.oracle.spec.errors import GradgateError
 from gradgate.terminal import note, printable
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 def generate(
     loading: LoadOptions,
     options: GenerateOptions,
+    answering: AnswerOptions,
     prompt: Annotated[
         str | None,
         Option(
@@ -27,11 +29,22 @@ def generate(
         ),
     ] = None,
 ) -> None:
-    """Chat with a model, or have it continue a text."""
+    """Chat with a model, or have it continue a text or answer a file of prompts."""
     from gradgate.generation import Generator
+    from gradgate.generation.answering import answer_file
     from gradgate.inference import LazyModel
 
+    data, out = answering.data, answering.out
+    if data and prompt is not None:
+        raise GradgateError("Give either --prompt or --data, not both.")
+    if data and not out:
+        raise GradgateError("--data needs --out, the file for the answers.")
+    if not data and (flags := [flag_of(name) for name in vars(answering)]):
+        raise GradgateError(f"{flags[0]} is for --data, a file of prompts.")
     generator = Generator(LazyModel.of(loading), options)
+    if data and out:
+        answer_file(generator, data, out, answering, loading.precision)
+        return
     first = generator.encoder.encode(prompt or "")  # this finds a broken template before loading
     start = "" if first.is_chat else prompt or ""
     if first.is_chat and prompt is None:

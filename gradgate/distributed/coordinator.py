@@ -15,7 +15,7 @@ from gradgate.formats.weights import LazyWeights
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import Precision
-from gradgate.oracle.spec.engine import WEIGHT, StepReport
+from gradgate.oracle.spec.engine import WEIGHT, Engine, StepReport
 from gradgate.oracle.spec.group import Group
 from gradgate.oracle.spec.nf4 import StoredWeights
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
@@ -44,6 +44,11 @@ class Coordinator:
     @property
     def group(self) -> Group:
         return self._own.group
+
+    @property
+    def engine(self) -> Engine:
+        """This rank's, for what needs no other: each rank has all the weights."""
+        return self._own.engine
 
     @property
     def updates(self) -> int:

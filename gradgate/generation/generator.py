@@ -57,7 +57,8 @@ class Generator:
 
     def complete(self, prompts: Any) -> list[Completion]:
         """Sample each prompt's completions, in order. A bad prompt is refused before any."""
-        given, found = listed(prompts), {}
+        given = listed(prompts)
+        found: dict[int, Completion] = {}
         encoded = [self.encoder.encode(prompt, marks_history=len(given) == 1) for prompt in given]
         self.complete_each(encoded, found.__setitem__)
         return [found[number] for number in range(len(found))]

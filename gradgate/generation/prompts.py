@@ -55,21 +55,24 @@ class Encoder:
         return self.chat.is_own or LEARNT_FALLBACK in self._model.source.model_files
 
     def encode(self, prompt: Any, marks_history: bool = False) -> Prompt:
-        """Make a prompt of a string, a list of turns, a conversation or a list of token ids."""
-        prompt = _plain(prompt)
+        """Make a prompt of a string, a list of turns or a list of token ids."""
+        try:
+            return self.encode_row(_plain(prompt), marks_history)
+        except RowError as problem:
+            raise GradgateError(f"Cannot make a prompt: {problem}.") from None
+
+    def encode_row(self, prompt: Any, marks_history: bool = False) -> Prompt:
+        """Like `encode`, for a conversation too. What the template refuses is a RowError."""
         if isinstance(prompt, Conversation):
             return self._conversation(prompt, marks_history)
         if isinstance(prompt, str):
             if self.chats:
-                return self.encode([turn("user", prompt)], marks_history)
+                return self.encode_row([turn("user", prompt)], marks_history)
             return self.text(prompt)
         items = list(prompt) if _is_list(prompt) else []
         if items and all(isinstance(item, Mapping) for item in items):
             _valid("".join(str(item.get("content")) for item in items))
-            try:
-                turns = read_messages(list(map(dict, items)), "prompt", self._tools)
-            except RowError as problem:
-                raise GradgateError(f"Cannot make a prompt: {problem}.") from None
+            turns = read_messages(list(map(dict, items)), "prompt", self._tools)
             return self._conversation(Conversation(turns), marks_history)
         if not items or not ({*map(type, items)} == {int} or all(map(_is_token, items))):
             raise GradgateError(
@@ -104,7 +107,7 @@ class Encoder:
         whole = replace(given, tools=given.tools or self._tools, variables=variables)
         ids, history = self.chat.encode_prompt(whole, self.day), []
         if marks_history:
-            with suppress(GradgateError):  # then the next turn only takes longer
+            with suppress(RowError):  # then the next turn only takes longer
                 history = self.chat.encode_prompt(whole, self.day, generation_prompt=False)
         shared = (n for n, pair in enumerate(zip(ids, history, strict=False)) if pair[0] != pair[1])
         return Prompt(ids, True, next(shared, min(len(ids), len(history))))

@@ -54,6 +54,7 @@ class Scheduler:
                     self._draw()
                 if self._streams or not (self._running or self._waiting):
                     self._meanwhile()
+                    self._release_ended()
                 yield
         finally:
             for slot in list(self._running):
@@ -149,10 +150,13 @@ class Scheduler:
                 self._unread.append(sample)
                 if sample.left and len(ids) == rooms[slot]:
                     full.append(slot)
-            if not sample.left:
-                self._release(slot)
-                self._most = min(self._most + 1, self._rows)
+        self._release_ended()
         self._put_back(full)
+
+    def _release_ended(self) -> None:
+        for slot in [slot for slot, sample in self._running.items() if not sample.left]:
+            self._release(slot)
+            self._most = min(self._most + 1, self._rows)
 
     def _make_room(self, error: OutOfMemoryError, youngest: int) -> None:
         """Give up the spare, or else put so many of the `youngest` samples back in the queue."""

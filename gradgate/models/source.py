@@ -1,5 +1,6 @@
 """`Source`, a model as read, and applying an adapter, quantisation or MoBA's settings to it."""
 
+import hashlib
 import warnings
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ from gradgate.oracle.spec.optimizers import OptimizerState
 from gradgate.oracle.spec.parameters import parameter_table, trainable_table
 
 DENSE = "none"  # as a quantisation
+_DIGESTED_TENSORS = 8
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ class Source:
     def idle(self) -> Weights:
         """The tensors that the forward pass never reads."""
         return self._other_than(parameter_table(self.config))
+
+    def trained_digest(self) -> str:
+        """A digest of its smallest trained tensors, which any training changes."""
+        table, digest = trainable_table(self.config), hashlib.sha256()
+        brought = sorted((p.size, name) for name, p in table.items() if name in self.weights)
+        for _, name in brought[:_DIGESTED_TENSORS]:
+            digest.update(np.asarray(self.weights[name], "<f4").tobytes())
+        return digest.hexdigest()
 
     def saved_untrained(self) -> tuple[Weights, Mapping[str, RawTensor]]:
         """The untrained and the carried tensors that a checkpoint without a base holds too.

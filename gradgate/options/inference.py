@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from gradgate.options import shared
@@ -67,6 +68,25 @@ class EvalOptions(DataOptions):
     limit: Annotated[
         int | None, Option("Score only the first N examples, or rows of a text.", least=1)
     ] = None
+
+
+@dataclass(frozen=True, init=False)
+class AnswerOptions(Options):
+    """Which file of prompts is answered, and where."""
+
+    data: Annotated[
+        Path | None, Option(f"{shared.FILES} whose prompts are all answered, in --out.")
+    ] = None
+    out: Annotated[
+        Path | None,
+        Option(
+            "The new file of JSON lines for the answers. After an interruption, the same command "
+            "goes on.",
+            metavar="FILE",
+        ),
+    ] = None
+    columns: shared.ColumnsOption = None
+    skip_bad_rows: shared.SkipBadRowsOption = False
 
 
 @dataclass(frozen=True, init=False)

@@ -50,7 +50,7 @@ ColumnsOption = Annotated[
     str | None,
     Option(
         "Which column of the data plays which part, as in 'prompt=Q,completion=A' or "
-        "'text=body'. Default for eval and data: the run's own.",
+        "'text=body'. Default for eval, data and generate: the run's own.",
         DATA,
         "PART=NAME,...",
     ),

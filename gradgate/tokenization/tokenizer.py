@@ -1,7 +1,7 @@
 """Text to token ids and back: plain bytes, RWKV World, or a Hugging Face `tokenizer.json`."""
 
 import codecs
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -28,7 +28,7 @@ _SPARE_ROWS = 256  # that even a small vocabulary may have
 _SAMPLE = "The quick brown fox, 42 times:\n\tnaïve 東京 😀"
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     """What training and generation need of a tokenizer."""
 
     definition: str  # what a checkpoint stores: "bytes", "world", or the text of a tokenizer.json

@@ -29,6 +29,7 @@ from gradgate.training.schedules import Schedule
 from gradgate.training.settings import Settings
 
 EXCLUSIVE = (("steps", "epochs"), ("preset", "model"), ("held_out", "held_out_tokens", "eval_data"))
+SAMPLE_TOKENS = 64
 _SUITED = "Default: depends on the model."
 
 
@@ -313,8 +314,23 @@ class TrainConfig(Options):
     eval_every: Annotated[
         int | None,
         Option(
-            f"Steps between held-out losses. Default: {Settings.eval_every}.", EVALUATING, least=1
+            f"Steps between held-out losses and samples. Default: {Settings.eval_every}.",
+            EVALUATING,
+            least=1,
         ),
+    ] = None
+    sample_prompts: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            "Print a sample after this prompt at each evaluation; may be repeated.",
+            EVALUATING,
+            "TEXT",
+            verbatim=True,
+        ),
+    ] = None
+    sample_tokens: Annotated[
+        int | None,
+        Option(f"The most tokens in such a sample. Default: {SAMPLE_TOKENS}.", EVALUATING, least=1),
     ] = None
 
     save_every: Annotated[

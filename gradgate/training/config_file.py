@@ -71,9 +71,8 @@ def read_config(path: Path) -> dict[str, Any]:
         if isinstance(value, list) and declaration(KEYS[name])[0] == Data:  # paths, never rows
             found = checked(label, KEYS[name], [_as_path(item, label) for item in value])
         else:
-            found = checked(
-                label, KEYS[name], value if name == "system" else _spellable(value, label)
-            )
+            is_text = name in ("system", "sample_prompts")
+            found = checked(label, KEYS[name], value if is_text else _spellable(value, label))
         if isinstance(found, Rows):
             raise GradgateError(f"{label} must be a path or a list of paths.")
         options[name] = anchored(name, found, path.parent)

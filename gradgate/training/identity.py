@@ -11,15 +11,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gradgate.backends import Backend
 from gradgate.formats.native.checkpoint import read_progress
 from gradgate.formats.native.run_folder import IDENTITY, RunFolder, checkpoints_in
 from gradgate.models import Source
 from gradgate.models.locations import Location
 from gradgate.oracle.spec.errors import GradgateError
-from gradgate.oracle.spec.parameters import trainable_table
 from gradgate.tokenization.tokenizer import Tokenizer
 from gradgate.training.settings import Settings
 
@@ -45,7 +42,6 @@ _ONCE_FIXED_OF_LORA = {
     "model lora dropout": 0.0,
     "model lora saved_modules": [],
 }
-_DIGESTED_TENSORS = 8
 _MOST_NAMED = 4
 
 
@@ -58,7 +54,7 @@ def identity_of(
         "model ": source.config.as_dict(),
         "digest of the ": {
             "base": source.base_digest,
-            "starting weights": _starting_digest(source),
+            "starting weights": source.trained_digest(),
             "tokenizer": hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
         },
     }
@@ -89,7 +85,7 @@ def beginning_of(saved: Identity) -> Identity:
 
 def began_from(saved: Identity, source: Source) -> bool:
     """Whether the run started from this model and adapter."""
-    present = {_BASE: source.base_digest, _START: _starting_digest(source)}
+    present = {_BASE: source.base_digest, _START: source.trained_digest()}
     return beginning_of(migrated(saved, present, source)) == present
 
 
@@ -210,15 +206,6 @@ def _flat(prefix: str, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
         key = prefix + name
         pairs += _flat(f"{key} ", value) if isinstance(value, dict) else [(key, value)]
     return pairs
-
-
-def _starting_digest(source: Source) -> str:
-    """A digest of the source's smallest trained tensors, which any training changes."""
-    table, digest = trainable_table(source.config), hashlib.sha256()
-    brought = sorted((p.size, name) for name, p in table.items() if name in source.weights)
-    for _, name in brought[:_DIGESTED_TENSORS]:
-        digest.update(np.asarray(source.weights[name], "<f4").tobytes())
-    return digest.hexdigest()
 
 
 def _change(key: str, before: Any, now: Any) -> str:

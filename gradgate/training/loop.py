@@ -114,9 +114,8 @@ class Loop:
         first = self.saves.progress.step + 1
         self._saved_at, overdue = time.monotonic(), False
         for step in range(first, settings.steps + 1):
-            last = step == settings.steps
-            due = last or step % settings.save_every == 0
-            record = self._take(step, evaluates=due or step % settings.eval_every == 0)
+            last, due = step == settings.steps, settings.saves_at(step)
+            record = self._take(step, settings.evaluates_at(step))
             self._last_record = record
             if step == first:
                 claim()

@@ -21,6 +21,7 @@ from gradgate.training.loop import Loop
 from gradgate.training.planning.plan import Plan
 from gradgate.training.presets import DEFAULT_PRESET
 from gradgate.training.request import Request
+from gradgate.training.sampling import Samples
 from gradgate.training.saving.curve import Curve
 from gradgate.training.saving.disk_space import check_disk_space
 from gradgate.training.saving.run_toml import run_toml
@@ -55,6 +56,7 @@ def running(
         return
 
     backend = start()
+    samples = Samples(plan, options, backend) if options.sample_prompts else None
     check_disk_space(folder, plan, options.keep, saves.progress.step, backend)
     show_plan(plan, backend, group, launched)
     show_start(saves, options.resume)
@@ -68,7 +70,7 @@ def running(
             saves.claim(loop.identity, toml, request.rows.names)
             write_stretch(folder.path, _stretch(saves, backend))
 
-        with closing(_steps(loop, claim, request, backend, group, callbacks)) as steps:
+        with closing(_steps(loop, claim, request, backend, group, samples, callbacks)) as steps:
             yield steps
 
 
@@ -78,6 +80,7 @@ def _steps(
     request: Request,
     backend: Backend,
     group: Coordinator,
+    samples: Samples | None,
     callbacks: Sequence[Callback],
 ) -> Generator[Metrics, None, None]:
     """Take the steps until they are done, a signal comes, or the caller closes the generator."""
@@ -85,12 +88,18 @@ def _steps(
     saves, steps = loop.saves, loop.settings.steps
     # Ctrl-C may have ended whatever reads the output, and mpirun kills all if it cannot write.
     stop, left_early = StopRequest(quiet=bool(launched)), False
+
+    def stopping() -> int | None:
+        return stop.signal or group.signal
+
     with ExitStack() as stack:
         own = [stack.enter_context(loss_curve(saves.folder))]
         stack.enter_context(stop)
         own += map(stack.enter_context, trackings(options, saves.folder.path))
         own.append(stack.enter_context(progress_display(saves, steps, options.log_every)))
-        taken = loop.run(claim, stopping=lambda: stop.signal or group.signal)
+        if samples:
+            own.append(samples.printer(group.engine, stopping))
+        taken = loop.run(claim, stopping)
         for metrics in stack.enter_context(closing(taken)):
             for callback in (*own, *callbacks):
                 callback(metrics)
@@ -112,7 +121,7 @@ def _steps(
         if launched and not options.gpus:
             again = f"{launcher_of(launched)} {again}"
         say(f"Stopped and saved after step {saves.progress.step}. To go on: {again}")
-        if (number := stop.signal or group.signal) and not left_early:
+        if (number := stopping()) and not left_early:
             raise Interrupted(number)
 
 

@@ -78,6 +78,12 @@ class Settings:
         size = next(size for size in range(min(self.batch_size, share), 0, -1) if not share % size)
         return replace(self, batch_size=size, accumulation_steps=share // size, ranks=ranks)
 
+    def saves_at(self, step: int) -> bool:
+        return step == self.steps or step % self.save_every == 0
+
+    def evaluates_at(self, step: int) -> bool:
+        return self.saves_at(step) or step % self.eval_every == 0
+
     def lr_at(self, step: int) -> float:
         """The rate of a step, counted from 1."""
         final = FINAL_SHARE if self.final_lr is None or not self.lr else self.final_lr / self.lr

@@ -28,7 +28,7 @@ RUNS = {
     "packed": f"{STRICT} --model qwen3 --data chats.jsonl --seq-len 64 --quantize nf4 --lr 1e-2 "
     "--pack",
     "muon": f"{STRICT} --preset llama-tiny --data verse.txt --seq-len 56 --held-out-tokens 300 "
-    "--optimizer muon",
+    "--optimizer muon --sample-prompts To --sample-tokens 4",
 }
 
 

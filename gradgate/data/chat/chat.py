@@ -125,7 +125,10 @@ class Chat:
         `thinking` switches reasoning on or off, where the template has such a switch.
         """
         variables = {} if thinking is None else {THINKING: thinking}
-        return self.encode_prompt(Conversation(list(messages), variables=variables))
+        try:
+            return self.encode_prompt(Conversation(list(messages), variables=variables))
+        except RowError as problem:
+            raise GradgateError(f"Cannot make a prompt: {problem}.") from None
 
     def encode_prompt(
         self,
@@ -133,12 +136,9 @@ class Chat:
         day: datetime | None = None,
         generation_prompt: bool = True,
     ) -> list[int]:
-        """Like `prompt`, with tools and any variables. The `generation_prompt` is that header."""
+        """Like `prompt`, with tools and any variables, but raising a RowError."""
         variant = self._variant_for(conversation)
-        try:
-            written = variant.prompt(conversation, day, generation_prompt)
-        except RowError as problem:
-            raise GradgateError(f"Cannot make a prompt: {problem}.") from None
+        written = variant.prompt(conversation, day, generation_prompt)
         literals = variant.renderer.escaper.literals(written)
         return encode_around(written.text, literals, self._tokenizer).tolist()
 

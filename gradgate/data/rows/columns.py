@@ -1,7 +1,7 @@
 """Matching a file's columns, or keys, to the parts of a row, such as prompt and completion."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gradgate.data.rows.kinds import (
     KINDS,
@@ -68,15 +68,23 @@ def parse_columns(text: str | None) -> Mapping[str, str] | None:
 
 
 class Columns:
-    """A recogniser of one file's rows. Parts that `given` leaves out go by their own names."""
+    """A recogniser of one file's rows. Parts that `given` leaves out go by their own names.
 
-    def __init__(self, given: Mapping[str, str] | None) -> None:
+    The rows are of these `kinds`. The `extra` columns are wanted too, though they play no part.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, str] | None,
+        kinds: Sequence[Kind] = KINDS,
+        extra: Iterable[str] = (),
+    ) -> None:
         self._parts = set(given or ())  # no column plays one of these by its own name
         if "reasoning" in self._parts:
             self._parts.update(REASONING)
         self._given = {part: name for part, name in (given or {}).items() if name}
-        self._kinds = _kinds_with(self._given)
-        self._named = set(map(fold, self._given.values()))
+        self._kinds = _kinds_with(self._given, kinds)
+        self._named = {*map(fold, self._given.values()), *extra}
         self.never_seen = dict.fromkeys(self._given.values())  # names that no row has had so far
         self.unused: dict[str, None] = {}  # the first keys that a row had no use for
 
@@ -119,7 +127,7 @@ class Columns:
         row = folded(self._renamed(found) if self._parts else found, _KNOWN)
         if kind := kind_of_row(row, self._kinds):
             return kind, row
-        needed = f"needs one of {_listed(KINDS, {})}; see --columns"
+        needed = f"needs one of {_listed(self._kinds, {})}; see --columns"
         if self._given:
             needed = f"with these --columns needs {_listed(self._kinds, self._given)}"
         raise KeysError(f"{subject} {excerpt(list(found))}, but {needed}")
@@ -157,11 +165,11 @@ def _refuse_replies(row: Object) -> None:
             )
 
 
-def _kinds_with(parts: Iterable[str]) -> list[Kind]:
+def _kinds_with(parts: Iterable[str], kinds: Sequence[Kind] = KINDS) -> list[Kind]:
     def parts_of(kind: Kind) -> set[str]:
         return {*kind.keys, *kind.optional, *(() if kind in (TEXT, TOKEN_IDS) else SETTINGS)}
 
-    return [kind for kind in KINDS if parts_of(kind).issuperset(parts)]
+    return [kind for kind in kinds if parts_of(kind).issuperset(parts)]
 
 
 def _listed(kinds: Iterable[Kind], names: Mapping[str, str]) -> str:

@@ -61,7 +61,7 @@ class Kind:
             _check_supervised_text(row)
             return read_token_ids(row)
         if self is not TEXT:
-            return _conversation(row, self)
+            return conversation_of(row, self)
         text = string(row["text"], '"text"')
         check_encodable(text, '"text"')
         return text
@@ -144,6 +144,8 @@ def _is_pair(value: object) -> bool:
 TEXT = Kind(("text",), lambda *_: [])
 TOKEN_IDS = Kind((IDS,), lambda *_: [], BESIDE_IDS)
 _PROMPT = Kind(("prompt", "completion"), _prompt)
+_ALPACA = _alpaca("instruction", "output", "input", "context")
+_QUESTION = _alpaca("question", "answer", "context")
 _SHAREGPT = _turns("conversations")
 # Data sets often carry a flattened copy beside the turns, so the richest kind comes first.
 KINDS = (
@@ -151,11 +153,26 @@ KINDS = (
     _turns("messages"),
     _SHAREGPT,
     _PROMPT,
-    _alpaca("instruction", "output", "input", "context"),
-    _alpaca("question", "answer", "context"),
+    _ALPACA,
+    _QUESTION,
     _alpaca("instruction", "response", "input", "context"),  # Dolly
     TEXT,
 )
+
+
+def _unanswered(kind: Kind) -> Kind:
+    """The kind without its column of replies, which is the second. An empty one stands in."""
+    prompt, reply = kind.keys
+    return Kind(
+        (prompt,), lambda row, tools: kind.messages(row | {reply: ""}, tools), kind.optional
+    )
+
+
+PROMPT_KINDS = (
+    *KINDS[:-1],
+    *map(_unanswered, (_PROMPT, _ALPACA, _QUESTION)),
+    TEXT,
+)  # what `generate` answers
 
 
 def kind_of_row(row: Object, kinds: Sequence[Kind]) -> Kind | None:
@@ -183,19 +200,19 @@ def is_excluded(row: Object, kind: Kind) -> bool:
     return any(parse_bool(row[key]) is False for key in TRAIN_FLAGS if key in row)
 
 
-def _conversation(row: Object, kind: Kind) -> Conversation:
+def conversation_of(row: Object, kind: Kind, needs_reply: bool = True) -> Conversation:
     for key in (*kind.keys, *kind.optional, *SETTINGS, *REASONING):
         check_encodable(row.get(key), f'"{key}"')
-    _check_supervised_text(row)
+    _check_supervised_text(row, LABELS if needs_reply else ())
     tools = read_tools(_tools(row), wrap=kind is _SHAREGPT)
     messages = kind.messages(row, tools)
-    if not any(map(is_trained, messages)):
+    if needs_reply and not any(map(is_trained, messages)):
         raise RowError("the conversation has no reply to train on")
-    if reasoning := reasoning_column(row):
+    if reasoning := needs_reply and reasoning_column(row):
         _add_reasoning(messages, row, reasoning)
     if row.get("system"):
         system = turn("system", string(row["system"], '"system"'))
-        if messages[0]["role"] != "system":
+        if not messages or messages[0]["role"] != "system":
             messages.insert(0, system)
         elif messages[0]["content"] != system["content"]:
             raise RowError('"system" and the first turn give different system prompts')
@@ -248,11 +265,11 @@ def _with_column_reasoning(reply: Message, reasoning: str, key: str) -> Message:
     return with_reasoning(reply | {"content": _EMPTY_THOUGHT.sub("", reply["content"])}, reasoning)
 
 
-def _check_supervised_text(row: Object) -> None:
+def _check_supervised_text(row: Object, labels: Sequence[str] = LABELS) -> None:
     for key in MEDIA:
         if row.get(key) and row[key] != "[]":
             raise RowError(f'the row has "{key}", and only text is trained')
-    for key in LABELS:
+    for key in labels:
         if parse_bool(row.get(key)) is False or fold(str(row.get(key))) in _BAD_LABELS:
             with _with_ignore_hint(key):
                 raise RowError(f'"{key}" marks this reply as one to avoid, so remove such rows')

@@ -18,7 +18,7 @@ from gradgate.formats.datasets.table import read_table
 from gradgate.formats.row import NumberedRow, Object, RowError, excerpt, parse, place, refusal
 from gradgate.oracle.spec.errors import GradgateError
 
-_TABLES = (".csv", ".tsv")
+TABLES = (".csv", ".tsv")
 # What becomes of a row, with the warning that counts such rows.
 _EMPTY = "Left out {count:,} of {rows:,} rows of {path} as empty."
 _OFF = "Left out {count:,} of {rows:,} rows of {path} as marked not to train, first in {first}."
@@ -55,7 +55,7 @@ def rows_or_errors(
     parts, suffix, rows = Columns(columns), rows_suffix(path), 0
     counts: Counter[str] = Counter()
     firsts: dict[str, int] = {}
-    for line, found in _objects(path, suffix, parts):
+    for line, found in objects_in(path, suffix, parts):
         rows += 1
         row: Row | RowError | None
         try:
@@ -86,12 +86,12 @@ def rows_or_errors(
 
 def _row(found: Object, parts: Columns, suffix: str | None) -> tuple[Row | None, str]:
     """The row unless it is left out, and any warning that counts it."""
-    kind, values = parts.recognise(_nan_as_null(found))
+    kind, values = parts.recognise(nan_as_null(found))
     if kind.is_empty(values):
         return None, _EMPTY
     if is_excluded(values, kind):
         return None, _OFF
-    row = kind.read(_with_turns(values) if suffix in _TABLES else values)
+    row = kind.read(with_turns(values) if suffix in TABLES else values)
     if isinstance(row, str):
         return row, ""
     if isinstance(row, TokenIds):
@@ -103,20 +103,20 @@ def _row(found: Object, parts: Columns, suffix: str | None) -> tuple[Row | None,
     return row, _NO_PROMPT if has_no_prompt else ""
 
 
-def _nan_as_null(found: Object) -> Object:
+def nan_as_null(found: Object) -> Object:
     """Replace NaN by None, since pandas marks a missing value so, even in a column of text."""
     return {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in found.items()}
 
 
-def _objects(path: Path, suffix: str | None, parts: Columns) -> Iterator[NumberedRow]:
+def objects_in(path: Path, suffix: str | None, parts: Columns) -> Iterator[NumberedRow]:
     if suffix == ".parquet":
         return read_parquet(path, parts.is_wanted)
     if suffix == ".arrow":
         return read_arrow(path, parts.is_wanted)
-    return read_table(path, parts.score) if suffix in _TABLES else read_objects(path)
+    return read_table(path, parts.score) if suffix in TABLES else read_objects(path)
 
 
-def _with_turns(cells: Object) -> Object:
+def with_turns(cells: Object) -> Object:
     """Parse a table's prompt or completion if it holds a list of turns as JSON."""
     lists = (key for key in ("prompt", "completion") if _TURNS.match(cells.get(key, "")))
     return cells | {key: parse(cells[key], f'"{key}"') for key in lists}

@@ -1,18 +1,16 @@
 """A run's folder: the names of its files, and its lock. docs/formats.md specifies it."""
 
-import errno
 import json
 import os
 import re
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from gradgate.files import atomic_write, partial_files, sync_folder, trying_to
+from gradgate.files import atomic_write, partial_files, sync_folder, try_lock, trying_to
 from gradgate.formats.huggingface.hub import ADAPTER_CONFIG, CONFIG, Folder
 from gradgate.oracle.spec.errors import GradgateError
 
@@ -129,17 +127,10 @@ class RunFolder:
 
     def _take_lock(self) -> None:
         """Lock the folder until this process ends, however it does. No child inherits the lock."""
-        import fcntl
-
         lock = (self.path / LOCK).open("ab")
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+        if not try_lock(lock, f"{self.path} cannot be locked ({{}}); start no other run in it."):
             lock.close()
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise GradgateError(f"Another process is training in {self.path}.") from None
-            message = f"{self.path} cannot be locked ({error.strerror}); start no other run in it."
-            warnings.warn(message, stacklevel=2)
+            raise GradgateError(f"Another process is training in {self.path}.")
         self._lock = lock
 
 

@@ -145,7 +145,7 @@ def plan_data(
                 f"--held-out-tokens cuts a stream of text, but {name} holds separate examples; "
                 "give --eval-data a file of others, or --held-out a fraction."
             )
-        if options.eval_every and not (eval_files or options.held_out):
+        if options.eval_every and not (eval_files or options.held_out or options.sample_prompts):
             raise GradgateError(
                 "--eval-every needs --eval-data or --held-out, since no example is held out."
             )

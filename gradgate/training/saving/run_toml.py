@@ -31,7 +31,7 @@ def run_toml(request: Request, plan: Plan, backend: str) -> str:
         values |= {"pack": data.packed, "pack_len": data.width if is_narrower else None}
     if (scored := plan.data.evaluation) and scored.seq_len != plan.settings.seq_len:
         values["eval_seq_len"] = scored.seq_len
-    if not plan.data.has_held_out:
+    if not (plan.data.has_held_out or config.sample_prompts):
         values["eval_every"] = None
 
     def plain(name: str, value: Any) -> Any:
