@@ -71,10 +71,9 @@ class LazyModel:
         return chat_for(self.source, self.tokenizer)
 
     def drop_decoder(self) -> None:
-        """Free the memory of any idle decoder."""
-        if self.idle_decoder:
-            self.idle_decoder = None
-            gc.collect()
+        """Free the memory of any idle decoder, and of one that an error has left behind."""
+        self.idle_decoder = None
+        gc.collect()
 
     def run_option(self, name: str) -> str | None:
         """An option of text, such as `system`, that the run had from which the model comes."""

@@ -94,7 +94,8 @@ class Model:
 
         The options are that command's flags, and the result has the keys of its `--json`.
         """
-        self._loaded.drop_decoder()  # the rows could not be read again after a lack of memory
+        if self._loaded.idle_decoder:  # rows could not be read again after a lack of memory
+            self._loaded.drop_decoder()
         with in_keywords(EvalOptions, LoadOptions):
             return score(self._loaded, checked_data("data", data), EvalOptions(**options))[0]
 

@@ -6,11 +6,12 @@ from itertools import islice
 
 from gradgate.generation.samples import Sample
 from gradgate.generation.window import Window
-from gradgate.oracle.spec.decoder import Decoder
+from gradgate.oracle.spec.decoder import MOST_STEPS, Decoder
 from gradgate.oracle.spec.errors import OutOfMemoryError
 
 STEPS = 8  # tokens of a round, between which the device waits for the host
 STREAMED_STEPS = 2
+_MANY = 32  # rows, from which the host's share shows. Then rounds are longer, unless a sample waits
 # Room is reserved for so many tokens of a usual sample, and of the longest. The cache can grow.
 _USUAL, _LONGEST = 512, 4096
 
@@ -134,6 +135,8 @@ class Scheduler:
 
     def _draw(self) -> None:
         steps = STREAMED_STEPS if self._streams else STEPS
+        if len(self._running) >= _MANY and not self._waiting:
+            steps = MOST_STEPS
         rooms = {slot: self._window.room(sample) for slot, sample in self._running.items()}
         most = {slot: min(x.left, rooms[slot], steps) for slot, x in self._running.items()}
         try:

@@ -26,7 +26,8 @@ class Window:
 
     def room(self, sample: Sample) -> int:
         """How many tokens can be drawn before the window has to move."""
-        return self._start(sample) + self.size + 1 - len(sample.prompt) - len(sample.ids)
+        length = len(sample.prompt) + len(sample.ids)
+        return self.size + 1 - length + (self._start(sample) if length > self.size else 0)
 
     def _start(self, sample: Sample) -> int:
         first = max(len(sample.prompt) - self.size, 0)

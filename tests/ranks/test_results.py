@@ -87,6 +87,7 @@ def test_ranks_match_one_process_and_resume_as_any_number(runs, cli, monkeypatch
 
     assert "Ranks" not in runs.said[1].stdout
     assert runs.said[4].stdout.count("\nData ") == len(RUNS)  # only one rank speaks
+    assert runs.said[4].stdout.count("  sample 'To' -> ") == 2
     assert runs.said[4].stderr == ""
     assert "Ranks  4 on this machine, joined by MPI; each takes 1 x 1 rows" in runs.said[4].stdout
     assert "each takes 1 or 2 x 1 rows" in runs.said[3].stdout
