@@ -101,6 +101,7 @@ def test_the_public_names():
     types = ["CheckReport", "Completion", "GradgateError", "LossAndGrads", "Model", "Run"]
     assert dir(gradgate) == [
         *types,
+        "Stream",
         "TrainConfig",
         "Trainer",
         "__version__",
