@@ -25,7 +25,8 @@ def test_they_differ_only_at_near_ties(data_folder, pytestconfig, count, tokens)
     ours = model.generate(prompts, tokens, temperature=0)
     del model
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
+    # AutoTokenizer drops the step of tokenizer.json that splits at digits, and gives other ids.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2, padding_side="left")
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     batch = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
