@@ -76,15 +76,15 @@ class KernelDecoder(Decoder):
         return self._programs.last
 
     def use(self, sampling: Sampling) -> None:
-        super().use(sampling)
         V, stops = self.config.vocab_size, sampling.stops
         self._runtime.upload(self._settings, settings_of(sampling, V))
         if sampling.penalizes and not self._counts:
             self._counts = self._runtime.zeros((self.slots, V), INT32)
-        if stops is not None:
+        if stops is not None and stops is not self._sampling.stops:
             if not self._stops or self._stops.shape[0] < len(stops):
                 self._stops = self._runtime.zeros(stops.shape, UINT8)
             self._runtime.upload(self._stops[: len(stops)], stops)
+        super().use(sampling)
 
     def reserve(self, tokens: int, longest: int) -> None:
         for pool in self._pools.values():
