@@ -6,8 +6,7 @@ from gradgate.oracle.spec.arrays import Array
 
 
 def sigmoid_forward(x: Array) -> Array:
-    small = np.exp(-np.abs(x))  # never overflows
-    return np.where(x >= 0, 1, small) / (1 + small)
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))  # neither exp overflows
 
 
 def sigmoid_backward(dy: Array, y: Array) -> Array:

@@ -22,15 +22,31 @@ def delta_rule_forward(
     `states[t]` is the state before token t, so `states[-1]` is the final one.
     The initial state belongs to a row's first document; later ones start from zero.
     """
-    T, decay, scale = q.shape[1], np.exp(g)[..., None, None], q.shape[-1] ** -0.5
+    T = q.shape[1]
     y, states = np.empty_like(v), np.empty((T + 1, *state.shape), state.dtype)
     states[0] = state
     for t in range(T):
-        S = decay[:, t] * carried(states[t], positions, t)
-        w = v[:, t] - read_state(S, k[:, t])
-        states[t + 1] = S + outer(beta[:, t, :, None] * w, k[:, t])
-        y[:, t] = scale * read_state(states[t + 1], q[:, t])
+        inputs = (x[:, t] for x in (q, k, v, beta, g))
+        y[:, t], states[t + 1] = _step(carried(states[t], positions, t), *inputs)
     return y, states
+
+
+def delta_rule_final(
+    q: Array, k: Array, v: Array, beta: Array, g: Array, state: Array, positions: Array
+) -> tuple[Array, Array]:
+    """`delta_rule_forward` without a backward -> y, and only the final state."""
+    y = np.empty_like(v)
+    for t in range(q.shape[1]):
+        inputs = (x[:, t] for x in (q, k, v, beta, g))
+        y[:, t], state = _step(carried(state, positions, t), *inputs)
+    return y, state
+
+
+def _step(S: Array, q: Array, k: Array, v: Array, beta: Array, g: Array) -> tuple[Array, Array]:
+    S = np.exp(g)[..., None, None] * S
+    w = v - read_state(S, k)
+    S = S + outer(beta[..., None] * w, k)
+    return q.shape[-1] ** -0.5 * read_state(S, q), S
 
 
 def delta_rule_backward(

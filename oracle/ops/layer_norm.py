@@ -27,5 +27,6 @@ def layer_norm_backward(
 
 
 def _standardise(x: Array, eps: float) -> tuple[Array, Array]:
-    deviation = np.sqrt(x.var(axis=-1, keepdims=True) + eps)
-    return (x - x.mean(axis=-1, keepdims=True)) / deviation, deviation
+    centred = x - x.sum(axis=-1, keepdims=True) / x.shape[-1]
+    deviation = np.sqrt(np.vecdot(centred, centred)[..., None] / x.shape[-1] + eps)
+    return centred / deviation, deviation

@@ -9,7 +9,7 @@ from gradgate.oracle.spec.arrays import Array
 def token_shift_forward(
     x: Array, mix: Array, positions: Array, before: Array | None = None
 ) -> Array:
-    """x (B,T,C), mix (1,1,C), positions (B,T) -> y (B,T,C). `before` (B,1,C) precedes x."""
+    """x (B,T,C), mix (...,1,1,C), positions (B,T) -> y (...,B,T,C). `before` precedes x."""
     return x + (_previous(x, positions, before) - x) * mix
 
 
@@ -23,5 +23,5 @@ def token_shift_backward(dy: Array, x: Array, mix: Array, positions: Array) -> t
 
 def _previous(x: Array, positions: Array, before: Array | None = None) -> Array:
     """The token before, or zero where a document starts."""
-    earlier = np.hstack([x[:, -1:] if before is None else before, x[:, :-1]])
+    earlier = np.concatenate([x[:, -1:] if before is None else before, x[:, :-1]], axis=1)
     return np.where((positions > 0)[..., None], earlier, 0)

@@ -24,17 +24,33 @@ def wkv_forward(
     The initial state belongs to a row's first document; later ones start from zero.
     """
     T = r.shape[1]
-    decay = np.exp(-np.exp(w))
     y = np.empty_like(v)
     states = np.empty((T + 1, *state.shape), state.dtype)
     states[0] = state
     for t in range(T):
-        S = carried(states[t], positions, t)
-        u = read_state(S, a[:, t])
-        S = S * decay[:, t, :, None] + outer(u, b[:, t]) + outer(v[:, t], k[:, t])
-        y[:, t] = read_state(S, r[:, t])
-        states[t + 1] = S
+        inputs = (x[:, t] for x in (r, w, k, v, a, b))
+        y[:, t], states[t + 1] = _step(carried(states[t], positions, t), *inputs)
     return y, states
+
+
+def wkv_final(
+    r: Array, w: Array, k: Array, v: Array, a: Array, b: Array, state: Array, positions: Array
+) -> tuple[Array, Array]:
+    """`wkv_forward` without a backward -> y, and only the final state."""
+    y = np.empty_like(v)
+    for t in range(r.shape[1]):
+        inputs = (x[:, t] for x in (r, w, k, v, a, b))
+        y[:, t], state = _step(carried(state, positions, t), *inputs)
+    return y, state
+
+
+def _step(
+    S: Array, r: Array, w: Array, k: Array, v: Array, a: Array, b: Array
+) -> tuple[Array, Array]:
+    u, decay = read_state(S, a), np.exp(-np.exp(w))
+    S = S * decay[..., None, :]
+    S += np.stack([u, v], axis=-1) @ np.stack([b, k], axis=-2)  # u bᵀ + v kᵀ
+    return read_state(S, r), S
 
 
 def wkv_backward(
