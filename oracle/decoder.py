@@ -1,6 +1,7 @@
 """Generation on the `cpu` back end."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -12,61 +13,81 @@ from gradgate.oracle.ops.next_token import next_token
 from gradgate.oracle.spec.arrays import Array, Weights
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.decoder import Decoder, Piece, Row
-from gradgate.oracle.spec.sampling import NOT_FINITE, STOPPED
+from gradgate.oracle.spec.errors import OutOfMemoryError
+
+PASS_TOKENS = 256  # the most of a prompt in one pass, which bounds the activations
+SHORT_ROW = 1024  # BLAS multiplies a vector by a tall matrix of such rows faster column by column
+
+
+def decoding_modules(config: ModelConfig, weights: Weights) -> Modules:
+    """The weights, with a column-major copy of the head if that is faster."""
+    m = Modules(config, weights)
+    if config.width <= SHORT_ROW:
+        m.weights[config.head] = np.asfortranarray(m.weights[config.head])
+    return m
 
 
 class OracleDecoder(Decoder):
-    """Only the new tokens pass through the model."""
+    """Only the new tokens pass through the model, and a step's rows pass together.
 
-    def __init__(self, config: ModelConfig, weights: Weights, slots: int) -> None:
-        super().__init__(config, slots)
-        self._weights = weights
+    Each call of `sample` is one step. `modules` gives the weights as they are by now.
+    """
+
+    def __init__(self, modules: Callable[[], Modules], slots: int) -> None:
+        super().__init__(modules().config, slots)
+        self._modules = modules
         self._caches: list[Cache] = [{} for _ in range(slots)]
         self._counts: dict[int, Array] = {}
-        self._logits: list[Array] = []
+        self._logits = np.empty((0, self.config.vocab_size))
 
     def logits(self) -> Array:
-        return np.stack(self._logits)
+        return self._logits
 
-    @np.errstate(all="ignore")
     def _compute(self, pieces: Sequence[Piece]) -> None:
-        m = Modules(self.config, self._weights)
-        for slot, start, ids, length in pieces:
-            positions = start + np.arange(len(ids))[None]
-            context = Context(positions, cache=self._caches[slot], length=length)
-            layers_forward(np.array([ids]), m, context)
+        with self._extending([piece.slot for piece in pieces]) as caches:
+            for cache, (_, start, ids, length) in zip(caches, pieces, strict=True):
+                for done in range(0, len(ids), PASS_TOKENS):
+                    part = np.array([ids[done : done + PASS_TOKENS]])
+                    positions = start + done + np.arange(part.size)[None]
+                    context = Context(positions, caches=[cache], length=length)
+                    layers_forward(part, self._modules(), context)
 
     def _sample(
         self, rows: Sequence[Row], meanwhile: Callable[[], None]
     ) -> Iterable[tuple[list[int], list[float]]]:
         meanwhile()
-        m, self._logits = Modules(self.config, self._weights), []
-        return [self._draw(row, m) for row in rows]
+        if not rows:
+            return []
+        m, ids = self._modules(), np.array([[row.token] for row in rows])
+        with self._extending([row.slot for row in rows]) as caches:
+            context = Context(np.array([[row.position] for row in rows]), caches=caches)
+            self._logits = logits_of(final_norm(layers_forward(ids, m, context)[:, 0], m), m)
+            return list(map(self._draw, rows, self._logits))
 
-    @np.errstate(all="ignore")
-    def _draw(self, row: Row, m: Modules) -> tuple[list[int], list[float]]:
-        how, token, state, ids, logprobs = self._sampling, row.token, row.state, [], []
-        counts = self._counts[row.slot] if how.penalizes else None
-        for step in range(row.left):
-            at = row.position + step
-            context = Context(np.array([[at]]), cache=self._caches[row.slot], length=at + 1)
-            logits = logits_of(final_norm(layers_forward(np.array([[token]]), m, context), m), m)
-            token = next_token(logits[0, 0], counts, row.key, row.drawn + step, how)
-            ids.append(token)
-            logprobs.append(-cross_entropy_forward(logits[0], np.array([token])).item())
-            if counts is not None:
-                counts[token] += 2
-            state = 0 if how.stops is None else how.stops[state, token]
-            if token == NOT_FINITE or state == STOPPED:
-                break
-        self._logits.append(logits[0, 0])
-        return ids, logprobs
+    def _draw(self, row: Row, logits: Array) -> tuple[list[int], list[float]]:
+        counts = self._counts[row.slot] if self._sampling.penalizes else None
+        token = next_token(logits, counts, row.key, row.drawn, self._sampling)
+        if counts is not None:
+            counts[token] += 2
+        return [token], [-cross_entropy_forward(logits, np.array(token)).item()]
+
+    @contextmanager
+    def _extending(self, slots: Sequence[int]) -> Iterator[list[Cache]]:
+        """Give copies of these slots' caches, which take their places if the block succeeds."""
+        caches = [dict(self._caches[slot]) for slot in slots]
+        try:
+            with np.errstate(all="ignore"):  # sampling says so if anything overflowed
+                yield caches
+        except MemoryError:
+            raise OutOfMemoryError("The sequences do not fit in this machine's memory.") from None
+        for slot, cache in zip(slots, caches, strict=True):
+            self._caches[slot] = cache
 
     def _forget(self, slot: int) -> None:
         self._caches[slot] = {}
 
     def _copy(self, source: int, target: int) -> None:
-        self._caches[target] = dict(self._caches[source])  # no entry is changed in place
+        self._caches[target] = self._caches[source]
 
     def _set_counts(self, slot: int, counts: Array) -> None:
         self._counts[slot] = counts

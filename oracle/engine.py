@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 
 import numpy as np
 
-from gradgate.oracle.decoder import OracleDecoder
+from gradgate.oracle.decoder import OracleDecoder, decoding_modules
 from gradgate.oracle.model import (
     dense_weights,
     loss_and_grads,
@@ -46,6 +47,7 @@ class OracleEngine(Engine):
         self._weights = dense_weights(config, weights, self._dtype)
         self._moments = {x: self._zeros(names) for x, names in optimizer.holders(config).items()}
         self._updates = 0
+        self._modules = cache(partial(decoding_modules, config, self._weights))
 
     def logits(self, batch: Batch) -> Array:
         return model_logits(batch, self._weights, self.config)
@@ -82,6 +84,7 @@ class OracleEngine(Engine):
             return StepReport(loss, norm, applied=False)
 
         self._updates += 1
+        self._modules.cache_clear()
         clip = clip_factor(norm, optimizer.max_grad_norm)
         for name, p in self._trainable.items():
             moments = {kind: x[name] for kind, x in self._moments.items() if name in x}
@@ -101,6 +104,7 @@ class OracleEngine(Engine):
         return self._updates
 
     def restore(self, weights: Weights, state: OptimizerState) -> None:
+        self._modules.cache_clear()
         for name in self._trainable:
             self._weights[name] = np.array(weights[name], self._dtype)
         for kind, tensors in self._moments.items():
@@ -112,7 +116,7 @@ class OracleEngine(Engine):
         return {name: w.copy() for name, w in self._weights.items() if name not in self._trainable}
 
     def decoder(self, slots: int) -> Decoder:
-        return OracleDecoder(self.config, self._weights, slots)
+        return OracleDecoder(self._modules, slots)
 
     def _accumulate(
         self, batches: Sequence[Batch], loss_scales: tuple[float, float]

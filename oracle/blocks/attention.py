@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradgate.oracle.blocks import kv_cache
 from gradgate.oracle.blocks.context import Context
 from gradgate.oracle.blocks.modules import Modules
 from gradgate.oracle.ops.attention import (
@@ -12,7 +13,6 @@ from gradgate.oracle.ops.attention import (
     causal_mask,
     share_heads_backward,
     share_heads_forward,
-    within_window,
 )
 from gradgate.oracle.ops.moba import block_scores, moba_mask, select_blocks
 from gradgate.oracle.ops.rms_norm import rms_norm_backward, rms_norm_forward
@@ -43,12 +43,15 @@ def forward(x: Array, spec: Attention, m: Modules, context: Context) -> tuple[Ar
     if not spec.kv_from:
         k = _prepare(K, k, spec, m, context)
         v = rms_norm_forward(v, *_v_norm(spec, v)) if spec.v_norm else v
-        if context.cache is not None:  # there is no backward through it
-            past_k, past_v = context.cache.get(spec, (k[:, :0], v[:, :0]))
-            k, v = context.cache[spec] = np.hstack([past_k, k]), np.hstack([past_v, v])
-        context.kv[spec] = k, v
-    k, v = (share_heads_forward(z, spec.group) for z in context.kv[spec.kv_from or spec])
-    attended, probabilities = attention_forward(q, k, v, _visible(q, k, spec, context))
+        if context.caches:
+            kv_cache.extend(k, v, spec, context)
+        else:
+            context.kv[spec] = k, v
+    if context.caches:
+        attended, probabilities = kv_cache.attend(q, spec, context), np.empty(0)
+    else:
+        k, v = (share_heads_forward(z, spec.group) for z in context.kv[spec.kv_from or spec])
+        attended, probabilities = attention_forward(q, k, v, _visible(q, k, spec, context))
     out = merge_heads(swiglu_forward(gate, attended, "sigmoid") if spec.gated else attended)
     return m.linear(spec.o, out), Saved(x, raw, q, k, v, probabilities, attended, out)
 
@@ -90,7 +93,7 @@ def _prepare_backward(
 
 def _tables(part: int, spec: Attention, context: Context) -> tuple[Array, Array]:
     assert spec.rope
-    rope = spec.rope if context.cache is None else spec.rope.for_length(context.length)
+    rope = spec.rope.for_length(context.length) if context.length else spec.rope
     return (query_tables if part == Q else rope_tables)(context.positions, rope, spec.head_size)
 
 
@@ -102,12 +105,6 @@ def _v_norm(spec: Attention, v: Array) -> tuple[Array, float]:
 def _visible(q: Array, k: Array, spec: Attention, context: Context) -> Array:
     """The mask of the keys that each query sees."""
     positions = context.positions
-    if context.cache is not None and spec.top_k:
-        whole = np.arange(k.shape[1])[None]
-        q = np.hstack([k[:, : -q.shape[1]], q])
-        return _visible(q, k, spec, Context(whole))[:, :, positions[0]]
-    if context.cache is not None:
-        return within_window(positions[0, :, None] - np.arange(k.shape[1]), spec.window)
     if not spec.top_k:
         return causal_mask(positions, spec.window)
     selected = context.selections.get(spec)

@@ -17,10 +17,9 @@ class Saved(NamedTuple):
 
 
 def forward(x: Array, spec: ChannelMix, m: Modules, context: Context) -> tuple[Array, Saved]:
-    (before,) = (context.cache or {}).get(spec, (None,))
+    (before,) = context.recall(spec.mix, x[:1, :1])  # at position 0, none is read
     shifted = token_shift_forward(x, m.weights[spec.mix], context.positions, before)
-    if context.cache is not None:
-        context.cache[spec] = (x[:, -1:].copy(),)
+    context.keep(spec.mix, x[:, -1:])
     hidden = squared_relu_forward(m.linear(spec.up, shifted))
     return m.linear(spec.down, hidden), Saved(x, shifted, hidden)
 

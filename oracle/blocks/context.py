@@ -1,13 +1,15 @@
 """What the layers of one pass share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gradgate.oracle.spec.arrays import Array
-from gradgate.oracle.spec.layers import Attention, Mixer
+import numpy as np
 
-# What each mixer keeps of the tokens so far.
-Cache = dict[Mixer, tuple[Array, ...]]
+from gradgate.oracle.spec.arrays import Array
+from gradgate.oracle.spec.layers import Attention
+
+# What each mixer keeps of one sequence, under one of its names. No array is changed in place.
+Cache = dict[str, tuple[Array, ...]]
 
 
 @dataclass
@@ -17,8 +19,9 @@ class Context:
     positions: Array
     # Blocks (B,T,H,top_k) that stand in for MoBA's own choices.
     selections: Mapping[Attention, Array] = field(default_factory=dict)
-    # When generating: what the mixers extend, and how long the sequence is by now.
-    cache: Cache | None = None
+    # When generating, each row goes on from its cache and extends it. There is then no backward.
+    caches: Sequence[Cache] = ()
+    # The length of the sequence, if the pass is one piece of it.
     length: int = 0
     # Attention's keys and values, and the gradients that later layers have gathered for them.
     kv: dict[Attention, tuple[Array, Array]] = field(default_factory=dict)
@@ -29,3 +32,13 @@ class Context:
     # The first time-mix's value, and the gradient that the later ones have gathered for it.
     v_first: Array | None = None
     dv_first: Array | float = 0.0
+
+    def recall(self, name: str, *initial: Array) -> Sequence[Array]:
+        """The arrays (B,...) that a mixer has kept. A new row gets the `initial` ones (1,...)."""
+        rows = [cache.get(name, initial) for cache in self.caches or [{}] * len(self.positions)]
+        return rows[0] if len(rows) == 1 else [np.concatenate(x) for x in zip(*rows, strict=True)]
+
+    def keep(self, name: str, *arrays: Array) -> None:
+        """Store each row of these arrays (B,...) in its cache, if the rows have any."""
+        for row, cache in enumerate(self.caches):
+            cache[name] = tuple(x[row : row + 1].copy() for x in arrays)

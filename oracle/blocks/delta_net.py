@@ -8,7 +8,7 @@ from gradgate.oracle.blocks.context import Context
 from gradgate.oracle.blocks.modules import Modules
 from gradgate.oracle.ops.attention import share_heads_backward, share_heads_forward
 from gradgate.oracle.ops.delta_gates import delta_gates_backward, delta_gates_forward
-from gradgate.oracle.ops.delta_rule import delta_rule_backward, delta_rule_forward
+from gradgate.oracle.ops.delta_rule import delta_rule_backward, delta_rule_final, delta_rule_forward
 from gradgate.oracle.ops.l2_norm import l2_norm_backward, l2_norm_forward
 from gradgate.oracle.ops.shapes import merge_heads, split_heads
 from gradgate.oracle.ops.short_conv import short_conv_backward, short_conv_forward
@@ -33,8 +33,9 @@ class Saved(NamedTuple):
 def forward(x: Array, spec: DeltaNet, m: Modules, context: Context) -> tuple[Array, Saved]:
     raw, z, b, a = (m.linear(linear, x) for linear in spec.linears[:-1])
     state, seen, positions = _zero_state(x, spec), raw, context.positions
-    if context.cache is not None:  # there is no backward through it
-        past, state = context.cache.get(spec, (raw[:, :0], state))
+    if context.caches:
+        nothing = np.zeros((1, spec.taps, raw.shape[-1]), x.dtype)
+        past, state = context.recall(spec.prefix, nothing, state[:1])
         seen = np.hstack([past, raw])
         positions = np.arange(seen.shape[1])[None]
     convolved = short_conv_forward(seen, m.weights[spec.conv], positions)[:, -x.shape[1] :]
@@ -45,9 +46,8 @@ def forward(x: Array, spec: DeltaNet, m: Modules, context: Context) -> tuple[Arr
     )
     gate_inputs = b, a, m.weights[spec.decay[0]], m.weights[spec.decay[1]]
     rule_inputs = q, k, v, *delta_gates_forward(*gate_inputs)
-    y, states = delta_rule_forward(*rule_inputs, state, context.positions)
-    if context.cache is not None:
-        context.cache[spec] = seen[:, -spec.taps :], states[-1].copy()
+    y, state = delta_rule_final(*rule_inputs, state, context.positions)
+    context.keep(spec.prefix, seen[:, -spec.taps :], state)
 
     z = split_heads(z, spec.value_size)
     out = merge_heads(swiglu_forward(z, m.norm(spec.norm, y)))

@@ -1,8 +1,6 @@
 """Embedding, norms, linears and head. Only they know of biases, adapters and frozen weights."""
 
-from collections import ChainMap
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from gradgate.oracle.ops.shapes import sum_like
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.dropout import Dropout
-from gradgate.oracle.spec.layers import Linear, Norm, RmsNorm
+from gradgate.oracle.spec.layers import Linear, Norm, RmsNorm, TimeMix
 from gradgate.oracle.spec.lora import adapter_names
 from gradgate.oracle.spec.parameters import token_rows, trainable_table, trained_tokens
 
@@ -32,14 +30,21 @@ class Modules:
         self, config: ModelConfig, weights: Weights, dropout_keys: Array | None = None
     ) -> None:
         self._keys = dropout_keys if config.dropout else None
-        self.config, self.weights = config, ChainMap({}, cast(dict[str, Array], weights))
+        self.config, self.weights = config, dict(weights)
         self.grads: Grads = {}
+        self._own: dict[str, Weights] = {}
         self.trainable = trainable_table(config)
         # An adapter's token rows replace those rows of the embedding and the head.
         self._rows, self._tokens = token_rows(config), trained_tokens(config)
         for matrix, rows in self._rows.items():
             self.weights[matrix] = weights[matrix].copy()
             self.weights[matrix][self._tokens] = weights[rows]
+
+    def own(self, spec: TimeMix) -> Weights:
+        """A time-mix's parameters but the linears, by their names without its prefix."""
+        if spec.prefix not in self._own:
+            self._own[spec.prefix] = {x: self.weights[spec.prefix + x] for x in spec.own_shapes}
+        return self._own[spec.prefix]
 
     def add_grad(self, name: str, grad: Array) -> None:
         """Add to a parameter's gradient if it is trainable. A tied embedding gets two of them."""

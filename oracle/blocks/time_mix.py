@@ -12,7 +12,7 @@ from gradgate.oracle.ops.readout import readout_backward, readout_forward
 from gradgate.oracle.ops.shapes import merge_heads, split_heads
 from gradgate.oracle.ops.token_shift import token_shift_backward, token_shift_forward
 from gradgate.oracle.ops.value_blend import value_blend_backward, value_blend_forward
-from gradgate.oracle.ops.wkv import wkv_backward, wkv_forward
+from gradgate.oracle.ops.wkv import wkv_backward, wkv_final, wkv_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import SHIFTS, STATE, TimeMix
 
@@ -33,11 +33,12 @@ class Saved(NamedTuple):
 
 
 def forward(x: Array, spec: TimeMix, m: Modules, context: Context) -> tuple[Array, Saved]:
-    p = {name: m.weights[spec.prefix + name] for name in spec.own_shapes}
-    positions, v_first = context.positions, None if spec.first else context.v_first
-    initial = np.zeros((len(x), *spec.state_shape), x.dtype) + p.get(STATE, 0)
-    before, initial = (context.cache or {}).get(spec, (None, initial))
-    shifted = {c: token_shift_forward(x, p[f"x_{c}"], positions, before) for c in SHIFTS}
+    p, positions = m.own(spec), context.positions
+    v_first = None if spec.first else context.v_first
+    initial = p[STATE] if spec.has_state else np.zeros(spec.state_shape, x.dtype)
+    before, state = context.recall(spec.prefix, x[:1, :1], initial[None])
+    mixes = np.array([p[f"x_{c}"] for c in SHIFTS])
+    shifted = dict(zip(SHIFTS, token_shift_forward(x, mixes, positions, before), strict=True))
     full = {c: m.linear(getattr(spec, c), shifted[c]) for c in "rkv"}
     low, hidden = {}, {}
     for c in "wag" if spec.first else "wavg":
@@ -51,17 +52,15 @@ def forward(x: Array, spec: TimeMix, m: Modules, context: Context) -> tuple[Arra
         v = value_blend_forward(v, v_first, low["v"], p["v0"])
 
     r, w, k, v, a, b = wkv_inputs = [split_heads(z) for z in (r, w, k, v, a, b)]
-    y, states = wkv_forward(r, w, k, v, a, b, initial, positions)
-    if context.cache is not None:
-        context.cache[spec] = x[:, -1:].copy(), states[-1].copy()
+    y, states = (wkv_final if context.caches else wkv_forward)(*wkv_inputs, state, positions)
+    context.keep(spec.prefix, x[:, -1:], states)
     out = merge_heads(readout_forward(y, r, k, v, split_heads(low["g"]), p))
     saved = Saved(x, v_first, shifted, full, low, hidden, wkv_inputs, states, y, out)
     return m.linear(spec.o, out), saved
 
 
 def backward(dresult: Array, s: Saved, spec: TimeMix, m: Modules, context: Context) -> Array:
-    p = {name: m.weights[spec.prefix + name] for name in spec.own_shapes}
-    (r, w, k, v, a, b), positions = s.wkv_inputs, context.positions
+    p, (r, w, k, v, a, b), positions = m.own(spec), s.wkv_inputs, context.positions
     dout = split_heads(m.linear_backward(spec.o, dresult, s.out))
     dy, dr_bonus, dk_bonus, dv_bonus, dg, grads = readout_backward(
         dout, s.y, r, k, v, split_heads(s.low["g"]), p

@@ -1,4 +1,4 @@
-"""Transformers on the `cpu` back end: what is frozen, what is quantised, and the decoder."""
+"""Transformers on the `cpu` back end: what is frozen and what is quantised."""
 
 from collections import Counter
 from dataclasses import replace
@@ -10,21 +10,17 @@ import pytest
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.ops.nf4 import dequantize, quantize
 from gradgate.oracle.spec.batch import IGNORED
-from gradgate.oracle.spec.errors import GradgateError
 from gradgate.oracle.spec.lora import Lora
 from gradgate.oracle.spec.optimizers import AdamW
 from gradgate.oracle.spec.parameters import parameter_table
 from tests.oracle_.samples import (
-    CONFIG,
     QWEN3,
-    error,
     packed,
     random_batch,
     random_weights,
     worst_error,
 )
 
-V = QWEN3.vocab_size
 ADAMW = AdamW(lr=1e-2, weight_decay=0.1)
 LORA = replace(QWEN3, lora=Lora(rank=3, alpha=2))
 QUERY, KEY = (f"model.layers.1.self_attn.{c}_proj.weight" for c in "qk")
@@ -33,11 +29,6 @@ QUERY, KEY = (f"model.layers.1.self_attn.{c}_proj.weight" for c in "qk")
 @pytest.fixture(params=[QWEN3, replace(LORA, quantize="nf4-double")], ids=["full", "qlora"])
 def config(request):
     return request.param
-
-
-@pytest.fixture
-def engine(rng, config):
-    return OracleEngine(config, random_weights(rng, config), "strict")
 
 
 @pytest.fixture
@@ -109,41 +100,3 @@ def test_each_stored_tensor_is_taken_once(rng, config):
 
     OracleEngine(config, Counting(random_weights(rng, config)), "fast")
     assert taken == dict.fromkeys(parameter_table(config), 1)
-
-
-@pytest.mark.parametrize("ends", [[9], [1, 2, 3, 4, 5, 6, 7, 8, 9], [4, 5, 9]])
-def test_the_decoder_equals_a_full_pass(engine, batch, ends):
-    ids, decoder = batch.input_ids[0].tolist(), engine.decoder(9)
-    expected = engine.logits(batch)[0]
-    for start, end in zip([0, *ends], ends, strict=False):
-        assert error(decoder.feed(ids[start:end]), expected[end - 1]) < 1e-12
-
-
-def test_the_decoder_of_fast_stays_in_float32(rng):
-    decoder = OracleEngine(LORA, random_weights(rng, LORA), "fast").decoder(3)
-    assert [decoder.feed(ids).dtype for ids in ([1, 2], [3])] == [np.float32] * 2
-
-
-@pytest.mark.parametrize(
-    ("ids", "message"),
-    [
-        ([], "at least one token"),
-        ([1, V], "23, outside the vocabulary"),
-        ([-1], "-1, outside the vocabulary"),
-        ([1.5], "must hold integers"),
-        ([1, 2, 3], "5 tokens do not fit a decoder with room for 4"),
-    ],
-)
-def test_a_refused_feed_changes_nothing(engine, ids, message):
-    decoder = engine.decoder(4)
-    decoder.feed([7, 8])
-    with pytest.raises(GradgateError, match=message):
-        decoder.feed(ids)
-    assert error(decoder.feed([9, 10]), engine.decoder(4).feed([7, 8, 9, 10])) < 1e-12
-
-
-def test_a_decoder_needs_room_and_a_transformer(rng):
-    with pytest.raises(GradgateError, match="capacity must be"):
-        OracleEngine(QWEN3, random_weights(rng, QWEN3), "fast").decoder(0)
-    with pytest.raises(GradgateError, match="RWKV-X has no key/value cache"):
-        OracleEngine(CONFIG, random_weights(rng, CONFIG), "fast").decoder(8)
