@@ -52,7 +52,8 @@ def forward(x: Array, spec: TimeMix, m: Modules, context: Context) -> tuple[Arra
         v = value_blend_forward(v, v_first, low["v"], p["v0"])
 
     r, w, k, v, a, b = wkv_inputs = [split_heads(z) for z in (r, w, k, v, a, b)]
-    y, states = (wkv_final if context.caches else wkv_forward)(*wkv_inputs, state, positions)
+    wkv = wkv_final if context.caches else wkv_forward  # which keeps every state for the backward
+    y, states = wkv(r, w, k, v, a, b, state, positions)
     context.keep(spec.prefix, x[:, -1:], states)
     out = merge_heads(readout_forward(y, r, k, v, split_heads(low["g"]), p))
     saved = Saved(x, v_first, shifted, full, low, hidden, wkv_inputs, states, y, out)
