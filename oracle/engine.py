@@ -12,6 +12,7 @@ from gradgate.oracle.model import (
     loss_and_grads,
     model_logits,
     model_logprobs,
+    target_logits,
 )
 from gradgate.oracle.optimizers import update_parameter
 from gradgate.oracle.optimizers.clipping import clip_factor, global_norm
@@ -51,6 +52,9 @@ class OracleEngine(Engine):
 
     def logits(self, batch: Batch) -> Array:
         return model_logits(batch, self._weights, self.config)
+
+    def target_logits(self, batch: Batch) -> Array:
+        return target_logits(batch, self._weights, self.config)
 
     def logprobs(self, batch: Batch) -> Array:
         return model_logprobs(batch, self._weights, self.config)

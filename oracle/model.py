@@ -51,14 +51,21 @@ def model_logits(
     return logits_of(final_norm(layers_forward(batch.input_ids, m, context), m), m)
 
 
+def target_logits(
+    batch: Batch, weights: Weights, config: ModelConfig, selections: Selections = ()
+) -> Array:
+    """The logits (targets,V) only where a target is not ignored."""
+    m = Modules(config, weights)
+    x = layers_forward(batch.input_ids, m, _context(batch, config, selections))
+    return logits_of(final_norm(x[batch.targets != IGNORED], m), m)
+
+
 def model_logprobs(
     batch: Batch, weights: Weights, config: ModelConfig, selections: Selections = ()
 ) -> Array:
     """Each target's log-probability (B,T), or 0 where it is ignored."""
-    m, trained = Modules(config, weights), batch.targets != IGNORED
-    x = layers_forward(batch.input_ids, m, _context(batch, config, selections))
-    logprobs = np.zeros(batch.shape, x.dtype)
-    logits = logits_of(final_norm(x[trained], m), m)
+    logits, trained = target_logits(batch, weights, config, selections), batch.targets != IGNORED
+    logprobs = np.zeros(batch.shape, logits.dtype)
     logprobs[trained] = -cross_entropy_forward(logits, batch.targets[trained])
     return logprobs
 
