@@ -41,7 +41,7 @@ test-install:  ## Install the last commit as a wheel and from git, on Python 3.1
 
 crosscheck: $(if $(shell command -v llama-debug),,.venv-llama/installed)
 crosscheck: $(if $(shell command -v ollama),,.venv-ollama/installed)
-crosscheck:  ## Compare with transformers, peft, bitsandbytes, rwkv, llama.cpp and Ollama on the CPU
+crosscheck:  ## Compare with transformers, peft, bitsandbytes, rwkv, lm-eval, llama.cpp and Ollama on the CPU
 	PATH="$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin" \
 		$(PYTHON) -m pytest tests/crosscheck $(ARGS)
 

@@ -22,6 +22,7 @@ EXTRAS = {  # the module that each brings, and what needs it
     "fuzz": ("hypothesis", "gradgate fuzz"),
     "gguf": ("gguf", "export to GGUF"),
     "datasets": ("datasets", "data sets on the Hub"),
+    "lm-eval": ("lm_eval", "eval --tasks"),
     "mpi": ("mpi4py", "several GPUs"),
     "parquet": ("pyarrow", "Parquet files"),
     "tensorboard": ("tensorboardX", "--tensorboard"),

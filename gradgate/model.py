@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradgate.backends import Backend, BackendName, open_backend
+from gradgate.evaluation.request import check_request
 from gradgate.evaluation.scoring import score
 from gradgate.export.options import ExportOptions
 from gradgate.export.run import check_export, export_model
@@ -89,15 +90,20 @@ class Model:
         tensors = self._engine.frozen_weights() | self._engine.weights() | idle
         return {n: w.astype(np.float32) if w.itemsize < 4 else w for n, w in tensors.items()}
 
-    def evaluate(self, data: Data | PathLike[str], **options: Any) -> dict[str, Any]:
-        """Measure the loss and perplexity on a path, several, or rows, as `gradgate eval` does.
+    def evaluate(self, data: Data | PathLike[str] | None = None, **options: Any) -> dict[str, Any]:
+        """Measure the loss and perplexity on a path, several, or rows, or else run `tasks`.
 
-        The options are that command's flags, and the result has the keys of its `--json`.
+        The options are the flags of `gradgate eval`, and the result has the keys of its `--json`.
         """
         if self._loaded.idle_decoder:  # rows could not be read again after a lack of memory
             self._loaded.drop_decoder()
         with in_keywords(EvalOptions, LoadOptions):
-            return score(self._loaded, checked_data("data", data), EvalOptions(**options))[0]
+            check_request(chosen := EvalOptions(**options), has_data=data is not None)
+            if data is not None:
+                return score(self._loaded, checked_data("data", data), chosen)[0]
+            from gradgate.evaluation.harness.tasks import run_tasks
+
+            return run_tasks(self._loaded, chosen)
 
     def generate(
         self,

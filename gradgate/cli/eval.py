@@ -23,15 +23,25 @@ def evaluate(
     ] = None,
     json: Annotated[bool, Option("--json", help="Print the result as a JSON object.")] = False,
 ) -> None:
-    """Measure a model's loss and perplexity on data.
+    """Measure a model's loss and perplexity on data, or its scores on standard tasks.
 
     The tokens that count are those that train would train: of a conversation, only the replies.
     """
+    from gradgate.evaluation.request import check_request
     from gradgate.evaluation.scoring import score
     from gradgate.inference import LazyModel
 
-    if not (paths := [*(data or ()), *(files or ())]):
-        raise GradgateError("Give a data file, as in: gradgate eval --model SOURCE --data FILE.")
+    paths = [*(data or ()), *(files or ())]
+    check_request(options, has_data=bool(paths))
+    if options.tasks:
+        from gradgate.evaluation.harness.tasks import run_tasks, table_of
+
+        if options.log_samples and not json:
+            raise GradgateError("--log-samples adds to the JSON; give --json.")
+        results = run_tasks(LazyModel.of(loading), options)
+        for row in (jsonlib.dumps(results) if json else table_of(results)).splitlines():
+            say(row)
+        return
     result, unit = score(LazyModel.of(loading), paths, options)
     line = "loss {loss:.4f}  perplexity {perplexity:.5g}  ({tokens:,} tokens in {scored})"
     say(

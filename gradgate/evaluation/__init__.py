@@ -1,1 +1,1 @@
-"""Reading data as a run would, and measuring a model's loss on it."""
+"""Measuring a model: its loss on data, read as a run would, and its scores on standard tasks."""

@@ -26,6 +26,7 @@ from gradgate.training.summary import cuts
 
 def score(model: LazyModel, data: Data, options: EvalOptions) -> tuple[dict[str, Any], str]:
     """Score the tokens that a run would train -> the results, and what their "rows" count."""
+    batch_size = options.batch_size or 1
     with closing(RowFiles()) as rows:
         paths = find_held_out(rows.paths_of("data", data))
         name = rows.names.get(paths[0]) or name_of(paths)
@@ -34,14 +35,14 @@ def score(model: LazyModel, data: Data, options: EvalOptions) -> tuple[dict[str,
             found = reader.as_examples(read)
     if not (options.seq_len or isinstance(read, Stream)):
         fits = partial(Capacity(lambda: model.backend).scores, model.source.config)
-        found = within_memory(found, reader.usual_length, lambda T: fits((options.batch_size, T)))
+        found = within_memory(found, reader.usual_length, lambda T: fits((batch_size, T)))
     dropped, truncated = found.examples.dropped, found.examples.truncated
     if dropped or truncated:
         note(f"In {name}, {cuts(found)}.")
 
     examples = found.examples[: options.limit]
     found = replace(found, examples=examples, padded=model.backend.name != "cpu")
-    batches = _counted(found.each_once(options.batch_size), found.trained)
+    batches = _counted(found.each_once(batch_size), found.trained)
     loss = mean_loss(losses_of(model.engine, batches))
     if loss is None or not loss < math.log(1e308):
         raise GradgateError(f"The model's loss on {name} is {loss}; its weights have diverged.")

@@ -60,14 +60,47 @@ class DataOptions(Options):
 
 @dataclass(frozen=True, init=False)
 class EvalOptions(DataOptions):
-    """How data is scored."""
+    """How data is scored, or which tasks of lm-evaluation-harness are run."""
 
     batch_size: Annotated[
-        int, Option("Rows to score at once; it changes only the rounding.", least=1)
-    ] = 1
-    limit: Annotated[
-        int | None, Option("Score only the first N examples, or rows of a text.", least=1)
+        int | None,
+        Option(
+            "Rows to score at once; it changes only the rounding. Default: 1, or for --tasks "
+            "what suits the back end.",
+            least=1,
+        ),
     ] = None
+    limit: Annotated[
+        int | None,
+        Option("Score only the first N examples, rows of a text, or documents of a task.", least=1),
+    ] = None
+    tasks: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            "Run these of lm-evaluation-harness: tasks, groups, quoted patterns or .yaml files.",
+            metavar="NAME,...",
+        ),
+    ] = None
+    include_path: Annotated[Path | None, Option("A folder of your own tasks' files.")] = None
+    num_fewshot: Annotated[
+        int | None, Option("Solved examples before each question. Default: the task's.", least=0)
+    ] = None
+    apply_chat_template: Annotated[
+        bool, Option("Put a task's questions as a chat, as --chat-template does too.")
+    ] = False
+    thinking: Annotated[
+        bool | None,
+        Option(
+            "Set that chat template's `enable_thinking`. Default: as the template has it.",
+            flag="--thinking/--no-thinking",
+        ),
+    ] = None
+    log_samples: Annotated[
+        bool, Option("Add each of a task's prompts, answers and scores to --json.")
+    ] = False
+    confirm_run_unsafe_code: Annotated[
+        bool, Option("Allow a task to run the code that the model writes.")
+    ] = False
 
 
 @dataclass(frozen=True, init=False)

@@ -15,6 +15,7 @@ PEERS = (
     "trl",
     "datasets",
     "gguf",
+    "lm_eval",
     "rwkv",
     "rwkv_x",
 )

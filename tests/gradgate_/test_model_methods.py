@@ -108,7 +108,7 @@ def test_export_writes_the_commands_files(cli, qwen3, format):
         (lambda m: m.generate(["a"], tokens=0), "tokens must be a whole number of at least 1"),
         (lambda m: m.generate(["a"], topp=1), "did you mean top_p?"),
         (lambda m: m.evaluate(ROWS), "data, row 1: the row has the keys"),
-        (lambda m: m.evaluate(None), "data must be a path"),
+        (lambda m: m.evaluate(5), "data must be a path"),
         (lambda m: m.evaluate("a.jsonl", batch_size=0), "batch_size must be"),
         (lambda m: m.export("out", "onnx"), "format must be one of hf, peft,"),
         (lambda m: m.export("out", "peft"), "qwen3 has no adapter"),

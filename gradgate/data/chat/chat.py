@@ -142,6 +142,10 @@ class Chat:
         literals = variant.renderer.escaper.literals(written)
         return encode_around(written.text, literals, self._tokenizer).tolist()
 
+    def write_prompt(self, conversation: Conversation, generation_prompt: bool) -> str:
+        """The text of `encode_prompt`."""
+        return self._variant_for(conversation).prompt(conversation, None, generation_prompt).text
+
     def render(self, conversation: Conversation, day: datetime | None = None) -> list[Rendering]:
         """Render examples that train each reply once. `day` is the template's today."""
         if not self.is_own and not self._tokens["eos_token"]:

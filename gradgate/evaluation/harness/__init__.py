@@ -1,0 +1,1 @@
+"""gradgate as a model of lm-evaluation-harness. These modules need the extra `lm-eval`."""
