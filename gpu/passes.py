@@ -86,6 +86,13 @@ class Passes(Engine):
         padded = self.runtime.download(self._run(batch, "logits").outputs["logits"])
         return finished_logits(padded.reshape(*batch.shape, -1), self.config)
 
+    def target_logits(self, batch: Batch) -> Array:
+        padded = self._run(batch, "logits").outputs["logits"]
+        edges = np.diff(batch.targets.ravel() != IGNORED, prepend=False, append=False)
+        runs = np.flatnonzero(edges).reshape(-1, 2).tolist() or [[0, 0]]
+        rows = np.vstack([self.runtime.download(padded[begin:end]) for begin, end in runs])
+        return finished_logits(rows, self.config)
+
     def logprobs(self, batch: Batch) -> Array:
         self.runtime.upload(self._loss_scales, [-1, 0])  # so each row's loss is its log-probability
         parts = []

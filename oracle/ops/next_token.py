@@ -39,9 +39,12 @@ def kept_tokens(scores: Array, how: Sampling) -> Array:
     if 0 < how.top_k < scores.size:
         least = np.partition(scores, -how.top_k)[-how.top_k]
     if how.top_p < 1:
-        ranked = np.sort(scores[scores >= least])[::-1]
-        reached = np.exp(ranked).cumsum()
-        least = ranked[np.searchsorted(reached, how.top_p * reached[-1])]
+        kept = scores[scores >= least]
+        # Those below this cannot add up to 1 - top_p, and sorting them would take longest.
+        ranked = np.sort(kept[kept >= np.log((1 - how.top_p) / kept.size / 2)])[::-1]
+        least = ranked[
+            np.searchsorted(np.exp(ranked).cumsum()[:-1], how.top_p * np.exp(kept).sum())
+        ]
     if how.min_p:
         least = max(least, np.log(how.min_p))
     return np.flatnonzero(scores >= least)

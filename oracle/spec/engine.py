@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from gradgate.oracle.spec.arrays import Array, Grads, Weights
-from gradgate.oracle.spec.batch import IGNORED, Batch, Totals
+from gradgate.oracle.spec.batch import Batch, Totals
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.decoder import Decoder
 from gradgate.oracle.spec.optimizers import Optimizer, OptimizerState
@@ -47,9 +47,9 @@ class Engine(ABC):
     def logits(self, batch: Batch) -> Array:
         """The logits (B,T,V)."""
 
+    @abstractmethod
     def target_logits(self, batch: Batch) -> Array:
         """The logits (targets,V) only where a target is not ignored, row after row."""
-        return self.logits(batch)[batch.targets != IGNORED]
 
     @abstractmethod
     def logprobs(self, batch: Batch) -> Array:

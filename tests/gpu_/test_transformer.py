@@ -200,3 +200,10 @@ def test_rotations_stay_exact_far_into_a_row(runtime):
 def test_sizes_beyond_the_kernels_are_refused_before_loading(emulator, sizes, message):
     with pytest.raises(GradgateError, match=message):
         KernelEngine(emulator, replace(LLAMA, **sizes), {}, "fast")
+
+
+def test_the_logits_at_the_targets_are_those_of_the_whole_rows(runtime, rng):
+    engine = KernelEngine(runtime, LLAMA, random_weights(rng, LLAMA), "strict")
+    targets = np.array([[-100, 1, 2], [3, -100, 4]])
+    batch = Batch.of(V, [[5, 6, 7], [8, 9, 10]], targets)
+    assert np.array_equal(engine.target_logits(batch), engine.logits(batch)[targets >= 0])
