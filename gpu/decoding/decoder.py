@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -27,6 +28,7 @@ from gradgate.gpu.weights.trainable import TrainableStore
 from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.config import ModelConfig
 from gradgate.oracle.spec.decoder import MOST_STEPS, Decoder, Piece, Row
+from gradgate.oracle.spec.errors import OutOfMemoryError
 from gradgate.oracle.spec.layers import Attention
 from gradgate.oracle.spec.sampling import Sampling
 
@@ -88,7 +90,8 @@ class KernelDecoder(Decoder):
 
     def reserve(self, tokens: int, longest: int) -> None:
         for pool in self._pools.values():
-            pool.reserve(tokens, longest)
+            with suppress(OutOfMemoryError):  # the driver may not give all that it calls free
+                pool.reserve(tokens, longest)
 
     def logits(self) -> Array:
         padded = self._runtime.download(self.last_program.outputs["logits"][: self._live])

@@ -41,7 +41,8 @@ class PagePool:
     ) -> None:
         self._runtime, self._window, self._kept = runtime, window, kept
         self._before_growing = before_growing
-        self._page_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kept.values())
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kept.values()]
+        self._page_bytes, self._layer_bytes = sum(sizes), max(sizes)
         self._tensors: dict[str, Tensor] = {}
         self._users: list[int] = []  # how many sequences have each page
         self._free: list[int] = []
@@ -62,7 +63,9 @@ class PagePool:
         slots = len(self._held)
         self._widen(ceil_div(min(longest, tokens, self._affordable() * PAGE), PAGE))
         tokens = min(tokens, slots * (self._window + PAGE)) if self._window else tokens
-        if (wanted := ceil_div(tokens, PAGE) + slots) > len(self._users):
+        # Its own pages count as free, or each call would take a share of what the last one left.
+        most = int(MEMORY_SHARE * (len(self._users) + self._free_bytes() / self._page_bytes))
+        if (wanted := min(ceil_div(tokens, PAGE) + slots, most)) > len(self._users):
             self._grow(0, wanted)
 
     def hold(self, spans: Iterable[Span]) -> None:
@@ -133,11 +136,15 @@ class PagePool:
             self._before_growing()
             self.table, self._table = self._runtime.tensor(wider, INT32), wider
 
-    def _affordable(self, share: float = MEMORY_SHARE) -> int:
-        """How many pages there can be."""
+    def _free_bytes(self) -> float:
         runtime = self._runtime
-        free = min(runtime.free_bytes(), runtime.limit - runtime.allocated_bytes, sys.maxsize)
-        return len(self._users) + int(share * free) // self._page_bytes
+        return min(runtime.free_bytes(), runtime.limit - runtime.allocated_bytes, sys.maxsize)
+
+    def _affordable(self, share: float = MEMORY_SHARE) -> int:
+        """How many pages there can be. While a layer moves, its old pages are there too."""
+        have, free = len(self._users), self._free_bytes()
+        room = min(share * free, free - have * self._layer_bytes)
+        return have + max(int(room), 0) // self._page_bytes
 
     def _grow(self, needed: int, wanted: int) -> None:
         """The layers move one at a time, so this needs little more memory than it keeps."""

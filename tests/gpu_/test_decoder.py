@@ -10,6 +10,7 @@ from gradgate.gpu.decoding import pages, shapes
 from gradgate.gpu.engine import KernelEngine
 from gradgate.gpu.ops.cached_attention import PAGE
 from gradgate.gpu.sources import KERNELS, waiting_kernels
+from gradgate.gpu.tensor import FLOAT32
 from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.decoder import Piece
@@ -122,6 +123,29 @@ def test_a_cache_that_cannot_fit_is_refused_and_loses_nothing(runtime, monkeypat
             both.feed({0: 3, 1: 100 * PAGE})
     assert [len(both.decoder.ids(slot)) for slot in (0, 1)] == [6, 0]
     both.sample({0: 2})
+
+
+def pool_in(runtime, monkeypatch, room):
+    """A pool of two layers and two slots, on a device with room for so many pages of 2 KiB."""
+    layer = (256,), FLOAT32
+    pool = pages.PagePool(runtime, 0, {"a": layer, "b": layer}, 2, lambda: None)
+    gc.collect()
+    monkeypatch.setattr(runtime, "limit", runtime.allocated_bytes + room * 2048)
+    return pool
+
+
+def test_reserving_again_leaves_the_passes_their_share(runtime, monkeypatch):
+    pool = pool_in(runtime, monkeypatch, 100)
+    for _ in range(3):
+        pool.reserve(1000 * PAGE, PAGE)
+        assert len(pool._users) == 80
+
+
+def test_a_pool_grows_only_as_far_as_it_can_move_a_layer(runtime, monkeypatch):
+    pool = pool_in(runtime, monkeypatch, 100)
+    pool.reserve(58 * PAGE, PAGE)
+    pool.hold([pages.Span(0, 0, 31 * PAGE), pages.Span(1, 0, 31 * PAGE)])
+    assert len(pool._users) == 70
 
 
 def test_a_refused_feed_leaves_the_sequence_as_it_was(runtime):
