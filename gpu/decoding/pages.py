@@ -79,8 +79,8 @@ class PagePool:
             for slot, places in wanted.items()
             for place in range(max(self._held[slot].stop, places.start), places.stop)
         ]
-        pages = self._take(len(new))
         self._widen(1 + max((place for _, place in new), default=0))
+        pages = self._take(len(new))
         for (slot, place), page in zip(new, pages, strict=True):
             self._table[slot, place] = page
             self._held[slot] = range(wanted[slot].start, place + 1)

@@ -148,6 +148,15 @@ def test_a_pool_grows_only_as_far_as_it_can_move_a_layer(runtime, monkeypatch):
     assert len(pool._users) == 70
 
 
+def test_a_table_that_cannot_widen_loses_no_page(runtime, monkeypatch):
+    pool = pool_in(runtime, monkeypatch, 50)
+    pool.reserve(1000 * PAGE, PAGE)
+    monkeypatch.setattr(runtime, "limit", runtime.allocated_bytes)
+    with pytest.raises(OutOfMemoryError):
+        pool.hold([pages.Span(0, 0, (pages.FEWEST_PAGES + 1) * PAGE)])
+    assert not any(pool._users)
+
+
 def test_a_refused_feed_leaves_the_sequence_as_it_was(runtime):
     both = Both(runtime, TINY, slots=1)
     with pytest.raises(GradgateError, match="must be fed"):
