@@ -93,6 +93,10 @@ class KernelDecoder(Decoder):
             with suppress(OutOfMemoryError):  # the driver may not give all that it calls free
                 pool.reserve(tokens, longest)
 
+    def shrink(self) -> None:
+        for pool in self._pools.values():
+            pool.shrink()
+
     def logits(self) -> Array:
         padded = self._runtime.download(self.last_program.outputs["logits"][: self._live])
         return finished_logits(padded, self.config)

@@ -28,7 +28,8 @@ class Span(NamedTuple):
 class PagePool:
     """The pages of all layers with one `window`. A page has the same number in each of them.
 
-    Growing moves the tensors, so `before_growing` must drop the programs that use them.
+    Growing moves the tensors and shrinking frees them, so `before_growing` must drop the programs
+    that use them.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class PagePool:
         self._tensors: dict[str, Tensor] = {}
         self._users: list[int] = []  # how many sequences have each page
         self._free: list[int] = []
+        self._fewest = FEWEST_PAGES
         self._held = [range(0)] * slots  # the places in each row of the table that have a page
         self._table = np.full((slots, FEWEST_PAGES), NO_PAGE, np.int32)
         self._changed: set[int] = set()
@@ -67,6 +69,13 @@ class PagePool:
         most = int(MEMORY_SHARE * (len(self._users) + self._free_bytes() / self._page_bytes))
         if (wanted := min(ceil_div(tokens, PAGE) + slots, most)) > len(self._users):
             self._grow(0, wanted)
+
+    def shrink(self) -> None:
+        """Free all pages, unless a sequence has any. It then starts from only those needed."""
+        if not any(self._users):
+            self._before_growing()
+            self._runtime.synchronize()
+            self._tensors, self._users, self._free, self._fewest = {}, [], [], 1
 
     def hold(self, spans: Iterable[Span]) -> None:
         """Give these tokens pages, and take those before them away."""
@@ -123,7 +132,7 @@ class PagePool:
 
     def _take(self, count: int) -> list[int]:
         if (lacking := count - len(self._free)) > 0 or not self._users:
-            self._grow(max(len(self._users) + lacking, 1), max(2 * len(self._users), FEWEST_PAGES))
+            self._grow(max(len(self._users) + lacking, 1), max(2 * len(self._users), self._fewest))
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
             self._users[page] = 1

@@ -83,6 +83,9 @@ class Decoder(ABC):
     def reserve(self, tokens: int, longest: int) -> None:  # noqa: B027
         """Make room for so many tokens in all as far as memory allows, since growing is slow."""
 
+    def shrink(self) -> None:  # noqa: B027
+        """Give the cache's room back if all slots are empty, for a pass that needs the memory."""
+
     def ids(self, slot: int) -> Sequence[int]:
         return self._sequences[slot].ids
 

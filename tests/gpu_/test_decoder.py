@@ -157,6 +157,21 @@ def test_a_table_that_cannot_widen_loses_no_page(runtime, monkeypatch):
     assert not any(pool._users)
 
 
+def test_only_an_empty_decoder_gives_its_pages_back(runtime):
+    both = Both(runtime, TINY, slots=1)
+    both.decoder.reserve(100 * PAGE, PAGE)
+    both.feed({0: 3})
+    both.decoder.shrink()
+    both.sample({0: 1})
+    both.decoder.clear(0)
+    before, cache = runtime.allocated_bytes, 100 * both.decoder._pools[0]._page_bytes
+    both.decoder.shrink()
+    assert runtime.allocated_bytes <= before - cache
+    both.feed({0: 3})
+    both.sample({0: 1})
+    assert both.decoder._pools[0]._users == [1]
+
+
 def test_a_refused_feed_leaves_the_sequence_as_it_was(runtime):
     both = Both(runtime, TINY, slots=1)
     with pytest.raises(GradgateError, match="must be fed"):
