@@ -40,6 +40,7 @@ class Scheduler:
         self._upcoming, self._read, self._streams = iter(samples), read, streams
         self._spare = decoder.slots - 1 if decoder.slots > rows else None
         self._most = rows  # that run at once, which is fewer while memory is short
+        self._has_shrunk = False  # the decoder, since the last token was drawn
         self._waiting: deque[Sample] = deque()
         self._running: dict[int, Sample] = {}  # by slot, the oldest first
         self._unread: list[Sample] = []
@@ -140,7 +141,7 @@ class Scheduler:
         rooms = {slot: self._window.room(sample) for slot, sample in self._running.items()}
         most = {slot: min(x.left, rooms[slot], steps) for slot, x in self._running.items()}
         try:
-            drawn = self._decoder.sample(most, self._meanwhile)
+            drawn, self._has_shrunk = self._decoder.sample(most, self._meanwhile), False
         except OutOfMemoryError as error:
             drawn = {}
             self._make_room(error, youngest=1)
@@ -162,13 +163,20 @@ class Scheduler:
             self._most = min(self._most + 1, self._rows)
 
     def _make_room(self, error: OutOfMemoryError, youngest: int) -> None:
-        """Give up the spare, or else put so many of the `youngest` samples back in the queue."""
+        """Give up the spare, or else put so many of the `youngest` samples back in the queue.
+
+        The last one is tried again without the spare, and without the room that others have had.
+        """
         spare, self._spare = self._spare, None
         if spare is not None and self._decoder.ids(spare):
             self._decoder.clear(spare)
         elif len(self._running) > 1:
             self._put_back(list(self._running)[-youngest:])
             self._most = len(self._running)
+        elif not self._has_shrunk:
+            self._put_back(list(self._running))
+            self._decoder.shrink()
+            self._most, self._has_shrunk = 1, True
         else:
             [sample] = self._running.values()
             raise OutOfMemoryError(

@@ -1,5 +1,6 @@
 """Batching, windows and lack of memory change no sample's tokens."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from gradgate.backends import Backend
 from gradgate.generation.decoders import draw
 from gradgate.generation.samples import Sample, sample_keys
 from gradgate.generation.window import Window, window_for
+from gradgate.gpu.engine import KernelEngine
 from gradgate.inference import LazyModel
 from gradgate.models import Source
 from gradgate.oracle.decoder import OracleDecoder
@@ -16,7 +18,7 @@ from gradgate.oracle.engine import OracleEngine
 from gradgate.oracle.spec.batch import Batch
 from gradgate.oracle.spec.errors import OutOfMemoryError
 from gradgate.oracle.spec.optimizers import AdamW
-from gradgate.oracle.spec.sampling import Sampling
+from gradgate.oracle.spec.sampling import STOPPED, Sampling
 from tests.gradgate_.models import QWEN3, RWKV7, RWKVX, random_weights
 from tests.gradgate_.scripted import watch
 
@@ -141,6 +143,24 @@ def test_samples_for_which_there_is_no_room_wait_and_go_on(memory, most):
     expected = drawn(model_of(), PROMPTS, samples=2)
     memory(most)
     assert ids_of(drawn(model_of(), PROMPTS, samples=2, size=5)) == ids_of(expected)
+
+
+def test_a_sample_that_fits_only_without_the_spare_is_drawn(memory):
+    expected = drawn(model_of(), PROMPTS[1:2], [3], samples=2)
+    memory(40)
+    assert ids_of(drawn(model_of(), PROMPTS[1:2], [3], samples=2, size=1)) == ids_of(expected)
+
+
+def test_a_long_prompt_gets_the_memory_that_was_reserved_for_a_batch(emulator, monkeypatch):
+    model, prompts = model_of(), [[1]] * 15 + [[1] * 200]
+    model.engine = KernelEngine(emulator, QWEN3, model.source.weights, "strict")
+    gc.collect()
+    monkeypatch.setattr(emulator, "limit", emulator.allocated_bytes + 2_000_000)
+    samples = [Sample(prompt, 0, 512) for prompt in prompts]
+    every_token = np.full((1, QWEN3.vocab_size), STOPPED, np.uint8)
+    for _ in draw(model, samples, Sampling(stops=every_token), Window(), 16):
+        pass
+    assert all(sample.stopped for sample in samples)
 
 
 @pytest.mark.parametrize("most", [20, 38])
