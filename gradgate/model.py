@@ -1,6 +1,7 @@
 """The Python interface: a loaded model's logits, loss and gradients, and its other uses."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
@@ -132,7 +133,7 @@ class Model:
             generator = Generator(self._loaded, chosen)
             encoded = generator.encoder.encode(prompt, marks_history=True)
 
-        def pieces() -> Iterator[str | Completion]:
+        def pieces() -> abc.Generator[str | Completion, None, None]:
             with in_keywords(GenerateOptions, LoadOptions, warnings_too=False):
                 yield from generator.stream(encoded)
 

@@ -1,6 +1,7 @@
 """From prompts of any kind to their completions."""
 
 import secrets
+from collections import abc
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -24,7 +25,7 @@ from gradgate.terminal import note
 class Stream:
     """An iterator of a sample's text as it is drawn. `completion` is None until it has ended."""
 
-    def __init__(self, pieces: Iterator[str | Completion]) -> None:
+    def __init__(self, pieces: abc.Generator[str | Completion, None, None]) -> None:
         self.completion: Completion | None = None
         self._pieces = pieces
 
@@ -35,6 +36,10 @@ class Stream:
         while isinstance(piece := next(self._pieces), Completion):
             self.completion = piece
         return piece
+
+    def close(self) -> None:
+        """End it early, and give its cache back to the model."""
+        self._pieces.close()
 
 
 class Generator:
@@ -92,7 +97,7 @@ class Generator:
             for _ in draw(self.model, samples(), sampling, self.window, rows, read):
                 pass
 
-    def stream(self, prompt: Prompt) -> Iterator[str | Completion]:
+    def stream(self, prompt: Prompt) -> abc.Generator[str | Completion, None, None]:
         """Yield the text of the prompt's first sample as it is drawn, and then its completion."""
         _, sample, reader = next(self._samples([prompt]))
         how, shown = (self._sampling([prompt]), self.window), 0

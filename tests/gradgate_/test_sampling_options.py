@@ -99,6 +99,15 @@ def test_a_prompt_that_comes_again_gets_its_further_samples(model):
     assert a.ids != b.ids
 
 
+def test_a_closed_stream_ends_and_gives_its_decoder_back(model):
+    stream = model.stream("a", seed=0)
+    next(stream)
+    assert model._loaded.idle_decoder is None
+    stream.close()
+    assert model._loaded.idle_decoder
+    assert (list(stream), stream.completion) == ([], None)
+
+
 def test_streams_may_be_interleaved_or_left_unfinished(model, monkeypatch):
     how = {"tokens": 12, "seed": 0, "chat": False}
     [expected] = model.generate("a", **how)
