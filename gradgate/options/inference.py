@@ -249,6 +249,8 @@ class GenerateOptions(Options):
     tokenizer: shared.TokenizerOption = None
 
     def __init__(self, **given: Any) -> None:
+        if "top_k" in given:  # as transformers calls it
+            raise GradgateError("There is no option top_k; did you mean sample_top_k?")
         super().__init__(**given)
         if "" in (self.stop or ()):
             raise GradgateError("A --stop text must not be empty.")

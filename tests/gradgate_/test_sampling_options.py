@@ -108,6 +108,11 @@ def test_a_closed_stream_ends_and_gives_its_decoder_back(model):
     assert (list(stream), stream.completion) == ([], None)
 
 
+def test_top_k_points_to_the_samplers_option(model):
+    with pytest.raises(GradgateError, match="did you mean sample_top_k"):
+        model.generate("a", top_k=5)
+
+
 def test_streams_may_be_interleaved_or_left_unfinished(model, monkeypatch):
     how = {"tokens": 12, "seed": 0, "chat": False}
     [expected] = model.generate("a", **how)
