@@ -90,10 +90,10 @@ def signatures(file: str) -> dict[str, list[KernelParameter]]:
 
 @cache
 def waiting_kernels(file: str) -> set[str]:
-    """The kernels of a `.cu` file whose own bodies call `wait_for_earlier_kernels`."""
+    """The kernels of a `.cu` file whose own bodies call `wait_for_earlier_kernels` outright."""
     source = (KERNELS / f"{file}.cu").read_text("utf-8")
     bodies = {x[1]: source[x.end() :].partition("\n}\n")[0] for x in _KERNEL.finditer(source)}
-    return {kernel for kernel, body in bodies.items() if "wait_for_earlier_kernels()" in body}
+    return {kernel for kernel, body in bodies.items() if "\n  wait_for_earlier_kernels();" in body}
 
 
 def digest(*texts: str) -> str:
