@@ -14,10 +14,11 @@ from gradgate.parity.mutants.mutant import Mutant
 Change = tuple[int, int, str]  # from where to where, and the new text
 
 # Comments, directives, and whatever either the emulator or a GPU does not compile.
+# A kernel without its wait for earlier ones is not launched early, and so is only slower.
 _SKIPPED = re.compile(
     r"#ifndef EMULATED(?s:.*?)#endif|#.*(?:defined\(HAS_STMATRIX|__CUDA_ARCH__ >)(?s:.*?)#else"
     r"|//.*|#(?:.*\\\n)*.*|static_assert.*|__(?:launch_bounds|cluster_dims)__\(.*?\)"
-    r'|ELEMENTWISE_OPERATOR.*|"C"'
+    r'|ELEMENTWISE_OPERATOR.*|"C"|(?<=\n  )wait_for_earlier_kernels\(\);'
 )
 
 OPERATORS = {

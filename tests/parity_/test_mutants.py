@@ -25,6 +25,7 @@ SOURCE = """#include "values.cuh"
 // a + b
 void f(const float* x, int n) {
   int i = n / 2, j = g<Sum, 4>(x);
+  wait_for_earlier_kernels();
   float y = x[i];
   if (y < 0.5f) put(x, y);
 #ifndef EMULATED
