@@ -57,7 +57,7 @@ def rounded_checks(
     """Checks the reference in the kernel's place: in float32, and rounded as the op declares."""
     reference = snapshot.reference
     has_own_types = reference.as_stored and "dtype" not in reference.parameters
-    if has_own_types or snapshot.op == "moba_select":  # codes and choices have no excuse
+    if has_own_types or snapshot.op.endswith("moba_select"):  # codes and choices have no excuse
         return []
     declares = "rounding" in reference.parameters
     extra = {"rounding": rounding_to(OPERAND_BITS[precision], draw)} if declares else {}

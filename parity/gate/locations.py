@@ -82,7 +82,7 @@ def locations(program: Program, step: str) -> Iterator[Location]:
         for name in REFERENCES[call.name].internal:
             if name in tensors:
                 unchecked[tensors[name]] = f"{call.name}.{name} of call {index}"
-        block = named["chunk"] if named.get("selected") or call.name == "moba_select" else 0
+        block = named["chunk"] if named.get("selected") or call.name.endswith("moba_select") else 0
         yield Location(
             Origin(call.name, index, call.phase, step, call.layer, trusted),
             {name: x.shape for name, x in tensors.items()},

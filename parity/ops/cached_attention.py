@@ -84,48 +84,58 @@ def cached_attention(
     return {"out": y.reshape(len(qkv), -1)}
 
 
-class CachedAttention(DecodingSubject):
-    def inputs(
-        self,
-        rng: Generator,
-        values: Values,
-        stretches: Sequence[Stretch],
-        G: int = 1,
-        N: int = 64,
-        group: int = 1,
-        window: int = 0,
-        queries: float = 1,
-        sinks: bool = False,
-    ) -> Inputs:
-        """The queries are times `queries` and the keys over it, so the scores stay as they are.
+def cache_inputs(
+    rng: Generator,
+    values: Values,
+    stretches: Sequence[Stretch],
+    G: int = 1,
+    N: int = 64,
+    group: int = 1,
+    window: int = 0,
+    queries: float = 1,
+    sinks: bool = False,
+) -> Inputs:
+    """The queries are times `queries` and the keys over it, so the scores stay as they are.
 
-        With `sinks`, each sequence's first key has a far higher score than the others.
-        """
-        x = places(rng, stretches)
-        table = page_table(rng, **x)
-        qkv = spread(rng, (x["slots"].size, (group + 2) * G * N))
-        cache = spread(rng, (table.max() + 1, 2 * G, PAGE, N))
-        q, k, v = HeadLayout(1, N, group).heads_of(qkv)
-        v[:], cache[:, G:] = values(*v.shape), values(*cache[:, G:].shape)
-        if sinks:
-            q[..., 0], cache[table[:, 0], :G, 0, 0] = 8, 16 * N**0.5
-        q *= queries
-        k /= queries
-        cache[:, :G] /= queries
-        return {
-            **x,
-            "qkv": qkv,
-            "cache": cache,
-            "table": table,
-            "N": N,
-            "group": group,
-            "window": window,
-        }
+    With `sinks`, each sequence's first key has a far higher score than the others.
+    """
+    x = places(rng, stretches)
+    table = page_table(rng, **x)
+    qkv = spread(rng, (x["slots"].size, (group + 2) * G * N))
+    cache = spread(rng, (table.max() + 1, 2 * G, PAGE, N))
+    q, k, v = HeadLayout(1, N, group).heads_of(qkv)
+    v[:], cache[:, G:] = values(*v.shape), values(*cache[:, G:].shape)
+    if sinks:
+        q[..., 0], cache[table[:, 0], :G, 0, 0] = 8, 16 * N**0.5
+    q *= queries
+    k /= queries
+    cache[:, :G] /= queries
+    tensors = {"qkv": qkv, "cache": cache, "table": table}
+    return {**x, **tensors, **Heads(N, group)._asdict(), "window": window}
+
+
+def draw_processors(draw: Draw) -> dict[str, int]:
+    """They decide among how many warps a query's keys are split."""
+    return {"processors": draw.choice((2, 7, 132))}
+
+
+def appended(p: Program, up: Uploads, x: Inputs) -> tuple[Tensor, Places, gpu.Paged, Heads]:
+    """Records `cache_append`, and returns its arguments."""
+    slots, width = x["table"].shape
+    paged = gpu.Paged(up.real("cache"), up.indices("table", len(x["cache"]), least=gpu.NO_PAGE))
+    own = up.real("qkv"), upload_places(up, slots, width * PAGE), paged, Heads(x["N"], x["group"])
+    gpu.cache_append(p, *own)
+    return own
+
+
+class CachedAttention(DecodingSubject):
+    inputs = staticmethod(cache_inputs)
 
     def strategy(self, draw: Draw) -> Inputs:
         stretches = draw_stretches(draw, draw.size(3), 300, 16, PAGE)
         sizes = draw.size(2), draw.choice(HEAD_SIZES), draw.choice((1, 2, 3, 9))
-        return self.inputs(draw.rng, draw.values, stretches, *sizes, draw_window(draw, 300, PAGE))
+        x = cache_inputs(draw.rng, draw.values, stretches, *sizes, draw_window(draw, 300, PAGE))
+        return {**x, **draw_processors(draw)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         x = {"qkv": make.rows(3 * C), "cache": make.rows(2 * C // 64, PAGE, 64)}
@@ -133,22 +143,7 @@ class CachedAttention(DecodingSubject):
         return [{**x, **own, **example_places(make), **Heads()._asdict()}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        gpu.cached_attention(p, *self.appended(p, up, x), x["window"])
-
-    def appended(
-        self, p: Program, up: Uploads, x: Inputs
-    ) -> tuple[Tensor, Places, gpu.Paged, Heads]:
-        """Records `cache_append`, and returns its arguments."""
-        slots, width = x["table"].shape
-        paged = gpu.Paged(up.real("cache"), up.indices("table", len(x["cache"]), least=gpu.NO_PAGE))
-        own = (
-            up.real("qkv"),
-            upload_places(up, slots, width * PAGE),
-            paged,
-            Heads(x["N"], x["group"]),
-        )
-        gpu.cache_append(p, *own)
-        return own
+        gpu.cached_attention(p, *appended(p, up, x), x["window"])
 
 
 SUBJECTS = {"cached-attention": (CACHE := CachedAttention())}

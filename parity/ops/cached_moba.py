@@ -13,14 +13,17 @@ from gradgate.gpu.ops.cached_attention import PAGE, cached_attention
 from gradgate.gpu.ops.moba import HEAD_SIZES
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.compare import bounds
-from gradgate.parity.ops.cached_attention import CachedAttention, cached_tokens
+from gradgate.parity.ops.cached_attention import (
+    CACHE,
+    appended,
+    cache_inputs,
+    cached_tokens,
+    draw_processors,
+)
 from gradgate.parity.ops.moba import judged_selection
 from gradgate.parity.samples import spread
 from gradgate.parity.spec.bug import Bug, Kind
-from gradgate.parity.spec.decoding import (
-    Values,
-    draw_stretches,
-)
+from gradgate.parity.spec.decoding import DecodingSubject, Values, draw_stretches
 from gradgate.parity.spec.reference import Expected, Versus, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, Uploads
@@ -64,8 +67,8 @@ def cached_moba_select(
     return {"out": judged._replace(scale=0 if judged.expected.any() else 1)}
 
 
-class CachedMoba(CachedAttention):
-    def inputs(  # type: ignore[override]
+class CachedMoba(DecodingSubject):
+    def inputs(
         self,
         rng: Generator,
         values: Values,
@@ -75,7 +78,7 @@ class CachedMoba(CachedAttention):
         **sizes: Any,
     ) -> Inputs:
         """The means of earlier blocks are random. If they are `tied`, most of them are equal."""
-        x = super().inputs(rng, values, **sizes)
+        x = cache_inputs(rng, values, **sizes)
         pages, heads, _, N = x["cache"].shape
         means = spread(rng, (pages, gpu.means_per_page(chunk), heads // 2, N), chunk**-0.5)
         means[:, 1:] = means[0, 0] if tied else means[:, 1:]
@@ -85,14 +88,14 @@ class CachedMoba(CachedAttention):
         own = draw.size(100, 16, PAGE), draw.choice((1, 2, 3, 5)), draw.one_in(4)
         stretches = draw_stretches(draw, draw.size(3), 300, own[0], PAGE)
         sizes: Inputs = {"stretches": stretches, "G": draw.size(2), "N": draw.choice(HEAD_SIZES)}
-        return self.inputs(draw.rng, draw.values, *own, **sizes)
+        return {**self.inputs(draw.rng, draw.values, *own, **sizes), **draw_processors(draw)}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         own = {"means": make.rows(PAGE // 2, C // 64, 64), "chunk": 2, "top_k": 2}
-        return [{**x, **own} for x in super().examples(make, C)]
+        return [{**x, **own} for x in CACHE.examples(make, C)]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
-        qkv, where, paged, heads = self.appended(p, up, x)
+        qkv, where, paged, heads = appended(p, up, x)
         means, chunk = up.float32("means"), x["chunk"]
         gpu.cached_moba_means(p, where, paged, means, chunk)
         selected = gpu.cached_moba_select(p, qkv, where, paged.table, means, chunk, x["top_k"])

@@ -15,6 +15,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.samples import HUGE, spread, uniform
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.decoding import (
+    STEP_ROWS,
     DecodingSubject,
     Stretch,
     Values,
@@ -47,11 +48,8 @@ def delta_step(
     group: int,
 ) -> Expected:
     q, k, v = (x.reshape(len(x), 1, -1, N) for x in (q, k, v))
-    q, k, before = (
-        share_heads_forward(q, group),
-        share_heads_forward(k, group),
-        states_of(states, positions, slots),
-    )
+    q, k = (share_heads_forward(x, group) for x in (q, k))
+    before = states_of(states, positions, slots)
     y, both = delta_rule_forward(q, k, v, beta[:, None], g[:, None], before, positions)
     return {"out": y.reshape(len(y), -1), "states": with_states(states, slots, both[-1])}
 
@@ -87,11 +85,10 @@ class DeltaStep(DecodingSubject):
         gpu.delta_step(p, qkv, gates, where, up.float32("states"), heads)
 
 
-ROWS = (0, 1), (1, 1), (4, 0), (9, 1)
 SUBJECTS = {"delta-step": (STEP := DeltaStep())}
 CASES = [
-    STEP.case("delta-step", stretches=ROWS, G=2, N=32, group=3),
-    STEP.case("delta-step-huge", HUGE, stretches=ROWS[1:], G=1, N=128, group=2),
+    STEP.case("delta-step", stretches=STEP_ROWS, G=2, N=32, group=3),
+    STEP.case("delta-step-huge", HUGE, stretches=STEP_ROWS[1:], G=1, N=128, group=2),
 ]
 
 bug = partial(Bug.of, file="kernels/delta_step.cu", case="delta-step", op="delta_step")

@@ -14,10 +14,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.oracle.spec.layers import SHIFTS
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
-from gradgate.parity.spec.decoding import (
-    DecodingSubject,
-    Values,
-)
+from gradgate.parity.spec.decoding import DecodingSubject, Values
 from gradgate.parity.spec.reference import Expected, reference
 from gradgate.parity.spec.rounding import Rounding, exact
 from gradgate.parity.spec.strategies import Draw

@@ -20,6 +20,7 @@ from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.case import OpCase
 from gradgate.parity.spec.decoding import (
+    STEP_ROWS,
     DecodingSubject,
     Stretch,
     Values,
@@ -173,7 +174,7 @@ CASES = [
     ConvCase("conv-huge", B=1, T=9, heads=DeltaHeads(128, 2), magnitude=HUGE),
     ConvCase("conv-faint", B=1, T=9, heads=DeltaHeads(64, 3), taps=2, magnitude=2e-4),  # ε counts
     CACHED.case("conv-carried", stretches=((0, 6), (1, 2), (9, 1), (4, 0), (5, 4)), taps=4),
-    CACHED.case("conv-step", stretches=((0, 1), (1, 1), (9, 1), (4, 0)), taps=3),
+    CACHED.case("conv-step", stretches=STEP_ROWS, taps=3),
 ]
 SUBJECTS = {"short-conv": ShortConv(), "cached-conv": CACHED}
 

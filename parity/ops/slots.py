@@ -56,9 +56,8 @@ class Slots(DecodingSubject):
         return self.inputs(draw.rng, draw.values, draw_stretches(draw, draw.size(4)), *sizes)
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
-        return [
-            {name: make.rows(C) for name in ("states", "batch", "x")} | {**example_places(make)}
-        ]
+        x = {name: make.rows(C) for name in ("states", "batch", "x")}
+        return [{**x, **example_places(make)}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         states, slots = up.float32("states"), up.indices("slots", len(x["states"]), least=-1)

@@ -15,10 +15,7 @@ from gradgate.oracle.ops.swiglu import swiglu_forward
 from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
-from gradgate.parity.spec.decoding import (
-    DecodingSubject,
-    Values,
-)
+from gradgate.parity.spec.decoding import DecodingSubject, Values
 from gradgate.parity.spec.reference import Expected, reference
 from gradgate.parity.spec.strategies import Draw
 from gradgate.parity.spec.subject import Inputs, Maker, Uploads
@@ -70,16 +67,18 @@ class ThinMatmul(DecodingSubject):
         heights: Sequence[int],
         rank: int = 0,
         activation: str = "",
+        squared: bool = False,
         stack: Sequence[int] = (),
         adds: bool = False,
     ) -> Inputs:
+        """The `activation` is a gate's. Without one, the ReLU may be `squared`."""
         height, edges = sum(heights), np.cumsum(heights[:-1], dtype=int).tolist()
         x: dict[str, Any] = {
             "a": values(*stack, m, k),
             "b": spread(rng, (*stack, height, k), k**-0.5),
         }
-        x |= {"activation": activation} if activation else {}
-        x |= {"add": values(*stack, m, height // (1 + (activation in gpu.GATES)))} if adds else {}
+        x |= {"activation": activation} if activation else {"squared": squared}
+        x |= {"add": values(*stack, m, height // (2 if activation else 1))} if adds else {}
         if rank:
             x |= {"lora_x": values(m, rank * len(heights)), "lora_w": spread(rng, (height, rank))}
             x |= {"scale": 0.3} | dict(zip(("second", "third"), edges, strict=False))
@@ -87,11 +86,11 @@ class ThinMatmul(DecodingSubject):
 
     def strategy(self, draw: Draw) -> Inputs:
         m, k = draw.size(gpu.MOST_ROWS), draw.size(3000, 32, 320, 2560, step=gpu.RUN)
-        activation, heights = draw.choice(("", "", "squared_relu", *gpu.GATES)), [draw.size(40, 8)]
-        is_gated, rank = activation in gpu.GATES, draw.size(24, step=gpu.RUN) * draw.one_in(2)
-        heights += heights if is_gated else [draw.size(20) for _ in range(draw.size(3) - 1)]
-        stack = [draw.size(3)] if not (rank or is_gated) and draw.one_in(2) else []
-        own = rank, activation, stack, draw.one_in(2)
+        gate, heights = draw.choice(("", "", "", *gpu.GATES)), [draw.size(40, 8)]
+        rank = draw.size(24, step=gpu.RUN) * draw.one_in(2)
+        heights += heights if gate else [draw.size(20) for _ in range(draw.size(3) - 1)]
+        stack = [draw.size(3)] if not (rank or gate) and draw.one_in(2) else []
+        own = rank, gate, draw.one_in(3), stack, draw.one_in(2)
         return self.inputs(draw.rng, draw.values, m, k, heights, *own)
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
@@ -101,7 +100,8 @@ class ThinMatmul(DecodingSubject):
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         factors = up.real("lora_x"), up.real("lora_w"), x.get("scale", 0.0)
         adapter = gpu.ThinAdapter(*factors, x.get("second"), x.get("third"))
-        gpu.thin_matmul(p, up.real("a"), up.real("b"), adapter, up.real("add"), x.get("activation"))
+        activation = "squared_relu" if x.get("squared") else x.get("activation")
+        gpu.thin_matmul(p, up.real("a"), up.real("b"), adapter, up.real("add"), activation)
 
 
 SUBJECTS = {"thin-matmul": (THIN := ThinMatmul())}
@@ -109,7 +109,7 @@ CASES = [
     THIN.case("thin", m=8, k=5400, heights=(19, 5, 11), rank=24, adds=True),
     THIN.case("thin-batch", HUGE, m=3, k=72, heights=(17,), stack=(3,), adds=True),
     THIN.case("thin-gated", m=5, k=1288, heights=(9, 9), rank=8, activation="gelu_tanh"),
-    THIN.case("thin-squared", m=1, k=8, heights=(17,), activation="squared_relu"),
+    THIN.case("thin-squared", m=1, k=8, heights=(17,), squared=True),
 ]
 
 bug = partial(Bug.of, file="kernels/thin_matmul.cu", case="thin", op="thin_matmul")

@@ -15,6 +15,7 @@ from gradgate.parity.ops.gated_wkv import gated_wkv_forward
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.decoding import (
+    STEP_ROWS,
     DecodingSubject,
     Stretch,
     Values,
@@ -87,12 +88,11 @@ class WkvStep(DecodingSubject):
         gpu.wkv_step(p, projections, up.float32("vectors"), where, states, up.float32("initial"))
 
 
-ROWS = (0, 1), (1, 1), (4, 0), (9, 1)
 SUBJECTS = {"wkv-step": (STEP := WkvStep())}
 CASES = [
-    STEP.case("wkv-step", stretches=ROWS, H=3, first=False, learnt=True),
-    STEP.case("wkv-step-huge", HUGE, stretches=ROWS, H=1, first=True, learnt=False),
-    STEP.case("wkv-step-faint", stretches=ROWS, H=1, first=True, learnt=False, keys=1e-3),
+    STEP.case("wkv-step", stretches=STEP_ROWS, H=3, first=False, learnt=True),
+    STEP.case("wkv-step-huge", HUGE, stretches=STEP_ROWS, H=1, first=True, learnt=False),
+    STEP.case("wkv-step-faint", stretches=STEP_ROWS, H=1, first=True, learnt=False, keys=1e-3),
 ]
 
 bug = partial(Bug.of, file="kernels/wkv_step.cu", case="wkv-step", op="wkv_step")

@@ -1,7 +1,7 @@
 """Inputs for the ops of a decoder, whose rows belong to sequences in slots."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -20,6 +20,8 @@ Values = Callable[..., Array]  # from a shape to random values
 # A row's first position, and how many of its tokens are not padding.
 Stretch = tuple[int, int]
 
+# Rows of one token: a sequence's first, its second, padding, and a later one.
+STEP_ROWS = (0, 1), (1, 1), (4, 0), (9, 1)
 FAR_SLOTS = Far(B=(2**26 - 2**18) // 15)  # so that a state for each token can still be mapped
 
 
@@ -48,9 +50,8 @@ class DecodingSubject(OpSubject):
 
     def case(self, name: str, magnitude: float = 1, processors: int = 0, **sizes: object) -> OpCase:
         """With `processors`, it runs as on a GPU that has so many."""
-        hopper = False if processors else None
-        own = {"magnitude": magnitude, "hopper": hopper, "processors": processors}
-        return InputsCase(name, subject=self, sizes=sizes, **own)  # type: ignore[arg-type]
+        case = InputsCase(name, subject=self, sizes=sizes, magnitude=magnitude)
+        return replace(case, hopper=False, processors=processors) if processors else case
 
 
 def places(rng: Generator, stretches: Sequence[Stretch]) -> dict[str, Array]:
