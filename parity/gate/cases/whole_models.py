@@ -267,7 +267,8 @@ MODEL_CASES: list[Case] = [
     ModelCase("rwkv7-weighted", replace(RWKV7, segment=7), B=2, T=12, ignored=0.2, weighted=True),
     DecodeCase("qwen3-cached", replace(QWEN3, lora=Lora(8, 16)), pieces=(62, 5)),
     ModelCase("phi3", PHI3, B=1, T=29, documents=((12,),)),  # one document on each side of 12
-    DecodeCase("phi3-cached", PHI3, pieces=(11,)),
+    DecodeCase("phi3-cached", PHI3, pieces=(11,)),  # a sample passes 12
+    DecodeCase("phi3-mixed-cached", PHI3, pieces=(13,)),  # one prompt on each side of 12
     ModelCase("qwen3_5_text", QWEN3_5, B=1, T=70, documents=((2, 21),), micro_batches=2),
     ModelCase(
         "qwen3.5-qlora", adapted(QWEN3_5, 8, quantize="nf4"), B=2, T=9, recompute=True, rest_calls=0
