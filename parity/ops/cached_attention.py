@@ -94,10 +94,12 @@ def cache_inputs(
     window: int = 0,
     queries: float = 1,
     sinks: bool = False,
+    low: bool = False,
 ) -> Inputs:
     """The queries are times `queries` and the keys over it, so the scores stay as they are.
 
-    With `sinks`, each sequence's first key has a far higher score than the others.
+    With `sinks`, each sequence's first key has a far higher score than the others. With `low`,
+    all scores are so low that their exponentials underflow.
     """
     x = places(rng, stretches)
     table = page_table(rng, **x)
@@ -107,6 +109,8 @@ def cache_inputs(
     v[:], cache[:, G:] = values(*v.shape), values(*cache[:, G:].shape)
     if sinks:
         q[..., 0], cache[table[:, 0], :G, 0, 0] = 8, 16 * N**0.5
+    if low:
+        q[..., 0], k[..., 0], cache[:, :G, :, 0] = 8, -16 * N**0.5, -16 * N**0.5
     q *= queries
     k /= queries
     cache[:, :G] /= queries
@@ -152,6 +156,7 @@ CASES = [
     CACHE.case("cache-split", processors=132, stretches=((1100, 1),), G=5, N=128),
     CACHE.case("cache-unsplit", processors=1, stretches=((30, 25), (0, 3)), N=32, group=9),
     CACHE.case("cache-sinks", HUGE, stretches=((300, 2),), N=128, group=4, sinks=True),
+    CACHE.case("cache-low-scores", stretches=((20, 2),), low=True),
     CACHE.case("cache-far", HUGE, stretches=((2**16 - 1, 2),), N=16),
     CACHE.case("cache-huge-queries", stretches=((70, 2),), queries=HUGE),
     CACHE.case("cache-huge-keys", stretches=((70, 2),), queries=1 / HUGE),

@@ -21,7 +21,7 @@ from gradgate.parity.ops.cached_attention import (
     draw_processors,
 )
 from gradgate.parity.ops.moba import judged_selection
-from gradgate.parity.samples import spread
+from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.decoding import DecodingSubject, Values, draw_stretches
 from gradgate.parity.spec.reference import Expected, Versus, reference
@@ -75,12 +75,14 @@ class CachedMoba(DecodingSubject):
         chunk: int,
         top_k: int,
         tied: bool = False,
+        queries: float = 1,
         **sizes: Any,
     ) -> Inputs:
         """The means of earlier blocks are random. If they are `tied`, most of them are equal."""
-        x = cache_inputs(rng, values, **sizes)
+        x = cache_inputs(rng, values, queries=queries, **sizes)
         pages, heads, _, N = x["cache"].shape
-        means = spread(rng, (pages, gpu.means_per_page(chunk), heads // 2, N), chunk**-0.5)
+        shape = pages, gpu.means_per_page(chunk), heads // 2, N
+        means = spread(rng, shape, chunk**-0.5 * max(1, 1 / queries))
         means[:, 1:] = means[0, 0] if tied else means[:, 1:]
         return {**x, "means": means, "chunk": chunk, "top_k": top_k}
 
@@ -102,11 +104,14 @@ class CachedMoba(DecodingSubject):
         cached_attention(p, qkv, where, paged, heads, 0, selected, chunk)
 
 
+FAR_AND_NEAR = (1999, 2), (11, 2)  # over 256 blocks, and so few that the worst is chosen too
 SUBJECTS = {"cached-moba": (MOBA := CachedMoba())}
 CASES = [
     MOBA.case("cached-moba", chunk=5, top_k=3, stretches=((3, 8), (9, 0), (189, 2)), G=2),
     MOBA.case("cached-moba-tied", chunk=2, top_k=5, tied=True, stretches=((140, 2),)),
     MOBA.case("cached-moba-long", chunk=70, top_k=1, stretches=((209, 2),), N=128),
+    MOBA.case("cached-moba-huge-queries", chunk=4, top_k=3, queries=HUGE, stretches=FAR_AND_NEAR),
+    MOBA.case("cached-moba-huge-keys", chunk=4, top_k=3, queries=1 / HUGE, stretches=FAR_AND_NEAR),
 ]
 
 bug = partial(Bug.of, file="kernels/cached_moba.cu", case="cached-moba")

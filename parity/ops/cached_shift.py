@@ -14,6 +14,7 @@ from gradgate.oracle.spec.arrays import Array
 from gradgate.parity.samples import HUGE, spread
 from gradgate.parity.spec.bug import Bug, Kind
 from gradgate.parity.spec.decoding import (
+    STEP_ROWS,
     DecodingSubject,
     Stretch,
     Values,
@@ -43,10 +44,18 @@ def cached_shift(x: Array, positions: Array, slots: Array, vectors: Array, last:
 
 class CachedShift(DecodingSubject):
     def inputs(
-        self, rng: Generator, values: Values, stretches: Sequence[Stretch], C: int, shifts: int
+        self,
+        rng: Generator,
+        values: Values,
+        stretches: Sequence[Stretch],
+        C: int,
+        shifts: int,
+        gain: float = 1,
     ) -> Inputs:
+        """The norm's weight and bias are times `gain`."""
         x = places(rng, stretches)
         x |= {"vectors": spread(rng, (2 + shifts, C)), "last": spread(rng, (len(stretches) + 1, C))}
+        x["vectors"][:2] *= gain
         return x | {"x": values(x["slots"].size, C)}
 
     def strategy(self, draw: Draw) -> Inputs:
@@ -65,7 +74,8 @@ class CachedShift(DecodingSubject):
 SUBJECTS = {"cached-shift": (SHIFT := CachedShift())}
 CASES = [
     SHIFT.case("cached-shift", 3e-3, stretches=((0, 5), (1, 2), (7, 0), (3, 1)), C=264, shifts=6),
-    SHIFT.case("cached-shift-step", HUGE, stretches=((0, 1), (1, 1), (2, 0)), C=4096, shifts=1),
+    SHIFT.case("cached-shift-step", HUGE, stretches=STEP_ROWS, C=4096, shifts=1),
+    SHIFT.case("cached-shift-long", stretches=((9, 260),), C=8, shifts=1, gain=100),
 ]
 
 bug = partial(Bug.of, file="kernels/cached_shift.cu", case="cached-shift", op="cached_shift")

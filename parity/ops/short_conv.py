@@ -175,6 +175,7 @@ CASES = [
     ConvCase("conv-faint", B=1, T=9, heads=DeltaHeads(64, 3), taps=2, magnitude=2e-4),  # ε counts
     CACHED.case("conv-carried", stretches=((0, 6), (1, 2), (9, 1), (4, 0), (5, 4)), taps=4),
     CACHED.case("conv-step", stretches=STEP_ROWS, taps=3),
+    CACHED.case("conv-carried-huge", HUGE, stretches=((9, 260),), taps=2),
 ]
 SUBJECTS = {"short-conv": ShortConv(), "cached-conv": CACHED}
 

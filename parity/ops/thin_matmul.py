@@ -80,8 +80,9 @@ class ThinMatmul(DecodingSubject):
         x |= {"activation": activation} if activation else {"squared": squared}
         x |= {"add": values(*stack, m, height // (2 if activation else 1))} if adds else {}
         if rank:
-            x |= {"lora_x": values(m, rank * len(heights)), "lora_w": spread(rng, (height, rank))}
-            x |= {"scale": 0.3} | dict(zip(("second", "third"), edges, strict=False))
+            x |= {"lora_x": values(m, rank * len(heights)), "scale": 0.003}
+            x |= {"lora_w": spread(rng, (height, rank), 100)}
+            x |= dict(zip(("second", "third"), edges, strict=False))
         return x
 
     def strategy(self, draw: Draw) -> Inputs:
@@ -106,10 +107,10 @@ class ThinMatmul(DecodingSubject):
 
 SUBJECTS = {"thin-matmul": (THIN := ThinMatmul())}
 CASES = [
-    THIN.case("thin", m=8, k=5400, heights=(19, 5, 11), rank=24, adds=True),
+    THIN.case("thin", HUGE, m=8, k=5400, heights=(19, 5, 11), rank=24, adds=True),
     THIN.case("thin-batch", HUGE, m=3, k=72, heights=(17,), stack=(3,), adds=True),
     THIN.case("thin-gated", m=5, k=1288, heights=(9, 9), rank=8, activation="gelu_tanh"),
-    THIN.case("thin-squared", m=1, k=8, heights=(17,), squared=True),
+    THIN.case("thin-squared", m=1, k=8, heights=(267,), squared=True),
 ]
 
 bug = partial(Bug.of, file="kernels/thin_matmul.cu", case="thin", op="thin_matmul")

@@ -62,16 +62,20 @@ class WkvStep(DecodingSubject):
         rng: Generator,
         values: Values,
         stretches: Sequence[Stretch],
-        H: int,
-        first: bool,
-        learnt: bool,
+        H: int = 1,
+        first: bool = True,
+        learnt: bool = False,
         keys: float = 1,
+        past: float = 1,
+        gain: float = 1,
     ) -> Inputs:
+        """The keys are times `keys`, the states `past`, and the norm's weight and bias `gain`."""
         B, names = len(stretches), Projections._fields[: 6 if first else None]
         x = places(rng, stretches) | {name: values(B, H * N) for name in names}
-        x |= {"initial": keys * values(1, H, N, N)} if learnt else {}
+        x |= {"initial": past * values(1, H, N, N)} if learnt else {}
         x |= {"vectors": spread(rng, (len(VECTORS) - first, H * N)), "raw_k": keys * x["raw_k"]}
-        return x | {"states": keys * values(B + 1, H, N, N)}
+        x["vectors"][:2] *= gain
+        return x | {"states": past * values(B + 1, H, N, N)}
 
     def strategy(self, draw: Draw) -> Inputs:
         sizes = draw_stretches(draw, 1), draw.size(3), draw.one_in(3), draw.one_in(3)
@@ -91,8 +95,10 @@ class WkvStep(DecodingSubject):
 SUBJECTS = {"wkv-step": (STEP := WkvStep())}
 CASES = [
     STEP.case("wkv-step", stretches=STEP_ROWS, H=3, first=False, learnt=True),
-    STEP.case("wkv-step-huge", HUGE, stretches=STEP_ROWS, H=1, first=True, learnt=False),
-    STEP.case("wkv-step-faint", stretches=STEP_ROWS, H=1, first=True, learnt=False, keys=1e-3),
+    STEP.case("wkv-step-huge", HUGE, stretches=STEP_ROWS),
+    STEP.case("wkv-step-faint", stretches=STEP_ROWS, keys=1e-3, past=1e-3),
+    STEP.case("wkv-step-huge-keys", stretches=STEP_ROWS, keys=HUGE, past=HUGE),
+    STEP.case("wkv-step-huge-states", stretches=STEP_ROWS, past=HUGE, gain=100),
 ]
 
 bug = partial(Bug.of, file="kernels/wkv_step.cu", case="wkv-step", op="wkv_step")

@@ -21,7 +21,7 @@ Values = Callable[..., Array]  # from a shape to random values
 Stretch = tuple[int, int]
 
 # Rows of one token: a sequence's first, its second, padding, and a later one.
-STEP_ROWS = (0, 1), (1, 1), (4, 0), (9, 1)
+STEP_ROWS = (0, 1), (1, 1), (4, 0), (256, 1)
 FAR_SLOTS = Far(B=(2**26 - 2**18) // 15)  # so that a state for each token can still be mapped
 
 
