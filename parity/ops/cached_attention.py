@@ -108,7 +108,7 @@ def cache_inputs(
     q, k, v = HeadLayout(1, N, group).heads_of(qkv)
     v[:], cache[:, G:] = values(*v.shape), values(*cache[:, G:].shape)
     if sinks:
-        q[..., 0], cache[table[:, 0], :G, 0, 0] = 8, 16 * N**0.5
+        q[..., 0], cache[table[:, 0], :G, 0, 0] = 7, HUGE * N**0.5
     if low:
         q[..., 0], k[..., 0], cache[:, :G, :, 0] = 8, -16 * N**0.5, -16 * N**0.5
     q *= queries
