@@ -108,7 +108,7 @@ def cache_inputs(
     q, k, v = HeadLayout(1, N, group).heads_of(qkv)
     v[:], cache[:, G:] = values(*v.shape), values(*cache[:, G:].shape)
     if sinks:
-        q[..., 0], cache[table[:, 0], :G, 0, 0] = 7, HUGE * N**0.5
+        q[..., 0], cache[table[x["slots"][:, 0], 0], :G, 0, 0] = 7, HUGE * N**0.5
     if low:
         q[..., 0], k[..., 0], cache[:, :G, :, 0] = 8, -16 * N**0.5, -16 * N**0.5
     q *= queries
@@ -137,7 +137,7 @@ class CachedAttention(DecodingSubject):
 
     def strategy(self, draw: Draw) -> Inputs:
         stretches = draw_stretches(draw, draw.size(3), 300, 16, PAGE)
-        sizes = draw.size(2), draw.choice(HEAD_SIZES), draw.choice((1, 2, 3, 9))
+        sizes = draw.size(2), draw.choice(HEAD_SIZES), draw.choice((1, 2, 3, 8, 9))
         x = cache_inputs(draw.rng, draw.values, stretches, *sizes, draw_window(draw, 300, PAGE))
         return {**x, **draw_processors(draw)}
 
@@ -154,14 +154,14 @@ SUBJECTS = {"cached-attention": (CACHE := CachedAttention())}
 CASES = [
     CACHE.case("cache", stretches=((0, 2), (126, 3), (9, 0), (47, 1)), G=2, group=3),
     CACHE.case("cache-split", processors=132, stretches=((1100, 1),), G=5, N=128),
-    CACHE.case("cache-unsplit", processors=1, stretches=((30, 25), (0, 3)), N=32, group=9),
+    CACHE.case("cache-unsplit", processors=1, stretches=((30, 25), (0, 3), (64, 1)), N=32, group=9),
     CACHE.case("cache-sinks", HUGE, stretches=((300, 2),), N=128, group=4, sinks=True),
     CACHE.case("cache-low-scores", stretches=((20, 2),), low=True),
     CACHE.case("cache-far", HUGE, stretches=((2**16 - 1, 2),), N=16),
     CACHE.case("cache-huge-queries", stretches=((70, 2),), queries=HUGE),
     CACHE.case("cache-huge-keys", stretches=((70, 2),), queries=1 / HUGE),
     CACHE.case("cache-window", stretches=((68, 4),), window=70, sinks=True),  # which leave it
-    CACHE.case("cache-96", stretches=((70, 2),), N=96, group=2),
+    CACHE.case("cache-96", stretches=((70, 2),), N=96, group=8),
     CACHE.case("cache-256", stretches=((20, 2),), G=2, N=256, window=9),
     CACHE.case("cache-512", stretches=((20, 2),), N=512, group=2),
 ]

@@ -23,7 +23,7 @@ from gradgate.parity.spec.decoding import (
 )
 from gradgate.parity.spec.reference import Expected, Versus, reference
 from gradgate.parity.spec.strategies import Draw
-from gradgate.parity.spec.subject import Inputs, Maker, Uploads
+from gradgate.parity.spec.subject import Inputs, LastRow, Maker, Uploads
 
 AXIS_NAMES = {"x": ("tokens", "channel")}
 
@@ -57,7 +57,8 @@ class Slots(DecodingSubject):
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
         x = {name: make.rows(C) for name in ("states", "batch", "x")}
-        return [{**x, **example_places(make)}]
+        slots = np.where(np.arange(make.T) == 1, -1, make.last_tokens).view(LastRow)
+        return [{**x, **example_places(make), "slots": slots[:, None]}]
 
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         states, slots = up.float32("states"), up.indices("slots", len(x["states"]), least=-1)

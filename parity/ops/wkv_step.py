@@ -97,6 +97,7 @@ CASES = [
     STEP.case("wkv-step", stretches=STEP_ROWS, H=3, first=False, learnt=True),
     STEP.case("wkv-step-huge", HUGE, stretches=STEP_ROWS),
     STEP.case("wkv-step-faint", stretches=STEP_ROWS, keys=1e-3, past=1e-3),
+    STEP.case("wkv-step-short-keys", stretches=STEP_ROWS, keys=1e-13),  # their norm's ε counts
     STEP.case("wkv-step-huge-keys", stretches=STEP_ROWS, keys=HUGE, past=HUGE),
     STEP.case("wkv-step-huge-states", stretches=STEP_ROWS, past=HUGE, gain=100),
 ]
