@@ -221,7 +221,7 @@ class NextToken(OpSubject):
         if draw.one_in(4):
             x["slots"][draw.size(R) - 1] = -1
         if "stops" in x:  # a saved case has only signed integers
-            x["stops"] = x["stops"].astype(np.int32)
+            x = {**x, "stops": x["stops"].astype(np.int32)}
         return {**x, "cap": draw.choice((0.0, 0.0, 30.0, 2.0))}
 
     def examples(self, make: Maker, C: int) -> list[Inputs]:
