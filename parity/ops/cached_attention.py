@@ -95,11 +95,13 @@ def cache_inputs(
     queries: float = 1,
     sinks: bool = False,
     low: bool = False,
+    cancels: bool = False,
 ) -> Inputs:
     """The queries are times `queries` and the keys over it, so the scores stay as they are.
 
     With `sinks`, each sequence's first key has a far higher score than the others. With `low`,
-    all scores are so low that their exponentials underflow.
+    all scores are so low that their exponentials underflow. With `cancels`, the values are 1 and -1
+    in turn and weigh almost alike, so y is small beside an error in the weights.
     """
     x = places(rng, stretches)
     table = page_table(rng, **x)
@@ -111,6 +113,10 @@ def cache_inputs(
         q[..., 0], cache[table[x["slots"][:, 0], 0], :G, 0, 0] = 7, HUGE * N**0.5
     if low:
         q[..., 0], k[..., 0], cache[:, :G, :, 0] = 8, -16 * N**0.5, -16 * N**0.5
+    if cancels:
+        v[:] = (-1) ** x["positions"].reshape(-1, 1, 1)
+        cache[:, G:] = (-1) ** np.arange(PAGE)[:, None]
+        q /= 8
     q *= queries
     k /= queries
     cache[:, :G] /= queries
@@ -157,6 +163,7 @@ CASES = [
     CACHE.case("cache-unsplit", processors=1, stretches=((30, 25), (0, 3), (64, 1)), N=32, group=9),
     CACHE.case("cache-sinks", HUGE, stretches=((300, 2),), N=128, group=4, sinks=True),
     CACHE.case("cache-low-scores", stretches=((20, 2),), low=True),
+    CACHE.case("cache-cancels", stretches=((15, 1),), group=8, cancels=True),
     CACHE.case("cache-far", HUGE, stretches=((2**16 - 1, 2),), N=16),
     CACHE.case("cache-huge-queries", stretches=((70, 2),), queries=HUGE),
     CACHE.case("cache-huge-keys", stretches=((70, 2),), queries=1 / HUGE),
@@ -173,7 +180,7 @@ BUGS = [
     bug("cached-window-one-key-more", Kind.MASK, "chunk, window)", "chunk, window + 1)",
         case="cache-window"),
     bug("cached-weights-rounded", Kind.NUMERICS, "+ run_of(own.sums[s], 1)", "",
-        case="cache-unsplit"),
+        case="cache-cancels"),
     bug("first-page-only", Kind.INDEX, "own[position / PAGE]", "own[0]", file="kernels/pages.cuh",
         op="cache_append"),
 ]  # fmt: skip

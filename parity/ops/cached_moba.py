@@ -109,6 +109,7 @@ SUBJECTS = {"cached-moba": (MOBA := CachedMoba())}
 CASES = [
     MOBA.case("cached-moba", chunk=5, top_k=3, stretches=((3, 8), (9, 0), (189, 2)), G=2),
     MOBA.case("cached-moba-tied", chunk=2, top_k=5, tied=True, stretches=((140, 2),)),
+    MOBA.case("cached-moba-all-tied", chunk=2, top_k=36, tied=True, stretches=((70, 1),)),
     MOBA.case("cached-moba-long", chunk=70, top_k=1, stretches=((209, 2),), N=128),
     MOBA.case("cached-moba-huge-queries", chunk=4, top_k=3, queries=HUGE, stretches=FAR_AND_NEAR),
     MOBA.case("cached-moba-huge-keys", chunk=4, top_k=3, queries=1 / HUGE, stretches=FAR_AND_NEAR),

@@ -75,6 +75,7 @@ SUBJECTS = {"cached-shift": (SHIFT := CachedShift())}
 CASES = [
     SHIFT.case("cached-shift", 3e-3, stretches=((0, 5), (1, 2), (7, 0), (3, 1)), C=264, shifts=6),
     SHIFT.case("cached-shift-step", HUGE, stretches=STEP_ROWS, C=4096, shifts=1),
+    SHIFT.case("cached-shift-pair", stretches=((3, 2),), C=8, shifts=1),
     SHIFT.case("cached-shift-long", stretches=((9, 260),), C=8, shifts=1, gain=100),
 ]
 

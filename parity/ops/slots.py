@@ -68,7 +68,7 @@ class Slots(DecodingSubject):
 
 
 SUBJECTS = {"slots": (SLOTS := Slots())}
-CASES = [SLOTS.case("slots", 40, stretches=((0, 3), (5, 0), (0, 1), (2, 2)), size=66_004, C=70)]
+CASES = [SLOTS.case("slots", 40, stretches=((0, 20), (5, 0), (0, 1), (2, 2)), size=66_004, C=70)]
 
 bug = partial(Bug.of, file="kernels/slots.cu", case="slots")
 BUGS = [
