@@ -177,7 +177,7 @@ bug = partial(Bug.of, file="kernels/cached_attention.cu", case="cache", op="cach
 BUGS = [
     bug("cache-values-not-kept", Kind.SHORT, "c < 2 * G * N", "c < G * N", op="cache_append"),
     bug("cached-total-not-rescaled", Kind.TERM, "own[i][1] * share", "own[i][1]"),
-    bug("cached-window-one-key-more", Kind.MASK, "chunk, window)", "chunk, window + 1)",
+    bug("cached-window-one-key-more", Kind.MASK, "% chunk, window)", "% chunk, window + 1)",
         case="cache-window"),
     bug("cached-weights-rounded", Kind.NUMERICS, "+ run_of(own.sums[s], 1)", "",
         case="cache-cancels"),

@@ -115,7 +115,7 @@ CASES = [
 
 bug = partial(Bug.of, file="kernels/thin_matmul.cu", case="thin", op="thin_matmul")
 BUGS = [
-    bug("thin-third-adapter", Kind.INDEX, "+ (own >= third)", ""),
+    bug("thin-third-adapter", Kind.INDEX, "+ (own >= third)) *", ") *"),
     bug("thin-gate-is-up", Kind.INDEX, "+ row / OUTPUTS * n", "", case="thin-gated"),
     bug("thin-barrier", Kind.BARRIER, "__syncthreads();", ""),
     bug("strip-half-summed", Kind.TERM, ", mma(sum, a[1], b[1].t())", "",

@@ -105,6 +105,6 @@ CASES = [
 bug = partial(Bug.of, file="kernels/wkv_step.cu", case="wkv-step", op="wkv_step")
 BUGS = [
     bug("step-keeps-an-old-state", Kind.STALE, "positions[row] ? states : initial", "states"),
-    bug("step-without-bonus", Kind.TERM, "(normed + bonus)", "normed", only="wkv_step.out"),
+    bug("step-without-bonus", Kind.TERM, "(normed + bonus) *", "normed *", only="wkv_step.out"),
     bug("wkv-step-barrier", Kind.BARRIER, "__syncthreads();", ""),
 ]  # fmt: skip
