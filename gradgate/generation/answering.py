@@ -39,6 +39,8 @@ def answer_file(
 
     An interrupted call is continued with its seed, unless another is given, and with its date.
     """
+    if str(out) == "-":
+        raise GradgateError("--out must name a file, from which an interrupted command goes on.")
     files = find_held_out([data])
     with opened_answers(out) as answers:
         saved = answers.settings

@@ -37,7 +37,7 @@ class FuzzedOp:
         return self.op.strategy(draw)
 
     def check(self, runtime: Runtime, precision: Precision, inputs: Inputs) -> Groups:
-        replay = Replay(zeros=ANY_ZERO)
+        replay, inputs = Replay(zeros=ANY_ZERO), self.op.upgraded(inputs)
         for program in self.op.programs(runtime, precision, inputs):
             run_once(program, replay)
         wide = {name: _converted(x, np.float64) for name, x in inputs.items()}

@@ -152,6 +152,15 @@ class CachedAttention(DecodingSubject):
         own = {"table": make.last_tokens[:, None], "window": 0}
         return [{**x, **own, **example_places(make), **Heads()._asdict()}]
 
+    def upgraded(self, x: Inputs) -> Inputs:
+        """A case without a table has one sequence, whose cache (capacity,2GN) is not in pages."""
+        if "table" in x:
+            return x
+        flat = np.pad(x["cache"], ((0, -len(x["cache"]) % PAGE), (0, 0)))
+        cache = flat.reshape(len(flat) // PAGE, PAGE, -1, x["N"]).swapaxes(1, 2)
+        own = {"table": np.arange(len(cache))[None], "slots": np.zeros_like(x["positions"])}
+        return {"window": 0, **x, **own, "cache": cache}
+
     def record(self, p: Program, up: Uploads, x: Inputs) -> None:
         gpu.cached_attention(p, *appended(p, up, x), x["window"])
 

@@ -114,6 +114,10 @@ class OpSubject(ABC):
         `positions` is added to each. An array that is given twice becomes one tensor.
         """
 
+    def upgraded(self, x: Inputs) -> Inputs:
+        """The inputs of a case that an earlier version may have saved, as `record` takes them."""
+        return x
+
     def far_examples(self, make: Maker, C: int) -> list[Inputs]:
         """The inputs for its case of 64-bit offsets."""
         return self.examples(make, C)

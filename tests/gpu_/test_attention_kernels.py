@@ -12,7 +12,8 @@ from gradgate.gpu.ops.attention import (
     attention_backward,
     attention_forward,
 )
-from gradgate.gpu.ops.cached_attention import cached_attention
+from gradgate.gpu.ops.cached_attention import PAGE, Paged, cached_attention
+from gradgate.gpu.ops.slots import Places
 from gradgate.gpu.runtimes.architectures import LEAST_SHARED_BYTES
 from gradgate.gpu.tensor import INT32
 from gradgate.parity.gate.variants import can_run_hopper, forced
@@ -80,10 +81,11 @@ def test_tiles_outside_the_window_are_skipped(kernels, rng):
 
 def test_the_cache_is_read_only_within_the_window(runtime):
     p, N = Program(runtime, "strict"), 64
-    cache = np.hstack([np.zeros((12, N)), np.eye(12, N)])
-    cache[:6] = cache[10:] = np.nan
+    cache = np.stack([np.zeros((PAGE, N)), np.eye(PAGE, N)])[None]
+    cache[:, :, :6] = cache[:, :, 10:] = np.nan
     qkv, cache = (runtime.tensor(x, p.real) for x in (np.zeros((1, 3 * N)), cache))
-    y = cached_attention(p, qkv, runtime.tensor([[9]], INT32), cache, Heads(N), window=4)
+    position, zero = (runtime.tensor([[x]], INT32) for x in (9, 0))
+    y = cached_attention(p, qkv, Places(position, zero), Paged(cache, zero), Heads(N), window=4)
     run_once(p, run_poisoned)
     np.testing.assert_allclose(runtime.download(y)[0], np.eye(N)[6:10].mean(axis=0), rtol=1e-6)
 

@@ -99,7 +99,8 @@ def test_an_interrupted_file_goes_on_with_its_seed_and_repeats(answer, monkeypat
     assert "Going on after 2 of 5" in answer("--batch-size", 1).out
     assert len(begun) == 3
     answer("--out", "whole.jsonl", "--seed", seed)
-    assert lines() == lines(Path("whole.jsonl"))
+    for line, whole in zip(lines(), lines(Path("whole.jsonl")), strict=True):
+        assert line == whole | {"logprobs": pytest.approx(whole["logprobs"], abs=1e-4)}  # batched
     assert len({str(line["ids"]) for line in lines()}) == 5
 
 
@@ -115,6 +116,10 @@ def test_another_command_is_refused_and_changes_nothing(answer, monkeypatch, qwe
     ]:
         assert cause in answer(*flags).err
     assert PARTIAL.read_bytes() == before
+
+
+def test_a_dash_is_no_file(answer):
+    assert "--out must name a file" in answer("--out", "-").err
 
 
 @pytest.mark.parametrize("path", [OUT, PARTIAL])

@@ -71,7 +71,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(train, monkeypatch, at_fi
     monkeypatch.setattr(curve, "draw", lambda folder: None)
     flags, take = (*TINY, "--steps", 5, "--save-every", 2), Loop._take
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Loop, "_take", lambda t, n, **k: take(t, n, **k) if n < 4 else 1 / 0)
+        patch.setattr(Loop, "_take", lambda t, n, *a: take(t, n, *a) if n < 4 else 1 / 0)
         train(*flags, at_first)
     assert train(*flags, "--resume", "--tensorboard").status == 0
     for tag, key in {"loss/training": "loss", "loss/held_out": "held_out_loss", "lr": "lr"}.items():

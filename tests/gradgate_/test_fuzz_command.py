@@ -117,6 +117,10 @@ def test_without_hypothesis_a_case_still_replays(cli, monkeypatch):
     assert cli(*REPLAY, VERSION_1).status == 0
 
 
+def test_a_version_1_case_of_the_cache_replays_on_pages(cli):
+    assert cli(*REPLAY, VERSION_1.with_name("trial-v1-cache.h5")).status == 0
+
+
 def test_a_planted_bug_is_reported_as_json(cli, tmp_path):
     flags = "--backend", "emulated", "--case", "rope-gain", "--json", "bugs.json"
     assert cli("parity", "--planted", *flags).status == 0

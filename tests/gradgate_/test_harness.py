@@ -14,7 +14,6 @@ from gradgate.evaluation import likelihood
 from gradgate.inference import LazyModel
 from gradgate.options.inference import LoadOptions
 from gradgate.oracle.engine import OracleEngine
-from gradgate.oracle.spec.engine import Engine
 from tests.gradgate_.models import QWEN3, RWKV7, random_weights, write_model
 from tests.gradgate_.tasks import ROWS, write_task
 from tests.gradgate_.torch_files import write_pth
@@ -85,11 +84,11 @@ def test_greedy_continuations_are_told_from_others_that_share_their_row(qwen3, f
 
 
 def test_a_gpu_sees_few_shapes_with_bounded_logits(qwen3, fake_gpu, monkeypatch):
-    shapes = []
+    shapes, target_logits = [], OracleEngine.target_logits
 
     def watched(engine, batch):
         shapes.append(batch.shape)
-        return Engine.target_logits(engine, batch)
+        return target_logits(engine, batch)
 
     monkeypatch.setattr(OracleEngine, "target_logits", watched)
     monkeypatch.setattr(likelihood, "MOST_LOGITS", 512 * QWEN3.vocab_size)

@@ -77,7 +77,7 @@ def test_the_device_draws_nothing_after_a_stop(cli, qwen3, monkeypatch):
     flags = "generate", "--backend", "cpu", "--model", qwen3, "--prompt", "Hi", "--samples", 2
     assert cli(*flags, "--stop", "x", "--stop", ",b;").out == "a\na\n"
     assert cli(*flags, "--stop-ids", "1,98").out == "a,\na,\n"
-    assert len(rounds) == 2  # the host would learn of a stop only during a second round
+    assert len(rounds) == 4 + 3  # a token each; the host would learn of a stop a round later
 
 
 def test_texts_and_chats_in_one_list_each_have_their_own_stops(model, monkeypatch, tmp_path):

@@ -84,7 +84,7 @@ def test_a_resume_goes_on_in_the_same_run(server, train, monkeypatch):
     monkeypatch.setenv("WANDB_ENTITY", "team")
     flags, take = ("--steps", 5, "--save-every", 2, "--wandb"), Loop._take
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Loop, "_take", lambda t, n, **k: take(t, n, **k) if n < 4 else 1 / 0)
+        patch.setattr(Loop, "_take", lambda t, n, *a: take(t, n, *a) if n < 4 else 1 / 0)
         train(*flags)
     assert train(*flags, "--resume").status == 0
     first, second = map(logged, logs())

@@ -107,7 +107,7 @@ def test_the_sample_has_the_extremes_and_each_documents_first_token(emulator, fe
         full = everything[own.location.origin].inputs["qkv"]
         assert own.inputs["qkv"].size < full.size or len(own.written["y"]) < 120
         assert (own.inputs["qkv"].max(), own.inputs["qkv"].min()) == (full.max(), full.min())
-        assert 0 in own.inputs["tokens"]
+        assert 0 in own.inputs["picked"]
 
 
 @pytest.mark.parametrize("name", MODELS)
