@@ -20,10 +20,12 @@ SHORT_ROW = 1024  # BLAS multiplies a vector by a tall matrix of such rows faste
 
 
 def decoding_modules(config: ModelConfig, weights: Weights) -> Modules:
-    """The weights, with a column-major copy of the head if that is faster."""
+    """The weights, with column-major copies of the tall matrices if that is faster."""
     m = Modules(config, weights)
     if config.width <= SHORT_ROW:
-        m.weights[config.head] = np.asfortranarray(m.weights[config.head])
+        tall = (x.weight for x in config.linears if x.outputs > x.inputs)
+        for name in (config.head, *tall):
+            m.weights[name] = np.asfortranarray(m.weights[name])
     return m
 
 

@@ -23,6 +23,10 @@ HEADLINES = {
     "qwen3-4b-qlora-lean": "The same, recomputing activations",
     "qwen3.5-4b-lora": "Qwen3.5-4B, a whole LoRA step of 4 × 2,048 tokens",
     "gemma3-4b-lora": "Gemma 3 4B, the same",
+    "qwen3-4b-decode": "Qwen3-4B, generating a token after 1,024",
+    "qwen3-4b-decode-256": "The same for 256 rows",
+    "rwkv7-1.5b-decode": "RWKV-7 1.5B, generating a token",
+    "rwkv7-1.5b-decode-256": "The same for 256 rows",
 }
 # The rows of the gate's table, by precision and kind of check.
 CHECKS = {
@@ -75,7 +79,7 @@ def headlines(report: Report, planted_bugs: Report) -> str:
 
     def row(w: Report) -> list[str]:
         best = min(peers_of(w, "bfloat16") + peers_of(w, "fp8"), key=lambda peer: peer.ms)
-        theirs = f"{best}: {best.ms:.0f} ms in {best.gib:.1f} GiB"
+        theirs = f"{best}: {best.ms:.1f} ms in {best.gib:.1f} GiB"
         ours = f"{w['ms']:.1f} ms in {w['peak_gib']:.1f} GiB"
         label = "The same in FP8" if w["precision"] == "fp8" else HEADLINES[w["name"]]
         return [label, ours, theirs, f"{best.ms / w['ms']:.1f}×"]

@@ -125,7 +125,7 @@ def accepted(
     for y in (x, nudged):
         scores = (y - y.max()) / how.temperature
         surely, maybe = (
-            oracle.kept_tokens(scores, replace(how, top_p=how.top_p * share))
+            oracle.kept_tokens(scores, replace(how, top_p=how.top_p * max(share, 0)))
             for share in (1 - doubt, 1 + doubt)
         )
         rivals = np.union1d(surely, np.flatnonzero(y >= y[got]))
