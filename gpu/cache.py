@@ -18,7 +18,7 @@ SHUT = -1e4  # a gate's input that leaves a state as it is
 class Cache:
     """The `tensors` that the blocks asked for, by name, and the page `tables`, by window.
 
-    Before a step, the sequences are all as long as `length` as far as LongRoPE can tell.
+    `length` chooses LongRoPE's factors for all rows. In a step, each row's position does.
     """
 
     stage: Stage

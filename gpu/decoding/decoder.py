@@ -109,9 +109,8 @@ class KernelDecoder(Decoder):
         integers = self._runtime.zeros((fields + 2 * MOST_STEPS, count), INT32)
         rows = Rows._make(integers[i] for i in range(fields))
         drawn = integers[fields:].reshape(2, count, MOST_STEPS)
-        scope = self._scope(
-            "step", Places(*(x.reshape(-1, 1) for x in (rows.positions, rows.slots)))
-        )
+        places = Places(rows.positions.reshape(-1, 1), rows.slots.reshape(-1, 1))
+        scope = self._scope("step", places)
         p, config = scope.p, self.config
         p.is_chained = True
         p.outputs["logits"] = logits = Head(scope).logits(Model(scope).forward(rows.tokens))
@@ -132,11 +131,8 @@ class KernelDecoder(Decoder):
             for row, (slot, start, own, _) in enumerate(batch.pieces):
                 ids[row, : len(own)], slots[row, : len(own)] = own, slot
                 positions[row] += start
-            key, record = (
-                (batch.B, batch.T, self._kind(batch.pieces[0])),
-                partial(self._pass, batch),
-            )
-            self._programs.run(key, record, [inputs], self.inspector)
+            key = batch.B, batch.T, self._kind(batch.pieces[0])
+            self._programs.run(key, partial(self._record_pass, batch), [inputs], self.inspector)
 
     def _sample(
         self, rows: Sequence[Row], meanwhile: Callable[[], None]
@@ -155,12 +151,8 @@ class KernelDecoder(Decoder):
         meanwhile()
         results = self._runtime.download(program.outputs["results"])
         ids, logprobs = results[count:].reshape(2, count, MOST_STEPS)[:, : len(rows), :steps]
-        own = zip(
-            results[: len(rows)].tolist(),
-            ids.tolist(),
-            logprobs.view(np.float32).tolist(),
-            strict=True,
-        )
+        taken = results[: len(rows)].tolist()
+        own = zip(taken, ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
         return [(tokens[:n], scores[:n]) for n, tokens, scores in own]
 
     def _forget(self, slot: int) -> None:
@@ -183,7 +175,7 @@ class KernelDecoder(Decoder):
         longer = sum(piece.length > limit for limit in self._rope_limits)
         return "later" if piece.start else "first", longer
 
-    def _pass(self, batch: Pass) -> Recorded:
+    def _record_pass(self, batch: Pass) -> Recorded:
         inputs, first = self._runtime.zeros((3, batch.B, batch.T), INT32), batch.pieces[0]
         scope = self._scope(self._kind(first)[0], Places(inputs[1], inputs[2]), first.length)
         Model(scope).forward(inputs[0].reshape(-1))

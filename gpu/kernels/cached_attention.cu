@@ -100,7 +100,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, FAST ? 3 : 1) cached_atten
   Pages pages(table, width, slot, G);
   Span span = slot < 0 ? Span{} : own_keys(position, position % chunk, window);
   int first = (span.begin / TILE + split) * TILE, to_values = G * PAGE * N;
-  auto keys_at = [&](int key) { return key < span.end ? cache + pages.at(key, shared) * N : nullptr; };
+  auto keys_at = [&](int key) {
+    return key < span.end ? cache + pages.at(key, shared) * N : nullptr;
+  };
   const real* keys = keys_at(first);
   for (int c = lane_index() * 64; keys && c < TILE * N; c += 32 * 64)
     prefetch(keys + c), prefetch(keys + to_values + c);

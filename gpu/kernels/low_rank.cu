@@ -60,7 +60,8 @@ struct Product {
       for (int i = 0; i < DEPTH * TILES; ++i) {
         int token = i % TILES * TILE + row_of(0), column = inner + i / TILES * STRIP + own_run();
         auto run = [&](int row) {
-          return fetch_if(row < min(TOKENS, m - top) && column < k, x + (top + row) * x_stride + column);
+          return fetch_if(row < min(TOKENS, m - top) && column < k,
+                          x + (top + row) * x_stride + column);
         };
         tokens[i / TILES][i % TILES] = {run(token), run(token + 8)};
       }

@@ -26,7 +26,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 6) wkv_step(
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) S[i] = before ? load<CHANNELS>(before + corner + i * N) : Vec{};
   vectors += head * N + channel;
-  auto vector = [&](Vector i) { return load<CHANNELS>(vectors + (i < V0 || v_first ? i : 0) * H * N); };
+  auto vector = [&](Vector i) {
+    return load<CHANNELS>(vectors + (i < V0 || v_first ? i : 0) * H * N);
+  };
   if (int i = threadIdx.x / LANES; i < V0 || v_first) prefetch(vectors + i * H * N);
   wait_for_earlier_kernels();
 

@@ -59,7 +59,7 @@ class DecodeWorkload:
         def step() -> bool:
             return all(len(x.ids) == STEPS_AT_ONCE for x in decoder.sample(most).values())
 
-        return Gated([result], decoder.last_program, step, B, STEPS_AT_ONCE)
+        return Gated([result], decoder.last_program, step, B, STEPS_AT_ONCE, stands_alone=False)
 
     def work(self, program: Program) -> Work:
         """The weights and the cache read once, the states read and written, and the matmuls."""
@@ -113,7 +113,7 @@ class PromptWorkload(DecodeWorkload):
             _first_tokens(decoder, prompts)  # which raises if the logits are not finite
             return True
 
-        return Gated([result], decoder.last_program, step, prompts.size)
+        return Gated([result], decoder.last_program, step, prompts.size, stands_alone=False)
 
     def work(self, program: Program) -> Work:
         (_, config, B, T), sizes = self.case, self._matrices()

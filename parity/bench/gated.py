@@ -10,7 +10,7 @@ from gradgate.parity.report.results import CaseResult
 class Gated(NamedTuple):
     """`step` replays `program` so many `times`, waits, and says if all was finite.
 
-    Each time takes so many `tokens`.
+    Each time takes so many `tokens`. The program `stands_alone` if by itself it does that work.
     """
 
     checks: list[CaseResult]
@@ -18,3 +18,4 @@ class Gated(NamedTuple):
     step: Callable[[], bool]
     tokens: int
     times: int = 1
+    stands_alone: bool = True

@@ -172,6 +172,7 @@ class Benchmark:
         own = [result for result in apart + gated.checks if result.precision == precision]
         checks = (c for r in own for kind in (MODEL, OPS) for c in r.groups.get(kind, ()))
         worst = max(checks, key=lambda check: check.error)
+        is_profiled = self._profile and gated.stands_alone
         return Measurement(
             name=case.name,
             precision=precision,
@@ -182,7 +183,7 @@ class Benchmark:
             peak_gib=round(runtime.peak_bytes / 2**30, 3),
             gate_error=float(f"{worst.error:.3g}"),
             gate_bound=float(f"{worst.bound:.3g}"),
-            profile=timing.profile(gated.program, ceilings)._asdict() if self._profile else None,
+            profile=timing.profile(gated.program, ceilings)._asdict() if is_profiled else None,
         )
 
     def _accept(self, report: BenchReport, done: list[CaseResult]) -> bool:
